@@ -1,0 +1,1 @@
+"""Measure trainkit beside its peers. Start it with `scripts/benchmark`."""
