@@ -1,0 +1,51 @@
+"""Train transformers from a YAML recipe: one recipe, any hardware, the same model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainkit.api.inference import evaluate, predict
+    from trainkit.api.inspection import check, preview, schema
+    from trainkit.api.templates import init
+    from trainkit.api.training import build_vocab, train
+    from trainkit.config.loader import load_recipe
+    from trainkit.config.recipe import Recipe
+    from trainkit.config.training import TrainingConfig
+    from trainkit.errors import UserError
+
+# Names load on first use, so that `trainkit --help` pays for none of them.
+_HOMES = {
+    "Recipe": "config.recipe",
+    "TrainingConfig": "config.training",
+    "UserError": "errors",
+    "build_vocab": "api.training",
+    "check": "api.inspection",
+    "evaluate": "api.inference",
+    "init": "api.templates",
+    "load_recipe": "config.loader",
+    "predict": "api.inference",
+    "preview": "api.inspection",
+    "schema": "api.inspection",
+    "train": "api.training",
+}
+
+__all__ = [
+    "Recipe",
+    "TrainingConfig",
+    "UserError",
+    "build_vocab",
+    "check",
+    "evaluate",
+    "init",
+    "load_recipe",
+    "predict",
+    "preview",
+    "schema",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainkit' has no attribute {name!r}")
+    return getattr(import_module(f"trainkit.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Commits, restores and prunes training state."""

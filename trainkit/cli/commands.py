@@ -1,0 +1,149 @@
+"""The commands. Each imports its function when it runs, so that `--help` stays quick."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import trainkit
+from trainkit.cli import views
+from trainkit.cli.decoding_flags import given, with_decoding_flags
+from trainkit.errors import UserError
+
+app = typer.Typer(
+    help="Train transformers from a YAML recipe: one recipe, any hardware, the same model.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RecipeFile = Annotated[Path, typer.Option("--config", "-c", metavar="RECIPE", help="The recipe's YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, as in training.train_steps=50."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace existing files.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="auto (the default), cpu, cuda, xpu or mps.")
+]
+_MODEL_HELP = "A run folder (its latest step), a step folder or a model folder."
+
+
+@app.command()
+def train(config: RecipeFile, overrides: Overrides = None) -> None:
+    """Train a recipe. The same command again resumes it."""
+    trainkit.train(config, overrides or ())
+
+
+@app.command()
+def check(config: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """List all of a recipe's errors, or show the run that it resolves to."""
+    plan = trainkit.check(config, overrides or ())
+    views.show([json.dumps(plan)] if as_json else views.plan_lines(plan))
+
+
+@app.command()
+def preview(
+    config: RecipeFile,
+    overrides: Overrides = None,
+    count: Annotated[int, typer.Option("-n", "--count", metavar="N", help="How many examples.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Show examples as the model sees them, and how many are dropped."""
+    shown = trainkit.preview(config, overrides or (), count=count)
+    views.show([json.dumps(shown)] if as_json else views.preview_lines(shown))
+
+
+@app.command("build_vocab", hidden=True)
+@app.command("build-vocab")
+def build_vocab(
+    config: RecipeFile,
+    overrides: Overrides = None,
+    n_sample: Annotated[int | None, typer.Option(metavar="N", help="Lines of each corpus to read.")] = None,
+    force: Force = False,
+) -> None:
+    """Train a missing SentencePiece model, and count the vocabulary."""
+    sample = [] if n_sample is None else [f"n_sample={n_sample}"]
+    views.show(map(str, trainkit.build_vocab(config, [*(overrides or ()), *sample], force=force)))
+
+
+@app.command()
+@with_decoding_flags
+def predict(
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)] = None,
+    src: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The input. Default: standard input.")
+    ] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", metavar="FILE", help="Read these options from YAML.")
+    ] = None,
+    device: Device = None,
+    force: Force = False,
+    model_path: Annotated[str | None, typer.Option(hidden=True)] = None,
+    gpu: Annotated[int | None, typer.Option(hidden=True)] = None,
+    **decoding: Any,
+) -> None:
+    """Translate or continue each line: one line out for each line in."""
+    from trainkit.cli.prediction import predict_files
+
+    if model and model_path:
+        raise UserError("the model is named twice; give MODEL or --model-path")
+    if gpu is not None and (device or gpu > 0):
+        raise UserError("--gpu takes 0 or -1, without --device; CUDA_VISIBLE_DEVICES picks another GPU")
+    device = device if gpu is None else "cuda" if gpu == 0 else "cpu"
+    flags = {"model_path": model or model_path, "src": src, "output": output, "device": device, **decoding}
+    predict_files(config, given(flags), force=force)
+
+
+@app.command()
+@with_decoding_flags
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
+    src: Annotated[str, typer.Option(metavar="FILE", help="The sources, or a language model's text.")],
+    tgt: Annotated[str | None, typer.Option(metavar="FILE", help="The reference translations.")] = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Some of bleu,chrf,ter (the default), or none.")
+    ] = None,
+    window: Annotated[
+        int | None, typer.Option(metavar="N", help="Score running text in windows of N tokens, not by line.")
+    ] = None,
+    device: Device = None,
+    as_json: AsJson = False,
+    **decoding: Any,
+) -> None:
+    """Score a model on a file, exactly as validation does."""
+    from trainkit.runs.metrics import to_json
+
+    names = None if metrics is None else [name.strip() for name in metrics.split(",") if name != "none"]
+    row = trainkit.evaluate(
+        model, src, tgt, metrics=names, window=window, device=device or "auto", **given(decoding)
+    )
+    views.show([to_json(row)] if as_json else views.score_lines(row))
+
+
+@app.command()
+def init(
+    template: Annotated[
+        str | None, typer.Argument(help="A shipped recipe. Without one, they are listed.")
+    ] = None,
+    folder: Annotated[Path | None, typer.Argument(help="Where to put it. Default: its own name.")] = None,
+    force: Force = False,
+) -> None:
+    """List the shipped recipes, or copy one."""
+    from trainkit.api.templates import templates
+
+    if template is None:
+        views.show(views.table(templates()))
+    else:
+        views.show(views.next_steps(trainkit.init(template, folder, force=force)))
+
+
+@app.command()
+def schema() -> None:
+    """Print the recipe's JSON Schema, for editors."""
+    views.show([json.dumps(trainkit.schema(), indent=2)])

@@ -1,0 +1,62 @@
+"""Connects `predict` to its options file, its input and its output."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import trainkit
+from trainkit.cli import views
+from trainkit.config.compose import compose
+from trainkit.config.inference import PredictConfig
+from trainkit.config.loader import validate
+from trainkit.config.paths import anchor_paths
+from trainkit.errors import UserError
+from trainkit.storage import refuse_to_overwrite, replacing
+from trainkit.text.lines import read_lines
+
+
+def predict_files(options_file: Path | None, flags: dict[str, Any], *, force: bool) -> None:
+    """Flags come before the file, and the file before the model's own defaults."""
+    options = _read_options(options_file, flags) | flags
+    model, src, output = (options.pop(key, None) for key in ("model_path", "src", "output"))
+    if model is None:
+        raise UserError("no model is named; write `trainkit predict MODEL`, where MODEL is a run folder")
+    from_input = src in (None, "-")
+    if not from_input and not Path(src).exists():
+        raise UserError(f"no such file: {src}")
+    target = None if output in (None, "-") else Path(output)
+    if target:
+        _check_output(target, None if from_input else Path(src), force)
+    interactive, name = from_input and sys.stdin.isatty(), "standard input" if from_input else src
+    lines = sys.stdin if interactive else read_lines(sys.stdin.buffer if from_input else Path(src), name)
+    predictions = trainkit.predict(model, lines, name=name, interactive=interactive, **options)
+    if target is None:
+        views.show(predictions, flush=interactive)
+    elif target.exists() and not target.is_file():
+        _write(predictions, target)  # A pipe or a device cannot be replaced by rename.
+    else:
+        with replacing(target) as draft:
+            _write(predictions, draft)
+
+
+def _read_options(path: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
+    if path is None:
+        return {}
+    document = compose(path)
+    anchor_paths(document, [("model_path",), ("src",)])
+    return validate(document, PredictConfig).defaults_under(flags)
+
+
+def _check_output(target: Path, source: Path | None, force: bool) -> None:
+    if target.is_dir():
+        raise UserError(f"{target} is a folder; --output takes a file")
+    if source and target.exists() and target.samefile(source):
+        raise UserError(f"{target} is the input; choose another --output")
+    if not force and target.is_file():
+        refuse_to_overwrite(target)
+
+
+def _write(lines: Iterable[str], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(f"{line}\n" for line in lines)

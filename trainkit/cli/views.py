@@ -1,0 +1,104 @@
+"""Results as plain lines for standard output."""
+
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+
+def show(lines: Iterable[str], *, flush: bool = False) -> None:
+    """Writes UTF-8 whatever the locale, as all of trainkit's files are."""
+    sys.stdout.flush()
+    for line in lines:
+        sys.stdout.buffer.write(f"{line}\n".encode(errors="surrogateescape"))
+        if flush:
+            sys.stdout.buffer.flush()
+    sys.stdout.buffer.flush()
+
+
+def table(rows: Mapping[str, str]) -> Iterator[str]:
+    width = max(map(len, rows), default=0)
+    return (f"{name:<{width}}  {text}" for name, text in rows.items())
+
+
+def next_steps(recipe: Path) -> list[str]:
+    fetch = ["  python fetch.py"] if (recipe.parent / "fetch.py").exists() else []
+    return [
+        f"Wrote {recipe}. Next:",
+        f"  cd {shlex.quote(str(recipe.parent))}",
+        *fetch,
+        f"  trainkit train -c {recipe.name}",
+    ]
+
+
+def score_lines(row: dict[str, Any]) -> Iterator[str]:
+    shown = {key: value for key, value in row.items() if key != "event"}
+    return table(
+        {key: f"{value:.4f}" if isinstance(value, float) else str(value) for key, value in shown.items()}
+    )
+
+
+def preview_lines(preview: dict[str, Any]) -> Iterator[str]:
+    for number, example in enumerate(preview["examples"], start=1):
+        yield f"Example {number}, of corpus {example['corpus']}"
+        rows = {key: " ".join(example[key]) for key in ("source", "input", "target") if key in example}
+        rows["loss mask"] = "".join(map(str, example["loss_mask"]))
+        if len(example["sequence_lengths"]) > 1:
+            rows["sequences"] = " + ".join(map(str, example["sequence_lengths"]))
+        yield from (f"  {line}" for line in table(rows))
+        yield ""
+    yield "In the first bucket:"
+    for corpus, read in preview["read"].items():
+        counts = ", ".join(
+            f"{reason} {total:,}" for reason, total in preview["dropped"].get(corpus, {}).items()
+        )
+        yield f"  {corpus}: {read:,} lines read; dropped or cut: {counts or 'none'}"
+
+
+def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+    """The resolved recipe, and then the plan as comments, so that the whole is itself a recipe."""
+    from trainkit.config.resolved import to_yaml
+
+    yield to_yaml(plan["recipe"])
+    yield from (f"# {line}" for line in table(_plan_rows(plan)))
+    yield "# The recipe is valid."
+
+
+def _plan_rows(plan: dict[str, Any]) -> dict[str, str]:
+    start = f"resumes from step {plan['resumes_from']}" if plan["resumes_from"] else "is a new run"
+    rows = {"Run": f"{plan['model_path']} {start}, on {plan['device']}"}
+    for name, corpus in plan["corpora"].items():
+        roles = [f"{corpus['share']:.0%} of the mix"] if corpus["share"] else []
+        roles += ["for validation"] if corpus["validates"] else []
+        rows[f"Corpus {name}"] = (
+            f"{corpus['lines']:,} lines in {corpus['files']:,} file(s), {' and '.join(roles)}"
+        )
+    bound = "at most " if plan["files_to_build"] else ""
+    if plan["files_to_build"]:
+        rows["To be built"] = ", ".join(plan["files_to_build"])
+    rows["Vocabulary"] = ", ".join(
+        f"{side} {bound}{size:,}" for side, size in plan["vocabulary_sizes"].items()
+    )
+    rows["Parameters"] = f"{bound}{plan['parameters']:,}"
+    memory = plan["memory_bytes"]
+    parts = " + ".join(f"{name} {size / 2**20:,.1f}" for name, size in memory.items() if size)
+    return (
+        rows
+        | _batch_rows(plan["batches"])
+        | {"Memory": f"{bound or 'about '}{sum(memory.values()) / 2**20:,.1f} MiB = {parts}"}
+    )
+
+
+def _batch_rows(batches: dict[str, Any]) -> dict[str, str]:
+    sizes = batches["micro_batches_per_step"]
+    rule = batches["set_by"] if batches["set_by"] != "accum_count" else "accum_count x 1 data-parallel rank"
+    rows = {"Step": f"{', then '.join(map(str, sizes))} micro-batch(es), set by {rule}"}
+    if batches["rows"] is None:
+        return rows | {"Micro-batch": "measured once the tokenizer exists; `trainkit build-vocab` builds it"}
+    source = f"{batches['source_tokens']:,.0f} source and " if batches["source_tokens"] else ""
+    rows["Step"] += f"; about {batches['target_tokens'] * sizes[0]:,.0f} target tokens"
+    rows["Micro-batch"] = (
+        f"about {batches['rows']:,.0f} rows, {source}{batches['target_tokens']:,.0f} target tokens"
+    )
+    return rows | {"Epoch": f"about {batches['steps_per_epoch']:,.0f} steps"}

@@ -1,0 +1,102 @@
+"""Keys and values that are spelt right, but that the schema lacks.
+
+Some are planned, and some belong to features of eole that trainkit does not offer. Either kind is
+refused as what it is, not as a typo.
+"""
+
+from typing import Any
+
+NOT_BUILT = "is not built yet"
+NOT_OFFERED = "is an eole option that trainkit does not offer"
+
+_LATER_TRANSFORMS = """bpe onmt_tokenize huggingface_tokenize filtertooshort prefix suffix normalize clean
+    uppercase switchout tokendrop tokenmask insert_mask_before_placeholder characters"""
+_EOLE_TRANSFORMS = "docify terminology inlinetags fuzzymatch bart"
+
+_EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer_norm ffn_layernorm add_key_bias
+    value_norm qk_norm_post_rope attn_scaling parallel_residual q_gating interpolate_mode moe_transformer_ff
+    num_experts num_shared_experts shared_expert_gate first_k_dense_replace num_experts_per_tok
+    moe_softmax_after moe_renormalize"""
+
+# By the name of the section's class.
+_PLANNED_KEYS = {
+    "TrainingConfig": """zero_stage shard_size gradient_bucket_size_mb overlap_comm_compute
+        gradient_compression elastic tensor_parallel_size pipeline_parallel_size pipeline_schedule
+        sequence_parallel_size sequence_parallel profile_interval lora_plus_ratio lora_rank_stabilized
+        double_quantize""",
+    "CorpusConfig": """path fields src_lang tgt_lang src_eq_tgt same_char same_word scripts_ok
+        src_tgt_ratio""",
+    "TransformsConfig": _LATER_TRANSFORMS,
+}
+_EOLE_KEYS = {
+    "Recipe": """both_embeddings src_embeddings tgt_embeddings embeddings_type scorer_modules scorer_configs
+        wer_normalize comet_model comet_batch_size comet_device comet_compute_dtype metricx_model dump_preds
+        tensorboard_log_dir_dated trackio trackio_project trackio_run_name verbose""",
+    "TrainingConfig": """adafactor_d adafactor_beta2 adafactor_eps quant_exclude_modules empty_cache_steps
+        autoround_sym autoround_packing_format rl_algorithm rl_baseline rl_kl_coef rl_num_rollouts
+        rl_reference_model rl_reward_metric rl_gen_temperature rl_gen_top_k rl_gen_top_p rl_gen_max_length""",
+    "CorpusConfig": """name path_align penn norm_quote_commas norm_numbers pre_replace_unicode_punct
+        post_remove_control_chars scripts_nok avg_tok_min avg_tok_max lang_id""",
+    "TransformsConfig": _EOLE_TRANSFORMS,
+    "SentencePieceConfig": """replace_newline_sentinel src_subword_vocab tgt_subword_vocab src_vocab_threshold
+        tgt_vocab_threshold""",
+    "ModelConfig": f"""{_EOLE_STACK} input_feed generator_function adapter_bias projector_activation_fn
+        spatial_merge_size estimator_type left_pad huggingface_model eole_version""",
+    "EncoderConfig": f"{_EOLE_STACK} encoder_layer_style final_encoder_layer_norm",
+    "DecoderConfig": f"""{_EOLE_STACK} coverage_attn with_cross_attn lambda_coverage global_attention
+        global_attention_function aan_useffn alignment_layer alignment_heads full_context_alignment
+        lambda_align LM_type layer_types num_mtp_heads mtp_lambda""",
+    "EmbeddingsConfig": "embedding_type position_shift normalize embedding_layer_norm token_type_vocab_size",
+    "RopeConfig": """alpha xdrope_section rotary_theta_local interleave_local tmax_index rotary_dim_global
+        partial_rotary_factor multidimensional_rope""",
+    "InferenceConfig": """ratio coverage_penalty beta stepwise_penalty ignore_when_blocking replace_unk
+        phrase_table dump_beam verbose estim_only attn_debug align_debug report_align gold_align report_time
+        avg_raw_probs optional_eos tgt_file_prefix engine""",
+}
+_EOLE_KEYS["PredictConfig"] = _EOLE_KEYS["InferenceConfig"]
+
+# A planned key at one of these values asks for nothing.
+_OFF = {
+    "zero_stage": "0",
+    "gradient_compression": "none",
+    "tensor_parallel_size": "1",
+    "pipeline_parallel_size": "1",
+    "sequence_parallel_size": "1",
+    "profile_interval": "0",
+    "lora_rank_stabilized": "false",
+    "double_quantize": "false",
+}
+
+_PLANNED_VALUES = {"transforms": _LATER_TRANSFORMS}
+_EOLE_VALUES = {
+    "transforms": _EOLE_TRANSFORMS,
+    "valid_metrics": "comet comet-kiwi xcomet metricx metricx-qe wer",
+    "architecture": "rnn cnn transformer_encoder vision_transformer_lm whisper custom",
+    "encoder_type": "rnn brnn cnn mean vision whisper",
+    "decoder_type": "rnn cnn",
+    "position_encoding_type": "relative alibi",
+    "layer_norm": "standardfp32 gemma-rms",
+    "mlp_activation_fn": "quick_gelu gated-gelu-tanh fused-gated-gelu fused-gated-gelu-tanh fused-gated-silu",
+    "scaling_type": "gemma3 dynamic yarn xdrope",
+}
+
+
+def why_key_is_absent(section: str, key: str) -> str | None:
+    return _verdict(key, _PLANNED_KEYS.get(section, ""), _EOLE_KEYS.get(section, ""))
+
+
+def why_value_is_absent(key: str, value: Any) -> str | None:
+    return _verdict(str(value).lower(), _PLANNED_VALUES.get(key, ""), _EOLE_VALUES.get(key, ""))
+
+
+def asks_for_nothing(section: str, key: str, value: Any) -> bool:
+    """Whether an absent key is switched off, or holds the options of a transform that nothing can list."""
+    if why_key_is_absent(section, key) is None:
+        return False
+    return section == "TransformsConfig" or _OFF.get(key) == str(value).lower()
+
+
+def _verdict(word: str, planned: str, eole: str) -> str | None:
+    if word in planned.split():
+        return NOT_BUILT
+    return NOT_OFFERED if word in eole.split() else None

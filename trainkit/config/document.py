@@ -1,0 +1,233 @@
+"""YAML read as plain data in which every key remembers where it was written.
+
+Scalars stay text, and the schema gives each its type. That is how `1e-4` becomes a float while the
+language code `no` and the folder `007` stay what they are.
+"""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainkit.config.section import KeyPath, dotted
+from trainkit.errors import UserError
+
+MAX_FILE_BYTES = 8 * 2**20
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
+
+_NULL_TAG, _MERGE_TAG = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A line of a file. With no file, it is the command line."""
+
+    file: Path | None = None
+    line: int = 1
+
+    def __str__(self) -> str:
+        return "command line" if self.file is None else f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A message about one key, with the place where it stands."""
+
+    origin: Origin
+    path: KeyPath
+    message: str
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (str(self.origin), dotted(self.path), self.message) if part)
+
+
+@dataclass
+class Document:
+    """Nested values, the origin of each key, and the problems met while reading them."""
+
+    root: Origin
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, Origin] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def origin_of(self, path: KeyPath) -> Origin:
+        """Where `path` stands or, if it is not written, where its section does."""
+        while path and path not in self.origins:
+            path = path[:-1]
+        return self.origins.get(path, self.root)
+
+    def problem(self, path: KeyPath, message: str) -> Problem:
+        return Problem(self.origin_of(path), path, message)
+
+    def get(self, path: KeyPath) -> Any:
+        value: Any = self.values
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def remove(self, path: KeyPath) -> None:
+        if isinstance(parent := self.get(path[:-1]), dict):
+            parent.pop(path[-1], None)
+
+    def overlay(self, other: "Document") -> None:
+        """Lays `other` on top: mappings merge, other values replace, and null unsets a key."""
+        self.values = _merged(self.values, other.values)
+        self.origins = {
+            path: origin
+            for path, origin in self.origins.items()
+            if not (path and isinstance(path[-1], int) and path[:-1] in other.origins)
+        }
+        for path, origin in other.origins.items():
+            # An override of one key must not claim the whole section around it.
+            if origin.file is not None or not isinstance(other.get(path), dict) or path not in self.origins:
+                self.origins[path] = origin
+        self.problems += other.problems
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(under)
+    for key, value in over.items():
+        if isinstance(value, dict):
+            below = merged.get(key)
+            merged[key] = _merged(below if isinstance(below, dict) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def read_file(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: cannot read this recipe: {error.strerror}") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"{path}: is over {MAX_FILE_BYTES >> 20} MiB, too large for a recipe")
+    document = Document(Origin(path))
+    values = _Reader(document).read(content, ())
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path}:1: a recipe is a mapping of keys to values, such as `seed: 1`")
+    document.values = values or {}
+    return document
+
+
+def read_override(override: str) -> Document:
+    """Reads `training.train_steps=50`. The value is YAML."""
+    document = Document(Origin())
+    key, equals, text = override.partition("=")
+    path = tuple(key.strip().split("."))
+    if not equals or not all(path):
+        message = f"`{override}` is not an override; write key=value, as in training.train_steps=50"
+        document.problems.append(document.problem((), message))
+        return document
+    reader = _Reader(document)
+    # Only collections, quoted text and null are parsed, so that a glob or a `#` in a path needs no quotes.
+    is_yaml = text.lstrip().startswith(("[", "{", '"', "'")) or text.strip() in ("", "~", "null")
+    value = reader.read(text, path) if is_yaml else reader.substitute(text, path)
+    for depth in range(len(path), 0, -1):
+        document.origins[path[:depth]] = document.root
+        value = {path[depth - 1]: value}
+    document.values = value
+    return document
+
+
+def escape_variables(text: str) -> str:
+    """`text`, written so that reading it back substitutes nothing."""
+    return _VARIABLE.sub(lambda match: match[0] if match[1] else f"${match[0]}", text)
+
+
+class _Reader:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._values_read = 0
+
+    def read(self, content: bytes | str, path: KeyPath) -> Any:
+        try:
+            node = yaml.compose(content, Loader=yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            raise UserError(self._describe(error)) from error
+        except (yaml.YAMLError, RecursionError) as error:
+            reason = getattr(error, "reason", "nested too deeply")
+            raise UserError(f"{self._document.root}: is not YAML text in UTF-8 ({reason})") from error
+        return None if node is None else self._value(node, path)
+
+    def substitute(self, text: str, path: KeyPath) -> str | None:
+        """Fills in `${VAR}` and `${VAR:-default}`. A value with an unset variable is left out."""
+        unset = []
+
+        def fill(match: re.Match[str]) -> str:
+            escaped, name, default = match.groups()
+            if escaped:
+                return match[0][1:]
+            if default is None and name not in os.environ:
+                unset.append(name)
+            return os.environ.get(name) or default or ""
+
+        filled = _VARIABLE.sub(fill, text)
+        for name in unset:
+            self._report(path, f"the variable {name} is not set; set it, or write ${{{name}:-default}}")
+        return None if unset else filled
+
+    def _describe(self, error: yaml.MarkedYAMLError) -> str:
+        mark = error.problem_mark or error.context_mark
+        origin = Origin(self._document.root.file, mark.line + 1 if mark else 1)
+        problem = " ".join(part for part in (error.context, error.problem) if part)
+        if "'\\t'" in problem:
+            mend = "indent with spaces, not tabs"
+        elif "flow" in problem or "alias" in problem:
+            mend = "close each [ and {, and put quotes around a value that starts with * or holds ${...}"
+        else:
+            mend = "check the indentation, quotes and colons here and on the line above"
+        return f"{origin}: this is not valid YAML ({problem}); {mend}"
+
+    def _origin(self, node: yaml.Node) -> Origin:
+        return Origin(self._document.root.file, node.start_mark.line + 1)
+
+    def _report(self, path: KeyPath, message: str) -> None:
+        self._document.problems.append(self._document.problem(path, message))
+
+    def _value(self, node: yaml.Node, path: KeyPath, merges: int = 0) -> Any:
+        self._values_read += 1
+        if self._values_read > MAX_VALUES or len(path) + merges > MAX_DEPTH:
+            limits = f"{MAX_VALUES} values or {MAX_DEPTH} levels"
+            raise UserError(f"{self._origin(node)}: the recipe grows past {limits}; check its aliases")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path, merges)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._document.origins[(*path, index)] = self._origin(item)
+            return [self._value(item, (*path, index), merges) for index, item in enumerate(node.value)]
+        return None if node.tag == _NULL_TAG else self.substitute(node.value, path)
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath, merges: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            if key_node.tag == _MERGE_TAG:
+                values = self._merge_key(value_node, path, merges + 1) | values
+        first_lines: dict[str, int] = {}
+        for key_node, value_node in node.value:
+            if key_node.tag == _MERGE_TAG:
+                continue
+            origin = self._origin(key_node)
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise UserError(f"{origin}: a key must be plain text")
+            key = key_node.value
+            self._document.origins[(*path, key)] = origin
+            if key in first_lines:
+                self._report((*path, key), f"is already set on line {first_lines[key]}; keep one of the two")
+            first_lines.setdefault(key, origin.line)
+            values[key] = self._value(value_node, (*path, key), merges)
+        return values
+
+    def _merge_key(self, node: yaml.Node, path: KeyPath, merges: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
+            if not isinstance(source, yaml.MappingNode):
+                raise UserError(f"{self._origin(source)}: `<<` takes a mapping, or a list of them")
+            values |= self._value(source, path, merges)
+        return values

@@ -1,0 +1,84 @@
+"""The `inference:` section: how a model decodes."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from trainkit.config.running import DeviceName
+from trainkit.config.section import Count, Finding, Positive, Section, Text, Whole, option
+
+_SAMPLING_KEYS = ("top_k", "top_p", "temperature")
+
+
+class InferenceConfig(Section):
+    """Decoding. A recipe's values are saved with the model, as the defaults of `predict`."""
+
+    beam_size: Positive = option(5, "Hypotheses kept for each line. 1 is greedy.")
+    n_best: Positive = option(1, "Outputs for each line: the best of the beam, or that many samples.")
+    length_penalty: Literal["avg", "wu", "none"] = option(
+        "avg", "Divide a score by length^alpha (`avg`), by ((5 + length) / 6)^alpha (`wu`), or by 1."
+    )
+    alpha: float = option(1.0, "The exponent of the length penalty.", ge=0)
+    min_length: Count = option(0, "The fewest tokens in an output.")
+    max_length: Positive = option(250, "The most tokens in an output.")
+    max_length_ratio: float = option(
+        2.0, "A translation holds at most this many tokens for each source token, plus 5. 0 is off.", ge=0
+    )
+    top_k: Count = option(0, "Sample among this many likeliest tokens. 0 is off.")
+    top_p: float = option(0.0, "Sample among the likeliest tokens that add up to this. 0 is off.", ge=0, le=1)
+    temperature: float = option(1.0, "Any value but 1 samples, with logits divided by it. 0 is greedy.", ge=0)
+    block_ngram_repeat: Count = option(0, "No run of this many tokens appears twice in an output. 0 is off.")
+    ban_unk_token: bool = option(False, "Never write the unknown token.")
+    with_score: bool = option(False, "Follow each output with a tab and its score.")
+    seed: Whole = option(-1, "The seed of sampling. Negative: draw one.")
+    batch_size: Positive = option(2048, "Lines decoded together, in the unit of `batch_type`.")
+    batch_type: Literal["sents", "tokens"] | None = option(
+        None, "Unset: `sents` if `batch_size` is given, else `tokens`."
+    )
+
+    @property
+    def strategy(self) -> Literal["greedy", "sample", "beam"]:
+        if self.top_k == 1 or self.temperature == 0:
+            return "greedy"
+        if self.top_k or self.top_p or self.temperature != 1:
+            return "sample"
+        return "beam" if self.beam_size > 1 else "greedy"
+
+    @property
+    def batch_unit(self) -> Literal["sents", "tokens"]:
+        return self.batch_type or ("sents" if self.given("batch_size") else "tokens")
+
+    def defaults_under(self, choices: dict[str, Any]) -> dict[str, Any]:
+        """The saved keys that still hold when a caller makes `choices` of its own."""
+        kept = self.model_dump(exclude_unset=True)
+        samples = any(key in choices for key in _SAMPLING_KEYS)
+        outdated = [
+            # Choosing one way to search must not leave the saved way in force.
+            *(("beam_size",) if samples else _SAMPLING_KEYS if "beam_size" in choices else ()),
+            *(("batch_type",) if "batch_size" in choices else ()),
+        ]
+        return {key: value for key, value in kept.items() if key not in outdated}
+
+    def conflicts(self) -> Iterator[Finding]:
+        width = {"greedy": 1, "beam": self.beam_size, "sample": self.n_best}[self.strategy]
+        if self.n_best > width:
+            message = f"is more than the {width} hypothesis(es) that the search keeps; raise beam_size"
+            yield Finding("n_best", message, ("beam_size", *_SAMPLING_KEYS))
+        if self.min_length > self.max_length:
+            yield Finding("min_length", f"is more than max_length ({self.max_length})", ("max_length",))
+        if self.batch_type == "sents" and not self.given("batch_size"):
+            yield Finding("batch_type", "`sents` needs a batch_size", ("batch_size",))
+
+    def notices(self) -> Iterator[Finding]:
+        if self.strategy != "beam" and self.beam_size > 1 and self.given("beam_size"):
+            yield Finding("beam_size", "has no effect beside top_k, top_p or temperature")
+        if self.length_penalty == "none":
+            yield from self.idle("with length_penalty: none", "alpha")
+
+
+class PredictConfig(InferenceConfig):
+    """A file for `trainkit predict -c`."""
+
+    model_path: Text | None = option(None, "The model: a run folder, a step folder or a model folder.")
+    src: Text | None = option(None, "The input file. Unset: standard input.")
+    output: Text | None = option(None, "The output file. Unset: standard output.")
+    device: DeviceName = option("auto", "The kind of device.")

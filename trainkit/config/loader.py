@@ -1,0 +1,134 @@
+"""Loads a recipe, and reports everything that is wrong with it at once."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from trainkit.config import absent
+from trainkit.config.compose import compose
+from trainkit.config.diagnosis import diagnose, section_at
+from trainkit.config.document import Document, Problem
+from trainkit.config.paths import anchor_paths, files_named, recipe_path_keys
+from trainkit.config.recipe import Recipe
+from trainkit.config.section import COLLECTING, Finding, KeyPath, NotBuilt, Section, sections_of
+from trainkit.config.spelling import closest
+from trainkit.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Root = TypeVar("Root", bound=Section)
+
+
+class RecipeError(UserError):
+    """All the problems of a recipe, in the order of its lines."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self.problems = sorted(
+            set(problems), key=lambda each: (str(each.origin.file), each.origin.line, str(each))
+        )
+        heading = [f"{len(self.problems)} problems:"] if len(self.problems) > 1 else []
+        super().__init__("\n  ".join([*heading, *map(str, self.problems)]))
+
+
+def load_recipe(path: str | PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Reads a recipe with what it extends and with overrides such as `training.train_steps=50`.
+
+    Raises a `UserError` that lists every problem. Keys that have no effect are logged as warnings.
+    """
+    document = compose(Path(path), overrides)
+    anchor_paths(document, recipe_path_keys(document))
+    return validate(document, Recipe, _corpus_files)
+
+
+def vet_recipe(recipe: Recipe) -> None:
+    """Applies to a recipe that was built in Python the checks that the schema alone does not make."""
+    findings = [*_findings(recipe, _not_built), *_findings(recipe, _corpus_files)]
+    if findings:
+        raise UserError("\n".join(f"{'.'.join(map(str, paths[0]))}: {text}" for paths, text in findings))
+
+
+def validate(document: Document, root: type[Root], *checks: Callable[[Section], Iterator[Finding]]) -> Root:
+    """Types the document. Bad keys are set aside, so that the checks across the others still run."""
+    problems, notices = list(document.problems), list[Problem]()
+    set_aside = [_up_to_list(problem.path) for problem in problems if problem.path]
+    while True:
+        try:
+            section = root.model_validate(document.values, context=COLLECTING)
+            break
+        except ValidationError as invalid:
+            for error in invalid.errors():
+                path = error["loc"]
+                document.remove(_up_to_list(path))
+                if error["type"] == "extra_forbidden":
+                    holder = section_at(root, path)
+                    if absent.asks_for_nothing(holder.__name__, str(path[-1]), error["input"]):
+                        notices.append(document.problem(path, "has no effect"))
+                        continue
+                    set_aside += [(*path[:-1], closest(str(path[-1]), holder.model_fields) or "")]
+                if not (error["input"] is None and _up_to_list(path) in set_aside):
+                    problems.append(document.problem(path, diagnose(root, error)))
+                set_aside.append(_up_to_list(path))
+    for check in (_not_built, lambda each: each.conflicts(), *checks):
+        for paths, message in _findings(section, check):
+            if not any(_overlap(path, other) for path in paths for other in set_aside):
+                problems.append(document.problem(paths[0], message))
+    if problems:
+        raise RecipeError(problems)
+    notices += [document.problem(paths[0], text) for paths, text in _findings(section, lambda s: s.notices())]
+    for notice in notices:
+        logger.warning("%s", notice)
+    return section
+
+
+def _findings(
+    root: Section, check: Callable[[Section], Iterator[Finding]]
+) -> Iterator[tuple[list[KeyPath], str]]:
+    for prefix, section in sections_of(root):
+        for finding in check(section):
+            yield [(*prefix, *path) for path in finding.paths], finding.message
+
+
+def _not_built(section: Section) -> Iterator[Finding]:
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        for mark in field.metadata:
+            if isinstance(mark, NotBuilt) and section.given(name) and value not in mark.works:
+                yield Finding(name, _refusal(value, mark))
+
+
+def _refusal(value: object, mark: NotBuilt) -> str:
+    if isinstance(value, str) and all(isinstance(each, str) for each in mark.works):
+        return f"`{value}` {absent.NOT_BUILT}; choose from {', '.join(mark.works)}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"a value other than {mark.works[0]} {absent.NOT_BUILT}"
+    return f"{absent.NOT_BUILT}; remove it"
+
+
+def _corpus_files(section: Section) -> Iterator[Finding]:
+    if not isinstance(section, Recipe):
+        return
+    for name, corpus in section.data.items():
+        counts = {}
+        for key, patterns in corpus.paths.items():
+            try:
+                counts[key] = len(files_named(patterns))
+            except UserError as error:
+                yield Finding(("data", name, key), str(error))
+        if len(set(counts.values())) > 1 and "path_txt" not in counts:
+            message = f"names {counts['path_tgt']} file(s), but path_src names {counts['path_src']}"
+            yield Finding(("data", name, "path_tgt"), f"{message}; files are paired in sorted order")
+
+
+def _up_to_list(path: KeyPath) -> KeyPath:
+    """A bad item spoils its whole list."""
+    end = next((index for index, key in enumerate(path) if isinstance(key, int)), len(path))
+    return path[:end]
+
+
+def _overlap(path: KeyPath, other: KeyPath) -> bool:
+    shared = min(len(path), len(other))
+    return path[:shared] == other[:shared]

@@ -1,0 +1,210 @@
+"""The `model:` section, and the shapes that it resolves to."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from trainkit.config.section import Count, Finding, Positive, Section, not_built, option
+
+Activation = Literal["relu", "gelu", "gelu-tanh", "silu", "gated-gelu", "gated-silu"]
+PositionEncoding = Literal["SinusoidalInterleaved", "SinusoidalConcat", "Learned", "Rotary"]
+
+
+class RopeConfig(Section):
+    """Rotary position encoding."""
+
+    rotary_theta: float = option(10000.0, "The base of the rotation's wavelengths.", gt=0)
+    rotary_interleave: bool = option(True, "Pair neighbouring channels, not the two halves of a head.")
+    rotary_dim: Count = option(0, "The channels of each head that rotate. 0 is all of them.")
+    scaling_type: Literal["linear", "llama3"] | None = option(
+        None, "Stretch all wavelengths (`linear`), or only the long ones (`llama3`)."
+    )
+    scaling_factor: float = option(8.0, "How far wavelengths are stretched.", gt=0)
+    low_freq_factor: float = option(1.0, "`llama3` fully stretches waves with fewer turns than this.", gt=0)
+    high_freq_factor: float = option(4.0, "`llama3` leaves waves with more turns than this alone.", gt=0)
+    original_max_position_embeddings: Positive = option(8192, "The span over which `llama3` counts turns.")
+
+    def conflicts(self) -> Iterator[Finding]:
+        if self.high_freq_factor <= self.low_freq_factor:
+            yield Finding("high_freq_factor", "must be more than low_freq_factor", ("low_freq_factor",))
+
+    def notices(self) -> Iterator[Finding]:
+        if self.scaling_type is None:
+            yield from self.idle("without scaling_type", "scaling_factor")
+        if self.scaling_type != "llama3":
+            names = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+            yield from self.idle("without scaling_type: llama3", *names)
+
+
+class StackConfig(Section):
+    """The shape of a stack of blocks."""
+
+    layers: Positive = option(2, "The number of blocks.")
+    hidden_size: Positive = option(512, "The width of the residual stream.")
+    heads: Positive = option(8, "The number of attention heads.")
+    heads_kv: Positive | None = option(None, "The heads of keys and values. Unset: `heads`.")
+    head_dim: Positive | None = option(None, "The width of a head. Unset: `hidden_size` / `heads`.")
+    transformer_ff: Positive = option(2048, "The width of the feed-forward layer.")
+    layer_norm: Literal["standard", "rms"] = option("standard", "The kind of norm layer.")
+    norm_eps: float = option(1e-5, "Added to the variance in norm layers.", gt=0)
+    mlp_activation_fn: Activation = option("relu", "The feed-forward layer's activation.")
+    add_qkvbias: bool = option(False, "Give the query, key and value projections a bias.")
+    add_final_linear_bias: bool = option(False, "Give attention's output projection a bias.")
+    add_ffnbias: bool = option(False, "Give the feed-forward projections a bias.")
+    query_norm: bool = option(False, "Normalise each head's queries.")
+    key_norm: bool = option(False, "Normalise each head's keys.")
+    sliding_window: Count = option(0, "Self-attention sees only tokens nearer than this. 0 is off.")
+    rope_config: RopeConfig = option(RopeConfig.model_construct(), "Settings of `Rotary` positions.")
+
+    @property
+    def key_heads(self) -> int:
+        return self.heads_kv or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.heads
+
+    @property
+    def rotary_width(self) -> int:
+        return self.rope_config.rotary_dim or self.head_width
+
+
+class EncoderConfig(StackConfig):
+    """The encoder. A key that is not set here comes from `model:`."""
+
+    encoder_type: Literal["transformer"] = option("transformer", "The kind of encoder.")
+
+
+class DecoderConfig(StackConfig):
+    """The decoder. A key that is not set here comes from `model:`."""
+
+    decoder_type: Literal["transformer", "transformer_lm"] | None = option(
+        None, "The kind of decoder. It must agree with `architecture`."
+    )
+
+
+class PositionsConfig(Section):
+    """The embedding keys that may also stand directly under `model:`."""
+
+    word_vec_size: Positive | None = option(None, "The embeddings' width. It must equal `hidden_size`.")
+    position_encoding_type: PositionEncoding = option("SinusoidalInterleaved", "How positions are encoded.")
+    n_positions: Positive | None = option(None, "The longest sequence the model takes. `Learned` needs it.")
+
+
+class EmbeddingsConfig(PositionsConfig):
+    """The embeddings. A key that is not set here comes from `model:`."""
+
+    src_word_vec_size: Positive | None = option(None, "`word_vec_size` for the encoder alone.")
+    tgt_word_vec_size: Positive | None = option(None, "`word_vec_size` for the decoder alone.")
+    position_encoding: bool | None = option(None, "Idle: `position_encoding_type` decides.")
+    freeze_word_vecs_enc: bool = not_built(False, "Keep the source embeddings fixed.")
+    freeze_word_vecs_dec: bool = not_built(False, "Keep the target embeddings fixed.")
+
+    def notices(self) -> Iterator[Finding]:
+        yield from self.idle("(position_encoding_type decides)", "position_encoding")
+
+
+class Architecture(Section):
+    """A model's shape with nothing left to inherit, as a model folder stores it."""
+
+    encoder: StackConfig | None = option(None, "The encoder, if there is one.")
+    decoder: StackConfig = option(..., "The decoder.")
+    position_encoding_type: PositionEncoding = option(..., "How positions are encoded.")
+    n_positions: Positive | None = option(None, "The longest sequence the model takes.")
+    share_embeddings: bool = option(False, "Whether source and target use one table.")
+    share_decoder_embeddings: bool = option(False, "Whether the output layer uses the target table.")
+    generator_bias: bool = option(True, "Whether the output layer has a bias.")
+
+
+class ModelConfig(StackConfig, PositionsConfig):
+    """The transformer. Keys at this level flow into `encoder:`, `decoder:` and `embeddings:`."""
+
+    architecture: Literal["transformer", "transformer_lm"] = option(
+        "transformer", "An encoder-decoder, or a decoder-only language model."
+    )
+    share_embeddings: bool = option(False, "Use one table for source and target. It needs `share_vocab`.")
+    share_decoder_embeddings: bool = option(False, "Use the target table as the output layer.")
+    generator_bias: bool = option(True, "Give the output layer a bias.")
+    add_estimator: bool = not_built(False, "Add a head that estimates a translation's quality.")
+    encoder: EncoderConfig = option(EncoderConfig.model_construct(), "Keys for the encoder alone.")
+    decoder: DecoderConfig = option(DecoderConfig.model_construct(), "Keys for the decoder alone.")
+    embeddings: EmbeddingsConfig = option(EmbeddingsConfig.model_construct(), "Keys for the embeddings.")
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.architecture == "transformer"
+
+    def resolved(self) -> Architecture:
+        return Architecture(
+            encoder=self._stack("encoder") if self.has_encoder else None,
+            decoder=self._stack("decoder"),
+            position_encoding_type=self._flowed("embeddings", "position_encoding_type"),
+            n_positions=self._flowed("embeddings", "n_positions"),
+            share_embeddings=self.share_embeddings and self.has_encoder,
+            share_decoder_embeddings=self.share_decoder_embeddings,
+            generator_bias=self.generator_bias,
+        )
+
+    def key_for(self, part: str, name: str) -> str:
+        """The key that decides `name` for a part: its own, if it is set there."""
+        return f"{part}.{name}" if getattr(self, part).given(name) else name
+
+    def _flowed(self, part: str, name: str) -> Any:
+        section = getattr(self, part)
+        return getattr(section if section.given(name) else self, name)
+
+    def _stack(self, part: str) -> StackConfig:
+        values = {name: self._flowed(part, name) for name in StackConfig.model_fields}
+        own_rope = getattr(self, part).rope_config
+        values["rope_config"] = self.rope_config.model_copy(update=own_rope.model_dump(exclude_unset=True))
+        return StackConfig.model_construct(**values)
+
+    def conflicts(self) -> Iterator[Finding]:
+        parts = ("encoder", "decoder") if self.has_encoder else ("decoder",)
+        yield from dict.fromkeys(finding for part in parts for finding in self._stack_conflicts(part))
+        learned = self._flowed("embeddings", "position_encoding_type") == "Learned"
+        if learned and not self._flowed("embeddings", "n_positions"):
+            key = self.key_for("embeddings", "position_encoding_type")
+            yield Finding(key, "`Learned` needs n_positions", ("n_positions", "embeddings.n_positions"))
+        if self.decoder.decoder_type not in (None, self.architecture):
+            message = f"does not fit architecture: {self.architecture}"
+            yield Finding("decoder.decoder_type", message, ("architecture",))
+        if self.share_embeddings and len({self._stack(part).hidden_size for part in parts}) > 1:
+            message = "needs the same hidden_size in the encoder and the decoder"
+            yield Finding("share_embeddings", message, tuple(f"{part}.hidden_size" for part in parts))
+
+    def _stack_conflicts(self, part: str) -> Iterator[Finding]:
+        stack = self._stack(part)
+        positions = self._flowed("embeddings", "position_encoding_type")
+        shape = ("hidden_size", "heads", "head_dim")
+        basis = tuple(prefix + name for name in shape for prefix in ("", "encoder.", "decoder."))
+
+        def finding(name: str, message: str) -> Finding:
+            return Finding(self.key_for(part, name), message, basis)
+
+        if stack.head_dim is None and stack.hidden_size % stack.heads:
+            message = f"{stack.heads} heads do not divide hidden_size {stack.hidden_size}"
+            yield finding("heads", f"{message}; change one of them, or set head_dim")
+        if stack.heads % stack.key_heads:
+            yield finding("heads_kv", f"{stack.heads_kv} does not divide the {stack.heads} heads")
+        if positions == "Rotary" and (stack.rotary_width % 2 or stack.rotary_width > stack.head_width):
+            message = f"cannot rotate {stack.rotary_width} channels of a head of {stack.head_width}"
+            yield finding("rope_config", f"{message}; rotary_dim must be even, and fit in a head")
+        if positions.startswith("Sinusoidal") and stack.hidden_size % 2:
+            yield finding("hidden_size", "must be even for sinusoidal positions")
+        side_key = "src_word_vec_size" if part == "encoder" else "tgt_word_vec_size"
+        width, key = getattr(self.embeddings, side_key), f"embeddings.{side_key}"
+        if width is None:
+            width = self._flowed("embeddings", "word_vec_size")
+            key = self.key_for("embeddings", "word_vec_size")
+        if width not in (None, stack.hidden_size):
+            yield Finding(key, f"must equal hidden_size ({stack.hidden_size}); or leave it out", basis)
+
+    def notices(self) -> Iterator[Finding]:
+        if not self.has_encoder:
+            yield from self.idle("in a language model", "encoder", "share_embeddings")
+            if self.embeddings.src_word_vec_size:
+                yield Finding("embeddings.src_word_vec_size", "has no effect in a language model")
+        if self._flowed("embeddings", "position_encoding_type") != "Rotary":
+            for part, section in (("", self), ("encoder.", self.encoder), ("decoder.", self.decoder)):
+                for finding in section.idle("without position_encoding_type: Rotary", "rope_config"):
+                    yield Finding(f"{part}rope_config", finding.message)

@@ -1,0 +1,240 @@
+"""The root of a recipe."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from trainkit.config.data import (
+    CorpusConfig,
+    Side,
+    TransformName,
+    TransformsConfig,
+    is_validation,
+    transform_conflicts,
+)
+from trainkit.config.inference import InferenceConfig
+from trainkit.config.model import ModelConfig
+from trainkit.config.section import (
+    Count,
+    Finding,
+    OneOrMore,
+    Positive,
+    Section,
+    Text,
+    Whole,
+    not_built,
+    option,
+)
+from trainkit.config.training import TrainingConfig
+
+DEFAULT_CONTEXT_LENGTH = 512
+
+
+def _upper(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
+
+
+MetricName = Annotated[Literal["BLEU", "CHRF", "TER"], BeforeValidator(_upper)]
+
+
+class SpecialTokens(Section):
+    """The spelling of the special tokens."""
+
+    unk_token: Text = option("<unk>", "Stands for a token that the vocabulary lacks.")
+    pad_token: Text = option("<blank>", "The padding token. It has an id, but batches hold no padding.")
+    bos_token: Text = option("<s>", "The start token.")
+    eos_token: Text = option("</s>", "The end token.")
+    decoder_start_token: Text | None = option(None, "The decoder's first input. Unset: `bos_token`.")
+
+    @property
+    def start_token(self) -> str:
+        return self.decoder_start_token or self.bos_token
+
+    def special_tokens(self) -> list[str]:
+        """Each distinct special token, in the order of its usual id."""
+        named = (self.unk_token, self.pad_token, self.bos_token, self.eos_token, self.start_token)
+        return list(dict.fromkeys(named))
+
+    def conflicts(self) -> Iterator[Finding]:
+        if self.unk_token == self.eos_token:
+            yield Finding("unk_token", "must differ from eos_token, or an unknown word would end the text")
+
+
+class Recipe(SpecialTokens):
+    """A whole run: the data, the model, and how it is trained."""
+
+    seed: Whole = option(-1, "Decides all randomness. Negative: draw one, and record it in the run.")
+    report_every: Positive = option(50, "Updates between two rows of training metrics.")
+    log_file: str | None = option(None, "A file that the progress of training is also appended to.")
+    tensorboard: bool = not_built(False, "Write TensorBoard logs.")
+    tensorboard_log_dir: str | None = option(None, "The folder of the TensorBoard logs.")
+    valid_metrics: OneOrMore[MetricName] = option([], "Scores of the translated validation set.")
+    scoring_debug: bool = not_built(False, "Save the translations of each validation.")
+    src_vocab: Text | None = option(
+        None, "The source's or language model's vocabulary; built if missing. Unset: the tokenizer's."
+    )
+    tgt_vocab: Text | None = option(None, "The target's vocabulary, unless `share_vocab` is set.")
+    share_vocab: bool = option(False, "Use the source's vocabulary on both sides.")
+    src_vocab_size: Positive = option(32768, "The most source tokens, special ones included.")
+    tgt_vocab_size: Positive = option(32768, "The most target tokens, special ones included.")
+    src_words_min_frequency: Count = option(0, "Leave out source tokens that were counted less often.")
+    tgt_words_min_frequency: Count = option(0, "Leave out target tokens that were counted less often.")
+    vocab_size_multiple: Positive = option(8, "Pads each vocabulary's size up to a multiple of this.")
+    save_data: Text | None = option(None, "The folder in which `train` writes the sample of `n_sample`.")
+    overwrite: bool = option(False, "Replace vocabulary and sample files. Checkpoints are never replaced.")
+    n_sample: Whole = option(
+        0, "Lines of each corpus that `build-vocab` reads, or `train` writes as a sample. -1 is all.", ge=-1
+    )
+    skip_empty_level: Literal["silent", "warning", "error"] = option(
+        "warning", "How a training example with an empty side is reported. It is never trained on."
+    )
+    cache_dir: Text | None = option(None, "Where indexes of corpora are kept. Unset: the user's cache.")
+    transforms: OneOrMore[TransformName] = option([], "Applied in order to each example.")
+    transforms_configs: TransformsConfig = option(TransformsConfig.model_construct(), "Their options.")
+    data: dict[str, CorpusConfig] = option({}, "Corpora by name. `valid` and `valid_*` are validation sets.")
+    model: ModelConfig = option(ModelConfig.model_construct(), "The transformer.")
+    training: TrainingConfig = option(TrainingConfig.model_construct(), "How it is trained.")
+    inference: InferenceConfig = option(InferenceConfig.model_construct(), "How it decodes.")
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        """The sides that have text. A language model's text goes by the `src` keys."""
+        return ("src", "tgt") if self.model.has_encoder else ("src",)
+
+    @property
+    def training_corpora(self) -> dict[str, CorpusConfig]:
+        return {name: corpus for name, corpus in self.data.items() if not is_validation(name)}
+
+    @property
+    def validates(self) -> bool:
+        return any(is_validation(name) or corpus.valid_fraction for name, corpus in self.data.items())
+
+    @property
+    def context_length(self) -> int:
+        return self.training.context_length or self.model.resolved().n_positions or DEFAULT_CONTEXT_LENGTH
+
+    @property
+    def criterion(self) -> str:
+        """The key of a validation row that picks the best step."""
+        chosen = self.training.early_stopping_criteria or "ppl"
+        return "perplexity" if chosen == "ppl" else chosen
+
+    @property
+    def metrics(self) -> list[str]:
+        """The translation scores to compute, as keys of a validation row."""
+        names = [*(name.lower() for name in self.valid_metrics), self.criterion]
+        return [name for name in dict.fromkeys(names) if name not in ("perplexity", "accuracy")]
+
+    def transforms_of(self, corpus: CorpusConfig) -> list[TransformName]:
+        return self.transforms if corpus.transforms is None else corpus.transforms
+
+    def uses(self, transform: str) -> bool:
+        return any(transform in self.transforms_of(corpus) for corpus in self.data.values())
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """Where tokenizer files go that the recipe needs but does not name."""
+        return Path(self.training.model_path, "tokenizer")
+
+    def subword_model_path(self, side: Side) -> Path:
+        options = self.transforms_configs.sentencepiece
+        named = (side == "tgt" and options.tgt_subword_model) or options.src_subword_model
+        stem = "shared" if self.share_vocab or not self.model.has_encoder else side
+        return Path(named) if named else self.tokenizer_folder / f"{stem}.model"
+
+    def vocabulary_side(self, side: Side) -> Side:
+        """The side whose keys define the vocabulary of `side`."""
+        return "src" if self.share_vocab else side
+
+    def vocabulary_path(self, side: Side) -> Path | None:
+        """The vocabulary's file, or None if the SentencePiece model's own pieces serve."""
+        side = self.vocabulary_side(side)
+        if named := getattr(self, f"{side}_vocab"):
+            return Path(named)
+        if self.uses("sentencepiece"):
+            return None
+        return self.tokenizer_folder / f"{side}.vocab"
+
+    def conflicts(self) -> Iterator[Finding]:
+        yield from super().conflicts()
+        yield from transform_conflicts(self.transforms)
+        yield from self._corpus_conflicts()
+        architecture = ("model.architecture",)
+        if self.model.share_embeddings and self.model.has_encoder and not self.share_vocab:
+            yield Finding("model.share_embeddings", "needs share_vocab: true", ("share_vocab", *architecture))
+        if self.metrics and not self.model.has_encoder:
+            key = "valid_metrics" if self.valid_metrics else "training.early_stopping_criteria"
+            yield Finding(key, "BLEU, chrF and TER need a translation model", architecture)
+        if self.training.early_stopping and not self.validates:
+            message = "needs a corpus named `valid`, or one with valid_fraction"
+            yield Finding("training.early_stopping", message, ("data",))
+        positions = self.model.resolved().n_positions
+        if positions and self.context_length > positions:
+            yield Finding("training.context_length", f"is more than the model's n_positions ({positions})")
+        for side in self.sides:
+            if getattr(self, f"{side}_vocab_size") <= len(self.special_tokens()):
+                yield Finding(f"{side}_vocab_size", "leaves no room beside the special tokens")
+
+    def _corpus_conflicts(self) -> Iterator[Finding]:
+        architecture = ("model.architecture",)
+        if not self.training_corpora:
+            yield Finding(
+                "data", "needs a training corpus, such as `corpus_1: {path_src: ..., path_tgt: ...}`"
+            )
+        for name, corpus in self.data.items():
+            if self.model.has_encoder and corpus.path_txt:
+                message = "running text needs model.architecture: transformer_lm"
+                yield Finding(("data", name, "path_txt"), message, architecture)
+            elif self.model.has_encoder and corpus.path_src and not corpus.path_tgt:
+                message = "is missing; or set model.architecture: transformer_lm to train on path_src alone"
+                yield Finding(("data", name, "path_tgt"), message, architecture)
+            elif not self.model.has_encoder and corpus.path_tgt:
+                message = "pairs under a language model are not built yet; give path_src alone"
+                yield Finding(("data", name, "path_tgt"), message, architecture)
+            if is_validation(name) and corpus.valid_fraction:
+                yield Finding(("data", name, "valid_fraction"), "belongs on a training corpus")
+        training = self.training
+        packs = any(corpus.path_txt for corpus in self.training_corpora.values())
+        if packs and training.batch_type == "tokens" and training.batch_size < self.context_length:
+            message = f"holds no window of {self.context_length} tokens; raise it, or lower context_length"
+            yield Finding("training.batch_size", message, ("training.context_length",))
+
+    def notices(self) -> Iterator[Finding]:
+        yield from self.idle("without tensorboard", "tensorboard_log_dir")
+        yield from self._data_notices()
+        if not self.n_sample:
+            yield from self.idle("without n_sample", "save_data")
+        if self.share_vocab or not self.model.has_encoder:
+            names = ("tgt_vocab", "tgt_vocab_size", "tgt_words_min_frequency")
+            differing = [name for name in names if getattr(self, name) != getattr(self, f"src{name[3:]}")]
+            yield from self.idle("with one vocabulary; the src_ key decides", *differing)
+        if not self.validates:
+            yield from self.idle("without a validation set", "valid_metrics")
+            names = ("valid_steps", "valid_batch_size", "early_stopping_criteria")
+            for finding in self.training.idle("without a validation set", *names):
+                yield Finding(f"training.{finding.key}", finding.message)
+
+    def _data_notices(self) -> Iterator[Finding]:
+        for name, options in self.transforms_configs:
+            if not self.uses(name) and options != type(options)():
+                yield Finding(f"transforms_configs.{name}", "has no effect: no corpus lists this transform")
+            elif not self.model.has_encoder:
+                target_keys = [key for key in type(options).model_fields if key.startswith("tgt_")]
+                unlike = [
+                    key for key in target_keys if getattr(options, key) != getattr(options, f"src{key[3:]}")
+                ]
+                for finding in options.idle("in a language model; the src_ key decides", *unlike):
+                    yield Finding(f"transforms_configs.{name}.{finding.key}", finding.message)
+        for name, corpus in self.data.items():
+            listed = self.transforms_of(corpus)
+            if corpus.weight != 1 and is_validation(name):
+                yield Finding(("data", name, "weight"), "has no effect on a validation set")
+            elif corpus.weight != 1 and self.training.passes:
+                yield Finding(("data", name, "weight"), "only orders the data: an epoch reads each line once")
+            if corpus.path_txt and "filtertoolong" in listed:
+                yield Finding(("data", name, "path_txt"), "running text is split, so filtertoolong skips it")
+            if self.uses("sentencepiece") and "sentencepiece" not in listed:
+                message = "leaves out sentencepiece, so this corpus must already be split into pieces"
+                yield Finding(("data", name, "transforms"), message)

@@ -1,0 +1,66 @@
+"""Writes a recipe out in full, and compares two of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from trainkit.config.document import escape_variables
+from trainkit.config.recipe import Recipe
+from trainkit.config.running import HardwareConfig
+from trainkit.config.section import KeyPath, NotBuilt, Section, dotted
+
+
+def resolved_values(recipe: Recipe) -> dict[str, Any]:
+    """All that defines the run's updates, defaults included. Loading it gives the same run again."""
+    values = _spelt_out(recipe)
+    training = values["training"]
+    unset = [name for name in HardwareConfig.model_fields if not recipe.training.given(name)]
+    unset += ["train_steps"] if recipe.training.step_limit is None else []
+    for name in [*unset, "accum_count"]:
+        training.pop(name, None)
+    # Unlike accum_count, this gives the same updates on any number of ranks.
+    training["micro_batches_per_step"] = recipe.training.step_sizes
+    # In these, a key that is left unset takes its value from elsewhere.
+    for part in ("encoder", "decoder", "embeddings"):
+        values["model"][part] = getattr(recipe.model, part).model_dump(exclude_unset=True)
+    values["inference"] = recipe.inference.model_dump(exclude_unset=True)
+    return values
+
+
+def _spelt_out(section: Section) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        off = any(isinstance(mark, NotBuilt) and value not in mark.works for mark in field.metadata)
+        if isinstance(value, Section):
+            values[name] = _spelt_out(value)
+        elif isinstance(value, dict):
+            values[name] = {key: _spelt_out(item) for key, item in value.items()}
+        elif value is not None and not off:
+            values[name] = value
+    return values
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, lambda dumper, text: dumper.represent_str(escape_variables(text)))
+_Dumper.add_representer(
+    list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+)
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+
+
+def differences(old: Any, new: Any, path: KeyPath = ()) -> Iterator[tuple[str, Any, Any]]:
+    """Each dotted key whose value differs, with both values. None stands for unset."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in dict.fromkeys([*old, *new]):
+            yield from differences(old.get(key), new.get(key), (*path, key))
+    elif old != new:
+        yield dotted(path), old, new

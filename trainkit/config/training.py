@@ -1,0 +1,237 @@
+"""The `training:` section. It is flat in the file, and layered here by subject."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from trainkit.config.adapters import LoRaConfig, QuantizeConfig
+from trainkit.config.optimizer import OptimizerConfig
+from trainkit.config.running import RunningConfig
+from trainkit.config.section import (
+    Count,
+    Finding,
+    OneOrMore,
+    Positive,
+    Rate,
+    Section,
+    Text,
+    Whole,
+    not_built,
+    option,
+    partly_built,
+)
+
+
+class BatchingConfig(Section):
+    """How examples become micro-batches."""
+
+    data_type: str | None = option("text", "The kind of data. Only `text` is offered.")
+    batch_size: Positive = option(64, "The size of a micro-batch, in the unit of `batch_type`.")
+    batch_type: Literal["sents", "tokens"] = option(
+        "sents", "Count examples, or the real tokens on a micro-batch's longer side."
+    )
+    batch_size_multiple: Positive = option(1, "Rounds a micro-batch's rows down to a multiple of this.")
+    valid_batch_size: Positive = option(32, "The size of a validation batch, in the unit of `batch_type`.")
+    bucket_size: Positive = option(262144, "Lines that are read together, sorted by length and cut up.")
+    bucket_size_init: Whole = option(-1, "If positive, the size of the first bucket.")
+    bucket_size_increment: Count = option(0, "Growth of each bucket from `bucket_size_init` on.")
+    context_length: Positive | None = option(
+        None, "The longest sequence, and the window of running text. Unset: the model's limit, else 512."
+    )
+    overlong: Literal["drop", "truncate"] = option(
+        "drop", "What happens to an example longer than `context_length` or the token budget."
+    )
+    num_workers: Count = option(2, "Processes that tokenize. With 0, the training process does.")
+    prefetch_factor: Positive = option(200, "Micro-batches held ready by the workers, up to 256 MiB.")
+
+    def conflicts(self) -> Iterator[Finding]:
+        yield from super().conflicts()
+        if self.data_type not in ("text", None):
+            yield Finding("data_type", f"`{self.data_type}` is not offered: trainkit trains on text")
+        if self.batch_type == "sents" and self.batch_size_multiple > self.batch_size:
+            message = f"is more than batch_size ({self.batch_size}), so no rows would be left"
+            yield Finding("batch_size_multiple", message, ("batch_size", "batch_type"))
+
+    def notices(self) -> Iterator[Finding]:
+        yield from super().notices()
+        if self.bucket_size_init <= 0:
+            yield from self.idle("without a positive bucket_size_init", "bucket_size_increment")
+        if self.num_workers == 0:
+            yield from self.idle("with num_workers: 0", "prefetch_factor")
+
+
+class LossConfig(Section):
+    """What is optimised."""
+
+    normalization: Literal["sents", "tokens"] = option(
+        "sents", "Divide the summed loss by the step's examples, or by its supervised tokens."
+    )
+    label_smoothing: Rate = option(0.0, "The share of each label that is spread over all other tokens.")
+    zero_out_prompt_loss: bool = not_built(False, "Leave prompt tokens out of the loss.")
+    lm_prior_model: str | None = not_built(None, "A frozen language model that the output is pulled to.")
+    lm_prior_lambda: float = option(0.0, "The weight of the language-model prior.", ge=0)
+    lm_prior_tau: float = option(1.0, "The temperature of the language-model prior.", gt=0)
+    estim_loss_lambda: OneOrMore[float] = option([1.0], "The weights of the estimator's loss.")
+    estim_loss_lambda_steps: OneOrMore[Count] = option([0], "Steps after which each estimator weight holds.")
+    score_threshold: float = option(0.68, "Keep examples whose `path_sco` score is at least this.")
+    log_attention_entropy: bool = partly_built(True, "Report the entropy of attention.", works=(False,))
+    attention_entropy_types: list[str] | None = option(None, "The kinds of attention to report on.")
+    attention_entropy_layers: list[Count] | None = option(None, "The layers to report on.")
+    attention_entropy_aggregation: Literal["mean", "max", "min"] = option(
+        "mean", "How the entropies of types and layers are combined."
+    )
+
+    def notices(self) -> Iterator[Finding]:
+        yield from super().notices()
+        yield from self.idle("without lm_prior_model", "lm_prior_lambda", "lm_prior_tau")
+        yield from self.idle("without model.add_estimator", "estim_loss_lambda", "estim_loss_lambda_steps")
+        yield from self.idle("without a corpus that has path_sco", "score_threshold")
+        yield from self.idle(
+            "without log_attention_entropy",
+            "attention_entropy_types",
+            "attention_entropy_layers",
+            "attention_entropy_aggregation",
+        )
+
+
+class WeightsConfig(Section):
+    """Where the weights start, and which of them move."""
+
+    param_init_method: Literal["xavier_uniform", "uniform", "normal"] = option(
+        "uniform", "How the first weights are drawn. Norm layers always start as the identity."
+    )
+    param_init: float = option(
+        0.1, "The bound of `uniform`, or the deviation of `normal`. 0 keeps each layer's own rule.", ge=0
+    )
+    train_from: str | None = not_built(None, "Start a new run from another model's weights.")
+    update_vocab: bool = not_built(False, "Give the `train_from` model the recipe's vocabulary.")
+    freeze_encoder: bool = not_built(False, "Keep the encoder's weights fixed.")
+    freeze_decoder: bool = not_built(False, "Keep the decoder's and the output layer's weights fixed.")
+    pre_word_vecs_enc: str | None = not_built(None, "Pretrained source embeddings.")
+    pre_word_vecs_dec: str | None = not_built(None, "Pretrained target embeddings.")
+    use_ckpting: OneOrMore[Literal["mha", "ffn", "lora", "block"]] = not_built(
+        [], "Sub-blocks to recompute in the backward pass."
+    )
+    average_decay: float = option(
+        0.0, "The least share of the newest weights in their running average. 0 is off.", ge=0, le=1
+    )
+    average_every: Positive = option(1, "Updates between two changes of the running average.")
+
+    def notices(self) -> Iterator[Finding]:
+        yield from super().notices()
+        if self.param_init_method == "xavier_uniform":
+            yield from self.idle("with xavier_uniform", "param_init")
+        if not self.average_decay:
+            yield from self.idle("without average_decay", "average_every")
+
+
+def _criterion(value: Any) -> Any:
+    return {"perplexity": "ppl"}.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+
+Criterion = Annotated[Literal["ppl", "accuracy", "bleu", "chrf", "ter"], BeforeValidator(_criterion)]
+
+_SCHEDULES = {
+    "accum_count": "accum_steps",
+    "dropout": "dropout_steps",
+    "attention_dropout": "dropout_steps",
+    "estim_loss_lambda": "estim_loss_lambda_steps",
+}
+
+
+class TrainingConfig(
+    RunningConfig, OptimizerConfig, LoRaConfig, QuantizeConfig, BatchingConfig, LossConfig, WeightsConfig
+):
+    """How the model is trained."""
+
+    train_steps: Count = option(
+        100000, "The number of updates. With `epochs` or `single_pass`, it limits the run only if it is set."
+    )
+    epochs: Positive | None = option(None, "Stop after this many passes over every corpus.")
+    single_pass: bool = option(False, "Stop once each example has been seen.")
+    micro_batches_per_step: OneOrMore[Positive] | None = option(
+        None, "Micro-batches in an update, on any number of ranks. It pairs with `accum_steps`."
+    )
+    accum_count: OneOrMore[Positive] = option([1], "Micro-batches in an update, for each data rank.")
+    accum_steps: OneOrMore[Count] = option([0], "Steps after which each size of an update holds.")
+    dropout: OneOrMore[Rate] = option(
+        [0.3], "Dropout on embeddings, attention output, and the feed-forward's hidden layer and output."
+    )
+    attention_dropout: OneOrMore[Rate] = option([0.1], "Dropout on attention weights.")
+    dropout_steps: OneOrMore[Count] = option([0], "Steps after which each pair of dropout rates holds.")
+    max_grad_norm: float = option(5, "The limit on the gradient's global L2 norm. 0 is off.", ge=0)
+    valid_steps: Count = option(10000, "Updates between validations. The last step is always validated.")
+    early_stopping: Count = option(0, "Stop after this many validations with no better score. 0 is off.")
+    early_stopping_criteria: Criterion | None = option(
+        None, "The score that picks the best step and stops early. Unset: `ppl`."
+    )
+    model_path: Text = option("model", "The run folder. Training again resumes the run in it.")
+    save_checkpoint_steps: Count = option(5000, "Updates between saves. The last step is always saved.")
+    keep_checkpoint: Whole = option(-1, "The newest checkpoints to keep, besides the best. -1 keeps all.")
+    save_format: Literal["pytorch", "safetensors"] = partly_built(
+        "safetensors", "The file format of saved weights.", works=("safetensors",)
+    )
+
+    def get_model_path(self) -> str:
+        """The folder that the weights come from."""
+        return self.train_from or self.model_path
+
+    @property
+    def passes(self) -> int | None:
+        """How often each corpus is read, or None if only `train_steps` ends the run."""
+        return 1 if self.single_pass else self.epochs
+
+    @property
+    def step_sizes(self) -> list[int]:
+        """The micro-batches in an update, for each entry of `accum_steps`."""
+        return self.micro_batches_per_step or self.accum_count
+
+    @property
+    def step_limit(self) -> int | None:
+        """The last update, or None if only the end of the data ends the run."""
+        if self.passes and not (self.given("train_steps") and self.train_steps):
+            return None
+        return self.train_steps
+
+    def conflicts(self) -> Iterator[Finding]:
+        yield from super().conflicts()
+        yield from self._schedule_conflicts()
+        if self.train_steps == 0 and not self.passes:
+            yield Finding("train_steps", "0 needs epochs or single_pass", ("epochs", "single_pass"))
+        if self.single_pass and self.epochs not in (None, 1):
+            yield Finding("single_pass", f"contradicts epochs: {self.epochs}; keep one of the two")
+        if self.keep_checkpoint == 0 or self.keep_checkpoint < -1:
+            yield Finding("keep_checkpoint", "must be at least 1, or -1 to keep all checkpoints")
+        if self.update_vocab and not (self.train_from and self.reset_optim in ("states", "all")):
+            message = "needs train_from, and a reset_optim of `states` or `all`"
+            yield Finding("update_vocab", message, ("train_from", "reset_optim"))
+        if self.lora_embedding and (self.freeze_encoder or self.freeze_decoder):
+            yield Finding("lora_embedding", "cannot be combined with freeze_encoder or freeze_decoder")
+
+    def _schedule_conflicts(self) -> Iterator[Finding]:
+        schedules = dict(_SCHEDULES)
+        if self.micro_batches_per_step is not None:
+            schedules["micro_batches_per_step"] = schedules.pop("accum_count")
+            if self.given("accum_count"):
+                yield Finding("accum_count", "excludes micro_batches_per_step; keep one of the two")
+        for name, steps_name in schedules.items():
+            values, steps = getattr(self, name), getattr(self, steps_name)
+            if len(values) != len(steps):
+                message = f"has {len(values)} value(s) but {steps_name} has {len(steps)}; give one for each"
+                yield Finding(name, message, (steps_name, "micro_batches_per_step"))
+        for steps_name in dict.fromkeys(schedules.values()):
+            steps = getattr(self, steps_name)
+            if steps[:1] != [0] or any(later <= earlier for earlier, later in pairwise(steps)):
+                yield Finding(steps_name, "must start at 0 and rise, as in [0, 1000, 5000]")
+
+    def notices(self) -> Iterator[Finding]:
+        yield from super().notices()
+        yield from self.idle("without train_from", "reset_optim")
+        limit = self.step_limit
+        if limit is not None and self.warms_up and self.warmup_for(limit) > limit:
+            message = f"the warm-up ({self.warmup_steps} steps) outlasts the run ({limit} steps)"
+            yield Finding("warmup_steps", message)
+        if limit is not None and self.average_decay and self.average_every > limit:
+            yield Finding("average_every", "outlasts the run, so the saved model keeps its first weights")

@@ -1,0 +1,100 @@
+"""Assembles a recipe's codec from its SentencePiece models and vocabulary files."""
+
+import logging
+from collections.abc import Mapping
+
+from trainkit.config.data import Side
+from trainkit.config.recipe import Recipe, SpecialTokens
+from trainkit.data.codec import TextCodec
+from trainkit.errors import UserError
+from trainkit.text.subwords import MAX_NBEST, SubwordModel
+from trainkit.text.vocabulary import Vocabulary, complete, most_frequent, read_counts
+from trainkit.text.words import NEWLINE
+
+logger = logging.getLogger(__name__)
+
+
+def load_subwords(recipe: Recipe) -> dict[Side, SubwordModel]:
+    if not recipe.uses("sentencepiece"):
+        return {}
+    paths = {side: recipe.subword_model_path(side) for side in recipe.sides}
+    models = {path: SubwordModel.load(path) for path in paths.values()}
+    return {side: models[path] for side, path in paths.items()}
+
+
+def load_codec(recipe: Recipe) -> TextCodec:
+    subwords = load_subwords(recipe)
+    for side, model in subwords.items():
+        _check_sampling(recipe, side, model)
+    for notice in dict.fromkeys(
+        text for side in subwords for text in _idle_options(recipe, side, subwords[side])
+    ):
+        logger.warning("%s", notice)
+    owners = {side: recipe.vocabulary_side(side) for side in recipe.sides}
+    vocabularies = {owner: _vocabulary(recipe, owner, subwords) for owner in dict.fromkeys(owners.values())}
+    return TextCodec(
+        vocabularies={side: vocabularies[owner] for side, owner in owners.items()},
+        subwords=subwords,
+        specials=SpecialTokens(**{name: getattr(recipe, name) for name in SpecialTokens.model_fields}),
+        transforms=["sentencepiece"] if subwords else [],
+        options=recipe.transforms_configs,
+    )
+
+
+def _vocabulary(recipe: Recipe, side: Side, subwords: Mapping[Side, SubwordModel]) -> Vocabulary:
+    specials, path = recipe.special_tokens(), recipe.vocabulary_path(side)
+    served = [model for each, model in subwords.items() if recipe.vocabulary_side(each) == side]
+    pieces = list(dict.fromkeys(piece for model in served for piece in model.pieces()))
+    size_key, frequency_key = f"{side}_vocab_size", f"{side}_words_min_frequency"
+    size, min_frequency = getattr(recipe, size_key), getattr(recipe, frequency_key)
+    if path is None:
+        tokens = list(dict.fromkeys([*pieces, NEWLINE]))
+        if min_frequency or (recipe.given(size_key) and len(pieces) > size):
+            key = frequency_key if min_frequency else size_key
+            logger.warning(
+                "%s has no effect without %s_vocab: all %d pieces are kept", key, side, len(pieces)
+            )
+    else:
+        counts = read_counts(path)
+        tokens = most_frequent(counts, size - len(specials), min_frequency, specials)
+        if not set(tokens) - set(specials):
+            raise UserError(f"{path}: no token is left of this vocabulary; check {frequency_key}")
+        if len(tokens) < len(counts):
+            logger.info("Keeping %d of the %d tokens in %s", len(tokens), len(counts), path)
+        if pieces and 2 * len(set(pieces).intersection(tokens)) < min(len(pieces), len(tokens)):
+            logger.warning(
+                "%s shares few tokens with the SentencePiece model, so most text will be unknown", path
+            )
+        if NEWLINE not in tokens and any(corpus.path_txt for corpus in recipe.data.values()):
+            tokens.append(NEWLINE)
+    return Vocabulary(complete(tokens, specials, recipe.vocab_size_multiple), recipe.unk_token)
+
+
+def _check_sampling(recipe: Recipe, side: Side, model: SubwordModel) -> None:
+    options = recipe.transforms_configs.sentencepiece
+    if not options.samples(side):
+        return
+    (nbest, alpha), key = options.sampling(side), f"transforms_configs.sentencepiece.{side}_subword"
+    described = f"{recipe.subword_model_path(side)} is a {model.kind} model"
+    if model.kind not in ("unigram", "bpe"):
+        raise UserError(f"{key}_nbest: {described}, which splits text in only one way; set it to 1")
+    if model.kind == "bpe" and not 0 < alpha <= 1:
+        raise UserError(f"{key}_alpha: {described}, so this is the chance to drop a merge; try 0.1")
+    if model.kind == "unigram" and nbest > MAX_NBEST:
+        raise UserError(f"{key}_nbest: is more than {MAX_NBEST}; -1 samples among all splits")
+
+
+def _idle_options(recipe: Recipe, side: Side, model: SubwordModel) -> list[str]:
+    """The training options that the recipe changes, but that the existing model was not trained with."""
+    options, path = recipe.transforms_configs.sentencepiece, recipe.subword_model_path(side)
+    changed = [
+        name
+        for name in options.TRAINING_KEYS
+        if getattr(options, name) != type(options).model_fields[name].default
+    ]
+    trained_with = model.training_options() if changed else {}
+    return [
+        f"transforms_configs.sentencepiece.{name} has no effect: {path} exists, and has {trained_with[name]}"
+        for name in changed
+        if trained_with[name] != getattr(options, name)
+    ]

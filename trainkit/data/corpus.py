@@ -1,0 +1,205 @@
+"""A corpus: any number of indexed files, seen as one run of numbered records."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from trainkit.config.data import CorpusConfig, Side, is_validation
+from trainkit.config.paths import files_named
+from trainkit.config.recipe import Recipe
+from trainkit.data.index import Extent, FileIndex, IndexCache, cache_folder
+from trainkit.data.shuffle import permutation
+from trainkit.data.workers import Workers
+from trainkit.errors import UserError
+from trainkit.records import Integers
+
+logger = logging.getLogger(__name__)
+
+# Blocks are the unit of shuffling. Small ones mix examples well; running text needs long stretches.
+EXAMPLE_BLOCK_LINES = 256
+RUNNING_TEXT_BLOCK_LINES = 4096
+
+_WORTH_WORKERS_BYTES = 32 * 2**20
+
+Part = Literal["train", "valid"]
+
+
+@dataclass(frozen=True)
+class Record:
+    number: int
+    texts: dict[Side, str]
+    line: int
+    ends_file: bool
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some records of one block. It is small, and a worker needs nothing else to read them.
+
+    rows: [records], their places in the block.
+    """
+
+    corpus: str
+    epoch: int
+    extents: Mapping[Side, Extent]
+    first_record: int
+    file_lines: int
+    rows: Integers
+
+    def records(self) -> Iterator[Record]:
+        lines = {side: extent.read() for side, extent in self.extents.items()}
+        for row in self.rows.tolist():
+            line = self.extents["src"].first_line + row
+            texts = {side: side_lines[row] for side, side_lines in lines.items()}
+            yield Record(self.first_record + row, texts, line, line == self.file_lines)
+
+    def where(self, record: Record, side: Side = "src") -> str:
+        return f"{self.extents[side].path}:{record.line}"
+
+
+class Corpus:
+    """Holds a few numbers for each block, and no text."""
+
+    def __init__(
+        self,
+        name: str,
+        config: CorpusConfig,
+        transforms: Sequence[str],
+        files: Mapping[Side, list[FileIndex]],
+    ) -> None:
+        self.name = name
+        self.config = config
+        self.transforms = transforms
+        self._files = files
+        _check_sides(files)
+        self._block_lines = files["src"][0].block_lines
+        file_lines = np.array([index.lines for index in files["src"]])
+        self._first_records = np.cumsum([0, *file_lines])
+        self._first_blocks = np.cumsum([0, *-(-file_lines // self._block_lines)])
+        self._block_sizes = np.full(self._first_blocks[-1], self._block_lines, dtype=np.int32)
+        filled = file_lines > 0
+        self._block_sizes[self._first_blocks[1:][filled] - 1] = (
+            file_lines[filled] - 1
+        ) % self._block_lines + 1
+        if not len(self):
+            raise UserError(f"corpus {name}: {self.describe_files()} holds no lines")
+
+    def __len__(self) -> int:
+        return int(self._first_records[-1])
+
+    @property
+    def is_running_text(self) -> bool:
+        return self.config.path_txt is not None
+
+    @property
+    def file_count(self) -> int:
+        return sum(map(len, self._files.values()))
+
+    @property
+    def fingerprint(self) -> str:
+        parts = [index.fingerprint for indexes in self._files.values() for index in indexes]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+    def describe_files(self) -> str:
+        more = len(self._files["src"]) - 1
+        firsts = " and ".join(str(indexes[0].path) for indexes in self._files.values())
+        return f"{firsts} (with {more} more)" if more else firsts
+
+    def shuffled(self, start: int, stop: int, seed: int) -> Iterator[Span]:
+        """The training records at places `start` to `stop` of the endless run of shuffled epochs."""
+        for epoch in range(start // len(self), -(-stop // len(self))):
+            order = permutation(len(self._block_sizes), seed, "blocks", self.name, epoch)
+            ends = epoch * len(self) + np.cumsum(self._block_sizes[order], dtype=np.int64)
+            for place in range(int(np.searchsorted(ends, start, side="right")), len(order)):
+                block = int(order[place])
+                size = int(self._block_sizes[block])
+                begin = int(ends[place]) - size
+                if begin >= stop:
+                    break
+                in_order = self.is_running_text
+                rows = np.arange(size) if in_order else permutation(size, seed, self.name, epoch, block)
+                yield self._span(block, epoch, rows[max(start - begin, 0) : stop - begin], "train")
+
+    def in_order(self, part: Part) -> Iterator[Span]:
+        for block, size in enumerate(self._block_sizes.tolist()):
+            if len((span := self._span(block, 0, np.arange(size), part)).rows):
+                yield span
+
+    def _span(self, block: int, epoch: int, rows: Integers, part: Part) -> Span:
+        file = int(np.searchsorted(self._first_blocks, block, side="right")) - 1
+        local_block = block - int(self._first_blocks[file])
+        first_record = int(self._first_records[file]) + local_block * self._block_lines
+        if self.config.valid_fraction:
+            rows = rows[self._held_out(first_record + rows) == (part == "valid")]
+        extents = {side: indexes[file].extent(local_block) for side, indexes in self._files.items()}
+        return Span(self.name, epoch, extents, first_record, self._files["src"][file].lines, rows)
+
+    def _held_out(self, records: Integers) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+        """Evenly spread, so that a sorted corpus is sampled fairly. Running text gives up its end."""
+        total = len(self)
+        count = max(1, math.floor(self.config.valid_fraction * total + 0.5))
+        if self.is_running_text:
+            return records >= total - count
+        return (records + 1) * count // total > records * count // total
+
+
+def _check_sides(files: Mapping[Side, list[FileIndex]]) -> None:
+    for source, target in zip(files["src"], files.get("tgt", files["src"]), strict=True):
+        if source.lines != target.lines:
+            counts = f"{source.path} has {source.lines} lines, but {target.path} has {target.lines}"
+            raise UserError(f"{counts}; the two sides of a corpus must match line for line")
+
+
+def open_corpus(
+    name: str, config: CorpusConfig, transforms: Sequence[str], folder: Path, worker_count: int = 0
+) -> Corpus:
+    paths: dict[Side, list[Path]] = {"src": files_named(config.path_txt or config.path_src or [])}
+    if config.path_tgt:
+        paths["tgt"] = files_named(config.path_tgt)
+        if len(paths["tgt"]) != len(paths["src"]):
+            counts = f"{len(paths['src'])} source file(s), but {len(paths['tgt'])} target file(s)"
+            raise UserError(f"corpus {name} has {counts}; files are paired in sorted order")
+    cache = IndexCache(folder, RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES)
+    known = {path: index for side in paths.values() for path in side if (index := cache.lookup(path))}
+    missing = list(dict.fromkeys(path for side in paths.values() for path in side if path not in known))
+    is_large = sum(path.stat().st_size for path in missing) > _WORTH_WORKERS_BYTES
+    if is_large:
+        logger.info("Indexing %d file(s) of corpus %s", len(missing), name)
+    with Workers(cache, min(worker_count, len(missing)) if is_large else 0) as workers:
+        known.update(zip(missing, workers.map(IndexCache.build, missing), strict=True))
+    return Corpus(name, config, transforms, {side: [known[path] for path in paths[side]] for side in paths})
+
+
+@dataclass(frozen=True)
+class Corpora:
+    """A recipe's corpora. One with `valid_fraction` is in both lists."""
+
+    training: list[Corpus]
+    validation: list[Corpus]
+
+    @classmethod
+    def open(cls, recipe: Recipe) -> "Corpora":
+        folder, workers = cache_folder(recipe.cache_dir), recipe.training.num_workers
+        corpora, problems = [], []
+        for name, config in recipe.data.items():
+            try:
+                corpora.append(open_corpus(name, config, recipe.transforms_of(config), folder, workers))
+            except UserError as error:
+                problems.append(str(error))
+        if problems:
+            raise UserError("\n".join(problems))
+        return cls(
+            [each for each in corpora if not is_validation(each.name)],
+            [each for each in corpora if is_validation(each.name) or each.config.valid_fraction],
+        )
+
+    @property
+    def judge(self) -> Corpus | None:
+        """The validation set that picks the best step: `valid`, or else the first."""
+        return min(self.validation, key=lambda corpus: corpus.name != "valid", default=None)

@@ -1,0 +1,173 @@
+"""Indexes a text file into blocks of lines, so that any block can be read alone."""
+
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from trainkit.errors import UserError
+from trainkit.records import Integers
+from trainkit.storage import replacing
+from trainkit.text.lines import LineReader, decode_lines
+
+_INDEX_FOLDER = "index-1"
+_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """Where one block's bytes lie: in `path` itself, or compressed in the cache's `repacked` file."""
+
+    path: Path
+    repacked: Path | None
+    offset: int
+    size: int
+    checksum: int
+    first_line: int
+    entry: Path
+
+    def read(self) -> list[str]:
+        try:
+            with (self.repacked or self.path).open("rb") as file:
+                file.seek(self.offset)
+                content = file.read(self.size)
+            content = zlib.decompress(content) if self.repacked else content.removesuffix(b"\n")
+        except (OSError, zlib.error) as error:
+            raise self._stale("or its copy in the cache can't be read any more") from error
+        if zlib.crc32(content) != self.checksum:
+            raise self._stale("changed while it was in use")
+        return decode_lines(content, str(self.path), self.first_line)
+
+    def _stale(self, reason: str) -> UserError:
+        with suppress(OSError):
+            self.entry.unlink()
+        return UserError(f"{self.path} {reason}; put it back as it was, and run the command again")
+
+
+@dataclass(frozen=True, slots=True)
+class FileIndex:
+    """offsets: [blocks + 1]. checksums: [blocks]. The fingerprint is of the text, however it is stored."""
+
+    path: Path
+    entry: Path
+    repacked: Path | None
+    block_lines: int
+    lines: int
+    fingerprint: str
+    offsets: Integers
+    checksums: Integers
+
+    def extent(self, block: int) -> Extent:
+        start, end = int(self.offsets[block]), int(self.offsets[block + 1])
+        first_line = block * self.block_lines + 1
+        checksum = int(self.checksums[block])
+        return Extent(self.path, self.repacked, start, end - start, checksum, first_line, self.entry)
+
+
+@dataclass(frozen=True)
+class IndexCache:
+    """Indexes on disk. One is trusted while its file's size, modification time and sampled hash agree."""
+
+    folder: Path
+    block_lines: int
+
+    def lookup(self, path: Path) -> FileIndex | None:
+        entry = self._entry(path)
+        try:
+            saved = json.loads(entry.read_bytes())
+            if saved["stamp"] != _stamp(path):
+                return None
+            repacked = self._repacked(path, saved["stamp"]) if saved["repacked"] else None
+            if repacked and repacked.stat().st_size != saved["offsets"][-1]:
+                return None
+            offsets, checksums = np.array(saved["offsets"]), np.array(saved["checksums"], dtype=np.uint32)
+            lines, fingerprint = saved["lines"], saved["fingerprint"]
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+        return FileIndex(path, entry, repacked, self.block_lines, lines, fingerprint, offsets, checksums)
+
+    def build(self, path: Path) -> FileIndex:
+        try:
+            self._write_entry(path)
+        except OSError as error:
+            reason = f"cannot write the index of {path} in {self.folder}: {error.strerror}"
+            raise UserError(f"{reason}; set cache_dir to a writable folder with room") from error
+        if (index := self.lookup(path)) is None:
+            raise UserError(f"{path} changed while it was read; wait until it is complete")
+        return index
+
+    def _write_entry(self, path: Path) -> None:
+        stamp, reader = _stamp(path), LineReader(path)
+        sizes, checksums, lines, digest = [], [], 0, hashlib.sha256()
+        with ExitStack() as stack:
+            copy = None
+            for content in self._blocks(reader):
+                block = decode_lines(content, str(path), lines + 1)
+                lines += len(block)
+                digest.update("\n".join([*block, ""]).encode())
+                checksums.append(zlib.crc32(content))
+                if reader.start is None and copy is None:
+                    draft = stack.enter_context(replacing(self._repacked(path, stamp), durable=False))
+                    copy = stack.enter_context(draft.open("wb"))
+                sizes.append(copy.write(zlib.compress(content, 1)) if copy else len(content) + 1)
+        saved = {
+            "stamp": stamp,
+            "repacked": copy is not None,
+            "lines": lines,
+            "fingerprint": digest.hexdigest(),
+            "offsets": np.cumsum([reader.start or 0, *sizes]).tolist(),
+            "checksums": checksums,
+        }
+        with replacing(self._entry(path), durable=False) as draft:
+            draft.write_text(json.dumps(saved))
+        for outdated in set(self._entry(path).parent.glob("*.blocks")) - {self._repacked(path, stamp)}:
+            outdated.unlink(missing_ok=True)
+
+    def _blocks(self, reader: LineReader) -> Iterator[bytes]:
+        lines = iter(reader)
+        while block := list(islice(lines, self.block_lines)):
+            yield b"\n".join(block)
+
+    def _entry(self, path: Path) -> Path:
+        name = hashlib.sha256(os.fsencode(f"{self.block_lines} {path.resolve()}")).hexdigest()[:32]
+        return self.folder / _INDEX_FOLDER / name / "index.json"
+
+    def _repacked(self, path: Path, stamp: str) -> Path:
+        return self._entry(path).with_name(f"{stamp}.blocks")
+
+
+def _stamp(path: Path) -> str:
+    try:
+        if not path.is_file():
+            raise UserError(
+                f"{path} is not a regular file; a corpus is read more than once, so save it first"
+            )
+        status = path.stat()
+        digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+        with path.open("rb") as file:
+            for offset in (0, status.st_size // 2, max(0, status.st_size - _SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    except OSError as error:
+        raise UserError(f"{path}: cannot read this file: {error.strerror}") from error
+    return digest.hexdigest()[:32]
+
+
+def cache_folder(chosen: str | None) -> Path:
+    """`chosen`, else the user's cache, else a temporary folder where the home is read-only."""
+    if chosen:
+        return Path(chosen)
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainkit")
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return Path(tempfile.gettempdir(), f"trainkit-cache-{os.getuid()}")

@@ -1,0 +1,41 @@
+"""Writes the transformed sample that `n_sample` and `save_data` ask for."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from trainkit.config.recipe import Recipe
+from trainkit.data.codec import TextCodec
+from trainkit.data.corpus import Corpus
+from trainkit.data.sample import sample_spans
+from trainkit.storage import refuse_to_overwrite, replacing
+
+logger = logging.getLogger(__name__)
+
+
+def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -> None:
+    """`<save_data>/<corpus>.<side>` gets the tokens of each sampled line that the filters keep."""
+    if recipe.n_sample and not recipe.save_data:
+        logger.warning("n_sample has no effect on train without save_data")
+    if not (recipe.n_sample and recipe.save_data):
+        return
+    for corpus in corpora:
+        stem = corpus.name.replace("/", "_")
+        paths = {side: Path(recipe.save_data, f"{stem}.{side}") for side in recipe.sides}
+        for path in () if recipe.overwrite else paths.values():
+            refuse_to_overwrite(path, "set overwrite: true to replace it")
+        pipeline = codec.pipeline(corpus.transforms)
+        with ExitStack() as stack:
+            drafts = {side: stack.enter_context(replacing(path)) for side, path in paths.items()}
+            files = {
+                side: stack.enter_context(draft.open("w", encoding="utf-8")) for side, draft in drafts.items()
+            }
+            for record in (
+                each for span in sample_spans([corpus], recipe.n_sample) for each in span.records()
+            ):
+                tokens, objection = pipeline.apply(record.texts)
+                if corpus.is_running_text or not objection:
+                    for side, file in files.items():
+                        file.write(" ".join(tokens[side]) + "\n")
+        logger.info("Wrote a sample of corpus %s to %s", corpus.name, recipe.save_data)

@@ -1,0 +1,53 @@
+"""A corpus as validation and `evaluate` read it: whole, in order, with no sampling and no filters."""
+
+import logging
+from collections.abc import Iterator
+from itertools import islice
+
+from trainkit.data.batching import BatchRule, cut_batches
+from trainkit.data.bucket import gather
+from trainkit.data.codec import TextCodec
+from trainkit.data.corpus import Corpus, Record
+from trainkit.data.encoding import EMPTY, Drops, Encoder, EncodingRules
+from trainkit.errors import UserError
+from trainkit.records import Batch
+
+logger = logging.getLogger(__name__)
+
+_SPANS_AT_ONCE = 64
+
+
+class ScoringSet:
+    def __init__(self, corpus: Corpus, codec: TextCodec, context_length: int, rule: BatchRule) -> None:
+        self.corpus = corpus
+        self._encoder = Encoder(codec, [corpus], EncodingRules(length_limit=context_length))
+        self._rule = rule
+        self._has_warned = False
+        if not any(len(self._encoder.encode(span).rows) for span in corpus.in_order("valid")):
+            raise UserError(f"corpus {corpus.name}: {corpus.describe_files()} holds only empty examples")
+
+    def records(self) -> Iterator[Record]:
+        return (record for span in self.corpus.in_order("valid") for record in span.records())
+
+    def batches(self) -> Iterator[Batch]:
+        codec, name, window = self._encoder.codec, self.corpus.name, self._encoder.rules.length_limit
+        spans, drops = self.corpus.in_order("valid"), Drops()
+        while some := list(islice(spans, _SPANS_AT_ONCE)):
+            bucket = gather(map(self._encoder.encode, some), {name: self.corpus}, window, codec.end_id)
+            drops.update(bucket.drops[name])
+            for indices in cut_batches(bucket.rows.source.lengths, bucket.rows.labels.lengths, self._rule):
+                yield bucket.rows.batch(indices, codec.start_id)
+        if not self._has_warned:
+            self._has_warned = True
+            for reason, total in drops.counts.items():
+                fate = (
+                    "with an empty line are left out of"
+                    if reason == EMPTY
+                    else f"are cut to {window} tokens for"
+                )
+                logger.warning(
+                    "%s: %d example(s), from this one on, %s the perplexity",
+                    drops.firsts[reason],
+                    total,
+                    fate,
+                )

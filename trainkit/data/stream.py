@@ -1,0 +1,187 @@
+"""The training stream: corpora -> mix -> bucket -> transforms -> micro-batches -> steps."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Self
+
+from trainkit.config.recipe import Recipe
+from trainkit.data.batching import BatchRule, cut_batches
+from trainkit.data.bucket import Bucket, gather
+from trainkit.data.codec import TextCodec
+from trainkit.data.corpus import Corpus
+from trainkit.data.encoding import EMPTY, OVERLONG, TRUNCATED, Drops, Encoder, EncodingRules
+from trainkit.data.mix import Mix
+from trainkit.data.shuffle import permutation
+from trainkit.data.workers import Workers
+from trainkit.errors import UserError
+from trainkit.records import Batch, Cursor, DropCounts, Integers, Step
+from trainkit.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CutBucket:
+    """A bucket with its batches in training order, and the cursors at its two ends."""
+
+    content: Bucket
+    batches: list[Integers]
+    start: Cursor
+    end: Cursor
+
+
+class DataStream:
+    """Every step's batches, as a pure function of the recipe, the data and a cursor."""
+
+    def __init__(self, recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -> None:
+        training = recipe.training
+        self._recipe = recipe
+        self._corpora = {corpus.name: corpus for corpus in corpora}
+        self._codec = codec
+        self._rule = BatchRule(training.batch_size, training.batch_type, training.batch_size_multiple)
+        weights = {corpus.name: corpus.config.weight for corpus in corpora}
+        self._mix = Mix({corpus.name: len(corpus) for corpus in corpora}, weights, training)
+        budget = training.batch_size if training.batch_type == "tokens" else recipe.context_length
+        rules = EncodingRules(
+            length_limit=min(recipe.context_length, budget),
+            truncates=training.overlong == "truncate",
+            refuses_empty=recipe.skip_empty_level == "error",
+            seed=recipe.seed,
+        )
+        self._encoder = Encoder(codec, corpora, rules)
+        self._workers = Workers(self._encoder, training.num_workers)
+        self._announced: set[tuple[str, str]] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workers.__exit__()
+
+    @property
+    def fingerprint(self) -> str:
+        """Covers all that decides a bucket's batches. While it holds, a cursor's offset keeps its meaning."""
+        training, options = self._recipe.training, self._recipe.transforms_configs
+        corpora = [
+            (name, corpus.fingerprint, corpus.config.valid_fraction, corpus.transforms)
+            for name, corpus in self._corpora.items()
+        ]
+        rotation = (self._mix.weights, training.passes is None) if len(corpora) > 1 else None
+        buckets = training.bucket_size, training.bucket_size_init, training.bucket_size_increment
+        rules = self._encoder.rules
+        cutting = self._rule.size, self._rule.unit, self._rule.multiple, rules.length_limit, rules.truncates
+        transforms = [options.sentencepiece.sampling(side) for side in self._recipe.sides]
+        transforms.append((options.filtertoolong.src_seq_length, options.filtertoolong.tgt_seq_length))
+        parts = corpora, rotation, buckets, cutting, transforms, rules.seed, self._recipe.context_length
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def check_corpora(self) -> None:
+        """Refuses a corpus of which nothing survives. It reads only as far as the first survivor."""
+        for corpus in self._corpora.values():
+            drops = Drops()
+            for encoded in map(self._encoder.encode, corpus.in_order("train")):
+                if len(encoded.rows):
+                    break
+                drops.update(encoded.drops)
+            else:
+                reasons = [f"{total} {self._explain(reason)}" for reason, total in drops.counts.items()]
+                why = "; ".join(reasons) or "valid_fraction holds all of it out"
+                raise UserError(
+                    f"corpus {corpus.name}: no example of {corpus.describe_files()} is left: {why}"
+                )
+
+    def has_ended(self, cursor: Cursor) -> bool:
+        return not self._mix.shares(cursor.bucket, cursor.read)
+
+    def buckets(self, cursor: Cursor) -> Iterator[CutBucket]:
+        """From the cursor's open bucket on, until the data ends."""
+        while shares := self._mix.shares(cursor.bucket, cursor.read):
+            bucket = self._cut(cursor, shares)
+            cursor = bucket.end
+            yield bucket
+            del bucket  # Two buckets at once would double the stream's memory.
+
+    def steps(self, cursor: Cursor, first_number: int, size_at: Callable[[int], int]) -> Iterator[Step]:
+        """Step n is the next `size_at(n)` micro-batches. Only the data's last step may have fewer."""
+        batches = self._micro_batches(cursor)
+        # Looking one ahead tells whether the data ends, and is skipped when it cannot.
+        looks_ahead = self._recipe.training.passes is not None
+        upcoming = next(batches, None) if looks_ahead else None
+        for number in count(first_number):
+            taken = []
+            for _ in range(size_at(number)):
+                if not looks_ahead:
+                    taken.append(next(batches))
+                elif upcoming:
+                    taken.append(upcoming)
+                    upcoming = next(batches, None)
+            if not taken:
+                return
+            _, after, dropped = taken[-1]
+            yield Step(number, [each[0] for each in taken], after, dropped, looks_ahead and not upcoming)
+
+    def last_step(self, cursor: Cursor, first_number: int, size_at: Callable[[int], int]) -> int:
+        """The number of the step at which the data ends. It tokenizes all that is left to find out."""
+        left = sum(len(bucket.batches) - bucket.start.offset for bucket in self.buckets(cursor))
+        number = first_number - 1
+        while left > 0:
+            number += 1
+            left -= size_at(number)
+        return number
+
+    def _micro_batches(self, cursor: Cursor) -> Iterator[tuple[Batch, Cursor, DropCounts]]:
+        for bucket in self.buckets(cursor):
+            for index in range(bucket.start.offset, len(bucket.batches)):
+                is_last = index + 1 == len(bucket.batches)
+                after = bucket.end if is_last else replace(bucket.start, offset=index + 1)
+                yield (
+                    bucket.content.rows.batch(bucket.batches[index], self._codec.start_id),
+                    after,
+                    bucket.end.dropped,
+                )
+            del bucket
+
+    def _cut(self, cursor: Cursor, shares: dict[str, int]) -> CutBucket:
+        seed, read = self._recipe.seed, Counter(cursor.read)
+        spans = (
+            span
+            for name, share in shares.items()
+            if share
+            for span in self._corpora[name].shuffled(read[name], read[name] + share, seed)
+        )
+        encoded = self._workers.map(Encoder.encode, spans)
+        first_line = derive_seed(seed, "windows", cursor.bucket)
+        bucket = gather(encoded, self._corpora, self._recipe.context_length, self._codec.end_id, first_line)
+        self._announce(bucket.drops)
+        rows = bucket.rows
+        ties = permutation(len(rows), seed, "ties", cursor.bucket)
+        batches = cut_batches(rows.source.lengths, rows.labels.lengths, self._rule, ties)
+        batches = [batches[index] for index in permutation(len(batches), seed, "batches", cursor.bucket)]
+        dropped = dict(cursor.dropped)
+        for name, drops in bucket.drops.items():
+            if drops.counts:
+                dropped[name] = dict(Counter(dropped.get(name, {})) + drops.counts)
+        end = Cursor(cursor.bucket + 1, 0, dict(read + Counter(shares)), dropped)
+        return CutBucket(bucket, batches, cursor, end)
+
+    def _announce(self, drops: dict[str, Drops]) -> None:
+        """Says once for each corpus and reason that examples are lost, with the first case."""
+        for name, own in drops.items():
+            for reason, where in own.firsts.items():
+                is_silenced = reason == EMPTY and self._recipe.skip_empty_level == "silent"
+                if not is_silenced and (name, reason) not in self._announced:
+                    self._announced.add((name, reason))
+                    logger.warning("%s: this example, and any like it, is %s", where, self._explain(reason))
+
+    def _explain(self, reason: str) -> str:
+        limit = f"{self._encoder.rules.length_limit} tokens (training.context_length, or the token budget)"
+        explanations = {
+            EMPTY: "dropped for an empty line",
+            OVERLONG: f"dropped as longer than {limit}",
+            TRUNCATED: f"cut to {limit}",
+        }
+        return explanations.get(reason, f"dropped by {reason}")

@@ -1,0 +1,178 @@
+"""Builds the SentencePiece models and vocabulary files that a recipe names but that do not exist."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from trainkit.config.data import Side
+from trainkit.config.recipe import Recipe
+from trainkit.data.codec import Pipeline
+from trainkit.data.codec_loading import load_subwords
+from trainkit.data.corpus import Corpus, Span
+from trainkit.data.sample import sample_spans
+from trainkit.data.workers import Workers
+from trainkit.errors import UserError
+from trainkit.runs.folder import RunFolder
+from trainkit.storage import replacing, write_text
+from trainkit.text.subwords import train_subword_model
+from trainkit.text.vocabulary import write_counts
+from trainkit.text.words import NEWLINE, split_at_newlines, split_words
+
+logger = logging.getLogger(__name__)
+
+# SentencePiece passes over sentences of more than 4,192 bytes.
+_SENTENCE_CHARACTERS = 1000
+_STAMP_FILE = "built-from.json"
+
+
+def subword_files(recipe: Recipe) -> dict[Path, list[Side]]:
+    """Each SentencePiece model of the recipe, with the sides that it serves."""
+    return _by_file(
+        {side: recipe.subword_model_path(side) for side in recipe.sides if recipe.uses("sentencepiece")}
+    )
+
+
+def vocabulary_files(recipe: Recipe) -> dict[Path, list[Side]]:
+    return _by_file({side: recipe.vocabulary_path(side) for side in recipe.sides})
+
+
+def _by_file(paths: Mapping[Side, Path | None]) -> dict[Path, list[Side]]:
+    return {path: [side for side in paths if paths[side] == path] for path in paths.values() if path}
+
+
+def needs_building(recipe: Recipe, corpora: Sequence[Corpus]) -> list[Path]:
+    """The files that `train` would build."""
+    outdated = _outdated(recipe, corpora)
+    return [path for path in _all_files(recipe) if path in outdated or not path.exists()]
+
+
+def discard_outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> None:
+    """Removes the run folder's own tokenizer files if other data or options made them."""
+    for path in _outdated(recipe, corpora):
+        path.unlink(missing_ok=True)
+    if any(not path.exists() for path in _own_files(recipe)):
+        write_text(recipe.tokenizer_folder / _STAMP_FILE, _ingredients(recipe, corpora))
+
+
+def _outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> list[Path]:
+    """Files that the recipe names are the user's, and those that a checkpoint uses are settled."""
+    stamp = recipe.tokenizer_folder / _STAMP_FILE
+    if RunFolder(Path(recipe.training.model_path)).steps() or not stamp.exists():
+        return []
+    return [] if stamp.read_text() == _ingredients(recipe, corpora) else _own_files(recipe)
+
+
+def _all_files(recipe: Recipe) -> list[Path]:
+    return [*subword_files(recipe), *vocabulary_files(recipe)]
+
+
+def _own_files(recipe: Recipe) -> list[Path]:
+    options = recipe.transforms_configs.sentencepiece
+    named = (recipe.src_vocab, recipe.tgt_vocab, options.src_subword_model, options.tgt_subword_model)
+    return [path for path in _all_files(recipe) if path not in map(Path, filter(None, named))]
+
+
+def _ingredients(recipe: Recipe, corpora: Sequence[Corpus]) -> str:
+    options = recipe.transforms_configs.sentencepiece
+    return json.dumps(
+        {
+            "corpora": [
+                (each.fingerprint, each.config.weight, each.config.valid_fraction) for each in corpora
+            ],
+            "options": {name: getattr(options, name) for name in options.TRAINING_KEYS},
+            "sizes": (recipe.src_vocab_size, recipe.tgt_vocab_size, recipe.share_vocab),
+        }
+    )
+
+
+def build_subword_models(recipe: Recipe, corpora: Sequence[Corpus], lines: int | None = None) -> list[Path]:
+    """Trains each missing model on the sample that `lines` describes (see `sample_spans`)."""
+    missing = {path: sides for path, sides in subword_files(recipe).items() if not path.exists()}
+    options = recipe.transforms_configs.sentencepiece
+    raw = [corpus for corpus in corpora if "sentencepiece" in corpus.transforms]
+    for path, sides in missing.items():
+        size_key = f"{recipe.vocabulary_side(sides[0])}_vocab_size"
+        # Two models that feed one vocabulary must fit in it together.
+        size = getattr(recipe, size_key) // (len(subword_files(recipe)) if recipe.share_vocab else 1)
+        logger.info("Training the SentencePiece model %s", path)
+        sentences = list(_sentences(sample_spans(raw, lines), sides))
+        if not sentences:
+            files = ", ".join(corpus.describe_files() for corpus in raw or corpora)
+            raise UserError(f"cannot train {path}: there is no text for sentencepiece in {files}")
+        try:
+            model = train_subword_model(
+                sentences,
+                size=size,
+                model_type=options.model_type,
+                character_coverage=options.character_coverage,
+                byte_fallback=options.byte_fallback,
+                symbols=options.user_defined_symbols,
+            )
+        except ValueError as error:
+            mend = f"check {size_key} and transforms_configs.sentencepiece"
+            raise UserError(f"cannot train {path}; {mend}. SentencePiece says: {error}") from error
+        with replacing(path) as draft:
+            draft.write_bytes(model.serialized)
+    return list(missing)
+
+
+def _sentences(spans: Iterator[Span], sides: list[Side]) -> Iterator[str]:
+    for record in (record for span in spans for record in span.records()):
+        for side in sides:
+            for text in map(" ".join, split_at_newlines(split_words(record.texts[side]))):
+                yield from (
+                    text[at : at + _SENTENCE_CHARACTERS] for at in range(0, len(text), _SENTENCE_CHARACTERS)
+                )
+
+
+def build_vocabularies(
+    recipe: Recipe, corpora: Sequence[Corpus], lines: int | None = None, *, replace: bool = False
+) -> list[Path]:
+    """Counts the sample's tokens into each missing vocabulary file, or into all with `replace`."""
+    wanted = {path: sides for path, sides in vocabulary_files(recipe).items() if replace or not path.exists()}
+    if not wanted:
+        return []
+    logger.info("Counting tokens for %s", " and ".join(map(str, wanted)))
+    subwords = load_subwords(recipe)
+    counter = _TokenCounter(
+        {corpus.name: Pipeline(corpus.transforms, recipe.transforms_configs, subwords) for corpus in corpora},
+        {corpus.name for corpus in corpora if corpus.is_running_text},
+    )
+    totals: dict[Side, Counter[str]] = {side: Counter() for side in recipe.sides}
+    with Workers(counter, recipe.training.num_workers) as workers:
+        for counts in workers.map(_TokenCounter.count, sample_spans(corpora, lines)):
+            for side, side_counts in counts.items():
+                totals[side].update(side_counts)
+    for path, sides in wanted.items():
+        combined: Counter[str] = Counter()
+        for side in sides:
+            combined.update(totals[side])
+        if not combined:
+            files = ", ".join(corpus.describe_files() for corpus in corpora)
+            raise UserError(f"cannot build {path}: {files} holds no text")
+        if subwords:
+            # A piece that the sample lacks still turns up in other text and in sampled splits, and a
+            # character that the model lacks is unknown however often it was seen.
+            combined = Counter(
+                {piece: combined[piece] for side in sides for piece in subwords[side].pieces()}
+                | {NEWLINE: combined[NEWLINE]}
+            )
+        write_counts(path, combined)
+    return list(wanted)
+
+
+class _TokenCounter:
+    def __init__(self, pipelines: Mapping[str, Pipeline], running_text: set[str]) -> None:
+        self._pipelines = pipelines
+        self._running_text = running_text
+
+    def count(self, span: Span) -> dict[Side, Counter[str]]:
+        counts: dict[Side, Counter[str]] = {side: Counter() for side in span.extents}
+        for record in span.records():
+            for side, tokens in self._pipelines[span.corpus].apply(record.texts)[0].items():
+                counts[side].update(tokens)
+        if span.corpus in self._running_text:
+            counts["src"][NEWLINE] += len(span.rows)
+        return counts

@@ -1,0 +1,68 @@
+"""Transforms: steps that rewrite or drop an example's tokens on the way to the model."""
+
+from collections.abc import Callable, Mapping
+from random import Random
+from typing import TypeAlias
+
+from trainkit.config.data import FilterTooLongConfig, SentencePieceConfig, Side, TransformsConfig
+from trainkit.text.subwords import SubwordModel
+from trainkit.text.words import NEWLINE, split_at_newlines, split_words
+
+Tokens: TypeAlias = dict[Side, list[str]]
+"""An example's tokens by side. A language model's text, and a line to translate, have `src` alone."""
+
+
+class Transform:
+    """The identity. Subclasses override what they change."""
+
+    is_random = False
+    """Whether `apply` draws from its generator. Seeding one for each example is not free."""
+
+    def keeps(self, tokens: Tokens) -> bool:
+        """Whether a training example stays. Validation, prediction and running text never ask."""
+        return True
+
+    def apply(self, tokens: Tokens, random: Random | None) -> Tokens:
+        """`random` is the only source of chance allowed, and is None outside training."""
+        return tokens
+
+    def restore(self, tokens: list[str], side: Side) -> list[str]:
+        """Undoes `apply` on the model's output."""
+        return tokens
+
+
+class SentencePiece(Transform):
+    def __init__(self, options: SentencePieceConfig, models: Mapping[Side, SubwordModel]) -> None:
+        self._models = models
+        self._sampling = {side: options.sampling(side) for side in models if options.samples(side)}
+        self.is_random = bool(self._sampling)
+
+    def apply(self, tokens: Tokens, random: Random | None) -> Tokens:
+        return {side: self._split(words, side, random) for side, words in tokens.items()}
+
+    def _split(self, words: list[str], side: Side, random: Random | None) -> list[str]:
+        model, pieces = self._models[side], []
+        for line in split_at_newlines(words):
+            if random and side in self._sampling:
+                pieces += model.sample(" ".join(line), *self._sampling[side], random)
+            else:
+                pieces += model.split(" ".join(line))
+            pieces.append(NEWLINE)
+        return pieces[:-1]
+
+    def restore(self, tokens: list[str], side: Side) -> list[str]:
+        return split_words(self._models[side].join(tokens))
+
+
+class FilterTooLong(Transform):
+    def __init__(self, options: FilterTooLongConfig) -> None:
+        self._limits = {"src": options.src_seq_length, "tgt": options.tgt_seq_length}
+
+    def keeps(self, tokens: Tokens) -> bool:
+        return all(len(side_tokens) <= self._limits[side] for side, side_tokens in tokens.items())
+
+
+TRANSFORMS: dict[str, Callable[[TransformsConfig, Mapping[Side, SubwordModel]], Transform]] = {
+    "sentencepiece": lambda options, models: SentencePiece(options.sentencepiece, models),
+    "filtertoolong": lambda options, _: FilterTooLong(options.filtertoolong),
+}

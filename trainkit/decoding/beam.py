@@ -1,0 +1,63 @@
+"""Beam search. Each line has its own limit and its own end, so its neighbours change nothing."""
+
+from collections.abc import Sequence
+
+import torch
+
+from trainkit.decoding.rules import Hypothesis, Rules
+from trainkit.decoding.stepper import Request, Stepper
+from trainkit.model.transformer import Transformer
+
+
+def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -> list[list[Hypothesis]]:
+    """Up to `n_best` hypotheses for each request, the best first."""
+    beam, device = rules.config.beam_size, model.device
+    stepper = Stepper(model, requests)
+    finished: list[list[Hypothesis]] = [[] for _ in requests]
+    open_lines = list(range(len(requests)))
+    scores = torch.zeros(len(requests), 1, device=device)  # [open lines, width]
+    history = torch.zeros(len(requests), 0, dtype=torch.int64, device=device)  # [open lines x width, length]
+    while True:
+        length, (lines, width) = history.shape[1] + 1, scores.shape
+        totals = rules.restrict(stepper.log_probabilities, history).add_(scores.view(-1, 1))
+        vocabulary_size = totals.shape[1]
+        # At most half of twice the beam can end here, which leaves a full beam to go on with.
+        totals, choices = totals.view(lines, -1).topk(min(2 * beam, width * vocabulary_size))
+        parents = choices // vocabulary_size + torch.arange(lines, device=device)[:, None] * width
+        tokens = choices % vocabulary_size
+        at_limit = torch.tensor([length >= requests[line].limit for line in open_lines], device=device)
+        ends = (tokens == rules.end_id) | at_limit[:, None]
+
+        places, ranks = (ends & totals.isfinite())[:, :beam].nonzero(as_tuple=True)
+        ended = torch.cat([history[parents[places, ranks]], tokens[places, ranks, None]], dim=1)
+        for place, ids, total in zip(
+            places.tolist(), ended.tolist(), totals[places, ranks].tolist(), strict=True
+        ):
+            finished[open_lines[place]].append(rules.hypothesis(ids, total))
+
+        scores, ranks = totals.masked_fill(ends, -torch.inf).topk(min(beam, totals.shape[1]))
+        leaders = (scores[:, 0] / rules.penalty(length)).tolist()
+        going = [
+            place
+            for place, line in enumerate(open_lines)
+            if not _is_settled(finished[line], leaders[place], rules)
+        ]
+        if not going:
+            return [_best_first(own)[: rules.config.n_best] for own in finished]
+        kept = torch.tensor(going, device=device)
+        parents, tokens = (each.gather(1, ranks)[kept].flatten() for each in (parents, tokens))
+        scores, history = scores[kept], torch.cat([history[parents], tokens[:, None]], dim=1)
+        stepper.advance(tokens, parents, kept if len(going) < lines else None)
+        open_lines = [open_lines[place] for place in going]
+
+
+def _is_settled(finished: list[Hypothesis], leader: float, rules: Rules) -> bool:
+    """Whether a line has nothing open, or a beam of results whose best are ahead of all that is open."""
+    if leader == -torch.inf:
+        return True
+    config = rules.config
+    return len(finished) >= config.beam_size and _best_first(finished)[config.n_best - 1].score >= leader
+
+
+def _best_first(hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+    return sorted(hypotheses, key=lambda each: -each.score)

@@ -1,0 +1,68 @@
+"""Greedy and sampled decoding: one row for each output."""
+
+from collections.abc import Sequence
+from random import Random
+
+import torch
+from torch import Tensor
+
+from trainkit.config.inference import InferenceConfig
+from trainkit.decoding.rules import Hypothesis, Rules
+from trainkit.decoding.stepper import Request, Stepper
+from trainkit.model.transformer import Transformer
+from trainkit.seeds import derive_seed
+
+
+def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> list[list[Hypothesis]]:
+    """`n_best` draws for each request. A draw is seeded by its line's content, not by the line's place."""
+    config, device = rules.config, model.device
+    rows = [request for request in requests for _ in range(config.n_best)]
+    generators = [
+        Random(derive_seed(config.seed, row % config.n_best, *request.source, "|", *request.prefix))
+        for row, request in enumerate(rows)
+    ]
+    stepper = Stepper(model, rows)
+    results: dict[int, Hypothesis] = {}
+    open_rows = list(range(len(rows)))
+    scores = torch.zeros(len(rows), device=device)
+    history = torch.zeros(len(rows), 0, dtype=torch.int64, device=device)
+    while True:
+        allowed = rules.restrict(stepper.log_probabilities, history)
+        if config.strategy == "greedy":
+            tokens = allowed.argmax(1, keepdim=True)
+        else:
+            draws = torch.tensor([[generators[row].random()] for row in open_rows], device=device)
+            tokens = _draw(_sampling_weights(allowed, config), draws)
+        scores, history = scores + allowed.gather(1, tokens)[:, 0], torch.cat([history, tokens], dim=1)
+        going = []
+        for place, (row, token) in enumerate(zip(open_rows, tokens[:, 0].tolist(), strict=True)):
+            if token == rules.end_id or history.shape[1] >= rows[row].limit:
+                results[row] = rules.hypothesis(history[place].tolist(), scores[place].item())
+            else:
+                going.append(place)
+        if not going:
+            starts = range(0, len(rows), config.n_best)
+            return [[results[start + draw] for draw in range(config.n_best)] for start in starts]
+        kept = torch.tensor(going, device=device) if len(going) < len(open_rows) else None
+        if kept is not None:
+            scores, history, open_rows = scores[kept], history[kept], [open_rows[place] for place in going]
+        stepper.advance(history[:, -1], kept, kept)
+
+
+def _sampling_weights(log_probabilities: Tensor, config: InferenceConfig) -> Tensor:
+    """[rows, vocabulary] -> the same: temperature, then top-k, then top-p. Rows need not sum to 1."""
+    logits = (log_probabilities - log_probabilities.amax(1, keepdim=True)) / max(config.temperature, 1e-30)
+    if 0 < config.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(config.top_k).values[:, -1:], -torch.inf)
+    weights = logits.softmax(1)
+    if 0 < config.top_p < 1:
+        ranked, order = weights.sort(dim=1, descending=True, stable=True)
+        weights = weights.scatter(1, order, ranked.masked_fill(ranked.cumsum(1) - ranked >= config.top_p, 0))
+    return weights
+
+
+def _draw(weights: Tensor, draws: Tensor) -> Tensor:
+    """weights: [rows, vocabulary]. draws: [rows, 1], uniform in [0, 1). Returns tokens as [rows, 1]."""
+    cumulative = weights.cumsum(1)
+    # The factor keeps a draw that rounded up to 1 below the total, and so on a token that has weight.
+    return torch.searchsorted(cumulative, draws * cumulative[:, -1:] * (1 - 2**-22), right=True)

@@ -1,0 +1,65 @@
+"""Runs the decoder one token at a time, for a batch of lines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from trainkit.data.rows import Ragged
+from trainkit.decoding.cache import CrossAttentionCache, SelfAttentionCache
+from trainkit.model.block import Memory
+from trainkit.model.positions import positions_within
+from trainkit.model.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Request:
+    """One line to decode: the encoder's ids (if any), the decoder's first ids, and the most tokens to add."""
+
+    source: list[int]
+    prefix: list[int]
+    limit: int
+
+
+class Stepper:
+    """`log_probabilities` is always [rows, vocabulary] for the next token. At first there is a row a line."""
+
+    def __init__(self, model: Transformer, requests: Sequence[Request]) -> None:
+        self._model = model
+        device, window = model.device, model.decoder.config.sliding_window
+        prefixes = Ragged.of([request.prefix for request in requests])
+        lengths = prefixes.lengths
+        first_pass = model.attention(lengths, lengths, causal=True, window=window)
+        self._self_cache = SelfAttentionCache(first_pass, lengths, window, device)
+        self._cross_cache, self._memory, memory = None, None, None
+        if model.encoder:
+            sources = Ragged.of([request.source for request in requests])
+            self._cross_cache = CrossAttentionCache(
+                model.attention(lengths, sources.lengths), sources.lengths, device
+            )
+            memory = Memory(model.encode(sources.values, sources.lengths), self._cross_cache)
+            # After the first pass the cache has all source keys, so no state is left to project.
+            self._memory = Memory(memory.states[:0], self._cross_cache)
+        hidden = model.decoder(
+            model.ids(prefixes.values), positions_within(lengths, device), self._self_cache, memory
+        )
+        self._positions = model.ids(lengths)
+        self.log_probabilities = self._predict(hidden[model.ids(np.cumsum(lengths) - 1)])
+
+    def advance(self, tokens: Tensor, parents: Tensor | None = None, lines: Tensor | None = None) -> None:
+        """Row i becomes row parents[i] followed by tokens[i]. `lines` are those that remain.
+
+        tokens, parents: [rows], with equally many for each line. None means that nothing moves.
+        """
+        self._self_cache.advance(parents)
+        if parents is not None:
+            self._positions = self._positions[parents]
+        if self._cross_cache and lines is not None:
+            self._cross_cache.keep(lines)
+        hidden = self._model.decoder(tokens, self._positions, self._self_cache, self._memory)
+        self._positions = self._positions + 1
+        self.log_probabilities = self._predict(hidden)
+
+    def _predict(self, hidden: Tensor) -> Tensor:
+        return self._model.generator(hidden).log_softmax(-1)

@@ -1,0 +1,66 @@
+"""A model's scores on one corpus, as a `"valid"` row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from trainkit.config.inference import InferenceConfig
+from trainkit.data.scoring_set import ScoringSet
+from trainkit.decoding.predictor import Predictor
+from trainkit.formats.description import ModelDescription
+from trainkit.model.transformer import Transformer
+from trainkit.objective.cross_entropy import cross_entropy
+from trainkit.records import Totals
+
+SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`figures` are a row's keys from `corpus` on. `samples` have `source`, `reference` and `prediction`."""
+
+    figures: dict[str, Any]
+    samples: list[dict[str, str]]
+
+
+@torch.no_grad()
+def score(
+    model: Transformer,
+    description: ModelDescription,
+    scoring_set: ScoringSet,
+    metrics: Sequence[str],
+    decoding: InferenceConfig,
+) -> Scores:
+    """`metrics` are among bleu, chrf and ter. With none, only the samples are translated."""
+    sums = (cross_entropy(model(batch), model.generator, batch).totals() for batch in scoring_set.batches())
+    totals = sum(sums, Totals())
+    figures = {"corpus": scoring_set.corpus.name, **totals.per_token(), "tokens": totals.tokens}
+    if not description.codec.translates:
+        return Scores(figures, [])
+    records = list(islice(scoring_set.records(), None if metrics else SAMPLES))
+    sources, references = (
+        [record.texts[side] for record in records] for side in description.codec.vocabularies
+    )
+    # A score must come out the same each time, even when it is of samples.
+    decoding = decoding.model_copy(update={"seed": max(decoding.seed, 0), "n_best": 1})
+    predictor = Predictor(model, description, decoding, scoring_set.corpus.transforms)
+    predictions = [own[0].text for own in predictor.predict(sources)]
+    samples = [
+        {"source": source, "reference": reference, "prediction": prediction}
+        for source, reference, prediction in islice(
+            zip(sources, references, predictions, strict=True), SAMPLES
+        )
+    ]
+    return Scores(figures | {name: _corpus_score(name, predictions, references) for name in metrics}, samples)
+
+
+def _corpus_score(metric: str, predictions: list[str], references: list[str]) -> float:
+    """With sacreBLEU's default settings, so that its command gives the same figure."""
+    from sacrebleu.metrics import BLEU, CHRF, TER
+
+    # `force` only silences a warning about text that looks tokenized.
+    scorer = BLEU(force=True) if metric == "bleu" else {"chrf": CHRF, "ter": TER}[metric]()
+    return scorer.corpus_score(predictions, [references]).score

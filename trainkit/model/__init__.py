@@ -1,0 +1,1 @@
+"""The transformer's arithmetic, on flat activations of shape [tokens, hidden]."""

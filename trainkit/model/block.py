@@ -1,0 +1,116 @@
+"""The one block type: pre-norm self-attention, optional cross-attention, and a feed-forward layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainkit.config.model import StackConfig
+from trainkit.model.attention import Attend
+from trainkit.model.dropout import Dropout
+from trainkit.model.positions import Rotation
+from trainkit.model.products import Linear
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu-tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+def make_norm(config: StackConfig, width: int) -> nn.Module:
+    return (nn.RMSNorm if config.layer_norm == "rms" else nn.LayerNorm)(width, eps=config.norm_eps)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The encoder's output, and how to attend to it. states: [source tokens, encoder width]."""
+
+    states: Tensor
+    attend: Attend
+
+
+class Attention(nn.Module):
+    """The projections around attention. How queries meet keys is up to the `attend` that is passed in."""
+
+    def __init__(self, config: StackConfig, layer: int, key_source_width: int) -> None:
+        super().__init__()
+        self._layer = layer
+        self._head_width = config.head_width
+        query_width, key_width = config.heads * config.head_width, config.key_heads * config.head_width
+        self.linear_query = Linear(config.hidden_size, query_width, bias=config.add_qkvbias)
+        self.linear_keys = Linear(key_source_width, key_width, bias=config.add_qkvbias)
+        self.linear_values = Linear(key_source_width, key_width, bias=config.add_qkvbias)
+        self.final_linear = Linear(query_width, config.hidden_size, bias=config.add_final_linear_bias)
+        self.query_norm = make_norm(config, config.head_width) if config.query_norm else None
+        self.key_norm = make_norm(config, config.head_width) if config.key_norm else None
+
+    def forward(
+        self, hidden: Tensor, key_source: Tensor, attend: Attend, rotation: Rotation | None, dropout: Dropout
+    ) -> Tensor:
+        """hidden: [tokens, hidden]. key_source: [keys, its width]. Returns [tokens, hidden]."""
+        query = self._heads(self.linear_query(hidden), self.query_norm)
+        key = self._heads(self.linear_keys(key_source), self.key_norm)
+        value = self._heads(self.linear_values(key_source), None)
+        if rotation:
+            query, key = rotation(query), rotation(key)
+        attended = attend(self._layer, query, key, value, dropout)
+        return dropout(self.final_linear(attended.flatten(1)), "output")
+
+    def _heads(self, projected: Tensor, norm: nn.Module | None) -> Tensor:
+        heads = projected.unflatten(1, (projected.shape[1] // self._head_width, self._head_width))
+        if norm is None:
+            return heads
+        # Under autocast the projection is 16-bit while the norm's gain is not.
+        return norm(heads.to(next(norm.parameters()).dtype)).to(heads.dtype)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: StackConfig) -> None:
+        super().__init__()
+        name, bias = config.mlp_activation_fn, config.add_ffnbias
+        self._activation = _ACTIVATIONS[name.removeprefix("gated-")]
+        self.gate_up_proj = Linear(config.hidden_size, config.transformer_ff, bias=bias)
+        self.up_proj = Linear(config.hidden_size, config.transformer_ff, bias) if "gated" in name else None
+        self.down_proj = Linear(config.transformer_ff, config.hidden_size, bias=bias)
+
+    def forward(self, hidden: Tensor, dropout: Dropout) -> Tensor:
+        """[tokens, hidden] -> the same."""
+        inner = self._activation(self.gate_up_proj(hidden))
+        if self.up_proj is not None:
+            inner = inner * self.up_proj(hidden)
+        return dropout(self.down_proj(dropout(inner, "hidden")), "output")
+
+
+class Block(nn.Module):
+    def __init__(self, config: StackConfig, layer: int, memory_width: int | None) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.self_attn_norm = make_norm(config, width)
+        self.self_attn = Attention(config, layer, width)
+        if memory_width is not None:
+            self.context_attn_norm = make_norm(config, width)
+            self.context_attn = Attention(config, layer, memory_width)
+        self.mlp_norm = make_norm(config, width)
+        self.mlp = FeedForward(config)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        attend: Attend,
+        rotation: Rotation | None,
+        memory: Memory | None,
+        dropout: Dropout,
+    ) -> Tensor:
+        """[tokens, hidden] -> the same."""
+        normed = self.self_attn_norm(hidden)
+        hidden = hidden + self.self_attn(normed, normed, attend, rotation, dropout.at("self"))
+        if memory is not None:
+            normed = self.context_attn_norm(hidden)
+            hidden = hidden + self.context_attn(
+                normed, memory.states, memory.attend, None, dropout.at("context")
+            )
+        return hidden + self.mlp(self.mlp_norm(hidden), dropout.at("mlp"))

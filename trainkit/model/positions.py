@@ -1,0 +1,63 @@
+"""Position encodings. They are computed from the positions when needed, and hold no state."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.config.model import RopeConfig, StackConfig
+from trainkit.records import Integers
+
+
+def positions_within(lengths: Integers, device: torch.device) -> Tensor:
+    """Each token's place in its own sequence: [2, 3] -> [0, 1, 0, 1, 2]."""
+    starts = np.cumsum(lengths) - lengths
+    return torch.from_numpy(np.arange(lengths.sum()) - np.repeat(starts, lengths)).to(device)
+
+
+def sinusoids(positions: Tensor, width: int, *, interleaved: bool) -> Tensor:
+    """[tokens] -> [tokens, width], in fp32."""
+    half = width // 2
+    # The concatenated form spreads its wavelengths so that the last is exactly 10,000 x 2 pi.
+    steps = half if interleaved else max(half - 1, 1)
+    frequencies = torch.exp(torch.arange(half, device=positions.device) * (-math.log(10000.0) / steps))
+    angles = positions[:, None] * frequencies
+    return torch.stack([angles.sin(), angles.cos()], dim=2 if interleaved else 1).flatten(1)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Rotary encoding for a run of tokens. cosines, sines: [tokens, 1, rotary width / 2]."""
+
+    cosines: Tensor
+    sines: Tensor
+    interleaved: bool
+
+    @classmethod
+    def at(cls, positions: Tensor, config: StackConfig) -> "Rotation":
+        frequencies = _frequencies(config.rope_config, config.rotary_width, positions.device)
+        angles = positions[:, None, None] * frequencies
+        return cls(angles.cos(), angles.sin(), config.rope_config.rotary_interleave)
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        """[tokens, heads, head width] -> the same."""
+        width = 2 * self.cosines.shape[-1]
+        turning = heads[..., :width]
+        first, second = (turning[..., 0::2], turning[..., 1::2]) if self.interleaved else turning.chunk(2, -1)
+        pair = first * self.cosines - second * self.sines, first * self.sines + second * self.cosines
+        turned = torch.stack(pair, dim=-1 if self.interleaved else -2).flatten(-2).to(heads.dtype)
+        return turned if width == heads.shape[-1] else torch.cat([turned, heads[..., width:]], dim=-1)
+
+
+def _frequencies(rope: RopeConfig, width: int, device: torch.device) -> Tensor:
+    frequencies = rope.rotary_theta ** (-torch.arange(0, width, 2, device=device) / width)
+    if rope.scaling_type is None:
+        return frequencies
+    stretched = frequencies / rope.scaling_factor
+    if rope.scaling_type == "linear":
+        return stretched
+    turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+    kept_share = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    return torch.lerp(stretched, frequencies, kept_share.clamp(0, 1))

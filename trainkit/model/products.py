@@ -1,0 +1,77 @@
+"""Matrix products, through the fastest library for the machine.
+
+PyTorch sends fp32 products on the CPU to MKL, which holds back its widest instructions on AMD
+processors. oneDNN, which PyTorch also carries, does not, and is up to twice as fast on them.
+"""
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Below this many multiplications, setting oneDNN up for a new shape costs more than it saves.
+_LEAST_ONEDNN_WORK = 2**22
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        """[tokens, in] -> [tokens, out]"""
+        if torch.is_autocast_enabled("cpu") or not _suits_onednn(input, self.weight):
+            return functional.linear(input, self.weight, self.bias)
+        return _OneDnnLinear.apply(input, self.weight, self.bias)
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left @ right.T + bias, for [m, k], [n, k] and [n]. For use where no gradient is recorded."""
+    if _suits_onednn(left, right):
+        return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return functional.linear(left, right, bias)
+
+
+def weight_gradient(output_gradient: Tensor, input: Tensor) -> Tensor:
+    """output_gradient.T @ input, for [tokens, out] and [tokens, in]. It may come back transposed in memory."""
+    if _suits_onednn(output_gradient.T, input.T) and input.shape[1] < output_gradient.shape[1]:
+        # oneDNN copies a transposed left operand, so the narrower one goes there.
+        return product(input.T, output_gradient.T).T
+    return product(output_gradient.T, input.T)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(input, weight)
+        return product(input, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = context.saved_tensors
+        for_input, for_weight, for_bias = context.needs_input_grad
+        gradient = gradient.contiguous()
+        return (
+            product(gradient, weight.T) if for_input else None,
+            weight_gradient(gradient, input) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32
+    return is_plain and left.numel() * len(right) >= _LEAST_ONEDNN_WORK and onednn_is_faster()
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """Decided from the processor's make, never by timing: a resumed run must choose the same kernels."""
+    processor = Path("/proc/cpuinfo")
+    is_amd = processor.exists() and "AuthenticAMD" in processor.read_text()
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if not (is_amd and is_wide and torch.backends.mkldnn.is_available()):
+        return False
+    # Each new number of tokens makes new kernels, and the default caches of 1,024 would hold a gigabyte.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    return True

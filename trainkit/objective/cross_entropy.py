@@ -1,0 +1,119 @@
+"""Cross-entropy that owns the output projection and works in chunks, so that full logits never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainkit.model.products import product, weight_gradient
+from trainkit.records import IGNORED, Batch, Totals
+
+# Logits in one chunk. On the CPU they should stay in cache; an accelerator wants few, large kernels.
+CPU_CHUNK_LOGITS = 2**21
+ACCELERATOR_CHUNK_LOGITS = 2**26
+_LEAST_CHUNK_ROWS = 128
+
+
+@dataclass(frozen=True)
+class LossSums:
+    """Scalars summed over a micro-batch's supervised tokens. Only `loss` has a gradient."""
+
+    loss: Tensor
+    nll: Tensor
+    correct: Tensor
+    tokens: int
+    rows: int
+
+    def totals(self) -> Totals:
+        """Waits for the device."""
+        return Totals(self.loss.item(), self.nll.item(), int(self.correct.item()), self.tokens, self.rows)
+
+
+def cross_entropy(hidden: Tensor, generator: nn.Linear, batch: Batch, smoothing: float = 0.0) -> LossSums:
+    """hidden: [target tokens, hidden]. `smoothing` is spread evenly over all tokens but the right one."""
+    supervised = np.flatnonzero(batch.labels != IGNORED)
+    if len(supervised) < len(batch.labels):
+        hidden = hidden.index_select(0, torch.from_numpy(supervised).to(hidden.device))
+    labels = torch.from_numpy(batch.labels[supervised]).to(hidden.device, torch.int64)
+    kind = hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else generator.weight.dtype
+    with torch.autocast(kind, enabled=False):
+        loss, nll, correct = _ChunkedCrossEntropy.apply(
+            hidden, generator.weight, generator.bias, labels, smoothing, dtype, torch.is_grad_enabled()
+        )
+    return LossSums(loss, nll, correct, len(supervised), batch.rows)
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Works out each chunk's gradients while its logits are at hand; the backward pass only scales them."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        smoothing: float,
+        dtype: torch.dtype,
+        with_gradients: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        wide = torch.promote_types(dtype, torch.float32)
+        for_hidden, for_weight, for_bias = (with_gradients and need for need in context.needs_input_grad[:3])
+        hidden_gradient = torch.empty_like(hidden, dtype=wide) if for_hidden else None
+        weight_sum: Tensor | None = None
+        bias_sum = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        sums = hidden.new_zeros(3, dtype=wide)
+        budget = CPU_CHUNK_LOGITS if hidden.is_cpu else ACCELERATOR_CHUNK_LOGITS
+        rows = max(_LEAST_CHUNK_ROWS, budget // len(weight))
+        for chunk in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
+            log_probabilities = product(hidden[chunk], weight, bias).log_softmax(1, dtype=wide)
+            sums += _chunk_sums(log_probabilities, labels[chunk], smoothing)
+            if not (for_hidden or for_weight or for_bias):
+                continue
+            gradient = _logit_gradient(log_probabilities, labels[chunk], smoothing)
+            if bias_sum is not None:
+                bias_sum += gradient.sum(0)
+            gradient = gradient.to(dtype)
+            if hidden_gradient is not None:
+                hidden_gradient[chunk] = product(gradient, weight.T)
+            if for_weight:
+                part = weight_gradient(gradient, hidden[chunk])
+                weight_sum = part.to(wide) if weight_sum is None else weight_sum.add_(part)
+        if for_weight and weight_sum is None:
+            weight_sum = torch.zeros_like(weight, dtype=wide)
+        context.save_for_backward(hidden_gradient, weight_sum, bias_sum)
+        loss, nll, correct = (each.clone() for each in sums)
+        context.mark_non_differentiable(nll, correct)
+        return loss, nll, correct
+
+    @staticmethod
+    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        scale = output_gradients[0]
+        gradients = (None if each is None else each.contiguous() * scale for each in context.saved_tensors)
+        return *gradients, None, None, None, None
+
+
+def _chunk_sums(log_probabilities: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """[rows, vocabulary] and [rows] -> the loss, the plain log loss, and the number of right guesses."""
+    nll = loss = -log_probabilities.gather(1, labels[:, None]).sum()
+    if smoothing:
+        on_others = -log_probabilities.sum() - nll
+        loss = (1 - smoothing) * nll + smoothing / (log_probabilities.shape[1] - 1) * on_others
+    # numpy's argmax is vectorised, and several times as fast as torch's on the CPU.
+    on_cpu = log_probabilities.is_cpu
+    guesses = torch.from_numpy(log_probabilities.numpy().argmax(1)) if on_cpu else log_probabilities.argmax(1)
+    return torch.stack([loss, nll, (guesses == labels).sum().to(nll.dtype)])
+
+
+def _logit_gradient(log_probabilities: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """Predicted less wanted probabilities, as [rows, vocabulary]. It reuses `log_probabilities`."""
+    on_each_other = smoothing / (log_probabilities.shape[1] - 1)
+    gradient = log_probabilities.exp_()
+    if smoothing:
+        gradient -= on_each_other
+    at_labels = gradient.gather(1, labels[:, None]) - (1 - smoothing - on_each_other)
+    return gradient.scatter_(1, labels[:, None], at_labels)

@@ -1,0 +1,91 @@
+"""Plain records that pass between the data stream, the model and the checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers: TypeAlias = NDArray[np.integer]
+
+DropCounts: TypeAlias = dict[str, dict[str, int]]
+"""Corpus name -> reason -> the number of examples that were dropped or cut short for it."""
+
+IGNORED = -100
+"""The label of a position that carries no loss."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch, as sequences laid end to end with no padding.
+
+    source: [source tokens], and source_lengths: [sequences]. Both are None without an encoder.
+    inputs, labels: [target tokens]. Position i reads inputs[i] and is scored on labels[i].
+    target_lengths: [sequences]. A sequence sees nothing of its neighbours.
+    rows: the examples, as `batch_type: sents` counts them. A packed window is one row, however
+        many sequences it holds.
+    """
+
+    source: Integers | None
+    source_lengths: Integers | None
+    inputs: Integers
+    labels: Integers
+    target_lengths: Integers
+    rows: int
+
+    @property
+    def supervised_tokens(self) -> int:
+        return int(np.count_nonzero(self.labels != IGNORED))
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A place in the data stream.
+
+    bucket: the open bucket's number. offset: how many of its micro-batches are used up.
+    read: the records taken from each corpus, over all epochs, before that bucket.
+    dropped: what the buckets before it dropped.
+    """
+
+    bucket: int = 0
+    offset: int = 0
+    read: dict[str, int] = field(default_factory=dict)
+    dropped: DropCounts = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The data of one update, with the cursor from which the next step starts."""
+
+    number: int
+    batches: list[Batch]
+    cursor: Cursor
+    dropped: DropCounts
+    ends_data: bool
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over supervised tokens: the optimised loss, the plain log loss, and the right guesses."""
+
+    loss: float = 0.0
+    nll: float = 0.0
+    correct: int = 0
+    tokens: int = 0
+    rows: int = 0
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(
+            self.loss + other.loss,
+            self.nll + other.nll,
+            self.correct + other.correct,
+            self.tokens + other.tokens,
+            self.rows + other.rows,
+        )
+
+    def per_token(self) -> dict[str, float]:
+        """The figures that training and validation rows share."""
+        nll = self.nll / self.tokens
+        with np.errstate(over="ignore"):
+            perplexity = float(np.exp(nll))
+        return {"nll": nll, "perplexity": perplexity, "accuracy": 100 * self.correct / self.tokens}

@@ -1,0 +1,1 @@
+"""The layout of a run folder: its steps, manifests, metrics and lock."""

@@ -1,0 +1,131 @@
+"""A run folder, and the checkpoints in it."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from trainkit.errors import UserError
+from trainkit.runs.manifest import DamagedCheckpoint, Manifest
+from trainkit.storage import write_text
+
+logger = logging.getLogger(__name__)
+
+MODEL_FOLDER, STATE_FOLDER = "model", "state"
+
+_STEP_NAME = re.compile(r"step_(0|[1-9]\d*)")
+_RECIPE_HEADING = "# The resolved recipe of this run. trainkit writes it anew at each start.\n"
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    path: Path
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def recipe_file(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def step_folder(self, step: int) -> Path:
+        return self.path / f"step_{step}"
+
+    def steps(self) -> list[int]:
+        """The committed steps, oldest first. The links are never consulted."""
+        names = (each.name for each in self.path.glob("step_*") if each.is_dir())
+        return sorted(int(match[1]) for name in names if (match := _STEP_NAME.fullmatch(name)))
+
+    def newest_sound_step(self, part: str = "") -> SavedStep | None:
+        """The newest checkpoint whose files under `part` are as they were saved. None if there never was one."""
+        steps = self.steps()
+        for step in reversed(steps):
+            folder = self.step_folder(step)
+            try:
+                manifest = Manifest.read(folder)
+                if manifest.step != step:
+                    raise DamagedCheckpoint(f"it holds step {manifest.step}")
+                manifest.verify(folder, part)
+                return SavedStep(folder, manifest)
+            except DamagedCheckpoint as damage:
+                logger.warning("Skipping the damaged checkpoint %s: %s", folder, damage)
+        if steps:
+            mend = "restore one from a backup, or move them away to start again"
+            raise UserError(f"every checkpoint in {self.path} is damaged; {mend}")
+        return None
+
+    def write_recipe(self, text: str) -> None:
+        write_text(self.recipe_file, _RECIPE_HEADING + text)
+
+    def refuse_if_foreign(self) -> None:
+        """A folder may hold other files, but none that a run would overwrite or be mistaken for."""
+        mend = "choose another training.model_path"
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file, not a run folder; {mend}")
+        is_ours = self.recipe_file.is_file() and self.recipe_file.read_bytes().startswith(
+            _RECIPE_HEADING.encode()
+        )
+        if is_ours or any((self.step_folder(step) / "manifest.json").exists() for step in self.steps()):
+            return
+        for name in (
+            self.recipe_file.name,
+            self.metrics_file.name,
+            "config.json",
+            "manifest.json",
+            "latest",
+            "best",
+        ):
+            if (self.path / name).exists():
+                raise UserError(f"{self.path} holds a {name} that is not a trainkit run's; {mend}")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when its process dies, so a killed run never blocks the next."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout as error:
+            mend = "stop it, or choose another training.model_path"
+            raise UserError(f"{self.path} is in use by another training process; {mend}") from error
+        except OSError as error:
+            raise UserError(
+                f"cannot write in {self.path}: {error.strerror}; check training.model_path"
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def find_model_folder(path: Path) -> Path:
+    """The model folder behind a run folder (its latest step), a step folder or a model folder."""
+    if not path.is_dir():
+        what = "is a file" if path.exists() else "does not exist"
+        kinds = "a run folder, a step folder or a model folder (loading from a hub is not built yet)"
+        raise UserError(f"{path} {what}; a model is {kinds}")
+    if saved := RunFolder(path).newest_sound_step(MODEL_FOLDER):
+        return saved.path / MODEL_FOLDER
+    if (path / "manifest.json").exists():
+        try:
+            Manifest.read(path).verify(path, MODEL_FOLDER)
+        except DamagedCheckpoint as damage:
+            raise UserError(f"the checkpoint {path} is damaged: {damage}") from damage
+        return path / MODEL_FOLDER
+    for candidate in (path, path / MODEL_FOLDER):
+        if (candidate / "config.json").is_file():
+            return candidate
+    if RunFolder(path).metrics_file.exists():
+        raise UserError(f"the run in {path} has not saved a checkpoint yet")
+    raise UserError(f"{path} holds no model: it has no config.json, and no step_N folder")

@@ -1,0 +1,138 @@
+"""The one reader of text files: compression, encodings, line ends and limits."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from trainkit.errors import UserError
+
+MAX_LINE_BYTES = 8 * 2**20
+_CHUNK_BYTES = 2**18
+
+_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
+    (b"\x1f\x8b",): gzip.open,
+    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
+    (b"\xfd7zXZ\x00",): lzma.open,
+}
+_UNREADABLE = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_WIDE_ENCODINGS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+
+
+class LineReader:
+    """The lines of a file or stream, as UTF-8 bytes.
+
+    LF or CRLF ends a line, and a lone CR does so only in a file with no LF. No other character does,
+    so that the two sides of a parallel corpus cannot drift apart. A line comes without its LF, but with
+    any CR before that: `decode_lines` removes it.
+    """
+
+    def __init__(self, source: Path | IO[bytes], name: str | None = None) -> None:
+        self._source = source
+        self.name = name or str(source)
+        self.start: int | None = 0
+        """Once reading has begun: the offset of the first line, or None if the file's bytes are not the
+        lines' bytes, so that it cannot be entered midway."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        return chain.from_iterable(self._line_groups())
+
+    def _line_groups(self) -> Iterator[list[bytes]]:
+        unfinished, count = b"", 0
+        for chunk in self._with_lf(self._as_utf8(self._chunks())):
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            if len(lines[0] if lines else unfinished) > MAX_LINE_BYTES:
+                limit = f"{MAX_LINE_BYTES >> 20} MiB"
+                raise UserError(f"{self.name}:{count + 1}: this line is over {limit}; break it into lines")
+            count += len(lines)
+            yield lines
+        if unfinished:
+            yield [unfinished]
+
+    def _chunks(self) -> Iterator[bytes]:
+        try:
+            with ExitStack() as stack:
+                stream: Any = self._source
+                if isinstance(stream, Path):
+                    stream = stack.enter_context(stream.open("rb"))
+                yield from iter(partial(self._decompressed(stream).read, _CHUNK_BYTES), b"")
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+            raise UserError(f"{self.name}: cannot read this file: {reason}") from error
+
+    def _decompressed(self, stream: Any) -> Any:
+        head = stream.peek(16) if hasattr(stream, "peek") else b""
+        for magic, kind in _UNREADABLE.items():
+            if head.startswith(magic):
+                raise UserError(f"{self.name}: {kind} files cannot be read; unpack it, or use gzip")
+        for magics, decompressor in _DECOMPRESSORS.items():
+            if head.startswith(magics):
+                self.start = None
+                return decompressor(stream)
+        return stream
+
+    def _as_utf8(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        first = next(chunks, b"")
+        encoding = next((name for marks, name in _WIDE_ENCODINGS.items() if first.startswith(marks)), None)
+        if encoding:
+            self.start = None
+            try:
+                yield from map(str.encode, codecs.iterdecode(chain([first], chunks), encoding))
+            except UnicodeDecodeError as error:
+                raise UserError(f"{self.name}: is not valid {encoding.upper()}; save it as UTF-8") from error
+            return
+        if first.count(0) * 8 > len(first) or first[257:263] == b"ustar\0" or first[257:264] == b"ustar  ":
+            kinds = "a binary file, an archive, or UTF-16 with no byte-order mark"
+            raise UserError(f"{self.name}: looks like {kinds}; save it as UTF-8 text")
+        if first.startswith(codecs.BOM_UTF8):
+            first = first.removeprefix(codecs.BOM_UTF8)
+            self.start = None if self.start is None else len(codecs.BOM_UTF8)
+        yield from chain([first], chunks)
+
+    def _with_lf(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Turns CR into LF if the file has no LF. Past the longest line, a later LF is an error anyway."""
+        head = b""
+        for chunk in chunks:
+            head += chunk
+            if b"\n" in chunk or len(head) > MAX_LINE_BYTES:
+                break
+        if b"\n" in head or b"\r" not in head:
+            yield from chain([head], chunks)
+            return
+        self.start = None
+        for chunk in chain([head], chunks):
+            if b"\n" in chunk:
+                raise UserError(f"{self.name}: its lines end in CR at first and in LF later; use one kind")
+            yield chunk.replace(b"\r", b"\n")
+
+
+def decode_lines(joined: bytes, name: str, first_line: int = 1) -> list[str]:
+    """Decodes lines that were joined by LF. `first_line` is the number of the first, for errors."""
+    try:
+        text = joined.decode()
+    except UnicodeDecodeError as error:
+        line = first_line + joined.count(b"\n", 0, error.start)
+        byte = f"0x{joined[error.start]:02x}"
+        raise UserError(f"{name}:{line}: byte {byte} is not valid UTF-8; save the file as UTF-8") from error
+    lines = text.split("\n")
+    if "\r" in text or "\ufeff" in text:
+        # Files that were joined end to end keep their byte-order marks in the middle.
+        return [line.removesuffix("\r").removeprefix("\ufeff") for line in lines]
+    return lines
+
+
+def read_lines(source: Path | IO[bytes], name: str | None = None) -> Iterator[str]:
+    reader = LineReader(source, name)
+    for number, line in enumerate(reader, start=1):
+        yield decode_lines(line, reader.name, number)[0]

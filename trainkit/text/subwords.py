@@ -1,0 +1,167 @@
+"""SentencePiece models: loading, splitting, sampling and training."""
+
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import sentencepiece
+
+from trainkit.errors import UserError
+from trainkit.text.sampling import WORD_START, Lattice, drop_merges
+from trainkit.text.words import NEWLINE
+
+MAX_NBEST = 512
+"""SentencePiece lists no more splits than this."""
+
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class SubwordModel:
+    """A SentencePiece model. It travels to worker processes, and into model folders, as its bytes."""
+
+    def __init__(self, serialized: bytes) -> None:
+        self.serialized = serialized
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=serialized)
+
+    @classmethod
+    def load(cls, path: Path) -> "SubwordModel":
+        try:
+            if serialized := path.read_bytes():
+                return cls(serialized)
+        except OSError as error:
+            raise UserError(f"{path}: cannot read this SentencePiece model: {error.strerror}") from error
+        except (RuntimeError, ValueError):
+            pass
+        raise UserError(f"{path}: is not a SentencePiece model; name the .model file, or delete this one")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SubwordModel, (self.serialized,)
+
+    def pieces(self) -> list[str]:
+        """Every piece that text can split into, in the order of their ids."""
+        processor = self._processor
+        ids = [i for i in range(len(processor)) if not (processor.is_control(i) or processor.is_unknown(i))]
+        return processor.id_to_piece(ids)
+
+    def split(self, text: str) -> list[str]:
+        return self._processor.encode(text, out_type=str)
+
+    def join(self, pieces: Sequence[str]) -> str:
+        """The text of `pieces`. Unlike SentencePiece's own decoder, it keeps `<unk>` as it is spelt."""
+        parts = []
+        for are_bytes, run in groupby(pieces, key=lambda piece: bool(_BYTE_PIECE.fullmatch(piece))):
+            spelt = (
+                bytes(int(piece[3:5], 16) for piece in run).decode(errors="replace") if are_bytes else None
+            )
+            parts.append("".join(run) if spelt is None else spelt)
+        return "".join(parts).replace(WORD_START, " ")
+
+    @property
+    def kind(self) -> str:
+        """`unigram`, `bpe`, `word` or `char`."""
+        spec = self._proto.trainer_spec
+        return spec.ModelType.Name(spec.model_type).lower()
+
+    def training_options(self) -> dict[str, Any]:
+        """What the model was trained with, under the recipe's names."""
+        spec = self._proto.trainer_spec
+        return {
+            "model_type": self.kind,
+            "character_coverage": round(spec.character_coverage, 6),
+            "byte_fallback": spec.byte_fallback,
+            "user_defined_symbols": list(spec.user_defined_symbols),
+        }
+
+    def sample(self, text: str, nbest: int, alpha: float, random: Random) -> list[str]:
+        """A random split, drawn from `random` alone: SentencePiece's own sampler cannot be seeded."""
+        if self._is_unigram and nbest > 1:
+            return self._sample_among_best(text, nbest, alpha, random)
+        pieces = []
+        for run in self._runs(self.split(text)):
+            if isinstance(run, list):
+                pieces += run
+            elif self._is_unigram:
+                pieces += self._lattice.sample(run, alpha, random)
+            else:
+                pieces += drop_merges(run, self._scores, alpha, random)
+        return pieces
+
+    def _sample_among_best(self, text: str, nbest: int, alpha: float, random: Random) -> list[str]:
+        splits = self._processor.nbest_encode(text, nbest_size=nbest, out_type=str)
+        # Pieces with no score of their own (unknown, bytes, symbols) are the same in every split.
+        scores = [sum(self._scores.get(piece, 0.0) for piece in split) for split in splits]
+        best = max(scores)
+        return random.choices(splits, [math.exp(alpha * (score - best)) for score in scores])[0]
+
+    def _runs(self, pieces: list[str]) -> Iterable[str | list[str]]:
+        """Words that may be split anew, as text, between lists of pieces that must stay as they are."""
+        for is_ordinary, run in groupby(pieces, key=self._scores.__contains__):
+            if not is_ordinary:
+                yield list(run)
+            elif self._splits_at_spaces:
+                yield from re.findall(f"{WORD_START}?[^{WORD_START}]+|{WORD_START}", "".join(run))
+            else:
+                yield "".join(run)
+
+    @cached_property
+    def _proto(self) -> Any:
+        from sentencepiece import sentencepiece_model_pb2
+
+        return sentencepiece_model_pb2.ModelProto.FromString(self.serialized)
+
+    @cached_property
+    def _is_unigram(self) -> bool:
+        return self.kind == "unigram"
+
+    @cached_property
+    def _scores(self) -> dict[str, float]:
+        return {piece.piece: piece.score for piece in self._proto.pieces if piece.type == piece.NORMAL}
+
+    @cached_property
+    def _splits_at_spaces(self) -> bool:
+        return not any(WORD_START in piece[1:] for piece in self._scores)
+
+    @cached_property
+    def _lattice(self) -> Lattice:
+        return Lattice(self._scores)
+
+
+def train_subword_model(
+    texts: Iterable[str],
+    *,
+    size: int,
+    model_type: str,
+    character_coverage: float,
+    byte_fallback: bool,
+    symbols: Sequence[str],
+) -> SubwordModel:
+    """Trains a model of at most `size` pieces. Raises ValueError with SentencePiece's reason."""
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts),
+            model_writer=model,
+            vocab_size=size,
+            hard_vocab_limit=False,
+            model_type=model_type,
+            character_coverage=character_coverage,
+            byte_fallback=byte_fallback,
+            user_defined_symbols=list(symbols),
+            control_symbols=[NEWLINE],
+            unk_id=0,
+            pad_id=1,
+            bos_id=2,
+            eos_id=3,
+            # The order of its sums follows the number of threads, so that must not follow the machine.
+            num_threads=4,
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        raise ValueError(str(error).rpartition("] ")[2].strip() or str(error)) from error
+    return SubwordModel(model.getvalue())

@@ -1,0 +1,1 @@
+"""Assembles a run, and drives its loop."""

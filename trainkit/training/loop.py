@@ -1,0 +1,100 @@
+"""The training loop. It knows no tensors."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from trainkit.checkpoint.state import TrainingState
+from trainkit.checkpoint.store import CheckpointStore
+from trainkit.errors import Interrupted, RunError
+from trainkit.records import Step
+from trainkit.training.engine import Engine
+from trainkit.training.progress import Progress
+from trainkit.training.reporter import Reporter
+from trainkit.training.signals import StopRequest
+from trainkit.training.timetable import Timetable
+from trainkit.training.validation import Validator
+
+logger = logging.getLogger(__name__)
+
+MAX_NON_FINITE_STREAK = 5
+
+_DIVERGED = "the saved checkpoints stay; lower the learning rate or set max_grad_norm, and start again"
+
+
+@dataclass
+class Loop:
+    timetable: Timetable
+    state: TrainingState
+    engine: Engine
+    validator: Validator
+    reporter: Reporter
+    checkpoints: CheckpointStore
+
+    def run(self, steps: Iterable[Step], progress: Progress, stop: StopRequest) -> Progress:
+        timetable, engine, reporter = self.timetable, self.engine, self.reporter
+        started = time.perf_counter()
+        for step in steps:
+            totals = engine.forward_backward(
+                step.batches, timetable.dropout_at(step.number), progress.loss_scale
+            )
+            update = engine.apply(step.number, progress.loss_scale)
+            progress = progress.after(step, totals, update, time.perf_counter() - started)
+            self._check_health(progress)
+            reporter.show_step(progress)
+            if timetable.reports_at(step.number) or timetable.reason_to_end(progress):
+                progress = reporter.close_window(progress, update)
+            if timetable.validates_at(step.number) or timetable.reason_to_end(progress):
+                progress = self._validate(progress)
+            stopping = stop.signal_number or timetable.reason_to_end(progress)
+            if stopping or progress.ranking.best_step == step.number or timetable.saves_at(step.number):
+                self._save(progress)
+            if stopping:
+                break
+            started = time.perf_counter()
+        self._prune(progress)
+        if stop.signal_number:
+            raise Interrupted(stop.signal_number)
+        return progress
+
+    def _check_health(self, progress: Progress) -> None:
+        streak = progress.non_finite_streak
+        # A run must not end as a success on weights that have just failed to give a gradient.
+        if streak >= MAX_NON_FINITE_STREAK or (streak > 1 and self.timetable.reason_to_end(progress)):
+            raise RunError(
+                f"the gradient was not finite in the {streak} steps up to {progress.step}; {_DIVERGED}"
+            )
+        if streak:
+            logger.warning("Step %d made no update: its gradient is not finite", progress.step)
+        self._prune(progress)
+
+    def _prune(self, progress: Progress) -> None:
+        # Older checkpoints go only once the newest has proved, by a finite step, that it can be trained on.
+        if not progress.non_finite_streak:
+            self.checkpoints.prune(progress.ranking.best_step)
+
+    def _validate(self, progress: Progress) -> Progress:
+        self.reporter.show_activity("Validating")
+        all_scores = self.validator.run(self.state)
+        for scores in all_scores:
+            if not math.isfinite(scores.figures["nll"]):
+                raise RunError(f"the validation loss at step {progress.step} is not finite; {_DIVERGED}")
+            self.reporter.record_scores(progress.step, scores)
+        if not all_scores:
+            return progress
+        step, criterion = progress.step, self.timetable.recipe.criterion
+        scheduled = self.timetable.validates_at(step)
+        return replace(
+            progress,
+            ranking=progress.ranking.after(
+                step, criterion, all_scores[0].figures[criterion], scheduled=scheduled
+            ),
+        )
+
+    def _save(self, progress: Progress) -> None:
+        self.reporter.show_activity("Saving")
+        # The rows go first: a checkpoint must never be ahead of its metrics.
+        self.reporter.metrics.sync()
+        self.checkpoints.save(self.state, progress.step, progress.to_json(), progress.ranking.best_step)

@@ -1,0 +1,101 @@
+"""All that a run remembers between steps, besides tensors. A checkpoint's manifest stores it whole."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from trainkit.optim.loss_scale import LossScale
+from trainkit.records import Cursor, DropCounts, Step, Totals
+
+_LOWER_IS_BETTER = ("perplexity", "ter")
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step did. If its gradient was not finite, the weights stayed as they were."""
+
+    learning_rate: float
+    gradient_norm: float
+
+    @property
+    def was_applied(self) -> bool:
+        return math.isfinite(self.gradient_norm)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The steps since the last training row. `skipped` counts those that made no update."""
+
+    totals: Totals = field(default_factory=Totals)
+    seconds: float = 0.0
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The best validation so far, and how long early stopping has waited for a better one.
+
+    A run's closing validation may fall between the scheduled ones. It can be the best, but it is kept out
+    of `to_beat` and `waited`, so that a run that is extended stops where an unbroken one would.
+    """
+
+    best_step: int | None = None
+    best_score: float | None = None
+    to_beat: float | None = None
+    waited: int = 0
+
+    def after(self, step: int, criterion: str, score: float, *, scheduled: bool) -> "Ranking":
+        def beats(other: float | None) -> bool:
+            is_better = other is None or (score < other if criterion in _LOWER_IS_BETTER else score > other)
+            return math.isfinite(score) and is_better
+
+        ranking = replace(self, best_step=step, best_score=score) if beats(self.best_score) else self
+        if not scheduled:
+            return ranking
+        return (
+            replace(ranking, to_beat=score, waited=0)
+            if beats(self.to_beat)
+            else replace(ranking, waited=self.waited + 1)
+        )
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`data_ends_at` is the last step that the data allows, once it has been counted or reached."""
+
+    step: int = 0
+    cursor: Cursor = field(default_factory=Cursor)
+    dropped: DropCounts = field(default_factory=dict)
+    data_ends_at: int | None = None
+    window: Window = field(default_factory=Window)
+    ranking: Ranking = field(default_factory=Ranking)
+    loss_scale: LossScale | None = None
+    non_finite_streak: int = 0
+
+    def after(self, step: Step, totals: Totals, update: Update, seconds: float) -> "Progress":
+        applied, window, scale = update.was_applied, self.window, self.loss_scale
+        # While the loss scale can still fall, an overflow is its way to find its level, not a fault.
+        is_excused = scale is not None and scale.value > 1 and math.isfinite(totals.loss)
+        return replace(
+            self,
+            step=step.number,
+            cursor=step.cursor,
+            dropped=step.dropped,
+            data_ends_at=step.number if step.ends_data else self.data_ends_at,
+            window=Window(
+                window.totals + totals if applied or is_excused else window.totals,
+                window.seconds + seconds,
+                window.skipped + (not applied),
+            ),
+            loss_scale=scale and scale.after(overflowed=not applied),
+            non_finite_streak=0 if applied else self.non_finite_streak + (not is_excused),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Progress":
+        return TypeAdapter(cls).validate_python(content)

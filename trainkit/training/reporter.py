@@ -1,0 +1,114 @@
+"""Tells of a run's progress: rows in `metrics.jsonl`, log lines, and a live bar on a terminal."""
+
+import logging
+import math
+import sys
+from dataclasses import replace
+from typing import Any, Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from trainkit.evaluation.scores import Scores
+from trainkit.runs.metrics import MetricsLog
+from trainkit.training.progress import Progress, Update, Window
+
+logger = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(
+        self, metrics: MetricsLog, normalization: str, first_step: int, last_step: int | None
+    ) -> None:
+        self.metrics = metrics
+        self._normalization = normalization
+        self._of_total = f"/{last_step}" if last_step else ""
+        self._bar = bars.Progress(
+            bars.TextColumn("{task.description}"),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TextColumn("{task.fields[figures]}"),
+            bars.TimeRemainingColumn(),
+            console=Console(file=sys.stderr),
+            disable=not sys.stderr.isatty(),
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=300,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("Training", total=last_step, completed=first_step, figures="")
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show_activity(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def show_step(self, progress: Progress) -> None:
+        totals, seconds = progress.window.totals, progress.window.seconds
+        figures = (
+            f"nll {totals.nll / totals.tokens:.3f}  {totals.tokens / seconds:,.0f} tokens/s"
+            if totals.tokens
+            else ""
+        )
+        self._bar.update(self._task, description="Training", completed=progress.step, figures=figures)
+
+    def close_window(self, progress: Progress, update: Update) -> Progress:
+        """Writes the training row of the steps since the last one."""
+        totals, skipped = progress.window.totals, progress.window.skipped
+        divisor = totals.tokens if self._normalization == "tokens" else totals.rows
+        unknown = dict.fromkeys(("loss", "nll", "perplexity", "accuracy"), math.nan)
+        row: dict[str, Any] = {
+            "event": "train",
+            "step": progress.step,
+            **({"loss": totals.loss / divisor, **totals.per_token()} if totals.tokens else unknown),
+            "grad_norm": update.gradient_norm,
+            "learning_rate": update.learning_rate,
+            "tokens": totals.tokens,
+            "tokens_per_second": totals.tokens / progress.window.seconds,
+            "skipped_updates": skipped,
+        }
+        self.metrics.append(row)
+        logger.info(
+            f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}  perplexity {row['perplexity']:.5g}"
+            f"  accuracy {row['accuracy']:.2f}%  lr {update.learning_rate:.3g}"
+            f"  {row['tokens_per_second']:,.0f} tokens/s{f'  {skipped} skipped' if skipped else ''}"
+        )
+        return replace(progress, window=Window())
+
+    def record_scores(self, step: int, scores: Scores) -> None:
+        figures = scores.figures
+        self.metrics.append({"event": "valid", "step": step, **figures})
+        shown = (
+            f"{key} {value:.5g}" for key, value in figures.items() if key not in ("corpus", "tokens", "nll")
+        )
+        logger.info("Validation on %s at step %d  %s", figures["corpus"], step, "  ".join(shown))
+        if scores.samples:
+            self.metrics.append(
+                {"event": "samples", "step": step, "corpus": figures["corpus"], "samples": scores.samples}
+            )
+        for sample in scores.samples:
+            logger.info("  %s\n    -> %s", _printable(sample["source"]), _printable(sample["prediction"]))
+
+    def summarise(self, progress: Progress, criterion: str) -> None:
+        for corpus, counts in progress.dropped.items():
+            listed = ", ".join(f"{reason} {total}" for reason, total in counts.items())
+            logger.info("Dropped or cut in corpus %s, over all that was read: %s", corpus, listed)
+        if progress.ranking.best_step is not None:
+            logger.info(
+                "Best %s: %.5g, at step %d",
+                criterion,
+                progress.ranking.best_score,
+                progress.ranking.best_step,
+            )
+
+
+def _printable(text: str) -> str:
+    """A corpus must not be able to send commands to the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text[:300])

@@ -1,0 +1,155 @@
+"""Holds a recipe against the checkpoint that it resumes: what is refused, and what takes effect."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from trainkit.config.model import Architecture
+from trainkit.config.recipe import Recipe
+from trainkit.config.resolved import differences, resolved_values
+from trainkit.data.codec import TextCodec
+from trainkit.data.corpus import Corpora
+from trainkit.errors import UserError
+from trainkit.formats.description import ModelDescription
+from trainkit.optim.loss_scale import LossScale
+from trainkit.records import Cursor
+from trainkit.runs.folder import MODEL_FOLDER, SavedStep
+from trainkit.training.progress import Progress, Ranking
+
+logger = logging.getLogger(__name__)
+
+_NEW_RUN = "or choose another training.model_path for a new run"
+# No weight belongs to these, and changing them midway is a known way to lengthen a model's context.
+_FREE_MODEL_KEYS = ("sliding_window", "rope_config", "norm_eps", "n_positions")
+_TOKEN_KEY_PARTS = ("vocab", "_token", "min_frequency", "subword_model", "transforms")
+
+
+def fingerprints(recipe: Recipe, corpora: Corpora, stream_fingerprint: str) -> dict[str, Any]:
+    """What each part of `Progress` rests on. While a fingerprint holds, its part stays valid."""
+    training, judge = recipe.training, corpora.judge
+    return {
+        "corpora": {corpus.name: corpus.fingerprint for corpus in corpora.training},
+        "stream": stream_fingerprint,
+        "run_length": [training.passes, training.step_sizes, training.accum_steps],
+        "accum_count": None if training.micro_batches_per_step else training.accum_count,
+        "ranking": judge and [recipe.criterion, judge.fingerprint, judge.config.valid_fraction],
+    }
+
+
+def refuse_other_model(recipe: Recipe, saved: SavedStep) -> None:
+    before = ModelDescription.read(saved.path / MODEL_FOLDER).architecture
+    changed = {
+        key.split(".")[-1] for key, _, _ in differences(_fixed(before), _fixed(recipe.model.resolved()))
+    }
+    if changed:
+        changed |= {"architecture"}
+        keys = [
+            text
+            for key, text in _changes(recipe, saved)
+            if key.startswith("model.") and key.split(".")[-1] in changed
+        ]
+        raise UserError(
+            f"the model does not fit the weights in {saved.path}:{_listed(keys)}\nUndo that, {_NEW_RUN}"
+        )
+
+
+def _fixed(architecture: Architecture) -> dict[str, Any]:
+    values = architecture.model_dump(exclude={"n_positions"})
+    for name in ("encoder", "decoder"):
+        if stack := getattr(architecture, name):
+            # Spelling out a size that was implied before is no change.
+            values[name] = stack.model_dump(exclude=set(_FREE_MODEL_KEYS))
+            values[name]["heads_kv"], values[name]["head_dim"] = stack.key_heads, stack.head_width
+    if architecture.position_encoding_type == "Learned":
+        values["n_positions"] = architecture.n_positions
+    return values
+
+
+def refuse_other_tokens(recipe: Recipe, codec: TextCodec, saved: SavedStep) -> None:
+    if _token_identity(codec) != _token_identity(ModelDescription.read(saved.path / MODEL_FOLDER).codec):
+        keys = [
+            text for key, text in _changes(recipe, saved) if any(part in key for part in _TOKEN_KEY_PARTS)
+        ]
+        cause = _listed(keys or ["a file behind src_vocab, tgt_vocab or a subword model was changed"])
+        raise UserError(
+            f"the vocabulary does not fit the weights in {saved.path}:{cause}\nUndo that, {_NEW_RUN}"
+        )
+
+
+def _token_identity(codec: TextCodec) -> tuple[Any, ...]:
+    tokens = {side: each.tokens for side, each in codec.vocabularies.items()}
+    subwords = {side: each.serialized for side, each in codec.subwords.items()}
+    return tokens, subwords, codec.start_id, codec.end_id, codec.specials.unk_token
+
+
+def refuse_other_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> None:
+    """Other text under the same paths is more likely an accident than a wish."""
+    for corpus in corpora.training:
+        before = saved.manifest.fingerprints["corpora"].get(corpus.name, corpus.fingerprint)
+        if (
+            before != corpus.fingerprint
+            and corpus.config.paths.items() <= saved.manifest.recipe["data"][corpus.name].items()
+        ):
+            mend = "put the text back, or give the corpus a new name to read it from its start"
+            raise UserError(
+                f"corpus {corpus.name}: {corpus.describe_files()} changed since {saved.path}; {mend}"
+            )
+
+
+def report_changes(recipe: Recipe, saved: SavedStep) -> None:
+    for _, text in _changes(recipe, saved):
+        logger.warning("Changed since step %d: %s", saved.manifest.step, text)
+
+
+def starting_progress(recipe: Recipe, saved: SavedStep | None, now: dict[str, Any]) -> Progress:
+    """The saved progress, less the parts whose fingerprints differ from `now`."""
+    progress = Progress.from_json(saved.manifest.progress) if saved else Progress()
+    scale = (progress.loss_scale or LossScale()) if recipe.training.compute_dtype == "fp16" else None
+    progress = replace(progress, loss_scale=scale)
+    if saved is None:
+        return progress
+    before = saved.manifest.fingerprints
+    if before["stream"] != now["stream"]:
+        progress = replace(progress, cursor=_reopened(progress.cursor, before, now), data_ends_at=None)
+    if before["run_length"] != now["run_length"]:
+        progress = replace(progress, data_ends_at=None)
+    if before["ranking"] != now["ranking"] and progress.ranking != Ranking():
+        logger.warning(
+            "Validation scores can't be compared with the earlier ones, so the best is sought anew"
+        )
+        progress = replace(progress, ranking=Ranking())
+    return progress
+
+
+def _reopened(cursor: Cursor, before: dict[str, Any], now: dict[str, Any]) -> Cursor:
+    """The open bucket's batches are other ones now, so it is cut anew: that repeats some, but skips none."""
+    if cursor.offset:
+        logger.warning("The batches changed, so the data goes on from the start of the open bucket")
+    replaced = {
+        name
+        for name, fingerprint in now["corpora"].items()
+        if before["corpora"].get(name, fingerprint) != fingerprint
+    }
+    for name in sorted(replaced):
+        logger.warning("Corpus %s has other text, so it is read from its start", name)
+    return replace(
+        cursor, offset=0, read={name: count for name, count in cursor.read.items() if name not in replaced}
+    )
+
+
+def _changes(recipe: Recipe, saved: SavedStep) -> list[tuple[str, str]]:
+    """Each changed key, with a line that describes the change."""
+    changes = []
+    for key, old, new in differences(saved.manifest.recipe, resolved_values(recipe)):
+        if key == "training.micro_batches_per_step" and not recipe.training.micro_batches_per_step:
+            key = "training.accum_count"
+        changes.append((key, f"{key}: {_shown(old)} -> {_shown(new)}"))
+    return changes
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else "set" if isinstance(value, dict) else str(value)
+
+
+def _listed(lines: list[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)
