@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Integers: TypeAlias = NDArray[np.integer]
+Booleans: TypeAlias = NDArray[np.bool_]
 
 DropCounts: TypeAlias = dict[str, dict[str, int]]
 """Corpus name -> reason -> the number of examples that were dropped or cut short for it."""

@@ -1,4 +1,4 @@
-"""`check`, `preview` and `schema`: what a recipe means, without training it. They write nothing to the run."""
+"""`check`, `preview` and `schema`: what a recipe means. They write nothing to the run."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -19,7 +19,7 @@ def templates() -> dict[str, str]:
 
 
 def init(template: str, folder: str | PathLike[str] | None = None, *, force: bool = False) -> Path:
-    """Copies a shipped recipe into `folder` (by default one of its own name), and returns its `recipe.yaml`."""
+    """Copies a shipped recipe into `folder` (by default, its own name). Returns its `recipe.yaml`."""
     known = templates()
     if template not in known:
         mend = did_you_mean(template, known) or f"choose from {', '.join(known)}"

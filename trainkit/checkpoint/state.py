@@ -1,6 +1,7 @@
 """The tensors of a run in progress, under names that no layout of ranks changes."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class TrainingState:
             logger.warning("The checkpoint lacks some of this optimizer's state, which starts at zero")
 
     def _tensors(self) -> dict[str, Tensor]:
-        groups = {
+        groups: dict[str, Mapping[str, Tensor]] = {
             "weights": dict(self.model.named_parameters()),
             "optimizer": self.optimizer.state(),
             "average": self.average.tensors,

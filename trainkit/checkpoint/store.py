@@ -33,7 +33,7 @@ class CheckpointStore:
     _is_pruned: bool = False
 
     def tidy(self, step: int, best_step: int | None) -> None:
-        """Readies the folder to go on from `step`. Later checkpoints are damaged: they move aside, but stay."""
+        """Readies the folder to go on from `step`. Later checkpoints are damaged, and move aside."""
         for debris in self.run.path.glob(".*.tmp"):
             _remove(debris)
         for damaged in (self.run.step_folder(each) for each in self.run.steps() if each > step):

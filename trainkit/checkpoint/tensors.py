@@ -3,18 +3,32 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 from torch import Tensor
 from torch.distributed import checkpoint
 
+_LEAST_FILE_BYTES = 16 * 2**20
+_MOST_FILES = 32
+
 
 def save_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Tensors only: this writer takes other values without complaint, and leaves a file that none can read."""
+    """Tensors only: this writer takes other values too, but then leaves a file that none can read."""
     assert all(isinstance(each, Tensor) for each in tensors.values())
-    writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder), _file_numbers(tensors), save_distributed=True)
     with _in_one_process():
         checkpoint.save(dict(tensors), storage_writer=writer, no_dist=True)
+
+
+def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """The writer holds two copies of a file in memory, so the state is spread over several."""
+    sizes = [each.nbytes for each in tensors.values()]
+    file_bytes = max(_LEAST_FILE_BYTES, sum(sizes) // _MOST_FILES)
+    return {
+        name: 1 + start // file_bytes
+        for name, start in zip(tensors, accumulate(sizes, initial=0), strict=False)
+    }
 
 
 def stored_names(folder: Path) -> set[str]:

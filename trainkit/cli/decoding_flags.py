@@ -12,7 +12,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def with_decoding_flags(command: Command) -> Command:
-    """The flags arrive in the command's `**` parameter: as text for the schema to type, or None if not given."""
+    """The flags arrive in the command's `**` parameter, as text for the schema to type, or as None."""
     signature = inspect.signature(command)
     own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     flags = [

@@ -13,10 +13,10 @@ _LATER_TRANSFORMS = """bpe onmt_tokenize huggingface_tokenize filtertooshort pre
     uppercase switchout tokendrop tokenmask insert_mask_before_placeholder characters"""
 _EOLE_TRANSFORMS = "docify terminology inlinetags fuzzymatch bart"
 
-_EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer_norm ffn_layernorm add_key_bias
+_EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer_norm ffn_layernorm
     value_norm qk_norm_post_rope attn_scaling parallel_residual q_gating interpolate_mode moe_transformer_ff
     num_experts num_shared_experts shared_expert_gate first_k_dense_replace num_experts_per_tok
-    moe_softmax_after moe_renormalize"""
+    moe_softmax_after moe_renormalize add_key_bias"""
 
 # By the name of the section's class.
 _PLANNED_KEYS = {

@@ -98,8 +98,7 @@ def _unknown_choice(path: KeyPath, value: Any, choices: list[str]) -> str:
     listed = f"choose from {', '.join(choice for choice in choices if choice)}"
     if reason := absent.why_value_is_absent(key, value):
         return f"{_shown(value)} {reason}; {listed}"
-    guess = did_you_mean(str(value), choices)
-    return f"{_shown(value)} is not a choice; {f'{guess} Or ' if guess else ''}{listed}"
+    return f"{_shown(value)} is not a choice; {did_you_mean(str(value), choices) or listed}"
 
 
 def _shown(value: Any) -> str:

@@ -128,7 +128,7 @@ def read_override(override: str) -> Document:
     reader = _Reader(document)
     # Only collections, quoted text and null are parsed, so that a glob or a `#` in a path needs no quotes.
     is_yaml = text.lstrip().startswith(("[", "{", '"', "'")) or text.strip() in ("", "~", "null")
-    value = reader.read(text, path) if is_yaml else reader.substitute(text, path)
+    value: Any = reader.read(text, path) if is_yaml else reader.substitute(text, path)
     for depth in range(len(path), 0, -1):
         document.origins[path[:depth]] = document.root
         value = {path[depth - 1]: value}

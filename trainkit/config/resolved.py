@@ -1,6 +1,7 @@
 """Writes a recipe out in full, and compares two of them."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -19,6 +20,7 @@ def resolved_values(recipe: Recipe) -> dict[str, Any]:
     unset += ["train_steps"] if recipe.training.step_limit is None else []
     for name in [*unset, "accum_count"]:
         training.pop(name, None)
+    training["model_path"] = str(Path(recipe.training.model_path).absolute())
     # Unlike accum_count, this gives the same updates on any number of ranks.
     training["micro_batches_per_step"] = recipe.training.step_sizes
     # In these, a key that is left unset takes its value from elsewhere.

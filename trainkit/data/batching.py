@@ -29,7 +29,8 @@ def cut_batches(
         (tie_breaks, source_lengths, target_lengths, np.maximum(source_lengths, target_lengths))
     )
     running_totals = [np.cumsum(np.append(0, lengths[order])) for lengths in (source_lengths, target_lengths)]
-    batches, start = [], 0
+    batches: list[Integers] = []
+    start = 0
     while start < len(order):
         if rule.unit == "sents":
             rows = min(rule.size, len(order) - start)

@@ -17,7 +17,7 @@ from trainkit.data.index import Extent, FileIndex, IndexCache, cache_folder
 from trainkit.data.shuffle import permutation
 from trainkit.data.workers import Workers
 from trainkit.errors import UserError
-from trainkit.records import Integers
+from trainkit.records import Booleans, Integers
 
 logger = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class Corpus:
         extents = {side: indexes[file].extent(local_block) for side, indexes in self._files.items()}
         return Span(self.name, epoch, extents, first_record, self._files["src"][file].lines, rows)
 
-    def _held_out(self, records: Integers) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+    def _held_out(self, records: Integers) -> Booleans:
         """Evenly spread, so that a sorted corpus is sampled fairly. Running text gives up its end."""
         total = len(self)
         count = max(1, math.floor(self.config.valid_fraction * total + 0.5))

@@ -120,6 +120,7 @@ def _serve() -> None:
         context = pickle.load(sys.stdin.buffer)
         while True:
             function, task = pickle.load(sys.stdin.buffer)
+            reply: tuple[Any, Exception | None]
             try:
                 reply = function(context, task), None
             except Exception as error:

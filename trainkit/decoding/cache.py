@@ -17,7 +17,7 @@ _SPARE_SLOTS = 16
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
-    """query: [rows, heads, queries, width]. key, value: [rows, key heads, keys, width]. visible: [rows, keys]."""
+    """query, key, value: [rows, their heads, their tokens, width]. visible: [rows, keys]."""
     grouped = query.shape[1] != key.shape[1]
     return functional.scaled_dot_product_attention(
         query, key, value, visible[:, None, None], enable_gqa=grouped
@@ -49,7 +49,7 @@ class SelfAttentionCache:
         return _attend(query[:, :, None], keys[:, :, seen], values[:, :, seen], visible)[:, :, 0]
 
     def advance(self, parents: Tensor | None) -> None:
-        """Makes row i a continuation of row parents[i] (None keeps the rows), with room for one more token."""
+        """Row i continues row parents[i] (None keeps the rows), with room for one more token."""
         for stored in self._layers.values():
             for index, old in enumerate(stored):
                 if parents is not None or old.shape[2] == self._used:

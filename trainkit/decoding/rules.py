@@ -24,7 +24,10 @@ class Rules:
     banned_ids: Sequence[int]
 
     def restrict(self, log_probabilities: Tensor, history: Tensor) -> Tensor:
-        """Sets what may not follow to -inf, in place. log_probabilities: [rows, vocabulary]. history: [rows, length]."""
+        """Sets what may not follow to -inf, in place.
+
+        log_probabilities: [rows, vocabulary]. history: [rows, tokens so far].
+        """
         ending = log_probabilities[:, self.end_id].clone()
         log_probabilities[:, list(self.banned_ids)] = -torch.inf
         if history.shape[1] < self.config.min_length:

@@ -21,7 +21,7 @@ def write_model(folder: Path, model: Transformer, description: ModelDescription)
 
 
 def read_model(folder: Path, description: ModelDescription, device: torch.device) -> Transformer:
-    """The model in fp32, whatever type it is stored in. A missing, surplus or misshapen tensor is an error."""
+    """The model in fp32, however it is stored. A missing, surplus or misshapen tensor is an error."""
     model = Transformer(description.architecture, *description.codec.sizes).materialise(device)
     parameters, path = dict(model.requires_grad_(False).named_parameters()), folder / WEIGHTS_FILE
     try:

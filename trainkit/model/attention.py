@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainkit.model.dropout import Dropout
-from trainkit.records import Integers
+from trainkit.records import Booleans, Integers
 
 # One more rectangle costs about as much as this many wasted query-key pairs.
 _RECTANGLE_COST = 2**14
@@ -106,7 +106,7 @@ class PackedAttention:
             rectangles.append(_Rectangle(self._tensor(queries), self._tensor(keys), visible))
         return rectangles, self._tensor(slot_of_token)
 
-    def _visible(self, is_real_query: Integers, is_real_key: Integers) -> Tensor | None:
+    def _visible(self, is_real_query: Booleans, is_real_key: Booleans) -> Tensor | None:
         # Under a causal mask no real query reaches the spare slots, which all come after it.
         real = None if self._causal or is_real_key.all() else self._tensor(is_real_key)[:, None, None, :]
         slots = is_real_key.shape[1]
@@ -118,7 +118,7 @@ class PackedAttention:
         # A spare query must see something, or its softmax would put NaN into the gradients.
         return near if real is None else near & (real | ~self._tensor(is_real_query)[:, None, :, None])
 
-    def _tensor(self, array: Integers) -> Tensor:
+    def _tensor(self, array: Integers | Booleans) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
 
@@ -129,7 +129,7 @@ def has_fused_kernel(query: Tensor) -> bool:
     return torch.cuda.get_device_capability(query.device) >= (8, 0) and width % 8 == 0 and width <= 128
 
 
-def padded_indices(lengths: Integers, rows: Integers) -> tuple[Integers, Integers]:
+def padded_indices(lengths: Integers, rows: Integers) -> tuple[Integers, Booleans]:
     """For the sequences `rows`: their flat token indices as [rows, longest], and which slots are real."""
     starts, own = (np.cumsum(lengths) - lengths)[rows, None], lengths[rows, None]
     slots = np.arange(own.max())

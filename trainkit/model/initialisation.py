@@ -9,7 +9,7 @@ from trainkit.seeds import derive_seed
 
 
 def initialise(model: nn.Module, method: str, spread: float, seed: int) -> None:
-    """`spread` is the bound of `uniform` or the deviation of `normal`; with 0, each layer's own rule holds."""
+    """`spread` is the bound of `uniform` or the deviation of `normal`; 0 keeps each layer's own rule."""
     for name, parameter in model.named_parameters():
         owner_name, _, kind = name.rpartition(".")
         generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))

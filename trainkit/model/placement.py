@@ -35,7 +35,7 @@ def computing_in(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextM
 
 @contextmanager
 def in_fp32(model: torch.nn.Module) -> Iterator[None]:
-    """Widens 16-bit weights for the block. Scores and searches then do not depend on how lines are batched."""
+    """Widens 16-bit weights for the block, so that scores do not depend on how lines are batched."""
     stored = {parameter: parameter.data for parameter in model.parameters()}
     try:
         for parameter in stored:

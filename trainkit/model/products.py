@@ -33,7 +33,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def weight_gradient(output_gradient: Tensor, input: Tensor) -> Tensor:
-    """output_gradient.T @ input, for [tokens, out] and [tokens, in]. It may come back transposed in memory."""
+    """output_gradient.T @ input, for [tokens, out] and [tokens, in]. It may be transposed in memory."""
     if _suits_onednn(output_gradient.T, input.T) and input.shape[1] < output_gradient.shape[1]:
         # oneDNN copies a transposed left operand, so the narrower one goes there.
         return product(input.T, output_gradient.T).T
@@ -72,6 +72,6 @@ def onednn_is_faster() -> bool:
     if not (is_amd and is_wide and torch.backends.mkldnn.is_available()):
         return False
     # Each new number of tokens makes new kernels, and the default caches of 1,024 would hold a gigabyte.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
     return True

@@ -34,7 +34,7 @@ class LearningRate:
         return self.config.warmup_for(self.run_length or 0)
 
     def progress(self, step: int, start: float) -> float:
-        """The share of the way from `start` to the run's end. With no way to go, the rate stays at its top."""
+        """The share of the way from `start` to the run's end. It stays 0 if there is no way to go."""
         assert self.run_length is not None
         return (
             min(1.0, max(0.0, (step - start) / (self.run_length - start))) if self.run_length > start else 0.0

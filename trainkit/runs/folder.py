@@ -48,7 +48,7 @@ class RunFolder:
         return sorted(int(match[1]) for name in names if (match := _STEP_NAME.fullmatch(name)))
 
     def newest_sound_step(self, part: str = "") -> SavedStep | None:
-        """The newest checkpoint whose files under `part` are as they were saved. None if there never was one."""
+        """The newest checkpoint whose files under `part` are undamaged. None if there never was one."""
         steps = self.steps()
         for step in reversed(steps):
             folder = self.step_folder(step)

@@ -54,13 +54,10 @@ class SubwordModel:
 
     def join(self, pieces: Sequence[str]) -> str:
         """The text of `pieces`. Unlike SentencePiece's own decoder, it keeps `<unk>` as it is spelt."""
-        parts = []
-        for are_bytes, run in groupby(pieces, key=lambda piece: bool(_BYTE_PIECE.fullmatch(piece))):
-            spelt = (
-                bytes(int(piece[3:5], 16) for piece in run).decode(errors="replace") if are_bytes else None
-            )
-            parts.append("".join(run) if spelt is None else spelt)
-        return "".join(parts).replace(WORD_START, " ")
+        spelt = (
+            bytes.fromhex(piece[3:5]) if _BYTE_PIECE.fullmatch(piece) else piece.encode() for piece in pieces
+        )
+        return b"".join(spelt).decode(errors="replace").replace(WORD_START, " ")
 
     @property
     def kind(self) -> str:

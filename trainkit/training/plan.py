@@ -101,7 +101,7 @@ def _batches(recipe: Recipe, corpora: Corpora, codec: TextCodec | None) -> dict[
 
 
 def _memory(recipe: Recipe, parameters: int, batches: dict[str, Any]) -> dict[str, int]:
-    """Exact but for `activations`, an estimate for one micro-batch. Python and torch themselves come on top."""
+    """Exact but for `activations`, an estimate for one micro-batch. Python and torch come on top."""
     training = recipe.training
     stored = training.storage_dtype.itemsize
     moments = 0 if training.optim == "sgd" else 8

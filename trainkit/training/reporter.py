@@ -76,8 +76,9 @@ class Reporter:
         }
         self.metrics.append(row)
         logger.info(
-            f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}  perplexity {row['perplexity']:.5g}"
-            f"  accuracy {row['accuracy']:.2f}%  lr {update.learning_rate:.3g}"
+            f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}"
+            f"  perplexity {row['perplexity']:.5g}  accuracy {row['accuracy']:.2f}%"
+            f"  lr {update.learning_rate:.3g}"
             f"  {row['tokens_per_second']:,.0f} tokens/s{f'  {skipped} skipped' if skipped else ''}"
         )
         return replace(progress, window=Window())
