@@ -1,0 +1,150 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+import trainkit
+from tests.support import SUBWORDS, write_lines
+from trainkit.cli.main import run
+from trainkit.config.inference import InferenceConfig
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process, and returns its status, output and errors."""
+
+    def call(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        status = run([str(each) for each in arguments])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["--help"], 0),
+        (["schema"], 0),
+        (["train", "-c", "recipe.yaml", "sed=1"], 2),
+        (["preview", "-c", "recipe.yaml"], 0),
+    ],
+)
+def test_help_and_errors_do_not_wait_for_torch(project, arguments, status):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "trainkit", *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == status
+    assert "| trainkit.cli.main" in done.stderr
+    assert "torch" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_train_writes_progress_to_standard_error_alone(project, cli):
+    status, output, errors = cli("train", "-config", "recipe.yaml", "training.train_steps=2")
+    assert (status, output) == (0, "")
+    assert "Step 2/2" in errors and "\x1b" not in errors
+
+
+def test_check_shows_the_run_and_its_arithmetic_holds(project, cli):
+    status, output, _ = cli("check", "-c", "recipe.yaml", *SUBWORDS)
+    assert status == 0 and "To be built" in output and not project.run.exists()
+    project.train("training.average_decay=0.1")
+    plan = json.loads(cli("check", "-c", "recipe.yaml", "training.average_decay=0.1", "--json")[1])
+    stored = project.tensors()
+    for part in ("weights", "optimizer", "average"):
+        assert plan["memory_bytes"][part] == sum(
+            each.nbytes for name, each in stored.items() if name.startswith(part) and each.ndim
+        )
+    assert plan["resumes_from"] == 6
+    epoch = project.train("training={epochs: 1, train_steps: null}", run="epoch").step
+    assert plan["batches"]["steps_per_epoch"] == pytest.approx(epoch)
+
+
+def test_what_check_prints_is_itself_the_recipe(project, cli):
+    output = cli("check", "-c", "recipe.yaml")[1]
+    (project.folder / "resolved.yaml").write_text(output)
+    assert trainkit.check("resolved.yaml")["recipe"] == trainkit.check("recipe.yaml")["recipe"]
+
+
+def test_preview_shows_what_training_will_see_and_writes_nothing(project, cli):
+    overrides = (*SUBWORDS, "src_vocab=counts", "training.context_length=7")
+    before = set(project.folder.iterdir())
+    shown = json.loads(cli("preview", "-c", "recipe.yaml", "-n", 3, "--json", *overrides)[1])
+    assert set(project.folder.iterdir()) == before
+    assert len(shown["examples"]) == 3 and shown["dropped"]["main"]["overlong"] > 0
+    for example in shown["examples"]:
+        assert example["input"] == ["<s>", *example["target"][:-1]]
+        assert example["loss_mask"] == [1] * len(example["target"])
+    assert cli("build_vocab", "-c", "recipe.yaml", *overrides)[0] == 0
+    assert json.loads(cli("preview", "-c", "recipe.yaml", "-n", 3, "--json", *overrides)[1]) == shown
+    assert "loss mask" in cli("preview", "-c", "recipe.yaml", *overrides)[1]
+
+
+def test_predict_answers_each_line_from_a_file_or_a_pipe(trained, cli, tmp_path):
+    expected = "".join(f"{line}\n" for line in trainkit.predict(trained.run, ["dog", "", "red cat", ""]))
+    source = write_lines(tmp_path / "in", ["dog", "", "red cat", ""])
+    assert cli("predict", trained.run, "--src", source)[:2] == (0, expected)
+    assert cli("predict", trained.run, stdin=b"\xef\xbb\xbfdog\r\n\r\nred cat\r\n\r\n")[:2] == (0, expected)
+    assert cli("predict", "-model_path", trained.run, "-src", source, "--beam_size", 5, "-gpu", -1)[:2] == (
+        0,
+        expected,
+    )
+    assert cli("predict", trained.run)[:2] == (0, "")
+
+
+def test_predict_overwrites_only_with_force_and_only_on_success(trained, cli, tmp_path):
+    source, output = write_lines(tmp_path / "in", ["dog"]), write_lines(tmp_path / "out", ["precious"])
+    arguments = "predict", trained.run, "--output", output
+    assert cli(*arguments, "--src", source)[0] == 2
+    assert cli(*arguments, "--src", output, "--force")[0] == 2
+    assert cli(*arguments, "--force", stdin=b"dog\n\xff\n")[0] == 2
+    assert output.read_text() == "precious\n"
+    assert cli(*arguments, "--src", source, "--force")[:2] == (0, "")
+    assert output.read_text() == "Hund\n"
+    assert sorted(tmp_path.iterdir()) == [source, output]
+
+
+def test_predict_reads_its_options_from_a_file_and_flags_come_first(trained, cli, tmp_path):
+    write_lines(tmp_path / "in", ["dog"])
+    options = write_lines(tmp_path / "options.yaml", [f"model_path: {trained.run}", "src: in", "n_best: 3"])
+    assert len(cli("predict", "-c", options)[1].splitlines()) == 3
+    assert len(cli("predict", "-c", options, "--n-best", 2)[1].splitlines()) == 2
+
+
+def test_each_decoding_key_is_a_flag(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    shown = cli("predict", "--help")[1]
+    assert [key for key in InferenceConfig.model_fields if f"--{key.replace('_', '-')}" not in shown] == []
+
+
+def test_evaluate_prints_one_object(trained, cli):
+    files = "--src", trained.folder / "valid.src", "--tgt", trained.folder / "valid.tgt"
+    status, output, _ = cli("evaluate", trained.run, *files, "--json")
+    assert status == 0 and json.loads(output).keys() == trained.rows("valid")[0].keys()
+    assert "bleu" in cli("evaluate", trained.run, *files, "--metrics", "bleu")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train -c nowhere.yaml", "nowhere.yaml: cannot read this recipe"),
+        ("train -c recipe.yaml steps", "`steps` is not an override"),
+        ("train -c recipe.yaml data.main.path_tgt=valid.tgt", "train.src has 300 lines, but"),
+        ("train -c recipe.yaml training.model_path=train.src", "is a file, not a run folder"),
+        ("predict nowhere", "nowhere does not exist"),
+        ("predict .", "holds no model"),
+        ("predict", "no model is named"),
+        ("predict {run} --src nowhere", "no such file: nowhere"),
+        ("predict {run} --beam-size 0", "beam_size: must be greater than 0"),
+        ("predict {run} --device tpu", "`tpu` is not a device"),
+        ("evaluate {run} --src valid.src --tgt valid.tgt --metrics rouge", "`rouge` is not a metric"),
+        ("init quickstar", "did you mean `quickstart`"),
+        ("init quickstart .", "recipe.yaml already exists"),
+    ],
+)
+def test_wrong_input_gets_status_2_and_a_message(project, trained, cli, arguments, message):
+    status, output, errors = cli(*arguments.format(run=trained.run).split())
+    assert (status, output) == (2, "")
+    assert message in errors

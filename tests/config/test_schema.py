@@ -1,0 +1,47 @@
+from typing import get_args
+
+import pytest
+import torch
+from pydantic import ValidationError
+
+import trainkit
+from trainkit import Recipe, TrainingConfig, UserError
+from trainkit.config.data import TransformName, TransformsConfig
+from trainkit.data.transforms import TRANSFORMS
+
+
+def test_every_field_has_a_description():
+    schema = trainkit.schema()
+    sections = {"Recipe": schema, **schema["$defs"]}
+    fields = [
+        (name, key, field)
+        for name, section in sections.items()
+        for key, field in section["properties"].items()
+    ]
+    assert len(fields) > 200
+    assert [(name, key) for name, key, field in fields if not field.get("description")] == []
+    assert schema["$defs"]["TrainingConfig"]["properties"]["dropout"]["default"] == [0.3]
+
+
+def test_each_transform_has_a_name_options_and_an_implementation():
+    assert set(get_args(TransformName)) == set(TransformsConfig.model_fields) == set(TRANSFORMS)
+
+
+def test_a_config_built_in_python_is_checked_across_fields():
+    with pytest.raises(ValidationError, match="accum_count: has 2 value"):
+        TrainingConfig(accum_count=[1, 2])
+
+
+def test_a_recipe_built_in_python_cannot_slip_an_unbuilt_option_in(project):
+    recipe = Recipe(
+        data={"a": {"path_src": "train.src", "path_tgt": "train.tgt"}}, training={"freeze_encoder": True}
+    )
+    with pytest.raises(UserError, match=r"training\.freeze_encoder: is not built yet"):
+        trainkit.train(recipe)
+
+
+def test_storage_type_and_model_path():
+    assert TrainingConfig(compute_dtype="bf16").storage_dtype == torch.float32
+    assert TrainingConfig(compute_dtype="bf16", use_amp=False).storage_dtype == torch.bfloat16
+    assert TrainingConfig(model_path="new").get_model_path() == "new"
+    assert TrainingConfig(model_path="new", train_from="old").get_model_path() == "old"

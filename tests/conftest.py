@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import Project
+
+# Tiny models gain nothing from threads, and bit-for-bit checks need one count in every process.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A working directory with a tiny translation corpus, and a recipe for it."""
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, private_cache):
+    """A project whose run has learnt its task fairly well. Tests must not change it."""
+    project = Project(tmp_path_factory.mktemp("trained"))
+    project.train(
+        "training.train_steps=200",
+        "training={learning_rate: 0.01, decay_method: linear, warmup_steps: 10, dropout: 0}",
+        "training.batch_size=256",
+        "training.context_length=24",
+        "valid_metrics=[BLEU, chrF, TER]",
+    )
+    return project

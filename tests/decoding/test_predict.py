@@ -1,0 +1,117 @@
+import json
+import shutil
+from random import Random
+
+import pytest
+
+import trainkit
+from tests.support import LANGUAGE_MODEL, SUBWORDS, WORDS, sentence_pairs
+from trainkit.errors import UserError
+
+LINES = [source for source, _ in sentence_pairs(40, seed=5)] + ["", "an unknown word", "   "]
+SEARCHES = [{"beam_size": 1}, {"beam_size": 4}, {"top_k": 5, "temperature": 1.5, "seed": 3}]
+
+
+def predict(model, lines, **keys):
+    return list(trainkit.predict(model, lines, device="cpu", **keys))
+
+
+def assert_independent_of_batching(model, keys):
+    expected = predict(model, LINES, batch_size=1, **keys)
+    assert len(set(expected)) > 5
+    assert predict(model, LINES, batch_size=7, **keys) == expected
+    assert predict(model, LINES, batch_size=5000, batch_type="tokens", **keys) == expected
+    order = Random(0).sample(range(len(LINES)), len(LINES))
+    assert predict(model, [LINES[at] for at in order], batch_size=6, **keys) == [expected[at] for at in order]
+
+
+@pytest.mark.parametrize("keys", SEARCHES)
+def test_translations_depend_on_neither_batch_size_nor_order(trained, keys):
+    assert_independent_of_batching(trained.run, keys)
+
+
+def test_continuations_depend_on_neither_batch_size_nor_order(project):
+    project.train(*LANGUAGE_MODEL, *SUBWORDS[:2], "model.position_encoding_type=Rotary")
+    for keys in SEARCHES:
+        assert_independent_of_batching(project.run, keys | {"min_length": 3, "max_length": 8})
+
+
+def test_the_model_has_learnt_its_task(trained):
+    right = [got == WORDS[word] for word, got in zip(WORDS, predict(trained.run, list(WORDS)), strict=True)]
+    assert sum(right) >= 10
+
+
+def test_blank_lines_keep_their_places_among_n_best_outputs(trained):
+    outputs = predict(trained.run, ["dog", "", "red cat"], n_best=2, with_score=True)
+    texts, scores = zip(*(line.split("\t") for line in outputs), strict=True)
+    assert [bool(text) for text in texts[::2]] == [True, False, True]
+    assert texts[0] != texts[1]
+    assert float(scores[0]) >= float(scores[1])
+
+
+def test_a_line_over_the_limit_is_cut_and_named(trained, caplog):
+    outputs = predict(trained.run, ["dog", "cat " * 30, "red"], name="test.src")
+    assert outputs[1] == predict(trained.run, ["cat " * 24])[0]
+    assert len(outputs) == 3
+    assert "test.src:2: this line has 30 tokens" in caplog.text
+
+
+def test_length_limits_and_the_ban_on_unknown_tokens(project):
+    project.train("tgt_vocab_size=5", "training.train_steps=30")
+    line = ["red green small large dog cat house"]
+    assert "<unk>" in predict(project.run, line, min_length=3)[0]
+    assert "<unk>" not in predict(project.run, line, min_length=3, ban_unk_token=True)[0]
+    assert len(predict(project.run, line, min_length=30, max_length=30)[0].split()) == 30
+
+
+def test_the_ratio_limits_a_translation_by_its_own_source(project):
+    project.train("training.learning_rate=0", "model.generator_bias=false")
+    lengths = [
+        len(each.split()) for each in predict(project.run, LINES[:20], beam_size=1, max_length_ratio=1)
+    ]
+    assert max(found - len(line.split()) for found, line in zip(lengths, LINES, strict=False)) == 5
+
+
+def test_learned_positions_limit_the_output(project):
+    project.train(*LANGUAGE_MODEL, "model.embeddings={position_encoding_type: Learned, n_positions: 10}")
+    assert [
+        len(each.split()) for each in predict(project.run, ["", "dog cat", "dog " * 20], min_length=50)
+    ] == [10, 8, 1]
+
+
+def test_saved_defaults_hold_until_the_caller_chooses(project):
+    project.train("inference={top_k: 6, temperature: 3, seed: 1, min_length: 4, max_length: 4}")
+    sampled = predict(project.run, LINES[:9])
+    assert {len(each.split()) for each in sampled} == {4}
+    assert sampled != predict(project.run, LINES[:9], seed=2)
+    assert predict(project.run, LINES[:9], beam_size=1) == predict(project.run, LINES[:9], top_k=1) != sampled
+
+
+def test_a_model_folder_works_anywhere_on_its_own(project, tmp_path_factory):
+    project.train(*SUBWORDS)
+    expected = predict(project.run, LINES[:5])
+    assert predict(project.run / "step_6", LINES[:5]) == predict(project.run / "best", LINES[:5]) == expected
+    moved = shutil.copytree(project.run / "step_6" / "model", tmp_path_factory.mktemp("moved") / "model")
+    shutil.rmtree(project.run)
+    assert predict(moved, LINES[:5]) == expected
+    assert str(project.folder) not in (moved / "config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda config: config["architecture"]["decoder"].update(layers=2), "lacks tensor decoder.layers.1"),
+        (lambda config: config["architecture"].update(generator_bias=False), "surplus tensor generator.bias"),
+        (lambda config: config["architecture"]["decoder"].update(transformer_ff=8), r"is \[48, 32\], not"),
+        (lambda config: config.update(format_version=99), "upgrade trainkit"),
+        (lambda config: config.pop("special_tokens"), "is damaged"),
+        (lambda config: config.pop("format"), "not written by trainkit"),
+    ],
+)
+def test_a_model_folder_that_does_not_add_up_is_refused(trained, tmp_path, edit, message):
+    folder = shutil.copytree(trained.run / "latest" / "model", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=message):
+        predict(folder, ["dog"])

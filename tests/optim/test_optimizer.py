@@ -1,0 +1,81 @@
+import pytest
+import torch
+from torch import nn
+
+from trainkit.config.optimizer import OptimizerConfig
+from trainkit.optim.averaging import WeightAverage
+from trainkit.optim.loss_scale import GROWTH_INTERVAL, LossScale
+from trainkit.optim.optimizer import Optimizer
+
+
+def by_formula(name, weight, gradients, rate, decay):
+    mean = square = 0
+    for t, gradient in enumerate(gradients, start=1):
+        if name == "adamw":
+            weight = weight * (1 - rate * decay)
+        else:
+            gradient = gradient + decay * weight
+        mean, square = 0.8 * mean + 0.2 * gradient, 0.9 * square + 0.1 * gradient**2
+        adam_step = mean / (1 - 0.8**t) / ((square / (1 - 0.9**t)).sqrt() + 0.01)
+        weight = weight - rate * (gradient if name == "sgd" else adam_step)
+    return weight
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
+def test_updates_follow_the_formulas_and_spare_vectors_the_decay(name):
+    torch.manual_seed(0)
+    first = {"matrix": torch.randn(4, 3), "vector": torch.randn(4)}
+    gradients = {key: [torch.randn_like(each) for _ in range(5)] for key, each in first.items()}
+    parameters = {key: nn.Parameter(each.clone()) for key, each in first.items()}
+    config = OptimizerConfig(optim=name, adam_beta1=0.8, adam_beta2=0.9, adam_eps=0.01, weight_decay=0.3)
+    optimizer = Optimizer(parameters, config)
+    for step in range(5):
+        for key, parameter in parameters.items():
+            parameter.grad = 4 * gradients[key][step]
+        optimizer.step(0.1, gradient_scale=0.25)
+    for key, decay in (("matrix", 0.3), ("vector", 0.0)):
+        torch.testing.assert_close(
+            parameters[key].data, by_formula(name, first[key], gradients[key], 0.1, decay)
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_updates_too_small_for_16_bits_add_up(name, dtype):
+    weight = nn.Parameter(torch.ones(2, 2, dtype=dtype))
+    optimizer = Optimizer({"weight": weight}, OptimizerConfig(optim=name))
+    for step in range(1, 401):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step(1e-5)
+        if step == 100:
+            exact = weight.float() + optimizer.state()["weight.compensation"]
+            assert (1 - exact).mean().item() == pytest.approx(1e-3, rel=0.2)
+    assert weight.dtype == dtype
+    assert (weight < 1).all()
+
+
+def test_the_average_follows_its_formula_and_gives_the_weights_back():
+    weight = nn.Parameter(torch.zeros(1))
+    average, expected = WeightAverage({"weight": weight}, decay=0.2, every=3), 0.0
+    for step in range(1, 61):
+        weight.data.fill_(step)
+        average.update(step)
+        if step % 3 == 0:
+            share = max(0.2, 9 / (step + 10))
+            expected = (1 - share) * expected + share * step
+    with average.applied():
+        assert weight.item() == pytest.approx(expected)
+    assert weight.item() == 60
+
+
+def test_an_average_that_is_off_keeps_no_copy():
+    assert WeightAverage({"weight": nn.Parameter(torch.ones(1))}, decay=0, every=1).tensors == {}
+
+
+def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm():
+    scale = LossScale(8.0, steady_steps=5).after(overflowed=True)
+    assert scale == LossScale(4.0, 0)
+    for _ in range(GROWTH_INTERVAL):
+        assert scale.value == 4
+        scale = scale.after(overflowed=False)
+    assert scale == LossScale(8.0, 0)

@@ -1,0 +1,229 @@
+"""A plain transformer on padded [rows, length] tensors, written from the formulas to check the real one.
+
+It shares no code with trainkit's model: it reads the weights by name, and builds full logits.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from trainkit.config.model import ModelConfig
+from trainkit.model.transformer import Transformer
+from trainkit.records import IGNORED, Batch
+
+VOCABULARY = 23
+START, END = 2, 3
+
+
+def random_model(dtype=torch.float64, vocabulary=VOCABULARY, spread=0.3, **keys):
+    """Every weight is random, norms too, so that none can be left out unnoticed."""
+    config = ModelConfig(**{"layers": 2, "hidden_size": 16, "heads": 4, "transformer_ff": 24, **keys})
+    model = Transformer(config.resolved(), vocabulary, vocabulary).materialise(torch.device("cpu"), dtype)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.detach().normal_(1.0 if name.endswith("norm.weight") else 0.0, spread, generator=generator)
+    return model
+
+
+def make_batch(sources, targets):
+    """`targets` are label lists. `sources` is None for a language model."""
+    inputs = [token for labels in targets for token in [START, *(max(label, 0) for label in labels[:-1])]]
+    flat = None if sources is None else np.concatenate(sources)
+    lengths = None if sources is None else np.array([len(each) for each in sources])
+    target_lengths = np.array([len(each) for each in targets])
+    return Batch(flat, lengths, np.array(inputs), np.concatenate(targets), target_lengths, len(targets))
+
+
+def random_batch(model, lengths=((5, 3), (1, 9), (7, 1), (4, 4), (12, 6)), seed=0):
+    random = np.random.default_rng(seed)
+    sources = [random.integers(4, VOCABULARY, size) for size, _ in lengths]
+    targets = [random.integers(4, VOCABULARY, size) for _, size in lengths]
+    return make_batch(sources if model.encoder else None, targets)
+
+
+def _pad(flat, lengths, value=0):
+    return pad_sequence(list(torch.from_numpy(flat).long().split(lengths.tolist())), True, value)
+
+
+def padded_logits(model, batch):
+    """[rows, longest target, vocabulary]"""
+    weights, shape = dict(model.named_parameters(remove_duplicate=False)), model.architecture
+    memory = memory_mask = None
+    if shape.encoder:
+        source = _pad(batch.source, batch.source_lengths)
+        memory_mask = (torch.arange(source.shape[1]) < torch.from_numpy(batch.source_lengths)[:, None])[
+            :, None
+        ]
+        memory = _Stack(weights, shape, "encoder").run(source, memory_mask)
+    inputs = _pad(batch.inputs, batch.target_lengths)
+    causal = torch.ones(1, inputs.shape[1], inputs.shape[1], dtype=torch.bool).tril()
+    hidden = _Stack(weights, shape, "decoder").run(inputs, causal, memory, memory_mask)
+    return hidden @ weights["generator.weight"].T + weights.get("generator.bias", 0)
+
+
+def padded_loss(model, batch, smoothing=0.0):
+    """The summed loss, the summed log loss, and the number of right guesses."""
+    labels = _pad(batch.labels, batch.target_lengths, IGNORED)
+    logits, labels = padded_logits(model, batch)[labels != IGNORED], labels[labels != IGNORED]
+    wanted = torch.full_like(logits, smoothing / (logits.shape[1] - 1))
+    wanted[torch.arange(len(labels)), labels] = 1 - smoothing
+    loss = -(wanted * logits.log_softmax(-1)).sum()
+    return (
+        loss,
+        functional.cross_entropy(logits, labels, reduction="sum"),
+        (logits.argmax(-1) == labels).sum(),
+    )
+
+
+class _Stack:
+    def __init__(self, weights, shape, name):
+        self.weights = {
+            key.removeprefix(f"{name}."): each for key, each in weights.items() if key.startswith(name)
+        }
+        self.config, self.encoding = getattr(shape, name), shape.position_encoding_type
+
+    def run(self, tokens, mask, memory=None, memory_mask=None):
+        hidden, length = self.embed(tokens), tokens.shape[1]
+        if self.config.sliding_window:
+            mask = mask & (
+                (torch.arange(length)[:, None] - torch.arange(length)).abs() < self.config.sliding_window
+            )
+        for layer in (f"layers.{number}" for number in range(self.config.layers)):
+            normed = self.norm(hidden, f"{layer}.self_attn_norm")
+            hidden = hidden + self.attend(
+                f"{layer}.self_attn", normed, normed, mask, self.encoding == "Rotary"
+            )
+            if memory is not None:
+                normed = self.norm(hidden, f"{layer}.context_attn_norm")
+                hidden = hidden + self.attend(f"{layer}.context_attn", normed, memory, memory_mask, False)
+            hidden = hidden + self.feed_forward(f"{layer}.mlp", self.norm(hidden, f"{layer}.mlp_norm"))
+        return self.norm(hidden, "final_norm")
+
+    def embed(self, tokens):
+        embedded, width, length = (
+            self.weights["embeddings.weight"][tokens],
+            self.config.hidden_size,
+            tokens.shape[1],
+        )
+        if self.encoding == "Rotary":
+            return embedded
+        if self.encoding == "Learned":
+            return embedded + self.weights["position_embeddings.weight"][:length]
+        table, half = torch.zeros(length, width, dtype=embedded.dtype), width // 2
+        for position in range(length):
+            for index in range(half):
+                if self.encoding == "SinusoidalInterleaved":
+                    angle, columns = position / 10000 ** (2 * index / width), (2 * index, 2 * index + 1)
+                else:
+                    angle, columns = position / 10000 ** (index / (half - 1)), (index, half + index)
+                table[position, columns[0]], table[position, columns[1]] = math.sin(angle), math.cos(angle)
+        return embedded * math.sqrt(width) + table
+
+    def norm(self, values, name):
+        if self.config.layer_norm == "standard":
+            values = values - values.mean(-1, keepdim=True)
+        values = values / (values.square().mean(-1, keepdim=True) + self.config.norm_eps).sqrt()
+        return values * self.weights[f"{name}.weight"] + self.weights.get(f"{name}.bias", 0)
+
+    def linear(self, values, name):
+        return values @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
+
+    def attend(self, name, hidden, source, mask, rotates):
+        config = self.config
+        width = config.head_dim or config.hidden_size // config.heads
+        query = self.linear(hidden, f"{name}.linear_query").unflatten(-1, (-1, width))
+        key = self.linear(source, f"{name}.linear_keys").unflatten(-1, (-1, width))
+        value = self.linear(source, f"{name}.linear_values").unflatten(-1, (-1, width))
+        query = self.norm(query, f"{name}.query_norm") if config.query_norm else query
+        key = self.norm(key, f"{name}.key_norm") if config.key_norm else key
+        if rotates:
+            query, key = self.rotate(query), self.rotate(key)
+        outputs = []
+        for head in range(config.heads):
+            shared = head // (config.heads // (config.heads_kv or config.heads))
+            scores = query[:, :, head] @ key[:, :, shared].transpose(1, 2) / math.sqrt(width)
+            outputs.append(scores.masked_fill(~mask, -1e30).softmax(-1) @ value[:, :, shared])
+        return self.linear(torch.cat(outputs, -1), f"{name}.final_linear")
+
+    def rotate(self, heads):
+        """Multiplies by one explicit rotation matrix for each position."""
+        rope, length, width = self.config.rope_config, heads.shape[1], heads.shape[-1]
+        turning = rope.rotary_dim or width
+        matrices = torch.eye(width, dtype=heads.dtype).repeat(length, 1, 1)
+        for pair in range(turning // 2):
+            angles = torch.arange(length, dtype=heads.dtype) * _scaled(
+                rope.rotary_theta ** (-2 * pair / turning), rope
+            )
+            a, b = (2 * pair, 2 * pair + 1) if rope.rotary_interleave else (pair, pair + turning // 2)
+            matrices[:, a, a], matrices[:, a, b] = angles.cos(), -angles.sin()
+            matrices[:, b, a], matrices[:, b, b] = angles.sin(), angles.cos()
+        return torch.einsum("pij,rphj->rphi", matrices, heads)
+
+    def feed_forward(self, name, hidden):
+        inner, kind = self.linear(hidden, f"{name}.gate_up_proj"), self.config.mlp_activation_fn
+        if kind == "relu":
+            inner = inner.clamp(min=0)
+        elif kind == "gelu-tanh":
+            inner = inner / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (inner + 0.044715 * inner**3)))
+        elif kind.endswith("gelu"):
+            inner = inner / 2 * (1 + torch.erf(inner / math.sqrt(2)))
+        else:
+            inner = inner * inner.sigmoid()
+        if kind.startswith("gated"):
+            inner = inner * self.linear(hidden, f"{name}.up_proj")
+        return self.linear(inner, f"{name}.down_proj")
+
+
+def _scaled(frequency, rope):
+    wavelength, span = 2 * math.pi / frequency, rope.original_max_position_embeddings
+    if rope.scaling_type is None or (
+        rope.scaling_type == "llama3" and wavelength < span / rope.high_freq_factor
+    ):
+        return frequency
+    if rope.scaling_type == "linear" or wavelength > span / rope.low_freq_factor:
+        return frequency / rope.scaling_factor
+    blend = (span / wavelength - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    return (1 - blend) * frequency / rope.scaling_factor + blend * frequency
+
+
+ROTARY = {"position_encoding_type": "Rotary"}
+VARIANTS = {
+    "defaults": {},
+    "tied": {"share_embeddings": True, "share_decoder_embeddings": True, "generator_bias": False},
+    "biases": {
+        "add_qkvbias": True,
+        "add_final_linear_bias": True,
+        "add_ffnbias": True,
+        "mlp_activation_fn": "gelu",
+    },
+    "concat": {"position_encoding_type": "SinusoidalConcat", "mlp_activation_fn": "silu", "norm_eps": 0.1},
+    "learned": {
+        "embeddings": {"position_encoding_type": "Learned", "n_positions": 200},
+        "mlp_activation_fn": "gelu-tanh",
+    },
+    "llama": {**ROTARY, "layer_norm": "rms", "mlp_activation_fn": "gated-silu", "heads_kv": 2},
+    "head norms": {
+        **ROTARY,
+        "query_norm": True,
+        "key_norm": True,
+        "head_dim": 6,
+        "mlp_activation_fn": "gated-gelu",
+    },
+    "half rotary": {
+        **ROTARY,
+        "head_dim": 8,
+        "rope_config": {"rotary_interleave": False, "rotary_dim": 4, "rotary_theta": 50},
+    },
+    "linear rope": {**ROTARY, "rope_config": {"scaling_type": "linear", "scaling_factor": 3}},
+    "llama3 rope": {
+        **ROTARY,
+        "head_dim": 16,
+        "rope_config": {"scaling_type": "llama3", "original_max_position_embeddings": 40},
+    },
+    "window": {"sliding_window": 3, "heads_kv": 1},
+    "unlike stacks": {"encoder": {"layers": 1, "hidden_size": 24, "heads": 3}, "decoder": {"layers": 3}},
+}
+ARCHITECTURES = ("transformer", "transformer_lm")

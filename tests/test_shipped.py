@@ -1,0 +1,109 @@
+"""The shipped recipes and fragments, and the installed package."""
+
+import gzip
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trainkit
+from tests.support import LANGUAGE_MODEL, sentence_pairs, write_lines
+from trainkit.api.numbers import numbers_corpus, spell
+from trainkit.api.templates import templates
+from trainkit.config.shipped import shipped_fragments
+
+ROOT = Path(__file__).parent.parent
+SHORTENED = [
+    "training={train_steps: 2, num_workers: 0, device: cpu}",
+    "model.layers=1",
+    "inference.max_length=5",
+]
+
+
+@pytest.fixture
+def publisher(tmp_path):
+    """Stands in for the publishers, with made-up text under their file names."""
+    folder, pairs = tmp_path / "publisher", sentence_pairs(60, seed=1)
+    write_lines(folder / "input.txt", [source for source, _ in pairs])
+    for part in ("train", "val", "test_2016_flickr"):
+        for side, language in enumerate(("en", "de")):
+            text = "".join(f"{pair[side]}\n" for pair in pairs)
+            (folder / f"{part}.{language}.gz").write_bytes(gzip.compress(text.encode()))
+    return folder
+
+
+@pytest.mark.parametrize("name", templates())
+def test_each_shipped_recipe_works_through_each_command(tmp_path, monkeypatch, publisher, caplog, name):
+    recipe = trainkit.init(name, tmp_path / "my copy")
+    monkeypatch.chdir(recipe.parent)
+    monkeypatch.delenv("TRAINKIT_DATA", raising=False)
+    if Path("fetch.py").exists():
+        fetch = runpy.run_path("fetch.py")["main"]
+        fetch.__globals__["SOURCE"] = publisher.as_uri()
+        fetch()
+    assert trainkit.check(recipe)["parameters"] > 0
+    assert len(trainkit.preview(recipe, count=1)["examples"]) == 1
+    assert trainkit.build_vocab(recipe)
+    assert [record.getMessage() for record in caplog.records if record.levelname == "WARNING"] == []
+    run = trainkit.train(recipe, SHORTENED).model_path
+    assert len(list(trainkit.predict(run, ["red dog", "12"]))) == 2
+    text = write_lines(tmp_path / "text", ["red dog"])
+    assert trainkit.evaluate(run, text, None if name == "shakespeare" else text)["perplexity"] > 1
+
+
+@pytest.mark.parametrize("name", shipped_fragments())
+def test_each_fragment_can_be_extended(project, caplog, name):
+    write_lines(
+        project.recipe_file,
+        [f"extends: {name}", "data:", "  main: {path_src: train.src, path_tgt: train.tgt}"],
+    )
+    assert project.recipe(*(LANGUAGE_MODEL[1:2] if name.startswith("lm-") else ())).data
+    assert caplog.records == []
+
+
+def test_numbers_are_spelt_right_and_validation_is_unseen():
+    spelt = ["zero", "nineteen", "forty", "one hundred one", "nine hundred thousand seventy three"]
+    assert [spell(number) for number in (0, 19, 40, 101, 900073)] == spelt
+    files = numbers_corpus()
+    assert not set(files["valid.digits"].split()) & set(files["train.digits"].split())
+
+
+@pytest.mark.slow
+def test_the_quickstart_learns_its_task(tmp_path):
+    shown = subprocess.run(
+        [ROOT / "scripts" / "quickstart", tmp_path], check=True, capture_output=True, text=True
+    )
+    rows = [json.loads(line) for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
+    assert [row["accuracy"] for row in rows if row["event"] == "valid"][-1] >= 95
+    found, wanted = (
+        (tmp_path / name).read_text().splitlines() for name in ("valid.predicted", "valid.words")
+    )
+    exact = sum(one == other for one, other in zip(found, wanted, strict=True))
+    assert exact >= 0.95 * len(wanted)
+    assert f"{exact} of {len(wanted)} lines are exact" in shown.stdout
+
+
+@pytest.mark.slow
+def test_the_wheel_carries_the_recipes_and_fragments(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "demo"))
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True
+    )
+    shutil.rmtree(source)
+    script = (
+        "import trainkit; from trainkit.config.shipped import shipped_fragments;"
+        "trainkit.train(trainkit.init('quickstart', 'demo'), ['training.train_steps=2', 'valid_metrics=[]']);"
+        "print(shipped_fragments()['lm-tiny'])"
+    )
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.stdout.startswith(str(site)), done.stderr
+    assert (tmp_path / "run" / "step_2" / "model" / "config.json").exists()
