@@ -48,3 +48,8 @@ def test_a_tiny_corpus_does_not_starve_the_batches():
 def test_buckets_grow_from_their_first_size():
     sizes = buckets({"a": (10**6, 1)}, bucket_size=100, bucket_size_init=10, bucket_size_increment=40)
     assert [shares["a"] for shares in islice(sizes, 5)] == [10, 50, 90, 100, 100]
+
+
+def test_long_lines_lower_the_default_bucket_but_not_a_chosen_one():
+    for keys, size in (({}, 64), ({"bucket_size": 500}, 500)):
+        assert Mix({"a": 10**6}, {"a": 1}, TrainingConfig(**keys), 2**20).shares(0, {}) == {"a": size}

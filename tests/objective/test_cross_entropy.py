@@ -63,3 +63,16 @@ def test_under_autocast_sums_and_gradients_stay_fp32(dtype):
     assert loss.dtype == gradient.dtype == torch.float32
     assert 0 < abs(loss - expected) < 0.01 * expected
     assert (gradient - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_the_loss_weight_keeps_fp16_products_in_range():
+    model = random_model(torch.float32)
+    batch = random_batch(model)
+    batch = replace(batch, labels=np.zeros_like(batch.labels))
+    hidden = torch.full_like(model(batch), 8000.0)
+    weight = model.generator.weight
+    weight.detach().zero_()
+    wanted = torch.autograd.grad(0.01 * cross_entropy(hidden, model.generator, batch).loss, weight)[0]
+    with torch.autocast("cpu", torch.float16):
+        loss = cross_entropy(hidden, model.generator, batch, loss_weight=0.01).loss
+    torch.testing.assert_close(torch.autograd.grad(0.01 * loss, weight)[0], wanted, rtol=0.01, atol=0)

@@ -79,3 +79,10 @@ def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm():
         assert scale.value == 4
         scale = scale.after(overflowed=False)
     assert scale == LossScale(8.0, 0)
+
+
+def test_the_norm_of_a_large_gradient_is_exact():
+    weight = nn.Parameter(torch.empty(8000, 2048))
+    weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    norm = Optimizer({"weight": weight}, OptimizerConfig()).gradient_norm()
+    assert norm == pytest.approx(weight.grad.double().norm().item(), rel=2e-6)

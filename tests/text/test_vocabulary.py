@@ -46,3 +46,9 @@ def test_a_line_break_is_a_token_of_its_own():
     words = split_words(f" a{NEWLINE}{NEWLINE}b\tc\nd ")
     assert words == ["a", NEWLINE, NEWLINE, "b", "c", NEWLINE, "d"]
     assert join_words(words) == f"a{NEWLINE}{NEWLINE}b c{NEWLINE}d"
+
+
+def test_tokens_that_start_with_a_byte_order_mark_keep_it(tmp_path):
+    counts = {"\ufeffa": 3, "a": 2, "\ufeff": 1}
+    write_counts(tmp_path / "vocab", counts)
+    assert read_counts(tmp_path / "vocab") == counts

@@ -74,3 +74,11 @@ def test_a_signal_saves_and_a_second_process_is_refused(project, number):
     assert "Traceback" not in log
     (step,) = project.steps()
     assert project.train(f"training.train_steps={step + 1}").step == step + 1
+
+
+def test_ctrl_c_saves_though_it_has_closed_the_log_s_pipe(project):
+    with project.start("training={train_steps: 1000000, save_checkpoint_steps: 0}") as process:
+        wait_for(process, "Step 2")
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+    assert (process.returncode, len(project.steps())) == (130, 1)

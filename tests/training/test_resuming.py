@@ -4,8 +4,10 @@ import signal
 
 import pytest
 
+import trainkit
 from tests.support import RUNNING_TEXT, SAMPLED_SUBWORDS, sentence_pairs, write_lines
 from trainkit.errors import Interrupted, UserError
+from trainkit.runs.folder import RunFolder
 from trainkit.training.engine import Engine
 
 OTHER = "data.other={path_src: other.src, path_tgt: other.tgt, weight: 2}"
@@ -138,3 +140,46 @@ def test_text_that_changed_under_a_corpus_is_refused_but_moved_files_are_not(pro
     write_lines(project.folder / "moved.src", original)
     project.train("training.train_steps=8", "data.main.path_src=moved.src")
     assert project.rows("train") == project.rows("train", "unbroken")
+
+
+def test_a_new_seed_skips_no_example(project):
+    keys = "training={epochs: 1, bucket_size: 20}"
+    project.train(keys)
+    project.train(keys, "training.train_steps=", "seed=8")
+    tokens = sum(row["tokens"] for row in project.rows("train") if row["step"] > 6)
+    assert tokens == sum(len(line.split()) + 1 for line in project.lines("train.tgt"))
+
+
+def test_under_epochs_a_new_corpus_joins_the_open_one(project):
+    project.write_pairs("other", sentence_pairs(100, seed=9))
+    keys = "training={train_steps: null, batch_size: 400}"
+    before = project.train(keys, "training.epochs=2").step
+    project.train(keys, "training.epochs=3", OTHER)
+    tokens = sum(row["tokens"] for row in project.rows("train") if row["step"] > before)
+    assert tokens == sum(
+        len(line.split()) + 1 for line in project.lines("train.tgt") + project.lines("other.tgt")
+    )
+
+
+@pytest.mark.parametrize("change", ["training.early_stopping_criteria=accuracy", "training.context_length=4"])
+def test_other_judging_keeps_the_old_best_until_there_is_a_new_one(project, caplog, change):
+    keys = "training={learning_rate: 0, valid_steps: 2, keep_checkpoint: 1}"
+    project.train(keys)
+    assert project.train(keys, change).best_step == 2
+    assert "the best is sought anew" in caplog.text
+    assert (project.steps(), (project.run / "best").resolve().name) == ([2, 6], "step_2")
+    assert project.train(keys, change, "training.train_steps=8").best_step == 8
+
+
+def test_a_start_that_was_cut_short_blocks_nothing(project, monkeypatch):
+    keys = "n_sample=5", "save_data=samples"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(RunFolder, "write_recipe", lambda *_: 1 / 0)
+        project.train(*keys)
+    assert project.train(*keys).step == 6
+
+
+def test_a_vocabulary_that_checkpoints_need_is_not_counted_again(project):
+    project.train()
+    with pytest.raises(UserError, match=r"checkpoints .* need"):
+        trainkit.build_vocab(project.recipe_file, ["n_sample=1"], force=True)

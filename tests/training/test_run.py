@@ -105,7 +105,7 @@ def test_the_log_file_and_the_sample(project):
     sampled = list(zip(project.lines("samples/main.src"), project.lines("samples/main.tgt"), strict=True))
     assert len(sampled) == 5 and set(sampled) <= set(sentence_pairs(300, seed=1))
     with pytest.raises(UserError, match="set overwrite: true"):
-        project.train("save_data=samples", "n_sample=5", run="other")
+        project.train("save_data=samples", "n_sample=4", run="other")
 
 
 def test_a_folder_with_someone_else_s_files_is_left_alone(project):

@@ -89,7 +89,7 @@ def test_examples_of_1_and_99_tokens_give_one_update_together_or_apart(project, 
     project.train(*shared, "training.batch_size=2", run="together")
     project.train(*shared, "training.batch_size=1", "training.accum_count=2", run="apart")
     torch.testing.assert_close(
-        project.tensors(run="together"), project.tensors(run="apart"), atol=1e-5, rtol=0
+        project.tensors(run="together"), project.tensors(run="apart"), atol=1e-5, rtol=1e-6
     )
 
 

@@ -122,6 +122,8 @@ def _chosen_metrics(
         raise UserError("a language model is scored on --src alone; leave out --tgt and --metrics")
     if window is not None and not 0 < window <= (positions or window):
         raise UserError(f"--window must be at least 1{f', and at most {positions}' if positions else ''}")
+    if window and NEWLINE not in description.codec.output_vocabulary:
+        raise UserError("--window scores line breaks, and this model has no token for them; leave it out")
     chosen = [name.lower() for name in (_METRICS if metrics is None and translates else metrics or ())]
     if unknown := set(chosen) - set(_METRICS):
         raise UserError(f"`{min(unknown)}` is not a metric; choose from {', '.join(_METRICS)}")

@@ -64,6 +64,7 @@ def build_vocab(recipe: RecipeSource, overrides: Sequence[str] = (), *, force: b
     from trainkit.data.corpus import Corpora
 
     corpora = Corpora.open(recipe).training
+    building.refuse_to_recount(recipe)
     building.discard_outdated(recipe, corpora)
     if not (force or recipe.overwrite):
         for path in building.vocabulary_files(recipe):

@@ -28,10 +28,10 @@ def run(arguments: list[str]) -> int:
     except SystemExit as ending:
         return int(ending.code or 0)
     except Interrupted as interruption:
-        print(f"trainkit: {interruption}", file=sys.stderr)
+        _say(f"trainkit: {interruption}")
         return 128 + interruption.signal_number
     except (UserError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _say(f"error: {error}")
         return (
             2 if isinstance(error, UserError | PermissionError | NotADirectoryError | FileExistsError) else 1
         )
@@ -53,12 +53,14 @@ def _interrupt(number: int, _frame: FrameType | None) -> None:
 
 
 class _StandardError(logging.Handler):
-    """Looks `sys.stderr` up for each line, because the live display stands in for it while it runs."""
-
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        try:
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-        except OSError:
-            # A closed terminal or pipe is no reason to lose a run.
-            sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123
+        _say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def _say(text: str) -> None:
+    """Looks `sys.stderr` up for each line, because the live display stands in for it while it runs."""
+    try:
+        print(text, file=sys.stderr, flush=True)
+    except OSError:
+        # A closed terminal or pipe is no reason to lose a run.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

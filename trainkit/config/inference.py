@@ -50,7 +50,8 @@ class InferenceConfig(Section):
     def defaults_under(self, choices: dict[str, Any]) -> dict[str, Any]:
         """The saved keys that still hold when a caller makes `choices` of its own."""
         kept = self.model_dump(exclude_unset=True)
-        samples = any(key in choices for key in _SAMPLING_KEYS)
+        fields = type(self).model_fields
+        samples = any(key in choices and choices[key] != fields[key].default for key in _SAMPLING_KEYS)
         outdated = [
             # Choosing one way to search must not leave the saved way in force.
             *(("beam_size",) if samples else _SAMPLING_KEYS if "beam_size" in choices else ()),

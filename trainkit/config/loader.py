@@ -14,7 +14,7 @@ from trainkit.config.diagnosis import diagnose, section_at
 from trainkit.config.document import Document, Problem
 from trainkit.config.paths import anchor_paths, files_named, recipe_path_keys
 from trainkit.config.recipe import Recipe
-from trainkit.config.section import COLLECTING, Finding, KeyPath, NotBuilt, Section, sections_of
+from trainkit.config.section import COLLECTING, Finding, KeyPath, NotBuilt, Section, dotted, sections_of
 from trainkit.config.spelling import closest
 from trainkit.errors import UserError
 
@@ -48,7 +48,9 @@ def vet_recipe(recipe: Recipe) -> None:
     """Applies to a recipe that was built in Python the checks that the schema alone does not make."""
     findings = [*_findings(recipe, _not_built), *_findings(recipe, _corpus_files)]
     if findings:
-        raise UserError("\n".join(f"{'.'.join(map(str, paths[0]))}: {text}" for paths, text in findings))
+        raise UserError("\n".join(f"{dotted(paths[0])}: {text}" for paths, text in findings))
+    for paths, text in _findings(recipe, lambda section: section.notices()):
+        logger.warning("%s: %s", dotted(paths[0]), text)
 
 
 def validate(document: Document, root: type[Root], *checks: Callable[[Section], Iterator[Finding]]) -> Root:

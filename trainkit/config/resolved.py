@@ -16,7 +16,9 @@ def resolved_values(recipe: Recipe) -> dict[str, Any]:
     """All that defines the run's updates, defaults included. Loading it gives the same run again."""
     values = _spelt_out(recipe)
     training = values["training"]
-    unset = [name for name in HardwareConfig.model_fields if not recipe.training.given(name)]
+    unset = [
+        name for name in (*HardwareConfig.model_fields, "bucket_size") if not recipe.training.given(name)
+    ]
     unset += ["train_steps"] if recipe.training.step_limit is None else []
     for name in [*unset, "accum_count"]:
         training.pop(name, None)

@@ -34,7 +34,9 @@ class BatchingConfig(Section):
     )
     batch_size_multiple: Positive = option(1, "Rounds a micro-batch's rows down to a multiple of this.")
     valid_batch_size: Positive = option(32, "The size of a validation batch, in the unit of `batch_type`.")
-    bucket_size: Positive = option(262144, "Lines that are read together, sorted by length and cut up.")
+    bucket_size: Positive = option(
+        262144, "Lines that are read together, sorted by length and cut up. Unset: at most 64 MiB of them."
+    )
     bucket_size_init: Whole = option(-1, "If positive, the size of the first bucket.")
     bucket_size_increment: Count = option(0, "Growth of each bucket from `bucket_size_init` on.")
     context_length: Positive | None = option(
@@ -202,6 +204,8 @@ class TrainingConfig(
             yield Finding("train_steps", "0 needs epochs or single_pass", ("epochs", "single_pass"))
         if self.single_pass and self.epochs not in (None, 1):
             yield Finding("single_pass", f"contradicts epochs: {self.epochs}; keep one of the two")
+        if self.early_stopping and not self.valid_steps:
+            yield Finding("early_stopping", "needs validations, but valid_steps is 0", ("valid_steps",))
         if self.keep_checkpoint == 0 or self.keep_checkpoint < -1:
             yield Finding("keep_checkpoint", "must be at least 1, or -1 to keep all checkpoints")
         if self.update_vocab and not (self.train_from and self.reset_optim in ("states", "all")):
@@ -229,6 +233,12 @@ class TrainingConfig(
     def notices(self) -> Iterator[Finding]:
         yield from super().notices()
         yield from self.idle("without train_from", "reset_optim")
+        if (
+            self.given("self_attn_backend")
+            and self.self_attn_backend == "flash"
+            and all(self.attention_dropout)
+        ):
+            yield Finding("self_attn_backend", "has no effect on training with attention_dropout")
         limit = self.step_limit
         if limit is not None and self.warms_up and self.warmup_for(limit) > limit:
             message = f"the warm-up ({self.warmup_steps} steps) outlasts the run ({limit} steps)"

@@ -77,6 +77,7 @@ class Corpus:
         self.config = config
         self.transforms = transforms
         self._files = files
+        self._last_order: dict[tuple[int, int], tuple[Integers, Integers]] = {}
         _check_sides(files)
         self._block_lines = files["src"][0].block_lines
         file_lines = np.array([index.lines for index in files["src"]])
@@ -98,6 +99,10 @@ class Corpus:
         return self.config.path_txt is not None
 
     @property
+    def text_bytes(self) -> int:
+        return sum(index.text_bytes for indexes in self._files.values() for index in indexes)
+
+    @property
     def file_count(self) -> int:
         return sum(map(len, self._files.values()))
 
@@ -114,8 +119,7 @@ class Corpus:
     def shuffled(self, start: int, stop: int, seed: int) -> Iterator[Span]:
         """The training records at places `start` to `stop` of the endless run of shuffled epochs."""
         for epoch in range(start // len(self), -(-stop // len(self))):
-            order = permutation(len(self._block_sizes), seed, "blocks", self.name, epoch)
-            ends = epoch * len(self) + np.cumsum(self._block_sizes[order], dtype=np.int64)
+            order, ends = self._block_order(seed, epoch)
             for place in range(int(np.searchsorted(ends, start, side="right")), len(order)):
                 block = int(order[place])
                 size = int(self._block_sizes[block])
@@ -125,6 +129,14 @@ class Corpus:
                 in_order = self.is_running_text
                 rows = np.arange(size) if in_order else permutation(size, seed, self.name, epoch, block)
                 yield self._span(block, epoch, rows[max(start - begin, 0) : stop - begin], "train")
+
+    def _block_order(self, seed: int, epoch: int) -> tuple[Integers, Integers]:
+        """An epoch's blocks, and the place at which each ends. The last is kept: many buckets share it."""
+        if (seed, epoch) not in self._last_order:
+            order = permutation(len(self._block_sizes), seed, "blocks", self.name, epoch)
+            ends = epoch * len(self) + np.cumsum(self._block_sizes[order], dtype=np.int64)
+            self._last_order = {(seed, epoch): (order, ends)}
+        return self._last_order[seed, epoch]
 
     def in_order(self, part: Part) -> Iterator[Span]:
         for block, size in enumerate(self._block_sizes.tolist()):

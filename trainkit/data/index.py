@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -20,6 +21,7 @@ from trainkit.text.lines import LineReader, decode_lines
 
 _INDEX_FOLDER = "index-1"
 _SAMPLE_BYTES = 4096
+_ABANDONED_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,7 @@ class FileIndex:
     repacked: Path | None
     block_lines: int
     lines: int
+    text_bytes: int
     fingerprint: str
     offsets: Integers
     checksums: Integers
@@ -89,10 +92,10 @@ class IndexCache:
             if repacked and repacked.stat().st_size != saved["offsets"][-1]:
                 return None
             offsets, checksums = np.array(saved["offsets"]), np.array(saved["checksums"], dtype=np.uint32)
-            lines, fingerprint = saved["lines"], saved["fingerprint"]
+            content = saved["lines"], saved["text_bytes"], saved["fingerprint"]
         except (OSError, ValueError, LookupError, TypeError):
             return None
-        return FileIndex(path, entry, repacked, self.block_lines, lines, fingerprint, offsets, checksums)
+        return FileIndex(path, entry, repacked, self.block_lines, *content, offsets, checksums)
 
     def build(self, path: Path) -> FileIndex:
         try:
@@ -106,13 +109,15 @@ class IndexCache:
 
     def _write_entry(self, path: Path) -> None:
         stamp, reader = _stamp(path), LineReader(path)
-        sizes, checksums, lines, digest = [], [], 0, hashlib.sha256()
+        sizes, checksums, lines, text_bytes, digest = [], [], 0, 0, hashlib.sha256()
         with ExitStack() as stack:
             copy = None
             for content in self._blocks(reader):
                 block = decode_lines(content, str(path), lines + 1)
                 lines += len(block)
-                digest.update("\n".join([*block, ""]).encode())
+                text = "\n".join([*block, ""]).encode()
+                text_bytes += len(text)
+                digest.update(text)
                 checksums.append(zlib.crc32(content))
                 if reader.start is None and copy is None:
                     draft = stack.enter_context(replacing(self._repacked(path, stamp), durable=False))
@@ -122,6 +127,7 @@ class IndexCache:
             "stamp": stamp,
             "repacked": copy is not None,
             "lines": lines,
+            "text_bytes": text_bytes,
             "fingerprint": digest.hexdigest(),
             "offsets": np.cumsum([reader.start or 0, *sizes]).tolist(),
             "checksums": checksums,
@@ -130,6 +136,10 @@ class IndexCache:
             draft.write_text(json.dumps(saved))
         for outdated in set(self._entry(path).parent.glob("*.blocks")) - {self._repacked(path, stamp)}:
             outdated.unlink(missing_ok=True)
+        for draft in self._entry(path).parent.glob(".*.tmp"):
+            with suppress(OSError):  # A recent one may be another process's work in progress.
+                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                    draft.unlink()
 
     def _blocks(self, reader: LineReader) -> Iterator[bytes]:
         lines = iter(reader)

@@ -7,15 +7,27 @@ from trainkit.config.training import TrainingConfig
 
 # Enough for a few full batches, when one pass of a tiny corpus would leave a mixed bucket almost empty.
 _LEAST_BATCHES = 8
+_DEFAULT_BUCKET_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
 class Mix:
-    """Corpora in a rotation that takes `weights[name]` records from each in turn."""
+    """Corpora in a rotation that takes `weights[name]` records from each in turn.
+
+    `record_bytes` is the mean size of a record's text, in the corpus where that is largest.
+    """
 
     lengths: Mapping[str, int]
     weights: Mapping[str, int]
     training: TrainingConfig
+    record_bytes: float = 1.0
+
+    @property
+    def bucket_size(self) -> int:
+        """The default counts on short lines. With long ones, it would hold a large corpus whole."""
+        if self.training.given("bucket_size"):
+            return self.training.bucket_size
+        return min(self.training.bucket_size, max(1, int(_DEFAULT_BUCKET_BYTES / self.record_bytes)))
 
     def shares(self, bucket: int, read: Mapping[str, int]) -> dict[str, int]:
         """How many records bucket number `bucket` takes from each corpus. Empty once the data has ended."""
@@ -32,8 +44,8 @@ class Mix:
     def _nominal_size(self, bucket: int) -> int:
         training = self.training
         if training.bucket_size_init <= 0:
-            return training.bucket_size
-        return min(training.bucket_size, training.bucket_size_init + bucket * training.bucket_size_increment)
+            return self.bucket_size
+        return min(self.bucket_size, training.bucket_size_init + bucket * training.bucket_size_increment)
 
     def _one_pass(self) -> int:
         """A bucket's size before a corpus repeats in it: sorting would put the copies in one batch."""

@@ -1,5 +1,6 @@
 """Writes the transformed sample that `n_sample` and `save_data` ask for."""
 
+import filecmp
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -23,8 +24,6 @@ def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -
     for corpus in corpora:
         stem = corpus.name.replace("/", "_")
         paths = {side: Path(recipe.save_data, f"{stem}.{side}") for side in recipe.sides}
-        for path in () if recipe.overwrite else paths.values():
-            refuse_to_overwrite(path, "set overwrite: true to replace it")
         pipeline = codec.pipeline(corpus.transforms)
         with ExitStack() as stack:
             drafts = {side: stack.enter_context(replacing(path)) for side, path in paths.items()}
@@ -38,4 +37,11 @@ def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -
                 if corpus.is_running_text or not objection:
                     for side, file in files.items():
                         file.write(" ".join(tokens[side]) + "\n")
+            for side, path in paths.items():
+                files[side].flush()
+                # The very same sample is what an earlier start, cut short, has left.
+                if not (
+                    recipe.overwrite or (path.is_file() and filecmp.cmp(path, drafts[side], shallow=False))
+                ):
+                    refuse_to_overwrite(path, "set overwrite: true to replace it")
         logger.info("Wrote a sample of corpus %s to %s", corpus.name, recipe.save_data)

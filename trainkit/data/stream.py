@@ -44,7 +44,10 @@ class DataStream:
         self._codec = codec
         self._rule = BatchRule(training.batch_size, training.batch_type, training.batch_size_multiple)
         weights = {corpus.name: corpus.config.weight for corpus in corpora}
-        self._mix = Mix({corpus.name: len(corpus) for corpus in corpora}, weights, training)
+        lengths = {corpus.name: len(corpus) for corpus in corpora}
+        self._mix = Mix(
+            lengths, weights, training, max(corpus.text_bytes / len(corpus) for corpus in corpora)
+        )
         budget = training.batch_size if training.batch_type == "tokens" else recipe.context_length
         rules = EncodingRules(
             length_limit=min(recipe.context_length, budget),
@@ -67,11 +70,17 @@ class DataStream:
         """Covers all that decides a bucket's batches. While it holds, a cursor's offset keeps its meaning."""
         training, options = self._recipe.training, self._recipe.transforms_configs
         corpora = [
-            (name, corpus.fingerprint, corpus.config.valid_fraction, corpus.transforms)
+            (
+                name,
+                corpus.fingerprint,
+                corpus.config.valid_fraction,
+                corpus.transforms,
+                corpus.is_running_text,
+            )
             for name, corpus in self._corpora.items()
         ]
         rotation = (self._mix.weights, training.passes is None) if len(corpora) > 1 else None
-        buckets = training.bucket_size, training.bucket_size_init, training.bucket_size_increment
+        buckets = self._mix.bucket_size, training.bucket_size_init, training.bucket_size_increment
         rules = self._encoder.rules
         cutting = self._rule.size, self._rule.unit, self._rule.multiple, rules.length_limit, rules.truncates
         transforms = [options.sentencepiece.sampling(side) for side in self._recipe.sides]

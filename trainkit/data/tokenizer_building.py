@@ -56,6 +56,16 @@ def discard_outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> None:
         write_text(recipe.tokenizer_folder / _STAMP_FILE, _ingredients(recipe, corpora))
 
 
+def refuse_to_recount(recipe: Recipe) -> None:
+    """The run folder's own vocabularies are settled once a checkpoint uses them."""
+    run = RunFolder(Path(recipe.training.model_path))
+    if run.steps() and (
+        own := [path for path in _own_files(recipe) if path in vocabulary_files(recipe) and path.exists()]
+    ):
+        mend = "name another file with src_vocab, or choose another training.model_path"
+        raise UserError(f"the checkpoints in {run.path} need {own[0]} as it is; {mend}")
+
+
 def _outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> list[Path]:
     """Files that the recipe names are the user's, and those that a checkpoint uses are settled."""
     stamp = recipe.tokenizer_folder / _STAMP_FILE

@@ -20,11 +20,19 @@ def pick_device(name: str, gpu_ranks: Sequence[int] = (), *, mend: str = "--devi
     return torch.device(accelerator.type, 0)
 
 
-def make_repeatable(device: torch.device) -> None:
-    """Asks an accelerator for kernels that sum in a fixed order. The CPU's always do."""
-    if device.type != "cpu":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Within the block, an accelerator's kernels sum in a fixed order. The CPU's always do."""
+    if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # Not `warn_only`: with it, fused attention keeps its unordered backward pass.
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def computing_in(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextManager[object]:

@@ -31,17 +31,24 @@ class LossSums:
         return Totals(self.loss.item(), self.nll.item(), int(self.correct.item()), self.tokens, self.rows)
 
 
-def cross_entropy(hidden: Tensor, generator: nn.Linear, batch: Batch, smoothing: float = 0.0) -> LossSums:
-    """hidden: [target tokens, hidden]. `smoothing` is spread evenly over all tokens but the right one."""
+def cross_entropy(
+    hidden: Tensor, generator: nn.Linear, batch: Batch, smoothing: float = 0.0, loss_weight: float = 1.0
+) -> LossSums:
+    """hidden: [target tokens, hidden]. `smoothing` is spread evenly over all tokens but the right one.
+
+    `loss_weight` is what the caller will multiply the loss by. It changes no value, but fp16 gradients are
+    computed at that scale, so that loss scaling keeps them in range.
+    """
     supervised = np.flatnonzero(batch.labels != IGNORED)
     if len(supervised) < len(batch.labels):
         hidden = hidden.index_select(0, torch.from_numpy(supervised).to(hidden.device))
     labels = torch.from_numpy(batch.labels[supervised]).to(hidden.device, torch.int64)
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else generator.weight.dtype
+    scale = loss_weight if dtype == torch.float16 else 1.0
     with torch.autocast(kind, enabled=False):
         loss, nll, correct = _ChunkedCrossEntropy.apply(
-            hidden, generator.weight, generator.bias, labels, smoothing, dtype, torch.is_grad_enabled()
+            hidden, generator.weight, generator.bias, labels, smoothing, dtype, scale, torch.is_grad_enabled()
         )
     return LossSums(loss, nll, correct, len(supervised), batch.rows)
 
@@ -58,6 +65,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         labels: Tensor,
         smoothing: float,
         dtype: torch.dtype,
+        scale: float,
         with_gradients: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wide = torch.promote_types(dtype, torch.float32)
@@ -75,6 +83,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if not (for_hidden or for_weight or for_bias):
                 continue
             gradient = _logit_gradient(log_probabilities, labels[chunk], smoothing)
+            if scale != 1:
+                gradient *= scale
             if bias_sum is not None:
                 bias_sum += gradient.sum(0)
             gradient = gradient.to(dtype)
@@ -86,15 +96,16 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         if for_weight and weight_sum is None:
             weight_sum = torch.zeros_like(weight, dtype=wide)
         context.save_for_backward(hidden_gradient, weight_sum, bias_sum)
+        context.scale = scale
         loss, nll, correct = (each.clone() for each in sums)
         context.mark_non_differentiable(nll, correct)
         return loss, nll, correct
 
     @staticmethod
     def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        scale = output_gradients[0]
+        scale = output_gradients[0] / context.scale
         gradients = (None if each is None else each.contiguous() * scale for each in context.saved_tensors)
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None
 
 
 def _chunk_sums(log_probabilities: Tensor, labels: Tensor, smoothing: float) -> Tensor:

@@ -62,11 +62,7 @@ class Optimizer:
 
     def gradient_norm(self) -> float:
         """One L2 norm over all gradients, in which a tied tensor counts once. Waits for the device."""
-        norms = [
-            torch.linalg.vector_norm(each.grad, dtype=torch.promote_types(each.dtype, torch.float32))
-            for each in self._parameters.values()
-            if each.grad is not None
-        ]
+        norms = [_norm(each.grad) for each in self._parameters.values() if each.grad is not None]
         return math.hypot(*torch.stack(norms).tolist())
 
     def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
@@ -109,3 +105,9 @@ class Optimizer:
                     )
                 tensors[f"{name}.{key}"] = own[key]
         return tensors
+
+
+def _norm(values: Tensor) -> Tensor:
+    """Row by row: one running fp32 sum over millions of squares comes out too low."""
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(values, dim=-1, dtype=wide))

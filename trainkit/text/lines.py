@@ -132,7 +132,11 @@ def decode_lines(joined: bytes, name: str, first_line: int = 1) -> list[str]:
     return lines
 
 
-def read_lines(source: Path | IO[bytes], name: str | None = None) -> Iterator[str]:
+def read_lines(
+    source: Path | IO[bytes], name: str | None = None, *, keep_marks: bool = False
+) -> Iterator[str]:
+    """With `keep_marks`, only the file's own byte-order mark is removed, and none that starts a line."""
     reader = LineReader(source, name)
     for number, line in enumerate(reader, start=1):
-        yield decode_lines(line, reader.name, number)[0]
+        mark = "\ufeff" if keep_marks and line.startswith(codecs.BOM_UTF8) else ""
+        yield mark + decode_lines(line, reader.name, number)[0]

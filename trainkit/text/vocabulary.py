@@ -68,7 +68,7 @@ def read_counts(path: Path) -> dict[str, int | None]:
     """Reads lines of `token` or `token<TAB>count`. A SentencePiece `.vocab` has scores, not counts."""
     numbers: dict[str, float | None] = {}
     first_lines: dict[str, int] = {}
-    for line_number, line in enumerate(read_lines(path), start=1):
+    for line_number, line in enumerate(read_lines(path, keep_marks=True), start=1):
         if not line.strip(" \t"):
             continue
         counted = _COUNTED.fullmatch(line)
@@ -91,4 +91,6 @@ def read_counts(path: Path) -> dict[str, int | None]:
 def write_counts(path: Path, counts: Mapping[str, int]) -> None:
     """Writes the most frequent token first; ties go by spelling, so equal counts give equal files."""
     ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    write_text(path, "".join(f"{token}\t{count}\n" for token, count in ranked))
+    text = "".join(f"{token}\t{count}\n" for token, count in ranked)
+    # A reader takes the first mark for the file's own.
+    write_text(path, "\ufeff" + text if text.startswith("\ufeff") else text)

@@ -15,7 +15,7 @@ from trainkit.data.prefetch import prefetched
 from trainkit.data.stream import DataStream
 from trainkit.formats.description import ModelDescription
 from trainkit.model.initialisation import initialise
-from trainkit.model.placement import make_repeatable, pick_device
+from trainkit.model.placement import pick_device
 from trainkit.model.transformer import Transformer
 from trainkit.optim.averaging import WeightAverage
 from trainkit.optim.optimizer import Optimizer
@@ -51,10 +51,10 @@ def run_training(setup: Setup, stream: DataStream) -> Progress:
         setup.run, description, resolved_values(recipe), now, training.keep_checkpoint
     )
     checkpoints.tidy(progress.step, progress.ranking.best_step)
-    metrics = MetricsLog(setup.run.metrics_file, progress.step)
     if stream.has_ended(progress.cursor):
         progress = replace(progress, data_ends_at=progress.step)
     if reason := timetable.reason_to_end(progress):
+        MetricsLog(setup.run.metrics_file, progress.step)
         checkpoints.prune(progress.ranking.best_step)
         logger.info(
             "Nothing to do: the run in %s is already at step %d, and %s",
@@ -66,7 +66,9 @@ def run_training(setup: Setup, stream: DataStream) -> Progress:
     if setup.saved:
         logger.info("Resuming from %s", setup.saved.path)
         report_changes(recipe, setup.saved)
+    # The recipe goes first: it is what marks the folder as a run's.
     setup.run.write_recipe(to_yaml(checkpoints.recipe))
+    metrics = MetricsLog(setup.run.metrics_file, progress.step)
 
     progress = _with_run_length(progress, timetable, stream)
     run_length = training.step_limit or progress.data_ends_at
@@ -106,7 +108,6 @@ def _with_run_length(progress: Progress, timetable: Timetable, stream: DataStrea
 def _training_state(setup: Setup, description: ModelDescription) -> TrainingState:
     recipe, training = setup.recipe, setup.recipe.training
     device = training_device(training)
-    make_repeatable(device)
     model = Transformer(description.architecture, *setup.codec.sizes).materialise(
         device, training.storage_dtype
     )

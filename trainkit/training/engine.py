@@ -3,7 +3,7 @@
 from trainkit.checkpoint.state import TrainingState
 from trainkit.config.training import TrainingConfig
 from trainkit.model.dropout import Dropout
-from trainkit.model.placement import computing_in
+from trainkit.model.placement import computing_in, repeatable
 from trainkit.objective.cross_entropy import cross_entropy
 from trainkit.optim.loss_scale import LossScale
 from trainkit.optim.schedules import LearningRate
@@ -27,10 +27,11 @@ class Engine:
         weight = (scale.value if scale else 1.0) / count
         all_sums = []
         for index, batch in enumerate(batches):
-            with computing_in(config.torch_compute_dtype, model):
-                hidden = model(batch, dropout.at(index))
-                sums = cross_entropy(hidden, model.generator, batch, config.label_smoothing)
-            (sums.loss * weight).backward()
+            with repeatable(model.device):
+                with computing_in(config.torch_compute_dtype, model):
+                    hidden = model(batch, dropout.at(index))
+                    sums = cross_entropy(hidden, model.generator, batch, config.label_smoothing, weight)
+                (sums.loss * weight).backward()
             all_sums.append(sums)
         return sum((sums.totals() for sums in all_sums), Totals())
 

@@ -101,7 +101,7 @@ class Reporter:
         for corpus, counts in progress.dropped.items():
             listed = ", ".join(f"{reason} {total}" for reason, total in counts.items())
             logger.info("Dropped or cut in corpus %s, over all that was read: %s", corpus, listed)
-        if progress.ranking.best_step is not None:
+        if progress.ranking.best_score is not None:
             logger.info(
                 "Best %s: %.5g, at step %d",
                 criterion,

@@ -8,7 +8,7 @@ from trainkit.config.model import Architecture
 from trainkit.config.recipe import Recipe
 from trainkit.config.resolved import differences, resolved_values
 from trainkit.data.codec import TextCodec
-from trainkit.data.corpus import Corpora
+from trainkit.data.corpus import Corpora, Corpus
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.optim.loss_scale import LossScale
@@ -26,14 +26,24 @@ _TOKEN_KEY_PARTS = ("vocab", "_token", "min_frequency", "subword_model", "transf
 
 def fingerprints(recipe: Recipe, corpora: Corpora, stream_fingerprint: str) -> dict[str, Any]:
     """What each part of `Progress` rests on. While a fingerprint holds, its part stays valid."""
-    training, judge = recipe.training, corpora.judge
+    training = recipe.training
     return {
         "corpora": {corpus.name: corpus.fingerprint for corpus in corpora.training},
+        "lines": {corpus.name: len(corpus) for corpus in corpora.training},
         "stream": stream_fingerprint,
         "run_length": [training.passes, training.step_sizes, training.accum_steps],
         "accum_count": None if training.micro_batches_per_step else training.accum_count,
-        "ranking": judge and [recipe.criterion, judge.fingerprint, judge.config.valid_fraction],
+        "ranking": corpora.judge and _judging(recipe, corpora.judge),
     }
+
+
+def _judging(recipe: Recipe, judge: Corpus) -> list[Any]:
+    """All that a validation score depends on, besides the weights."""
+    text = [judge.fingerprint, judge.config.valid_fraction, judge.is_running_text]
+    subwords = "sentencepiece" in judge.transforms
+    decodes = recipe.criterion in recipe.metrics
+    decoding = recipe.inference.model_dump(exclude={"batch_size", "batch_type"}) if decodes else None
+    return [recipe.criterion, *text, subwords, recipe.context_length, decoding]
 
 
 def refuse_other_model(recipe: Recipe, saved: SavedStep) -> None:
@@ -110,31 +120,38 @@ def starting_progress(recipe: Recipe, saved: SavedStep | None, now: dict[str, An
         return progress
     before = saved.manifest.fingerprints
     if before["stream"] != now["stream"]:
-        progress = replace(progress, cursor=_reopened(progress.cursor, before, now), data_ends_at=None)
+        cursor = _reopened(progress.cursor, recipe, saved, now)
+        progress = replace(progress, cursor=cursor, data_ends_at=None)
     if before["run_length"] != now["run_length"]:
         progress = replace(progress, data_ends_at=None)
     if before["ranking"] != now["ranking"] and progress.ranking != Ranking():
         logger.warning(
             "Validation scores can't be compared with the earlier ones, so the best is sought anew"
         )
-        progress = replace(progress, ranking=Ranking())
+        # The old best keeps its place, and so its checkpoint, until a validation names another.
+        progress = replace(progress, ranking=Ranking(progress.ranking.best_step))
     return progress
 
 
-def _reopened(cursor: Cursor, before: dict[str, Any], now: dict[str, Any]) -> Cursor:
+def _reopened(cursor: Cursor, recipe: Recipe, saved: SavedStep, now: dict[str, Any]) -> Cursor:
     """The open bucket's batches are other ones now, so it is cut anew: that repeats some, but skips none."""
     if cursor.offset:
         logger.warning("The batches changed, so the data goes on from the start of the open bucket")
-    replaced = {
-        name
-        for name, fingerprint in now["corpora"].items()
-        if before["corpora"].get(name, fingerprint) != fingerprint
-    }
-    for name in sorted(replaced):
-        logger.warning("Corpus %s has other text, so it is read from its start", name)
-    return replace(
-        cursor, offset=0, read={name: count for name, count in cursor.read.items() if name not in replaced}
-    )
+    before, lines, read = saved.manifest.fingerprints["corpora"], now["lines"], dict(cursor.read)
+    new = [name for name, fingerprint in now["corpora"].items() if before.get(name) != fingerprint]
+    known = [name for name in lines if name not in new]
+    if recipe.seed != saved.manifest.recipe["seed"]:
+        logger.warning("The new seed shuffles the data anew, so the open epoch starts again")
+        read |= {name: read.get(name, 0) // lines[name] * lines[name] for name in known}
+    # Were a new corpus to make up for the epochs that it missed, it would be trained on alone meanwhile.
+    open_epoch = min((read.get(name, 0) // lines[name] for name in known), default=0)
+    missed = min(open_epoch, (recipe.training.passes or 1) - 1)
+    for name in new:
+        if name in before or missed:
+            joining = f", and joins the others in epoch {missed + 1}" if missed else ""
+            logger.warning("Corpus %s has new text, so it is read from its start%s", name, joining)
+            read[name] = missed * lines[name]
+    return replace(cursor, offset=0, read=read)
 
 
 def _changes(recipe: Recipe, saved: SavedStep) -> list[tuple[str, str]]:

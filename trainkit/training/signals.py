@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
 
@@ -31,6 +32,7 @@ class StopRequest:
         if self.signal_number is None:
             self.signal_number = number
             # Written directly: the signal may have cut into a log call that holds the stream.
-            os.write(2, b"\nSaving after this step. Ctrl-C again stops at once, without saving.\n")
+            with suppress(OSError):  # Under `| tee`, the same Ctrl-C has closed the pipe.
+                os.write(2, b"\nSaving after this step. Ctrl-C again stops at once, without saving.\n")
         elif number == signal.SIGINT:
             raise Interrupted(number)
