@@ -144,3 +144,29 @@ def test_a_terminal_gets_the_live_display(project):
     os.close(ours)
     assert (process.communicate()[0], process.returncode) == (b"", 0)
     assert "━" in shown.decode() and "Step 6/6" in shown.decode()
+
+
+def test_a_vocabulary_made_for_other_text_is_warned_of_by_every_command(project, caplog):
+    project.train(run="fitting")
+    assert "not in the vocabulary" not in caplog.text
+    (project.folder / "other.vocab").write_text("eins\nzwei\n")
+    for command in (
+        lambda: project.train("src_vocab=other.vocab", "data.valid="),
+        lambda: trainkit.evaluate(project.run, "valid.src", "valid.tgt", metrics=[]),
+        lambda: list(trainkit.predict(project.run, ["red dog"])),
+    ):
+        caplog.clear()
+        command()
+        assert caplog.text.count("100% of the tokens are not in the vocabulary") == 1
+
+
+def test_a_corpus_cannot_be_its_own_vocabulary(project):
+    with pytest.raises(UserError, match="src_vocab: is also text of corpus main"):
+        trainkit.build_vocab(project.recipe_file, ["src_vocab=train.src"], force=True)
+
+
+def test_files_that_are_paired_across_their_names_are_warned_of(project, caplog):
+    for name in ("a.en", "b.en", "c.en", "a.de", "c.de", "d.de"):
+        (project.folder / name).write_text("dog\n")
+    trainkit.check(project.recipe_file, ["data.main.path_src=*.en", "data.main.path_tgt=*.de"])
+    assert f"c.en is paired with {project.folder}/d.de, not with {project.folder}/c.de" in caplog.text

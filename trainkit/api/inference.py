@@ -88,6 +88,9 @@ def evaluate(
         key for key in decoding if key in ("n_best", "with_score") or not (chosen or "batch" in key)
     ]:
         logger.warning("%s has no effect on these scores", ", ".join(unused))
+    if description.knows_running_text and not window:
+        mend = f"--window {description.context_length} scores a file as its validation did"
+        logger.warning("This model was trained on running text, but each line is scored alone; %s", mend)
     paths = {"path_txt": src} if window else {"path_src": src, "path_tgt": tgt}
     corpus_config = CorpusConfig.model_validate({key: str(path) for key, path in paths.items() if path})
     corpus = open_corpus(str(src), corpus_config, codec.transforms, cache_folder(None))

@@ -44,6 +44,8 @@ def _read_options(path: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
     if path is None:
         return {}
     document = compose(path)
+    if "training" in document.values:
+        raise UserError(f"{path} is a training recipe; name its run folder instead: `trainkit predict MODEL`")
     anchor_paths(document, [("model_path",), ("src",)])
     return validate(document, PredictConfig).defaults_under(flags)
 

@@ -17,7 +17,7 @@ class InferenceConfig(Section):
     length_penalty: Literal["avg", "wu", "none"] = option(
         "avg", "Divide a score by length^alpha (`avg`), by ((5 + length) / 6)^alpha (`wu`), or by 1."
     )
-    alpha: float = option(1.0, "The exponent of the length penalty.", ge=0)
+    alpha: float = option(1.0, "The exponent of the length penalty.", ge=0, le=10)
     min_length: Count = option(0, "The fewest tokens in an output.")
     max_length: Positive = option(250, "The most tokens in an output.")
     max_length_ratio: float = option(
@@ -62,7 +62,9 @@ class InferenceConfig(Section):
     def conflicts(self) -> Iterator[Finding]:
         width = {"greedy": 1, "beam": self.beam_size, "sample": self.n_best}[self.strategy]
         if self.n_best > width:
-            message = f"is more than the {width} hypothesis(es) that the search keeps; raise beam_size"
+            is_forced = self.top_k == 1 or self.temperature == 0
+            mend = "top_k: 1 and temperature: 0 are greedy" if is_forced else "raise beam_size"
+            message = f"is more than the {width} hypothesis(es) that the search keeps; {mend}"
             yield Finding("n_best", message, ("beam_size", *_SAMPLING_KEYS))
         if self.min_length > self.max_length:
             yield Finding("min_length", f"is more than max_length ({self.max_length})", ("max_length",))

@@ -117,12 +117,20 @@ def _corpus_files(section: Section) -> Iterator[Finding]:
         counts = {}
         for key, patterns in corpus.paths.items():
             try:
-                counts[key] = len(files_named(patterns))
+                counts[key] = len(files := files_named(patterns))
+                yield from _outputs_among(files, section, name)
             except UserError as error:
                 yield Finding(("data", name, key), str(error))
         if len(set(counts.values())) > 1 and "path_txt" not in counts:
             message = f"names {counts['path_tgt']} file(s), but path_src names {counts['path_src']}"
             yield Finding(("data", name, "path_tgt"), f"{message}; files are paired in sorted order")
+
+
+def _outputs_among(files: list[Path], recipe: Recipe, corpus: str) -> Iterator[Finding]:
+    for key in ("src_vocab", "tgt_vocab", "log_file"):
+        output = getattr(recipe, key)
+        if output and Path(output).exists() and any(file.samefile(output) for file in files):
+            yield Finding(key, f"is also text of corpus {corpus}, and could be written to; name another file")
 
 
 def _up_to_list(path: KeyPath) -> KeyPath:

@@ -1,8 +1,9 @@
 """Gathers encoded spans into one set of rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus
 from trainkit.data.encoding import Drops, Encoded
 from trainkit.data.packing import pack_windows
@@ -16,6 +17,20 @@ class Bucket:
     rows: Rows
     sizes: dict[str, int]
     drops: dict[str, Drops]
+
+    def alarms(self, codec: TextCodec) -> Iterator[tuple[str, str]]:
+        """Each side of a corpus in which many tokens are unknown, with what to say of it."""
+        sides = {
+            "source": (self.rows.source, codec.vocabularies["src"]),
+            "target": (self.rows.labels, codec.output_vocabulary),
+        }
+        first = 0
+        for name, size in self.sizes.items():
+            for side, (ids, vocabulary) in sides.items():
+                start, stop = ids.lengths[:first].sum(), ids.lengths[: first + size].sum()
+                if alarm := vocabulary.alarm(ids.values[start:stop]):
+                    yield f"corpus {name}, {side} side" if codec.translates else f"corpus {name}", alarm
+            first += size
 
 
 def gather(

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -168,6 +169,23 @@ def _check_sides(files: Mapping[Side, list[FileIndex]]) -> None:
             raise UserError(f"{counts}; the two sides of a corpus must match line for line")
 
 
+def _warn_of_crossed_pairs(sources: list[Path], targets: list[Path]) -> None:
+    """Files whose names match but for each side's common ending are most likely meant for each other."""
+
+    def stems(paths: list[Path]) -> list[str]:
+        ending = len(os.path.commonprefix([path.name[::-1] for path in paths]))  # noqa: RUF071
+        return [path.name[: len(path.name) - ending] for path in paths]
+
+    target_stems = stems(targets)
+    namesakes = dict(zip(target_stems, targets, strict=True))
+    for source, target, stem, paired in zip(sources, targets, stems(sources), target_stems, strict=True):
+        if stem != paired and stem in namesakes:
+            logger.warning(
+                "%s is paired with %s, not with %s; check both lists", source, target, namesakes[stem]
+            )
+            return
+
+
 def open_corpus(
     name: str, config: CorpusConfig, transforms: Sequence[str], folder: Path, worker_count: int = 0
 ) -> Corpus:
@@ -177,6 +195,7 @@ def open_corpus(
         if len(paths["tgt"]) != len(paths["src"]):
             counts = f"{len(paths['src'])} source file(s), but {len(paths['tgt'])} target file(s)"
             raise UserError(f"corpus {name} has {counts}; files are paired in sorted order")
+        _warn_of_crossed_pairs(paths["src"], paths["tgt"])
     cache = IndexCache(folder, RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES)
     known = {path: index for side in paths.values() for path in side if (index := cache.lookup(path))}
     missing = list(dict.fromkeys(path for side in paths.values() for path in side if path not in known))

@@ -31,23 +31,25 @@ class ScoringSet:
 
     def batches(self) -> Iterator[Batch]:
         codec, name, window = self._encoder.codec, self.corpus.name, self._encoder.rules.length_limit
-        spans, drops = self.corpus.in_order("valid"), Drops()
+        spans, drops, alarms = self.corpus.in_order("valid"), Drops(), dict[str, str]()
         while some := list(islice(spans, _SPANS_AT_ONCE)):
             bucket = gather(map(self._encoder.encode, some), {name: self.corpus}, window, codec.end_id)
             drops.update(bucket.drops[name])
+            alarms.update(bucket.alarms(codec))
             for indices in cut_batches(bucket.rows.source.lengths, bucket.rows.labels.lengths, self._rule):
                 yield bucket.rows.batch(indices, codec.start_id)
         if not self._has_warned:
             self._has_warned = True
-            for reason, total in drops.counts.items():
-                fate = (
-                    "with an empty line are left out of"
-                    if reason == EMPTY
-                    else f"are cut to {window} tokens for"
-                )
-                logger.warning(
-                    "%s: %d example(s), from this one on, %s the perplexity",
-                    drops.firsts[reason],
-                    total,
-                    fate,
-                )
+            self._warn(drops, alarms)
+
+    def _warn(self, drops: Drops, alarms: dict[str, str]) -> None:
+        window = self._encoder.rules.length_limit
+        for where, alarm in alarms.items():
+            logger.warning("%s: %s", where, alarm)
+        for reason, total in drops.counts.items():
+            fate = (
+                "with an empty line are left out of" if reason == EMPTY else f"are cut to {window} tokens for"
+            )
+            logger.warning(
+                "%s: %d example(s), from this one on, %s the perplexity", drops.firsts[reason], total, fate
+            )

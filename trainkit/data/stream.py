@@ -165,7 +165,7 @@ class DataStream:
         encoded = self._workers.map(Encoder.encode, spans)
         first_line = derive_seed(seed, "windows", cursor.bucket)
         bucket = gather(encoded, self._corpora, self._recipe.context_length, self._codec.end_id, first_line)
-        self._announce(bucket.drops)
+        self._announce(bucket)
         rows = bucket.rows
         ties = permutation(len(rows), seed, "ties", cursor.bucket)
         batches = cut_batches(rows.source.lengths, rows.labels.lengths, self._rule, ties)
@@ -177,9 +177,13 @@ class DataStream:
         end = Cursor(cursor.bucket + 1, 0, dict(read + Counter(shares)), dropped)
         return CutBucket(bucket, batches, cursor, end)
 
-    def _announce(self, drops: dict[str, Drops]) -> None:
-        """Says once for each corpus and reason that examples are lost, with the first case."""
-        for name, own in drops.items():
+    def _announce(self, bucket: Bucket) -> None:
+        """Says once for each corpus and reason that text is lost, with the first case."""
+        for where, alarm in bucket.alarms(self._codec):
+            if (where, "unknown") not in self._announced:
+                self._announced.add((where, "unknown"))
+                logger.warning("%s: %s", where, alarm)
+        for name, own in bucket.drops.items():
             for reason, where in own.firsts.items():
                 is_silenced = reason == EMPTY and self._recipe.skip_empty_level == "silent"
                 if not is_silenced and (name, reason) not in self._announced:

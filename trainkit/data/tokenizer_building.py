@@ -57,13 +57,11 @@ def discard_outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> None:
 
 
 def refuse_to_recount(recipe: Recipe) -> None:
-    """The run folder's own vocabularies are settled once a checkpoint uses them."""
+    """A vocabulary is settled once a checkpoint uses it."""
     run = RunFolder(Path(recipe.training.model_path))
-    if run.steps() and (
-        own := [path for path in _own_files(recipe) if path in vocabulary_files(recipe) and path.exists()]
-    ):
+    if run.steps() and (used := [path for path in vocabulary_files(recipe) if path.exists()]):
         mend = "name another file with src_vocab, or choose another training.model_path"
-        raise UserError(f"the checkpoints in {run.path} need {own[0]} as it is; {mend}")
+        raise UserError(f"the checkpoints in {run.path} need {used[0]} as it is; {mend}")
 
 
 def _outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> list[Path]:
@@ -161,7 +159,8 @@ def build_vocabularies(
             combined.update(totals[side])
         if not combined:
             files = ", ".join(corpus.describe_files() for corpus in corpora)
-            raise UserError(f"cannot build {path}: {files} holds no text")
+            held_out = " that valid_fraction leaves" * any(corpus.config.valid_fraction for corpus in corpora)
+            raise UserError(f"cannot build {path}: {files} holds no text{held_out}")
         if subwords:
             # A piece that the sample lacks still turns up in other text and in sampled splits, and a
             # character that the model lacks is unknown however often it was seen.

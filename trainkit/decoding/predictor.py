@@ -55,14 +55,20 @@ class Predictor:
         self, lines: Iterable[str], name: str | None = None, at_once: int = LINES_AT_ONCE
     ) -> Iterator[list[Prediction]]:
         """Exactly `n_best` predictions for each line, in order. With a `name`, cut lines are warned of."""
-        numbered = enumerate(lines, start=1)
+        numbered, alarm = enumerate(lines, start=1), None
         while some := list(islice(numbered, at_once)):
             requests = [self._request(line, name and f"{name}:{number}") for number, line in some]
+            if name and not alarm and (alarm := self._alarm(requests)):
+                logger.warning("%s: %s", name, alarm)
             found = iter(self._search([request for request in requests if request]))
             for request in requests:
                 own = [self._as_text(each) for each in next(found)] if request else []
                 filler = Prediction("", -np.inf if request else 0.0)
                 yield own + [filler] * (self._config.n_best - len(own))
+
+    def _alarm(self, requests: list[Request | None]) -> str | None:
+        ids = [token for each in requests if each for token in each.source or each.prefix[1:]]
+        return self._codec.vocabularies["src"].alarm(np.array(ids, dtype=np.int64))
 
     def _as_text(self, hypothesis: Hypothesis) -> Prediction:
         return Prediction(self._codec.decode_output(hypothesis.ids, self._pipeline), hypothesis.score)

@@ -29,10 +29,12 @@ class ModelDescription:
     context_length: int
     inference: InferenceConfig
     step: int = 0
+    knows_running_text: bool = False
 
     @classmethod
     def of(cls, recipe: Recipe, codec: TextCodec) -> "ModelDescription":
-        return cls(recipe.model.resolved(), codec, recipe.context_length, recipe.inference)
+        packs = any(corpus.path_txt for corpus in recipe.training_corpora.values())
+        return cls(recipe.model.resolved(), codec, recipe.context_length, recipe.inference, 0, packs)
 
     def write(self, folder: Path) -> None:
         codec = self.codec
@@ -46,6 +48,7 @@ class ModelDescription:
             "step": self.step,
             "architecture": self.architecture.model_dump(),
             "context_length": self.context_length,
+            "running_text": self.knows_running_text,
             "special_tokens": codec.specials.model_dump(),
             "subword_models": {
                 side: subword_files[model.serialized] for side, model in codec.subwords.items()
@@ -69,7 +72,12 @@ class ModelDescription:
             architecture = Architecture.model_validate(config["architecture"])
             inference = InferenceConfig.model_validate(config["inference"])
             return cls(
-                architecture, _read_codec(folder, config), config["context_length"], inference, config["step"]
+                architecture,
+                _read_codec(folder, config),
+                config["context_length"],
+                inference,
+                config["step"],
+                config.get("running_text", False),
             )
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)

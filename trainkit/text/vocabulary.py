@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trainkit.errors import UserError
+from trainkit.records import Integers
 from trainkit.storage import write_text
 from trainkit.text.lines import read_lines
 
+_ALARMING_SHARE = 0.1
 _FILLER = re.compile(r"｟unused\d+｠")
 _COUNTED = re.compile(r"([^\t]+?)[\t ]+([-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf))[\t ]*")
 
@@ -35,6 +37,16 @@ class Vocabulary:
 
     def tokens_of(self, ids: Iterable[int]) -> list[str]:
         return [self.tokens[index] for index in ids]
+
+    def alarm(self, ids: Integers) -> str | None:
+        """What to say if so many of `ids` are unknown that a model would learn or score little else."""
+        unknown = int((ids == self.unknown_id).sum())
+        if unknown <= _ALARMING_SHARE * len(ids):
+            return None
+        share = f"{unknown / len(ids):.0%} of the tokens are not in the vocabulary"
+        return (
+            f"{share}, and all count as {self.tokens[self.unknown_id]}; check that it was made for this text"
+        )
 
     def filler_ids(self) -> list[int]:
         """The ids that only round the size up."""
