@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 from random import Random
 
+import pytest
 import yaml
 
 import trainkit
@@ -54,6 +55,13 @@ def write_lines(path, lines):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes("".join(f"{line}\n" for line in lines).encode())
     return path
+
+
+def initialise(model, *rule):
+    from trainkit.model.initialisation import first_weights
+
+    for name, values in first_weights(model, *rule):
+        model.get_parameter(name).detach().copy_(values)
 
 
 class Project:
@@ -119,20 +127,43 @@ class Project:
             yield stream, codec
 
     def rows(self, event=None, run="run"):
-        """The rows of metrics.jsonl, less the one figure that depends on the clock."""
+        """The rows of metrics.jsonl, less what depends on the clock."""
         rows = [json.loads(line) for line in self.lines(f"{run}/metrics.jsonl")]
         for row in rows:
             row.pop("tokens_per_second", None)
-        return [row for row in rows if event in (None, row["event"])]
+        return [row for row in rows if (row["event"] == event if event else row["event"] != "ranks")]
 
     def steps(self, run="run"):
         return sorted(int(path.name.removeprefix("step_")) for path in (self.folder / run).glob("step_*"))
 
     def tensors(self, step=None, run="run", part="state"):
-        from safetensors.torch import load_file
+        """Whole tensors. Shards are joined here by the offsets in their files, without trainkit's reader."""
+        import torch
+        from safetensors import safe_open
 
-        folder = self.folder / run / f"step_{step or self.steps(run)[-1]}" / part
-        return {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+        shards = {}
+        for path in (self.folder / run / f"step_{step or self.steps(run)[-1]}" / part).glob("*.safetensors"):
+            with safe_open(path, "pt") as file:
+                places = json.loads((file.metadata() or {}).get("DCP_SHARDING_INFO", "{}"))
+                for name in list(file.keys()):
+                    offset = tuple(places.get(name, {}).get("saved_offsets", ()))
+                    assert offset not in shards.setdefault(name, {}), f"{name} was written twice"
+                    shards[name][offset] = file.get_tensor(name).clone()
+        ordered = {name: [own[offset] for offset in sorted(own)] for name, own in shards.items()}
+        return {name: torch.cat(own) if own[1:] else own[0] for name, own in ordered.items()}
+
+    def assert_same_curve(self, one, other, tolerance=1e-5):
+        """To rounding: the state, the saved model, and the metrics."""
+        import torch
+
+        assert self.steps(one)[-1] == self.steps(other)[-1]
+        for part in ("state", "model"):
+            ours, theirs = self.tensors(run=one, part=part), self.tensors(run=other, part=part)
+            torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+        for ours, theirs in zip(self.rows(run=one), self.rows(run=other), strict=True):
+            assert ours.pop("samples", None) == theirs.pop("samples", None)
+            assert ours.pop("perplexity", 1) == pytest.approx(theirs.pop("perplexity", 1), rel=2 * tolerance)
+            assert ours == pytest.approx(theirs, abs=tolerance)
 
     def assert_same_run(self, one, other):
         """Bit for bit: the state, the saved model, and the metrics."""

@@ -37,7 +37,7 @@ def publisher(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("name", templates())
+@pytest.mark.parametrize("name", sorted(set(templates()) - {"slurm"}))
 def test_each_shipped_recipe_works_through_each_command(tmp_path, monkeypatch, publisher, caplog, name):
     recipe = trainkit.init(name, tmp_path / "my copy")
     monkeypatch.chdir(recipe.parent)

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainkit.api.inference import evaluate, predict
     from trainkit.api.inspection import check, preview, schema
+    from trainkit.api.multi_node import MultiNodeTrainer
     from trainkit.api.templates import init
-    from trainkit.api.training import build_vocab, train
+    from trainkit.api.training import build_vocab, serve_rendezvous, train
+    from trainkit.config.distributed import MultiNodeConfig
     from trainkit.config.loader import load_recipe
     from trainkit.config.recipe import Recipe
     from trainkit.config.training import TrainingConfig
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `trainkit --help` pays for none of them.
 _HOMES = {
+    "MultiNodeConfig": "config.distributed",
+    "MultiNodeTrainer": "api.multi_node",
     "Recipe": "config.recipe",
     "TrainingConfig": "config.training",
     "UserError": "errors",
@@ -26,10 +30,13 @@ _HOMES = {
     "predict": "api.inference",
     "preview": "api.inspection",
     "schema": "api.inspection",
+    "serve_rendezvous": "api.training",
     "train": "api.training",
 }
 
 __all__ = [
+    "MultiNodeConfig",
+    "MultiNodeTrainer",
     "Recipe",
     "TrainingConfig",
     "UserError",
@@ -41,6 +48,7 @@ __all__ = [
     "predict",
     "preview",
     "schema",
+    "serve_rendezvous",
     "train",
 ]
 

@@ -12,8 +12,15 @@ class RunError(Exception):
 
 
 class Interrupted(BaseException):
-    """A signal stopped the command. Exit status 128 + the signal's number."""
+    """A signal stopped the command. Exit status 128 + the signal's number.
 
-    def __init__(self, signal_number: int) -> None:
+    `is_agreed` says that all ranks have saved and are stopping together.
+    """
+
+    def __init__(self, signal_number: int, *, is_agreed: bool = False) -> None:
         super().__init__(f"stopped by {signal.Signals(signal_number).name}")
         self.signal_number = signal_number
+        self.is_agreed = is_agreed
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return Interrupted, (self.signal_number,)

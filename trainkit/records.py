@@ -1,10 +1,12 @@
 """Plain records that pass between the data stream, the model and the checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from trainkit.peers import Peers
 
 Integers: TypeAlias = NDArray[np.integer]
 Booleans: TypeAlias = NDArray[np.bool_]
@@ -34,6 +36,13 @@ class Batch:
     target_lengths: Integers
     rows: int
 
+    @classmethod
+    def filler(cls, *, has_source: bool) -> "Batch":
+        """Passes through every layer, and adds nothing to the loss: it keeps a rank in step with the rest."""
+        token, length = np.zeros(1, np.int32), np.ones(1, np.int64)
+        source, source_lengths = (token, length) if has_source else (None, None)
+        return cls(source, source_lengths, token, np.full(1, IGNORED, np.int32), length, rows=0)
+
     @property
     def supervised_tokens(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED))
@@ -56,10 +65,17 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Step:
-    """The data of one update, with the cursor from which the next step starts."""
+    """A rank's data for one update, with the cursor from which the next step starts.
+
+    batches: this rank's micro-batches, and indices: their places in the step. All ranks have equally many.
+    tokens, rows: the supervised tokens and the examples of the whole step, on all ranks.
+    """
 
     number: int
     batches: list[Batch]
+    indices: range
+    tokens: int
+    rows: int
     cursor: Cursor
     dropped: DropCounts
     ends_data: bool
@@ -83,6 +99,11 @@ class Totals:
             self.tokens + other.tokens,
             self.rows + other.rows,
         )
+
+    def over(self, peers: Peers) -> "Totals":
+        """The sums over all ranks."""
+        loss, nll, *counts = peers.sum(*astuple(self))
+        return Totals(loss, nll, *map(round, counts))
 
     def per_token(self) -> dict[str, float]:
         """The figures that training and validation rows share."""

@@ -1,6 +1,7 @@
 """Writes that a crash cannot leave half done."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yields a sibling to write, which takes the place of `path` only if the block succeeds."""
     path = path.resolve() if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         yield draft
         if durable:

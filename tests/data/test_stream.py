@@ -24,7 +24,7 @@ def take(project, *overrides, count=None, cursor=None, first=1, size=1):
 
 
 def plain(steps):
-    return json.dumps([asdict(step) for step in steps], default=np.ndarray.tolist)
+    return json.dumps([asdict(step) for step in steps], default=lambda each: np.asarray(each).tolist())
 
 
 def sequences(steps, codec, side="labels"):

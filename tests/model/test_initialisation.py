@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.padded import random_model
-from trainkit.model.initialisation import initialise
+from tests.support import initialise
 
 WEIGHT, BIAS = "decoder.layers.0.mlp.gate_up_proj.weight", "decoder.layers.0.mlp.gate_up_proj.bias"
 

@@ -54,7 +54,7 @@ def test_updates_too_small_for_16_bits_add_up(name, dtype):
     assert (weight < 1).all()
 
 
-def test_the_average_follows_its_formula_and_gives_the_weights_back():
+def test_the_average_follows_its_formula_and_leaves_the_weights_alone():
     weight = nn.Parameter(torch.zeros(1))
     average, expected = WeightAverage({"weight": weight}, decay=0.2, every=3), 0.0
     for step in range(1, 61):
@@ -63,8 +63,7 @@ def test_the_average_follows_its_formula_and_gives_the_weights_back():
         if step % 3 == 0:
             share = max(0.2, 9 / (step + 10))
             expected = (1 - share) * expected + share * step
-    with average.applied():
-        assert weight.item() == pytest.approx(expected)
+    assert average.tensors["weight"].item() == pytest.approx(expected)
     assert weight.item() == 60
 
 

@@ -108,7 +108,7 @@ def test_any_other_change_takes_effect_and_is_reported(project, caplog):
         "training={train_steps: 8, learning_rate: 0.5, optim: sgd, average_decay: 0.1, accum_count: 3}"
     )
     assert "training.learning_rate: 0.003 -> 0.5" in caplog.text
-    assert "training.accum_count: [1] -> [3]" in caplog.text
+    assert "training.micro_batches_per_step: [1] -> [3]" in caplog.text
     last = project.rows("train")[-1]
     assert (last["learning_rate"], last["tokens"] > 4 * 64) == (0.5, True)
     assert {name.partition(".")[0] for name in project.tensors()} == {"weights", "average"}

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from tests.padded import padded_loss
-from tests.support import LANGUAGE_MODEL
+from tests.support import LANGUAGE_MODEL, initialise
 from trainkit.errors import RunError
-from trainkit.model.initialisation import initialise
 from trainkit.model.transformer import Transformer
 from trainkit.records import Cursor
 from trainkit.training.engine import Engine

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from trainkit.config.data import CorpusConfig
+from trainkit.config.distributed import DeviceName
 from trainkit.config.document import Document, Origin
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.loader import validate
-from trainkit.config.running import DeviceName
 from trainkit.data.batching import BatchRule
 from trainkit.data.corpus import open_corpus
 from trainkit.data.index import cache_folder
@@ -98,6 +98,7 @@ def evaluate(
     scoring_set = ScoringSet(
         corpus, codec, description.context_length, BatchRule(config.batch_size, config.batch_unit)
     )
+    scoring_set.refuse_if_empty()
     from trainkit.evaluation.scores import score
 
     scores = score(_load(folder, description, device), description, scoring_set, chosen, config)

@@ -11,16 +11,24 @@ from trainkit.storage import refuse_to_overwrite, write_text
 
 
 def templates() -> dict[str, str]:
-    """Each shipped recipe's name, with the comment that heads it."""
-    recipes = sorted(shipped_folder("recipes").glob("*/recipe.yaml"))
-    return {
-        path.parent.name: path.read_text("utf-8").partition("\n")[0].removeprefix("# ") for path in recipes
-    }
+    """Each shipped template's name, with the comment that heads it."""
+    return {name: _heading(path) for name, path in _main_files().items()}
+
+
+def _main_files() -> dict[str, Path]:
+    found = (
+        path for name in ("recipe.yaml", "*.sbatch") for path in shipped_folder("recipes").glob(f"*/{name}")
+    )
+    return {path.parent.name: path for path in sorted(found)}
+
+
+def _heading(path: Path) -> str:
+    return next(line[2:] for line in path.read_text("utf-8").splitlines() if line.startswith("# "))
 
 
 def init(template: str, folder: str | PathLike[str] | None = None, *, force: bool = False) -> Path:
-    """Copies a shipped recipe into `folder` (by default, its own name). Returns its `recipe.yaml`."""
-    known = templates()
+    """Copies a shipped recipe into `folder` (by default, its own name). Returns its main file."""
+    known = _main_files()
     if template not in known:
         mend = did_you_mean(template, known) or f"choose from {', '.join(known)}"
         raise UserError(f"`{template}` is not a shipped recipe; {mend}")
@@ -28,7 +36,7 @@ def init(template: str, folder: str | PathLike[str] | None = None, *, force: boo
     files = {
         path.name: path.read_text("utf-8")
         for path in source.iterdir()
-        if path.suffix in (".yaml", ".py", ".md")
+        if path.suffix in (".yaml", ".py", ".md", ".sbatch")
     }
     if template == "quickstart":
         files |= numbers_corpus()
@@ -38,4 +46,4 @@ def init(template: str, folder: str | PathLike[str] | None = None, *, force: boo
         refuse_to_overwrite(target / name)
     for name, text in files.items():
         write_text(target / name, text)
-    return target / "recipe.yaml"
+    return target / known[template].name

@@ -1,57 +1,57 @@
-"""`train` and `build_vocab`."""
+"""`train`, `serve_rendezvous` and `build_vocab`."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainkit.api.recipes import RecipeSource, as_recipe
+from trainkit.config.distributed import RENDEZVOUS_PORT
+from trainkit.config.launcher import given_place
 from trainkit.errors import UserError
+from trainkit.runs.logs import quiet
 from trainkit.storage import refuse_to_overwrite
+
+if TYPE_CHECKING:
+    from trainkit.training.rank import TrainResult
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    """Where a run stands. `best_step` is None without a validation set."""
-
-    model_path: Path
-    step: int
-    best_step: int | None
-
-
-def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> TrainResult:
+def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
     """Trains a recipe to its end, going on from the newest checkpoint in its `model_path` if there is one.
 
-    On SIGTERM or Ctrl-C it saves, and raises `trainkit.errors.Interrupted`.
+    With a `world_size` or `elastic` it starts this node's ranks. Under torchrun, srun or mpirun it is the
+    rank that it is given. On SIGTERM or Ctrl-C it saves, and raises `trainkit.errors.Interrupted`.
     """
-    recipe = as_recipe(recipe, overrides)
-    from trainkit.data.corpus import Corpora
-    from trainkit.data.sample_files import write_samples
-    from trainkit.data.stream import DataStream
-    from trainkit.runs.folder import RunFolder
-    from trainkit.training.preparation import prepare
+    place = given_place()
+    with quiet() if place and place.rank else nullcontext():
+        recipe = as_recipe(recipe, overrides)
+        from trainkit.launch.starting import start
 
-    run = RunFolder(Path(recipe.training.model_path))
-    run.refuse_if_foreign()
-    if recipe.training.gpu_ranks or recipe.training.device != "auto":
-        from trainkit.training.assembly import training_device
+        return start(recipe)
 
-        training_device(recipe.training)  # A missing device should not wait for a tokenizer's training.
-    with _logging_to(recipe.log_file):
-        corpora = Corpora.open(recipe)
-        with run.locked():
-            setup = prepare(recipe, run, corpora)
-            with DataStream(setup.recipe, corpora.training, setup.codec) as stream:
-                stream.check_corpora()
-                if not run.recipe_file.exists() or recipe.overwrite:
-                    write_samples(recipe, corpora.training, setup.codec)
-                from trainkit.training.assembly import run_training
 
-                progress = run_training(setup, stream)
-    return TrainResult(run.path, progress.step, progress.ranking.best_step)
+def serve_rendezvous(port: int = RENDEZVOUS_PORT, *, local_only: bool = False) -> None:
+    """Serves the meeting point of one elastic job, until a signal stops it. Port 0 finds a free one."""
+    if not 0 <= port < 2**16:
+        raise UserError(f"{port} is not a port; choose one from 1 to 65535")
+    from trainkit.launch.starting import hush_torch
+
+    hush_torch()
+    from trainkit.parallel.meeting import serve
+
+    host = "127.0.0.1" if local_only else ""
+    logger.info(
+        "Serving. Give the nodes training.elastic.endpoint=%s:%d",
+        host or socket.gethostname(),
+        serve((host, port)).port,
+    )
+    while True:
+        time.sleep(3600)
 
 
 def build_vocab(recipe: RecipeSource, overrides: Sequence[str] = (), *, force: bool = False) -> list[Path]:
@@ -74,26 +74,3 @@ def build_vocab(recipe: RecipeSource, overrides: Sequence[str] = (), *, force: b
     if not written:
         logger.info("Nothing to build: the SentencePiece model exists, and its pieces are the vocabulary")
     return written
-
-
-@contextmanager
-def _logging_to(log_file: str | None) -> Iterator[None]:
-    if not log_file:
-        yield
-        return
-    try:
-        Path(log_file).parent.mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(log_file, encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"log_file: cannot write {log_file}: {error.strerror}") from error
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    package = logging.getLogger("trainkit")
-    level = package.level
-    package.setLevel(min(package.getEffectiveLevel(), logging.INFO))
-    package.addHandler(handler)
-    try:
-        yield
-    finally:
-        package.removeHandler(handler)
-        package.setLevel(level)
-        handler.close()

@@ -7,46 +7,68 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trainkit.checkpoint.tensors import load_tensors, save_tensors, stored_names
+from trainkit.checkpoint.tensors import StoredTensors
 from trainkit.model.transformer import Transformer
 from trainkit.optim.averaging import WeightAverage
 from trainkit.optim.optimizer import Optimizer
+from trainkit.parallel.layout import Layout
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class TrainingState:
+    """The optimizer and the average work on `layout.local`, and know nothing of ranks."""
+
     model: Transformer
+    layout: Layout
     optimizer: Optimizer
     average: WeightAverage
 
-    def weights_are_finite(self) -> bool:
-        return all(each.isfinite().all() for each in self.model.parameters())
+    @property
+    def model_group(self) -> str:
+        """The group of tensors that validation scores and the model folder holds."""
+        return "average" if self.average.tensors else "weights"
 
-    def save(self, folder: Path) -> None:
-        save_tensors(folder, self._tensors())
+    @property
+    def model_weights(self) -> Mapping[str, Tensor]:
+        """This rank's part of that group, as the model folder stores it."""
+        return {
+            name: self.average.tensors.get(name, each).to(each.dtype)
+            for name, each in self.layout.local.items()
+        }
+
+    def weights_are_finite(self) -> bool:
+        return all(each.isfinite().all() for each in self.layout.local.values())
 
     def restore(self, folder: Path) -> None:
         """State that the checkpoint lacks, because the recipe has since turned it on, starts afresh."""
-        stored, tensors = stored_names(folder), self._tensors()
-        load_tensors(
-            folder,
-            {name: each for name, each in tensors.items() if name in stored or name.startswith("weights.")},
+        stored, tensors = StoredTensors(folder), self.tensors()
+        stored.fill(
+            {
+                name: each
+                for name, each in tensors.items()
+                if name in stored.outlines or name.startswith("weights.")
+            }
         )
-        fresh = {name.partition(".")[0] for name in tensors.keys() - stored}
+        fresh = {name.partition(".")[0] for name in tensors.keys() - stored.outlines.keys()}
         if "average" in fresh:
             logger.warning("The checkpoint has no averaged weights, so the average starts from its weights")
             self.average.restart()
         if "optimizer" in fresh:
             logger.warning("The checkpoint lacks some of this optimizer's state, which starts at zero")
 
-    def _tensors(self) -> dict[str, Tensor]:
-        groups: dict[str, Mapping[str, Tensor]] = {
-            "weights": dict(self.model.named_parameters()),
-            "optimizer": self.optimizer.state(),
-            "average": self.average.tensors,
-        }
+    def tensors(self) -> dict[str, Tensor]:
+        """Live tensors. Each shard knows its place in the whole."""
+        entries = [
+            *((f"weights.{name}", name, each) for name, each in self.layout.local.items()),
+            *(
+                (f"optimizer.{key}", key.rpartition(".")[0], each)
+                for key, each in self.optimizer.state().items()
+            ),
+            *((f"average.{name}", name, each) for name, each in self.average.tensors.items()),
+        ]
         return {
-            f"{group}.{name}": each.detach() for group, own in groups.items() for name, each in own.items()
+            key: self.layout.placed(name, each.detach()) if each.ndim else each.detach()
+            for key, name, each in entries
         }

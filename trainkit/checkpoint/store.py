@@ -1,100 +1,144 @@
-"""Commits checkpoints by rename, and prunes them. A kill at any moment leaves only whole ones."""
+"""A run's checkpoints: saving them beside the loop, linking and pruning them."""
 
 import logging
-import shutil
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from torch import Tensor
 
+from trainkit.checkpoint.commit import commit, draft_of, remove
 from trainkit.checkpoint.state import TrainingState
-from trainkit.errors import RunError
+from trainkit.checkpoint.tensors import StoredTensors, own_share
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.model_folder import write_model
+from trainkit.peers import Peers
 from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, RunFolder
-from trainkit.runs.manifest import Manifest, describe_files
-from trainkit.storage import sync
+from trainkit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Retention:
+    """The `newest` checkpoints stay (-1 is all), and so does each multiple of `every`, and the best."""
+
+    newest: int
+    every: int
+
+    def spare(self, steps: list[int], best_step: int | None) -> list[int]:
+        older = steps[: -self.newest] if self.newest > 0 else []
+        return [step for step in older if step != best_step and not (self.every and step % self.every == 0)]
+
+
 @dataclass
 class CheckpointStore:
-    """`recipe` and `fingerprints` go into each manifest. `keep` is how many of the newest stay; -1 is all."""
+    """`recipe` and `fingerprints` go into each manifest. Only the leader renames, links and removes."""
 
     run: RunFolder
     description: ModelDescription
     recipe: dict[str, Any]
     fingerprints: dict[str, Any]
-    keep: int
+    retention: Retention
+    peers: Peers
+    _best_step: int | None = None
     _is_pruned: bool = False
+    _writing: threading.Thread | None = None
+    _error: BaseException | None = None
 
     def tidy(self, step: int, best_step: int | None) -> None:
         """Readies the folder to go on from `step`. Later checkpoints are damaged, and move aside."""
-        for debris in self.run.path.glob(".*.tmp"):
-            _remove(debris)
-        for damaged in (self.run.step_folder(each) for each in self.run.steps() if each > step):
-            names = (damaged.with_name(f"damaged_{number}_{damaged.name}") for number in count(1))
-            aside = damaged.rename(next(name for name in names if not name.exists()))
-            logger.warning("Moved %s to %s", damaged, aside.name)
-        self._link(step, best_step)
+        self._best_step = best_step
+        if self.peers.is_leader:
+            for debris in self.run.path.glob(".*.tmp"):
+                remove(debris)
+            for damaged in (self.run.step_folder(each) for each in self.run.steps() if each > step):
+                names = (damaged.with_name(f"damaged_{number}_{damaged.name}") for number in count(1))
+                aside = damaged.rename(next(name for name in names if not name.exists()))
+                logger.warning("Moved %s to %s", damaged, aside.name)
+            self._link(step)
+        self.peers.barrier()
 
-    def save(self, state: TrainingState, step: int, progress: dict[str, Any], best_step: int | None) -> None:
-        if not state.weights_are_finite():
-            raise RunError(
-                f"the weights at step {step} are not finite, and were not saved; lower the learning rate"
-            )
-        final = self.run.step_folder(step)
-        draft = _draft_of(final)
-        try:
-            draft.mkdir()
-            with state.average.applied():
-                write_model(draft / MODEL_FOLDER, state.model, replace(self.description, step=step))
-            state.save(draft / STATE_FOLDER)
-            Manifest(step, self.recipe, self.fingerprints, progress, describe_files(draft)).write(draft)
-            for path in [*draft.rglob("*"), draft]:
-                sync(path)
-            draft.rename(final)
-            sync(self.run.path)
-        except (OSError, SafetensorError) as error:
-            _remove(draft)
-            mend = "the checkpoints before it are whole, so make room and run the command again"
-            raise RunError(f"cannot save {final}: {error}; {mend}") from error
-        self._is_pruned = False
-        self._link(step, best_step)
-        logger.info("Saved %s", final)
-
-    def prune(self, best_step: int | None) -> None:
-        """Costs nothing when nothing was saved since the last call."""
-        if self._is_pruned or self.keep < 0:
+    def save(
+        self,
+        state: TrainingState,
+        step: int,
+        progress: dict[str, Any],
+        best_step: int | None,
+        *,
+        in_background: bool,
+    ) -> None:
+        """In the background it writes a copy of this rank's share, so that training may go on at once."""
+        self.wait()
+        own = own_share(state.tensors(), self.peers)
+        manifest = Manifest(step, self.recipe, self.fingerprints, progress, {})
+        if not in_background:
+            self._write(state, own, manifest, best_step)
             return
-        self._is_pruned = True
-        for step in self.run.steps()[: -self.keep]:
-            if step != best_step:
-                folder = self.run.step_folder(step)
-                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-                _remove(folder.rename(_draft_of(folder)))
+        own = {name: each.to("cpu", copy=True) for name, each in own.items()}
+        work = partial(self._write, state, own, manifest, best_step)
+        self._writing = threading.Thread(
+            target=self._keeping_errors, args=(work,), name="trainkit-save", daemon=True
+        )
+        self._writing.start()
 
-    def _link(self, step: int, best_step: int | None) -> None:
-        for name, target in (("latest", step), ("best", best_step)):
+    def wait(self) -> None:
+        """Until this rank's part of the last save is done. Raises what went wrong in it."""
+        if self._writing:
+            self._writing.join()
+            self._writing = None
+        if self._error:
+            raise self._error
+
+    def prune(self) -> None:
+        """Costs nothing when nothing was saved since the last call, and waits for no save."""
+        if self._writing and self._writing.is_alive():
+            return
+        self.wait()
+        if self.peers.is_leader and not self._is_pruned:
+            self._is_pruned = True
+            for folder in map(self.run.step_folder, self.retention.spare(self.run.steps(), self._best_step)):
+                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+                remove(folder.rename(draft_of(folder)))
+
+    def _keeping_errors(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._error = error
+
+    def _write(
+        self, state: TrainingState, own: dict[str, Tensor], manifest: Manifest, best_step: int | None
+    ) -> None:
+        final = self.run.step_folder(manifest.step)
+        commit(final, own, manifest, self.peers, partial(self._add_model, state, manifest.step))
+        self._best_step, self._is_pruned = best_step, False
+        if self.peers.is_leader:
+            self._link(manifest.step)
+            logger.info("Saved %s", final)
+
+    def _add_model(self, state: TrainingState, step: int, draft: Path) -> list[Path]:
+        """Built from the ranks' files, a tensor at a time, so that no rank holds the whole model."""
+        stored, group = StoredTensors(draft / STATE_FOLDER), state.model_group
+        outlines = {
+            name: stored.outlines[f"{group}.{name}"].to(each.dtype)
+            for name, each in state.layout.local.items()
+        }
+        weights = (stored.whole(f"{group}.{name}", each.dtype) for name, each in outlines.items())
+        write_model(draft / MODEL_FOLDER, replace(self.description, step=step), outlines, weights)
+        return sorted((draft / MODEL_FOLDER).iterdir())
+
+    def _link(self, step: int) -> None:
+        for name, target in (("latest", step), ("best", self._best_step)):
             link = self.run.path / name
             with suppress(OSError):  # The links are a convenience, and some file systems have none.
                 if target is not None and self.run.step_folder(target).is_dir():
-                    _draft_of(link).symlink_to(self.run.step_folder(target).name)
-                    _draft_of(link).replace(link)
+                    draft_of(link).symlink_to(self.run.step_folder(target).name)
+                    draft_of(link).replace(link)
                 elif link.is_symlink():
                     link.unlink()
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.tmp")
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)

@@ -3,27 +3,77 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import checkpoint
+
+from trainkit.peers import Peers
 
 _LEAST_FILE_BYTES = 16 * 2**20
 _MOST_FILES = 32
 
 
-def save_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Tensors only: this writer takes other values too, but then leaves a file that none can read."""
+def own_share(tensors: Mapping[str, Tensor], peers: Peers) -> dict[str, Tensor]:
+    """What this rank writes. Where several ranks hold the same values, the least loaded takes them."""
+    loads: dict[int, list[int]] = {}
+    own = {}
+    for name, tensor in tensors.items():
+        shards = tensor.device_mesh.size() if hasattr(tensor, "device_mesh") else 1
+        load = loads.setdefault(shards, [0] * (peers.size // shards))
+        copy = load.index(min(load))
+        load[copy] += tensor.numel()
+        if copy == peers.rank // shards and (shards == 1 or _local(tensor).numel()):
+            own[name] = tensor
+    return own
+
+
+def save_tensors(folder: Path, tensors: Mapping[str, Tensor], rank: int = 0) -> list[Path]:
+    """Writes one rank's tensors, or its shards of them, with no word to other ranks. Returns its files."""
+    # The writer takes other values too, but then leaves a file that none can read.
     assert all(isinstance(each, Tensor) for each in tensors.values())
-    writer = checkpoint.HuggingFaceStorageWriter(str(folder), _file_numbers(tensors), save_distributed=True)
-    with _in_one_process():
-        checkpoint.save(dict(tensors), storage_writer=writer, no_dist=True)
+    if tensors:
+        with _alone():
+            checkpoint.save(
+                dict(tensors),
+                storage_writer=_RankWriter(folder, _file_numbers(tensors), rank),
+                planner=_PartialPlanner(),
+                no_dist=True,
+            )
+    return sorted(folder.glob(f"shard-{rank + 1:05d}-*"))
+
+
+class _RankWriter(checkpoint.HuggingFaceStorageWriter):
+    """Names its files after the real rank, though it plans as if it were the only one."""
+
+    def __init__(self, folder: Path, file_numbers: dict[str, int], rank: int) -> None:
+        super().__init__(str(folder), file_numbers, save_distributed=True)
+        self._shard = {"shard_index": rank + 1}
+
+    def prepare_global_plan(self, plans: list[checkpoint.SavePlan]) -> list[checkpoint.SavePlan]:
+        return [
+            replace(plan, storage_data=plan.storage_data | self._shard)
+            for plan in super().prepare_global_plan(plans)
+        ]
+
+
+class _PartialPlanner(checkpoint.DefaultSavePlanner):
+    """One rank's shards do not cover their tensors, which the usual plan would refuse."""
+
+    def create_global_plan(
+        self, all_plans: list[checkpoint.SavePlan]
+    ) -> tuple[list[checkpoint.SavePlan], checkpoint.Metadata]:
+        return all_plans, checkpoint.Metadata({})
 
 
 def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """The writer holds two copies of a file in memory, so the state is spread over several."""
-    sizes = [each.nbytes for each in tensors.values()]
+    sizes = [_local(each).nbytes for each in tensors.values()]
     file_bytes = max(_LEAST_FILE_BYTES, sum(sizes) // _MOST_FILES)
     return {
         name: 1 + start // file_bytes
@@ -31,20 +81,45 @@ def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     }
 
 
-def stored_names(folder: Path) -> set[str]:
-    return set(checkpoint.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata)
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def load_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Fills `tensors` in place, converting to the type of each."""
-    with _in_one_process():
-        checkpoint.load(
-            dict(tensors), storage_reader=checkpoint.HuggingFaceStorageReader(str(folder)), no_dist=True
-        )
+class StoredTensors(checkpoint.HuggingFaceStorageReader):
+    """A saved state. Each rank reads only the parts that it asks for, whatever layout wrote them."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(str(folder))
+
+    @cached_property
+    def _metadata(self) -> checkpoint.Metadata:
+        return super().read_metadata()
+
+    def read_metadata(self, *_: Any, **__: Any) -> checkpoint.Metadata:
+        return self._metadata
+
+    @cached_property
+    def outlines(self) -> dict[str, Tensor]:
+        """Each tensor's whole shape and type, on the meta device."""
+        return {
+            name: torch.empty(each.size, dtype=each.properties.dtype, device="meta")
+            for name, each in self._metadata.state_dict_metadata.items()
+            if isinstance(each, checkpoint.TensorStorageMetadata)
+        }
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """In place, converting to the type of each."""
+        with _alone():
+            checkpoint.load(dict(tensors), storage_reader=self, no_dist=True)
+
+    def whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty_like(self.outlines[name], dtype=dtype, device="cpu")
+        self.fill({name: tensor})
+        return tensor
 
 
 @contextmanager
-def _in_one_process() -> Iterator[None]:
+def _alone() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:

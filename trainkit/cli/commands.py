@@ -38,6 +38,17 @@ def train(config: RecipeFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def rendezvous(
+    port: Annotated[int, typer.Option(metavar="N", help="0 finds a free one.")] = 29400,
+    local_only: Annotated[
+        bool, typer.Option("--local-only", help="Listen on this machine's loopback alone.")
+    ] = False,
+) -> None:
+    """Serve the meeting point of an elastic job, so that any node may die."""
+    trainkit.serve_rendezvous(port, local_only=local_only)
+
+
+@app.command()
 def check(config: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """List all of a recipe's errors, or show the run that it resolves to."""
     plan = trainkit.check(config, overrides or ())

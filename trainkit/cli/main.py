@@ -1,7 +1,6 @@
 """The entry point: spellings, logging and exit status."""
 
 import logging
-import os
 import re
 import signal
 import sys
@@ -9,6 +8,7 @@ from types import FrameType
 
 from trainkit.cli.commands import app
 from trainkit.errors import Interrupted, RunError, UserError
+from trainkit.runs.logs import StandardError, say
 
 _LONG_FLAG = re.compile(r"--?([a-z][a-z_-]+)(=.*)?", re.DOTALL)
 
@@ -19,7 +19,7 @@ def main() -> None:
 
 def run(arguments: list[str]) -> int:
     """Runs one command, and returns its exit status."""
-    package, handler = logging.getLogger("trainkit"), _StandardError()
+    package, handler = logging.getLogger("trainkit"), StandardError()
     package.setLevel(logging.INFO)
     package.addHandler(handler)
     previous = {number: signal.signal(number, _interrupt) for number in (signal.SIGTERM, signal.SIGINT)}
@@ -28,10 +28,10 @@ def run(arguments: list[str]) -> int:
     except SystemExit as ending:
         return int(ending.code or 0)
     except Interrupted as interruption:
-        _say(f"trainkit: {interruption}")
+        say(f"trainkit: {interruption}")
         return 128 + interruption.signal_number
     except (UserError, RunError, OSError) as error:
-        _say(f"error: {error}")
+        say(f"error: {error}")
         return (
             2 if isinstance(error, UserError | PermissionError | NotADirectoryError | FileExistsError) else 1
         )
@@ -50,17 +50,3 @@ def _usual_spelling(argument: str) -> str:
 
 def _interrupt(number: int, _frame: FrameType | None) -> None:
     raise Interrupted(number)
-
-
-class _StandardError(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
-
-
-def _say(text: str) -> None:
-    """Looks `sys.stderr` up for each line, because the live display stands in for it while it runs."""
-    try:
-        print(text, file=sys.stderr, flush=True)
-    except OSError:
-        # A closed terminal or pipe is no reason to lose a run.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -23,6 +23,11 @@ def table(rows: Mapping[str, str]) -> Iterator[str]:
 
 
 def next_steps(recipe: Path) -> list[str]:
+    if recipe.suffix == ".sbatch":
+        return [
+            f"Wrote {recipe}. Fit its #SBATCH lines to your cluster, and then:",
+            f"  sbatch {shlex.quote(str(recipe))} RECIPE",
+        ]
     fetch = ["  python fetch.py"] if (recipe.parent / "fetch.py").exists() else []
     return [
         f"Wrote {recipe}. Next:",
@@ -81,18 +86,36 @@ def _plan_rows(plan: dict[str, Any]) -> dict[str, str]:
         f"{side} {bound}{size:,}" for side, size in plan["vocabulary_sizes"].items()
     )
     rows["Parameters"] = f"{bound}{plan['parameters']:,}"
-    memory = plan["memory_bytes"]
-    parts = " + ".join(f"{name} {size / 2**20:,.1f}" for name, size in memory.items() if size)
     return (
-        rows
-        | _batch_rows(plan["batches"])
-        | {"Memory": f"{bound or 'about '}{sum(memory.values()) / 2**20:,.1f} MiB = {parts}"}
+        rows | _batch_rows(plan["batches"], plan["layout"]["ranks"]) | _layout_rows(plan, bound or "about ")
     )
 
 
-def _batch_rows(batches: dict[str, Any]) -> dict[str, str]:
+def _layout_rows(plan: dict[str, Any], bound: str) -> dict[str, str]:
+    def summed(sizes: dict[str, int]) -> str:
+        parts = " + ".join(
+            f"{name.replace('_', ' ')} {size / 2**20:,.1f}" for name, size in sizes.items() if size
+        )
+        return f"{bound}{sum(sizes.values()) / 2**20:,.1f} MiB = {parts}"
+
+    layout = plan["layout"]
+    if layout["ranks"] == 1:
+        return {"Memory": summed(plan["memory_bytes"])}
+    division = f"{layout['replicas']} replica(s) of {layout['shards']} shard(s)"
+    return {
+        "Layout": f"{layout['ranks']} ranks at ZeRO stage {layout['zero_stage']}: {division}",
+        "Memory of a rank": summed(plan["memory_bytes"]),
+        "Sent by a rank each step": summed(plan["bytes_sent_per_step"]),
+    }
+
+
+def _batch_rows(batches: dict[str, Any], ranks: int) -> dict[str, str]:
     sizes = batches["micro_batches_per_step"]
-    rule = batches["set_by"] if batches["set_by"] != "accum_count" else "accum_count x 1 data-parallel rank"
+    rule = (
+        batches["set_by"]
+        if batches["set_by"] != "accum_count"
+        else f"accum_count x {ranks} data-parallel rank(s)"
+    )
     rows = {"Step": f"{', then '.join(map(str, sizes))} micro-batch(es), set by {rule}"}
     if batches["rows"] is None:
         return rows | {"Micro-batch": "measured once the tokenizer exists; `trainkit build-vocab` builds it"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from trainkit.config.running import DeviceName
+from trainkit.config.distributed import DeviceName
 from trainkit.config.section import Count, Finding, Positive, Section, Text, Whole, option
 
 _SAMPLING_KEYS = ("top_k", "top_p", "temperature")

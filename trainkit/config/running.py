@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from trainkit.config.section import Count, Finding, Positive, Section, not_built, option, partly_built
+from trainkit.config.distributed import ElasticConfig, MeetingConfig, ShardingConfig
+from trainkit.config.launcher import given_place
+from trainkit.config.section import Count, Finding, Positive, not_built, option
 
 if TYPE_CHECKING:
     import torch
@@ -18,43 +20,73 @@ def _short_name(value: Any) -> Any:
     return _SHORT_NAMES.get(str(value).removeprefix("torch."), value)
 
 
-DeviceName = Literal["auto", "cpu", "cuda", "xpu", "mps"]
 DtypeName = Annotated[Literal["fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)]
 
 
-class HardwareConfig(Section):
-    """Where a run is computed. None of these keys changes its updates."""
+class HardwareConfig(MeetingConfig, ShardingConfig):
+    """Where a run is computed. None of these keys changes its updates, but for `gradient_compression`."""
 
-    device: DeviceName = option("auto", "The kind of device. `auto` takes an accelerator if there is one.")
-    gpu_ranks: list[Count] = option([], "This node's ranks; entry i uses device i. Empty means all.")
-    world_size: Positive = partly_built(1, "The number of processes over all nodes.", works=(1,))
-    parallel_mode: Literal["data_parallel", "tensor_parallel"] = option(
-        "data_parallel", "How the work is divided among several ranks."
+    world_size: Positive = option(
+        1, "The number of processes over all nodes. Unset, a launcher's number holds."
     )
-    gpu_backend: str = option("nccl", "The backend through which several ranks talk.")
-    gpu_verbose_level: Count = not_built(0, "From 1 up, each rank reports its own timings and memory.")
-    master_ip: str = option("localhost", "The address at which several ranks meet.")
-    master_port: Count = option(10000, "The port at which several ranks meet.")
-    timeout: Positive = option(60, "Seconds after which a silent rank counts as dead.")
+    gpu_ranks: list[Count] = option([], "This node's ranks; entry i uses device i. Empty means all.")
+    parallel_mode: Literal["data_parallel", "tensor_parallel"] = option(
+        "data_parallel", "How the work is divided among several ranks. Built so far: data_parallel."
+    )
+    elastic: ElasticConfig | None = option(None, "Outlive dead ranks and nodes, and take in new nodes.")
+    gpu_verbose_level: Count = option(0, "From 1 up, each report shows every rank's timings and memory.")
     self_attn_backend: Literal["flash", "pytorch"] = option(
         "flash", "`flash` takes a fused variable-length kernel where there is one; `pytorch` never does."
     )
     torch_compile: bool = not_built(False, "Compile each block.")
 
+    @property
+    def node_size(self) -> int:
+        """The ranks that `trainkit train` starts on this node."""
+        if self.elastic:
+            return self.world_size // self.elastic.max_nodes
+        return len(self.gpu_ranks) or self.world_size
+
     def conflicts(self) -> Iterator[Finding]:
         yield from super().conflicts()
-        if len(self.gpu_ranks) > self.world_size:
-            message = f"lists {len(self.gpu_ranks)} ranks, but world_size is {self.world_size}"
-            yield Finding("gpu_ranks", message, ("world_size",))
-        elif len(self.gpu_ranks) == self.world_size and 0 not in self.gpu_ranks:
+        yield from self._rank_conflicts()
+        if self.parallel_mode == "tensor_parallel" and self.world_size > 1:
+            yield Finding("parallel_mode", "`tensor_parallel` is not built yet; zero_stage: 3 shards a model")
+        if self.device == "mps" and self.world_size > 1:
+            yield Finding("device", "`mps` is one device, and serves one rank; use `cpu` for several")
+        if self.elastic and self.world_size % self.elastic.max_nodes:
+            message = (
+                f"must be a multiple of elastic.max_nodes ({self.elastic.max_nodes}): it counts the full job"
+            )
+            yield Finding("world_size", message, ("elastic",))
+        elif self.zero_stage and self.shard_size and self.given("world_size"):
+            whole, what = (
+                (self.node_size, "a node's ranks") if self.elastic else (self.world_size, "world_size")
+            )
+            if self.shard_size < self.world_size and whole % self.shard_size:
+                yield Finding("shard_size", f"must divide {what} ({whole})", ("world_size", "elastic"))
+
+    def _rank_conflicts(self) -> Iterator[Finding]:
+        ranks, size = self.gpu_ranks, self.world_size
+        if len(ranks) > size:
+            yield Finding("gpu_ranks", f"lists {len(ranks)} ranks, but world_size is {size}", ("world_size",))
+        elif len(ranks) == size and 0 not in ranks:
             message = "must hold rank 0 when it lists every rank; CUDA_VISIBLE_DEVICES picks another GPU"
             yield Finding("gpu_ranks", message, ("world_size",))
+        elif len(set(ranks)) < len(ranks) or max(ranks, default=0) >= size:
+            yield Finding("gpu_ranks", f"must list distinct ranks from 0 to {size - 1}", ("world_size",))
+        elif ranks and self.elastic:
+            yield Finding("gpu_ranks", "excludes elastic, which numbers the ranks anew as nodes come and go")
 
     def notices(self) -> Iterator[Finding]:
         yield from super().notices()
-        yield from self.idle(
-            "with one process", "parallel_mode", "gpu_backend", "master_ip", "master_port", "timeout"
-        )
+        if self.elastic:
+            yield from self.idle("with elastic; its endpoint decides", "master_ip", "master_port")
+        elif self.world_size == 1 and not given_place():
+            yield from self.idle(
+                "with one process", "parallel_mode", "gpu_backend", "master_ip", "master_port"
+            )
+            yield from self.idle("with one process", "timeout", *ShardingConfig.model_fields)
 
 
 class RunningConfig(HardwareConfig):

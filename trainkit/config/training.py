@@ -171,6 +171,12 @@ class TrainingConfig(
     )
     model_path: Text = option("model", "The run folder. Training again resumes the run in it.")
     save_checkpoint_steps: Count = option(5000, "Updates between saves. The last step is always saved.")
+    save_checkpoint_minutes: float = option(
+        0.0, "Also save when this long has passed since the last save. 0 is off.", ge=0
+    )
+    keep_checkpoint_every: Count = option(
+        0, "Save each step that is a multiple of this, and never prune it. 0 is off."
+    )
     keep_checkpoint: Whole = option(-1, "The newest checkpoints to keep, besides the best. -1 keeps all.")
     save_format: Literal["pytorch", "safetensors"] = partly_built(
         "safetensors", "The file format of saved weights.", works=("safetensors",)
@@ -188,7 +194,19 @@ class TrainingConfig(
     @property
     def step_sizes(self) -> list[int]:
         """The micro-batches in an update, for each entry of `accum_steps`."""
-        return self.micro_batches_per_step or self.accum_count
+        return self.micro_batches_per_step or [count * self.world_size for count in self.accum_count]
+
+    def idle_ranks(self, ranks: int) -> str | None:
+        """What to say if a step's micro-batches do not divide among that many ranks."""
+        size = next((size for size in self.step_sizes if size % ranks), None)
+        if size is None:
+            return None
+        idle = (
+            f"A step of {size} micro-batch(es) leaves {-size % ranks} of {ranks} ranks idle for one of them"
+        )
+        return (
+            f"{idle}; a micro_batches_per_step that is a multiple of {ranks} would not, but is another update"
+        )
 
     @property
     def step_limit(self) -> int | None:

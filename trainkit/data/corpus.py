@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -196,15 +197,29 @@ def open_corpus(
             counts = f"{len(paths['src'])} source file(s), but {len(paths['tgt'])} target file(s)"
             raise UserError(f"corpus {name} has {counts}; files are paired in sorted order")
         _warn_of_crossed_pairs(paths["src"], paths["tgt"])
+    known = _indexed([path for side in paths.values() for path in side], config, folder, worker_count)
+    return Corpus(name, config, transforms, {side: [known[path] for path in paths[side]] for side in paths})
+
+
+def index_part(recipe: Recipe, part: int, parts: int) -> None:
+    """Indexes one of `parts` parts of the files, so that processes with one cache can divide the work."""
+    for config in recipe.data.values():
+        with suppress(UserError):  # `Corpora.open` meets it again, and lists it with the others.
+            files = [path for patterns in config.paths.values() for path in files_named(patterns)]
+            _indexed(files[part::parts], config, cache_folder(recipe.cache_dir), recipe.training.num_workers)
+
+
+def _indexed(
+    paths: list[Path], config: CorpusConfig, folder: Path, worker_count: int
+) -> dict[Path, FileIndex]:
     cache = IndexCache(folder, RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES)
-    known = {path: index for side in paths.values() for path in side if (index := cache.lookup(path))}
-    missing = list(dict.fromkeys(path for side in paths.values() for path in side if path not in known))
+    known = {path: index for path in paths if (index := cache.lookup(path))}
+    missing = list(dict.fromkeys(path for path in paths if path not in known))
     is_large = sum(path.stat().st_size for path in missing) > _WORTH_WORKERS_BYTES
     if is_large:
-        logger.info("Indexing %d file(s) of corpus %s", len(missing), name)
+        logger.info("Indexing %d file(s), from %s on", len(missing), missing[0])
     with Workers(cache, min(worker_count, len(missing)) if is_large else 0) as workers:
-        known.update(zip(missing, workers.map(IndexCache.build, missing), strict=True))
-    return Corpus(name, config, transforms, {side: [known[path] for path in paths[side]] for side in paths})
+        return known | dict(zip(missing, workers.map(IndexCache.build, missing), strict=True))
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,9 @@ class Rows:
     def __len__(self) -> int:
         return len(self.labels.lengths)
 
+    def supervised_tokens(self, indices: Integers) -> int:
+        return int(self.labels.lengths[indices].sum())
+
     def batch(self, indices: Integers, start_id: int) -> Batch:
         """The given rows. Each sequence reads the start token, and then its own labels but the last."""
         source, labels = self.source.take(indices), self.labels.take(indices).values

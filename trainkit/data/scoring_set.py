@@ -9,7 +9,9 @@ from trainkit.data.bucket import gather
 from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus, Record
 from trainkit.data.encoding import EMPTY, Drops, Encoder, EncodingRules
+from trainkit.data.pooling import pooled
 from trainkit.errors import UserError
+from trainkit.peers import ALONE, Peers
 from trainkit.records import Batch
 
 logger = logging.getLogger(__name__)
@@ -23,20 +25,27 @@ class ScoringSet:
         self._encoder = Encoder(codec, [corpus], EncodingRules(length_limit=context_length))
         self._rule = rule
         self._has_warned = False
+
+    def refuse_if_empty(self) -> None:
+        corpus = self.corpus
         if not any(len(self._encoder.encode(span).rows) for span in corpus.in_order("valid")):
             raise UserError(f"corpus {corpus.name}: {corpus.describe_files()} holds only empty examples")
 
     def records(self) -> Iterator[Record]:
         return (record for span in self.corpus.in_order("valid") for record in span.records())
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self, peers: Peers = ALONE) -> Iterator[Batch]:
+        """This rank's share. The batches are the same on any number of ranks, and each falls to one."""
         codec, name, window = self._encoder.codec, self.corpus.name, self._encoder.rules.length_limit
         spans, drops, alarms = self.corpus.in_order("valid"), Drops(), dict[str, str]()
         while some := list(islice(spans, _SPANS_AT_ONCE)):
-            bucket = gather(map(self._encoder.encode, some), {name: self.corpus}, window, codec.end_id)
+            encoded = pooled(map(self._encoder.encode, peers.share(some)), peers)
+            bucket = gather(encoded, {name: self.corpus}, window, codec.end_id)
             drops.update(bucket.drops[name])
             alarms.update(bucket.alarms(codec))
-            for indices in cut_batches(bucket.rows.source.lengths, bucket.rows.labels.lengths, self._rule):
+            for indices in peers.share(
+                cut_batches(bucket.rows.source.lengths, bucket.rows.labels.lengths, self._rule)
+            ):
                 yield bucket.rows.batch(indices, codec.start_id)
         if not self._has_warned:
             self._has_warned = True

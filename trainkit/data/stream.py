@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
 from typing import Self
 
 from trainkit.config.recipe import Recipe
@@ -15,9 +15,11 @@ from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus
 from trainkit.data.encoding import EMPTY, OVERLONG, TRUNCATED, Drops, Encoder, EncodingRules
 from trainkit.data.mix import Mix
+from trainkit.data.pooling import pooled
 from trainkit.data.shuffle import permutation
 from trainkit.data.workers import Workers
 from trainkit.errors import UserError
+from trainkit.peers import ALONE, Peers
 from trainkit.records import Batch, Cursor, DropCounts, Integers, Step
 from trainkit.seeds import derive_seed
 
@@ -34,14 +36,31 @@ class CutBucket:
     end: Cursor
 
 
-class DataStream:
-    """Every step's batches, as a pure function of the recipe, the data and a cursor."""
+@dataclass(frozen=True)
+class _Slot:
+    """A micro-batch's counts and the cursor after it. Only the rank that computes it builds `batch`."""
 
-    def __init__(self, recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -> None:
+    batch: Batch | None
+    tokens: int
+    rows: int
+    after: Cursor
+    dropped: DropCounts
+
+
+class DataStream:
+    """Every step's batches, as a pure function of the recipe, the data and a cursor.
+
+    `peers` divide the tokenizing and are dealt the micro-batches, which changes nothing in the stream.
+    """
+
+    def __init__(
+        self, recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec, peers: Peers = ALONE
+    ) -> None:
         training = recipe.training
         self._recipe = recipe
         self._corpora = {corpus.name: corpus for corpus in corpora}
         self._codec = codec
+        self._peers = peers
         self._rule = BatchRule(training.batch_size, training.batch_type, training.batch_size_multiple)
         weights = {corpus.name: corpus.config.weight for corpus in corpora}
         lengths = {corpus.name: len(corpus) for corpus in corpora}
@@ -116,22 +135,29 @@ class DataStream:
 
     def steps(self, cursor: Cursor, first_number: int, size_at: Callable[[int], int]) -> Iterator[Step]:
         """Step n is the next `size_at(n)` micro-batches. Only the data's last step may have fewer."""
-        batches = self._micro_batches(cursor)
+        peers, filler = self._peers, Batch.filler(has_source=self._codec.translates)
+        places = (place for number in count(first_number) for place in range(size_at(number)))
+        slots = self._slots(cursor, (place % peers.size == peers.rank for place in places))
         # Looking one ahead tells whether the data ends, and is skipped when it cannot.
         looks_ahead = self._recipe.training.passes is not None
-        upcoming = next(batches, None) if looks_ahead else None
+        upcoming = list(islice(slots, int(looks_ahead)))
         for number in count(first_number):
-            taken = []
-            for _ in range(size_at(number)):
-                if not looks_ahead:
-                    taken.append(next(batches))
-                elif upcoming:
-                    taken.append(upcoming)
-                    upcoming = next(batches, None)
+            taken = [*upcoming, *islice(slots, size_at(number))]
+            taken, upcoming = taken[: size_at(number)], taken[size_at(number) :]
             if not taken:
                 return
-            _, after, dropped = taken[-1]
-            yield Step(number, [each[0] for each in taken], after, dropped, looks_ahead and not upcoming)
+            indices = range(peers.rank, -(-len(taken) // peers.size) * peers.size, peers.size)
+            own = [slot.batch for slot in taken if slot.batch]
+            yield Step(
+                number,
+                own + [filler] * (len(indices) - len(own)),
+                indices,
+                sum(slot.tokens for slot in taken),
+                sum(slot.rows for slot in taken),
+                taken[-1].after,
+                taken[-1].dropped,
+                ends_data=looks_ahead and not upcoming,
+            )
 
     def last_step(self, cursor: Cursor, first_number: int, size_at: Callable[[int], int]) -> int:
         """The number of the step at which the data ends. It tokenizes all that is left to find out."""
@@ -142,17 +168,14 @@ class DataStream:
             left -= size_at(number)
         return number
 
-    def _micro_batches(self, cursor: Cursor) -> Iterator[tuple[Batch, Cursor, DropCounts]]:
+    def _slots(self, cursor: Cursor, is_own: Iterator[bool]) -> Iterator[_Slot]:
         for bucket in self.buckets(cursor):
-            for index in range(bucket.start.offset, len(bucket.batches)):
-                is_last = index + 1 == len(bucket.batches)
-                after = bucket.end if is_last else replace(bucket.start, offset=index + 1)
-                yield (
-                    bucket.content.rows.batch(bucket.batches[index], self._codec.start_id),
-                    after,
-                    bucket.end.dropped,
-                )
-            del bucket
+            rows = bucket.content.rows
+            for offset, indices in enumerate(bucket.batches[bucket.start.offset :], bucket.start.offset + 1):
+                after = bucket.end if offset == len(bucket.batches) else replace(bucket.start, offset=offset)
+                batch = rows.batch(indices, self._codec.start_id) if next(is_own) else None
+                yield _Slot(batch, rows.supervised_tokens(indices), len(indices), after, bucket.end.dropped)
+            del bucket, rows
 
     def _cut(self, cursor: Cursor, shares: dict[str, int]) -> CutBucket:
         seed, read = self._recipe.seed, Counter(cursor.read)
@@ -162,7 +185,7 @@ class DataStream:
             if share
             for span in self._corpora[name].shuffled(read[name], read[name] + share, seed)
         )
-        encoded = self._workers.map(Encoder.encode, spans)
+        encoded = pooled(self._workers.map(Encoder.encode, self._peers.share(spans)), self._peers)
         first_line = derive_seed(seed, "windows", cursor.bucket)
         bucket = gather(encoded, self._corpora, self._recipe.context_length, self._codec.end_id, first_line)
         self._announce(bucket)

@@ -1,6 +1,6 @@
 """A model's scores on one corpus, as a `"valid"` row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -13,6 +13,7 @@ from trainkit.decoding.predictor import Predictor
 from trainkit.formats.description import ModelDescription
 from trainkit.model.transformer import Transformer
 from trainkit.objective.cross_entropy import cross_entropy
+from trainkit.peers import ALONE, Peers, undealt
 from trainkit.records import Totals
 
 SAMPLES = 3
@@ -33,10 +34,20 @@ def score(
     scoring_set: ScoringSet,
     metrics: Sequence[str],
     decoding: InferenceConfig,
+    peers: Peers = ALONE,
+    settle: Callable[[], None] = lambda: None,
 ) -> Scores:
-    """`metrics` are among bleu, chrf and ter. With none, only the samples are translated."""
-    sums = (cross_entropy(model(batch), model.generator, batch).totals() for batch in scoring_set.batches())
-    totals = sum(sums, Totals())
+    """`metrics` are among bleu, chrf and ter. With none, only the samples are translated.
+
+    `peers` divide the work, and all get the scores. `settle` is called between using the model and talking.
+    """
+    # Making batches involves the other ranks, so with several it is finished before the model starts.
+    batches = scoring_set.batches(peers) if peers.size == 1 else list(scoring_set.batches(peers))
+    totals = sum(
+        (cross_entropy(model(batch), model.generator, batch).totals() for batch in batches), Totals()
+    )
+    settle()
+    totals = totals.over(peers)
     figures = {"corpus": scoring_set.corpus.name, **totals.per_token(), "tokens": totals.tokens}
     if not description.codec.translates:
         return Scores(figures, [])
@@ -47,7 +58,9 @@ def score(
     # A score must come out the same each time, even when it is of samples.
     decoding = decoding.model_copy(update={"seed": max(decoding.seed, 0), "n_best": 1})
     predictor = Predictor(model, description, decoding, scoring_set.corpus.transforms)
-    predictions = [own[0].text for own in predictor.predict(sources)]
+    own_predictions = [own[0].text for own in predictor.predict(peers.share(sources))]
+    settle()
+    predictions = undealt(peers.gather(own_predictions))
     samples = [
         {"source": source, "reference": reference, "prediction": prediction}
         for source, reference, prediction in islice(

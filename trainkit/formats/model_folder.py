@@ -1,23 +1,27 @@
 """A model folder: a description and its weights. It can be moved, and is enough to predict."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from torch import Tensor
 
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
+from trainkit.formats.weights_file import write_streamed
 from trainkit.model.transformer import Transformer
 
 WEIGHTS_FILE = "model.safetensors"
 
 
-def write_model(folder: Path, model: Transformer, description: ModelDescription) -> None:
-    """A tied tensor is stored once, under the first of its names."""
+def write_model(
+    folder: Path, description: ModelDescription, outlines: Mapping[str, Tensor], weights: Iterable[Tensor]
+) -> None:
+    """`outlines` describe `weights`, which come one by one. A tied tensor has its first name alone."""
     folder.mkdir()
     description.write(folder)
-    save_file({name: each.detach().cpu() for name, each in model.named_parameters()}, folder / WEIGHTS_FILE)
+    write_streamed(folder / WEIGHTS_FILE, outlines, weights)
 
 
 def read_model(folder: Path, description: ModelDescription, device: torch.device) -> Transformer:

@@ -1,6 +1,7 @@
 """First weights. Each is drawn on the CPU from a seed of its own name, so no device or layout changes it."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -8,14 +9,17 @@ from torch import Tensor, nn
 from trainkit.seeds import derive_seed
 
 
-def initialise(model: nn.Module, method: str, spread: float, seed: int) -> None:
-    """`spread` is the bound of `uniform` or the deviation of `normal`; 0 keeps each layer's own rule."""
+def first_weights(model: nn.Module, method: str, spread: float, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """One whole tensor at a time.
+
+    `spread` is the bound of `uniform` or the deviation of `normal`; 0 keeps each layer's own rule.
+    """
     for name, parameter in model.named_parameters():
         owner_name, _, kind = name.rpartition(".")
         generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
         values = torch.empty(parameter.shape)
         _fill(values, model.get_submodule(owner_name), kind, method, spread, generator)
-        parameter.detach().copy_(values)
+        yield name, values
 
 
 def _fill(

@@ -9,7 +9,9 @@ import torch
 from trainkit.errors import UserError
 
 
-def pick_device(name: str, gpu_ranks: Sequence[int] = (), *, mend: str = "--device cpu") -> torch.device:
+def pick_device(
+    name: str, gpu_ranks: Sequence[int] = (), *, index: int = 0, mend: str = "--device cpu"
+) -> torch.device:
     """`auto` takes an accelerator if there is one. Asking for one that is missing is an error."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name == "cpu" or (name == "auto" and accelerator is None and not gpu_ranks):
@@ -17,7 +19,16 @@ def pick_device(name: str, gpu_ranks: Sequence[int] = (), *, mend: str = "--devi
     if accelerator is None or name not in ("auto", accelerator.type):
         wanted = "a GPU" if name == "auto" else f"a {name} device"
         raise UserError(f"{wanted} was asked for, but this machine has none; {mend} runs on the CPU")
-    return torch.device(accelerator.type, 0)
+    # A scheduler may show each rank just its own device.
+    return torch.device(accelerator.type, index if torch.accelerator.device_count() > 1 else 0)
+
+
+def require_devices(device: torch.device, count: int) -> None:
+    if device.type != "cpu" and count > (found := torch.accelerator.device_count()):
+        mend = "list this node's ranks in training.gpu_ranks, or set training.device=cpu"
+        raise UserError(
+            f"{count} ranks would start here, but there are {found} {device.type} device(s); {mend}"
+        )
 
 
 @contextmanager
@@ -41,14 +52,14 @@ def computing_in(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextM
     return nullcontext() if weight.dtype == dtype else torch.autocast(weight.device.type, dtype)
 
 
-@contextmanager
-def in_fp32(model: torch.nn.Module) -> Iterator[None]:
-    """Widens 16-bit weights for the block, so that scores do not depend on how lines are batched."""
-    stored = {parameter: parameter.data for parameter in model.parameters()}
-    try:
-        for parameter in stored:
-            parameter.data = parameter.data.float()
-        yield
-    finally:
-        for parameter, data in stored.items():
-            parameter.data = data
+def allocate(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Gives memory, with no values yet, to each parameter on the meta device. Tied ones stay tied."""
+    fresh = {
+        old: torch.nn.Parameter(torch.empty(old.shape, device=device, dtype=dtype))
+        for old in module.parameters()
+        if old.is_meta
+    }
+    for owner in module.modules():
+        for name, old in list(owner.named_parameters(recurse=False)):
+            if old.is_meta:
+                setattr(owner, name, fresh[old])

@@ -7,6 +7,7 @@ from trainkit.config.model import Architecture, StackConfig
 from trainkit.model.attention import Attend, PackedAttention
 from trainkit.model.block import Block, Memory, make_norm
 from trainkit.model.dropout import Dropout
+from trainkit.model.placement import allocate
 from trainkit.model.positions import Rotation, positions_within, sinusoids
 from trainkit.model.products import Linear
 from trainkit.records import Batch, Integers
@@ -75,13 +76,7 @@ class Transformer(nn.Module):
         self._tie()
 
     def materialise(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Transformer":
-        """Allocates every parameter, with no values yet."""
-        fresh = {
-            old: nn.Parameter(torch.empty(old.shape, device=device, dtype=dtype)) for old in self.parameters()
-        }
-        for module in self.modules():
-            for name, old in list(module.named_parameters(recurse=False)):
-                setattr(module, name, fresh[old])
+        allocate(self, device, dtype)
         return self
 
     def _tie(self) -> None:

@@ -1,7 +1,6 @@
 """A running average of the weights."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -28,15 +27,3 @@ class WeightAverage:
             share = max(self._decay, 9 / (step + 10))
             for name, parameter in self._parameters.items():
                 self.tensors[name].lerp_(parameter.detach().float(), share)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Within the block, the model holds the averaged weights."""
-        raw = {name: parameter.data for name, parameter in self._parameters.items()}
-        try:
-            for name, parameter in self._parameters.items():
-                parameter.data = self.tensors[name].to(parameter.dtype)
-            yield
-        finally:
-            for name, parameter in self._parameters.items():
-                parameter.data = raw[name]

@@ -89,10 +89,6 @@ class Optimizer:
         compensation.copy_(wide - parameter.detach())
         wide.grad, wide.data = None, wide.new_empty(0)
 
-    def zero_gradients(self) -> None:
-        for parameter in self._parameters.values():
-            parameter.grad = None
-
     def state(self) -> dict[str, Tensor]:
         """Live tensors, under `<parameter name>.<kind of state>`. Filling them in restores the optimizer."""
         tensors = {f"{name}.{_COMPENSATION}": each for name, each in self._compensations.items()}

@@ -42,6 +42,9 @@ class RunFolder:
     def step_folder(self, step: int) -> Path:
         return self.path / f"step_{step}"
 
+    def log_of(self, rank: int) -> Path:
+        return self.path / "logs" / f"rank_{rank}.log"
+
     def steps(self) -> list[int]:
         """The committed steps, oldest first. The links are never consulted."""
         names = (each.name for each in self.path.glob("step_*") if each.is_dir())
@@ -90,12 +93,21 @@ class RunFolder:
                 raise UserError(f"{self.path} holds a {name} that is not a trainkit run's; {mend}")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system releases the lock when its process dies, so a killed run never blocks the next."""
-        lock = filelock.FileLock(self.path / ".lock")
+    def locked(self, job: str | None = None) -> Iterator[None]:
+        """The system releases the lock when its process dies, so a killed run never blocks the next.
+
+        A frozen or lost node never releases it. The elastic `job` that has given that node up takes it over.
+        """
+        lock, holder = filelock.FileLock(self.path / ".lock"), self.path / ".job"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            if job and holder.exists() and holder.read_text() == job:
+                Path(lock.lock_file).unlink(missing_ok=True)
             lock.acquire(blocking=False)
+            if job:
+                write_text(holder, job)
+            else:
+                holder.unlink(missing_ok=True)
         except filelock.Timeout as error:
             mend = "stop it, or choose another training.model_path"
             raise UserError(f"{self.path} is in use by another training process; {mend}") from error

@@ -61,8 +61,7 @@ def refuse_newer(version: int, supported: int, folder: Path) -> None:
         raise UserError(f"{found}; upgrade trainkit")
 
 
-def describe_files(folder: Path) -> dict[str, dict[str, Any]]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+def describe_files(folder: Path, files: list[Path]) -> dict[str, dict[str, Any]]:
     return {path.relative_to(folder).as_posix(): _describe(path) for path in files}
 
 

@@ -4,25 +4,29 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from trainkit.checkpoint.state import TrainingState
-from trainkit.checkpoint.store import CheckpointStore
+from trainkit.checkpoint.store import CheckpointStore, Retention
 from trainkit.config.resolved import resolved_values, to_yaml
 from trainkit.config.training import TrainingConfig
 from trainkit.data.prefetch import prefetched
 from trainkit.data.stream import DataStream
 from trainkit.formats.description import ModelDescription
-from trainkit.model.initialisation import initialise
-from trainkit.model.placement import pick_device
+from trainkit.model.initialisation import first_weights
+from trainkit.model.placement import allocate, pick_device
 from trainkit.model.transformer import Transformer
 from trainkit.optim.averaging import WeightAverage
 from trainkit.optim.optimizer import Optimizer
 from trainkit.optim.schedules import LearningRate
+from trainkit.parallel.arranging import arrange
+from trainkit.parallel.wire import Wire
 from trainkit.records import Step
 from trainkit.runs.folder import STATE_FOLDER
-from trainkit.runs.metrics import MetricsLog
+from trainkit.runs.metrics import MetricsLog, UnwrittenMetrics
+from trainkit.training.agreement import require_same
 from trainkit.training.engine import Engine
 from trainkit.training.loop import Loop
 from trainkit.training.preparation import Setup
@@ -31,31 +35,33 @@ from trainkit.training.reporter import Reporter
 from trainkit.training.resuming import fingerprints, report_changes, starting_progress
 from trainkit.training.signals import StopRequest
 from trainkit.training.timetable import Timetable
+from trainkit.training.usage import Usage
 from trainkit.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
 
-def training_device(config: TrainingConfig) -> torch.device:
-    return pick_device(config.device, config.gpu_ranks, mend="training.device=cpu")
+def training_device(config: TrainingConfig, local_rank: int = 0) -> torch.device:
+    return pick_device(config.device, config.gpu_ranks, index=local_rank, mend="training.device=cpu")
 
 
 def run_training(setup: Setup, stream: DataStream) -> Progress:
-    """Trains until the run is over. The caller holds the run folder's lock."""
+    """Trains until the run is over. The leader holds the run folder's lock."""
     recipe, training, timetable = setup.recipe, setup.recipe.training, Timetable(setup.recipe)
     description = ModelDescription.of(recipe, setup.codec)
     validator = Validator(setup, description)
-    now = fingerprints(recipe, setup.corpora, stream.fingerprint)
+    now = fingerprints(recipe, setup.corpora, stream.fingerprint, setup.accum_count)
     progress = starting_progress(recipe, setup.saved, now)
+    retention = Retention(training.keep_checkpoint, training.keep_checkpoint_every)
     checkpoints = CheckpointStore(
-        setup.run, description, resolved_values(recipe), now, training.keep_checkpoint
+        setup.run, description, resolved_values(recipe), now, retention, setup.team.saving
     )
     checkpoints.tidy(progress.step, progress.ranking.best_step)
     if stream.has_ended(progress.cursor):
         progress = replace(progress, data_ends_at=progress.step)
     if reason := timetable.reason_to_end(progress):
-        MetricsLog(setup.run.metrics_file, progress.step)
-        checkpoints.prune(progress.ranking.best_step)
+        _open_metrics(setup, progress.step)
+        checkpoints.prune()
         logger.info(
             "Nothing to do: the run in %s is already at step %d, and %s",
             setup.run.path,
@@ -66,31 +72,39 @@ def run_training(setup: Setup, stream: DataStream) -> Progress:
     if setup.saved:
         logger.info("Resuming from %s", setup.saved.path)
         report_changes(recipe, setup.saved)
-    # The recipe goes first: it is what marks the folder as a run's.
-    setup.run.write_recipe(to_yaml(checkpoints.recipe))
-    metrics = MetricsLog(setup.run.metrics_file, progress.step)
+    if setup.team.is_leader:
+        # The recipe goes first: it is what marks the folder as a run's.
+        setup.run.write_recipe(to_yaml(checkpoints.recipe))
+    return _run_loop(setup, stream, validator, checkpoints, _with_run_length(progress, timetable, stream))
 
-    progress = _with_run_length(progress, timetable, stream)
-    run_length = training.step_limit or progress.data_ends_at
-    state = _training_state(setup, description)
-    engine = Engine(
-        state, training, LearningRate(training, description.architecture.decoder.hidden_size, run_length)
+
+def _run_loop(
+    setup: Setup, stream: DataStream, validator: Validator, checkpoints: CheckpointStore, progress: Progress
+) -> Progress:
+    training, timetable, team = setup.recipe.training, Timetable(setup.recipe), setup.team
+    state = _training_state(setup, checkpoints.description)
+    width, run_length = (
+        state.model.architecture.decoder.hidden_size,
+        training.step_limit or progress.data_ends_at,
     )
+    engine = Engine(state, training, LearningRate(training, width, run_length), team.control)
     last_step = min(filter(None, (training.step_limit, progress.data_ends_at)), default=None)
+    reporter = Reporter(_open_metrics(setup, progress.step), training.normalization, progress.step, last_step)
+    loop = Loop(timetable, state, engine, validator, reporter, checkpoints, Usage(state, team), team.control)
     with ExitStack() as stack:
         steps: Iterator[Step] = stream.steps(progress.cursor, progress.step + 1, timetable.micro_batches_at)
         if training.num_workers:
             steps = stack.enter_context(closing(prefetched(steps, training.prefetch_factor)))
-        reporter = stack.enter_context(Reporter(metrics, training.normalization, progress.step, last_step))
-        loop = Loop(timetable, state, engine, validator, reporter, checkpoints)
-        progress = loop.run(steps, progress, stack.enter_context(StopRequest()))
-    logger.info(
-        "Finished at step %d (%s)",
-        progress.step,
-        timetable.reason_to_end(progress) or timetable.data_is_used_up,
-    )
-    reporter.summarise(progress, recipe.criterion)
+        stack.enter_context(reporter)
+        progress = loop.run(steps, progress, stack.enter_context(StopRequest(announces=team.is_leader)))
+    reason = timetable.reason_to_end(progress) or timetable.data_is_used_up
+    logger.info("Finished at step %d (%s)", progress.step, reason)
+    reporter.summarise(progress, setup.recipe.criterion)
     return progress
+
+
+def _open_metrics(setup: Setup, step: int) -> MetricsLog | UnwrittenMetrics:
+    return MetricsLog(setup.run.metrics_file, step) if setup.team.is_leader else UnwrittenMetrics()
 
 
 def _with_run_length(progress: Progress, timetable: Timetable, stream: DataStream) -> Progress:
@@ -106,21 +120,30 @@ def _with_run_length(progress: Progress, timetable: Timetable, stream: DataStrea
 
 
 def _training_state(setup: Setup, description: ModelDescription) -> TrainingState:
-    recipe, training = setup.recipe, setup.recipe.training
-    device = training_device(training)
-    model = Transformer(description.architecture, *setup.codec.sizes).materialise(
-        device, training.storage_dtype
-    )
+    """Model on the meta device -> layout, which allocates -> weights -> optimizer -> restored state."""
+    recipe, training, team = setup.recipe, setup.recipe.training, setup.team
+    device = training_device(training, team.local_rank)
+    require_same(team, {"the device": device.type}, "set training.device")
+    model = Transformer(description.architecture, *setup.codec.sizes)
     model.allow_fused_attention = training.self_attn_backend == "flash"
+    give_memory = partial(allocate, device=device, dtype=training.storage_dtype)
+    layout = arrange(model, device, team.size, Wire(training, team.meter), give_memory)
     if setup.saved is None:
-        initialise(model, training.param_init_method, training.param_init, recipe.seed)
-    parameters = dict(model.named_parameters())
-    average = WeightAverage(parameters, training.average_decay, training.average_every)
-    state = TrainingState(model, Optimizer(parameters, training), average)
+        for name, values in first_weights(
+            model, training.param_init_method, training.param_init, recipe.seed
+        ):
+            layout.local[name].detach().copy_(layout.own_part(values))
+    average = WeightAverage(layout.local, training.average_decay, training.average_every)
+    state = TrainingState(model, layout, Optimizer(layout.local, training), average)
     if setup.saved:
         state.restore(setup.saved.path / STATE_FOLDER)
-    count = f"{sum(each.numel() for each in parameters.values()):,}"
-    logger.info(
-        "Training %s parameters on %s in %s, with seed %d", count, device, training.compute_dtype, recipe.seed
+    count = f"{sum(each.numel() for each in layout.parameters.values()):,}"
+    where = (
+        f"{team.size} {device.type} ranks at ZeRO stage {training.zero_stage}" if team.size > 1 else device
     )
+    logger.info(
+        "Training %s parameters on %s in %s, with seed %d", count, where, training.compute_dtype, recipe.seed
+    )
+    if notice := training.idle_ranks(team.size):
+        logger.warning("%s", notice)
     return state

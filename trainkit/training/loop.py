@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from trainkit.checkpoint.state import TrainingState
 from trainkit.checkpoint.store import CheckpointStore
 from trainkit.errors import Interrupted, RunError
+from trainkit.peers import Peers
 from trainkit.records import Step
 from trainkit.training.engine import Engine
 from trainkit.training.progress import Progress
 from trainkit.training.reporter import Reporter
 from trainkit.training.signals import StopRequest
 from trainkit.training.timetable import Timetable
+from trainkit.training.usage import Usage
 from trainkit.training.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -32,31 +34,44 @@ class Loop:
     validator: Validator
     reporter: Reporter
     checkpoints: CheckpointStore
+    usage: Usage
+    peers: Peers
 
     def run(self, steps: Iterable[Step], progress: Progress, stop: StopRequest) -> Progress:
         timetable, engine, reporter = self.timetable, self.engine, self.reporter
-        started = time.perf_counter()
+        signal_number, last_save = 0, time.monotonic()
+        self.usage.start_step()
         for step in steps:
-            totals = engine.forward_backward(
-                step.batches, timetable.dropout_at(step.number), progress.loss_scale
-            )
+            totals = engine.forward_backward(step, timetable.dropout_at(step.number), progress.loss_scale)
             update = engine.apply(step.number, progress.loss_scale)
-            progress = progress.after(step, totals, update, time.perf_counter() - started)
+            progress = progress.after(step, totals, update, self.usage.end_step())
             self._check_health(progress)
             reporter.show_step(progress)
             if timetable.reports_at(step.number) or timetable.reason_to_end(progress):
                 progress = reporter.close_window(progress, update)
             if timetable.validates_at(step.number) or timetable.reason_to_end(progress):
                 progress = self._validate(progress)
-            stopping = stop.signal_number or timetable.reason_to_end(progress)
-            if stopping or progress.ranking.best_step == step.number or timetable.saves_at(step.number):
-                self._save(progress)
+            # Signals and clocks differ from rank to rank, so the ranks agree on them.
+            is_overdue = timetable.saves_after(time.monotonic() - last_save)
+            signal_number, overdue = map(int, self.peers.max(stop.signal_number or 0, is_overdue))
+            stopping = bool(signal_number or timetable.reason_to_end(progress))
+            if (stopping and self.peers.size > 1) or timetable.shows_ranks_at(step.number):
+                reporter.record_ranks(step.number, self.usage.of_all_ranks())
+            if (
+                stopping
+                or overdue
+                or progress.ranking.best_step == step.number
+                or timetable.saves_at(step.number)
+            ):
+                self._save(progress, is_last=stopping)
+                last_save = time.monotonic()
             if stopping:
                 break
-            started = time.perf_counter()
+            self.usage.start_step()
+        self.checkpoints.wait()
         self._prune(progress)
-        if stop.signal_number:
-            raise Interrupted(stop.signal_number)
+        if signal_number:
+            raise Interrupted(signal_number, is_agreed=True)
         return progress
 
     def _check_health(self, progress: Progress) -> None:
@@ -73,7 +88,7 @@ class Loop:
     def _prune(self, progress: Progress) -> None:
         # Older checkpoints go only once the newest has proved, by a finite step, that it can be trained on.
         if not progress.non_finite_streak:
-            self.checkpoints.prune(progress.ranking.best_step)
+            self.checkpoints.prune()
 
     def _validate(self, progress: Progress) -> Progress:
         self.reporter.show_activity("Validating")
@@ -93,8 +108,19 @@ class Loop:
             ),
         )
 
-    def _save(self, progress: Progress) -> None:
+    def _save(self, progress: Progress, *, is_last: bool) -> None:
         self.reporter.show_activity("Saving")
+        self.checkpoints.wait()
+        self._prune(progress)
+        if self.peers.max(not self.state.weights_are_finite())[0]:
+            raise RunError(
+                f"the weights at step {progress.step} are not finite, and were not saved; {_DIVERGED}"
+            )
         # The rows go first: a checkpoint must never be ahead of its metrics.
         self.reporter.metrics.sync()
-        self.checkpoints.save(self.state, progress.step, progress.to_json(), progress.ranking.best_step)
+        # A lone process on the CPU has neither a core nor memory to spare for writing a copy.
+        in_background = not is_last and (self.peers.size > 1 or self.state.model.device.type != "cpu")
+        best_step = progress.ranking.best_step
+        self.checkpoints.save(
+            self.state, progress.step, progress.to_json(), best_step, in_background=in_background
+        )

@@ -8,24 +8,60 @@ from trainkit.data.codec import TextCodec
 from trainkit.data.codec_loading import load_codec
 from trainkit.data.corpus import Corpora
 from trainkit.data.tokenizer_building import build_subword_models, build_vocabularies, discard_outdated
+from trainkit.peers import Team
 from trainkit.runs.folder import RunFolder, SavedStep
+from trainkit.runs.manifest import Manifest
 from trainkit.seeds import draw_seed
-from trainkit.training.resuming import refuse_other_data, refuse_other_model, refuse_other_tokens
+from trainkit.training.agreement import require_same
+from trainkit.training.resuming import (
+    refuse_other_data,
+    refuse_other_model,
+    refuse_other_tokens,
+    token_fingerprint,
+)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """`recipe` has a seed. `saved` is the checkpoint to resume from."""
+    """`recipe` has a seed and a step size. `saved` is the checkpoint to resume from.
+
+    `accum_count` is what that size was worked out from, or None if the recipe gives the size itself.
+    """
 
     recipe: Recipe
     run: RunFolder
     corpora: Corpora
     codec: TextCodec
     saved: SavedStep | None
+    team: Team
+    accum_count: list[int] | None
 
 
-def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora) -> Setup:
-    """Builds what the tokenizer lacks, and refuses a recipe that does not fit the run's checkpoint."""
+def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora, team: Team) -> Setup:
+    """The leader picks the checkpoint and the seed, and builds what the tokenizer lacks. The rest follow."""
+    training = recipe.training
+    seed, step = team.control.from_leader(team.is_leader and _lead(recipe, run, corpora))
+    saved = SavedStep(run.step_folder(step), Manifest.read(run.step_folder(step))) if step else None
+    recipe = with_step_size(recipe.model_copy(update={"seed": seed}), saved, _full_size(recipe, team))
+    codec = load_codec(recipe)
+    if saved and team.is_leader:
+        refuse_other_tokens(recipe, codec, saved)
+    require_same(
+        team, {"the tokenizer's fingerprint": token_fingerprint(codec)}, "give every node the same files"
+    )
+    return Setup(
+        recipe,
+        run,
+        corpora,
+        codec,
+        saved,
+        team,
+        None if training.micro_batches_per_step else training.accum_count,
+    )
+
+
+def _lead(recipe: Recipe, run: RunFolder, corpora: Corpora) -> tuple[int, int | None]:
+    """Refuses a recipe that does not fit the run's checkpoint. Returns the seed, and its step."""
     saved = run.newest_sound_step()
     recipe = with_seed(recipe, run, saved)
     if saved:
@@ -34,10 +70,25 @@ def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora) -> Setup:
     discard_outdated(recipe, corpora.training)
     build_subword_models(recipe, corpora.training)
     build_vocabularies(recipe, corpora.training)
-    codec = load_codec(recipe)
-    if saved:
-        refuse_other_tokens(recipe, codec, saved)
-    return Setup(recipe, run, corpora, codec, saved)
+    return recipe.seed, saved.manifest.step if saved else None
+
+
+def _full_size(recipe: Recipe, team: Team) -> int:
+    """An elastic job's updates must not depend on how many nodes happen to be there at first."""
+    return recipe.training.world_size if recipe.training.elastic else team.size
+
+
+def with_step_size(recipe: Recipe, saved: SavedStep | None, ranks: int) -> Recipe:
+    """`accum_count` is for each rank. The size that it gave at first holds until it is edited."""
+    training = recipe.training
+    if training.micro_batches_per_step:
+        return recipe
+    sizes = [count * ranks for count in training.accum_count]
+    if saved and saved.manifest.fingerprints["accum_count"] == training.accum_count:
+        sizes = saved.manifest.recipe["training"]["micro_batches_per_step"]
+    return recipe.model_copy(
+        update={"training": training.model_copy(update={"micro_batches_per_step": sizes})}
+    )
 
 
 def with_seed(recipe: Recipe, run: RunFolder, saved: SavedStep | None = None) -> Recipe:

@@ -10,7 +10,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from trainkit.evaluation.scores import Scores
-from trainkit.runs.metrics import MetricsLog
+from trainkit.parallel import statistics
+from trainkit.runs.metrics import MetricsLog, UnwrittenMetrics
 from trainkit.training.progress import Progress, Update, Window
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,11 @@ logger = logging.getLogger(__name__)
 
 class Reporter:
     def __init__(
-        self, metrics: MetricsLog, normalization: str, first_step: int, last_step: int | None
+        self,
+        metrics: MetricsLog | UnwrittenMetrics,
+        normalization: str,
+        first_step: int,
+        last_step: int | None,
     ) -> None:
         self.metrics = metrics
         self._normalization = normalization
@@ -30,7 +35,7 @@ class Reporter:
             bars.TextColumn("{task.fields[figures]}"),
             bars.TimeRemainingColumn(),
             console=Console(file=sys.stderr),
-            disable=not sys.stderr.isatty(),
+            disable=not (sys.stderr.isatty() and isinstance(metrics, MetricsLog)),
             transient=True,
             refresh_per_second=2,
             speed_estimate_period=300,
@@ -96,6 +101,11 @@ class Reporter:
             )
         for sample in scores.samples:
             logger.info("  %s\n    -> %s", _printable(sample["source"]), _printable(sample["prediction"]))
+
+    def record_ranks(self, step: int, rows: list[dict[str, Any]]) -> None:
+        for row in rows:
+            self.metrics.append({"event": "ranks", "step": step, **row})
+        logger.info("%s", "\n".join(statistics.table(rows)))
 
     def summarise(self, progress: Progress, criterion: str) -> None:
         for corpus, counts in progress.dropped.items():

@@ -1,5 +1,6 @@
 """Holds a recipe against the checkpoint that it resumes: what is refused, and what takes effect."""
 
+import hashlib
 import logging
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from trainkit.config.model import Architecture
 from trainkit.config.recipe import Recipe
 from trainkit.config.resolved import differences, resolved_values
+from trainkit.config.running import HardwareConfig
 from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpora, Corpus
 from trainkit.errors import UserError
@@ -21,10 +23,13 @@ logger = logging.getLogger(__name__)
 _NEW_RUN = "or choose another training.model_path for a new run"
 # No weight belongs to these, and changing them midway is a known way to lengthen a model's context.
 _FREE_MODEL_KEYS = ("sliding_window", "rope_config", "norm_eps", "n_positions")
+_HARDWARE_KEYS = tuple(f"training.{name}" for name in HardwareConfig.model_fields)
 _TOKEN_KEY_PARTS = ("vocab", "_token", "min_frequency", "subword_model", "transforms")
 
 
-def fingerprints(recipe: Recipe, corpora: Corpora, stream_fingerprint: str) -> dict[str, Any]:
+def fingerprints(
+    recipe: Recipe, corpora: Corpora, stream_fingerprint: str, accum_count: list[int] | None
+) -> dict[str, Any]:
     """What each part of `Progress` rests on. While a fingerprint holds, its part stays valid."""
     training = recipe.training
     return {
@@ -32,7 +37,7 @@ def fingerprints(recipe: Recipe, corpora: Corpora, stream_fingerprint: str) -> d
         "lines": {corpus.name: len(corpus) for corpus in corpora.training},
         "stream": stream_fingerprint,
         "run_length": [training.passes, training.step_sizes, training.accum_steps],
-        "accum_count": None if training.micro_batches_per_step else training.accum_count,
+        "accum_count": accum_count,
         "ranking": corpora.judge and _judging(recipe, corpora.judge),
     }
 
@@ -76,7 +81,7 @@ def _fixed(architecture: Architecture) -> dict[str, Any]:
 
 
 def refuse_other_tokens(recipe: Recipe, codec: TextCodec, saved: SavedStep) -> None:
-    if _token_identity(codec) != _token_identity(ModelDescription.read(saved.path / MODEL_FOLDER).codec):
+    if token_fingerprint(codec) != token_fingerprint(ModelDescription.read(saved.path / MODEL_FOLDER).codec):
         keys = [
             text for key, text in _changes(recipe, saved) if any(part in key for part in _TOKEN_KEY_PARTS)
         ]
@@ -86,10 +91,11 @@ def refuse_other_tokens(recipe: Recipe, codec: TextCodec, saved: SavedStep) -> N
         )
 
 
-def _token_identity(codec: TextCodec) -> tuple[Any, ...]:
-    tokens = {side: each.tokens for side, each in codec.vocabularies.items()}
-    subwords = {side: each.serialized for side, each in codec.subwords.items()}
-    return tokens, subwords, codec.start_id, codec.end_id, codec.specials.unk_token
+def token_fingerprint(codec: TextCodec) -> str:
+    tokens = [each.tokens for each in codec.vocabularies.values()]
+    subwords = [each.serialized for each in codec.subwords.values()]
+    parts = tokens, subwords, codec.start_id, codec.end_id, codec.specials.unk_token
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def refuse_other_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> None:
@@ -107,8 +113,11 @@ def refuse_other_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> Non
 
 
 def report_changes(recipe: Recipe, saved: SavedStep) -> None:
-    for _, text in _changes(recipe, saved):
-        logger.warning("Changed since step %d: %s", saved.manifest.step, text)
+    for key, text in _changes(recipe, saved):
+        # Other hardware is no cause for alarm: it changes no update.
+        is_hardware = key.startswith(_HARDWARE_KEYS) and "compression" not in key
+        level = logging.INFO if is_hardware else logging.WARNING
+        logger.log(level, "Changed since step %d: %s", saved.manifest.step, text)
 
 
 def starting_progress(recipe: Recipe, saved: SavedStep | None, now: dict[str, Any]) -> Progress:
@@ -156,12 +165,8 @@ def _reopened(cursor: Cursor, recipe: Recipe, saved: SavedStep, now: dict[str, A
 
 def _changes(recipe: Recipe, saved: SavedStep) -> list[tuple[str, str]]:
     """Each changed key, with a line that describes the change."""
-    changes = []
-    for key, old, new in differences(saved.manifest.recipe, resolved_values(recipe)):
-        if key == "training.micro_batches_per_step" and not recipe.training.micro_batches_per_step:
-            key = "training.accum_count"
-        changes.append((key, f"{key}: {_shown(old)} -> {_shown(new)}"))
-    return changes
+    changed = differences(saved.manifest.recipe, resolved_values(recipe))
+    return [(key, f"{key}: {_shown(old)} -> {_shown(new)}") for key, old, new in changed]
 
 
 def _shown(value: Any) -> str:

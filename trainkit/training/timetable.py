@@ -29,7 +29,14 @@ class Timetable:
         return _is_due(step, self.recipe.training.valid_steps)
 
     def saves_at(self, step: int) -> bool:
-        return _is_due(step, self.recipe.training.save_checkpoint_steps)
+        training = self.recipe.training
+        return _is_due(step, training.save_checkpoint_steps) or _is_due(step, training.keep_checkpoint_every)
+
+    def saves_after(self, unsaved_seconds: float) -> bool:
+        return 0 < 60 * self.recipe.training.save_checkpoint_minutes <= unsaved_seconds
+
+    def shows_ranks_at(self, step: int) -> bool:
+        return self.recipe.training.gpu_verbose_level > 0 and self.reports_at(step)
 
     def reason_to_end(self, progress: Progress) -> str | None:
         training = self.recipe.training

@@ -1,0 +1,60 @@
+"""Commits a checkpoint by rename. A kill at any moment, of any rank, leaves only whole ones."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from trainkit.checkpoint.tensors import save_tensors
+from trainkit.errors import RunError
+from trainkit.peers import Peers
+from trainkit.runs.folder import STATE_FOLDER
+from trainkit.runs.manifest import MANIFEST_FILE, Manifest, describe_files
+from trainkit.storage import sync
+
+
+def commit(
+    final: Path,
+    own_tensors: Mapping[str, Tensor],
+    manifest: Manifest,
+    peers: Peers,
+    add_files: Callable[[Path], list[Path]] = lambda _: [],
+) -> None:
+    """Each of `peers` writes its tensors. Once all have, the leader calls `add_files` and commits."""
+    draft = draft_of(final)
+    try:
+        (draft / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+        own_files = _settled(draft, save_tensors(draft / STATE_FOLDER, own_tensors, peers.rank))
+        files = {name: each for written in peers.gather(own_files) for name, each in written.items()}
+        if not peers.is_leader:
+            return
+        replace(manifest, files=files | _settled(draft, add_files(draft))).write(draft)
+        for path in [draft / MANIFEST_FILE, *(each for each in draft.iterdir() if each.is_dir()), draft]:
+            sync(path)
+        draft.rename(final)
+        sync(final.parent)
+    except (OSError, SafetensorError) as error:
+        if peers.size == 1:  # Other ranks may still be writing. The next start clears up after them.
+            remove(draft)
+        mend = "the checkpoints before it are whole, so make room and run the command again"
+        raise RunError(f"cannot save {final}: {error}; {mend}") from error
+
+
+def _settled(draft: Path, files: list[Path]) -> dict[str, dict[str, object]]:
+    for path in files:
+        sync(path)
+    return describe_files(draft, files)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.tmp")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

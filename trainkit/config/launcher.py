@@ -1,0 +1,70 @@
+"""The place in a job that torchrun, srun or mpirun gives a process through its environment."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from trainkit.errors import UserError
+
+# For each launcher, the variables of: the rank, the job's size, the rank on the node, the node's size.
+# torchrun comes first, because it may itself have been started by one of the others.
+_VARIABLES = {
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", ""),
+    # A batch script has SLURM_NTASKS too, but only srun's tasks belong to a step.
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
+    "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", ""),
+}
+_FIRST_HOST = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
+
+
+@dataclass(frozen=True)
+class Place:
+    """`node_ranks` is empty where the launcher does not tell. Without a `host` or `port`, the recipe's holds.
+
+    `store_is_up` says that the launcher serves the store at that address; otherwise rank 0 does.
+    """
+
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int
+    node_ranks: tuple[int, ...] = ()
+    host: str | None = None
+    port: int | None = None
+    store_is_up: bool = False
+
+
+def given_place() -> Place | None:
+    """None if no launcher started this process, or if it started no other."""
+    for launcher, names in _VARIABLES.items():
+        rank, size, local_rank, local_size = (_number(name) for name in names)
+        if rank is None or size is None or size == 1:
+            continue
+        if rank >= size:
+            raise UserError(f"{names[0]} is {rank}, but {names[1]} is {size}; ranks count from 0")
+        first = rank - (local_rank or 0)
+        return Place(
+            launcher,
+            rank,
+            size,
+            local_rank or 0,
+            tuple(range(first, first + local_size)) if local_size else (),
+            os.environ.get("MASTER_ADDR") or (_first_slurm_host() if launcher == "srun" else None),
+            _number("MASTER_PORT"),
+            os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        )
+    return None
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "") if name else ""
+    if text and not text.isdecimal():
+        raise UserError(f"the variable {name} must be a whole number, not `{text}`")
+    return int(text) if text else None
+
+
+def _first_slurm_host() -> str | None:
+    """`gpu[03-05,09],cpu1` -> `gpu03`"""
+    first = _FIRST_HOST.match(os.environ.get("SLURM_STEP_NODELIST", ""))
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", first[0]) if first else None

@@ -1,0 +1,52 @@
+"""Lets ranks pool the spans that each has encoded, so that a job tokenizes every line once."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from trainkit.data.encoding import Drops, Encoded
+from trainkit.data.rows import Ragged, Rows
+from trainkit.peers import Peers, undealt
+from trainkit.records import Integers
+
+
+def pooled(own: Iterable[Encoded], peers: Peers) -> Iterable[Encoded]:
+    """`own` is this rank's share of some spans. Returns all of them, in their order."""
+    if peers.size == 1:
+        return own
+    return undealt([list(_unpacked(payload)) for payload in peers.exchange(_packed(list(own)))])
+
+
+def _arrays(part: Encoded) -> list[Integers]:
+    lists = (part.rows.source, part.rows.labels, part.rows.sequences)
+    return [part.records, *(array for each in lists for array in (each.values, each.lengths))]
+
+
+def _packed(parts: list[Encoded]) -> bytes:
+    """A line of JSON, and then the bytes of the arrays that it describes."""
+    header = [
+        (
+            part.corpus,
+            part.epoch,
+            part.drops.counts,
+            part.drops.firsts,
+            [(each.dtype.str, len(each)) for each in _arrays(part)],
+        )
+        for part in parts
+    ]
+    return b"".join(
+        [json.dumps(header).encode(), b"\n", *(each.tobytes() for part in parts for each in _arrays(part))]
+    )
+
+
+def _unpacked(payload: bytes) -> Iterator[Encoded]:
+    offset = payload.index(b"\n") + 1
+    for corpus, epoch, counts, firsts, layout in json.loads(payload[:offset]):
+        arrays = []
+        for dtype, length in layout:
+            arrays.append(np.frombuffer(payload, dtype, length, offset))
+            offset += arrays[-1].nbytes
+        rows = Rows(*map(Ragged, arrays[1::2], arrays[2::2]))
+        yield Encoded(corpus, epoch, arrays[0], rows, Drops(Counter(counts), firsts))

@@ -1,0 +1,1 @@
+"""Starts and supervises the ranks of a node."""

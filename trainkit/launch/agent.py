@@ -1,0 +1,125 @@
+"""torch's elastic agent, with ranks that save before they stop and errors that are not all retried."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+from torch.distributed.elastic.agent.server import api as elastic
+
+from trainkit.config.launcher import Place
+from trainkit.config.recipe import Recipe
+from trainkit.errors import Interrupted, RunError
+from trainkit.launch.orders import Orders, Outcome
+from trainkit.launch.processes import POLL_SECONDS, RankProcesses
+from trainkit.launch.rendezvous import Gathering, gathering_for
+from trainkit.parallel.failure import Failure
+from trainkit.training.rank import TrainResult
+from trainkit.training.signals import StopRequest
+
+logger = logging.getLogger(__name__)
+
+
+def launch(recipe: Recipe) -> TrainResult:
+    """Runs this node's ranks until the job is over."""
+    with StopRequest(announces=False) as stop:
+        stop.is_immediate = True
+        try:
+            _Agent(recipe, gathering_for(recipe.training), stop).run()
+        except _JobOver as over:
+            outcome = over.outcome
+        else:
+            raise RunError("the job was closed while this node waited to join it")
+    if isinstance(outcome, TrainResult):
+        return outcome
+    raise (
+        Interrupted(stop.signal_number) if stop.signal_number and outcome.is_by_signal else outcome.as_error()
+    )
+
+
+class _JobOver(Exception):
+    """Leaves the agent's loop. The ranks have agreed on their end, so its closing barrier is not needed."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class _Agent(elastic.SimpleElasticAgent):
+    def __init__(self, recipe: Recipe, gathering: Gathering, stop: StopRequest) -> None:
+        self._recipe, self._config = recipe, recipe.training
+        self._gathering = gathering
+        self._stop = stop
+        self._ranks: RankProcesses | None = None
+        self._restarts = 0
+        spec = elastic.WorkerSpec(
+            "trainer",
+            self._config.node_size,
+            gathering,
+            entrypoint=sys.executable,
+            monitor_interval=POLL_SECONDS,
+        )
+        super().__init__(spec)
+
+    def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
+        config, gathering = self._config, self._gathering
+        numbers = tuple(config.gpu_ranks or (worker.global_rank for worker in worker_group.workers))
+        size = worker_group.workers[0].world_size if config.elastic else config.world_size
+        silence = config.elastic.heartbeat_timeout if config.elastic else config.timeout
+        level, values = (
+            logging.getLogger("trainkit").getEffectiveLevel(),
+            self._recipe.model_dump(exclude_unset=True),
+        )
+        places = [
+            Place("trainkit", rank, size, local_rank, numbers, *gathering.address, store_is_up=True)
+            for local_rank, rank in enumerate(numbers)
+        ]
+        self._stop.is_immediate = False
+        self._ranks = RankProcesses(
+            [Orders(values, place, silence, gathering.job, level) for place in places]
+        )
+        elsewhere = "" if 0 in numbers else "; rank 0's node shows the progress"
+        logger.info("Started rank(s) %s of %d%s", ", ".join(map(str, numbers)), size, elsewhere)
+        return dict(enumerate(self._ranks.pids))
+
+    def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
+        assert self._ranks
+        if self._stop.signal_number:
+            raise _JobOver(self._stop_ranks())
+        if outcome := self._ranks.poll():
+            self._ranks = None
+            self._judge(outcome)
+            self._gathering.must_reform = True
+        return elastic.RunResult(elastic.WorkerState.HEALTHY)
+
+    def _stop_workers(self, worker_group: elastic.WorkerGroup, *_: Any, **__: Any) -> None:
+        """Before a new round."""
+        if self._ranks:
+            logger.info("A node is joining, so the job saves and re-forms")
+            self._judge(self._stop_ranks())
+        self._stop.is_immediate = True
+
+    def _shutdown(self, *_: Any, **__: Any) -> None:
+        if self._ranks:
+            self._ranks.kill()
+
+    def _stop_ranks(self) -> Outcome:
+        """However long their step and their save take. A frozen rank still ends the wait."""
+        assert self._ranks
+        self._ranks.ask_to_stop()
+        while not (outcome := self._ranks.poll()):
+            time.sleep(POLL_SECONDS)
+        self._ranks = None
+        return outcome
+
+    def _judge(self, outcome: Outcome) -> None:
+        """Returns if the job goes on."""
+        limits = self._config.elastic
+        if isinstance(outcome, TrainResult) or not (limits and outcome.may_pass) or self._stop.signal_number:
+            raise _JobOver(outcome)
+        if outcome.is_by_signal:
+            return  # A node left or came in good order, which is no failure.
+        self._restarts += 1
+        if self._restarts > limits.max_restarts:
+            limit = f"Giving up after {limits.max_restarts} restart(s) (elastic.max_restarts)."
+            raise _JobOver(Failure(f"{outcome.message}\n{limit}"))
+        logger.warning("%s\nRestart %d of at most %d", outcome.message, self._restarts, limits.max_restarts)

@@ -1,0 +1,57 @@
+"""Picks the layout that a config asks for, and applies it to a finished module from outside."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from trainkit.parallel.layout import Layout
+from trainkit.parallel.wire import Wire
+
+
+def arrange(
+    module: nn.Module,
+    device: torch.device,
+    ranks: int,
+    wire: Wire,
+    allocate: Callable[[nn.Module], object] = lambda _: None,
+) -> Layout:
+    """`allocate` gives memory to the parts of a module that is still on the meta device."""
+    # Imported late, because one process needs neither and they take a second to load.
+    if wire.config.shards(ranks) > 1:
+        from trainkit.parallel.sharded import Sharded
+
+        return Sharded(module, blocks_of(module), device, wire, allocate)
+    allocate(module)
+    if ranks > 1:
+        from trainkit.parallel.replicated import Replicated
+
+        return Replicated(module, wire)
+    return Layout(module)
+
+
+def blocks_of(module: nn.Module) -> list[nn.Module]:
+    """The units that are gathered one at a time: the members of the outermost lists and sequences.
+
+    A member that shares a weight with another part stays with the root, where the two remain tied.
+    """
+    uses = _uses(module)
+    return [
+        block
+        for block in _listed(module)
+        if (own := _uses(block)) and all(uses[parameter] == count for parameter, count in own.items())
+    ]
+
+
+def _listed(module: nn.Module) -> list[nn.Module]:
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    found = []
+    for child in module.children():
+        is_callable = type(child).forward is not nn.Module.forward
+        found += [child] if is_list and is_callable else _listed(child)
+    return found
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))

@@ -1,0 +1,139 @@
+"""Makes this process a rank of a job."""
+
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import distributed
+
+from trainkit.config.distributed import MeetingConfig
+from trainkit.config.launcher import Place
+from trainkit.errors import Interrupted
+from trainkit.model.placement import pick_device
+from trainkit.parallel import meeting
+from trainkit.parallel.failure import Failure
+from trainkit.parallel.groups import PATIENCE, GroupPeers, own_group
+from trainkit.parallel.tether import die_with
+from trainkit.parallel.watch import Watch
+from trainkit.peers import Meter, Team
+from trainkit.runs.logs import files_only, say
+
+logger = logging.getLogger(__name__)
+
+# Ranks that a shell started by hand may well outlive it.
+_SUPERVISED = ("TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+def say_why(failure: Failure) -> None:
+    """For a rank that ends for another's failure, and has no launcher of ours to speak for it."""
+    files_only.error("%s", failure.message)
+    say(f"error: {failure.headline}")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """`silence` is the seconds after which a rank counts as dead. See `Watch` for `announce`."""
+
+    silence: float
+    announce: Callable[[Failure], None] = say_why
+    job: str | None = None
+
+
+def join(place: Place, config: MeetingConfig, terms: Terms) -> tuple[Team, Watch]:
+    """Meets the other ranks, starts the heartbeat, and sets up torch's default process group."""
+    if any(name in os.environ for name in _SUPERVISED):
+        die_with(os.getppid())
+    address = (place.host or config.master_ip, place.port or config.master_port)
+    if place.rank == 0 and not place.store_is_up:
+        meeting.serve(address)
+    store = meeting.connect(address, config.timeout, f"rank 0 on {address[0]}")
+    prefix, members = meeting.meet(store, place, address, config.timeout)
+    hosts = [each.host for each in members]
+    store_name = f"the store at {address[0]}:{address[1]}" if terms.job else f"rank 0 on {hosts[0]}"
+    # A connection serves one call at a time, and setting groups up blocks the first for long.
+    own_line = distributed.PrefixStore(
+        f"{prefix}/watch", meeting.connect(address, config.timeout, store_name)
+    )
+    watch = Watch(own_line, place.rank, hosts, store_name, terms.silence, terms.announce)
+    try:
+        _share_cores(place.rank, members)
+        if interface := meeting.interface_for(place.rank, members):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        _start_default_group(distributed.PrefixStore(prefix, store), place, config)
+        nodes = [(each.host, *each.node_ranks[:1]) for each in members]
+        return _team(nodes, place.local_rank, terms.job), watch
+    except BaseException as error:
+        watch.report(error)
+        raise
+
+
+@contextmanager
+def joined(place: Place, config: MeetingConfig, terms: Terms) -> Iterator[Team]:
+    """An error in the block ends every rank. The rank that failed first raises it; the others exit."""
+    team, watch = join(place, config, terms)
+    stop = None
+    try:
+        try:
+            yield team
+        except Interrupted as interruption:
+            if not interruption.is_agreed:
+                raise
+            stop = interruption
+        team.data.close()
+        team.control.barrier()
+        watch.stop()
+        team.control.barrier()  # The store must stay until no rank beats any more.
+    except BaseException as error:
+        watch.report(error)
+        raise
+    distributed.destroy_process_group()
+    if stop:
+        raise stop
+
+
+def adopt_default_group() -> Team:
+    """The team of a process group that the caller has set up."""
+    meter = Meter()
+    hosts = GroupPeers(own_group([range(distributed.get_world_size())], "gloo"), meter).gather(
+        socket.gethostname()
+    )
+    rank = distributed.get_rank()
+    return _team([(host,) for host in hosts], hosts[:rank].count(hosts[rank]), None)
+
+
+def _team(nodes: Sequence[tuple[object, ...]], local_rank: int, job: str | None) -> Team:
+    """`nodes` identify each rank's node, and start with its host."""
+    meter = Meter()
+    control, data, saving = (GroupPeers(own_group([range(len(nodes))], "gloo"), meter) for _ in range(3))
+    numbers = {node: number for number, node in enumerate(dict.fromkeys(nodes))}
+    hosts = [str(node[0]) for node in nodes]
+    return Team(control, data, saving, hosts, [numbers[node] for node in nodes], local_rank, job, meter)
+
+
+def _start_default_group(store: distributed.Store, place: Place, config: MeetingConfig) -> None:
+    device = pick_device(config.device, index=place.local_rank, mend="training.device=cpu")
+    backend = distributed.get_default_backend_for_device(device)
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+        backend = config.gpu_backend if config.given("gpu_backend") else backend
+    elif config.given("gpu_backend") and config.gpu_backend != backend and place.rank == 0:
+        logger.warning("gpu_backend has no effect on the CPU, where ranks talk through gloo")
+    store.set_timeout(PATIENCE)
+    distributed.init_process_group(
+        backend, store=store, rank=place.rank, world_size=place.size, timeout=PATIENCE
+    )
+
+
+def _share_cores(rank: int, members: Sequence[meeting.Member]) -> None:
+    """Divides torch's threads by the ranks that run on the same cores, unless the user has set them."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        own = members[rank]
+        rivals = sum(
+            each.host == own.host and (not own.cores or bool({*own.cores} & {*each.cores}))
+            for each in members
+        )
+        torch.set_num_threads(max(1, torch.get_num_threads() // rivals))

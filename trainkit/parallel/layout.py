@@ -1,0 +1,56 @@
+"""How a module's state lies on the ranks. This is the layout of one process, which the others extend."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+Loss = Callable[[], Tensor]
+
+
+class Layout:
+    """Runs backward passes, and leaves the step's combined gradient on `parameters`.
+
+    parameters: by their plain names. Under sharding these are DTensors.
+    local: this rank's part of each, as a plain tensor on the same memory.
+    replica, replicas: which copy of that part this rank holds, and how many there are.
+    """
+
+    replica = 0
+    replicas = 1
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.parameters: dict[str, Tensor] = dict(module.named_parameters())
+        self.local = self.parameters
+
+    def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
+        """Calls `loss`, which runs the module, and adds its gradient. The `last` call of a step combines."""
+        value = loss()
+        value.backward()
+        return value.detach()
+
+    def combine(self, names: list[str]) -> None:
+        """Combines what backward passes outside `accumulate` left. All ranks name the same parameters."""
+
+    def add_gradient(self, name: str, whole: Tensor) -> None:
+        """Adds a gradient that this rank computed by other means. Call it on all ranks, before `combine`."""
+        parameter = self.parameters[name]
+        parameter.grad = whole if parameter.grad is None else parameter.grad.add_(whole)
+
+    def zero_gradients(self, *, were_finite: bool = True) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def release(self) -> None:
+        """Drops gathered copies of the weights, which would go stale when `parameters` change."""
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        """Gathers a tensor that is divided as the parameter `name` is. All ranks must call it."""
+        return part
+
+    def placed(self, name: str, part: Tensor) -> Tensor:
+        """`part`, marked with its place in the whole, for a checkpoint."""
+        return part

@@ -1,0 +1,127 @@
+"""Keeps track of the gradients that a caller's own loop makes, until they are combined."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.config.spelling import did_you_mean
+from trainkit.errors import UserError
+from trainkit.parallel.adoption import Adoption
+from trainkit.parallel.arranging import blocks_of
+from trainkit.parallel.layout import Loss
+from trainkit.peers import Peers
+
+
+class GradientLedger:
+    """A parameter that no rank used keeps no gradient, so the optimizer skips it as it would alone."""
+
+    def __init__(self, adoption: Adoption, peers: Peers) -> None:
+        self._adoption = adoption
+        self._peers = peers
+        self._watched: dict[str, Tensor] = {}
+        self._touched: set[str] = set()
+        self._used: set[str] = set()
+        self._whole: dict[str, Tensor] = {}
+        self._shards: dict[str, Tensor] = {}
+        if adoption.is_sharded and not adoption.mirrors:
+            # Backward passes reach gathered copies, which first exist when their block runs.
+            prefixes = {each: name for name, each in adoption.module.named_modules()}
+            for unit in (*blocks_of(adoption.module), adoption.module):
+                unit.register_forward_pre_hook(partial(self._watch_unit, prefixes[unit]))
+        else:
+            self._watch(adoption.mirrors or adoption.parameters)
+
+    def take(self, gradients: Mapping[str, Tensor | None]) -> None:
+        """Each stands in for what backward passes left on its parameter, so passing that counts it once."""
+        given = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+        for name, gradient in given.items():
+            self._check(name, gradient)
+        for name, gradient in given.items():
+            is_shard, parameter = _is_shard(gradient), self._adoption.parameters[name]
+            account, value = self._shards if is_shard else self._whole, gradient.detach().to(parameter.dtype)
+            account[name] = account[name] + value if name in account else value.clone()
+            if is_shard:
+                parameter.grad = None
+            elif self._stands_in(name, gradient):
+                self._watched[name].grad = None
+
+    def _stands_in(self, name: str, gradient: Tensor) -> bool:
+        """A pass may have spared a parameter, whose `.grad` is handed in all the same."""
+        if name in self._touched:
+            return True
+        left = self._watched[name].grad if self._touched and name in self._watched else None
+        return left is not None and left.equal(gradient.to(left.dtype))
+
+    def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
+        if self._adoption.mirrors:
+            (value := loss()).backward()
+            return value.detach()
+        value = self._adoption.layout.accumulate(loss, last=last)
+        if last:
+            self._close(self._on_any_rank(self._touched))
+        return value
+
+    def combine(self) -> None:
+        """Averages over the ranks all that is new since the last call."""
+        adoption, layout = self._adoption, self._adoption.layout
+        self.take({name: each.grad for name, each in adoption.mirrors.items() if name in self._touched})
+        for name, shard in self._shards.items():
+            parameter = adoption.parameters[name]
+            parameter.grad = shard if parameter.grad is None else parameter.grad + shard
+        self._shards.clear()
+        # Shards are no sign of use: FSDP leaves zeros on a parameter that no rank used.
+        fresh = self._on_any_rank({*self._touched, *self._whole})
+        if not fresh:
+            return
+        for name in self._on_any_rank(set(self._whole)):
+            parameter = adoption.parameters[name]
+            nothing = partial(torch.zeros, parameter.shape, dtype=parameter.dtype, device=parameter.device)
+            layout.add_gradient(adoption.keys[name], self._whole[name] if name in self._whole else nothing())
+        layout.combine([adoption.keys[name] for name in fresh])
+        self._whole.clear()
+        self._close(fresh)
+
+    def clear(self) -> None:
+        self._adoption.layout.zero_gradients()
+        for parameter in self._adoption.parameters.values():
+            parameter.grad = None
+        self._used.clear()
+
+    def _close(self, fresh: list[str]) -> None:
+        self._used.update(fresh)
+        self._touched.clear()
+        for name, parameter in self._adoption.parameters.items():
+            if name not in self._used:
+                parameter.grad = None
+
+    def _on_any_rank(self, names: set[str]) -> list[str]:
+        flags = self._peers.max(*(name in names for name in self._adoption.parameters))
+        return [name for name, flag in zip(self._adoption.parameters, flags, strict=True) if flag]
+
+    def _check(self, name: str, gradient: Tensor) -> None:
+        parameters = self._adoption.parameters
+        if name not in parameters:
+            raise UserError(
+                f"`{name}` is not registered; {did_you_mean(name, parameters) or 'check its name'}"
+            )
+        if gradient.shape != parameters[name].shape:
+            raise UserError(
+                f"the gradient of {name} is {list(gradient.shape)}, not {list(parameters[name].shape)}"
+            )
+        if not parameters[name].requires_grad:
+            raise UserError(f"{name} is frozen, so it takes no gradient")
+
+    def _watch_unit(self, prefix: str, unit: nn.Module, _inputs: object) -> None:
+        self._watch({name: each for name, each in unit.named_parameters(prefix) if not _is_shard(each)})
+
+    def _watch(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if tensor.requires_grad and self._watched.get(name) is not tensor:
+                self._watched[name] = tensor
+                tensor.register_post_accumulate_grad_hook(lambda _, name=name: self._touched.add(name))
+
+
+def _is_shard(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")

@@ -1,0 +1,104 @@
+"""ZeRO stage 0: every rank holds everything, and DDP combines the gradients."""
+
+import inspect
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from trainkit.parallel.costs import POWERSGD_RANK
+from trainkit.parallel.layout import Layout, Loss
+from trainkit.parallel.wire import Wire
+
+POWERSGD_EXACT_STEPS = 2
+
+
+class Replicated(Layout):
+    """The ranks must already hold equal weights."""
+
+    def __init__(self, module: nn.Module, wire: Wire) -> None:
+        super().__init__(module)
+        self.replica, self.replicas = distributed.get_rank(), distributed.get_world_size()
+        self._wire = wire
+        self._low_rank = _low_rank_state() if wire.config.gradient_compression == "powersgd" else None
+        # torch 2.13 renamed it.
+        is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+        self._wrapped = DistributedDataParallel(
+            _Caller(module),
+            bucket_cap_mb=wire.config.gradient_bucket_size_mb,
+            gradient_as_bucket_view=True,
+            init_sync=False,
+            # Otherwise DDP re-forms its buckets after a step, and a resumed run sums in another order.
+            find_unused_parameters=True,
+            **own_buffers,
+        )
+        self._wrapped.register_comm_hook(None, self._exchange)
+
+    def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
+        with nullcontext() if last else self._wrapped.no_sync():
+            return super().accumulate(lambda: self._wrapped(loss), last=last)
+
+    def combine(self, names: list[str]) -> None:
+        # DDP exchanges during a backward pass alone, so it gets one that adds nothing.
+        if names:
+            self.accumulate(
+                lambda: 0 * torch.stack([self.parameters[name].sum().float() for name in names]).sum(),
+                last=True,
+            )
+
+    def zero_gradients(self, *, were_finite: bool = True) -> None:
+        # In place: they live in DDP's buckets, and new ones would accumulate beside those.
+        torch._foreach_zero_([each.grad for each in self.parameters.values() if each.grad is not None])
+        if self._low_rank and not were_finite:
+            self._low_rank = _low_rank_state()  # Its memory of past errors would stay infinite.
+
+    def _exchange(self, _state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
+        if self._low_rank:
+            return self._exchange_low_rank(self._low_rank, bucket)
+        future = self._wire.all_reduce(bucket.buffer(), distributed.group.WORLD)
+        if bucket.is_last() or not self._wire.config.overlap_comm_compute:
+            with self._wire.meter.waiting():
+                future.wait()
+        return future
+
+    def _exchange_low_rank(self, state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
+        """One bucket at a time: its chain of exchanges must not interleave with another's."""
+        buffer, sent_before, is_exact = (
+            bucket.buffer(),
+            state.total_numel_after_compression,
+            state.iter < POWERSGD_EXACT_STEPS,
+        )
+        with self._wire.meter.waiting():
+            future = powerSGD_hook.powerSGD_hook(state, bucket)
+            mean = future.wait()
+        if not self._wire.averages:
+            mean.mul_(self.replicas)
+        sent = buffer.numel() if is_exact else state.total_numel_after_compression - sent_before
+        self._wire.count_gradients(sent * buffer.itemsize, buffer.nbytes, self.replicas, passes=2)
+        return future
+
+
+class _Caller(nn.Module):
+    """Runs any function as its forward pass, so that DDP's hooks span the model and its loss."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        # DDP prints a warning on every rank if it looks for unused parameters and finds none.
+        self.unused = nn.Parameter(
+            next(each for each in module.parameters() if each.requires_grad).new_zeros(1)
+        )
+
+    def forward(self, function: Loss) -> Tensor:
+        return function()
+
+
+def _low_rank_state() -> Any:
+    return powerSGD_hook.PowerSGDState(
+        None, POWERSGD_RANK, start_powerSGD_iter=POWERSGD_EXACT_STEPS, orthogonalization_epsilon=1e-8
+    )

@@ -1,0 +1,162 @@
+"""ZeRO stages 1 to 3, on FSDP2. Each parameter is divided by rows among the ranks of a group."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Shard
+
+from trainkit.errors import UserError
+from trainkit.parallel.groups import own_group
+from trainkit.parallel.layout import Layout, Loss
+from trainkit.parallel.wire import FsdpAllGather, FsdpReduceScatter, Wire
+
+_CALL = "_trainkit_call"
+
+
+class Sharded(Layout):
+    """The stages differ in what is kept between the backward passes of a step.
+
+    1: gathered weights and whole gradients. 2: gathered weights. 3: neither, and each of `blocks` is gathered
+    only while it computes. `allocate` gives a block its memory just before it is divided.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        blocks: Sequence[nn.Module],
+        device: torch.device,
+        wire: Wire,
+        allocate: Callable[[nn.Module], object],
+    ) -> None:
+        self._wire = wire
+        self._stage = wire.config.zero_stage
+        self._make_groups(device)
+        self._units: list[Any] = [*blocks, module]
+        for unit in self._units:
+            allocate(unit)
+            fully_shard(unit, mesh=self._mesh, reshard_after_forward=self._stage == 3 and unit is not module)
+            # The wire alone decides between sum and mean.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            unit.set_custom_all_gather(FsdpAllGather(wire))
+            unit.set_custom_reduce_scatter(FsdpReduceScatter(wire))
+            # A rank that left a parameter unused must still send as much as the others.
+            if hasattr(unit, "set_reduce_scatter_unused_params"):
+                unit.set_reduce_scatter_unused_params(True)
+        setattr(module, _CALL, lambda function: function())
+        register_fsdp_forward_method(module, _CALL)
+        super().__init__(module)
+        self.local = {name: _local(each) for name, each in self.parameters.items()}
+        self._expect(last=False)
+
+    def _make_groups(self, device: torch.device) -> None:
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        shards = self._wire.config.shards(size)
+        if size % shards:
+            raise UserError(f"shard_size ({shards}) must divide the number of ranks ({size})")
+        self.replica, self.replicas = rank // shards, size // shards
+        self._group = own_group([range(first, first + shards) for first in range(0, size, shards)])
+        self._copies = (
+            own_group([range(first, size, shards) for first in range(shards)]) if self.replicas > 1 else None
+        )
+        self._mesh = DeviceMesh.from_group(self._group, device.type)
+
+    def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
+        self._expect(last=last)
+        value = super().accumulate(lambda: getattr(self.module, _CALL)(loss), last=last)
+        if last:
+            self._finish_step()
+        return value
+
+    def combine(self, names: list[str]) -> None:
+        if self._stage == 1:
+            # At the end of any backward pass through the root, FSDP scatters what each block has kept.
+            self.accumulate(
+                lambda: torch.zeros((), device=self._mesh.device_type, requires_grad=True) * 1, last=True
+            )
+        else:
+            self._finish_step()
+
+    def _expect(self, *, last: bool) -> None:
+        self._units[-1].set_requires_gradient_sync(last or self._stage > 1)
+        self._units[-1].set_reshard_after_backward(last or self._stage == 3)
+
+    def _finish_step(self) -> None:
+        self._expect(last=False)
+        self.release()
+        for name, parameter in self.parameters.items():
+            # Pointed anew, because FSDP is free to move a shard when it first runs.
+            self.local[name].data = _local(parameter)
+            self.local[name].grad = None if parameter.grad is None else _local(parameter.grad)
+        if self._copies:
+            self._combine_replicas()
+
+    def _combine_replicas(self) -> None:
+        """Once a step, however many micro-batches it has: this is the traffic that leaves a node."""
+        with self._wire.meter.waiting():
+            for bucket in self._gradient_buckets():
+                flat = torch.cat([each.flatten() for each in bucket])
+                self._wire.all_reduce(flat, self._copies).wait()
+                for gradient, combined in zip(
+                    bucket, flat.split([each.numel() for each in bucket]), strict=True
+                ):
+                    gradient.copy_(combined.view_as(gradient))
+
+    def _gradient_buckets(self) -> Iterator[list[Tensor]]:
+        bucket, size = [], 0
+        for gradient in (each.grad for each in self.local.values() if each.grad is not None and each.numel()):
+            bucket.append(gradient)
+            size += gradient.nbytes
+            if size >= self._wire.config.gradient_bucket_size_mb * 2**20:
+                yield bucket
+                bucket, size = [], 0
+        if bucket:
+            yield bucket
+
+    def add_gradient(self, name: str, whole: Tensor) -> None:
+        rows, parameter = self._rows(len(whole)), self.parameters[name]
+        part = whole.new_empty(rows, *whole.shape[1:])
+        self._wire.reduce_scatter(
+            part.view(-1), _padded(whole, rows * self._group.size()).view(-1), self._group
+        )
+        own = self.placed(name, part[: len(self.local[name])])
+        parameter.grad = own if parameter.grad is None else parameter.grad.add_(own)
+
+    def zero_gradients(self, *, were_finite: bool = True) -> None:
+        for each in (*self.parameters.values(), *self.local.values()):
+            each.grad = None
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        rows, index = self._rows(len(whole)), self._group.rank()
+        return whole[index * rows : (index + 1) * rows]
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        length = len(self.parameters[name])
+        whole = part.new_empty(self._rows(length) * self._group.size(), *part.shape[1:])
+        self._wire.all_gather(whole.view(-1), _padded(part, self._rows(length)).view(-1), self._group)
+        return whole[:length]
+
+    def placed(self, name: str, part: Tensor) -> Tensor:
+        like = self.parameters[name]
+        return DTensor.from_local(part, self._mesh, [Shard(0)], shape=like.shape, stride=like.stride())
+
+    def _rows(self, length: int) -> int:
+        """The rows of a full shard. The last shards may have fewer, or none."""
+        return -(-length // self._group.size())
+
+
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return cast(DTensor, tensor).to_local().detach()
+
+
+def _padded(tensor: Tensor, rows: int) -> Tensor:
+    return torch.cat([tensor.detach(), tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])

@@ -1,0 +1,51 @@
+"""What each rank holds and has done, as `"ranks"` rows and as a table."""
+
+import resource
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def bytes_of(tensors: Iterable[Tensor | None]) -> int:
+    """Of a sharded tensor, this rank's part counts."""
+    present = (each.detach() for each in tensors if each is not None)
+    return sum((each.to_local() if hasattr(each, "to_local") else each).nbytes for each in present)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most memory that this process has held: tensors on an accelerator, or all of it on the CPU."""
+    if device.type not in ("cpu", "mps"):
+        return torch.accelerator.max_memory_allocated(device)
+    # Linux's getrusage would include the peak of the process that started this one.
+    status = Path("/proc/self/status")
+    if status.exists() and (after := status.read_text().partition("VmHWM:")[2]):
+        return int(after.split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+_COLUMNS = {
+    "rank": "rank",
+    "host": "host",
+    "parameter_bytes": "parameters",
+    "optimizer_bytes": "optimizer",
+    "peak_bytes": "peak",
+    "bytes_sent": "sent",
+    "seconds_computing": "computing",
+    "seconds_waiting": "waiting",
+}
+
+
+def table(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    cells = [list(_COLUMNS.values()), *([_shown(key, row[key]) for key in _COLUMNS] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.rjust, line, widths)) for line in cells)
+
+
+def _shown(key: str, value: Any) -> str:
+    if "bytes" in key:
+        return f"{value / 2**20:,.1f} MiB"
+    return f"{value:,.1f} s" if "seconds" in key else str(value)

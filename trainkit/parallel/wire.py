@@ -1,0 +1,105 @@
+"""The collectives that carry weights and gradients. Each is metered, and gradients may be compressed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.futures import Future
+
+from trainkit.config.distributed import ShardingConfig
+from trainkit.peers import Meter
+
+_COMPRESSED = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Wire:
+    """Gradients are summed over a group's ranks or, with `averages`, averaged."""
+
+    config: ShardingConfig
+    meter: Meter
+    averages: bool = False
+
+    def all_reduce(self, gradients: Tensor, group: Any) -> Future[Tensor]:
+        """Starts to combine `gradients` in place."""
+        sent = self._outgoing(gradients, group.size(), passes=2)
+
+        def finish(done: Future[Any]) -> Tensor:
+            done.value()  # Raises if the exchange failed.
+            return gradients if sent is gradients else gradients.copy_(sent)
+
+        return distributed.all_reduce(sent, group=group, async_op=True).get_future().then(finish)
+
+    def reduce_scatter(self, own_part: Tensor, gradients: Tensor, group: Any) -> None:
+        """gradients: [ranks x n], and own_part: [n]."""
+        with self.meter.waiting():
+            sent = self._outgoing(gradients, group.size(), passes=1)
+            if sent.is_cpu:
+                # gloo's reduce-scatter is an all-reduce underneath, which would send twice the bytes.
+                received = torch.empty_like(sent)
+                distributed.all_to_all_single(received, sent, group=group)
+                own_part.copy_(received.view(group.size(), -1).sum(0, dtype=_wide(own_part.dtype)))
+            else:
+                received = torch.empty_like(own_part, dtype=sent.dtype)
+                distributed.reduce_scatter(received, list(sent.chunk(group.size())), group=group)
+                own_part.copy_(received)
+            self._settle(own_part)
+
+    def all_gather(self, whole: Tensor, own_part: Tensor, group: Any) -> None:
+        """own_part: [n], and whole: [ranks x n]."""
+        self.meter.bytes_sent += own_part.nbytes * (group.size() - 1)
+        # torch 2.13 renamed it.
+        gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+        with self.meter.waiting():
+            gather(whole, own_part, group=group)
+            self._settle(whole)
+
+    def count_gradients(self, sent_bytes: float, plain_bytes: float, ranks: int, passes: int) -> None:
+        """A ring passes all but one rank's part of a tensor on: once to scatter it, and once to gather it."""
+        share = passes * (ranks - 1) / ranks
+        self.meter.bytes_sent += share * sent_bytes
+        self.meter.gradient_bytes += share * sent_bytes
+        self.meter.uncompressed_gradient_bytes += share * plain_bytes
+
+    def _outgoing(self, gradients: Tensor, ranks: int, passes: int) -> Tensor:
+        """Unless they are compressed, even 16-bit gradients are summed in fp32."""
+        wide = _wide(gradients.dtype)
+        if self.averages:
+            gradients.div_(ranks)
+        sent = gradients.to(_COMPRESSED.get(self.config.gradient_compression, wide))
+        self.count_gradients(sent.nbytes, sent.numel() * wide.itemsize, ranks, passes)
+        return sent
+
+    def _settle(self, result: Tensor) -> None:
+        if not (self.config.overlap_comm_compute or result.is_cpu):
+            torch.accelerator.synchronize()
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class _FsdpCollective:
+    """What FSDP's `set_custom_all_gather` and `set_custom_reduce_scatter` take."""
+
+    wire: Wire
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class FsdpAllGather(_FsdpCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        self.wire.all_gather(output_tensor, input_tensor, group)
+
+
+class FsdpReduceScatter(_FsdpCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        self.wire.reduce_scatter(output_tensor, input_tensor, group)

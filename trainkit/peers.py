@@ -1,0 +1,123 @@
+"""The processes of a job, as code without tensors sees them. By default there is just this one."""
+
+import json
+import socket
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Meter:
+    """A rank's traffic, counted as a ring would send it, and the time for which its loop stood waiting."""
+
+    bytes_sent: float = 0.0
+    gradient_bytes: float = 0.0
+    uncompressed_gradient_bytes: float = 0.0
+    seconds_waiting: float = 0.0
+    _loop_thread: int = field(default_factory=threading.get_ident)
+
+    @property
+    def compression_ratio(self) -> float:
+        return self.uncompressed_gradient_bytes / self.gradient_bytes if self.gradient_bytes else 1.0
+
+    @contextmanager
+    def waiting(self, *, in_background: bool = False) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if not in_background or threading.get_ident() == self._loop_thread:
+            self.seconds_waiting += time.perf_counter() - started
+
+
+class Peers:
+    """One line of talk among ranks. All of them must make the same calls, in the same order.
+
+    Values travel as JSON or bytes, so nothing from the network is ever unpickled.
+    """
+
+    rank = 0
+    size = 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, payload: bytes) -> list[bytes]:
+        """Every rank's payload, in the order of the ranks."""
+        return [payload]
+
+    def sum(self, *values: float) -> list[float]:
+        return list(values)
+
+    def max(self, *values: float) -> list[float]:
+        return list(values)
+
+    def close(self) -> None:
+        """Releases the ranks that wait for an exchange which this one will never reach."""
+
+    def barrier(self) -> None:
+        self.sum(0)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [json.loads(each) for each in self.exchange(json.dumps(value).encode())]
+
+    def from_leader(self, value: Any) -> Any:
+        return self.gather(value if self.is_leader else None)[0]
+
+    def share(self, items: Iterable[Item]) -> Iterator[Item]:
+        """This rank's items, when they are dealt out in turn."""
+        return islice(items, self.rank, None, self.size)
+
+
+ALONE = Peers()
+
+
+def undealt(shares: Sequence[Sequence[Item]]) -> list[Item]:
+    """The inverse of `Peers.share`: all ranks' items, in their first order."""
+    return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
+
+
+@dataclass(frozen=True)
+class Team:
+    """A rank's view of its job. Each thread that talks has a line of its own.
+
+    hosts, nodes: each rank's host name, and its node's number.
+    job: the same in every re-forming of an elastic job, and otherwise None.
+    """
+
+    control: Peers = ALONE
+    data: Peers = ALONE
+    saving: Peers = ALONE
+    hosts: Sequence[str] = field(default_factory=lambda: [socket.gethostname()])
+    nodes: Sequence[int] = (0,)
+    local_rank: int = 0
+    job: str | None = None
+    meter: Meter = field(default_factory=Meter)
+
+    @property
+    def rank(self) -> int:
+        return self.control.rank
+
+    @property
+    def size(self) -> int:
+        return self.control.size
+
+    @property
+    def is_leader(self) -> bool:
+        return self.control.is_leader
+
+    @property
+    def node_ranks(self) -> list[int]:
+        return [rank for rank, node in enumerate(self.nodes) if node == self.nodes[self.rank]]
+
+
+def name_ranks(ranks: Sequence[int], hosts: Sequence[str | None]) -> str:
+    """As in "rank 2 on node-b, rank 3 on node-b and 7 more"."""
+    named = [f"rank {rank} on {hosts[rank]}" if hosts[rank] else f"rank {rank}" for rank in ranks[:4]]
+    return ", ".join(named) + (f" and {len(ranks) - 4} more" if len(ranks) > 4 else "")

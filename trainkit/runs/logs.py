@@ -1,0 +1,71 @@
+"""Where a run's log lines go."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trainkit.errors import UserError
+
+_package = logging.getLogger("trainkit")
+
+files_only = logging.getLogger("trainkit.files_only")
+"""For what reaches the terminal by another way, such as the error that ends a run."""
+files_only.propagate = False
+files_only.addHandler(logging.NullHandler())
+
+
+@contextmanager
+def logging_to(path: Path, *, awaits_verdict: bool = False) -> Iterator[None]:
+    """With `awaits_verdict`, an error leaves the file open to `files_only`, for another rank's cause."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handler = logging.FileHandler(path, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write the log {path}: {error.strerror}") from error
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    level = _package.level
+    _package.setLevel(min(_package.getEffectiveLevel(), logging.INFO))
+    for logger in (_package, files_only):
+        logger.addHandler(handler)
+    stays_open = False
+    try:
+        yield
+    except Exception:
+        files_only.exception("The run failed")
+        stays_open = awaits_verdict
+        raise
+    finally:
+        _package.removeHandler(handler)
+        _package.setLevel(level)
+        if not stays_open:
+            files_only.removeHandler(handler)
+            handler.close()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For every rank but the first, which would only repeat what that one says."""
+    before = _package.handlers, _package.propagate
+    _package.handlers, _package.propagate = [logging.NullHandler()], False
+    try:
+        yield
+    finally:
+        _package.handlers, _package.propagate = before
+
+
+class StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def say(text: str) -> None:
+    """Looks `sys.stderr` up for each line, because the live display stands in for it while it runs."""
+    try:
+        sys.stderr.write(f"{text}\n")  # In one piece, so that the lines of several ranks do not mingle.
+        sys.stderr.flush()
+    except OSError:
+        # A closed terminal or pipe is no reason to lose a run.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,0 +1,88 @@
+"""Checks that all ranks see the same recipe, run folder and data, and names those that do not."""
+
+import json
+import secrets
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from trainkit.config.data import PATH_KEYS
+from trainkit.config.distributed import ShardingConfig
+from trainkit.config.recipe import Recipe
+from trainkit.config.resolved import differences, resolved_values
+from trainkit.config.running import HardwareConfig
+from trainkit.errors import UserError
+from trainkit.peers import Team, name_ranks
+from trainkit.runs.folder import RunFolder
+from trainkit.storage import write_text
+
+# A network file system may take this long to show one node what another has written.
+_VISIBLE_WITHIN_SECONDS = 5
+
+# Nodes may keep the same files in other places. Their content is compared instead.
+_PATH_KEYS = {*PATH_KEYS, "src_vocab", "tgt_vocab", "src_subword_model", "tgt_subword_model"}
+_PATH_KEYS |= {"model_path", "cache_dir", "save_data", "log_file"}
+_NODE_KEYS = {*HardwareConfig.model_fields, "num_workers", "prefetch_factor"}
+
+
+def require_same(team: Team, facts: dict[str, Any], mend: str) -> None:
+    """What most ranks see is taken for right, and in a tie what rank 0 sees."""
+    seen = [json.dumps(each) for each in team.control.gather(facts)]
+    usual = Counter(seen).most_common(1)[0][0]
+    if odd := [rank for rank, each in enumerate(seen) if each != usual]:
+        key, right, wrong = next(
+            differences(json.loads(usual), json.loads(seen[odd[0]])),
+            ("the order of corpora", "another", "one"),
+        )
+        other = name_ranks([seen.index(usual)], team.hosts)
+        _refuse(
+            team, f"{name_ranks(odd, team.hosts)}: {key} is {wrong}, but on {other} it is {right}; {mend}"
+        )
+
+
+def require_same_recipe(team: Team, recipe: Recipe) -> None:
+    values, training = resolved_values(recipe), recipe.training
+    together = {name: getattr(training, name) for name in (*ShardingConfig.model_fields, "gpu_verbose_level")}
+    values["training"] = {
+        key: each for key, each in values["training"].items() if key not in _NODE_KEYS
+    } | together
+    require_same(team, _without_paths(values), "start every node with the same recipe")
+
+
+def _without_paths(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_paths(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if isinstance(value, dict) or key not in _PATH_KEYS
+    }
+
+
+def require_same_folder(team: Team, run: RunFolder) -> None:
+    """The leader, which holds the lock, leaves a mark that the others must find."""
+    if team.size == 1:
+        return
+    mark = run.path / f".{team.control.from_leader(secrets.token_hex(8))}.tmp"
+    if team.is_leader:
+        write_text(mark, "")
+    team.control.barrier()
+    deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    views = team.control.gather([mark.exists(), str(run.path)])
+    if team.is_leader:
+        with suppress(OSError):
+            mark.unlink()
+    if odd := [rank for rank, (found, _) in enumerate(views) if not found]:
+        mismatch = (
+            f"{views[odd[0]][1]} is not the folder that rank 0 on {team.hosts[0]} sees as {views[0][1]}"
+        )
+        mend = "put training.model_path on a file system that all nodes share"
+        _refuse(team, f"{name_ranks(odd, team.hosts)}: {mismatch}; {mend}")
+
+
+def _refuse(team: Team, message: str) -> None:
+    """The leader speaks for all. Its error ends the ranks that wait here."""
+    if team.is_leader:
+        raise UserError(message)
+    team.control.barrier()
