@@ -11,9 +11,15 @@ from benchmarks import machine
 from benchmarks.arguments import absolute_path, positive_int
 from benchmarks.bench import REPOSITORY, Bench
 from benchmarks.errors import BenchmarkError
-from benchmarks.workloads import memory, startup, translation
+from benchmarks.workloads import memory, scaling, sharding, startup, translation
 
-WORKLOADS = {"translation": translation, "memory": memory, "startup": startup}
+WORKLOADS = {
+    "translation": translation,
+    "memory": memory,
+    "startup": startup,
+    "scaling": scaling,
+    "sharding": sharding,
+}
 
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:

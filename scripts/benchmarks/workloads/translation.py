@@ -53,10 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
-    if args.data is None:
-        raise BenchmarkError("name the folder that holds multi30k/, with --data DIR or $TRAINKIT_DATA")
-    recipe = bench.write_recipe("recipe.yaml", _shortened(_read_recipe(args.recipe), args.steps))
-    _prepare_data(bench, args.data / "multi30k", recipe)
+    recipe = prepare(args, bench)
     EOLE.install(bench.peers)
     rounds = [_run_round(bench, recipe, number) for number in range(1, args.rounds + 1)]
     speed = Spread.of(pair["trainkit"].tokens_per_second / pair["eole"].tokens_per_second for pair in rounds)
@@ -68,6 +65,15 @@ def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
         "speed_ratio": asdict(speed),
         "memory_ratio": asdict(memory),
     }
+
+
+def prepare(args: argparse.Namespace, bench: Bench) -> Path:
+    """Fill the scratch folder with the data and the shortened recipe."""
+    if args.data is None:
+        raise BenchmarkError("name the folder that holds multi30k/, with --data DIR or $TRAINKIT_DATA")
+    recipe = bench.write_recipe("recipe.yaml", _shortened(_read_recipe(args.recipe), args.steps))
+    _prepare_data(bench, args.data / "multi30k", recipe)
+    return recipe
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
