@@ -127,6 +127,20 @@ def clipping(model, trainer, losses):
     trainer.apply_gradients()
 
 
+def after_a_discarded_batch(model, trainer, losses):
+    (losses[0]() * torch.nan).backward()
+    (model if trainer.steps % 2 else trainer.optimizer).zero_grad()
+    whole_step(model, trainer, losses)
+
+
+def assigning(model, trainer, losses):
+    trained = [each for each in model.parameters() if each.requires_grad]
+    gradients = torch.autograd.grad(sum(loss() for loss in losses), trained, allow_unused=True)
+    for parameter, gradient in zip(trained, gradients, strict=True):
+        parameter.grad = gradient
+    trainer.optimizer_step(accumulation_steps=PASSES)
+
+
 def run_steps(model, trainer, style, last=STEPS):
     for step in range(trainer.steps, last):
         style(
@@ -148,6 +162,9 @@ CASES = [
     ("sgd", clipping, False),
     ("adagrad", whole_step, False),
     ("adamw", separate_calls, False),
+    ("sgd", after_a_discarded_batch, False),
+    ("sgd", after_a_discarded_batch, True),
+    ("sgd", assigning, True),
     ("sgd", by_hand, True),
     ("sgd", whole_step, True),
 ]
@@ -226,6 +243,9 @@ def test_misuse_is_named(tmp_path):
         trainer.update_gradients({"rare.bais": torch.zeros(1)})
     with pytest.raises(UserError, match=r"is \[2\], not \[1\]"):
         trainer.update_gradients({"rare.bias": torch.zeros(2)})
+    model.frozen.requires_grad_()
+    with pytest.raises(UserError, match="was frozen when it was registered"):
+        trainer.optimizer_step()
     trainer.save_checkpoint(tmp_path / "saved")
     with pytest.raises(UserError, match="already exists"):
         trainer.save_checkpoint(tmp_path / "saved")

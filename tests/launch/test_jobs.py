@@ -196,6 +196,27 @@ def test_an_elastic_job_outlives_its_first_node_and_takes_in_a_new_one(project, 
     project.assert_same_curve("run", "alone")
 
 
+@pytest.mark.slow
+def test_a_spare_waits_in_peace_and_ranks_whose_launcher_is_lost_make_way(project, start):
+    server = start(command=[sys.executable, "-m", "trainkit", "rendezvous", "--port", "0", "--local-only"])
+    elastic = f"training.elastic={{endpoint: '{server.wait_for('endpoint=(.+)')}', heartbeat_timeout: 4}}"
+    keys = (elastic, "training={train_steps: 1000000, save_checkpoint_steps: 50, keep_checkpoint: 2}")
+    first = start(*keys)
+    first.wait_for("Saved")
+    spare = start(*keys)
+    spare.wait_for("Waiting for the job's nodes")
+    first.wait_for("Saved", first.log.count("Saved") + 3)
+    assert "Started" not in spare.log and first.log.count("Started") == 1
+    ranks = first.ranks()
+    first.process.send_signal(signal.SIGSTOP)
+    spare.wait_for(r"Resuming(?s:.*)Saved")
+    assert_all_gone(ranks)
+    spare.process.terminate()
+    spare.ends_with(143)
+    steps = [row["step"] for row in project.rows("train")]
+    assert steps == list(range(2, steps[-1] + 1, 2))
+
+
 @pytest.mark.parametrize(
     "launcher",
     [

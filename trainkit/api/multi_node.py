@@ -53,6 +53,8 @@ class MultiNodeTrainer:
             return
         if distributed.is_initialized():
             self._joined = adopt_default_group()
+            if self.device.type != "cpu":
+                torch.accelerator.set_device_index(self.device.index)
         elif place := given_place():
             self._joined, watch = join(place, self.config, Terms(self.config.timeout))
             atexit.register(_leave, watch)

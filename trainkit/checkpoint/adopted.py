@@ -39,7 +39,10 @@ def save_adopted(folder: Path, adoption: Adoption, step: int, extra: Any, savers
     if savers.is_leader:
         remove(draft_of(folder))
     savers.barrier()
-    commit(folder, own_share(tensors, savers), Manifest(step, {}, {}, content, {}), savers)
+    # Buffers may differ from rank to rank, and only one rank's belong together.
+    buffers = {name: tensors.pop(name) for name in list(tensors) if name.startswith("buffers.")}
+    own = own_share(tensors, savers) | (buffers if savers.is_leader else {})
+    commit(folder, own, Manifest(step, {}, {}, content, {}), savers)
     savers.barrier()
 
 

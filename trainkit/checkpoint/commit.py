@@ -1,6 +1,7 @@
 """Commits a checkpoint by rename. A kill at any moment, of any rank, leaves only whole ones."""
 
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from trainkit.peers import Peers
 from trainkit.runs.folder import STATE_FOLDER
 from trainkit.runs.manifest import MANIFEST_FILE, Manifest, describe_files
 from trainkit.storage import sync
+
+_LISTED_WITHIN_SECONDS = 90
 
 
 def commit(
@@ -31,6 +34,7 @@ def commit(
         files = {name: each for written in peers.gather(own_files) for name, each in written.items()}
         if not peers.is_leader:
             return
+        _await_listing(draft / STATE_FOLDER, {Path(name).name for name in files})
         replace(manifest, files=files | _settled(draft, add_files(draft))).write(draft)
         for path in [draft / MANIFEST_FILE, *(each for each in draft.iterdir() if each.is_dir()), draft]:
             sync(path)
@@ -41,6 +45,15 @@ def commit(
             remove(draft)
         mend = "the checkpoints before it are whole, so make room and run the command again"
         raise RunError(f"cannot save {final}: {error}; {mend}") from error
+
+
+def _await_listing(folder: Path, names: set[str]) -> None:
+    """A network file system may list other nodes' files late, and a reader would not miss their shards."""
+    deadline = time.monotonic() + _LISTED_WITHIN_SECONDS
+    while odd := names ^ {path.name for path in folder.iterdir()}:
+        if time.monotonic() > deadline:
+            raise OSError(f"rank 0 and the writers of {folder} disagree on whether it holds {min(odd)}")
+        time.sleep(0.1)
 
 
 def _settled(draft: Path, files: list[Path]) -> dict[str, dict[str, object]]:

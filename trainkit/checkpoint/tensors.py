@@ -53,6 +53,8 @@ class _RankWriter(checkpoint.HuggingFaceStorageWriter):
 
     def __init__(self, folder: Path, file_numbers: dict[str, int], rank: int) -> None:
         super().__init__(str(folder), file_numbers, save_distributed=True)
+        # Copying ahead uses the thread's current GPU, which in a new thread is the first, on every rank.
+        self.per_thread_copy_ahead = 0
         self._shard = {"shard_index": rank + 1}
 
     def prepare_global_plan(self, plans: list[checkpoint.SavePlan]) -> list[checkpoint.SavePlan]:

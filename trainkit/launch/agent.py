@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from torch.distributed import DistStoreError
 from torch.distributed.elastic.agent.server import api as elastic
 
 from trainkit.config.launcher import Place
@@ -59,6 +60,13 @@ class _Agent(elastic.SimpleElasticAgent):
             monitor_interval=POLL_SECONDS,
         )
         super().__init__(spec)
+
+    def _rendezvous(self, worker_group: elastic.WorkerGroup) -> None:
+        while True:
+            try:
+                return super()._rendezvous(worker_group)
+            except DistStoreError:
+                self._judge(Failure("a node went away while the job was forming"))
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
         config, gathering = self._config, self._gathering

@@ -17,7 +17,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from trainkit.config.running import HardwareConfig
 from trainkit.errors import RunError, UserError
-from trainkit.parallel import meeting
+from trainkit.parallel import meeting, watch
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class ElasticGathering(Gathering):
 
     def __init__(self, address: meeting.Address, config: HardwareConfig) -> None:
         assert config.elastic
-        self._elastic, self._timeout = config.elastic, config.timeout
+        self._elastic = config.elastic
         if _is_local(address[0]):
             with suppress(UserError):  # The port is taken by `trainkit rendezvous`, or by another launcher.
                 meeting.serve(address)
@@ -76,6 +76,9 @@ class ElasticGathering(Gathering):
         super().__init__(address, store.compare_set("job", "", secrets.token_hex(8)).decode())
         # With a store shared the default way, a node that rejoins waits for a key that is never set again.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        # A node may die just after a round has counted it, and leave the rest waiting for its keys.
+        store.set_timeout(timedelta(seconds=self._elastic.heartbeat_timeout))
+        self._store, self._is_full = store, False
         self._patience = config.timeout + self._elastic.heartbeat_timeout
         self._handler = DynamicRendezvousHandler.from_backend(
             _NAME,
@@ -93,19 +96,31 @@ class ElasticGathering(Gathering):
         self.must_reform = False
         logger.info("Waiting for the job's nodes at %s", self._elastic.endpoint)
         try:
-            return self._handler.next_rendezvous()
-        except rendezvous.RendezvousTimeoutError as error:
-            raise RunError(
-                f"fewer than elastic.min_nodes ({self._elastic.min_nodes}) nodes joined within"
-                f" {self._patience} s; start more, or raise training.timeout"
-            ) from error
-        except (rendezvous.RendezvousError, distributed.DistError) as error:
+            while not (found := self._try_to_join()):
+                # Its members may need any time to finish their step and save.
+                if not watch.job_is_running(self._store):
+                    count = f"fewer than elastic.min_nodes ({self._elastic.min_nodes}) nodes joined"
+                    raise RunError(
+                        f"{count} within {self._patience} s; start more, or raise training.timeout"
+                    )
+        except (rendezvous.RendezvousConnectionError, distributed.DistNetworkError) as error:
             mend = "serve it with `trainkit rendezvous`, on a machine that outlives the nodes"
             raise RunError(f"the rendezvous at {self._elastic.endpoint} went away; {mend}") from error
+        self._is_full = found.world_size == self._elastic.max_nodes
+        return found
+
+    def _try_to_join(self) -> rendezvous.RendezvousInfo | None:
+        try:
+            return self._handler.next_rendezvous()
+        except rendezvous.RendezvousTimeoutError:
+            return None
 
     def num_nodes_waiting(self) -> int:
+        # torch leaves a node that missed a full round on the waiting list, which must not end that round.
+        if self.must_reform or self._is_full:
+            return int(self.must_reform)
         try:
-            return int(self.must_reform) or self._handler.num_nodes_waiting()
+            return self._handler.num_nodes_waiting()
         except rendezvous.RendezvousError:
             return 0  # The store may go with a node that finished first. If not, the ranks will tell.
 

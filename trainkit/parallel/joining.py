@@ -18,7 +18,7 @@ from trainkit.parallel import meeting
 from trainkit.parallel.failure import Failure
 from trainkit.parallel.groups import PATIENCE, GroupPeers, own_group
 from trainkit.parallel.tether import die_with
-from trainkit.parallel.watch import Watch
+from trainkit.parallel.watch import Watch, supersede, watch_line
 from trainkit.peers import Meter, Team
 from trainkit.runs.logs import files_only, say
 
@@ -52,12 +52,12 @@ def join(place: Place, config: MeetingConfig, terms: Terms) -> tuple[Team, Watch
         meeting.serve(address)
     store = meeting.connect(address, config.timeout, f"rank 0 on {address[0]}")
     prefix, members = meeting.meet(store, place, address, config.timeout)
+    if terms.job and place.rank == 0:
+        supersede(store, prefix)
     hosts = [each.host for each in members]
     store_name = f"the store at {address[0]}:{address[1]}" if terms.job else f"rank 0 on {hosts[0]}"
     # A connection serves one call at a time, and setting groups up blocks the first for long.
-    own_line = distributed.PrefixStore(
-        f"{prefix}/watch", meeting.connect(address, config.timeout, store_name)
-    )
+    own_line = watch_line(meeting.connect(address, config.timeout, store_name), prefix)
     watch = Watch(own_line, place.rank, hosts, store_name, terms.silence, terms.announce)
     try:
         _share_cores(place.rank, members)

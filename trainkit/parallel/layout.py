@@ -13,10 +13,12 @@ class Layout:
     parameters: by their plain names. Under sharding these are DTensors.
     local: this rank's part of each, as a plain tensor on the same memory.
     replica, replicas: which copy of that part this rank holds, and how many there are.
+    keeps_whole_gradients: whether they stay whole between the backward passes of a step.
     """
 
     replica = 0
     replicas = 1
+    keeps_whole_gradients = True
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

@@ -25,6 +25,9 @@ class GradientLedger:
         self._used: set[str] = set()
         self._whole: dict[str, Tensor] = {}
         self._shards: dict[str, Tensor] = {}
+        self._frozen = [name for name, each in adoption.parameters.items() if not each.requires_grad]
+        for owner in (adoption.optimizer, *([adoption.module] if adoption.is_sharded else [])):
+            vars(owner)["zero_grad"] = self._zero_grad
         if adoption.is_sharded and not adoption.mirrors:
             # Backward passes reach gathered copies, which first exist when their block runs.
             prefixes = {each: name for name, each in adoption.module.named_modules()}
@@ -58,6 +61,7 @@ class GradientLedger:
         if self._adoption.mirrors:
             (value := loss()).backward()
             return value.detach()
+        self._refuse_thawed()
         value = self._adoption.layout.accumulate(loss, last=last)
         if last:
             self._close(self._on_any_rank(self._touched))
@@ -66,7 +70,15 @@ class GradientLedger:
     def combine(self) -> None:
         """Averages over the ranks all that is new since the last call."""
         adoption, layout = self._adoption, self._adoption.layout
-        self.take({name: each.grad for name, each in adoption.mirrors.items() if name in self._touched})
+        self._refuse_thawed()
+        # A gradient that was assigned by hand has fired no hook.
+        self._touched |= {
+            name
+            for name, each in self._watched.items()
+            if each.grad is not None and (adoption.is_sharded or name not in self._used)
+        }
+        if adoption.mirrors or (adoption.is_sharded and not layout.keeps_whole_gradients):
+            self.take({name: each.grad for name, each in self._watched.items()})
         for name, shard in self._shards.items():
             parameter = adoption.parameters[name]
             parameter.grad = shard if parameter.grad is None else parameter.grad + shard
@@ -88,6 +100,21 @@ class GradientLedger:
         for parameter in self._adoption.parameters.values():
             parameter.grad = None
         self._used.clear()
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        """Stands in for `zero_grad`, which alone would miss either the shards or the gathered copies."""
+        for tensor in self._watched.values():
+            tensor.grad = None
+        self._touched.clear()
+        self.clear()
+
+    def _refuse_thawed(self) -> None:
+        tensors = self._adoption.mirrors or self._adoption.parameters
+        if thawed := next((name for name in self._frozen if tensors[name].requires_grad), None):
+            mend = "register it unfrozen, and freeze it afterwards for as long as it should rest"
+            raise UserError(
+                f"{thawed} was frozen when it was registered, so no rank would share its gradient; {mend}"
+            )
 
     def _close(self, fresh: list[str]) -> None:
         self._used.update(fresh)

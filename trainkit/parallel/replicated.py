@@ -53,7 +53,8 @@ class Replicated(Layout):
 
     def zero_gradients(self, *, were_finite: bool = True) -> None:
         # In place: they live in DDP's buckets, and new ones would accumulate beside those.
-        torch._foreach_zero_([each.grad for each in self.parameters.values() if each.grad is not None])
+        if gradients := [each.grad for each in self.parameters.values() if each.grad is not None]:
+            torch._foreach_zero_(gradients)
         if self._low_rank and not were_finite:
             self._low_rank = _low_rank_state()  # Its memory of past errors would stay infinite.
 

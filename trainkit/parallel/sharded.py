@@ -34,6 +34,7 @@ class Sharded(Layout):
     ) -> None:
         self._wire = wire
         self._stage = wire.config.zero_stage
+        self.keeps_whole_gradients = self._stage == 1
         self._make_groups(device)
         self._units: list[Any] = [*blocks, module]
         for unit in self._units:
@@ -73,7 +74,7 @@ class Sharded(Layout):
         return value
 
     def combine(self, names: list[str]) -> None:
-        if self._stage == 1:
+        if self.keeps_whole_gradients:
             # At the end of any backward pass through the root, FSDP scatters what each block has kept.
             self.accumulate(
                 lambda: torch.zeros((), device=self._mesh.device_type, requires_grad=True) * 1, last=True

@@ -13,6 +13,7 @@ from trainkit.peers import name_ranks
 
 BEAT_SECONDS = 0.25
 _VERDICT, _ALL_IS_WELL = "verdict", b"over"
+_NEWEST = "newest forming"
 _NETWORK_WORDS = ("gloo", "nccl", "connection")
 
 
@@ -136,6 +137,28 @@ class Watch:
             _linger()
         finally:
             os._exit(failure.status)
+
+
+def watch_line(store: distributed.Store, prefix: str) -> distributed.Store:
+    """The keys of the heartbeats of the forming that has this prefix."""
+    return distributed.PrefixStore(f"{prefix}/watch", store)
+
+
+def supersede(store: distributed.Store, prefix: str) -> None:
+    """Ends the last forming of an elastic job, whose ranks may run on if their launcher alone was lost."""
+    if store.check([_NEWEST]):
+        verdict = Failure("the job has re-formed without this node").to_json()
+        watch_line(store, store.get(_NEWEST).decode()).compare_set(_VERDICT, "", verdict)
+    store.set(_NEWEST, prefix)
+
+
+def job_is_running(store: distributed.Store) -> bool:
+    if not store.check([_NEWEST]):
+        return False
+    line = watch_line(store, store.get(_NEWEST).decode())
+    before = line.add("beat/0", 0)
+    time.sleep(8 * BEAT_SECONDS)
+    return line.add("beat/0", 0) > before
 
 
 def _linger() -> None:

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 MODEL_FOLDER, STATE_FOLDER = "model", "state"
 
+_HANDOVER_SECONDS = 2
 _STEP_NAME = re.compile(r"step_(0|[1-9]\d*)")
 _RECIPE_HEADING = "# The resolved recipe of this run. trainkit writes it anew at each start.\n"
 
@@ -102,7 +103,10 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if job and holder.exists() and holder.read_text() == job:
-                Path(lock.lock_file).unlink(missing_ok=True)
+                try:  # A holder that still runs has been told to end.
+                    lock.acquire(timeout=_HANDOVER_SECONDS).lock.release()
+                except filelock.Timeout:
+                    Path(lock.lock_file).unlink(missing_ok=True)
             lock.acquire(blocking=False)
             if job:
                 write_text(holder, job)
