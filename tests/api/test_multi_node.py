@@ -55,6 +55,12 @@ def loss_of(model, step, rank, index):
     return model(tokens, uses_rare=(step, rank, index) == (1, 1, 0))
 
 
+@torch.no_grad()
+def clamp(model):
+    for each in model.parameters():
+        each.clamp_(-1, 1)
+
+
 def alone(kind, ranks_at=lambda step: RANKS, clip=None):
     model, optimizer = built(kind)
     for step in range(STEPS):
@@ -66,6 +72,8 @@ def alone(kind, ranks_at=lambda step: RANKS, clip=None):
             nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
         optimizer.zero_grad()
+        if clip:
+            clamp(model)
     return {name: each.detach() for name, each in model.named_parameters()}
 
 
@@ -123,8 +131,11 @@ def clipping(model, trainer, losses):
     for loss in losses:
         (loss() / PASSES).backward()
     trainer.synchronize_gradients()
+    with torch.no_grad():
+        loss_of(model, 9, 0, 0)
     nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-    trainer.apply_gradients()
+    trainer.optimizer_step({name: each.grad for name, each in model.named_parameters()})
+    clamp(model)
 
 
 def after_a_discarded_batch(model, trainer, losses):
@@ -165,6 +176,8 @@ CASES = [
     ("sgd", after_a_discarded_batch, False),
     ("sgd", after_a_discarded_batch, True),
     ("sgd", assigning, True),
+    ("sgd", clipping, True),
+    ("sgd", synchronising_each_pass, True),
     ("sgd", by_hand, True),
     ("sgd", whole_step, True),
 ]
@@ -200,6 +213,7 @@ def test_every_way_to_step_equals_one_process(size, keys):
 def one_leg(keys, step):
     model, trainer = started("adamw", **keys)
     if step:
+        loss_of(model, 9, 0, 0).backward()  # Loading must drop it.
         assert trainer.load_checkpoint(f"after-{step - 1}") == {"next": step}
     weights = run_steps(model, trainer, whole_step, last=step + 1)
     if trainer.should_save_checkpoint():
@@ -243,6 +257,10 @@ def test_misuse_is_named(tmp_path):
         trainer.update_gradients({"rare.bais": torch.zeros(1)})
     with pytest.raises(UserError, match=r"is \[2\], not \[1\]"):
         trainer.update_gradients({"rare.bias": torch.zeros(2)})
+    with pytest.raises(UserError, match="call the trainer's optimizer_step"):
+        optimizer.step()
+    with pytest.raises(UserError, match="by name, not int"):
+        trainer.optimizer_step(2)
     model.frozen.requires_grad_()
     with pytest.raises(UserError, match="was frozen when it was registered"):
         trainer.optimizer_step()
@@ -254,3 +272,49 @@ def test_misuse_is_named(tmp_path):
     next((tmp_path / "saved" / "state").iterdir()).write_bytes(b"torn")
     with pytest.raises(UserError, match="is damaged"):
         trainer.load_checkpoint(tmp_path / "saved")
+
+
+def registered(model, stage):
+    trainer = MultiNodeTrainer(
+        MultiNodeConfig(device="cpu", zero_stage=stage), torch.optim.SGD(model.parameters(), lr=0.1)
+    )
+    trainer.initialize_environment()
+    trainer.register_parameters(model)
+    return trainer
+
+
+def misuse_on_ranks():
+    with pytest.raises(UserError, match=r"rank 1 on .* weight .* \[6, 4\], where rank 0 .* \[4, 6\]"):
+        registered(nn.Linear(4, 6) if os.environ["RANK"] == "1" else nn.Linear(6, 4), 0)
+    with pytest.raises(UserError, match="0 has max_norm"):
+        registered(nn.Sequential(nn.Embedding(4, 4, max_norm=1)), 0)
+    model = nn.Linear(4, 4)
+    taken_early = list(model.parameters())
+    trainer = registered(model, 1)
+    with pytest.raises(UserError, match="before register_parameters"):
+        nn.utils.clip_grad_norm_(taken_early, 1)
+    model(torch.ones(4)).sum().backward()
+    clamp(model)
+    with pytest.raises(UserError, match="copy of weight was changed in place"):
+        trainer.optimizer_step()
+    return "refused"
+
+
+def test_what_would_differ_between_layouts_is_refused():
+    assert on_ranks(2, misuse_on_ranks) == ["refused"] * 2
+
+
+def in_place_on_views(stage=None):
+    torch.manual_seed(0)
+    convolution = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+    model = nn.Sequential(convolution, nn.Linear(3, 5), nn.ReLU(inplace=True), nn.Linear(5, 1))
+    trainer = registered(model, stage) if stage else None
+    model(torch.randn(2, 2, 4, 4)).square().mean().backward()
+    if not trainer:
+        return {name: (each - 0.1 * each.grad).detach() for name, each in model.named_parameters()}
+    trainer.optimizer_step()
+    return trainer.full_parameters()
+
+
+def test_stage_3_takes_strided_weights_and_in_place_activations():
+    torch.testing.assert_close(on_ranks(2, in_place_on_views, 3)[1], in_place_on_views())

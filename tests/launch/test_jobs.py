@@ -217,6 +217,23 @@ def test_a_spare_waits_in_peace_and_ranks_whose_launcher_is_lost_make_way(projec
     assert steps == list(range(2, steps[-1] + 1, 2))
 
 
+@pytest.mark.slow
+def test_a_spare_ends_well_with_the_job_and_the_endpoint_serves_the_next(project, start):
+    server = start(command=[sys.executable, "-m", "trainkit", "rendezvous", "--port", "0", "--local-only"])
+    elastic = f"training.elastic={{endpoint: '{server.wait_for('endpoint=(.+)')}', heartbeat_timeout: 60}}"
+    first = start(elastic)
+    first.wait_for("Started")
+    (rank,) = first.ranks()
+    rank.suspend()
+    spare = start(elastic)
+    spare.wait_for("this is a spare")
+    rank.resume()
+    first.ends_with(0)
+    assert "Started" not in spare.ends_with(0)
+    start(elastic, "training={model_path: next, train_steps: 2}").ends_with(0)
+    assert (project.steps(), project.steps("next")) == ([6], [2])
+
+
 @pytest.mark.parametrize(
     "launcher",
     [

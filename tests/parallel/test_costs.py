@@ -4,11 +4,13 @@ import os
 import threading
 
 import pytest
+import torch
 
 import trainkit
 from tests.ranks import on_ranks, train_on
 from trainkit.checkpoint import commit
 from trainkit.parallel.borrowing import Loan
+from trainkit.parallel.statistics import peak_bytes
 from trainkit.training.engine import Engine
 
 KEYS = (
@@ -99,3 +101,16 @@ def test_saving_by_the_clock_and_keeping_every_nth_step(project):
     train_on(2, project, keys, "training.train_steps=8", "data.valid=", "training.gpu_verbose_level=1")
     assert project.steps() == [3, 6, 7, 8]
     assert [row["step"] for row in project.rows("ranks")] == [2, 2, 4, 4, 6, 6, 8, 8]
+
+
+def peak_growth(recipe, stage):
+    before = peak_bytes(torch.device("cpu"))
+    model = "model={layers: 12, hidden_size: 384, transformer_ff: 1536}"
+    trainkit.train(recipe, [*KEYS, model, f"training={{zero_stage: {stage}, model_path: run{stage}}}"])
+    return peak_bytes(torch.device("cpu")) - before
+
+
+@pytest.mark.slow
+def test_peak_memory_is_highest_at_stage_0_and_lowest_at_stage_3(project):
+    peaks = [max(on_ranks(4, peak_growth, project.recipe_file, stage)) for stage in range(4)]
+    assert peaks == sorted(peaks, reverse=True) and peaks[3] < peaks[0] / 2

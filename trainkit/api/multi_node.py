@@ -43,6 +43,7 @@ class MultiNodeTrainer:
         self._savers: Peers | None = None
         self._memory: list[dict[str, Any]] = []
         self._seconds = self._seconds_waiting = 0.0
+        self._is_applying = False
 
     def initialize_environment(self) -> None:
         """Joins the job of torchrun, mpirun or srun, or the process group that is already set up.
@@ -80,10 +81,13 @@ class MultiNodeTrainer:
         """
         if self._registered:
             raise UserError("parameters are already registered; register them all in one call")
+        if not isinstance(parameters, nn.Module | Mapping):
+            raise UserError("register_parameters takes a module, or a dict of tensors by name")
         team, shards = self._team, self.config.shards(self.world_size)
         wire = Wire(self.config, team.meter, averages=True)
-        adoption = Adoption(parameters, self.optimizer, self.device, team.size, wire)
+        adoption = Adoption(parameters, self.optimizer, self.device, team, wire)
         self._registered = adoption, GradientLedger(adoption, team.control)
+        self.optimizer.register_step_pre_hook(self._refuse_own_step)
         group = own_group([range(shards)], "gloo") if shards > 1 else None
         if self.rank < shards:
             self._savers = GroupPeers(group, team.meter) if group else ALONE
@@ -95,15 +99,21 @@ class MultiNodeTrainer:
 
         Told of a step's `last` micro-batch, it exchanges gradients while that pass is still running.
         """
+        if not callable(loss):
+            raise UserError("backward takes a function that computes the loss, as in `lambda: model(batch)`")
         return self._ledger.accumulate(loss, last=last)
 
     def update_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
         """Adds this rank's gradients to the step. Each replaces what backward passes left in `.grad`."""
+        if not isinstance(gradients, Mapping):
+            raise UserError(f"gradients must be a dict of tensors by name, not {type(gradients).__name__}")
         self._ledger.take(gradients)
 
     def synchronize_gradients(self) -> None:
-        """Leaves the mean over the ranks in `.grad` of the optimizer's parameters, ready for clipping."""
+        """Leaves the mean over the ranks in each parameter's `.grad`, ready for clipping."""
         self._ledger.combine()
+        self._adoption.layout.release()
+        self._ledger.show_means()
 
     def apply_gradients(self, accumulation_steps: int = 1) -> None:
         """Divides the gradients by `accumulation_steps`, steps the optimizer, and clears them."""
@@ -111,11 +121,15 @@ class MultiNodeTrainer:
             raise UserError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
         adoption = self._adoption
         self._ledger.combine()  # It sends nothing twice, and no rank can ever step on its own gradient.
-        adoption.layout.release()
+        adoption.settle()
         for parameter in adoption.parameters.values():
             if parameter.grad is not None and accumulation_steps > 1:
                 parameter.grad.div_(accumulation_steps)
-        self.optimizer.step()
+        self._is_applying = True
+        try:
+            self.optimizer.step()
+        finally:
+            self._is_applying = False
         adoption.refresh_mirrors()
         self._note_memory()
         self._ledger.clear()
@@ -126,7 +140,7 @@ class MultiNodeTrainer:
         self, gradients: Mapping[str, Tensor | None] | None = None, accumulation_steps: int = 1
     ) -> None:
         """A whole step: `update_gradients`, `synchronize_gradients` and `apply_gradients`."""
-        self.update_gradients(gradients or {})
+        self.update_gradients({} if gradients is None else gradients)
         self.apply_gradients(accumulation_steps)
 
     def get_memory_usage(self) -> dict[str, Any]:
@@ -166,13 +180,15 @@ class MultiNodeTrainer:
             save_adopted(Path(folder), adoption, self.steps, extra, self._savers)
 
     def load_checkpoint(self, folder: str | PathLike[str]) -> Any:
-        """Restores the weights, buffers, optimizer and `steps` on all ranks. Returns the saved `extra`."""
+        """Restores the weights, buffers, optimizer and `steps`, and drops any gradients. Returns `extra`."""
         self.steps, extra = load_adopted(Path(folder), self._adoption, self._team.control)
+        self._ledger.discard()
         return extra
 
     def full_parameters(self) -> dict[str, Tensor]:
         """Whole copies of the parameters by name, on the CPU of every rank."""
         layout = self._adoption.layout
+        self._adoption.settle()
         return {
             name: layout.whole(key, layout.local[key]).detach().to("cpu", copy=True)
             for name, key in self._adoption.keys.items()
@@ -196,6 +212,12 @@ class MultiNodeTrainer:
     @property
     def _ledger(self) -> GradientLedger:
         return self._require_parameters()[1]
+
+    def _refuse_own_step(self, *_: object) -> None:
+        if not self._is_applying:
+            raise UserError(
+                "optimizer.step() would use this rank's gradients alone; call the trainer's optimizer_step()"
+            )
 
     def _note_memory(self) -> None:
         team, parameters = self._team, self._adoption.parameters.values()

@@ -117,7 +117,7 @@ def _check_fit(
 
 
 def _module_tensors(adoption: Adoption) -> dict[str, Tensor]:
-    adoption.layout.release()
+    adoption.settle()
     weights = {f"weights.{name}": each.detach() for name, each in adoption.parameters.items()}
     # The state dict leaves out buffers that are only caches.
     lasting = adoption.module.state_dict().keys()

@@ -64,7 +64,7 @@ class ShardingConfig(Section):
         0, "What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 parameters too.", le=3
     )
     shard_size: Positive | None = option(
-        None, "Shard within groups of this many ranks, and replicate across groups. Unset: all ranks."
+        None, "Shard within groups of up to this many ranks, and replicate across groups. Unset: all ranks."
     )
     gradient_bucket_size_mb: float = option(25.0, "MiB of gradients that replicas exchange at once.", gt=0)
     overlap_comm_compute: bool = option(True, "Go on computing while gradients and weights travel.")

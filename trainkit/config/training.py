@@ -201,11 +201,10 @@ class TrainingConfig(
         size = next((size for size in self.step_sizes if size % ranks), None)
         if size is None:
             return None
-        idle = (
-            f"A step of {size} micro-batch(es) leaves {-size % ranks} of {ranks} ranks idle for one of them"
-        )
         return (
-            f"{idle}; a micro_batches_per_step that is a multiple of {ranks} would not, but is another update"
+            f"A step's {size} micro-batch(es) do not divide among {ranks} ranks, so {-size % ranks} will"
+            f" wait for the others. A micro_batches_per_step that is a multiple of {ranks} avoids that,"
+            " but trains another model"
         )
 
     @property

@@ -11,7 +11,7 @@ from torch.distributed.elastic.agent.server import api as elastic
 from trainkit.config.launcher import Place
 from trainkit.config.recipe import Recipe
 from trainkit.errors import Interrupted, RunError
-from trainkit.launch.orders import Orders, Outcome
+from trainkit.launch.orders import JobOver, Orders, Outcome
 from trainkit.launch.processes import POLL_SECONDS, RankProcesses
 from trainkit.launch.rendezvous import Gathering, gathering_for
 from trainkit.parallel.failure import Failure
@@ -27,7 +27,7 @@ def launch(recipe: Recipe) -> TrainResult:
         stop.is_immediate = True
         try:
             _Agent(recipe, gathering_for(recipe.training), stop).run()
-        except _JobOver as over:
+        except JobOver as over:
             outcome = over.outcome
         else:
             raise RunError("the job was closed while this node waited to join it")
@@ -36,13 +36,6 @@ def launch(recipe: Recipe) -> TrainResult:
     raise (
         Interrupted(stop.signal_number) if stop.signal_number and outcome.is_by_signal else outcome.as_error()
     )
-
-
-class _JobOver(Exception):
-    """Leaves the agent's loop. The ranks have agreed on their end, so its closing barrier is not needed."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
 
 
 class _Agent(elastic.SimpleElasticAgent):
@@ -92,7 +85,7 @@ class _Agent(elastic.SimpleElasticAgent):
     def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
         assert self._ranks
         if self._stop.signal_number:
-            raise _JobOver(self._stop_ranks())
+            raise JobOver(self._stop_ranks())
         if outcome := self._ranks.poll():
             self._ranks = None
             self._judge(outcome)
@@ -122,12 +115,14 @@ class _Agent(elastic.SimpleElasticAgent):
     def _judge(self, outcome: Outcome) -> None:
         """Returns if the job goes on."""
         limits = self._config.elastic
+        if isinstance(outcome, TrainResult):
+            self._gathering.announce_end(outcome)
         if isinstance(outcome, TrainResult) or not (limits and outcome.may_pass) or self._stop.signal_number:
-            raise _JobOver(outcome)
+            raise JobOver(outcome)
         if outcome.is_by_signal:
             return  # A node left or came in good order, which is no failure.
         self._restarts += 1
         if self._restarts > limits.max_restarts:
             limit = f"Giving up after {limits.max_restarts} restart(s) (elastic.max_restarts)."
-            raise _JobOver(Failure(f"{outcome.message}\n{limit}"))
+            raise JobOver(Failure(f"{outcome.message}\n{limit}"))
         logger.warning("%s\nRestart %d of at most %d", outcome.message, self._restarts, limits.max_restarts)

@@ -14,6 +14,13 @@ from trainkit.training.rank import TrainResult
 Outcome = TrainResult | Failure
 
 
+class JobOver(Exception):
+    """Leaves the agent's loop. The ranks have agreed on their end, so its closing barrier is not needed."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
 @dataclass(frozen=True)
 class Orders:
     """`recipe` holds the keys that were set. See `parallel.joining.Terms` for `silence` and `job`."""

@@ -4,9 +4,11 @@ import logging
 import os
 import secrets
 import socket
+import time
 from contextlib import suppress
 from datetime import timedelta
 
+from pydantic import TypeAdapter
 from torch import distributed
 from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
@@ -17,13 +19,16 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from trainkit.config.running import HardwareConfig
 from trainkit.errors import RunError, UserError
+from trainkit.launch.orders import JobOver
 from trainkit.parallel import meeting, watch
+from trainkit.training.rank import TrainResult
 
 logger = logging.getLogger(__name__)
 
 _NAME = "trainkit"
 # How long a job that has enough nodes waits for more, before it starts without them.
 _LAST_CALL = timedelta(seconds=3)
+_SPARES_LOOK_WITHIN_SECONDS = 3
 
 
 class Gathering(rendezvous.RendezvousHandler):
@@ -45,6 +50,9 @@ class Gathering(rendezvous.RendezvousHandler):
 
     def num_nodes_waiting(self) -> int:
         return int(self.must_reform)
+
+    def announce_end(self, result: TrainResult) -> None:
+        """Tells the nodes that wait as spares."""
 
     def get_backend(self) -> str:
         return _NAME
@@ -73,7 +81,8 @@ class ElasticGathering(Gathering):
             with suppress(UserError):  # The port is taken by `trainkit rendezvous`, or by another launcher.
                 meeting.serve(address)
         store = meeting.connect(address, config.timeout, "the node at elastic.endpoint")
-        super().__init__(address, store.compare_set("job", "", secrets.token_hex(8)).decode())
+        job = store.compare_set("job", "", secrets.token_hex(8)).decode()
+        super().__init__(address, job)
         # With a store shared the default way, a node that rejoins waits for a key that is never set again.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         # A node may die just after a round has counted it, and leave the rest waiting for its keys.
@@ -81,9 +90,9 @@ class ElasticGathering(Gathering):
         self._store, self._is_full = store, False
         self._patience = config.timeout + self._elastic.heartbeat_timeout
         self._handler = DynamicRendezvousHandler.from_backend(
-            _NAME,
+            job,
             store,
-            C10dRendezvousBackend(store, _NAME),
+            C10dRendezvousBackend(store, job),
             self._elastic.min_nodes,
             self._elastic.max_nodes,
             socket.gethostname(),
@@ -94,7 +103,10 @@ class ElasticGathering(Gathering):
 
     def next_rendezvous(self) -> rendezvous.RendezvousInfo:
         self.must_reform = False
-        logger.info("Waiting for the job's nodes at %s", self._elastic.endpoint)
+        endpoint, most = self._elastic.endpoint, self._elastic.max_nodes
+        logger.info(
+            "Waiting for the job's nodes at %s; if it has %d already, this is a spare", endpoint, most
+        )
         try:
             while not (found := self._try_to_join()):
                 # Its members may need any time to finish their step and save.
@@ -103,11 +115,26 @@ class ElasticGathering(Gathering):
                     raise RunError(
                         f"{count} within {self._patience} s; start more, or raise training.timeout"
                     )
+        except (rendezvous.RendezvousClosedError, rendezvous.api.RendezvousGracefulExitError):
+            logger.info("The job has finished on its other nodes")
+            result = TypeAdapter(TrainResult).validate_json(self._store.get(f"result/{self.job}"))
+            raise JobOver(result) from None
         except (rendezvous.RendezvousConnectionError, distributed.DistNetworkError) as error:
             mend = "serve it with `trainkit rendezvous`, on a machine that outlives the nodes"
-            raise RunError(f"the rendezvous at {self._elastic.endpoint} went away; {mend}") from error
-        self._is_full = found.world_size == self._elastic.max_nodes
+            raise RunError(f"the rendezvous at {endpoint} went away; {mend}") from error
+        self._is_full = found.world_size == most
         return found
+
+    def announce_end(self, result: TrainResult) -> None:
+        """The endpoint is then free for another job, which gets a name of its own."""
+        assert self.job
+        # The store may go with a node that finished first, and has said the same.
+        with suppress(rendezvous.RendezvousError, distributed.DistError):
+            has_spares = self._handler.num_nodes_waiting() > 0
+            self._store.set(f"result/{self.job}", TypeAdapter(TrainResult).dump_json(result).decode())
+            self._store.compare_set("job", self.job, secrets.token_hex(8))
+            self._handler.set_closed()
+            time.sleep(_SPARES_LOOK_WITHIN_SECONDS if has_spares else 0)
 
     def _try_to_join(self) -> rendezvous.RendezvousInfo | None:
         try:

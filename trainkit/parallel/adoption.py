@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.utils._pytree import tree_any, tree_map
 
-from trainkit.errors import UserError
-from trainkit.parallel.arranging import arrange
+from trainkit.parallel import guards
+from trainkit.parallel.arranging import arrange, blocks_of
 from trainkit.parallel.wire import Wire
-
-# These need a whole tensor, or a sparse one, to compute an update.
-_UNSHARDABLE = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.SparseAdam)
+from trainkit.peers import Team
 
 
 class Adoption:
@@ -25,30 +25,48 @@ class Adoption:
         source: nn.Module | Mapping[str, Tensor],
         optimizer: torch.optim.Optimizer,
         device: torch.device,
-        ranks: int,
+        team: Team,
         wire: Wire,
     ) -> None:
-        self.is_sharded = wire.config.shards(ranks) > 1
+        self.is_sharded = wire.config.shards(team.size) > 1
         given = dict(source.to(device).named_parameters() if isinstance(source, nn.Module) else source)
-        _check(given, optimizer, device, is_sharded=self.is_sharded)
+        guards.require_same_model(given, wire.config, team)
+        guards.check_tensors(given, optimizer, device, is_sharded=self.is_sharded)
         self.module = source if isinstance(source, nn.Module) else _holder(given)
-        if ranks > 1:
+        if team.size > 1:
+            guards.check_embeddings(self.module)
             for tensor in (*self.module.parameters(), *self.module.buffers()):
                 distributed.broadcast(tensor.detach(), 0)
         self.mirrors = given if self.is_sharded and self.module is not source else {}
         if self.mirrors:
             wire = replace(wire, config=wire.config.model_copy(update={"zero_stage": 2}))
-        self.layout = arrange(self.module, device, ranks, wire)
+        elif self.is_sharded:
+            _make_shardable(self.module)
+        self.layout = arrange(self.module, device, team.size, wire)
         self.keys = dict(zip(given, self.layout.parameters, strict=True))
         """Each name's key in the layout."""
         self.parameters = {name: self.layout.parameters[key] for name, key in self.keys.items()}
         self.optimizer = optimizer
         if self.is_sharded:
             self._rebind({tensor: name for name, tensor in given.items()})
+        if self.is_sharded and not self.mirrors:
+            guards.retire(given.values())
+            self.module.register_forward_hook(self._after_forward)
+
+    def settle(self) -> None:
+        """Makes `parameters` the only weights, with any change that the caller has made to a mirror."""
+        self.layout.release()
+        for name, mirror in self.mirrors.items():
+            self.layout.local[self.keys[name]].copy_(self.layout.own_part(mirror.detach()))
 
     def refresh_mirrors(self) -> None:
         for name, mirror in self.mirrors.items():
             mirror.detach().copy_(self.layout.whole(self.keys[name], self.layout.local[self.keys[name]]))
+
+    def _after_forward(self, *_: object) -> None:
+        """No backward pass will put the shards back, and the caller must not clip or change a copy."""
+        if not torch.is_grad_enabled():
+            self.layout.release()
 
     def _rebind(self, names: Mapping[Tensor, str]) -> None:
         """Sharding made new parameters. The optimizer follows, with its share of any state that it has."""
@@ -77,20 +95,19 @@ def _holder(tensors: Mapping[str, Tensor]) -> nn.Module:
     return holder
 
 
-def _check(
-    given: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, device: torch.device, *, is_sharded: bool
-) -> None:
-    known = set(given.values())
-    if len(known) < len(given):
-        raise UserError("one tensor is registered under two names; list a tied tensor once")
-    if any(each not in known for group in optimizer.param_groups for each in group["params"]):
-        raise UserError("the optimizer holds a tensor that is not registered; register all that it updates")
-    for name, tensor in given.items():
-        if tensor.device != device:
-            raise UserError(
-                f"{name} is on {tensor.device}, but this rank computes on {device}; move it there"
-            )
-        if is_sharded and not tensor.ndim:
-            raise UserError(f"{name} is a scalar, which cannot be sharded; give it the shape [1]")
-    if is_sharded and isinstance(optimizer, _UNSHARDABLE):
-        raise UserError(f"{type(optimizer).__name__} cannot work on shards; use zero_stage 0")
+def _make_shardable(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        parameter.data = parameter.data.contiguous()
+    for unit in (*blocks_of(module), module):
+        unit.register_forward_hook(_without_views)
+
+
+def _without_views(_unit: nn.Module, _inputs: object, output: Any) -> Any:
+    """FSDP hangs its backward pass on a block's outputs, and an in-place change to a view drops that hook."""
+
+    def is_view(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad and value._is_view()
+
+    if tree_any(is_view, output):
+        return tree_map(lambda each: each.clone() if is_view(each) else each, output)
+    return output

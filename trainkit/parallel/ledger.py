@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ class GradientLedger:
         self._used: set[str] = set()
         self._whole: dict[str, Tensor] = {}
         self._shards: dict[str, Tensor] = {}
+        self._shown: dict[str, Tensor] = {}
+        self._versions: dict[str, int] = {}
         self._frozen = [name for name, each in adoption.parameters.items() if not each.requires_grad]
         for owner in (adoption.optimizer, *([adoption.module] if adoption.is_sharded else [])):
             vars(owner)["zero_grad"] = self._zero_grad
@@ -35,12 +38,20 @@ class GradientLedger:
                 unit.register_forward_pre_hook(partial(self._watch_unit, prefixes[unit]))
         else:
             self._watch(adoption.mirrors or adoption.parameters)
+        for mirror in adoption.mirrors.values():
+            if mirror.requires_grad:
+                mirror.register_hook(lambda _: self._hide_means())
 
     def take(self, gradients: Mapping[str, Tensor | None]) -> None:
         """Each stands in for what backward passes left on its parameter, so passing that counts it once."""
-        given = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+        given = {
+            name: gradient
+            for name, gradient in gradients.items()
+            if gradient is not None and not self._is_combined(name, gradient)
+        }
         for name, gradient in given.items():
             self._check(name, gradient)
+        self._hide_means()
         for name, gradient in given.items():
             is_shard, parameter = _is_shard(gradient), self._adoption.parameters[name]
             account, value = self._shards if is_shard else self._whole, gradient.detach().to(parameter.dtype)
@@ -49,6 +60,10 @@ class GradientLedger:
                 parameter.grad = None
             elif self._stands_in(name, gradient):
                 self._watched[name].grad = None
+
+    def _is_combined(self, name: str, gradient: Tensor) -> bool:
+        is_settled = name in self._used and name in self._watched and name not in self._touched
+        return is_settled and gradient is self._watched[name].grad
 
     def _stands_in(self, name: str, gradient: Tensor) -> bool:
         """A pass may have spared a parameter, whose `.grad` is handed in all the same."""
@@ -71,6 +86,8 @@ class GradientLedger:
         """Averages over the ranks all that is new since the last call."""
         adoption, layout = self._adoption, self._adoption.layout
         self._refuse_thawed()
+        self._refuse_changed_copies()
+        self._hide_means()
         # A gradient that was assigned by hand has fired no hook.
         self._touched |= {
             name
@@ -95,7 +112,30 @@ class GradientLedger:
         self._whole.clear()
         self._close(fresh)
 
+    def show_means(self) -> None:
+        """Gives each mirror its whole combined gradient, of which the shard's is then a view."""
+        adoption, layout = self._adoption, self._adoption.layout
+        for name, mirror in adoption.mirrors.items():
+            if (shard := adoption.parameters[name].grad) is not None:
+                whole = layout.whole(adoption.keys[name], cast(Any, shard).to_local())
+                mirror.grad = self._shown[name] = whole
+                self._share_memory(name, whole)
+
+    def _hide_means(self) -> None:
+        """The shards keep them, so a mirror is free to collect new gradients."""
+        while self._shown:
+            name, shown = self._shown.popitem()
+            mirror = self._adoption.mirrors[name]
+            if mirror.grad is not shown:
+                self._share_memory(name, mirror.grad)
+            mirror.grad = None
+
+    def _share_memory(self, name: str, whole: Tensor | None) -> None:
+        layout, key = self._adoption.layout, self._adoption.keys[name]
+        layout.parameters[key].grad = None if whole is None else layout.placed(key, layout.own_part(whole))
+
     def clear(self) -> None:
+        self._hide_means()
         self._adoption.layout.zero_gradients()
         for parameter in self._adoption.parameters.values():
             parameter.grad = None
@@ -107,6 +147,19 @@ class GradientLedger:
             tensor.grad = None
         self._touched.clear()
         self.clear()
+
+    def discard(self) -> None:
+        self._whole.clear()
+        self._shards.clear()
+        self._zero_grad()
+
+    def _refuse_changed_copies(self) -> None:
+        for name, version in self._versions.items():
+            if self._watched[name]._version != version:
+                mend = "change weights between steps, and evaluate under torch.no_grad()"
+                raise UserError(
+                    f"a gathered copy of {name} was changed in place, which would be lost; {mend}"
+                )
 
     def _refuse_thawed(self) -> None:
         tensors = self._adoption.mirrors or self._adoption.parameters
@@ -141,7 +194,11 @@ class GradientLedger:
             raise UserError(f"{name} is frozen, so it takes no gradient")
 
     def _watch_unit(self, prefix: str, unit: nn.Module, _inputs: object) -> None:
-        self._watch({name: each for name, each in unit.named_parameters(prefix) if not _is_shard(each)})
+        copies = {name: each for name, each in unit.named_parameters(prefix) if not _is_shard(each)}
+        for name, copy in copies.items():
+            if copy.requires_grad and self._watched.get(name) is not copy:
+                self._versions[name] = copy._version
+        self._watch(copies)
 
     def _watch(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from trainkit.errors import UserError
 from trainkit.parallel.groups import own_group
+from trainkit.parallel.heap import return_large_blocks
 from trainkit.parallel.layout import Layout, Loss
 from trainkit.parallel.wire import FsdpAllGather, FsdpReduceScatter, Wire
 
@@ -36,6 +37,8 @@ class Sharded(Layout):
         self._stage = wire.config.zero_stage
         self.keeps_whole_gradients = self._stage == 1
         self._make_groups(device)
+        if device.type == "cpu":
+            return_large_blocks()
         self._units: list[Any] = [*blocks, module]
         for unit in self._units:
             allocate(unit)
