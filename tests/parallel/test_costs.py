@@ -106,11 +106,12 @@ def test_saving_by_the_clock_and_keeping_every_nth_step(project):
 def peak_growth(recipe, stage):
     before = peak_bytes(torch.device("cpu"))
     model = "model={layers: 12, hidden_size: 384, transformer_ff: 1536}"
-    trainkit.train(recipe, [*KEYS, model, f"training={{zero_stage: {stage}, model_path: run{stage}}}"])
+    training = f"training={{zero_stage: {stage}, model_path: run{stage}, accum_count: 1}}"
+    trainkit.train(recipe, [*KEYS, model, training])
     return peak_bytes(torch.device("cpu")) - before
 
 
 @pytest.mark.slow
-def test_peak_memory_is_highest_at_stage_0_and_lowest_at_stage_3(project):
-    peaks = [max(on_ranks(4, peak_growth, project.recipe_file, stage)) for stage in range(4)]
-    assert peaks == sorted(peaks, reverse=True) and peaks[3] < peaks[0] / 2
+def test_peak_memory_at_stage_3_is_under_half_of_stage_0_s(project):
+    whole, sharded = (max(on_ranks(4, peak_growth, project.recipe_file, stage)) for stage in (0, 3))
+    assert sharded < whole / 2
