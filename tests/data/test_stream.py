@@ -79,11 +79,12 @@ def test_the_stream_goes_on_from_any_cursor_as_if_unbroken(project, overrides):
 
 def test_workers_and_prefetching_change_nothing_even_with_sampling(project):
     alone, _ = take(project, *SAMPLED_SUBWORDS, count=150)
+    others = set(psutil.Process().children())  # The server that forks other tests' ranks stays.
     with project.stream(*SAMPLED_SUBWORDS, "training.num_workers=2") as (stream, _):
         shared = list(islice(prefetched(stream.steps(Cursor(), 1, lambda _: 1), 5), 150))
-        assert len(psutil.Process().children()) == 2
+        assert len(set(psutil.Process().children()) - others) == 2
     assert plain(shared) == plain(alone)
-    assert psutil.Process().children() == []
+    assert set(psutil.Process().children()) == others
 
 
 def test_sampling_differs_by_epoch_but_keeps_the_text(project):
