@@ -163,6 +163,6 @@ def test_a_dead_worker_is_an_error_not_a_hang(project):
     with project.stream("training.num_workers=1", "training.batch_size=4096") as (stream, _):
         steps = prefetched(stream.steps(Cursor(), 1, lambda _: 1), 1)
         next(steps)
-        psutil.Process().children()[0].kill()
+        next(each for each in psutil.Process().children() if "trainkit.data.workers" in each.cmdline()).kill()
         with pytest.raises(RunError, match="a data worker died"):
             list(islice(steps, 20))
