@@ -2,7 +2,6 @@
 
 import atexit
 import sys
-import time
 from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -20,10 +19,10 @@ from trainkit.parallel.adoption import Adoption
 from trainkit.parallel.groups import GroupPeers, own_group
 from trainkit.parallel.joining import Terms, adopt_default_group, join
 from trainkit.parallel.ledger import GradientLedger
-from trainkit.parallel.statistics import bytes_of, peak_bytes
+from trainkit.parallel.statistics import Stopwatch, bytes_of, peak_bytes
 from trainkit.parallel.watch import Watch
 from trainkit.parallel.wire import Wire
-from trainkit.peers import ALONE, Peers, Team
+from trainkit.peers import ALONE, Meter, Peers, Team
 
 _SIZES = ("parameter_bytes", "gradient_bytes", "optimizer_bytes", "peak_bytes")
 
@@ -42,7 +41,7 @@ class MultiNodeTrainer:
         self._registered: tuple[Adoption, GradientLedger] | None = None
         self._savers: Peers | None = None
         self._memory: list[dict[str, Any]] = []
-        self._seconds = self._seconds_waiting = 0.0
+        self._stopwatch = Stopwatch(Meter())
         self._is_applying = False
 
     def initialize_environment(self) -> None:
@@ -92,7 +91,7 @@ class MultiNodeTrainer:
         if self.rank < shards:
             self._savers = GroupPeers(group, team.meter) if group else ALONE
         self._note_memory()
-        self._lap_start = time.perf_counter(), team.meter.seconds_waiting
+        self._stopwatch = Stopwatch(team.meter)
 
     def backward(self, loss: Callable[[], Tensor], *, last: bool = False) -> Tensor:
         """Calls `loss`, and accumulates its gradient as `loss().backward()` would. Returns the loss.
@@ -134,7 +133,7 @@ class MultiNodeTrainer:
         self._note_memory()
         self._ledger.clear()
         self.steps += 1
-        self._note_time()
+        self._stopwatch.lap()
 
     def optimizer_step(
         self, gradients: Mapping[str, Tensor | None] | None = None, accumulation_steps: int = 1
@@ -165,8 +164,7 @@ class MultiNodeTrainer:
             "steps": self.steps,
             "bytes_sent": round(team.meter.bytes_sent),
             "compression_ratio": team.meter.compression_ratio,
-            "seconds_computing": self._seconds - self._seconds_waiting,
-            "seconds_waiting": self._seconds_waiting,
+            **self._stopwatch.totals(),
         }
 
     def should_save_checkpoint(self) -> bool:
@@ -232,12 +230,6 @@ class MultiNodeTrainer:
         )
         who = {"rank": team.rank, "node": team.nodes[team.rank], "host": team.hosts[team.rank]}
         self._memory = team.control.gather(who | dict(zip(_SIZES, sizes, strict=True)))
-
-    def _note_time(self) -> None:
-        now = time.perf_counter(), self._team.meter.seconds_waiting
-        self._seconds += now[0] - self._lap_start[0]
-        self._seconds_waiting += now[1] - self._lap_start[1]
-        self._lap_start = now
 
 
 def _leave(watch: Watch) -> None:

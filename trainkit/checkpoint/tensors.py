@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint
 
+from trainkit.parallel.layout import local_part
 from trainkit.peers import Peers
 
 _LEAST_FILE_BYTES = 16 * 2**20
@@ -28,7 +29,7 @@ def own_share(tensors: Mapping[str, Tensor], peers: Peers) -> dict[str, Tensor]:
         load = loads.setdefault(shards, [0] * (peers.size // shards))
         copy = load.index(min(load))
         load[copy] += tensor.numel()
-        if copy == peers.rank // shards and (shards == 1 or _local(tensor).numel()):
+        if copy == peers.rank // shards and (shards == 1 or local_part(tensor).numel()):
             own[name] = tensor
     return own
 
@@ -75,16 +76,12 @@ class _PartialPlanner(checkpoint.DefaultSavePlanner):
 
 def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """The writer holds two copies of a file in memory, so the state is spread over several."""
-    sizes = [_local(each).nbytes for each in tensors.values()]
+    sizes = [local_part(each).nbytes for each in tensors.values()]
     file_bytes = max(_LEAST_FILE_BYTES, sum(sizes) // _MOST_FILES)
     return {
         name: 1 + start // file_bytes
         for name, start in zip(tensors, accumulate(sizes, initial=0), strict=False)
     }
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 class StoredTensors(checkpoint.HuggingFaceStorageReader):

@@ -117,7 +117,8 @@ class _Agent(elastic.SimpleElasticAgent):
         limits = self._config.elastic
         if isinstance(outcome, TrainResult):
             self._gathering.announce_end(outcome)
-        if isinstance(outcome, TrainResult) or not (limits and outcome.may_pass) or self._stop.signal_number:
+            raise JobOver(outcome)
+        if not (limits and outcome.may_pass) or self._stop.signal_number:
             raise JobOver(outcome)
         if outcome.is_by_signal:
             return  # A node left or came in good order, which is no failure.

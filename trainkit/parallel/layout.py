@@ -1,7 +1,9 @@
 """How a module's state lies on the ranks. This is the layout of one process, which the others extend."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 Loss = Callable[[], Tensor]
@@ -56,3 +58,14 @@ class Layout:
     def placed(self, name: str, part: Tensor) -> Tensor:
         """`part`, marked with its place in the whole, for a checkpoint."""
         return part
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Asked of the tensor, so that one process never has to import DTensor."""
+    return hasattr(tensor, "to_local")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of it, as a plain tensor on the same memory."""
+    with torch.no_grad():
+        return (cast(Any, tensor).to_local() if is_shard(tensor) else tensor).detach()

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from trainkit.config.spelling import did_you_mean
 from trainkit.errors import UserError
 from trainkit.parallel.adoption import Adoption
 from trainkit.parallel.arranging import blocks_of
-from trainkit.parallel.layout import Loss
+from trainkit.parallel.layout import Loss, is_shard, local_part
 from trainkit.peers import Peers
 
 
@@ -53,10 +52,11 @@ class GradientLedger:
             self._check(name, gradient)
         self._hide_means()
         for name, gradient in given.items():
-            is_shard, parameter = _is_shard(gradient), self._adoption.parameters[name]
-            account, value = self._shards if is_shard else self._whole, gradient.detach().to(parameter.dtype)
+            parameter = self._adoption.parameters[name]
+            account = self._shards if is_shard(gradient) else self._whole
+            value = gradient.detach().to(parameter.dtype)
             account[name] = account[name] + value if name in account else value.clone()
-            if is_shard:
+            if is_shard(gradient):
                 parameter.grad = None
             elif self._stands_in(name, gradient):
                 self._watched[name].grad = None
@@ -117,7 +117,7 @@ class GradientLedger:
         adoption, layout = self._adoption, self._adoption.layout
         for name, mirror in adoption.mirrors.items():
             if (shard := adoption.parameters[name].grad) is not None:
-                whole = layout.whole(adoption.keys[name], cast(Any, shard).to_local())
+                whole = layout.whole(adoption.keys[name], local_part(shard))
                 mirror.grad = self._shown[name] = whole
                 self._share_memory(name, whole)
 
@@ -194,7 +194,7 @@ class GradientLedger:
             raise UserError(f"{name} is frozen, so it takes no gradient")
 
     def _watch_unit(self, prefix: str, unit: nn.Module, _inputs: object) -> None:
-        copies = {name: each for name, each in unit.named_parameters(prefix) if not _is_shard(each)}
+        copies = {name: each for name, each in unit.named_parameters(prefix) if not is_shard(each)}
         for name, copy in copies.items():
             if copy.requires_grad and self._watched.get(name) is not copy:
                 self._versions[name] = copy._version
@@ -205,7 +205,3 @@ class GradientLedger:
             if tensor.requires_grad and self._watched.get(name) is not tensor:
                 self._watched[name] = tensor
                 tensor.register_post_accumulate_grad_hook(lambda _, name=name: self._touched.add(name))
-
-
-def _is_shard(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")

@@ -1,7 +1,7 @@
 """ZeRO stages 1 to 3, on FSDP2. Each parameter is divided by rows among the ranks of a group."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from trainkit.errors import UserError
 from trainkit.parallel.groups import own_group
 from trainkit.parallel.heap import return_large_blocks
-from trainkit.parallel.layout import Layout, Loss
+from trainkit.parallel.layout import Layout, Loss, local_part
 from trainkit.parallel.wire import FsdpAllGather, FsdpReduceScatter, Wire
 
 _CALL = "_trainkit_call"
@@ -54,7 +54,7 @@ class Sharded(Layout):
         setattr(module, _CALL, lambda function: function())
         register_fsdp_forward_method(module, _CALL)
         super().__init__(module)
-        self.local = {name: _local(each) for name, each in self.parameters.items()}
+        self.local = {name: local_part(each) for name, each in self.parameters.items()}
         self._expect(last=False)
 
     def _make_groups(self, device: torch.device) -> None:
@@ -94,8 +94,8 @@ class Sharded(Layout):
         self.release()
         for name, parameter in self.parameters.items():
             # Pointed anew, because FSDP is free to move a shard when it first runs.
-            self.local[name].data = _local(parameter)
-            self.local[name].grad = None if parameter.grad is None else _local(parameter.grad)
+            self.local[name].data = local_part(parameter)
+            self.local[name].grad = None if parameter.grad is None else local_part(parameter.grad)
         if self._copies:
             self._combine_replicas()
 
@@ -155,11 +155,6 @@ class Sharded(Layout):
     def _rows(self, length: int) -> int:
         """The rows of a full shard. The last shards may have fewer, or none."""
         return -(-length // self._group.size())
-
-
-def _local(tensor: Tensor) -> Tensor:
-    with torch.no_grad():
-        return cast(DTensor, tensor).to_local().detach()
 
 
 def _padded(tensor: Tensor, rows: int) -> Tensor:

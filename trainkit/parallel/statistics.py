@@ -2,6 +2,7 @@
 
 import resource
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainkit.parallel.layout import local_part
+from trainkit.peers import Meter
+
+
+class Stopwatch:
+    """Splits the time of its laps into computing, and waiting for other ranks."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._seconds = self._seconds_waiting = 0.0
+        self.start()
+
+    def start(self) -> None:
+        self._started, self._waited_before = time.perf_counter(), self._meter.seconds_waiting
+
+    def lap(self) -> float:
+        """Counts and returns the seconds since the last lap or `start`."""
+        started, waited_before = self._started, self._waited_before
+        self.start()
+        self._seconds += self._started - started
+        self._seconds_waiting += self._waited_before - waited_before
+        return self._started - started
+
+    def totals(self) -> dict[str, float]:
+        waiting = self._seconds_waiting
+        return {"seconds_computing": self._seconds - waiting, "seconds_waiting": waiting}
+
 
 def bytes_of(tensors: Iterable[Tensor | None]) -> int:
     """Of a sharded tensor, this rank's part counts."""
-    present = (each.detach() for each in tensors if each is not None)
-    return sum((each.to_local() if hasattr(each, "to_local") else each).nbytes for each in present)
+    return sum(local_part(each).nbytes for each in tensors if each is not None)
 
 
 def peak_bytes(device: torch.device) -> int:

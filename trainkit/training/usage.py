@@ -1,10 +1,9 @@
 """Times the steps, and tells what each rank holds and has sent."""
 
-import time
 from typing import Any
 
 from trainkit.checkpoint.state import TrainingState
-from trainkit.parallel.statistics import bytes_of, peak_bytes
+from trainkit.parallel.statistics import Stopwatch, bytes_of, peak_bytes
 from trainkit.peers import Team
 
 
@@ -15,19 +14,15 @@ class Usage:
         self._state = state
         self._team = team
         self._steps = 0
-        self._seconds = self._seconds_waiting = 0.0
-        self.start_step()
+        self._stopwatch = Stopwatch(team.meter)
 
     def start_step(self) -> None:
-        self._started, self._waited_before = time.perf_counter(), self._team.meter.seconds_waiting
+        self._stopwatch.start()
 
     def end_step(self) -> float:
         """Returns the step's seconds."""
-        seconds = time.perf_counter() - self._started
         self._steps += 1
-        self._seconds += seconds
-        self._seconds_waiting += self._team.meter.seconds_waiting - self._waited_before
-        return seconds
+        return self._stopwatch.lap()
 
     def of_all_ranks(self) -> list[dict[str, Any]]:
         state, team = self._state, self._team
@@ -41,7 +36,6 @@ class Usage:
                 "bytes_sent": round(team.meter.bytes_sent),
                 "compression_ratio": team.meter.compression_ratio,
                 "steps": self._steps,
-                "seconds_computing": self._seconds - self._seconds_waiting,
-                "seconds_waiting": self._seconds_waiting,
+                **self._stopwatch.totals(),
             }
         )
