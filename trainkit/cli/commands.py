@@ -15,6 +15,7 @@ from trainkit.cli.eole_options import as_overrides
 from trainkit.cli.merging import merge
 from trainkit.cli.options import MODEL_HELP, AsJson, Base, ComputeType, Device, Fields, Force, columns
 from trainkit.cli.quantizing import quantize
+from trainkit.cli.training import Overrides, RecipeFile, train
 from trainkit.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -26,18 +27,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-RecipeFile = Annotated[Path, typer.Option("--config", "-c", metavar="RECIPE", help="The recipe's YAML file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, as in training.train_steps=50."),
-]
 _KEYS_AS_FLAGS = {"ignore_unknown_options": True}
 
-
-@app.command(context_settings=_KEYS_AS_FLAGS)
-def train(config: RecipeFile, overrides: Overrides = None) -> None:
-    """Train a recipe. The same command again resumes it."""
-    trainkit.train(config, as_overrides(overrides))
+app.command(context_settings=_KEYS_AS_FLAGS)(train)
 
 
 @app.command()
