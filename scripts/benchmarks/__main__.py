@@ -13,6 +13,7 @@ from benchmarks.bench import REPOSITORY, Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import (
     corpus_size,
+    llama,
     llama_cpp,
     lora,
     memory,
@@ -32,6 +33,7 @@ from benchmarks.workloads import (
 WORKLOADS = {
     "translation": translation,
     "lora": lora,
+    "llama": llama,
     "merge": merge,
     "merge-parity": merge_parity,
     "merge-memory": merge_memory,
