@@ -107,7 +107,6 @@ def test_scalars_take_the_type_of_their_key(project):
         ("model: {num_experts: 4}", "is an eole option that trainkit does not offer"),
         ("valid_metrics: [COMET]", "does not offer"),
         ("transforms: [bart]", "does not offer"),
-        ("training: {optim: muon}", "`muon` is not built yet"),
         ("training: {profile_interval: 2}", "profile_interval: is not built yet"),
         ("seed: ${NO_SUCH_SEED}", "the variable NO_SUCH_SEED is not set"),
         ("extends: adamw-cosin", "did you mean `adamw-cosine`"),

@@ -599,7 +599,7 @@ OWN_OPTIONS = """context_length overlong double_quantize lora_plus_ratio lora_ra
     pipeline_parallel_size pipeline_schedule sequence_parallel_size sequence_parallel
     zero_stage shard_size gradient_bucket_size_mb overlap_comm_compute gradient_compression
     device elastic epochs micro_batches_per_step save_checkpoint_minutes
-    keep_checkpoint_every"""
+    keep_checkpoint_every muon_momentum muon_iterations"""
 _STARTS_PROCESSES = "world_size parallel_mode gpu_backend gpu_verbose_level master_ip master_port timeout"
 
 

@@ -1,9 +1,9 @@
 """The optimizer and learning-rate keys of the `training:` section."""
 
 from collections.abc import Iterator
-from typing import Literal, get_args
+from typing import Literal
 
-from trainkit.config.section import Count, Finding, Positive, Rate, Section, option, partly_built
+from trainkit.config.section import Count, Finding, Positive, Rate, Section, option
 
 OptimizerName = Literal[
     "sgd",
@@ -20,10 +20,10 @@ OptimizerName = Literal[
 ]
 DecayMethod = Literal["noam", "noamwd", "cosine", "rsqrt", "none", "linear", "wsd"]
 
-_BUILT = tuple(name for name in get_args(OptimizerName) if name != "muon")
 _IN_BLOCKS = "rounds its moments in blocks that run across the rows of a whole matrix"
 _NEEDS_WHOLE_TENSORS = {
     "adafactor": "takes means over the rows, the columns and the whole of each matrix",
+    "muon": "orthogonalises each whole matrix",
     "adamw8bit": _IN_BLOCKS,
     "pagedadamw8bit": _IN_BLOCKS,
 }
@@ -34,11 +34,13 @@ _USUAL_RATES = {"sgd": None, "adadelta": None, "adagrad": 0.1, "adafactor": 0.01
 class OptimizerConfig(Section):
     """How gradients become updates."""
 
-    optim: OptimizerName = partly_built("sgd", "The optimizer.", works=_BUILT)
+    optim: OptimizerName = option("sgd", "The optimizer.")
     adagrad_accumulator_init: float = option(0, "Where Adagrad's sums start.", ge=0)
     adam_beta1: Rate = option(0.9, "The decay of Adam's mean gradient.")
     adam_beta2: Rate = option(0.999, "The decay of Adam's mean squared gradient.")
     adam_eps: float = option(1e-8, "Added to the denominator of Adam's update.", gt=0)
+    muon_momentum: Rate = option(0.95, "The decay of Muon's mean gradient.")
+    muon_iterations: Positive = option(5, "The Newton-Schulz iterations in each of Muon's updates.")
     weight_decay: float = option(0.0, "Weight decay. Norm layers and biases get none.", ge=0)
     reset_optim: Literal["none", "all", "states", "keep_states"] = option(
         "none", "What to forget of the training state that comes with `train_from`."
@@ -79,7 +81,9 @@ class OptimizerConfig(Section):
         with_optimizer, with_schedule = f"with optim: {self.optim}", f"with decay_method: {self.decay_method}"
         if self.optim != "adagrad":
             yield from self.idle(with_optimizer, "adagrad_accumulator_init")
-        if "adam" not in self.optim:
+        if self.optim != "muon":
+            yield from self.idle(with_optimizer, "muon_momentum", "muon_iterations")
+        if "adam" not in self.optim and self.optim != "muon":
             yield from self.idle(with_optimizer, "adam_beta1", "adam_beta2", "adam_eps")
         if not self.warms_up:
             yield from self.idle(with_schedule, "warmup_steps", "warmup_ratio")

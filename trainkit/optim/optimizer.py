@@ -1,6 +1,7 @@
 """Updates a run's parameters by the recipe's rule, with state that goes by parameter name."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from trainkit.config.optimizer import OptimizerConfig
 from trainkit.optim import compact, rules
+from trainkit.optim.muon import MatrixWork, Muon
 
 COMPENSATION = "compensation"
 
@@ -22,12 +24,16 @@ _RULES: dict[str, type[rules.Rule]] = {
     "adamw8bit": compact.AdamW8bit,
     "pagedadamw8bit": compact.PagedAdamW8bit,
     "pagedadamw32bit": compact.PagedAdamW32bit,
+    "muon": rules.AdamW,
 }
 # Where embedding tables have a rule of their own.
 _TABLE_RULES: dict[str, type[rules.Rule]] = {"sparseadam": rules.SparseAdam}
+_IN_A_BLOCK = re.compile(r"(^|\.)layers\.\d+\.")
 
 
-def _kind_of(name: str, config: OptimizerConfig) -> type[rules.Rule]:
+def _kind_of(name: str, dimensions: int, config: OptimizerConfig) -> type[rules.Rule]:
+    if config.optim == "muon" and dimensions == 2 and _IN_A_BLOCK.search(name):
+        return Muon
     is_table = name.endswith(("embeddings.weight", "embeddings.rows"))
     return (_TABLE_RULES.get(config.optim) if is_table else None) or _RULES[config.optim]
 
@@ -46,7 +52,11 @@ class Optimizer:
     """
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], config: OptimizerConfig, lora_plus_ratio: float = 1.0
+        self,
+        parameters: Mapping[str, Tensor],
+        config: OptimizerConfig,
+        lora_plus_ratio: float = 1.0,
+        work: MatrixWork | None = None,
     ) -> None:
         self._parameters = parameters
         self._compensations = {
@@ -61,19 +71,22 @@ class Optimizer:
         }
         self._moments: dict[str, Tensor] = {}
         self._rule_of: dict[str, rules.Rule] = {}
-        kinds = {name: _kind_of(name, config) for name in parameters}
+        kinds = {name: _kind_of(name, each.ndim, config) for name, each in parameters.items()}
         for kind in dict.fromkeys(kinds.values()):
             names = [name for name in parameters if kinds[name] is kind]
             groups = self._groups(names, config.weight_decay, lora_plus_ratio)
             self._rule_of |= dict.fromkeys(names, kind(groups, config, parameters[names[0]].device))
         self._rules = list(dict.fromkeys(self._rule_of.values()))
+        for rule in self._rules:
+            if work and isinstance(rule, Muon):
+                rule.work = work
 
     def _groups(self, names: Sequence[str], weight_decay: float, lora_plus_ratio: float) -> rules.Groups:
-        members: dict[tuple[bool, float], list[Tensor]] = {}
+        members: dict[tuple[bool, float], list[tuple[str, Tensor]]] = {}
         for name in names:
             # Norm gains and biases, the only vectors, get no weight decay.
             kind = self._parameters[name].ndim > 1, lora_plus_ratio if name.endswith(".lora_B") else 1.0
-            members.setdefault(kind, []).append(self._stepped[name])
+            members.setdefault(kind, []).append((name, self._stepped[name]))
         return [
             {"params": own, "weight_decay": weight_decay if decays else 0.0, "rate_factor": factor}
             for (decays, factor), own in members.items()

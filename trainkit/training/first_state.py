@@ -15,7 +15,9 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.weights import Fitted, Weights, held_weight, skeleton
 from trainkit.model.initialisation import first_weights
+from trainkit.model.products import product
 from trainkit.optim.averaging import WeightAverage
+from trainkit.optim.muon import MatrixWork
 from trainkit.optim.optimizer import Optimizer
 from trainkit.parallel.passes import Passes
 from trainkit.runs.folder import STATE_FOLDER
@@ -97,7 +99,9 @@ def training_state(setup: Setup, passes: Passes, base: Base | None, frozen: Froz
         for name, values in _first_weights(setup, base, list(layout.trained)):
             layout.fill(name, values)
     average = WeightAverage(layout.trained, training.average_decay, training.average_every)
-    optimizer = Optimizer(layout.stepped, training, training.lora_plus_ratio)
+    dtype = torch.bfloat16 if training.compute_dtype == "bf16" else torch.float32
+    work = MatrixWork(product=product, dtype=dtype)
+    optimizer = Optimizer(layout.stepped, training, training.lora_plus_ratio, work)
     state = TrainingState(passes.model, layout, optimizer, average, frozen)
     if setup.saved:
         state.restore(setup.saved.path / STATE_FOLDER)

@@ -1,0 +1,93 @@
+"""Muon: Nesterov momentum, made nearly orthogonal before it is taken from a matrix."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trainkit.optim.rules import Groups, Rule
+
+Product = Callable[[Tensor, Tensor], Tensor]
+"""left @ right.T"""
+OnWholes = Callable[[Callable[[Tensor], Tensor], Mapping[str, Tensor]], None]
+"""Overwrites this rank's part of each named matrix with its part of a function of the whole."""
+
+# An iteration takes each singular value s to a s + b s^3 + c s^5. Five bring all but the tiniest near 1.
+_A, _B, _C = 3.4445, -4.7750, 2.0315
+_LEAST_NORM = 1e-7
+# The usual root mean square of AdamW's update. An orthogonal matrix has 1 / sqrt(its longer side).
+_ADAMW_SIZE = 0.2
+
+
+def orthogonalised(
+    matrix: Tensor, iterations: int, dtype: torch.dtype, product: Product = functional.linear
+) -> Tensor:
+    """[rows, columns] -> the same in `dtype`, with singular values near 1, by Newton-Schulz iteration."""
+    is_tall = len(matrix) > matrix.shape[1]
+    norm = torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1))
+    wide = (matrix / norm.clamp(min=_LEAST_NORM)).to(dtype)
+    wide = wide.T.contiguous() if is_tall else wide
+    for _ in range(iterations):
+        wide = product(_factor(product(wide, wide), product), wide.T)
+    return wide.T if is_tall else wide
+
+
+def _factor(gram: Tensor, product: Product) -> Tensor:
+    """a I + b G + c G G, for a symmetric G."""
+    factor = product(gram, gram).mul_(_C).add_(gram, alpha=_B)
+    factor.diagonal().add_(_A)
+    return factor
+
+
+def on_own(function: Callable[[Tensor], Tensor], matrices: Mapping[str, Tensor]) -> None:
+    """The `OnWholes` of one process."""
+    for matrix in matrices.values():
+        matrix.copy_(function(matrix))
+
+
+@dataclass(frozen=True)
+class MatrixWork:
+    """How whole matrices are reached and multiplied, and in what type."""
+
+    on_wholes: OnWholes = on_own
+    product: Product = functional.linear
+    dtype: torch.dtype = torch.float32
+
+
+class Muon(Rule):
+    """torch's own computes in bf16 alone, and only on whole matrices.
+
+    The direction of an update overwrites the gradient, and so takes no memory of its own.
+    """
+
+    moments = ("momentum",)
+    work = MatrixWork()
+
+    def _make(self, groups: Groups) -> torch.optim.Optimizer:
+        """It only holds the groups and the state."""
+        return torch.optim.Optimizer(groups, {})
+
+    @torch.no_grad()
+    def step(self) -> None:
+        moving = [
+            (name, weight, group)
+            for group in self.optimizer.param_groups
+            for name, weight in zip(group["param_names"], group["params"], strict=True)
+            if weight.grad is not None
+        ]
+        decay = self._config.muon_momentum
+        for _, weight, _ in moving:
+            momentum = self.optimizer.state[weight]["momentum"]
+            weight.grad.lerp_(momentum.lerp_(weight.grad, 1 - decay), decay)
+        self.work.on_wholes(self._direction, {name: weight.grad for name, weight, _ in moving})
+        for _, weight, group in moving:
+            if group["weight_decay"]:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(weight.grad, alpha=group["lr"])
+
+    def _direction(self, whole: Tensor) -> Tensor:
+        """[rows, columns] -> the same, as large as an update of AdamW's at a rate of 1."""
+        unit = orthogonalised(whole, self._config.muon_iterations, self.work.dtype, self.work.product)
+        return unit.to(whole.dtype).mul_(_ADAMW_SIZE * max(whole.shape) ** 0.5)
