@@ -127,11 +127,13 @@ class Project:
             yield stream, codec
 
     def rows(self, event=None, run="run"):
-        """The rows of metrics.jsonl, less what depends on the clock."""
+        """The rows of metrics.jsonl, less what depends on the clock, the layout or the restarts."""
         rows = [json.loads(line) for line in self.lines(f"{run}/metrics.jsonl")]
         for row in rows:
             row.pop("tokens_per_second", None)
-        return [row for row in rows if (row["event"] == event if event else row["event"] != "ranks")]
+        if event:
+            return [row for row in rows if row["event"] == event]
+        return [row for row in rows if row["event"] not in ("ranks", "resume", "profile")]
 
     def steps(self, run="run"):
         return sorted(int(path.name.removeprefix("step_")) for path in (self.folder / run).glob("step_*"))

@@ -88,6 +88,25 @@ def test_the_log_file_is_appended_to_by_each_start(project):
     assert log.index("Step 1/1") < log.index("Resuming from") < log.index("Step 2/2")
 
 
+def test_each_restart_leaves_one_row_and_each_step_still_stands_once(project):
+    def restarts():
+        return [(row["step"], row["reached"]) for row in project.rows("resume")]
+
+    for _ in range(2):  # The second start has nothing to do.
+        project.train(*KEYS)
+    assert restarts() == []
+    for _ in range(2):
+        shutil.rmtree(project.run / "step_4")
+        project.train(*KEYS)
+    project.train(*KEYS, "training.train_steps=5")
+    assert restarts() == [(2, 4), (2, 4), (4, 4)]
+    assert [row["step"] for row in project.rows("train")] == [1, 2, 3, 4, 5]
+    for step in project.steps():
+        shutil.rmtree(project.run / f"step_{step}")
+    project.train(*KEYS)
+    assert restarts() == [(0, 5)]
+
+
 def test_of_two_ranks_the_first_alone_writes(project):
     project.write_pairs("valid", sentence_pairs(7, seed=3))
     train_on(2, project, *BOARD, "scoring_debug=true", "log_file=train.log")
