@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.config.grid import AXES, Grid
+from trainkit.runs.terminal import as_line, as_text
 from trainkit.storage import writing
 from trainkit.text.words import NEWLINE
 
 
 def show(lines: Iterable[str], *, flush: bool = False) -> None:
-    """Writes UTF-8 whatever the locale, as all of trainkit's files are."""
+    """Writes UTF-8 whatever the locale, as all of our files are. A file or a pipe gets the very text."""
     with writing("standard output"):
         sys.stdout.flush()
-        for line in lines:
+        for line in map(as_text, lines) if sys.stdout.isatty() else lines:
             sys.stdout.buffer.write(f"{line}\n".encode(errors="surrogateescape"))
             if flush:
                 sys.stdout.buffer.flush()
@@ -24,8 +25,8 @@ def show(lines: Iterable[str], *, flush: bool = False) -> None:
 
 
 def table(rows: Mapping[str, str]) -> Iterator[str]:
-    width = max(map(len, rows), default=0)
-    return (f"{name:<{width}}  {text}" for name, text in rows.items())
+    width = max(map(len, map(as_line, rows)), default=0)
+    return (f"{as_line(name):<{width}}  {as_line(text)}" for name, text in rows.items())
 
 
 def next_steps(recipe: Path) -> list[str]:
@@ -52,7 +53,7 @@ def score_lines(row: dict[str, Any]) -> Iterator[str]:
 
 def preview_lines(preview: dict[str, Any]) -> Iterator[str]:
     for number, example in enumerate(preview["examples"], start=1):
-        yield f"Example {number}, of corpus {example['corpus']}"
+        yield f"Example {number}, of corpus {as_line(example['corpus'])}"
         rows = {key: " ".join(example[key]) for key in ("source", "input", "target") if key in example}
         if "segments" in example:
             yield from _segment_lines(example["segments"])
@@ -67,13 +68,13 @@ def preview_lines(preview: dict[str, Any]) -> Iterator[str]:
         counts = ", ".join(
             f"{reason} {total:,}" for reason, total in preview["dropped"].get(corpus, {}).items()
         )
-        yield f"  {corpus}: {read:,} lines read; dropped or cut: {counts or 'none'}"
+        yield f"  {as_line(corpus)}: {read:,} lines read; dropped or cut: {counts or 'none'}"
 
 
 def _segment_lines(segments: list[dict[str, Any]]) -> Iterator[str]:
     for segment in segments:
         text = json.dumps(segment["text"].replace(NEWLINE, "\n"), ensure_ascii=False)
-        yield f"  {'trained' if segment['trained'] else 'given':<9}  {text}"
+        yield f"  {'trained' if segment['trained'] else 'given':<9}  {as_line(text)}"
 
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainkit.errors import UserError, mend_for
+from trainkit.runs.terminal import as_text
 
 _package = logging.getLogger("trainkit")
 
@@ -21,6 +22,9 @@ class _LogFile(logging.FileHandler):
     """A full disk under the log is no reason to lose a run, nor to print a traceback for each line."""
 
     _has_failed = False
+
+    def format(self, record: logging.LogRecord) -> str:
+        return as_text(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
         error = sys.exception()
@@ -82,7 +86,8 @@ class StandardError(logging.Handler):
 def say(text: str) -> None:
     """Looks `sys.stderr` up for each line, because the live display stands in for it while it runs."""
     try:
-        sys.stderr.write(f"{text}\n")  # In one piece, so that the lines of several ranks do not mingle.
+        # In one piece, so that the lines of several ranks do not mingle.
+        sys.stderr.write(f"{as_text(text)}\n")
         sys.stderr.flush()
     except OSError:
         # A closed terminal or pipe is no reason to lose a run.
