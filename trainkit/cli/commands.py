@@ -22,12 +22,29 @@ logger = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="Train transformers from a YAML recipe: one recipe, any hardware, the same model.",
-    add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 _KEYS_AS_FLAGS = {"ignore_unknown_options": True}
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        views.show([f"trainkit {version('trainkit')}"])
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
 
 app.command(context_settings=_KEYS_AS_FLAGS)(train)
 
