@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trainkit.api.predicting import predict
     from trainkit.api.quantizing import quantize
     from trainkit.api.recipes import load_recipe
+    from trainkit.api.reporting import report
     from trainkit.api.sequence import SequenceChunk, SequenceParallelism
     from trainkit.api.templates import init
     from trainkit.api.training import build_vocab, serve_rendezvous, train
@@ -46,6 +47,7 @@ _HOMES = {
     "predict": "api.predicting",
     "preview": "api.inspection",
     "quantize": "api.quantizing",
+    "report": "api.reporting",
     "schema": "api.inspection",
     "serve_rendezvous": "api.training",
     "train": "api.training",
@@ -73,6 +75,7 @@ __all__ = [
     "predict",
     "preview",
     "quantize",
+    "report",
     "schema",
     "serve_rendezvous",
     "train",

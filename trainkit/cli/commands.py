@@ -209,6 +209,20 @@ def export(
 
 
 @app.command()
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or still going.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE.html", help="The page to write.")
+    ] = Path("report.html"),
+    force: Force = False,
+) -> None:
+    """Write a page of a run's curves, data and samples, or lay several runs over each other."""
+    views.show([str(trainkit.report(runs, output, force=force))])
+
+
+@app.command()
 def init(
     template: Annotated[
         str | None, typer.Argument(help="A shipped recipe. Without one, they are listed.")

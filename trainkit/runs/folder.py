@@ -42,6 +42,16 @@ class RunFolder:
     def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def has_started(self) -> bool:
+        return self.metrics_file.is_file() or self._has_our_recipe
+
+    @property
+    def _has_our_recipe(self) -> bool:
+        return self.recipe_file.is_file() and self.recipe_file.read_bytes().startswith(
+            _RECIPE_HEADING.encode()
+        )
+
     def step_folder(self, step: int) -> Path:
         return self.path / f"step_{step}"
 
@@ -86,10 +96,8 @@ class RunFolder:
         mend = "choose another training.model_path"
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file, not a run folder; {mend}")
-        is_ours = self.recipe_file.is_file() and self.recipe_file.read_bytes().startswith(
-            _RECIPE_HEADING.encode()
-        )
-        if is_ours or any((self.step_folder(step) / "manifest.json").exists() for step in self.steps()):
+        manifests = (self.step_folder(step) / "manifest.json" for step in self.steps())
+        if self._has_our_recipe or any(each.exists() for each in manifests):
             return
         if find_eole_folder(self.path):
             going_on = f"to go on from it, also set training.train_from: {self.path}"

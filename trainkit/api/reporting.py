@@ -1,0 +1,34 @@
+"""`report`: runs as one page."""
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+
+from trainkit.errors import UserError
+from trainkit.reporting.page import page, plotting_library
+from trainkit.reporting.run import open_runs
+from trainkit.storage import refuse_to_overwrite, write_text
+
+
+def report(
+    runs: str | PathLike[str] | Iterable[str | PathLike[str]],
+    output: str | PathLike[str] = "report.html",
+    *,
+    force: bool = False,
+) -> Path:
+    """Writes one page that opens offline, of a run folder or of several laid over each other.
+
+    A run may still be going, and is only read. It needs the `report` extra. Returns the page's path.
+    """
+    paths = [Path(runs)] if isinstance(runs, str | PathLike) else [Path(each) for each in runs]
+    if not paths:
+        raise UserError("no run is named; name one or more run folders")
+    target = Path(output)
+    # The ending also keeps --force from replacing a file of the run.
+    if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{target} is no place for a page; --output takes a file whose name ends in .html")
+    if not force:
+        refuse_to_overwrite(target)
+    library = plotting_library()
+    write_text(target, page(open_runs(paths), library))
+    return target

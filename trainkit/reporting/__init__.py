@@ -1,0 +1,1 @@
+"""Turns runs into one page that opens offline."""

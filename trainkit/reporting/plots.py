@@ -1,0 +1,164 @@
+"""The runs' curves, as Plotly's figures."""
+
+import html
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainkit.reporting.history import VALIDATION_FIGURES
+from trainkit.reporting.run import Run
+from trainkit.reporting.series import Series
+from trainkit.runs.terminal import as_line
+
+# Told apart with the common kinds of colour blindness, on a light page and on a dark one.
+_COLOURS = ("#2f7ed8", "#e8832a", "#1fa187", "#cc5f9f", "#8c6bd8", "#b09a1e", "#5ab4d6", "#8a8f98")
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+_GRID = "rgba(128, 134, 146, 0.18)"
+_MOST_MARKERS = 60
+_MOST_RESTARTS = 100
+_LONGEST_LABEL = 60
+
+TITLES = {
+    "loss": "Training loss",
+    "perplexity": "Validation perplexity",
+    "accuracy": "Validation accuracy (%)",
+    "bleu": "Validation BLEU",
+    "chrf": "Validation chrF",
+    "ter": "Validation TER",
+    "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens a second",
+}
+_MAY_BE_LOGARITHMIC = ("loss", "perplexity", "grad_norm")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """`best_step` gets a star."""
+
+    label: str
+    series: Series
+    colour: str
+    dash: str = "solid"
+    best_step: int | None = None
+
+
+def colour_of(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def plots(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
+    """One for each figure that any run has."""
+    restarts = [shape for number, run in enumerate(runs) for shape in _restart_lines(run, colour_of(number))]
+    first_steps = (run.history.training.series("loss").steps[:1] for run in runs)
+    steps = [*(int(step) for each in first_steps for step in each), *(run.last_step for run in runs)]
+    for key, title in TITLES.items():
+        is_score = key in VALIDATION_FIGURES
+        if curves := list(_validation_curves(runs, key) if is_score else _training_curves(runs, key)):
+            layout = _layout(key, curves, steps) | {
+                "shapes": restarts,
+                "showlegend": len(runs) > 1 or is_score,
+            }
+            traces = [trace for number, each in enumerate(curves) for trace in _traces(each, str(number))]
+            yield {"key": key, "title": title, "data": traces, "layout": layout}
+
+
+def _training_curves(runs: Sequence[Run], key: str) -> Iterator[Curve]:
+    for number, run in enumerate(runs):
+        if run.history.training:
+            dash = _DASHES[number // len(_COLOURS) % len(_DASHES)]
+            yield Curve(run.name, run.history.training.series(key), colour_of(number), dash)
+
+
+def _validation_curves(runs: Sequence[Run], key: str) -> Iterator[Curve]:
+    """Colours tell runs apart, and dashes their corpora. A lone run's corpora get the colours."""
+    corpora = list(dict.fromkeys(corpus for run in runs for corpus in run.history.validation))
+    for number, run in enumerate(runs):
+        best = run.best()
+        for corpus, figures in run.history.validation.items():
+            series, place = figures.series(key), corpora.index(corpus)
+            if not series.finite() and key != "perplexity":
+                continue  # The recipe does not ask for this score.
+            best_step = best.step if best and corpus == run.judge else None
+            if len(runs) == 1:
+                yield Curve(corpus, series, colour_of(place), best_step=best_step)
+            else:
+                label = f"{run.name}: {corpus}" if corpora[1:] else run.name
+                yield Curve(label, series, colour_of(number), _DASHES[place % len(_DASHES)], best_step)
+
+
+def _traces(curve: Curve, group: str) -> Iterator[dict[str, Any]]:
+    finite, failures = curve.series.finite(), curve.series.failures()
+    shared = {"type": "scatter", "name": _label(curve.label), "legendgroup": group, "showlegend": False}
+    line = {"color": curve.colour, "dash": curve.dash, "width": 1.8}
+    mode = "lines+markers" if len(finite) <= _MOST_MARKERS else "lines"
+    if finite.is_dense:
+        faint = {"line": line | {"width": 1, "dash": "solid"}, "opacity": 0.35}
+        yield (
+            shared
+            | _points(finite.extremes())
+            | {"mode": mode, **faint, "hovertemplate": "%{y:.5g} (extreme)"}
+        )
+    main = _points(finite.medians() if finite.is_dense else finite)
+    yield shared | main | {"mode": mode, "line": line, "marker": {"size": 4}, "showlegend": True}
+    if failures:
+        # On an axis of their own, along the top. A gap in the line would hide a spike between two of them.
+        along_the_top = _points(Series(failures.steps, np.ones(len(failures)))) | {"yaxis": "y2"}
+        cross = {"symbol": "x", "size": 8, "color": curve.colour}
+        yield shared | along_the_top | {"mode": "markers", "marker": cross, "hovertemplate": "not finite"}
+    if (is_best := finite.steps == curve.best_step).any():
+        best = _points(Series(finite.steps[is_best], finite.values[is_best]))
+        star = {"symbol": "star", "size": 13, "color": curve.colour}
+        yield shared | best | {"mode": "markers", "marker": star, "hoverinfo": "skip", "cliponaxis": False}
+
+
+def _points(series: Series) -> dict[str, list[Any]]:
+    return {"x": [int(each) for each in series.steps], "y": [float(f"{each:.6g}") for each in series.values]}
+
+
+def _label(name: str) -> str:
+    """Plotly reads tags and entities in a label."""
+    name = as_line(name)
+    half = _LONGEST_LABEL // 2
+    return html.escape(name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}", quote=False)
+
+
+def _restart_lines(run: Run, colour: str) -> Iterator[dict[str, Any]]:
+    style = {"line": {"color": colour, "width": 1, "dash": "dot"}, "layer": "below", "opacity": 0.8}
+    for step in sorted({each.step for each in run.history.restarts})[-_MOST_RESTARTS:]:
+        yield {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1, **style}
+
+
+def _layout(key: str, curves: Sequence[Curve], steps: list[int]) -> dict[str, Any]:
+    """Every plot takes in the same `steps`, so that they can be read against each other."""
+    values = np.concatenate([curve.series.finite().values for curve in curves])
+    is_wide = key in _MAY_BE_LOGARITHMIC and len(values) and 0 < 20 * values.min() < values.max()
+    axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True}
+    scale = {"type": "log", "minorloglabels": "complete"} if is_wide else {"type": "linear"}
+    if key in ("learning_rate", "tokens_per_second"):
+        scale |= {"rangemode": "tozero"}
+    exponents = {"exponentformat": "e", "minexponent": 3} if key != "tokens_per_second" else {}
+    return {
+        "xaxis": axis
+        | {
+            "hoverformat": ",d",
+            "autorangeoptions": {"include": steps},
+            "title": {"text": "step", "standoff": 4},
+        },
+        "yaxis": axis | scale | exponents | {"hoverformat": ".5~g"},
+        "yaxis2": {"overlaying": "y", "range": [0, 1.04], "visible": False, "fixedrange": True},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1,
+            "yanchor": "bottom",
+            "tracegroupgap": 0,
+            "traceorder": "normal",
+        },
+        "margin": {"l": 44, "r": 12, "t": 28, "b": 36},
+        "hovermode": "x unified",
+        "paper_bgcolor": "rgba(0, 0, 0, 0)",
+        "plot_bgcolor": "rgba(0, 0, 0, 0)",
+    }
