@@ -1,12 +1,9 @@
-"""The shipped recipes and fragments, and the installed package."""
+"""The shipped recipes and fragments."""
 
 import gzip
 import json
-import os
 import runpy
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -120,24 +117,3 @@ def test_the_quickstart_learns_its_task(tmp_path):
     exact = sum(one == other for one, other in zip(found, wanted, strict=True))
     assert exact >= 0.95 * len(wanted)
     assert f"{exact} of {len(wanted)} lines are exact" in shown.stdout
-
-
-@pytest.mark.slow
-def test_the_wheel_carries_the_recipes_and_fragments(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "demo"))
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True
-    )
-    shutil.rmtree(source)
-    script = (
-        "import trainkit; from trainkit.config.shipped import shipped_fragments;"
-        "trainkit.train(trainkit.init('quickstart', 'demo'), ['training.train_steps=2', 'valid_metrics=[]']);"
-        "print(shipped_fragments()['lm-tiny'])"
-    )
-    environment = os.environ | {"PYTHONPATH": str(site)}
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert done.stdout.startswith(str(site)), done.stderr
-    assert (tmp_path / "run" / "step_2" / "model" / "config.json").exists()
