@@ -132,10 +132,12 @@ def test_metrics_that_an_editor_has_saved_are_read_or_refused(tmp_path):
 
 def test_the_tables_of_ranks_are_of_the_last_job(tmp_path):
     rows = [*(rank_row(4, rank) for rank in range(3)), rank_row(8, 1, "b"), rank_row(8, 0, "a")]
-    rows += [{"event": "profile", "step": 8, "rank": 0, "seconds": {"forward": 0.5, "backward": 1}}]
+    rows += [
+        {"event": "profile", "step": 8, "rank": 0, "steps": 4, "seconds": {"forward": 0.5, "backward": 1}}
+    ]
     shown = tables_of(write_run(tmp_path, rows))
     assert [row[:3] for row in shown["Ranks, at step 8"]] == [["0", "a", "3.0 MiB"], ["1", "b", "3.0 MiB"]]
-    assert shown["Profile, at step 8"] == [["0", "0.5 s", "1 s"]]
+    assert shown["A step's time by phase, at step 8"] == [["0", "125.0 ms", "250.0 ms"]]
 
 
 def test_runs_are_named_apart_and_their_recipes_compared(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 from pydantic_core import from_json
 
 from trainkit.errors import UserError
@@ -50,7 +50,10 @@ class RankUsage(_Row):
 
 
 class Profile(_Row):
+    """`seconds` is by phase, summed over `steps`."""
+
     rank: int
+    steps: PositiveInt = 1
     seconds: dict[str, float]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainkit.config.data import is_validation
-from trainkit.reporting.history import RankUsage
+from trainkit.reporting.history import Profile, RankUsage
 from trainkit.reporting.run import Run
 
 _ABSENT = "–"
@@ -134,15 +134,14 @@ def _rank_row(usage: RankUsage) -> list[str]:
 def _profiles(run: Run) -> Table:
     profiles = [profile for _, profile in sorted(run.history.profiles.items())]
     phases = list(dict.fromkeys(phase for each in profiles for phase in each.seconds))
-    rows = [
-        [
-            str(each.rank),
-            *(f"{each.seconds[name]:.3g} s" if name in each.seconds else _ABSENT for name in phases),
-        ]
-        for each in profiles
-    ]
-    title = f"Profile, at step {profiles[0].step:,}" if profiles else ""
+    rows = [[str(each.rank), *(_phase_time(each, phase) for phase in phases)] for each in profiles]
+    title = f"A step's time by phase, at step {profiles[0].step:,}" if profiles else ""
     return Table(title, ["Rank", *phases], rows, range(1, len(phases) + 1))
+
+
+def _phase_time(profile: Profile, phase: str) -> str:
+    seconds = profile.seconds.get(phase)
+    return _ABSENT if seconds is None else f"{1000 * seconds / profile.steps:,.1f} ms"
 
 
 def _setting(value: Any) -> str:
