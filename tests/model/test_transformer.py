@@ -3,8 +3,8 @@ import torch
 
 from tests.padded import ARCHITECTURES, VARIANTS, make_batch, padded_loss, random_batch, random_model
 from trainkit.config.model import ModelConfig
-from trainkit.model import attention, products
-from trainkit.model.dropout import Dropout
+from trainkit.model import products, rectangles
+from trainkit.model.dropout import Dropout, Mask
 from trainkit.model.transformer import Transformer
 from trainkit.objective.cross_entropy import cross_entropy
 
@@ -37,7 +37,7 @@ def test_lengths_far_apart_equal_the_padded_model_in_fp32(architecture, window, 
     lengths = [(2, 3), (150, 140), (1, 1), (3, 160), (90, 2), (4, 4), (5, 2)]
     model = random_model(torch.float32, architecture=architecture, sliding_window=window)
     batch = random_batch(model, lengths)
-    assert len(attention._group(batch.target_lengths, batch.target_lengths)) > 1
+    assert len(rectangles.group(batch.target_lengths, batch.target_lengths)) > 1
     assert_matches_padded(model, batch, dropout, 1e-5)
 
 
@@ -94,7 +94,7 @@ def test_dropout_in_the_backward_pass_uses_the_forward_masks():
 
 def test_every_dropout_site_has_a_mask_of_its_own(monkeypatch):
     paths = []
-    monkeypatch.setattr("trainkit.model.dropout._drop", lambda values, _, path: paths.append(path) or values)
+    monkeypatch.setattr("trainkit.model.dropout._draw", lambda _, __, path: paths.append(path) or Mask())
     model = random_model()
     model(random_batch(model), Dropout(0.1, 0.1))
     # Each stack's embeddings; for each block, two for each attention and two for the feed-forward.

@@ -1,7 +1,6 @@
 """Keys and values that are spelt right, but that the schema lacks.
 
-Some are planned, and some belong to features of eole that trainkit does not offer. Either kind is
-refused as what it is, not as a typo.
+They belong to features of eole that trainkit does not offer, and are refused as that, not as typos.
 """
 
 from typing import Any
@@ -19,7 +18,6 @@ _EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer
     moe_softmax_after moe_renormalize add_key_bias"""
 
 # By the name of the section's class.
-_PLANNED_KEYS = {"TrainingConfig": "profile_interval"}
 _EOLE_KEYS = {
     "Recipe": """both_embeddings src_embeddings tgt_embeddings embeddings_type scorer_modules scorer_configs
         wer_normalize comet_model comet_batch_size comet_device comet_compute_dtype metricx_model dump_preds
@@ -49,7 +47,7 @@ _EOLE_KEYS["PredictConfig"] = _EOLE_KEYS["InferenceConfig"]
 
 # An absent key at one of these values asks for nothing.
 _OFF = {
-    **dict.fromkeys(("profile_interval", "src_vocab_threshold", "tgt_vocab_threshold"), "0"),
+    **dict.fromkeys(("src_vocab_threshold", "tgt_vocab_threshold"), "0"),
     **dict.fromkeys(("src_subword_vocab", "tgt_subword_vocab"), ""),
     "replace_newline_sentinel": "true",
     "case_feature": "false",
@@ -81,13 +79,13 @@ _RETIRED = "comes from an older eole, and {} has replaced it"
 def why_key_is_absent(section: str, key: str) -> str | None:
     if section == "TrainingConfig" and key in _RETIRED_KEYS:
         return _RETIRED.format(_RETIRED_KEYS[key])
-    return _verdict(key, _PLANNED_KEYS.get(section, ""), _EOLE_KEYS.get(section, ""))
+    return _verdict(key, _EOLE_KEYS.get(section, ""))
 
 
 def why_value_is_absent(key: str, value: Any) -> str | None:
     if successor := _RETIRED_VALUES.get((key, str(value).lower())):
         return _RETIRED.format(successor)
-    return _verdict(str(value).lower(), "", _EOLE_VALUES.get(key, ""))
+    return _verdict(str(value).lower(), _EOLE_VALUES.get(key, ""))
 
 
 def asks_for_nothing(section: str, key: str, value: Any) -> bool:
@@ -97,7 +95,5 @@ def asks_for_nothing(section: str, key: str, value: Any) -> bool:
     return section == "TransformsConfig" or _OFF.get(key) == str(value).lower()
 
 
-def _verdict(word: str, planned: str, eole: str) -> str | None:
-    if word in planned.split():
-        return NOT_BUILT
+def _verdict(word: str, eole: str) -> str | None:
     return NOT_OFFERED if word in eole.split() else None

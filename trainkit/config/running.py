@@ -8,7 +8,8 @@ from pydantic import BeforeValidator
 from trainkit.config.distributed import ElasticConfig, MeetingConfig, ShardingConfig
 from trainkit.config.grid import Grid
 from trainkit.config.launcher import given_place
-from trainkit.config.section import Count, Finding, Positive, not_built, option
+from trainkit.config.profiling import ProfileConfig
+from trainkit.config.section import Count, Finding, Positive, option
 from trainkit.config.splits import SplitConfig
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def _short_name(value: Any) -> Any:
 DtypeName = Annotated[Literal["fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)]
 
 
-class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig):
+class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
     """Where a run is computed. None of these keys changes its updates, but for `gradient_compression`."""
 
     world_size: Positive = option(
@@ -40,7 +41,7 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig):
     self_attn_backend: Literal["flash", "pytorch"] = option(
         "flash", "`flash` takes a fused variable-length kernel where there is one; `pytorch` never does."
     )
-    torch_compile: bool = not_built(False, "Compile each block.")
+    torch_compile: bool = option(False, "Compile each block's arithmetic between its matrix products.")
 
     @property
     def node_size(self) -> int:
@@ -134,6 +135,7 @@ class RunningConfig(HardwareConfig):
 
     compute_dtype: DtypeName = option("fp32", "The type in which matrix products are computed.")
     use_amp: bool = option(True, "With a 16-bit `compute_dtype`, keep the weights in fp32.")
+    allow_tf32: bool = option(False, "Round fp32 products' inputs to TF32, on a GPU that is faster so.")
 
     @property
     def torch_compute_dtype(self) -> "torch.dtype":
@@ -153,6 +155,8 @@ class RunningConfig(HardwareConfig):
         yield from super().notices()
         if self.compute_dtype == "fp32":
             yield from self.idle("with compute_dtype: fp32", "use_amp")
+        else:
+            yield from self.idle(f"with compute_dtype: {self.compute_dtype}", "allow_tf32")
 
 
 def _torch_dtype(name: str) -> "torch.dtype":

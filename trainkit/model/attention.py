@@ -1,6 +1,5 @@
 """Attention over flat activations: the only code that knows where sequences begin and end."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
@@ -10,29 +9,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainkit.model.dropout import Dropout
+from trainkit.model.placement import to_device
+from trainkit.model.rectangles import Slots, group
+from trainkit.model.rectangles import padded_indices as padded_indices
 from trainkit.records import Booleans, Integers
 
-# One more rectangle costs about as much as this many wasted query-key pairs.
-_RECTANGLE_COST = 2**14
+# The CPU's kernel skips masked keys only in blocks of 512, so causal rectangles of these sizes go in bands.
+_BANDED_SLOTS = range(256, 2049)
+_BAND_SLOTS = 128
+# The CPU's softmax is five times slower on rows that do not fill a vector register.
+_VECTOR_SLOTS = 16
 
 
 class Attend(Protocol):
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         """query: [queries, heads, width]. key, value: [keys, key heads, width]. Returns query's shape."""
-
-
-@dataclass(frozen=True)
-class _Rectangle:
-    """Sequences of similar length, padded to one shape.
-
-    queries: [rows, query slots] and keys: [rows, key slots] index the flat tokens; a spare slot repeats
-    its sequence's last token. visible: [rows or 1, 1, query slots or 1, key slots], or None when being
-    causal or not says it all.
-    """
-
-    queries: Tensor
-    keys: Tensor
-    visible: Tensor | None
 
 
 class PackedAttention:
@@ -54,37 +45,35 @@ class PackedAttention:
         self._causal = causal
         self._window = window
         self._allow_fused = allow_fused
+        self._triangles: dict[torch.dtype, Tensor] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
-        if self._allow_fused and not dropout.attention_rate and has_fused_kernel(query):
+        # A kernel's own dropout cannot take our masks.
+        is_written_out = bool(dropout.attention_rate)
+        if self._allow_fused and not is_written_out and has_fused_kernel(query):
             return self._fused(query, key, value)
-        rectangles, slot_of_token = self._layout
-        outputs = []
-        for number, rectangle in enumerate(rectangles):
-            gathered = (
-                _gather(query, rectangle.queries),
-                _gather(key, rectangle.keys),
-                _gather(value, rectangle.keys),
-            )
-            if dropout.attention_rate:
-                output = _with_dropout(*gathered, rectangle.visible, self._causal, dropout.at(number))
-            else:
-                causal = self._causal and rectangle.visible is None
-                output = functional.scaled_dot_product_attention(
-                    *gathered, rectangle.visible, is_causal=causal, enable_gqa=query.shape[1] != key.shape[1]
-                )
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, slot_of_token)
+        queries, keys = self._slots
+        rectangles = zip(
+            queries.spread(query, by_head=is_written_out),
+            keys.spread(key, by_head=is_written_out),
+            keys.spread(value, by_head=is_written_out),
+            self._visible,
+            strict=True,
+        )
+        outputs = [
+            self._written_out(*each, dropout.at(number)) if is_written_out else self._by_kernel(*each)
+            for number, each in enumerate(rectangles)
+        ]
+        return queries.collect(outputs, by_head=is_written_out)
 
     def entropy(self, query: Tensor, key: Tensor) -> Tensor:
         """-sum a ln a over each query's weights, as [queries, heads]. It holds a whole rectangle of them."""
-        rectangles, slot_of_token = self._layout
-        entropies = []
-        for rectangle in rectangles:
-            gathered = _gather(query, rectangle.queries), _gather(key, rectangle.keys)
-            weights = _weights(*gathered, rectangle.visible, self._causal)
-            entropies.append(torch.special.entr(weights).sum(-1).transpose(1, 2).flatten(0, 1))
-        return torch.cat(entropies).index_select(0, slot_of_token)
+        queries, keys = self._slots
+        rectangles = zip(
+            queries.spread(query, by_head=True), keys.spread(key, by_head=True), self._visible, strict=True
+        )
+        entropies = [torch.special.entr(self._weights(*each)).sum(-1, keepdim=True) for each in rectangles]
+        return queries.collect(entropies, by_head=True)[..., 0]
 
     def _fused(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
@@ -97,39 +86,85 @@ class PackedAttention:
         assert isinstance(output, Tensor)
         return output
 
+    def _by_kernel(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+        """query, key, value: [rows, heads, slots, width]. Returns query's shape."""
+        causal, shares_keys = self._causal and visible is None, query.shape[1] != key.shape[1]
+        attend = functional.scaled_dot_product_attention
+        if not (causal and query.is_cpu and query.shape[2] in _BANDED_SLOTS):
+            return attend(query, key, value, visible, is_causal=causal, enable_gqa=shares_keys)
+        bands, stop = [], 0
+        for band in query.split(_BAND_SLOTS, dim=2):
+            start, stop = stop, stop + band.shape[2]
+            seen = key[:, :, :stop], value[:, :, :stop], self._triangle(query.dtype)[start:stop, :stop]
+            bands.append(attend(band, *seen, enable_gqa=shares_keys).transpose(1, 2))
+        return torch.cat(bands, dim=1).transpose(1, 2)
+
+    def _written_out(
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: Dropout
+    ) -> Tensor:
+        weights = dropout.on_attention(self._weights(query, key, visible).to(value.dtype))
+        return (_by_key_head(weights, value) @ value).view(query.shape)
+
+    def _weights(self, query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:
+        """query, key: [rows, heads, slots, width]. Returns [rows, heads, query slots, key slots]."""
+        slots, scale = key.shape[2], query.shape[-1] ** -0.5
+        # In fp16 the unscaled products could overflow. Otherwise scaling the scores is less work.
+        query, scale = (query * scale, 1.0) if query.dtype == torch.float16 else (query, scale)
+        scores = (_by_key_head(query, key) @ key.mT).view(*query.shape[:3], slots)
+        if visible is None and self._causal:
+            visible = torch.ones(slots, slots, dtype=torch.bool, device=self._device).tril()
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        if visible is None:
+            scores = scores * scale
+        else:
+            scores = torch.where(visible, 0.0, -torch.inf).to(scores.dtype).add(scores, alpha=scale)
+        if scores.is_cpu and slots < _VECTOR_SLOTS:
+            scores = functional.pad(scores, (0, _VECTOR_SLOTS - slots), value=-torch.inf)
+            return scores.softmax(-1)[..., :slots]
+        return scores.softmax(-1)
+
+    def _triangle(self, dtype: torch.dtype) -> Tensor:
+        """The causal mask to add to scores, made once for all layers."""
+        if dtype not in self._triangles:
+            slots = min(int(self._query_lengths.max()), _BANDED_SLOTS[-1])
+            self._triangles[dtype] = torch.full((slots, slots), -torch.inf, dtype=dtype).triu_(1)
+        return self._triangles[dtype]
+
     @cached_property
     def _bounds(self) -> tuple[Tensor, Tensor]:
-        queries, keys = (np.cumsum(np.append(0, each)) for each in (self._query_lengths, self._key_lengths))
-        return self._tensor(queries).int(), self._tensor(keys).int()
+        queries, keys = (
+            to_device(np.cumsum(np.append(0, each), dtype=np.int32), self._device)
+            for each in (self._query_lengths, self._key_lengths)
+        )
+        return queries, keys
 
     @cached_property
-    def _layout(self) -> tuple[list[_Rectangle], Tensor]:
-        """The rectangles, and the place of each query token among all their slots."""
-        rectangles, slots_before = [], 0
-        slot_of_token = np.empty(self._query_lengths.sum(), dtype=np.int64)
-        for rows in _group(self._query_lengths, self._key_lengths):
-            queries, is_real_query = padded_indices(self._query_lengths, rows)
-            keys, is_real_key = padded_indices(self._key_lengths, rows)
-            slot_of_token[queries[is_real_query]] = slots_before + np.flatnonzero(is_real_query)
-            slots_before += queries.size
-            visible = self._visible(is_real_query, is_real_key)
-            rectangles.append(_Rectangle(self._tensor(queries), self._tensor(keys), visible))
-        return rectangles, self._tensor(slot_of_token)
+    def _slots(self) -> tuple[Slots, Slots]:
+        """Of the queries, and of the keys."""
+        groups = group(self._query_lengths, self._key_lengths)
+        queries = Slots(self._query_lengths, groups, self._device)
+        are_alike = np.array_equal(self._query_lengths, self._key_lengths)
+        return queries, queries if are_alike else Slots(self._key_lengths, groups, self._device)
 
-    def _visible(self, is_real_query: Booleans, is_real_key: Booleans) -> Tensor | None:
+    @cached_property
+    def _visible(self) -> list[Tensor | None]:
+        """For each rectangle: [rows or 1, 1, query slots or 1, key slots], or None if `causal` is all."""
+        return [self._mask(*each) for each in zip(*(side.is_real for side in self._slots), strict=True)]
+
+    def _mask(self, is_real_query: Booleans, is_real_key: Booleans) -> Tensor | None:
         # Under a causal mask no real query reaches the spare slots, which all come after it.
-        real = None if self._causal or is_real_key.all() else self._tensor(is_real_key)[:, None, None, :]
+        needs_none = self._causal or is_real_key.all()
+        real = None if needs_none else to_device(is_real_key, self._device)[:, None, None, :]
         slots = is_real_key.shape[1]
         if not 0 < self._window < slots:
             return real
         places = torch.arange(slots, device=self._device)
         behind = (places[:, None] - places)[None, None]
         near = (behind < self._window) & (behind >= 0 if self._causal else -behind < self._window)
+        if real is None:
+            return near
         # A spare query must see something, or its softmax would put NaN into the gradients.
-        return near if real is None else near & (real | ~self._tensor(is_real_query)[:, None, :, None])
-
-    def _tensor(self, array: Integers | Booleans) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return near & (real | to_device(~is_real_query, self._device)[:, None, :, None])
 
 
 def has_fused_kernel(query: Tensor) -> bool:
@@ -139,51 +174,10 @@ def has_fused_kernel(query: Tensor) -> bool:
     return torch.cuda.get_device_capability(query.device) >= (8, 0) and width % 8 == 0 and width <= 128
 
 
-def padded_indices(lengths: Integers, rows: Integers) -> tuple[Integers, Booleans]:
-    """For the sequences `rows`: their flat token indices as [rows, longest], and which slots are real."""
-    starts, own = (np.cumsum(lengths) - lengths)[rows, None], lengths[rows, None]
-    slots = np.arange(own.max())
-    return starts + np.minimum(slots, own - 1), slots < own
-
-
-def _group(query_lengths: Integers, key_lengths: Integers) -> list[Integers]:
-    """Sorts the sequences by size, and starts a new group wherever padding would waste too much."""
-    order = np.argsort(query_lengths * key_lengths, kind="stable")
-    cuts = []
-    rows = most_queries = most_keys = useful = 0
-    for place, (queries, keys) in enumerate(
-        zip(query_lengths[order].tolist(), key_lengths[order].tolist(), strict=True)
-    ):
-        rows, useful = rows + 1, useful + queries * keys
-        most_queries, most_keys = max(most_queries, queries), max(most_keys, keys)
-        if rows * most_queries * most_keys - useful > max(_RECTANGLE_COST, useful // 4):
-            cuts.append(place)
-            rows, most_queries, most_keys, useful = 1, queries, keys, queries * keys
-    return np.split(order, cuts)
-
-
-def _gather(heads: Tensor, indices: Tensor) -> Tensor:
-    """[tokens, heads, width] at [rows, slots] -> [rows, heads, slots, width]"""
-    return heads.index_select(0, indices.flatten()).unflatten(0, indices.shape).transpose(1, 2)
-
-
 def _repeat_heads(heads: Tensor, count: int) -> Tensor:
     return heads if heads.shape[1] == count else heads.repeat_interleave(count // heads.shape[1], dim=1)
 
 
-def _with_dropout(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, causal: bool, dropout: Dropout
-) -> Tensor:
-    """Attention written out, because a fused kernel's own dropout cannot take our masks."""
-    weights = _weights(query, key, visible, causal)
-    return dropout.on_attention(weights.to(value.dtype)) @ _repeat_heads(value, query.shape[1])
-
-
-def _weights(query: Tensor, key: Tensor, visible: Tensor | None, causal: bool) -> Tensor:
-    """query, key: [rows, heads, slots, width]. Returns [rows, heads, query slots, key slots]."""
-    scores = (query * query.shape[-1] ** -0.5) @ _repeat_heads(key, query.shape[1]).transpose(-1, -2)
-    if visible is None and causal:
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if visible is not None:
-        scores = scores + torch.where(visible, 0.0, -torch.inf).to(scores.dtype)
-    return scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
+def _by_key_head(values: Tensor, key: Tensor) -> Tensor:
+    """[rows, heads, slots, n] -> [rows, key heads, the slots of all heads that share one, n]"""
+    return values.reshape(*key.shape[:2], -1, values.shape[-1])

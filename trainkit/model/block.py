@@ -1,28 +1,16 @@
 """The one block type: pre-norm self-attention, optional cross-attention, and a feed-forward layer."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from trainkit.config.model import StackConfig
+from trainkit.model.activation import activated
 from trainkit.model.attention import Attend
 from trainkit.model.dropout import Dropout
+from trainkit.model.norms import make_norm
 from trainkit.model.positions import Rotation
 from trainkit.model.products import Linear
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu-tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
-
-
-def make_norm(config: StackConfig, width: int) -> nn.RMSNorm | nn.LayerNorm:
-    return (nn.RMSNorm if config.layer_norm == "rms" else nn.LayerNorm)(width, eps=config.norm_eps)
 
 
 @dataclass(frozen=True)
@@ -58,7 +46,7 @@ class Attention(nn.Module):
         if rotation:
             query, key = rotation(query), rotation(key)
         attended = attend(self._layer, query, key, value, dropout)
-        return dropout(self.final_linear(attended.flatten(1)), "output")
+        return self.final_linear(attended.flatten(1))
 
     def _heads(self, projected: Tensor, norm: nn.RMSNorm | nn.LayerNorm | None) -> Tensor:
         heads = projected.unflatten(1, (projected.shape[1] // self._head_width, self._head_width))
@@ -72,17 +60,15 @@ class FeedForward(nn.Module):
     def __init__(self, config: StackConfig) -> None:
         super().__init__()
         name, bias = config.mlp_activation_fn, config.add_ffnbias
-        self._activation = _ACTIVATIONS[name.removeprefix("gated-")]
+        self._activation = name.removeprefix("gated-")
         self.gate_up_proj = Linear(config.hidden_size, config.transformer_ff, bias=bias)
         self.up_proj = Linear(config.hidden_size, config.transformer_ff, bias) if "gated" in name else None
         self.down_proj = Linear(config.transformer_ff, config.hidden_size, bias=bias)
 
     def forward(self, hidden: Tensor, dropout: Dropout) -> Tensor:
         """[tokens, hidden] -> the same."""
-        inner = self._activation(self.gate_up_proj(hidden))
-        if self.up_proj is not None:
-            inner = inner * self.up_proj(hidden)
-        return dropout(self.down_proj(dropout(inner, "hidden")), "output")
+        gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
+        return self.down_proj(activated(self._activation, gate, up, dropout.mask(gate, "hidden")))
 
 
 class Block(nn.Module):
@@ -106,11 +92,10 @@ class Block(nn.Module):
         dropout: Dropout,
     ) -> Tensor:
         """[tokens, hidden] -> the same."""
-        normed = self.self_attn_norm(hidden)
-        hidden = hidden + self.self_attn(normed, normed, attend, rotation, dropout.at("self"))
+        normed, own = self.self_attn_norm(hidden), dropout.at("self")
+        hidden = own.added(hidden, self.self_attn(normed, normed, attend, rotation, own))
         if memory is not None:
-            normed = self.context_attn_norm(hidden)
-            hidden = hidden + self.context_attn(
-                normed, memory.states, memory.attend, None, dropout.at("context")
-            )
-        return hidden + self.mlp(self.mlp_norm(hidden), dropout.at("mlp"))
+            normed, own = self.context_attn_norm(hidden), dropout.at("context")
+            hidden = own.added(hidden, self.context_attn(normed, memory.states, memory.attend, None, own))
+        own = dropout.at("mlp")
+        return own.added(hidden, self.mlp(self.mlp_norm(hidden), own))

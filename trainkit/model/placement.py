@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from trainkit.errors import UserError
 
@@ -31,6 +33,14 @@ def require_devices(device: torch.device, count: int) -> None:
         )
 
 
+def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """From pinned memory where there is such: a plain copy would wait for all work queued on the device."""
+    values = torch.from_numpy(array)
+    if device.type in ("cuda", "xpu"):
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
     """Within the block, an accelerator's kernels sum in a fixed order. The CPU's always do."""
@@ -44,6 +54,30 @@ def repeatable(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def has_bf16_units(device: torch.device) -> bool:
+    """Whether bf16 products are faster than fp32 ones there. Elsewhere they are emulated, and far slower."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def has_tf32_units(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_tf32_supported()
+
+
+@contextmanager
+def using_tf32(is_allowed: bool, device: torch.device) -> Iterator[None]:
+    if not (is_allowed and has_tf32_units(device)):
+        yield
+        return
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
 
 
 def computing_in(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextManager[object]:

@@ -2,19 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainkit.config.model import RopeConfig, StackConfig
+from trainkit.model.fusion import fusable
+from trainkit.model.placement import to_device
 from trainkit.records import Integers
 
 
 def positions_within(lengths: Integers, device: torch.device) -> Tensor:
     """Each token's place in its own sequence: [2, 3] -> [0, 1, 0, 1, 2]."""
     starts = np.cumsum(lengths) - lengths
-    return torch.from_numpy(np.arange(lengths.sum()) - np.repeat(starts, lengths)).to(device)
+    return to_device(np.arange(lengths.sum()) - np.repeat(starts, lengths), device)
 
 
 def sinusoids(positions: Tensor, width: int, *, interleaved: bool) -> Tensor:
@@ -43,12 +46,33 @@ class Rotation:
 
     def __call__(self, heads: Tensor) -> Tensor:
         """[tokens, heads, head width] -> the same."""
-        width = 2 * self.cosines.shape[-1]
-        turning = heads[..., :width]
-        first, second = (turning[..., 0::2], turning[..., 1::2]) if self.interleaved else turning.chunk(2, -1)
-        pair = first * self.cosines - second * self.sines, first * self.sines + second * self.cosines
-        turned = torch.stack(pair, dim=-1 if self.interleaved else -2).flatten(-2).to(heads.dtype)
-        return turned if width == heads.shape[-1] else torch.cat([turned, heads[..., width:]], dim=-1)
+        if torch.is_grad_enabled():
+            return _Turned.apply(heads, self)
+        return _turn(heads, self.cosines, self.sines, interleaved=self.interleaved)
+
+
+@fusable
+def _turn(heads: Tensor, cosines: Tensor, sines: Tensor, *, interleaved: bool) -> Tensor:
+    width = 2 * cosines.shape[-1]
+    turning = heads[..., :width]
+    first, second = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
+    pair = (first * cosines).sub_(second * sines), (first * sines).add_(second * cosines)
+    turned = (torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, -1)).to(heads.dtype)
+    return turned if width == heads.shape[-1] else torch.cat([turned, heads[..., width:]], dim=-1)
+
+
+class _Turned(torch.autograd.Function):
+    """A rotation's gradient is the rotation the other way."""
+
+    @staticmethod
+    def forward(context: Any, heads: Tensor, rotation: Rotation) -> Tensor:
+        context.rotation = rotation
+        return rotation(heads)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        rotation = context.rotation
+        return _turn(gradient, rotation.cosines, -rotation.sines, interleaved=rotation.interleaved), None
 
 
 def frequencies_of(rope: RopeConfig, width: int, device: torch.device) -> Tensor:

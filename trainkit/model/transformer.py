@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from trainkit.config.model import Architecture, StackConfig
 from trainkit.model.attention import Attend, PackedAttention
-from trainkit.model.block import Block, Memory, make_norm
+from trainkit.model.block import Block, Memory
 from trainkit.model.dropout import Dropout
 from trainkit.model.estimator import Estimator
-from trainkit.model.placement import allocate
+from trainkit.model.norms import make_norm
+from trainkit.model.placement import allocate, to_device
 from trainkit.model.positions import Rotation, positions_within, sinusoids
 from trainkit.model.products import Linear
 from trainkit.records import Batch, Integers
@@ -178,4 +179,4 @@ class Transformer(nn.Module):
         )
 
     def ids(self, array: Integers) -> Tensor:
-        return torch.from_numpy(array).to(self.device, torch.int64)
+        return to_device(array, self.device).long()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.adapters.layers import AdaptedLinear
+from trainkit.model.placement import to_device
 from trainkit.model.products import product, weight_gradient
 from trainkit.model.transformer import Feed
 from trainkit.records import IGNORED, Batch, Totals
@@ -50,12 +51,14 @@ class Softmax:
     def score(
         self, logits: Tensor, labels: Tensor, dtype: torch.dtype, smoothing: float
     ) -> tuple[Tensor, Tensor]:
-        """logits: [rows, columns]. Returns their log-probabilities, and the sums of `smoothed`."""
-        log_probabilities = logits.log_softmax(1, dtype=dtype)
-        nll = -log_probabilities.gather(1, labels[:, None]).sum()
-        on_all = -log_probabilities.sum() if smoothing else nll
-        correct = (guesses(log_probabilities) == labels).sum()
-        return log_probabilities, self.smoothed(nll, on_all, correct, smoothing, logits.shape[1])
+        """logits: [rows, columns]. Returns their probabilities, and the sums of `smoothed`."""
+        logits, columns = logits.to(dtype), logits.shape[1]
+        probabilities, best = logits.softmax(1), guesses(logits)[:, None]
+        # The likeliest token's probability cannot underflow, so all log-probabilities follow from its.
+        highest, on_best = logits.gather(1, best)[:, 0], -probabilities.gather(1, best)[:, 0].log()
+        nll = (highest - logits.gather(1, labels[:, None])[:, 0] + on_best).sum()
+        on_all = (highest - logits.mean(1) + on_best).sum() * columns if smoothing else nll
+        return probabilities, self.smoothed(nll, on_all, (best[:, 0] == labels).sum(), smoothing, columns)
 
     def smoothed(
         self, nll: Tensor, on_all: Tensor, correct: Tensor, smoothing: float, columns: int
@@ -65,13 +68,12 @@ class Softmax:
         loss = (1 - smoothing) * nll + on_each_other * (on_all - nll) if smoothing else nll
         return torch.stack([loss, nll, correct.to(nll.dtype)])
 
-    def gradient(self, log_probabilities: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        """Predicted less wanted probabilities, as [rows, columns]. It reuses `log_probabilities`."""
-        on_each_other = smoothing / (self.vocabulary_size(log_probabilities.shape[1]) - 1)
-        gradient = log_probabilities.exp_()
+    def gradient(self, probabilities: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        """Predicted less wanted probabilities, as [rows, columns]. It reuses `probabilities`."""
+        on_each_other = smoothing / (self.vocabulary_size(probabilities.shape[1]) - 1)
         if smoothing:
-            gradient -= on_each_other
-        return self.lowered(gradient, labels, 1 - smoothing - on_each_other)
+            probabilities -= on_each_other
+        return self.lowered(probabilities, labels, 1 - smoothing - on_each_other)
 
     def own_columns(self, whole: Tensor, columns: int) -> Tensor:
         return whole
@@ -134,8 +136,8 @@ def cross_entropy(
     """
     supervised = np.flatnonzero(batch.labels != IGNORED)
     if len(supervised) < len(batch.labels):
-        hidden = hidden.index_select(0, torch.from_numpy(supervised).to(hidden.device))
-    labels = torch.from_numpy(batch.labels[supervised]).to(hidden.device, torch.int64)
+        hidden = hidden.index_select(0, to_device(supervised, hidden.device))
+    labels = to_device(batch.labels[supervised], hidden.device).long()
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     scale = loss_weight if dtype == torch.float16 else 1.0
@@ -227,14 +229,14 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if added:
                 logits += added.logits(chunk)
             pulled = pull.on(chunk, logits.to(wide), softmax) if pull else None
-            log_probabilities, chunk_sums = softmax.score(logits, labels[chunk], wide, smoothing)
+            probabilities, chunk_sums = softmax.score(logits, labels[chunk], wide, smoothing)
             del logits
             sums += chunk_sums
             if pulled:
                 sums[0] += pulled[0]
             if not any(needs):
                 continue
-            gradient = softmax.gradient(log_probabilities, labels[chunk], smoothing)
+            gradient = softmax.gradient(probabilities, labels[chunk], smoothing)
             if pulled:
                 gradient += pulled[1]
             if scale != 1:

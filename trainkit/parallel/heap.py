@@ -1,11 +1,13 @@
-"""Makes the C library hand freed tensors back to the system."""
+"""Tells the C library when to hand freed tensors back to the system."""
 
 import ctypes
 import os
 import platform
 
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _LARGE_BYTES = 2**20
+_LARGEST_IN_HEAP_BYTES = 2**25
 
 
 def return_large_blocks() -> None:
@@ -25,3 +27,15 @@ def return_free_pages() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed_blocks() -> None:
+    """For steps that each need the same memory again. The peak stays as it is.
+
+    glibc would hand the top of its heap back after each step, and the next would fault every page in anew.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # Fixing one threshold fixes both, so this one is set to where it would have grown.
+        library.mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP_BYTES)

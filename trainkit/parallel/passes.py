@@ -17,6 +17,7 @@ from trainkit.objective.cross_entropy import WHOLE_VOCABULARY, LossSums, Softmax
 from trainkit.objective.estimation import squared_errors
 from trainkit.objective.prior import Prior
 from trainkit.parallel.layout import Layout
+from trainkit.parallel.phases import UNTIMED, Clock
 from trainkit.parallel.recompute import keeping_activations
 from trainkit.records import Batch, Totals
 
@@ -37,6 +38,7 @@ class Passes:
     sequence: "SequenceSplit | None" = None
     adapter_dropout: AdapterDropout | None = field(default=None, init=False)
     prior: Prior | None = field(default=None, init=False)
+    clock: Clock = field(default=UNTIMED, init=False)
     _estimator_weight: float = field(default=0.0, init=False)
     _sums: list[LossSums] = field(default_factory=list, init=False)
 
@@ -59,7 +61,8 @@ class Passes:
     def _run(self, batches: Sequence[Batch], dropouts: Sequence[Dropout], weight: float) -> None:
         for number, (batch, dropout) in enumerate(zip(batches, dropouts, strict=True), start=1):
             loss: Callable[[], Tensor] = partial(self._forward, self._feed(batch), dropout, weight)
-            self.layout.accumulate(loss, last=number == len(batches))
+            with self.clock.phase("backward"):
+                self.layout.accumulate(loss, last=number == len(batches))
 
     def _forward(self, feed: Feed, dropout: Dropout, weight: float) -> Tensor:
         if self.adapter_dropout:
@@ -70,8 +73,9 @@ class Passes:
 
     def _loss(self, hidden: Tensor, feed: Feed, weight: float) -> Tensor:
         generator, smoothing = self.model.generator, self.config.label_smoothing
-        pull = self.prior.pull_on(feed) if self.prior else None
-        sums = cross_entropy(hidden, generator, feed, smoothing, weight, self.softmax, pull)
+        with self.clock.phase("loss"):
+            pull = self.prior.pull_on(feed) if self.prior else None
+            sums = cross_entropy(hidden, generator, feed, smoothing, weight, self.softmax, pull)
         if self.model.estimator:
             errors = squared_errors(
                 hidden,
@@ -86,14 +90,17 @@ class Passes:
         return sums.loss * weight
 
     def _feed(self, batch: Batch) -> Feed:
-        return self.sequence.feed(self.model, batch) if self.sequence else self.model.feed(batch)
+        with self.clock.phase("copying"):
+            return self.sequence.feed(self.model, batch) if self.sequence else self.model.feed(batch)
 
     def _own_masks(self, dropout: Dropout) -> Dropout:
         dropout = dropout.at("share", self.sequence.line.rank) if self.sequence else dropout
         return self.tensor.dropout(dropout) if self.tensor else dropout
 
     def _computing(self) -> AbstractContextManager[object]:
+        """The block within which the forward pass runs."""
         stack = ExitStack()
+        stack.enter_context(self.clock.phase("forward"))
         stack.enter_context(computing_in(self.config.torch_compute_dtype, self.model))
         if self.sequence:
             stack.enter_context(keeping_activations(self.sequence.config, self.model.device))

@@ -16,6 +16,7 @@ from trainkit.model.dropout import Dropout
 from trainkit.model.transformer import Feed
 from trainkit.parallel.line import Line
 from trainkit.parallel.passes import Passes
+from trainkit.parallel.phases import COMMUNICATION, Clock
 from trainkit.parallel.stages import Stage
 from trainkit.peers import Meter
 from trainkit.records import Batch
@@ -63,11 +64,12 @@ class PipelinePasses(Passes):
             own if len(own) > 1 else own[0], count, lambda loss, _: loss, scale_grads=False
         )
         numbers, started = torch.arange(count), time.perf_counter()
-        with _plain_errors():
+        with _plain_errors(), self.clock.phase(COMMUNICATION):
             schedule.step(
                 *[numbers] * (self.line.rank == 0), target=numbers, number=numbers, return_outputs=False
             )
-        self.line.meter.seconds_waiting += time.perf_counter() - started - sum(each.seconds for each in own)
+            in_passes = sum(each.seconds for each in own)
+            self.line.meter.seconds_waiting += time.perf_counter() - started - in_passes
         self.layout.combine(list(self.layout.parameters))
 
     def _stage(self, number: int, step: _Step) -> "_MeteredStage":
@@ -86,6 +88,7 @@ class PipelinePasses(Passes):
 
         return _MeteredStage(
             self.line.meter,
+            self.clock,
             end_pass,
             _Calling(lambda *states: self.layout.forward(partial(self._through, stage, step, *states))),
             number,
@@ -130,19 +133,20 @@ class _MeteredStage(pipelining.PipelineStage):
     """`seconds` is its time in passes. The rest of a schedule's time is spent waiting."""
 
     def __init__(
-        self, meter: Meter, end_pass: Callable[[int], None], *arguments: Any, **options: Any
+        self, meter: Meter, clock: Clock, end_pass: Callable[[int], None], *arguments: Any, **options: Any
     ) -> None:
         super().__init__(*arguments, **options)
         self._meter = meter
+        self._clock = clock
         self._end_pass = end_pass
         self.seconds = 0.0
 
     def forward_one_chunk(self, *arguments: Any, **options: Any) -> Any:
-        with self._timed():
+        with self._timed("forward"):
             return super().forward_one_chunk(*arguments, **options)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *arguments: Any, **options: Any) -> None:
-        with self._timed():
+        with self._timed("backward"):
             super().backward_one_chunk(bwd_chunk_id, *arguments, **options)
             self._end_pass(bwd_chunk_id)
 
@@ -157,9 +161,10 @@ class _MeteredStage(pipelining.PipelineStage):
         return operations
 
     @contextmanager
-    def _timed(self) -> Iterator[None]:
+    def _timed(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
-        yield
+        with self._clock.phase(phase):
+            yield
         self.seconds += time.perf_counter() - started
 
 

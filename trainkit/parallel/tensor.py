@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from trainkit.config.fit import reaches_all
 from trainkit.errors import UserError
-from trainkit.model.dropout import Dropout
+from trainkit.model.dropout import Dropout, Mask
 from trainkit.model.products import linear
 from trainkit.model.transformer import Transformer
 from trainkit.objective.cross_entropy import Softmax, guesses
@@ -166,8 +166,8 @@ class _SplitDropout(Dropout):
 
     rank: int = 0
 
-    def __call__(self, values: Tensor, site: str) -> Tensor:
-        return super().__call__(values, f"{site} {self.rank}" if site == "hidden" else site)
+    def mask(self, like: Tensor, site: str) -> Mask:
+        return super().mask(like, f"{site} {self.rank}" if site == "hidden" else site)
 
     def on_attention(self, weights: Tensor) -> Tensor:
         return Dropout.on_attention(self.at(self.rank), weights)
@@ -196,7 +196,8 @@ class _SplitSoftmax(Softmax):
         total = totals.logsumexp(0)
         nll, on_all = (total - at_labels.sum(0)).sum(), (self.size * total - sums.sum(0)).sum()
         correct = are_best.gather(0, highest.argmax(0)[None]).sum()
-        return logits.sub_(total[:, None]), self.smoothed(nll, on_all, correct, smoothing, logits.shape[1])
+        sums = self.smoothed(nll, on_all, correct, smoothing, logits.shape[1])
+        return logits.sub_(total[:, None]).exp_(), sums
 
     def own_columns(self, whole: Tensor, columns: int) -> Tensor:
         return whole[:, self.first : self.first + columns]

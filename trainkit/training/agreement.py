@@ -9,6 +9,7 @@ from typing import Any
 
 from trainkit.config.data import PATH_KEYS
 from trainkit.config.distributed import ShardingConfig
+from trainkit.config.profiling import ProfileConfig
 from trainkit.config.recipe import Recipe
 from trainkit.config.resolved import differences, resolved_values
 from trainkit.config.running import HardwareConfig
@@ -34,6 +35,7 @@ _PATH_KEYS |= {
 }
 _NODE_KEYS = {*HardwareConfig.model_fields, "num_workers", "prefetch_factor"}
 _JOB_KEYS = {*ShardingConfig.model_fields, *SplitConfig.model_fields, "parallel_mode", "gpu_verbose_level"}
+_JOB_KEYS |= {*ProfileConfig.model_fields, "torch_compile"}
 
 
 def require_same(team: Team, facts: dict[str, Any], mend: str) -> None:

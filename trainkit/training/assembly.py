@@ -32,6 +32,7 @@ from trainkit.training.agreement import require_same
 from trainkit.training.board import require_tensorboard
 from trainkit.training.engine import Engine
 from trainkit.training.entropy import EntropyProbe, measures_entropy
+from trainkit.training.fast_paths import tune_for_device
 from trainkit.training.first_state import Base, sharded_frozen, training_state
 from trainkit.training.freezing import fixed_names, spare_gradients
 from trainkit.training.inheritance import KEEPS_STEP
@@ -39,9 +40,12 @@ from trainkit.training.journal import Journal, WrittenJournal
 from trainkit.training.loop import Loop
 from trainkit.training.preparation import Setup
 from trainkit.training.prior_loading import load_prior
+from trainkit.training.profiling.arithmetic import Arithmetic
+from trainkit.training.profiling.profiler import Profiler, RunningProfiler
 from trainkit.training.progress import Progress
 from trainkit.training.reporter import Reporter
 from trainkit.training.resuming import fingerprints, inherited_progress, report_changes, starting_progress
+from trainkit.training.saver import Saver
 from trainkit.training.signals import StopRequest
 from trainkit.training.timetable import Timetable
 from trainkit.training.usage import Usage
@@ -127,13 +131,17 @@ def _run_loop(
         state.model.architecture.decoder.hidden_size,
         training.step_limit or progress.data_ends_at,
     )
-    engine = Engine(state, passes, training, LearningRate(training, width, run_length), team.control)
+    compiles = tune_for_device(training, state.model.device, team)
+    learning_rate = LearningRate(training, width, run_length)
+    engine = Engine(state, passes, training, learning_rate, team.control, compiles=compiles)
     last_step = min(filter(None, (training.step_limit, progress.data_ends_at)), default=None)
     validate, usage = partial(validator.run, state, passes.sequence), Usage(state, passes, team)
     probe = _probe(setup, state)
     journal = _open_journal(setup, progress.step)
     reporter = Reporter(journal, training.normalization, progress.step, last_step)
-    loop = Loop(timetable, state, engine, validate, probe, reporter, checkpoints, usage, team.control)
+    profiler = _profiler(setup, passes, journal)
+    saver = Saver(checkpoints, state, reporter, team.control, profiler.clock)
+    loop = Loop(timetable, engine, validate, probe, reporter, saver, usage, profiler, team.control)
     seat = Seat(grid.places()[team.rank]["data"], grid.data)
     with ExitStack() as stack:
         steps: Iterator[Step] = stream.steps(
@@ -151,6 +159,15 @@ def _run_loop(
 
 def _open_journal(setup: Setup, step: int) -> Journal:
     return WrittenJournal(setup.recipe, setup.run, step) if setup.team.is_leader else Journal()
+
+
+def _profiler(setup: Setup, passes: Passes, journal: Journal) -> Profiler:
+    if not setup.recipe.training.is_timed:
+        return Profiler()
+    arithmetic = Arithmetic(skeleton(setup.description))
+    profiler = RunningProfiler(setup.recipe.training, passes.model, arithmetic, setup.team, journal)
+    passes.clock = profiler.clock
+    return profiler
 
 
 def _probe(setup: Setup, state: TrainingState) -> EntropyProbe | None:

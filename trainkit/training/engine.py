@@ -5,7 +5,8 @@ import math
 from trainkit.checkpoint.state import TrainingState
 from trainkit.config.training import TrainingConfig
 from trainkit.model.dropout import Dropout
-from trainkit.model.placement import repeatable
+from trainkit.model.fusion import compiling
+from trainkit.model.placement import repeatable, using_tf32
 from trainkit.optim.loss_scale import LossScale
 from trainkit.optim.schedules import LearningRate, value_at
 from trainkit.parallel.passes import Passes
@@ -22,12 +23,15 @@ class Engine:
         config: TrainingConfig,
         learning_rate: LearningRate,
         peers: Peers,
+        *,
+        compiles: bool,
     ) -> None:
         self._state = state
         self._passes = passes
         self._config = config
         self._learning_rate = learning_rate
         self._peers = peers
+        self._compiles = compiles
 
     def forward_backward(self, step: Step, dropout: Dropout, scale: LossScale | None) -> Totals:
         """Leaves the gradient of the whole step's loss on the parameters, times the loss scale."""
@@ -37,7 +41,8 @@ class Engine:
         # The estimator's errors are averaged over the scored sequences instead.
         share = value_at(step.number, self._config.estim_loss_lambda, self._config.estim_loss_lambda_steps)
         dropouts = [dropout.at(index) for index in step.indices]
-        with repeatable(self._state.model.device):
+        device = self._state.model.device
+        with repeatable(device), using_tf32(self._config.allow_tf32, device), compiling(self._compiles):
             totals = self._passes.run(step.batches, dropouts, weight, share * count / max(1, step.scored))
         return totals.over(self._peers)
 
@@ -45,12 +50,14 @@ class Engine:
         """Clips and steps, unless the gradient is not finite."""
         optimizer, limit = self._state.optimizer, self._config.max_grad_norm
         unscale = 1 / scale.value if scale else 1.0
-        update = Update(self._learning_rate(step), self._gradient_norm() * unscale)
-        if update.was_applied:
-            clip = limit / update.gradient_norm if 0 < limit < update.gradient_norm else 1.0
-            optimizer.step(update.learning_rate, unscale * clip)
-            self._state.average.update(step)
-        self._state.layout.zero_gradients(were_finite=update.was_applied)
+        with self._passes.clock.phase("clipping"):
+            update = Update(self._learning_rate(step), self._gradient_norm() * unscale)
+        with self._passes.clock.phase("optimizer"):
+            if update.was_applied:
+                clip = limit / update.gradient_norm if 0 < limit < update.gradient_norm else 1.0
+                optimizer.step(update.learning_rate, unscale * clip)
+                self._state.average.update(step)
+            self._state.layout.zero_gradients(were_finite=update.was_applied)
         return update
 
     def _gradient_norm(self) -> float:

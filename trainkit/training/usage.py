@@ -1,11 +1,13 @@
 """Times the steps, and tells what each rank holds and has sent."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainkit.checkpoint.state import TrainingState
 from trainkit.parallel.passes import Passes
 from trainkit.parallel.statistics import Stopwatch, bytes_of, peak_bytes
 from trainkit.peers import Team
+from trainkit.records import Step
 
 
 class Usage:
@@ -18,8 +20,12 @@ class Usage:
         self._steps = 0
         self._stopwatch = Stopwatch(team.meter)
 
-    def start_step(self) -> None:
+    def follow(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """The same steps. The time of each starts when it is asked for."""
         self._stopwatch.start()
+        for step in steps:
+            yield step
+            self._stopwatch.start()
 
     def end_step(self) -> float:
         """Returns the step's seconds."""

@@ -1,0 +1,1 @@
+"""Shows where the time of a step goes."""
