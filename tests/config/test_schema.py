@@ -3,7 +3,7 @@ import torch
 from pydantic import ValidationError
 
 import trainkit
-from trainkit import Recipe, TrainingConfig, UserError
+from trainkit import TrainingConfig
 from trainkit.config.transforms import BUILT_IN, TransformsConfig
 from trainkit.data.transforms.registry import AFFIXES, TRANSFORMS
 from trainkit.data.transforms.tokenizers import TOKENIZERS
@@ -29,15 +29,6 @@ def test_each_transform_has_a_name_options_and_an_implementation():
 def test_a_config_built_in_python_is_checked_across_fields():
     with pytest.raises(ValidationError, match="accum_count: has 2 value"):
         TrainingConfig(accum_count=[1, 2])
-
-
-def test_a_recipe_built_in_python_cannot_slip_an_unbuilt_option_in(project):
-    recipe = Recipe(
-        data={"a": {"path_src": "train.src", "path_tgt": "train.tgt"}},
-        training={"torch_compile": True, "train_steps": 1},
-    )
-    with pytest.raises(UserError, match=r"training\.torch_compile: is not built yet"):
-        trainkit.train(recipe)
 
 
 def test_storage_type_and_model_path():

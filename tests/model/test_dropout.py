@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from trainkit.model.activation import activated
 from trainkit.model.dropout import Dropout
 
 ONES = torch.ones(499, 401)
@@ -26,3 +27,14 @@ def test_the_two_rates_are_apart():
     assert Dropout(rate=0.5).on_attention(ONES) is ONES
     assert Dropout(attention_rate=0.5)(ONES, "site") is ONES
     assert (Dropout(attention_rate=0.5).on_attention(ONES) == 0).any()
+
+
+@pytest.mark.parametrize("name", ["relu", "silu"])
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_the_fused_operations_drop_as_plain_dropout_does(name, is_gated):
+    dropout, generator = Dropout(0.3, path=(1,)), torch.Generator().manual_seed(0)
+    gate, up = torch.randn(2, 9, 7, generator=generator)
+    plain = getattr(torch.nn.functional, name)(gate) * (up if is_gated else 1)
+    fused = activated(name, gate, up if is_gated else None, dropout.mask(gate, "hidden"))
+    torch.testing.assert_close(fused, dropout(plain, "hidden"))
+    torch.testing.assert_close(dropout.added(up, gate), up + dropout(gate, "output"))

@@ -41,6 +41,31 @@ def test_lengths_far_apart_equal_the_padded_model_in_fp32(architecture, window, 
     assert_matches_padded(model, batch, dropout, 1e-5)
 
 
+@pytest.mark.parametrize("lengths", [[300, 300], [300, 3, 290, 257]], ids=["in order", "ragged"])
+def test_long_causal_sequences_in_bands_equal_the_padded_model(lengths):
+    model = random_model(architecture="transformer_lm", **VARIANTS["llama"])
+    assert_matches_padded(model, random_batch(model, [(1, each) for each in lengths]), Dropout(), 1e-6)
+
+
+@pytest.mark.parametrize("variant", ["defaults", "biases", "llama", "head norms", "half rotary"])
+def test_with_dropout_the_gradient_is_the_slope_of_the_loss(variant):
+    model, dropout = random_model(**VARIANTS[variant]), Dropout(0.3, 0.2, (1,))
+    batch, parameters = random_batch(model), list(model.parameters())
+    generator = torch.Generator().manual_seed(1)
+    way = [torch.randn(each.shape, generator=generator, dtype=each.dtype) for each in parameters]
+
+    def loss_after(distance):
+        with torch.no_grad():
+            torch._foreach_add_(parameters, way, alpha=distance)
+        return cross_entropy(model(batch, dropout), model.generator, batch, smoothing=0.1).loss
+
+    gradients = torch.autograd.grad(loss_after(0), parameters)
+    slope = (loss_after(1e-7) - loss_after(-2e-7)).item() / 2e-7
+    assert sum((a * b).sum() for a, b in zip(gradients, way, strict=True)).item() == pytest.approx(
+        slope, 1e-6
+    )
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("variant", ["tied", "biases"])
 def test_onednn_products_equal_the_padded_model(monkeypatch, variant):

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import trainkit
+from tests.compiling import counted_compilations
 from tests.padded import padded_entropies
 from tests.ranks import free_port, on_ranks, train_on
 from tests.support import LANGUAGE_MODEL, write_lines
@@ -232,6 +233,12 @@ def self_attn_backend(project, monkeypatch):
     project.train(*PLAIN, run="falls back")
     assert asked
     project.assert_same_run("run", "falls back")
+
+
+def torch_compile(project, monkeypatch):
+    with counted_compilations(monkeypatch) as graphs:
+        follows("training.torch_compile=true")(project)
+    assert graphs
 
 
 def use_ckpting(project, monkeypatch):
@@ -518,7 +525,7 @@ ROWS = {
     "model_path": model_path,
     "self_attn_backend": self_attn_backend,
     "compute_dtype": computes_in("compute_dtype: bf16", torch.bfloat16, torch.float32),
-    "torch_compile": refused("torch_compile: true", "torch_compile: .*not built yet"),
+    "torch_compile": torch_compile,
     "param_init": first_weights(
         "param_init_method: uniform, param_init: 0.7", lambda w: 0.69 < w.abs().max() <= 0.7
     ),

@@ -5,7 +5,6 @@ They belong to features of eole that trainkit does not offer, and are refused as
 
 from typing import Any
 
-NOT_BUILT = "is not built yet"
 NOT_OFFERED = "is an eole option that trainkit does not offer"
 
 _EOLE_TRANSFORMS = "docify terminology inlinetags fuzzymatch bart"

@@ -15,7 +15,7 @@ from trainkit.config.diagnosis import diagnose, section_at
 from trainkit.config.document import Document, Problem
 from trainkit.config.paths import anchor_if_found, anchor_paths, files_named, is_on_hub, recipe_path_keys
 from trainkit.config.recipe import Recipe
-from trainkit.config.section import COLLECTING, Finding, KeyPath, NotBuilt, Section, dotted, sections_of
+from trainkit.config.section import COLLECTING, Finding, KeyPath, Section, dotted, sections_of
 from trainkit.config.spelling import closest
 from trainkit.errors import UserError
 
@@ -53,7 +53,7 @@ def typed_recipe(document: Document) -> Recipe:
 
 def vet_recipe(recipe: Recipe) -> None:
     """Applies to a recipe that was built in Python the checks that the schema alone does not make."""
-    findings = [*_findings(recipe, _not_built), *_findings(recipe, _corpus_files)]
+    findings = list(_findings(recipe, _corpus_files))
     if findings:
         raise UserError("\n".join(f"{dotted(paths[0])}: {text}" for paths, text in findings))
     for paths, text in _findings(recipe, lambda section: section.notices()):
@@ -86,7 +86,7 @@ def validate(document: Document, root: type[Root], *checks: Callable[[Section], 
                 if not (error["input"] is None and _up_to_list(path) in set_aside):
                     problems.append(document.problem(path, diagnose(root, error)))
                 set_aside.append(_up_to_list(path))
-    for check in (_not_built, lambda each: each.conflicts(), *checks):
+    for check in (lambda each: each.conflicts(), *checks):
         for paths, message in _findings(section, check):
             if not any(_overlap(path, other) for path in paths for other in set_aside):
                 problems.append(document.problem(paths[0], message))
@@ -116,22 +116,6 @@ def _findings(
     for prefix, section in sections_of(root):
         for finding in check(section):
             yield [(*prefix, *path) for path in finding.paths], finding.message
-
-
-def _not_built(section: Section) -> Iterator[Finding]:
-    for name, field in type(section).model_fields.items():
-        value = getattr(section, name)
-        for mark in field.metadata:
-            if isinstance(mark, NotBuilt) and section.given(name) and value not in mark.works:
-                yield Finding(name, _refusal(value, mark))
-
-
-def _refusal(value: object, mark: NotBuilt) -> str:
-    if isinstance(value, str) and all(isinstance(each, str) for each in mark.works):
-        return f"`{value}` {absent.NOT_BUILT}; choose from {', '.join(mark.works)}"
-    if isinstance(value, int) and not isinstance(value, bool):
-        return f"a value other than {mark.works[0]} {absent.NOT_BUILT}"
-    return f"{absent.NOT_BUILT}; remove it"
 
 
 def _corpus_files(section: Section) -> Iterator[Finding]:

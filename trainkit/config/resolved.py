@@ -10,7 +10,7 @@ import yaml
 from trainkit.config.document import escape_variables
 from trainkit.config.recipe import Recipe
 from trainkit.config.running import HardwareConfig
-from trainkit.config.section import KeyPath, NotBuilt, Section, dotted, sections_of
+from trainkit.config.section import KeyPath, Section, dotted, sections_of
 from trainkit.config.yaml_nodes import LINE_SEPARATORS
 
 
@@ -36,16 +36,15 @@ def resolved_values(recipe: Recipe) -> dict[str, Any]:
 
 def _spelt_out(section: Section) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for name, field in type(section).model_fields.items():
+    for name in type(section).model_fields:
         value = getattr(section, name)
-        off = any(isinstance(mark, NotBuilt) and value not in mark.works for mark in field.metadata)
         if isinstance(value, Section):
             values[name] = _spelt_out(value)
         elif isinstance(value, dict):
             values[name] = {
                 key: _spelt_out(item) if isinstance(item, Section) else item for key, item in value.items()
             }
-        elif value is not None and not off:
+        elif value is not None:
             values[name] = value
     return values | deepcopy(section.model_extra or {})
 

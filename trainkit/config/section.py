@@ -81,30 +81,8 @@ def sections_of(section: Section, path: KeyPath = ()) -> Iterator[tuple[KeyPath,
                     yield from sections_of(item, (*path, name, key))
 
 
-@dataclass(frozen=True)
-class NotBuilt:
-    """Marks a field of which only the values in `works` are built. Any other is refused when asked for."""
-
-    works: tuple[Any, ...]
-
-
 def option(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
-
-
-def partly_built(default: Any, description: str, *, works: tuple[Any, ...], **limits: Any) -> Any:
-    built = ", ".join(str(value).lower() if isinstance(value, bool) else str(value) for value in works)
-    return _marked(option(default, f"{description} Built so far: {built}.", **limits), works)
-
-
-def not_built(default: Any, description: str, **limits: Any) -> Any:
-    """A field whose default means "off", and that cannot be turned on yet."""
-    return _marked(option(default, f"{description} Not built yet.", **limits), (default,))
-
-
-def _marked(field: Any, works: tuple[Any, ...]) -> Any:
-    field.metadata.append(NotBuilt(works))
-    return field
 
 
 def _listed(value: Any) -> Any:

@@ -88,6 +88,10 @@ class PackedAttention:
 
     def _by_kernel(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
         """query, key, value: [rows, heads, slots, width]. Returns query's shape."""
+        if query.is_cpu and query.itemsize < 4 and torch.is_grad_enabled():
+            # The CPU kernel's backward pass is up to ten times slower in 16 bits.
+            with torch.autocast("cpu", enabled=False):
+                return self._by_kernel(query.float(), key.float(), value.float(), visible).to(query.dtype)
         causal, shares_keys = self._causal and visible is None, query.shape[1] != key.shape[1]
         attend = functional.scaled_dot_product_attention
         if not (causal and query.is_cpu and query.shape[2] in _BANDED_SLOTS):

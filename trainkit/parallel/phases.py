@@ -49,7 +49,7 @@ class RunningClock(Clock):
         self._meter = meter
         self._seconds: dict[str, float] = defaultdict(float)
         self._current = OTHER
-        self._since, self._waited = time.perf_counter(), meter.seconds_waiting
+        self.last_read, self._waited = time.perf_counter(), meter.seconds_waiting
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -64,11 +64,11 @@ class RunningClock(Clock):
             # Queued kernels would otherwise count towards whichever phase first waits for them.
             torch.accelerator.synchronize(self._device)
         now, waited = time.perf_counter(), self._meter.seconds_waiting
-        elapsed = now - self._since
+        elapsed = now - self.last_read
         waiting = min(waited - self._waited, elapsed)
         self._seconds[self._current] += elapsed - waiting
         self._seconds[COMMUNICATION] += waiting
-        self._current, self._since, self._waited = name, now, waited
+        self._current, self.last_read, self._waited = name, now, waited
 
     def read(self) -> dict[str, float]:
         """The seconds of each phase so far."""

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -126,7 +125,7 @@ class RunningProfiler(Profiler):
 
     def _read(self, step: int) -> _Reading:
         phases = self.clock.read()
-        return _Reading(step, time.perf_counter(), self._flops, phases, self._layer_clock.read())
+        return _Reading(step, self.clock.last_read, self._flops, phases, self._layer_clock.read())
 
     def _own_figures(self, first: _Reading) -> dict[str, Any]:
         figures = self._last.since(first)
