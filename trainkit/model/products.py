@@ -75,7 +75,11 @@ def onednn_is_faster() -> bool:
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     if not (is_amd and is_wide and torch.backends.mkldnn.is_available()):
         return False
-    # Each new number of tokens makes new kernels, and the default caches of 1,024 would hold a gigabyte.
+    limit_onednn_caches()
+    return True
+
+
+def limit_onednn_caches() -> None:
+    """Each new number of tokens makes new kernels, and the default caches of 1,024 would hold a gigabyte."""
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
-    return True

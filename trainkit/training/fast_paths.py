@@ -7,6 +7,7 @@ import torch
 from trainkit.config.training import TrainingConfig
 from trainkit.model.fusion import why_not_compiled
 from trainkit.model.placement import has_bf16_units, has_tf32_units
+from trainkit.model.products import limit_onednn_caches
 from trainkit.parallel.heap import keep_freed_blocks
 from trainkit.peers import Team, name_ranks
 
@@ -17,6 +18,8 @@ def tune_for_device(config: TrainingConfig, device: torch.device, team: Team) ->
     """Returns whether the blocks are compiled. All ranks call it."""
     if device.type == "cpu" and config.shards(config.grid(team.size).holders) == 1:
         keep_freed_blocks()
+    if device.type == "cpu" and config.compute_dtype != "fp32":
+        limit_onednn_caches()  # torch itself sends 16-bit products there.
     if config.compute_dtype == "bf16" and not has_bf16_units(device):
         logger.warning("This %s has no bf16 matrix units, so fp32 would be faster", device.type.upper())
     if config.allow_tf32 and config.compute_dtype == "fp32" and not has_tf32_units(device):

@@ -1,4 +1,4 @@
-"""Training speed and peak memory on Multi30k, with eole and trainkit taking turns on one recipe."""
+"""Training speed and peak memory on Multi30k, with eole and trainkit, eager and compiled, taking turns."""
 
 import argparse
 import os
@@ -9,17 +9,19 @@ from typing import Any
 
 import yaml
 
-from benchmarks import datasets, throughput
+from benchmarks import datasets, process, throughput
 from benchmarks.arguments import absolute_path, positive_int
 from benchmarks.bench import REPOSITORY, Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import EOLE
+from benchmarks.process import Measurement
 from benchmarks.summary import Spread, megabytes
 
 TEXT_FILES = ("train.en", "train.de", "val.en", "val.de")
 TOKENIZER_FILES = ("spm8k.model", "spm8k.counts")
 RUN_FOLDER = "run"
 DEFAULT_REPORT_EVERY = 50
+VARIANTS = {"eager": (), "compiled": ("training.torch_compile=true",)}
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,18 @@ class Result:
     tokens_per_second: float
     peak_bytes: int
     seconds: float
+    other_seconds: float
+
+    @classmethod
+    def of(cls, measured: Measurement, windows: list[throughput.Window]) -> "Result":
+        """`other_seconds` is all beyond the steps at their steady speed: start-up, validation and saving."""
+        speed = throughput.steady_speed(windows)
+        training = sum(each.tokens for each in windows) / speed
+        return cls(speed, measured.peak_bytes, measured.seconds, measured.seconds - training)
 
     def __str__(self) -> str:
-        speed = f"{self.tokens_per_second:6,.0f} target tokens/s"
-        return f"{speed}  peak {megabytes(self.peak_bytes):>8}  {self.seconds:5.0f} s in all"
+        speed = f"{self.tokens_per_second:6,.0f} target tokens/s  peak {megabytes(self.peak_bytes):>8}"
+        return f"{speed}  {self.seconds:4.0f} s in all, {self.other_seconds:.1f} s of it not training"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,15 +66,20 @@ def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
     recipe = prepare(args, bench)
     EOLE.install(bench.peers)
     rounds = [_run_round(bench, recipe, number) for number in range(1, args.rounds + 1)]
-    speed = Spread.of(pair["trainkit"].tokens_per_second / pair["eole"].tokens_per_second for pair in rounds)
-    memory = Spread.of(pair["trainkit"].peak_bytes / pair["eole"].peak_bytes for pair in rounds)
-    print(f"trainkit / eole, median (range): speed {speed}, peak memory {memory}")
     return {
         "steps": args.steps,
-        "rounds": [{tool: asdict(result) for tool, result in pair.items()} for pair in rounds],
-        "speed_ratio": asdict(speed),
-        "memory_ratio": asdict(memory),
+        "rounds": [{tool: asdict(result) for tool, result in each.items()} for each in rounds],
+        **{variant: _compare(variant, rounds) for variant in VARIANTS},
     }
+
+
+def _compare(variant: str, rounds: list[dict[str, Result]]) -> dict[str, Any]:
+    pairs = [(each[variant], each["eole"]) for each in rounds]
+    speed = Spread.of(ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in pairs)
+    memory = Spread.of(ours.peak_bytes / theirs.peak_bytes for ours, theirs in pairs)
+    other = Spread.of(ours.other_seconds for ours, _ in pairs)
+    print(f"{variant} / eole, median (range): speed {speed}, peak memory {memory}; not training {other} s")
+    return {"speed_ratio": asdict(speed), "memory_ratio": asdict(memory), "other_seconds": asdict(other)}
 
 
 def prepare(args: argparse.Namespace, bench: Bench) -> Path:
@@ -110,20 +125,22 @@ def _prepare_data(bench: Bench, folder: Path, recipe: Path) -> None:
 
 def _run_round(bench: Bench, recipe: Path, number: int) -> dict[str, Result]:
     results = {}
-    for tool, train in (("eole", _train_eole), ("trainkit", _train_trainkit)):
-        results[tool] = train(bench, recipe)
-        shutil.rmtree(bench.scratch / RUN_FOLDER)
+    for tool in ("eole", *VARIANTS):
+        results[tool] = train_eole(bench, recipe) if tool == "eole" else _train_trainkit(bench, recipe, tool)
         print(f"round {number}  {tool:<8}  {results[tool]}", flush=True)
     return results
 
 
-def _train_eole(bench: Bench, recipe: Path) -> Result:
+def train_eole(bench: Bench, recipe: Path) -> Result:
     measured = bench.measure(EOLE.program(bench.peers, "eole"), "train", "-c", recipe)
-    windows = throughput.eole_windows(measured.log)
-    return Result(throughput.steady_speed(windows), measured.peak_bytes, measured.seconds)
+    shutil.rmtree(bench.scratch / RUN_FOLDER)
+    return Result.of(measured, throughput.eole_windows(measured.log))
 
 
-def _train_trainkit(bench: Bench, recipe: Path) -> Result:
-    measured = bench.measure(bench.trainkit, "train", "-c", recipe)
+def _train_trainkit(bench: Bench, recipe: Path, variant: str) -> Result:
+    measured = bench.measure(bench.trainkit, "train", "-c", recipe, *VARIANTS[variant])
+    if "without torch_compile" in measured.log:
+        raise BenchmarkError(f"trainkit could not compile. Its log ends:\n{process.tail(measured.log)}")
     windows = throughput.trainkit_windows(bench.scratch / RUN_FOLDER)
-    return Result(throughput.steady_speed(windows), measured.peak_bytes, measured.seconds)
+    shutil.rmtree(bench.scratch / RUN_FOLDER)
+    return Result.of(measured, windows)
