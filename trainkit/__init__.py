@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trainkit.api.reporting import report
     from trainkit.api.sequence import SequenceChunk, SequenceParallelism
     from trainkit.api.templates import init
+    from trainkit.api.trainer import StepResult, Trainer
     from trainkit.api.training import build_vocab, serve_rendezvous, train
     from trainkit.config.distributed import MultiNodeConfig
     from trainkit.config.recipe import Recipe
@@ -23,17 +24,21 @@ if TYPE_CHECKING:
     from trainkit.config.transform_options import TransformOptions
     from trainkit.data.transforms.base import TextTransform, TokenTransform
     from trainkit.errors import UserError
+    from trainkit.records import Batch
 
 # Names load on first use, so that `trainkit --help` pays for none of them.
 _HOMES = {
+    "Batch": "records",
     "MultiNodeConfig": "config.distributed",
     "MultiNodeTrainer": "api.multi_node",
     "Recipe": "config.recipe",
     "SequenceChunk": "api.sequence",
     "SequenceParallelConfig": "config.splits",
     "SequenceParallelism": "api.sequence",
+    "StepResult": "api.trainer",
     "TextTransform": "data.transforms.base",
     "TokenTransform": "data.transforms.base",
+    "Trainer": "api.trainer",
     "TrainingConfig": "config.training",
     "TransformOptions": "config.transform_options",
     "UserError": "errors",
@@ -54,14 +59,17 @@ _HOMES = {
 }
 
 __all__ = [
+    "Batch",
     "MultiNodeConfig",
     "MultiNodeTrainer",
     "Recipe",
     "SequenceChunk",
     "SequenceParallelConfig",
     "SequenceParallelism",
+    "StepResult",
     "TextTransform",
     "TokenTransform",
+    "Trainer",
     "TrainingConfig",
     "TransformOptions",
     "UserError",

@@ -1,15 +1,18 @@
 """Plain records that pass between the data stream, the model and the checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainkit.errors import UserError
 from trainkit.peers import Peers
 
 Integers: TypeAlias = NDArray[np.integer]
 Booleans: TypeAlias = NDArray[np.bool_]
+IdLists: TypeAlias = Sequence[Sequence[int]]
 
 DropCounts: TypeAlias = dict[str, dict[str, int]]
 """Corpus name -> reason -> the number of examples that were dropped or cut short for it."""
@@ -39,6 +42,18 @@ class Batch:
     scores: NDArray[np.float32] | None = None
 
     @classmethod
+    def of(cls, inputs: IdLists, labels: IdLists, sources: IdLists | None = None) -> "Batch":
+        """From a list of token ids for each sequence. A label of -100 carries no loss."""
+        lengths = [len(each) for each in inputs]
+        if lengths != [len(each) for each in labels] or (sources is not None and len(sources) != len(inputs)):
+            raise UserError(
+                "a batch needs one label for each input, and one source for each sequence or none"
+            )
+        source_lengths = None if sources is None else np.array([len(each) for each in sources])
+        source = None if sources is None else _joined(sources)
+        return cls(source, source_lengths, _joined(inputs), _joined(labels), np.array(lengths), len(lengths))
+
+    @classmethod
     def filler(cls, *, has_source: bool) -> "Batch":
         """Passes through every layer, and adds nothing to the loss: it keeps a rank in step with the rest."""
         token, length = np.zeros(1, np.int32), np.ones(1, np.int64)
@@ -48,6 +63,10 @@ class Batch:
     @property
     def supervised_tokens(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED))
+
+
+def _joined(sequences: IdLists) -> Integers:
+    return np.array([token for each in sequences for token in each])
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from trainkit.errors import UserError
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
 from trainkit.model import attention, block
+from trainkit.model.transformer import Transformer
 from trainkit.records import IGNORED, Cursor
 from trainkit.training import assembly
 
@@ -330,7 +331,7 @@ def valid_steps(project):
 
 
 def valid_batch_size(project, monkeypatch):
-    fed = _watch(monkeypatch, assembly.Transformer, "feed")
+    fed = _watch(monkeypatch, Transformer, "feed")
     project.train(
         "training={batch_type: sents, batch_size: 1, valid_batch_size: 8, log_attention_entropy: false}"
     )

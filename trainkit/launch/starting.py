@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import AbstractContextManager
 
 from trainkit.config.launcher import Place, given_place
 from trainkit.config.recipe import Recipe
@@ -17,7 +18,8 @@ def start(recipe: Recipe) -> TrainResult:
     config, place = recipe.training, given_place()
     # With `elastic`, each task of srun or mpirun is a node. torchrun is an elastic agent itself.
     if place and (place.launcher == "torchrun" or not config.elastic):
-        return _join(recipe, place)
+        with joined_to(recipe, place) as team:
+            return train_rank(recipe, team)
     recipe.fit.require(config.world_size)
     if config.world_size == 1 and not config.elastic:
         _check_devices(config)
@@ -39,12 +41,13 @@ def _check_devices(config: TrainingConfig) -> None:
     """A missing device should not wait for a tokenizer's training."""
     if config.gpu_ranks or config.device != "auto" or config.node_size > 1:
         from trainkit.model.placement import require_devices
-        from trainkit.training.assembly import training_device
+        from trainkit.training.placing import training_device
 
         require_devices(training_device(config), config.node_size)
 
 
-def _join(recipe: Recipe, place: Place) -> TrainResult:
+def joined_to(recipe: Recipe, place: Place) -> AbstractContextManager[Team]:
+    """The team of the ranks that a launcher has started."""
     config = recipe.training
     if config.given("world_size") and config.world_size != place.size and not config.elastic:
         counts = (
@@ -59,5 +62,4 @@ def _join(recipe: Recipe, place: Place) -> TrainResult:
     hush_torch()
     from trainkit.parallel.joining import Terms, joined
 
-    with joined(place, config, Terms(config.timeout)) as team:
-        return train_rank(recipe, team)
+    return joined(place, config, Terms(config.timeout))

@@ -1,7 +1,7 @@
 """The training loop. It knows no tensors."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from trainkit.errors import Interrupted
@@ -20,16 +20,19 @@ from trainkit.training.usage import Usage
 
 
 @dataclass(frozen=True)
-class _Verdict:
-    """What all ranks do after a step. `signal_number` is 0 unless a signal stops them."""
+class Outcome:
+    """What a step did, and the seconds that it took without validation and saving."""
 
-    saves: bool
-    stops: bool
-    signal_number: int
+    totals: Totals
+    update: Update
+    seconds: float
 
 
 @dataclass
 class Loop:
+    """`signal_number` is 0 unless the ranks have agreed to stop for a signal."""
+
+    progress: Progress
     timetable: Timetable
     engine: Engine
     validate: Callable[[], list[Scores]]
@@ -39,61 +42,73 @@ class Loop:
     usage: Usage
     profiler: Profiler
     peers: Peers
+    signal_number: int = 0
 
-    def run(self, steps: Iterable[Step], progress: Progress, stop: StopRequest) -> Progress:
-        timetable, engine, verdict = self.timetable, self.engine, None
-        for step in self.usage.follow(self.profiler.follow(steps)):
-            totals = engine.forward_backward(step, timetable.dropout_at(step.number), progress.loss_scale)
-            update = engine.apply(step.number, progress.loss_scale)
-            progress = self._record(progress, step, totals, update)
-            if timetable.validates_at(step.number) or timetable.reason_to_end(progress):
-                progress = self._validate(progress)
-            verdict = self._agree(progress, stop)
-            if verdict.saves:
-                self.saver.save(progress, is_last=verdict.stops)
-            self.profiler.end_step(step)
-            if verdict.stops:
+    def run(self, steps: Iterable[Step], stop: StopRequest) -> None:
+        for step in self.timed(steps):
+            self.take(step, stop)
+            if self.is_stopping:
                 break
-        self._finish(progress, verdict)
-        return progress
+        self.finish()
 
-    def _record(self, progress: Progress, step: Step, totals: Totals, update: Update) -> Progress:
-        progress = progress.after(step, totals, update, self.usage.end_step())
-        is_last = bool(self.timetable.reason_to_end(progress))
-        check_gradients(progress, is_last=is_last)
-        self.saver.prune(progress)
-        self.reporter.show_step(progress)
-        if not (is_last or self.timetable.reports_at(step.number)):
-            return progress
-        return self.reporter.close_window(progress, update, self.probe(step.batches[0]) if self.probe else {})
+    def take(self, step: Step, stop: StopRequest) -> Outcome:
+        """One step, with all that is due after it."""
+        timetable, scale = self.timetable, self.progress.loss_scale
+        totals = self.engine.forward_backward(step, timetable.dropout_at(step.number), scale)
+        outcome = Outcome(totals, self.engine.apply(step.number, scale), self.usage.end_step())
+        self._record(step, outcome)
+        if timetable.validates_at(step.number) or self.is_over:
+            self._record_validation()
+        is_overdue = self._agree(stop)
+        if self.is_stopping or is_overdue or self.progress.is_best or timetable.saves_at(step.number):
+            self.saver.save(self.progress, is_last=self.is_stopping)
+        self.profiler.end_step(step)
+        return outcome
 
-    def _validate(self, progress: Progress) -> Progress:
+    def timed(self, steps: Iterable[Step]) -> Iterator[Step]:
+        return self.usage.follow(self.profiler.follow(steps))
+
+    def finish(self) -> None:
+        self.saver.settle(self.progress)
+        self.profiler.finish()
+        if self.signal_number:
+            raise Interrupted(self.signal_number, is_agreed=True)
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.timetable.reason_to_end(self.progress))
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.is_over or bool(self.signal_number)
+
+    def _record(self, step: Step, outcome: Outcome) -> None:
+        self.progress = self.progress.after(step, outcome.totals, outcome.update, outcome.seconds)
+        check_gradients(self.progress, is_last=self.is_over)
+        self.saver.prune(self.progress)
+        self.reporter.show_step(self.progress)
+        if self.is_over or self.timetable.reports_at(step.number):
+            probed = self.probe(step.batches[0]) if self.probe else {}
+            self.progress = self.reporter.close_window(self.progress, outcome.update, probed)
+
+    def _record_validation(self) -> None:
         self.reporter.show_activity("Validating")
         with self.profiler.clock.phase("validation"):
             all_scores = self.validate()
-        step, criterion = progress.step, self.timetable.recipe.criterion
+        step, criterion = self.progress.step, self.timetable.recipe.criterion
         for scores in all_scores:
             if not math.isfinite(scores.figures["nll"]):
-                raise diverged(f"the validation loss at step {step} is not finite", progress)
+                raise diverged(f"the validation loss at step {step} is not finite", self.progress)
             self.reporter.record_scores(step, scores)
-        if not all_scores:
-            return progress
-        score, scheduled = all_scores[0].figures[criterion], self.timetable.validates_at(step)
-        return replace(progress, ranking=progress.ranking.after(step, criterion, score, scheduled=scheduled))
+        if all_scores:
+            score, scheduled = all_scores[0].figures[criterion], self.timetable.validates_at(step)
+            ranking = self.progress.ranking.after(step, criterion, score, scheduled=scheduled)
+            self.progress = replace(self.progress, ranking=ranking)
 
-    def _agree(self, progress: Progress, stop: StopRequest) -> _Verdict:
-        """Signals and clocks differ from rank to rank, so the ranks agree on them."""
-        timetable, step = self.timetable, progress.step
-        is_overdue = timetable.saves_after(self.saver.unsaved_seconds)
-        signal_number, overdue = map(int, self.peers.max(stop.signal_number or 0, is_overdue))
-        stops = bool(signal_number or timetable.reason_to_end(progress))
-        if (stops and self.peers.size > 1) or timetable.shows_ranks_at(step):
-            self.reporter.record_ranks(step, self.usage.of_all_ranks())
-        saves = stops or bool(overdue) or progress.ranking.best_step == step or timetable.saves_at(step)
-        return _Verdict(saves, stops, signal_number)
-
-    def _finish(self, progress: Progress, verdict: _Verdict | None) -> None:
-        self.saver.settle(progress)
-        self.profiler.finish()
-        if verdict and verdict.signal_number:
-            raise Interrupted(verdict.signal_number, is_agreed=True)
+    def _agree(self, stop: StopRequest) -> bool:
+        """On signals and clocks, which differ from rank to rank. Returns whether a save is overdue."""
+        is_overdue = self.timetable.saves_after(self.saver.unsaved_seconds)
+        self.signal_number, overdue = map(int, self.peers.max(stop.signal_number or 0, is_overdue))
+        if (self.is_stopping and self.peers.size > 1) or self.timetable.shows_ranks_at(self.progress.step):
+            self.reporter.record_ranks(self.progress.step, self.usage.of_all_ranks())
+        return bool(overdue)

@@ -54,9 +54,9 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     # torch comes last, so that every error above is quick.
     from trainkit.formats.weights import skeleton
     from trainkit.model.transformer import Transformer
-    from trainkit.training.assembly import training_device
     from trainkit.training.forecast import forecast
     from trainkit.training.freezing import fixed_names
+    from trainkit.training.placing import training_device
     from trainkit.training.pretrained_rows import pretrained_rows
 
     limits = [getattr(recipe, f"{recipe.vocabulary_side(side)}_vocab_size") for side in recipe.sides]

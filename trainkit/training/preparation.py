@@ -9,7 +9,7 @@ from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpora
 from trainkit.data.tokenizer_building import build_subword_models, build_vocabularies, discard_outdated
 from trainkit.formats.description import ModelDescription
-from trainkit.peers import Team
+from trainkit.peers import Seat, Team
 from trainkit.runs.folder import RunFolder, SavedStep
 from trainkit.runs.manifest import Manifest
 from trainkit.seeds import derive_seed, draw_seed
@@ -38,6 +38,12 @@ class Setup:
     @property
     def codec(self) -> TextCodec:
         return self.description.codec
+
+    @property
+    def seat(self) -> Seat:
+        """This rank's place among those to whom micro-batches are dealt."""
+        grid = self.recipe.training.grid(self.team.size)
+        return Seat(grid.places()[self.team.rank]["data"], grid.data)
 
 
 def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora, team: Team) -> Setup:

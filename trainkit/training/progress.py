@@ -8,8 +8,7 @@ from pydantic import TypeAdapter
 
 from trainkit.optim.loss_scale import LossScale
 from trainkit.records import Cursor, DropCounts, Step, Totals
-
-_LOWER_IS_BETTER = ("perplexity", "ter")
+from trainkit.runs.metrics import LOWER_IS_BETTER
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Ranking:
 
     def after(self, step: int, criterion: str, score: float, *, scheduled: bool) -> "Ranking":
         def beats(other: float | None) -> bool:
-            is_better = other is None or (score < other if criterion in _LOWER_IS_BETTER else score > other)
+            is_better = other is None or (score < other if criterion in LOWER_IS_BETTER else score > other)
             return math.isfinite(score) and is_better
 
         ranking = replace(self, best_step=step, best_score=score) if beats(self.best_score) else self
@@ -73,6 +72,10 @@ class Progress:
     ranking: Ranking = field(default_factory=Ranking)
     loss_scale: LossScale | None = None
     non_finite_streak: int = 0
+
+    @property
+    def is_best(self) -> bool:
+        return self.ranking.best_step == self.step
 
     def after(self, step: Step, totals: Totals, update: Update, seconds: float) -> "Progress":
         applied, window, scale = update.was_applied, self.window, self.loss_scale

@@ -1,6 +1,7 @@
 """All that one rank does in a run. Without a job of several, that is the whole run."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from trainkit.peers import Team
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.logs import logging_to
 from trainkit.training import agreement
-from trainkit.training.preparation import prepare
+from trainkit.training.preparation import Setup, prepare
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,17 @@ class TrainResult:
 
 
 def train_rank(recipe: Recipe, team: Team) -> TrainResult:
+    with prepared(recipe, team) as (setup, stream):
+        # For one process, torch loads only now, so that every error before is quick.
+        from trainkit.training.assembly import run_training
+
+        progress = run_training(setup, stream)
+    return TrainResult(setup.run.path, progress.step, progress.ranking.best_step)
+
+
+@contextmanager
+def prepared(recipe: Recipe, team: Team) -> Iterator[tuple[Setup, DataStream]]:
+    """Within the block, the run folder is locked and the data is open."""
     run = RunFolder(Path(recipe.training.model_path))
     agreement.require_same_recipe(team, recipe)
     with ExitStack() as stack:
@@ -46,11 +58,7 @@ def train_rank(recipe: Recipe, team: Team) -> TrainResult:
             stream.check_corpora()
             if not run.recipe_file.exists() or recipe.overwrite:
                 write_samples(recipe, corpora.training, setup.codec)
-        # For one process, torch loads only now, so that every error above is quick.
-        from trainkit.training.assembly import run_training
-
-        progress = run_training(setup, stream)
-    return TrainResult(run.path, progress.step, progress.ranking.best_step)
+        yield setup, stream
 
 
 def _open_corpora(recipe: Recipe, team: Team) -> Corpora:

@@ -21,6 +21,7 @@ class Saver:
         self._peers = peers
         self._clock = clock
         self._saved_at = time.monotonic()
+        self.saved_step: int | None = None
 
     @property
     def unsaved_seconds(self) -> float:
@@ -41,7 +42,7 @@ class Saver:
             self._store.save(
                 self._state, progress.step, progress.to_json(), best_step, in_background=in_background
             )
-        self._saved_at = time.monotonic()
+        self._saved_at, self.saved_step = time.monotonic(), progress.step
 
     def settle(self, progress: Progress) -> None:
         """Waits for a save that is still being written."""

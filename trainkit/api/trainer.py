@@ -1,0 +1,173 @@
+"""`Trainer`: a recipe's run, one step at a time, for your own loop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from trainkit.api.recipes import RecipeSource, as_recipe
+from trainkit.config.launcher import given_place
+from trainkit.errors import UserError
+from trainkit.launch.starting import joined_to
+from trainkit.peers import Team
+from trainkit.records import Batch, Step
+from trainkit.runs.logs import quiet
+from trainkit.training.assembly import assembled
+from trainkit.training.loop import Loop
+from trainkit.training.own_batches import step_with
+from trainkit.training.progress import Progress
+from trainkit.training.rank import prepared
+from trainkit.training.signals import StopRequest
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """One step's figures over all ranks, with the meanings that they have in a `"train"` row.
+
+    If `grad_norm` is not finite, the step made no update.
+    """
+
+    step: int
+    loss: float
+    nll: float
+    perplexity: float
+    accuracy: float
+    grad_norm: float
+    learning_rate: float
+    tokens: int
+    tokens_per_second: float
+
+
+class Trainer:
+    """Within a `with` block, the run of a recipe, new or resumed. Leaving the block without an error saves.
+
+    Each step reports, validates and saves when the recipe says so, and `train` can go on from the run.
+    Under torchrun, srun or mpirun, all ranks make the same calls in the same order.
+    """
+
+    def __init__(self, recipe: RecipeSource, overrides: Sequence[str] = ()) -> None:
+        self._recipe = as_recipe(recipe, overrides)
+        self._stack: ExitStack | None = None
+        self._loop: Loop | None = None
+        self._steps: Iterator[Step] = iter(())
+        self._drawn: Step | None = None
+        self._first_step = 0
+
+    def __enter__(self) -> Self:
+        if self._stack:
+            raise UserError("this Trainer is already open")
+        with ExitStack() as stack:
+            self._setup, stream = stack.enter_context(prepared(self._recipe, self._team(stack)))
+            run = stack.enter_context(assembled(self._setup, stream))
+            if isinstance(run, Progress):
+                self._loop, self._first_step = None, run.step
+            else:
+                self._loop, self._first_step = run[0], run[0].progress.step
+                self._steps, self._drawn = run[0].timed(run[1]), None
+            stack.push(self._finish)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        stack, self._stack = self._stack, None
+        if stack:
+            stack.__exit__(kind, error, trace)
+
+    @property
+    def step_number(self) -> int:
+        """The steps that the run has taken, those before a resume included."""
+        return self._loop.progress.step if self._loop else self._first_step
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the recipe's steps, epochs or early stopping have ended the run."""
+        self._require_open()
+        return self._loop is None or self._loop.is_over
+
+    def batches(self) -> Iterator[list[Batch]]:
+        """This rank's micro-batches for each step, from the recipe's data, until the run is finished.
+
+        What is drawn counts as read once the next step is taken, whichever batches that step is given.
+        """
+        while not self.is_finished and (drawn := next(self._steps, None)):
+            self._drawn = drawn
+            yield list(drawn.batches)
+
+    def step(self, batches: Batch | Sequence[Batch]) -> StepResult:
+        """Makes one update from these micro-batches: those of `batches`, or your own."""
+        loop = self._running()
+        if loop.is_over:
+            raise self._nothing_left()
+        batches = list(batches) if isinstance(batches, list | tuple) else [batches]  # type: ignore[list-item]
+        outcome = loop.take(step_with(batches, self._next_place(loop), self._setup), StopRequest())
+        totals, update, self._drawn = outcome.totals, outcome.update, None
+        count = totals.tokens if self._recipe.training.normalization == "tokens" else totals.rows
+        return StepResult(
+            step=loop.progress.step,
+            loss=totals.loss / count,
+            **totals.per_token(),
+            grad_norm=update.gradient_norm,
+            learning_rate=update.learning_rate,
+            tokens=totals.tokens,
+            tokens_per_second=totals.tokens / outcome.seconds,
+        )
+
+    def validate(self) -> list[dict[str, Any]]:
+        """The figures of a `"valid"` row for each validation set. It leaves no trace in the run."""
+        return [dict(scores.figures) for scores in self._running().validate()]
+
+    def save(self) -> Path:
+        """Saves the present step, unless it is saved, and returns its folder."""
+        self._require_open()
+        if not self.step_number:
+            raise UserError("there is nothing to save before the first step")
+        self._save()
+        return self._setup.run.step_folder(self.step_number)
+
+    def _team(self, stack: ExitStack) -> Team:
+        training = self._recipe.training
+        if place := given_place():
+            if place.rank:
+                stack.enter_context(quiet())
+            return stack.enter_context(joined_to(self._recipe, place))
+        if training.world_size > 1 or training.elastic:
+            raise UserError("a Trainer starts no ranks; run your script under torchrun, srun or mpirun")
+        self._recipe.fit.require(1)
+        return Team()
+
+    def _next_place(self, loop: Loop) -> Step:
+        progress = loop.progress
+        if self._drawn:
+            return replace(self._drawn, number=progress.step + 1)
+        here = Step(progress.step + 1, [], range(0), 0, 0, progress.cursor, progress.dropped, ends_data=False)
+        return next(loop.timed([here]))
+
+    def _save(self) -> None:
+        if loop := self._loop:
+            if self.step_number not in (self._first_step, loop.saver.saved_step):
+                loop.saver.save(loop.progress, is_last=True)
+            loop.saver.settle(loop.progress)
+
+    def _finish(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After an error the weights may be halfway through an update.
+        if kind is None and self._loop:
+            self._save()
+            self._loop.finish()
+
+    def _require_open(self) -> None:
+        if not self._stack:
+            raise UserError("use the Trainer in a block: `with trainkit.Trainer(recipe) as trainer:`")
+
+    def _running(self) -> Loop:
+        self._require_open()
+        if self._loop is None:
+            raise self._nothing_left()
+        return self._loop
+
+    def _nothing_left(self) -> UserError:
+        mend = "raise training.train_steps or epochs to go on, or score it with trainkit.evaluate"
+        return UserError(f"the run is finished at step {self.step_number}; {mend}")
