@@ -82,6 +82,29 @@ def test_greedy_and_beam_equal_uncached_searches(architecture, variant):
             assert best.score == pytest.approx(score, abs=1e-5)
 
 
+@pytest.mark.parametrize("vocabulary", [640, 331])
+def test_a_beam_over_many_blocks_of_tokens_equals_the_uncached_search(vocabulary):
+    model = random_model(vocabulary=vocabulary)
+    requests = requests_for(model, limits=(2, 5, 3, 4))
+    for request, found in zip(requests, search(model, requests, beam_size=3, n_best=3), strict=True):
+        scores, outputs = zip(*plain_beam(model, request, 3)[:3], strict=True)
+        assert [each.ids for each in found] == [[token for token in ids if token != END] for ids in outputs]
+        assert [each.score for each in found] == pytest.approx(scores, abs=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_beam_in_fp32_finds_what_it_does_in_fp64(architecture, variant):
+    # Only fp32 on the CPU has attention written out. The other tests, in fp64, go through the fused kernel.
+    model = random_model(architecture=architecture, vocabulary=12, **VARIANTS[variant])
+    written_out, fused = (
+        search(model.to(dtype), requests_for(model), beam_size=3) for dtype in (torch.float32, torch.float64)
+    )
+    for (one,), (other,) in zip(written_out, fused, strict=True):
+        assert one.ids == other.ids
+        assert one.score == pytest.approx(other.score, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("penalty", "alpha", "formula"),
     [("avg", 0.7, lambda n: n**0.7), ("wu", 2.0, lambda n: ((5 + n) / 6) ** 2), ("none", 1.0, lambda n: 1)],

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from trainkit.decoding.rules import Hypothesis, Rules
-from trainkit.decoding.stepper import Request, Stepper
+from trainkit.decoding.stepper import Request, Stepper, closing_gaps
 from trainkit.model.transformer import Transformer
+
+_LARGEST_BLOCK = 160
 
 
 def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -> list[list[Hypothesis]]:
@@ -18,13 +21,11 @@ def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -
     scores = torch.zeros(len(requests), 1, device=device)  # [open lines, width]
     history = torch.zeros(len(requests), 0, dtype=torch.int64, device=device)  # [open lines x width, length]
     while True:
-        length, (lines, width) = history.shape[1] + 1, scores.shape
-        totals = rules.restrict(stepper.log_probabilities, history).add_(scores.view(-1, 1))
-        vocabulary_size = totals.shape[1]
+        length, lines = history.shape[1] + 1, len(scores)
         # Each row can end here once for each end token, which leaves a full beam to go on with.
-        totals, choices = totals.view(lines, -1).topk(min((1 + len(end_ids)) * beam, width * vocabulary_size))
-        parents = choices // vocabulary_size + torch.arange(lines, device=device)[:, None] * width
-        tokens = choices % vocabulary_size
+        totals, parents, tokens = _best_continuations(
+            rules.restrict(stepper.log_probabilities, history), scores, (1 + len(end_ids)) * beam
+        )
         at_limit = torch.tensor([length >= requests[line].limit for line in open_lines], device=device)
         ends = torch.isin(tokens, end_ids) | at_limit[:, None]
 
@@ -44,11 +45,32 @@ def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -
         ]
         if not going:
             return [_best_first(own)[: rules.config.n_best] for own in finished]
+        going = closing_gaps(going)
         kept = torch.tensor(going, device=device)
         parents, tokens = (each.gather(1, ranks)[kept].flatten() for each in (parents, tokens))
         scores, history = scores[kept], torch.cat([history[parents], tokens[:, None]], dim=1)
         stepper.advance(tokens, parents, kept if len(going) < lines else None)
         open_lines = [open_lines[place] for place in going]
+
+
+def _best_continuations(
+    log_probabilities: Tensor, scores: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each line's best totals, with their rows and tokens. All are [lines, up to `count`], the best first.
+
+    log_probabilities: [lines x width, vocabulary]. scores: [lines, width]. The `count` best lie in as many
+    blocks of tokens, those with the highest maxima, and maxima are ten times as fast to find as a ranking.
+    """
+    (lines, width), vocabulary_size = scores.shape, log_probabilities.shape[1]
+    size = next(each for each in range(_LARGEST_BLOCK, 0, -1) if vocabulary_size % each == 0)
+    blocks, in_row = log_probabilities.reshape(-1, size), vocabulary_size // size
+    maxima = (blocks.amax(1).view(lines, width, in_row) + scores[:, :, None]).flatten(1)
+    chosen = maxima.topk(min(count, width * in_row)).indices
+    chosen += torch.arange(lines, device=chosen.device)[:, None] * (width * in_row)
+    candidates = (blocks[chosen] + scores.flatten()[chosen // in_row, None]).flatten(1)
+    totals, places = candidates.topk(min(count, candidates.shape[1]))
+    choices = chosen.gather(1, places // size) * size + places % size
+    return totals, choices // vocabulary_size, choices % vocabulary_size
 
 
 def _is_settled(finished: list[Hypothesis], leader: float, rules: Rules) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainkit.config.inference import InferenceConfig
 from trainkit.decoding.rules import Hypothesis, Rules
-from trainkit.decoding.stepper import Request, Stepper
+from trainkit.decoding.stepper import Request, Stepper, closing_gaps
 from trainkit.model.transformer import Transformer
 from trainkit.seeds import derive_seed
 
@@ -43,6 +43,7 @@ def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> lis
         if not going:
             starts = range(0, len(rows), config.n_best)
             return [[results[start + draw] for draw in range(config.n_best)] for start in starts]
+        going = closing_gaps(going)
         kept = torch.tensor(going, device=device) if len(going) < len(open_rows) else None
         if kept is not None:
             scores, history, open_rows = scores[kept], history[kept], [open_rows[place] for place in going]

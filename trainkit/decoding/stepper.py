@@ -51,9 +51,11 @@ class Stepper:
     def advance(self, tokens: Tensor, parents: Tensor | None = None, lines: Tensor | None = None) -> None:
         """Row i becomes row parents[i] followed by tokens[i]. `lines` are those that remain.
 
-        tokens, parents: [rows], with equally many for each line. None means that nothing moves.
+        tokens, parents: [rows], with equally many for each line, and each parent in its row's own line.
+        None means that nothing moves.
         """
-        self._self_cache.advance(parents)
+        del self.log_probabilities  # The next ones can then take their memory.
+        self._self_cache.advance(parents, lines)
         if parents is not None:
             self._positions = self._positions[parents]
         if self._cross_cache and lines is not None:
@@ -63,6 +65,15 @@ class Stepper:
         self.log_probabilities = self._predict(hidden)
 
     def _predict(self, hidden: Tensor) -> Tensor:
-        return self._model.generator(hidden).log_softmax(
-            -1, dtype=torch.promote_types(hidden.dtype, torch.float32)
-        )
+        logits = self._model.generator(hidden)
+        if logits.is_cpu and logits.dtype == torch.float32:
+            # A second tensor of this size would be mapped afresh, page by page, at every step.
+            return torch.log_softmax(logits, 1, out=logits)
+        return logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def closing_gaps(places: Sequence[int]) -> list[int]:
+    """Orders the places of the lines that remain so that few of them move: [0, 2, 3, 5] -> [0, 5, 2, 3]."""
+    remaining = set(places)
+    beyond = (place for place in places if place >= len(places))
+    return [place if place in remaining else next(beyond) for place in range(len(places))]
