@@ -13,6 +13,7 @@ from benchmarks.bench import REPOSITORY, Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import (
     corpus_size,
+    decoding,
     llama,
     llama_cpp,
     lora,
@@ -27,11 +28,14 @@ from benchmarks.workloads import (
     served_translation,
     sharding,
     startup,
+    time_to_bleu,
     translation,
 )
 
 WORKLOADS = {
     "translation": translation,
+    "time-to-bleu": time_to_bleu,
+    "decoding": decoding,
     "lora": lora,
     "llama": llama,
     "merge": merge,

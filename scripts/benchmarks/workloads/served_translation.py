@@ -9,6 +9,7 @@ from benchmarks import datasets
 from benchmarks.arguments import absolute_path, positive_int
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
+from benchmarks.workloads.ctranslate2_side import translate
 
 SOURCES, REFERENCES = "test_2016_flickr.en", "test_2016_flickr.de"
 LONGEST = 100
@@ -38,14 +39,14 @@ def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
     outputs |= {kind: _theirs(args, bench, kind) for kind in ("fp32", "int8")}
     figures = {}
     for name, lines in outputs.items():
-        bleu = corpus_bleu(lines, [_lines(bench.scratch / REFERENCES)]).score
+        bleu = corpus_bleu(lines, [read_lines(bench.scratch / REFERENCES)]).score
         same = sum(one == other for one, other in zip(lines, outputs["trainkit"], strict=True))
         figures[name] = {"bleu": bleu, "same_lines": same}
         print(f"{name:<8}  BLEU {bleu:.2f}  {same:,} of {len(lines):,} lines are trainkit's")
     return figures
 
 
-def _lines(path: Path) -> list[str]:
+def read_lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8").splitlines()
 
 
@@ -54,21 +55,14 @@ def _ours(args: argparse.Namespace, bench: Bench) -> list[str]:
     flags = ["--beam-size", str(args.beam_size), "--max-length", str(LONGEST), "--max-length-ratio", "0"]
     flags += ["--src-prefix", args.prefix] if args.prefix else []
     bench.measure(bench.trainkit, "predict", args.run, "--src", SOURCES, "--output", "ours", *flags)
-    return _lines(bench.scratch / "ours")
+    return read_lines(bench.scratch / "ours")
 
 
 def _theirs(args: argparse.Namespace, bench: Bench, kind: str) -> list[str]:
-    from ctranslate2 import Translator
-    from sentencepiece import SentencePieceProcessor
-
     folder = bench.scratch / kind
     bench.measure(
         bench.trainkit, "export", args.run, "--format", "ctranslate2", "--dtype", kind, "-o", folder
     )
-    pieces = SentencePieceProcessor(str(folder / "sentencepiece.src.model"))
-    opening = [args.prefix] if args.prefix else []
-    sources = [opening + pieces.encode(line, out_type=str) for line in _lines(bench.scratch / SOURCES)]
-    results = Translator(str(folder), intra_threads=bench.threads).translate_batch(
-        sources, max_batch_size=32, beam_size=args.beam_size, max_decoding_length=LONGEST
-    )
-    return [pieces.decode(each.hypotheses[0]) for each in results]
+    search = {"max_batch_size": 32, "beam_size": args.beam_size, "max_decoding_length": LONGEST}
+    sources = read_lines(bench.scratch / SOURCES)
+    return translate(folder, sources, threads=bench.threads, prefix=args.prefix, **search)
