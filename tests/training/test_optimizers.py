@@ -31,7 +31,7 @@ def slow(*values):
 
 
 @pytest.mark.parametrize("precision", ["training.compute_dtype=fp32", slow(HALF)], ids=["fp32", "fp16"])
-@pytest.mark.parametrize("name", [*ELEMENTWISE, *WHOLE])
+@pytest.mark.parametrize("name", [*ELEMENTWISE, *WHOLE, "muon"])
 def test_a_resumed_run_is_the_unbroken_one_and_check_foretells_its_state(project, name, precision):
     keys = (*with_optimizer(name), precision)
     last = project.train(*keys, run="unbroken").step

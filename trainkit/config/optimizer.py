@@ -1,34 +1,18 @@
 """The optimizer and learning-rate keys of the `training:` section."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Literal
 
+from trainkit.config.optimizer_kinds import OPTIMIZERS, OptimizerKind
+from trainkit.config.schedules import SCHEDULES, Schedule
 from trainkit.config.section import Count, Finding, Positive, Rate, Section, option
 
-OptimizerName = Literal[
-    "sgd",
-    "adagrad",
-    "adadelta",
-    "adam",
-    "adamw",
-    "sparseadam",
-    "adafactor",
-    "adamw8bit",
-    "pagedadamw8bit",
-    "pagedadamw32bit",
-    "muon",
-]
-DecayMethod = Literal["noam", "noamwd", "cosine", "rsqrt", "none", "linear", "wsd"]
-
-_IN_BLOCKS = "rounds its moments in blocks that run across the rows of a whole matrix"
-_NEEDS_WHOLE_TENSORS = {
-    "adafactor": "takes means over the rows, the columns and the whole of each matrix",
-    "muon": "orthogonalises each whole matrix",
-    "adamw8bit": _IN_BLOCKS,
-    "pagedadamw8bit": _IN_BLOCKS,
-}
-# None where the default rate of 1 is a usual one.
-_USUAL_RATES = {"sgd": None, "adadelta": None, "adagrad": 0.1, "adafactor": 0.01}
+if TYPE_CHECKING:
+    OptimizerName = str
+    DecayMethod = str
+else:
+    OptimizerName = Literal[*OPTIMIZERS]
+    DecayMethod = Literal[*SCHEDULES]
 
 
 class OptimizerConfig(Section):
@@ -58,20 +42,27 @@ class OptimizerConfig(Section):
     decay_steps: Positive = option(10000, "Updates between two stairs.")
 
     @property
+    def optimizer_kind(self) -> OptimizerKind:
+        return OPTIMIZERS[self.optim]
+
+    @property
+    def schedule(self) -> Schedule:
+        return SCHEDULES[self.decay_method]
+
+    @property
     def needs_whole_tensors(self) -> str | None:
         """Why the optimizer would make other updates on a part of a tensor, if it would."""
-        reason = _NEEDS_WHOLE_TENSORS.get(self.optim)
+        reason = self.optimizer_kind.needs_whole_tensors
         return reason and f"`{self.optim}` {reason}"
 
     @property
     def warms_up(self) -> bool:
-        return self.decay_method != "none"
+        return self.schedule.warms_up
 
     @property
     def needs_run_length(self) -> bool:
         """Whether the rate of an update depends on how many updates there are."""
-        by_ratio = self.warms_up and self.warmup_ratio is not None
-        return by_ratio or self.decay_method in ("cosine", "linear", "wsd")
+        return self.schedule.needs_run_length or (self.warms_up and self.warmup_ratio is not None)
 
     def warmup_for(self, run_length: int) -> int:
         return self.warmup_steps if self.warmup_ratio is None else round(self.warmup_ratio * run_length)
@@ -79,21 +70,19 @@ class OptimizerConfig(Section):
     def notices(self) -> Iterator[Finding]:
         yield from super().notices()
         with_optimizer, with_schedule = f"with optim: {self.optim}", f"with decay_method: {self.decay_method}"
-        if self.optim != "adagrad":
-            yield from self.idle(with_optimizer, "adagrad_accumulator_init")
-        if self.optim != "muon":
-            yield from self.idle(with_optimizer, "muon_momentum", "muon_iterations")
-        if "adam" not in self.optim and self.optim != "muon":
-            yield from self.idle(with_optimizer, "adam_beta1", "adam_beta2", "adam_eps")
+        yield from self.idle(with_optimizer, *_keys_of_others(self.optimizer_kind, OPTIMIZERS.values()))
         if not self.warms_up:
             yield from self.idle(with_schedule, "warmup_steps", "warmup_ratio")
         elif self.warmup_ratio is not None:
             yield from self.idle("beside warmup_ratio", "warmup_steps")
-        if self.decay_method not in ("none", "noamwd"):
-            yield from self.idle(with_schedule, "learning_rate_decay", "start_decay_steps", "decay_steps")
-        if self.decay_method != "wsd":
-            yield from self.idle(with_schedule, "cooldown_ratio")
-        usual = _USUAL_RATES.get(self.optim, 0.001)
-        if usual and self.learning_rate >= 1 and self.decay_method in ("none", "cosine"):
+        yield from self.idle(with_schedule, *_keys_of_others(self.schedule, SCHEDULES.values()))
+        usual = self.optimizer_kind.usual_rate
+        if usual and self.learning_rate >= 1 and self.schedule.peaks_at_1:
             message = f"{self.learning_rate} is far too high for {self.optim} on this schedule; try {usual}"
             yield Finding("learning_rate", message)
+
+
+def _keys_of_others(
+    chosen: OptimizerKind | Schedule, choices: Iterable[OptimizerKind | Schedule]
+) -> list[str]:
+    return list(dict.fromkeys(key for each in choices for key in each.keys if key not in chosen.keys))

@@ -1,18 +1,16 @@
 """Muon: Nesterov momentum, made nearly orthogonal before it is taken from a matrix."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainkit.optim.rules import Groups, Rule
+from trainkit.optim.rules import STEP, Groups, Rule
 
 Product = Callable[[Tensor, Tensor], Tensor]
 """left @ right.T"""
-OnWholes = Callable[[Callable[[Tensor], Tensor], Mapping[str, Tensor]], None]
-"""Overwrites this rank's part of each named matrix with its part of a function of the whole."""
 
 # An iteration takes each singular value s to a s + b s^3 + c s^5. Five bring all but the tiniest near 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -41,17 +39,24 @@ def _factor(gram: Tensor, product: Product) -> Tensor:
     return factor
 
 
-def on_own(function: Callable[[Tensor], Tensor], matrices: Mapping[str, Tensor]) -> None:
-    """The `OnWholes` of one process."""
-    for matrix in matrices.values():
-        matrix.copy_(function(matrix))
+class Wholes:
+    """Reaches the whole of matrices of which a rank may hold parts. In one process, a part is the whole."""
+
+    def rounds(self, names: Iterable[str]) -> list[list[str]]:
+        """The matrices that are best given to `apply` together."""
+        return [[name] for name in names]
+
+    def apply(self, function: Callable[[Tensor], Tensor], parts: Mapping[str, Tensor]) -> None:
+        """Overwrites each part with its part of a function of the whole. All ranks name the same ones."""
+        for part in parts.values():
+            part.copy_(function(part))
 
 
 @dataclass(frozen=True)
 class MatrixWork:
     """How whole matrices are reached and multiplied, and in what type."""
 
-    on_wholes: OnWholes = on_own
+    wholes: Wholes = field(default_factory=Wholes)
     product: Product = functional.linear
     dtype: torch.dtype = torch.float32
 
@@ -69,23 +74,35 @@ class Muon(Rule):
         """It only holds the groups and the state."""
         return torch.optim.Optimizer(groups, {})
 
+    def start(self, parameter: Tensor, shape: Sequence[int]) -> dict[str, Tensor]:
+        """No update depends on how many came before."""
+        return {key: each for key, each in super().start(parameter, shape).items() if key != STEP}
+
+    def rounds(self, names: Iterable[str]) -> list[list[str]]:
+        return self.work.wholes.rounds(names)
+
     @torch.no_grad()
     def step(self) -> None:
-        moving = [
-            (name, weight, group)
+        moving = {
+            name: (weight, group)
             for group in self.optimizer.param_groups
             for name, weight in zip(group["param_names"], group["params"], strict=True)
             if weight.grad is not None
-        ]
-        decay = self._config.muon_momentum
-        for _, weight, _ in moving:
-            momentum = self.optimizer.state[weight]["momentum"]
-            weight.grad.lerp_(momentum.lerp_(weight.grad, 1 - decay), decay)
-        self.work.on_wholes(self._direction, {name: weight.grad for name, weight, _ in moving})
-        for _, weight, group in moving:
-            if group["weight_decay"]:
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(weight.grad, alpha=group["lr"])
+        }
+        for names in self.rounds(moving):
+            directions = {name: self._look_ahead(moving[name][0]) for name in names}
+            self.work.wholes.apply(self._direction, directions)
+            for name, direction in directions.items():
+                weight, group = moving[name]
+                if group["weight_decay"]:
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(direction, alpha=group["lr"])
+
+    def _look_ahead(self, weight: Tensor) -> Tensor:
+        """Takes the gradient into the momentum, and turns it into Nesterov's update."""
+        assert weight.grad is not None
+        decay, momentum = self._config.muon_momentum, self.optimizer.state[weight]["momentum"]
+        return weight.grad.lerp_(momentum.lerp_(weight.grad, 1 - decay), decay)
 
     def _direction(self, whole: Tensor) -> Tensor:
         """[rows, columns] -> the same, as large as an update of AdamW's at a rate of 1."""

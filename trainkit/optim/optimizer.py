@@ -3,51 +3,46 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
 from trainkit.config.optimizer import OptimizerConfig
-from trainkit.optim import compact, rules
+from trainkit.optim import rules
 from trainkit.optim.muon import MatrixWork, Muon
 
 COMPENSATION = "compensation"
 
-_RULES: dict[str, type[rules.Rule]] = {
-    "sgd": rules.Sgd,
-    "adagrad": rules.Adagrad,
-    "adadelta": rules.Adadelta,
-    "adafactor": rules.Adafactor,
-    "adam": rules.Adam,
-    "adamw": rules.AdamW,
-    "sparseadam": rules.Adam,
-    "adamw8bit": compact.AdamW8bit,
-    "pagedadamw8bit": compact.PagedAdamW8bit,
-    "pagedadamw32bit": compact.PagedAdamW32bit,
-    "muon": rules.AdamW,
-}
-# Where embedding tables have a rule of their own.
-_TABLE_RULES: dict[str, type[rules.Rule]] = {"sparseadam": rules.SparseAdam}
 _IN_A_BLOCK = re.compile(r"(^|\.)layers\.\d+\.")
 
 
-def _kind_of(name: str, dimensions: int, config: OptimizerConfig) -> type[rules.Rule]:
-    if config.optim == "muon" and dimensions == 2 and _IN_A_BLOCK.search(name):
-        return Muon
-    is_table = name.endswith(("embeddings.weight", "embeddings.rows"))
-    return (_TABLE_RULES.get(config.optim) if is_table else None) or _RULES[config.optim]
+def rule_for(name: str, dimensions: int, config: OptimizerConfig) -> type[rules.Rule]:
+    kind, special = config.optimizer_kind, None
+    if name.endswith(("embeddings.weight", "embeddings.rows")):
+        special = kind.for_tables
+    elif dimensions == 2 and _IN_A_BLOCK.search(name):
+        special = kind.for_block_matrices
+    return _named_rule(special or kind.rule)
 
 
-def state_bytes(config: OptimizerConfig, shape: Sequence[int], itemsize: int) -> int:
-    """What is kept for a parameter of that shape, whose values take `itemsize` bytes each."""
+@cache
+def _named_rule(path: str) -> type[rules.Rule]:
+    return resolve_name(f"trainkit.optim.{path.replace('.', ':')}")
+
+
+def state_bytes(config: OptimizerConfig, shape: Sequence[int], itemsize: int, name: str = "") -> int:
+    """What is kept for a parameter of that shape and name, whose values take `itemsize` bytes each."""
     compensation = 2 * math.prod(shape) if itemsize < 4 else 0
-    return compensation + sum(each.nbytes for each in _RULES[config.optim].outlines(shape).values())
+    outlines = rule_for(name, len(shape), config).outlines(shape)
+    return compensation + sum(each.nbytes for each in outlines.values())
 
 
 class Optimizer:
     """Updates parameters from their gradients.
 
-    A 16-bit weight is too coarse for most updates. It is widened for the update, one tensor at a time,
+    A 16-bit weight is too coarse for most updates. It is widened for the update, a few tensors at a time,
     and what rounding takes from the result is kept and added to the next (compensated summation).
     """
 
@@ -71,7 +66,7 @@ class Optimizer:
         }
         self._moments: dict[str, Tensor] = {}
         self._rule_of: dict[str, rules.Rule] = {}
-        kinds = {name: _kind_of(name, each.ndim, config) for name, each in parameters.items()}
+        kinds = {name: rule_for(name, each.ndim, config) for name, each in parameters.items()}
         for kind in dict.fromkeys(kinds.values()):
             names = [name for name in parameters if kinds[name] is kind]
             groups = self._groups(names, config.weight_decay, lora_plus_ratio)
@@ -103,8 +98,10 @@ class Optimizer:
         for group in (group for rule in self._rules for group in rule.optimizer.param_groups):
             group["lr"] = learning_rate * group["rate_factor"]
         if self._compensations:
-            for name in self._parameters:
-                self._step_widened(name, gradient_scale)
+            for rule in self._rules:
+                own = (name for name, each in self._rule_of.items() if each is rule)
+                for names in rule.rounds(name for name in own if self._parameters[name].grad is not None):
+                    self._step_widened(rule, names, gradient_scale)
             return
         gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
         if gradients and gradient_scale != 1:
@@ -112,16 +109,17 @@ class Optimizer:
         for rule in self._rules:
             rule.step()
 
-    def _step_widened(self, name: str, gradient_scale: float) -> None:
-        parameter, wide, compensation = self._parameters[name], self._stepped[name], self._compensations[name]
-        if parameter.grad is None:
-            return
-        wide.data = parameter.detach().float() + compensation
-        wide.grad = parameter.grad.float().mul_(gradient_scale)
-        self._rule_of[name].step()
-        parameter.detach().copy_(wide)
-        compensation.copy_(wide - parameter.detach())
-        wide.grad, wide.data = None, wide.new_empty(0)
+    def _step_widened(self, rule: rules.Rule, names: Sequence[str], gradient_scale: float) -> None:
+        members = [(self._parameters[name], self._stepped[name], self._compensations[name]) for name in names]
+        for parameter, wide, compensation in members:
+            assert parameter.grad is not None
+            wide.data = parameter.detach().float() + compensation
+            wide.grad = parameter.grad.float().mul_(gradient_scale)
+        rule.step()
+        for parameter, wide, compensation in members:
+            parameter.detach().copy_(wide)
+            compensation.copy_(wide - parameter.detach())
+            wide.grad, wide.data = None, wide.new_empty(0)
 
     def state(self) -> dict[str, Tensor]:
         """Live tensors, under `<parameter name>.<kind of state>`. Filling them in restores the optimizer."""

@@ -1,6 +1,6 @@
 """torch's optimizers, each with the state that it keeps for a parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -51,6 +51,10 @@ class Rule:
             state[STEP] = torch.zeros((), device=self._device if is_fused else "cpu")
         self.optimizer.state[parameter] = dict(state)
         return state
+
+    def rounds(self, names: Iterable[str]) -> list[list[str]]:
+        """The parameters that are best updated together, where not all can be."""
+        return [[name] for name in names]
 
     def step(self) -> None:
         self.optimizer.step()

@@ -7,6 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from trainkit.parallel.wholes import Axis, SpreadWholes
+
 Loss = Callable[[], Tensor]
 
 
@@ -19,6 +21,7 @@ class Layout:
     replica, replicas: which copy of that part this rank holds, and how many there are.
     shard_group: the ranks among which ZeRO divides a copy, if it does.
     keeps_whole_gradients: whether they stay whole between the backward passes of a step.
+    axes: the ranks that hold copies or other parts of a block's matrices.
     fixed: the names that a recipe freezes. Unlike an adapter's base, they are saved with the run.
     """
 
@@ -26,6 +29,7 @@ class Layout:
     replicas = 1
     shard_group: Any = None
     keeps_whole_gradients = True
+    axes: Sequence[Axis] = ()
     fixed: frozenset[str] = frozenset()
 
     def __init__(self, module: nn.Module) -> None:
@@ -96,6 +100,10 @@ class Layout:
         """Gathers a tensor that is divided as the parameter `name` is. Ranks without a part call it too."""
         assert part is not None
         return part
+
+    def wholes(self) -> SpreadWholes:
+        """For an optimizer whose update is a function of a whole matrix."""
+        return SpreadWholes({name: each.shape for name, each in self.parameters.items()}, self.axes)
 
     def placed(self, name: str, part: Tensor) -> Tensor:
         """`part`, marked with its place in the whole, for a checkpoint."""

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.parallel.costs import POWERSGD_RANK
 from trainkit.parallel.layout import Layout, Loss
+from trainkit.parallel.wholes import Axis
 from trainkit.parallel.wire import Wire
 
 POWERSGD_EXACT_STEPS = 2
@@ -23,6 +24,7 @@ class Replicated(Layout):
     def __init__(self, module: nn.Module, wire: Wire, group: Any) -> None:
         super().__init__(module)
         self.replica, self.replicas = group.rank(), group.size()
+        self.axes = [Axis.of(group, wire.meter)]
         self._group = group
         self._wire = wire
         self._low_rank = _low_rank_state(group) if wire.config.gradient_compression == "powersgd" else None

@@ -13,6 +13,7 @@ from trainkit.errors import UserError
 from trainkit.parallel.groups import own_group
 from trainkit.parallel.heap import return_large_blocks
 from trainkit.parallel.layout import Layout, Loss, local_part
+from trainkit.parallel.wholes import Axis, by_rows
 from trainkit.parallel.wire import FsdpAllGather, FsdpReduceScatter, Wire
 
 _CALL = "_trainkit_call"
@@ -75,6 +76,8 @@ class Sharded(Layout):
             if self.replicas > 1
             else None
         )
+        copies = [Axis.of(self._copies, self._wire.meter)] if self._copies else []
+        self.axes = [*copies, Axis.of(self.shard_group, self._wire.meter, by_rows)]
         self._mesh = DeviceMesh.from_group(self.shard_group, device.type)
 
     def run_apart(self, runs: Sequence[Sequence[Any]]) -> None:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 from trainkit.parallel.layout import Layout, Loss
 from trainkit.parallel.line import Line
 from trainkit.parallel.tensor import TensorSplit, cut_of, has_partial_gradient
+from trainkit.parallel.wholes import Axis, SpreadWholes
 from trainkit.parallel.wire import Wire
 
 
@@ -43,6 +44,8 @@ class SplitLayout(Layout):
         self.local = {name: inner.local[own] for name, own in cuts.own_names.items()}
         self.all_names = list(cuts.wholes)
         self.replica, self.replicas, self.shard_group = inner.replica, inner.replicas, inner.shard_group
+        tensor = [Axis.of(cuts.tensor.mesh.get_group(), wire.meter, cut_of)] if cuts.tensor else []
+        self.axes = [*inner.axes, *tensor]
         self._inner = inner
         self._cuts = cuts
         self._wire = wire
@@ -120,6 +123,9 @@ class SplitLayout(Layout):
         if cuts.pipeline.size > 1:
             cuts.pipeline.broadcast(whole, cuts.holders[name][0])
         return whole
+
+    def wholes(self) -> SpreadWholes:
+        return SpreadWholes({name: each.shape for name, each in self._cuts.wholes.items()}, self.axes)
 
     def placed(self, name: str, part: Tensor) -> Tensor:
         dimension, like = cut_of(name), self._cuts.wholes[name]

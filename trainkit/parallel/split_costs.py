@@ -17,6 +17,7 @@ from trainkit.parallel.sequence.feeding import divide, swap_size
 from trainkit.parallel.sequence.traffic import Bytes, attention_traffic
 from trainkit.parallel.stages import Part, Stage, cut_stages, holders_of, parameters_in
 from trainkit.parallel.tensor import SOFTMAX_NUMBERS, cut_of, cut_shape
+from trainkit.parallel.wholes import Axis, SpreadWholes, by_rows
 from trainkit.records import Batch
 
 Measures = dict[tuple[str, str], Bytes]
@@ -87,6 +88,26 @@ class SplitCosts:
             root_by_stage=self._shapes(outside, tensor_rank),
             stages=len(stages),
         )
+
+    def shapes_of(self, pipeline_rank: int, tensor_rank: int) -> dict[str, Sequence[int]]:
+        """The parameters at that place, before ZeRO divides them."""
+        names = [
+            name
+            for name in self._wholes
+            if pipeline_rank in self._holders.get(name, ()) and name not in self.left_out
+        ]
+        return dict(zip(names, self._shapes(names, tensor_rank), strict=True))
+
+    def wholes(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> SpreadWholes:
+        """As the layout at that place gives them, but with no ranks to talk to."""
+        grid, shards = self.grid, self.recipe.training.shards(self.grid.holders)
+        replica, shard = divmod(data_rank * grid.sequence + sequence_rank, shards)
+        axes = (
+            Axis(replica, grid.holders // shards),
+            Axis(shard, shards, by_rows),
+            Axis(tensor_rank, grid.tensor, cut_of),
+        )
+        return SpreadWholes(self._wholes, [axis for axis in axes if axis.size > 1])
 
     def traffic(self, pipeline_rank: int, tensor_rank: int, state: Costs) -> dict[str, Bytes]:
         """What the splits add to `state`'s traffic in a step, as [data ranks, sequence ranks]."""

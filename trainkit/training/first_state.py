@@ -100,7 +100,7 @@ def training_state(setup: Setup, passes: Passes, base: Base | None, frozen: Froz
             layout.fill(name, values)
     average = WeightAverage(layout.trained, training.average_decay, training.average_every)
     dtype = torch.bfloat16 if training.compute_dtype == "bf16" else torch.float32
-    work = MatrixWork(product=product, dtype=dtype)
+    work = MatrixWork(layout.wholes(), product, dtype)
     optimizer = Optimizer(layout.stepped, training, training.lora_plus_ratio, work)
     state = TrainingState(passes.model, layout, optimizer, average, frozen)
     if setup.saved:

@@ -1,7 +1,7 @@
 """The memory and traffic of each rank of a run, without starting it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import product
 from typing import Any
@@ -12,7 +12,8 @@ from trainkit.config.recipe import Recipe
 from trainkit.config.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
 from trainkit.model.transformer import Transformer
-from trainkit.optim.optimizer import state_bytes
+from trainkit.optim.muon import Muon
+from trainkit.optim.optimizer import rule_for, state_bytes
 from trainkit.parallel.costs import Costs
 from trainkit.parallel.split_costs import SplitCosts
 from trainkit.records import Batch
@@ -82,13 +83,15 @@ def _full_batch(recipe: Recipe) -> Batch:
 
 def _roles(splits: SplitCosts, base: FrozenCosts | None) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
     """Each place on the grid, with its memory and traffic."""
-    grid, fixed = splits.grid, fixed_names(splits.model, splits.recipe)
+    grid, training, fixed = splits.grid, splits.recipe.training, fixed_names(splits.model, splits.recipe)
     stepped = replace(splits, left_out=fixed) if fixed else splits
     # In a pipeline, frozen weights get gradients too.
     derived = splits if grid.pipeline > 1 else stepped
     for pipeline, tensor in product(range(grid.pipeline), range(grid.tensor)):
-        state, gradients, moved = (each.state(pipeline, tensor) for each in (splits, derived, stepped))
-        held = _state_memory(splits.recipe.training, state, gradients, moved)
+        state, gradients = (each.state(pipeline, tensor) for each in (splits, derived))
+        moved = stepped.shapes_of(pipeline, tensor)
+        joined = [name for name, shape in moved.items() if rule_for(name, len(shape), training) is Muon]
+        held = _state_memory(training, state, gradients, moved)
         sent = gradients.traffic_bytes() | {"weights": state.traffic_bytes()["weights"]}
         if base:
             held, sent = base.added_to(held, sent, state)
@@ -97,20 +100,24 @@ def _roles(splits: SplitCosts, base: FrozenCosts | None) -> Iterator[tuple[tuple
         for data, sequence in product(range(grid.data), range(grid.sequence)):
             memory = held | {"activations": activations[sequence]}
             own = sent | {name: round(each[data, sequence]) for name, each in traffic.items()}
+            if joined:
+                own["updates"] = splits.wholes(data, sequence, tensor).sent_bytes(joined)
             yield (pipeline, data, sequence, tensor), {"memory_bytes": memory, "bytes_sent_per_step": own}
 
 
-def _state_memory(training: TrainingConfig, costs: Costs, gradients: Costs, moved: Costs) -> dict[str, int]:
+def _state_memory(
+    training: TrainingConfig, costs: Costs, gradients: Costs, moved: Mapping[str, Sequence[int]]
+) -> dict[str, int]:
     """Of all weights, those with gradients, and those that move. Exact but for `gathered`.
 
     Python and torch come on top.
     """
-    own, stored, units = costs.own_elements, costs.stored, (*moved.blocks, moved.root)
-    shards = [[-(-rows // moved.shards), *rest] for unit in units for rows, *rest in unit]
+    own, stored = costs.own_elements, costs.stored
+    shards = {name: [-(-rows // costs.shards), *rest] for name, (rows, *rest) in moved.items()}
     return {
         "weights": own * stored,
         "gradients": gradients.own_elements * stored,
-        "optimizer": sum(state_bytes(training, shape, stored) for shape in shards),
+        "optimizer": sum(state_bytes(training, shape, stored, name) for name, shape in shards.items()),
         "average": own * 4 if training.average_decay else 0,
         "gathered": costs.gathered_bytes(),
     }
