@@ -69,7 +69,7 @@ class AdaptedLinear(Adapted):
             output = _FrozenProduct.apply(input, self.weight)
         if self.bias is not None:
             output = output + self.bias.to(output.dtype)
-        return output if (term := self.low_rank_term(input)) is None else output.addmm(term[0], term[1].T)
+        return output if (term := self.low_rank_term(input)) is None else linear(*term).add_(output)
 
     def low_rank_term(self, input: Tensor) -> tuple[Tensor, Tensor] | None:
         """[tokens, rank] and [out, rank], whose product is all that training has added to the output."""
@@ -93,7 +93,7 @@ class AdaptedLinear(Adapted):
 
     def down(self, input: Tensor, matrix: Tensor) -> Tensor:
         """A method of its own, so that `use_ckpting: lora` can recompute it."""
-        return functional.linear(self._dropout(input, self._path), matrix) * self.scale
+        return linear(self._dropout(input, self._path), matrix) * self.scale
 
 
 class AdaptedTable(Adapted):
