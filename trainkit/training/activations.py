@@ -34,7 +34,9 @@ class Activations:
         if "block" in recomputes:
             return tokens * stack.hidden_size
         # The output, and but for a plain ReLU the mask and each input too.
-        copies = 1 if stack.mlp_activation_fn == "relu" else 3.25 if "gated" in stack.mlp_activation_fn else 2.25
+        copies = (
+            1 if stack.mlp_activation_fn == "relu" else 3.25 if "gated" in stack.mlp_activation_fn else 2.25
+        )
         inner = copies * stack.transformer_ff / self.tensor_ranks
         feed_forward = tokens * (
             2 * stack.hidden_size if "ffn" in recomputes else 2.25 * stack.hidden_size + inner
