@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 import trainkit
 from trainkit import TrainingConfig
-from trainkit.config.transforms import BUILT_IN, TransformsConfig
+from trainkit.config.transforms import BUILT_IN
 from trainkit.data.transforms.registry import AFFIXES, TRANSFORMS
 from trainkit.data.transforms.tokenizers import TOKENIZERS
 
@@ -23,7 +23,7 @@ def test_every_field_has_a_description():
 
 
 def test_each_transform_has_a_name_options_and_an_implementation():
-    assert set(BUILT_IN) == set(TransformsConfig.model_fields) == {*TRANSFORMS, *AFFIXES, *TOKENIZERS}
+    assert set(BUILT_IN) == {*TRANSFORMS, *AFFIXES, *TOKENIZERS}
 
 
 def test_a_config_built_in_python_is_checked_across_fields():

@@ -13,24 +13,6 @@ from trainkit.config.diagnosis import diagnose
 from trainkit.config.plugins import load_plugin, plugin_names
 from trainkit.config.section import Finding, Section, option
 
-BUILT_IN = (
-    "sentencepiece",
-    "bpe",
-    "onmt_tokenize",
-    "characters",
-    "huggingface_tokenize",
-    "filtertoolong",
-    "filtertooshort",
-    "prefix",
-    "suffix",
-    "normalize",
-    "clean",
-    "uppercase",
-    "switchout",
-    "tokendrop",
-    "tokenmask",
-    "insert_mask_before_placeholder",
-)
 SUBWORD_TOKENIZERS = ("sentencepiece", "bpe", "onmt_tokenize")
 TOKENIZERS = (*SUBWORD_TOKENIZERS, "characters", "huggingface_tokenize")
 """The transforms that split text into a model's tokens. A recipe uses at most one."""
@@ -54,11 +36,6 @@ def _known(name: str) -> str:
         return name
     choices = ", ".join(map(repr, dict.fromkeys([*BUILT_IN, *plugin_names()])))
     raise PydanticKnownError("literal_error", {"expected": choices})
-
-
-ListedTransform = Annotated[
-    str, AfterValidator(_known), WithJsonSchema({"type": "string", "examples": list(BUILT_IN)})
-]
 
 
 def takes_text(name: str) -> bool:
@@ -188,3 +165,9 @@ class TransformsConfig(Section):
     def conflicts(self) -> Iterator[Finding]:
         for name in self.plugins:
             yield from self.plugin_conflicts(name)
+
+
+BUILT_IN = tuple(TransformsConfig.model_fields)
+ListedTransform = Annotated[
+    str, AfterValidator(_known), WithJsonSchema({"type": "string", "examples": list(BUILT_IN)})
+]
