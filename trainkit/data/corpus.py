@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,22 +14,16 @@ import numpy as np
 
 from trainkit.config.data import CorpusConfig, Side, is_validation, tokenizers_among
 from trainkit.config.recipe import Recipe
-from trainkit.data.conversation import Conversation, texts_of
-from trainkit.data.index import Extent, FileIndex, IndexCache, Kind, cache_folder, evened
-from trainkit.data.score_files import read_scores, vet_scores
+from trainkit.data.corpus_files import EXAMPLE_BLOCK_LINES, index_cache, indexed, paired_files
+from trainkit.data.index import FileIndex, IndexCache, cache_folder, evened
+from trainkit.data.score_files import vet_scores
 from trainkit.data.shuffle import permutation
 from trainkit.data.sources import local_files
-from trainkit.data.workers import Workers
+from trainkit.data.span import UNITS, Span
 from trainkit.errors import UserError
 from trainkit.records import Booleans, Integers
 
 logger = logging.getLogger(__name__)
-
-# Blocks are the unit of shuffling. Small ones mix examples well; running text needs long stretches.
-EXAMPLE_BLOCK_LINES = 256
-RUNNING_TEXT_BLOCK_LINES = 4096
-
-_WORTH_WORKERS_BYTES = 32 * 2**20
 
 Part = Literal["train", "valid"]
 Layout = Literal["lines", "pairs", "running text", "documents", "prompts", "conversations"]
@@ -43,72 +36,6 @@ _TABLE_LAYOUTS: dict[str, Layout] = {
     "tgt": "pairs",
     "src": "lines",
 }
-_UNITS: dict[Kind, str] = {"text": "line", "fasta": "record", "table": "row"}
-
-
-@dataclass(frozen=True)
-class Record:
-    """A line, a FASTA record or a row of each side. `lines` has the number of its first line in each file.
-
-    A prompt and its response are both `texts` and a `conversation`, as the model may lack a template.
-    """
-
-    number: int
-    texts: dict[Side, str]
-    lines: dict[Side, int]
-    ends_document: bool
-    conversation: Conversation | None = None
-    score: float | None = None
-
-    def scores_below(self, threshold: float | None) -> bool:
-        return self.score is not None and threshold is not None and self.score < threshold
-
-
-@dataclass(frozen=True)
-class Span:
-    """Some records of one block. It is small, and a worker needs nothing else to read them.
-
-    rows: [records], their places in the block.
-    """
-
-    corpus: str
-    epoch: int
-    extents: Mapping[Side, Extent]
-    first_record: int
-    file_lines: int
-    rows: Integers
-    scores: Extent | None = None
-
-    @property
-    def is_fasta(self) -> bool:
-        return self.extents["src"].kind == "fasta"
-
-    @property
-    def holds_documents(self) -> bool:
-        """Whether, as running text, each record is a document of its own."""
-        return self.extents["src"].kind != "text"
-
-    def unit(self, side: Side) -> str:
-        return _UNITS[self.extents.get(side, self.extents["src"]).kind]
-
-    def records(self) -> Iterator[Record]:
-        blocks = {side: extent.read() for side, extent in self.extents.items()}
-        is_fasta, is_table = self.is_fasta, self.extents["src"].kind == "table"
-        scores = read_scores(self.scores, self.rows.tolist()) if self.scores else {}
-        for row in self.rows.tolist():
-            number, score = self.first_record + row, scores.get(row)
-            texts = {side: block.texts[row] for side, block in blocks.items()}
-            lines = {side: block.lines[row] for side, block in blocks.items()}
-            if is_table:
-                example = json.loads(texts["src"])
-                score = example.get("score", score)
-                yield Record(number, texts_of(example), lines, True, Conversation.of(example), score)
-            else:
-                yield Record(number, texts, lines, is_fasta or lines["src"] == self.file_lines, None, score)
-
-    def where(self, record: Record, side: Side = "src") -> str:
-        side = side if side in self.extents else "src"
-        return f"{self.extents[side].path}:{record.lines[side]}"
 
 
 class Corpus:
@@ -242,39 +169,13 @@ def _check_lengths(sources: Sequence[FileIndex], others: Sequence[FileIndex], ru
 
 
 def _unit(index: FileIndex) -> str:
-    return f"{_UNITS[index.kind]}s"
+    return f"{UNITS[index.kind]}s"
 
 
 def warn_of_unsplit_fasta(name: str, transforms: Sequence[str]) -> None:
     if not tokenizers_among(transforms):
         mend = "train with `transforms: [characters]` or `[sentencepiece]`"
         logger.warning("%s: with no tokenizer, each FASTA record is one giant word; %s", name, mend)
-
-
-def _warn_of_crossed_pairs(sources: list[Path], targets: list[Path]) -> None:
-    """Files whose names match but for each side's common ending are most likely meant for each other."""
-
-    def stems(paths: list[Path]) -> list[str]:
-        ending = len(os.path.commonprefix([path.name[::-1] for path in paths]))  # noqa: RUF071
-        return [path.name[: len(path.name) - ending] for path in paths]
-
-    target_stems = stems(targets)
-    namesakes = dict(zip(target_stems, targets, strict=True))
-    for source, target, stem, paired in zip(sources, targets, stems(sources), target_stems, strict=True):
-        if stem != paired and stem in namesakes:
-            logger.warning(
-                "%s is paired with %s, not with %s; check both lists", source, target, namesakes[stem]
-            )
-            return
-
-
-def _paired(corpus: str, sources: list[Path], patterns: Sequence[str], kind: str) -> list[Path]:
-    paths = local_files(patterns)
-    if len(paths) != len(sources):
-        counts = f"{len(sources)} source file(s), but {len(paths)} {kind} file(s)"
-        raise UserError(f"corpus {corpus} has {counts}; files are paired in sorted order")
-    _warn_of_crossed_pairs(sources, paths)
-    return paths
 
 
 def open_corpus(
@@ -284,10 +185,12 @@ def open_corpus(
         "src": local_files(config.path or config.path_txt or config.path_src or [])
     }
     if config.path_tgt:
-        paths["tgt"] = _paired(name, paths["src"], config.path_tgt, "target")
-    score_paths = _paired(name, paths["src"], config.path_sco, "score") if config.path_sco else []
-    known = _indexed([path for side in paths.values() for path in side], _cache(config, folder), worker_count)
-    scores = _indexed(score_paths, IndexCache(folder, EXAMPLE_BLOCK_LINES), worker_count)
+        paths["tgt"] = paired_files(name, paths["src"], config.path_tgt, "target")
+    score_paths = paired_files(name, paths["src"], config.path_sco, "score") if config.path_sco else []
+    known = indexed(
+        [path for side in paths.values() for path in side], index_cache(config, folder), worker_count
+    )
+    scores = indexed(score_paths, IndexCache(folder, EXAMPLE_BLOCK_LINES), worker_count)
     columns = [[known[path] for path in own] for own in paths.values()]
     columns += [[scores[path] for path in score_paths]] if score_paths else []
     columns = [list(own) for own in zip(*map(evened, zip(*columns, strict=True)), strict=True)]
@@ -306,23 +209,8 @@ def index_part(recipe: Recipe, part: int, parts: int) -> None:
         with suppress(UserError):  # `Corpora.open` meets it again, and lists it with the others.
             texts = (patterns for key, patterns in config.paths.items() if key != "path_sco")
             files = [path for patterns in texts for path in local_files(patterns)]
-            cache = _cache(config, cache_folder(recipe.cache_dir))
-            _indexed(files[part::parts], cache, recipe.training.num_workers)
-
-
-def _cache(config: CorpusConfig, folder: Path) -> IndexCache:
-    fields = {str(role): column for role, column in config.fields.items()} if config.path else None
-    return IndexCache(folder, RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES, fields)
-
-
-def _indexed(paths: list[Path], cache: IndexCache, worker_count: int) -> dict[Path, FileIndex]:
-    known = {path: index for path in paths if (index := cache.lookup(path))}
-    missing = list(dict.fromkeys(path for path in paths if path not in known))
-    is_large = sum(path.stat().st_size for path in missing) > _WORTH_WORKERS_BYTES
-    if is_large:
-        logger.info("Indexing %d file(s), from %s on", len(missing), missing[0])
-    with Workers(cache, min(worker_count, len(missing)) if is_large else 0) as workers:
-        return known | dict(zip(missing, workers.map(IndexCache.build, missing), strict=True))
+            cache = index_cache(config, cache_folder(recipe.cache_dir))
+            indexed(files[part::parts], cache, recipe.training.num_workers)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import numpy as np
 
 from trainkit.config.data import Side
 from trainkit.data.codec import TextCodec
-from trainkit.data.corpus import Corpus, Record, Span
+from trainkit.data.corpus import Corpus
 from trainkit.data.published_codec import PublishedCodec
 from trainkit.data.rows import Row, Rows, unscored
+from trainkit.data.span import Record, Span
 from trainkit.data.suitability import NO_TEMPLATE, require_suitable
 from trainkit.errors import UserError
 from trainkit.records import Integers

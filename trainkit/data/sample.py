@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from trainkit.data.corpus import Corpus, Span
+from trainkit.data.corpus import Corpus
+from trainkit.data.span import Span
 
 MAX_RECORDS = 200_000
 MAX_CHARACTERS = 32_000_000

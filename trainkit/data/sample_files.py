@@ -8,8 +8,9 @@ from pathlib import Path
 
 from trainkit.config.recipe import Recipe
 from trainkit.data.codec import TextCodec
-from trainkit.data.corpus import Corpus, Record
+from trainkit.data.corpus import Corpus
 from trainkit.data.sample import sample_spans
+from trainkit.data.span import Record
 from trainkit.data.transforms.base import Tokens
 from trainkit.data.transforms.pipeline import Pipeline
 from trainkit.storage import refuse_to_overwrite, replacing

@@ -9,9 +9,10 @@ from trainkit.config.transforms import PROMPT_END
 from trainkit.data.batching import BatchRule, cut_batches
 from trainkit.data.bucket import gather
 from trainkit.data.codec import TextCodec
-from trainkit.data.corpus import Corpus, Record
+from trainkit.data.corpus import Corpus
 from trainkit.data.encoding import ALL_PROMPT, EMPTY, NO_RESPONSE, Drops, Encoder, EncodingRules
 from trainkit.data.pooling import pooled
+from trainkit.data.span import Record
 from trainkit.errors import UserError
 from trainkit.peers import ALONE, Peers, Seat
 from trainkit.records import Batch

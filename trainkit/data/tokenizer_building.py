@@ -14,8 +14,9 @@ from trainkit.config.data import Side
 from trainkit.config.recipe import Recipe
 from trainkit.config.transforms import FILTERS, NOISE
 from trainkit.data.codec_loading import load_subwords, own_makings, sentencepiece_models
-from trainkit.data.corpus import Corpus, Record, Span
+from trainkit.data.corpus import Corpus
 from trainkit.data.sample import sample_spans
+from trainkit.data.span import Record, Span
 from trainkit.data.transforms.base import Tokens
 from trainkit.data.transforms.pipeline import Pipeline
 from trainkit.data.workers import Workers
