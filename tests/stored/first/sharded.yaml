@@ -1,0 +1,35 @@
+seed: 5
+report_every: 1000
+data:
+  main:
+    path_src: train.src
+  valid:
+    path_src: valid.src
+inference:
+  max_length: 6
+  beam_size: 2
+  min_length: 1
+model:
+  layers: 1
+  hidden_size: 8
+  heads: 2
+  transformer_ff: 8
+  mlp_activation_fn: gelu
+  layer_norm: rms
+  architecture: transformer_lm
+  position_encoding_type: Rotary
+training:
+  device: cpu
+  num_workers: 0
+  batch_size: 16
+  micro_batches_per_step: 2
+  normalization: tokens
+  optim: adamw
+  adam_eps: 0.001
+  learning_rate: 0.02
+  dropout: 0
+  attention_dropout: 0
+  log_attention_entropy: false
+  param_init_method: xavier_uniform
+  train_steps: 40
+  model_path: sharded
