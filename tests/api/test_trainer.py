@@ -1,5 +1,6 @@
 import math
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -98,6 +99,9 @@ def test_wrong_batches_are_refused_and_cost_no_step(project):
         "carries a loss": Batch.of([[2]], [[-100]], [[4]]),
         "context_length is 20": Batch.of([[2] * 21], [[3] * 21], [[4]]),
         "not dict": {"input_ids": [2]},
+        "numpy arrays": replace(OWN[0], labels=torch.from_numpy(OWN[0].labels)),
+        "one entry for each sequence": replace(OWN[0], source_lengths=OWN[1].source_lengths),
+        "rows count its examples": replace(OWN[0], rows=0),
     }
     with Trainer(project.recipe_file, ["training={context_length: 20, train_steps: 1}"]) as trainer:
         for message, batch in wrong.items():
@@ -108,6 +112,33 @@ def test_wrong_batches_are_refused_and_cost_no_step(project):
             trainer.step(OWN)
     with pytest.raises(UserError, match="one label for each input"):
         Batch.of([[2, 3]], [[3]])
+
+
+def refusal_and_next_step(recipe):
+    with Trainer(recipe) as trainer:
+        with pytest.raises(UserError) as refusal:
+            trainer.step([OWN[0], Batch.of([[2]], [[10**6]], [[4]])][int(os.environ["RANK"])])
+        return str(refusal.value), trainer.step(OWN).step
+
+
+def test_one_ranks_wrong_batch_is_refused_on_all_and_they_stay_in_step(project):
+    for message, step in on_ranks(2, refusal_and_next_step, project.recipe_file):
+        assert message.startswith("rank 1: a batch's labels") and step == 1
+
+
+def test_tensors_and_generators_do_for_lists(project):
+    ids = torch.tensor([[2, 5, 6, 3], [2, 7, 8, 3]])
+    sides = ids[:, :-1], ids[:, 1:], ids[:, 1:3]
+    with Trainer(project.recipe_file) as one, Trainer(project.recipe_file, ["training.model_path=2"]) as two:
+        given = one.step(Batch.of(*sides) for _ in range(2))
+        assert given.loss == two.step([Batch.of(*(each.tolist() for each in sides))] * 2).loss
+
+
+def test_a_recipe_or_overrides_of_the_wrong_kind_get_a_mend(project):
+    with pytest.raises(UserError, match="pass a list"):
+        Trainer(project.recipe_file, "seed=1")
+    with pytest.raises(UserError, match="not dict"):
+        Trainer({"seed": 1})
 
 
 def test_it_needs_a_block_and_starts_no_ranks(project):

@@ -22,6 +22,8 @@ def load_recipe(path: str | PathLike[str], overrides: Sequence[str] = ()) -> Rec
     What it leaves unset comes from its `train_from` model, if it has one. Raises a `UserError` that lists
     every problem. Keys that have no effect are logged as warnings.
     """
+    if isinstance(overrides, str):
+        raise UserError(f"`overrides` is one string; pass a list, as in [{overrides!r}]")
     document = read_recipe(path, overrides)
     _inherit(document)
     return typed_recipe(document)
@@ -34,9 +36,14 @@ def as_recipe(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
 
 def _checked(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
     if not isinstance(source, Recipe):
+        if not isinstance(source, str | PathLike):
+            mend = "a dict becomes one with trainkit.Recipe.model_validate"
+            raise UserError(f"a recipe is a file's path or a Recipe, not {type(source).__name__}; {mend}")
         return load_recipe(source, overrides)
     if overrides:
-        raise UserError("overrides apply to a recipe's file; with a Recipe, set the values on it")
+        raise UserError(
+            "overrides apply to a recipe's file; give them to load_recipe, which makes the Recipe"
+        )
     document = Document(Origin(), source.model_dump(exclude_unset=True, exclude_none=True))
     if _inherit(document):
         return typed_recipe(document)

@@ -91,7 +91,8 @@ class Trainer:
     def batches(self) -> Iterator[list[Batch]]:
         """This rank's micro-batches for each step, from the recipe's data, until the run is finished.
 
-        What is drawn counts as read once the next step is taken, whichever batches that step is given.
+        What is drawn counts as read once the next step is taken, whichever batches that step is given. Only
+        steps bring the run to its end, so draw as you go: `list` of it may never return.
         """
         while not self.is_finished and (drawn := next(self._steps, None)):
             self._drawn = drawn
@@ -102,8 +103,8 @@ class Trainer:
         loop = self._running()
         if loop.is_over:
             raise self._nothing_left()
-        batches = list(batches) if isinstance(batches, list | tuple) else [batches]  # type: ignore[list-item]
-        outcome = loop.take(step_with(batches, self._next_place(loop), self._setup), StopRequest())
+        given = list(batches) if isinstance(batches, Sequence | Iterator) else [batches]
+        outcome = loop.take(step_with(given, self._next_place(loop), self._setup), StopRequest())
         totals, update, self._drawn = outcome.totals, outcome.update, None
         count = totals.tokens if self._recipe.training.normalization == "tokens" else totals.rows
         return StepResult(

@@ -12,8 +12,10 @@ from trainkit.training.preparation import Setup
 
 def step_with(batches: Sequence[Batch], place: Step, setup: Setup) -> Step:
     """`place` gives the step's number and its position in the data. All ranks call it."""
-    for batch in batches:
-        _check(batch, setup)
+    # A refusal reaches every rank, so that a caller who catches it stays in step with the rest.
+    for rank, fault in enumerate(setup.team.control.gather(_fault_among(batches, setup))):
+        if fault:
+            raise UserError(f"rank {rank}: {fault}" if setup.team.size > 1 else fault)
     seat, scores = setup.seat, [each.scores for each in batches if each.scores is not None]
     counts = (
         len(batches),
@@ -35,9 +37,21 @@ def step_with(batches: Sequence[Batch], place: Step, setup: Setup) -> Step:
     return replace(place, batches=list(batches), indices=indices, tokens=tokens, rows=rows, scored=scored)
 
 
+def _fault_among(batches: Sequence[Batch], setup: Setup) -> str | None:
+    try:
+        for batch in batches:
+            _check(batch, setup)
+    except UserError as error:
+        return str(error)
+    return None
+
+
 def _check(batch: Batch, setup: Setup) -> None:
     if not isinstance(batch, Batch):
         raise UserError(f"a step takes trainkit.Batch objects, not {type(batch).__name__}; see Batch.of")
+    arrays = (each for name, each in vars(batch).items() if name != "rows" and each is not None)
+    if not all(isinstance(each, np.ndarray) for each in arrays):
+        raise UserError("a batch holds numpy arrays; Batch.of makes them from lists or tensors")
     (sources, targets), longest = setup.codec.sizes, setup.recipe.context_length
     if setup.codec.translates != (batch.source is not None):
         raise UserError(f"this model's batches need {'sources' if setup.codec.translates else 'no sources'}")
@@ -46,6 +60,11 @@ def _check(batch: Batch, setup: Setup) -> None:
     _check_side("inputs", batch.inputs, batch.target_lengths, targets, longest)
     labels = np.where(batch.labels == IGNORED, 0, batch.labels)
     _check_side("labels", labels, batch.target_lengths, targets, longest)
+    sequences = len(batch.target_lengths)
+    if any(each is not None and len(each) != sequences for each in (batch.source_lengths, batch.scores)):
+        raise UserError("a batch's source_lengths and scores must have one entry for each sequence")
+    if not bool(batch.supervised_tokens) <= batch.rows <= sequences:
+        raise UserError(f"a batch's rows count its examples, so they must be from 1 to {sequences}")
 
 
 def _check_side(name: str, ids: Integers, lengths: Integers | None, size: int, longest: int) -> None:
