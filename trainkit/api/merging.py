@@ -59,8 +59,9 @@ def merge(
     checkpoints. `extract_lora` makes an adapter of that rank from one model and its `base`. `search` tries up
     to `budget` merges, and keeps the one of least loss on `src` and `tgt`, read as `evaluate` reads them.
 
-    Returns `output`, `layout`, `bytes`, the `recipe`, and what each of the `tensors` is made from. A search
-    adds its `trials`. An extraction gives `output`, `layout`, and the share of the difference that it `kept`.
+    Returns `output`, `layout`, `bytes`, the `recipe`, and `tensors`: each one's `name`, `shape`, `dtype`, and
+    the `models`, `base` and `parameters` that it is made from. A search adds its `trials`, each with its
+    `loss`. An extraction gives `output`, `layout`, and the share of the difference that it `kept`.
     """
     names, base = _listed(models), None if base is None else fspath(base)
     values = dict(parameters or {}) | _given(weight=weights, density=density)

@@ -75,8 +75,10 @@ def quantize(
     models on as many. Each `_tgt` is the other side of its file, and each `_lang` is for a multilingual
     model. `dtype` is that of what stays unquantized.
 
-    Returns `output`, `layout`, `bytes` and `bits` a weight `_before` and `_after`, the `layer_bits` of the
-    quantized layers alone and, if asked for, `eval`.
+    Returns `output`, `layout`, `method`, `bytes_before`, `bytes_after`, `bits_before` and `bits_after` (a
+    weight), and the `layer_bits` of the quantized layers alone. If asked for, `eval` has `tokens`,
+    `perplexity_before`, `perplexity_after`, `divergence`, `agreement`, and for translation `bleu_before` and
+    `bleu_after`.
     """
     settings = Settings.of(method, bits, group_size, symmetric, double_quantize, target_bits)
     stored, folder, dtype = open_model(model, base), Path(output), type_named(dtype)

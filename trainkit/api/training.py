@@ -25,7 +25,8 @@ def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
     """Trains a recipe to its end, going on from the newest checkpoint in its `model_path` if there is one.
 
     With a `world_size` or `elastic` it starts this node's ranks. Under torchrun, srun or mpirun it is the
-    rank that it is given. On SIGTERM or Ctrl-C it saves, and raises `trainkit.errors.Interrupted`.
+    rank that it is given. On SIGTERM or Ctrl-C it saves, and raises `trainkit.Interrupted`. A run that
+    diverges raises `trainkit.RunError`.
     """
     place = given_place()
     with quiet() if place and place.rank else nullcontext():

@@ -51,7 +51,7 @@ def score_lines(row: dict[str, Any]) -> Iterator[str]:
     )
 
 
-def preview_lines(preview: dict[str, Any]) -> Iterator[str]:
+def preview_lines(preview: Mapping[str, Any]) -> Iterator[str]:
     for number, example in enumerate(preview["examples"], start=1):
         yield f"Example {number}, of corpus {as_line(example['corpus'])}"
         rows = {key: " ".join(example[key]) for key in ("source", "input", "target") if key in example}
@@ -77,7 +77,7 @@ def _segment_lines(segments: list[dict[str, Any]]) -> Iterator[str]:
         yield f"  {'trained' if segment['trained'] else 'given':<9}  {as_line(text)}"
 
 
-def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
     """The resolved recipe, and then the plan as comments, so that the whole is itself a recipe."""
     from trainkit.config.resolved import to_yaml
 
@@ -86,7 +86,7 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     yield "# The recipe is valid."
 
 
-def _plan_rows(plan: dict[str, Any]) -> dict[str, str]:
+def _plan_rows(plan: Mapping[str, Any]) -> dict[str, str]:
     start = f"resumes from step {plan['resumes_from']}" if plan["resumes_from"] else "is a new run"
     rows = {"Run": f"{plan['model_path']} {start}, on {plan['device']}"}
     for name, corpus in plan["corpora"].items():
@@ -107,7 +107,7 @@ def _plan_rows(plan: dict[str, Any]) -> dict[str, str]:
     return rows | _batch_rows(plan["batches"], plan["layout"]["data"]) | _layout_rows(plan, bound or "about ")
 
 
-def _layout_rows(plan: dict[str, Any], bound: str) -> dict[str, str]:
+def _layout_rows(plan: Mapping[str, Any], bound: str) -> dict[str, str]:
     def summed(sizes: dict[str, int]) -> str:
         parts = " + ".join(
             f"{name.replace('_', ' ')} {size / 2**20:,.1f}" for name, size in sizes.items() if size

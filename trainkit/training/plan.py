@@ -54,6 +54,7 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     # torch comes last, so that every error above is quick.
     from trainkit.formats.weights import skeleton
     from trainkit.model.transformer import Transformer
+    from trainkit.training.choreography import choreography, shard_at
     from trainkit.training.forecast import forecast
     from trainkit.training.freezing import fixed_names
     from trainkit.training.placing import training_device
@@ -81,7 +82,10 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
         "trained_parameters": sum(each.numel() for each in trained),
         "batches": batches,
         **forecast(sized, model, samples, description),
+        **choreography(sized, model),
     }
+    for rank in plan["ranks"]:
+        rank["shard"] = shard_at(rank["place"], plan["layout"])
     if prior:
         held = sum(each.nbytes for each in skeleton(prior.description.folded).parameters())
         for own in (plan, *plan["ranks"]):

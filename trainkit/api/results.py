@@ -1,0 +1,134 @@
+"""The keys of what `check` and `preview` return. At run time these are plain dicts, which JSON can hold."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class CorpusPlan(TypedDict):
+    """`share` is its part of the mix, and None for a validation set."""
+
+    files: int
+    lines: int
+    share: float | None
+    validates: bool
+
+
+class BatchPlan(TypedDict):
+    """`rows` and the tokens are a micro-batch's means. They are None until the tokenizer exists."""
+
+    set_by: str
+    micro_batches_per_step: list[int]
+    rows: float | None
+    source_tokens: float | None
+    target_tokens: float | None
+    supervised_tokens: float | None
+    steps_per_epoch: float | None
+
+
+class LayoutPlan(TypedDict):
+    """`pipeline`, `data`, `sequence` and `tensor` are the sizes of the axes, whose product is `ranks`."""
+
+    ranks: int
+    zero_stage: int
+    shards: int
+    replicas: int
+    pipeline: int
+    data: int
+    sequence: int
+    tensor: int
+    stages: list[str]
+    pipeline_bubble: float
+
+
+class RankPlan(TypedDict):
+    """`place` is its index on each axis, and `shard` the ZeRO shard that it holds. Bytes are by purpose."""
+
+    rank: int
+    place: dict[str, int]
+    shard: int
+    memory_bytes: dict[str, int]
+    bytes_sent_per_step: dict[str, int]
+
+
+class ParameterShards(TypedDict):
+    """`pipeline` lists the places that hold it, and `cuts` its shape at each place of the tensor split.
+
+    ZeRO's shard s of cut t is its rows from s * n up to (s + 1) * n or its end, where n is `shard_rows[t]`.
+    """
+
+    shape: list[int]
+    pipeline: list[int]
+    cuts: list[list[int]]
+    shard_rows: list[int]
+
+
+class PipelineAction(TypedDict):
+    """`micro_batch` counts within one pipeline. Any beyond its share of the step are fillers."""
+
+    direction: Literal["forward", "backward"]
+    stage: int
+    micro_batch: int
+
+
+class RingTransfer(TypedDict):
+    """All are places on the sequence axis. `chunks` are those whose keys and values travel."""
+
+    sender: int
+    receiver: int
+    chunks: list[int]
+
+
+class Plan(TypedDict):
+    """A run before it starts. Costs and schedules are for the largest size of a step.
+
+    memory_bytes, bytes_sent_per_step: those of the rank that has most.
+    shards: by parameter, but for an adapter's frozen base.
+    pipeline_actions: for each place of the pipeline, its passes in order. Empty without a pipeline.
+    ring_schedule: for each hop of one attention's tour, what travels at once. Empty without a ring.
+    """
+
+    recipe: dict[str, Any]
+    model_path: str
+    resumes_from: int | None
+    device: str
+    corpora: dict[str, CorpusPlan]
+    files_to_build: list[str]
+    vocabulary_sizes: dict[str, int]
+    parameters: int
+    trained_parameters: int
+    batches: BatchPlan
+    layout: LayoutPlan
+    memory_bytes: dict[str, int]
+    bytes_sent_per_step: dict[str, int]
+    ranks: list[RankPlan]
+    shards: dict[str, ParameterShards]
+    pipeline_actions: list[list[PipelineAction]]
+    ring_schedule: list[list[RingTransfer]]
+
+
+class Segment(TypedDict):
+    text: str
+    trained: bool
+
+
+class Example(TypedDict):
+    """`source` needs an encoder, `score` a `path_sco`, and `segments` a token that carries no loss."""
+
+    corpus: str
+    source: NotRequired[list[str]]
+    source_ids: NotRequired[list[int]]
+    score: NotRequired[float]
+    segments: NotRequired[list[Segment]]
+    input: list[str]
+    input_ids: list[int]
+    target: list[str]
+    target_ids: list[int]
+    loss_mask: list[int]
+    sequence_lengths: list[int]
+
+
+class Preview(TypedDict):
+    """`read` counts the first bucket's lines by corpus, and `dropped` its losses by corpus and reason."""
+
+    examples: list[Example]
+    read: dict[str, int]
+    dropped: dict[str, dict[str, int]]
