@@ -15,6 +15,8 @@ Product = Callable[[Tensor, Tensor], Tensor]
 # An iteration takes each singular value s to a s + b s^3 + c s^5. Five bring all but the tiniest near 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _LEAST_NORM = 1e-7
+# Each iteration enlarges a Gram matrix's rounding errors twelve times, so it is made anew after this many.
+_MOST_ON_GRAM = 3
 # The usual root mean square of AdamW's update. An orthogonal matrix has 1 / sqrt(its longer side).
 _ADAMW_SIZE = 0.2
 
@@ -27,9 +29,31 @@ def orthogonalised(
     norm = torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1))
     wide = (matrix / norm.clamp(min=_LEAST_NORM)).to(dtype)
     wide = wide.T.contiguous() if is_tall else wide
-    for _ in range(iterations):
-        wide = product(_factor(product(wide, wide), product), wide.T)
+    if dtype == torch.bfloat16:
+        for _ in range(iterations):
+            wide = _iterated_in_16_bits(wide)
+    else:
+        at_once = _MOST_ON_GRAM if wide.shape[1] >= 2 * len(wide) else 1
+        for done in range(0, iterations, at_once):
+            wide = _iterated(wide, min(at_once, iterations - done), product)
     return wide.T if is_tall else wide
+
+
+def _iterated_in_16_bits(wide: Tensor) -> Tensor:
+    """Each sum is made inside its product, and so is rounded once."""
+    gram = wide @ wide.T
+    return torch.addmm(wide, torch.addmm(gram, gram, gram, beta=_B, alpha=_C), wide, beta=_A)
+
+
+def _iterated(wide: Tensor, times: int, product: Product) -> Tensor:
+    """Follows the small [rows, rows] Gram matrix through the iterations, and applies their factors as one."""
+    gram = product(wide, wide)
+    combined = factor = _factor(gram, product)
+    for _ in range(times - 1):
+        gram = product(product(factor, gram), factor)
+        factor = _factor(gram, product)
+        combined = product(factor, combined.T)
+    return product(combined, wide.T)
 
 
 def _factor(gram: Tensor, product: Product) -> Tensor:
