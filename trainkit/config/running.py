@@ -9,7 +9,7 @@ from trainkit.config.distributed import ElasticConfig, MeetingConfig, ShardingCo
 from trainkit.config.grid import Grid
 from trainkit.config.launcher import given_place
 from trainkit.config.profiling import ProfileConfig
-from trainkit.config.section import Count, Finding, Positive, option
+from trainkit.config.section import Count, Finding, Positive, option, under
 from trainkit.config.splits import SplitConfig
 
 if TYPE_CHECKING:
@@ -126,8 +126,7 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
             yield from self.idle("where no two ranks hold the same weights", *ShardingConfig.model_fields)
         if self.sequence_parallel_size > 1 and self.zero_stage > 1:
             reason = "from zero_stage 2 up, where gradients are scattered after each micro-batch"
-            for finding in self.sequence_parallel.idle(reason, "sync_gradients"):
-                yield Finding(f"sequence_parallel.{finding.key}", finding.message)
+            yield from under("sequence_parallel", self.sequence_parallel.idle(reason, "sync_gradients"))
 
 
 class RunningConfig(HardwareConfig):

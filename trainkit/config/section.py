@@ -1,6 +1,6 @@
 """What all sections of a recipe share: strict keys, field helpers, and checks across fields."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Self, TypeAlias, TypeVar
 
@@ -30,6 +30,11 @@ class Finding:
     @property
     def paths(self) -> list[KeyPath]:
         return [tuple(key.split(".")) if isinstance(key, str) else key for key in (self.key, *self.rests_on)]
+
+
+def under(section: str, findings: Iterable[Finding]) -> Iterator[Finding]:
+    """The notices of a nested section, as those of the one that holds it."""
+    return (Finding(f"{section}.{each.key}", each.message) for each in findings)
 
 
 class Section(BaseModel):
