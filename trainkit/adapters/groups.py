@@ -1,5 +1,6 @@
 """A matrix as small integers, with a scale and a zero for each group of a row's inputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -82,6 +83,13 @@ class Grouped(Packed):
         groups = in_groups(weight.float(), scheme)
         grid = Grid.around(groups, scheme, dtype)
         return cls.on(grid, grid.codes(groups).flatten(1), dtype)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Grouped"]) -> "Grouped":
+        """The layer that has their outputs, in order."""
+        values = torch.cat([each.values for each in parts])
+        scales, zeros = torch.cat([each.scales for each in parts]), torch.cat([each.zeros for each in parts])
+        return cls(values, torch.Size([len(values), parts[0].shape[1]]), scales, zeros, parts[0].bits)
 
     @property
     def codes(self) -> Tensor:

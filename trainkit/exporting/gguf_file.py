@@ -63,7 +63,10 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base:
     if description.codec.translates:
         raise UserError("llama.cpp runs no translation model of this kind; choose --format ctranslate2")
     config, stack = published_config(model.description), description.architecture.decoder
-    kind, tokenizer = _ARCHITECTURES[config["model_type"]], GgufTokenizer(published_codec(description))
+    if (family := config["model_type"]) not in _ARCHITECTURES:
+        known = f"trainkit writes GGUF for {', '.join(_ARCHITECTURES)}, and not for {family}"
+        raise UserError(f"{known}; choose --format hf, and convert that with llama.cpp's own script")
+    kind, tokenizer = _ARCHITECTURES[family], GgufTokenizer(published_codec(description))
     if stack.mlp_activation_fn != ("gelu-tanh" if kind == "gpt2" else "gated-silu"):
         raise UserError(f"llama.cpp's {kind} has no activation {stack.mlp_activation_fn}")
     writer = gguf.GGUFWriter(path, kind)

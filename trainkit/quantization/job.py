@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -126,11 +126,9 @@ class Job:
         )
         pending = {name: view.native_names(name) if view else (name,) for name in (view or weights).outlines}
         if self._settings.calibrates:
-            stored_names = {native[0]: name for name, native in pending.items()}
             calibrator = Calibrator(self._settings.algorithm, self._schemes, self._scale_type)
-            for native, value in calibrator.tensors(self._walk(batches, advance)):
-                del pending[stored_names[native]]
-                yield from self._stored(stored_names[native], native, value)
+            for name, value in _as_stored(calibrator.tensors(self._walk(batches, advance)), pending):
+                yield from self._stored(name, pending.pop(name)[0], value)
         for name, native_names in pending.items():
             if scheme := self._scheme(native_names[0]):
                 matrix = torch.cat([weights.read(each) for each in native_names]).to(self._device)
@@ -161,6 +159,19 @@ class Job:
             if not is_finite(tensor):
                 raise UserError(f"{own_name} is too large for fp16; choose --dtype bf16, or --method rtn")
             yield own_name, tensor.cpu().contiguous()
+
+
+def _as_stored(
+    tensors: Iterable[tuple[str, Tensor | Grouped]], native_names: Mapping[str, tuple[str, ...]]
+) -> Iterator[tuple[str, Tensor | Grouped]]:
+    """Under their stored names. The parts of a fused layer wait for each other."""
+    owners = {each: name for name, own in native_names.items() for each in own}
+    waiting: dict[str, Any] = {}
+    for native, value in tensors:
+        waiting[native], wanted = value, native_names[owners[native]]
+        if waiting.keys() >= set(wanted):
+            parts = [waiting.pop(each) for each in wanted]
+            yield owners[native], torch.cat(parts) if isinstance(value, Tensor) else Grouped.joined(parts)
 
 
 def _published_config(model: StoredModel, settings: Settings) -> dict[str, Any] | None:

@@ -23,7 +23,7 @@ _NORMS = {"input_layernorm": "self_attn_norm", "post_attention_layernorm": "mlp_
 _HEAD_NORMS = {"self_attn.q_norm": "self_attn.query_norm", "self_attn.k_norm": "self_attn.key_norm"}
 
 
-class _LlamaLayout(Family):
+class LlamaLayout(Family):
     def read(self, settings: Settings) -> PublishedConfig:
         stack = StackConfig(
             layers=settings.whole("num_hidden_layers"),
@@ -85,7 +85,7 @@ class _LlamaLayout(Family):
             yield from links_under(theirs, ours, norms)
 
 
-class _Llama(_LlamaLayout):
+class _Llama(LlamaLayout):
     def read_own(self, settings: Settings) -> dict[str, Any]:
         settings.divisor("num_attention_heads", of="hidden_size")
         if 0 < _window(settings, slides=True) < settings.whole("max_position_embeddings"):
@@ -98,7 +98,7 @@ class _Llama(_LlamaLayout):
         config.update(attention_bias=stack.add_qkvbias, mlp_bias=stack.add_ffnbias)
 
 
-class _Mistral(_LlamaLayout):
+class _Mistral(LlamaLayout):
     def read_own(self, settings: Settings) -> dict[str, Any]:
         return {"sliding_window": _window(settings, slides=True)}
 
@@ -106,7 +106,7 @@ class _Mistral(_LlamaLayout):
         config["sliding_window"] = stack.sliding_window or None
 
 
-class _Qwen2(_LlamaLayout):
+class _Qwen2(LlamaLayout):
     def read_own(self, settings: Settings) -> dict[str, Any]:
         return {"add_qkvbias": True, "sliding_window": _qwen_window(settings)}
 
