@@ -1,6 +1,8 @@
 """The command: flags, extraction, search, and what keeps inputs and outputs safe."""
 
 import json
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -28,6 +30,7 @@ from tests.tuning import IN_FULL, assert_same_logits, our_logits, their_logits
 from trainkit.cli.main import run
 from trainkit.formats.stored_tensors import StoredTensors
 from trainkit.merging import extraction
+from trainkit.merging.methods import METHODS
 from trainkit.merging.search import Knob, search
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -240,6 +243,38 @@ def test_the_search_writes_the_merge_of_least_validation_loss(trained, here):
     trainkit.merge(config="out/merge.yaml", output="again")
     assert_close(tensors_of("again"), tensors_of("out"), 0)
     assert not list(Path().glob(".out*"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "moves"),
+    [
+        ("a --base base --method ties", False),
+        ("a --method linear", False),
+        ("a --base base --method ties --no-normalize", True),
+        ("a --base base --method task_arithmetic", True),
+        ("a b --method linear", True),
+    ],
+)
+def test_the_search_spends_no_trial_on_a_weight_that_divides_itself(models, merge, flags, moves):
+    Path("text").write_text("a few words\n")
+    trials = json.loads(merge(f"{flags} --search --src text --budget 3 --json -o out")[1])["trials"]
+    assert (len({each["weight of a"] for each in trials}) > 1) == moves
+    assert len({each["loss"] for each in trials}) == len(trials)
+
+
+def test_the_help_names_every_method(merge):
+    assert METHODS.keys() <= set(re.findall(r"\w+", merge("--help")[1]))
+
+
+@pytest.mark.parametrize(
+    "command", ["predict a --src", "evaluate a --src", "quantize a --method rtn -o x --eval"]
+)
+def test_a_command_suggests_the_flag_for_columns_and_not_the_recipes_key(models, capsys, command):
+    Path("rows.csv").write_text("the question,answer\nsome,words\n")
+    assert run([*command.split(), "rows.csv"]) == 2
+    suggested = capsys.readouterr().err.split("`")[-2]
+    assert suggested == '--fields prompt="the question",response=answer'
+    assert run([*command.split(), "rows.csv", *shlex.split(suggested)]) == 0
 
 
 def test_the_base_takes_no_weight_however_its_folder_is_spelt(models, merge):

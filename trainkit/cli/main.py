@@ -9,12 +9,14 @@ import sys
 from types import FrameType
 
 from trainkit.cli.commands import app
+from trainkit.cli.options import with_fields_flag
 from trainkit.errors import LESS_MEMORY_TO_TRAIN, Interrupted, UserError, explained
 from trainkit.runs.logs import StandardError, say
 
 _LONG_FLAG = re.compile(r"--?([a-z][a-z_-]+)(=.*)?", re.DOTALL)
 _SMALLER_SEARCH = "lower --batch-size, --beam-size or --max-length, or choose a --device with more memory"
 _LESS_MEMORY = {"train": LESS_MEMORY_TO_TRAIN, "predict": _SMALLER_SEARCH, "evaluate": _SMALLER_SEARCH}
+_TAKE_FIELDS = ("predict", "evaluate", "merge", "quantize")
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _MORE_MEMORY = "free some, or run the command where there is more"
 
@@ -45,10 +47,10 @@ def run(arguments: list[str]) -> int:
         say(f"trainkit: {interruption}")
         return 128 + interruption.signal_number
     except Exception as error:
-        fault = explained(error, _LESS_MEMORY.get(arguments[0] if arguments else "", _MORE_MEMORY))
-        if fault is None:
+        command = arguments[0] if arguments else ""
+        if (fault := explained(error, _LESS_MEMORY.get(command, _MORE_MEMORY))) is None:
             raise
-        say(f"error: {fault}")
+        say(f"error: {with_fields_flag(str(fault)) if command in _TAKE_FIELDS else fault}")
         return 2 if isinstance(fault, UserError) else 1
     finally:
         package.removeHandler(handler)

@@ -11,14 +11,13 @@ import trainkit
 from trainkit.cli import views
 from trainkit.cli.options import MODEL_HELP, AsJson, Device, Fields, Force, columns, option
 from trainkit.errors import UserError
+from trainkit.merging.methods import METHODS
 
 
 def merge(
     models: Annotated[list[str] | None, typer.Argument(metavar="MODEL...", help=MODEL_HELP)] = None,
     output: Annotated[Path | None, option("OUT", "The folder to write.", "--output", "-o")] = None,
-    method: Annotated[
-        str | None, option("NAME", "linear (the default), slerp, task_arithmetic, ties, dare_ties...")
-    ] = None,
+    method: Annotated[str | None, option("NAME", f"One of {', '.join(METHODS)}. Default: linear.")] = None,
     config: Annotated[
         Path | None, option("FILE", "A merge recipe, in mergekit's YAML.", "--config", "-c")
     ] = None,

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import re
 from typing import Annotated, Any
 
 import typer
@@ -26,6 +27,8 @@ Fields = Annotated[
     str | None,
     typer.Option(metavar="LIST", help="A table's columns by role, as in prompt=question,response=answer."),
 ]
+_FIELDS_KEY = re.compile(r"`fields: \{(.*?)\}`")
+_ROLE_AND_COLUMN = re.compile(r'(\w+): ("(?:[^"\\]|\\.)*"|[^,]+)')
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
@@ -40,3 +43,12 @@ def columns(fields: str | None) -> dict[str, str] | None:
     if len(by_role) < len(pairs) or not all(by_role.values()):
         raise UserError(f"--fields is `{fields}`; name each role once, as in prompt=question,response=answer")
     return by_role
+
+
+def with_fields_flag(message: str) -> str:
+    """Respells a recipe's `fields: {text: body}` as `--fields text=body`."""
+
+    def as_flag(key: re.Match[str]) -> str:
+        return f"`--fields {','.join(map('='.join, _ROLE_AND_COLUMN.findall(key[1])))}`"
+
+    return _FIELDS_KEY.sub(as_flag, message)

@@ -10,11 +10,12 @@ import typer
 import trainkit
 from trainkit.cli import views
 from trainkit.cli.options import MODEL_HELP, AsJson, Base, Device, Fields, Force, columns, option
+from trainkit.quantization.settings import METHODS
 
 
 def quantize(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
-    method: Annotated[str, option("NAME", "nf4, fp4, int8, rtn, gptq, awq, awq_gemm or awq_gemv.")],
+    method: Annotated[str, option("NAME", f"One of {', '.join(METHODS)}.")],
     output: Annotated[Path, option("OUT", "The folder to write.", "--output", "-o")],
     bits: Annotated[int | None, option("N", "4 (the default) or 8, for rtn, gptq and awq.")] = None,
     group_size: Annotated[

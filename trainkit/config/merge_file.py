@@ -15,7 +15,7 @@ from trainkit.config.document import Document, Origin, escape_variables, read_fi
 from trainkit.config.loader import MAX_PROBLEMS, RecipeError
 from trainkit.config.merge import MergeRecipe
 from trainkit.config.section import KeyPath
-from trainkit.config.spelling import did_you_mean
+from trainkit.config.spelling import guess_or_choices
 from trainkit.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -125,10 +125,8 @@ def _without_nulls(value: Any) -> Any:
 
 def _diagnosis(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
-        known = list(section_at(MergeRecipe, error["loc"]).model_fields)
-        return (
-            f"unknown key; {did_you_mean(str(error['loc'][-1]), known) or 'choose from ' + ', '.join(known)}"
-        )
+        known = section_at(MergeRecipe, error["loc"]).model_fields
+        return f"unknown key; {guess_or_choices(str(error['loc'][-1]), known)}"
     if "layer_range" in error["loc"]:
         return "must be [first, end], two whole numbers from 0 up"
     if error["type"] == "missing":

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _SEARCHED = {"weight": 1.0, "density": 1.0, "t": 0.5}
 """With the value to start from, where the recipe has none."""
+_NORMALIZING = ("normalize", "normalize_weights")
 _FIRST_STEP, _LAST_STEP = 0.4, 0.02
 
 Point = tuple[float, ...]
@@ -58,9 +59,21 @@ def _knobs(request: MergeRequest, method: Method, inputs: Inputs) -> Iterator[Kn
                 for place, each in enumerate(recipe.models)
                 if (source := inputs.named[each.model]) is not inputs.base or method.base == "unused"
             ]
+        is_idle = name == "weight" and _has_lone_share(request, method, inputs)
         for path, label, start in holders:
             if isinstance(start, float):
-                yield Knob((*path, "parameters", name), label, start, parameter.low, parameter.high)
+                low, high = (start, start) if is_idle else (parameter.low, parameter.high)
+                yield Knob((*path, "parameters", name), label, start, low, high)
+
+
+def _has_lone_share(request: MergeRequest, method: Method, inputs: Inputs) -> bool:
+    """Whether there is one weight, which is divided by itself, so that all its values give one merge."""
+    recipe = request.recipe
+    sources = {inputs.named[each.model] for each in recipe.models} - {inputs.base}
+    base_is_a_model = inputs.base is not None and method.base == "unused"
+    switches = (name for name in _NORMALIZING if name in method.parameters)
+    divides = any(recipe.parameters.get(name, method.parameters[name].default) == 1 for name in switches)
+    return divides and len(sources) + base_is_a_model == 1
 
 
 def search(knobs: list[Knob], loss_of: Callable[[Point], float | None], budget: int) -> dict[Point, float]:

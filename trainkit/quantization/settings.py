@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from trainkit.config.quantization import Layout
-from trainkit.config.spelling import did_you_mean
+from trainkit.config.spelling import guess_or_choices
 from trainkit.errors import UserError
 
 # Each method's algorithm, its layout, and the bits that it can have, the default first.
-_METHODS: dict[str, tuple[str, Layout, tuple[int, ...]]] = {
+METHODS: dict[str, tuple[str, Layout, tuple[int, ...]]] = {
     "nf4": ("nf4", "bitsandbytes", (4,)),
     "fp4": ("fp4", "bitsandbytes", (4,)),
     "int8": ("int8", "bitsandbytes", (8,)),
@@ -43,10 +43,11 @@ class Settings:
         double: bool = False,
         target_bits: float | None = None,
     ) -> "Settings":
-        if method not in _METHODS:
-            mend = did_you_mean(method, _METHODS) or f"choose from {', '.join(_METHODS)}"
-            raise UserError(f"`{method}` is not a method of quantization; {mend}")
-        algorithm, layout, widths = _METHODS[method]
+        if method not in METHODS:
+            raise UserError(
+                f"`{method}` is not a method of quantization; {guess_or_choices(method, METHODS)}"
+            )
+        algorithm, layout, widths = METHODS[method]
         if bits not in (None, *widths):
             raise UserError(f"{method} takes --bits {' or '.join(map(str, widths))}, not {bits}")
         is_free = layout == "compressed-tensors"

@@ -4,11 +4,12 @@ import keyword
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from trainkit.merging.operands import Operands
+    from trainkit.merging.operands import Operands
 
 Values = Mapping[str, Any]
 """By parameter. One that each model has for itself is a list."""
@@ -38,7 +39,7 @@ class Method:
     `faults` says what is wrong with values, given the tensor's size. `granted` are keys that always hold.
     """
 
-    function: Callable[..., Tensor]
+    function: Callable[..., "Tensor"]
     parameters: Mapping[str, Parameter] = field(default_factory=dict)
     base: Literal["needed", "optional", "unused"] = "needed"
     models: tuple[int, float] = (1, math.inf)
@@ -46,7 +47,7 @@ class Method:
     is_random: bool = False
     granted: tuple[str, ...] = ()
 
-    def __call__(self, operands: Operands, values: Values) -> Tensor:
+    def __call__(self, operands: "Operands", values: Values) -> "Tensor":
         arguments = {name + "_" * keyword.iskeyword(name): value for name, value in values.items()}
         return self.function(operands, **arguments)
 
