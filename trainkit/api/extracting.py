@@ -41,10 +41,9 @@ def extract_adapter(
     extraction = extract(model, frozen, rank, device_named(device))
     outlines = extraction.adapter.own_weights().outlines
     require_room(folder, sum(each.to(torch_dtype).nbytes for each in outlines.values()))
+    write = write_peft_adapter if frozen.is_published else _write_own_adapter
     with replacing_folder(folder) as draft:
-        (write_peft_adapter if frozen.is_published else _write_own_adapter)(
-            extraction.adapter, draft, torch_dtype
-        )
+        write(extraction.adapter, draft, torch_dtype)
     logger.info("Rank %d keeps %.1f%% of the linear layers' squared difference", rank, 100 * extraction.kept)
     return {
         "output": str(folder),
@@ -55,9 +54,7 @@ def extract_adapter(
 
 def _write_own_adapter(adapter: StoredModel, folder: Path, dtype: torch.dtype) -> None:
     weights = adapter.own_weights()
-    outlines, read = (
-        {name: each.to(dtype) for name, each in weights.outlines.items()},
-        narrowing(weights.read, dtype),
-    )
+    outlines = {name: each.to(dtype) for name, each in weights.outlines.items()}
+    read = narrowing(weights.read, dtype)
     write_streamed(folder / ADAPTER_FILE, outlines, (read(name).to(dtype) for name in outlines))
     adapter.description.write(folder)

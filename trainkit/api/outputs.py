@@ -66,10 +66,8 @@ def _with_link_targets(inputs: Iterable[Path]) -> Iterator[Path]:
 
 
 def require_room(output: Path, weight_bytes: int) -> None:
-    place, needed = (
-        next(each for each in output.resolve().parents if each.exists()),
-        weight_bytes + _SIDE_FILE_BYTES,
-    )
+    place = next(each for each in output.resolve().parents if each.exists())
+    needed = weight_bytes + _SIDE_FILE_BYTES
     if (free := shutil.disk_usage(place).free) < needed:
         sizes = f"the output needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free in {place}"
         raise UserError(f"too little disk: {sizes}; make room, or choose another --output")

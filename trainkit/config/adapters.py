@@ -1,7 +1,7 @@
 """The LoRA and quantization keys of the `training:` section, and what they do to each module of a model."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from trainkit.config import layers
 from trainkit.config.model import Architecture
@@ -143,13 +143,15 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
                 for each in [*tables, layers.GENERATOR]
                 if added_ids and each not in trained | fixed
             },
-            quantized=quantized,
-            quant_type=self.quant_type if quantized else "",
-            double_quantize=self.double_quantize and bool(quantized) and self.quant_type.endswith("4"),
-            **self.model_dump(
-                include={"w_bit", "group_size"} if quantized and "awq" in self.quant_type else set()
-            ),
+            **self._quantizing(quantized),
         )
+
+    def _quantizing(self, modules: list[str]) -> dict[str, Any]:
+        """The keys of an `Adaptation` whose base has those layers quantized."""
+        quant_type = self.quant_type if modules else ""
+        double = self.double_quantize and quant_type.endswith("4")
+        groups = {"w_bit": self.w_bit, "group_size": self.group_size} if "awq" in quant_type else {}
+        return {"quantized": modules, "quant_type": quant_type, "double_quantize": double, **groups}
 
     def layer_conflicts(self, architecture: Architecture) -> Iterator[Finding]:
         kinds: dict[str, layers.Kind | None] = {

@@ -65,27 +65,7 @@ def validate(document: Document, root: type[Root], *checks: Callable[[Section], 
     problems, notices = list(document.problems), list[Problem]()
     if len(problems) > MAX_PROBLEMS:
         raise _too_many(document, problems[0])
-    set_aside = [_up_to_list(problem.path) for problem in problems if problem.path]
-    while True:
-        try:
-            section = root.model_validate(document.values, context=COLLECTING)
-            break
-        except ValidationError as invalid:
-            if len(problems) + invalid.error_count() > MAX_PROBLEMS:
-                first = invalid.errors()[0]
-                raise _too_many(document, document.problem(first["loc"], diagnose(root, first))) from None
-            for error in invalid.errors():
-                path = error["loc"] = _place_of(error)
-                document.remove(_up_to_list(path))
-                if error["type"] == "extra_forbidden":
-                    holder = section_at(root, path)
-                    if absent.asks_for_nothing(holder.__name__, str(path[-1]), error["input"]):
-                        notices.append(document.problem(path, "has no effect"))
-                        continue
-                    set_aside += [(*path[:-1], closest(str(path[-1]), holder.model_fields) or "")]
-                if not (error["input"] is None and _up_to_list(path) in set_aside):
-                    problems.append(document.problem(path, diagnose(root, error)))
-                set_aside.append(_up_to_list(path))
+    section, set_aside = _without_bad_keys(document, root, problems, notices)
     for check in (lambda each: each.conflicts(), *checks):
         for paths, message in _findings(section, check):
             if not any(_overlap(path, other) for path in paths for other in set_aside):
@@ -96,6 +76,32 @@ def validate(document: Document, root: type[Root], *checks: Callable[[Section], 
     for notice in notices:
         logger.warning("%s", notice)
     return section
+
+
+def _without_bad_keys(
+    document: Document, root: type[Root], problems: list[Problem], notices: list[Problem]
+) -> tuple[Root, list[KeyPath]]:
+    """The typed section, and the keys that it had to do without. Each adds to `problems` or `notices`."""
+    set_aside = [_up_to_list(problem.path) for problem in problems if problem.path]
+    while True:
+        try:
+            return root.model_validate(document.values, context=COLLECTING), set_aside
+        except ValidationError as invalid:
+            errors = invalid.errors()
+        if len(problems) + len(errors) > MAX_PROBLEMS:
+            raise _too_many(document, document.problem(errors[0]["loc"], diagnose(root, errors[0])))
+        for error in errors:
+            path = error["loc"] = _place_of(error)
+            document.remove(_up_to_list(path))
+            if error["type"] == "extra_forbidden":
+                holder = section_at(root, path)
+                if absent.asks_for_nothing(holder.__name__, str(path[-1]), error["input"]):
+                    notices.append(document.problem(path, "has no effect"))
+                    continue
+                set_aside += [(*path[:-1], closest(str(path[-1]), holder.model_fields) or "")]
+            if not (error["input"] is None and _up_to_list(path) in set_aside):
+                problems.append(document.problem(path, diagnose(root, error)))
+            set_aside.append(_up_to_list(path))
 
 
 def _place_of(error: ErrorDetails) -> KeyPath:

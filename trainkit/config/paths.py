@@ -100,9 +100,8 @@ def _why_not_on_disk(path: Path) -> str:
     if path.is_dir():
         return f"the folder {path} holds no files"
     if glob.has_magic(str(path)):
-        return f"no file matches {path}" + "; in a glob, a [ of a file's name is written [[]" * (
-            "[" in path.name
-        )
+        hint = "; in a glob, a [ of a file's name is written [[]" if "[" in path.name else ""
+        return f"no file matches {path}{hint}"
     guess = (
         did_you_mean(path.name, (each.name for each in path.parent.iterdir()))
         if path.parent.is_dir()

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -38,13 +39,7 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     _require_loadable_base(model, base)
     assert base.description.lineage
     frozen, fingerprint = base_weights(base, description, model.name)
-    own = model.own_weights()
-    # In a translation model, `shared` holds the table but never computes.
-    links = [
-        each
-        for each in module_links(base.description.lineage.config)
-        if not each.published.endswith(".shared")
-    ]
+    own, links = model.own_weights(), _computing_links(base.description.lineage.config)
     folded = Folded(frozen, own, description, quantizes=True)
     plan = _Plan(links, base.description.architecture, adaptation, own, folded)
     tensors = plan.tensors()
@@ -65,6 +60,11 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
             "This adapter was trained on a base in %s. PEFT gives its results only on a base quantized alike",
             adaptation.quant_type,
         )
+
+
+def _computing_links(config: Mapping[str, Any]) -> list[Link]:
+    """In a translation model, `shared` holds the table but never computes."""
+    return [each for each in module_links(config) if not each.published.endswith(".shared")]
 
 
 def _require_loadable_base(model: StoredModel, base: StoredModel) -> None:

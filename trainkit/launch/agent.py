@@ -66,10 +66,8 @@ class _Agent(elastic.SimpleElasticAgent):
         numbers = tuple(config.gpu_ranks or (worker.global_rank for worker in worker_group.workers))
         size = worker_group.workers[0].world_size if config.elastic else config.world_size
         silence = config.elastic.heartbeat_timeout if config.elastic else config.timeout
-        level, values = (
-            logging.getLogger("trainkit").getEffectiveLevel(),
-            self._recipe.model_dump(exclude_unset=True),
-        )
+        level = logging.getLogger("trainkit").getEffectiveLevel()
+        values = self._recipe.model_dump(exclude_unset=True)
         places = [
             Place("trainkit", rank, size, local_rank, numbers, *gathering.address, store_is_up=True)
             for local_rank, rank in enumerate(numbers)

@@ -1,6 +1,7 @@
 """Turns the difference between a model and its base into an adapter."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +12,7 @@ from trainkit.config.layers import GENERATOR, modules_of, with_ties
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import Fitted, HeldWeights, fingerprint, is_finite
+from trainkit.formats.weights import Fitted, HeldWeights, Weights, fingerprint, is_finite
 from trainkit.merging.plan import compare_settings
 from trainkit.merging.stored_source import native_source
 from trainkit.merging.vocabulary import refuse_other_ids
@@ -41,24 +42,18 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
     kinds = modules_of(description.architecture)
     tensors: dict[str, Tensor] = {}
     low_ranks, whole, biases, energy, kept = {}, set(), [], 0.0, 0.0
-    with showing("Extracting", sum(each.nbytes for each in tuned.outlines.values())) as advance:
-        for name, outline in tuned.outlines.items():
-            advance(outline.nbytes)
-            module, _, kind = name.rpartition(".")
-            delta = tuned.read(name).float() - before.read(name)
-            if not is_finite(delta):
-                raise UserError(f"{name} holds NaN or infinity in one of the models; name an earlier step")
-            if not delta.any():
-                continue
-            if module not in kinds or (kinds[module] == "linear" and module != GENERATOR and kind == "bias"):
-                biases.append(name)
-            elif kinds[module] != "linear" or module == GENERATOR:
-                whole |= with_ties(description.architecture, [module]) if kind == "weight" else {module}
-            else:
-                up, down, values = _factors(delta.to(device), rank, name)
-                tensors |= {f"{module}.lora_A": down, f"{module}.lora_B": up}
-                low_ranks[module] = LowRank(rank=len(down), alpha=len(down))
-                energy, kept = energy + float(delta.square().sum()), kept + float(values.square().sum())
+    for name, delta in _differences(tuned, before):
+        module, _, kind = name.rpartition(".")
+        is_linear = kinds.get(module) == "linear" and module != GENERATOR
+        if module not in kinds or (is_linear and kind == "bias"):
+            biases.append(name)
+        elif not is_linear:
+            whole.add(module)
+        else:
+            up, down, values = _factors(delta.to(device), rank, name)
+            tensors |= {f"{module}.lora_A": down, f"{module}.lora_B": up}
+            low_ranks[module] = LowRank(rank=len(down), alpha=len(down))
+            energy, kept = energy + float(delta.square().sum()), kept + float(values.square().sum())
     if not low_ranks:
         raise UserError(f"no linear layer of {model.name} differs from {base.name}, so there is no adapter")
     if biases:
@@ -71,6 +66,17 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
     description = replace(description, adapter=Adapter(adaptation, base.name, fingerprint(frozen)), step=0)
     adapter = StoredModel(model.name, model.folder, description, lambda: HeldWeights(tensors))
     return Extraction(adapter, min(kept / energy, 1.0))
+
+
+def _differences(tuned: Weights, before: Weights) -> Iterator[tuple[str, Tensor]]:
+    """Of the tensors that have changed, in fp32."""
+    with showing("Extracting", sum(each.nbytes for each in tuned.outlines.values())) as advance:
+        for name, outline in tuned.outlines.items():
+            advance(outline.nbytes)
+            if not is_finite(delta := tuned.read(name).float() - before.read(name)):
+                raise UserError(f"{name} holds NaN or infinity in one of the models; name an earlier step")
+            if delta.any():
+                yield name, delta
 
 
 def _check_pair(model: StoredModel, base: StoredModel) -> None:

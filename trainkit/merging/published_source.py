@@ -43,15 +43,7 @@ def folder_source(label: str, name: str, folder: Path) -> Source:
     ):
         raise UserError(f"{label} is quantized, and its codes cannot be added up; {UNQUANTIZED}")
     stored = StoredTensors(folder)
-    outlines = {
-        each: torch.empty(shape, dtype=dtype or stored.mapped(each).dtype, device="meta")
-        for each, (shape, dtype) in stored.layouts.items()
-        if not DERIVED_BUFFER.search(each)
-    }
-    if not outlines:
-        raise UserError(f"{stored.path}: holds no tensors; copy or download it again")
-    if odd := next((each for each, outline in outlines.items() if outline.dtype not in TYPE_NAMES), None):
-        raise UserError(f"{label} is quantized: {odd} is stored as {outlines[odd].dtype}; {UNQUANTIZED}")
+    outlines = _outlines(stored, label)
     for copy in _tied_copies(outlines, config, stored.mapped):
         del outlines[copy]
         config = config | {TIE: True}
@@ -68,6 +60,19 @@ def folder_source(label: str, name: str, folder: Path) -> Source:
         read_language(folder, config),
         Published(config, partial(copy_side_files, folder)),
     )
+
+
+def _outlines(stored: StoredTensors, label: str) -> dict[str, Tensor]:
+    outlines = {
+        each: torch.empty(shape, dtype=dtype or stored.mapped(each).dtype, device="meta")
+        for each, (shape, dtype) in stored.layouts.items()
+        if not DERIVED_BUFFER.search(each)
+    }
+    if not outlines:
+        raise UserError(f"{stored.path}: holds no tensors; copy or download it again")
+    if odd := next((each for each, outline in outlines.items() if outline.dtype not in TYPE_NAMES), None):
+        raise UserError(f"{label} is quantized: {odd} is stored as {outlines[odd].dtype}; {UNQUANTIZED}")
+    return outlines
 
 
 def converted_source(model: StoredModel, label: str) -> Source:

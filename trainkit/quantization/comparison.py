@@ -18,14 +18,11 @@ def compare(original: Transformer, quantized: Transformer, batches: Iterable[Bat
     sums, tokens = np.zeros(4), 0
     for batch in batches:
         places = original.ids(np.flatnonzero(batch.labels != IGNORED))
-        columns = [model(batch)[places] for model in (original, quantized)] + [
-            original.ids(batch.labels)[places]
-        ]
+        states = [model(batch)[places] for model in (original, quantized)]
+        columns = [*states, original.ids(batch.labels)[places]]
         for before, after, labels in zip(*(each.split(_ROWS_AT_ONCE) for each in columns), strict=True):
-            theirs, ours = (
-                original.generator(before).log_softmax(1),
-                quantized.generator(after).log_softmax(1),
-            )
+            theirs = original.generator(before).log_softmax(1)
+            ours = quantized.generator(after).log_softmax(1)
             losses = [-each.gather(1, labels[:, None]).sum() for each in (theirs, ours)]
             agreeing = (theirs.argmax(1) == ours.argmax(1)).sum()
             sums += [float(each) for each in (*losses, (theirs - ours).mul_(theirs.exp_()).sum(), agreeing)]

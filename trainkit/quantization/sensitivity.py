@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import torch
+from torch import Tensor
 
 from trainkit.adapters.groups import Grouped
 from trainkit.config.quantization import Scheme
@@ -22,15 +23,15 @@ def sensitivities(stops: Iterable[Stop], schemes: Mapping[str, Scheme]) -> dict[
                 weight.copy_(
                     Grouped.nearest(weight, schemes[site.modules[0]], torch.float32).to(torch.float32)
                 )
-            found[site] = sum(
-                float(
-                    ((stop.output(flow) - own).square().sum(1) / own.square().sum(1).clamp(min=1e-30)).sum()
-                )
-                for flow, own in zip(stop.flows, exact, strict=True)
-            )
+            found[site] = sum(map(_relative_change, map(stop.output, stop.flows), exact))
             for weight, original in zip(weights, originals, strict=True):
                 weight.copy_(original)
     return found
+
+
+def _relative_change(changed: Tensor, exact: Tensor) -> float:
+    """[tokens, hidden] each."""
+    return float(((changed - exact).square().sum(1) / exact.square().sum(1).clamp(min=1e-30)).sum())
 
 
 def widened(harms: Mapping[Site, float], costs: Mapping[Site, float], budget: float) -> list[Site]:

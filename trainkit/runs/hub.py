@@ -79,9 +79,7 @@ class _Fetch:
             return self._downloaded(known, listing)
         try:
             commit, listing = self._ask_hub(PATIENCE_IF_CACHED if known else PATIENCE)
-        except (
-            Exception
-        ) as error:  # The HTTP client, and so its errors, change with huggingface_hub's version.
+        except Exception as error:  # The HTTP client, and so its errors, change with the library's version.
             if known is None:
                 raise self._refusal(error) from error
             return self._from_cache(known, error)

@@ -103,12 +103,10 @@ def _drop_after(path: Path, last_step: int) -> None:
             if end > size or not length:
                 break
             try:
-                if (
-                    Event.FromString(file.read(end - file.tell())[_CHECKSUM_BYTES:-_CHECKSUM_BYTES]).step
-                    > last_step
-                ):
-                    break
+                event = Event.FromString(file.read(end - file.tell())[_CHECKSUM_BYTES:-_CHECKSUM_BYTES])
             except DecodeError:
+                break
+            if event.step > last_step:
                 break
             kept = end
         file.truncate(kept)

@@ -40,10 +40,8 @@ def pretrained_rows(training: TrainingConfig, description: ModelDescription) -> 
     sides: dict[str, Side] = {"encoder": "src", "decoder": codec.output_side}
     found: dict[str, Rows] = {}
     for name, stack in architecture.stacks.items():
-        key, weight = (
-            f"pre_word_vecs_{name[:3]}",
-            f"{tied_with(architecture, f'{name}.embeddings')[0]}.weight",
-        )
+        key = f"pre_word_vecs_{name[:3]}"
+        weight = f"{tied_with(architecture, f'{name}.embeddings')[0]}.weight"
         if (path := getattr(training, key)) and weight not in found and not training.train_from:
             try:
                 found[weight] = _read(Path(path), codec.vocabularies[sides[name]], stack.hidden_size)
