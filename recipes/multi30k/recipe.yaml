@@ -1,7 +1,7 @@
 # English to German on Multi30k, 29,000 image captions. `python fetch.py` downloads them.
-extends: [transformer-small, adam-noam]
+extends: [transformer-small, muon-wsd]
 seed: 1
-report_every: 100
+report_every: 20
 valid_metrics: [BLEU, CHRF]
 
 data:
@@ -18,18 +18,19 @@ transforms_configs:
     character_coverage: 1.0
 src_vocab_size: 8000
 
+model:
+  position_encoding_type: Rotary
+
 training:
   model_path: runs/multi30k
-  train_steps: 1500
-  valid_steps: 500
-  save_checkpoint_steps: 500
-  keep_checkpoint: 2
-  num_workers: 1
+  train_steps: 600 # under three passes over the data
+  num_workers: 0
   batch_type: tokens
   batch_size: 2048
   valid_batch_size: 2048
   micro_batches_per_step: 1
-  learning_rate: 0.7
-  warmup_steps: 400
+  learning_rate: 0.005
+  cooldown_ratio: 0.7
   label_smoothing: 0.1
-  average_decay: 0.005
+  dropout: 0.05
+  attention_dropout: 0

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainkit.model.attention import Attend, padded_indices
+from trainkit.model.attention import Attend
 from trainkit.model.dropout import Dropout
+from trainkit.model.rectangles import padded_indices
 from trainkit.records import Booleans, Integers
 
 _SPARE_TOKENS = 16

@@ -11,7 +11,6 @@ from torch.nn import functional
 from trainkit.model.dropout import Dropout
 from trainkit.model.placement import to_device
 from trainkit.model.rectangles import Slots, group
-from trainkit.model.rectangles import padded_indices as padded_indices
 from trainkit.records import Booleans, Integers
 
 # The CPU's kernel skips masked keys only in blocks of 512, so causal rectangles of these sizes go in bands.

@@ -26,7 +26,7 @@ class Linear(nn.Linear):
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_autocast_enabled("cpu") or not _suits_onednn(input, weight):
         return functional.linear(input, weight, bias)
-    return _OneDnnLinear.apply(input, weight, bias)
+    return (_OneDnnLinear.apply if torch.is_grad_enabled() else product)(input, weight, bias)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
