@@ -8,7 +8,7 @@ import torch
 import trainkit
 from tests.padded import padded_loss
 from tests.ranks import on_ranks
-from tests.support import LANGUAGE_MODEL
+from tests.support import LANGUAGE_MODEL, RUNNING_TEXT
 from trainkit import Batch, Trainer, UserError
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
@@ -34,6 +34,27 @@ def test_driven_by_its_own_batches_it_is_the_run_of_train(project):
         shared = {key: value for key, value in vars(result).items() if key != "tokens_per_second"}
         assert shared == {key: row[key] for key in shared} and result.tokens_per_second > 0
     assert drive(project.recipe_file, keys) == []
+
+
+def test_it_takes_packed_windows_and_counts_them_as_rows(project):
+    keys = [*RUNNING_TEXT, "training={train_steps: 2, normalization: sents}"]
+    project.train(*keys, run="whole")
+    drive(project.recipe_file, keys)
+    project.assert_same_run("run", "whole")
+
+
+def test_it_trains_an_adapter_on_conversations(tuning):
+    tuning.train(run="whole")
+    drive(tuning.recipe_file, [])
+    tuning.assert_same_run("run", "whole")
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_left_short_takes_its_filler(project):
+    keys = ["training={micro_batches_per_step: 3, train_steps: 2, adam_eps: 0.01}"]
+    project.train(*keys, run="whole")
+    on_ranks(2, drive, project.recipe_file, keys)
+    project.assert_same_curve("run", "whole")
 
 
 def test_leaving_early_saves_and_train_goes_on_from_there(project):

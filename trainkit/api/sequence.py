@@ -120,9 +120,11 @@ class SequenceParallelism:
 
     @property
     def local_chunks(self) -> list[SequenceChunk]:
+        """This rank's chunks of the latest split."""
         return [chunk for chunk in self._chunks if chunk.rank == self.rank]
 
     def get_chunk(self, id: int) -> SequenceChunk | None:
+        """Any rank's chunk of the latest split, or None if it has no such chunk."""
         return next((chunk for chunk in self._chunks if chunk.id == id), None)
 
     def forward_chunk(
