@@ -91,6 +91,8 @@ def commands_that_read(model, file):
         yield f"{command} -c adapter.yaml training.train_from={model} training.model_path=out"
         if model in RUNS:
             yield f"{command} -c {model}.yaml training.train_steps=999"
+    if file == "manifest.json":
+        yield f"report {model} -o out.html"
     if model == "run":
         yield "predict adapter --src valid.src --base run"
         if file == "manifest.json":
