@@ -14,6 +14,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import (
     corpus_size,
     decoding,
+    fast_paths,
     llama,
     llama_cpp,
     lora,
@@ -38,6 +39,7 @@ WORKLOADS = {
     "decoding": decoding,
     "lora": lora,
     "llama": llama,
+    "fast-paths": fast_paths,
     "merge": merge,
     "merge-parity": merge_parity,
     "merge-memory": merge_memory,

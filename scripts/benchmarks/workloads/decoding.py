@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "run",
         type=absolute_path,
-        help="a run with the model and tokenizer of recipes/multi30k/benchmark.yaml",
+        help="a run of either recipe in recipes/multi30k, such as one that time-to-bleu --keep left",
     )
     parser.add_argument(
         "--data",

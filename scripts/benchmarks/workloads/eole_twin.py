@@ -51,6 +51,8 @@ def _recipe(model: "StoredModel", bench: Bench, sources: str, targets: str) -> P
     counts = "".join(f"{token}\t{len(tokens) - index}\n" for index, token in enumerate(tokens))
     (bench.scratch / recipe["src_vocab"]).write_text(counts, encoding="utf-8")
     recipe["src_vocab_size"] = len(tokens)
+    positions = model.description.architecture.position_encoding_type
+    recipe["model"]["embeddings"]["position_encoding_type"] = positions
     recipe["data"] = {name: {"path_src": sources, "path_tgt": targets} for name in recipe["data"]}
     recipe["training"] |= {"model_path": TWIN_FOLDER, "train_steps": 1, "bucket_size": 100}
     return bench.write_recipe("twin.yaml", recipe)
