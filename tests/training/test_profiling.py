@@ -110,6 +110,20 @@ def test_profiling_leaves_the_run_as_it_is(project):
     assert [each.get("name") for each in events].count("optimizer") == 2
 
 
+def test_starting_and_writing_a_trace_are_no_cost_of_the_run(project, ticks):
+    ticks(Optimizer, "step")
+    for name in ("start", "stop", "export_chrome_trace"):
+        ticks(torch.profiler.profile, name)
+    project.train(PROFILED, "training.profile_trace_steps=2")
+    profile = profile_of(project)
+    assert profile["seconds"] == dict.fromkeys(PHASES, 0) | {"optimizer": 5} and profile["wall_seconds"] == 5
+
+
+def test_a_single_step_gives_a_warning_and_no_empty_trace(project, caplog):
+    project.train("training={profile_trace_steps: 2, train_steps: 1}")
+    assert "No trace is written" in caplog.text and not list(project.run.glob("trace*"))
+
+
 def test_without_it_no_clock_is_read(project, monkeypatch):
     monkeypatch.delattr(phases, "time")
     project.train()

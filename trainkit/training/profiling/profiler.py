@@ -2,7 +2,9 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -79,6 +81,7 @@ class RunningProfiler(Profiler):
         self._team = team
         self._journal = journal
         self._flops = 0.0
+        self._uncounted: dict[str, float] = defaultdict(float)
         self._trace: torch.profiler.profile | None = None
         self._start = self._warm = self._reported = self._last = _Reading()
         self.clock = RunningClock(model.device, team.meter)
@@ -124,8 +127,18 @@ class RunningProfiler(Profiler):
             logger.info("%s\nThe figures are in %s", "\n".join(summary_lines(profile)), path)
 
     def _read(self, step: int) -> _Reading:
-        phases = self.clock.read()
-        return _Reading(step, self.clock.last_read, self._flops, phases, self._layer_clock.read())
+        phases = {name: seconds - self._uncounted[name] for name, seconds in self.clock.read().items()}
+        time = self.clock.last_read - sum(self._uncounted.values())
+        return _Reading(step, time, self._flops, phases, self._layer_clock.read())
+
+    @contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        """For the profiler's own work, which could otherwise pass for a short run's largest cost."""
+        before = self.clock.read()
+        yield
+        self._team.control.barrier()  # Or the quicker ranks would count their wait in the next step.
+        for name, seconds in self.clock.read().items():
+            self._uncounted[name] += seconds - before.get(name, 0.0)
 
     def _own_figures(self, first: _Reading) -> dict[str, Any]:
         figures = self._last.since(first)
@@ -165,19 +178,24 @@ class RunningProfiler(Profiler):
 
     def _steer_trace(self, warm_steps: int) -> None:
         if self._config.profile_trace_steps and not warm_steps:
-            self._trace = torch.profiler.profile(record_shapes=True)
-            self._trace.start()
+            with self._off_the_clock():
+                self._trace = torch.profiler.profile(record_shapes=True)
+                self._trace.start()
         elif warm_steps == self._config.profile_trace_steps:
             self._save_trace()
 
     def _save_trace(self) -> None:
-        if self._trace is None:
+        trace, self._trace = self._trace, None
+        if trace is None:
+            return
+        if self._last.step == self._warm.step:
+            trace.stop()
+            logger.warning("No trace is written: it starts after the first step, and there was no other")
             return
         path = Path(self._config.model_path) / f"trace_rank{self._team.rank}.json"
-        with self.clock.phase("saving"), replacing(path, durable=False) as draft:
-            self._trace.stop()
-            self._trace.export_chrome_trace(str(draft))
-        self._trace = None
+        with self._off_the_clock(), replacing(path, durable=False) as draft:
+            trace.stop()
+            trace.export_chrome_trace(str(draft))
         logger.info("The trace is in %s, for Perfetto or chrome://tracing", path)
 
 
