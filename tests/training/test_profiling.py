@@ -119,6 +119,17 @@ def test_starting_and_writing_a_trace_are_no_cost_of_the_run(project, ticks):
     assert profile["seconds"] == dict.fromkeys(PHASES, 0) | {"optimizer": 5} and profile["wall_seconds"] == 5
 
 
+@pytest.mark.parametrize(
+    ("interval", "advised"), [(100, "recurs is optimizer: a larger"), (2, "save_checkpoint_steps")]
+)
+def test_the_advice_passes_over_a_cost_that_only_ends_the_run(project, ticks, interval, advised):
+    ticks(Optimizer, "step")
+    for _ in range(9):
+        ticks(CheckpointStore, "save")
+    project.train(PROFILED, f"training.save_checkpoint_steps={interval}")
+    assert profile_of(project)["largest_cost"] == "saving" and advised in profile_of(project)["advice"]
+
+
 def test_a_single_step_gives_a_warning_and_no_empty_trace(project, caplog):
     project.train("training={profile_trace_steps: 2, train_steps: 1}")
     assert "No trace is written" in caplog.text and not list(project.run.glob("trace*"))

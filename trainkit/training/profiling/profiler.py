@@ -83,7 +83,7 @@ class RunningProfiler(Profiler):
         self._flops = 0.0
         self._uncounted: dict[str, float] = defaultdict(float)
         self._trace: torch.profiler.profile | None = None
-        self._start = self._warm = self._reported = self._last = _Reading()
+        self._start = self._warm = self._reported = self._before_last = self._last = _Reading()
         self.clock = RunningClock(model.device, team.meter)
         self._layer_clock = RunningClock(model.device, team.meter)
         time_embeddings(model, self.clock)
@@ -106,7 +106,7 @@ class RunningProfiler(Profiler):
         grid, interval = self._config.grid(self._team.size), self._config.profile_interval
         # Ranks that split a micro-batch all hold it, and count an even share.
         self._flops += sum(map(self._arithmetic.of, step.batches)) * grid.data / self._team.size
-        self._last = self._read(step.number)
+        self._before_last, self._last = self._last, self._read(step.number)
         self._warm = self._warm if self._warm.step else self._last
         if interval and step.number % interval == 0:
             for rank, row in enumerate(self._team.control.gather(self._last.since(self._reported))):
@@ -172,9 +172,19 @@ class RunningProfiler(Profiler):
             **({"layers": _mean_layers(ranks)} if self._config.profile_layers else {}),
             **{key: sum(each[key] for each in ranks) for key in sums},
             "largest_cost": largest,
-            "advice": advice_for(largest, self._config, self._device),
+            "advice": self._advice(largest, seconds, first),
             "ranks": ranks,
         }
+
+    def _advice(self, largest: str, seconds: dict[str, float], first: _Reading) -> str:
+        """No option spares the validation and the save that end a run, and they can outweigh a short one."""
+        earlier = self._before_last.since(first)["seconds"]
+        closing = [name for name in ("validation", "saving") if not earlier[name]]
+        if largest not in closing:
+            return advice_for(largest, self._config, self._device)
+        recurring = max((name for name in PHASES if name not in closing), key=seconds.__getitem__)
+        advice = advice_for(recurring, self._config, self._device)
+        return f"it came only at the run's end. The largest that recurs is {recurring}: {advice}"
 
     def _steer_trace(self, warm_steps: int) -> None:
         if self._config.profile_trace_steps and not warm_steps:
