@@ -1,12 +1,13 @@
 import io
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 
 import trainkit
-from tests.support import SUBWORDS, write_lines
+from tests.support import LANGUAGE_MODEL, SUBWORDS, write_lines
 from trainkit.cli.main import run
 from trainkit.config.inference import InferenceConfig
 
@@ -136,6 +137,8 @@ def test_evaluate_prints_one_object(trained, cli):
         ("predict nowhere", "nowhere: there is no such folder"),
         ("predict .", "holds no model"),
         ("predict", "no model is named"),
+        ("predict {run} valid.src", "The input comes from --src FILE"),
+        ("evaluate {run} --src valid.csv", "--fields src=COLUMN,tgt=COLUMN"),
         ("predict {run} --src nowhere", "no such file: nowhere"),
         ("predict {run} --beam-size 0", "beam_size: must be greater than 0"),
         ("predict {run} --device tpu", "`tpu` is not a device"),
@@ -181,3 +184,50 @@ def test_predict_takes_eoles_inference_file_and_flags(trained, cli, tmp_path):
     ]:
         status, _, errors = cli(*arguments, *flags)
         assert status == 2 and message in errors
+
+
+@pytest.mark.parametrize("command", ["", "train", "predict", "merge", "report"])
+def test_help_shows_no_value_for_a_switch_and_no_dots_twice(cli, command):
+    status, output, _ = cli(*command.split(), "--help")
+    assert status == 0 and "<bool>" not in output
+    assert "...]..." not in output and "...}..." not in output
+
+
+def test_a_stopped_run_says_how_to_go_on(cli, monkeypatch):
+    monkeypatch.setattr(trainkit, "train", lambda *_: signal.raise_signal(signal.SIGINT))
+    status, _, errors = cli("train", "-c", "recipe.yaml")
+    assert status == 130 and "the same command resumes the run" in errors
+
+
+def test_init_in_place_leaves_out_the_cd(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "cd demo" in cli("init", "genome", "demo")[1]
+    assert "cd " not in cli("init", "genome", ".")[1]
+
+
+def test_a_table_that_is_read_as_text_gets_a_warning(project, cli):
+    project.train(*LANGUAGE_MODEL, "training.train_steps=1")
+    write_lines(project.folder / "rows.csv", ["body,id", "red dog,1"])
+    for command in (["predict", "--max-length=2"], ["evaluate"]):
+        arguments = (command[0], project.run, *command[1:], "--src")
+        assert "rows.csv is read as plain text" in cli(*arguments, "rows.csv")[2]
+        assert "plain text" not in cli(*arguments, "valid.src")[2]
+    status, _, errors = cli("evaluate", project.run, "--src", "rows.csv", "--fields", "src=body,tgt=id")
+    assert status == 0 and "plain text" not in errors
+
+
+def test_examples_that_the_perplexity_leaves_out_are_counted(project, cli):
+    project.write_pairs("valid", [("red", "rot"), ("", ""), ("", "rot"), ("dog", "Hund")])
+    errors = cli("train", "-c", "recipe.yaml", "training.train_steps=1")[2]
+    assert "valid.src:2: the perplexity leaves out 2 example(s) with an empty line" in errors
+
+
+def test_a_model_with_its_own_tokenizer_gets_advice_that_it_can_follow(project, cli):
+    project.train(*LANGUAGE_MODEL, "training.train_steps=1", run="base")
+    tuning = (*LANGUAGE_MODEL, "training={train_from: base, reset_optim: all, lora_layers: all-linear}")
+    turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "dog"}]
+    write_lines(project.folder / "chats.jsonl", [json.dumps({"messages": turns})])
+    errors = cli("preview", "-c", "recipe.yaml", *tuning, "data.chats={path: chats.jsonl}")[2]
+    assert "use a table of prompts" in errors and "chat_template" not in errors
+    project.train(*tuning, "training.train_steps=1")
+    assert "--format ctranslate2" in cli("export", project.run, "--format", "peft", "-o", "out")[2]

@@ -64,7 +64,7 @@ def test_an_option_that_an_existing_model_ignores_gets_a_notice(project, caplog)
 
 
 def test_a_size_that_cannot_work_names_its_key(project):
-    with pytest.raises(UserError, match="check src_vocab_size"):
+    with pytest.raises(UserError, match=r"check src_vocab_size.* need \d\d pieces, not 8$"):
         trainkit.build_vocab(project.recipe_file, [*SUBWORDS, "src_vocab_size=8"])
 
 

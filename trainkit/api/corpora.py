@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainkit.api.stored import table_fields
+from trainkit.api.stored import table_fields, warn_of_table_as_text
 from trainkit.config.data import CorpusConfig
 from trainkit.config.document import Document, Origin
 from trainkit.config.inference import InferenceConfig
@@ -55,7 +55,10 @@ def named_corpus(
         )
     columns = None if tgt else table_fields(first_file(src), description, fields)
     if codec.translates and not tgt and columns is None:
-        raise UserError("a translation model is scored against references; name them with --tgt")
+        mend = "name them with --tgt, or a table's columns with --fields src=COLUMN,tgt=COLUMN"
+        raise UserError(f"a translation model is scored against references; {mend}")
+    if not tgt and columns is None:
+        warn_of_table_as_text(Path(src))
     keys: dict[str, Any] = {"path_txt": src} if window else {"path_src": src, "path_tgt": tgt}
     keys = keys if columns is None else {"path": src, "fields": columns}
     keys |= config.model_dump(include={"src_lang", "tgt_lang"}) if codec.languages else {}

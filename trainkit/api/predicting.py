@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from trainkit.api.stored import decoding_config, loaded, table_fields
+from trainkit.api.stored import decoding_config, loaded, table_fields, warn_of_table_as_text
 from trainkit.data.conversation import Conversation, texts_of
 from trainkit.data.corpus import warn_of_unsplit_fasta
 from trainkit.errors import UserError
@@ -90,6 +90,7 @@ def _read_file(
     if (columns := table_fields(path, description, fields)) is not None:
         examples = read_examples(path, columns, needs_reply=False)
         return "row", (_prompt(example, chats=chats) for _, example in examples)
+    warn_of_table_as_text(path)
     is_fasta, lines = recognise(path, LineReader(path, str(path)))
     if is_fasta:
         return "record", (sequence.decode() for _, sequence in read_sequences(lines, str(path)))

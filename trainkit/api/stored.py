@@ -1,5 +1,6 @@
 """What several commands ask of a stored model."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     import torch
 
     from trainkit.model.transformer import Transformer
+
+logger = logging.getLogger(__name__)
 
 
 def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> InferenceConfig:
@@ -48,6 +51,14 @@ def table_fields(
     if not (trained and first and any(map(first.has, trained.values()))):
         return {}
     return {role: name for role, name in trained.items() if role not in OPTIONAL_ROLES or first.has(name)}
+
+
+def warn_of_table_as_text(path: Path) -> None:
+    """For a file to which `table_fields` gave no columns."""
+    if table_kind(path):
+        logger.warning(
+            "%s is read as plain text; to read it as a table, name its columns with --fields", path
+        )
 
 
 def device_named(name: str) -> "torch.device":

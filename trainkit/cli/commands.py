@@ -12,6 +12,7 @@ import trainkit
 from trainkit.cli import views
 from trainkit.cli.decoding_flags import given, with_decoding_flags
 from trainkit.cli.eole_options import as_overrides
+from trainkit.cli.help_pages import Command, Commands
 from trainkit.cli.merging import merge
 from trainkit.cli.options import MODEL_HELP, AsJson, Base, ComputeType, Device, Fields, Force, columns
 from trainkit.cli.quantizing import quantize
@@ -21,6 +22,7 @@ from trainkit.errors import UserError
 logger = logging.getLogger(__name__)
 
 app = typer.Typer(
+    cls=Commands,
     help="Train transformers from a YAML recipe: one recipe, any hardware, the same model.",
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -124,9 +126,9 @@ def predict(
     eole_flags = as_overrides((arguments or [])[len(models) :]) + [f"gpu={gpu}"] * (gpu is not None)
     models += [model_path] if model_path else []
     if len(models) > 1:
-        raise UserError(
-            f"{' and '.join(models)} are named as the model; name one, as ensembles are not offered"
-        )
+        named = " and ".join(f"`{each}`" for each in models)
+        mend = "name one, as ensembles are not offered. The input comes from --src FILE or standard input"
+        raise UserError(f"{named} are named as the model; {mend}")
     places = {"model_path": next(iter(models), None), "src": src, "output": output, "base": base}
     flags = {
         **places,
@@ -210,9 +212,7 @@ def export(
 
 @app.command()
 def report(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or still going.")
-    ],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders, finished or still going.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE.html", help="The page to write.")
     ] = Path("report.html"),
@@ -225,9 +225,11 @@ def report(
 @app.command()
 def init(
     template: Annotated[
-        str | None, typer.Argument(help="A shipped recipe. Without one, they are listed.")
+        str | None, typer.Argument(metavar="NAME", help="A shipped recipe. Without one, they are listed.")
     ] = None,
-    folder: Annotated[Path | None, typer.Argument(help="Where to put it. Default: its own name.")] = None,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="FOLDER", help="Where to put it. Default: its own name.")
+    ] = None,
     force: Force = False,
 ) -> None:
     """List the shipped recipes, or copy one."""
@@ -243,3 +245,7 @@ def init(
 def schema() -> None:
     """Print the recipe's JSON Schema, for editors."""
     views.show([json.dumps(trainkit.schema(), indent=2)])
+
+
+for _registered in app.registered_commands:
+    _registered.cls = Command

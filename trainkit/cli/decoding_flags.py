@@ -28,7 +28,8 @@ def with_decoding_flags(command: Command) -> Command:
 
 def _flag(name: str, field: Any) -> Any:
     is_switch = field.annotation in (bool, bool | None)
-    metavar = None if is_switch else {int: "N", float: "X"}.get(field.annotation, "NAME")
+    word = "TEXT" if name.endswith(("_prompt", "_prefix", "_suffix")) else "NAME"
+    metavar = None if is_switch else {int: "N", float: "X"}.get(field.annotation, word)
     default = (
         "" if is_switch or field.default is None else f" Unless the model says otherwise: {field.default}."
     )

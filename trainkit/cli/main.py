@@ -39,15 +39,17 @@ def run(arguments: list[str]) -> int:
     package.setLevel(logging.INFO)
     package.addHandler(handler)
     previous = {number: signal.signal(number, _interrupt) for number in (signal.SIGTERM, signal.SIGINT)}
+    command = arguments[0] if arguments else ""
     try:
         app([_usual_spelling(each) for each in arguments] or ["--help"], prog_name="trainkit")
     except SystemExit as ending:
         return int(ending.code or 0)
     except Interrupted as interruption:
-        say(f"trainkit: {interruption}")
+        say(
+            f"trainkit: {interruption}" + ("; the same command resumes the run" if command == "train" else "")
+        )
         return 128 + interruption.signal_number
     except Exception as error:
-        command = arguments[0] if arguments else ""
         if (fault := explained(error, _LESS_MEMORY.get(command, _MORE_MEMORY))) is None:
             raise
         say(f"error: {with_fields_flag(str(fault)) if command in _TAKE_FIELDS else fault}")

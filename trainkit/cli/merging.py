@@ -15,7 +15,7 @@ from trainkit.merging.methods import METHODS
 
 
 def merge(
-    models: Annotated[list[str] | None, typer.Argument(metavar="MODEL...", help=MODEL_HELP)] = None,
+    models: Annotated[list[str] | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     output: Annotated[Path | None, option("OUT", "The folder to write.", "--output", "-o")] = None,
     method: Annotated[str | None, option("NAME", f"One of {', '.join(METHODS)}. Default: linear.")] = None,
     config: Annotated[

@@ -11,7 +11,7 @@ from trainkit.cli.eole_options import as_overrides
 RecipeFile = Annotated[Path, typer.Option("--config", "-c", metavar="RECIPE", help="The recipe's YAML file.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, as in training.train_steps=50."),
+    typer.Argument(metavar="KEY=VALUE", help="Overrides, as in training.train_steps=50."),
 ]
 
 

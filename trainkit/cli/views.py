@@ -35,13 +35,9 @@ def next_steps(recipe: Path) -> list[str]:
             f"Wrote {recipe}. Fit its #SBATCH lines to your cluster, and then:",
             f"  sbatch {shlex.quote(str(recipe))} RECIPE",
         ]
+    enter = [] if recipe.parent == Path() else [f"  cd {shlex.quote(str(recipe.parent))}"]
     fetch = ["  python fetch.py"] if (recipe.parent / "fetch.py").exists() else []
-    return [
-        f"Wrote {recipe}. Next:",
-        f"  cd {shlex.quote(str(recipe.parent))}",
-        *fetch,
-        f"  trainkit train -c {recipe.name}",
-    ]
+    return [f"Wrote {recipe}. Next:", *enter, *fetch, f"  trainkit train -c {recipe.name}"]
 
 
 def score_lines(row: dict[str, Any]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from trainkit.data.corpus import Corpus
 from trainkit.data.published_codec import PublishedCodec
 from trainkit.data.rows import Row, Rows, unscored
 from trainkit.data.span import Record, Span
-from trainkit.data.suitability import NO_TEMPLATE, require_suitable
+from trainkit.data.suitability import no_template, require_suitable
 from trainkit.errors import UserError
 from trainkit.records import Integers
 from trainkit.seeds import derive_seed
@@ -190,7 +190,7 @@ class Encoder:
         """Or else the side that the transforms have left no token of."""
         codec, pipeline, random = self.codec, self._pipelines[span.corpus], self._random(span, record)
         if record.conversation and record.conversation.messages[0]["role"] == "system":
-            raise UserError(f"{span.where(record)}: this row has a system prompt, but {NO_TEMPLATE}")
+            raise UserError(f"{span.where(record)}: this row has a system prompt, but {no_template(codec)}")
         # A prompt is split apart from its reply, so that it has the same ids here as when it is continued.
         tokens, objection, prompt_length = pipeline.apply(record.texts, random)
         if empty_side := next((side for side, own in tokens.items() if not own), None):

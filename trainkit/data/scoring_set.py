@@ -76,12 +76,10 @@ class ScoringSet:
         for where, alarm in alarms.items():
             logger.warning("%s: %s", where, alarm)
         fates = {
-            EMPTY: "with an empty line are left out of",
-            NO_RESPONSE: "that match none of the response_patterns are left out of",
-            ALL_PROMPT: f"whose prompt fills all {window} tokens are left out of",
+            EMPTY: "leaves out {} with an empty line",
+            NO_RESPONSE: "leaves out {} with none of the response_patterns",
+            ALL_PROMPT: f"leaves out {{}} whose prompt fills all {window} tokens",
         }
         for reason, total in drops.counts.items():
-            fate = fates.get(reason, f"are cut to {window} tokens for")
-            logger.warning(
-                "%s: %d example(s), from this one on, %s the perplexity", drops.firsts[reason], total, fate
-            )
+            fate = fates.get(reason, f"counts {{}} cut to {window} tokens").format(f"{total:,} example(s)")
+            logger.warning("%s: the perplexity %s; this is the first", drops.firsts[reason], fate)

@@ -5,11 +5,20 @@ import logging
 from trainkit.config.spelling import did_you_mean
 from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus
+from trainkit.data.published_codec import PublishedCodec
 from trainkit.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-NO_TEMPLATE = "this model has no chat template; give one with the recipe's chat_template"
+
+def no_template(codec: TextCodec) -> str:
+    """Only a Hugging Face tokenizer takes a recipe's `chat_template`, so the mend depends on the codec."""
+    if isinstance(codec, PublishedCodec):
+        return "this model has no chat template; give one with the recipe's chat_template"
+    return (
+        "this model has no chat template, and only a Hugging Face tokenizer can be given one; use a table of"
+        " prompts and responses alone, or a model that is published or was trained with huggingface_tokenize"
+    )
 
 
 def require_suitable(corpus: Corpus, codec: TextCodec) -> None:
@@ -18,7 +27,7 @@ def require_suitable(corpus: Corpus, codec: TextCodec) -> None:
         fault = f"{corpus.describe_files()} holds {corpus.layout}, but a translation model needs pairs"
         raise UserError(f"{where}: {fault}; name their columns with `fields: {{src: ..., tgt: ...}}`")
     if corpus.layout == "conversations" and codec.chat is None:
-        raise UserError(f"{where}: {corpus.describe_files()} holds conversations, but {NO_TEMPLATE}")
+        raise UserError(f"{where}: {corpus.describe_files()} holds conversations, but {no_template(codec)}")
     if codec.languages or "normalize" not in corpus.transforms:
         languages = {f"data.{corpus.name}.{key}": getattr(config, key) for key in ("src_lang", "tgt_lang")}
         require_languages(codec, languages)

@@ -17,6 +17,7 @@ from torch import Tensor
 from trainkit.config.adapters import QUANTIZING_KEYS, Adaptation, LowRank
 from trainkit.config.layers import tied_with
 from trainkit.config.model import Architecture
+from trainkit.data.published_codec import PublishedCodec
 from trainkit.errors import UserError
 from trainkit.exporting.whole_model import narrowing
 from trainkit.formats.families import Link, module_links
@@ -69,7 +70,9 @@ def _computing_links(config: Mapping[str, Any]) -> list[Link]:
 
 def _require_loadable_base(model: StoredModel, base: StoredModel) -> None:
     """PEFT builds the model from the base's own folder, so that must be all there is to it."""
-    mend = "export the model with --format hf"
+    # The hf format needs a Hugging Face tokenizer too, so it is no way out for a model without one.
+    whole = "hf" if isinstance(model.description.codec, PublishedCodec) else "ctranslate2"
+    mend = f"export the model with --format {whole}"
     if not base.is_published:
         raise UserError(f"PEFT cannot load the base {base.name}, which is not a Hugging Face folder; {mend}")
     ours, theirs = (each.description.architecture for each in (model, base))

@@ -19,6 +19,7 @@ from trainkit.text.words import NEWLINE
 MAX_NBEST = 512
 """SentencePiece lists no more splits than this."""
 
+_TOO_FEW_PIECES = re.compile(r"smaller than required_chars\. (\d+) vs (\d+)")
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -160,5 +161,12 @@ def train_subword_model(
             minloglevel=2,
         )
     except RuntimeError as error:
-        raise ValueError(str(error).rpartition("] ")[2].strip() or str(error)) from error
+        raise ValueError(_reason(str(error))) from error
     return SubwordModel(model.getvalue())
+
+
+def _reason(message: str) -> str:
+    """SentencePiece's own advice on a size names a flag that trainkit lacks."""
+    if sizes := _TOO_FEW_PIECES.search(message):
+        return f"the text's characters and the special tokens need {sizes[2]} pieces, not {sizes[1]}"
+    return message.rpartition("] ")[2].strip() or message
