@@ -53,6 +53,9 @@ def _recipe(model: "StoredModel", bench: Bench, sources: str, targets: str) -> P
     recipe["src_vocab_size"] = len(tokens)
     positions = model.description.architecture.position_encoding_type
     recipe["model"]["embeddings"]["position_encoding_type"] = positions
+    if positions == "Rotary":
+        # eole fails while it fills in this section by itself.
+        recipe["model"]["rope_config"] = {"rotary_interleave": True}
     recipe["data"] = {name: {"path_src": sources, "path_tgt": targets} for name in recipe["data"]}
     recipe["training"] |= {"model_path": TWIN_FOLDER, "train_steps": 1, "bucket_size": 100}
     return bench.write_recipe("twin.yaml", recipe)
