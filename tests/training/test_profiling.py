@@ -186,6 +186,17 @@ def test_each_rank_has_phases_that_add_up_and_the_arithmetic_counts_once(project
     assert profile["flops"] == alone["flops"] and profile["layers"].keys() == alone["layers"].keys()
 
 
+def test_a_wait_is_communication_only_in_training(monkeypatch):
+    now, meter = SimpleNamespace(seconds=0.0), SimpleNamespace(seconds_waiting=0.0)
+    monkeypatch.setattr(phases, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
+    clock = phases.RunningClock(torch.device("cpu"), meter)
+    for name in ("backward", "validation", "saving"):
+        with clock.phase(name):
+            now.seconds += 5
+            meter.seconds_waiting += 2
+    assert clock.read() == {"backward": 3, "communication": 2, "validation": 5, "saving": 5, "other": 0}
+
+
 @pytest.mark.parametrize("variant", ["defaults", "llama"])
 def test_the_arithmetic_is_what_torch_counts(variant):
     model = random_model(**VARIANTS[variant])

@@ -25,6 +25,8 @@ PHASES = (
     OTHER,
 )
 
+BESIDE_TRAINING = ("validation", "saving")
+
 _NOTHING = nullcontext()
 
 
@@ -41,7 +43,7 @@ UNTIMED = Clock()
 class RunningClock(Clock):
     """Every moment belongs to just one phase, so the phases add up to the wall time.
 
-    Waiting for other ranks counts as communication, in whichever phase it happens.
+    Waiting for other ranks counts as communication, in whichever phase of training it happens.
     """
 
     def __init__(self, device: torch.device, meter: Meter) -> None:
@@ -65,7 +67,7 @@ class RunningClock(Clock):
             torch.accelerator.synchronize(self._device)
         now, waited = time.perf_counter(), self._meter.seconds_waiting
         elapsed = now - self.last_read
-        waiting = min(waited - self._waited, elapsed)
+        waiting = 0.0 if self._current in BESIDE_TRAINING else min(waited - self._waited, elapsed)
         self._seconds[self._current] += elapsed - waiting
         self._seconds[COMMUNICATION] += waiting
         self._current, self.last_read, self._waited = name, now, waited

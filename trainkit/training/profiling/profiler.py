@@ -15,7 +15,7 @@ import torch
 from trainkit.config.training import TrainingConfig
 from trainkit.model.placement import using_tf32
 from trainkit.model.transformer import Transformer
-from trainkit.parallel.phases import PHASES, UNTIMED, Clock, RunningClock
+from trainkit.parallel.phases import BESIDE_TRAINING, PHASES, UNTIMED, Clock, RunningClock
 from trainkit.peers import Team
 from trainkit.records import Step
 from trainkit.storage import replacing, write_text
@@ -179,7 +179,7 @@ class RunningProfiler(Profiler):
     def _advice(self, largest: str, seconds: dict[str, float], first: _Reading) -> str:
         """No option spares the validation and the save that end a run, and they can outweigh a short one."""
         earlier = self._before_last.since(first)["seconds"]
-        closing = [name for name in ("validation", "saving") if not earlier[name]]
+        closing = [name for name in BESIDE_TRAINING if not earlier[name]]
         if largest not in closing:
             return advice_for(largest, self._config, self._device)
         recurring = max((name for name in PHASES if name not in closing), key=seconds.__getitem__)
