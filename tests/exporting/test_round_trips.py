@@ -10,6 +10,7 @@ from tests.published import FAMILIES, config_of, load_oracle
 from tests.support import RUNNING_TEXT
 from tests.tuning import IN_FULL, QLORA, assert_same_logits, our_logits, their_logits, write_published
 from trainkit.errors import UserError
+from trainkit.formats.opening import open_model
 
 TIED = {"tie_word_embeddings": True}
 ADDED = "added_tokens=['<think>', '</think>']"
@@ -160,6 +161,25 @@ def test_a_model_from_scratch_exports_if_transformers_has_its_shape_and_tokenize
     project.train(*RUNNING_TEXT, llama, *named, "model.add_qkvbias=true", run="qwen")
     with pytest.raises(UserError, match="gives a qwen2 model that family's way of splitting"):
         trainkit.export("qwen", "other")
+
+
+def test_a_model_that_rotates_neighbours_exports_with_its_logits(project):
+    gguf = pytest.importorskip("gguf")
+    write_published(project.folder / "base")
+    project.train(
+        *RUNNING_TEXT,
+        "model={position_encoding_type: Rotary, layer_norm: rms, mlp_activation_fn: gated-silu, heads_kv: 1,"
+        " generator_bias: false, add_qkvbias: true, add_final_linear_bias: true}",
+        "training={learning_rate: 0.05, decay_method: none}",
+        "transforms=[huggingface_tokenize]",
+        "transforms_configs.huggingface_tokenize.huggingface_model=base",
+    )
+    assert_same_logits(our_logits("run"), their_logits(load_oracle(trainkit.export("run", "out"))))
+    # llama.cpp's Llama rotates neighbours too, so its rows are the trained ones.
+    file = gguf.GGUFReader(trainkit.export("run", "out.gguf", format="gguf", dtype="fp32"))
+    [queries] = (each.data for each in file.tensors if each.name == "blk.0.attn_q.weight")
+    trained = open_model("run").weights().read("decoder.layers.0.self_attn.linear_query.weight")
+    assert queries.tolist() == trained.tolist()
 
 
 def test_an_export_replaces_only_an_earlier_export_and_all_of_it(make_tuning):

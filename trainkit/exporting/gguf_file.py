@@ -14,6 +14,7 @@ from torch import Tensor
 from trainkit.config.model import StackConfig
 from trainkit.errors import UserError
 from trainkit.exporting.gguf_tokenizer import GgufTokenizer
+from trainkit.exporting.rotary_halves import with_rotary_halves
 from trainkit.exporting.whole_model import narrowing
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.publishing import published_codec, published_config
@@ -59,6 +60,7 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base:
         import gguf
     except ImportError as error:
         raise UserError("GGUF needs trainkit's `gguf` extra (`pip install gguf`)") from error
+    model = with_rotary_halves(model, original_base=original_base)
     description = model.description.folded
     if description.codec.translates:
         raise UserError("llama.cpp runs no translation model of this kind; choose --format ctranslate2")

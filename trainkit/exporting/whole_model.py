@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainkit.errors import UserError
+from trainkit.exporting.rotary_halves import with_rotary_halves
 from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.published_weights import write_published_weights
@@ -20,6 +21,7 @@ def write_whole_model(
     model: StoredModel, folder: Path, dtype: torch.dtype | None, *, original_base: bool
 ) -> None:
     """With no `dtype`, a published model keeps its types, and one that was trained comes in fp32."""
+    model = with_rotary_halves(model, original_base=original_base)
     description, config = model.description.folded, published_config(model.description)
     weights = model.weights(original_base=original_base)
     dtype = dtype or (None if model.is_published else torch.float32)

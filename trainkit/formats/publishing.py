@@ -18,8 +18,9 @@ logger = logging.getLogger(__name__)
 
 def published_codec(description: ModelDescription) -> PublishedCodec:
     if not isinstance(description.codec, PublishedCodec):
+        fault = "this model's tokenizer is trainkit's own, which this format cannot hold"
         mend = "train it from a published model, or with the huggingface_tokenize transform"
-        raise UserError(f"this model's tokenizer is trainkit's own, which this format cannot hold; {mend}")
+        raise UserError(f"{fault}; export it with --format ctranslate2, or {mend}")
     return description.codec
 
 
