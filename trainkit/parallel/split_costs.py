@@ -167,9 +167,9 @@ class SplitCosts:
         each = stored * sum(path.endswith(("final_norm", ".embeddings")) for path in part.modules)
         if part.layer is not None:
             sublayers = 3 if part.stack == "decoder" and self.model.encoder else 2
-            # Recomputation stops at the last thing saved: before the last sum, unless dropout follows it.
-            runs = {"block": [sublayers], "ffn": [1], "mha": [1] * (sublayers - 1), "lora": []}
-            again = sum(sums - (not max(training.dropout)) for name in self.recomputes for sums in runs[name])
+            # Recomputation stops at the last thing saved, which is before a sublayer's sum. A whole block
+            # goes on to its last one only for the dropout that follows it.
+            again = sublayers - (not max(training.dropout)) if "block" in self.recomputes else 0
             each += sublayers * stored + (sublayers + again) * computed
         return (
             self._step["tokens", part.stack] * self.model.architecture.stacks[part.stack].hidden_size * each
