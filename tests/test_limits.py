@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import trainkit
+from tests.marks import slow
 from tests.support import write_lines
 from trainkit.text.examples import read_examples
 from trainkit.text.lines import MAX_LINE_BYTES, read_lines
@@ -43,10 +44,6 @@ def sparse(path, start):
 def laughs(seed, form):
     levels = (f"l{n + 1}: &l{n + 1} {form.format(', '.join([f'*l{n}'] * 9))}" for n in range(12))
     return "\n".join([f"l0: &l0 {seed}", *levels])
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 RECIPES = {

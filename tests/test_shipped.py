@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import trainkit
+from tests.marks import quick_or_slow
 from tests.support import LANGUAGE_MODEL, sentence_pairs, write_lines
 from tests.tuning import write_published, write_rows
 from trainkit.api.numbers import numbers_corpus, spell
@@ -58,7 +59,10 @@ def fine_tune_and_merge(text):
     assert trainkit.evaluate(merged, text, text, src_prefix="<2fr>", max_length=5)["perplexity"] > 1
 
 
-@pytest.mark.parametrize("name", sorted(set(templates()) - {"slurm"}))
+@pytest.mark.parametrize(
+    "name",
+    quick_or_slow(zip(sorted(set(templates()) - {"slurm"})), ("multi30k",), ("gsm8k",), ("shakespeare",)),
+)
 def test_each_shipped_recipe_works_through_each_command(tmp_path, monkeypatch, publisher, caplog, name):
     recipe = trainkit.init(name, tmp_path / "my copy")
     monkeypatch.chdir(recipe.parent)

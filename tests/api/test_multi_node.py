@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.marks import slow
 from tests.ranks import on_ranks
 from trainkit import MultiNodeConfig, MultiNodeTrainer, UserError
 
@@ -190,9 +191,10 @@ def every_case(keys):
 @pytest.mark.parametrize(
     ("size", "keys"),
     [
-        (1, {"zero_stage": 3}),
-        *((RANKS, {"zero_stage": stage}) for stage in range(4)),
-        pytest.param(4, {"zero_stage": 1, "shard_size": 2}, marks=pytest.mark.slow),
+        (RANKS, {"zero_stage": 3}),
+        slow(1, {"zero_stage": 3}),
+        *(slow(RANKS, {"zero_stage": stage}) for stage in range(3)),
+        slow(4, {"zero_stage": 1, "shard_size": 2}),
     ],
     ids=str,
 )

@@ -13,6 +13,7 @@ from torch import distributed, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
+from tests.marks import slow
 from tests.ranks import free_port, on_ranks
 from trainkit import SequenceParallelConfig, SequenceParallelism, UserError
 from trainkit.parallel.line import Line
@@ -107,7 +108,7 @@ def check_every_pair(key_heads):
         assert_exact(split, model, lambda twin, inputs, mask=mask: twin(inputs, mask))
 
 
-@pytest.mark.parametrize(("size", "key_heads"), [(3, 3), (4, 2), pytest.param(6, 6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("size", "key_heads"), [(3, 3), slow(4, 2), slow(6, 6)])
 def test_each_pattern_and_strategy_is_exact(size, key_heads):
     on_ranks(size, check_every_pair, key_heads)
 
@@ -190,7 +191,7 @@ def most_keys_at_once():
     return own + max(counts)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [slow(2), 3])
 def test_no_rank_of_a_ring_holds_all_keys(size):
     assert max(on_ranks(size, most_keys_at_once)) <= 18
 

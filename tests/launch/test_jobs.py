@@ -281,6 +281,7 @@ wait $last; status=$?; wait; exit $status
 """
 
 
+@pytest.mark.slow
 def test_the_slurm_template_saves_and_requeues(project, start, monkeypatch):
     for name, text in (("srun", STAND_IN_FOR_SRUN), ("scontrol", '#!/bin/sh\necho scontrol "$@"')):
         write_lines(project.folder / "bin" / name, [text]).chmod(0o755)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import trainkit
+from tests.marks import slow
 from tests.ranks import on_ranks, train_on
 from trainkit.checkpoint import commit
 from trainkit.parallel.borrowing import Loan
@@ -24,8 +25,8 @@ KEYS = (
     ("size", "layout"),
     [
         (2, "zero_stage: 0"),
-        (3, "zero_stage: 1"),
-        (2, "zero_stage: 2, gradient_compression: bf16"),
+        slow(3, "zero_stage: 1"),
+        slow(2, "zero_stage: 2, gradient_compression: bf16"),
         (4, "zero_stage: 3, shard_size: 2"),
     ],
 )
@@ -89,7 +90,7 @@ def train_while_saving(recipe, overrides):
     trainkit.train(recipe, overrides)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [slow(0), 3])
 def test_each_rank_writes_its_share_of_a_snapshot_while_training_goes_on(project, stage):
     keys = [*KEYS, f"training={{zero_stage: {stage}, save_checkpoint_steps: 1}}"]
     on_ranks(2, train_while_saving, project.recipe_file, keys)

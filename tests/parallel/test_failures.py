@@ -7,6 +7,7 @@ import time
 import pytest
 
 import trainkit
+from tests.marks import slow
 from tests.ranks import answers_of, on_ranks, start_ranks
 from tests.support import write_lines
 from trainkit.checkpoint import commit
@@ -44,7 +45,7 @@ def train_failing(recipe, place, stage):
     trainkit.train(recipe, [*KEYS, f"training.zero_stage={stage}"])
 
 
-@pytest.mark.parametrize(("place", "stage"), [("forward", 0), ("backward", 3), ("saving", 1)])
+@pytest.mark.parametrize(("place", "stage"), [slow("forward", 0), ("backward", 3), slow("saving", 1)])
 def test_an_exception_on_one_rank_ends_all_and_is_in_every_log(project, place, stage):
     first, failed, last = answers_of(start_ranks(3, train_failing, project.recipe_file, place, stage))
     assert isinstance(failed, ZeroDivisionError)
@@ -84,7 +85,7 @@ def train_signalled(recipe, victim, number):
     ("victim", "number", "fate"),
     [
         (1, signal.SIGSTOP, "has been silent for 3 s"),
-        (0, signal.SIGSTOP, "has been silent for 3 s"),
+        slow(0, signal.SIGSTOP, "has been silent for 3 s"),
         (2, signal.SIGKILL, "went away"),
     ],
     ids=["frozen", "frozen with the store", "killed"],
@@ -108,7 +109,7 @@ def test_a_signal_to_any_one_rank_makes_all_save_and_stop(project):
     assert project.steps() == [2, 3]
 
 
-@pytest.mark.parametrize("absent", [0, 2])
+@pytest.mark.parametrize("absent", [slow(0), 2])
 def test_a_rank_that_never_joins_is_named(project, absent):
     answers = answers_of(start_ranks(3, trainkit.train, project.recipe_file, KEYS, absent=[absent]))
     assert all(isinstance(each, RunError) and str(each).startswith(f"rank {absent} ") for each in answers)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import trainkit
+from tests.marks import slow
 from tests.ranks import on_ranks, train_on
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, SAMPLED_SUBWORDS, Project, sentence_pairs
 from trainkit.data.codec import Pipeline
@@ -24,7 +25,7 @@ SGD = (
     "inference={max_length: 6, beam_size: 2}",
 )
 SHORT = (*SGD, "training.train_steps=4")
-QUICK_CASES = {(2, 0), (3, 1), (4, 2), (3, 3)}
+QUICK_CASES = {(2, 0), (2, 1), (2, 2), (3, 3)}
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +52,9 @@ def test_twenty_steps_equal_one_process(shared, size, stage):
 @pytest.mark.parametrize(
     ("size", "layout", "overrides"),
     [
-        (4, "zero_stage: 3, shard_size: 2, gradient_bucket_size_mb: 0.01", ()),
-        (4, "zero_stage: 1, shard_size: 2, num_workers: 1", SAMPLED_SUBWORDS),
-        (
+        slow(4, "zero_stage: 3, shard_size: 2, gradient_bucket_size_mb: 0.01", ()),
+        slow(4, "zero_stage: 1, shard_size: 2, num_workers: 1", SAMPLED_SUBWORDS),
+        slow(
             3,
             "overlap_comm_compute: false, gradient_bucket_size_mb: 0.01",
             (*LANGUAGE_MODEL, "valid_metrics=[]"),
@@ -76,7 +77,7 @@ def test_other_layouts_and_data_equal_one_process(project, size, layout, overrid
     project.assert_same_curve("run", "alone")
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [slow(0), 3])
 def test_ranks_without_a_batch_or_a_validation_line_neither_hang_nor_count(project, stage):
     project.write_pairs("train", [("a", "b"), ("a", "c " * 98)])
     project.write_pairs("valid", [("a", "b c")])
@@ -87,6 +88,7 @@ def test_ranks_without_a_batch_or_a_validation_line_neither_hang_nor_count(proje
     assert project.rows("valid")[0]["tokens"] == 3
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_two_ranks_goes_on_along_its_curve_in_any_layout(project):
     # A large epsilon keeps Adam from blowing rounding errors up, and still uses both moments.
     keys = (
@@ -113,11 +115,11 @@ def test_one_seed_is_drawn_for_all_ranks(project):
     ("precision", "layout", "tolerance"),
     [
         ("compute_dtype: bf16", "zero_stage: 1", 5e-3),
-        ("compute_dtype: fp16, use_amp: false", "zero_stage: 3", 5e-3),
-        ("compute_dtype: bf16, use_amp: false", "zero_stage: 0", 2e-2),
+        slow("compute_dtype: fp16, use_amp: false", "zero_stage: 3", 5e-3),
+        slow("compute_dtype: bf16, use_amp: false", "zero_stage: 0", 2e-2),
         ("compute_dtype: fp32", "gradient_compression: bf16", 1e-3),
-        ("compute_dtype: fp32", "gradient_compression: fp16, zero_stage: 2", 1e-3),
-        ("compute_dtype: fp32", "gradient_compression: powersgd", 2e-2),
+        slow("compute_dtype: fp32", "gradient_compression: fp16, zero_stage: 2", 1e-3),
+        slow("compute_dtype: fp32", "gradient_compression: powersgd", 2e-2),
     ],
 )
 def test_lossy_options_stay_close_and_send_less(project, precision, layout, tolerance):
@@ -144,7 +146,7 @@ def train_with_one_bad_gradient(recipe, overrides):
     trainkit.train(recipe, overrides)
 
 
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [slow(0), 2])
 def test_a_non_finite_gradient_on_one_rank_skips_that_update_on_all(project, stage):
     on_ranks(
         2,

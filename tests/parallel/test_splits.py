@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import trainkit
+from tests.marks import quick_or_slow, slow
 from tests.ranks import on_ranks
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, Project, sentence_pairs
 from trainkit.parallel.sequence import tiles
@@ -57,14 +58,6 @@ WHOLE_RUN = (
 DROPOUT = ("training={dropout: 0.1, attention_dropout: 0.1}",)
 PATTERNS = ("ring_all_reduce", "all_to_all", "hierarchical", "tree_reduce", "point_to_point")
 STRATEGIES = ("equal_chunks", "attention_based", "complexity_based", "semantic_boundaries", "dynamic")
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def quick_or_slow(cases, *quick):
-    return [pytest.param(*each) if each in quick else slow(*each) for each in cases]
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +122,6 @@ def test_a_tensor_split_gives_every_gradient(shared, model, size):
     quick_or_slow(
         product(("translation", "language"), (2, 4), ("1f1b", "gpipe", "interleaved")),
         ("translation", 4, "interleaved"),
-        ("translation", 2, "gpipe"),
         ("language", 4, "1f1b"),
     ),
 )
@@ -159,7 +151,10 @@ def test_each_pattern_and_strategy_gives_every_gradient(shared, pattern, strateg
     assert_equals_one_process(shared, MODELS["documents"], 4, sequence_layout(4, pattern, strategy))
 
 
-@pytest.mark.parametrize(("pattern", "strategy"), list(zip(PATTERNS, STRATEGIES[::-1], strict=True)))
+@pytest.mark.parametrize(
+    ("pattern", "strategy"),
+    quick_or_slow(zip(PATTERNS, STRATEGIES[::-1], strict=True), (PATTERNS[0], STRATEGIES[-1])),
+)
 def test_each_pattern_translates_with_grouped_queries_on_three_ranks(shared, pattern, strategy):
     assert_equals_one_process(shared, MODELS["grouped"], 3, sequence_layout(3, pattern, strategy))
 
@@ -196,7 +191,7 @@ def test_recomputed_blocks_drop_what_they_dropped_before(shared, pattern):
     ("size", "layout"),
     [
         (2, sequence_layout(2, "ring", more="sync_gradients: false, memory_optimization: low")),
-        (
+        slow(
             2,
             sequence_layout(
                 2, "ring", more="attention_communication_opt: false, memory_optimization: extreme"
@@ -248,7 +243,8 @@ def test_splits_combine_in_pairs(shared, model, layout):
     assert all(row["seconds_waiting"] > 0 < row["seconds_computing"] for row in rows)
 
 
-@pytest.mark.parametrize("precision", ["compute_dtype: bf16", slow("compute_dtype: fp16, use_amp: false")])
+@pytest.mark.parametrize("precision", ["compute_dtype: bf16", "compute_dtype: fp16, use_amp: false"])
+@pytest.mark.slow
 def test_sixteen_bits_stay_close(shared, precision):
     keys = (*MODELS["grouped"], "model.heads_kv=2", f"training={{{precision}, learning_rate: 0.1}}")
     run, alone = train_split(shared, keys, 8, f"{TENSOR}, {PIPELINE}, {SEQUENCE}"), train_alone(shared, keys)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import trainkit
+from tests.marks import slow
 from tests.ranks import train_on
 from trainkit.errors import UserError
 from trainkit.parallel.layout import Layout
@@ -24,10 +25,6 @@ HALF = "training={compute_dtype: fp16, use_amp: false, train_steps: 6}"
 
 def with_optimizer(name):
     return (*KEYS, f"training={{optim: {name}, learning_rate: {1 if name == 'adadelta' else 0.01}}}")
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("precision", ["training.compute_dtype=fp32", slow(HALF)], ids=["fp32", "fp16"])

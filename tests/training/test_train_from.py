@@ -58,7 +58,8 @@ def test_ranks_download_once(tuning, hub):
     assert hub.downloads["model.safetensors"] == 1
 
 
-@pytest.mark.parametrize("method", [pytest.param([], marks=pytest.mark.slow), [QLORA]])
+@pytest.mark.parametrize("method", [[], [QLORA]])
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(tuning, method):
     keys = [*method, "training={train_steps: 36, epochs: 3, save_checkpoint_steps: 3, lora_dropout: 0.1}"]
     tuning.train(*keys, run="alone")

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import trainkit
+from tests.marks import slow
 from tests.padded import make_batch
 from tests.ranks import train_on
 from tests.support import LANGUAGE_MODEL, SUBWORDS, write_lines
@@ -45,7 +46,7 @@ def all_at_once(project):
 @pytest.mark.parametrize(
     "layout",
     [
-        "tensor_parallel_size: 2, sequence_parallel_size: 2, world_size: 4",
+        slow("tensor_parallel_size: 2, sequence_parallel_size: 2, world_size: 4"),
         "pipeline_parallel_size: 2, pipeline_schedule: gpipe, world_size: 2",
         pytest.param("world_size: 2", marks=pytest.mark.slow),
         pytest.param("zero_stage: 1, world_size: 2", marks=pytest.mark.slow),
