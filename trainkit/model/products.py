@@ -44,6 +44,14 @@ def weight_gradient(output_gradient: Tensor, input: Tensor) -> Tensor:
     return product(output_gradient.T, input.T)
 
 
+def add_weight_gradient(total: Tensor, output_gradient: Tensor, input: Tensor) -> None:
+    """Adds `weight_gradient` to `total`, [out, in]: within the product, where the library can."""
+    if total.dtype == input.dtype and not _suits_onednn(output_gradient.T, input.T):
+        total.addmm_(output_gradient.T, input)
+    else:
+        total.add_(weight_gradient(output_gradient, input))
+
+
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from trainkit.adapters.layers import AdaptedLinear
 from trainkit.model.placement import to_device
-from trainkit.model.products import product, weight_gradient
+from trainkit.model.products import add_weight_gradient, product, weight_gradient
 from trainkit.model.transformer import Feed
 from trainkit.records import IGNORED, Batch, Totals
 
 # Logits in one chunk. On the CPU they should stay in cache; an accelerator wants few, large kernels.
-CPU_CHUNK_LOGITS = 2**21
+CPU_CHUNK_LOGITS = 2**22
 ACCELERATOR_CHUNK_LOGITS = 2**26
 _LEAST_CHUNK_ROWS = 128
 
@@ -180,11 +180,10 @@ class _Projection:
     def add_gradients(self, chunk: slice, gradient: Tensor) -> None:
         if self._input_gradient is not None:
             self._input_gradient[chunk] = product(gradient, self._weight.T)
-        if self._for_weight:
-            part = weight_gradient(gradient, self._inputs[chunk])
-            self._weight_sum = (
-                part.to(self._wide) if self._weight_sum is None else self._weight_sum.add_(part)
-            )
+        if self._weight_sum is not None:
+            add_weight_gradient(self._weight_sum, gradient, self._inputs[chunk])
+        elif self._for_weight:
+            self._weight_sum = weight_gradient(gradient, self._inputs[chunk]).to(self._wide)
 
     def gradients(self) -> tuple[Tensor | None, Tensor | None]:
         if self._for_weight and self._weight_sum is None:
