@@ -7,6 +7,7 @@ from tests.compiling import counted_compilations
 from tests.padded import VARIANTS, random_batch, random_model
 from tests.ranks import train_on
 from tests.tuning import QLORA
+from trainkit.model import fusion
 from trainkit.model.dropout import Dropout
 from trainkit.model.fusion import compiling
 
@@ -30,6 +31,7 @@ def finished(process):
 
 @pytest.mark.parametrize("variant", ["defaults", "head norms"])
 def test_other_batch_shapes_compile_nothing_more(monkeypatch, variant):
+    monkeypatch.setattr(fusion, "SLOW_AT_MASKS", ())
     model = random_model(torch.float32, **VARIANTS[variant])
 
     def step(lengths, number):
@@ -42,6 +44,20 @@ def test_other_batch_shapes_compile_nothing_more(monkeypatch, variant):
         for number, lengths in enumerate([[(1, 1)], [(2, 2)], [(5, 3), (9, 12)], [(90, 70)] * 40], start=1):
             step(lengths, number)
     assert 0 < first == len(graphs)
+
+
+@with_kernels
+def test_masks_compiled_as_for_an_accelerator_give_the_eager_gradients(monkeypatch):
+    monkeypatch.setattr(fusion, "SLOW_AT_MASKS", ())
+    model = random_model(torch.float32)
+    batch = random_batch(model, [(5, 3), (9, 12)])
+
+    def gradients(is_compiled):
+        with compiling(is_compiled):
+            loss = model(batch, Dropout(0.1, 0.1, (0,))).square().sum()
+            return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=1e-4, atol=1e-4)
 
 
 def test_without_a_compiler_it_says_so_and_trains_all_the_same(project, monkeypatch):

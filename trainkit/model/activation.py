@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainkit.model.dropout import Mask, masked
-from trainkit.model.fusion import fusable
+from trainkit.model.fusion import fusable, fusable_masking
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class _Activated(torch.autograd.Function):
         return *_backward(gradient, *context.saved_tensors, **context.options), None, None, None
 
 
-@fusable
+@fusable_masking
 def _rectified(gate: Tensor, keep: Tensor | None, *, scale: float) -> Tensor:
     return gate.relu() if keep is None else masked(gate, keep, scale).relu_()
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.model.fusion import fusable
+from trainkit.model.fusion import fusable_masking
 from trainkit.seeds import derive_seed
 
 _LEVELS = 2**16
@@ -71,12 +71,12 @@ def masked(values: Tensor, keep: Tensor | None, scale: float) -> Tensor:
     return values if keep is None else keep.to(values.dtype).mul_(values).mul_(scale)
 
 
-@fusable
+@fusable_masking
 def _masked_rows(values: Tensor, keep: Tensor, *, scale: float) -> Tensor:
     return masked(values, keep, scale)
 
 
-@fusable
+@fusable_masking
 def _masked_sum(residual: Tensor, values: Tensor, keep: Tensor, *, scale: float) -> Tensor:
     kept = keep.to(residual.dtype).mul_(values)
     return torch.add(residual, kept, alpha=scale, out=kept)

@@ -21,6 +21,8 @@ Piece = TypeVar("Piece", bound=Callable[..., Any])
 _USUAL_TOKENS = 2048
 # Past its limit torch would quietly stop compiling. Each width, type and dropout rate takes one.
 _MOST_VARIANTS = 256
+# The CPU's generated kernels load bytes through a buffer, and apply a mask three times as slowly as torch's.
+SLOW_AT_MASKS = ("cpu",)
 
 _is_on = False
 
@@ -50,6 +52,17 @@ def fusable(piece: Piece) -> Piece:
             return piece(*per_token, **fixed)
         fixed = {key: each.detach() if isinstance(each, Tensor) else each for key, each in fixed.items()}
         return _compiled(piece)(*map(_of_any_length, per_token), **fixed)
+
+    return run  # type: ignore[return-value]
+
+
+def fusable_masking(piece: Piece) -> Piece:
+    """`fusable`, for a function that does little but apply a mask of bytes."""
+    fused = fusable(piece)
+
+    @wraps(piece)
+    def run(values: Tensor, *per_token: Tensor | None, **fixed: Any) -> Any:
+        return (piece if values.device.type in SLOW_AT_MASKS else fused)(values, *per_token, **fixed)
 
     return run  # type: ignore[return-value]
 

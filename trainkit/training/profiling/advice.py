@@ -57,5 +57,6 @@ def _for_passes(phase: str, config: TrainingConfig, device: torch.device) -> Ite
     if device.type == "cuda" and any(config.attention_dropout):
         yield "training.attention_dropout=0 lets attention use its fused kernel"
     if not config.torch_compile:
-        yield "training.torch_compile=true fuses what lies between the matrix products"
+        caveat = ", though ReLU and layer norm gain nothing on a CPU" if device.type == "cpu" else ""
+        yield f"training.torch_compile=true fuses what lies between the matrix products{caveat}"
     yield "it is mostly matrix products, which only more ranks (training.world_size) or a smaller model cut"
