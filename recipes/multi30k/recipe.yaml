@@ -23,7 +23,7 @@ model:
 
 training:
   model_path: runs/multi30k
-  train_steps: 600 # under three passes over the data
+  train_steps: 540 # about two and a half passes over the data
   num_workers: 0
   batch_type: tokens
   batch_size: 2048
