@@ -13,6 +13,7 @@ from trainkit.config.loader import validate
 from trainkit.config.paths import anchor_if_found, anchor_paths
 from trainkit.data.sources import local_file
 from trainkit.errors import UserError
+from trainkit.parallel.heap import keep_freed_blocks
 from trainkit.storage import refuse_to_overwrite, replacing, writing
 from trainkit.text.lines import read_lines
 
@@ -35,6 +36,7 @@ def predict_files(
         _check_output(target, None if from_input else Path(src), force)
     interactive = from_input and sys.stdin.isatty()
     lines = sys.stdin if interactive else read_lines(sys.stdin.buffer, name) if from_input else Path(src)
+    keep_freed_blocks()  # Each step of a search needs the last one's memory again.
     predictions = trainkit.predict(model, lines, name=name, interactive=interactive, **options)
     if target is None:
         views.show(predictions, flush=interactive)
