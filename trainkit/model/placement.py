@@ -21,6 +21,9 @@ def pick_device(
     if accelerator is None or name not in ("auto", accelerator.type):
         wanted = "a GPU" if name == "auto" else f"a {name} device"
         raise UserError(f"{wanted} was asked for, but this machine has none; {mend} runs on the CPU")
+    if accelerator.type == "cuda":
+        # cuBLAS picks its kernels by this size, which torch reads once: at the process's first product.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # A scheduler may show each rank just its own device.
     return torch.device(accelerator.type, index if torch.accelerator.device_count() > 1 else 0)
 
@@ -42,18 +45,23 @@ def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 @contextmanager
-def repeatable(device: torch.device) -> Iterator[None]:
-    """Within the block, an accelerator's kernels sum in a fixed order. The CPU's always do."""
-    if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
+def repeatable(device: torch.device, deterministic: bool = True) -> Iterator[None]:
+    """If `deterministic`, an accelerator's kernels sum in a fixed order here. The CPU's always do."""
+    if device.type == "cpu" or not deterministic:
         yield
         return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    settings: Any = torch.utils.deterministic
+    was_on, filled = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     # Not `warn_only`: with it, fused attention keeps its unordered backward pass.
     torch.use_deterministic_algorithms(True)
+    # torch would fill every new tensor with NaN, at the cost of a kernel each.
+    settings.fill_uninitialized_memory = False
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = filled
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
 def has_bf16_units(device: torch.device) -> bool:
