@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
-from typing import TypeAlias
+from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +68,42 @@ class Batch:
 
 def _joined(sequences: IdLists) -> Integers:
     return np.array([token for each in sequences for token in each])
+
+
+TokenKind: TypeAlias = Literal["source", "target", "supervised"]
+
+
+def token_counts(batch: Batch, kind: TokenKind) -> Integers:
+    """[sequences]"""
+    lengths = batch.source_lengths if kind == "source" else batch.target_lengths
+    assert lengths is not None
+    if kind != "supervised":
+        return lengths
+    return np.add.reduceat(batch.labels != IGNORED, np.cumsum(lengths) - lengths, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class BatchSlice:
+    """The sequences of a micro-batch from `start` up to `stop`, which are computed in one pass."""
+
+    whole: Batch
+    start: int
+    stop: int
+
+    @cached_property
+    def batch(self) -> Batch:
+        """The first slice counts all of the micro-batch's rows."""
+        whole, own = self.whole, slice(self.start, self.stop)
+        source = None if whole.source is None else whole.source[self.tokens("source")[0]]
+        source_lengths = None if whole.source_lengths is None else whole.source_lengths[own]
+        inputs, labels = (each[self.tokens("target")[0]] for each in (whole.inputs, whole.labels))
+        rows, scores = 0 if self.start else whole.rows, None if whole.scores is None else whole.scores[own]
+        return Batch(source, source_lengths, inputs, labels, whole.target_lengths[own], rows, scores)
+
+    def tokens(self, kind: TokenKind) -> tuple[slice, int]:
+        """Where its tokens of that kind lie among the micro-batch's, and how many those are."""
+        ends = np.cumsum(np.append(0, token_counts(self.whole, kind)))
+        return slice(int(ends[self.start]), int(ends[self.stop])), int(ends[-1])
 
 
 @dataclass(frozen=True)

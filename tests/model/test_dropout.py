@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from trainkit.model.activation import activated
 from trainkit.model.dropout import Dropout
+from trainkit.model.mask_stream import MaskStream
 
 ONES = torch.ones(499, 401)
 
@@ -38,3 +40,22 @@ def test_the_fused_operations_drop_as_plain_dropout_does(name, is_gated):
     fused = activated(name, gate, up if is_gated else None, dropout.mask(gate, "hidden"))
     torch.testing.assert_close(fused, dropout(plain, "hidden"))
     torch.testing.assert_close(dropout.added(up, gate), up + dropout(gate, "output"))
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 7), (5, 6), (13, 999), (998, 1001), (8, 8)])
+def test_any_stretch_of_a_mask_can_be_read_alone(start, stop):
+    stream = MaskStream((1,), 0.5, 1001, torch.device("cpu"))
+    assert stream.read(start, stop).equal(stream.read(0, 1001)[start:stop])
+
+
+def test_rows_near_and_far_can_be_read_alone():
+    stream, numbers = MaskStream((1,), 0.5, 900 * 1001, torch.device("cpu")), np.array([1, 2, 5, 600, 899])
+    assert stream.rows(numbers, (7, 143)).equal(stream.read(0, stream.size).view(900, 7, 143)[numbers])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_on_a_gpu_a_stretch_across_blocks_is_that_of_the_whole():
+    stream = MaskStream((1,), 0.25, 2**25 + 11, torch.device("cuda"))
+    whole = stream.read(0, stream.size)
+    assert whole.float().mean().item() == pytest.approx(0.75, abs=1e-3)
+    assert stream.read(2**24 - 5, 2**25 + 3).equal(whole[2**24 - 5 : 2**25 + 3])

@@ -4,7 +4,7 @@ import torch
 from tests.padded import ARCHITECTURES, VARIANTS, make_batch, padded_loss, random_batch, random_model
 from trainkit.config.model import ModelConfig
 from trainkit.model import products, rectangles
-from trainkit.model.dropout import Dropout, Mask
+from trainkit.model.dropout import Dropout
 from trainkit.model.transformer import Transformer
 from trainkit.objective.cross_entropy import cross_entropy
 
@@ -119,7 +119,7 @@ def test_dropout_in_the_backward_pass_uses_the_forward_masks():
 
 def test_every_dropout_site_has_a_mask_of_its_own(monkeypatch):
     paths = []
-    monkeypatch.setattr("trainkit.model.dropout._draw", lambda _, __, path: paths.append(path) or Mask())
+    monkeypatch.setattr("trainkit.model.mask_stream.derive_seed", lambda *path: paths.append(path) or 0)
     model = random_model()
     model(random_batch(model), Dropout(0.1, 0.1))
     # Each stack's embeddings; for each block, two for each attention and two for the feed-forward.

@@ -10,19 +10,30 @@ from torch.nn import functional
 from trainkit.adapters.packing import Packed
 from trainkit.model.dropout import Dropout
 from trainkit.model.products import linear, product
+from trainkit.records import TokenKind
 
 
 @dataclass
 class AdapterDropout:
-    """Shared by a model's adapters. `path` is set for each micro-batch; without one nothing is dropped."""
+    """Shared by a model's adapters. `of_pass` is set for each pass; without one nothing is dropped."""
 
     rate: float = 0.0
-    path: tuple[int | str, ...] | None = None
+    of_pass: Dropout | None = None
 
     def __call__(self, values: Tensor, module: str) -> Tensor:
-        return (
-            values if self.path is None else Dropout(self.rate, 0.0, self.path)(values, f"{module} adapter")
-        )
+        if self.of_pass is None:
+            return values
+        own = Dropout(self.rate, 0.0, self.of_pass.path, self.of_pass.part, tokens_read_by(module))
+        return own(values, f"{module} adapter")
+
+
+def tokens_read_by(module: str) -> TokenKind:
+    """What the rows of a linear layer's input are."""
+    if module.startswith("encoder.") or module.endswith(
+        ("context_attn.linear_keys", "context_attn.linear_values")
+    ):
+        return "source"
+    return "supervised" if module == "generator" else "target"
 
 
 class Adapted(nn.Module):

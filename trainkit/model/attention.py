@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainkit.model.dropout import Dropout
 from trainkit.model.placement import to_device
@@ -18,6 +19,13 @@ _BANDED_SLOTS = range(256, 2049)
 _BAND_SLOTS = 128
 # The CPU's softmax is five times slower on rows that do not fill a vector register.
 _VECTOR_SLOTS = 16
+# cuDNN's attention builds a graph for each shape, and ours change with each batch.
+WITHOUT_CUDNN = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.OVERRIDEABLE,
+    SDPBackend.MATH,
+]
 
 
 class Attend(Protocol):
@@ -60,7 +68,7 @@ class PackedAttention:
             strict=True,
         )
         outputs = [
-            self._written_out(*each, dropout.at(number)) if is_written_out else self._by_kernel(*each)
+            self._written_out(*each, dropout, number) if is_written_out else self._by_kernel(*each)
             for number, each in enumerate(rectangles)
         ]
         return queries.collect(outputs, by_head=is_written_out)
@@ -78,8 +86,10 @@ class PackedAttention:
         from torch.nn.attention.varlen import varlen_attn
 
         key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
-        reach = self._window - 1  # With no window this is -1, which the kernel reads as no limit.
         longest = int(self._query_lengths.max()), int(self._key_lengths.max())
+        # A window that hides nothing still selects flash attention. Without one torch may take cuDNN, which
+        # builds a graph for each shape, and whose backward pass does not repeat.
+        reach = self._window - 1 if self._window else max(longest)
         window = (reach, 0 if self._causal else reach)
         output = varlen_attn(query, key, value, *self._bounds, *longest, window_size=window)
         assert isinstance(output, Tensor)
@@ -93,7 +103,12 @@ class PackedAttention:
                 return self._by_kernel(query.float(), key.float(), value.float(), visible).to(query.dtype)
         causal, shares_keys = self._causal and visible is None, query.shape[1] != key.shape[1]
         attend = functional.scaled_dot_product_attention
-        if not (causal and query.is_cpu and query.shape[2] in _BANDED_SLOTS):
+        if not query.is_cpu:
+            # With shared keys, fp32 or a mask would fall to the kernel that keeps every score.
+            key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
+            with sdpa_kernel(WITHOUT_CUDNN):
+                return attend(query, key, value, visible, is_causal=causal)
+        if not (causal and query.shape[2] in _BANDED_SLOTS):
             return attend(query, key, value, visible, is_causal=causal, enable_gqa=shares_keys)
         bands, stop = [], 0
         for band in query.split(_BAND_SLOTS, dim=2):
@@ -103,9 +118,10 @@ class PackedAttention:
         return torch.cat(bands, dim=1).transpose(1, 2)
 
     def _written_out(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: Dropout
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: Dropout, number: int
     ) -> Tensor:
-        weights = dropout.on_attention(self._weights(query, key, visible).to(value.dtype))
+        weights = self._weights(query, key, visible).to(value.dtype)
+        weights = dropout.on_rectangle(weights, number, self._slots[0].sequences[number])
         return (_by_key_head(weights, value) @ value).view(query.shape)
 
     def _weights(self, query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:

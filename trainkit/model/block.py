@@ -95,7 +95,7 @@ class Block(nn.Module):
         normed, own = self.self_attn_norm(hidden), dropout.at("self")
         hidden = own.added(hidden, self.self_attn(normed, normed, attend, rotation, own))
         if memory is not None:
-            normed, own = self.context_attn_norm(hidden), dropout.at("context")
+            normed, own = self.context_attn_norm(hidden), dropout.in_cross_attention()
             hidden = own.added(hidden, self.context_attn(normed, memory.states, memory.attend, None, own))
         own = dropout.at("mlp")
         return own.added(hidden, self.mlp(self.mlp_norm(hidden), own))

@@ -1,5 +1,6 @@
 """Dropout whose masks are a function of where they are used, so that no generator has state to save."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor
 
 from trainkit.model.fusion import fusable_masking
-from trainkit.seeds import derive_seed
-
-_LEVELS = 2**16
+from trainkit.model.mask_stream import MaskStream
+from trainkit.model.rectangles import group
+from trainkit.records import BatchSlice, Integers, TokenKind, token_counts
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,37 @@ class Mask:
 
 @dataclass(frozen=True)
 class Dropout:
-    """The rates of one micro-batch, and the path of names that seeds its masks. The default drops nothing."""
+    """The rates of one micro-batch, and the path of names that seeds its masks. The default drops nothing.
+
+    If a pass computes only a `part` of the micro-batch, it gets that part of the whole's masks. `tokens` then
+    says what a tensor's rows are, and `keys` what attention's queries attend to.
+    """
 
     rate: float = 0.0
     attention_rate: float = 0.0
     path: tuple[int | str, ...] = ()
+    part: BatchSlice | None = None
+    tokens: TokenKind = "target"
+    keys: TokenKind = "target"
 
     def at(self, *place: int | str) -> "Dropout":
         return replace(self, path=(*self.path, *place))
 
+    def in_stack(self, name: str) -> "Dropout":
+        kind: TokenKind = "source" if name == "encoder" else "target"
+        return replace(self, path=(*self.path, name), tokens=kind, keys=kind)
+
+    def in_cross_attention(self) -> "Dropout":
+        return replace(self, path=(*self.path, "context"), keys="source")
+
     def mask(self, like: Tensor, site: str) -> Mask:
-        return _draw(like, self.rate, (*self.path, site))
+        """like: [tokens, width]"""
+        if not self.rate:
+            return Mask()
+        own, total = self.part.tokens(self.tokens) if self.part else (slice(0, len(like)), len(like))
+        width = math.prod(like.shape[1:])
+        stream = MaskStream((*self.path, site), self.rate, total * width, like.device)
+        return Mask(stream.read(own.start * width, own.stop * width).view(like.shape), stream.scale)
 
     def __call__(self, values: Tensor, site: str) -> Tensor:
         mask = self.mask(values, site)
@@ -47,23 +68,33 @@ class Dropout:
         return _DroppedSum.apply(residual, values, mask.keep, mask.scale)
 
     def on_attention(self, weights: Tensor) -> Tensor:
-        mask = _draw(weights, self.attention_rate, (*self.path, "weights"))
-        return weights if mask.keep is None else _Dropped.apply(weights, mask.keep, mask.scale)
+        if not self.attention_rate:
+            return weights
+        stream = self._attention_stream(self.path, weights.numel(), weights.device)
+        return _Dropped.apply(weights, stream.read(0, stream.size).view(weights.shape), stream.scale)
 
+    def on_rectangle(self, weights: Tensor, number: int, sequences: Integers) -> Tensor:
+        """weights: [rows, heads, query slots, key slots], of a pass's rectangle with those `sequences`."""
+        if self.part is None:
+            return self.at(number).on_attention(weights)
+        # The whole micro-batch has other rectangles, and each sequence takes its mask from its own.
+        queries, keys = (token_counts(self.part.whole, each) for each in (self.tokens, self.keys))
+        keep, heads = torch.zeros_like(weights, dtype=torch.uint8), weights.shape[1]
+        for whole_number, members in enumerate(group(queries, keys)):
+            shape = heads, int(queries[members].max()), int(keys[members].max())
+            size = len(members) * math.prod(shape)
+            stream = self._attention_stream((*self.path, whole_number), size, weights.device)
+            theirs = np.flatnonzero(np.isin(members, sequences + self.part.start))
+            if len(theirs):
+                # Both are in the order of size, so the rows that they share are neighbours in `keep`.
+                first = int(np.flatnonzero(sequences + self.part.start == members[theirs[0]])[0])
+                height, width = min(shape[1], keep.shape[2]), min(shape[2], keep.shape[3])
+                rows = stream.rows(theirs, shape)[:, :, :height, :width]
+                keep[first : first + len(theirs), :, :height, :width] = rows
+        return _Dropped.apply(weights, keep, stream.scale)
 
-def _draw(like: Tensor, rate: float, path: tuple[int | str, ...]) -> Mask:
-    """16 random bits decide each element."""
-    if not rate:
-        return Mask()
-    dropped_levels, seed = min(round(rate * _LEVELS), _LEVELS - 1), derive_seed(*path)
-    if like.is_cpu:
-        # Four decisions from each raw draw: ten times as fast as torch's own sampler.
-        levels = np.random.SFC64(seed).random_raw(-(-like.numel() // 4)).view(np.uint16)
-        keep = torch.from_numpy(levels[: like.numel()] >= dropped_levels).view(like.shape)
-    else:
-        generator = torch.Generator(like.device).manual_seed(seed)
-        keep = torch.rand(like.shape, generator=generator, device=like.device) >= dropped_levels / _LEVELS
-    return Mask(keep.view(torch.uint8), _LEVELS / (_LEVELS - dropped_levels))
+    def _attention_stream(self, path: tuple[int | str, ...], size: int, device: torch.device) -> MaskStream:
+        return MaskStream((*path, "weights"), self.attention_rate, size, device)
 
 
 def masked(values: Tensor, keep: Tensor | None, scale: float) -> Tensor:

@@ -55,6 +55,7 @@ class Slots:
 
     def __init__(self, lengths: Integers, groups: list[Integers], device: torch.device) -> None:
         padded = [padded_indices(lengths, rows) for rows in groups]
+        self.sequences = groups
         self._tokens = [tokens for tokens, _ in padded]
         self.is_real = [is_real for _, is_real in padded]
         self._device = device

@@ -144,7 +144,7 @@ class Transformer(nn.Module):
         feed = batch if isinstance(batch, Feed) else self.feed(batch)
         memory = feed.memory(self._encoded(feed.source, dropout) if feed.source else None)
         target = feed.target
-        return self.decoder(target.ids, target.positions, target.attend, memory, dropout.at("decoder"))
+        return self.decoder(target.ids, target.positions, target.attend, memory, dropout.in_stack("decoder"))
 
     def feed(self, batch: Batch) -> Feed:
         lengths, window = batch.target_lengths, self.decoder.config.sliding_window
@@ -168,7 +168,7 @@ class Transformer(nn.Module):
 
     def _encoded(self, source: Tokens, dropout: Dropout) -> Tensor:
         assert self.encoder
-        return self.encoder(source.ids, source.positions, source.attend, None, dropout.at("encoder"))
+        return self.encoder(source.ids, source.positions, source.attend, None, dropout.in_stack("encoder"))
 
     def attention(
         self, query_lengths: Integers, key_lengths: Integers, *, causal: bool = False, window: int = 0

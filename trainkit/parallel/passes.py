@@ -66,7 +66,7 @@ class Passes:
 
     def _forward(self, feed: Feed, dropout: Dropout, weight: float) -> Tensor:
         if self.adapter_dropout:
-            self.adapter_dropout.path = dropout.path
+            self.adapter_dropout.of_pass = dropout
         with self._computing():
             # Not through its hooks: the layout has run FSDP's, and a second run would free the embeddings.
             return self._loss(self.model.forward(feed, dropout), feed, weight)

@@ -54,7 +54,7 @@ class Stage:
         modules = self.modules
         for name in dict.fromkeys(part.stack for part in self.parts):
             stack: Stack = getattr(model, name)
-            tokens, own = feed.target if name == "decoder" else feed.source, dropout.at(name)
+            tokens, own = feed.target if name == "decoder" else feed.source, dropout.in_stack(name)
             assert tokens
             hidden = stack.embed(tokens, own) if f"{name}.embeddings" in modules else states[name]
             memory = feed.memory(states.get("encoder")) if name == "decoder" else None

@@ -18,6 +18,7 @@ from torch.nn import functional
 from trainkit.config.fit import reaches_all
 from trainkit.errors import UserError
 from trainkit.model.dropout import Dropout, Mask
+from trainkit.model.mask_stream import MaskStream
 from trainkit.model.products import linear
 from trainkit.model.transformer import Transformer
 from trainkit.objective.cross_entropy import Softmax, guesses
@@ -97,7 +98,7 @@ class TensorSplit:
         return _SplitSoftmax(finer, split=self, size=vocabulary_size, first=first)
 
     def dropout(self, dropout: Dropout) -> Dropout:
-        return _SplitDropout(dropout.rate, dropout.attention_rate, dropout.path, self.rank)
+        return _SplitDropout(**vars(dropout), rank=self.rank)
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
         if (dimension := cut_of(name)) is None:
@@ -169,8 +170,8 @@ class _SplitDropout(Dropout):
     def mask(self, like: Tensor, site: str) -> Mask:
         return super().mask(like, f"{site} {self.rank}" if site == "hidden" else site)
 
-    def on_attention(self, weights: Tensor) -> Tensor:
-        return Dropout.on_attention(self.at(self.rank), weights)
+    def _attention_stream(self, path: tuple[int | str, ...], size: int, device: torch.device) -> MaskStream:
+        return super()._attention_stream((*path, self.rank), size, device)
 
 
 @dataclass(frozen=True, kw_only=True)
