@@ -96,13 +96,10 @@ class Grouped(Packed):
         return unpack_codes(self.values, self.bits, self.shape[1])
 
     def to(self, dtype: torch.dtype) -> Tensor:
-        groups = self.codes.float().unflatten(1, (self.scales.shape[1], -1))
-        return (
-            groups.sub_(self.zeros[..., None].float())
-            .mul_(self.scales[..., None].float())
-            .flatten(1)
-            .to(dtype)
-        )
+        # Even bf16 holds a difference of two bytes exactly, so only the product is rounded.
+        groups = self.codes.to(dtype).unflatten(1, (self.scales.shape[1], -1))
+        scales = self.scales.to(torch.promote_types(self.scales.dtype, dtype))
+        return groups.sub_(self.zeros[..., None].to(dtype)).mul_(scales[..., None]).flatten(1)
 
     @property
     def nbytes(self) -> int:

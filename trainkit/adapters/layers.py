@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from trainkit.adapters.packing import Packed
 from trainkit.model.dropout import Dropout
+from trainkit.model.placement import to_device
 from trainkit.model.products import linear, product
 from trainkit.records import TokenKind
 
@@ -60,6 +62,9 @@ class Adapted(nn.Module):
         self.lora_B = nn.Parameter(torch.empty(self.out_features, rank, device="meta"))
         self.scale = scale
 
+    def _row_ids_on(self, device: torch.device) -> Tensor:
+        return to_device(np.array(self.row_ids, np.int64), device)
+
 
 class AdaptedLinear(Adapted):
     bias: Tensor | None
@@ -88,7 +93,7 @@ class AdaptedLinear(Adapted):
         if self.lora_A is not None and self.lora_B is not None:
             terms.append((self.down(input, self.lora_A), self.lora_B))
         if self.rows is not None:
-            ids = torch.tensor(self.row_ids, device=input.device)
+            ids = self._row_ids_on(input.device)
             base = self.weight.to(self.rows.dtype) if isinstance(self.weight, Packed) else self.weight
             places = torch.arange(self.out_features, device=input.device)[:, None] == ids
             terms.append(
@@ -118,7 +123,7 @@ class AdaptedTable(Adapted):
         """[tokens] -> [tokens, width]"""
         embedded = functional.embedding(ids, self.weight).to(self._dtype)
         if self.rows is not None:
-            own = torch.tensor(self.row_ids, device=ids.device)
+            own = self._row_ids_on(ids.device)
             slots = torch.searchsorted(own, ids.contiguous()).clamp(max=len(own) - 1)
             embedded = torch.where(
                 (own[slots] == ids)[:, None], functional.embedding(slots, self.rows), embedded

@@ -1,6 +1,7 @@
 """Quantized matrices, and bitsandbytes' forms. Only weights are quantized, so inputs never interact."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -58,9 +59,17 @@ class Blockwise(Packed):
         return cls(values, weight.shape, state)
 
     def to(self, dtype: torch.dtype) -> Tensor:
-        if self.values.dtype == torch.int8:
-            return bitsandbytes().functional.int8_vectorwise_dequant(self.values, self.state).to(dtype)
-        blocks = bitsandbytes().functional.dequantize_4bit(self.values, self.state)
+        library, values, state = bitsandbytes().functional, self.values, self.state
+        if values.dtype == torch.int8:
+            if dtype.itemsize >= 4:
+                return library.int8_vectorwise_dequant(values, state).to(dtype)
+            # The library unpacks to fp32 alone. An accelerator does this product and its cast in one kernel.
+            return torch.mul(values, state[:, None] / 127, out=torch.empty_like(values, dtype=dtype))
+        if dtype.itemsize < state.dtype.itemsize:
+            # The kernel writes the type that the state names.
+            state = copy(state)
+            state.dtype = dtype
+        blocks = library.dequantize_4bit(values, state)
         return blocks.flatten()[: self.shape.numel()].view(self.shape).to(dtype)
 
     @property

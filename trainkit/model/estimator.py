@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainkit.model.placement import to_device
 from trainkit.model.products import Linear
 from trainkit.records import Integers
 
@@ -28,6 +29,6 @@ def sequence_means(hidden: Tensor, lengths: Integers, places: Integers | slice =
     If `hidden` holds only the tokens at `places`, this is their share of each mean.
     """
     wide = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-    owners = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths)[places]).to(hidden.device)
+    owners = to_device(np.repeat(np.arange(len(lengths)), lengths)[places], hidden.device)
     sums = wide.new_zeros(len(lengths), wide.shape[1]).index_add(0, owners, wide)
-    return sums / torch.from_numpy(lengths).to(sums)[:, None]
+    return sums / to_device(lengths, hidden.device)[:, None]

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trainkit.model.estimator import Estimator, sequence_means
+from trainkit.model.placement import to_device
 from trainkit.model.transformer import Feed
 
 
@@ -31,6 +31,6 @@ def squared_errors(
     # ranks those of `hidden`, so each is scaled to count once.
     means = means + (own - own.detach()) * (sequence_ranks / tensor_ranks)
     given = np.full(len(means), np.nan, np.float32) if batch.scores is None else batch.scores
-    scores = torch.from_numpy(given).to(means)
+    scores = to_device(given, means.device).to(means.dtype)
     errors = estimator(means.to(hidden.dtype)).to(means.dtype) - scores.nan_to_num()
     return errors.where(~scores.isnan(), 0.0).square().sum() / sequence_ranks
