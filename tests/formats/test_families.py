@@ -112,7 +112,7 @@ def test_cached_decoding_equals_transformers(tmp_path, variant):
     stepper = Stepper(load_native(tmp_path), [Request(SOURCE.tolist(), TARGET[:2].tolist(), 100)])
     for place in range(2, len(TARGET)):
         assert_close(stepper.log_probabilities[0], expected[place - 1])
-        stepper.advance(torch.tensor([TARGET[place]]))
+        stepper.advance(np.array([TARGET[place]]))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,12 +1,18 @@
-"""Beam search. Each line has its own limit and its own end, so its neighbours change nothing."""
+"""Beam search. Each line has its own limit and its own end, so its neighbours change nothing.
+
+The device picks each line's few best continuations. The host fetches those, in its one wait of a step.
+"""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainkit.decoding.rules import Hypothesis, Rules
 from trainkit.decoding.stepper import Request, Stepper, closing_gaps
+from trainkit.decoding.transfers import to_host
+from trainkit.model.placement import to_device
 from trainkit.model.transformer import Transformer
 
 _LARGEST_BLOCK = 160
@@ -15,18 +21,24 @@ _LARGEST_BLOCK = 160
 def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -> list[list[Hypothesis]]:
     """Up to `n_best` hypotheses for each request, the best first."""
     beam, device = rules.config.beam_size, model.device
-    stepper, end_ids = Stepper(model, requests), torch.tensor(rules.end_ids, device=device)
+    stepper, end_ids = Stepper(model, requests), torch.tensor(rules.end_ids)
+    vocabulary_size = stepper.log_probabilities.shape[1]
     finished: list[list[Hypothesis]] = [[] for _ in requests]
     open_lines = list(range(len(requests)))
-    scores = torch.zeros(len(requests), 1, device=device)  # [open lines, width]
-    history = torch.zeros(len(requests), 0, dtype=torch.int64, device=device)  # [open lines x width, length]
+    scores = torch.zeros(len(requests), 1)  # [open lines, width]
+    history = torch.zeros(len(requests), 0, dtype=torch.int64)  # [open lines x width, length]
     while True:
         length, lines = history.shape[1] + 1, len(scores)
-        # Each row can end here once for each end token, which leaves a full beam to go on with.
-        totals, parents, tokens = _best_continuations(
-            rules.restrict(stepper.log_probabilities, history), scores, (1 + len(end_ids)) * beam
+        choices, totals = to_host(
+            *_best_continuations(
+                rules.restrict(stepper.log_probabilities, history),
+                to_device(scores.numpy(), device),
+                # Each row can end here once for each end token, which leaves a full beam to go on with.
+                (1 + len(end_ids)) * beam,
+            )
         )
-        at_limit = torch.tensor([length >= requests[line].limit for line in open_lines], device=device)
+        parents, tokens = choices // vocabulary_size, choices % vocabulary_size
+        at_limit = torch.tensor([length >= requests[line].limit for line in open_lines])
         ends = torch.isin(tokens, end_ids) | at_limit[:, None]
 
         places, ranks = (ends & totals.isfinite())[:, :beam].nonzero(as_tuple=True)
@@ -46,17 +58,15 @@ def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -
         if not going:
             return [_best_first(own)[: rules.config.n_best] for own in finished]
         going = closing_gaps(going)
-        kept = torch.tensor(going, device=device)
+        kept = torch.tensor(going)
         parents, tokens = (each.gather(1, ranks)[kept].flatten() for each in (parents, tokens))
         scores, history = scores[kept], torch.cat([history[parents], tokens[:, None]], dim=1)
-        stepper.advance(tokens, parents, kept if len(going) < lines else None)
+        stepper.advance(tokens.numpy(), parents.numpy(), np.array(going) if len(going) < lines else None)
         open_lines = [open_lines[place] for place in going]
 
 
-def _best_continuations(
-    log_probabilities: Tensor, scores: Tensor, count: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each line's best totals, with their rows and tokens. All are [lines, up to `count`], the best first.
+def _best_continuations(log_probabilities: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each line's best flat indices into `log_probabilities`, and their totals: [lines, up to `count`].
 
     log_probabilities: [lines x width, vocabulary]. scores: [lines, width]. The `count` best lie in as many
     blocks of tokens, those with the highest maxima, and maxima are ten times as fast to find as a ranking.
@@ -69,8 +79,7 @@ def _best_continuations(
     chosen += torch.arange(lines, device=chosen.device)[:, None] * (width * in_row)
     candidates = (blocks[chosen] + scores.flatten()[chosen // in_row, None]).flatten(1)
     totals, places = candidates.topk(min(count, candidates.shape[1]))
-    choices = chosen.gather(1, places // size) * size + places % size
-    return totals, choices // vocabulary_size, choices % vocabulary_size
+    return chosen.gather(1, places // size) * size + places % size, totals
 
 
 def _is_settled(finished: list[Hypothesis], leader: float, rules: Rules) -> bool:

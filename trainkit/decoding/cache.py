@@ -12,23 +12,28 @@ from torch.nn import functional
 
 from trainkit.model.attention import Attend
 from trainkit.model.dropout import Dropout
+from trainkit.model.placement import to_device
 from trainkit.model.rectangles import padded_indices
 from trainkit.records import Booleans, Integers
 
 _SPARE_TOKENS = 16
+# CUDA's memory-efficient kernel copies a mask whose rows do not start at multiples of this.
+_MASK_ALIGNMENT = 16
 
 
 class _Cache:
     """`_layers` holds each layer's keys and values, both [lines, key heads, slots, width].
 
     `_mask` is [lines, hypotheses or 1, slots in use]: 0 where a hypothesis sees a slot, and -inf elsewhere.
+    `_bias` is that mask as the fused kernel takes it, which a step's first layer makes for all.
     """
 
     def __init__(self, first_pass: Attend, tokens: Integers, is_real: Booleans, device: torch.device) -> None:
         """tokens, is_real: [lines, slots]. They say which token of the first pass each slot holds."""
         self._first_pass = first_pass
-        self._tokens = torch.from_numpy(tokens).to(device)
-        self._mask = torch.where(torch.from_numpy(is_real).to(device), 0.0, -torch.inf)[:, None]
+        self._tokens = to_device(tokens, device)
+        self._mask = torch.where(to_device(is_real, device), 0.0, -torch.inf)[:, None]
+        self._bias: Tensor | None = None
         self._layers: dict[int, list[Tensor]] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
@@ -39,12 +44,33 @@ class _Cache:
 
     def _step(self, stored: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = stored
-        return _attend(query, keys, values, self._mask)
+        return self._attend(query, keys, values, self._mask)
 
-    def _keep_stored(self, lines: Tensor) -> None:
+    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """query: [rows, heads, width]. The rest are as they are held here. Returns query's shape."""
+        (lines, key_heads, slots, width), heads = keys.shape, query.shape[1]
+        by_line = query.unflatten(0, (lines, -1)).transpose(1, 2)
+        # Heads that share keys count as so many more queries. With `enable_gqa` and a mask, CUDA would take
+        # its unfused kernel, and copy the whole cache for each head.
+        grouped = by_line.reshape(lines, key_heads, -1, width)
+        if query.is_cpu and query.dtype == torch.float32:
+            # For so few queries, two batched products take half the time of the CPU's fused kernel.
+            scores = grouped @ keys.transpose(2, 3)
+            weights = torch.add(mask[:, None], scores.view(lines, heads, -1, slots), alpha=width**-0.5)
+            attended = weights.softmax(3).view_as(scores) @ values
+        else:
+            if self._bias is None:
+                self._bias = _as_bias(mask, heads // key_heads, query.dtype)
+            attended = functional.scaled_dot_product_attention(grouped, keys, values, self._bias)
+        return attended.reshape(by_line.shape).transpose(1, 2).flatten(0, 1)
+
+    def _set_mask(self, mask: Tensor) -> None:
+        self._mask, self._bias = mask, None
+
+    def _keep_stored(self, lines: Integers) -> None:
         """Line i becomes line lines[i]. Only those that change places are copied."""
-        (places,) = (lines != torch.arange(len(lines), device=lines.device)).nonzero(as_tuple=True)
-        movers, used = lines[places], self._mask.shape[2]
+        changed, used = np.flatnonzero(lines != np.arange(len(lines))), self._mask.shape[2]
+        places, movers = (to_device(each, self._mask.device) for each in (changed, lines[changed]))
         for stored in self._layers.values():
             for index, each in enumerate(stored):
                 each[places, :, :used] = each[movers, :, :used]
@@ -55,9 +81,9 @@ class CrossAttentionCache(_Cache):
     def __init__(self, first_pass: Attend, lengths: Integers, device: torch.device) -> None:
         super().__init__(first_pass, *padded_indices(lengths, np.arange(len(lengths))), device)
 
-    def keep(self, lines: Tensor) -> None:
+    def keep(self, lines: Integers) -> None:
         self._keep_stored(lines)
-        self._mask = self._mask[lines]
+        self._set_mask(self._mask[to_device(lines, self._mask.device)])
 
 
 class SelfAttentionCache(_Cache):
@@ -80,18 +106,18 @@ class SelfAttentionCache(_Cache):
             each[:, :, self._first_slots[-1] : used] = new.unflatten(0, (lines, -1)).transpose(1, 2)
         first = self._first_slots[-self._window] if 0 < self._window < len(self._first_slots) else 0
         keys, values = (each[:, :, first:used] for each in stored)
-        return _attend(query, keys, values, self._mask[:, :, first:])
+        return self._attend(query, keys, values, self._mask[:, :, first:])
 
-    def advance(self, parents: Tensor | None, lines: Tensor | None) -> None:
+    def advance(self, parents: Integers | None, lines: Integers | None) -> None:
         """Makes room for one more token. The arguments are those of `Stepper.advance`."""
         if lines is not None:
             self._keep_stored(lines)
         mask, count = self._mask, len(self._mask if lines is None else lines)
         if parents is not None:
-            mask = mask.flatten(0, 1)[parents].unflatten(0, (count, -1))
+            mask = mask.flatten(0, 1)[to_device(parents, mask.device)].unflatten(0, (count, -1))
         _, hypotheses, used = mask.shape
         own_slots = mask.new_full((hypotheses, hypotheses), -torch.inf).fill_diagonal_(0)
-        self._mask = torch.cat([mask, own_slots.expand(count, -1, -1)], dim=2)
+        self._set_mask(torch.cat([mask, own_slots.expand(count, -1, -1)], dim=2))
         self._first_slots.append(used)
         self._reserve(used, hypotheses)
 
@@ -106,17 +132,10 @@ class SelfAttentionCache(_Cache):
                     stored[index][:, :, :used] = old[:, :, :used]
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """query: [rows, heads, width]. keys, values and mask are as a cache holds them. Returns query's shape."""
-    (lines, key_heads, slots, width), heads = keys.shape, query.shape[1]
-    by_line = query.unflatten(0, (lines, -1)).transpose(1, 2)
-    if query.is_cpu and query.dtype == torch.float32:
-        # For so few queries, two batched products take half the time of the CPU's fused kernel.
-        scores = by_line.reshape(lines, key_heads, -1, width) @ keys.transpose(2, 3)
-        weights = torch.add(mask[:, None], scores.view(lines, heads, -1, slots), alpha=width**-0.5).softmax(3)
-        attended = (weights.view_as(scores) @ values).view_as(by_line)
-    else:
-        attended = functional.scaled_dot_product_attention(
-            by_line, keys, values, mask[:, None] == 0, enable_gqa=heads != key_heads
-        )
-    return attended.transpose(1, 2).flatten(0, 1)
+def _as_bias(mask: Tensor, group: int, dtype: torch.dtype) -> Tensor:
+    """[lines, hypotheses or 1, slots] -> [lines, 1, group x hypotheses or 1, slots]"""
+    lines, hypotheses, slots = mask.shape
+    copies = group if hypotheses > 1 else 1
+    bias = mask.new_zeros(lines, copies, hypotheses, slots + -slots % _MASK_ALIGNMENT, dtype=dtype)
+    bias[..., :slots] = mask[:, None]
+    return bias.flatten(1, 2)[:, None, :, :slots]

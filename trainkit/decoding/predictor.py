@@ -129,7 +129,8 @@ class Predictor:
             (np.array(request.source), np.array([len(request.source)])) if request.source else (None, None)
         )
         batch = Batch(source, source_lengths, inputs, inputs, np.array([len(inputs)]), rows=1)
-        return float(self._estimator(sequence_means(self._model(batch), batch.target_lengths)))
+        hidden = self._model(batch)
+        return float(self._estimator(sequence_means(hidden, batch.target_lengths).to(hidden.dtype)))
 
     def _ids(self, line: str | Conversation, subject: str | None) -> tuple[list[int], list[int]]:
         """What the decoder opens with whatever the line's length, and the line's own ids."""

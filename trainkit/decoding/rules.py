@@ -1,12 +1,14 @@
 """What any search may write next, and how its results are scored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainkit.config.inference import InferenceConfig
+from trainkit.model.placement import to_device
 
 
 @dataclass(frozen=True)
@@ -24,27 +26,34 @@ class Rules:
     config: InferenceConfig
     end_ids: Sequence[int]
     banned_ids: Sequence[int]
+    _barred: dict[tuple[torch.device, bool], Tensor] = field(default_factory=dict, init=False, compare=False)
 
     def restrict(self, log_probabilities: Tensor, history: Tensor) -> Tensor:
-        """Sets what may not follow to -inf, in place.
+        """Sets what may not follow to -inf, in place, and without waiting for the device.
 
-        log_probabilities: [rows, vocabulary]. history: [rows, tokens so far].
+        log_probabilities: [rows, vocabulary]. history: [rows, tokens so far], on the host.
         """
-        ends = list(self.end_ids)
-        ending = log_probabilities[:, ends[0]].clone()
-        log_probabilities[:, list(self.banned_ids)] = -torch.inf
-        if history.shape[1] < self.config.min_length:
-            log_probabilities[:, ends] = -torch.inf
-        size = self.config.block_ngram_repeat
-        if 0 < size <= history.shape[1]:
+        device, size = log_probabilities.device, self.config.block_ngram_repeat
+        ending = log_probabilities[:, self.end_ids[0]]
+        unrestricted_ending = ending.clone() if 0 < size <= history.shape[1] else None
+        barred = self._barred_ids(device, may_end=history.shape[1] >= self.config.min_length)
+        log_probabilities.index_fill_(1, barred, -torch.inf)
+        if unrestricted_ending is not None:
             runs = history.unfold(1, size, 1)
             would_repeat = (runs[:, :, :-1] == history[:, None, history.shape[1] - size + 1 :]).all(-1)
             rows, places = would_repeat.nonzero(as_tuple=True)
-            log_probabilities[rows, runs[rows, places, -1]] = -torch.inf
+            repeats = rows * log_probabilities.shape[1] + runs[rows, places, -1]
+            log_probabilities.view(-1).index_fill_(0, to_device(repeats.numpy(), device), -torch.inf)
             # When every token would repeat, ending early is the only way out.
             stuck = log_probabilities.amax(1) == -torch.inf
-            log_probabilities[stuck, ends[0]] = ending[stuck]
+            ending.copy_(unrestricted_ending.where(stuck, ending))
         return log_probabilities
+
+    def _barred_ids(self, device: torch.device, *, may_end: bool) -> Tensor:
+        if (device, may_end) not in self._barred:
+            ids = np.array([*self.banned_ids, *(() if may_end else self.end_ids)], np.int64)
+            self._barred[device, may_end] = to_device(ids, device)
+        return self._barred[device, may_end]
 
     def penalty(self, length: int) -> float:
         """What a log-probability is divided by. `length` counts the end token."""

@@ -1,14 +1,17 @@
-"""Greedy and sampled decoding: one row for each output."""
+"""Greedy and sampled decoding: one row for each output. The host waits once a step, for the tokens."""
 
 from collections.abc import Sequence
 from random import Random
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainkit.config.inference import InferenceConfig
 from trainkit.decoding.rules import Hypothesis, Rules
 from trainkit.decoding.stepper import Request, Stepper, closing_gaps
+from trainkit.decoding.transfers import to_host
+from trainkit.model.placement import to_device
 from trainkit.model.transformer import Transformer
 from trainkit.seeds import derive_seed
 
@@ -24,16 +27,17 @@ def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> lis
     stepper = Stepper(model, rows)
     results: dict[int, Hypothesis] = {}
     open_rows = list(range(len(rows)))
-    scores = torch.zeros(len(rows), device=device)
-    history = torch.zeros(len(rows), 0, dtype=torch.int64, device=device)
+    scores = torch.zeros(len(rows))
+    history = torch.zeros(len(rows), 0, dtype=torch.int64)
     while True:
         allowed = rules.restrict(stepper.log_probabilities, history)
         if config.strategy == "greedy":
             tokens = allowed.argmax(1, keepdim=True)
         else:
-            draws = torch.tensor([[generators[row].random()] for row in open_rows], device=device)
-            tokens = _draw(_sampling_weights(allowed, config), draws)
-        scores, history = scores + allowed.gather(1, tokens)[:, 0], torch.cat([history, tokens], dim=1)
+            draws = np.array([[generators[row].random()] for row in open_rows], np.float32)
+            tokens = _draw(_sampling_weights(allowed, config), to_device(draws, device))
+        tokens, gains = to_host(tokens, allowed.gather(1, tokens))
+        scores, history = scores + gains[:, 0], torch.cat([history, tokens], dim=1)
         going = []
         for place, (row, token) in enumerate(zip(open_rows, tokens[:, 0].tolist(), strict=True)):
             if token in rules.end_ids or history.shape[1] >= rows[row].limit:
@@ -44,10 +48,10 @@ def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> lis
             starts = range(0, len(rows), config.n_best)
             return [[results[start + draw] for draw in range(config.n_best)] for start in starts]
         going = closing_gaps(going)
-        kept = torch.tensor(going, device=device) if len(going) < len(open_rows) else None
+        kept = np.array(going) if len(going) < len(open_rows) else None
         if kept is not None:
             scores, history, open_rows = scores[kept], history[kept], [open_rows[place] for place in going]
-        stepper.advance(history[:, -1], kept, kept)
+        stepper.advance(history[:, -1].contiguous().numpy(), kept, kept)
 
 
 def _sampling_weights(log_probabilities: Tensor, config: InferenceConfig) -> Tensor:

@@ -1,17 +1,22 @@
 """Runs the decoder one token at a time, for a batch of lines."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
 from trainkit.data.rows import Ragged
 from trainkit.decoding.cache import CrossAttentionCache, SelfAttentionCache
+from trainkit.model.attention import WITHOUT_CUDNN
 from trainkit.model.block import Memory
+from trainkit.model.placement import to_device
 from trainkit.model.positions import positions_within
 from trainkit.model.transformer import Transformer
+from trainkit.records import Integers
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,8 @@ class Stepper:
 
     def __init__(self, model: Transformer, requests: Sequence[Request]) -> None:
         self._model = model
-        device, window = model.device, model.decoder.config.sliding_window
+        self._device = model.device
+        device, window = self._device, model.decoder.config.sliding_window
         prefixes = Ragged.of([request.prefix for request in requests])
         lengths = prefixes.lengths
         first_pass = model.attention(lengths, lengths, causal=True, window=window)
@@ -45,14 +51,16 @@ class Stepper:
         hidden = model.decoder(
             model.ids(prefixes.values), positions_within(lengths, device), self._self_cache, memory
         )
-        self._positions = model.ids(lengths)
+        self._positions = lengths.astype(np.int64)
         self.log_probabilities = self._predict(hidden[model.ids(np.cumsum(lengths) - 1)])
 
-    def advance(self, tokens: Tensor, parents: Tensor | None = None, lines: Tensor | None = None) -> None:
+    def advance(
+        self, tokens: Integers, parents: Integers | None = None, lines: Integers | None = None
+    ) -> None:
         """Row i becomes row parents[i] followed by tokens[i]. `lines` are those that remain.
 
         tokens, parents: [rows], with equally many for each line, and each parent in its row's own line.
-        None means that nothing moves.
+        None means that nothing moves. Nothing here waits for the device.
         """
         del self.log_probabilities  # The next ones can then take their memory.
         self._self_cache.advance(parents, lines)
@@ -60,7 +68,10 @@ class Stepper:
             self._positions = self._positions[parents]
         if self._cross_cache and lines is not None:
             self._cross_cache.keep(lines)
-        hidden = self._model.decoder(tokens, self._positions, self._self_cache, self._memory)
+        ids, positions = (to_device(each, self._device) for each in (tokens, self._positions))
+        # cuDNN would build a graph for each key length, and so for each token.
+        with sdpa_kernel(WITHOUT_CUDNN) if ids.is_cuda else nullcontext():
+            hidden = self._model.decoder(ids, positions, self._self_cache, self._memory)
         self._positions = self._positions + 1
         self.log_probabilities = self._predict(hidden)
 

@@ -63,12 +63,17 @@ def score(
     *,
     translates_all: bool = False,
 ) -> Scores:
-    """`metrics` are among bleu, chrf and ter. Without them or `translates_all`, just samples are decoded."""
+    """`metrics` are among bleu, chrf and ter. Without them or `translates_all`, just samples are decoded.
+
+    The model computes in its weights' type, or in that of a surrounding autocast. Softmax and sums are fp32.
+    """
     peers, settle = scorers.peers, scorers.settle
     batches = scoring_set.batches(peers, scorers.seat)
     # Making batches involves the other ranks, so with several it is finished before the model starts.
     feeds = (scorers.feed(model, batch) for batch in (batches if peers.size == 1 else list(batches)))
-    totals = sum((cross_entropy(model(feed), model.generator, feed).totals() for feed in feeds), Totals())
+    # All batches are queued on the device before any sum is read.
+    sums = [cross_entropy(model(feed), model.generator, feed) for feed in feeds]
+    totals = sum((each.totals() for each in sums), Totals())
     settle()
     totals = totals.over(peers)
     figures = {"corpus": scoring_set.corpus.name, **totals.per_token(), "tokens": totals.tokens}
