@@ -29,8 +29,8 @@ class Interrupted(BaseException):
 
 RESUMES = "the same command goes on from the last checkpoint"
 LESS_MEMORY_TO_TRAIN = (
-    "lower training.batch_size and raise micro_batches_per_step to match, lower valid_batch_size or"
-    f" bucket_size, or set use_ckpting: [block]. `trainkit check` shows what a recipe needs, and {RESUMES}"
+    "set training.memory_limit to less than is free, which changes no update, or lower valid_batch_size or"
+    f" bucket_size. `trainkit check` shows what a recipe needs, and {RESUMES}"
 )
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -1,6 +1,7 @@
 # Trains every weight of the model that `training.train_from` names, for one epoch.
 training:
   reset_optim: all
+  compute_dtype: auto
   optim: adamw
   learning_rate: 0.00002
   decay_method: cosine

@@ -12,6 +12,7 @@ model:
   share_decoder_embeddings: true
   generator_bias: false
 training:
+  compute_dtype: auto
   param_init_method: normal
   param_init: 0.02
   dropout: 0

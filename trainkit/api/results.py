@@ -39,6 +39,18 @@ class LayoutPlan(TypedDict):
     pipeline_bubble: float
 
 
+class FitPlan(TypedDict):
+    """How the largest micro-batch in sight fits a rank's `limit_bytes`, which is None if that is unknown.
+
+    Of a rank's `blocks`, so many have their activations checkpointed, and it is computed in so many `passes`.
+    """
+
+    limit_bytes: int | None
+    blocks: int
+    checkpointed_blocks: int
+    passes: int
+
+
 class RankPlan(TypedDict):
     """`place` is its index on each axis, and `shard` the ZeRO shard that it holds. Bytes are by purpose."""
 
@@ -90,6 +102,8 @@ class Plan(TypedDict):
     model_path: str
     resumes_from: int | None
     device: str
+    compute_dtype: str
+    context_length: int
     corpora: dict[str, CorpusPlan]
     files_to_build: list[str]
     vocabulary_sizes: dict[str, int]
@@ -97,6 +111,7 @@ class Plan(TypedDict):
     trained_parameters: int
     batches: BatchPlan
     layout: LayoutPlan
+    fit: FitPlan
     memory_bytes: dict[str, int]
     bytes_sent_per_step: dict[str, int]
     ranks: list[RankPlan]

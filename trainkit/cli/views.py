@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.config.grid import AXES, Grid
+from trainkit.config.sizes import shown_size
 from trainkit.runs.terminal import as_line, as_text
 from trainkit.storage import writing
 from trainkit.text.words import NEWLINE
@@ -84,7 +85,7 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
 
 def _plan_rows(plan: Mapping[str, Any]) -> dict[str, str]:
     start = f"resumes from step {plan['resumes_from']}" if plan["resumes_from"] else "is a new run"
-    rows = {"Run": f"{plan['model_path']} {start}, on {plan['device']}"}
+    rows = {"Run": f"{plan['model_path']} {start}, on {plan['device']} in {plan['compute_dtype']}"}
     for name, corpus in plan["corpora"].items():
         roles = [f"{corpus['share']:.0%} of the mix"] if corpus["share"] else []
         roles += ["for validation"] if corpus["validates"] else []
@@ -100,7 +101,23 @@ def _plan_rows(plan: Mapping[str, Any]) -> dict[str, str]:
     rows["Parameters"] = f"{bound}{plan['parameters']:,}"
     if plan["trained_parameters"] < plan["parameters"]:
         rows["Parameters"] += f", of which {plan['trained_parameters']:,} are trained"
-    return rows | _batch_rows(plan["batches"], plan["layout"]["data"]) | _layout_rows(plan, bound or "about ")
+    source = (
+        "as set" if "context_length" in plan["recipe"]["training"] else "as training.context_length is unset"
+    )
+    rows["Context length"] = f"{plan['context_length']:,} tokens, {source}"
+    rows |= _batch_rows(plan["batches"], plan["layout"]["data"]) | _layout_rows(plan, bound or "about ")
+    return rows | _fit_rows(plan["fit"], is_set="memory_limit" in plan["recipe"]["training"])
+
+
+def _fit_rows(fit: Mapping[str, Any], *, is_set: bool) -> dict[str, str]:
+    if fit["limit_bytes"] is None:
+        return {"Memory limit": "unknown, as these ranks need other machines; set training.memory_limit"}
+    source = "by training.memory_limit" if is_set else "which is what is free now"
+    return {
+        "Memory limit": f"{shown_size(fit['limit_bytes'])}, {source}",
+        "Checkpointing": f"the activations of {fit['checkpointed_blocks']} of {fit['blocks']} blocks",
+        "Passes": f"{fit['passes']} for the largest micro-batch",
+    }
 
 
 def _layout_rows(plan: Mapping[str, Any], bound: str) -> dict[str, str]:

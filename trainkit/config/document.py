@@ -225,6 +225,11 @@ class _Reader:
                 self._report((*path, key), f"is already set on line {first_lines[key]}; keep one of the two")
             first_lines.setdefault(key, origin.line)
             values[key] = self._value(value_node, (*path, key), merges)
+            # YAML reads `{dropout:0.1}` as one key with no value, which would merely unset that key.
+            if node.flow_style and values[key] is None and ":" in key:
+                self._report(
+                    (*path, key), f"needs a space after the colon, as in `{key.replace(':', ': ', 1)}`"
+                )
         return values
 
     def _merge_key(self, node: yaml.Node, path: KeyPath, merges: int) -> dict[str, Any]:

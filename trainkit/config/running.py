@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from trainkit.config.distributed import ElasticConfig, MeetingConfig, ShardingConfig
 from trainkit.config.grid import Grid
 from trainkit.config.launcher import given_place
 from trainkit.config.profiling import ProfileConfig
 from trainkit.config.section import Count, Finding, Positive, option, under
+from trainkit.config.sizes import parsed_size
 from trainkit.config.splits import SplitConfig
 
 if TYPE_CHECKING:
@@ -24,6 +25,12 @@ def _short_name(value: Any) -> Any:
 
 
 DtypeName = Annotated[Literal["fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)]
+
+
+def _size(text: str) -> str:
+    if not parsed_size(text):
+        raise ValueError(f"must be a size with its unit, such as 16GiB or 500MB, not `{text}`")
+    return text
 
 
 class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
@@ -42,6 +49,14 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
         "flash", "`flash` takes a fused variable-length kernel where there is one; `pytorch` never does."
     )
     torch_compile: bool = option(False, "Compile each block's arithmetic between its matrix products.")
+    memory_limit: Annotated[str, AfterValidator(_size)] | None = option(
+        None, "The memory of each rank, as in `16GiB`. Unset: what its device or container has free."
+    )
+    deterministic: bool = option(True, "False lets a GPU take kernels that do not repeat bit for bit.")
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return parsed_size(self.memory_limit) if self.memory_limit else None
 
     @property
     def node_size(self) -> int:
@@ -115,6 +130,8 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
 
     def notices(self) -> Iterator[Finding]:
         yield from super().notices()
+        if self.device == "cpu":
+            yield from self.idle("on the CPU, whose kernels always repeat", "deterministic")
         if self.elastic:
             yield from self.idle("with elastic; its endpoint decides", "master_ip", "master_port")
         elif self.world_size == 1 and not given_place():
@@ -132,7 +149,12 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
 class RunningConfig(HardwareConfig):
     """The device and the precision."""
 
-    compute_dtype: DtypeName = option("fp32", "The type in which matrix products are computed.")
+    compute_dtype: Annotated[
+        Literal["auto", "fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)
+    ] = option(
+        "fp32",
+        "The type in which matrix products are computed. `auto` is bf16 on a GPU that has it, else fp32.",
+    )
     use_amp: bool = option(True, "With a 16-bit `compute_dtype`, keep the weights in fp32.")
     allow_tf32: bool = option(False, "Round fp32 products' inputs to TF32, on a GPU that is faster so.")
 
@@ -148,13 +170,13 @@ class RunningConfig(HardwareConfig):
     def conflicts(self) -> Iterator[Finding]:
         yield from super().conflicts()
         if self.compute_dtype == "int8":
-            yield Finding("compute_dtype", "a model cannot be trained in int8; use fp32, bf16 or fp16")
+            yield Finding("compute_dtype", "a model cannot be trained in int8; use auto, fp32, bf16 or fp16")
 
     def notices(self) -> Iterator[Finding]:
         yield from super().notices()
         if self.compute_dtype == "fp32":
             yield from self.idle("with compute_dtype: fp32", "use_amp")
-        else:
+        elif self.compute_dtype != "auto":
             yield from self.idle(f"with compute_dtype: {self.compute_dtype}", "allow_tf32")
 
 

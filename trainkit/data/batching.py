@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from trainkit.data.rows import Rows
 from trainkit.records import Integers
 
 
@@ -44,3 +45,14 @@ def cut_batches(
         batches.append(order[start : start + rows])
         start += rows
     return batches
+
+
+def largest_of(batches: list[Integers], rows: Rows) -> list[Integers]:
+    """The batches with the most tokens, with the most query-key pairs, and with the longest sequence."""
+    sources, sequences = rows.source.lengths, rows.sequences.values.astype(np.int64)
+    longest = np.maximum(sources, np.maximum.reduceat(sequences, rows.sequences.starts))
+    pairs = sources**2 + np.add.reduceat(sequences**2, rows.sequences.starts)
+    order, starts = np.concatenate(batches), np.cumsum([0, *map(len, batches[:-1])])
+    sizes = [np.add.reduceat(each[order], starts) for each in (sources + rows.labels.lengths, pairs)]
+    sizes.append(np.maximum.reduceat(longest[order], starts))
+    return [batches[number] for number in dict.fromkeys(int(each.argmax()) for each in sizes)]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from trainkit.config.transforms import PROMPT_END
@@ -23,7 +23,10 @@ _SPANS_AT_ONCE = 64
 
 
 class ScoringSet:
-    """With `most_tokens`, it ends with the row that reaches that many target tokens."""
+    """With `most_tokens`, it ends with the row that reaches that many target tokens.
+
+    `divide` may be set to cut each batch into parts that fit in memory.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class ScoringSet:
         self._encoder = Encoder(codec, [corpus], EncodingRules(context_length, masks_prompts=masks_prompts))
         self._rule = rule
         self._has_warned = False
+        self.divide: Callable[[Batch], list[Batch]] = lambda batch: [batch]
 
     def refuse_if_empty(self) -> None:
         corpus = self.corpus
@@ -66,7 +70,7 @@ class ScoringSet:
             rows = int((targets.cumsum() - targets < room).sum())
             room -= int(targets.sum())
             for indices in seat.share(cut_batches(sources[:rows], targets[:rows], self._rule)):
-                yield bucket.rows.batch(indices)
+                yield from self.divide(bucket.rows.batch(indices))
         if not self._has_warned:
             self._has_warned = True
             self._warn(drops, alarms)

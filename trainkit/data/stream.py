@@ -9,7 +9,7 @@ from itertools import count, islice
 from typing import Self
 
 from trainkit.config.recipe import Recipe
-from trainkit.data.batching import BatchRule, cut_batches
+from trainkit.data.batching import BatchRule, cut_batches, largest_of
 from trainkit.data.bucket import Bucket, gather
 from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus
@@ -95,6 +95,7 @@ class DataStream:
         self._encoder = Encoder(codec, corpora, rules)
         self._workers = Workers(self._encoder, training.num_workers)
         self._announced: set[tuple[str, str]] = set()
+        self._peeked: list[CutBucket] = []
 
     def __enter__(self) -> Self:
         return self
@@ -157,10 +158,25 @@ class DataStream:
     def buckets(self, cursor: Cursor) -> Iterator[CutBucket]:
         """From the cursor's open bucket on, until the data ends."""
         while shares := self._mix.shares(cursor.bucket, cursor.read):
-            bucket = self._cut(cursor, shares)
+            is_peeked = self._peeked and self._peeked[0].start == cursor
+            bucket = self._peeked.pop() if is_peeked else self._cut(cursor, shares)
             cursor = bucket.end
             yield bucket
             del bucket  # Two buckets at once would double the stream's memory.
+
+    def largest_batches(self, cursor: Cursor, step: int) -> list[Batch]:
+        """A few micro-batches that need most memory, of those that the open bucket has for the later steps.
+
+        That bucket is kept for the next reader, so nothing is tokenized twice.
+        """
+        training = self._recipe.training
+        bucket = next((each for each in self.buckets(cursor) if each.batches[each.start.offset :]), None)
+        if bucket is None:
+            return [Batch.filler(has_source=self._codec.translates)]
+        self._peeked, batches = [bucket], bucket.batches[bucket.start.offset :]
+        if training.step_limit:
+            batches = batches[: (training.step_limit - step) * max(training.step_sizes)] or batches
+        return [bucket.content.rows.batch(each) for each in largest_of(batches, bucket.content.rows)]
 
     def steps(
         self, cursor: Cursor, first_number: int, size_at: Callable[[int], int], seat: Seat = ALONE

@@ -57,7 +57,8 @@ class PackedAttention:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         # A kernel's own dropout cannot take our masks.
         is_written_out = bool(dropout.attention_rate)
-        if self._allow_fused and not is_written_out and has_fused_kernel(query):
+        may_fuse = self._allow_fused and not is_written_out
+        if may_fuse and has_fused_kernel(query.device, query.dtype, query.shape[-1]):
             return self._fused(query, key, value)
         queries, keys = self._slots
         rectangles = zip(
@@ -108,7 +109,7 @@ class PackedAttention:
             key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
             with sdpa_kernel(WITHOUT_CUDNN):
                 return attend(query, key, value, visible, is_causal=causal)
-        if not (causal and query.shape[2] in _BANDED_SLOTS):
+        if not (causal and is_banded(query.device, query.shape[2])):
             return attend(query, key, value, visible, is_causal=causal, enable_gqa=shares_keys)
         bands, stop = [], 0
         for band in query.split(_BAND_SLOTS, dim=2):
@@ -186,11 +187,15 @@ class PackedAttention:
         return near & (real | to_device(~is_real_query, self._device)[:, None, :, None])
 
 
-def has_fused_kernel(query: Tensor) -> bool:
-    if not query.is_cuda or torch.version.hip or query.dtype not in (torch.float16, torch.bfloat16):
+def has_fused_kernel(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    if device.type != "cuda" or torch.version.hip or dtype not in (torch.float16, torch.bfloat16):
         return False
-    width = query.shape[-1]
-    return torch.cuda.get_device_capability(query.device) >= (8, 0) and width % 8 == 0 and width <= 128
+    return torch.cuda.get_device_capability(device) >= (8, 0) and head_width % 8 == 0 and head_width <= 128
+
+
+def is_banded(device: torch.device, slots: int) -> bool:
+    """Of a causal rectangle."""
+    return device.type == "cpu" and slots in _BANDED_SLOTS
 
 
 def _repeat_heads(heads: Tensor, count: int) -> Tensor:

@@ -91,7 +91,10 @@ def using_tf32(is_allowed: bool, device: torch.device) -> Iterator[None]:
 def computing_in(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextManager[object]:
     """Autocast, if the model's weights are wider than `dtype`."""
     weight = next(each for each in model.parameters() if each.requires_grad)
-    return nullcontext() if weight.dtype == dtype else torch.autocast(weight.device.type, dtype)
+    if weight.dtype == dtype:
+        return nullcontext()
+    # Each weight is cast once anyway, and the cache would keep the casts of checkpointed blocks.
+    return torch.autocast(weight.device.type, dtype, cache_enabled=False)
 
 
 def allocate(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:

@@ -20,6 +20,11 @@ ACCELERATOR_CHUNK_LOGITS = 2**26
 _LEAST_CHUNK_ROWS = 128
 
 
+def chunk_rows(vocabulary_size: int, device: torch.device) -> int:
+    budget = CPU_CHUNK_LOGITS if device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
+    return max(_LEAST_CHUNK_ROWS, budget // vocabulary_size)
+
+
 @dataclass(frozen=True)
 class LossSums:
     """Scalars summed over a micro-batch's supervised tokens. Only `loss` has a gradient."""
@@ -42,8 +47,7 @@ class Softmax:
     finer: int = 1
 
     def chunk_rows(self, weight: Tensor) -> int:
-        budget = CPU_CHUNK_LOGITS if weight.is_cpu else ACCELERATOR_CHUNK_LOGITS
-        return max(_LEAST_CHUNK_ROWS, budget // self.vocabulary_size(len(weight))) // self.finer
+        return chunk_rows(self.vocabulary_size(len(weight)), weight.device) // self.finer
 
     def vocabulary_size(self, columns: int) -> int:
         return columns
@@ -245,6 +249,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             gradient = gradient.to(dtype)
             for projection in filter(None, (main, added)):
                 projection.add_gradients(chunk, gradient)
+            del probabilities, gradient  # They would lie beside the next chunk's.
         context.save_for_backward(
             *main.gradients(), bias_sum, *(added.gradients() if added else (None, None))
         )

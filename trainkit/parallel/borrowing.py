@@ -1,4 +1,4 @@
-"""Lends a run's weights, in fp32, to a plain copy of the model. Validation computes on that copy."""
+"""Lends a run's weights to a plain copy of the model. Validation computes on that copy."""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,7 +13,7 @@ _NOTHING = -1
 
 
 class Loan:
-    """Fills `model`, which is on the meta device, from this rank's parts of the weights.
+    """Fills `model`, which is on the meta device, in `dtype` from this rank's parts of the weights.
 
     With `by_block`, a block has weights only while it computes. Ranks then score and decode different lines
     for different numbers of passes, so they agree on each block to gather, and serve each other until all
@@ -21,9 +21,17 @@ class Loan:
     """
 
     def __init__(
-        self, model: nn.Module, parts: Mapping[str, Tensor], layout: Layout, peers: Peers, *, by_block: bool
+        self,
+        model: nn.Module,
+        parts: Mapping[str, Tensor],
+        layout: Layout,
+        peers: Peers,
+        dtype: torch.dtype,
+        *,
+        by_block: bool,
     ) -> None:
         self._parts = parts
+        self._dtype = dtype
         self._layout = layout
         self._peers = peers
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -66,7 +74,7 @@ class Loan:
         for name in names:
             with torch.no_grad():
                 whole = self._layout.whole(name, self._parts.get(name)).detach()
-            self._put(name, nn.Parameter(whole.float(), requires_grad=False))
+            self._put(name, nn.Parameter(whole.to(self._dtype), requires_grad=False))
 
     def _empty(self, names: Iterable[str]) -> None:
         for name in names:

@@ -21,6 +21,7 @@ class Layout:
     replica, replicas: which copy of that part this rank holds, and how many there are.
     shard_group: the ranks among which ZeRO divides a copy, if it does.
     keeps_whole_gradients: whether they stay whole between the backward passes of a step.
+    runs_alone: whether ranks exchange nothing until the last backward pass of a step.
     axes: the ranks that hold copies or other parts of a block's matrices.
     fixed: the names that a recipe freezes. Unlike an adapter's base, they are saved with the run.
     """
@@ -29,6 +30,7 @@ class Layout:
     replicas = 1
     shard_group: Any = None
     keeps_whole_gradients = True
+    runs_alone = True
     axes: Sequence[Axis] = ()
     fixed: frozenset[str] = frozenset()
 
@@ -37,6 +39,11 @@ class Layout:
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         self.local = self.parameters
         self.all_names = list(self.parameters)
+
+    @property
+    def can_restart_step(self) -> bool:
+        """Whether this rank may drop its gradients now, and begin the step again."""
+        return self.runs_alone
 
     @cached_property
     def trained(self) -> dict[str, Tensor]:

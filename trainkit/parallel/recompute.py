@@ -34,6 +34,21 @@ def recompute_parts(model: nn.Module, parts: Collection[str]) -> None:
                 setattr(module, method, recomputed(getattr(module, method)))
 
 
+class BlockCheckpoints:
+    """Activation checkpointing of a model's first `count` blocks. The count may change between steps.
+
+    They are the first so that the others' activations are gone by the time that these are computed again.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.count = 0
+        for number, block in enumerate(each for each in model.modules() if isinstance(each, Block)):
+            block.forward = partial(self._forward, number, block.forward)  # type: ignore[method-assign]
+
+    def _forward(self, number: int, forward: Callable[..., Any], *arguments: Any) -> Any:
+        return (recomputed(forward) if number < self.count else forward)(*arguments)
+
+
 def keeping_activations(
     config: SequenceParallelConfig, device: torch.device
 ) -> AbstractContextManager[object]:

@@ -26,6 +26,7 @@ class Replicated(Layout):
         self.replica, self.replicas = group.rank(), group.size()
         self.axes = [Axis.of(group, wire.meter)]
         self._group = group
+        self._is_exchanging = False
         self._wire = wire
         self._low_rank = _low_rank_state(group) if wire.config.gradient_compression == "powersgd" else None
         # torch 2.13 renamed it.
@@ -45,7 +46,15 @@ class Replicated(Layout):
 
     def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
         with nullcontext() if last else self._wrapped.no_sync():
-            return super().accumulate(lambda: self._wrapped(loss), last=last)
+            value = self._wrapped(loss)
+            self._is_exchanging = last
+            value.backward()
+        self._is_exchanging = False
+        return value.detach()
+
+    @property
+    def can_restart_step(self) -> bool:
+        return not self._is_exchanging
 
     def combine(self, names: list[str]) -> None:
         # DDP exchanges during a backward pass alone, so it gets one that adds nothing.

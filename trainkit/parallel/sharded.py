@@ -27,6 +27,8 @@ class Sharded(Layout):
     `arrange`.
     """
 
+    runs_alone = False
+
     def __init__(
         self,
         module: nn.Module,

@@ -38,6 +38,8 @@ class SplitLayout(Layout):
     With `each_pass`, gradients are also summed on that line after every micro-batch.
     """
 
+    runs_alone = False
+
     def __init__(self, inner: Layout, cuts: Cuts, wire: Wire, each_pass: Line | None) -> None:
         self.module = inner.module
         self.parameters = {name: inner.parameters[own] for name, own in cuts.own_names.items()}

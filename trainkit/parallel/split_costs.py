@@ -34,8 +34,8 @@ class SplitCosts:
 
     recipe: Recipe
     model: Transformer
-    samples: Sequence[Batch]
-    are_real: bool
+    samples: Sequence[Batch] = ()
+    are_real: bool = False
     left_out: frozenset[str] = frozenset()
 
     @cached_property
@@ -62,10 +62,6 @@ class SplitCosts:
     @property
     def recomputes(self) -> frozenset[str]:
         return self.recipe.training.recomputed(self.grid.sequence)
-
-    @cached_property
-    def mean_rows(self) -> float:
-        return sum(each.rows for each in self.samples) / len(self.samples)
 
     def stages_of(self, pipeline_rank: int) -> list[Stage]:
         return self.stages[pipeline_rank :: self.grid.pipeline]
@@ -134,12 +130,6 @@ class SplitCosts:
         names = [name for stage in self.stages_of(pipeline_rank) for name in (*stage.takes, *stage.gives)]
         rows = (self._step["padded", name] * stacks[name].hidden_size for name in names)
         return sum(rows, self._nothing()) * stored
-
-    @cached_property
-    def most_tokens(self) -> dict[str, Bytes]:
-        """Of one micro-batch, by stack, on each sequence rank."""
-        stacks = self.model.architecture.stacks
-        return {name: np.max([each["tokens", name] for each in self._measured], axis=0) for name in stacks}
 
     def _shapes(self, names: Sequence[str], tensor_rank: int) -> Shapes:
         counted = (each for each in names if each not in self.left_out)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 
 from trainkit.checkpoint.state import TrainingState
 from trainkit.checkpoint.store import CheckpointStore
@@ -21,7 +20,9 @@ from trainkit.training.fast_paths import tune_for_device
 from trainkit.training.first_state import Base, training_state
 from trainkit.training.journal import Journal, WrittenJournal
 from trainkit.training.loop import Loop
-from trainkit.training.placing import laid_out
+from trainkit.training.memory.fitting import Fitter
+from trainkit.training.memory.planning import fit_run
+from trainkit.training.placing import laid_out, training_device
 from trainkit.training.preparation import Setup
 from trainkit.training.profiling.arithmetic import Arithmetic
 from trainkit.training.profiling.profiler import Profiler, RunningProfiler
@@ -56,12 +57,14 @@ def assembled(setup: Setup, stream: DataStream) -> Iterator[tuple[Loop, Iterator
     if setup.saved:
         logger.info("Resuming from %s", setup.saved.path)
         report_changes(recipe, setup.saved)
+    progress = with_run_length(progress, timetable, stream)
+    fitter, plan = fit_run(setup, stream, progress, training_device(recipe.training, setup.team.local_rank))
     base = Base.open(setup) if setup.description.adapter else None
     checkpoints.description = base.description if base else setup.description
     if setup.team.is_leader:
         # The recipe goes first: it is what marks the folder as a run's.
         setup.run.write_recipe(to_yaml(checkpoints.recipe))
-    loop = _loop(setup, base, validator, checkpoints, with_run_length(progress, timetable, stream))
+    loop = _loop(setup, base, validator, checkpoints, progress, fitter)
     steps = stream.steps(progress.cursor, progress.step + 1, timetable.micro_batches_at, setup.seat)
     if not recipe.training.num_workers:
         yield loop, steps
@@ -86,7 +89,12 @@ def run_training(setup: Setup, stream: DataStream) -> Progress:
 
 
 def _loop(
-    setup: Setup, base: Base | None, validator: Validator, checkpoints: CheckpointStore, progress: Progress
+    setup: Setup,
+    base: Base | None,
+    validator: Validator,
+    checkpoints: CheckpointStore,
+    progress: Progress,
+    fitter: Fitter,
 ) -> Loop:
     training, team = setup.recipe.training, setup.team
     passes, frozen = laid_out(setup, base)
@@ -97,11 +105,12 @@ def _loop(
     probe, journal = _probe(setup, state), _open_journal(setup, progress.step)
     reporter = Reporter(journal, training.normalization, progress.step, min(filter(None, ends), default=None))
     profiler = _profiler(setup, passes, journal)
+    engine = Engine(state, passes, fitter, training, learning_rate, team.control, compiles=compiles)
     return Loop(
         progress=progress,
         timetable=Timetable(setup.recipe),
-        engine=Engine(state, passes, training, learning_rate, team.control, compiles=compiles),
-        validate=partial(validator.run, state, passes.sequence),
+        engine=engine,
+        validate=lambda: validator.run(state, passes.sequence, engine.fitted.fitter),
         probe=probe,
         reporter=reporter,
         saver=Saver(checkpoints, state, reporter, team.control, profiler.clock),

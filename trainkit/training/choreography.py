@@ -12,7 +12,7 @@ from trainkit.parallel.tensor import cut_shape
 
 def choreography(recipe: Recipe, model: Transformer) -> dict[str, Any]:
     """The plan's keys of these names. `model` may be on the meta device."""
-    splits = SplitCosts(recipe, model, samples=(), are_real=False)
+    splits = SplitCosts(recipe, model)
     places = range(splits.grid.pipeline if splits.grid.pipeline > 1 else 0)
     return {
         "shards": _shards(splits),

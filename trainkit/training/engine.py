@@ -12,6 +12,8 @@ from trainkit.optim.schedules import LearningRate, value_at
 from trainkit.parallel.passes import Passes
 from trainkit.peers import Peers
 from trainkit.records import Step, Totals
+from trainkit.training.memory.fitted_passes import FittedPasses
+from trainkit.training.memory.fitting import Fitter
 from trainkit.training.progress import Update
 
 
@@ -20,6 +22,7 @@ class Engine:
         self,
         state: TrainingState,
         passes: Passes,
+        fitter: Fitter,
         config: TrainingConfig,
         learning_rate: LearningRate,
         peers: Peers,
@@ -28,6 +31,7 @@ class Engine:
     ) -> None:
         self._state = state
         self._passes = passes
+        self.fitted = FittedPasses(passes, fitter, peers)
         self._config = config
         self._learning_rate = learning_rate
         self._peers = peers
@@ -41,9 +45,13 @@ class Engine:
         # The estimator's errors are averaged over the scored sequences instead.
         share = value_at(step.number, self._config.estim_loss_lambda, self._config.estim_loss_lambda_steps)
         dropouts = [dropout.at(index) for index in step.indices]
-        device = self._state.model.device
-        with repeatable(device), using_tf32(self._config.allow_tf32, device), compiling(self._compiles):
-            totals = self._passes.run(step.batches, dropouts, weight, share * count / max(1, step.scored))
+        device, config = self._state.model.device, self._config
+        with (
+            repeatable(device, config.deterministic),
+            using_tf32(config.allow_tf32, device),
+            compiling(self._compiles),
+        ):
+            totals = self.fitted.run(step.batches, dropouts, weight, share * count / max(1, step.scored))
         return totals.over(self._peers)
 
     def apply(self, step: int, scale: LossScale | None) -> Update:

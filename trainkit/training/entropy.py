@@ -21,7 +21,7 @@ from trainkit.model.transformer import Transformer
 from trainkit.parallel.borrowing import Loan
 from trainkit.peers import Peers
 from trainkit.records import Batch
-from trainkit.training.validation import SMALL_MODEL_BYTES
+from trainkit.training.validation import SMALL_MODEL_BYTES, scoring_precision
 
 logger = logging.getLogger(__name__)
 
@@ -56,15 +56,18 @@ class EntropyProbe:
         self._sites = EntropyChoice(training, description.architecture).sites
         self._combine = _COMBINE[training.attention_entropy_aggregation]
         self._state = state
+        self._training = training
         self._peers = peers
 
     def __call__(self, batch: Batch) -> dict[str, float]:
         """The leader's keys for a training row, by the weights as they are now."""
-        state, model = self._state, skeleton(self._description)
-        attach(model, state.frozen)
+        dtype, computing = scoring_precision(self._training, self._state.model.device)
+        state, model = self._state, skeleton(self._description, dtype)
+        attach(model, state.frozen, dtype)
         del model.generator, model.estimator  # They are large, and come after all attention.
-        loan = Loan(model, state.layout.local, state.layout, self._peers, by_block=True)
-        figures = {"attention_entropy": self._measure(model, batch)} if self._peers.is_leader else {}
+        loan = Loan(model, state.layout.local, state.layout, self._peers, dtype, by_block=True)
+        with computing:
+            figures = {"attention_entropy": self._measure(model, batch)} if self._peers.is_leader else {}
         loan.settle()
         loan.end()
         return figures

@@ -84,6 +84,7 @@ class Loop:
 
     def _record(self, step: Step, outcome: Outcome) -> None:
         self.progress = self.progress.after(step, outcome.totals, outcome.update, outcome.seconds)
+        self.progress = replace(self.progress, pass_limit=self.engine.fitted.fitter.pass_limit)
         check_gradients(self.progress, is_last=self.is_over)
         self.saver.prune(self.progress)
         self.reporter.show_step(self.progress)

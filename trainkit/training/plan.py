@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpora
 from trainkit.data.stream import CutBucket, DataStream
 from trainkit.formats.opening import base_weights
+from trainkit.peers import Team
 from trainkit.records import Batch, Cursor
 from trainkit.runs.folder import RunFolder
 from trainkit.training import resuming
 from trainkit.training.board import require_tensorboard
 from trainkit.training.parentage import Parentage
+from trainkit.training.precision import with_compute_dtype
 from trainkit.training.preparation import with_seed, with_step_size
 from trainkit.training.prior_loading import open_prior, with_pinned_prior
 
@@ -35,6 +38,7 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     corpora, saved = Corpora.open(recipe), run.newest_sound_step()
     training = recipe.training
     sized = with_step_size(with_pinned_prior(recipe), saved, training.world_size)
+    sized = with_compute_dtype(sized, saved, Team()) if saved else sized
     seeded = with_seed(sized, run, saved)
     to_build = building.needs_building(recipe, corpora.training)
     parentage = Parentage.of(recipe, saved)
@@ -49,7 +53,7 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     prior = open_prior(training, description)
     rule = "micro_batches_per_step" if training.micro_batches_per_step else "accum_count"
     is_kept = sized.training.step_sizes != training.step_sizes
-    bucket, samples = _first_data(seeded, corpora, codec) if codec else (None, [])
+    bucket, samples, largest = _first_data(seeded, corpora, codec) if codec else (None, [], [])
     batches = {"set_by": "the run's first start" if is_kept else rule, **_batches(seeded, corpora, bucket)}
     # torch comes last, so that every error above is quick.
     from trainkit.formats.weights import skeleton
@@ -57,12 +61,22 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     from trainkit.training.choreography import choreography, shard_at
     from trainkit.training.forecast import forecast
     from trainkit.training.freezing import fixed_names
+    from trainkit.training.memory.footprint import Footprint
     from trainkit.training.placing import training_device
     from trainkit.training.pretrained_rows import pretrained_rows
+    from trainkit.training.progress import Progress
 
     limits = [getattr(recipe, f"{recipe.vocabulary_side(side)}_vocab_size") for side in recipe.sides]
     sizes = codec.sizes if codec else (limits[0], limits[-1])
-    model = skeleton(description) if description else Transformer(recipe.model.resolved(), *sizes)
+    outline = (
+        partial(skeleton, description)
+        if description
+        else partial(Transformer, recipe.model.resolved(), *sizes)
+    )
+    model, device, sized = outline(), training_device(training), with_compute_dtype(sized, saved, Team())
+    footprint = Footprint(sized, outline, description, device, prior)
+    earlier = Progress.from_json(saved.manifest.progress).pass_limit if saved else None
+    describe = partial(parentage.describe, codec=codec, corpora=corpora) if codec and not saved else None
     parent = parentage.parent
     if saved and parent and parent.description.adapter:
         base_weights(parent.base(), parent.description, parent.name)
@@ -74,22 +88,20 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
         "recipe": resolved_values(sized),
         "model_path": str(run.path),
         "resumes_from": saved and saved.manifest.step,
-        "device": str(training_device(recipe.training)),
+        "device": str(device),
+        "compute_dtype": sized.training.compute_dtype,
+        "context_length": recipe.context_length,
         "corpora": _corpora(corpora),
         "files_to_build": list(map(str, to_build)),
         "vocabulary_sizes": dict(zip(recipe.sides, sizes, strict=False)),
         "parameters": sum(each.numel() for each in model.parameters()),
         "trained_parameters": sum(each.numel() for each in trained),
         "batches": batches,
-        **forecast(sized, model, samples, description),
-        **choreography(sized, model),
+        **forecast(footprint, samples, largest, earlier, describe),
+        **choreography(sized, footprint.model),
     }
     for rank in plan["ranks"]:
         rank["shard"] = shard_at(rank["place"], plan["layout"])
-    if prior:
-        held = sum(each.nbytes for each in skeleton(prior.description.folded).parameters())
-        for own in (plan, *plan["ranks"]):
-            own["memory_bytes"] = own["memory_bytes"] | {"prior": held}
     return plan
 
 
@@ -106,13 +118,16 @@ def _corpora(corpora: Corpora) -> dict[str, dict[str, Any]]:
     }
 
 
-def _first_data(recipe: Recipe, corpora: Corpora, codec: TextCodec) -> tuple[CutBucket, list[Batch]]:
-    """The first bucket, and the first micro-batches. Only splits need more of them than that bucket has."""
+def _first_data(
+    recipe: Recipe, corpora: Corpora, codec: TextCodec
+) -> tuple[CutBucket, list[Batch], list[Batch]]:
+    """The first bucket, the first micro-batches and the largest. Only splits need more than that bucket."""
     with DataStream(recipe, corpora.training, codec) as stream:
         stream.check_corpora()
+        largest = stream.largest_batches(Cursor(), 0)
         buckets = (each for each in stream.buckets(Cursor()) if each.batches)
         first, is_split = next(buckets), recipe.training.grid(recipe.training.world_size).is_split
-        return first, list(_samples(chain([first], buckets if is_split else [])))
+        return first, list(_samples(chain([first], buckets if is_split else []))), largest
 
 
 def _samples(buckets: Iterable[CutBucket]) -> Iterator[Batch]:

@@ -15,6 +15,7 @@ from trainkit.runs.manifest import Manifest
 from trainkit.seeds import derive_seed, draw_seed
 from trainkit.training.agreement import require_same
 from trainkit.training.parentage import Parentage
+from trainkit.training.precision import with_compute_dtype
 from trainkit.training.prior_loading import with_pinned_prior
 from trainkit.training.resuming import refuse_other_data, refuse_other_model, refuse_other_tokens
 
@@ -70,11 +71,12 @@ def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora, team: Team) -> Set
         },
         "give every node the same files",
     )
+    description = parentage.describe(recipe, codec, corpora)
     return Setup(
-        recipe,
+        with_compute_dtype(recipe, saved, team),
         run,
         corpora,
-        parentage.describe(recipe, codec, corpora),
+        description,
         parentage,
         saved,
         team,

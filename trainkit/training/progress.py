@@ -61,6 +61,18 @@ class Ranking:
 
 
 @dataclass(frozen=True)
+class PassLimit:
+    """The `bytes` of activations above which a micro-batch is divided into passes.
+
+    It holds for as long as a rank has the same `capacity` of memory, and the same bytes of `state` in it.
+    """
+
+    bytes: int
+    capacity: int
+    state: int
+
+
+@dataclass(frozen=True)
 class Progress:
     """`data_ends_at` is the last step that the data allows, once it has been counted or reached."""
 
@@ -72,6 +84,7 @@ class Progress:
     ranking: Ranking = field(default_factory=Ranking)
     loss_scale: LossScale | None = None
     non_finite_streak: int = 0
+    pass_limit: PassLimit | None = None
 
     @property
     def is_best(self) -> bool:

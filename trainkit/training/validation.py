@@ -1,10 +1,14 @@
 """Scores the model in training on each validation set."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
+
 from trainkit.adapters.adapting import attach
 from trainkit.checkpoint.state import TrainingState
+from trainkit.config.training import TrainingConfig
 from trainkit.data.batching import BatchRule
 from trainkit.data.scoring_set import ScoringSet
 from trainkit.evaluation.scores import Scorers, Scores, score
@@ -12,6 +16,7 @@ from trainkit.formats.weights import skeleton
 from trainkit.model.transformer import Transformer
 from trainkit.parallel.borrowing import Loan
 from trainkit.peers import Seat
+from trainkit.training.memory.fitting import Fitter
 from trainkit.training.preparation import Setup
 
 if TYPE_CHECKING:
@@ -19,6 +24,19 @@ if TYPE_CHECKING:
 
 # A split model up to this size is gathered whole, which is far quicker than a block for each token.
 SMALL_MODEL_BYTES = 2**28
+
+
+def scoring_precision(
+    training: TrainingConfig, device: torch.device
+) -> tuple[torch.dtype, AbstractContextManager[object]]:
+    """The type of the weights that are scored, and the block within which they compute.
+
+    The CPU takes fp32, in which no line depends on its batch. An accelerator computes as it trains.
+    """
+    if device.type == "cpu":
+        return torch.float32, nullcontext()
+    stored, computed = training.storage_dtype, training.torch_compute_dtype
+    return stored, nullcontext() if stored == computed else torch.autocast(device.type, computed)
 
 
 class Validator:
@@ -31,6 +49,7 @@ class Validator:
             for corpus in corpora
         ]
         self._description = setup.description
+        self._training = training
         self._metrics = recipe.metrics
         self._score = partial(score, translates_all=recipe.scoring_debug)
         self._peers = setup.team.control
@@ -39,23 +58,29 @@ class Validator:
         for scoring_set in self._peers.share(self._sets):
             scoring_set.refuse_if_empty()
 
-    def run(self, state: TrainingState, sequence: "SequenceSplit | None") -> list[Scores]:
+    def run(self, state: TrainingState, sequence: "SequenceSplit | None", fitter: Fitter) -> list[Scores]:
         """The scores of the very weights that a save would write, the judging set's first."""
         if not self._sets:
             return []
         description, peers = self._description, self._peers
-        model = skeleton(description)
-        attach(model, state.frozen)
+        dtype, computing = scoring_precision(self._training, state.model.device)
+        model = skeleton(description, dtype)
+        attach(model, state.frozen, dtype)
         model.allow_fused_attention = state.model.allow_fused_attention
-        loan = Loan(model, state.model_weights, state.layout, peers, by_block=self._lends_by_block(model))
+        loan = Loan(
+            model, state.model_weights, state.layout, peers, dtype, by_block=self._lends_by_block(model)
+        )
         groups = self._grid.groups("sequence")
         seat = Seat(next(number for number, each in enumerate(groups) if peers.rank in each), len(groups))
         feed = partial(sequence.feed, trains=False) if sequence else Transformer.feed
         scorers = Scorers(peers, seat, feed, loan.settle)
-        all_scores = [
-            self._score(model, description, each, self._metrics, description.inference, scorers)
-            for each in self._sets
-        ]
+        all_scores = []
+        for each in self._sets:
+            each.divide = fitter.for_scoring
+            with computing:
+                all_scores.append(
+                    self._score(model, description, each, self._metrics, description.inference, scorers)
+                )
         loan.end()
         return all_scores
 

@@ -57,21 +57,19 @@ class FrozenCosts:
         root = units.pop("")
         return cls(sum(resident), max(widened, default=0), list(units.values()), root)
 
-    def added_to(
-        self, held: dict[str, int], sent: dict[str, int], trained: Costs
-    ) -> tuple[dict[str, int], dict[str, int]]:
-        own = replace(trained, blocks=self.blocks, root=self.root, root_by_stage=self.root, stored=1)
+    def held_with(self, held: dict[str, int], trained: Costs) -> dict[str, int]:
+        own = self._costs(trained)
         largest = max(map(own.part, self.blocks), default=0)
         # One block computes while the next arrives, each beside the buffer that it came in.
         gathered = own.shards * 2 * (own.part(self.root) + 2 * largest)
-        return (
-            {
-                "base": self.resident + own.own_elements + self.widened,
-                **held,
-                "gathered": held["gathered"] + gathered,
-            },
-            sent | {"weights": sent["weights"] + own.traffic_bytes()["weights"]},
-        )
+        base = self.resident + own.own_elements + self.widened
+        return {"base": base, **held, "gathered": held["gathered"] + gathered}
+
+    def sent_bytes(self, trained: Costs) -> int:
+        return self._costs(trained).traffic_bytes()["weights"]
+
+    def _costs(self, trained: Costs) -> Costs:
+        return replace(trained, blocks=self.blocks, root=self.root, root_by_stage=self.root, stored=1)
 
 
 def _packed_size(description: ModelDescription, name: str, shape: torch.Size) -> int | None:

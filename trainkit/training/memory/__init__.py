@@ -1,0 +1,1 @@
+"""Estimates what a run holds, and fits it into the memory that there is."""

@@ -1,0 +1,137 @@
+"""All that each rank of a run holds, worked out from shapes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainkit.config.recipe import Recipe
+from trainkit.formats.description import ModelDescription
+from trainkit.formats.opening import StoredModel
+from trainkit.formats.weights import skeleton
+from trainkit.model.transformer import Transformer
+from trainkit.optim.optimizer import state_bytes
+from trainkit.parallel.split_costs import SplitCosts
+from trainkit.training.freezing import fixed_names, spare_gradients
+from trainkit.training.memory.activations import Activations
+from trainkit.training.memory.frozen_base import FrozenCosts
+from trainkit.training.memory.layers import LayerCosts, Lengths
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """On the recipe's `world_size` ranks. `outline` makes the whole model on the meta device.
+
+    An adapter's `description` says how its base is held. `prior` is the `lm_prior_model`.
+    """
+
+    recipe: Recipe
+    outline: Callable[[], Transformer]
+    description: ModelDescription | None
+    device: torch.device
+    prior: StoredModel | None = None
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, description: ModelDescription, device: torch.device, prior: StoredModel | None
+    ) -> "Footprint":
+        return cls(recipe, lambda: skeleton(description), description, device, prior)
+
+    @cached_property
+    def _trained_and_base(self) -> tuple[Transformer, FrozenCosts | None]:
+        model, description = self.outline(), self.description
+        if description is None or description.adapter is None:
+            return model, None
+        return model, FrozenCosts.taken_from(model, description, self.recipe.training)
+
+    @property
+    def model(self) -> Transformer:
+        """Without the parameters of an adapter's base."""
+        return self._trained_and_base[0]
+
+    @property
+    def base(self) -> FrozenCosts | None:
+        return self._trained_and_base[1]
+
+    @cached_property
+    def splits(self) -> SplitCosts:
+        return SplitCosts(self.recipe, self.model)
+
+    def views(self, splits: SplitCosts) -> tuple[SplitCosts, SplitCosts]:
+        """Of the weights that get a gradient, as frozen ones do in a pipeline, and of those that move."""
+        fixed = fixed_names(self.model, self.recipe)
+        stepped = replace(splits, left_out=fixed) if fixed else splits
+        return splits if splits.grid.pipeline > 1 else stepped, stepped
+
+    def state(self, pipeline_rank: int, tensor_rank: int) -> dict[str, int]:
+        """What does not depend on the batch, by purpose. Exact but for `gathered`."""
+        training, (derived, stepped) = self.recipe.training, self.views(self.splits)
+        costs, gradients = (each.state(pipeline_rank, tensor_rank) for each in (self.splits, derived))
+        moved: Mapping[str, Sequence[int]] = stepped.shapes_of(pipeline_rank, tensor_rank)
+        own, stored = costs.own_elements, costs.stored
+        shards = {name: [-(-rows // costs.shards), *rest] for name, (rows, *rest) in moved.items()}
+        held = {
+            "weights": own * stored,
+            "gradients": gradients.own_elements * stored,
+            "optimizer": sum(state_bytes(training, shape, stored, name) for name, shape in shards.items()),
+            "average": own * 4 if training.average_decay else 0,
+            "gathered": costs.gathered_bytes(),
+        }
+        if self.device.type == "cpu" and self.splits.grid.ranks > 1:
+            # Each rank writes a copy of its share of a checkpoint while training goes on.
+            saved = held["weights"] + held["optimizer"] + held["average"]
+            held["saving"] = saved * costs.shards // costs.ranks
+        if self.prior:
+            held["prior"] = sum(each.nbytes for each in skeleton(self.prior.description.folded).parameters())
+        return self.base.held_with(held, costs) if self.base else held
+
+    @cached_property
+    def activations(self) -> list[Activations]:
+        """By pipeline rank."""
+        training, grid, model = self.recipe.training, self.splits.grid, self.outline()
+        spare_gradients(model, self.recipe)
+        layers = LayerCosts(training, self.device, grid.tensor, grid.sequence)
+        return [
+            Activations(model, self.splits.stages_of(rank), layers, self._in_flight(rank), grid.ranks == 1)
+            for rank in range(grid.pipeline)
+        ]
+
+    @cached_property
+    def _states(self) -> list[int]:
+        """By pipeline rank. The first rank of a tensor split has the largest cuts."""
+        return [sum(self.state(rank, 0).values()) for rank in range(self.splits.grid.pipeline)]
+
+    @property
+    def state_bytes(self) -> int:
+        """On the rank that has most."""
+        return max(self._states)
+
+    @property
+    def micro_batches(self) -> int:
+        """Of a rank, in the largest step."""
+        return -(-max(self.recipe.training.step_sizes) // self.splits.grid.data)
+
+    @property
+    def blocks(self) -> int:
+        return max(len(each.blocks) for each in self.activations)
+
+    def pass_bytes(self, lengths: Lengths, passes: int) -> NDArray[np.float64]:
+        """[blocks + 1]: what one of a step's `passes` adds to `state_bytes`, by the blocks checkpointed."""
+        peaks = [each.peaks(lengths, passes) for each in self.activations]
+        totals = [
+            state + np.pad(own, (0, self.blocks + 1 - len(own)), "edge")
+            for state, own in zip(self._states, peaks, strict=True)
+        ]
+        return np.max(totals, axis=0) - self.state_bytes
+
+    def _in_flight(self, pipeline_rank: int) -> float:
+        ranks = self.splits.grid.pipeline
+        ahead = {
+            "1f1b": ranks - pipeline_rank,
+            "gpipe": np.inf,
+            "interleaved": ranks - pipeline_rank + (ranks - 1) / 2,
+        }
+        return ahead[self.recipe.training.pipeline_schedule] if ranks > 1 else 1

@@ -1,0 +1,106 @@
+"""Refuses a run that cannot fit its memory, and finds the options with which it would."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trainkit.config.recipe import Recipe
+from trainkit.config.sizes import shown_size
+from trainkit.errors import UserError
+from trainkit.formats.description import ModelDescription
+from trainkit.model.placement import has_bf16_units
+from trainkit.records import Batch
+from trainkit.training.memory.fitting import Fitter, StepPlan
+from trainkit.training.memory.footprint import Footprint
+from trainkit.training.memory.layers import Lengths
+
+_LORA = {"lora_layers": ["all-linear"], "lora_rank": 16}
+_QLORA = {"quant_layers": ["all-linear"], "quant_type": "bnb_NF4", "double_quantize": True}
+_RANKS = (2, 4, 8, 16, 32, 64)
+_SHORTEST_ADVISED = 32
+
+Describe = Callable[[Recipe], ModelDescription]
+
+
+def require_room(fitter: Fitter, batches: Sequence[Batch], plan: StepPlan, describe: Describe | None) -> None:
+    """`plan` is that of `batches`. `describe` gives another recipe's model, unless the run has begun."""
+    if plan.bytes <= fitter.free:
+        return
+    footprint, memory, training = fitter.footprint, fitter.memory, fitter.footprint.recipe.training
+    parts = {
+        "the model and its training state": footprint.state_bytes,
+        f"a pass over {plan.largest.tokens:,} tokens with activation checkpointing": plan.bytes,
+        "Python, torch and the data" if footprint.device.type == "cpu" else "workspaces": memory.runtime,
+    }
+    need = sum(parts.values())
+    has = "training.memory_limit is" if training.memory_limit else f"the memory free on {footprint.device} is"
+    options = [*_shorter(fitter, plan), *_other_recipes(fitter, batches, describe)]
+    options += [f"training.memory_limit={shown_size(1.1 * need, '')}"] if training.memory_limit else []
+    lines = [
+        f"the run needs {shown_size(need)}{' for each rank' * (training.world_size > 1)}, but {has}"
+        f" {shown_size(memory.limit)}:",
+        *(f"  {shown_size(size)} for {what}" for what, size in parts.items()),
+        "It would fit with any one of these:"
+        if options
+        else "No one option makes it fit: it needs more memory.",
+        *(f"  {each}" for each in options),
+    ]
+    if not training.memory_limit:
+        lines.append("To check it for another machine, or to count on swap, set training.memory_limit.")
+    raise UserError("\n".join(lines))
+
+
+def _shorter(fitter: Fitter, plan: StepPlan) -> Iterator[str]:
+    recipe, largest = fitter.footprint.recipe, plan.largest
+
+    def need(limit: int) -> float:
+        source = None if largest.source is None else largest.source.clip(max=limit)
+        lengths = Lengths(source, largest.target.clip(max=limit), np.minimum(largest.target, limit))
+        return float(fitter.footprint.pass_bytes(lengths, plan.passes).min())
+
+    limits = range(_SHORTEST_ADVISED, recipe.context_length, _SHORTEST_ADVISED)
+    if count := bisect_right(limits, fitter.room, key=need):
+        fate = "cut" if recipe.training.overlong == "truncate" else "dropped"
+        loss = "" if recipe.packs_text else f" (longer examples are then {fate})"
+        yield f"training.context_length={limits[count - 1]}{loss}"
+
+
+def _other_recipes(fitter: Fitter, batches: Sequence[Batch], describe: Describe | None) -> Iterator[str]:
+    footprint, training = fitter.footprint, fitter.footprint.recipe.training
+
+    def fits(keys: dict[str, Any], *, is_other_model: bool = False) -> bool:
+        recipe = footprint.recipe.model_copy(update={"training": training.model_copy(update=keys)})
+        other = replace(footprint, recipe=recipe)
+        try:
+            recipe.fit.require(recipe.training.world_size)
+            if is_other_model and describe:
+                other = Footprint.of(recipe, describe(recipe), footprint.device, footprint.prior)
+        except UserError:
+            return False
+        trial = Fitter.within(other, fitter.memory)
+        return trial.plan(batches).bytes <= trial.room
+
+    if any(training.attention_dropout) and fits({"attention_dropout": [0.0] * len(training.dropout_steps)}):
+        yield "training.attention_dropout=0, with which attention keeps no score matrix"
+    if training.train_from and describe:
+        if not training.adapts and fits(_LORA, is_other_model=True):
+            yield "`extends: lora`, which trains an adapter"
+        if not training.quant_layers and fits(
+            (_LORA if not training.adapts else {}) | _QLORA, is_other_model=True
+        ):
+            yield "`extends: qlora`, which trains an adapter on a 4-bit base"
+    if training.optim in ("adam", "adamw") and fits({"optim": "adamw8bit"}):
+        yield "training.optim=adamw8bit"
+    if has_bf16_units(footprint.device):
+        if training.compute_dtype == "fp32" and fits({"compute_dtype": "bf16"}):
+            yield "training.compute_dtype=bf16"
+        elif fits({"compute_dtype": "bf16", "use_amp": False}):
+            yield "training.compute_dtype=bf16 training.use_amp=false, which keeps 16-bit weights"
+    sizes = (training.world_size * each for each in (1, *_RANKS))
+    if size := next(
+        (each for each in sizes if each > 1 and fits({"world_size": each, "zero_stage": 3})), None
+    ):
+        yield f"training.world_size={size} training.zero_stage=3, where each rank has as much memory"
