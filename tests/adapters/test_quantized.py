@@ -2,8 +2,11 @@ import pytest
 import torch
 
 import trainkit
+from tests.fake_cuda import CUDA, fake_cuda
 from tests.tuning import QLORA
+from trainkit.adapters.adapting import frozen_weight
 from trainkit.adapters.packing import Blockwise, packed_bytes
+from trainkit.config.adapters import Adaptation
 
 # QLoRA's paper, appendix E; and a float with two exponent bits, as bitsandbytes scales it.
 NF4 = [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.09105, 0, 0.0795803, 0.1609302]
@@ -24,6 +27,21 @@ def test_four_bits_give_the_nearest_level_in_each_block_of_64(quant_type, levels
     nearest = levels[((blocks / scales)[..., None] - levels).abs().argmin(-1)] * scales
     unpacked = Blockwise.of(original, quant_type, double=False).to(torch.float32)
     torch.testing.assert_close(unpacked, nearest.view_as(original), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("quant_type", "bits"), [("bnb_NF4", 4), ("bnb_8bit", 8), ("awq_gemm", 4), ("awq_gemm", 8)]
+)
+def test_unpacking_to_16_bits_rounds_once_and_makes_no_fp32_matrix(quant_type, bits, dtype):
+    adaptation = Adaptation(quantized=["layer"], quant_type=quant_type, double_quantize=True, w_bit=bits)
+    with fake_cuda() as gpu:
+        packed = frozen_weight("layer.weight", weight(32, 256), adaptation, CUDA)
+        gpu.reset()
+        unpacked = packed.to(dtype)
+    assert [shape for shape, kind in gpu.made if kind == torch.float32 and shape.numel() >= 32 * 256] == []
+    assert gpu.waits == []
+    torch.testing.assert_close(unpacked, packed.to(torch.float32).to(dtype), atol=0, rtol=0)
 
 
 def test_eight_bits_round_each_row_to_127_steps():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from numpy.linalg import norm
 
+from tests.fake_cuda import fake_cuda
 from trainkit.merging import operands as operands_module
 from trainkit.merging.methods import METHODS
 from trainkit.merging.methods.method import Undefined
@@ -199,6 +200,26 @@ def test_a_gpu_gives_the_cpu_s_result(name, count, has_base, given, formula):
         for device in (torch.accelerator.current_accelerator().type, "cpu")
     )
     np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "count", "has_base", "given", "formula"), CASES, ids=[c[0] for c in CASES])
+def test_a_fake_gpus_larger_parts_give_the_cpu_s_result(name, count, has_base, given, formula, monkeypatch):
+    monkeypatch.setattr(operands_module, "ACCELERATOR_PARTS", 4)
+    base, models = drawn(count)
+    given = given | ({"density": 0.5} if name in RANDOM else {})
+    with fake_cuda() as gpu:
+        ours = merged(name, base if has_base else None, models, device="cuda", **given)
+    np.testing.assert_allclose(
+        ours, merged(name, base if has_base else None, models, **given), atol=1e-6, rtol=0
+    )
+    assert {each.partition(" at ")[0] for each in gpu.waits} == {"a copy to the host"}
+
+
+def test_a_gpu_waits_once_for_each_of_its_parts():
+    models = [torch.full((300, 100), each, dtype=torch.bfloat16) for each in (1, 2)]
+    with fake_cuda() as gpu:
+        mean = Operands(models, dtype=torch.bfloat16, device=torch.device("cuda")).combined([0.5, 0.5])
+    assert (mean == 1.5).all() and len(gpu.waits) == 3  # The CPU would take 300 parts.
 
 
 @pytest.mark.parametrize("name", METHODS)

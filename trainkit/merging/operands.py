@@ -7,8 +7,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from trainkit.model.placement import to_device
+
 # Small enough to stay in the cache. Random draws are seeded for each part, so a change here changes them.
 PART_VALUES = 2**17
+# An accelerator takes so many parts as one, as the host waits for the result of each.
+ACCELERATOR_PARTS = 2**7
+_INTEGERS = {each.itemsize: each for each in (torch.int8, torch.int16, torch.int32, torch.int64)}
+
+
+def part_rows(columns: int) -> int:
+    """The rows of a part on the CPU."""
+    return max(PART_VALUES // columns, 1)
 
 
 @dataclass(frozen=True)
@@ -52,21 +62,30 @@ class Operands:
         columns = self.models[0].shape[-1] if self.models[0].ndim else 1
         models = [each.reshape(-1, columns) for each in self.models]
         base = None if self.base is None else self.base.reshape(-1, columns)
-        step = max(PART_VALUES // columns, 1)
+        step = part_rows(columns) * (1 if self.device.type == "cpu" else ACCELERATOR_PARTS)
         for first in range(0, len(models[0]), step):
             rows = slice(first, first + step)
             stacked = torch.empty(len(models), *models[0][rows].shape, device=self.device)
             for wide, stored in zip(stacked, models, strict=True):
-                wide.copy_(stored[rows])
-            own = stacked.new_zeros(()) if base is None else base[rows].to(self.device, torch.float32)
+                wide.copy_(self._sent(stored[rows]))
+            own = stacked.new_zeros(()) if base is None else self._sent(base[rows]).float()
             yield Part(first * columns, stacked, own)
+
+    def _sent(self, rows: Tensor) -> Tensor:
+        """To the device, in their stored type, and without waiting for it."""
+        if self.device.type == "cpu":
+            return rows
+        # As integers, since numpy has no bf16.
+        return to_device(rows.view(_INTEGERS[rows.itemsize]).numpy(), self.device).view(rows.dtype)
 
     def joined(self, function: Callable[[Part], Tensor], dtype: torch.dtype | None = None) -> Tensor:
         """The whole tensor, on the CPU, whose [rows, columns] that function gives for each part."""
         result = torch.empty(self.size, dtype=dtype or self.dtype)
         for part in self.parts():
             values = function(part).flatten()
-            result[part.start : part.start + len(values)] = values
+            result[part.start : part.start + len(values)] = (
+                values if values.is_cpu else values.to(result.dtype)
+            )
         return result.view(self.models[0].shape)
 
     def total(self, row_sums: Callable[[Part], Tensor]) -> Tensor:
@@ -84,7 +103,7 @@ class Operands:
 
 def by_model(values: Sequence[float] | Tensor, part: Part) -> Tensor:
     """[models] -> [models, 1, 1]"""
-    return torch.as_tensor(values, dtype=torch.float32).to(part.models.device).view(-1, 1, 1)
+    return to_device(torch.as_tensor(values, dtype=torch.float32).numpy(), part.models.device).view(-1, 1, 1)
 
 
 def row_products(tensors: Tensor) -> Tensor:
