@@ -143,6 +143,13 @@ def test_length_and_repeat_rules_hold(keys):
             assert len(set(runs)) == len(runs) > 0
 
 
+def test_a_beam_that_meets_nan_does_not_return_what_ended_before():
+    model = random_model(vocabulary=12, embeddings={"position_encoding_type": "Learned", "n_positions": 30})
+    model.decoder.position_embeddings.weight[3] = torch.nan
+    (cut,), (short,) = search(model, requests_for(model, limits=[9, 2]), beam_size=40)
+    assert np.isnan(cut.score) and np.isfinite(short.score)
+
+
 def test_blocking_every_token_ends_the_output():
     model = random_model(vocabulary=6)
     ((only,),) = search(

@@ -30,7 +30,7 @@ def evaluate(
     fields: Mapping[str, str] | None = None,
     base: str | PathLike[str] | None = None,
     windows: int | None = None,
-    compute_dtype: str = "fp32",
+    compute_dtype: str = "auto",
     **decoding: Any,
 ) -> dict[str, Any]:
     """Scores a model as validation does, and returns the keys of a `"valid"` row.

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -135,14 +136,12 @@ class _Scoring:
             raise UserError("--budget is the number of merges to try, and must be at least 2")
 
     def loss(self, model: Path, device: str) -> float:
-        """Per token, over all the files."""
+        """Per token, over all the files. In fp32, so that rounding picks no other trial on another device."""
         from trainkit.api.evaluating import evaluate
 
         targets: Sequence[str | None] = self.tgt or [None] * len(self.src)
-        rows = [
-            evaluate(model, src, tgt, metrics=[], window=self.window, fields=self.fields, device=device)
-            for src, tgt in zip(self.src, targets, strict=True)
-        ]
+        scored = partial(evaluate, metrics=[], window=self.window, fields=self.fields, compute_dtype="fp32")
+        rows = [scored(model, src, tgt, device=device) for src, tgt in zip(self.src, targets, strict=True)]
         loss = sum(each["nll"] * each["tokens"] for each in rows) / sum(each["tokens"] for each in rows)
         return loss if math.isfinite(loss) else math.inf
 

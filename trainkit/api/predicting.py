@@ -1,10 +1,11 @@
 """`predict`."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from trainkit.api.stored import decoding_config, loaded, table_fields, warn_of_table_as_text
 from trainkit.data.conversation import Conversation, texts_of
@@ -16,6 +17,9 @@ from trainkit.seeds import draw_seed
 from trainkit.text.examples import conversation, read_examples
 from trainkit.text.fasta import read_sequences, recognise
 from trainkit.text.lines import LineReader, decode_each
+
+if TYPE_CHECKING:
+    from trainkit.decoding.predictor import Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +38,7 @@ def predict(
     fasta: bool = False,
     fields: Mapping[str, str] | None = None,
     base: str | PathLike[str] | None = None,
-    compute_dtype: str = "fp32",
+    compute_dtype: str = "auto",
     **decoding: Any,
 ) -> Iterator[str]:
     """Yields `n_best` output lines for each input, in order, reading `lines` as it goes.
@@ -44,7 +48,8 @@ def predict(
     `fields` names. `decoding` takes the keys of a recipe's `inference:` section. `name` is what warnings
     call the input. With `interactive`, each line is answered before the next is read. With `fasta`, each
     line is the sequence of a FASTA record, and warnings count records. `base` says where an adapter's is.
-    `compute_dtype` is fp32, bf16, fp16, or int8, which quantizes the weights as they are read.
+    `compute_dtype` is fp32, bf16, fp16, or int8, which quantizes the weights as they are read. `auto` is fp32
+    on the CPU, and on an accelerator the type that the model was trained or is stored in.
     """
     if isinstance(lines, str):
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")
@@ -69,11 +74,24 @@ def predict(
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)
     predictor = Predictor(loaded(stored, device, compute_dtype), description, config)
+    found = predictor.predict(inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit)
     return (
         prediction.with_scores if config.with_score else prediction.text
-        for own in predictor.predict(inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit)
+        for own in (_refusing_overflow(found, name, unit) if predictor.is_fp16 else found)
         for prediction in own
     )
+
+
+def _refusing_overflow(
+    found: Iterable[list["Prediction"]], name: str, unit: str
+) -> Iterator[list["Prediction"]]:
+    """Such a line would come out blank, or as one token over and over."""
+    for number, own in enumerate(found, start=1):
+        if not math.isfinite(own[0].score):
+            raise UserError(
+                f"{name}: the model overflows fp16 on {unit} {number}; pass --compute-dtype bf16 or fp32"
+            )
+        yield own
 
 
 def _given(prompts: Iterable[Prompt], name: str) -> Iterator[str | Conversation]:

@@ -230,7 +230,8 @@ def _compared(
     from trainkit.quantization.comparison import compare
 
     logger.info("Comparing %s with the original", after.name)
-    models = {"before": loaded(before, device), "after": loaded(after, device)}
+    # In 16 bits, the products' own rounding would count as the quantization's.
+    models = {"before": loaded(before, device, "fp32"), "after": loaded(after, device, "fp32")}
     figures = compare(models["before"], models["after"], data.batches())
     for name, model in models.items() if description.codec.translates else ():
         figures[f"bleu_{name}"] = score(model, description, data, ["bleu"], description.inference).figures[

@@ -69,13 +69,18 @@ def device_named(name: str) -> "torch.device":
     return pick_device(name)
 
 
-def loaded(model: StoredModel, device: str, compute_dtype: str = "fp32") -> "Transformer":
-    kinds = TYPES | {"int8": "float32"}
+def loaded(model: StoredModel, device: str, compute_dtype: str = "auto") -> "Transformer":
+    """Under `int8`, which is for the weights, the activations are as under `auto`."""
+    kinds = ("auto", *TYPES, "int8")
     if compute_dtype not in kinds:
         raise UserError(f"`{compute_dtype}` is not a type to compute in; choose from {', '.join(kinds)}")
     place = device_named(device)
     import torch
 
+    from trainkit.formats.compute_type import auto_compute_type
     from trainkit.formats.model_folder import read_model
 
-    return read_model(model, place, getattr(torch, kinds[compute_dtype]), in_int8=compute_dtype == "int8")
+    dtype = (
+        getattr(torch, TYPES[compute_dtype]) if compute_dtype in TYPES else auto_compute_type(model, place)
+    )
+    return read_model(model, place, dtype, in_int8=compute_dtype == "int8")

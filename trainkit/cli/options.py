@@ -20,7 +20,9 @@ Base = Annotated[
 ComputeType = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="fp32 (the default), bf16, fp16, or int8, which quantizes the weights."
+        metavar="NAME",
+        help="auto (the default: fp32 on the CPU, else the model's own), fp32, bf16, fp16, or int8, which"
+        " quantizes the weights.",
     ),
 ]
 Fields = Annotated[

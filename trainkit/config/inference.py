@@ -1,13 +1,15 @@
 """The `inference:` section: how a model decodes."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from trainkit.config.distributed import DeviceName
 from trainkit.config.running import DtypeName
 from trainkit.config.section import Count, Finding, Positive, Section, Text, Whole, option
 
 _SAMPLING_KEYS = ("top_k", "top_p", "temperature")
+# It takes a recipe's other spellings too, such as `torch.float16`.
+_ComputeType = Annotated[Literal["auto", "fp32", "fp16", "int8", "bf16"], get_args(DtypeName)[1]]
 
 
 class InferenceConfig(Section):
@@ -98,4 +100,7 @@ class PredictConfig(InferenceConfig):
     fields: dict[Text, Text] | None = option(None, "The column of a table for each role.")
     output: Text | None = option(None, "The output file. Unset: standard output.")
     device: DeviceName = option("auto", "The kind of device.")
-    compute_dtype: DtypeName = option("fp32", "The type to compute in. `int8` quantizes the weights.")
+    compute_dtype: _ComputeType = option(
+        "auto",
+        "The type to compute in. `auto` is fp32 on the CPU, else the model's own. `int8` quantizes weights.",
+    )

@@ -50,6 +50,9 @@ def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -
 
         scores, ranks = totals.masked_fill(ends, -torch.inf).topk(min(beam, totals.shape[1]))
         leaders = (scores[:, 0] / rules.penalty(length)).tolist()
+        for place in np.flatnonzero(np.isnan(totals.numpy()[:, 0])):
+            # The model has overflowed. What ended earlier must not pass for this line's best.
+            finished[open_lines[place]], leaders[place] = [Hypothesis([], torch.nan)], -torch.inf
         going = [
             place
             for place, line in enumerate(open_lines)

@@ -84,6 +84,10 @@ class Predictor:
         banned = [unknown] if config.ban_unk_token and unknown is not None else []
         self._rules = Rules(config, codec.end_ids, [*codec.unwritable_ids(), *banned])
 
+    @property
+    def is_fp16(self) -> bool:
+        return next(self._model.parameters()).dtype == torch.float16
+
     def predict(
         self,
         lines: Iterable[str | Conversation],

@@ -70,4 +70,5 @@ def _draw(weights: Tensor, draws: Tensor) -> Tensor:
     """weights: [rows, vocabulary]. draws: [rows, 1], uniform in [0, 1). Returns tokens as [rows, 1]."""
     cumulative = weights.cumsum(1)
     # The factor keeps a draw that rounded up to 1 below the total, and so on a token that has weight.
-    return torch.searchsorted(cumulative, draws * cumulative[:, -1:] * (1 - 2**-22), right=True)
+    tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:] * (1 - 2**-22), right=True)
+    return tokens.clamp_(max=weights.shape[1] - 1)  # A row of NaN would draw past its end.

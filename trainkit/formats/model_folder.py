@@ -32,37 +32,58 @@ def write_model(
 def read_model(
     stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32, *, in_int8: bool = False
 ) -> Transformer:
-    """The model, computing in `dtype`. An adapter is folded in, but quantized weights stay packed.
+    """The model, computing in `dtype`. With `in_int8`, the blocks' linear layers are quantized as they load.
 
-    With `in_int8`, the blocks' linear layers are quantized as they are read.
+    Quantized weights stay packed. On an accelerator, 16-bit matrices stay 16-bit even if `dtype` is wider,
+    and are widened for one product at a time. An adapter is folded in only if the result is held in fp32, or
+    quantized anyway: 16 bits would round much of its change away.
     """
     description, adapter = stored.description, stored.description.adapter
-    is_packed = description.quantization or (adapter and adapter.adaptation.quantized)
+    is_packed = bool(description.quantization or (adapter and adapter.adaptation.quantized))
     if is_packed and in_int8:
         raise UserError(f"{stored.name} is quantized already; leave out --compute-dtype int8")
-    if adapter and is_packed:
+    stays_narrow = device.type != "cpu" and _has_narrower_matrices(stored, dtype)
+    if adapter and not in_int8 and (is_packed or stays_narrow or dtype.itemsize < 4):
         model, (base, _) = skeleton(description, dtype), base_weights(stored.base(), description, stored.name)
         sources = [stored.own_weights(), base]
-        _hold_matrices(model, base, adapter.adaptation, device)
+        _hold_matrices(model, base, adapter.adaptation, device, dtype, stored.name)
     else:
         model, sources = skeleton(description.folded), [stored.weights()]
-        if is_packed or in_int8:
+        if is_packed or in_int8 or stays_narrow:
             layers = picked([ALL_LINEAR] * in_int8, model.architecture)
             adapt(model, adaptation := Adaptation(quantized=layers, quant_type="bnb_8bit"), dtype)
-            _hold_matrices(model, sources[0], adaptation, device)
+            _hold_matrices(model, sources[0], adaptation, device, dtype, stored.name)
     model.requires_grad_(True).materialise(device, dtype).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.copy_(next(each for each in sources if name in each.outlines).read(name))
-        # Such a model would write its first token over and over, with no error.
-        if parameter.numel() and parameter.max().isnan():
-            raise UserError(
-                f"{stored.name}: {name} holds NaN, as its training diverged; name an earlier step"
-            )
+        _refuse_nan(parameter, name, stored.name)
     return model
 
 
+def _has_narrower_matrices(stored: StoredModel, dtype: torch.dtype) -> bool:
+    outlines = (stored.base() if stored.description.adapter else stored).own_weights().outlines
+    return any(each.ndim > 1 and each.itemsize < dtype.itemsize for each in outlines.values())
+
+
 def _hold_matrices(
-    model: Transformer, weights: Weights, adaptation: Adaptation, device: torch.device
+    model: Transformer,
+    weights: Weights,
+    adaptation: Adaptation,
+    device: torch.device,
+    dtype: torch.dtype,
+    model_name: str,
 ) -> None:
-    names = [name for name in frozen_names(model) if model.get_parameter(name).ndim > 1]
-    attach(model, {name: held_weight(weights, name, adaptation, device) for name in names})
+    """Each is packed, or in its stored type if that is narrower than `dtype`."""
+    held = {}
+    for name in (name for name in frozen_names(model) if model.get_parameter(name).ndim > 1):
+        held[name] = weight = held_weight(weights, name, adaptation, device)
+        if isinstance(weight, Tensor):
+            _refuse_nan(weight, name, model_name)
+            held[name] = weight if weight.itemsize < dtype.itemsize else weight.to(dtype)
+    attach(model, held)
+
+
+def _refuse_nan(weight: Tensor, name: str, model_name: str) -> None:
+    """Such a model would write its first token over and over, with no error."""
+    if weight.numel() and weight.max().isnan():
+        raise UserError(f"{model_name}: {name} holds NaN, as its training diverged; name an earlier step")

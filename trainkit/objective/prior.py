@@ -21,7 +21,7 @@ class Prior:
 
     @torch.no_grad()
     def pull_on(self, feed: Feed) -> Pull:
-        """It reads the whole target in fp32, whichever tokens of it `feed` holds."""
+        """It reads the whole target in its own type, whichever tokens of it `feed` holds."""
         batch, device = feed.batch, self.model.device
         inputs, firsts = batch.inputs.copy(), np.cumsum(batch.target_lengths) - batch.target_lengths
         if self.start_ids:

@@ -58,6 +58,9 @@ def _refuse_misfit(stored: StoredModel, description: ModelDescription | None) ->
 def load_prior(
     training: TrainingConfig, description: ModelDescription, device: "torch.device"
 ) -> "Prior | None":
+    """It computes in bf16 if training does on an accelerator. Otherwise in fp32: it may overflow fp16."""
+    import torch
+
     from trainkit.formats.model_folder import read_model
     from trainkit.objective.prior import Prior
 
@@ -65,4 +68,7 @@ def load_prior(
         return None
     ours, theirs = description.codec.start_id, stored.description.codec.start_id
     start_ids = None if ours is None or theirs is None else (ours, theirs)
-    return Prior(read_model(stored, device), training.lm_prior_lambda, training.lm_prior_tau, start_ids)
+    dtype = torch.bfloat16 if training.compute_dtype == "bf16" and device.type != "cpu" else torch.float32
+    return Prior(
+        read_model(stored, device, dtype), training.lm_prior_lambda, training.lm_prior_tau, start_ids
+    )
