@@ -21,12 +21,23 @@ def calling(arguments, **identity):
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
+def arrow_type(values):
+    """With each struct's fields in the order of the keys, which an older pyarrow would sort."""
+    values = [each for each in values if each is not None]
+    if values and isinstance(values[0], dict):
+        keys = {key: None for each in values for key in each}
+        return pa.struct({key: arrow_type(each.get(key) for each in values) for key in keys})
+    if values and isinstance(values[0], list):
+        return pa.list_(arrow_type(item for each in values for item in each))
+    return pa.array(values).type
+
+
 def write(path, rows):
     names = list({name: None for row in rows for name in row})
     if path.suffix == ".jsonl":
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     elif path.suffix == ".parquet":
-        pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in names}), path)
+        pq.write_table(pa.Table.from_pylist(rows, pa.schema(arrow_type(rows))), path)
     else:
         with path.open("w", newline="") as file:
             writer = csv.DictWriter(file, names, delimiter="," if path.suffix == ".csv" else "\t")

@@ -61,10 +61,10 @@ def test_bpe_dropout_follows_sentencepiece():
     assert distance(frequencies(lambda n: bpe.sample("cat", -1, 0.3, Random(n))), theirs) < 0.05
 
 
-@pytest.mark.parametrize("kind", ["unigram", "bpe"])
-def test_samples_keep_the_text_its_symbols_and_its_bytes(kind):
+@pytest.mark.parametrize(("kind", "alpha"), [("unigram", 0.02), ("bpe", 0.2)])
+def test_samples_keep_the_text_its_symbols_and_its_bytes(kind, alpha):
     subwords, text = model(kind, byte_fallback=True), "green<tag>house 猫 sleeps"
-    samples = [subwords.sample(text, -1, 0.2, Random(seed)) for seed in range(30)]
+    samples = [subwords.sample(text, -1, alpha, Random(seed)) for seed in range(30)]
     assert len(set(map(tuple, samples))) > 1
     for pieces in samples:
         assert "<tag>" in pieces
