@@ -1,31 +1,50 @@
 """The device that a model runs on, and the precision that it computes in."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from trainkit.cores import limit_threads
 from trainkit.errors import UserError
+from trainkit.model.driver import why_gpu_is_unusable
+
+logger = logging.getLogger(__name__)
 
 
 def pick_device(
     name: str, gpu_ranks: Sequence[int] = (), *, index: int = 0, mend: str = "--device cpu"
 ) -> torch.device:
     """`auto` takes an accelerator if there is one. Asking for one that is missing is an error."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "cpu" or (name == "auto" and accelerator is None and not gpu_ranks):
+    limit_threads()
+    if name == "cpu":
         return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or name not in ("auto", accelerator.type):
+        obstacle = why_gpu_is_unusable() if name in ("auto", "cuda") else None
+        if name == "auto" and not gpu_ranks:
+            if obstacle:
+                _warn_once(f"Running on the CPU, because {obstacle}")
+            return torch.device("cpu")
         wanted = "a GPU" if name == "auto" else f"a {name} device"
-        raise UserError(f"{wanted} was asked for, but this machine has none; {mend} runs on the CPU")
+        raise UserError(
+            f"{wanted} was asked for, but {obstacle or 'this machine has none'}; {mend} runs on the CPU"
+        )
     if accelerator.type == "cuda":
         # cuBLAS picks its kernels by this size, which torch reads once: at the process's first product.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    # A scheduler may show each rank just its own device.
-    return torch.device(accelerator.type, index if torch.accelerator.device_count() > 1 else 0)
+    # A scheduler may show each rank just its own devices. Ranks that would share one find out as they join.
+    return torch.device(accelerator.type, index % torch.accelerator.device_count())
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def require_devices(device: torch.device, count: int) -> None:
