@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
+from trainkit.checkpoint.state import TrainingState
 from trainkit.config.optimizer import OptimizerConfig
+from trainkit.optim import norms, rules
 from trainkit.optim.averaging import WeightAverage
 from trainkit.optim.loss_scale import GROWTH_INTERVAL, LossScale
 from trainkit.optim.optimizer import Optimizer
@@ -85,3 +89,60 @@ def test_the_norm_of_a_large_gradient_is_exact():
     weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     norm = Optimizer({"weight": weight}, OptimizerConfig()).gradient_norm()
     assert norm == pytest.approx(weight.grad.double().norm().item(), rel=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "adagrad", "adadelta", "adafactor"])
+def test_16_bit_weights_are_updated_in_bounded_rounds_as_if_one_by_one(monkeypatch, name, dtype):
+    torch.manual_seed(0)
+    monkeypatch.setattr(rules, "CPU_ROUND", 100)
+    shapes = [(5, 7), (7,), (8, 7), (30, 9), (3,), (4, 4), (9,)]
+    weights = {str(at): nn.Parameter(torch.randn(shape).to(dtype)) for at, shape in enumerate(shapes)}
+    config = OptimizerConfig(optim=name, weight_decay=0.1)
+    wide = {key: nn.Parameter(each.detach().float()) for key, each in weights.items()}
+    together, alone = Optimizer(weights, config), {key: Optimizer({key: wide[key]}, config) for key in wide}
+    widened, (rule,) = [], together._rules
+    rule.optimizer.register_step_pre_hook(
+        lambda *_: widened.append(sum(each.numel() for each in together._stepped.values()))
+    )
+    for scale in (1.0, 0.3, 0.7):
+        for key in list(weights)[:-1]:
+            weights[key].grad = torch.randn_like(weights[key])
+            wide[key].grad = weights[key].grad.float()
+            alone[key].step(0.01, scale)
+        together.step(0.01, scale)
+        for key, exact in wide.items():
+            rounded = exact.detach().to(dtype)
+            rest = (exact.detach() - rounded).bfloat16()
+            assert torch.equal(weights[key], rounded)
+            assert torch.equal(together.state()[f"{key}.compensation"], rest)
+            exact.data = rounded.float() + rest
+    assert widened == [35 + 7 + 56, 270, 3 + 16] * 3
+
+
+@pytest.fixture(params=["as on the CPU", "as on an accelerator"])
+def either_norm(request, monkeypatch):
+    if request.param == "as on an accelerator":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+
+
+def test_norms_are_wide_and_in_order(either_norm):
+    torch.manual_seed(0)
+    kinds = [
+        (torch.float16, 40),
+        (torch.float32, 3),
+        (torch.bfloat16, 0),
+        (torch.float16, 9),
+        (torch.float64, 1),
+    ]
+    tensors = [(1e4 * torch.randn(rows, 5)).to(dtype) for dtype, rows in kinds]
+    assert norms.norms(tensors) == pytest.approx([each.double().norm().item() for each in tensors], rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("value", "is_finite"), [(1, True), (3e38, True), (torch.inf, False), (torch.nan, False)]
+)
+def test_one_weight_decides_whether_all_are_finite(either_norm, value, is_finite):
+    weights = {"a": torch.ones(3), "b": torch.tensor([[1.0, value]]), "empty shard": torch.ones(0, 2)}
+    state = TrainingState(None, SimpleNamespace(trained=weights), None, None, {})
+    assert state.weights_are_finite() is is_finite

@@ -1,6 +1,7 @@
 """The tensors of a run in progress, under names that no layout of ranks changes."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from trainkit.adapters.adapting import Frozen
 from trainkit.checkpoint.tensors import StoredTensors, own_share
 from trainkit.model.transformer import Transformer
 from trainkit.optim.averaging import WeightAverage
+from trainkit.optim.norms import norms
 from trainkit.optim.optimizer import COMPENSATION, Optimizer
 from trainkit.optim.rules import STEP
 from trainkit.parallel.layout import Layout, local_part
@@ -46,7 +48,10 @@ class TrainingState:
         }
 
     def weights_are_finite(self) -> bool:
-        return all(each.isfinite().all() for each in self.layout.trained.values())
+        weights = list(self.layout.trained.values())
+        # Finite norms settle it in one wait for the device. An infinite one may only have overflowed.
+        pairs = zip(weights, norms(weights), strict=True)
+        return all(math.isfinite(norm) or each.isfinite().all() for each, norm in pairs)
 
     def restore(self, folder: Path, groups: Sequence[str] = ("weights", "optimizer", "average")) -> None:
         """State that the checkpoint lacks, because the recipe has since turned it on, starts afresh."""

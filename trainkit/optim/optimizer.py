@@ -12,6 +12,7 @@ from torch import Tensor
 from trainkit.config.optimizer import OptimizerConfig
 from trainkit.optim import rules
 from trainkit.optim.muon import MatrixWork, Muon
+from trainkit.optim.norms import norms
 
 COMPENSATION = "compensation"
 
@@ -90,8 +91,7 @@ class Optimizer:
     def gradient_norm(self, counts: Callable[[str], bool] = lambda _: True) -> float:
         """One L2 norm over the gradients that count. A tied tensor does so once. Waits for the device."""
         gradients = (each.grad for name, each in self._parameters.items() if counts(name))
-        norms = [_norm(each) for each in gradients if each is not None]
-        return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
+        return math.hypot(*norms([each for each in gradients if each is not None]))
 
     def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
         self._start()
@@ -99,8 +99,12 @@ class Optimizer:
             group["lr"] = learning_rate * group["rate_factor"]
         if self._compensations:
             for rule in self._rules:
-                own = (name for name, each in self._rule_of.items() if each is rule)
-                for names in rule.rounds(name for name in own if self._parameters[name].grad is not None):
+                sizes = {
+                    name: each.numel()
+                    for name, each in self._parameters.items()
+                    if self._rule_of[name] is rule and each.grad is not None
+                }
+                for names in rule.rounds(sizes):
                     self._step_widened(rule, names, gradient_scale)
             return
         gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
@@ -109,17 +113,29 @@ class Optimizer:
         for rule in self._rules:
             rule.step()
 
+    @torch.no_grad()
     def _step_widened(self, rule: rules.Rule, names: Sequence[str], gradient_scale: float) -> None:
-        members = [(self._parameters[name], self._stepped[name], self._compensations[name]) for name in names]
-        for parameter, wide, compensation in members:
-            assert parameter.grad is not None
-            wide.data = parameter.detach().float() + compensation
-            wide.grad = parameter.grad.float().mul_(gradient_scale)
+        """Takes 8 bytes for each value. Only copies mix types: other foreach kernels would go one by one."""
+        weights = [self._parameters[name] for name in names]
+        compensations = [self._compensations[name] for name in names]
+        wide, spare = ([torch.empty_like(each, dtype=torch.float32) for each in weights] for _ in range(2))
+        torch._foreach_copy_(wide, weights)
+        torch._foreach_copy_(spare, compensations)
+        torch._foreach_add_(wide, spare)
+        torch._foreach_copy_(spare, [each.grad for each in weights if each.grad is not None])
+        if gradient_scale != 1:
+            torch._foreach_mul_(spare, gradient_scale)
+        for name, values, gradient in zip(names, wide, spare, strict=True):
+            self._stepped[name].data = values
+            self._stepped[name].grad = gradient
         rule.step()
-        for parameter, wide, compensation in members:
-            parameter.detach().copy_(wide)
-            compensation.copy_(wide - parameter.detach())
-            wide.grad, wide.data = None, wide.new_empty(0)
+        wide = [self._stepped[name].data for name in names]  # bitsandbytes may have moved them.
+        torch._foreach_copy_(weights, wide)
+        torch._foreach_copy_(spare, weights)
+        torch._foreach_sub_(wide, spare)
+        torch._foreach_copy_(compensations, wide)
+        for stepped in (self._stepped[name] for name in names):
+            stepped.grad, stepped.data = None, stepped.new_empty(0)
 
     def state(self) -> dict[str, Tensor]:
         """Live tensors, under `<parameter name>.<kind of state>`. Filling them in restores the optimizer."""
@@ -134,9 +150,3 @@ class Optimizer:
                 for name, parameter in self._parameters.items()
                 for key, each in self._rule_of[name].start(self._stepped[name], parameter.shape).items()
             }
-
-
-def _norm(values: Tensor) -> Tensor:
-    """Row by row: one running fp32 sum over millions of squares comes out too low."""
-    wide = torch.promote_types(values.dtype, torch.float32)
-    return torch.linalg.vector_norm(torch.linalg.vector_norm(values, dim=-1, dtype=wide))

@@ -1,6 +1,6 @@
 """torch's optimizers, each with the state that it keeps for a parameter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +12,10 @@ Groups = list[dict[str, Any]]
 
 STEP = "step"
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+# The most values in a round of several parameters. The CPU's should stay in cache.
+CPU_ROUND = 2**18
+ACCELERATOR_ROUND = 2**25
 
 
 def outline(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -52,9 +56,17 @@ class Rule:
         self.optimizer.state[parameter] = dict(state)
         return state
 
-    def rounds(self, names: Iterable[str]) -> list[list[str]]:
-        """The parameters that are best updated together, where not all can be."""
-        return [[name] for name in names]
+    def rounds(self, sizes: Mapping[str, int]) -> list[list[str]]:
+        """The parameters that are best updated together, where not all can be. A large one goes alone."""
+        rounds: list[list[str]] = []
+        most, room = CPU_ROUND if self._device.type == "cpu" else ACCELERATOR_ROUND, -1
+        for name, size in sizes.items():
+            if size > room:
+                rounds.append([])
+                room = most
+            rounds[-1].append(name)
+            room -= size
+        return rounds
 
     def step(self) -> None:
         self.optimizer.step()
