@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainkit.config.splits import SequenceParallelConfig
 from trainkit.model.dropout import Dropout
+from trainkit.model.placement import to_device
 from trainkit.parallel.line import Line
 from trainkit.parallel.sequence.division import Division
 from trainkit.parallel.sequence.exchanges import Ring, Tree, attend_through
@@ -35,6 +36,7 @@ class SplitAttention:
     config: SequenceParallelConfig
     division: Division
     swap_size: int
+    allows_flash: bool = True
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         """The model's `Attend`, on [tokens, heads, width]."""
@@ -52,7 +54,7 @@ class SplitAttention:
         """For `mask`, see `Rules`. `dropout` must differ from rank to rank."""
         line, division, optimises = self.line, self.division, self.config.attention_communication_opt
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        rules = Rules(division.sight, scale, dropout, optimises, line.meter, mask)
+        rules = Rules(division.sight, scale, dropout, optimises, line.meter, mask, self.allows_flash)
         pairs, pattern = torch.cat([key, value], -1), pattern_for(self.config, division)
         if pattern == "tree_reduce":
             return attend_through(Tree(line, division, rules, optimises), query, pairs)
@@ -118,4 +120,4 @@ class SplitAttention:
 
 
 def _rows(tensor: Tensor, indices: Integers) -> Tensor:
-    return tensor.index_select(0, torch.from_numpy(indices).to(tensor.device))
+    return tensor.index_select(0, to_device(indices, tensor.device))

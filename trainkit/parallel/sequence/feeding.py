@@ -64,7 +64,7 @@ class SequenceSplit:
         rank = self.line.rank
         divisions = divide(batch, model.architecture, self.config, self.line.size, limited=trains)
         attends = {
-            name: SplitAttention(self.line, self.config, each, self.swap_size)
+            name: SplitAttention(self.line, self.config, each, self.swap_size, model.allow_fused_attention)
             for name, each in divisions.items()
         }
 

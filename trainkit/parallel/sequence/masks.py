@@ -1,10 +1,12 @@
 """Users' attention masks. Each covers the whole sequence, and is the same on every rank."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trainkit.errors import UserError
+from trainkit.model.placement import to_device
 from trainkit.parallel.sequence.division import Sight
 
 # Adding this, or less, leaves a score no weight in any precision.
@@ -36,7 +38,7 @@ def refuse_half_hidden_rows(mask: Tensor, sight: Sight) -> None:
     """Where a large finite number hides all of a query's keys, rounding alone decides what it attends to."""
     if mask.dtype == torch.bool or not (mask.isfinite() & (mask <= _HIDING)).any():
         return
-    bounds = torch.stack([torch.from_numpy(each) for each in (sight.first, sight.stop)], -1).to(mask.device)
+    bounds = to_device(np.stack([sight.first, sight.stop], -1), mask.device)
 
     def any_in_sight(keys: Tensor) -> Tensor:
         before = functional.pad(keys.cumsum(-1, dtype=torch.int32), (1, 0)).expand(-1, -1, len(bounds), -1)

@@ -2,6 +2,8 @@
 
 A partial result is [queries, batch, heads, value width + 1]: the output, and last the log-sum-exp of the
 scores behind it. `pairs` are keys and values, joined in their last dimension.
+
+Where FlashAttention can take the whole, it makes the tiles itself.
 """
 
 from collections.abc import Iterator
@@ -12,6 +14,8 @@ import torch
 from torch import Tensor
 
 from trainkit.model.dropout import Dropout
+from trainkit.model.placement import to_device
+from trainkit.parallel.sequence import efficient, flash
 from trainkit.parallel.sequence.division import Sight
 from trainkit.peers import Meter
 from trainkit.records import Integers
@@ -34,6 +38,7 @@ class Rules:
     skips: bool
     meter: Meter
     mask: Tensor | None = None
+    allows_flash: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,26 +62,56 @@ class Tiles:
     def attend(self, query: Tensor, pairs: Tensor, result: Tensor) -> None:
         """Merges these keys' part into the partial `result`."""
         with self.rules.meter.attending(), torch.autocast(query.device.type, enabled=False):
-            for tile in self._tiles(query):
-                own, key, value = _heads_first(query[tile.rows], *_parted(pairs[tile.columns], query))
-                kernel = _fused if _can_fuse(own, value, tile) else _written_out
-                output, total = kernel(own, key, value, tile, self.rules.scale)
-                merge(result[tile.rows], torch.cat([output, total[..., None]], -1).permute(2, 0, 1, 3))
+            (self._attend_by_flash if self._takes_flash(query, pairs) else self._attend)(query, pairs, result)
 
     def backward(self, query: Tensor, pairs: Tensor, outcome: "Outcome", query_gradient: Tensor) -> Tensor:
         """Adds to `query_gradient`, and returns the gradient of `pairs`."""
         pairs_gradient = torch.zeros_like(pairs, dtype=query_gradient.dtype)
         with self.rules.meter.attending(), torch.autocast(query.device.type, enabled=False):
-            for tile in self._tiles(query):
-                inputs = _heads_first(query[tile.rows], *_parted(pairs[tile.columns], query))
-                ends = _heads_first(*(each[tile.rows] for each in outcome))
-                sums = query_gradient[tile.rows], *_parted(pairs_gradient[tile.columns], query)
-                kernel = _fused_backward if _can_fuse(inputs[0], inputs[2], tile) else _written_out_backward
-                for total, part in zip(
-                    _heads_first(*sums), kernel(inputs, ends, tile, self.rules.scale), strict=True
-                ):
-                    total += part
+            add_gradients = self._backward_by_flash if self._takes_flash(query, pairs) else self._backward
+            add_gradients(query, pairs, outcome, query_gradient, pairs_gradient)
         return pairs_gradient
+
+    def _takes_flash(self, query: Tensor, pairs: Tensor) -> bool:
+        rules = self.rules
+        is_plain = rules.allows_flash and rules.mask is None and not rules.dropout.attention_rate
+        return is_plain and flash.takes(query, _parted(pairs, query)[1], rules.sight, _capability(query))
+
+    def _attend_by_flash(self, query: Tensor, pairs: Tensor, result: Tensor) -> None:
+        for call in flash.calls(self.rules.sight, self.queries, self.keys, query.device):
+            parts = call.attend(query[call.rows], *_parted(pairs[call.columns], query), self.rules.scale)
+            merged = result[call.rows]
+            merge(merged, torch.cat(parts, -1))
+            result[call.rows] = merged
+
+    def _backward_by_flash(
+        self, query: Tensor, pairs: Tensor, outcome: "Outcome", for_query: Tensor, for_pairs: Tensor
+    ) -> None:
+        for call in flash.calls(self.rules.sight, self.queries, self.keys, query.device):
+            inputs = [query[call.rows], *_parted(pairs[call.columns], query)]
+            own, *others = call.backward(inputs, [each[call.rows] for each in outcome], self.rules.scale)
+            for_query[call.rows] += own
+            for_pairs[call.columns] += torch.cat(others, -1)
+
+    def _attend(self, query: Tensor, pairs: Tensor, result: Tensor) -> None:
+        for tile in self._tiles(query):
+            own, key, value = _heads_first(query[tile.rows], *_parted(pairs[tile.columns], query))
+            kernel = _fused if _can_fuse(own, value, tile) else _written_out
+            output, total = kernel(own, key, value, tile, self.rules.scale)
+            merge(result[tile.rows], torch.cat([output, total[..., None]], -1).permute(2, 0, 1, 3))
+
+    def _backward(
+        self, query: Tensor, pairs: Tensor, outcome: "Outcome", for_query: Tensor, for_pairs: Tensor
+    ) -> None:
+        for tile in self._tiles(query):
+            inputs = _heads_first(query[tile.rows], *_parted(pairs[tile.columns], query))
+            ends = _heads_first(*(each[tile.rows] for each in outcome))
+            sums = for_query[tile.rows], *_parted(for_pairs[tile.columns], query)
+            kernel = _fused_backward if _can_fuse(inputs[0], inputs[2], tile) else _written_out_backward
+            for total, part in zip(
+                _heads_first(*sums), kernel(inputs, ends, tile, self.rules.scale), strict=True
+            ):
+                total += part
 
     def _tiles(self, query: Tensor) -> Iterator[_Tile]:
         sight, (height, width) = self.rules.sight, CPU_TILE if query.is_cpu else ACCELERATOR_TILE
@@ -97,12 +132,15 @@ class Tiles:
         bias, device = None, like.device
         if first[-1] > columns.start or stop[0] < columns.stop:
             places = torch.arange(columns.start, columns.stop, device=device)
-            lowest, beyond = (torch.from_numpy(each).to(device)[:, None] for each in (first, stop))
+            lowest, beyond = (to_device(each, device)[:, None] for each in (first, stop))
             bias = _additive((places >= lowest) & (places < beyond), like)[None, None]
         if (mask := self.rules.mask) is None:
             return bias
         queries = self.queries[rows] if mask.shape[2] > 1 else np.zeros(1, np.int64)
-        own = mask[:, :, torch.from_numpy(queries)[:, None], torch.from_numpy(self.keys[columns])].to(device)
+        own = mask[:, :, to_device(queries, mask.device)[:, None], to_device(self.keys[columns], mask.device)]
+        own = (
+            own.pin_memory().to(device, non_blocking=True) if own.is_cpu and like.is_cuda else own.to(device)
+        )
         return _additive(own, like) if bias is None else bias + _additive(own, like)
 
 
@@ -151,11 +189,21 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 # The kernels take [batch, heads, tokens, width].
 
 
+def _capability(tensor: Tensor) -> tuple[int, int]:
+    """The compute capability of an NVIDIA GPU, and zeros on any other device."""
+    is_nvidia = tensor.is_cuda and not torch.version.hip
+    return torch.cuda.get_device_capability(tensor.device) if is_nvidia else (0, 0)
+
+
 def _can_fuse(query: Tensor, value: Tensor, tile: _Tile) -> bool:
-    return query.is_cpu and not tile.dropout.attention_rate and query.shape[-1] == value.shape[-1]
+    """A kernel's own dropout cannot take our masks."""
+    fits_cpu = query.is_cpu and query.shape[-1] == value.shape[-1]
+    return not tile.dropout.attention_rate and (fits_cpu or efficient.takes(query, _capability(query)))
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, tile: _Tile, scale: float) -> tuple[Tensor, Tensor]:
+    if efficient.takes(query, _capability(query)):
+        return efficient.attend(query, key, value, tile.bias, scale)
     output, total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, attn_mask=tile.bias, scale=scale
     )
@@ -168,6 +216,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, tile: _Tile, scale: float)
 def _fused_backward(
     inputs: list[Tensor], ends: list[Tensor], tile: _Tile, scale: float
 ) -> tuple[Tensor, ...]:
+    if efficient.takes(inputs[0], _capability(inputs[0])):
+        return efficient.backward(inputs, ends, tile.bias, scale)
     gradient, output, total = ends
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
         gradient, *inputs, output, total[..., 0], 0.0, False, attn_mask=tile.bias, scale=scale
