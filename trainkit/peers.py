@@ -4,13 +4,33 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+
+
+class Timer:
+    """The host's clock. `parallel/timing.py` has that of a GPU."""
+
+    serializes = False
+    """Whether computing waits for an exchange on another stream, whose whole time then counts."""
+
+    @contextmanager
+    def timing(self, count: Callable[[float], None]) -> Iterator[None]:
+        """Gives `count` the block's seconds, once they are known."""
+        started = time.perf_counter()
+        yield
+        count(time.perf_counter() - started)
+
+    def collect(self, *, wait: bool = False) -> None:
+        """Counts the blocks that the device has finished or, with `wait`, all of them."""
+
+
+_HOST_TIMER = Timer()
 
 
 @dataclass
@@ -24,24 +44,30 @@ class Meter:
     uncompressed_gradient_bytes: float = 0.0
     seconds_waiting: float = 0.0
     seconds_attending: float = 0.0
+    timer: Timer = field(default_factory=Timer)
     _loop_thread: int = field(default_factory=threading.get_ident)
 
     @property
     def compression_ratio(self) -> float:
         return self.uncompressed_gradient_bytes / self.gradient_bytes if self.gradient_bytes else 1.0
 
-    @contextmanager
-    def waiting(self, *, in_background: bool = False) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        if not in_background or threading.get_ident() == self._loop_thread:
-            self.seconds_waiting += time.perf_counter() - started
+    def waiting(self) -> AbstractContextManager[None]:
+        """For an exchange of the model's tensors."""
+        return self.timer.timing(self._count_waiting)
 
-    @contextmanager
-    def attending(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds_attending += time.perf_counter() - started
+    def talking(self) -> AbstractContextManager[None]:
+        """For an exchange between hosts' memories. Only the loop's own thread waits for it."""
+        is_loop = threading.get_ident() == self._loop_thread
+        return _HOST_TIMER.timing(self._count_waiting) if is_loop else nullcontext()
+
+    def attending(self) -> AbstractContextManager[None]:
+        return self.timer.timing(self._count_attending)
+
+    def _count_waiting(self, seconds: float) -> None:
+        self.seconds_waiting += seconds
+
+    def _count_attending(self, seconds: float) -> None:
+        self.seconds_attending += seconds
 
 
 class Seat:

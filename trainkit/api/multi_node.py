@@ -20,6 +20,7 @@ from trainkit.parallel.groups import GroupPeers, own_group
 from trainkit.parallel.joining import Terms, adopt_default_group, join
 from trainkit.parallel.ledger import GradientLedger
 from trainkit.parallel.statistics import Stopwatch, bytes_of, peak_bytes
+from trainkit.parallel.timing import time_on
 from trainkit.parallel.watch import Watch
 from trainkit.parallel.wire import Wire
 from trainkit.peers import ALONE, Meter, Peers, Team
@@ -55,6 +56,7 @@ class MultiNodeTrainer:
             self._joined = adopt_default_group()
             if self.device.type != "cpu":
                 torch.accelerator.set_device_index(self.device.index)
+            time_on(self.device, self._joined.meter)
         elif place := given_place():
             self._joined, watch = join(place, self.config, Terms(self.config.timeout))
             atexit.register(_leave, watch)

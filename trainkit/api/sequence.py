@@ -21,6 +21,7 @@ from trainkit.parallel.sequence.gradients import GradientSums
 from trainkit.parallel.sequence.interception import Interception
 from trainkit.parallel.sequence.stand_in import StandIn
 from trainkit.parallel.sequence.strategies import Work, split
+from trainkit.parallel.timing import time_on
 from trainkit.peers import Meter
 from trainkit.seeds import derive_seed
 
@@ -181,6 +182,7 @@ class SequenceParallelism:
 
     def get_statistics(self) -> dict[str, Any]:
         """All ranks' tokens, and pairs before any mask. Traffic and times are this rank's, all told."""
+        self._meter.timer.collect(wait=True)
         tokens = [len(chunk.positions) for chunk in self._chunks]
         pairs = self._division.pairs() if self._division else []
         unmeasured = {"current_bytes": 0, "peak_bytes": 0}
@@ -204,6 +206,7 @@ class SequenceParallelism:
     def _connected(self, device: torch.device) -> tuple[Line, int]:
         """The line to the other ranks, and the fewest of them on one host."""
         if self._connection is None:
+            time_on(device, self._meter)
             line = Line(self._checked_group() if self.world_size > 1 else None, self._meter, device)
             self._connection = line, min(Counter(line.numbers(derive_seed(socket.gethostname()))).values())
         return self._connection

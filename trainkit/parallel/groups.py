@@ -34,7 +34,7 @@ class GroupPeers(Peers):
         self._is_closed = False
 
     def exchange(self, payload: bytes) -> list[bytes]:
-        with self._turn, self._meter.waiting(in_background=True):
+        with self._turn, self._meter.talking():
             if self._is_closed or _CLOSING in (sizes := self._announce(len(payload))):
                 raise RunError("the other ranks have finished")
             own = np.zeros(max(*sizes, 1), np.uint8)
@@ -67,6 +67,6 @@ class GroupPeers(Peers):
 
     def _reduced(self, values: Sequence[float], operation: Any) -> list[float]:
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
-        with self._meter.waiting(in_background=True):
+        with self._meter.talking():
             distributed.all_reduce(numbers, operation, self._group)
         return numbers.tolist()

@@ -1,6 +1,7 @@
 """Makes this process a rank of a job."""
 
 import logging
+import math
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +13,17 @@ from torch import distributed
 
 from trainkit.config.distributed import MeetingConfig
 from trainkit.config.launcher import Place
-from trainkit.errors import Interrupted
+from trainkit.container import cpu_quota
+from trainkit.cores import limit_threads
+from trainkit.errors import Interrupted, UserError
 from trainkit.model.placement import pick_device
 from trainkit.parallel import meeting
 from trainkit.parallel.failure import Failure
 from trainkit.parallel.groups import PATIENCE, GroupPeers, own_group
 from trainkit.parallel.tether import die_with
+from trainkit.parallel.timing import time_on
 from trainkit.parallel.watch import Watch, supersede, watch_line
-from trainkit.peers import Meter, Team
+from trainkit.peers import Meter, Team, name_ranks
 from trainkit.runs.logs import files_only, say
 
 logger = logging.getLogger(__name__)
@@ -61,11 +65,16 @@ def join(place: Place, config: MeetingConfig, terms: Terms) -> tuple[Team, Watch
     watch = Watch(own_line, place.rank, hosts, store_name, terms.silence, terms.announce)
     try:
         _share_cores(place.rank, members)
-        if interface := meeting.interface_for(place.rank, members):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        _start_default_group(distributed.PrefixStore(prefix, store), place, config)
+        _choose_interfaces(place.rank, members)
+        device = pick_device(config.device, index=place.local_rank, mend="training.device=cpu")
+        own_store = distributed.PrefixStore(prefix, store)
+        own_store.set_timeout(PATIENCE)
+        _require_own_gpu(own_store, place, hosts, device)
+        _start_default_group(own_store, place, config, device)
         nodes = [(each.host, *each.node_ranks[:1]) for each in members]
-        return _team(nodes, place.local_rank, terms.job), watch
+        team = _team(nodes, place.local_rank, terms.job)
+        time_on(device, team.meter)
+        return team, watch
     except BaseException as error:
         watch.report(error)
         raise
@@ -114,26 +123,66 @@ def _team(nodes: Sequence[tuple[object, ...]], local_rank: int, job: str | None)
     return Team(control, data, saving, hosts, [numbers[node] for node in nodes], local_rank, job, meter)
 
 
-def _start_default_group(store: distributed.Store, place: Place, config: MeetingConfig) -> None:
-    device = pick_device(config.device, index=place.local_rank, mend="training.device=cpu")
+def _choose_interfaces(rank: int, members: Sequence[meeting.Member]) -> None:
+    """Unless the user has. NCCL would listen on an outer interface even where no rank is outside."""
+    if interface := meeting.interface_for(rank, members):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if meeting.is_one_node(members) and (loopback := meeting.interface_with(meeting.LOOPBACK)):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={loopback}")  # Without the sign it is a prefix.
+
+
+def _require_own_gpu(
+    store: distributed.Store, place: Place, hosts: Sequence[str], device: torch.device
+) -> None:
+    """Counting would not do: a rank that sees one GPU may see its own, or the only one."""
+    own = _gpu_identity(device)
+    store.set(f"gpu/{place.rank}", own)
+    if not own:
+        return
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[place.rank]]
+    gpus = {rank: store.get(f"gpu/{rank}").decode() for rank in neighbours}
+    if len(sharing := [rank for rank in neighbours if gpus[rank] == own]) > 1:
+        raise UserError(
+            f"{name_ranks(sharing, hosts)} would share one GPU: {place.launcher} started {len(neighbours)}"
+            f" ranks there, and they have {len(set(gpus.values()) - {''})} GPU(s) among them; start one rank"
+            " for each GPU, or set training.device=cpu"
+        )
+
+
+def _gpu_identity(device: torch.device) -> str:
+    """The same in every process of a host, whichever devices it is shown. Empty for the CPU."""
+    if device.type not in ("cuda", "xpu"):
+        return ""
+    properties = torch.get_device_module(device).get_device_properties(device)
+    # The instances of a partitioned GPU can report their parent's properties.
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    instance = [each for each in shown[device.index : device.index + 1] if each.startswith("MIG-")]
+    return f"{properties.uuid} {getattr(properties, 'pci_bus_id', '')} {instance}"
+
+
+def _start_default_group(
+    store: distributed.Store, place: Place, config: MeetingConfig, device: torch.device
+) -> None:
     backend = distributed.get_default_backend_for_device(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
         backend = config.gpu_backend if config.given("gpu_backend") else backend
     elif config.given("gpu_backend") and config.gpu_backend != backend and place.rank == 0:
         logger.warning("gpu_backend has no effect on the CPU, where ranks talk through gloo")
-    store.set_timeout(PATIENCE)
     distributed.init_process_group(
         backend, store=store, rank=place.rank, world_size=place.size, timeout=PATIENCE
     )
 
 
 def _share_cores(rank: int, members: Sequence[meeting.Member]) -> None:
-    """Divides torch's threads by the ranks that run on the same cores, unless the user has set them."""
+    """Divides torch's threads by the ranks that run on the same cores, unless the user has set them.
+
+    A container's quota is for all of a host's ranks, even if each is bound to cores of its own.
+    """
     if "OMP_NUM_THREADS" not in os.environ:
-        own = members[rank]
-        rivals = sum(
-            each.host == own.host and (not own.cores or bool({*own.cores} & {*each.cores}))
-            for each in members
-        )
-        torch.set_num_threads(max(1, torch.get_num_threads() // rivals))
+        limit_threads()
+        own, quota = members[rank], cpu_quota()
+        neighbours = [each for each in members if each.host == own.host]
+        rivals = sum(not own.cores or bool({*own.cores} & {*each.cores}) for each in neighbours)
+        threads = min(torch.get_num_threads() / rivals, quota / len(neighbours))
+        torch.set_num_threads(max(1, math.floor(threads)))

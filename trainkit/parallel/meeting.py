@@ -22,6 +22,8 @@ from trainkit.peers import name_ranks
 
 Address = tuple[str, int]
 
+LOOPBACK = "127.0.0.1"
+
 _POLL_SECONDS = 0.05
 
 
@@ -55,7 +57,7 @@ def serve(address: Address) -> distributed.TCPStore:
             f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another"
         ) from error
     port = listener.getsockname()[1]
-    near = host if host.startswith("127.") else "127.0.0.1"
+    near = host if host.startswith("127.") else LOOPBACK
     return distributed.TCPStore(
         near, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
@@ -163,6 +165,14 @@ def interface_for(rank: int, members: Sequence[Member]) -> str | None:
         for each in (members[rank], *members)
         if not ipaddress.ip_address(each.address).is_loopback
     ]
-    own = route_to(outer[0]) if outer else "127.0.0.1"
+    return interface_with(route_to(outer[0]) if outer else LOOPBACK)
+
+
+def interface_with(address: str) -> str | None:
     interfaces = psutil.net_if_addrs().items()
-    return next((name for name, found in interfaces if any(each.address == own for each in found)), None)
+    return next((name for name, found in interfaces if any(each.address == address for each in found)), None)
+
+
+def is_one_node(members: Sequence[Member]) -> bool:
+    """By their addresses too: machines, and containers with networks of their own, may have one name."""
+    return len({(each.host, each.address) for each in members}) == 1

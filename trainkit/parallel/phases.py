@@ -65,6 +65,7 @@ class RunningClock(Clock):
         if self._device.type != "cpu":
             # Queued kernels would otherwise count towards whichever phase first waits for them.
             torch.accelerator.synchronize(self._device)
+            self._meter.timer.collect()
         now, waited = time.perf_counter(), self._meter.seconds_waiting
         elapsed = now - self.last_read
         waiting = 0.0 if self._current in BESIDE_TRAINING else min(waited - self._waited, elapsed)

@@ -24,6 +24,7 @@ class Stopwatch:
         self.start()
 
     def start(self) -> None:
+        self._meter.timer.collect()
         self._started, self._waited_before = time.perf_counter(), self._meter.seconds_waiting
         self._sent_before = self._meter.bytes_sent - self._meter.talk_bytes
 

@@ -86,6 +86,8 @@ class RunningProfiler(Profiler):
         self._start = self._warm = self._reported = self._before_last = self._last = _Reading()
         self.clock = RunningClock(model.device, team.meter)
         self._layer_clock = RunningClock(model.device, team.meter)
+        # FSDP waits for its own streams where no clock sees it. A trace alone keeps their overlap.
+        team.meter.timer.serializes = config.sums_profile_up or bool(config.profile_interval)
         time_embeddings(model, self.clock)
         if config.profile_layers:
             time_layers(model, self._layer_clock)
