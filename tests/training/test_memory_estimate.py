@@ -83,7 +83,6 @@ def test_the_estimate_is_what_a_step_holds(project, monkeypatch, shape, dtype):
     planned, held = planned_and_held(
         project, monkeypatch, [size, *SHAPES[shape], f"training.compute_dtype={dtype}"]
     )
-    print("RATIO", shape, dtype, round(planned / held, 3))
     assert planned == pytest.approx(held, rel=0.1)
 
 
@@ -97,5 +96,4 @@ def test_the_estimate_is_what_an_adapter_s_step_holds(make_tuning, monkeypatch, 
     write_rows(tuning.folder / "train.jsonl", rows)
     keys = [*ADAPTERS[adapter], "data.valid=", f"training={{compute_dtype: {dtype}, batch_size: 8}}"]
     planned, held = planned_and_held(tuning, monkeypatch, keys)
-    print("RATIO", adapter, dtype, round(planned / held, 3))
     assert planned == pytest.approx(held, rel=0.1)

@@ -6,18 +6,17 @@ import platform
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_LARGE_BYTES = 2**20
-_LARGEST_IN_HEAP_BYTES = 2**25
+LARGEST_IN_HEAP_BYTES = 2**25
 
 
-def return_large_blocks() -> None:
-    """Sharding frees and allocates whole blocks of weights all the time, and saves memory only if they go.
+def return_large_blocks(least_bytes: int = 2**20) -> None:
+    """Sharding and activation checkpointing free tensors all the time, and save memory only if those go.
 
     glibc would serve those of up to 32 MiB from its heap, where it cannot reuse an aligned hole for a
     tensor of the same size, so the heap grows by each one. A fixed threshold maps them on their own.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, least_bytes)
 
 
 def return_free_pages() -> None:
@@ -30,7 +29,7 @@ def return_free_pages() -> None:
 
 
 def keep_freed_blocks() -> None:
-    """For steps that each need the same memory again. The peak stays as it is.
+    """For steps that each need the same memory again.
 
     glibc would hand the top of its heap back after each step, and the next would fault every page in anew.
     """
@@ -38,4 +37,4 @@ def keep_freed_blocks() -> None:
         library = ctypes.CDLL(None)
         library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         # Fixing one threshold fixes both, so this one is set to where it would have grown.
-        library.mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP_BYTES)
+        library.mallopt(_M_MMAP_THRESHOLD, LARGEST_IN_HEAP_BYTES)

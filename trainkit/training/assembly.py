@@ -58,7 +58,7 @@ def assembled(setup: Setup, stream: DataStream) -> Iterator[tuple[Loop, Iterator
         logger.info("Resuming from %s", setup.saved.path)
         report_changes(recipe, setup.saved)
     progress = with_run_length(progress, timetable, stream)
-    fitter, plan = fit_run(setup, stream, progress, training_device(recipe.training, setup.team.local_rank))
+    fitter = fit_run(setup, stream, progress, training_device(recipe.training, setup.team.local_rank))
     base = Base.open(setup) if setup.description.adapter else None
     checkpoints.description = base.description if base else setup.description
     if setup.team.is_leader:

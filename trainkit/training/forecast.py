@@ -54,7 +54,7 @@ def forecast(
     held = {
         (pipeline, tensor): footprint.state(pipeline, tensor)
         | {"activations": round(own.peaks(plan.largest, plan.passes)[: plan.checkpointed + 1][-1])}
-        | {"runtime": memory.runtime}
+        | {"heap": fitter.heap_bytes(plan), "runtime": memory.runtime}
         for (pipeline, own), tensor in product(enumerate(footprint.activations), range(grid.tensor))
     }
     ranks: list[dict[str, Any]] = [

@@ -51,7 +51,11 @@ class Activations:
             waiting = self._table_bytes * self._is_tied
             running, last = np.append(running + waiting, loss), waiting + self._table_bytes
         others = below[:, -1] * (min(passes, self.in_flight) - 1)
-        return self._around_blocks(lengths, passes) + others + (below + running).max(1).clip(last)
+        return (
+            self._around_blocks(lengths, passes)
+            + others
+            + (below + running).max(1).clip(max(last, self._update_bytes))
+        )
 
     def scoring(self, lengths: Lengths) -> float:
         """A bound for a forward pass without gradients."""
@@ -96,6 +100,15 @@ class Activations:
     def _table_bytes(self) -> float:
         table = self.model.decoder.embeddings
         return table.weight.numel() * self.layers.stored * is_trained(table) / self.layers.tensor_ranks
+
+    @cached_property
+    def _update_bytes(self) -> float:
+        """A 16-bit weight and its gradient are widened for their update."""
+        largest = max((each.numel() for each in self.model.parameters() if each.requires_grad), default=0)
+        shards = self.layers.training.shards(
+            self.layers.training.grid(self.layers.training.world_size).holders
+        )
+        return 8 * largest / (self.layers.tensor_ranks * shards) * (self.layers.stored < 4)
 
     @cached_property
     def _is_tied(self) -> bool:

@@ -10,7 +10,7 @@ from trainkit.parallel.heap import return_free_pages
 
 _MIB = 2**20
 # What the first steps add beside tensors: modules that load late, and the matrix libraries' buffers.
-_LATER_BYTES = {"cpu": 128 * _MIB, "cuda": 64 * _MIB}
+_LATER_BYTES = 64 * _MIB
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Memory:
         if device.type == "cpu":
             return_free_pages()
         held = psutil.Process().memory_info().rss if device.type == "cpu" else 0
-        runtime = -(-held // (16 * _MIB)) * 16 * _MIB + _LATER_BYTES.get(device.type, 0)
+        runtime = -(-held // (16 * _MIB)) * 16 * _MIB + _LATER_BYTES
         if memory_limit:
             return cls(memory_limit, runtime, memory_limit)
         free, total = _host_bytes(node_ranks) if device.type == "cpu" else _device_bytes(device)

@@ -9,6 +9,7 @@ import torch
 
 from trainkit.config.sizes import shown_size
 from trainkit.model.dropout import Dropout
+from trainkit.parallel.heap import return_large_blocks
 from trainkit.parallel.passes import Passes
 from trainkit.parallel.recompute import BlockCheckpoints
 from trainkit.peers import Peers
@@ -16,6 +17,8 @@ from trainkit.records import Batch, Totals
 from trainkit.training.memory.fitting import Fitter, StepPlan
 
 logger = logging.getLogger(__name__)
+
+_LEAST_MAPPED_BYTES = 2**17
 
 
 class FittedPasses:
@@ -65,6 +68,8 @@ class FittedPasses:
                 f"{plan.largest.tokens:,}",
                 *map(shown_size, (plan.bytes, self.fitter.free)),
             )
+        if plan and self._passes.model.device.type == "cpu" and self.fitter.is_tight(plan):
+            return_large_blocks(_LEAST_MAPPED_BYTES)
         if not self._passes.layout.runs_alone:
             # Every pass has its exchanges, so all ranks make equally many.
             lacking = round(self._peers.max(len(passes))[0]) - len(passes)

@@ -5,9 +5,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 
+from trainkit.parallel.heap import LARGEST_IN_HEAP_BYTES
 from trainkit.records import Batch, BatchSlice, token_counts
 from trainkit.training.memory.available import Memory
 from trainkit.training.memory.footprint import Footprint
@@ -18,6 +20,8 @@ from trainkit.training.progress import PassLimit
 _SPARE = 0.03
 _ESTIMATE_ERROR = 0.15
 _RUNGS_IN_A_DOUBLING = 4
+# Measured with glibc, as a share of the activations.
+_HEAP_HOLES = 0.4
 
 
 @dataclass(frozen=True)
@@ -72,17 +76,29 @@ class Fitter:
         """Whether they need no plan. It is far quicker than making one."""
         return 2 * max(map(self._bound, batches)) <= min(self.room, self.pass_limit.bytes)
 
+    def is_tight(self, plan: StepPlan) -> bool:
+        """Whether the CPU's heap must hand freed tensors back, which costs time, to stay within the room."""
+        return (
+            bool(plan.checkpointed or self.footprint.recipe.training.use_ckpting)
+            or 2 * plan.bytes > self.room
+        )
+
+    def heap_bytes(self, plan: StepPlan) -> int:
+        """The holes between tensors in the CPU's heap, while that keeps what is freed."""
+        training, grid = self.footprint.recipe.training, self.footprint.splits.grid
+        if self.footprint.device.type != "cpu" or self.is_tight(plan) or training.shards(grid.holders) > 1:
+            return 0
+        stack, row = self.footprint.model.architecture.decoder, plan.largest.tokens * 4 / grid.sequence
+        in_heap = [row * width < LARGEST_IN_HEAP_BYTES for width in (stack.hidden_size, stack.transformer_ff)]
+        return round(_HEAP_HOLES * plan.bytes * fmean(in_heap))
+
     def plan(self, batches: Sequence[Batch]) -> StepPlan:
         """For a rank's micro-batches of one step."""
         whole = list(map(lengths_of, batches))
         slices = [[BatchSlice(each, 0, len(each.target_lengths))] for each in batches]
         passes, needs = whole, [self.footprint.pass_bytes(each, len(batches)) for each in whole]
         if self._may_divide and max(each.min() for each in needs) > self.pass_limit.bytes:
-            # Under a pipeline, more passes also mean more of them in flight.
-            count = max(len(batches) + 1, 2 * len(self.footprint.activations))
-            slices = [
-                self._cut(each, lambda own: self.footprint.pass_bytes(own, count).min()) for each in batches
-            ]
+            slices = self._divided(batches, len(batches) + 1)
             passes = [
                 own[each.start : each.stop] for own, cut in zip(whole, slices, strict=True) for each in cut
             ]
@@ -121,6 +137,18 @@ class Fitter:
         drops = any([*training.dropout, *training.attention_dropout, training.lora_dropout])
         holds_all_passes = grid.pipeline > 1 and training.pipeline_schedule == "gpipe"
         return not (holds_all_passes or (grid.sequence > 1 and drops))
+
+    def _divided(self, batches: Sequence[Batch], passes: int) -> list[list[BatchSlice]]:
+        """Supposing that the step has that many `passes`. In a pipeline each one makes the others cost more."""
+        slices = [
+            self._cut(each, lambda own: self.footprint.pass_bytes(own, passes).min()) for each in batches
+        ]
+        count = sum(map(len, slices))
+        return (
+            self._divided(batches, count)
+            if count > passes and self.footprint.splits.grid.pipeline > 1
+            else slices
+        )
 
     def _cut(self, batch: Batch, cost: Callable[[Lengths], float]) -> list[BatchSlice]:
         """Each pass takes as many sequences as fit, and at least one."""

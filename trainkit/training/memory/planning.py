@@ -22,10 +22,8 @@ from trainkit.training.progress import Progress
 logger = logging.getLogger(__name__)
 
 
-def fit_run(
-    setup: Setup, stream: DataStream, progress: Progress, device: torch.device
-) -> tuple[Fitter, StepPlan]:
-    """Also returns the plan of the largest step in sight. All ranks call it, and get the same."""
+def fit_run(setup: Setup, stream: DataStream, progress: Progress, device: torch.device) -> Fitter:
+    """All ranks call it, and get the same."""
     team, training = setup.team, setup.recipe.training
     recipe = setup.recipe.model_copy(
         update={"training": training.model_copy(update={"world_size": team.size})}
@@ -40,13 +38,13 @@ def fit_run(
     describe = partial(setup.parentage.describe, codec=setup.codec, corpora=setup.corpora)
     plan = largest_step(fitter, samples, None if setup.saved else describe)
     shown = summary(fitter, plan)
-    if shown["checkpointed_blocks"] or shown["passes"] > 1:
+    if plan.checkpointed or shown["passes"] > 1:
         logger.info(
-            "To fit %s, up to %d of %d blocks are checkpointed, and a micro-batch takes up to %d pass(es)",
+            "To fit %s, the largest micro-batch checkpoints %d of %d blocks, in %d pass(es)",
             shown_size(memory.limit),
             *(shown[key] for key in ("checkpointed_blocks", "blocks", "passes")),
         )
-    return fitter, plan
+    return fitter
 
 
 def largest_step(
