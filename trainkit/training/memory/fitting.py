@@ -139,7 +139,7 @@ class Fitter:
         return not (holds_all_passes or (grid.sequence > 1 and drops))
 
     def _divided(self, batches: Sequence[Batch], passes: int) -> list[list[BatchSlice]]:
-        """Supposing that the step has that many `passes`. In a pipeline each one makes the others cost more."""
+        """If the step has that many `passes`. In a pipeline each one makes the others cost more."""
         slices = [
             self._cut(each, lambda own: self.footprint.pass_bytes(own, passes).min()) for each in batches
         ]
