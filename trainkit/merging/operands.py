@@ -67,16 +67,9 @@ class Operands:
             rows = slice(first, first + step)
             stacked = torch.empty(len(models), *models[0][rows].shape, device=self.device)
             for wide, stored in zip(stacked, models, strict=True):
-                wide.copy_(self._sent(stored[rows]))
-            own = stacked.new_zeros(()) if base is None else self._sent(base[rows]).float()
+                wide.copy_(sent(stored[rows], stacked))
+            own = stacked.new_zeros(()) if base is None else sent(base[rows], stacked).float()
             yield Part(first * columns, stacked, own)
-
-    def _sent(self, rows: Tensor) -> Tensor:
-        """To the device, in their stored type, and without waiting for it."""
-        if self.device.type == "cpu":
-            return rows
-        # As integers, since numpy has no bf16.
-        return to_device(rows.view(_INTEGERS[rows.itemsize]).numpy(), self.device).view(rows.dtype)
 
     def joined(self, function: Callable[[Part], Tensor], dtype: torch.dtype | None = None) -> Tensor:
         """The whole tensor, on the CPU, whose [rows, columns] that function gives for each part."""
@@ -101,9 +94,17 @@ class Operands:
         return self.total(lambda part: row_products(part.deltas))
 
 
+def sent(values: Tensor, beside: Tensor) -> Tensor:
+    """From the host to that tensor's device, in their own type, and without waiting for it."""
+    if beside.is_cpu:
+        return values
+    # As integers, since numpy has no bf16.
+    return to_device(values.view(_INTEGERS[values.itemsize]).numpy(), beside.device).view(values.dtype)
+
+
 def by_model(values: Sequence[float] | Tensor, part: Part) -> Tensor:
     """[models] -> [models, 1, 1]"""
-    return to_device(torch.as_tensor(values, dtype=torch.float32).numpy(), part.models.device).view(-1, 1, 1)
+    return sent(torch.as_tensor(values, dtype=torch.float32), part.models).view(-1, 1, 1)
 
 
 def row_products(tensors: Tensor) -> Tensor:

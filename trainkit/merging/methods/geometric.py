@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trainkit.merging.methods.method import Undefined, Values, cancel, zero_sum_faults
-from trainkit.merging.operands import Operands, Part, row_products
-from trainkit.model.placement import to_device
+from trainkit.merging.operands import Operands, Part, row_products, sent
 
 _NEARLY_PARALLEL = 0.9995
 
@@ -106,11 +104,11 @@ def karcher(operands: Operands, *, max_iter: float, tol: float) -> Tensor:
 
 def model_stock(operands: Operands, *, filter_wise: bool) -> Tensor:
     count = len(operands.models)
-    pairs = np.stack(np.triu_indices(count, 1))
+    pairs = torch.triu_indices(count, count, 1)
 
     def share(products: Tensor) -> Tensor:
         """[models, models, ...] -> [...]: how far to go from the base to the models' mean."""
-        first, second = to_device(pairs, products.device)
+        first, second = sent(pairs, products)
         norms = (products[first, first].sqrt() * products[second, second].sqrt()).clamp(min=1e-6)
         cosine = (products[first, second] / norms).clamp(-1, 1).mean(0)
         divisor = 1 + (count - 1) * cosine

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from trainkit.merging.methods.method import Values, zero_sum_faults
-from trainkit.merging.operands import Operands, Part, by_model, part_rows
+from trainkit.merging.operands import Operands, Part, by_model, part_rows, sent
 from trainkit.merging.selection import largest
-from trainkit.model.placement import to_device
 
 Mask = Callable[[Tensor, int], Tensor]
 """From a part of one model's difference [rows, columns], and that part's start, to ones where it keeps."""
@@ -42,9 +41,7 @@ def at_random_by_rank(model: Operands, density: float, epsilon: float) -> Mask:
         columns = delta.shape[1]
         ladder = torch.linspace(-epsilon, epsilon, columns) if columns > 1 else torch.zeros(1)
         order = delta.abs().argsort(dim=1, stable=True)
-        chances = torch.empty_like(delta).scatter_(
-            1, order, to_device(ladder.numpy(), delta.device).expand_as(delta)
-        )
+        chances = torch.empty_like(delta).scatter_(1, order, sent(ladder, delta).expand_as(delta))
         return _draws(model, delta, start).lt_(density + chances)
 
     return mask
@@ -56,7 +53,7 @@ def _draws(model: Operands, like: Tensor, start: int) -> Tensor:
     for first in range(0, len(draws), step := part_rows(columns)):
         generator = np.random.default_rng([model.seeds[0], start + first * columns])
         generator.random(dtype=np.float32, out=draws[first : first + step])
-    return to_device(draws, like.device)
+    return sent(torch.from_numpy(draws), like)
 
 
 def _rescaling(model: Operands, mask: Mask) -> float:
