@@ -12,6 +12,7 @@ from benchmarks.arguments import absolute_path, positive_int
 from benchmarks.bench import REPOSITORY, Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import (
+    busy_cores,
     corpus_size,
     decoding,
     fast_paths,
@@ -22,6 +23,7 @@ from benchmarks.workloads import (
     merge,
     merge_memory,
     merge_parity,
+    planned_memory,
     quantize,
     quantize_memory,
     quantize_methods,
@@ -49,6 +51,8 @@ WORKLOADS = {
     "llama-cpp": llama_cpp,
     "ctranslate2": served_translation,
     "memory": memory,
+    "planned-memory": planned_memory,
+    "busy-cores": busy_cores,
     "corpus-size": corpus_size,
     "startup": startup,
     "scaling": scaling,

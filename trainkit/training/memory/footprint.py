@@ -80,7 +80,7 @@ class Footprint:
             "average": own * 4 if training.average_decay else 0,
             "gathered": costs.gathered_bytes(),
         }
-        if self.device.type == "cpu" and self.splits.grid.ranks > 1:
+        if self.device.type == "cpu" and self.splits.grid.ranks > 1 and self._saves_midway:
             # Each rank writes a copy of its share of a checkpoint while training goes on.
             saved = held["weights"] + held["optimizer"] + held["average"]
             held["saving"] = saved * costs.shards // costs.ranks
@@ -126,6 +126,16 @@ class Footprint:
             for state, own in zip(self._states, peaks, strict=True)
         ]
         return np.max(totals, axis=0) - self.state_bytes
+
+    @property
+    def _saves_midway(self) -> bool:
+        training = self.recipe.training
+        best = training.valid_steps * self.recipe.validates
+        first = min(
+            filter(None, (training.save_checkpoint_steps, training.keep_checkpoint_every, best)),
+            default=np.inf,
+        )
+        return bool(training.save_checkpoint_minutes) or first < (training.step_limit or np.inf)
 
     def _in_flight(self, pipeline_rank: int) -> float:
         ranks = self.splits.grid.pipeline
