@@ -10,8 +10,6 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-import sentencepiece
-
 from trainkit.errors import UserError
 from trainkit.text.sampling import WORD_START, Lattice, drop_merges
 from trainkit.text.words import NEWLINE
@@ -27,6 +25,8 @@ class SubwordModel:
     """A SentencePiece model. It travels to worker processes, and into model folders, as its bytes."""
 
     def __init__(self, serialized: bytes) -> None:
+        import sentencepiece
+
         self.serialized = serialized
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=serialized)
 
@@ -140,6 +140,8 @@ def train_subword_model(
     symbols: Sequence[str],
 ) -> SubwordModel:
     """Trains a model of at most `size` pieces. Raises ValueError with SentencePiece's reason."""
+    import sentencepiece
+
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
