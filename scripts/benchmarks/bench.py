@@ -19,7 +19,6 @@ class Bench:
     trainkit: Path
     peers: Path
     threads: int
-    hides_gpus: bool = True
 
     def measure(self, *command: str | Path, expected_status: int = 0) -> process.Measurement:
         """Run a command in the scratch folder."""
@@ -33,4 +32,4 @@ class Bench:
     def _env(self) -> dict[str, str]:
         threads = dict.fromkeys(THREAD_VARIABLES, str(self.threads))
         # trainkit takes a GPU when it sees one, and the peers' workloads do not.
-        return {**os.environ, **threads, **({"CUDA_VISIBLE_DEVICES": ""} if self.hides_gpus else {})}
+        return {**os.environ, **threads, "CUDA_VISIBLE_DEVICES": ""}

@@ -1,0 +1,1 @@
+"""`scripts/check-gpu`. The supervising process imports only the standard library."""

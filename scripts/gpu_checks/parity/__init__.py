@@ -1,0 +1,1 @@
+"""The device gives the results of the CPU."""

@@ -1,0 +1,113 @@
+"""Recipes that a CPU trains in a second or two, on sequences that span several of a kernel's tiles."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from gpu_checks.cases import Bench
+from gpu_checks.corpora import Words, write_tokenizer
+from gpu_checks.llamas import SMALL_LLAMA, TINY_LLAMA, Llama
+from gpu_checks.runs import Keys
+
+STEPS = 4
+DROPOUT = {"dropout": 0.1, "attention_dropout": 0.1}
+QLORA = {"quant_layers": "all-linear", "quant_type": "bnb_NF4", "double_quantize": True}
+
+# Dropout's masks differ between device types, and a large epsilon keeps Adam from blowing rounding up.
+_STEADY = {
+    "dropout": 0,
+    "attention_dropout": 0,
+    "optim": "adamw",
+    "adam_eps": 0.01,
+    "learning_rate": 0.003,
+    "normalization": "tokens",
+    "compute_dtype": "fp32",
+    "train_steps": STEPS,
+    "micro_batches_per_step": 2,
+    "num_workers": 0,
+    "save_checkpoint_steps": 1,
+}
+
+
+def small_llama(bench: Bench) -> Llama:
+    return bench.sized(gpu=SMALL_LLAMA, cpu=TINY_LLAMA)
+
+
+def longest(bench: Bench) -> int:
+    return bench.sized(gpu=600, cpu=24)
+
+
+def small_data(bench: Bench) -> Path:
+    def write(folder: Path) -> None:
+        vocabulary, most = small_llama(bench).vocabulary, longest(bench) - 1
+        words = Words(vocabulary)
+        write_tokenizer(folder, vocabulary)
+        words.write_pairs(folder, 48, 1, most)
+        words.write_chats(folder / "chats.jsonl", 48, most // 3 + 1, most)
+        (folder / "documents").mkdir()
+        for number in range(48):
+            words.write_lines(folder / "documents" / f"{number}.txt", 1, 1, 2 * most)
+        (folder / "valid").mkdir()
+        words.write_pairs(folder / "valid", 3, most // 2, most)
+        words.write_chats(folder / "valid" / "chats.jsonl", 3, most // 2, most)
+
+    return bench.once("small-data", write)
+
+
+def translation(bench: Bench) -> Keys:
+    """Its encoder and its cross-attention are not causal."""
+    data = small_data(bench)
+    pairs = {
+        name: {"path_src": folder / "src.txt", "path_tgt": folder / "tgt.txt"}
+        for name, folder in (("main", data), ("valid", data / "valid"))
+    }
+    return _from_scratch(bench, "transformer-small", pairs, batch_size=3) | {"valid_metrics": []}
+
+
+def language(bench: Bench) -> Keys:
+    """Windows of packed documents, which must not see each other."""
+    data = small_data(bench)
+    texts = {"main": {"path_txt": data / "documents"}, "valid": {"path_txt": data / "valid" / "src.txt"}}
+    return _from_scratch(bench, "lm-tiny", texts, batch_size=2)
+
+
+def sliding_window(bench: Bench) -> Keys:
+    recipe = language(bench)
+    return recipe | {"model": recipe["model"] | {"sliding_window": longest(bench) // 3}}
+
+
+def lora(bench: Bench) -> Keys:
+    """Chats, over a base that is stored in bf16."""
+    data = small_data(bench)
+    adapter = {"lora_layers": "all-linear", "lora_rank": 8, "lora_alpha": 16, "learning_rate": 0.01}
+    base = {"train_from": small_llama(bench).folder(bench), "context_length": longest(bench)}
+    return {
+        "data": {"main": {"path": data / "chats.jsonl"}, "valid": {"path": data / "valid" / "chats.jsonl"}},
+        "training": _STEADY | adapter | base | {"batch_size": 2},
+    }
+
+
+RECIPES: dict[str, Callable[[Bench], Keys]] = {
+    "translation": translation,
+    "language": language,
+    "window": sliding_window,
+    "lora": lora,
+}
+
+
+def _from_scratch(bench: Bench, fragment: str, data: Keys, batch_size: int) -> Keys:
+    hidden = bench.sized(gpu=256, cpu=64)
+    sizes = {"batch_size": batch_size, "context_length": longest(bench)}
+    return {
+        "extends": fragment,
+        "data": data,
+        "transforms": ["huggingface_tokenize"],
+        "transforms_configs": {"huggingface_tokenize": {"path": small_data(bench)}},
+        "model": {
+            "layers": 2,
+            "hidden_size": hidden,
+            "heads": 4,
+            "heads_kv": 2,
+            "transformer_ff": 2 * hidden,
+        },
+        "training": _STEADY | sizes | {"param_init_method": "xavier_uniform"},
+    }

@@ -1,0 +1,1 @@
+"""Speed and memory beside a peer, on the same batches."""
