@@ -41,7 +41,8 @@ def _prepare_predict(bench: Bench, prompts: list[str], length: int) -> Decoding:
         max_length=length,
         batch_size=len(prompts),
     )
-    return lambda: list(map(ids_of, lines))
+    # Asking past the last line would free the model and the tokenizer, on the clock.
+    return lambda: [ids_of(next(lines)) for _ in prompts]
 
 
 def _time_generate(bench: Bench) -> None:
