@@ -1,9 +1,10 @@
-"""Threads and memory follow a container's limits."""
+"""Threads and memory follow a container's limits, and waiting follows the machine's load."""
 
 import math
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -78,18 +79,66 @@ def test_threads_follow_the_quota_unless_the_user_has_set_them(groups, monkeypat
     assert counts == [3]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
-@pytest.mark.parametrize(
-    ("variables", "spins"),
-    [({}, cores._SPINS), pytest.param({"OMP_WAIT_POLICY": "PASSIVE"}, 0, marks=pytest.mark.slow)],
-)
-def test_openmp_takes_the_short_spin_unless_the_user_has_chosen(variables, spins):
+def test_free_cores_are_those_idle_or_working_for_this_process(tmp_path, monkeypatch):
+    def write(idle, waiting):
+        rows = (f"cpu{each} {idle} 0 7 {idle} {waiting} 0 0 0" for each in ("", 0, 1, 2))
+        (tmp_path / "stat").write_text("\n".join([*rows, "intr 5"]))
+
+    clocks = SimpleNamespace(
+        monotonic=iter([10, 12]).__next__, process_time=iter([3, 4]).__next__, sleep=lambda _: write(140, 60)
+    )
+    write(100, 50)
+    monkeypatch.setattr(cores, "_STATISTICS", tmp_path / "stat")
+    monkeypatch.setattr(cores, "time", clocks)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2}, raising=False)
+    monkeypatch.setattr(os, "sysconf", lambda _: 100)
+    assert cores._free_cores() == (2 * 0.5 + 1) / 2
+
+
+SWITCHING = """
+import os, queue, torch
+from trainkit import cores
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+torch.set_num_threads(2)
+asked, answers = queue.Queue(), queue.Queue()
+cores._free_cores = lambda: asked.put(None) or answers.get()
+values = torch.randn(2**20)
+before = values.sum()
+cores.adapt_spinning()
+asked.get()
+for free in (2, 1.9, 1.4, 1):
+    answers.put(free)
+    asked.get()
+    assert torch.get_num_threads() == 2 and values.sum() == before
+    print(len(os.listdir("/proc/self/task")), flush=True)
+answers.put(2)
+asked.get()
+while len(os.listdir("/proc/self/task")) > 3:
+    pass
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or cores.usable_cores() < 2, reason="needs Linux and two cores")
+def test_openmp_has_more_threads_than_cores_just_while_the_cores_are_crowded():
     inherited = {name: text for name, text in os.environ.items() if "OMP_" not in name}
     done = subprocess.run(
-        [sys.executable, "-c", "import trainkit, torch"],
-        env=inherited | variables | {"OMP_DISPLAY_ENV": "VERBOSE"},
+        [sys.executable, "-c", SWITCHING],
+        env=inherited | {"OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
         check=True,
+        timeout=120,
     )
-    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
+    # Two of torch's and the watcher; then also the holder and its sleeper.
+    assert list(map(int, done.stdout.split())) == [3, 3, 5, 5]
+
+
+def test_the_users_own_way_of_waiting_holds(monkeypatch):
+    followed = []
+    monkeypatch.setattr(cores._WATCHER, "follow", followed.append)
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    cores.adapt_spinning()
+    monkeypatch.delenv("OMP_WAIT_POLICY")
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    cores.adapt_spinning()
+    assert followed == [torch.get_num_threads()]

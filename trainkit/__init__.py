@@ -8,9 +8,6 @@ import importlib as _importlib
 import typing as _typing
 
 from trainkit import errors as errors
-from trainkit.cores import shorten_spinning as _shorten_spinning
-
-_shorten_spinning()
 
 # Type checkers read these imports. At run time a name loads on first use, so that `--help` pays for none.
 if _typing.TYPE_CHECKING:

@@ -1,5 +1,5 @@
 # QLoRA on a model of 7 billion parameters, for one epoch on a GPU with 16 GB.
-extends: [qlora, bf16]
+extends: qlora
 seed: 1
 
 data:
@@ -11,7 +11,6 @@ data:
 training:
   train_from: Qwen/Qwen2.5-7B-Instruct
   model_path: runs/gsm8k-7b
-  use_ckpting: block
   context_length: 1024
   batch_type: tokens
   batch_size: 4096

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from trainkit.cores import limit_threads
+from trainkit.cores import adapt_spinning, limit_threads
 from trainkit.errors import UserError
 from trainkit.model.driver import why_gpu_is_unusable
 
@@ -22,6 +22,7 @@ def pick_device(
 ) -> torch.device:
     """`auto` takes an accelerator if there is one. Asking for one that is missing is an error."""
     limit_threads()
+    adapt_spinning()
     if name == "cpu":
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)

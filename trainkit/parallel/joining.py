@@ -14,7 +14,7 @@ from torch import distributed
 from trainkit.config.distributed import MeetingConfig
 from trainkit.config.launcher import Place
 from trainkit.container import cpu_quota
-from trainkit.cores import limit_threads
+from trainkit.cores import adapt_spinning, limit_threads
 from trainkit.errors import Interrupted, UserError
 from trainkit.model.placement import pick_device
 from trainkit.parallel import meeting
@@ -186,3 +186,4 @@ def _share_cores(rank: int, members: Sequence[meeting.Member]) -> None:
         rivals = sum(not own.cores or bool({*own.cores} & {*each.cores}) for each in neighbours)
         threads = min(torch.get_num_threads() / rivals, quota / len(neighbours))
         torch.set_num_threads(max(1, math.floor(threads)))
+    adapt_spinning()

@@ -26,16 +26,17 @@ SMALL = (
     "training.batch_size=512",
 )
 # Each model's keys, and the steps of one turn.
-MODELS = {"small": (SMALL, 8), "Multi30k": ((), 1)}
+MODELS = {"small": (SMALL, 12), "Multi30k": ((), 1)}
 # The runs stay alive and take turns on the same batches, since the machine's speed drifts by the minute.
 STEPPING = """
 import os, sys, time, trainkit
 with trainkit.Trainer(sys.argv[1], sys.argv[2:]) as trainer:
     batches = trainer.batches()
     for count in map(int, sys.stdin):
-        started = time.perf_counter()
-        for _ in range(count):
-            trainer.step(next(batches))
+        for _ in ("settling, since another run has just had the cores", "timed"):
+            started = time.perf_counter()
+            for _ in range(count):
+                trainer.step(next(batches))
         print(time.perf_counter() - started, flush=True)
     os._exit(0)
 """
