@@ -35,7 +35,7 @@ _DATA = {
     },
     "inference": {"max_length": 6, "beam_size": 2, "min_length": 1},
 }
-_MODEL = {
+MODEL = {
     "layers": 1,
     "hidden_size": 8,
     "heads": 2,
@@ -45,10 +45,10 @@ _MODEL = {
 }
 _LANGUAGE_MODEL = {
     "data": {"main": {"path_src": "train.src"}, "valid": {"path_src": "valid.src"}},
-    "model": _MODEL | {"architecture": "transformer_lm", "position_encoding_type": "Rotary"},
+    "model": MODEL | {"architecture": "transformer_lm", "position_encoding_type": "Rotary"},
 }
 # No dropout, whose masks a release may change. A large epsilon keeps Adam from blowing rounding errors up.
-_TRAINING = {
+TRAINING = {
     "device": "cpu",
     "num_workers": 0,
     "batch_size": 16,
@@ -61,7 +61,7 @@ _TRAINING = {
     "attention_dropout": 0,
     "log_attention_entropy": False,
 }
-_FROM_SCRATCH = _TRAINING | {"param_init_method": "xavier_uniform"}
+_FROM_SCRATCH = TRAINING | {"param_init_method": "xavier_uniform"}
 _LORA = {
     "train_from": "run",
     "reset_optim": "all",
@@ -69,12 +69,12 @@ _LORA = {
     "lora_rank": 2,
 }
 _RECIPES: dict[str, dict[str, Any]] = {
-    "run": {"model": _MODEL, "training": _FROM_SCRATCH | {"train_steps": 150}},
+    "run": {"model": MODEL, "training": _FROM_SCRATCH | {"train_steps": 150}},
     "sharded": _LANGUAGE_MODEL | {"training": _FROM_SCRATCH | {"train_steps": 40}},
-    "adapter": {"training": _TRAINING | _LORA | {"train_steps": 10}},
+    "adapter": {"training": TRAINING | _LORA | {"train_steps": 10}},
 }
 _LAYOUTS = {"sharded": ["training={world_size: 2, zero_stage: 3}"]}
-_LEFT_OUT = shutil.ignore_patterns(".*", "logs", "latest", "best")
+LEFT_OUT = shutil.ignore_patterns(".*", "logs", "latest", "best")
 
 
 def write_corpus(stem: str, count: int) -> None:
@@ -133,7 +133,7 @@ def main(output: Path) -> None:
         sys.exit(f"{output} exists; samples are never replaced, so name a new folder")
     with TemporaryDirectory() as home, chdir(home):
         make_samples()
-        shutil.copytree(home, output, ignore=_LEFT_OUT)
+        shutil.copytree(home, output, ignore=LEFT_OUT)
         disown(output, Path.cwd())
         expected = {name: results_of(name) for name in (*_RECIPES, "quantized")}
         # The adapter goes first, while its base is still the run's latest step.

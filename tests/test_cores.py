@@ -96,7 +96,7 @@ def test_free_cores_are_those_idle_or_working_for_this_process(tmp_path, monkeyp
 
 
 SWITCHING = """
-import os, queue, torch
+import os, queue, time, torch
 from trainkit import cores
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 torch.set_num_threads(2)
@@ -106,15 +106,16 @@ values = torch.randn(2**20)
 before = values.sum()
 cores.adapt_spinning()
 asked.get()
+usual = len(os.listdir("/proc/self/task"))
 for free in (2, 1.9, 1.4, 1):
     answers.put(free)
     asked.get()
     assert torch.get_num_threads() == 2 and values.sum() == before
-    print(len(os.listdir("/proc/self/task")), flush=True)
+    print(len(os.listdir("/proc/self/task")) - usual, flush=True)
 answers.put(2)
 asked.get()
-while len(os.listdir("/proc/self/task")) > 3:
-    pass
+while len(os.listdir("/proc/self/task")) > usual:
+    time.sleep(0.01)
 """
 
 
@@ -129,8 +130,7 @@ def test_openmp_has_more_threads_than_cores_just_while_the_cores_are_crowded():
         check=True,
         timeout=120,
     )
-    # Two of torch's and the watcher; then also the holder and its sleeper.
-    assert list(map(int, done.stdout.split())) == [3, 3, 5, 5]
+    assert list(map(int, done.stdout.split())) == [0, 0, 2, 2]  # The holder, and its sleeper.
 
 
 def test_the_users_own_way_of_waiting_holds(monkeypatch):

@@ -1,6 +1,6 @@
 """What earlier releases wrote still opens and resumes, and what a later one may write is refused.
 
-`scripts/stored_samples.py` made each folder beside this file.
+`scripts/stored_samples.py` made each folder beside this file, and `scripts/stored_midway.py` its `midway`.
 """
 
 import json
@@ -125,3 +125,20 @@ def test_an_index_that_cannot_be_read_is_built_again(expected):
         path.write_text(json.dumps({"format_version": 99, "blocks": []}))
     assert trainkit.check("run.yaml", keys) == plan
     assert entries and entries == {path: path.read_bytes() for path in entries}
+
+
+@pytest.mark.parametrize("name", ["bleu", "text"])
+def test_a_run_stopped_midway_ends_on_the_course_that_it_began(expected, name, monkeypatch, caplog):
+    monkeypatch.chdir("midway")
+    wanted = json.loads(Path("expected.json").read_text("utf-8"))[name]
+    metrics = Path(name, "metrics.jsonl")
+    known = len(metrics.read_text().splitlines())
+    result = trainkit.train(f"{name}.yaml")
+    rows = map(json.loads, metrics.read_text().splitlines()[known:])
+    for row, figures in zip(rows, wanted["rows"], strict=True):
+        assert {key: row[key] for key in figures} == pytest.approx(figures, abs=1e-4)
+    assert result.best_step == wanted["best_step"] and "anew" not in caplog.text
+    predictions = trainkit.predict(
+        f"{name}/step_{result.step}", wanted["inputs"], device="cpu", max_length=12
+    )
+    assert list(predictions) == wanted["predictions"]

@@ -1,0 +1,41 @@
+seed: 5
+report_every: 5
+transforms:
+- sentencepiece
+src_vocab_size: 32
+data:
+  main:
+    path_txt: train.tgt
+  valid:
+    path_txt: valid.tgt
+model:
+  layers: 1
+  hidden_size: 8
+  heads: 2
+  transformer_ff: 8
+  mlp_activation_fn: gelu
+  layer_norm: rms
+  architecture: transformer_lm
+  position_encoding_type: Rotary
+training:
+  device: cpu
+  num_workers: 0
+  batch_size: 2
+  micro_batches_per_step: 2
+  normalization: tokens
+  optim: adamw
+  adam_eps: 0.001
+  learning_rate: 0.02
+  dropout: 0
+  attention_dropout: 0
+  log_attention_entropy: false
+  param_init_method: xavier_uniform
+  train_steps: 80
+  warmup_steps: 4
+  valid_steps: 10
+  save_checkpoint_steps: 60
+  decay_method: wsd
+  context_length: 16
+  model_path: text
+inference:
+  max_length: 8
