@@ -18,6 +18,7 @@ from gpu_checks.parity.training import BY_DTYPE, FP32, check_same_curve
 from gpu_checks.runs import Keys, shared_run, write_recipe
 from gpu_checks.small_recipes import lora
 from trainkit.parallel.statistics import peak_bytes
+from trainkit.training.memory.fitting import SPARE
 
 _MIB = 2**20
 _FAILING_TENSOR = 50
@@ -67,7 +68,8 @@ def _recipe(bench: Bench) -> Keys:
 def _bytes_with(bench: Bench, share: float, keys: Keys) -> int:
     """What the unlimited run is planned to need, with only that share of its activations."""
     planned = trainkit.check(write_recipe(bench.folder, _recipe(bench), bench.device, **keys))["memory_bytes"]
-    return round(1.04 * (sum(planned.values()) - (1 - share) * planned["activations"]))
+    needed = sum(planned.values()) - planned["heap"] - (1 - share) * planned["activations"]
+    return round(needed / (1 - SPARE))
 
 
 def _run_within(bench: Bench, share: float, divides: bool, keys: Keys) -> None:

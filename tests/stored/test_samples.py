@@ -134,7 +134,7 @@ def test_a_run_stopped_midway_ends_on_the_course_that_it_began(expected, name, m
     metrics = Path(name, "metrics.jsonl")
     known = len(metrics.read_text().splitlines())
     result = trainkit.train(f"{name}.yaml")
-    rows = map(json.loads, metrics.read_text().splitlines()[known:])
+    rows = map(json.loads, metrics.read_text().splitlines()[known + 1 :])  # One marks the resume.
     for row, figures in zip(rows, wanted["rows"], strict=True):
         assert {key: row[key] for key in figures} == pytest.approx(figures, abs=1e-4)
     assert result.best_step == wanted["best_step"] and "anew" not in caplog.text

@@ -17,7 +17,7 @@ from trainkit.training.memory.layers import Lengths
 from trainkit.training.progress import PassLimit
 
 # What is left unplanned: a share of all memory, and a share of the activations, which are only estimated.
-_SPARE = 0.03
+SPARE = 0.03
 _ESTIMATE_ERROR = 0.15
 _RUNGS_IN_A_DOUBLING = 4
 # Measured with glibc, as a share of the activations.
@@ -58,7 +58,7 @@ class Fitter:
     @classmethod
     def within(cls, footprint: Footprint, memory: Memory, earlier: PassLimit | None = None) -> "Fitter":
         state = footprint.state_bytes
-        room = max(1, (memory.limit * (1 - _SPARE) - memory.runtime - state) / (1 + _ESTIMATE_ERROR))
+        room = max(1, (memory.limit * (1 - SPARE) - memory.runtime - state) / (1 + _ESTIMATE_ERROR))
         # Coarse steps, so that two starts agree though free memory is never quite the same.
         rung = int(2 ** (math.floor(math.log2(room) * _RUNGS_IN_A_DOUBLING) / _RUNGS_IN_A_DOUBLING))
         fitter = cls(footprint, memory, room, PassLimit(rung, memory.capacity, state))
