@@ -53,7 +53,8 @@ def loss_of(model, step, rank, index):
     tokens = torch.randint(
         11, (2, 5), generator=torch.Generator().manual_seed(100 * step + 10 * rank + index)
     )
-    return model(tokens, uses_rare=(step, rank, index) == (1, 1, 0))
+    # Before 2.13, FSDP needs all ranks to use the same parameters.
+    return model(tokens, uses_rare=(step, index) == (1, 0) and (rank == 1 or torch.__version__ < "2.13"))
 
 
 @torch.no_grad()

@@ -260,7 +260,7 @@ def test_memory_running_out_names_the_keys_to_lower(project, cli, monkeypatch, s
     with monkeypatch.context() as patch:
         patch.setattr(Stack, "embed", lambda *_: SHORTAGES[shortage]())
         status, errors = cli(*TRAIN, ON)
-        assert status == 1 and "memory ran out" in errors and "lower training.batch_size" in errors
+        assert status == 1 and "memory ran out" in errors and "set training.memory_limit" in errors
         status, errors = cli("predict", "run", "--src", "valid.src")
         assert status == 1 and "memory ran out" in errors and "lower --batch-size" in errors
     assert_goes_on_unharmed(project)

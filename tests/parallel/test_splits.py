@@ -290,7 +290,10 @@ def test_a_resume_in_the_same_layout_is_bit_for_bit_with_dropout(shared):
 
 
 def test_a_tensor_split_shares_the_masks_of_what_its_ranks_share():
-    ones, (first, second) = torch.ones(200), (_SplitDropout(0.5, 0.5, (1,), rank).at(3) for rank in range(2))
+    ones, (first, second) = (
+        torch.ones(200),
+        (_SplitDropout(0.5, 0.5, (1,), rank=rank).at(3) for rank in range(2)),
+    )
     assert all(first(ones, site).equal(second(ones, site)) for site in ("embeddings", "output"))
     assert not first(ones, "hidden").equal(second(ones, "hidden"))
     assert not first.on_attention(ones).equal(second.on_attention(ones))

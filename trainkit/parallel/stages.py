@@ -126,7 +126,7 @@ def _even_cuts(weights: Sequence[int], arithmetic: Sequence[int], count: int) ->
         options = []
         for start in range(stages - 1, stop if stages > 1 else 1):
             shares, cuts = best(start, stages - 1) if start else ([], (0,))
-            held, computed = ((each[stop] - each[start]) / each[-1] for each in before)
+            held, computed = ((each[stop] - each[start]) / max(1, each[-1]) for each in before)
             options.append(
                 (sorted([*shares, stage_cost(held, computed, count)], reverse=True), (*cuts, stop))
             )
