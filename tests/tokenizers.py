@@ -39,7 +39,7 @@ SENTENCES = [
     "every morning she walks along the river bank",
     "yes, thank you; no, that is not what I said!",
 ]
-_LETTERS = sorted({*"".join(SENTENCES), *map(chr, range(33, 127)), "▁"} - {" "})
+_LETTERS = sorted({*"".join(SENTENCES), *"äß", *map(chr, range(33, 127)), "▁"} - {" "})
 _OWN = object()
 
 

@@ -91,6 +91,11 @@ class Peers(Seat):
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some thread is within an `exchange`."""
+        return False
+
     def exchange(self, payload: bytes) -> list[bytes]:
         """Every rank's payload, in the order of the ranks."""
         return [payload]

@@ -55,6 +55,8 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     draft = _draft(path)
     try:
         with writing(path, draft):
+            if path.is_file():  # What was private stays so.
+                draft.touch(path.stat().st_mode & 0o777 | 0o600)
             yield draft
             if durable:
                 sync(draft)
@@ -71,7 +73,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     draft, old = _draft(path), _draft(path)
     try:
         with writing(path, draft):
-            draft.mkdir(parents=True)
+            draft.mkdir(path.stat().st_mode & 0o777 | 0o700 if path.is_dir() else 0o777, parents=True)
             yield draft
             for each in (*draft.rglob("*"), draft):
                 sync(each)

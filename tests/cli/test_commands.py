@@ -174,7 +174,7 @@ def test_predict_takes_eoles_inference_file_and_flags(trained, cli, tmp_path):
     )
     status, output, errors = cli(*arguments, "-src", source, "-gpu", -1, "-report_time")
     assert (status, output) == (0, "Hund\n")
-    assert [line.split()[1] for line in errors.splitlines()] == ["report_time"]
+    assert [line.split()[1] for line in errors.splitlines()] == ["report_time", "step"]
     for flags, message in [
         (["-transforms", "bpe"], "reads its input with []"),
         (["-world_size", 2], "prediction uses one device"),

@@ -103,7 +103,7 @@ def test_without_a_template_a_prompt_is_plain_text_and_conversations_are_refused
     write_rows(tuning.folder / "train.jsonl", [{"prompt": "red dog", "response": "no"}])
     tokenizer = transformers.AutoTokenizer.from_pretrained(tuning.base)
     reply = [*tokenizer("no", add_special_tokens=False).input_ids, tokenizer.eos_token_id]
-    assert first_example(tuning, "chat_template=none") == (tokenizer("red dog").input_ids + reply, reply)
+    assert first_example(tuning, "chat_template=none") == (tokenizer("red dog\n").input_ids + reply, reply)
     write_rows(tuning.folder / "train.jsonl", [{"messages": MESSAGES}])
     with pytest.raises(UserError, match="no chat template"):
         tuning.train("chat_template=none")

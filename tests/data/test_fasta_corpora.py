@@ -97,13 +97,15 @@ def test_records_that_nothing_splits_are_warned_of(project, caplog):
     assert caplog.text.count("genes.fa: with no tokenizer, each FASTA record is one giant word") == 1
 
 
-def test_predict_and_evaluate_read_records(project, caplog):
+def test_predict_and_evaluate_read_records(project):
     project.train(*genes(project), CHARACTERS, "training={context_length: 8, num_workers: 1}")
     flags = {"model_path": "run", "src": "genes.fa", "output": "out", "max_length": 4}
-    predict_files(None, [], flags, force=False)
-    assert "genes.fa: record 3 has 16 tokens" in caplog.text
+    with pytest.raises(UserError, match=r"genes\.fa: record 3 has 17 tokens"):
+        predict_files(None, [], flags, force=False)
+    write_lines(project.folder / "short.fa", [">a", "ACGT", "ac", ">b", ">c", "TT"])
+    predict_files(None, [], flags | {"src": "short.fa"}, force=False)
+    assert project.lines("out") == list(trainkit.predict("run", ["ACGTac", "", "TT"], max_length=4))
     sequences = ["ACGTac", "", "G" * 16, "TT"]
-    assert project.lines("out") == list(trainkit.predict("run", sequences, max_length=4))
     as_lines = trainkit.evaluate("run", write_lines(project.folder / "lines", sequences))
     assert trainkit.evaluate("run", "genes.fa")["nll"] == as_lines["nll"]
     assert trainkit.evaluate("run", "genes.fa", window=8)["tokens"] == 3 + 7 + 17

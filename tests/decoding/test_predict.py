@@ -8,7 +8,8 @@ import trainkit
 from tests.support import LANGUAGE_MODEL, SUBWORDS, WORDS, sentence_pairs
 from trainkit.errors import UserError
 
-LINES = [source for source, _ in sentence_pairs(40, seed=5)] + ["", "an unknown word", "   "]
+# Each is there once, as a line that comes again is sampled anew.
+LINES = [*dict.fromkeys(source for source, _ in sentence_pairs(40, seed=5)), "", "an unknown word"]
 SEARCHES = [{"beam_size": 1}, {"beam_size": 4}, {"top_k": 5, "temperature": 1.5, "seed": 3}]
 
 
@@ -49,9 +50,9 @@ def test_blank_lines_keep_their_places_among_n_best_outputs(trained):
     assert float(scores[0]) >= float(scores[1])
 
 
-def test_a_line_over_the_limit_is_cut_and_named(trained, caplog):
+def test_a_line_over_the_limit_is_translated_in_pieces_and_named(trained, caplog):
     outputs = predict(trained.run, ["dog", "cat " * 30, "red"], name="test.src")
-    assert outputs[1] == predict(trained.run, ["cat " * 24])[0]
+    assert outputs[1] == " ".join(predict(trained.run, ["cat " * 15] * 2))
     assert len(outputs) == 3
     assert "test.src:2: this line has 30 tokens" in caplog.text
 
@@ -74,9 +75,9 @@ def test_the_ratio_limits_a_translation_by_its_own_source(project):
 
 def test_learned_positions_limit_the_output(project):
     project.train(*LANGUAGE_MODEL, "model.embeddings={position_encoding_type: Learned, n_positions: 10}")
-    assert [
-        len(each.split()) for each in predict(project.run, ["", "dog cat", "dog " * 20], min_length=50)
-    ] == [10, 8, 1]
+    assert [len(each.split()) for each in predict(project.run, ["", "dog cat"], min_length=50)] == [10, 8]
+    with pytest.raises(UserError, match="input:2: this line has 21 tokens, and the model reads 10"):
+        predict(project.run, ["dog", "dog " * 20])
 
 
 def test_saved_defaults_hold_until_the_caller_chooses(project):

@@ -113,7 +113,7 @@ def test_a_prediction_that_overflows_fp16_is_an_error(tuning, keys):
     edit_tensors("base", **{name: tensors_of("base")[name] * 1e7})
     predict = partial(trainkit.predict, "base", ["red"], device="cpu", max_length=3, **keys)
     assert len(list(predict(compute_dtype="bf16"))) == 1
-    with pytest.raises(trainkit.UserError, match="overflows fp16 on line 1"):
+    with pytest.raises(trainkit.UserError, match="line 1 gets no finite score: the model overflows fp16"):
         list(predict(compute_dtype="fp16"))
 
 

@@ -22,7 +22,8 @@ def assert_equals_validation(project, row):
     expected = project.rows("valid")[-1]
     assert row.keys() - {"note"} >= expected.keys()
     for key in expected.keys() - {"event", "corpus"}:
-        assert row[key] == pytest.approx(expected[key], rel=1e-5)
+        is_text = isinstance(expected[key], str)
+        assert row[key] == (expected[key] if is_text else pytest.approx(expected[key], rel=1e-5))
 
 
 def test_evaluate_equals_validation_and_sacrebleu_on_the_written_output(trained):

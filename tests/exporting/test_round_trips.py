@@ -150,7 +150,7 @@ def test_a_model_from_scratch_exports_if_transformers_has_its_shape_and_tokenize
         " generator_bias: false, rope_config: {rotary_interleave: false}}"
     )
     project.train(*RUNNING_TEXT, llama, run="words")
-    with pytest.raises(UserError, match="tokenizer is trainkit's own"):
+    with pytest.raises(UserError, match="of a kind that this format cannot hold"):
         trainkit.export("words", "out")
     named = [
         "transforms=[huggingface_tokenize]",

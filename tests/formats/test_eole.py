@@ -359,5 +359,5 @@ def test_a_converted_model_keeps_its_tokenizer_and_eoles_start_and_end_tokens(ma
     assert {codec.end_id, 7} <= set(converted.end_ids)
     if not start:
         assert outputs(folder, beam_size=1) == outputs(tuning.base, beam_size=1, chat=False)
-    with pytest.raises(UserError, match="would wreck a published model"):
+    with pytest.raises(UserError, match="would wreck a trained model"):
         trainkit.check(tuning.recipe_file, [f"training={{train_from: {folder}, optim: null}}"])

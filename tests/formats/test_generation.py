@@ -27,16 +27,12 @@ def read(folder, raw, family="llama"):
         ({}, {}, ()),
         ({"temperature": 0.6, "min_p": 0.1, "max_length": 4096, "length_penalty": 2}, {}, ()),
         (SAMPLING, {"temperature": 0.6, "top_k": 50, "top_p": 0.9}, ()),
-        ({"do_sample": True, "top_k": 0, "min_p": 0.1, "num_beams": 2}, {"top_p": 1}, ("min_p", "num_beams")),
+        ({"do_sample": True, "top_k": 0, "min_p": 0.1, "num_beams": 2}, {"min_p": 0.1}, ("num_beams",)),
         ({"num_beams": 4, "length_penalty": 0.6}, {"beam_size": 4, "alpha": 0.6}, ()),
         ({"num_beams": 4, "length_penalty": -1}, {"beam_size": 4}, ("length_penalty",)),
         ({"max_new_tokens": 9, "no_repeat_ngram_size": 3}, {"max_length": 9, "block_ngram_repeat": 3}, ()),
-        ({"repetition_penalty": 1.1, "min_length": 5}, {}, ("repetition_penalty", "min_length")),
-        (
-            {"repetition_penalty": 1.0, "suppress_tokens": [], "forced_eos_token_id": 0},
-            {},
-            ("forced_eos_token_id",),
-        ),
+        ({"repetition_penalty": 1.1, "min_length": 5}, {"repetition_penalty": 1.1}, ("min_length",)),
+        ({"repetition_penalty": 1.0, "suppress_tokens": [], "forced_eos_token_id": 0}, {}, ()),
     ],
 )
 def test_settings_are_translated_or_named(tmp_path, raw, inference, ignored):

@@ -165,7 +165,7 @@ def test_three_ranks_killed_at_random_moments_end_bit_for_bit_like_ones_left_alo
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
 def test_an_elastic_job_outlives_its_first_node_and_takes_in_a_new_one(project, start, number):
-    server = start(command=[sys.executable, "-m", "trainkit", "rendezvous", "--port", "0", "--local-only"])
+    server = start(command=[sys.executable, "-m", "trainkit", "rendezvous", "--port", "0"])
     endpoint = server.wait_for(r"endpoint=(\S+)\n")
     updates = (
         *SGD,
@@ -198,7 +198,7 @@ def test_an_elastic_job_outlives_its_first_node_and_takes_in_a_new_one(project, 
 
 @pytest.mark.slow
 def test_a_spare_waits_in_peace_and_ranks_whose_launcher_is_lost_make_way(project, start):
-    server = start(command=[sys.executable, "-m", "trainkit", "rendezvous", "--port", "0", "--local-only"])
+    server = start(command=[sys.executable, "-m", "trainkit", "rendezvous", "--port", "0"])
     elastic = f"training.elastic={{endpoint: '{server.wait_for('endpoint=(.+)')}', heartbeat_timeout: 4}}"
     keys = (elastic, "training={train_steps: 1000000, save_checkpoint_steps: 50, keep_checkpoint: 2}")
     first = start(*keys)
@@ -219,7 +219,7 @@ def test_a_spare_waits_in_peace_and_ranks_whose_launcher_is_lost_make_way(projec
 
 @pytest.mark.slow
 def test_a_spare_ends_well_with_the_job_and_the_endpoint_serves_the_next(project, start):
-    server = start(command=[sys.executable, "-m", "trainkit", "rendezvous", "--port", "0", "--local-only"])
+    server = start(command=[sys.executable, "-m", "trainkit", "rendezvous", "--port", "0"])
     elastic = f"training.elastic={{endpoint: '{server.wait_for('endpoint=(.+)')}', heartbeat_timeout: 60}}"
     first = start(elastic)
     first.wait_for("Started")

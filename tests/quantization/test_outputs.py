@@ -306,7 +306,8 @@ def test_each_option_with_no_effect_is_reported_once(here, trained, caplog):
         "--window",
         "--src-lang",
     ]
-    assert idle("model", eval="text", windows=1, src_lang="en") == ["--src-lang"]
+    with pytest.raises(trainkit.UserError, match="--src-lang cannot act"):
+        idle("model", eval="text", windows=1, src_lang="en")
     assert idle(trained.run, method="gptq", windows=1, fields=fields) == ["--fields"]
     pair = write_lines(Path("pair"), ["dog"])
     assert idle(trained.run, eval=pair, eval_tgt=pair, windows=1, fields=fields) == ["--windows", "--fields"]

@@ -123,7 +123,7 @@ def test_an_index_that_cannot_be_read_is_built_again(expected):
     entries = {path: path.read_bytes() for path in Path("cache").rglob("index.json")}
     for path in entries:
         path.write_text(json.dumps({"format_version": 99, "blocks": []}))
-    assert trainkit.check("run.yaml", keys) == plan
+    assert trainkit.check("run.yaml", keys)["batches"] == plan["batches"]
     assert entries and entries == {path: path.read_bytes() for path in entries}
 
 

@@ -1,11 +1,13 @@
 import datetime
 import json
 import pickle
+from functools import partial
 from itertools import compress, groupby
 
 import pytest
 from transformers import AutoTokenizer
 
+from tests.marks import slow
 from tests.tokenizers import CHATML, INST, write_tokenizer
 from trainkit.errors import UserError
 from trainkit.text.chat import ChatFormat
@@ -76,18 +78,27 @@ def chat_of(tokenizers):
 
 @pytest.fixture
 def trained(tmp_path):
-    """The text of each run of trained tokens, once the ids have been compared with transformers'."""
+    """The text of each run of trained tokens. What comes before each has been compared with transformers'."""
 
-    def run(chat, messages, tools=None):
+    def run(chat, messages, tools=None, *, sequences=1, as_prompted=True):
         chat.tokenizer.write(tmp_path)
-        oracle = AutoTokenizer.from_pretrained(tmp_path)
-        ids, mask = chat.encode(messages, tools)
+        oracle = partial(AutoTokenizer.from_pretrained(tmp_path).apply_chat_template, tools=tools)
         plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
-        assert ids == oracle.apply_chat_template(plain, tools=tools)["input_ids"]
-        prompt = oracle.apply_chat_template(plain[:-1], tools=tools, add_generation_prompt=True)
-        assert chat.prompt(messages[:-1], tools) == prompt["input_ids"]
-        runs = groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
-        return [chat.tokenizer.decode([i for i, _ in run], after=ids) for is_on, run in runs if is_on]
+        found = chat.encode(messages, tools)
+        assert len(found) == sequences and chat.whole(messages, tools) == oracle(plain)["input_ids"]
+        assert sequences > 1 or found[0][0] == oracle(plain)["input_ids"]
+        assert (
+            chat.prompt(messages[:-1], tools) == oracle(plain[:-1], add_generation_prompt=True)["input_ids"]
+        )
+        turns = (at for at, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0)
+        texts = []
+        for ids, mask in found:
+            for is_on, places in groupby(range(len(ids)), key=mask.__getitem__):
+                if is_on and (own := list(places)):
+                    texts.append(chat.tokenizer.decode([ids[at] for at in own], after=ids))
+                    if (before := plain[: next(turns)]) and sequences > 1 and as_prompted:
+                        assert ids[: own[0]] == oracle(before, add_generation_prompt=True)["input_ids"]
+        return texts
 
     return run
 
@@ -120,7 +131,7 @@ def test_trimmed_replies_keep_the_space_that_follows_the_prompt(chat_of, trained
 @pytest.mark.parametrize(("template", "kind"), [(CHATML, "bytes"), (INST, "pieces")])
 def test_training_starts_where_the_prompt_ends(chat_of, template, kind):
     chat = chat_of(template, kind)
-    ids, mask = chat.encode(TWO_EXCHANGES[:3])
+    [(ids, mask)] = chat.encode(TWO_EXCHANGES[:3])
     assert ids[: mask.index(True)] == chat.prompt(TWO_EXCHANGES[:2])
     assert ids.count(chat.tokenizer.start_id) == (kind == "pieces")
 
@@ -133,7 +144,7 @@ def test_a_space_put_after_every_special_token_falls_on_the_right_side(tmp_path)
     chat = ChatFormat(
         PublishedTokenizer.load(tmp_path).with_tokens(["[/INST]"]).with_template(template), TODAY
     )
-    ids, mask = chat.encode([user("one"), assistant("1")] * 2)
+    [(ids, mask)] = chat.encode([user("one"), assistant("1")] * 2)
     assert [chat.tokenizer.tokens[i] for i in compress(ids, mask)] == ["▁", "<0x31>", "</s>"] * 2
 
 
@@ -145,7 +156,8 @@ def test_a_header_that_strips_the_replys_first_spaces_is_not_trained(tmp_path):
     path.write_text(path.read_text(encoding="utf-8").replace('"rstrip": false', '"rstrip": true'), "utf-8")
     chat = ChatFormat(PublishedTokenizer.load(tmp_path), TODAY)
     assert (
-        chat.tokenizer.decode(list(compress(*chat.encode([user("one"), assistant(" two")])))) == f"two{END}"
+        chat.tokenizer.decode(list(compress(*chat.encode([user("one"), assistant(" two")])[0])))
+        == f"two{END}"
     )
 
 
@@ -174,26 +186,74 @@ def test_calls_are_trained_and_their_results_are_not(chat_of, trained):
         TURNS + "{% if add_generation_prompt %}" + HEADER + "{% else %}<|endoftext|>{% endif %}",
         TURNS.replace("{{", "{% generation %}{{").replace("}}", "}}{% endgeneration %}") + PROMPT,
         "{{ raise_exception('no system') if messages[0].role != 'system' }}" + TURNS + PROMPT,
-        "{{ messages | length }}" + TURNS + PROMPT,
     ],
-    ids=["never prompts", "always prompts", "ends the whole", "marks generation", "needs a system", "counts"],
+    ids=["never prompts", "always prompts", "ends the whole", "marks generation", "needs a system"],
 )
 def test_headers_are_never_trained(chat_of, trained, template):
     assert trained(chat_of(template), TWO_EXCHANGES) == [f"two{END}", f"four{END}"]
 
 
+STRIPS_THOUGHTS = TURNS.replace("m.content", "m.content.split('</think>')[-1]")
+OPENS_THOUGHT = PROMPT.replace("\\n", "\\n<think>")
+
+
 @pytest.mark.parametrize(
-    ("prompt", "last", "expected"),
+    ("template", "last", "expected"),
     [
-        (PROMPT, "four", "<think></think>four"),
-        (PROMPT, "<think>so</think>four", "<think>so</think>four"),
-        (PROMPT.replace("\\n", "\\n<think>"), "<think>so</think>four", "so</think>four"),
-        (HEADER, "four", "<think></think>four"),
+        (THINKS_LAST + PROMPT, "four", ["<think>well</think>two", "<think></think>four"]),
+        (THINKS_LAST + HEADER, "four", ["<think>well</think>two", "<think></think>four"]),
+        (THINKS_LAST + OPENS_THOUGHT, "<think>so</think>four", ["well</think>two", "so</think>four"]),
+        (
+            STRIPS_THOUGHTS + PROMPT,
+            "<think>so</think>four",
+            ["<think>well</think>two", "<think>so</think>four"],
+        ),
+        (STRIPS_THOUGHTS + OPENS_THOUGHT, "four", ["well</think>two", "</think>\n\nfour"]),
     ],
 )
-def test_only_the_last_reply_keeps_its_reasoning(chat_of, trained, prompt, last, expected):
+def test_each_reply_is_trained_with_its_reasoning_after_its_own_prompt(
+    chat_of, trained, template, last, expected
+):
     messages = [user("one"), assistant("<think>well</think>two"), user("three"), assistant(last)]
-    assert trained(chat_of(THINKS_LAST + prompt), messages) == [f"two{END}", expected + END]
+    assert trained(chat_of(template), messages, sequences=2) == [each + END for each in expected]
+
+
+def test_a_reply_ends_as_a_last_one_does_whatever_follows_its_header(chat_of, trained):
+    template = (
+        "{% for m in messages %}{{ '<|im_start|>' + m.role }}"
+        "{% if m.thinking and loop.last %}"
+        "{{ ' analysis:' + m.thinking + '<|im_end|><|im_start|>assistant' }}{% endif %}"
+        "{{ ' final:' + m.content }}"
+        "{{ ('<|endoftext|>' if loop.last and m.role == 'assistant' else '<|im_end|>') }}"
+        "{% endfor %}{{ '<|im_start|>assistant' if add_generation_prompt }}"
+    )
+    messages = [user("one"), assistant("two", thinking="so"), user("three"), assistant("four")]
+    assert trained(chat_of(template), messages, sequences=2) == [
+        f" analysis:so{END}<|im_start|>assistant final:two<|endoftext|>",
+        " final:four<|endoftext|>",
+    ]
+
+
+def test_where_nothing_closes_a_turn_the_next_ones_token_ends_a_reply(chat_of, trained):
+    template = (
+        "{% for m in messages %}{{ '<' + m.role + '>' + (m.content or '') }}"
+        "{{ m.tool_calls[0].function | tojson if m.tool_calls }}{% endfor %}"
+        "{{ '<assistant>' if add_generation_prompt }}"
+    )
+    chat = chat_of(template, tokens=["<user>", "<assistant>", "<tool>"])
+    assert [chat.tokenizer.tokens[i] for i in chat.end_ids] == ["<user>", "<tool>"]
+    assert trained(chat, [*CALLING, user("on")]) == [f"{CALL_TEXT}<tool>", "ten<user>"]
+    [(ids, mask)] = chat.encode(CALLING[:2])
+    assert chat.tokenizer.decode(list(compress(ids, mask))) == f"{CALL_TEXT}<tool>"
+
+
+@pytest.mark.parametrize(
+    ("writing", "expected"), [("m.content | tojson", '{"a": 1}'), ("'' + m.content", '{"a": 1}')]
+)
+def test_a_result_may_be_an_object(chat_of, writing, expected):
+    chat = chat_of(TURNS.replace("m.content", f"({writing} if m.role == 'tool' else m.content)") + PROMPT)
+    ids = chat.whole([user("one"), {"role": "tool", "content": {"a": 1}}, assistant("two")])
+    assert f"tool\n{expected}{END}" in chat.tokenizer.decode(ids)
 
 
 def test_reasoning_reaches_the_template_under_any_of_its_keys(chat_of, trained):
@@ -203,7 +263,7 @@ def test_reasoning_reaches_the_template_under_any_of_its_keys(chat_of, trained):
 
 def test_the_system_text_may_move_to_the_last_question(chat_of, trained):
     chat = chat_of(MOVES_SYSTEM, "pieces")
-    assert trained(chat, [*TWO_EXCHANGES, *CALLING]) == [
+    assert trained(chat, [*TWO_EXCHANGES, *CALLING], sequences=3, as_prompted=False) == [
         " two</s>",
         " four</s>",
         f"[CALL]{CALL_TEXT}</s>",
@@ -211,13 +271,12 @@ def test_the_system_text_may_move_to_the_last_question(chat_of, trained):
     ]
 
 
-def test_an_end_token_at_the_very_end_belongs_to_the_last_reply(chat_of, trained):
+def test_an_end_token_at_the_very_end_closes_each_reply(chat_of, trained):
     template = (
         "{% for m in messages %}{{ m.role + ': ' + m.content + '\\n' }}{% endfor %}"
         "{{ 'assistant:' if add_generation_prompt else eos_token }}"
     )
-    assert trained(chat_of(template), TWO_EXCHANGES) == [" two", f" four\n{END}"]
-    assert trained(chat_of(template), TWO_EXCHANGES[:-1]) == [" two"]
+    assert trained(chat_of(template), TWO_EXCHANGES, sequences=2) == [f" two\n{END}", f" four\n{END}"]
 
 
 def test_end_tokens_are_the_templates_own(chat_of, trained):
@@ -267,7 +326,7 @@ def test_the_date_is_fixed_and_survives_pickling(chat_of):
 
 @pytest.mark.parametrize("ending", [PROMPT, HEADER])
 def test_a_template_with_no_end_token_can_prompt_but_not_train(chat_of, ending):
-    chat = chat_of(TURNS.replace(END, "") + ending)
+    chat = chat_of((TURNS.replace(END, "") + ending).replace("<|im_start|>", "#"))
     assert chat.prompt([user("one")])
     assert chat.end_ids == []
     with pytest.raises(UserError, match=r"add \{\{ eos_token \}\}"):
@@ -307,12 +366,11 @@ def test_what_a_template_leaves_out_is_refused(chat_of, template, messages, tool
         chat_of(template).encode(messages, tools)
 
 
-def test_only_the_last_turns_reasoning_must_be_written(chat_of):
+def test_a_reasoning_key_is_written_for_each_reply_in_turn(chat_of, trained):
     reasons = "(m.reasoning_content if loop.last and m.reasoning_content else '') + m.content"
     chat = chat_of(TURNS.replace("m.content", reasons) + PROMPT)
     given = [user("one"), assistant("two", reasoning="no "), user("ten"), assistant("six", reasoning="so ")]
-    written = [user("one"), assistant("two"), user("ten"), assistant("so six")]
-    assert chat.encode(given) == chat.encode(written)
+    assert trained(chat, given, sequences=2) == [f"no two{END}", f"so six{END}"]
 
 
 @pytest.mark.parametrize(
@@ -342,3 +400,19 @@ def test_failures_of_a_template_are_the_users_to_mend(chat_of):
         chat_of("{{ messages.pop() }}").prompt([user("one")])
     with pytest.raises(UserError, match="one or more messages"):
         chat_of(CHATML).encode([])
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+        "{% set x = 'ab' * 10 ** 10 %}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{% set s = namespace(x='ab') %}{% for a in range(60) %}{% set s.x = s.x ~ s.x %}{% endfor %}",
+        "{% set x = 'ab' * 10 ** 6 %}{% for a in range(9999) %}{{ x }}{% endfor %}",
+        slow("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}"),
+    ],
+)
+def test_a_template_cannot_run_or_grow_for_good(chat_of, program):
+    with pytest.raises(UserError, match=r"it (takes|makes) over"):
+        chat_of(program + CHATML).prompt([user("one")])

@@ -156,7 +156,7 @@ def test_prediction_needs_no_reply(read, row, fields, expected):
         (
             [{"q": "Q", "text": "T", "answer": "A", "src": "web"}],
             {},
-            "`fields: {prompt: q, response: answer}`",
+            "`fields: {prompt: COLUMN, response: COLUMN}`",
         ),
         ([{"prompt": "Q", "input": "X", "response": "A"}], {}, ":1: the text in `input` is not part"),
         ([{"q": "Q"}], {"promt": "q"}, "did you mean `prompt`"),
@@ -167,7 +167,7 @@ def test_prediction_needs_no_reply(read, row, fields, expected):
         *(([{"src": "S", "tgt": bad}], {}, ":1: `tgt` is .*not text") for bad in (None, [], {}, True, 1e999)),
         ([{"src": "S", "tgt": "T"}, {"src": "S"}], {}, ":2: this row has `src`, but line 1"),
         ([{"prompt": "Q", "response": "A"}, {"messages": [USER, REPLY]}], {}, ":2: this row has `messages`"),
-        ([{"instruction": "I", "output": "O", "history": [["Q", "A"]]}], {}, "`history`"),
+        ([{"instruction": "I", "output": "O", "history": [["Q"]]}], {}, "`history`"),
         ([{"prompt": "Q", "response": "A", "tools": TOOLS}], {}, "cannot have tools"),
         ([{"prompt": [USER], "response": "A"}], {}, "`prompt` is a list"),
         ([{"prompt": str([USER]), "response": str([REPLY])}], {}, "not valid JSON"),

@@ -57,7 +57,11 @@ def read(tmp_path):
     def read(name, content):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_rows(path))
+        rows = list(read_rows(path))
+        for _, row in rows:
+            if isinstance(row, UserError):
+                raise row
+        return rows
 
     return read
 

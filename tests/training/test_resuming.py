@@ -49,6 +49,7 @@ def test_stopping_at_each_step_in_turn_gives_the_unbroken_run(project, monkeypat
         with pytest.raises(Interrupted):
             project.train(*overrides)
         assert project.steps()[-1] == step
+    project.train(*overrides)  # The last validation gave way to the signal.
     project.assert_same_run("run", "unbroken")
     ours, theirs = (manifest(project, run)["progress"] for run in ("run", "unbroken"))
     ours["window"]["seconds"] = theirs["window"]["seconds"]

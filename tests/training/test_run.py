@@ -37,7 +37,8 @@ def test_epochs_train_on_each_token_that_often_and_set_the_schedule_s_length(pro
         len(line.split()) + 1 for line in project.lines("train.tgt")
     )
     warmup = round(last / 4)
-    expected = [0.003 * min(step / warmup, (last - step) / (last - warmup)) for step in range(1, last + 1)]
+    left = [max(last - step, 0.5) for step in range(1, last + 1)]  # The last step still learns.
+    expected = [0.003 * min(step / warmup, each / (last - warmup)) for step, each in enumerate(left, 1)]
     assert [row["learning_rate"] for row in rows] == pytest.approx(expected)
     assert project.rows("valid")[-1]["step"] == project.steps()[-1] == last
 
@@ -161,7 +162,7 @@ def test_a_vocabulary_made_for_other_text_is_warned_of_by_every_command(project,
 
 
 def test_a_corpus_cannot_be_its_own_vocabulary(project):
-    with pytest.raises(UserError, match="src_vocab: is also text of corpus main"):
+    with pytest.raises(UserError, match=r"src_vocab: .* is also text of corpus main"):
         trainkit.build_vocab(project.recipe_file, ["src_vocab=train.src"], force=True)
 
 

@@ -84,7 +84,8 @@ def test_a_run_equals_a_textbook_loop_on_the_padded_model(project, overrides, si
 @pytest.mark.parametrize("normalization", ["tokens", "sents"])
 def test_examples_of_1_and_99_tokens_give_one_update_together_or_apart(project, normalization):
     project.write_pairs("train", [("a", "b"), ("a", "c " * 98)])
-    shared = (*PLAIN_SGD, f"training={{batch_type: sents, train_steps: 1, normalization: {normalization}}}")
+    keys = f"batch_type: sents, train_steps: 1, learning_rate: 0.05, normalization: {normalization}"
+    shared = (*PLAIN_SGD, f"training={{{keys}}}")
     project.train(*shared, "training.batch_size=2", run="together")
     project.train(*shared, "training.batch_size=1", "training.accum_count=2", run="apart")
     torch.testing.assert_close(

@@ -1,15 +1,16 @@
 """`evaluate`."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
 from trainkit.api.corpora import as_scored, check_windows, named_corpus, scoring_set_of, usual_window
-from trainkit.api.stored import decoding_config, loaded
+from trainkit.api.stored import decoding_config, loaded, overflow_cause
 from trainkit.config.transforms import PROMPT_END
 from trainkit.data.corpus import Corpus
-from trainkit.errors import UserError
+from trainkit.errors import RunError, UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import open_model
 from trainkit.text.words import NEWLINE
@@ -43,6 +44,7 @@ def evaluate(
     """
     stored = open_model(model, base)
     description, config = stored.description, decoding_config(stored.description, decoding)
+    description.codec.require_affixes(config)
     window = usual_window(description) if window is None and windows is not None else window
     chosen = _chosen_metrics(description, metrics, window)
     check_windows(description, window, windows)
@@ -55,7 +57,10 @@ def evaluate(
     scoring_set = scoring_set_of(description, config, corpus, window and windows and window * windows)
     from trainkit.evaluation.scores import score
 
-    scores = score(loaded(stored, device, compute_dtype), description, scoring_set, chosen, config)
+    ready, name = loaded(stored, device, compute_dtype), fspath(src) if chosen else None
+    scores = score(ready, description, scoring_set, chosen, config, name=name)
+    if not math.isfinite(scores.figures["perplexity"]):
+        raise RunError(f"{stored.name} has no finite perplexity on {fspath(src)}: {overflow_cause(ready)}")
     row = {"event": "valid", "step": description.step, **scores.figures}
     return row if description.codec.translates else row | {"note": _scoring_note(description, corpus)}
 

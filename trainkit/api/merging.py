@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from trainkit.api.outputs import check_output, require_room, type_named
 from trainkit.api.stored import device_named
 from trainkit.config.merge_file import MergeRequest
-from trainkit.errors import UserError
+from trainkit.errors import RunError, UserError
 from trainkit.runs.logs import quiet
 from trainkit.storage import replacing_folder, scratch_beside
 
@@ -141,9 +141,13 @@ class _Scoring:
 
         targets: Sequence[str | None] = self.tgt or [None] * len(self.src)
         scored = partial(evaluate, metrics=[], window=self.window, fields=self.fields, compute_dtype="fp32")
-        rows = [scored(model, src, tgt, device=device) for src, tgt in zip(self.src, targets, strict=True)]
-        loss = sum(each["nll"] * each["tokens"] for each in rows) / sum(each["tokens"] for each in rows)
-        return loss if math.isfinite(loss) else math.inf
+        try:
+            rows = [scored(model, *files, device=device) for files in zip(self.src, targets, strict=True)]
+        except RunError:  # This trial's numbers are not finite.
+            return math.inf
+        return float(
+            sum(each["nll"] * each["tokens"] for each in rows) / sum(each["tokens"] for each in rows)
+        )
 
 
 @dataclass(frozen=True)

@@ -51,11 +51,15 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
     if not force:
         raise UserError(f"{folder} already exists; pass --force to replace it")
     is_model = any((folder / name).is_file() for name in (CONFIG_FILE, ADAPTER_CONFIG_FILE))
-    known = {each for pattern in _MODEL_FILES for each in folder.glob(pattern)}
+    known = model_files(folder)
     others = sorted(each for each in folder.rglob("*") if each.is_file() and each not in known)
     if others or not is_model or (place.parent / MANIFEST_FILE).exists():
         what = f"holds {others[0].name}, which is no part of a model" if others else "is no earlier output"
         raise UserError(f"{folder} {what}, so even --force leaves it alone; choose another --output")
+
+
+def model_files(folder: Path) -> set[Path]:
+    return {each for pattern in _MODEL_FILES for each in folder.glob(pattern)}
 
 
 def _with_link_targets(inputs: Iterable[Path]) -> Iterator[Path]:

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from trainkit.api.stored import decoding_config, loaded, table_fields, warn_of_table_as_text
+from trainkit.api.stored import decoding_config, loaded, overflow_cause, table_fields, warn_of_table_as_text
 from trainkit.data.conversation import Conversation, texts_of
 from trainkit.data.corpus import warn_of_unsplit_fasta
 from trainkit.errors import UserError
@@ -55,6 +55,7 @@ def predict(
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")
     stored = open_model(model, base)
     description, config = stored.description, decoding_config(stored.description, decoding)
+    description.codec.require_affixes(config)
     from trainkit.decoding.predictor import LINES_AT_ONCE, Predictor, chat_format
 
     chats = chat_format(description.codec, config) is not None
@@ -73,24 +74,24 @@ def predict(
     if config.strategy == "sample" and config.seed < 0:
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)
-    predictor = Predictor(loaded(stored, device, compute_dtype), description, config)
-    found = predictor.predict(inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit)
+    ready = loaded(stored, device, compute_dtype)
+    found = Predictor(ready, description, config).predict(
+        inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit
+    )
     return (
         prediction.with_scores if config.with_score else prediction.text
-        for own in (_refusing_overflow(found, name, unit) if predictor.is_fp16 else found)
+        for own in _refusing_overflow(found, f"{name}: {unit}", overflow_cause(ready))
         for prediction in own
     )
 
 
 def _refusing_overflow(
-    found: Iterable[list["Prediction"]], name: str, unit: str
+    found: Iterable[list["Prediction"]], where: str, cause: str
 ) -> Iterator[list["Prediction"]]:
     """Such a line would come out blank, or as one token over and over."""
     for number, own in enumerate(found, start=1):
         if not math.isfinite(own[0].score):
-            raise UserError(
-                f"{name}: the model overflows fp16 on {unit} {number}; pass --compute-dtype bf16 or fp32"
-            )
+            raise UserError(f"{where} {number} gets no finite score: {cause}")
         yield own
 
 
@@ -117,5 +118,5 @@ def _read_file(
 
 def _prompt(example: dict[str, Any], *, chats: bool) -> str | Conversation:
     """Without a template, a prompt alone is plain text, as it is in training."""
-    is_plain = not chats and not {"messages", "system"} & example.keys()
+    is_plain = not chats and not {"messages", "system", "history"} & example.keys()
     return (not is_plain and Conversation.of(example)) or texts_of(example)["src"]

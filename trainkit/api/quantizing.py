@@ -41,6 +41,10 @@ logger = logging.getLogger(__name__)
 Name = str | PathLike[str]
 
 _USUAL_WINDOWS = 32
+_IN_VLLM = {
+    "awq_gemv": "does not load this layout",
+    **dict.fromkeys(("nf4", "fp4", "int8"), "needs a plugin for bitsandbytes' layouts"),
+}
 _BATCHES: dict[str, Any] = {"batch_size": 2048, "batch_type": "tokens"}
 
 
@@ -122,6 +126,8 @@ def quantize(
         job.write(draft, batches)
     if job.is_published:
         warn_of_lost_transforms(stored.description.codec)
+        if method in _IN_VLLM:
+            logger.info("vLLM %s; it documents the layouts of rtn, gptq, awq and awq_gemm", _IN_VLLM[method])
     report = _sizes(job, folder) | {"method": method}
     return report | ({"eval": _compared(stored, open_model(folder), *scoring, device)} if scoring else {})
 

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 from trainkit.config.document import Document, Origin
 from trainkit.config.loader import TRAIN_FROM, read_recipe, typed_recipe, vet_recipe
 from trainkit.config.recipe import Recipe
+from trainkit.config.rivals import drop_overruling_keys
 from trainkit.config.training import TrainingConfig
+from trainkit.config.transform_options import FIRST_CLEAN_DEFAULTS
 from trainkit.data.sources import with_hub_files
 from trainkit.errors import UserError
 from trainkit.runs.folder import RunFolder
@@ -51,10 +53,18 @@ def _checked(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
     return source
 
 
+def _holders_of_transforms(recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    return [recipe, *recipe["data"].values()]
+
+
 def _inherit(document: Document) -> bool:
     """Returns whether the recipe, or the run that it resumes, starts from another model."""
     path: Any = document.get(("training", "model_path")) or TrainingConfig.model_fields["model_path"].default
     saved = RunFolder(Path(path)).newest_manifest() if isinstance(path, str) else None
+    if not (saved and saved.manifest.defaults == 1):
+        drop_overruling_keys(document)
+    elif any("clean" in each.get("transforms", ()) for each in _holders_of_transforms(saved.manifest.recipe)):
+        document.underlay({"transforms_configs": {"clean": FIRST_CLEAN_DEFAULTS}})
     if not (document.get(TRAIN_FROM) or (saved and saved.manifest.fingerprints.get("legacy"))):
         return False
     from trainkit.training.inheritance import inherit

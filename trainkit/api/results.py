@@ -137,6 +137,7 @@ class Example(TypedDict):
     input_ids: list[int]
     target: list[str]
     target_ids: list[int]
+    labels: list[int]
     loss_mask: list[int]
     sequence_lengths: list[int]
 

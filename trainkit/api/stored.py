@@ -30,7 +30,11 @@ logger = logging.getLogger(__name__)
 def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> InferenceConfig:
     document = Document(Origin(), description.inference.defaults_under(choices) | choices)
     config = validate(document, InferenceConfig)
-    require_languages(description.codec, {"--src-lang": config.src_lang, "--tgt-lang": config.tgt_lang})
+    # A model without language tokens may have been saved with a language, which is not the caller's choice.
+    languages = config.model_dump() if description.codec.languages else choices
+    require_languages(
+        description.codec, {f"--{side}-lang": languages.get(f"{side}_lang") for side in ("src", "tgt")}
+    )
     return config
 
 
@@ -47,7 +51,7 @@ def table_fields(
     if not table_kind(path) or (trained is None and not isinstance(description.codec, PublishedCodec)):
         return None
     rows = read_rows(path, [*trained.values(), *KNOWN_COLUMNS]) if trained else ()
-    first = next((Row(cells, str(path)) for _, cells in rows), None)
+    first = next((Row(cells, str(path)) for _, cells in rows if isinstance(cells, dict)), None)
     if not (trained and first and any(map(first.has, trained.values()))):
         return {}
     return {role: name for role, name in trained.items() if role not in OPTIONAL_ROLES or first.has(name)}
@@ -67,6 +71,12 @@ def device_named(name: str) -> "torch.device":
     from trainkit.model.placement import pick_device
 
     return pick_device(name)
+
+
+def overflow_cause(model: "Transformer") -> str:
+    if str(next(model.parameters()).dtype) == "torch.float16":
+        return "the model overflows fp16; pass --compute-dtype bf16 or fp32"
+    return "its training has diverged; name an earlier step"
 
 
 def loaded(model: StoredModel, device: str, compute_dtype: str = "auto") -> "Transformer":

@@ -66,6 +66,7 @@ class Trainer:
             else:
                 self._loop, self._first_step = run[0], run[0].progress.step
                 self._steps, self._drawn = run[0].timed(run[1]), None
+                self._loop.catch_up(StopRequest())
             stack.push(self._finish)
             self._stack = stack.pop_all()
         return self
@@ -119,7 +120,7 @@ class Trainer:
 
     def validate(self) -> list[dict[str, Any]]:
         """The figures of a `"valid"` row for each validation set. It leaves no trace in the run."""
-        return [dict(scores.figures) for scores in self._running().validate()]
+        return [dict(scores.figures) for scores in self._running().validate(lambda: False) or ()]
 
     def save(self) -> Path:
         """Saves the present step, unless it is saved, and returns its folder."""

@@ -1,7 +1,6 @@
 """`train`, `serve_rendezvous` and `build_vocab`."""
 
 import logging
-import socket
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -36,21 +35,22 @@ def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
         return start(recipe)
 
 
-def serve_rendezvous(port: int = RENDEZVOUS_PORT, *, local_only: bool = False) -> None:
-    """Serves the meeting point of one elastic job, until a signal stops it. Port 0 finds a free one."""
+def serve_rendezvous(port: int = RENDEZVOUS_PORT, *, host: str = "127.0.0.1") -> None:
+    """Serves the meeting point of one elastic job, until a signal stops it. Port 0 finds a free one.
+
+    It listens on `host` alone, and lets in only nodes that have its secret.
+    """
     if not 0 <= port < 2**16:
         raise UserError(f"{port} is not a port; choose one from 1 to 65535")
     from trainkit.launch.starting import hush_torch
 
     hush_torch()
-    from trainkit.parallel.meeting import serve
+    from trainkit.launch.gate import job_secret
+    from trainkit.launch.rendezvous import serve_gated
 
-    host = "127.0.0.1" if local_only else ""
-    logger.info(
-        "Serving. Give the nodes training.elastic.endpoint=%s:%d",
-        host or socket.gethostname(),
-        serve((host, port)).port,
-    )
+    _, port = serve_gated((host, port), job_secret())
+    named = f"[{host}]" if ":" in host else host
+    logger.info("Serving. Give the nodes training.elastic.endpoint=%s:%d", named, port)
     while True:
         time.sleep(3600)
 

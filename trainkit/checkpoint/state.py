@@ -20,6 +20,8 @@ from trainkit.peers import Seat
 
 logger = logging.getLogger(__name__)
 
+_EXCHANGE = "exchange"
+
 
 @dataclass(frozen=True)
 class TrainingState:
@@ -61,6 +63,8 @@ class TrainingState:
         # Another optimizer's count of updates would pass fresh moments off as seasoned ones.
         lacking |= {f"{key.rpartition('.')[0]}.{STEP}" for key in lacking if _is_moment(key)}
         self._fill(stored, {key: each for key, each in tensors.items() if key not in lacking})
+        if "optimizer" in groups:
+            self.layout.restore_exchange(stored.group(f"{_EXCHANGE}.{self.layout.exchange_place}."))
         fresh = {key.partition(".")[0] for key in lacking}
         if "average" in fresh:
             logger.warning("The checkpoint has no averaged weights, so the average starts from its weights")
@@ -86,7 +90,12 @@ class TrainingState:
             for key, name, each in self._entries()
             if layout.speaks_for(name, as_a_whole=not each.ndim)
         }
-        return own_share(spoken_for, Seat(layout.replica * shards + shard, layout.replicas * shards), shards)
+        seat = Seat(layout.replica * shards + shard, layout.replicas * shards)
+        exchange = {
+            f"{_EXCHANGE}.{layout.exchange_place}.{key}": each
+            for key, each in layout.exchange_state().items()
+        }
+        return own_share(spoken_for, seat, shards) | exchange
 
     def _entries(self) -> list[tuple[str, str, Tensor]]:
         """Each tensor with its key and its parameter's name. A shard knows its place in the whole."""

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,7 +20,7 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.model_folder import write_model
 from trainkit.formats.weights import weights_file
 from trainkit.peers import Peers
-from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, RunFolder
+from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, RunFolder, foreign_files
 from trainkit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ class CheckpointStore:
     peers: Peers
     _best_step: int | None = None
     _is_pruned: bool = False
+    _spared: set[Path] = field(default_factory=set)
     _writing: threading.Thread | None = None
     _error: BaseException | None = None
 
@@ -57,7 +58,7 @@ class CheckpointStore:
         """Readies the folder to go on from `step`. Later checkpoints are damaged, and move aside."""
         self._best_step = best_step
         if self.peers.is_leader:
-            for debris in self.run.path.glob(".*.tmp"):
+            for debris in self.run.drafts():
                 remove(debris)
             for damaged in (self.run.step_folder(each) for each in self.run.steps() if each > step):
                 names = (damaged.with_name(f"damaged_{number}_{damaged.name}") for number in count(1))
@@ -89,6 +90,14 @@ class CheckpointStore:
         )
         self._writing.start()
 
+    def amend(self, step: int, progress: dict[str, Any], best_step: int | None) -> None:
+        self._best_step = best_step
+        if self.peers.is_leader:
+            saved = Manifest.read(folder := self.run.step_folder(step))
+            fingerprints = saved.fingerprints | {"ranking": self.fingerprints["ranking"]}
+            replace(saved, progress=saved.progress | progress, fingerprints=fingerprints).write(folder)
+            self._link(step)
+
     def wait(self) -> None:
         """Until this rank's part of the last save is done. Raises what went wrong in it."""
         if self._writing:
@@ -105,8 +114,17 @@ class CheckpointStore:
         if self.peers.is_leader and not self._is_pruned:
             self._is_pruned = True
             for folder in map(self.run.step_folder, self.retention.spare(self.run.steps(), self._best_step)):
-                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-                remove(folder.rename(draft_of(folder)))
+                self._discard(folder)
+
+    def _discard(self, folder: Path) -> None:
+        if folder in self._spared:
+            return
+        if foreign := foreign_files(folder):
+            self._spared.add(folder)
+            logger.warning("%s is not pruned: %s is no file of the checkpoint", folder, foreign[0].name)
+            return
+        # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+        remove(folder.rename(draft_of(folder)))
 
     def _keeping_errors(self, work: Callable[[], None]) -> None:
         try:

@@ -114,6 +114,11 @@ class StoredTensors(checkpoint.HuggingFaceStorageReader):
         with _alone():
             checkpoint.load(dict(tensors), storage_reader=self, no_dist=True)
 
+    def group(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors whose names start so, by the rest of their names."""
+        names = (name for name in self.outlines if name.startswith(prefix))
+        return {name.removeprefix(prefix): self.whole(name, self.outlines[name].dtype) for name in names}
+
     def whole(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty_like(self.outlines[name], dtype=dtype, device="cpu")
         self.fill({name: tensor})

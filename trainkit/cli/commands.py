@@ -54,12 +54,12 @@ app.command(context_settings=_KEYS_AS_FLAGS)(train)
 @app.command()
 def rendezvous(
     port: Annotated[int, typer.Option(metavar="N", help="0 finds a free one.")] = 29400,
-    local_only: Annotated[
-        bool, typer.Option("--local-only", help="Listen on this machine's loopback alone.")
-    ] = False,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address at which the nodes reach this machine.")
+    ] = "127.0.0.1",
 ) -> None:
     """Serve the meeting point of an elastic job, so that any node may die."""
-    trainkit.serve_rendezvous(port, local_only=local_only)
+    trainkit.serve_rendezvous(port, host=host)
 
 
 @app.command(context_settings=_KEYS_AS_FLAGS)

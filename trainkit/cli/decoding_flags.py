@@ -11,6 +11,7 @@ from trainkit.config.inference import InferenceConfig
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _SPELLINGS = {"chat": ["--chat/--raw"]}
+_METAVARS = {"max_length": "N", "max_length_ratio": "X"}
 
 
 def with_decoding_flags(command: Command) -> Command:
@@ -28,10 +29,12 @@ def with_decoding_flags(command: Command) -> Command:
 
 def _flag(name: str, field: Any) -> Any:
     is_switch = field.annotation in (bool, bool | None)
-    word = "TEXT" if name.endswith(("_prompt", "_prefix", "_suffix")) else "NAME"
-    metavar = None if is_switch else {int: "N", float: "X"}.get(field.annotation, word)
+    word = "TEXT" if name.endswith(("_prompt", "_prefix", "_suffix", "_strings")) else "NAME"
+    metavar = None if is_switch else _METAVARS.get(name) or {int: "N", float: "X"}.get(field.annotation, word)
     default = (
-        "" if is_switch or field.default is None else f" Unless the model says otherwise: {field.default}."
+        ""
+        if is_switch or field.default in (None, [])
+        else f" Unless the model says otherwise: {field.default}."
     )
     option = typer.Option(
         *_SPELLINGS.get(name, ()),
@@ -40,6 +43,8 @@ def _flag(name: str, field: Any) -> Any:
         rich_help_panel="Decoding",
         show_default=False,
     )
+    if field.default == []:
+        return Annotated[list[str] | None, option]
     return Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
 
 

@@ -81,10 +81,10 @@ def take_transforms(options: dict[str, Any]) -> list[str] | None:
 
 def refuse_other_transforms(model: str, listed: list[str], base: str | None) -> None:
     """eole would apply the list in place of the model's, which trainkit never does."""
+    from trainkit.cli.glance import glance_at
     from trainkit.config.transforms import acts_outside_training
-    from trainkit.formats.opening import open_model
 
-    own = open_model(model, base).description.codec.transforms
+    own = glance_at(model, base).description.codec.transforms
     if set(filter(acts_outside_training, listed)) != set(own):
         fault = f"transforms lists [{', '.join(listed)}], but {model} reads its input with [{', '.join(own)}]"
         raise UserError(f"{fault}; leave it out, and give the model what those take")

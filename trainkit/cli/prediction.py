@@ -1,12 +1,16 @@
 """Connects `predict` to its options file, its input and its output."""
 
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import trainkit
+from trainkit.api.outputs import model_files
 from trainkit.cli import eole_options, views
+from trainkit.cli.glance import glance_at
 from trainkit.config.compose import compose
 from trainkit.config.inference import PredictConfig
 from trainkit.config.loader import validate
@@ -14,6 +18,7 @@ from trainkit.config.paths import anchor_if_found, anchor_paths
 from trainkit.data.sources import local_file
 from trainkit.errors import UserError
 from trainkit.parallel.heap import keep_freed_blocks
+from trainkit.runs.manifest import MANIFEST_FILE
 from trainkit.storage import refuse_to_overwrite, replacing, writing
 from trainkit.text.lines import read_lines
 
@@ -33,7 +38,7 @@ def predict_files(
         raise UserError(f"no such file: {src}")
     target = None if output in (None, "-") else Path(output)
     if target:
-        _check_output(target, None if from_input else Path(src), force)
+        _check_output(target, _files_read(None if from_input else src, options_file, model, options), force)
     interactive = from_input and sys.stdin.isatty()
     lines = sys.stdin if interactive else read_lines(sys.stdin.buffer, name) if from_input else Path(src)
     keep_freed_blocks()  # Each step of a search needs the last one's memory again.
@@ -64,12 +69,27 @@ def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]
     return options
 
 
-def _check_output(target: Path, source: Path | None, force: bool) -> None:
+def _files_read(
+    src: str | Path | None, options_file: Path | None, model: str, options: dict[str, Any]
+) -> Iterator[tuple[str, os.stat_result]]:
+    with suppress(OSError):  # Standard input may be no file.
+        yield "the input", Path(src).stat() if src else os.fstat(sys.stdin.fileno())
+    if options_file:
+        yield "the file of options", options_file.stat()
+    stored = glance_at(model, options.get("base"))
+    files = [each for folder in stored.folders for each in model_files(folder)]
+    files += [stored.step_folder / MANIFEST_FILE] if stored.step_folder else []
+    yield from (("part of the model", each.stat()) for each in files)
+
+
+def _check_output(target: Path, inputs: Iterable[tuple[str, os.stat_result]], force: bool) -> None:
     if target.is_dir():
         raise UserError(f"{target} is a folder; --output takes a file")
-    if source and target.exists() and target.samefile(source):
-        raise UserError(f"{target} is the input; choose another --output")
-    if not force and target.is_file():
+    if not target.is_file():
+        return
+    if what := next((what for what, status in inputs if os.path.samestat(status, target.stat())), None):
+        raise UserError(f"{target} is {what}; choose another --output")
+    if not force:
         refuse_to_overwrite(target)
 
 

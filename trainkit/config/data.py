@@ -17,7 +17,9 @@ from trainkit.config.transforms import (
 
 __all__ = ["PATH_KEYS", "CorpusConfig", "Side", "TransformsConfig", "is_validation", "tokenizers_among"]
 
-Role = Literal["src", "tgt", "text", "prompt", "response", "messages", "system", "tools", "score"]
+Role = Literal[
+    "src", "tgt", "text", "prompt", "response", "messages", "system", "tools", "score", "reasoning", "history"
+]
 Paths = Annotated[OneOrMore[Text], Field(min_length=1)]
 
 PATH_KEYS = ("path", "path_src", "path_tgt", "path_txt", "path_sco")
@@ -34,6 +36,9 @@ class CorpusSource(Section):
     fields: dict[Role, Text] = option(
         {},
         "The column of `path` for each role, as in `{prompt: question, response: answer}`. Unset: by name.",
+    )
+    on_bad_row: Literal["error", "skip"] = option(
+        "error", "Whether a row of `path` that cannot be read ends the run, or is counted and left out."
     )
     path_src: Paths | None = option(None, "The source side, or a language model's lines.")
     path_tgt: Paths | None = option(None, "The target side, line for line with `path_src`.")
@@ -78,5 +83,7 @@ class CorpusConfig(TransformKeys, CorpusSource):
         if not (self.path or self.path_txt or self.path_src):
             message = "is missing: a corpus needs path_src, path_txt or path"
             yield Finding("path_src", message, ("path_txt", "path"))
+        if self.on_bad_row == "skip" and not self.path:
+            yield Finding("on_bad_row", "is for the rows of a table, so it needs path", ("path",))
         if self.fields and not self.path:
             yield Finding("fields", "names the columns of a table, so it needs path", ("path",))

@@ -6,6 +6,7 @@ language code `no` and the folder `007` stay what they are.
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import yaml
 
 from trainkit.config.section import KeyPath, dotted
-from trainkit.config.yaml_nodes import MAX_DEPTH, MAX_VALUES, Unreadable, decode, parse
+from trainkit.config.yaml_nodes import DEFINES_ANCHOR, MAX_DEPTH, MAX_VALUES, Unreadable, decode, parse
 from trainkit.errors import UserError
 
 MAX_FILE_BYTES = 8 * 2**20
@@ -109,7 +110,8 @@ def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def read_file(path: Path) -> Document:
+def read_file(path: Path, known_keys: Collection[str] | None = None) -> Document:
+    """With `known_keys`, any other key at the top is left out if it is there to define an anchor."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -118,7 +120,7 @@ def read_file(path: Path) -> Document:
     if len(content) > MAX_FILE_BYTES:
         raise UserError(f"{path}: is over {MAX_FILE_BYTES >> 20} MiB, too large for a recipe")
     document = Document(Origin(path))
-    values = _Reader(document).read(content, ())
+    values = _Reader(document).read(content, (), known_keys)
     if not isinstance(values, dict | None):
         raise UserError(f"{path}:1: a recipe is a mapping of keys to values, such as `seed: 1`")
     document.values = values or {}
@@ -155,11 +157,17 @@ class _Reader:
         self._document = document
         self._values_read = self._characters_read = 0
 
-    def read(self, content: bytes | str, path: KeyPath) -> Any:
+    def read(self, content: bytes | str, path: KeyPath, known_keys: Collection[str] | None = None) -> Any:
         try:
             node = parse(decode(content) if isinstance(content, bytes) else content)
         except Unreadable as error:
             raise UserError(f"{Origin(self._document.root.file, error.line)}: {error}") from error
+        if known_keys is not None and isinstance(node, yaml.MappingNode):
+            node.value = [
+                (key, value)
+                for key, value in node.value
+                if str(key.value) in (*known_keys, "<<") or not hasattr(value, DEFINES_ANCHOR)
+            ]
         return None if node is None else self._value(node, path)
 
     def substitute(self, text: str, path: KeyPath) -> str | None:

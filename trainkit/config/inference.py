@@ -1,13 +1,13 @@
 """The `inference:` section: how a model decodes."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from trainkit.config.distributed import DeviceName
 from trainkit.config.running import DtypeName
-from trainkit.config.section import Count, Finding, Positive, Section, Text, Whole, option
+from trainkit.config.section import Count, Finding, OneOrMore, Positive, Section, Text, Whole, option
 
-_SAMPLING_KEYS = ("top_k", "top_p", "temperature")
+_SAMPLING_KEYS = ("top_k", "top_p", "min_p", "temperature")
 # It takes a recipe's other spellings too, such as `torch.float16`.
 _ComputeType = Annotated[Literal["auto", "fp32", "fp16", "int8", "bf16"], get_args(DtypeName)[1]]
 
@@ -22,13 +22,18 @@ class InferenceConfig(Section):
     )
     alpha: float = option(1.0, "The exponent of the length penalty.", ge=0, le=10)
     min_length: Count = option(0, "The fewest tokens in an output.")
-    max_length: Positive = option(250, "The most tokens in an output.")
-    max_length_ratio: float = option(
-        2.0, "A translation holds at most this many tokens for each source token, plus 5. 0 is off.", ge=0
+    max_length: Positive | None = option(None, "The most tokens in an output. Unset: only a runaway is cut.")
+    max_length_ratio: float | None = option(
+        None, "A translation holds at most this many tokens for each source token, plus 5. 0 is off.", ge=0
     )
     top_k: Count = option(0, "Sample among this many likeliest tokens. 0 is off.")
     top_p: float = option(0.0, "Sample among the likeliest tokens that add up to this. 0 is off.", ge=0, le=1)
+    min_p: float = option(
+        0.0, "Sample among the tokens at least this share as likely as the best.", ge=0, le=1
+    )
     temperature: float = option(1.0, "Any value but 1 samples, with logits divided by it. 0 is greedy.", ge=0)
+    repetition_penalty: float = option(1.0, "Above 1, tokens that have appeared get less likely.", gt=0)
+    stop_strings: OneOrMore[Text] = option([], "An output ends with the token that completes one of these.")
     block_ngram_repeat: Count = option(0, "No run of this many tokens appears twice in an output. 0 is off.")
     ban_unk_token: bool = option(False, "Never write the unknown token.")
     with_score: bool = option(False, "Follow each output with a tab and its score.")
@@ -52,7 +57,7 @@ class InferenceConfig(Section):
     def strategy(self) -> Literal["greedy", "sample", "beam"]:
         if self.top_k == 1 or self.temperature == 0:
             return "greedy"
-        if self.top_k or self.top_p or self.temperature != 1:
+        if self.top_k or self.top_p or self.min_p or self.temperature != 1:
             return "sample"
         return "beam" if self.beam_size > 1 else "greedy"
 
@@ -72,6 +77,18 @@ class InferenceConfig(Section):
         ]
         return {key: value for key, value in kept.items() if key not in outdated}
 
+    def with_first_limits(self) -> Self:
+        """With those that hold, where none is set, under the first edition of the defaults."""
+        ratio = 2.0 if self.max_length_ratio is None else self.max_length_ratio
+        return self.model_copy(update={"max_length": self.max_length or 250, "max_length_ratio": ratio})
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What decides an output, in the form that stored runs have, lest they lose their best score."""
+        later = {key for key in ("min_p", "repetition_penalty", "stop_strings") if not self.given(key)}
+        return self.with_first_limits().model_dump(
+            exclude={"batch_size", "batch_type", *later}, exclude_none=True
+        )
+
     def conflicts(self) -> Iterator[Finding]:
         width = {"greedy": 1, "beam": self.beam_size, "sample": self.n_best}[self.strategy]
         if self.n_best > width:
@@ -79,14 +96,14 @@ class InferenceConfig(Section):
             mend = "top_k: 1 and temperature: 0 are greedy" if is_forced else "raise beam_size"
             message = f"is more than the {width} hypothesis(es) that the search keeps; {mend}"
             yield Finding("n_best", message, ("beam_size", *_SAMPLING_KEYS))
-        if self.min_length > self.max_length:
+        if self.max_length and self.min_length > self.max_length:
             yield Finding("min_length", f"is more than max_length ({self.max_length})", ("max_length",))
         if self.batch_type == "sents" and not self.given("batch_size"):
             yield Finding("batch_type", "`sents` needs a batch_size", ("batch_size",))
 
     def notices(self) -> Iterator[Finding]:
         if self.strategy != "beam" and self.beam_size > 1 and self.given("beam_size"):
-            yield Finding("beam_size", "has no effect beside top_k, top_p or temperature")
+            yield Finding("beam_size", "has no effect beside top_k, top_p, min_p or temperature")
         if self.length_penalty == "none":
             yield from self.idle("with length_penalty: none", "alpha")
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from trainkit.errors import UserError
 
 # For each launcher, the variables of: the rank, the job's size, the rank on the node, the node's size.
-# torchrun comes first, because it may itself have been started by one of the others.
+# srun comes last, because it may have started any of the others.
 _VARIABLES = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", ""),
+    "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", ""),
     # A batch script has SLURM_NTASKS too, but only srun's tasks belong to a step.
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
-    "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", ""),
 }
 _FIRST_HOST = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
 
@@ -23,6 +23,7 @@ class Place:
     """`node_ranks` is empty where the launcher does not tell. Without a `host` or `port`, the recipe's holds.
 
     `store_is_up` says that the launcher serves the store at that address; otherwise rank 0 does.
+    With a `tunnel_port`, the way to it is through that loopback port.
     """
 
     launcher: str
@@ -33,13 +34,14 @@ class Place:
     host: str | None = None
     port: int | None = None
     store_is_up: bool = False
+    tunnel_port: int | None = None
 
 
 def given_place() -> Place | None:
     """None if no launcher started this process, or if it started no other."""
     for launcher, names in _VARIABLES.items():
         rank, size, local_rank, local_size = (_number(name) for name in names)
-        if rank is None or size is None or size == 1:
+        if rank is None or size is None or size == 1 or _is_bystander(launcher):
             continue
         if rank >= size:
             raise UserError(f"{names[0]} is {rank}, but {names[1]} is {size}; ranks count from 0")
@@ -55,6 +57,15 @@ def given_place() -> Place | None:
             os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         )
     return None
+
+
+def _is_bystander(launcher: str) -> bool:
+    """Whether its variables are there though it has not started this process as a rank."""
+    if launcher == "srun":
+        return "SLURM_PTY_PORT" in os.environ  # An interactive shell is its step's first task.
+    # srun may set PMI's variables itself, and then says the rest in its own.
+    own, sruns = ([os.environ.get(name) for name in _VARIABLES[each][:2]] for each in ("mpiexec", "srun"))
+    return launcher == "mpiexec" and own == sruns and "MPI_LOCALRANKID" not in os.environ
 
 
 def _number(name: str) -> int | None:

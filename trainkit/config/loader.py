@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TypeVar
@@ -13,9 +14,11 @@ from trainkit.config import absent
 from trainkit.config.compose import compose
 from trainkit.config.diagnosis import diagnose, section_at
 from trainkit.config.document import Document, Problem
+from trainkit.config.overwrites import overwritten_inputs
 from trainkit.config.paths import anchor_if_found, anchor_paths, files_named, is_on_hub, recipe_path_keys
 from trainkit.config.recipe import Recipe
 from trainkit.config.section import COLLECTING, Finding, KeyPath, Section, dotted, sections_of
+from trainkit.config.shipped import is_fragment
 from trainkit.config.spelling import closest
 from trainkit.errors import UserError
 
@@ -48,12 +51,13 @@ def read_recipe(path: str | PathLike[str], overrides: Sequence[str]) -> Document
 
 
 def typed_recipe(document: Document) -> Recipe:
-    return validate(document, Recipe, _corpus_files)
+    files = {origin.file for origin in (document.root, *document.origins.values()) if origin.file}
+    return validate(document, Recipe, _corpus_files, partial(overwritten_inputs, recipe_files=files))
 
 
 def vet_recipe(recipe: Recipe) -> None:
     """Applies to a recipe that was built in Python the checks that the schema alone does not make."""
-    findings = list(_findings(recipe, _corpus_files))
+    findings = [*_findings(recipe, _corpus_files), *_findings(recipe, overwritten_inputs)]
     if findings:
         raise UserError("\n".join(f"{dotted(paths[0])}: {text}" for paths, text in findings))
     for paths, text in _findings(recipe, lambda section: section.notices()):
@@ -74,7 +78,9 @@ def validate(document: Document, root: type[Root], *checks: Callable[[Section], 
         raise RecipeError(problems)
     notices += [document.problem(paths[0], text) for paths, text in _findings(section, lambda s: s.notices())]
     for notice in notices:
-        logger.warning("%s", notice)
+        # A fragment serves many recipes, and its idle keys are no slip of the user's.
+        if not (is_fragment(notice.origin.file) and notice.message.startswith("has no effect")):
+            logger.warning("%s", notice)
     return section
 
 
@@ -134,19 +140,11 @@ def _corpus_files(section: Section) -> Iterator[Finding]:
                 # What is on the hub is looked for only once the recipe is sound.
                 files = files_named(each for each in patterns if not is_on_hub(each))
                 counts |= {} if any(map(is_on_hub, patterns)) else {key: len(files)}
-                yield from _outputs_among(files, section, name)
             except UserError as error:
                 yield Finding(("data", name, key), str(error))
         if len(set(counts.values())) > 1 and counts.keys() == {"path_src", "path_tgt"}:
             message = f"names {counts['path_tgt']} file(s), but path_src names {counts['path_src']}"
             yield Finding(("data", name, "path_tgt"), f"{message}; files are paired in sorted order")
-
-
-def _outputs_among(files: list[Path], recipe: Recipe, corpus: str) -> Iterator[Finding]:
-    for key in ("src_vocab", "tgt_vocab", "log_file"):
-        output = getattr(recipe, key)
-        if output and Path(output).exists() and any(file.samefile(output) for file in files):
-            yield Finding(key, f"is also text of corpus {corpus}, and could be written to; name another file")
 
 
 def _up_to_list(path: KeyPath) -> KeyPath:

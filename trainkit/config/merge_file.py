@@ -32,7 +32,7 @@ class MergeRequest:
 
     @classmethod
     def read(cls, path: Path, overrides: Mapping[str, Any]) -> "MergeRequest":
-        document = read_file(path)
+        document = read_file(path, MergeRecipe.model_fields)
         document.values |= overrides
         if "tokenizer_source" in overrides and isinstance(section := document.values.get("tokenizer"), dict):
             # The flag names only the source, so the file's tokens and padding still hold.

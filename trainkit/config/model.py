@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from trainkit.config.section import Count, Finding, Positive, Section, option
+from trainkit.config.sizes import MAX_LAYERS
 
 Activation = Literal["relu", "gelu", "gelu-tanh", "silu", "gated-gelu", "gated-silu"]
 PositionEncoding = Literal["SinusoidalInterleaved", "SinusoidalConcat", "Learned", "Rotary"]
@@ -66,7 +67,7 @@ class RopeConfig(Section):
 class StackConfig(Section):
     """The shape of a stack of blocks."""
 
-    layers: Positive = option(2, "The number of blocks.")
+    layers: Positive = option(2, "The number of blocks.", le=MAX_LAYERS)
     hidden_size: Positive = option(512, "The width of the residual stream.")
     heads: Positive = option(8, "The number of attention heads.")
     heads_kv: Positive | None = option(None, "The heads of keys and values. Unset: `heads`.")

@@ -61,8 +61,10 @@ class Recipe(SpecialTokens):
         [], "Tokens to add to a Hugging Face tokenizer. Their rows are trained, also beside LoRA."
     )
     chat_template: Text | None = option(
-        None, "A Jinja chat template, a file that holds one, or `none`. Unset: the tokenizer's own."
+        None,
+        "A name such as `chatml`, a Jinja template, a file with one, or `none`. Unset: the tokenizer's own.",
     )
+    chat_template_kwargs: dict[Text, Any] = option({}, "Its variables, as in `{enable_thinking: false}`.")
     chat_date: Annotated[str, BeforeValidator(_day)] | None = option(
         None, "The date that a chat template takes for today. Unset: the day of the run's first start."
     )
@@ -188,6 +190,10 @@ class Recipe(SpecialTokens):
         if self.uses("sentencepiece"):
             return None
         return self.tokenizer_folder / f"{side}.vocab"
+
+    def sample_path(self, corpus: str, side: Side) -> Path:
+        assert self.save_data
+        return Path(self.save_data, f"{corpus.replace('/', '_')}.{side}")
 
     def conflicts(self) -> Iterator[Finding]:
         yield from super().conflicts()

@@ -62,7 +62,9 @@ def _published_conflicts(recipe: "Recipe") -> Iterator[Finding]:
     if recipe.tokenizer != "huggingface_tokenize":
         message = "needs a Hugging Face tokenizer: train_from a published model, or huggingface_tokenize"
         yield from (
-            Finding(key, message, basis) for key in ("added_tokens", "chat_template") if getattr(recipe, key)
+            Finding(key, message, basis)
+            for key in ("added_tokens", "chat_template", "chat_template_kwargs")
+            if getattr(recipe, key)
         )
         return
     if not recipe.training.train_from and not (options and (options.path or options.huggingface_model)):

@@ -16,6 +16,7 @@ class Course:
     config: "OptimizerConfig"
     hidden_size: int
     run_length: int | None
+    reaches_zero: bool = False
 
     @property
     def warmup(self) -> int:
@@ -25,9 +26,11 @@ class Course:
         """Straight up to 1 over the warm-up."""
         return step / self.warmup if step < self.warmup else 1.0
 
-    def progress(self, step: int, start: float) -> float:
+    def progress(self, step: float, start: float) -> float:
         """The share of the way from `start` to the run's end. It stays 0 if there is no way to go."""
         assert self.run_length is not None, "this schedule must be registered with needs_run_length"
+        if not self.reaches_zero:  # At the very end the rate is 0, and a run of one step would learn nothing.
+            step = min(step, self.run_length - 0.5)
         return (
             min(1.0, max(0.0, (step - start) / (self.run_length - start))) if self.run_length > start else 0.0
         )

@@ -11,5 +11,9 @@ def shipped_folder(name: str) -> Path:
     return installed if installed.is_dir() else _PACKAGE.parent / name
 
 
+def is_fragment(path: Path | None) -> bool:
+    return path is not None and path.is_relative_to(shipped_folder("configs"))
+
+
 def shipped_fragments() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped_folder("configs").rglob("*.yaml"))}

@@ -1,6 +1,9 @@
-"""Amounts of memory, as users write and read them."""
+"""Amounts of memory, as users write and read them, and the sizes that no real model passes."""
 
 import re
+
+MAX_LAYERS = 1000
+MAX_VOCABULARY = 2**21
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *([kmgt])(i?)b?", re.IGNORECASE)
 

@@ -66,11 +66,18 @@ class SentencePieceConfig(SubwordConfig):
     TRAINING_KEYS: ClassVar = ("model_type", "character_coverage", "byte_fallback", "user_defined_symbols")
 
     src_subword_model: Text | None = option(None, "The source's model. Unset: one in the run folder.")
-    model_type: Literal["unigram", "bpe", "char", "word"] = option("unigram", "The kind of model to train.")
-    character_coverage: float = option(
-        0.9995, "The share of the text's characters that a trained model covers.", ge=0.98, le=1
+    model_type: Literal["unigram", "bpe", "char", "word"] | None = option(
+        None, "The kind of model to train. Unset: `unigram`, and for a language model `bpe`."
     )
-    byte_fallback: bool = option(False, "A trained model spells unknown characters as bytes.")
+    character_coverage: float | None = option(
+        None,
+        "The share of the text's characters that get a piece. Unset: 0.9999 with bytes, else all.",
+        ge=0.98,
+        le=1,
+    )
+    byte_fallback: bool | None = option(
+        None, "A trained model spells other characters as bytes. Unset: if it has 512 pieces or more."
+    )
     user_defined_symbols: OneOrMore[Text] = option([], "Symbols that a trained model never splits.")
 
 

@@ -117,6 +117,9 @@ class WeightsConfig(Section):
         None, "Start from another model: a run, a model folder, a Hugging Face folder or `hub/name@revision`."
     )
     update_vocab: bool = option(False, "Give the `train_from` model the recipe's vocabulary.")
+    allow_unknown_characters: bool = option(
+        False, "Train on text that `train_from`'s tokenizer cannot spell."
+    )
     freeze_encoder: bool = option(False, "Keep the encoder's weights fixed.")
     freeze_decoder: bool = option(False, "Keep the decoder's and the output layer's weights fixed.")
     pre_word_vecs_enc: str | None = option(
@@ -169,7 +172,10 @@ class TrainingConfig(
     accum_count: OneOrMore[Positive] = option([1], "Micro-batches in an update, for each data rank.")
     accum_steps: OneOrMore[Count] = option([0], "Steps after which each size of an update holds.")
     dropout: OneOrMore[Rate] = option(
-        [0.3], "Dropout on embeddings, attention output, and the feed-forward's hidden layer and output."
+        [0.3], "Dropout on the embeddings, and on the outputs of attention and the feed-forward layer."
+    )
+    activation_dropout: Rate | None = option(
+        None, "Dropout on the feed-forward's hidden layer. Unset: a published model's own, else `dropout`."
     )
     attention_dropout: OneOrMore[Rate] = option([0.1], "Dropout on attention weights.")
     dropout_steps: OneOrMore[Count] = option([0], "Steps after which each pair of dropout rates holds.")
@@ -200,6 +206,11 @@ class TrainingConfig(
     def passes(self) -> int | None:
         """How often each corpus is read, or None if only `train_steps` ends the run."""
         return 1 if self.single_pass else self.epochs
+
+    @property
+    def has_eoles_cosine(self) -> bool:
+        """Whether only eole's keys describe it, so that eole's formula holds to the last step."""
+        return self.decay_method == "cosine" and self.warmup_ratio is None and not self.passes
 
     @property
     def step_sizes(self) -> list[int]:
@@ -279,7 +290,7 @@ class TrainingConfig(
     def notices(self) -> Iterator[Finding]:
         yield from super().notices()
         if not self.train_from:
-            yield from self.idle("without train_from", "reset_optim")
+            yield from self.idle("without train_from", "reset_optim", "allow_unknown_characters")
         if "lora" in self.use_ckpting and not self.lora_layers:
             yield Finding("use_ckpting", "`lora` has no effect without lora_layers")
         if (

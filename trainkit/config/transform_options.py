@@ -80,13 +80,22 @@ class CleanConfig(TransformOptions):
     src_eq_tgt: bool = option(True, "Drop a pair whose sides are equal.")
     same_char: bool = option(True, "Drop text with a character, other than a digit, four times in a row.")
     same_word: bool = option(True, "Drop text with a word or phrase three times in a row.")
-    scripts_ok: Scripts = option(["Latin", "Common"], "Drop text with any other script. Empty is off.")
+    scripts_ok: Scripts = option([], "Drop text with any other script. Empty is off.")
     scripts_nok: Scripts = option([], "Drop text with any of these scripts.")
-    src_tgt_ratio: Ratio = option(
-        2.0, "The most words on one side for each on the other, both counted plus 1."
+    src_tgt_ratio: Ratio | None = option(
+        None, "The most words on one side for each on the other, both plus 1. Unset: 3.5 in bytes, plus 10."
     )
-    avg_tok_min: WordLength = option(3.0, "The fewest characters, spaces included, for each word.")
-    avg_tok_max: WordLength = option(20.0, "The most characters, spaces included, for each word.")
+    avg_tok_min: WordLength = option(0.0, "The fewest characters, spaces included, for each word.")
+    avg_tok_max: WordLength | None = option(None, "The most characters, spaces included, for each word.")
+
+
+FIRST_CLEAN_DEFAULTS = {
+    "scripts_ok": ["Latin", "Common"],
+    "src_tgt_ratio": 2,
+    "avg_tok_min": 3,
+    "avg_tok_max": 20,
+}
+"""Those that differ in the first edition of the defaults, which are eole's."""
 
 
 class UppercaseConfig(TransformOptions):

@@ -17,6 +17,9 @@ _ENCODINGS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
 # To PyYAML, unlike YAML 1.2 and editors, these end a line. Noncharacters stand in for them while it parses.
+DEFINES_ANCHOR = "defines_anchor"
+"""The attribute of a node that has an anchor, or holds one that has."""
+
 LINE_SEPARATORS, _STAND_INS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
 _HIDE, _RESTORE = str.maketrans(LINE_SEPARATORS, _STAND_INS), str.maketrans(_STAND_INS, LINE_SEPARATORS)
 _LINE_END = re.compile(r"\r\n?|\n")
@@ -125,7 +128,10 @@ class _Loader(yaml.SafeLoader):
             mend = "check its brackets and indentation"
             raise Unreadable(self.line + 1, f"the recipe is nested over {MAX_DEPTH} levels deep; {mend}")
         self._depth += 1
+        anchors = len(self.anchors)
         node = super().compose_node(parent, index)
+        if len(self.anchors) > anchors:
+            setattr(node, DEFINES_ANCHOR, True)
         self._depth -= 1
         return node
 

@@ -2,8 +2,9 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from trainkit.config.data import Side, TransformsConfig, tokenizers_among
@@ -13,10 +14,26 @@ from trainkit.config.transform_options import AFFIX_KEYS, AMENDED, TransformKeys
 from trainkit.data.transforms.makings import Makings, Subwords
 from trainkit.data.transforms.pipeline import Pipeline
 from trainkit.errors import UserError
+from trainkit.text.subwords import SubwordModel
 from trainkit.text.vocabulary import Vocabulary
+from trainkit.text.words import NEWLINE
 
 if TYPE_CHECKING:
     from trainkit.text.chat import ChatFormat
+
+
+@dataclass(frozen=True)
+class _UnknownCharacters:
+    pipeline: Pipeline
+    vocabularies: Mapping[Side, Vocabulary]
+    verdicts: dict[tuple[str, Side], bool] = field(default_factory=dict)
+
+    def __call__(self, character: str, side: Side) -> bool:
+        if (character, side) not in self.verdicts:
+            vocabulary = self.vocabularies[side]
+            ids = vocabulary.ids_of(self.pipeline.split(character, side))
+            self.verdicts[character, side] = vocabulary.unknown_id in ids
+        return self.verdicts[character, side]
 
 
 @dataclass(frozen=True)
@@ -25,6 +42,7 @@ class TextCodec(ABC):
 
     `transforms` is the list that prediction uses, under `keys`; a corpus brings a list and keys of its own.
     `answers` says that a language model's input is a whole prompt, and not the start of a line.
+    `affix_choices` has the values of each affix that told its corpora apart, if none is the default.
     """
 
     vocabularies: Mapping[Side, Vocabulary]
@@ -32,6 +50,7 @@ class TextCodec(ABC):
     options: TransformsConfig
     keys: TransformKeys = field(default_factory=TransformKeys, kw_only=True)
     answers: bool = field(default=False, kw_only=True)
+    affix_choices: Mapping[str, list[str]] = field(default_factory=dict, kw_only=True)
 
     @property
     def tokenizer_name(self) -> str | None:
@@ -115,6 +134,15 @@ class TextCodec(ABC):
             transforms, keys = self.transforms, self.keys
         return Pipeline(transforms, replace(self.makings, keys=keys))
 
+    def require_affixes(self, choices: InferenceConfig) -> None:
+        """The order of its corpora must not decide that every input is marked as back-translated, say."""
+        for key, values in self.affix_choices.items():
+            if getattr(choices, key) is None:
+                fault = f"this model was trained with several values of {key}, and none is its default"
+                raise UserError(
+                    f"{fault}; choose {' or '.join(map(repr, values))} with --{key.replace('_', '-')}"
+                )
+
     def settled(self, choices: InferenceConfig) -> Self:
         """With `keys`, and over them the affixes among `choices`, as the options that any input gets."""
         options = {name: self.options.of(name, self.keys) for name in AMENDED if name in self.transforms}
@@ -126,6 +154,23 @@ class TextCodec(ABC):
 
     def encode_input(self, line: str, pipeline: Pipeline) -> list[int]:
         return self.vocabularies["src"].ids_of(pipeline.apply({"src": line}).tokens["src"])
+
+    @property
+    def separates_texts(self) -> bool:
+        """Whether the tokens of two texts, end to end, still show where the first one ends."""
+        return False
+
+    def unreadable(self, text: str, side: Side) -> list[str]:
+        """The characters of `text` that the tokenizer can only spell as its unknown token."""
+        # The other tokenizers spell a character otherwise within a word than alone.
+        if self.tokenizer_name not in ("sentencepiece", "characters", "huggingface_tokenize"):
+            return []
+        owner: Side = side if self.translates else "src"
+        return sorted(each for each in set(text.replace(NEWLINE, "")) if self._is_unknown(each, owner))
+
+    @cached_property
+    def _is_unknown(self) -> Callable[[str, Side], bool]:
+        return _UnknownCharacters(self.pipeline().only(), self.vocabularies)
 
     def forced_ids(self, pipeline: Pipeline) -> list[int]:
         """The target's prefix. A model is given it, as nothing else may tell which one is meant."""
@@ -163,6 +208,13 @@ class OwnCodec(TextCodec):
         named = frozenset(specials.special_tokens())
         return Makings(
             self.options, self.subwords, None, self.vocabularies, named, specials.eos_token, self.translates
+        )
+
+    @property
+    def separates_texts(self) -> bool:
+        model = self.subwords.get("src")
+        return self.tokenizer_name != "characters" and not (
+            isinstance(model, SubwordModel) and not model.marks_starts
         )
 
     def _identity(self) -> tuple[object, ...]:

@@ -21,6 +21,7 @@ from trainkit.runs import hub
 from trainkit.text.characters import SPACE, TAB
 from trainkit.text.lines import read_lines
 from trainkit.text.merges import Merges
+from trainkit.text.named_templates import NAMED_TEMPLATES, markers_of
 from trainkit.text.published import PublishedTokenizer
 from trainkit.text.subwords import MAX_NBEST, SubwordModel
 from trainkit.text.vocabulary import Vocabulary, complete, most_frequent, read_counts
@@ -102,16 +103,19 @@ def _named_codec(recipe: Recipe) -> PublishedCodec:
 def _amended(codec: PublishedCodec, recipe: Recipe) -> PublishedCodec:
     template = _template(recipe.chat_template) if recipe.chat_template else codec.tokenizer.chat_template
     today = date.fromisoformat(recipe.chat_date) if recipe.chat_date else None
-    return replace(codec.amended(recipe.added_tokens, template, today), options=recipe.transforms_configs)
+    codec = codec.amended([*recipe.added_tokens, *markers_of(recipe.chat_template or "")], template, today)
+    tokenizer = codec.tokenizer.with_variables(recipe.chat_template_kwargs)
+    return replace(codec, tokenizer=tokenizer, options=recipe.transforms_configs)
 
 
 def _template(given: str) -> str | None:
     if given.lower() == "none":
         return None
-    if "{{" in given or "{%" in given:
-        return given
+    if "{{" in given or "{%" in given or given in NAMED_TEMPLATES:
+        return NAMED_TEMPLATES.get(given, given)
     if not os.path.isfile(given):  # noqa: PTH113 (Path.is_file raises on a long name)
-        raise UserError(f"chat_template: `{given[:80]}` is not a file, a Jinja template or `none`")
+        known = ", ".join([*NAMED_TEMPLATES, "none"])
+        raise UserError(f"chat_template: `{given[:80]}` is not a file, a Jinja template or one of {known}")
     return "\n".join(read_lines(Path(given)))
 
 
@@ -174,6 +178,10 @@ def _vocabulary(
         tokens = most_frequent(
             counts, max(0, size - len(specials) - len(added)), min_frequency, [*specials, *added]
         )
+        if served and all(each.is_lossless for each in served) and len(pieces) < size and not min_frequency:
+            tokens = list(
+                dict.fromkeys([*tokens, *pieces])
+            )  # Text that needs a piece would be lost without it.
         if not set(tokens) - {*specials, *added}:
             raise UserError(f"{path}: no token is left of this vocabulary; check {frequency_key}")
         if len(tokens) < len(counts):

@@ -16,12 +16,20 @@ class Conversation(NamedTuple):
             return cls(example["messages"], example.get("tools"))
         if "prompt" not in example:
             return None
-        turns = {
-            "system": example.get("system") or None,
-            "user": example["prompt"],
-            "assistant": example.get("response"),
-        }
-        return cls([{"role": role, "content": text} for role, text in turns.items() if text is not None])
+        turns = [("system", example.get("system") or None)]
+        for prompt, response in (*example.get("history", ()), (example["prompt"], example.get("response"))):
+            turns += [("user", prompt), ("assistant", response)]
+        messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+        if "reasoning" in example:
+            messages[-1]["reasoning_content"] = example["reasoning"]
+        return cls(messages)
+
+    @property
+    def beyond_plain_text(self) -> str | None:
+        """What it has that only a chat template can write."""
+        if self.messages[0]["role"] == "system":
+            return "a system prompt"
+        return "a history" if len(self.messages) > 2 else "reasoning" if len(self.messages[-1]) > 2 else None
 
     def unanswered(self, system: str | None) -> "Conversation":
         """Without the replies at its end, and with `system` as its system turn if it has none."""

@@ -22,6 +22,7 @@ from trainkit.data.sources import local_files
 from trainkit.data.span import UNITS, Span
 from trainkit.errors import UserError
 from trainkit.records import Booleans, Integers
+from trainkit.text.examples import BAD, first_unread_columns
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,10 @@ class Corpus:
             return "running text" if self.config.path_txt else "pairs" if self.config.path_tgt else "lines"
         layouts: dict[Layout, Path] = {}
         for index in (each for each in self._files["src"] if each.lines):
-            first = json.loads(index.extent(0).read().texts[0])
+            texts = (
+                text for block in range(len(index.checksums)) for text in index.extent(block).read().texts
+            )
+            first = next(each for each in map(json.loads, texts) if BAD not in each)
             layouts.setdefault(next(each for key, each in _TABLE_LAYOUTS.items() if key in first), index.path)
         if len(layouts) > 1:
             kinds = ", but ".join(f"{path} holds {layout}" for layout, path in layouts.items())
@@ -198,6 +202,8 @@ def open_corpus(
     for index in score_files:
         vet_scores(index, folder)
     corpus = Corpus(name, config, transforms, dict(zip(paths, columns, strict=True)), score_files)
+    if config.path and not config.fields and (unread := first_unread_columns(paths["src"][0])):
+        logger.info("corpus %s: these columns are not read: %s", name, ", ".join(unread))
     if corpus.fasta_files:
         warn_of_unsplit_fasta(str(corpus.fasta_files[0]), transforms)
     return corpus

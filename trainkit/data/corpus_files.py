@@ -48,7 +48,8 @@ def paired_files(corpus: str, sources: list[Path], patterns: Sequence[str], kind
 
 def index_cache(config: CorpusConfig, folder: Path) -> IndexCache:
     fields = {str(role): column for role, column in config.fields.items()} if config.path else None
-    return IndexCache(folder, RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES, fields)
+    lines = RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES
+    return IndexCache(folder, lines, fields, config.on_bad_row == "skip")
 
 
 def indexed(paths: list[Path], cache: IndexCache, worker_count: int) -> dict[Path, FileIndex]:

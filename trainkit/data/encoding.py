@@ -18,6 +18,7 @@ from trainkit.data.suitability import no_template, require_suitable
 from trainkit.errors import UserError
 from trainkit.records import Integers
 from trainkit.seeds import derive_seed
+from trainkit.text.examples import BAD, bad_rows
 from trainkit.text.words import NEWLINE, is_blank
 
 EMPTY, OVERLONG, TRUNCATED, ALL_PROMPT, MAX_LENGTH = (
@@ -32,10 +33,15 @@ LOW_SCORE, NO_RESPONSE = "score_threshold", "no_response"
 
 @dataclass
 class Drops:
-    """How many examples were dropped or cut short for each reason, and where the first one stands."""
+    """How many examples were dropped or cut short for each reason, and where the first one stands.
+
+    `faults` are those of the bad rows, and `lengths` those of the overlong examples.
+    """
 
     counts: Counter[str] = field(default_factory=Counter)
     firsts: dict[str, str] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
 
     def add(self, reason: str, where: str) -> None:
         self.counts[reason] += 1
@@ -44,11 +50,17 @@ class Drops:
     def update(self, other: "Drops") -> None:
         self.counts.update(other.counts)
         self.firsts = other.firsts | self.firsts
+        self.faults += other.faults
+        self.lengths += other.lengths
+
+    def add_bad(self, where: str, fault: str) -> None:
+        self.add(BAD, where)
+        self.faults.append(f"{where}: {fault}")
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A span's surviving records, one a row. records: [rows], their numbers in the corpus."""
+    """A span's surviving records, as rows. records: [rows], their numbers in the corpus."""
 
     corpus: str
     epoch: int
@@ -98,7 +110,9 @@ class Encoder:
     def encode(self, span: Span) -> Encoded:
         drops, records = Drops(), []
         for record in span.records():
-            if record.scores_below(self.rules.score_threshold):
+            if record.fault:
+                drops.add_bad(span.where(record), record.fault)
+            elif record.scores_below(self.rules.score_threshold):
                 drops.add(LOW_SCORE, span.where(record))
             else:
                 records.append(record)
@@ -109,11 +123,16 @@ class Encoder:
         elif layout in ("running text", "documents"):
             rows = (self._text_line(span, record, drops) for record in records)
         else:
-            rows = (self._example(span, record, drops) for record in records)
+            pairs = [(record, row) for record in records for row in self._rows(span, record, drops)]
+            records, rows = [record for record, _ in pairs], (row for _, row in pairs)
         kept = [(record, row) for record, row in zip(records, rows, strict=True) if row]
         numbers = np.array([record.number for record, _ in kept], dtype=np.int64)
         scored = Rows.of([row for _, row in kept], [record.score for record, _ in kept])
         return Encoded(span.corpus, span.epoch, numbers, scored, drops)
+
+    def refuse_bad_rows(self, corpus: str, drops: Drops) -> None:
+        if drops.faults and self._configs[corpus].on_bad_row == "error":
+            raise bad_rows(list(dict.fromkeys(drops.faults)))
 
     def _random(self, span: Span, record: Record) -> Random | None:
         if self.rules.seed is None or not self._pipelines[span.corpus].is_random:
@@ -122,7 +141,10 @@ class Encoder:
 
     def _text_line(self, span: Span, record: Record, drops: Drops) -> Row | None:
         pipeline, random = self._pipelines[span.corpus], self._random(span, record)
-        tokens = [] if is_blank(record.texts["src"]) else pipeline.apply(record.texts, random).tokens["src"]
+        if is_blank(record.texts["src"]):  # In running text its spaces stay, if the tokenizer keeps spaces.
+            tokens = [] if span.holds_documents else pipeline.split(record.texts["src"], "src")
+        else:
+            tokens = pipeline.apply(record.texts, random).tokens["src"]
         if span.holds_documents and not tokens:
             self._drop_empty(span, record, "src", drops)
             return None
@@ -156,41 +178,47 @@ class Encoder:
             raise UserError(f"{span.where(record, side)}: this {span.unit(side)} is empty; {mend}")
         drops.add(EMPTY, span.where(record, side))
 
-    def _example(self, span: Span, record: Record, drops: Drops) -> Row | None:
+    def _rows(self, span: Span, record: Record, drops: Drops) -> list[Row | None]:
         if empty_side := next((side for side, text in record.texts.items() if is_blank(text)), None):
             self._drop_empty(span, record, empty_side, drops)
-            return None
-        is_chat = self.codec.chat is not None and record.conversation is not None
-        example = self._conversation(span, record) if is_chat else self._plain(span, record)
-        if isinstance(example, str):
-            self._drop_empty(span, record, example, drops)
-            return None
-        if example.objection and (self.rules.seed is not None or example.objection == NO_RESPONSE):
-            drops.add(example.objection, span.where(record))
-            return None
-        return self._fitted(example, span, record, drops)
+            return []
+        if self.codec.chat is None or record.conversation is None:
+            if isinstance(example := self._plain(span, record), str):
+                self._drop_empty(span, record, example, drops)
+                return []
+            examples = [example]
+        else:
+            try:
+                examples = list(self._conversation(span, record))
+            except UserError as error:
+                drops.add_bad(span.where(record), str(error))
+                return []
+        objection = next((each.objection for each in examples if each.objection), None)
+        if objection and (self.rules.seed is not None or objection == NO_RESPONSE):
+            drops.add(objection, span.where(record))
+            return []
+        return [self._fitted(each, span, record, drops) for each in examples]
 
-    def _conversation(self, span: Span, record: Record) -> _Example:
-        assert self.codec.chat and record.conversation
-        try:
-            ids, are_replies = self.codec.chat.encode(*record.conversation)
-            self.codec.chat.tokenizer.within(ids, self.codec.sizes[0])
-        except UserError as error:
-            raise UserError(f"{span.where(record)}: {error}") from error
-        objection = self._pipelines[span.corpus].objection(
-            {"src": self.codec.output_vocabulary.tokens_of(ids)}
-        )
-        if self.rules.masks_prompts is not False:
-            ids = [
+    def _conversation(self, span: Span, record: Record) -> Iterator[_Example]:
+        chat = self.codec.chat
+        assert chat and record.conversation
+        if self.rules.masks_prompts is False:
+            ids = chat.whole(*record.conversation)
+            sequences = [(ids, [True] * len(ids))]
+        else:
+            sequences = chat.encode(*record.conversation)
+        for ids, are_replies in sequences:
+            tokens = self.codec.output_vocabulary.tokens_of(chat.tokenizer.within(ids, self.codec.sizes[0]))
+            marked = [
                 each if is_reply else unscored(each) for each, is_reply in zip(ids, are_replies, strict=True)
             ]
-        return _Example([], ids, objection)
+            yield _Example([], marked, self._pipelines[span.corpus].objection({"src": tokens}))
 
     def _plain(self, span: Span, record: Record) -> _Example | Side:
         """Or else the side that the transforms have left no token of."""
         codec, pipeline, random = self.codec, self._pipelines[span.corpus], self._random(span, record)
-        if record.conversation and record.conversation.messages[0]["role"] == "system":
-            raise UserError(f"{span.where(record)}: this row has a system prompt, but {no_template(codec)}")
+        if part := record.conversation and record.conversation.beyond_plain_text:
+            raise UserError(f"{span.where(record)}: this row has {part}, but {no_template(codec)}")
         # A prompt is split apart from its reply, so that it has the same ids here as when it is continued.
         tokens, objection, prompt_length = pipeline.apply(record.texts, random)
         if empty_side := next((side for side, own in tokens.items() if not own), None):
@@ -227,6 +255,7 @@ class Encoder:
         if reason != OVERLONG and max(row.labels[:limit]) < 0:
             reason = ALL_PROMPT
         drops.add(reason, where)
+        drops.lengths += [max(len(source), len(row.labels))] * (reason == OVERLONG)
         if reason in (OVERLONG, ALL_PROMPT):
             return None
         source = codec.framed_source(example.source, language, limit) if codec.translates else []

@@ -21,14 +21,14 @@ import numpy as np
 from trainkit.errors import UserError
 from trainkit.records import Integers
 from trainkit.storage import replacing
-from trainkit.text.examples import read_examples
+from trainkit.text.examples import BAD, Example, read_examples
 from trainkit.text.fasta import fasta_suffix, read_sequences, recognise
 from trainkit.text.lines import LineReader, decode_lines
 from trainkit.text.tables import table_kind
 
 _INDEX_FOLDER = "index-1"
 # A table is cached as its examples, so this must rise whenever `read_examples` reads a row differently.
-_TABLE_READING = 2
+_TABLE_READING = 3
 # No UTF-8 text begins with these bytes.
 _MARKS = {"text": b"", "fasta": b"\xff", "table": b"\xfe"}
 _SAMPLE_BYTES = 4096
@@ -152,6 +152,7 @@ class IndexCache:
     folder: Path
     block_lines: int
     fields: Mapping[str, str] | None = None
+    skips_bad_rows: bool = False
 
     def lookup(self, path: Path) -> FileIndex | None:
         entry = self._entry(path)
@@ -220,8 +221,8 @@ class IndexCache:
     def _blocks(self, path: Path, reader: LineReader) -> tuple[Kind, Iterator[bytes]]:
         """What the file is, and the content of each block."""
         if self.fields is not None:
-            examples = read_examples(path, self.fields)
-            rows = ((line, json.dumps(each, ensure_ascii=False).encode()) for line, each in examples)
+            examples = read_examples(path, self.fields, skips=self.skips_bad_rows)
+            rows = ((line, _stored(each, path)) for line, each in examples)
             return "table", _record_blocks(rows, self.block_lines)
         is_fasta, lines = recognise(path, reader)
         if is_fasta:
@@ -233,13 +234,19 @@ class IndexCache:
         # keeps out the entries of versions that read every file as text.
         reading: object = fasta_suffix(path)
         if self.fields is not None:
-            reading = (_TABLE_READING, table_kind(path), sorted(self.fields.items()))
+            reading = (_TABLE_READING, table_kind(path), sorted(self.fields.items()), self.skips_bad_rows)
         key = f"{self.block_lines}{reading or ''} {path.resolve()}"
         name = hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
         return self.folder / _INDEX_FOLDER / name / "index.json"
 
     def _repacked(self, path: Path, stamp: str) -> Path:
         return self._entry(path).with_name(f"{stamp}.blocks")
+
+
+def _stored(example: Example, path: Path) -> bytes:
+    # A fault is kept without its place, or moving the file would change its fingerprint.
+    kept = {BAD: example[BAD].removeprefix(f"{path}:").partition(": ")[2]} if BAD in example else example
+    return json.dumps(kept, ensure_ascii=False).encode(errors="replace")
 
 
 def _stamp(path: Path) -> str:
@@ -260,12 +267,22 @@ def _stamp(path: Path) -> str:
 
 
 def cache_folder(chosen: str | None) -> Path:
-    """`chosen`, else the user's cache, else a temporary folder where the home is read-only."""
-    if chosen:
-        return Path(chosen)
-    with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainkit")
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    return Path(tempfile.gettempdir(), f"trainkit-cache-{os.getuid()}")
+    """A folder that only this user can open, as it gets copies of corpora.
+
+    It is within `chosen`, else in the user's cache, else a temporary one where the home is read-only.
+    """
+    if not chosen:
+        with suppress(OSError, RuntimeError):
+            return _private(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainkit"))
+    folder = Path(chosen or tempfile.gettempdir(), f"trainkit-cache-{os.getuid()}")
+    try:
+        return _private(folder)
+    except OSError as error:
+        fault = f"cannot keep indexes in {folder}: {error.strerror}"
+        raise UserError(f"{fault}; set cache_dir to a writable folder with room") from error
+
+
+def _private(folder: Path) -> Path:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)  # It fails if another user has made the folder.
+    return folder

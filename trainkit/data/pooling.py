@@ -31,8 +31,7 @@ def _packed(parts: list[Encoded]) -> bytes:
         (
             part.corpus,
             part.epoch,
-            part.drops.counts,
-            part.drops.firsts,
+            vars(part.drops),
             [(each.dtype.str, len(each)) for each in _arrays(part)],
         )
         for part in parts
@@ -44,11 +43,11 @@ def _packed(parts: list[Encoded]) -> bytes:
 
 def _unpacked(payload: bytes) -> Iterator[Encoded]:
     offset = payload.index(b"\n") + 1
-    for corpus, epoch, counts, firsts, layout in json.loads(payload[:offset]):
+    for corpus, epoch, drops, layout in json.loads(payload[:offset]):
         arrays = []
         for dtype, length in layout:
             arrays.append(np.frombuffer(payload, dtype, length, offset))
             offset += arrays[-1].nbytes
         source, labels, sequences, openers = map(Ragged, arrays[2::2], arrays[3::2])
         rows = Rows(source, labels, sequences, openers, arrays[1])
-        yield Encoded(corpus, epoch, arrays[0], rows, Drops(Counter(counts), firsts))
+        yield Encoded(corpus, epoch, arrays[0], rows, Drops(**drops | {"counts": Counter(drops["counts"])}))

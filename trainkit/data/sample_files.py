@@ -4,7 +4,6 @@ import filecmp
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 from trainkit.config.recipe import Recipe
 from trainkit.data.codec import TextCodec
@@ -25,8 +24,7 @@ def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -
     if not (recipe.n_sample and recipe.save_data):
         return
     for corpus in corpora:
-        stem = corpus.name.replace("/", "_")
-        paths = {side: Path(recipe.save_data, f"{stem}.{side}") for side in recipe.sides}
+        paths = {side: recipe.sample_path(corpus.name, side) for side in recipe.sides}
         pipeline = codec.pipeline(corpus.transforms, corpus.config)
         with ExitStack() as stack:
             drafts = {side: stack.enter_context(replacing(path)) for side, path in paths.items()}
@@ -54,9 +52,7 @@ def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -
 def _tokens(record: Record, codec: TextCodec, pipeline: Pipeline) -> tuple[Tokens, str | None]:
     """A language model has one side, on which a reply follows its prompt."""
     if codec.chat and record.conversation:
-        tokens: Tokens = {
-            "src": codec.output_vocabulary.tokens_of(codec.chat.encode(*record.conversation)[0])
-        }
+        tokens: Tokens = {"src": codec.output_vocabulary.tokens_of(codec.chat.whole(*record.conversation))}
         return tokens, pipeline.objection(tokens)
     tokens, objection, _ = pipeline.apply(record.texts)
     return tokens if codec.translates else {

@@ -16,6 +16,7 @@ from trainkit.data.span import Record
 from trainkit.errors import UserError
 from trainkit.peers import ALONE, Peers, Seat
 from trainkit.records import Batch
+from trainkit.text.examples import BAD
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,11 @@ class ScoringSet:
 
     def refuse_if_empty(self) -> None:
         corpus = self.corpus
-        if not any(len(self._encoder.encode(span).rows) for span in corpus.in_order("valid")):
+        for encoded in map(self._encoder.encode, corpus.in_order("valid")):
+            self._encoder.refuse_bad_rows(corpus.name, encoded.drops)
+            if len(encoded.rows):
+                break
+        else:
             or_long = ", or prompts that fill the context" * (corpus.layout in ("prompts", "conversations"))
             or_long += ", or lines that match no response_patterns" * (PROMPT_END in corpus.transforms)
             raise UserError(
@@ -54,7 +59,9 @@ class ScoringSet:
             )
 
     def records(self) -> Iterator[Record]:
-        return (record for span in self.corpus.in_order("valid") for record in span.records())
+        return (
+            record for span in self.corpus.in_order("valid") for record in span.records() if not record.fault
+        )
 
     def batches(self, peers: Peers = ALONE, seat: Seat = ALONE) -> Iterator[Batch]:
         """Those that fall to `seat`. `peers` divide the tokenizing, which changes no batch."""
@@ -65,6 +72,7 @@ class ScoringSet:
             encoded = pooled(map(self._encoder.encode, peers.share(some)), peers)
             bucket = gather(encoded, {name: self.corpus}, window, codec)
             drops.update(bucket.drops[name])
+            self._encoder.refuse_bad_rows(name, drops)
             alarms.update(bucket.alarms(codec))
             sources, targets = bucket.rows.source.lengths, bucket.rows.labels.lengths
             rows = int((targets.cumsum() - targets < room).sum())
@@ -80,6 +88,7 @@ class ScoringSet:
         for where, alarm in alarms.items():
             logger.warning("%s: %s", where, alarm)
         fates = {
+            BAD: "leaves out {} in bad rows",
             EMPTY: "leaves out {} with an empty line",
             NO_RESPONSE: "leaves out {} with none of the response_patterns",
             ALL_PROMPT: f"leaves out {{}} whose prompt fills all {window} tokens",

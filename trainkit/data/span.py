@@ -9,6 +9,7 @@ from trainkit.data.conversation import Conversation, texts_of
 from trainkit.data.index import Extent, Kind
 from trainkit.data.score_files import read_scores
 from trainkit.records import Integers
+from trainkit.text.examples import BAD
 
 UNITS: dict[Kind, str] = {"text": "line", "fasta": "record", "table": "row"}
 
@@ -18,6 +19,7 @@ class Record:
     """A line, a FASTA record or a row of each side. `lines` has the number of its first line in each file.
 
     A prompt and its response are both `texts` and a `conversation`, as the model may lack a template.
+    A bad row that is to be skipped has only its `fault`.
     """
 
     number: int
@@ -26,6 +28,7 @@ class Record:
     ends_document: bool
     conversation: Conversation | None = None
     score: float | None = None
+    fault: str | None = None
 
     def scores_below(self, threshold: float | None) -> bool:
         return self.score is not None and threshold is not None and self.score < threshold
@@ -69,7 +72,9 @@ class Span:
             if is_table:
                 example = json.loads(texts["src"])
                 score = example.get("score", score)
-                yield Record(number, texts_of(example), lines, True, Conversation.of(example), score)
+                yield Record(
+                    number, texts_of(example), lines, True, Conversation.of(example), score, example.get(BAD)
+                )
             else:
                 yield Record(number, texts, lines, is_fasta or lines["src"] == self.file_lines, None, score)
 

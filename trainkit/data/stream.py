@@ -25,6 +25,7 @@ from trainkit.data.encoding import (
     Encoder,
     EncodingRules,
 )
+from trainkit.data.losses import account_for_drops
 from trainkit.data.mix import Mix
 from trainkit.data.pooling import pooled
 from trainkit.data.published_codec import PublishedCodec
@@ -34,6 +35,7 @@ from trainkit.errors import UserError
 from trainkit.peers import ALONE, Peers, Seat
 from trainkit.records import Batch, Cursor, DropCounts, Integers, Step
 from trainkit.seeds import derive_seed
+from trainkit.text.examples import BAD
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +137,14 @@ class DataStream:
         masks = [self._encoder.rules.masks_prompts] if self._recipe.reads_prompts else []
         if not isinstance(codec, PublishedCodec):
             return [*masks]
-        return [*masks, codec.tokenizer.chat_template, codec.framing.today, options and options.max_length]
+        apart = ["replies apart"] if codec.chat and codec.chat.rewrites_history else []
+        return [
+            *masks,
+            codec.tokenizer.chat_template,
+            codec.framing.today,
+            options and options.max_length,
+            *apart,
+        ]
 
     def check_corpora(self) -> None:
         """Refuses a corpus of which nothing survives. It reads only as far as the first survivor."""
@@ -146,11 +155,20 @@ class DataStream:
                     break
                 drops.update(encoded.drops)
             else:
+                if drops.faults:
+                    raise UserError(drops.faults[0])
                 reasons = [f"{total} {self._explain(reason)}" for reason, total in drops.counts.items()]
                 why = "; ".join(reasons) or "valid_fraction holds all of it out"
                 raise UserError(
                     f"corpus {corpus.name}: no example of {corpus.describe_files()} is left: {why}"
                 )
+
+    def account_for_drops(self, cursor: Cursor) -> None:
+        """Those of the open bucket, which is kept for the next reader."""
+        if bucket := next(self.buckets(cursor), None):
+            self._peeked, read = [bucket], Counter(bucket.end.read) - Counter(cursor.read)
+            limit = self._encoder.rules.length_limit
+            account_for_drops(self._recipe, bucket.content.drops, read, limit, self._explain)
 
     def has_ended(self, cursor: Cursor) -> bool:
         return not self._mix.shares(cursor.bucket, cursor.read)
@@ -237,6 +255,8 @@ class DataStream:
         encoded = pooled(self._workers.map(Encoder.encode, self._peers.share(spans)), self._peers)
         first_line = derive_seed(seed, "windows", cursor.bucket)
         bucket = gather(encoded, self._corpora, self._recipe.context_length, self._codec, first_line)
+        for name, drops in bucket.drops.items():
+            self._encoder.refuse_bad_rows(name, drops)
         self._announce(bucket)
         rows = bucket.rows
         ties = permutation(len(rows), seed, "ties", cursor.bucket)
@@ -260,12 +280,14 @@ class DataStream:
                 is_silenced = reason == EMPTY and self._recipe.skip_empty_level == "silent"
                 if not is_silenced and (name, reason) not in self._announced:
                     self._announced.add((name, reason))
+                    where = own.faults[0] if reason == BAD else where
                     logger.warning("%s: this example, and any like it, is %s", where, self._explain(reason))
 
     def _explain(self, reason: str) -> str:
         limit = f"{self._encoder.rules.length_limit} tokens (training.context_length, or the token budget)"
         threshold = self._encoder.rules.score_threshold
         explanations = {
+            BAD: "dropped as a bad row (on_bad_row)",
             EMPTY: "dropped for an empty line",
             LOW_SCORE: f"dropped for a score below {threshold} (training.score_threshold)",
             OVERLONG: f"dropped as longer than {limit}",

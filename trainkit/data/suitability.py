@@ -36,12 +36,25 @@ def require_suitable(corpus: Corpus, codec: TextCodec) -> None:
             logger.warning("%s: %s has no effect on what goes through the chat template", where, name)
 
 
+def _refuse_idle_language(key: str, codec: TextCodec) -> None:
+    """A corpus's language still tells how it is scored. A flag's would be taken for a choice."""
+    if key.startswith("--"):
+        mend = (
+            "choose by its tag, with --src-prefix or --tgt-prefix"
+            if "prefix" in codec.transforms
+            else "leave it out"
+        )
+        raise UserError(f"{key} cannot act, as this model has no language tokens; {mend}")
+    if not (codec.translates and key.endswith("tgt_lang")):
+        logger.warning("%s has no effect: this model has no language tokens", key)
+
+
 def require_languages(codec: TextCodec, languages: dict[str, str | None]) -> None:
     """`languages` go by the name under which the user gives each."""
     known = codec.languages
     for key, language in languages.items():
         if language and not known:
-            logger.warning("%s has no effect: this model has no language tokens", key)
+            _refuse_idle_language(key, codec)
         elif known and language not in known:
             fault = (
                 f"is `{language}`, which this model lacks"

@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from random import Random
 from typing import get_args
@@ -26,7 +27,7 @@ from trainkit.seeds import derive_seed
 from trainkit.storage import replacing, write_text
 from trainkit.text.subwords import train_subword_model
 from trainkit.text.vocabulary import write_counts
-from trainkit.text.words import NEWLINE, is_blank, split_at_newlines
+from trainkit.text.words import NEWLINE, is_blank
 
 logger = logging.getLogger(__name__)
 
@@ -152,10 +153,12 @@ def build_subword_models(recipe: Recipe, corpora: Sequence[Corpus], lines: int |
             model = train_subword_model(
                 sentences,
                 size=size,
-                model_type=options.model_type,
+                model_type=options.model_type or ("unigram" if recipe.model.has_encoder else "bpe"),
                 character_coverage=options.character_coverage,
                 byte_fallback=options.byte_fallback,
                 symbols=options.user_defined_symbols,
+                # A language model's text goes on from line to line, and its indentation counts.
+                marks_starts=recipe.model.has_encoder,
             )
         except ValueError as error:
             mend = f"check {size_key} and transforms_configs.sentencepiece"
@@ -177,20 +180,25 @@ def _sentences(
         for each in corpora
     }
     for span in sample_spans(corpora, lines):
-        for record in span.records():
-            words = _tokens(pipelines[span.corpus], span, record, at_random=True)
-            for text in (" ".join(line) for side in sides for line in split_at_newlines(words.get(side, []))):
+        for record in (each for each in span.records() if not all(map(is_blank, each.texts.values()))):
+            pipeline = pipelines[span.corpus]
+            texts = pipeline.rewrite(record.texts, _random(pipeline, span, record))[0]
+            lines_of_text = (line for side in sides for line in texts.get(side, "").split(NEWLINE))
+            for text in filterfalse(is_blank, lines_of_text):
                 yield from (
                     text[at : at + _SENTENCE_CHARACTERS] for at in range(0, len(text), _SENTENCE_CHARACTERS)
                 )
 
 
-def _tokens(pipeline: Pipeline, span: Span, record: Record, *, at_random: bool) -> Tokens:
+def _random(pipeline: Pipeline, span: Span, record: Record) -> Random | None:
     """The run's seed has no say, so that a vocabulary depends on the data alone."""
+    return Random(derive_seed(span.corpus, record.number)) if pipeline.is_random else None
+
+
+def _tokens(pipeline: Pipeline, span: Span, record: Record, *, at_random: bool) -> Tokens:
     if all(map(is_blank, record.texts.values())):
         return {}
-    random = Random(derive_seed(span.corpus, record.number)) if at_random and pipeline.is_random else None
-    return pipeline.apply(record.texts, random).tokens
+    return pipeline.apply(record.texts, _random(pipeline, span, record) if at_random else None).tokens
 
 
 def build_vocabularies(

@@ -29,6 +29,9 @@ def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -
     history = torch.zeros(len(requests), 0, dtype=torch.int64)  # [open lines x width, length]
     while True:
         length, lines = history.shape[1] + 1, len(scores)
+        if rules.steering.acts:
+            own = [requests[line] for line in open_lines for _ in range(scores.shape[1])]
+            rules.steering.apply(stepper.log_probabilities, own, history, None)
         choices, totals = to_host(
             *_best_continuations(
                 rules.restrict(stepper.log_probabilities, history),
@@ -40,13 +43,17 @@ def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -
         parents, tokens = choices // vocabulary_size, choices % vocabulary_size
         at_limit = torch.tensor([length >= requests[line].limit for line in open_lines])
         ends = torch.isin(tokens, end_ids) | at_limit[:, None]
+        if rules.config.stop_strings:
+            candidates = torch.cat([history[parents], tokens[:, :, None]], dim=2).tolist()
+            ends |= torch.tensor([list(map(rules.says_stop, each)) for each in candidates])
 
         places, ranks = (ends & totals.isfinite())[:, :beam].nonzero(as_tuple=True)
         ended = torch.cat([history[parents[places, ranks]], tokens[places, ranks, None]], dim=1)
         for place, ids, total in zip(
             places.tolist(), ended.tolist(), totals[places, ranks].tolist(), strict=True
         ):
-            finished[open_lines[place]].append(rules.hypothesis(ids, total))
+            line = open_lines[place]
+            finished[line].append(rules.hypothesis(ids, total, requests[line].limit))
 
         scores, ranks = totals.masked_fill(ends, -torch.inf).topk(min(beam, totals.shape[1]))
         leaders = (scores[:, 0] / rules.penalty(length)).tolist()
@@ -86,11 +93,13 @@ def _best_continuations(log_probabilities: Tensor, scores: Tensor, count: int) -
 
 
 def _is_settled(finished: list[Hypothesis], leader: float, rules: Rules) -> bool:
-    """Whether a line has nothing open, or a beam of results whose best are ahead of all that is open."""
+    """Whether a line has nothing open, or a beam of results whose best is ahead of all that is open.
+
+    `n_best` has no say, or asking for more results could change the first.
+    """
     if leader == -torch.inf:
         return True
-    config = rules.config
-    return len(finished) >= config.beam_size and _best_first(finished)[config.n_best - 1].score >= leader
+    return len(finished) >= rules.config.beam_size and max(each.score for each in finished) >= leader
 
 
 def _best_first(hypotheses: list[Hypothesis]) -> list[Hypothesis]:

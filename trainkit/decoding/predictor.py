@@ -1,9 +1,12 @@
 """From lines of text to lines of text."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, islice, tee
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -16,13 +19,17 @@ from trainkit.data.conversation import Conversation
 from trainkit.decoding.beam import beam_search
 from trainkit.decoding.rules import Hypothesis, Rules
 from trainkit.decoding.sampling import sample
+from trainkit.decoding.steering import Steering
 from trainkit.decoding.stepper import Request
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
+from trainkit.formats.generation import token_rules
 from trainkit.model.estimator import sequence_means
 from trainkit.model.transformer import Transformer
 from trainkit.records import Batch
+from trainkit.seeds import derive_seed
 from trainkit.text.chat import ChatFormat
+from trainkit.text.sentences import joined, pieces_of
 from trainkit.text.words import NEWLINE, is_blank
 
 logger = logging.getLogger(__name__)
@@ -31,8 +38,14 @@ LINES_AT_ONCE = 4096
 """Lines that are read together, and sorted by length to make batches."""
 
 _RATIO_SLACK = 5
+# Without a limit of the user's, a translation this much longer than its source is taken for a runaway.
+_RUNAWAY_RATIO, _RUNAWAY_SLACK = 4, 40
+# A language model may fill its context, within these bounds.
+_USUAL_OUTPUT, _LONGEST_OUTPUT = 250, 8192
 # However short a line is, each of its hypotheses needs a row of logits.
 _LEAST_LINE_COST = 8
+
+_Piece = tuple[Request | None, list[Hypothesis]]
 
 
 @dataclass(frozen=True)
@@ -82,11 +95,15 @@ class Predictor:
         self._forced = codec.forced_ids(self._pipeline)
         unknown = codec.output_vocabulary.unknown_id
         banned = [unknown] if config.ban_unk_token and unknown is not None else []
-        self._rules = Rules(config, codec.end_ids, [*codec.unwritable_ids(), *banned])
-
-    @property
-    def is_fp16(self) -> bool:
-        return next(self._model.parameters()).dtype == torch.float16
+        tokens = token_rules(description.lineage.generation if description.lineage else {}, codec.end_ids)
+        self._rules = Rules(
+            config,
+            codec.end_ids,
+            [*codec.unwritable_ids(), *banned, *(each for each in tokens.banned if each < codec.sizes[1])],
+            Steering(config.repetition_penalty, replace(tokens, banned=())),
+            lambda ids: codec.decode_output(ids, pipeline.only(), ids).replace(NEWLINE, "\n"),
+        )
+        self.is_stopped: Callable[[], bool] = lambda: False
 
     def predict(
         self,
@@ -95,27 +112,86 @@ class Predictor:
         at_once: int = LINES_AT_ONCE,
         *,
         unit: str = "line",
+        repeats: Iterable[int] | None = None,
     ) -> Iterator[list[Prediction]]:
-        """Exactly `n_best` predictions for each line, in order. With a `name`, cut lines are warned of.
+        """Exactly `n_best` predictions for each line, in order.
 
-        `unit` is what a warning counts the lines as.
+        With a `name`, warnings name the lines that lose anything, counting them as `unit`s. `repeats` stand
+        for `repeats_among(lines)`, if those are a share of more.
         """
-        before, after = (":", ": this line") if unit == "line" else (f": {unit} ", "")
-        numbered, alarm = enumerate(lines, start=1), None
+        if repeats is None:
+            lines, copies = tee(lines)
+            repeats = repeats_among(copies) if self._config.strategy == "sample" else (0 for _ in copies)
+        numbered, alarm = enumerate(zip(lines, repeats, strict=True), start=1), None
         while some := list(islice(numbered, at_once)):
-            requests = [
-                self._request(line, name and f"{name}{before}{number}{after}") for number, line in some
-            ]
+            by_line = {
+                number: self._requests(
+                    line,
+                    f"{name}:{number}: this line" if unit == "line" else f"{name}: {unit} {number}",
+                    repeat,
+                )
+                for number, (line, repeat) in some
+            }
+            requests = [each for own in by_line.values() for each in own if each]
             if name and not alarm and (alarm := self._alarm(requests)):
                 logger.warning("%s: %s", name, alarm)
-            found = iter(self._search([request for request in requests if request]))
-            for request in requests:
-                own = [self._as_text(each, request) for each in next(found)] if request else []
-                filler = Prediction("", -np.inf if request else 0.0, np.nan if self._estimator else None)
-                yield own + [filler] * (self._config.n_best - len(own))
+            found = iter(self._search(requests))
+            results = {
+                number: [(each, next(found) if each else []) for each in own]
+                for number, own in by_line.items()
+            }
+            if name:
+                self._warn_of_unreadable(name, unit, {number: line for number, (line, _) in some})
+                self._warn_of_losses(name, unit, results)
+            yield from map(self._predictions, results.values())
 
-    def _alarm(self, requests: list[Request | None]) -> str | None:
-        ids = [token for each in requests if each for token in each.source or each.prefix[1:]]
+    def _warn_of_unreadable(self, name: str, unit: str, lines: dict[int, str | Conversation]) -> None:
+        texts = {
+            number: self._reading.rewrite({"src": line}, None)[0]["src"]
+            for number, line in lines.items()
+            if isinstance(line, str)
+        }
+        found = {
+            number: own for number, text in texts.items() if (own := self._codec.unreadable(text, "src"))
+        }
+        if found:
+            characters = " ".join(sorted({each for own in found.values() for each in own}))
+            logger.warning(
+                "%s: %s %s: the model cannot read %s", name, unit, _as_ranges(list(found)), characters
+            )
+
+    def _warn_of_losses(self, name: str, unit: str, results: dict[int, list[_Piece]]) -> None:
+
+        def warn(fault: str, suffers: Callable[[list[_Piece]], bool]) -> None:
+            if numbers := [number for number, pieces in results.items() if suffers(pieces)]:
+                logger.warning("%s: %s %s: %s", name, unit, _as_ranges(numbers), fault)
+
+        warn(f"translated in pieces, being over {self._context_length} tokens", lambda own: len(own) > 1)
+        warn(
+            "the output was cut at its limit; --max-length sets another",
+            lambda own: any(each.is_cut for _, found in own for each in found),
+        )
+
+    def _predictions(self, pieces: list[_Piece]) -> list[Prediction]:
+        """The nth of a line is made of the nth of each of its pieces, and has the mean of their scores."""
+        filler = Prediction("", -np.inf, np.nan if self._estimator else None)
+        lists = [
+            [self._as_text(each, request) for each in found] + [filler] * (self._config.n_best - len(found))
+            for request, found in pieces
+            if request
+        ]
+        if len(pieces) == 1 or not lists:
+            return lists[0] if lists else [replace(filler, score=0.0)] * self._config.n_best
+        predictions = []
+        for own in zip(*lists, strict=True):
+            texts = (each.text for each in own)
+            text = joined([next(texts) if request else NEWLINE for request, _ in pieces])
+            estimate = fmean(each.estimate or 0 for each in own) if self._estimator else None
+            predictions.append(Prediction(text, fmean(each.score for each in own), estimate))
+        return predictions
+
+    def _alarm(self, requests: list[Request]) -> str | None:
+        ids = [token for each in requests for token in each.source or each.prefix[1:]]
         return self._codec.vocabularies["src"].alarm(np.array(ids, dtype=np.int64))
 
     def _as_text(self, hypothesis: Hypothesis, request: Request) -> Prediction:
@@ -136,7 +212,7 @@ class Predictor:
         hidden = self._model(batch)
         return float(self._estimator(sequence_means(hidden, batch.target_lengths).to(hidden.dtype)))
 
-    def _ids(self, line: str | Conversation, subject: str | None) -> tuple[list[int], list[int]]:
+    def _ids(self, line: str | Conversation, subject: str) -> tuple[list[int], list[int]]:
         """What the decoder opens with whatever the line's length, and the line's own ids."""
         codec, config = self._codec, self._config
         if self._chat is None and isinstance(line, str):
@@ -152,42 +228,62 @@ class Predictor:
         except UserError as error:
             raise UserError(f"{subject} cannot be put in the chat template: {error}") from error
 
-    def _request(self, line: str | Conversation, subject: str | None) -> Request | None:
-        """None for a line with nothing to translate. `subject` is what a warning calls the line."""
+    def _requests(self, line: str | Conversation, subject: str, repeat: int) -> list[Request | None]:
+        """One for each piece of the line. None stands for a line break between two of them."""
         codec, config = self._codec, self._config
         opening, ids = self._ids(line, subject)
-        around = (
-            codec.framed_source([], config.src_lang, self._context_length) if codec.translates else opening
-        )
-        room = max(0, self._context_length - len(around) - (0 if codec.translates else len(self._forced)))
+        if not codec.translates:
+            prefix = [*opening, *ids, *self._forced] or [codec.end_id]
+            if len(prefix) > (reach := self._model.architecture.n_positions or self._context_length):
+                raise UserError(
+                    f"{subject} has {len(prefix)} tokens, and the model reads {reach}; shorten it"
+                )
+            return [Request([], prefix, self._limit(0, len(prefix)), repeat)]
+        prefix = [*opening, *self._forced] or [codec.end_id]
+        room = self._context_length - len(codec.framed_source([], config.src_lang, self._context_length))
+        parts: list[list[int] | None] = [ids] if ids else []
         if len(ids) > room:
-            if subject:
-                part = "first" if codec.translates else "last"
-                logger.warning("%s has %d tokens, so only its %s %d are read", subject, len(ids), part, room)
-            ids = ids[:room] if codec.translates else ids[len(ids) - room :]
-        if codec.translates and not ids:
-            return None
-        source = codec.framed_source(ids, config.src_lang, self._context_length) if codec.translates else []
-        prefix = [*(opening if codec.translates else [*opening, *ids]), *self._forced] or [codec.end_id]
+            pieces = pieces_of(str(line), lambda text: len(self._ids(text, subject)[1]) <= room)
+            parts = [None if each == NEWLINE else self._ids(each, subject)[1] for each in pieces]
+        sources = (
+            each and codec.framed_source(each, config.src_lang, self._context_length)
+            for each in parts
+            if each != []
+        )
+        return [
+            Request(each, prefix, self._limit(len(each), len(prefix)), repeat) if each else None
+            for each in sources
+        ]
+
+    def _limit(self, source: int, prefix: int) -> int:
+        """The most tokens to add, given the numbers of those."""
+        config, ratio = self._config, self._config.max_length_ratio
         limit = config.max_length
-        if source and config.max_length_ratio:
-            limit = min(
-                limit, max(config.min_length, int(config.max_length_ratio * len(source)) + _RATIO_SLACK)
-            )
-        if positions := self._model.architecture.n_positions:
-            limit = min(limit, positions - len(prefix) + 1)
-        return Request(source, prefix, limit)
+        if source and ratio:
+            limit = min(limit or sys.maxsize, int(ratio * source) + _RATIO_SLACK)
+        elif source and ratio is None and limit is None:
+            limit = _RUNAWAY_RATIO * source + _RUNAWAY_SLACK
+        elif limit is None:
+            limit = min(max(self._context_length - prefix, _USUAL_OUTPUT), _LONGEST_OUTPUT)
+        positions = self._model.architecture.n_positions
+        return min(max(limit, config.min_length), positions - prefix + 1 if positions else sys.maxsize)
 
     @torch.no_grad()
     def _search(self, requests: list[Request]) -> list[list[Hypothesis]]:
         config = self._config
         search = beam_search if config.strategy == "beam" else sample
+        usual = config.max_length or _USUAL_OUTPUT
         costs = np.array(
-            [max(_LEAST_LINE_COST, len(each.source) or len(each.prefix) + each.limit) for each in requests],
+            [
+                max(_LEAST_LINE_COST, len(each.source) or len(each.prefix) + min(each.limit, usual))
+                for each in requests
+            ],
             dtype=np.int64,
         )
         results: dict[int, list[Hypothesis]] = {}
         for batch in cut_batches(costs, costs, BatchRule(config.batch_size, config.batch_unit)):
+            if self.is_stopped():
+                break
             indices = batch.tolist()
             results.update(
                 zip(
@@ -196,4 +292,21 @@ class Predictor:
                     strict=True,
                 )
             )
-        return [results[index] for index in range(len(requests))]
+        return [results.get(index, []) for index in range(len(requests))]
+
+
+def repeats_among(lines: Iterable[str | Conversation]) -> Iterator[int]:
+    """For each line, how many equal ones came before it."""
+    counts = Counter[int]()
+    for line in lines:
+        yield counts[key := derive_seed(repr(line))]
+        counts[key] += 1
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    """[1, 2, 3, 7] -> `1-3, 7`"""
+    runs = (
+        [number for _, number in run]
+        for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])
+    )
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,6 +1,6 @@
 """What any search may write next, and how its results are scored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainkit.config.inference import InferenceConfig
+from trainkit.decoding.steering import Steering
 from trainkit.model.placement import to_device
 
 
@@ -17,15 +18,18 @@ class Hypothesis:
 
     ids: list[int]
     score: float
+    is_cut: bool = False
 
 
 @dataclass(frozen=True)
 class Rules:
-    """Any of `end_ids` ends an output."""
+    """Any of `end_ids` ends an output. `text_of` spells ids out, for the `stop_strings`."""
 
     config: InferenceConfig
     end_ids: Sequence[int]
     banned_ids: Sequence[int]
+    steering: Steering = field(default_factory=Steering)
+    text_of: Callable[[Sequence[int]], str] = lambda _: ""
     _barred: dict[tuple[torch.device, bool], Tensor] = field(default_factory=dict, init=False, compare=False)
 
     def restrict(self, log_probabilities: Tensor, history: Tensor) -> Tensor:
@@ -60,8 +64,17 @@ class Rules:
         base = {"avg": length, "wu": (5 + length) / 6, "none": 1}[self.config.length_penalty]
         return base**self.config.alpha
 
-    def hypothesis(self, ids: list[int], log_probability: float) -> Hypothesis:
-        """`ids` ends with the end token, unless it was cut off at its limit."""
-        return Hypothesis(
-            ids[:-1] if ids[-1] in self.end_ids else ids, log_probability / self.penalty(len(ids))
-        )
+    def says_stop(self, ids: Sequence[int]) -> bool:
+        """Whether its last token has completed a stop string."""
+        if not (strings := self.config.stop_strings):
+            return False
+        # Each token holds a byte at least.
+        tail = self.text_of(ids[-max(len(each.encode()) for each in strings) - 1 :])
+        return any(each in tail for each in strings)
+
+    def hypothesis(self, ids: list[int], log_probability: float, limit: int) -> Hypothesis:
+        """`ids` ends with the end token, unless a stop string or its `limit` has ended it."""
+        has_end = ids[-1] in self.end_ids
+        is_cut = len(ids) >= limit and (bool(self.steering.tokens.forced_last) or not has_end)
+        score = log_probability / self.penalty(len(ids))
+        return Hypothesis(ids[:-1] if has_end else ids, score, is_cut and not self.says_stop(ids))

@@ -17,19 +17,30 @@ from trainkit.seeds import derive_seed
 
 
 def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> list[list[Hypothesis]]:
-    """`n_best` draws for each request. A draw is seeded by its line's content, not by the line's place."""
+    """`n_best` draws for each request. A draw is seeded by its line's content, not by its place."""
     config, device = rules.config, model.device
     rows = [request for request in requests for _ in range(config.n_best)]
     generators = [
-        Random(derive_seed(config.seed, row % config.n_best, *request.source, "|", *request.prefix))
+        Random(
+            derive_seed(
+                config.seed,
+                row % config.n_best + request.repeat * config.n_best,
+                *request.source,
+                "|",
+                *request.prefix,
+            )
+        )
         for row, request in enumerate(rows)
     ]
-    stepper = Stepper(model, rows)
+    stepper = Stepper(model, rows, keeps_normalizers=config.repetition_penalty != 1)
     results: dict[int, Hypothesis] = {}
     open_rows = list(range(len(rows)))
     scores = torch.zeros(len(rows))
     history = torch.zeros(len(rows), 0, dtype=torch.int64)
     while True:
+        if rules.steering.acts:
+            own = [rows[row] for row in open_rows]
+            rules.steering.apply(stepper.log_probabilities, own, history, stepper.normalizers)
         allowed = rules.restrict(stepper.log_probabilities, history)
         if config.strategy == "greedy":
             tokens = allowed.argmax(1, keepdim=True)
@@ -40,8 +51,11 @@ def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> lis
         scores, history = scores + gains[:, 0], torch.cat([history, tokens], dim=1)
         going = []
         for place, (row, token) in enumerate(zip(open_rows, tokens[:, 0].tolist(), strict=True)):
-            if token in rules.end_ids or history.shape[1] >= rows[row].limit:
-                results[row] = rules.hypothesis(history[place].tolist(), scores[place].item())
+            is_over = token in rules.end_ids or history.shape[1] >= rows[row].limit
+            if is_over or (config.stop_strings and rules.says_stop(history[place].tolist())):
+                results[row] = rules.hypothesis(
+                    history[place].tolist(), scores[place].item(), rows[row].limit
+                )
             else:
                 going.append(place)
         if not going:
@@ -55,7 +69,7 @@ def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> lis
 
 
 def _sampling_weights(log_probabilities: Tensor, config: InferenceConfig) -> Tensor:
-    """[rows, vocabulary] -> the same: temperature, then top-k, then top-p. Rows need not sum to 1."""
+    """[rows, vocabulary] -> the same: temperature, top-k, top-p, min-p. Rows need not sum to 1."""
     logits = (log_probabilities - log_probabilities.amax(1, keepdim=True)) / max(config.temperature, 1e-30)
     if 0 < config.top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(config.top_k).values[:, -1:], -torch.inf)
@@ -63,6 +77,8 @@ def _sampling_weights(log_probabilities: Tensor, config: InferenceConfig) -> Ten
     if 0 < config.top_p < 1:
         ranked, order = weights.sort(dim=1, descending=True, stable=True)
         weights = weights.scatter(1, order, ranked.masked_fill(ranked.cumsum(1) - ranked >= config.top_p, 0))
+    if config.min_p:
+        weights = weights.masked_fill(weights < config.min_p * weights.amax(1, keepdim=True), 0)
     return weights
 
 

@@ -21,17 +21,28 @@ from trainkit.records import Integers
 
 @dataclass(frozen=True)
 class Request:
-    """One line to decode: the encoder's ids (if any), the decoder's first ids, and the most tokens to add."""
+    """One line to decode: the encoder's ids (if any), the decoder's first ids, and the most tokens to add.
+
+    `repeat` counts the equal lines before it, so that each draws samples of its own.
+    """
 
     source: list[int]
     prefix: list[int]
     limit: int
+    repeat: int = 0
 
 
 class Stepper:
-    """`log_probabilities` is always [rows, vocabulary] for the next token. At first there is a row a line."""
+    """`log_probabilities` is always [rows, vocabulary] for the next token. At first there is a row a line.
 
-    def __init__(self, model: Transformer, requests: Sequence[Request]) -> None:
+    With `keeps_normalizers`, adding `normalizers`, [rows, 1], to them gives the logits.
+    """
+
+    def __init__(
+        self, model: Transformer, requests: Sequence[Request], *, keeps_normalizers: bool = False
+    ) -> None:
+        self._keeps_normalizers = keeps_normalizers
+        self.normalizers: Tensor | None = None
         self._model = model
         self._device = model.device
         device, window = self._device, model.decoder.config.sliding_window
@@ -77,6 +88,8 @@ class Stepper:
 
     def _predict(self, hidden: Tensor) -> Tensor:
         logits = self._model.generator(hidden)
+        if self._keeps_normalizers:
+            self.normalizers = logits.float().logsumexp(1, keepdim=True)
         if logits.is_cpu and logits.dtype == torch.float32:
             # A second tensor of this size would be mapped afresh, page by page, at every step.
             return torch.log_softmax(logits, 1, out=logits)

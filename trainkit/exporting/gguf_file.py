@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkit.config.inference import InferenceConfig
 from trainkit.config.model import StackConfig
 from trainkit.errors import UserError
 from trainkit.exporting.gguf_tokenizer import GgufTokenizer
@@ -76,6 +77,7 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base:
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, stack, description.architecture.n_positions or description.context_length)
+    _add_sampling(writer, description.inference)
     tokenizer.add_to(writer, gguf)
     entries = _add_rope(writer, gguf, stack, kind) if kind != "gpt2" else {}
     entries |= _entries(model.weights(original_base=original_base), stack, kind)
@@ -103,6 +105,21 @@ def _add_shape(writer: Any, stack: StackConfig, positions: int) -> None:
     (writer.add_layer_norm_rms_eps if stack.layer_norm == "rms" else writer.add_layer_norm_eps)(
         stack.norm_eps
     )
+
+
+def _add_sampling(writer: Any, config: InferenceConfig) -> None:
+    """All of them, since llama.cpp's own defaults are not neutral."""
+    if config.strategy == "sample":
+        writer.add_int32("general.sampling.top_k", config.top_k)
+        for key, value in (
+            ("top_p", config.top_p or 1),
+            ("min_p", config.min_p),
+            ("temp", config.temperature),
+        ):
+            writer.add_float32(f"general.sampling.{key}", value)
+    if config.repetition_penalty != 1:
+        writer.add_float32("general.sampling.penalty_repeat", config.repetition_penalty)
+        writer.add_int32("general.sampling.penalty_last_n", -1)
 
 
 def _add_rope(writer: Any, gguf: Any, stack: StackConfig, kind: str) -> dict[str, _Entry]:

@@ -56,6 +56,8 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
         folder / ADAPTER_CONFIG_FILE, {"base_model_name_or_path": name, "revision": commit, **plan.config()}
     )
     write_settings(folder, description)
+    if adaptation.rows:
+        logger.warning("vLLM loads no adapter with rows of its own, as this has; for it, export --format hf")
     if adaptation.quantized:
         logger.warning(
             "This adapter was trained on a base in %s. PEFT gives its results only on a base quantized alike",
@@ -103,7 +105,13 @@ class _Plan:
         )
         # PEFT's trainable tokens exclude LoRA on their table, and follow no tie in a translation model.
         clashes = has_rows and (has_low_rank or self.architecture.encoder is not None)
-        return clashes or any(each in adaptation.trained for each in tied)
+        return clashes or any(f"{each}.weight" in self.own.outlines for each in tied)
+
+    @cached_property
+    def with_bias(self) -> list[Link]:
+        """Those of which the bias alone is trained."""
+        others = (link for link in self.links if link not in self.whole)
+        return [link for link in others if any(f"{each}.bias" in self.own.outlines for each in link.native)]
 
     @cached_property
     def sizes(self) -> dict[Link, LowRank]:
@@ -144,6 +152,9 @@ class _Plan:
                 tensors[f"{link.published}.bias"] = torch.cat(
                     [self.folded.read(f"{each}.bias") for each in link.native]
                 )
+        for link in self.with_bias:
+            name = f"{link.published}{'.base_layer' * (link in self.sizes)}.bias"
+            tensors[name] = torch.cat([self.folded.read(f"{each}.bias") for each in link.native])
         return tensors
 
     def _matrices(self, link: Link) -> tuple[Tensor, Tensor]:
@@ -175,7 +186,7 @@ class _Plan:
             "alpha_pattern": {path: _plain_number(size.alpha) for path, size in odd.items()},
             "target_modules": self._shortest(list(self.sizes)),
             "fan_in_fan_out": any(link.transposed for link in self.sizes),
-            "bias": "none",
+            "bias": "all" if self.with_bias else "none",
             "modules_to_save": [link.published for link in self.whole] or None,
             "trainable_token_indices": {
                 link.published: self.adaptation.rows[link.native[0]] for link in self.with_rows

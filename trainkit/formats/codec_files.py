@@ -7,6 +7,7 @@ from typing import Any
 
 from trainkit.config.data import Side, TransformsConfig
 from trainkit.config.recipe import SpecialTokens
+from trainkit.config.sizes import MAX_VOCABULARY
 from trainkit.config.transform_options import TransformKeys
 from trainkit.config.transforms import BUILT_IN, FILE_KEYS, TOKENIZERS, is_plugin
 from trainkit.data.codec import OwnCodec, TextCodec
@@ -38,6 +39,7 @@ def write_codec(folder: Path, codec: TextCodec) -> dict[str, Any]:
         "transforms_configs": options | plugins,
         "corpus_keys": codec.keys.model_dump(exclude_defaults=True),
         "answers": codec.answers,
+        "affix_choices": codec.affix_choices,
     }
 
 
@@ -72,11 +74,14 @@ def read_codec(folder: Path, config: dict[str, Any], *, translates: bool) -> Tex
         options=TransformsConfig.model_validate(config["transforms_configs"]),
         keys=TransformKeys.model_validate(config.get("corpus_keys", {})),
         answers=config.get("answers", False),
+        affix_choices=config.get("affix_choices", {}),
     )
 
 
 def _read_tokenizer(folder: Path, config: dict[str, Any], *, translates: bool) -> TextCodec:
     if own := config.get("published_tokenizer"):
+        if own["rows"] > MAX_VOCABULARY:
+            raise ValueError(f"it has over {MAX_VOCABULARY:,} tokens")
         today = own["today"] and date.fromisoformat(own["today"])
         framing = Framing(tuple(own["stop_ids"]), own["decoder_start_id"], today)
         return PublishedCodec.of(PublishedTokenizer.load(folder), own["rows"], framing, translates=translates)

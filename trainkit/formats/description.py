@@ -11,6 +11,7 @@ from trainkit.config.quantization import Quantization, Scheme
 from trainkit.data.codec import TextCodec
 from trainkit.errors import UserError
 from trainkit.formats.codec_files import VOCABULARY_FILE, read_codec, write_codec
+from trainkit.formats.generation import with_acting_settings
 from trainkit.runs.manifest import refuse_newer
 from trainkit.storage import read_json, write_json
 
@@ -109,11 +110,16 @@ class ModelDescription:
             refuse_newer(config["format_version"], FORMAT_VERSION, folder)
             architecture = Architecture.model_validate(config["architecture"])
             lineage, adapter = config.get("lineage"), config.get("adapter")
+            inference = config["inference"]
+            if lineage:
+                inference, lineage["lacking"] = with_acting_settings(
+                    lineage["generation"], inference, lineage["lacking"]
+                )
             return cls(
                 architecture,
                 read_codec(folder, config, translates=architecture.encoder is not None),
                 config["context_length"],
-                InferenceConfig.model_validate(config["inference"]),
+                InferenceConfig.model_validate(inference),
                 config["step"],
                 config.get("running_text", False),
                 config.get("dropout", {}),

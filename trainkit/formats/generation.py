@@ -32,6 +32,8 @@ _DEFAULTS: dict[str, Any] = {
     "temperature": 1.0,
     "top_k": 50,
     "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
     "num_beams": 1,
     "length_penalty": 1.0,
     "num_return_sequences": 1,
@@ -42,33 +44,44 @@ _DEFAULTS: dict[str, Any] = {
     "min_new_tokens": 0,
 }
 # Settings that trainkit lacks, each with the value at which it does nothing.
-_LACKING_IN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_LACKING_IN_SAMPLING = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 _LACKING_IN_BEAMS = {"early_stopping": False, "num_beam_groups": 1, "diversity_penalty": 0}
 _LACKING: dict[str, Any] = {
-    "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
     "guidance_scale": 1,
     "penalty_alpha": 0,
     "token_healing": False,
     "renormalize_logits": False,
-    "forced_eos_token_id": None,
     "max_time": None,
     "dola_layers": None,
     "watermarking_config": None,
     "exponential_decay_length_penalty": None,
-    "bad_words_ids": [],
     "force_words_ids": [],
     "forced_decoder_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
     "sequence_bias": [],
-    "stop_strings": [],
 }
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", *_LACKING_IN_SAMPLING)
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", *_LACKING_IN_SAMPLING)
 _BEAM_KEYS = ("length_penalty", *_LACKING_IN_BEAMS)
-_KEYS = (*_TOKEN_KEYS, *_DEFAULTS, *_LACKING, *_LACKING_IN_SAMPLING, *_LACKING_IN_BEAMS)
-_COUNTS = {
+TOKEN_RULE_KEYS = (
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+)
+_KEYS = (
+    *_TOKEN_KEYS,
+    *TOKEN_RULE_KEYS,
+    "stop_strings",
+    *_DEFAULTS,
+    *_LACKING,
+    *_LACKING_IN_SAMPLING,
+    *_LACKING_IN_BEAMS,
+)
+_RENAMED = {
+    "repetition_penalty": "repetition_penalty",
+    "stop_strings": "stop_strings",
     "n_best": "num_return_sequences",
     "block_ngram_repeat": "no_repeat_ngram_size",
     "max_length": "max_new_tokens",
@@ -91,6 +104,45 @@ class Generation:
     raw: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class TokenRules:
+    """The ids that an output never has, nor begins with, nor has in a row, and those that it must have."""
+
+    banned: tuple[int, ...] = ()
+    banned_first: tuple[int, ...] = ()
+    banned_runs: tuple[tuple[int, ...], ...] = ()
+    forced_first: tuple[int, ...] = ()
+    forced_last: tuple[int, ...] = ()
+
+
+def token_rules(raw: Mapping[str, Any], end_ids: Sequence[int]) -> TokenRules:
+    def ids(key: str, value: Any) -> tuple[int, ...]:
+        listed = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(each) is int and each >= 0 for each in listed):
+            raise ValueError(f"{key} must hold tokens' ids")
+        return tuple(listed)
+
+    never, first, _, *forced = (raw.get(key) for key in TOKEN_RULE_KEYS)
+    # transformers bans no end token by this key.
+    runs = [ids("bad_words_ids", each) for each in raw.get("bad_words_ids") or ()]
+    return TokenRules(
+        ids("suppress_tokens", never),
+        ids("begin_suppress_tokens", first),
+        tuple(each for each in runs if len(each) > 1 or (each and each[0] not in end_ids)),
+        *(ids(key, each) for key, each in zip(TOKEN_RULE_KEYS[3:], forced, strict=True)),
+    )
+
+
+def with_acting_settings(
+    raw: Mapping[str, Any], inference: dict[str, Any], lacking: list[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """A stored model's `inference` and `lacking`, with those of the latter that trainkit has since gained."""
+    gained = [key for key in lacking if key in InferenceConfig.model_fields and key != "min_length"]
+    samples = InferenceConfig.model_construct(**inference).strategy == "sample"
+    acting = {key: raw[key] for key in gained if key in raw and (samples or key != "min_p")}
+    return acting | inference, [key for key in lacking if key not in (*gained, *TOKEN_RULE_KEYS)]
+
+
 def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
     path = folder / CONFIG_FILE
     model = {**family_of(config, str(path)).defaults, **config}
@@ -100,6 +152,10 @@ def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
     else:
         raw = {key: model[key] for key in _KEYS if model.get(key) is not None}
     _check_types(raw, path)
+    try:
+        token_rules(raw, ())
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path}: {error}; correct or remove that setting") from error
     translates = bool(model.get("is_encoder_decoder"))
     inference = _inference(raw, translates=translates)
     _check_inference(inference, path)
@@ -131,7 +187,7 @@ def generation_config(
     after = InferenceConfig.model_construct(**before.defaults_under(choices) | choices)
     if _search(after) != _search(before):
         config.update(_search(after))
-    for ours, theirs in _COUNTS.items():
+    for ours, theirs in _RENAMED.items():
         unset = None if ours == "max_length" else getattr(before, ours)
         if ours in choices and choices[ours] != given.get(ours, unset):
             config[theirs] = choices[ours]
@@ -160,7 +216,7 @@ def _check_inference(inference: dict[str, Any], path: Path) -> None:
     try:
         InferenceConfig.model_validate(inference)
     except ValidationError as error:
-        names = {"beam_size": "num_beams", **_COUNTS}
+        names = {"beam_size": "num_beams", **_RENAMED}
         first = error.errors()[0]
         key = "".join(f"{names.get(str(each), each)}: " for each in first["loc"])
         reason = first["msg"].removeprefix("Value error, ")
@@ -186,16 +242,18 @@ def _inference(raw: Mapping[str, Any], *, translates: bool) -> dict[str, Any]:
         inference["max_length_ratio"] = 0
         # These two count the decoder's start token. In a language model they count the whole prompt.
         inference |= {key: values[key] - 1 for key in ("max_length", "min_length") if values[key] > 1}
-    inference |= {ours: values[key] for ours, key in _COUNTS.items() if values[key] != _DEFAULTS[key]}
+    inference |= {
+        ours: values[key] for ours, key in _RENAMED.items() if values.get(key) not in (_DEFAULTS.get(key), [])
+    }
     return inference
 
 
 def _sampling(values: Mapping[str, Any]) -> dict[str, Any]:
     if values["top_p"] == 0:  # transformers then keeps the likeliest token alone.
         return {"beam_size": 1, "top_k": 1}
-    neutral = {"temperature": 1, "top_k": 0, "top_p": 1}
+    neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
     acting = {key: values[key] for key, value in neutral.items() if values[key] != value}
-    # trainkit samples only if one of the three is set, and a top_p of 1 cuts nothing off.
+    # trainkit samples only if one of these is set, and a top_p of 1 cuts nothing off.
     return {"beam_size": 1, **(acting or {"top_p": 1.0})}
 
 
@@ -219,7 +277,7 @@ def _ignored(raw: Mapping[str, Any], *, translates: bool) -> Iterator[str]:
 def _search(inference: InferenceConfig) -> dict[str, Any]:
     """The way of searching, in transformers' keys."""
     if inference.strategy == "sample":
-        cuts = {"top_k": inference.top_k, "top_p": inference.top_p or 1.0}
+        cuts = {"top_k": inference.top_k, "top_p": inference.top_p or 1.0, "min_p": inference.min_p or None}
         return {"do_sample": True, "num_beams": 1, "temperature": inference.temperature, **cuts}
     if inference.strategy == "greedy":
         return {"do_sample": False, "num_beams": 1}

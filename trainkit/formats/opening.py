@@ -12,7 +12,7 @@ from trainkit.formats.eole.folder import EoleFolder
 from trainkit.formats.published_folder import describe_published
 from trainkit.runs import hub
 from trainkit.runs.eole_folder import is_eole_config
-from trainkit.runs.folder import ADAPTER_CONFIG_FILE, MODEL_FOLDER, find_model_folder
+from trainkit.runs.folder import ADAPTER_CONFIG_FILE, MODEL_FOLDER, RunFolder, find_model_folder
 from trainkit.runs.manifest import MANIFEST_FILE, Manifest
 from trainkit.storage import read_json
 
@@ -133,7 +133,7 @@ def _published_model(
 
 def own_model(folder: Path, name: str) -> StoredModel:
     """A model folder that trainkit has written."""
-    description = ModelDescription.read(folder)
+    description = _over_kept_base(ModelDescription.read(folder), RunFolder(folder.parent.parent))
 
     def weights() -> "Weights":
         from trainkit.formats.quantized.weights import QuantizedWeights
@@ -144,6 +144,15 @@ def own_model(folder: Path, name: str) -> StoredModel:
         return OwnWeights(folder, description)
 
     return StoredModel(name, folder, description, weights)
+
+
+def _over_kept_base(description: ModelDescription, run: RunFolder) -> ModelDescription:
+    adapter = description.adapter
+    if not (
+        adapter and adapter.base_fingerprint and (kept := run.kept_base(adapter.base_fingerprint)).is_dir()
+    ):
+        return description
+    return replace(description, adapter=replace(adapter, base=str(kept.resolve())))
 
 
 def _eole_model(folder: EoleFolder, name: str) -> StoredModel:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from trainkit.errors import UserError
 from trainkit.formats.description import Adapter, ModelDescription
 from trainkit.formats.families import Link, module_links
 from trainkit.formats.generation import GENERATION_FILE, read_generation
+from trainkit.formats.peft_targets import by_pattern, disagreements
 from trainkit.formats.stored_tensors import StoredTensors
 from trainkit.formats.weights import HeldWeights, Weights, skeleton
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE
@@ -42,7 +43,7 @@ _KINDS = {
     ROWS: "rows",
     **{
         f"{wrapper}{kind}": kind
-        for wrapper in ("token_adapter.base_layer.", "base_layer.", "")
+        for wrapper in ("token_adapter.base_layer.", "base_layer.", "modules_to_save.", "")
         for kind in ("weight", "bias")
     },
 }
@@ -77,6 +78,22 @@ class PeftAdapter:
             if value not in _CHOICES[key] if key in _CHOICES else value and key not in _KNOWN_KEYS.split():
                 yield f"{key}: {json.dumps(value)[:60]}"
 
+    @property
+    def names(self) -> list[str]:
+        """After a resize, PEFT also saves the untrained table beside a trained one."""
+        return [each for each in self.stored.layouts if ".original_module." not in each]
+
+    def check_against_config(self, modules: Collection[str]) -> None:
+        shapes = {each.removeprefix(PREFIX): self.stored.layouts[each][0] for each in self.names}
+        try:
+            fault = next(disagreements(self.config, shapes, modules), None)
+        except (TypeError, AttributeError, re.error) as error:
+            fault = repr(error)
+        if fault:
+            raise UserError(
+                f"{self.stored.path} does not fit {ADAPTER_CONFIG_FILE}: {fault}; fetch both again"
+            )
+
     def base_name(self) -> str:
         name, revision = self.config.get("base_model_name_or_path"), self.config.get("revision")
         if not name:
@@ -102,6 +119,9 @@ class PeftAdapter:
                 raise UserError(
                     f"{base_name} is not the base of the adapter {self._folder}: {name} does not fit"
                 )
+        self.check_against_config(
+            [each.published for each in links if not each.published.endswith(".shared")]
+        )
         return description, HeldWeights(tensors)
 
     def _translated(
@@ -150,7 +170,7 @@ class PeftAdapter:
             each.published: each for each in links
         }
         parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name in self.stored.layouts:
+        for name in self.names:
             ending = next((each for each in _KINDS if name.endswith(f".{each}")), "")
             link = by_path.get(name.removeprefix(PREFIX).removesuffix(f".{ending}"))
             if link is None or not ending or (link.published.endswith(".shared") and "lora" in ending):
@@ -216,9 +236,7 @@ class PeftAdapter:
         return ids
 
     def alpha(self, published: str) -> float:
-        patterns = (self.config.get("alpha_pattern") or {}).items()
-        matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", published))
-        return next(matching, self.config.get("lora_alpha", 8))
+        return float(by_pattern(self.config, "alpha_pattern", published, self.config.get("lora_alpha", 8)))
 
     def _our_metadata(self) -> dict[str, Any]:
         if self.stored.path.suffix != ".safetensors":
@@ -235,10 +253,8 @@ class PeftAdapter:
             tokenizer = PublishedTokenizer.load(self._folder)
         if (self._folder / GENERATION_FILE).exists():
             generation = read_generation(self._folder, lineage.config)
-            framing, lineage = (
-                replace(framing, stop_ids=generation.end_ids),
-                replace(lineage, generation=generation.raw),
-            )
+            framing = replace(framing, stop_ids=generation.end_ids)
+            lineage = replace(lineage, generation=generation.raw, lacking=list(generation.ignored))
             inference = InferenceConfig.model_validate(generation.inference)
         codec = PublishedCodec.of(tokenizer, rows, framing, translates=codec.translates)
         return replace(base, codec=codec, lineage=lineage, inference=inference)

@@ -27,16 +27,12 @@ def describe_published(folder: Path, config: Mapping[str, Any]) -> ModelDescript
     )
     language = {token: name for name, token in codec.languages.items()}.get(generation.forced_first_id or -1)
     forced = {"tgt_lang": language} if language else {}
-    lacking = [
-        *generation.ignored,
-        *["forced_bos_token_id"] * (generation.forced_first_id is not None and not forced),
-    ]
     return ModelDescription(
         architecture,
         codec,
         architecture.n_positions or DEFAULT_CONTEXT_LENGTH,
         InferenceConfig.model_validate(generation.inference | forced),
         dropout={"dropout": published.dropout, "attention_dropout": published.attention_dropout},
-        lineage=Lineage(dict(config), generation.raw, lacking, list(published.notices)),
+        lineage=Lineage(dict(config), generation.raw, list(generation.ignored), list(published.notices)),
         quantization=quantization,
     )

@@ -21,7 +21,8 @@ from trainkit.runs.weight_files import INDEX_FILE, SINGLE_FILE, WEIGHT_FILES
 
 # Masks and position tables that older versions of transformers saved. They follow from the config.
 DERIVED_BUFFER = re.compile(
-    r"(^|\.)(attn\.(masked_)?bias|rotary_emb\.inv_freq|embed_positions\.(weights|_float_tensor))$"
+    r"(^|\.)((attn|attention)\.(masked_)?bias|causal_mask|(original_)?inv_freq|(cos|sin)_cached"
+    r"|embed_positions\.(weights|_float_tensor))$"
 )
 _MOST_LISTED = 8
 _SHARD_BYTES = 5 * 2**30

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainkit.data.published_codec import PublishedCodec
 from trainkit.errors import UserError
+from trainkit.formats.converted_tokenizer import as_published
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.families import write_config
 from trainkit.formats.generation import GENERATION_FILE, generation_config
@@ -17,11 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 def published_codec(description: ModelDescription) -> PublishedCodec:
-    if not isinstance(description.codec, PublishedCodec):
-        fault = "this model's tokenizer is trainkit's own, which this format cannot hold"
-        mend = "train it from a published model, or with the huggingface_tokenize transform"
+    codec = description.codec
+    if not (published := codec if isinstance(codec, PublishedCodec) else as_published(codec)):
+        fault = "this model's tokenizer is of a kind that this format cannot hold"
+        mend = "train a language model with sentencepiece at its defaults, or any with huggingface_tokenize"
         raise UserError(f"{fault}; export it with --format ctranslate2, or {mend}")
-    return description.codec
+    return published
 
 
 def published_config(stored: ModelDescription) -> dict[str, Any]:
@@ -29,10 +31,10 @@ def published_config(stored: ModelDescription) -> dict[str, Any]:
     description = stored.folded
     codec, lineage = published_codec(description), description.lineage
     is_untied = description.architecture != stored.architecture
+    positions = {"n_positions": description.architecture.n_positions or description.context_length}
+    architecture = description.architecture.without_estimator.model_copy(update=positions)
     try:
-        config = write_config(
-            description.architecture.without_estimator, codec.sizes[0], lineage.config if lineage else None
-        )
+        config = write_config(architecture, codec.sizes[0], lineage.config if lineage else None)
     except UserError as error:
         if not is_untied:
             raise

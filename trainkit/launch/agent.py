@@ -68,8 +68,9 @@ class _Agent(elastic.SimpleElasticAgent):
         silence = config.elastic.heartbeat_timeout if config.elastic else config.timeout
         level = logging.getLogger("trainkit").getEffectiveLevel()
         values = self._recipe.model_dump(exclude_unset=True)
+        store = *gathering.address, True, gathering.tunnel_port
         places = [
-            Place("trainkit", rank, size, local_rank, numbers, *gathering.address, store_is_up=True)
+            Place("trainkit", rank, size, local_rank, numbers, *store)
             for local_rank, rank in enumerate(numbers)
         ]
         self._stop.is_immediate = False

@@ -1,5 +1,7 @@
 """How the launchers of a job's nodes agree on who is in it."""
 
+import hmac
+import ipaddress
 import logging
 import os
 import secrets
@@ -7,6 +9,7 @@ import socket
 import time
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 from pydantic import TypeAdapter
 from torch import distributed
@@ -14,11 +17,13 @@ from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
+    RendezvousBackend,
     RendezvousTimeout,
 )
 
 from trainkit.config.running import HardwareConfig
 from trainkit.errors import RunError, UserError
+from trainkit.launch import gate
 from trainkit.launch.orders import JobOver
 from trainkit.parallel import meeting, watch
 from trainkit.training.rank import TrainResult
@@ -34,8 +39,11 @@ _SPARES_LOOK_WITHIN_SECONDS = 3
 class Gathering(rendezvous.RendezvousHandler):
     """A job whose nodes are fixed. Its launchers need no word with each other, so each is a round of one.
 
-    address: the store at which the ranks meet. must_reform: ask the agent for a new round.
+    address: the store at which the ranks meet. tunnel_port: the loopback port that leads there, if it is
+    behind a gate. must_reform: ask the agent for a new round.
     """
+
+    tunnel_port: int | None = None
 
     def __init__(self, address: meeting.Address, job: str | None = None) -> None:
         self.address = address
@@ -71,16 +79,47 @@ class Gathering(rendezvous.RendezvousHandler):
         return True
 
 
+class SignedBackend(RendezvousBackend):
+    """torch unpickles the state that it finds, and any user of a node can reach the store."""
+
+    def __init__(self, store: distributed.Store, job: str, secret: bytes) -> None:
+        self._plain, self._job, self._secret = C10dRendezvousBackend(store, job), job, secret
+
+    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
+        found = self._plain.set_state(self._signature(state) + state, token)
+        return found and (self._verified(found[0]), *found[1:])
+
+    def get_state(self) -> tuple[bytes, Any] | None:
+        found = self._plain.get_state()
+        return found and (self._verified(found[0]), found[1])
+
+    @property
+    def name(self) -> str:
+        return _NAME
+
+    def _signature(self, state: bytes) -> bytes:
+        return gate.signature(self._secret, self._job.encode() + state)
+
+    def _verified(self, signed: bytes) -> bytes:
+        signature, state = signed[: gate.SIGNATURE_BYTES], signed[gate.SIGNATURE_BYTES :]
+        if not hmac.compare_digest(signature, self._signature(state)):
+            raise rendezvous.RendezvousStateError("its state was not written by a node of this job")
+        return state
+
+
 class ElasticGathering(Gathering):
     """torch's dynamic rendezvous. Its store serves the ranks too, so no node's name need resolve."""
 
     def __init__(self, address: meeting.Address, config: HardwareConfig) -> None:
         assert config.elastic
         self._elastic = config.elastic
-        if _is_local(address[0]):
-            with suppress(UserError):  # The port is taken by `trainkit rendezvous`, or by another launcher.
-                meeting.serve(address)
-        store = meeting.connect(address, config.timeout, "the node at elastic.endpoint")
+        secret = gate.job_secret()
+        with suppress(UserError):  # It is another node's address, or is served already.
+            serve_gated(address, secret)
+        self.tunnel_port = gate.open_tunnel(address, secret, config.timeout)
+        store = meeting.connect(
+            (meeting.LOOPBACK, self.tunnel_port), config.timeout, "the node at elastic.endpoint"
+        )
         job = store.compare_set("job", "", secrets.token_hex(8)).decode()
         super().__init__(address, job)
         # With a store shared the default way, a node that rejoins waits for a key that is never set again.
@@ -92,7 +131,7 @@ class ElasticGathering(Gathering):
         self._handler = DynamicRendezvousHandler.from_backend(
             job,
             store,
-            C10dRendezvousBackend(store, job),
+            SignedBackend(store, job, secret),
             self._elastic.min_nodes,
             self._elastic.max_nodes,
             socket.gethostname(),
@@ -122,6 +161,8 @@ class ElasticGathering(Gathering):
         except (rendezvous.RendezvousConnectionError, distributed.DistNetworkError) as error:
             mend = "serve it with `trainkit rendezvous`, on a machine that outlives the nodes"
             raise RunError(f"the rendezvous at {endpoint} went away; {mend}") from error
+        except rendezvous.RendezvousStateError as error:
+            raise RunError(f"the rendezvous at {endpoint} cannot be trusted: {error}") from error
         self._is_full = found.world_size == most
         return found
 
@@ -165,11 +206,17 @@ def gathering_for(config: HardwareConfig) -> Gathering:
     return Gathering(address, secrets.token_hex(8) if config.elastic else None)
 
 
-def _is_local(host: str) -> bool:
+def serve_gated(address: meeting.Address, secret: bytes) -> meeting.Address:
+    """An elastic job's store, on that address alone, for the rest of this process. Returns where it is."""
     try:
-        family, _, _, _, target = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family) as probe:
-            probe.bind(target)
-    except OSError:
-        return False
-    return True
+        family, _, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(target, family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        fault = f"cannot listen on {address[0]}:{address[1]}: {error.strerror}"
+        raise UserError(f"{fault}; choose an address of this machine, and a free port") from error
+    host, port = listener.getsockname()[:2]
+    gate.open_gate(listener, meeting.serve((meeting.LOOPBACK, 0)).port, secret)
+    if ipaddress.ip_address(host).is_loopback and address[0] not in (host, "localhost"):
+        mend = "name this machine by the address at which they reach it"
+        logger.warning("Here %s stands for %s, which no other node can reach; %s", address[0], host, mend)
+    return host, port

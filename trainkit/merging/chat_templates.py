@@ -7,47 +7,8 @@ from datetime import date
 from trainkit.config.merge_file import MergeRequest
 from trainkit.errors import UserError
 from trainkit.merging.source import Source
+from trainkit.text.named_templates import NAMED_TEMPLATES
 from trainkit.text.templates import ChatTemplate
-
-
-def _turns(opening: str, turn: str, invitation: str) -> str:
-    """Each argument is a Jinja expression. `turn` may use `role` and `text`."""
-    return (
-        "{{ " + opening + " }}{% for message in messages %}"
-        "{% set role, text = message['role'], message['content'] %}{{ " + turn + " }}{% endfor %}"
-        "{% if add_generation_prompt %}{{ " + invitation + " }}{% endif %}"
-    )
-
-
-_START, _END = "bos_token | default('', true)", "(eos_token | default('', true))"
-NAMED_TEMPLATES = {
-    "alpaca": _turns(
-        _START,
-        r"{'user': '### Instruction:\n', 'assistant': '### Response:\n'}.get(role, '') + text | trim"
-        rf" + ({_END} if role == 'assistant' else '') + '\n\n'",
-        r"'### Response:\n'",
-    ),
-    "chatml": _turns(
-        "''", r"'<|im_start|>' + role + '\n' + text + '<|im_end|>\n'", r"'<|im_start|>assistant\n'"
-    ),
-    "exaone": _turns(
-        r"'' if messages[0]['role'] == 'system' else '[|system|][|endofturn|]\n'",
-        r"'[|' + role + '|]' + text + ('\n' if role == 'user' else '[|endofturn|]\n')",
-        "'[|assistant|]'",
-    ),
-    "llama3": _turns(
-        _START,
-        r"'<|start_header_id|>' + role + '<|end_header_id|>\n\n' + text | trim + '<|eot_id|>'",
-        r"'<|start_header_id|>assistant<|end_header_id|>\n\n'",
-    ),
-    "mistral": _turns(
-        _START,
-        rf"' ' + text + {_END} if role == 'assistant'"
-        r" else ('' if loop.previtem and loop.previtem['role'] == 'system' else ' [INST] ')"
-        r" + text + ('\n\n' if role == 'system' else ' [/INST]')",
-        "''",
-    ),
-}
 
 
 def chosen_template(request: MergeRequest, donor: Source, merged: Sequence[Source]) -> str | None:

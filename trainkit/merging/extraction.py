@@ -35,18 +35,20 @@ class Extraction:
 
 
 def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.device) -> Extraction:
-    """Linear layers get the nearest difference of that rank. Other changed modules are kept whole."""
+    """Linear layers get the nearest difference of that rank. Biases and other modules are kept whole."""
     _check_pair(model, base)
     description, tuned, frozen = model.description.folded, model.weights(), base.own_weights()
     before = Fitted(frozen, base.description.architecture, description)
     kinds = modules_of(description.architecture)
     tensors: dict[str, Tensor] = {}
-    low_ranks, whole, biases, energy, kept = {}, set(), [], 0.0, 0.0
+    low_ranks, whole, biased, energy, kept = {}, set(), set(), 0.0, 0.0
     for name, delta in _differences(tuned, before):
         module, _, kind = name.rpartition(".")
         is_linear = kinds.get(module) == "linear" and module != GENERATOR
-        if module not in kinds or (is_linear and kind == "bias"):
-            biases.append(name)
+        if module not in kinds:
+            raise UserError(f"{name} has changed, and no adapter can hold that; keep the whole model")
+        if is_linear and kind == "bias":
+            biased.add(module)
         elif not is_linear:
             whole.add(module)
         else:
@@ -56,13 +58,13 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
             energy, kept = energy + float(delta.square().sum()), kept + float(values.square().sum())
     if not low_ranks:
         raise UserError(f"no linear layer of {model.name} differs from {base.name}, so there is no adapter")
-    if biases:
-        logger.warning(
-            "An adapter cannot hold the change of %d tensor(s), such as %s", len(biases), biases[0]
-        )
     whole = with_ties(description.architecture, whole)
     tensors |= {name: tuned.read(name).float() for name in tuned.outlines if name.rpartition(".")[0] in whole}
-    adaptation = Adaptation(low_ranks=low_ranks, trained=[each for each in kinds if each in whole])
+    tensors |= {f"{module}.bias": tuned.read(f"{module}.bias").float() for module in biased}
+    # PEFT can hold a bias alone, and our own folder only all of a module.
+    if not base.is_published:
+        tensors |= {f"{module}.weight": before.read(f"{module}.weight").float() for module in biased}
+    adaptation = Adaptation(low_ranks=low_ranks, trained=[each for each in kinds if each in whole | biased])
     description = replace(description, adapter=Adapter(adaptation, base.name, fingerprint(frozen)), step=0)
     adapter = StoredModel(model.name, model.folder, description, lambda: HeldWeights(tensors))
     return Extraction(adapter, min(kept / energy, 1.0))

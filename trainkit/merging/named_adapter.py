@@ -16,9 +16,12 @@ _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 
 def with_adapter(base: Source, adapter: PeftAdapter, folder: Path, label: str, name: str) -> Source:
     """As for a family that trainkit runs, all weights come in fp32, lest small changes be rounded away."""
-    stored = {each.removeprefix(PREFIX): each for each in adapter.stored.layouts}
+    stored = {each.removeprefix(PREFIX): each for each in adapter.names}
+    stored = {name.replace(".modules_to_save.", "."): each for name, each in stored.items()}
     for each in stored:
         _check_place(base, adapter, each, stored, label)
+    matrices = (name for name, each in base.outlines.items() if each.ndim == 2 and name.endswith(".weight"))
+    adapter.check_against_config([each.removesuffix(".weight") for each in matrices])
 
     def read(name: str) -> Tensor:
         weight = adapter.stored.mapped(stored[name]) if name in stored else base.read(name)

@@ -1,5 +1,6 @@
 """Writes a plan's model, in the layout of its inputs. Its config comes last, so a torn folder never opens."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.config.merge_file import MERGE_FILE
+from trainkit.config.merge_file import MERGE_FILE, split_adapter
 from trainkit.data.codec import TextCodec
 from trainkit.data.published_codec import PublishedCodec
 from trainkit.errors import UserError
@@ -45,7 +46,7 @@ class Output:
                 write_shards(folder, plan.outlines, _counted(tensors, advance))
             else:
                 write_streamed(folder / WEIGHTS_FILE, plan.outlines, _counted(tensors, advance))
-        pinned = plan.request.renamed(lambda name: plan.inputs.named[name].name)
+        pinned = plan.request.renamed(lambda name: _from(folder, plan.inputs.named[name].name))
         (folder / MERGE_FILE).write_bytes(pinned.text().encode())
         if isinstance(self._form, ModelDescription):
             self._form.write(folder)
@@ -62,9 +63,17 @@ class Output:
         is_own = isinstance(self._form, ModelDescription) and not isinstance(self._form.codec, PublishedCodec)
         if vocabulary.added and not is_own:
             specials = {token for each in plan.inputs.named.values() for token in each.language.specials}
-            side_files.add_tokens(folder, vocabulary.added, specials)
+            named = plan.request.recipe.tokens.tokens if plan.request.recipe.tokens else ()
+            pieces = vocabulary.pieces(plan.inputs.named.values(), named)
+            side_files.add_tokens(folder, vocabulary.added, specials, pieces)
         if plan.chat_template and plan.chat_template != vocabulary.donor.language.chat_template:
             side_files.set_template(folder, plan.chat_template)
+
+
+def _from(folder: Path, name: str) -> str:
+    """A merge file's paths start at its own folder, so it need not tell where on the machine that is."""
+    parts = split_adapter(name)
+    return "+".join(os.path.relpath(each, folder) if Path(each).is_absolute() else each for each in parts)
 
 
 def _counted(tensors: Iterator[Tensor], advance: Callable[[int], None]) -> Iterator[Tensor]:

@@ -5,12 +5,14 @@ from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.formats.publishing import with_type
+from trainkit.merging.layer_settings import renumber
 from trainkit.merging.names import is_head, layer_of
 from trainkit.merging.plan import Ingredient, Plan
 from trainkit.merging.published_source import TIE, text_part
 from trainkit.merging.source import Published, Source
 
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
+_EXTRA_LAYERS = "num_nextn_predict_layers"
 # A part of a stack's name, and the keys that count its layers in an encoder-decoder.
 _OWN_DEPTH_KEYS = {"encoder": ("encoder_layers",), "decoder": ("decoder_layers", "num_decoder_layers")}
 
@@ -52,7 +54,7 @@ def _section(config: dict[str, Any], stack: str) -> dict[str, Any]:
 
 
 def _restack(config: dict[str, Any], stack: str, origins: list[Ingredient], depth: int | None) -> None:
-    """Sets the number of layers, and reorders the lists that have an item for each."""
+    """Sets the number of layers, and whatever goes by their numbers."""
     numbers = [layer.number for each in origins if (layer := layer_of(each.name))]
     section = _section(config, stack)
     if (key := _depth_key(section, stack, depth)) is None:
@@ -61,13 +63,18 @@ def _restack(config: dict[str, Any], stack: str, origins: list[Ingredient], dept
         )
     if key == "encoder_layers" and "num_hidden_layers" in section:
         section["num_hidden_layers"] = len(origins)
-    section[key] = len(origins)
-    for name, items in section.items():
-        if "layer" in name and isinstance(items, list) and len(items) == depth:
-            lists = (_section(_config(each.source), stack).get(name) or items for each in origins)
-            section[name] = [own[number] for own, number in zip(lists, numbers, strict=True)]
+    before, section[key] = section[key], len(origins)
+    if max(numbers) >= before:
+        raise UserError(
+            f"layer {max(numbers)} predicts further tokens, and is no part of the stack; leave it out"
+        )
+    sections = (_section(_config(each.source), stack) for each in origins)
+    renumber(section, list(zip(sections, numbers, strict=True)), before)
+    if section.get(_EXTRA_LAYERS):
+        section[_EXTRA_LAYERS] = 0
 
 
 def _depth_key(section: dict[str, Any], stack: str, depth: int | None) -> str | None:
     own = [key for part, keys in _OWN_DEPTH_KEYS.items() if part in stack.split(".") for key in keys]
-    return next((key for key in (*own, *_DEPTH_KEYS) if depth and section.get(key) == depth), None)
+    depths = (depth, depth - (section.get(_EXTRA_LAYERS) or 0)) if depth else ()
+    return next((key for key in (*own, *_DEPTH_KEYS) if section.get(key) in depths), None)

@@ -40,7 +40,23 @@ def read_language(folder: Path, config: Mapping[str, Any]) -> Language:
         raise UserError(f"{folder}: {fault}; fetch it again") from error
     specials = frozenset(each.content for each in settings.added.values() if each.special)
     template = settings.templates.get("default")
-    return Language({"src": tokens}, specials, tuple(ends), template, bool(tokens), pipeline is not None)
+    whole = frozenset(
+        [*(each.content for each in settings.added.values()), *(each["content"] for each in _added(pipeline))]
+    )
+    grows = pipeline is not None
+    return Language(
+        {"src": tokens}, specials, tuple(ends), template, bool(tokens), grows, whole, takes_pieces(pipeline)
+    )
+
+
+def takes_pieces(pipeline: Mapping[str, Any] | None) -> bool:
+    """In BPE a piece is reached only by its merge, and a further word replaces only the unknown token."""
+    model = (pipeline or {}).get("model", {})
+    return model.get("type") == "WordLevel" or ("merges" in model and not model.get("ignore_merges"))
+
+
+def _added(pipeline: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    return list((pipeline or {}).get("added_tokens", []))
 
 
 def _pipeline_tokens(pipeline: Mapping[str, Any]) -> dict[int, str]:
@@ -82,12 +98,24 @@ def copy_side_files(source: Path, folder: Path) -> None:
             copy = folder / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
+    config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
+    # transformers has saved where the tokenizer's files were on its author's machine.
+    if places := [
+        key for key in config if key.endswith(("_file", "_path")) and str(config[key]).startswith("/")
+    ]:
+        write_json(folder / CONFIG_FILE, {key: each for key, each in config.items() if key not in places})
 
 
-def add_tokens(folder: Path, tokens: Mapping[int, str], specials: Collection[str]) -> None:
-    """They are matched whole in text, as no merge rule leads to them."""
-    added = {index: asdict(AddedToken(text, special=text in specials)) for index, text in tokens.items()}
+def add_tokens(
+    folder: Path, tokens: Mapping[int, str], specials: Collection[str], pieces: Collection[str]
+) -> None:
+    """The `pieces` only get an id, so that text splits as before. The others are matched whole in text."""
+    whole = {index: text for index, text in tokens.items() if text not in pieces}
+    added = {index: asdict(AddedToken(text, special=text in specials)) for index, text in whole.items()}
     pipeline = read_json(folder / PIPELINE_FILE)
+    if pieces:  # An added token that the model lacks would be numbered after them.
+        pipeline["model"]["vocab"] |= {each["content"]: each["id"] for each in _added(pipeline)}
+        pipeline["model"]["vocab"] |= {text: index for index, text in tokens.items()}
     pipeline.setdefault("added_tokens", []).extend({"id": index, **each} for index, each in added.items())
     write_json(folder / PIPELINE_FILE, pipeline)
     if (folder / CONFIG_FILE).exists() and "added_tokens_decoder" in (

@@ -20,6 +20,8 @@ class Language:
     """`tokens` are by side; a Hugging Face model has `src` alone. They are empty without a tokenizer.
 
     `ends` are the tokens that end an output. `can_grow` says that tokens can be added to this tokenizer.
+    `whole` are those that it matches whole in text. `takes_pieces` says that a further piece in its
+    vocabulary changes no text's ids.
     """
 
     tokens: Mapping[str, Tokens]
@@ -28,6 +30,8 @@ class Language:
     chat_template: str | None = None
     can_chat: bool = False
     can_grow: bool = False
+    whole: frozenset[str] = frozenset()
+    takes_pieces: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A model that trainkit can run, as a source in trainkit's layout or in Hugging Face's."""
 
+import json
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from trainkit.errors import UserError
 from trainkit.formats.families import arithmetic_of
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Folded, HeldWeights, first_name
+from trainkit.merging.side_files import takes_pieces
 from trainkit.merging.source import Language, Source, Tokens
 from trainkit.text.pipeline import PIPELINE_FILE
 
@@ -54,6 +56,8 @@ def language_of(codec: TextCodec) -> Language:
             tokenizer.chat_template,
             can_chat=not codec.translates,
             can_grow=PIPELINE_FILE in tokenizer.files(),
+            whole=frozenset(filter(None, (tokenizer.tokens[each] for each in tokenizer.added_ids))),
+            takes_pieces=takes_pieces(json.loads(tokenizer.files().get(PIPELINE_FILE, b"{}"))),
         )
     tokens: dict[str, Tokens] = {}
     for side, vocabulary in codec.vocabularies.items():

@@ -1,7 +1,7 @@
 """The output's tokens, and each input's embeddings and head with their rows in that order."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -47,12 +47,20 @@ class MergedVocabulary:
         known = len(self.donor.language.tokens["src"])
         return {index: each for index, each in enumerate(self.tokens["src"]) if each and index >= known}
 
+    def pieces(self, sources: Iterable[Source], named: Collection[str]) -> set[str]:
+        """Those of `added` that their own tokenizers do not match whole in text."""
+        return set(self.added.values()).difference(named, *(each.language.whole for each in sources))
+
     def ids_in(self, source: Source, side: str) -> Tensor:
         """For each row of the output, the source's own."""
         own, rows, wanted = source.language.tokens[side], source.rows(side), self.tokens[side]
         if self.by_token:
             places = {token: place for place, token in enumerate(own[:rows]) if token is not None}
-            return torch.tensor([places.get(token, _LACKING) if token else _LACKING for token in wanted])
+            spare = {at for at in range(rows) if at >= len(own) or own[at] is None}
+            ids = (
+                places.get(token) if token else at if at in spare else None for at, token in enumerate(wanted)
+            )
+            return torch.tensor([_LACKING if each is None else each for each in ids])
         own = [*own, *[None] * rows] if own else wanted
         return torch.tensor(
             [at if at < rows and own[at] == each else _LACKING for at, each in enumerate(wanted)]
@@ -119,6 +127,9 @@ def merged_vocabulary(
         raise UserError(
             f"tokens can be added only to a tokenizer.json, which {donor.label} lacks; name a source"
         )
+    if not donor.language.takes_pieces and (pieces := vocabulary.pieces(sources, config.tokens)):
+        fault = f"{len(pieces):,} piece(s) of another vocabulary, such as {min(pieces)!r}, would change how"
+        raise UserError(f"{fault} {donor.label} splits text; name one model as the tokenizer's source")
     known = {token for each in sources for own in each.language.tokens.values() for token in own}
     if strangers := [
         each for each in tokens["src"] if each and each not in known and each not in config.tokens
@@ -135,6 +146,8 @@ def _tokens(side: str, donor: Source, sources: Sequence[Source], config: Tokeniz
     offered = [token for each in others for token in each.language.tokens[side][: each.rows(side)]]
     known = {None, *tokens}
     tokens += [each for each in dict.fromkeys([*offered, *config.tokens]) if each not in known]
+    if not config.pad_to_multiple_of:  # Spare rows keep a table's size one that kernels like.
+        tokens += [None] * (donor.rows(side) - len(tokens))
     return tokens + [None] * (-len(tokens) % (config.pad_to_multiple_of or 1))
 
 

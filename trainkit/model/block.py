@@ -68,7 +68,8 @@ class FeedForward(nn.Module):
     def forward(self, hidden: Tensor, dropout: Dropout) -> Tensor:
         """[tokens, hidden] -> the same."""
         gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
-        return self.down_proj(activated(self._activation, gate, up, dropout.mask(gate, "hidden")))
+        mask = dropout.on_activations().mask(gate, "hidden")
+        return self.down_proj(activated(self._activation, gate, up, mask))
 
 
 class Block(nn.Module):

@@ -36,6 +36,7 @@ class Dropout:
     part: BatchSlice | None = None
     tokens: TokenKind = "target"
     keys: TokenKind = "target"
+    activation_rate: float | None = None
 
     def at(self, *place: int | str) -> "Dropout":
         return replace(self, path=(*self.path, *place))
@@ -46,6 +47,9 @@ class Dropout:
 
     def in_cross_attention(self) -> "Dropout":
         return replace(self, path=(*self.path, "context"), keys="source")
+
+    def on_activations(self) -> "Dropout":
+        return self if self.activation_rate is None else replace(self, rate=self.activation_rate)
 
     def mask(self, like: Tensor, site: str) -> Mask:
         """like: [tokens, width]"""

@@ -1,7 +1,7 @@
 """Cross-entropy that owns the output projection and works in chunks, so that full logits never exist."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,9 +42,13 @@ class LossSums:
 
 @dataclass(frozen=True)
 class Softmax:
-    """Scores chunks of logits that cover the whole vocabulary. Chunks are `finer` times the usual number."""
+    """Scores chunks of logits that cover the whole vocabulary. Chunks are `finer` times the usual number.
+
+    To guess `never_right`, the unknown token, is no right guess.
+    """
 
     finer: int = 1
+    never_right: int | None = field(default=None, kw_only=True)
 
     def chunk_rows(self, weight: Tensor) -> int:
         return chunk_rows(self.vocabulary_size(len(weight)), weight.device) // self.finer
@@ -62,7 +66,12 @@ class Softmax:
         highest, on_best = logits.gather(1, best)[:, 0], -probabilities.gather(1, best)[:, 0].log()
         nll = (highest - logits.gather(1, labels[:, None])[:, 0] + on_best).sum()
         on_all = (highest - logits.mean(1) + on_best).sum() * columns if smoothing else nll
-        return probabilities, self.smoothed(nll, on_all, (best[:, 0] == labels).sum(), smoothing, columns)
+        is_right = (
+            best[:, 0] == labels
+            if self.never_right is None
+            else (best[:, 0] == labels) & (labels != self.never_right)
+        )
+        return probabilities, self.smoothed(nll, on_all, is_right.sum(), smoothing, columns)
 
     def smoothed(
         self, nll: Tensor, on_all: Tensor, correct: Tensor, smoothing: float, columns: int

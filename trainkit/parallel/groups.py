@@ -33,6 +33,10 @@ class GroupPeers(Peers):
         self._turn = threading.Lock()
         self._is_closed = False
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._turn.locked()
+
     def exchange(self, payload: bytes) -> list[bytes]:
         with self._turn, self._meter.talking():
             if self._is_closed or _CLOSING in (sizes := self._announce(len(payload))):

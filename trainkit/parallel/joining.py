@@ -54,14 +54,15 @@ def join(place: Place, config: MeetingConfig, terms: Terms) -> tuple[Team, Watch
     address = (place.host or config.master_ip, place.port or config.master_port)
     if place.rank == 0 and not place.store_is_up:
         meeting.serve(address)
-    store = meeting.connect(address, config.timeout, f"rank 0 on {address[0]}")
+    door = (meeting.LOOPBACK, place.tunnel_port) if place.tunnel_port else address
+    store = meeting.connect(door, config.timeout, f"rank 0 on {address[0]}")
     prefix, members = meeting.meet(store, place, address, config.timeout)
     if terms.job and place.rank == 0:
         supersede(store, prefix)
     hosts = [each.host for each in members]
     store_name = f"the store at {address[0]}:{address[1]}" if terms.job else f"rank 0 on {hosts[0]}"
     # A connection serves one call at a time, and setting groups up blocks the first for long.
-    own_line = watch_line(meeting.connect(address, config.timeout, store_name), prefix)
+    own_line = watch_line(meeting.connect(door, config.timeout, store_name), prefix)
     watch = Watch(own_line, place.rank, hosts, store_name, terms.silence, terms.announce)
     try:
         _share_cores(place.rank, members)

@@ -1,6 +1,6 @@
 """How a module's state lies on the ranks. This is the layout of one process, which the others extend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -24,8 +24,10 @@ class Layout:
     runs_alone: whether ranks exchange nothing until the last backward pass of a step.
     axes: the ranks that hold copies or other parts of a block's matrices.
     fixed: the names that a recipe freezes. Unlike an adapter's base, they are saved with the run.
+    exchange_place: names this rank and all that shapes its `exchange_state`, which no other can take over.
     """
 
+    exchange_place = ""
     replica = 0
     replicas = 1
     shard_group: Any = None
@@ -86,6 +88,13 @@ class Layout:
     def zero_gradients(self, *, were_finite: bool = True) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
+
+    def exchange_state(self) -> dict[str, Tensor]:
+        """What this rank's compression of gradients remembers from step to step."""
+        return {}
+
+    def restore_exchange(self, state: Mapping[str, Tensor]) -> None:
+        """Takes what `exchange_state` gave, on the same layout."""
 
     def release(self) -> None:
         """Drops gathered copies of the weights, which would go stale when `parameters` change."""

@@ -1,6 +1,7 @@
 """ZeRO stage 0: every rank holds everything, and DDP combines the gradients."""
 
 import inspect
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,8 +15,10 @@ from trainkit.parallel.costs import POWERSGD_RANK
 from trainkit.parallel.layout import Layout, Loss
 from trainkit.parallel.wholes import Axis
 from trainkit.parallel.wire import Wire
+from trainkit.seeds import derive_seed
 
 POWERSGD_EXACT_STEPS = 2
+_MEMORIES = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
 class Replicated(Layout):
@@ -28,7 +31,12 @@ class Replicated(Layout):
         self._group = group
         self._is_exchanging = False
         self._wire = wire
-        self._low_rank = _low_rank_state(group) if wire.config.gradient_compression == "powersgd" else None
+        self._low_rank: Any = (
+            _low_rank_state(group) if wire.config.gradient_compression == "powersgd" else None
+        )
+        shapes = [(each.shape, each.dtype) for each in self.parameters.values() if each.requires_grad]
+        ranks = distributed.get_rank(), distributed.get_world_size(), self.replicas
+        self.exchange_place = f"{derive_seed(*ranks, str([wire.config.gradient_bucket_size_mb, shapes])):x}"
         # torch 2.13 renamed it.
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
@@ -70,6 +78,22 @@ class Replicated(Layout):
             torch._foreach_zero_(gradients)
         if self._low_rank and not were_finite:
             self._low_rank = _low_rank_state(self._group)  # Its memory of past errors would stay infinite.
+
+    def exchange_state(self) -> dict[str, Tensor]:
+        if not (state := self._low_rank):
+            return {}
+        kept = {
+            f"{kind}.{bucket}": each for kind in _MEMORIES for bucket, each in getattr(state, kind).items()
+        }
+        return kept | {"iter": torch.tensor(state.iter)}
+
+    def restore_exchange(self, state: Mapping[str, Tensor]) -> None:
+        if not (self._low_rank and state):
+            return
+        self._low_rank.iter, device = int(state["iter"]), next(iter(self.parameters.values())).device
+        for key in state.keys() - {"iter"}:
+            kind, bucket = key.split(".")
+            getattr(self._low_rank, kind)[int(bucket)] = state[key].to(device)
 
     def _exchange(self, _state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
         if self._low_rank:

@@ -48,6 +48,7 @@ class SplitLayout(Layout):
         self.replica, self.replicas, self.shard_group = inner.replica, inner.replicas, inner.shard_group
         tensor = [Axis.of(cuts.tensor.mesh.get_group(), wire.meter, cut_of)] if cuts.tensor else []
         self.axes = [*inner.axes, *tensor]
+        self.exchange_place = inner.exchange_place
         self._inner = inner
         self._cuts = cuts
         self._wire = wire
@@ -63,6 +64,12 @@ class SplitLayout(Layout):
         else:
             self.end_pass()
         return value
+
+    def exchange_state(self) -> dict[str, Tensor]:
+        return self._inner.exchange_state()
+
+    def restore_exchange(self, state: Mapping[str, Tensor]) -> None:
+        self._inner.restore_exchange(state)
 
     def end_pass(self) -> None:
         if self._each_pass:

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from trainkit.config.resolved import to_yaml
 from trainkit.errors import UserError
 from trainkit.reporting import tables
 from trainkit.reporting.plots import colour_of, plots
@@ -52,7 +53,7 @@ def _view(run: Run, colour: str) -> dict[str, Any]:
         "colour": colour,
         "summary": tables.summary(run),
         "tables": tables.details(run),
-        "recipe": run.recipe_text,
+        "recipe": to_yaml(run.recipe) if run.recipe else "",
         "damaged_lines": run.history.damaged_lines,
     }
 

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ class Best:
 
 @dataclass(frozen=True)
 class Run:
-    """`recipe` holds the values of `recipe_text`, unchecked: another version of trainkit may have written it.
+    """`recipe` is unchecked: another version of trainkit may have written it.
 
     `manifest` is None until the first checkpoint.
     """
@@ -36,7 +38,6 @@ class Run:
     name: str
     history: History
     recipe: dict[str, Any]
-    recipe_text: str
     manifest: Manifest | None
 
     @property
@@ -70,7 +71,27 @@ class Run:
 def open_runs(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
         _refuse_unless_a_run(path)
-    return [_open(RunFolder(path), name) for path, name in zip(paths, _names(paths), strict=True)]
+    runs = [_open(RunFolder(path), name) for path, name in zip(paths, _names(paths), strict=True)]
+    # A page is passed around, and should not tell how its author's machine is laid out.
+    places = list({each for run in runs for each in _absolute_paths(run.recipe)})
+    endings = dict(zip(places, _endings([Path(each).parts for each in places]), strict=True))
+    return [replace(run, recipe=_with_endings(run.recipe, endings)) for run in runs]
+
+
+def _absolute_paths(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _absolute_paths(each)
+    elif isinstance(value, str) and re.fullmatch(r"/[^\n]+/[^\n]+", value):
+        yield value
+
+
+def _with_endings(value: Any, endings: dict[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_endings(each, endings) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_endings(each, endings) for each in value]
+    return f".../{endings[value]}" if isinstance(value, str) and value in endings else value
 
 
 def _refuse_unless_a_run(path: Path) -> None:
@@ -84,14 +105,18 @@ def _refuse_unless_a_run(path: Path) -> None:
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """The shortest endings that tell the paths apart."""
     places = [path.resolve() for path in paths]
     for path, place in zip(paths, places, strict=True):
         if places.count(place) > 1:
             raise UserError(f"the run {path} is named twice; name each run once")
-    parts = [Path(os.path.normpath(path.absolute())).parts for path in paths]
-    for length in range(1, max(map(len, parts)) + 1):
-        if len(set(names := [str(Path(*each[-length:])) for each in parts])) == len(parts):
+    return _endings([Path(os.path.normpath(path.absolute())).parts for path in paths])
+
+
+def _endings(paths: Sequence[tuple[str, ...]]) -> list[str]:
+    """The shortest that tell the paths apart."""
+    names: list[str] = []
+    for length in range(1, max(map(len, paths), default=0) + 1):
+        if len(set(names := [str(Path(*each[-length:])) for each in paths])) == len(set(paths)):
             break
     return names
 
@@ -99,19 +124,15 @@ def _names(paths: Sequence[Path]) -> list[str]:
 def _open(folder: RunFolder, name: str) -> Run:
     saved = folder.newest_manifest()
     manifest = saved.manifest if saved else None
-    text, recipe = _read_recipe(folder.recipe_file)
-    return Run(name, History.read(folder.metrics_file), recipe, text, manifest)
+    return Run(name, History.read(folder.metrics_file), _read_recipe(folder.recipe_file), manifest)
 
 
-def _read_recipe(path: Path) -> tuple[str, dict[str, Any]]:
-    try:
-        text = path.read_text("utf-8")
-        if isinstance(recipe := yaml.safe_load(text), dict):
-            return text, recipe
-    except (FileNotFoundError, ValueError, yaml.YAMLError):
-        pass
+def _read_recipe(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError, yaml.YAMLError):
+        if isinstance(recipe := yaml.safe_load(path.read_text("utf-8")), dict):
+            return recipe
     logger.warning("%s is missing or damaged, so the report lacks the recipe and the data mix", path)
-    return "", {}
+    return {}
 
 
 def _criterion(recipe: dict[str, Any]) -> str:

@@ -1,7 +1,9 @@
 """A run folder, and the checkpoints in it."""
 
 import logging
+import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,8 +13,8 @@ import filelock
 
 from trainkit.errors import LESS_MEMORY_TO_TRAIN, NO_ROOM, RunError, UserError, mend_for
 from trainkit.runs.eole_folder import find_eole_folder
-from trainkit.runs.manifest import DamagedCheckpoint, Manifest
-from trainkit.storage import write_text
+from trainkit.runs.manifest import MANIFEST_FILE, DamagedCheckpoint, Manifest
+from trainkit.storage import replacing_folder, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +23,10 @@ ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 _HANDOVER_SECONDS = 2
 _STEP_NAME = re.compile(r"step_(0|[1-9]\d*)")
+_OWN_DRAFT = re.compile(
+    r"\.(step_\d+|latest|best|eole_state)\.tmp"
+    r"|\.(recipe\.yaml|\.job|profile\.json|trace_rank\d+\.json|base_[0-9a-f]{32})\.[0-9a-f]{8}\.tmp"
+)
 _RECIPE_HEADING = "# The resolved recipe of this run. trainkit writes it anew at each start.\n"
 
 
@@ -54,6 +60,19 @@ class RunFolder:
 
     def step_folder(self, step: int) -> Path:
         return self.path / f"step_{step}"
+
+    def kept_base(self, fingerprint: str) -> Path:
+        return self.path / f"base_{fingerprint}"
+
+    def keep_base(self, model_folder: Path, fingerprint: str) -> None:
+        """As hard links where the disk allows them, which take no room."""
+        if not (kept := self.kept_base(fingerprint)).exists():
+            with replacing_folder(kept) as draft:
+                shutil.copytree(model_folder, draft, copy_function=_link_or_copy, dirs_exist_ok=True)
+
+    def drafts(self) -> list[Path]:
+        """What a killed process of this run has left half written. Other hidden files are the user's."""
+        return [each for each in self.path.glob(".*.tmp") if _OWN_DRAFT.fullmatch(each.name)]
 
     def log_of(self, rank: int) -> Path:
         return self.path / "logs" / f"rank_{rank}.log"
@@ -162,6 +181,23 @@ class RunFolder:
                 mark.unlink()
 
 
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def foreign_files(step: Path) -> list[Path]:
+    """Those in a checkpoint that the user has put there. Hidden ones are a file manager's."""
+    try:
+        own = {*Manifest.read(step).files, MANIFEST_FILE}
+    except DamagedCheckpoint:
+        own = set()
+    found = (each for each in sorted(step.rglob("[!.]*")) if not each.is_dir())
+    return [each for each in found if each.relative_to(step).as_posix() not in own]
+
+
 def refuse_if_damaged(step: Path, part: str, other_mend: str = "") -> None:
     """Checks the files under `part` of a checkpoint that the user has named."""
     try:
@@ -171,8 +207,22 @@ def refuse_if_damaged(step: Path, part: str, other_mend: str = "") -> None:
         raise UserError(f"the checkpoint {step} is damaged: {damage}; {mend}") from damage
 
 
+def _chosen_step(run: RunFolder, newest: SavedStep) -> Path:
+    """Under early stopping, the steps after the best are those that have overfitted."""
+    manifest = newest.manifest
+    is_ranked = manifest.recipe.get("training", {}).get("early_stopping")
+    best = manifest.progress.get("ranking", {}).get("best_step") if is_ranked else None
+    if best not in run.steps():
+        logger.info("Using step %d of %s, its latest", manifest.step, run.path)
+        return newest.path
+    if best != manifest.step:
+        refuse_if_damaged(run.step_folder(best), MODEL_FOLDER)
+    logger.info("Using step %d of %s, its best", best, run.path)
+    return run.step_folder(best)
+
+
 def find_model_folder(path: Path) -> Path:
-    """The model folder behind a run folder (its latest step), a step or a model folder, also eole's."""
+    """The model folder behind a run folder, a step or a model folder, also eole's."""
     if not path.is_dir():
         what = "is a file" if path.exists() else "does not exist"
         kinds = "a run folder, a step folder, a model folder, a Hugging Face folder or a hub name"
@@ -180,7 +230,7 @@ def find_model_folder(path: Path) -> Path:
     if written_by_eole := find_eole_folder(path):
         return written_by_eole
     if saved := RunFolder(path).newest_sound_step(MODEL_FOLDER):
-        return saved.path / MODEL_FOLDER
+        return _chosen_step(RunFolder(path), saved) / MODEL_FOLDER
     if (path / "manifest.json").exists():
         refuse_if_damaged(path, MODEL_FOLDER)
         return path / MODEL_FOLDER

@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from trainkit.errors import UserError
 from trainkit.runs.hub_cache import CachedRepository, is_commit
+from trainkit.runs.hub_requests import asked_once, patiently
 from trainkit.runs.weight_files import ADAPTER_FILES, WEIGHT_FILES, is_index, shards_in
 
 logger = logging.getLogger(__name__)
@@ -78,7 +80,9 @@ class _Fetch:
         if known and listing is not None:
             return self._downloaded(known, listing)
         try:
-            commit, listing = self._ask_hub(PATIENCE_IF_CACHED if known else PATIENCE)
+            commit, listing = asked_once(
+                self.cached.answer_file(self.revision), partial(self._ask_hub, is_cached=known is not None)
+            )
         except Exception as error:  # The HTTP client, and so its errors, change with the library's version.
             if known is None:
                 raise self._refusal(error) from error
@@ -88,10 +92,11 @@ class _Fetch:
         self.cached.remember_revision(self.revision, commit)
         return model
 
-    def _ask_hub(self, timeout: float) -> tuple[str, list[str]]:
+    def _ask_hub(self, *, is_cached: bool) -> tuple[str, list[str]]:
         from huggingface_hub import HfApi
 
-        info = HfApi().model_info(self.cached.name, revision=self.revision, timeout=timeout)
+        ask = partial(HfApi().model_info, self.cached.name, revision=self.revision)
+        info = ask(timeout=PATIENCE_IF_CACHED) if is_cached else patiently(partial(ask, timeout=PATIENCE))
         if not info.sha or not is_commit(info.sha):
             raise ValueError("its answer names no commit")
         return info.sha, [each.rfilename for each in info.siblings or ()]
@@ -102,7 +107,15 @@ class _Fetch:
         def download(files: list[str]) -> None:
             for file in files:
                 try:
-                    hf_hub_download(self.cached.name, file, revision=commit, cache_dir=self.cached.cache)
+                    patiently(
+                        partial(
+                            hf_hub_download,
+                            self.cached.name,
+                            file,
+                            revision=commit,
+                            cache_dir=self.cached.cache,
+                        )
+                    )
                 except Exception as error:
                     raise self._refusal(error, file) from error
 
@@ -158,6 +171,8 @@ class _Fetch:
             return UserError(
                 f"{start}, and no such model on the hub. Check the name; if it is private, {LOG_IN}"
             )
+        if file is None and getattr(error, "response", None) is not None:
+            return UserError(f"{self.name}: {why_no_answer(error)}. Run this again when the hub answers")
         if file is None:
             return UserError(f"{start}, it is not in the hub cache, and {why_no_answer(error)}")
         if isinstance(error, errors.RemoteEntryNotFoundError):

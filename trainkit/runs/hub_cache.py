@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from trainkit.storage import replacing
 
@@ -55,6 +56,10 @@ class CachedRepository:
     def remember_revision(self, revision: str, commit: str) -> None:
         if not is_commit(revision):
             _keep(self._root / "refs" / revision, commit)
+
+    def answer_file(self, revision: str) -> Path:
+        """Among the cache's locks, since a folder beside the models would pass for a damaged one."""
+        return self.cache / ".locks" / self._root.name / f"trainkit-{quote(revision, safe='')}.json"
 
     def _listing_path(self, commit: str) -> Path:
         return self._root / "trainkit" / f"{commit}.json"

@@ -6,12 +6,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from trainkit.errors import UserError
 from trainkit.runs.hub import LOG_IN, PATIENCE, PATIENCE_IF_CACHED, is_hub_name, is_offline, why_no_answer
 from trainkit.runs.hub_cache import CachedRepository, is_commit
+from trainkit.runs.hub_requests import asked_once, patiently
 
 logger = logging.getLogger(__name__)
 
@@ -97,9 +99,15 @@ class _Fetch:
         from huggingface_hub import HfApi
 
         known = self.cached.commit_of(self.revision)
-        try:
+
+        def ask() -> str | None:
             timeout = PATIENCE_IF_CACHED if known else PATIENCE
-            commit = HfApi().dataset_info(self.cached.name, revision=self.revision, timeout=timeout).sha
+            return HfApi().dataset_info(self.cached.name, revision=self.revision, timeout=timeout).sha
+
+        try:
+            commit: str | None = asked_once(
+                self.cached.answer_file(self.revision), ask if known else partial(patiently, ask)
+            )
             if not commit or not is_commit(commit):
                 raise ValueError("its answer names no commit")
         except Exception as error:  # The HTTP client, and so its errors, change with the library's version.
@@ -131,7 +139,8 @@ class _Fetch:
         if self.failure:
             raise self._refusal(self.failure) from self.failure
         try:
-            listing = sorted(HfApi().list_repo_files(self.cached.name, revision=commit, repo_type="dataset"))
+            ask = partial(HfApi().list_repo_files, self.cached.name, revision=commit, repo_type="dataset")
+            listing = sorted(patiently(ask))
         except Exception as error:
             raise self._refusal(error) from error
         self.cached.remember_listing(commit, listing)
@@ -147,11 +156,10 @@ class _Fetch:
             raise self._refusal(self.failure, missing[0]) from self.failure
         if missing and not is_offline():
             logger.info("Downloading %d file(s) of %s", len(missing), self.address)
+        download = partial(hf_hub_download, self.cached.name, repo_type="dataset", revision=commit)
         for name in missing:
             try:
-                hf_hub_download(
-                    self.cached.name, name, repo_type="dataset", revision=commit, cache_dir=self.cached.cache
-                )
+                patiently(partial(download, name, cache_dir=self.cached.cache))
             except Exception as error:
                 raise self._refusal(error, name) from error
         return [folder / name for name in names]

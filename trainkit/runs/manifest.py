@@ -7,9 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
+from trainkit.storage import write_text
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+DEFAULTS = 2
+"""The edition of the defaults that shape a run's course. A run keeps that of its first start.
+
+In the first, a schedule's last step has the rate 0, a fragment's `epochs` and `warmup_ratio` overrule the
+recipe's own keys, and validation cuts translations at 250 tokens, or at twice their source plus 5.
+"""
 
 
 class DamagedCheckpoint(Exception):
@@ -26,9 +33,13 @@ class Manifest:
     progress: dict[str, Any]
     files: dict[str, dict[str, Any]]
 
+    @property
+    def defaults(self) -> int:
+        return int(self.fingerprints.get("defaults", 1))
+
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
-        (folder / MANIFEST_FILE).write_text(json.dumps(content | {"checksum": _checksum(content)}, indent=1))
+        write_text(folder / MANIFEST_FILE, json.dumps(content | {"checksum": _checksum(content)}, indent=1))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -1,7 +1,7 @@
 """`scoring_debug`: each validation's text, as files that sacreBLEU's command takes."""
 
-import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,4 +22,7 @@ def drop_translations_after(run: Path, last_step: int) -> None:
     for folder in (run / _FOLDER).glob("step_*"):
         step = folder.name.removeprefix("step_")
         if step.isdecimal() and int(step) > last_step:
-            shutil.rmtree(folder, ignore_errors=True)
+            for path in [each for suffix in _SUFFIXES.values() for each in folder.glob(f"*.{suffix}")]:
+                path.unlink()
+            with suppress(OSError):  # It holds other files, which are the user's.
+                folder.rmdir()

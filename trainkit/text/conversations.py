@@ -20,8 +20,13 @@ _ROLES = {
     "tool": "tool",
     "observation": "tool",
     "function": "tool",
+    "ipython": "tool",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = ("image", "audio", "video", "input_")
+# The keys by which other trainers' data sets mark a turn, each with the value at which it is trained.
+_TRAINS_IF = dict.fromkeys(("train", "training", "trainable", "loss", "loss_mask"), True) | {"masked": False}
+_MASKS_BY_PART = ("train_detail", "training_detail")
 
 
 def conversation(value: Any, where: str) -> list[Message]:
@@ -72,13 +77,39 @@ def _message(turn: Any, where: str) -> Message:
         if role != "assistant":
             raise UserError(f"{where}: a {role} turn has tool calls; move them to an assistant turn")
         rest["tool_calls"] = calls
-    # Axolotl's data sets say `train: false` or `training: false`.
-    is_left_out = any(rest.get(key) is False for key in ("train", "training"))
-    if (_weight(rest.pop("weight", 1), where) == 0 or is_left_out) and role == "assistant":
+    if not _is_to_be_trained(rest, role, where) and role == "assistant":
         rest["weight"] = 0
-    text = "" if content is None and calls else _content(content, where)
+    text = (
+        ""
+        if content is None and calls
+        else content
+        if role == "tool" and _is_object(content)
+        else _content(content, where)
+    )
     # Sorted, because file formats differ in the order that they keep.
     return {"role": role, "content": text, **{key: rest[key] for key in sorted(rest, key=str)}}
+
+
+def _is_to_be_trained(turn: Message, role: str, where: str) -> bool:
+    """Takes the weight out of `turn`."""
+    verdicts = {"weight": _weight(turn.pop("weight"), where) == 1} if "weight" in turn else {}
+    for key in (each for each in (*_TRAINS_IF, *_MASKS_BY_PART) if each in turn):
+        if key in _MASKS_BY_PART or turn[key] not in (0, 1):
+            mend = "use `weight: 0` to leave a whole turn untrained, or remove it"
+            raise UserError(f"{where}: trainkit cannot follow its `{key}`; {mend}")
+        verdicts[key] = turn[key] == _TRAINS_IF[key]
+        if verdicts[key] and role != "assistant":
+            mend = "remove it, and for a loss on every turn set training.zero_out_prompt_loss: false"
+            raise UserError(f"{where}: its `{key}` asks for a {role} turn to be trained; {mend}")
+    return all(verdicts.values())
+
+
+def _is_object(content: Any) -> bool:
+    """As opposed to text, or a list of its parts."""
+    if not isinstance(content, list):
+        return isinstance(content, dict)
+    kinds = (each.get("type") if isinstance(each, dict) else None for each in content)
+    return not any(each in _TEXT_PARTS or str(each).startswith(_MEDIA) for each in kinds)
 
 
 def _take(turn: Message, key: str, other_spelling: str, where: str) -> Any:

@@ -24,7 +24,7 @@ _OPENING_CHARACTERS = 2**16
 
 Lines = Iterator[tuple[int, str]]
 Records = Iterator[tuple[int, list[str]]]
-Rows = Iterator[tuple[int, dict[str, str]]]
+Rows = Iterator[tuple[int, dict[str, str] | UserError]]
 
 
 def read_delimited(path: Path, sought: Collection[str], *, is_tsv: bool) -> Rows:
@@ -117,12 +117,16 @@ def _named(path: Path, records: Records, mend: str) -> Rows:
             counts = (
                 f"this row has {len(cells)} cells, but the header on line {header_line} has {len(header)}"
             )
-            raise UserError(f"{path}:{number}: {counts}; {mend}")
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise UserError(f"{path}:{number}: this row has a cell past the last named column; {mend}")
-        if len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
-            raise UserError(f"{path}:{number}: this row repeats the header; remove it")
-        yield number, dict(zip(names, cells, strict=False))
+            yield number, UserError(f"{path}:{number}: {counts}; {mend}")
+        elif any(cell.strip() for cell in cells[len(names) :]):
+            yield (
+                number,
+                UserError(f"{path}:{number}: this row has a cell past the last named column; {mend}"),
+            )
+        elif len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
+            yield number, UserError(f"{path}:{number}: this row repeats the header; remove it")
+        else:
+            yield number, dict(zip(names, cells, strict=False))
 
 
 def _column_names(header: list[str], where: str) -> list[str]:
@@ -149,8 +153,9 @@ def _tsv_is_quoted(path: Path, first: int) -> bool:
         return False
     must_be_quoted = has_doubled_quotes or is_ragged
     try:
-        for _ in _quoted_tsv(path, first):
-            pass
+        for _, row in _quoted_tsv(path, first):
+            if isinstance(row, UserError):
+                raise row
     except UserError as error:
         if must_be_quoted:
             raise UserError(f"{error}. {_if_raw(is_ragged)}") from error

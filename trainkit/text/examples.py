@@ -1,58 +1,129 @@
 """The examples in a table, in one form whatever the file's format and layout."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.text.columns import Row
 from trainkit.text.conversations import Message, conversation, is_trained, tool_schemas
-from trainkit.text.layouts import OPTIONAL_ROLES, ROLES, Layout, check_fields, recognise
+from trainkit.text.json_values import as_text, parsed
+from trainkit.text.layouts import (
+    OPTIONAL_ROLES,
+    ROLES,
+    Layout,
+    check_fields,
+    recognise,
+    refuse_unread_meaning,
+    unread_columns,
+)
 from trainkit.text.scores import read_score
 from trainkit.text.tables import is_blank, read_rows
+from trainkit.text.templates import REASONING_KEYS
 
 __all__ = ["OPTIONAL_ROLES", "ROLES", "conversation", "read_examples"]
 
 Example = dict[str, Any]
+
+BAD = "bad_row"
+_FAULTS_SHOWN = 50
+_HOPELESS = 100
 
 # Python's single quotes match too, so that such a cell is refused and not trained as plain text.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:""", re.DOTALL)
 
 
 def read_examples(
-    path: Path, fields: Mapping[str, str], *, needs_reply: bool = True
+    path: Path, fields: Mapping[str, str], *, needs_reply: bool = True, skips: bool = False
 ) -> Iterator[tuple[int, Example]]:
-    """Each example after its line. Without `needs_reply`, a reply that a row lacks is left out."""
+    """Each example after its line. Without `needs_reply`, a reply that a row lacks is left out.
+
+    Bad rows are all named at the end. With `skips`, each gives `{BAD: its fault}` instead.
+    """
     if fields:
         check_fields(fields, str(path), needs_reply=needs_reply)
-    first_line, first_form = 0, ""
-    for line, row, layout in _rows_with_layouts(path, fields, needs_reply):
-        example = _example(row, layout, needs_reply)
+    reader, faults = _Reader(fields, needs_reply), list[str]()
+    try:
+        for line, cells in read_rows(path, fields.values()):
+            example = reader.example(cells, path, line)
+            if BAD in example:
+                faults.append(example[BAD])
+            if skips or not faults:
+                yield line, example
+            # So many at a file's start are no bad rows, but the wrong columns or format.
+            if len(faults) >= _HOPELESS and not reader.first_line:
+                break
+    except UserError as error:
+        raise UserError("\n".join([*faults[:_FAULTS_SHOWN], str(error)])) from error
+    if faults and not reader.first_line:
+        raise UserError(faults[0])
+    if faults and not skips:
+        raise bad_rows(faults, may_skip=needs_reply)
+    reader.check_optional_columns()
+
+
+def bad_rows(faults: Sequence[str], *, may_skip: bool = True) -> UserError:
+    if len(faults) == 1:
+        return UserError(faults[0] + ". A corpus's `on_bad_row: skip` leaves such rows out" * may_skip)
+    more = [f"and {len(faults) - _FAULTS_SHOWN:,} more"] if len(faults) > _FAULTS_SHOWN else []
+    heading = f"{len(faults):,} bad rows{', which `on_bad_row: skip` on the corpus leaves out' * may_skip}:"
+    return UserError("\n  ".join([heading, *faults[:_FAULTS_SHOWN], *more]))
+
+
+def first_unread_columns(path: Path) -> list[str]:
+    """Those of the first row, when its columns are recognised by name."""
+    with suppress(UserError):
+        for _, cells in read_rows(path):
+            if isinstance(cells, dict):
+                return unread_columns(row := Row(cells, str(path)), recognise(row, needs_reply=True))
+    return []
+
+
+class _Reader:
+    def __init__(self, fields: Layout, needs_reply: bool) -> None:
+        self._fields = self._layout = fields
+        self._needs_reply = needs_reply
+        self._columns: Any = None
+        self._unread: list[str] = []
+        self._unseen = [fields[role] for role in OPTIONAL_ROLES if role in fields]
+        self._first: Row | None = None
+        self.first_line, self._first_form = 0, ""
+
+    def example(self, cells: dict[str, Any] | UserError, path: Path, line: int) -> Example:
+        try:
+            return (
+                {BAD: str(cells)}
+                if isinstance(cells, UserError)
+                else self._read(Row(cells, f"{path}:{line}"), line)
+            )
+        except UserError as error:
+            return {BAD: str(error)}
+
+    def check_optional_columns(self) -> None:
+        """Any row may lack an optional column, but one that every row lacks is misspelt."""
+        if self._first and self._unseen:
+            raise self._first.missing(self._unseen[0])
+
+    def _read(self, row: Row, line: int) -> Example:
+        fields, needs_reply, self._first = self._fields, self._needs_reply, self._first or row
+        self._unseen = [name for name in self._unseen if not row.has(name)]
+        if not fields.keys() - {"score"} and row.cells.keys() != self._columns:
+            self._layout, self._columns = recognise(row, needs_reply=needs_reply), row.cells.keys()
+            is_chat = needs_reply and {"messages", "prompt"} & self._layout.keys()
+            self._unread = unread_columns(row, {**self._layout, **fields}) if is_chat else []
+        refuse_unread_meaning(row, self._unread)
+        example = _example(row, self._layout, needs_reply)
         if needs_reply and "score" in fields:
             example["score"] = read_score(row.value(fields["score"]), row.where)
         form = _form(example, needs_reply)
-        if not first_line:
-            first_line, first_form = line, form
-        elif form != first_form:
-            found = f"this row has {form}, but line {first_line} has {first_form}"
+        if not self.first_line:
+            self.first_line, self._first_form = line, form
+        elif form != self._first_form:
+            found = f"this row has {form}, but line {self.first_line} has {self._first_form}"
             raise UserError(f"{row.where}: {found}; give all rows the same columns, or split the file")
-        yield line, example
-
-
-def _rows_with_layouts(path: Path, fields: Layout, needs_reply: bool) -> Iterator[tuple[int, Row, Layout]]:
-    # Any row may lack an optional column, but one that every row lacks is misspelt.
-    unseen = [fields[role] for role in OPTIONAL_ROLES if role in fields]
-    layout, columns, first = fields, None, None
-    for line, cells in read_rows(path, fields.values()):
-        row = Row(cells, f"{path}:{line}")
-        first = first or row
-        unseen = [name for name in unseen if not row.has(name)]
-        if not fields.keys() - {"score"} and cells.keys() != columns:
-            layout, columns = recognise(row, needs_reply=needs_reply), cells.keys()
-        yield line, row, layout
-    if first and unseen:
-        raise first.missing(unseen[0])
+        return example
 
 
 def _form(example: Example, needs_reply: bool) -> str:
@@ -65,14 +136,21 @@ def _example(row: Row, layout: Layout, needs_reply: bool) -> Example:
         return {"text": row.text(layout["text"])}
     if "src" in layout:
         return {"src": row.text(layout["src"]), **_reply(row, layout, "tgt", needs_reply)}
-    if not _is_empty_list(row.get(layout.get("history"))):
-        mend = "write each whole conversation as `messages`, or name the columns in `fields` to leave it out"
-        raise UserError(f"{row.where}: the earlier turns in `history` are not read; {mend}")
     if "messages" in layout:
         return _chat(row, layout, conversation(row.value(layout["messages"]), row.where), needs_reply)
     if messages := _prompt_and_reply_as_messages(row, layout, needs_reply):
         return _chat(row, layout, messages, needs_reply)
     return _exchange(row, layout, needs_reply)
+
+
+def _history(row: Row, layout: Layout) -> list[list[str]]:
+    """Alpaca's earlier exchanges."""
+    if _is_empty_list(value := row.get(layout.get("history"))):
+        return []
+    pairs = parsed(value, row.where, "`history`")
+    if not isinstance(pairs, list) or not all(isinstance(each, list) and len(each) == 2 for each in pairs):
+        raise UserError(f'{row.where}: `history` must list pairs, as in [["a question", "its reply"]]')
+    return [[as_text(text, row.where, "a turn of `history`") for text in each] for each in pairs]
 
 
 def _reply(row: Row, layout: Layout, role: str, needs_reply: bool) -> Example:
@@ -99,9 +177,12 @@ def _exchange(row: Row, layout: Layout, needs_reply: bool) -> Example:
     if extra := _optional_text(row, layout, "input"):
         prompt = f"{prompt}\n\n{extra}"
     example = {"prompt": prompt, **_reply(row, layout, "response", needs_reply)}
-    if system := _optional_text(row, layout, "system"):
-        example["system"] = system
-    return example
+    optional = {role: _optional_text(row, layout, role) for role in ("system", "reasoning")}
+    if not needs_reply or optional["reasoning"].strip() in example["response"]:
+        del optional["reasoning"]
+    return example | {
+        role: each for role, each in (optional | {"history": _history(row, layout)}).items() if each
+    }
 
 
 def _check_input_is_in(prompt: str, row: Row, column: str | None) -> None:
@@ -134,6 +215,12 @@ def _holds_messages(value: Any) -> bool:
 def _chat(row: Row, layout: Layout, messages: list[Message], needs_reply: bool) -> Example:
     if needs_reply and not any(map(is_trained, messages)):
         raise UserError(f"{row.where}: no assistant turn here is trained; add a reply, or remove the row")
+    if _history(row, layout):
+        raise UserError(f"{row.where}: a conversation has no `history`; put those turns among its messages")
+    if needs_reply and (reasoning := _optional_text(row, layout, "reasoning")):
+        last = [each for each in messages if is_trained(each)][-1]
+        if reasoning.strip() not in last["content"] and not any(map(last.get, REASONING_KEYS)):
+            last["reasoning_content"] = reasoning
     example = {"messages": _with_system(messages, _optional_text(row, layout, "system"), row.where)}
     tools = row.get(layout.get("tools"))
     if not _is_empty_list(tools) and (schemas := tool_schemas(tools, row.where)):

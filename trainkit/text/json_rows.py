@@ -9,6 +9,7 @@ from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.text.chunks import ChunkReader
+from trainkit.text.compression import inner_suffix
 from trainkit.text.json_values import DECODER, MAX_DEPTH, TOO_DEEP, check_depth, check_storable
 
 MAX_ROW_CHARACTERS = 32 * 2**20
@@ -20,13 +21,23 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _LONGEST_TOKEN = 12
 
 
-def read_json(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    cursor = _Cursor(path)
+class _BadRow(UserError):
+    """The fault is in this row alone, and the reader is still at its start."""
+
+
+def read_json(path: Path) -> Iterator[tuple[int, dict[str, Any] | UserError]]:
+    """While rows have had a line each, a broken one is given as its fault."""
+    cursor, is_by_line = _Cursor(path), None
     while character := cursor.peek():
-        if character == "[":
-            yield from _array(cursor)
-        else:
-            yield cursor.row()
+        line = cursor.line
+        try:
+            yield from _array(cursor) if character == "[" else [cursor.row()]
+            is_by_line = is_by_line is not False and cursor.line == line
+        except _BadRow as fault:
+            if not (is_by_line or (is_by_line is None and inner_suffix(path) != ".json")) or character == "[":
+                raise
+            yield line, fault
+            cursor.skip_line()
 
 
 def _array(cursor: "_Cursor") -> Iterator[tuple[int, dict[str, Any]]]:
@@ -52,8 +63,8 @@ class _Cursor:
         self._buffer, self._at = "", 0
         self.line = 1
 
-    def error(self, message: str) -> UserError:
-        return UserError(f"{self._path}:{self.line}: {message}")
+    def error(self, message: str, kind: type[UserError] = UserError) -> UserError:
+        return kind(f"{self._path}:{self.line}: {message}")
 
     def peek(self) -> str:
         """Moves past white space and gives the next character, which is empty at the end of the file."""
@@ -67,10 +78,17 @@ class _Cursor:
     def skip(self) -> None:
         self._move_to(self._at + 1)
 
+    def skip_line(self) -> None:
+        while (end := self._buffer.find("\n", self._at)) < 0:
+            self._move_to(len(self._buffer))
+            if not self._read_more():
+                return
+        self._move_to(end)
+
     def row(self) -> tuple[int, dict[str, Any]]:
         if (character := self.peek()) != "{":
             mend = 'write each row as a JSON object, such as {"text": "..."}'
-            raise self.error(f"found {character!r} where a row should begin; {mend}")
+            raise self.error(f"found {character!r} where a row should begin; {mend}", _BadRow)
         line = self.line
         row, end = self._decode()
         if self._buffer.count("{", self._at, end) + self._buffer.count("[", self._at, end) > MAX_DEPTH:
@@ -93,7 +111,7 @@ class _Cursor:
             except RecursionError as error:
                 raise self.error(TOO_DEEP) from error
             except ValueError as error:
-                raise self.error(f"{error}; mend this row or remove it") from error
+                raise self.error(f"{error}; mend this row or remove it", _BadRow) from error
             else:
                 self._check_size(end)
                 return row, end
@@ -102,7 +120,7 @@ class _Cursor:
         line = self.line + self._buffer.count("\n", self._at, error.pos)
         near = self._buffer[max(self._at, error.pos - 20) : error.pos + 10]
         fault = f"{error.msg.removesuffix(' at')} at line {line}, near {near!r}"
-        return self.error(f"this row is not valid JSON ({fault}); mend it or remove it")
+        return self.error(f"this row is not valid JSON ({fault}); mend it or remove it", _BadRow)
 
     def _check_size(self, end: int) -> None:
         if end - self._at > MAX_ROW_CHARACTERS:

@@ -8,20 +8,38 @@ from trainkit.errors import UserError
 from trainkit.text.columns import Row, folded
 
 ROLES = ("src", "tgt", "text", "prompt", "response", "messages")
-OPTIONAL_ROLES = ("system", "tools", "score")
+OPTIONAL_ROLES = ("system", "tools", "score", "reasoning", "history")
 KNOWN_COLUMNS = (*ROLES, "conversations", "conversation", "instruction", "output", "completion")
 """The names by which `recognise` knows a layout."""
 
 Layout = Mapping[str, str]
-"""Columns by role. A recognised layout may also have Alpaca's `input`, `history`, and an `unread_input`."""
+"""Columns by role. A recognised layout may also have Alpaca's `input`, and an `unread_input`."""
 
 _COMPANIONS = {
-    "messages": {"system", "tools"},
-    "prompt": {"response", "system", "tools"},
+    "messages": {"system", "tools", "reasoning"},
+    "prompt": {"response", "system", "tools", "reasoning", "history"},
     "src": {"tgt"},
     "text": set(),
 }
 _REPLIES = ("output", "response", "completion", "answer")
+# The values by which a column says that a row is no example to follow.
+_SAYS_NO = dict.fromkeys(
+    ("train", "loss", "weight", "loss_weight", "sample_weight"), ("false", "0", "0.0")
+) | {
+    "label": ("false",),
+    "masked": ("true", "1"),
+}
+_ATTACHMENTS = (
+    "image",
+    "images",
+    "audio",
+    "audios",
+    "video",
+    "videos",
+    "documents",
+    "chat_template_kwargs",
+    "loss_mask",
+)
 _OTHER_NAMES_OF_TGT = ("target", "trg", "tar", "ref", "reference", "translation")
 
 
@@ -46,6 +64,8 @@ def recognise(row: Row, *, needs_reply: bool) -> Layout:
         return _alpaca(row)
     if row.has("prompt") and (response := _first(row, "response", "completion")):
         return {**_prompt(row), "response": response}
+    if row.has("question") and row.has("response") and not row.has("instruction"):
+        return {**_prompt(row), "prompt": "question", "response": "response"}
     if row.has("instruction") and _first(row, *_REPLIES):
         return _alpaca(row)
     if row.has("src") and row.has("tgt"):
@@ -68,7 +88,13 @@ def _first(row: Row, *names: str) -> str | None:
 
 def _chat_columns(row: Row) -> Layout:
     system, tools = _first(row, "system", "system_prompt"), _first(row, "tools", "functions")
-    return {"system": system or "system", "tools": tools or "tools", "history": "history"}
+    reasoning = _first(row, "reasoning", "reasoning_content", "thinking") or "reasoning"
+    return {
+        "system": system or "system",
+        "tools": tools or "tools",
+        "history": "history",
+        "reasoning": reasoning,
+    }
 
 
 def _input_column(row: Row) -> str:
@@ -93,15 +119,51 @@ def _unrecognised(row: Row) -> UserError:
         )
         return UserError(f"{row.where}: the only column, `{name}`, is a list of objects; {mend}")
     found = f"the columns {row.listing()} fit no known layout"
-    return UserError(f"{row.where}: {found}; name their roles in the corpus, as in `{_suggestion(row)}`")
+    return UserError(f"{row.where}: {found}; {_suggestion(row)}")
 
 
 def _suggestion(row: Row) -> str:
+    """It leaves out no column of text, which whoever copies it would lose unawares."""
     names = [name for name in row.names() if name.strip()]
-    texts = [name for name in names if isinstance(row.get(name), str) and name.lower() != "id"] or names
-    if replies := [name for name in texts[1:] if folded(name) in _REPLIES]:
-        texts = [texts[0], replies[0]]
-    shown = [name if name.replace(".", "_").isidentifier() else json.dumps(name[:60]) for name in texts[:2]]
-    if len(shown) == 2:
-        return f"fields: {{prompt: {shown[0]}, response: {shown[1]}}}"
-    return f"fields: {{text: {shown[0] if shown else 'COLUMN'}}}"
+    texts = [name for name in names if isinstance(row.get(name), str) and not _is_identifier(name)] or names
+    system = next((name for name in texts if folded(name).startswith("system")), None)
+    roles = {"system": system} if system and len(texts) > 2 else {}
+    texts = sorted(
+        (name for name in texts if name not in roles.values()), key=lambda name: folded(name) in _REPLIES
+    )
+    if len(texts) > 2:
+        mend = (
+            "name the roles of those that are to be read, as in `fields: {prompt: COLUMN, response: COLUMN}`"
+        )
+        return f"{len(texts)} of them hold text, so join any that belong together, and {mend}"
+    roles |= (
+        dict(zip(("prompt", "response"), texts, strict=True))
+        if len(texts) == 2
+        else {"text": next(iter(texts), "COLUMN")}
+    )
+    shown = (
+        f"{role}: {name if name.replace('.', '_').isidentifier() else json.dumps(name[:60])}"
+        for role, name in roles.items()
+    )
+    return f"name their roles in the corpus, as in `fields: {{{', '.join(shown)}}}`"
+
+
+def _is_identifier(column: str) -> bool:
+    return folded(column) == "id" or folded(column).endswith("_id")
+
+
+def unread_columns(row: Row, layout: Layout) -> list[str]:
+    read = {folded(name) for name in layout.values()}
+    return [name for name in row.cells if folded(name) not in read]
+
+
+def refuse_unread_meaning(row: Row, columns: list[str]) -> None:
+    """For the unread `columns` of a prompt or a conversation."""
+    for name in columns:
+        value, key = row.cells[name], folded(name)
+        text = str(value).strip().lower()
+        if text not in ("none", "", "nan", "null", "[]", "{}") and (
+            key in _ATTACHMENTS or text in _SAYS_NO.get(key, ())
+        ):
+            mend = "remove such rows, or name the columns in `fields` to train on them without it"
+            raise UserError(f"{row.where}: its `{name}` changes what this row means, and is not read; {mend}")

@@ -1,7 +1,8 @@
 """Refuses a conversation of which the chat template would silently leave a part out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from trainkit.errors import UserError
@@ -9,15 +10,23 @@ from trainkit.text.templates import REASONING_KEYS, Message
 from trainkit.text.turn_spans import RenderedConversation
 
 
-def check_nothing_is_left_out(conversation: RenderedConversation) -> None:
-    """Renders it again with a tag on every part, since a part's own text may be escaped or occur twice."""
+def check_nothing_is_left_out(conversation: RenderedConversation, trained: Collection[int]) -> None:
+    """Renders it again with a tag on every part, since a part's own text may be escaped or occur twice.
+
+    It is enough that a part shows when one of the `trained` messages is asked for, or is the last.
+    """
     tags = _Tags(conversation.marker)
     messages = [tags.on_message(message, number) for number, message in enumerate(conversation.messages, 1)]
-    # Templates rightly drop the reasoning of earlier replies.
-    messages[-1] = tags.on_reasoning(messages[-1], len(messages))
+    for index in trained:
+        messages[index] = tags.on_reasoning(messages[index], index + 1)
     tools = conversation.tools and [tags.on_function(tool, "the tools") for tool in conversation.tools]
-    text = conversation.template.render(messages, tools)
-    untagged = [part for tag, part in tags.parts.items() if tag not in text]
+    render, lacking = partial(conversation.template.render, tools=tools), list(tags.parts)
+    views = [(len(messages), False), *((index + more, not more) for index in trained for more in (1, 0))]
+    for count, asks_for_reply in views:
+        with suppress(UserError):
+            text = render(messages[:count], asks_for_reply=asks_for_reply) if lacking else ""
+            lacking = [tag for tag in lacking if tag not in text]
+    untagged = [tags.parts[tag] for tag in lacking]
     if missing := dict.fromkeys([*untagged, *_ignored_values(conversation)]):
         raise UserError(
             f"the chat template leaves out {' and '.join(list(missing)[:3])}; use a template that writes "

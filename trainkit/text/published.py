@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.text.m2m100 import PIECES_FILE, NumberedPieces
+from trainkit.text.named_templates import require_read, with_variables
 from trainkit.text.pipeline import PIPELINE_FILE, Pipeline
 from trainkit.text.pipeline_building import build_pipeline, describe_tables
 from trainkit.text.tokenizer_settings import (
@@ -33,21 +34,12 @@ from trainkit.text.tokenizer_settings import (
 
 _NLLB_LANGUAGE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 _USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
-# Any other option may name a path or remote code, or is part of the written pipeline.
-_WRITTEN_OPTIONS = (
-    "add_prefix_space",
-    "clean_up_tokenization_spaces",
-    "language_codes",
-    "legacy_behaviour",
-    "model_max_length",
-    "num_madeup_words",
-    "padding_side",
-    "response_template",
-    "split_special_tokens",
-    "src_lang",
-    "tgt_lang",
-    "truncation_side",
+# These name a path or code, or are written anew, or are part of the written pipeline.
+_UNWRITTEN_OPTION = re.compile(
+    r".*_(file|path|token|class)|_.*|auto_map|backend|is_local|local_files_only|from_slow|use_fast|legacy"
+    r"|chat_template|added_tokens_decoder|additional_special_tokens|(extra|model_specific)_special_tokens"
 )
+_USUAL_INPUTS = ["input_ids", "attention_mask"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +72,7 @@ class PublishedTokenizer:
         """Writes into an existing folder, and removes the chat templates that another tokenizer left."""
         for stale in [folder / TEMPLATE_FILE, *(folder / TEMPLATE_FOLDER).glob("*.jinja")]:
             stale.unlink(missing_ok=True)
-        files = self.files() | {CONFIG_FILE: json_bytes(self._config())}
+        files = self._settings.side_files | self.files() | {CONFIG_FILE: json_bytes(self._config())}
         for name, text in self._settings.templates.items():
             files[TEMPLATE_FILE if name == "default" else f"{TEMPLATE_FOLDER}/{name}.jinja"] = text.encode()
         for name, content in files.items():
@@ -112,6 +104,11 @@ class PublishedTokenizer:
         """`text` takes the place of all templates, the named ones too. None leaves it without any."""
         templates = {} if text is None else {"default": text}
         return replace(self, _settings=replace(self._settings, templates=templates))
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "PublishedTokenizer":
+        require_read(self._settings.templates, variables)
+        templates = {name: with_variables(each, variables) for name, each in self._settings.templates.items()}
+        return replace(self, _settings=replace(self._settings, templates=templates)) if variables else self
 
     def encode(self, text: str) -> list[int]:
         """Adds no special tokens."""
@@ -227,10 +224,15 @@ class PublishedTokenizer:
 
     def _config(self) -> dict[str, Any]:
         settings, named = self._settings, self.named_tokens
+        options, roles = settings.options, {name: each for name, each in named.items() if name not in ROLES}
         return {
             # The generic class takes the written pipeline as it is. Only translation needs a class's code.
             "tokenizer_class": settings.kind if settings.kind in (M2M100, NLLB) else GENERIC,
-            **{name: settings.options[name] for name in _WRITTEN_OPTIONS if name in settings.options},
+            # The generic class of transformers 4 would add token_type_ids, which `generate` refuses.
+            "model_input_names": _USUAL_INPUTS,
+            **{name: value for name, value in options.items() if not _UNWRITTEN_OPTION.fullmatch(name)},
+            **{name: options[name] for name in ("processor_class",) if name in options},
+            **({"extra_special_tokens": roles} if roles else {}),
             # A null keeps a class from putting its own default in place of a token that is absent.
             **dict.fromkeys(ROLES),
             **named,

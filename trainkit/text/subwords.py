@@ -1,5 +1,6 @@
 """SentencePiece models: loading, splitting, sampling and training."""
 
+import copy
 import io
 import math
 import re
@@ -17,6 +18,9 @@ from trainkit.text.words import NEWLINE
 MAX_NBEST = 512
 """SentencePiece lists no more splits than this."""
 
+_LOSSLESS = "trainkit-lossless"
+# Below this, 256 pieces for bytes would leave too few for the text.
+_LEAST_SIZE_WITH_BYTES = 512
 _TOO_FEW_PIECES = re.compile(r"smaller than required_chars\. (\d+) vs (\d+)")
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -50,15 +54,61 @@ class SubwordModel:
         ids = [i for i in range(len(processor)) if not (processor.is_control(i) or processor.is_unknown(i))]
         return processor.id_to_piece(ids)
 
+    @cached_property
+    def is_lossless(self) -> bool:
+        """Whether trainkit trained it to take a line as it stands. Others get words, and may normalize."""
+        return bool(self._proto.normalizer_spec.name == _LOSSLESS)
+
+    @property
+    def marks_starts(self) -> bool:
+        """Whether it puts a space before a line, so that its first word is split as any other."""
+        return bool(self._proto.normalizer_spec.add_dummy_prefix)
+
+    @property
+    def has_bytes(self) -> bool:
+        return bool(self._proto.trainer_spec.byte_fallback)
+
     def split(self, text: str) -> list[str]:
-        return self._processor.encode(text, out_type=str)
+        if WORD_START not in text or not self.is_lossless:
+            return self._processor.encode(text, out_type=str)
+        # SentencePiece would take its own sign for a space.
+        first, *others = text.split(WORD_START)
+        pieces = self.split(first) or [WORD_START] * self.marks_starts
+        for part in others:
+            pieces += [
+                *(f"<0x{byte:02X}>" for byte in WORD_START.encode()),
+                *self._midline.encode(part, out_type=str),
+            ]
+        return pieces
 
     def join(self, pieces: Sequence[str]) -> str:
         """The text of `pieces`. Unlike SentencePiece's own decoder, it keeps `<unk>` as it is spelt."""
         spelt = (
-            bytes.fromhex(piece[3:5]) if _BYTE_PIECE.fullmatch(piece) else piece.encode() for piece in pieces
+            bytes.fromhex(piece[3:5])
+            if _BYTE_PIECE.fullmatch(piece)
+            else piece.replace(WORD_START, " ").encode()
+            for piece in pieces
         )
-        return b"".join(spelt).decode(errors="replace").replace(WORD_START, " ")
+        text = b"".join(spelt).decode(errors="replace")
+        return text.removeprefix(" ") if self.is_lossless and self.marks_starts else text
+
+    def merges(self) -> list[tuple[str, str]]:
+        """A BPE model's, in their order: it joins whichever neighbours make the piece of the best score."""
+        scores = self._scores
+        cuts = (
+            (piece[:at], piece[at:])
+            for piece in sorted(scores, key=lambda each: -scores[each])
+            for at in range(len(piece) - 1, 0, -1)
+        )
+        return [(left, right) for left, right in cuts if left in scores and right in scores]
+
+    @cached_property
+    def _midline(self) -> Any:
+        import sentencepiece
+
+        proto = copy.deepcopy(self._proto)
+        proto.normalizer_spec.add_dummy_prefix = False
+        return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
 
     @property
     def kind(self) -> str:
@@ -78,7 +128,7 @@ class SubwordModel:
 
     def sample(self, text: str, nbest: int, alpha: float, random: Random) -> list[str]:
         """A random split, drawn from `random` alone: SentencePiece's own sampler cannot be seeded."""
-        if self._is_unigram and nbest > 1:
+        if self._is_unigram and nbest > 1 and WORD_START not in text:
             return self._sample_among_best(text, nbest, alpha, random)
         pieces = []
         for run in self._runs(self.split(text)):
@@ -135,14 +185,16 @@ def train_subword_model(
     *,
     size: int,
     model_type: str,
-    character_coverage: float,
-    byte_fallback: bool,
+    character_coverage: float | None,
+    byte_fallback: bool | None,
     symbols: Sequence[str],
+    marks_starts: bool = True,
 ) -> SubwordModel:
     """Trains a model of at most `size` pieces. Raises ValueError with SentencePiece's reason."""
     import sentencepiece
 
-    model = io.BytesIO()
+    has_bytes = size >= _LEAST_SIZE_WITH_BYTES if byte_fallback is None else byte_fallback
+    model, is_lossless = io.BytesIO(), model_type != "word"
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(texts),
@@ -150,8 +202,12 @@ def train_subword_model(
             vocab_size=size,
             hard_vocab_limit=False,
             model_type=model_type,
-            character_coverage=character_coverage,
-            byte_fallback=byte_fallback,
+            character_coverage=character_coverage or (0.9999 if has_bytes else 1),
+            byte_fallback=has_bytes,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=not is_lossless,
+            allow_whitespace_only_pieces=is_lossless,
+            add_dummy_prefix=marks_starts or not is_lossless,
             user_defined_symbols=list(symbols),
             control_symbols=[NEWLINE],
             unk_id=0,
@@ -164,7 +220,10 @@ def train_subword_model(
         )
     except RuntimeError as error:
         raise ValueError(_reason(str(error))) from error
-    return SubwordModel(model.getvalue())
+    proto = SubwordModel(model.getvalue())._proto
+    if is_lossless:
+        proto.normalizer_spec.name = _LOSSLESS
+    return SubwordModel(proto.SerializeToString())
 
 
 def _reason(message: str) -> str:

@@ -25,21 +25,26 @@ def table_kind(path: Path) -> str | None:
     return _KINDS.get(inner_suffix(path))
 
 
-def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[int, dict[str, Any] | UserError]]:
     """Each row that holds anything, after the line on which it begins (in Parquet, the row's number).
 
+    A broken row that the next can be found after is given as its fault.
     A header is told from a title above it by `columns`, or else by the names of the known layouts.
     """
     kind = table_kind(path)
     if kind is None:
         known = f"{', '.join(_KINDS)}, which .gz, .bz2, .xz or .zst may follow"
         raise UserError(f"{path}: the extension does not say what kind of table this is; use one of {known}")
-    rows: Iterator[tuple[int, dict[str, Any]]]
+    rows: Iterator[tuple[int, dict[str, Any] | UserError]]
     if kind in ("csv", "tsv"):
         rows = read_delimited(path, columns or KNOWN_COLUMNS, is_tsv=kind == "tsv")
     else:
         rows = read_parquet(path) if kind == "parquet" else read_json(path)
-    return ((line, row) for line, row in rows if not all(map(is_blank, row.values())))
+    return (
+        (line, row)
+        for line, row in rows
+        if isinstance(row, UserError) or not all(map(is_blank, row.values()))
+    )
 
 
 def is_blank(value: Any) -> bool:

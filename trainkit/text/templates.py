@@ -17,15 +17,20 @@ class ChatTemplate:
     def __init__(self, text: str, named_tokens: dict[str, str], today: datetime.date) -> None:
         import jinja2
 
+        from trainkit.text.template_budget import metered
+
         self._named_tokens = named_tokens
         try:
-            self._template = _environment(today).from_string(text)
+            environment = _environment(today)
+            self._template = environment.from_string(metered(environment.parse(text)))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"
             ) from error
 
     def render(self, messages: Sequence[Message], tools: Tools, *, asks_for_reply: bool = False) -> str:
+        from trainkit.text.template_budget import BUDGET, Budget
+
         try:
             return self._template.render(
                 messages=[_as_templates_expect(message) for message in messages],
@@ -33,6 +38,7 @@ class ChatTemplate:
                 documents=None,
                 add_generation_prompt=asks_for_reply,
                 **self._named_tokens,
+                **{BUDGET: Budget()},
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise UserError(f"the chat template refuses this conversation: {error}") from error
@@ -48,7 +54,9 @@ def _as_templates_expect(message: Message) -> Message:
 
 
 def _environment(today: datetime.date) -> Any:
-    from jinja2 import ext, nodes, parser, sandbox
+    from jinja2 import ext, nodes, parser
+
+    from trainkit.text.template_budget import MeteredEnvironment
 
     class GenerationTag(ext.Extension):
         """Renders its body. Templates disagree on what belongs inside, so masks do not follow it."""
@@ -60,7 +68,7 @@ def _environment(today: datetime.date) -> Any:
             body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
             return nodes.Scope(body, lineno=line)
 
-    environment = sandbox.ImmutableSandboxedEnvironment(
+    environment = MeteredEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json

@@ -19,6 +19,7 @@ M2M100, NLLB = "M2M100Tokenizer", "NllbTokenizer"
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 """In the order in which transformers numbers those that the vocabulary lacks."""
 
+_SIDE_FILES = ("tokenizer.model", "*processor_config.json")
 _END_OF_TEXT = "<|endoftext|>"
 _PIECES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _TRANSLATION = {**_PIECES, "sep_token": "</s>", "pad_token": "<pad>"}
@@ -62,6 +63,8 @@ class Settings:
     """By the name that templates know them under, such as `eos_token`."""
     extra: list[AddedToken]
     templates: dict[str, str]
+    side_files: dict[str, bytes]
+    """Those that only other tools read, by name."""
 
     def unnumbered(self) -> list[AddedToken]:
         """The special tokens for which no file gives an id."""
@@ -86,7 +89,9 @@ def read_settings(folder: Path, pipeline: dict[str, Any] | None) -> Settings:
         added = {int(i): AddedToken.parse(entry) for i, entry in options["added_tokens_decoder"].items()}
     else:
         added = _older_added_tokens(folder, pipeline, {token.content for token in [*named.values(), *extra]})
-    return Settings(kind, options, dict(sorted(added.items())), named, extra, _templates(folder, options))
+    side_files = {path.name: read_bytes(path) for pattern in _SIDE_FILES for path in folder.glob(pattern)}
+    templates = _templates(folder, options)
+    return Settings(kind, options, dict(sorted(added.items())), named, extra, templates, side_files)
 
 
 def added_tokens_table(added: dict[int, AddedToken]) -> dict[str, Any]:

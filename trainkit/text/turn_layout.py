@@ -25,6 +25,10 @@ def calling_reply(name: str) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
+def call_result(text: str) -> dict[str, Any]:
+    return {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": text}
+
+
 def common_start(first: str, second: str) -> str:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return first[: next(differences, len(second))]
@@ -50,8 +54,7 @@ class Frame:
     closing: str
     """From the marker to the end token, inclusive."""
     end_id: int
-    bare_closing: str | None
-    """What closes an earlier turn, if the template writes an end token only after the last."""
+    end_token: str
 
 
 @dataclass(frozen=True)
@@ -107,12 +110,10 @@ class _Study:
         shared = self._added_tokens(common_start(self._after_last, self._after_earlier))
         candidates = shared or self._added_tokens(self._after_last)
         end_id, end = self._choose_end(candidates)
-        # With more tokens than the next turn's header needs, one may be an end token of another kind.
-        is_bare = not shared and len(self._added_tokens(self._after_earlier)) <= 1
         openings = self._openings(self._before_last, self._before_earlier)
         if self._prompt == self._unprompted:
             openings.append(Opening("", "", ""))
-        return Frame(openings, self._after_last[:end], end_id, "" if is_bare else None)
+        return Frame(openings, self._after_last[:end], end_id, self._tokenizer.tokens[end_id] or "")
 
     def _choose_end(self, candidates: list[tuple[int, int]]) -> tuple[int, int]:
         for candidate in candidates:
@@ -130,17 +131,14 @@ class _Study:
 
     def _calling_frame(self, plain: Frame) -> Frame | None:
         before_last, after = self._around(calling_reply(_REPLY))
-        result = {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": _NEXT}
-        befores = [before_last]
+        result, befores = call_result(_NEXT), [before_last]
         with suppress(UserError):
             befores.append(self._around(calling_reply(_REPLY), result, plain_reply("r"), *self._exchange)[0])
         closing = after.removesuffix(self._after_last[len(plain.closing) :])
         end_id, end = (self._added_tokens(closing) or [(-1, -1)])[-1]
         if end != len(closing) or end_id not in {plain.end_id, *self._tokenizer.special_ids}:
             return None
-        is_bare = plain.bare_closing is not None and closing.endswith(plain.closing)
-        bare_closing = closing.removesuffix(plain.closing) if is_bare else None
-        return Frame(self._openings(*befores), closing, end_id, bare_closing)
+        return Frame(self._openings(*befores), closing, end_id, self._tokenizer.tokens[end_id] or "")
 
     def _openings(self, *befores: str) -> list[Opening]:
         # What closes the user's turn is left out, since a reply may follow a turn of another role.
@@ -165,11 +163,15 @@ class _Study:
         return [before.rstrip(" ")]
 
     def _added_tokens(self, text: str) -> list[tuple[int, int]]:
-        """The id of each token that is matched whole in `text`, and where it ends."""
-        found = []
-        for i, (start, _) in zip(*self._tokenizer.encode_with_offsets(text), strict=True):
-            token = self._tokenizer.tokens[i] or ""
-            # Offsets take in the spaces that a token strips, and unknown text has the id of <unk>.
-            if i in self._tokenizer.added_ids and token.strip() and (place := text.find(token, start)) >= 0:
-                found.append((i, place + len(token)))
-        return found
+        return added_tokens_in(self._tokenizer, text)
+
+
+def added_tokens_in(tokenizer: PublishedTokenizer, text: str) -> list[tuple[int, int]]:
+    """The id of each token that is matched whole in `text`, and where it ends."""
+    found = []
+    for i, (start, _) in zip(*tokenizer.encode_with_offsets(text), strict=True):
+        token = tokenizer.tokens[i] or ""
+        # Offsets take in the spaces that a token strips, and unknown text has the id of <unk>.
+        if i in tokenizer.added_ids and token.strip() and (place := text.find(token, start)) >= 0:
+            found.append((i, place + len(token)))
+    return found

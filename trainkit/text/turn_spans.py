@@ -1,4 +1,4 @@
-"""Finds the characters of an assistant's turn in a rendered conversation.
+"""Finds the characters of the reply that ends a rendered conversation.
 
 The whole conversation is rendered again with a marker in place of that turn. The two texts must agree up to
 the turn's header and from its end token on, and what lies between is the turn. So nothing is searched for in
@@ -18,7 +18,6 @@ from trainkit.text.turn_layout import Frame, TurnLayout, calling_reply, common_s
 class Span:
     start: int
     end: int
-    has_end_token: bool
 
 
 class RenderedConversation:
@@ -29,27 +28,29 @@ class RenderedConversation:
         while self.marker in self.text:
             self.marker += "z"
 
-    def span(self, index: int, layout: TurnLayout) -> Span | None:
-        """Where message `index` is, with its end token; None if that is not certain."""
+    def last_span(self, layout: TurnLayout) -> Span | None:
+        """Where the last message is, with its end token; None if that is not certain."""
         # A call stands in for a call, since some templates count only the other turns when roles alternate.
-        is_call = layout.calling is not None and self.messages[index].get("tool_calls")
-        span = self._span(index, calling_reply, layout.calling) if is_call and layout.calling else None
-        return span or self._span(index, plain_reply, layout.plain)
+        is_call = layout.calling is not None and self.messages[-1].get("tool_calls")
+        span = self._span(calling_reply, layout.calling) if is_call and layout.calling else None
+        return span or self._span(plain_reply, layout.plain)
 
-    def _span(self, index: int, stand_in: Callable[[str], Message], frame: Frame) -> Span | None:
-        messages = [*self.messages[:index], stand_in(self.marker), *self.messages[index + 1 :]]
+    def _span(self, stand_in: Callable[[str], Message], frame: Frame) -> Span | None:
         try:
-            before, after = self.template.render(messages, self.tools).split(self.marker)
+            probe = self.template.render([*self.messages[:-1], stand_in(self.marker)], self.tools)
+            before, after = probe.split(self.marker)
         except (UserError, ValueError):
             return None
-        has_end_token = after.startswith(frame.closing)
-        closing = frame.closing if has_end_token else frame.bare_closing
-        if closing is None or not after.startswith(closing) or not self.text.endswith(after[len(closing) :]):
+        start, end = self._start(before, frame), len(self.text) - len(after) + len(frame.closing)
+        if (
+            start is None
+            or not after.startswith(frame.closing)
+            or not self.text.endswith(after[len(frame.closing) :])
+        ):
             return None
-        start, end = self._start(index, before, frame), len(self.text) - len(after) + len(closing)
-        return Span(start, end, has_end_token) if start is not None and start <= end else None
+        return Span(start, end) if self.text[start:end].endswith(frame.end_token) else None
 
-    def _start(self, index: int, before: str, frame: Frame) -> int | None:
+    def _start(self, before: str, frame: Frame) -> int | None:
         for opening in frame.openings:
             if before.endswith(opening.header + opening.generated):
                 start = self._agreed_length(before.removesuffix(opening.generated))
@@ -58,7 +59,7 @@ class RenderedConversation:
                 return start
         # After a tool's result, a template may write another header than after a question.
         with suppress(UserError):
-            prompt = self.template.render(self.messages[:index], self.tools, asks_for_reply=True)
+            prompt = self.template.render(self.messages[:-1], self.tools, asks_for_reply=True)
             if any(before == prompt + opening.generated for opening in frame.openings):
                 return self._agreed_length(prompt)
         return None

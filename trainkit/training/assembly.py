@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from trainkit.checkpoint.state import TrainingState
 from trainkit.checkpoint.store import CheckpointStore
@@ -31,6 +31,7 @@ from trainkit.training.reporter import Reporter
 from trainkit.training.resuming import report_changes
 from trainkit.training.saver import Saver
 from trainkit.training.signals import StopRequest
+from trainkit.training.stalls import watched
 from trainkit.training.start import find_start, with_run_length
 from trainkit.training.timetable import Timetable
 from trainkit.training.usage import Usage
@@ -47,7 +48,7 @@ def assembled(setup: Setup, stream: DataStream) -> Iterator[tuple[Loop, Iterator
         require_tensorboard(recipe)
     validator = Validator(setup)
     progress, checkpoints = find_start(setup, stream)
-    if reason := timetable.reason_to_end(progress):
+    if (reason := timetable.reason_to_end(progress)) and not progress.owes_validation:
         _open_journal(setup, progress.step)
         checkpoints.prune()
         where = f"the run in {setup.run.path} is already at step {progress.step}"
@@ -57,6 +58,8 @@ def assembled(setup: Setup, stream: DataStream) -> Iterator[tuple[Loop, Iterator
     if setup.saved:
         logger.info("Resuming from %s", setup.saved.path)
         report_changes(recipe, setup.saved)
+    else:
+        stream.account_for_drops(progress.cursor)
     progress = with_run_length(progress, timetable, stream)
     fitter = fit_run(setup, stream, progress, training_device(recipe.training, setup.team.local_rank))
     base = Base.open(setup) if setup.description.adapter else None
@@ -64,6 +67,8 @@ def assembled(setup: Setup, stream: DataStream) -> Iterator[tuple[Loop, Iterator
     if setup.team.is_leader:
         # The recipe goes first: it is what marks the folder as a run's.
         setup.run.write_recipe(to_yaml(checkpoints.recipe))
+        if base:
+            base.keep_in(setup.run)
     loop = _loop(setup, base, validator, checkpoints, progress, fitter)
     steps = stream.steps(progress.cursor, progress.step + 1, timetable.micro_batches_at, setup.seat)
     if not recipe.training.num_workers:
@@ -79,8 +84,8 @@ def run_training(setup: Setup, stream: DataStream) -> Progress:
         if isinstance(run, Progress):
             return run
         loop, steps = run
-        with loop.reporter, StopRequest(announces=setup.team.is_leader) as stop:
-            loop.run(steps, stop)
+        with loop.reporter, StopRequest(announces=setup.team.is_leader) as stop, ExitStack() as stack:
+            loop.run(stack.enter_context(closing(watched(steps, stop, setup.team))), stop)
     progress, timetable = loop.progress, loop.timetable
     reason = timetable.reason_to_end(progress) or timetable.data_is_used_up
     logger.info("Finished at step %d (%s)", progress.step, reason)
@@ -101,7 +106,8 @@ def _loop(
     state = training_state(setup, passes, base, frozen)
     compiles = tune_for_device(training, state.model.device, team)
     width, ends = state.model.architecture.decoder.hidden_size, (training.step_limit, progress.data_ends_at)
-    learning_rate = LearningRate(training, width, ends[0] or ends[1])
+    reaches_zero = training.has_eoles_cosine or setup.defaults == 1
+    learning_rate = LearningRate(training, width, ends[0] or ends[1], reaches_zero)
     probe, journal = _probe(setup, state), _open_journal(setup, progress.step)
     reporter = Reporter(journal, training.normalization, progress.step, min(filter(None, ends), default=None))
     profiler = _profiler(setup, passes, journal)
@@ -110,7 +116,7 @@ def _loop(
         progress=progress,
         timetable=Timetable(setup.recipe),
         engine=engine,
-        validate=lambda: validator.run(state, passes.sequence, engine.fitted.fitter),
+        validate=lambda is_stopped: validator.run(state, passes.sequence, engine.fitted.fitter, is_stopped),
         probe=probe,
         reporter=reporter,
         saver=Saver(checkpoints, state, reporter, team.control, profiler.clock),

@@ -20,7 +20,7 @@ from trainkit.optim.averaging import WeightAverage
 from trainkit.optim.muon import MatrixWork
 from trainkit.optim.optimizer import Optimizer
 from trainkit.parallel.passes import Passes
-from trainkit.runs.folder import STATE_FOLDER
+from trainkit.runs.folder import STATE_FOLDER, RunFolder
 from trainkit.training.freezing import fixed_names
 from trainkit.training.kept_state import state_folder
 from trainkit.training.new_vocabulary import RowsByToken
@@ -43,6 +43,7 @@ class Base:
 
     weights: Weights
     description: ModelDescription
+    stored: StoredModel
 
     @classmethod
     def open(cls, setup: Setup) -> "Base":
@@ -51,7 +52,13 @@ class Base:
         stored = parent.base() if parent.description.adapter else parent
         weights, fingerprint = base_weights(stored, description, parent.name)
         adapter = replace(description.adapter, base=stored.name, base_fingerprint=fingerprint)
-        return cls(weights, replace(description, adapter=adapter))
+        return cls(weights, replace(description, adapter=adapter), stored)
+
+    def keep_in(self, run: RunFolder) -> None:
+        """A step of another run may be pruned by that run, so this one holds on to its model."""
+        assert self.description.adapter and self.description.adapter.base_fingerprint
+        if self.stored.step_folder:
+            run.keep_base(self.stored.folder, self.description.adapter.base_fingerprint)
 
     def resident(self, model: nn.Module, sharded: Iterable[str], device: torch.device) -> Frozen:
         """The frozen weights that every rank holds whole. They are read and packed one at a time."""

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from trainkit.config.data import is_validation
 from trainkit.config.document import Document
 from trainkit.config.loader import TRAIN_FROM
 from trainkit.config.model import Architecture
@@ -14,6 +15,8 @@ from trainkit.config.transform_options import AFFIX_KEYS
 from trainkit.config.transforms import SUBWORD_TOKENIZERS, TOKENIZERS, with_tokenizer
 from trainkit.data.codec import TextCodec
 from trainkit.errors import UserError
+from trainkit.formats.description import CONFIG_FILE, ModelDescription
+from trainkit.formats.families import read_config
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.runs.folder import SavedStep
 
@@ -42,6 +45,8 @@ def legacy_of(parent: StoredModel, *, adapts: bool) -> Legacy:
         "transforms": transforms,
         "transforms_configs": _transform_options(codec, recipe["transforms_configs"] if recipe else {}),
         "dropout": {key: training[key] for key in (*_DROPOUT_KEYS, "dropout_steps") if key in training},
+        "tags": _tags(recipe) if recipe else [],
+        "activation_dropout": _activation_dropout(description, recipe),
         "inference": description.inference.model_dump(exclude_unset=True),
         "is_published": description.lineage is not None or bool(parent.eole and parent.eole.is_converted),
         "seed": recipe and recipe["seed"],
@@ -49,6 +54,34 @@ def legacy_of(parent: StoredModel, *, adapts: bool) -> Legacy:
         if parent.has_training_state
         else None,
     }
+
+
+def _tags(recipe: dict[str, Any]) -> list[str]:
+    """The prefixes that told its tasks apart."""
+    corpora = (each for name, each in recipe.get("data", {}).items() if not is_validation(name))
+    return sorted({" ".join(filter(None, map(each.get, ("src_prefix", "tgt_prefix")))) for each in corpora})
+
+
+def _require_own_tag(document: Document, tags: list[str]) -> None:
+    corpora = document.get(("data",))
+    if (
+        len(tags) < 2
+        or document.get(("transforms",)) is not None
+        or document.get(("transforms_configs", "prefix"))
+    ):
+        return
+    for name, corpus in corpora.items() if isinstance(corpora, dict) else ():
+        if isinstance(corpus, dict) and not {"src_prefix", "tgt_prefix", "transforms"} & corpus.keys():
+            fault = f"train_from's model tells its tasks apart by a tag: {', '.join(map(repr, tags))}"
+            mend = "give this corpus its src_prefix or tgt_prefix, or `transforms` without `prefix`"
+            document.problems.append(document.problem(("data", name), f"{fault}; {mend}"))
+
+
+def _activation_dropout(description: ModelDescription, recipe: dict[str, Any] | None) -> float | None:
+    if recipe and "activation_dropout" in recipe["training"]:
+        return float(recipe["training"]["activation_dropout"])
+    lineage = description.lineage
+    return read_config(lineage.config, CONFIG_FILE).activation_dropout if lineage else None
 
 
 def _model_keys(architecture: Architecture) -> dict[str, Any]:
@@ -99,11 +132,14 @@ def inherit(document: Document, saved: SavedStep | None) -> None:
         document.problems.append(document.problem(TRAIN_FROM, str(error)))
         return
     _inherit_model(document, legacy["model"])
+    _require_own_tag(document, [] if saved else legacy["tags"])
     _inherit_transforms(document, legacy)
     if _is_on(training.get("update_vocab")) and not saved:
         _require_subword_model(document, legacy["tokenizer"], parent.folder)
     _inherit_dropout(training, legacy["dropout"])
-    _inherit_optimizer(document, legacy)
+    if (rate := legacy.get("activation_dropout")) is not None:
+        training.setdefault("activation_dropout", rate)
+    _inherit_optimizer(document, legacy, resumes=saved is not None)
 
 
 def _is_on(value: Any) -> bool:
@@ -131,7 +167,7 @@ def _on_resuming(written: str | None, saved: SavedStep, *, adapts: bool) -> str:
 
 def _keep_recorded(document: Document, saved: SavedStep) -> None:
     """These are part of the checkpoint's tokenizer, so leaving them out does not undo them."""
-    for key in ("added_tokens", "chat_template", "chat_date"):
+    for key in ("added_tokens", "chat_template", "chat_template_kwargs", "chat_date"):
         if saved.manifest.recipe.get(key):
             document.values.setdefault(key, saved.manifest.recipe[key])
 
@@ -202,7 +238,7 @@ def _inherit_dropout(training: dict[str, Any], rates: dict[str, list[float]]) ->
         training.setdefault(key, rates[key][-1:] * (len(steps) if isinstance(steps, list) else 1))
 
 
-def _inherit_optimizer(document: Document, legacy: Legacy) -> None:
+def _inherit_optimizer(document: Document, legacy: Legacy, *, resumes: bool) -> None:
     training, settings = document.values["training"], legacy["optimizer"]
     if settings and training.get("reset_optim", "none") in KEEPS_STEP:
         document.values.setdefault("seed", legacy["seed"])
@@ -214,11 +250,14 @@ def _inherit_optimizer(document: Document, legacy: Legacy) -> None:
         for key, value in settings.items():
             training.pop(key, None)
             training |= {} if value is None else {key: value}
-    elif legacy["is_published"] and (
-        missing := [key for key in ("optim", "learning_rate") if key not in training]
-    ):
-        message = f"needs {' and '.join(missing)}, as the default (SGD at 1.0) would wreck a published model"
-        document.problems.append(document.problem(TRAIN_FROM, f"{message}; {_STARTERS}"))
+    elif legacy["is_published"] or not resumes:
+        # These schedules scale a rate of 1 down by themselves.
+        needs_rate = legacy["is_published"] or training.get("decay_method") not in ("noam", "noamwd")
+        if missing := [key for key in ("optim", *["learning_rate"] * needs_rate) if key not in training]:
+            message = (
+                f"needs {' and '.join(missing)}, as the default (SGD at 1.0) would wreck a trained model"
+            )
+            document.problems.append(document.problem(TRAIN_FROM, f"{message}; {_STARTERS}"))
 
 
 def _equal(written: Any, value: Any) -> bool:

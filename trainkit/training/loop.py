@@ -35,7 +35,7 @@ class Loop:
     progress: Progress
     timetable: Timetable
     engine: Engine
-    validate: Callable[[], list[Scores]]
+    validate: Callable[[Callable[[], bool]], list[Scores] | None]
     probe: Callable[[Batch], dict[str, float]] | None
     reporter: Reporter
     saver: Saver
@@ -45,11 +45,19 @@ class Loop:
     signal_number: int = 0
 
     def run(self, steps: Iterable[Step], stop: StopRequest) -> None:
-        for step in self.timed(steps):
+        self.catch_up(stop)
+        for step in () if self.is_stopping else self.timed(steps):
             self.take(step, stop)
             if self.is_stopping:
                 break
         self.finish()
+
+    def catch_up(self, stop: StopRequest) -> None:
+        """Makes up for a validation that the last start gave up, so as to save within its grace."""
+        if self.progress.owes_validation:
+            self._record_validation(stop)
+            self.saver.amend(self.progress)
+            self.signal_number = int(self.peers.max(stop.signal_number or 0)[0])
 
     def take(self, step: Step, stop: StopRequest) -> Outcome:
         """One step, with all that is due after it."""
@@ -58,7 +66,7 @@ class Loop:
         outcome = Outcome(totals, self.engine.apply(step.number, scale), self.usage.end_step())
         self._record(step, outcome)
         if timetable.validates_at(step.number) or self.is_over:
-            self._record_validation()
+            self._record_validation(stop)
         is_overdue = self._agree(stop)
         if self.is_stopping or is_overdue or self.progress.is_best or timetable.saves_at(step.number):
             self.saver.save(self.progress, is_last=self.is_stopping)
@@ -86,20 +94,27 @@ class Loop:
         self.progress = self.progress.after(step, outcome.totals, outcome.update, outcome.seconds)
         self.progress = replace(self.progress, pass_limit=self.engine.fitted.fitter.pass_limit)
         check_gradients(self.progress, is_last=self.is_over)
+        if (
+            self.is_over
+            and outcome.update.was_applied
+            and outcome.totals.per_token()["perplexity"] == math.inf
+        ):
+            raise diverged(f"the perplexity of the last step, {step.number}, is not finite", self.progress)
         self.saver.prune(self.progress)
         self.reporter.show_step(self.progress)
         if self.is_over or self.timetable.reports_at(step.number):
             probed = self.probe(step.batches[0]) if self.probe else {}
             self.progress = self.reporter.close_window(self.progress, outcome.update, probed)
 
-    def _record_validation(self) -> None:
+    def _record_validation(self, stop: StopRequest) -> None:
         self.reporter.show_activity("Validating")
         with self.profiler.clock.phase("validation"):
-            all_scores = self.validate()
+            all_scores = self.validate(lambda: bool(stop.signal_number))
+        self.progress = replace(self.progress, owes_validation=all_scores is None)
         step, criterion = self.progress.step, self.timetable.recipe.criterion
-        for scores in all_scores:
-            if not math.isfinite(scores.figures["nll"]):
-                raise diverged(f"the validation loss at step {step} is not finite", self.progress)
+        for scores in all_scores or ():
+            if not math.isfinite(scores.figures["perplexity"]):
+                raise diverged(f"the validation perplexity at step {step} is not finite", self.progress)
             self.reporter.record_scores(step, scores)
         if all_scores:
             score, scheduled = all_scores[0].figures[criterion], self.timetable.validates_at(step)

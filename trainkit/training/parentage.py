@@ -13,8 +13,10 @@ from trainkit.config.weights import frozen_modules
 from trainkit.data.codec import TextCodec
 from trainkit.data.codec_loading import load_codec
 from trainkit.data.corpus import Corpora
+from trainkit.data.losses import refuse_unreadable
 from trainkit.data.prediction_transforms import for_prediction
 from trainkit.data.published_codec import PublishedCodec
+from trainkit.data.separators import separate_prompts
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter, ModelDescription, Reading
 from trainkit.formats.opening import StoredModel, open_model, own_model, with_base
@@ -42,13 +44,15 @@ _ADAPTATION_KEYS = {
 class Parentage:
     """`parent` is the run's own checkpoint if it resumes, and otherwise `train_from`.
 
-    `state` is the checkpoint of `train_from`, if a new run keeps any of its training state.
+    `state` is the checkpoint of `train_from`, if a new run keeps any of its training state. `markers`
+    are the tokens whose rows a new adapter trains because its base never did.
     """
 
     parent: StoredModel | None = None
     legacy: Legacy | None = None
     state: SavedStep | None = None
     resumes: bool = False
+    markers: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, recipe: Recipe, saved: SavedStep | None) -> "Parentage":
@@ -67,6 +71,30 @@ class Parentage:
     def codec(self, recipe: Recipe) -> TextCodec:
         is_inherited = self.resumes or not recipe.training.update_vocab
         return load_codec(recipe, self.parent.description.codec if self.parent and is_inherited else None)
+
+    def suit(self, recipe: Recipe, corpora: Corpora, codec: TextCodec, saved: SavedStep | None) -> None:
+        """Fits the corpora to the codec, and refuses those that a new run's model could not read."""
+        if not (saved and saved.manifest.defaults == 1):
+            separate_prompts(corpora, codec)
+        if saved:
+            return
+        if self.parent and not (recipe.builds_tokenizer or recipe.training.allow_unknown_characters):
+            step = self.parent.step_folder
+            known = Manifest.read(step).fingerprints["corpora"].values() if step else ()
+            refuse_unreadable([each for each in corpora.training if each.fingerprint not in known], codec)
+
+    def untrained_markers(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> list[int]:
+        """It reads the base's tables. With such a row frozen, a model would never learn to stop."""
+        chats = any(each.layout in ("prompts", "conversations") for each in corpora.training)
+        is_new = self.parent and not self.parent.description.adapter and recipe.training.has_lora
+        if not (chats and is_new and self.parent and isinstance(codec, PublishedCodec) and codec.chat):
+            return []
+        from trainkit.training.untrained_rows import untrained_markers
+
+        if markers := untrained_markers(self.parent, codec):
+            names = " ".join(codec.output_vocabulary.tokens_of(markers))
+            logger.info("The base has never been trained on %s, so the adapter trains those rows too", names)
+        return markers
 
     def describe(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> ModelDescription:
         """Refuses a recipe that does not fit the parent. A new adapter's base has no fingerprint yet."""
@@ -122,8 +150,14 @@ class Parentage:
             return None
         added = codec.added_ids(recipe.added_tokens) if isinstance(codec, PublishedCodec) else []
         earlier = [each for ids in before.adaptation.rows.values() for each in ids] if before else []
+        if isinstance(codec, PublishedCodec) and isinstance(
+            theirs := parent.description.codec, PublishedCodec
+        ):
+            added += codec.tokenizer.added_ids - theirs.tokenizer.added_ids  # A named template's markers.
         frozen = frozen_modules(recipe.model, training)
-        adaptation = training.adaptation(description.architecture, sorted({*added, *earlier}), frozen)
+        adaptation = training.adaptation(
+            description.architecture, sorted({*added, *earlier, *self.markers}), frozen
+        )
         if adaptation.quantized and parent.description.quantization:
             logger.warning("train_from is quantized already, so its frozen layers stay as they are stored")
             adaptation = Adaptation(**adaptation.model_dump(exclude=set(QUANTIZING_KEYS)))

@@ -49,11 +49,15 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
         if codec:
             resuming.refuse_other_tokens(seeded, codec, saved)
         resuming.report_changes(seeded, saved)
+    if codec:
+        parentage.suit(recipe, corpora, codec, saved)
     description = parentage.describe(recipe, codec, corpora) if codec else None
     prior = open_prior(training, description)
     rule = "micro_batches_per_step" if training.micro_batches_per_step else "accum_count"
     is_kept = sized.training.step_sizes != training.step_sizes
-    bucket, samples, largest = _first_data(seeded, corpora, codec) if codec else (None, [], [])
+    bucket, samples, largest = (
+        _first_data(seeded, corpora, codec, is_new=not saved) if codec else (None, [], [])
+    )
     batches = {"set_by": "the run's first start" if is_kept else rule, **_batches(seeded, corpora, bucket)}
     # torch comes last, so that every error above is quick.
     from trainkit.formats.weights import skeleton
@@ -119,11 +123,13 @@ def _corpora(corpora: Corpora) -> dict[str, dict[str, Any]]:
 
 
 def _first_data(
-    recipe: Recipe, corpora: Corpora, codec: TextCodec
+    recipe: Recipe, corpora: Corpora, codec: TextCodec, *, is_new: bool
 ) -> tuple[CutBucket, list[Batch], list[Batch]]:
     """The first bucket, the first micro-batches and the largest. Only splits need more than that bucket."""
     with DataStream(recipe, corpora.training, codec) as stream:
         stream.check_corpora()
+        if is_new:
+            stream.account_for_drops(Cursor())
         largest = stream.largest_batches(Cursor(), 0)
         buckets = (each for each in stream.buckets(Cursor()) if each.batches)
         first, is_split = next(buckets), recipe.training.grid(recipe.training.world_size).is_split

@@ -1,6 +1,6 @@
 """Settles what a run is, and where it starts, before any tensor exists."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
 from trainkit.config.document import read_file
@@ -11,7 +11,7 @@ from trainkit.data.tokenizer_building import build_subword_models, build_vocabul
 from trainkit.formats.description import ModelDescription
 from trainkit.peers import Seat, Team
 from trainkit.runs.folder import RunFolder, SavedStep
-from trainkit.runs.manifest import Manifest
+from trainkit.runs.manifest import DEFAULTS, Manifest
 from trainkit.seeds import derive_seed, draw_seed
 from trainkit.training.agreement import require_same
 from trainkit.training.parentage import Parentage
@@ -39,6 +39,10 @@ class Setup:
     @property
     def codec(self) -> TextCodec:
         return self.description.codec
+
+    @property
+    def defaults(self) -> int:
+        return self.saved.manifest.defaults if self.saved else DEFAULTS
 
     @property
     def seat(self) -> Seat:
@@ -71,6 +75,9 @@ def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora, team: Team) -> Set
         },
         "give every node the same files",
     )
+    parentage.suit(recipe, corpora, codec, saved)
+    markers = team.control.from_leader(team.is_leader and parentage.untrained_markers(recipe, codec, corpora))
+    parentage = replace(parentage, markers=tuple(markers))
     description = parentage.describe(recipe, codec, corpora)
     return Setup(
         with_compute_dtype(recipe, saved, team),

@@ -28,11 +28,10 @@ def preview_run(recipe: Recipe, count: int) -> dict[str, Any]:
     corpora = Corpora.open(recipe)
     run = RunFolder(Path(recipe.training.model_path))
     recipe = with_seed(recipe, run)
-    codec = (
-        _trial_codec(recipe, corpora)
-        if building.needs_building(recipe, corpora.training)
-        else Parentage.of(recipe, run.newest_manifest()).codec(recipe)
-    )
+    parentage = Parentage.of(recipe, saved := run.newest_manifest())
+    is_built = not building.needs_building(recipe, corpora.training)
+    codec = parentage.codec(recipe) if is_built else _trial_codec(recipe, corpora)
+    parentage.suit(recipe, corpora, codec, saved)
     with DataStream(recipe, corpora.training, codec) as stream:
         stream.check_corpora()
         bucket = next(stream.buckets(Cursor()))
@@ -95,6 +94,7 @@ def _example(bucket: Bucket, corpus: str, row: int, codec: TextCodec) -> dict[st
         "input_ids": batch.inputs.tolist(),
         "target": output.tokens_of(targets),
         "target_ids": targets,
+        "labels": batch.labels.tolist(),
         "loss_mask": mask,
         "sequence_lengths": batch.target_lengths.tolist(),
     }

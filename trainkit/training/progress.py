@@ -74,7 +74,10 @@ class PassLimit:
 
 @dataclass(frozen=True)
 class Progress:
-    """`data_ends_at` is the last step that the data allows, once it has been counted or reached."""
+    """`data_ends_at` is the last step that the data allows, once it has been counted or reached.
+
+    `owes_validation` says that a signal has cut this step's validation short.
+    """
 
     step: int = 0
     cursor: Cursor = field(default_factory=Cursor)
@@ -85,6 +88,7 @@ class Progress:
     loss_scale: LossScale | None = None
     non_finite_streak: int = 0
     pass_limit: PassLimit | None = None
+    owes_validation: bool = False
 
     @property
     def is_best(self) -> bool:

@@ -94,7 +94,9 @@ class Reporter:
         self.journal.append({"event": "valid", "step": step, **figures})
         self.journal.keep_translations(step, figures["corpus"], scores.translations)
         shown = (
-            f"{key} {value:.5g}" for key, value in figures.items() if key not in ("corpus", "tokens", "nll")
+            f"{key} {value:.5g}"
+            for key, value in figures.items()
+            if key not in ("corpus", "tokens", "nll", "bleu_signature")
         )
         logger.info("Validation on %s at step %d  %s", figures["corpus"], step, "  ".join(shown))
         if scores.samples:

@@ -12,11 +12,13 @@ from trainkit.config.running import HardwareConfig
 from trainkit.config.transforms import acts_outside_training
 from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpora, Corpus
+from trainkit.data.sources import local_files
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.optim.loss_scale import LossScale
 from trainkit.records import Cursor
 from trainkit.runs.folder import MODEL_FOLDER, SavedStep
+from trainkit.runs.manifest import MANIFEST_FILE
 from trainkit.training.progress import Progress, Ranking
 
 logger = logging.getLogger(__name__)
@@ -50,16 +52,18 @@ def _judging(recipe: Recipe, judge: Corpus) -> list[Any]:
     # Manifests hold True for sentencepiece and False for words, and those must go on matching.
     splitting = "characters" if "characters" in judge.transforms else "sentencepiece" in judge.transforms
     decodes = recipe.criterion in recipe.metrics
-    decoding = (
-        recipe.inference.model_dump(exclude={"batch_size", "batch_type"}, exclude_none=True)
-        if decodes
-        else None
-    )
+    decoding = recipe.inference.fingerprint() if decodes else None
     # Only where they are set, for the same reason.
     masks = recipe.training.masks_prompts if recipe.reads_prompts else None
     framing = [
         each
-        for each in (recipe.chat_template, masks, judge.config.src_lang, judge.config.tgt_lang)
+        for each in (
+            recipe.chat_template,
+            recipe.chat_template_kwargs or None,
+            masks,
+            judge.config.src_lang,
+            judge.config.tgt_lang,
+        )
         if each is not None
     ]
     settings = recipe.transforms_configs.settings(
@@ -116,6 +120,9 @@ def refuse_other_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> Non
         before = saved.manifest.fingerprints["corpora"].get(corpus.name, corpus.fingerprint)
         if before == corpus.fingerprint:
             continue
+        # Such a run read fewer of a table's keys, so the same file may give other examples now.
+        if saved.manifest.defaults == 1 and corpus.config.path and _is_older(corpus, saved):
+            continue
         recorded = saved.manifest.recipe["data"][corpus.name]
         paths = {key: recorded[key] for key in PATH_KEYS if recorded.get(key)}
         if corpus.config.paths == paths and corpus.config.fields == recorded.get("fields", {}):
@@ -123,6 +130,11 @@ def refuse_other_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> Non
             raise UserError(
                 f"corpus {corpus.name}: {corpus.describe_files()} changed since {saved.path}; {mend}"
             )
+
+
+def _is_older(corpus: Corpus, saved: SavedStep) -> bool:
+    saved_at = (saved.path / MANIFEST_FILE).stat().st_mtime
+    return all(each.stat().st_mtime < saved_at for each in local_files(corpus.config.path or []))
 
 
 def report_changes(recipe: Recipe, saved: SavedStep) -> None:
@@ -157,7 +169,10 @@ def starting_progress(recipe: Recipe, saved: SavedStep | None, now: dict[str, An
 
 def inherited_progress(recipe: Recipe, state: SavedStep, now: dict[str, Any]) -> Progress:
     """The step and data position of `train_from`'s run, less what it had yet to report or rank."""
-    manifest = replace(state.manifest, progress=state.manifest.progress | {"ranking": {}, "window": {}})
+    manifest = replace(
+        state.manifest,
+        progress=state.manifest.progress | {"ranking": {}, "window": {}, "owes_validation": False},
+    )
     return starting_progress(recipe, SavedStep(state.path, manifest), now)
 
 

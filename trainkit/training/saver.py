@@ -44,6 +44,12 @@ class Saver:
             )
         self._saved_at, self.saved_step = time.monotonic(), progress.step
 
+    def amend(self, progress: Progress) -> None:
+        """Gives the newest checkpoint the verdict of the validation that it was saved without."""
+        self._reporter.journal.sync()
+        verdict = {key: progress.to_json()[key] for key in ("ranking", "owes_validation")}
+        self._store.amend(progress.step, verdict, progress.ranking.best_step)
+
     def settle(self, progress: Progress) -> None:
         """Waits for a save that is still being written."""
         self._store.wait()

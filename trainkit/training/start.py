@@ -22,6 +22,7 @@ def find_start(setup: Setup, stream: DataStream) -> tuple[Progress, CheckpointSt
     """Also clears away what a killed save has left."""
     recipe, training, parentage = setup.recipe, setup.recipe.training, setup.parentage
     now = fingerprints(recipe, setup.corpora, stream.fingerprint, setup.accum_count)
+    now |= {"defaults": setup.defaults}
     now |= {"legacy": parentage.legacy} if parentage.legacy else {}
     progress = starting_progress(recipe, setup.saved, now)
     if parentage.state and training.reset_optim in KEEPS_STEP:

@@ -20,7 +20,9 @@ class Timetable:
         training = self.recipe.training
         rate = value_at(step, training.dropout, training.dropout_steps)
         attention_rate = value_at(step, training.attention_dropout, training.dropout_steps)
-        return Dropout(rate, attention_rate, (self.recipe.seed, step))
+        return Dropout(
+            rate, attention_rate, (self.recipe.seed, step), activation_rate=training.activation_dropout
+        )
 
     def reports_at(self, step: int) -> bool:
         return _is_due(step, self.recipe.report_every)

@@ -1,6 +1,7 @@
 """Scores the model in training on each validation set."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from trainkit.checkpoint.state import TrainingState
 from trainkit.config.training import TrainingConfig
 from trainkit.data.batching import BatchRule
 from trainkit.data.scoring_set import ScoringSet
-from trainkit.evaluation.scores import Scorers, Scores, score
+from trainkit.evaluation.scores import Abandoned, Scorers, Scores, score
 from trainkit.formats.weights import skeleton
 from trainkit.model.transformer import Transformer
 from trainkit.parallel.borrowing import Loan
@@ -49,6 +50,9 @@ class Validator:
             for corpus in corpora
         ]
         self._description = setup.description
+        self._decoding = setup.description.inference
+        if setup.defaults == 1:  # Its best score so far was reached under these limits.
+            self._decoding = self._decoding.with_first_limits()
         self._training = training
         self._metrics = recipe.metrics
         self._score = partial(score, translates_all=recipe.scoring_debug)
@@ -58,8 +62,17 @@ class Validator:
         for scoring_set in self._peers.share(self._sets):
             scoring_set.refuse_if_empty()
 
-    def run(self, state: TrainingState, sequence: "SequenceSplit | None", fitter: Fitter) -> list[Scores]:
-        """The scores of the very weights that a save would write, the judging set's first."""
+    def run(
+        self,
+        state: TrainingState,
+        sequence: "SequenceSplit | None",
+        fitter: Fitter,
+        is_stopped: Callable[[], bool],
+    ) -> list[Scores] | None:
+        """The scores of the very weights that a save would write, the judging set's first.
+
+        None if any rank `is_stopped` before they are complete.
+        """
         if not self._sets:
             return []
         description, peers = self._description, self._peers
@@ -73,16 +86,17 @@ class Validator:
         groups = self._grid.groups("sequence")
         seat = Seat(next(number for number, each in enumerate(groups) if peers.rank in each), len(groups))
         feed = partial(sequence.feed, trains=False) if sequence else Transformer.feed
-        scorers = Scorers(peers, seat, feed, loan.settle)
+        scorers = Scorers(peers, seat, feed, loan.settle, is_stopped, in_lockstep=sequence is not None)
         all_scores = []
-        for each in self._sets:
-            each.divide = fitter.for_scoring
-            with computing:
-                all_scores.append(
-                    self._score(model, description, each, self._metrics, description.inference, scorers)
-                )
+        with suppress(Abandoned):
+            for each in self._sets:
+                each.divide = fitter.for_scoring
+                with computing:
+                    all_scores.append(
+                        self._score(model, description, each, self._metrics, self._decoding, scorers)
+                    )
         loan.end()
-        return all_scores
+        return all_scores if len(all_scores) == len(self._sets) else None
 
     def _lends_by_block(self, model: Transformer) -> bool:
         grid = self._grid

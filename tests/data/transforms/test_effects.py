@@ -37,24 +37,24 @@ def test_the_length_filters_keep_their_very_limits():
 
 
 @pytest.mark.parametrize(
-    ("source", "target", "lenient"),
+    ("source", "target", "rule", "strict", "lenient"),
     [
-        (SOUND[0], SOUND[0], {"src_eq_tgt": False}),
-        ("the smaaaall dog sleeps", SOUND[1], {"same_char": False}),
-        (SOUND[0], "der Hund Hund Hund", {"same_word": False}),
-        ("the dog the dog the dog", SOUND[1], {"same_word": False}),
-        (SOUND[0], "собака крепко спит", {"scripts_ok": ["Latin", "Cyrillic", "Common"]}),
-        (SOUND[0], "собака крепко спит", {"scripts_ok": []}),
-        ("sleeps", SOUND[1], {"src_tgt_ratio": 2.5}),
-        (SOUND[0], "schläft", {"src_tgt_ratio": 2.5}),
-        ("a b c d", SOUND[1], {"avg_tok_min": 1}),
-        ("internationalisation" * 2, "Hund", {"avg_tok_max": 40}),
+        (SOUND[0], SOUND[0], "src_eq_tgt", True, False),
+        ("the smaaaall dog sleeps", SOUND[1], "same_char", True, False),
+        (SOUND[0], "der Hund Hund Hund", "same_word", True, False),
+        ("the dog the dog the dog", SOUND[1], "same_word", True, False),
+        (SOUND[0], "собака крепко спит", "scripts_ok", ["Latin", "Common"], ["Latin", "Cyrillic", "Common"]),
+        (SOUND[0], "собака крепко спит", "scripts_ok", ["Latin", "Common"], []),
+        ("sleeps", SOUND[1], "src_tgt_ratio", 2, 2.5),
+        (SOUND[0], "schläft", "src_tgt_ratio", 2, 2.5),
+        ("a b c d", SOUND[1], "avg_tok_min", 3, 1),
+        ("internationalisation" * 2, SOUND[1], "avg_tok_max", 20, 40),
     ],
 )
-def test_each_rule_of_clean_can_be_eased_for_all_or_for_a_corpus(source, target, lenient):
-    assert objection(pipeline("clean"), source, target) == "clean"
-    assert objection(pipeline("clean", clean=lenient), source, target) is None
-    assert objection(pipeline("clean", keys=lenient), source, target) is None
+def test_each_rule_of_clean_can_be_eased_for_all_or_for_a_corpus(source, target, rule, strict, lenient):
+    assert objection(pipeline("clean", clean={rule: strict}), source, target) == f"clean.{rule}"
+    assert objection(pipeline("clean", clean={rule: lenient}), source, target) is None
+    assert objection(pipeline("clean", clean={rule: strict}, keys={rule: lenient}), source, target) is None
 
 
 def test_what_clean_lets_pass():
@@ -67,7 +67,8 @@ def test_what_clean_lets_pass():
     ):
         assert objection(pipeline("clean"), source, SOUND[1]) is None
     banning = pipeline("clean", clean={"scripts_ok": [], "scripts_nok": "Han"})
-    assert (objection(banning, "small 猫猫 sleeps"), objection(banning, "собака спит")) == ("clean", None)
+    assert objection(banning, "small 猫猫 sleeps") == "clean.scripts_nok"
+    assert objection(banning, "собака спит") is None
 
 
 def test_normalize_follows_each_sides_language():

@@ -60,7 +60,7 @@ def test_each_filter_has_its_own_count_in_the_stream_and_in_the_preview(project)
         "transforms_configs={filtertooshort: {src_seq_length: 2, tgt_seq_length: 1}}",
         "transforms_configs.filtertoolong.src_seq_length=2",
     )
-    counts = {"main": {"clean": 1, "filtertooshort": 2, "filtertoolong": 1}}
+    counts = {"main": {"clean.src_eq_tgt": 1, "filtertooshort": 2, "filtertoolong": 1}}
     assert one_pass(project, *keys) == ({("small dog", "kleiner Hund </s>"): 1}, counts)
     assert trainkit.preview(project.recipe_file, keys)["dropped"] == counts
 

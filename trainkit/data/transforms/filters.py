@@ -1,7 +1,7 @@
 """The transforms that drop training examples."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from trainkit.config.tokenizer_options import SIDES
@@ -13,6 +13,7 @@ from trainkit.text.words import split_words
 _FOUR_OF_A_KIND = re.compile(r"([^0-9])\1{3}")
 # Without a bound, the search would take the square of a line's length.
 _LONGEST_PHRASE = 20
+_BYTES_RATIO, _SLACK_BYTES = 3.5, 10
 
 
 class LengthFilter(TokenTransform):
@@ -34,24 +35,44 @@ class Clean(TextTransform):
         # A combining mark's script is Inherited: it belongs to its letter, which is judged anyway.
         foreign = [f"[^{_properties([*options.scripts_ok, 'Inherited'])}]"] if options.scripts_ok else []
         banned = [f"[{_properties(options.scripts_nok)}]"] if options.scripts_nok else []
-        self._unwanted: Any = regex.compile("|".join(foreign + banned)) if foreign or banned else None
+        self._scripts = {
+            rule: regex.compile(each[0])
+            for rule, each in (("scripts_ok", foreign), ("scripts_nok", banned))
+            if each
+        }
 
     def keeps(self, example: Texts) -> bool:
-        words = {side: split_words(text) for side, text in example.items()}
-        if len(example) == 2:
-            shorter, longer = sorted(len(each) + 1 for each in words.values())
-            is_copy = self.options.src_eq_tgt and words["src"] == words["tgt"]
-            if is_copy or longer > self.options.src_tgt_ratio * shorter:
-                return False
-        return all(self._is_sound(text.strip(), words[side]) for side, text in example.items())
+        return self.broken_rule(example) is None
 
-    def _is_sound(self, text: str, words: list[str]) -> bool:
-        options = self.options
-        return options.avg_tok_min * len(words) <= len(text) <= options.avg_tok_max * len(words) and not (
-            (options.same_char and _FOUR_OF_A_KIND.search(text))
-            or (options.same_word and _repeats_thrice(words))
-            or (self._unwanted and self._unwanted.search(text))
+    def broken_rule(self, example: Texts) -> str | None:
+        """The first option that drops it."""
+        words = {side: split_words(text) for side, text in example.items()}
+        if len(example) == 2 and self.options.src_eq_tgt and words["src"] == words["tgt"]:
+            return "src_eq_tgt"
+        if len(example) == 2 and self._is_lopsided(example, words.values()):
+            return "src_tgt_ratio"
+        return next(
+            (rule for side, text in example.items() for rule in self._broken(text.strip(), words[side])), None
         )
+
+    def _is_lopsided(self, example: Texts, words: Iterable[list[str]]) -> bool:
+        if ratio := self.options.src_tgt_ratio:
+            shorter, longer = sorted(len(each) + 1 for each in words)
+            return bool(longer > ratio * shorter)
+        # Languages differ far less in bytes than in words.
+        shorter, longer = sorted(len(each.encode()) + _SLACK_BYTES for each in example.values())
+        return longer > _BYTES_RATIO * shorter
+
+    def _broken(self, text: str, words: list[str]) -> Iterator[str]:
+        options = self.options
+        verdicts = {
+            "avg_tok_min": len(text) < options.avg_tok_min * len(words),
+            "avg_tok_max": options.avg_tok_max is not None and len(text) > options.avg_tok_max * len(words),
+            "same_char": options.same_char and _FOUR_OF_A_KIND.search(text),
+            "same_word": options.same_word and _repeats_thrice(words),
+            **{rule: each.search(text) for rule, each in self._scripts.items()},
+        }
+        return (rule for rule, is_broken in verdicts.items() if is_broken)
 
 
 def _properties(scripts: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 from trainkit.config.data import Side
 from trainkit.config.transforms import BUILT_IN, PROMPT_END, tokenizers_among, with_tokenizer
 from trainkit.data.transforms.base import Texts, Tokens, TokenTransform, Transform
+from trainkit.data.transforms.filters import Clean
 from trainkit.data.transforms.makings import Makings
 from trainkit.data.transforms.registry import make_transform
 from trainkit.data.transforms.rewriting import PROMPT_MARK
@@ -132,11 +133,16 @@ class Pipeline:
                 result if is_text else {side: split_words(result[side]) for side in result}
             )
             if objection is None and step.filters and not step.transform.keeps(example):
-                objection = step.name
+                rule = step.transform.broken_rule(example) if isinstance(step.transform, Clean) else None
+                objection = f"{step.name}.{rule}" if rule else step.name
             if step.runs(random):
                 example = step.apply(example, random)
                 result = example if is_text else {side: join_words(example[side]) for side in example}
         return result, objection
+
+    def split(self, text: str, side: Side) -> list[str]:
+        """By the tokenizer alone."""
+        return self._tokenizer.split(text, self._makings.owner(side), None)
 
     def _split(self, text: str, side: Side, random: Random | None) -> list[str]:
         """A prompt is split apart from its reply, so that it has the same tokens as when it is continued."""

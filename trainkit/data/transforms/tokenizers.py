@@ -46,16 +46,19 @@ class SentencePiece(Tokenizer):
 
     def split(self, text: str, side: Side, random: Random | None) -> list[str]:
         model, pieces = self._models[side], []
-        for line in split_at_newlines(split_words(text)):
+        lines = text.replace("\n", NEWLINE).split(NEWLINE)
+        for line in lines if model.is_lossless else (" ".join(split_words(each)) for each in lines):
             if random and side in self._sampling:
-                pieces += model.sample(" ".join(line), *self._sampling[side], random)
+                pieces += model.sample(line, *self._sampling[side], random)
             else:
-                pieces += model.split(" ".join(line))
+                pieces += model.split(line)
             pieces.append(NEWLINE)
         return pieces[:-1]
 
     def join(self, tokens: list[str], side: Side) -> str:
-        return join_words(split_words(self._models[side].join(tokens)))
+        if (model := self._models[side]).is_lossless:
+            return NEWLINE.join(map(model.join, split_at_newlines(tokens)))
+        return join_words(split_words(model.join(tokens)))
 
 
 class Bpe(Tokenizer):

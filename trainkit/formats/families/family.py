@@ -32,6 +32,7 @@ class PublishedConfig:
     dropout: float
     attention_dropout: float
     notices: tuple[str, ...] = ()
+    activation_dropout: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ class _M2M100(Family):
             generator_bias=False,
         )
         rates = settings.rate("dropout"), settings.rate("attention_dropout")
-        return PublishedConfig(architecture, settings.whole("vocab_size"), *rates, tuple(_notices(settings)))
+        rows, notices = settings.whole("vocab_size"), tuple(_notices(settings))
+        return PublishedConfig(architecture, rows, *rates, notices, settings.rate("activation_dropout"))
 
     def write(self, architecture: Architecture, config: dict[str, Any]) -> None:
         for name, stack in architecture.stacks.items():
@@ -96,8 +97,6 @@ def _notices(settings: Settings) -> Iterator[str]:
     for key in ("encoder_layerdrop", "decoder_layerdrop"):
         if rate := settings.rate(key):
             yield f"{key} ({rate}) is not carried over: training skips no layers"
-    if (rate := settings.rate("activation_dropout")) not in (0, settings.rate("dropout")):
-        yield f"activation_dropout ({rate}) is not carried over: one dropout rate serves all places"
 
 
 M2M100 = _M2M100(

@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from trainkit.config.sizes import MAX_LAYERS, MAX_VOCABULARY
+
 
 class Settings:
     """A value that is refused reads as a harmless stand-in, so that the other keys are checked too."""
@@ -42,9 +44,13 @@ class Settings:
         value = self.get(key)
         if value is None and unset is not None:
             return unset
-        if type(value) is int and value >= least:
+        most = MAX_LAYERS if "layer" in key else MAX_VOCABULARY if key == "vocab_size" else math.inf
+        if type(value) is not int or value < least:
+            self.refuse(key, f"must be a whole number, {least} or more")
+        elif value > most:
+            self.refuse(key, f"is over {most:,}, which no model has")
+        else:
             return value
-        self.refuse(key, f"must be a whole number, {least} or more")
         return 1
 
     def positive(self, key: str) -> float:

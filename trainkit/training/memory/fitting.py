@@ -134,7 +134,14 @@ class Fitter:
     def _may_divide(self) -> bool:
         training, grid = self.footprint.recipe.training, self.footprint.splits.grid
         # A sequence split seeds masks by each rank's share of the tokens, which passes would change.
-        drops = any([*training.dropout, *training.attention_dropout, training.lora_dropout])
+        drops = any(
+            [
+                *training.dropout,
+                *training.attention_dropout,
+                training.lora_dropout,
+                training.activation_dropout,
+            ]
+        )
         holds_all_passes = grid.pipeline > 1 and training.pipeline_schedule == "gpipe"
         return not (holds_all_passes or (grid.sequence > 1 and drops))
 

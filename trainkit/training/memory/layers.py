@@ -82,6 +82,11 @@ class LayerCosts:
     def mask(self) -> int:
         return int(any(self.training.dropout))
 
+    @cached_property
+    def activation_mask(self) -> int:
+        rate = self.training.activation_dropout
+        return self.mask if rate is None else int(rate > 0)
+
     def tokens(self, lengths: Integers) -> float:
         return int(lengths.sum()) / self.sequence_ranks
 
@@ -124,10 +129,14 @@ class LayerCosts:
         output = self._linears([mlp.down_proj], inner, self.computed)
         if config.mlp_activation_fn == "relu":
             return Cost(kept + max(output, inner * self.computed), 2 * inner * self.computed)
-        kept += output + inner * (len(entries) * self.computed + self.mask)
+        kept += output + inner * (len(entries) * self.computed + self.activation_mask)
         # The activation's backward pass runs when the last layer has let go of its input.
         return Cost(
-            kept, max(inner * self.computed, inner * self.computed * (1 + len(entries) + self.mask) - output)
+            kept,
+            max(
+                inner * self.computed,
+                inner * self.computed * (1 + len(entries) + self.activation_mask) - output,
+            ),
         )
 
     def _attention(

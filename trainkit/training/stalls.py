@@ -1,0 +1,70 @@
+"""Names a rank whose data has stopped coming, as from a file system that hangs."""
+
+import os
+import threading
+import time
+from collections.abc import Generator, Iterable
+
+from trainkit.peers import Team, name_ranks
+from trainkit.records import Step
+from trainkit.runs.logs import files_only, say
+from trainkit.training.signals import StopRequest
+
+LEAST_PATIENCE_SECONDS = 120.0
+_TIMES_THE_LONGEST_WAIT = 5
+_LOOKS_IN_A_PATIENCE = 20
+
+
+def watched(steps: Iterable[Step], stop: StopRequest, team: Team) -> Generator[Step, None, None]:
+    """The same steps. While one is overdue, a signal ends the run at once: it would never get to save."""
+    watch = _Watch(stop, team)
+    threading.Thread(target=watch.look, name="trainkit-stalls", daemon=True).start()
+    try:
+        for step in steps:
+            watch.note_arrival()
+            yield step
+            watch.asked_at = time.monotonic()
+    finally:
+        watch.is_over.set()
+
+
+class _Watch:
+    def __init__(self, stop: StopRequest, team: Team) -> None:
+        self._stop, self._team = stop, team
+        self._longest_wait: float | None = None
+        self._has_spoken = False
+        self._turn = threading.Lock()
+        self.asked_at: float | None = time.monotonic()
+        self.is_over = threading.Event()
+
+    def note_arrival(self) -> None:
+        with self._turn:
+            assert self.asked_at is not None
+            self._longest_wait = max(self._longest_wait or 0, time.monotonic() - self.asked_at)
+            self.asked_at, self._stop.is_immediate, self._has_spoken = None, False, False
+
+    def look(self) -> None:
+        while not self.is_over.wait(LEAST_PATIENCE_SECONDS / _LOOKS_IN_A_PATIENCE):
+            with self._turn:
+                if self.asked_at and (waited := time.monotonic() - self.asked_at) > self._patience:
+                    self._raise_alarm(waited)
+
+    @property
+    def _patience(self) -> float:
+        """The first step waits for a whole bucket, and there is no pace to go by yet."""
+        usual = LEAST_PATIENCE_SECONDS if self._longest_wait is None else self._longest_wait
+        return max(LEAST_PATIENCE_SECONDS, _TIMES_THE_LONGEST_WAIT * usual)
+
+    def _raise_alarm(self, waited: float) -> None:
+        # A rank that waits for another's share of the data is not the one at fault.
+        if not (self._has_spoken or self._team.data.is_waiting):
+            who = name_ranks([self._team.rank], self._team.hosts)
+            fault = f"{who} has waited {waited:.0f} s for its data; check that its corpora can still be read"
+            # Not through the logger, which is silent on every rank but the first.
+            say(f"warning: {fault}")
+            files_only.warning("%s", fault)
+            self._has_spoken = True
+        if not self._stop.is_immediate:
+            self._stop.is_immediate = True
+            if self._stop.signal_number:
+                os.kill(os.getpid(), self._stop.signal_number)
