@@ -54,7 +54,7 @@ def test_a_line_over_the_limit_is_translated_in_pieces_and_named(trained, caplog
     outputs = predict(trained.run, ["dog", "cat " * 30, "red"], name="test.src")
     assert outputs[1] == " ".join(predict(trained.run, ["cat " * 15] * 2))
     assert len(outputs) == 3
-    assert "test.src:2: this line has 30 tokens" in caplog.text
+    assert "test.src: line 2: translated in pieces, being over 24 tokens" in caplog.text
 
 
 def test_length_limits_and_the_ban_on_unknown_tokens(project):

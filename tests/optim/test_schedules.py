@@ -16,14 +16,19 @@ def noam(t):
     return D**-0.5 * min(t**-0.5, t * W**-1.5)
 
 
+def late(t):
+    """The last step takes the rate from half a step before the end, where it is still above 0."""
+    return min(t, T - 0.5)
+
+
 FORMULAS = {
     "none": stair,
     "noam": noam,
     "noamwd": lambda t: noam(t) * stair(t),
     "rsqrt": lambda t: 1 / math.sqrt(max(t, W)),
-    "cosine": lambda t: t / W if t < W else (1 + math.cos(math.pi * (t - W) / (T - W))) / 2,
-    "linear": lambda t: t / W if t < W else (T - t) / (T - W),
-    "wsd": lambda t: t / W if t < W else 1 if t <= 35 else (T - t) / 15,
+    "cosine": lambda t: t / W if t < W else (1 + math.cos(math.pi * (late(t) - W) / (T - W))) / 2,
+    "linear": lambda t: t / W if t < W else (T - late(t)) / (T - W),
+    "wsd": lambda t: t / W if t < W else 1 if t <= 35 else (T - late(t)) / 15,
 }
 
 
