@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from trainkit.config.model import ModelConfig
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.records import IGNORED, Batch
 
 VOCABULARY = 23
@@ -21,7 +21,7 @@ START, END = 2, 3
 def random_model(dtype=torch.float64, vocabulary=VOCABULARY, spread=0.3, **keys):
     """Every weight is random, norms too, so that none can be left out unnoticed."""
     config = ModelConfig(**{"layers": 2, "hidden_size": 16, "heads": 4, "transformer_ff": 24, **keys})
-    model = Transformer(config.resolved(), vocabulary, vocabulary).materialise(torch.device("cpu"), dtype)
+    model = NativeModel(config.resolved(), vocabulary, vocabulary).materialise(torch.device("cpu"), dtype)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         parameter.detach().normal_(1.0 if name.endswith("norm.weight") else 0.0, spread, generator=generator)

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from trainkit.formats.families import read_config
-from trainkit.formats.published_weights import PublishedWeights
-from trainkit.model.transformer import Transformer
+from trainkit.formats.published_weights import HFWeights
+from trainkit.model.transformer import NativeModel
 
 _LLAMA = {
     "num_hidden_layers": 2,
@@ -60,9 +60,9 @@ def load_oracle(folder):
 
 def load_native(folder):
     config = config_of(folder)
-    published, weights = read_config(config, str(folder)), PublishedWeights(folder, config)
+    published, weights = read_config(config, str(folder)), HFWeights(folder, config)
     rows = published.vocabulary_size
-    model = Transformer(published.architecture, rows, rows).materialise(torch.device("cpu"))
+    model = NativeModel(published.architecture, rows, rows).materialise(torch.device("cpu"))
     for name, parameter in model.requires_grad_(False).named_parameters():
         parameter.copy_(weights.read(name))
     return model

@@ -58,9 +58,9 @@ def write_lines(path, lines):
 
 
 def initialise(model, *rule):
-    from trainkit.model.initialisation import first_weights
+    from trainkit.model.initialisation import init_weights
 
-    for name, values in first_weights(model, *rule):
+    for name, values in init_weights(model, *rule):
         model.get_parameter(name).detach().copy_(values)
 
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from trainkit.parallel.passes import Passes
+from trainkit.parallel.passes import StepRunner
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("keys", ["dropout: 0.1", "compute_dtype: bf16, attention_dropout: 0"])
 def test_on_a_gpu_the_passes_never_wait_for_it(project, monkeypatch, keys):
-    run = Passes._run
+    run = StepRunner._run
 
     def without_waiting(*given):
         torch.cuda.set_sync_debug_mode("error")
@@ -18,5 +18,5 @@ def test_on_a_gpu_the_passes_never_wait_for_it(project, monkeypatch, keys):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Passes, "_run", without_waiting)
+    monkeypatch.setattr(StepRunner, "_run", without_waiting)
     assert project.train("training.device=cuda", f"training={{{keys}}}").step == 6

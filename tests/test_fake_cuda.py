@@ -11,17 +11,17 @@ from torch.nn import functional
 
 from tests.fake_cuda import CUDA, MixedDevices, fake_cuda
 from tests.padded import END, START, VARIANTS, VOCABULARY, padded_loss, random_batch, random_model
-from trainkit.adapters.adapting import adapt, attach, frozen_names, frozen_weight
-from trainkit.config.adapters import Adaptation
+from trainkit.adapters.adapting import apply_adapters, attach_frozen, frozen_names, frozen_weight
+from trainkit.config.adapters import AdapterSpec
 from trainkit.config.inference import InferenceConfig
-from trainkit.config.layers import ALL_LINEAR, picked
+from trainkit.config.layers import ALL_LINEAR, match_modules
 from trainkit.decoding.beam import beam_search
-from trainkit.decoding.rules import Rules
+from trainkit.decoding.rules import LogitsProcessor
 from trainkit.decoding.sampling import sample
-from trainkit.decoding.stepper import Request, Stepper
+from trainkit.decoding.stepper import DecodeBatch, Request
 from trainkit.model.dropout import Dropout
-from trainkit.model.placement import computing_in, to_device
-from trainkit.model.transformer import Transformer
+from trainkit.model.placement import autocast_to, to_device
+from trainkit.model.transformer import NativeModel
 from trainkit.objective.cross_entropy import cross_entropy
 from trainkit.objective.estimation import squared_errors
 
@@ -47,7 +47,7 @@ def model_of(shape, **keys):
 
 
 def on_device(model, dtype=torch.float32):
-    copy = Transformer(model.architecture, VOCABULARY, VOCABULARY).materialise(CUDA, dtype)
+    copy = NativeModel(model.architecture, VOCABULARY, VOCABULARY).materialise(CUDA, dtype)
     for own, given in zip(copy.parameters(), model.parameters(), strict=True):
         own.detach().copy_(given.detach())
     return copy
@@ -55,9 +55,9 @@ def on_device(model, dtype=torch.float32):
 
 def with_adapter(model, quant_type):
     """LoRA and two trained rows of each table, over a frozen bf16 base on the device."""
-    adapted = Transformer(model.architecture, VOCABULARY, VOCABULARY)
-    layers = picked([ALL_LINEAR], model.architecture)
-    adaptation = Adaptation(
+    adapted = NativeModel(model.architecture, VOCABULARY, VOCABULARY)
+    layers = match_modules([ALL_LINEAR], model.architecture)
+    adaptation = AdapterSpec(
         low_ranks={each: {"rank": 2, "alpha": 4} for each in layers},
         rows={"decoder.embeddings": [4, 7], "generator": [4, 7]},
         dropout=0.1,
@@ -65,9 +65,11 @@ def with_adapter(model, quant_type):
         quant_type=quant_type,
         double_quantize=quant_type == "bnb_NF4",
     )
-    adapt(adapted, adaptation).path = (1,)
+    apply_adapters(adapted, adaptation).path = (1,)
     stored = {name: model.get_parameter(name).detach().bfloat16() for name in frozen_names(adapted)}
-    attach(adapted, {name: frozen_weight(name, each, adaptation, CUDA) for name, each in stored.items()})
+    attach_frozen(
+        adapted, {name: frozen_weight(name, each, adaptation, CUDA) for name, each in stored.items()}
+    )
     for each in adapted.materialise(CUDA).parameters():
         each.detach().fill_(0.01)
     return adapted
@@ -75,7 +77,7 @@ def with_adapter(model, quant_type):
 
 def training_step(model, batch, dtype, dropout):
     feed = model.feed(replace(batch, scores=np.zeros(batch.rows, np.float32)))
-    with computing_in(dtype, model):
+    with autocast_to(dtype, model):
         hidden = model(feed, dropout)
         loss = cross_entropy(hidden, model.generator, feed, smoothing=0.1).loss
         errors = squared_errors(hidden, model.estimator, feed) if model.estimator else 0
@@ -91,7 +93,7 @@ def search(model, keys):
         Request(ids, [START], limit) if model.encoder else Request([], [START, *ids], limit)
         for ids, limit in zip(inputs, (2, 5, 9, 6), strict=True)
     ]
-    rules = Rules(InferenceConfig(**keys), [END], [1, START])
+    rules = LogitsProcessor(InferenceConfig(**keys), [END], [1, START])
     found = (beam_search if rules.config.strategy == "beam" else sample)(model, requests, rules)
     return [each for own in found for each in own]
 
@@ -191,8 +193,8 @@ def test_a_training_step_gives_the_padded_models_gradients(shape, dtype, toleran
 )
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_search_waits_once_a_token_and_takes_fused_kernels_but_not_cudnn(shape, weights, keys, monkeypatch):
-    model, steps, advance = model_of(shape), [], Stepper.advance
-    monkeypatch.setattr(Stepper, "advance", lambda *given: steps.append(advance(*given)))
+    model, steps, advance = model_of(shape), [], DecodeBatch.advance
+    monkeypatch.setattr(DecodeBatch, "advance", lambda *given: steps.append(advance(*given)))
     with fake_cuda() as gpu:
         model = (
             with_adapter(model, "")

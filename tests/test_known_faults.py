@@ -14,7 +14,7 @@ from tests.ranks import answers_of, start_ranks, train_on
 from tests.support import sentence_pairs, write_lines
 from trainkit.errors import RunError, UserError
 from trainkit.formats.opening import open_model
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.records import Cursor
 
 SGD = "training={optim: sgd, learning_rate: 1, train_steps: 1, attention_dropout: 0, dropout: 0}"
@@ -67,14 +67,14 @@ def test_a_sequence_rank_that_holds_only_prompt_changes_no_count_loss_or_gradien
 
 
 def train_with_lasting_nans(recipe, overrides):
-    forward, calls = Transformer.forward, []
+    forward, calls = NativeModel.forward, []
 
     def poisoned(*arguments):
         calls.append(None)
         return forward(*arguments) * (math.nan if len(calls) > 3 else 1)
 
     if os.environ["RANK"] == "1":
-        Transformer.forward = poisoned
+        NativeModel.forward = poisoned
     trainkit.train(recipe, overrides)
 
 

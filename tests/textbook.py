@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.padded import padded_logits, padded_loss, padded_states
 from tests.support import LANGUAGE_MODEL, initialise, write_lines
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.records import Batch, Cursor
 
 # SGD, because Adam hides a wrongly scaled gradient; GELU, because rounding can flip a ReLU.
@@ -50,7 +50,7 @@ class Textbook:
         """The weights before the first step and after each, and each step's loss."""
         with project.stream(*keys) as (stream, codec):
             steps = list(islice(stream.steps(Cursor(), 1, lambda n: self.sizes[n - 1]), len(self.sizes)))
-        model = Transformer(project.recipe(*keys).model.resolved(), *codec.sizes)
+        model = NativeModel(project.recipe(*keys).model.resolved(), *codec.sizes)
         initialise(model.materialise(torch.device("cpu")), "xavier_uniform", 0, 7)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(not (self.frozen and self.frozen(name)))
@@ -93,14 +93,14 @@ def prior_term(project, weight, temperature):
     recipe = project.recipe(*LANGUAGE_MODEL, "model.hidden_size=16")
     stored = load_file(project.folder / "prior/latest/model/model.safetensors")
     size = len(stored["generator.weight"])
-    prior = Transformer(recipe.model.resolved(), size, size).materialise(torch.device("cpu"))
-    prior.load_state_dict(stored)
+    teacher = NativeModel(recipe.model.resolved(), size, size).materialise(torch.device("cpu"))
+    teacher.load_state_dict(stored)
 
     def term(model, batches, _):
         total = 0
         for batch in batches:
             alone = Batch(None, None, batch.inputs, batch.labels, batch.target_lengths, batch.rows)
-            wanted = (padded_logits(prior, alone).detach() / temperature).softmax(-1)
+            wanted = (padded_logits(teacher, alone).detach() / temperature).softmax(-1)
             found = (padded_logits(model, batch) / temperature).softmax(-1)
             divergences = (wanted * (wanted / found).log()).sum(-1)
             total += sum(

@@ -5,26 +5,26 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import trainkit
-from trainkit.parallel.passes import Passes
+from trainkit.parallel.passes import StepRunner
 from trainkit.training.memory import fitted_passes
-from trainkit.training.memory.available import Memory
+from trainkit.training.memory.available import MemoryBudget
 
 
 @contextmanager
 def machine_with(free, capacity=2**40):
     """Python and torch, which would dwarf the model, take none of it. Yields each step's passes."""
-    counts, run = [], Passes.run
+    counts, run = [], StepRunner.run
 
     def memory(_device, limit, _ranks):
-        return Memory(limit or free, 0, limit or capacity)
+        return MemoryBudget(limit or free, 0, limit or capacity)
 
     def counted(passes, batches, *others):
         counts.append(len(batches))
         return run(passes, batches, *others)
 
     with (
-        patch.object(Memory, "of", memory),
-        patch.object(Passes, "run", counted),
+        patch.object(MemoryBudget, "of", memory),
+        patch.object(StepRunner, "run", counted),
         # It would slow every later test of this process.
         patch.object(fitted_passes, "return_large_blocks"),
     ):

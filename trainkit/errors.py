@@ -49,7 +49,7 @@ _NO_MEMORY = (
 )
 
 
-def mend_for(error: OSError) -> str:
+def hint_for(error: OSError) -> str:
     if error.errno in NO_ROOM:
         return "make room on that disk, and run the command again"
     if error.errno in NOT_ALLOWED:
@@ -59,7 +59,9 @@ def mend_for(error: OSError) -> str:
     return "see to that, and run the command again"
 
 
-def explained(error: BaseException, less_memory: str = LESS_MEMORY_TO_TRAIN) -> UserError | RunError | None:
+def explain_error(
+    error: BaseException, less_memory: str = LESS_MEMORY_TO_TRAIN
+) -> UserError | RunError | None:
     """What to tell the user of a fault of the machine. None for a bug, which deserves its traceback."""
     if isinstance(error, UserError | RunError):
         return error
@@ -71,7 +73,7 @@ def explained(error: BaseException, less_memory: str = LESS_MEMORY_TO_TRAIN) -> 
     if not error.filename and error.errno not in NO_ROOM:
         return RunError(str(error))
     kind = UserError if error.errno in (*NOT_ALLOWED, *_WRONG_PLACE) else RunError
-    return kind(f"{error.filename or 'cannot write a file'}: {error.strerror}; {mend_for(error)}")
+    return kind(f"{error.filename or 'cannot write a file'}: {error.strerror}; {hint_for(error)}")
 
 
 def _shortage_behind(error: BaseException | None) -> str | None:

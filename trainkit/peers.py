@@ -39,7 +39,7 @@ class Meter:
 
     bytes_sent: float = 0.0
     talk_bytes: float = 0.0
-    """Those of `bytes_sent` that `Peers` sent: token ids and messages."""
+    """Those of `bytes_sent` that `Comm` sent: token ids and messages."""
     gradient_bytes: float = 0.0
     uncompressed_gradient_bytes: float = 0.0
     seconds_waiting: float = 0.0
@@ -70,7 +70,7 @@ class Meter:
         self.seconds_attending += seconds
 
 
-class Seat:
+class DataRank:
     """A place among those to whom work is dealt. Ranks that split a micro-batch share one."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
@@ -81,7 +81,7 @@ class Seat:
         return islice(items, self.rank, None, self.size)
 
 
-class Peers(Seat):
+class Comm(DataRank):
     """One line of talk among ranks. All of them must make the same calls, in the same order.
 
     Values travel as JSON or bytes, so nothing from the network is ever unpickled.
@@ -119,25 +119,25 @@ class Peers(Seat):
         return self.gather(value if self.is_leader else None)[0]
 
 
-ALONE = Peers()
+SINGLE_PROCESS = Comm()
 
 
-def undealt(shares: Sequence[Sequence[Item]]) -> list[Item]:
-    """The inverse of `Seat.share`: all ranks' items, in their first order."""
+def interleave(shares: Sequence[Sequence[Item]]) -> list[Item]:
+    """The inverse of `DataRank.share`: all ranks' items, in their first order."""
     return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
 
 
 @dataclass(frozen=True)
-class Team:
+class DistContext:
     """A rank's view of its job. Each thread that talks has a line of its own.
 
     hosts, nodes: each rank's host name, and its node's number.
     job: the same in every re-forming of an elastic job, and otherwise None.
     """
 
-    control: Peers = ALONE
-    data: Peers = ALONE
-    saving: Peers = ALONE
+    control: Comm = SINGLE_PROCESS
+    data: Comm = SINGLE_PROCESS
+    saving: Comm = SINGLE_PROCESS
     hosts: Sequence[str] = field(default_factory=lambda: [socket.gethostname()])
     nodes: Sequence[int] = (0,)
     local_rank: int = 0

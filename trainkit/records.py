@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.errors import UserError
-from trainkit.peers import Peers
+from trainkit.peers import Comm
 
 Integers: TypeAlias = NDArray[np.integer]
 Booleans: TypeAlias = NDArray[np.bool_]
@@ -160,9 +160,9 @@ class Totals:
             self.rows + other.rows,
         )
 
-    def over(self, peers: Peers) -> "Totals":
+    def over(self, comm: Comm) -> "Totals":
         """The sums over all ranks."""
-        loss, nll, *counts = peers.sum(*astuple(self))
+        loss, nll, *counts = comm.sum(*astuple(self))
         return Totals(loss, nll, *map(round, counts))
 
     def per_token(self) -> dict[str, float]:

@@ -136,6 +136,6 @@ def write_text(path: Path, text: str) -> None:
         draft.write_bytes(text.encode())
 
 
-def refuse_to_overwrite(path: Path, mend: str = "pass --force to replace it") -> None:
+def check_not_existing(path: Path, hint: str = "pass --force to replace it") -> None:
     if path.exists():
-        raise UserError(f"{path} already exists; {mend}")
+        raise UserError(f"{path} already exists; {hint}")

@@ -5,8 +5,8 @@ import trainkit
 from tests.fake_cuda import CUDA, fake_cuda
 from tests.tuning import QLORA
 from trainkit.adapters.adapting import frozen_weight
-from trainkit.adapters.packing import Blockwise, packed_bytes
-from trainkit.config.adapters import Adaptation
+from trainkit.adapters.packing import BnbQuantized, packed_bytes
+from trainkit.config.adapters import AdapterSpec
 
 # QLoRA's paper, appendix E; and a float with two exponent bits, as bitsandbytes scales it.
 NF4 = [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.09105, 0, 0.0795803, 0.1609302]
@@ -25,7 +25,7 @@ def test_four_bits_give_the_nearest_level_in_each_block_of_64(quant_type, levels
     blocks = original.view(-1, 64)
     scales = blocks.abs().amax(1, keepdim=True)
     nearest = levels[((blocks / scales)[..., None] - levels).abs().argmin(-1)] * scales
-    unpacked = Blockwise.of(original, quant_type, double=False).to(torch.float32)
+    unpacked = BnbQuantized.of(original, quant_type, double=False).to(torch.float32)
     torch.testing.assert_close(unpacked, nearest.view_as(original), atol=1e-3, rtol=0)
 
 
@@ -34,7 +34,7 @@ def test_four_bits_give_the_nearest_level_in_each_block_of_64(quant_type, levels
     ("quant_type", "bits"), [("bnb_NF4", 4), ("bnb_8bit", 8), ("awq_gemm", 4), ("awq_gemm", 8)]
 )
 def test_unpacking_to_16_bits_rounds_once_and_makes_no_fp32_matrix(quant_type, bits, dtype):
-    adaptation = Adaptation(quantized=["layer"], quant_type=quant_type, double_quantize=True, w_bit=bits)
+    adaptation = AdapterSpec(quantized=["layer"], quant_type=quant_type, double_quantize=True, w_bit=bits)
     with fake_cuda() as gpu:
         packed = frozen_weight("layer.weight", weight(32, 256), adaptation, CUDA)
         gpu.reset()
@@ -46,7 +46,7 @@ def test_unpacking_to_16_bits_rounds_once_and_makes_no_fp32_matrix(quant_type, b
 
 def test_eight_bits_round_each_row_to_127_steps():
     original = weight(9, 50)
-    error = (Blockwise.of(original, "bnb_8bit", double=False).to(torch.float32) - original).abs()
+    error = (BnbQuantized.of(original, "bnb_8bit", double=False).to(torch.float32) - original).abs()
     assert (error <= 0.7 * original.abs().amax(1, keepdim=True) / 127).all()
 
 
@@ -57,7 +57,7 @@ def test_eight_bits_round_each_row_to_127_steps():
 def test_bits_a_weight_and_their_forecast(quant_type, double, bits):
     original = weight(512, 512)
     original[3] = 0
-    packed = Blockwise.of(original, quant_type, double=double)
+    packed = BnbQuantized.of(original, quant_type, double=double)
     assert 8 * packed.nbytes / original.numel() == pytest.approx(bits, abs=0.01)
     assert packed_bytes(original.shape, quant_type, double=double) == pytest.approx(packed.nbytes, abs=100)
     assert (packed.to(torch.float32) - original).square().mean() < 0.02

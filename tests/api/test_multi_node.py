@@ -221,7 +221,7 @@ def one_leg(keys, step):
     weights = run_steps(model, trainer, whole_step, last=step + 1)
     if trainer.should_save_checkpoint():
         trainer.save_checkpoint(f"after-{step}", {"next": step + 1})
-    trainer._team.control.barrier()
+    trainer._world.control.barrier()
     return weights, trainer.should_save_checkpoint(), trainer.get_memory_usage(), trainer.get_training_stats()
 
 

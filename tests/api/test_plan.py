@@ -10,7 +10,7 @@ import pytest
 import trainkit
 from tests.ranks import on_ranks
 from tests.support import LANGUAGE_MODEL
-from trainkit.parallel.line import Line
+from trainkit.parallel.line import ActivationComm
 from trainkit.parallel.pipeline import _MeteredStage
 from trainkit.parallel.sequence.exchanges import Ring
 
@@ -91,14 +91,16 @@ def test_pipeline_actions_are_the_passes_that_ranks_run(project, schedule, ranks
 
 def first_tour(recipe, overrides):
     """The keys with which this rank starts its first tour of a ring, and what it sends to whom on it."""
-    tours, tour, trade = [], Ring._tour, Line.trade
+    tours, tour, trade = [], Ring._tour, ActivationComm.trade
 
     def noted_tour(ring, pairs):
         if len(ring.members) > 1:
             tours.append((pairs.tolist(), sent := []))
-            Line.trade = lambda line, out, *more, **keys: sent.append(out) or trade(line, out, *more, **keys)
+            ActivationComm.trade = lambda line, out, *more, **keys: (
+                sent.append(out) or trade(line, out, *more, **keys)
+            )
         yield from tour(ring, pairs)
-        Line.trade = trade
+        ActivationComm.trade = trade
 
     Ring._tour = noted_tour
     trainkit.train(recipe, overrides)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 from tests.marks import slow
 from tests.ranks import free_port, on_ranks
 from trainkit import SequenceParallelConfig, SequenceParallelism, UserError
-from trainkit.parallel.line import Line
+from trainkit.parallel.line import ActivationComm
 from trainkit.parallel.sequence import tiles
 
 PATTERNS = ("ring", "all_to_all", "hierarchical", "tree_reduce", "point_to_point")
@@ -178,14 +178,14 @@ def test_the_backward_pass_drops_what_the_forward_pass_dropped():
 
 def most_keys_at_once():
     """Own keys, and those of other ranks that are still in memory."""
-    arrived, counts, trade = [], [], Line.trade
+    arrived, counts, trade = [], [], ActivationComm.trade
 
     def watched(line, sent, received, **options):
         arrived.extend(map(weakref.ref, received.values()))
         counts.append(sum(len(each()) for each in arrived if each() is not None))
         return trade(line, sent, received, **options)
 
-    Line.trade, split = watched, joined()
+    ActivationComm.trade, split = watched, joined()
     own = len(split.split_sequence(24)[split.rank].positions)
     split.forward_chunk(split.rank, torch.randn(1, own, WIDTH), attention=Grouped(False))
     return own + max(counts)

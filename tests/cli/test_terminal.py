@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import write_lines
 from trainkit.cli import views
-from trainkit.runs.terminal import as_line, as_text
+from trainkit.runs.terminal import escape_controls, escape_line
 
 # It would retitle the window, clear the screen, overwrite its own line, and be read as rich's markup.
 HOSTILE = "\x1b]0;title\x07\x9b2J\r[/bold][red]:smile:"
@@ -75,5 +75,5 @@ def test_a_pipe_gets_the_very_prediction_but_a_table_keeps_its_lines(capsys):
 
 def test_other_text_is_left_as_it_is():
     text = "grün\tمی\u200cخواهم 👩\u200d🔬 C:\\x"
-    assert as_text(f"{text}\n") == f"{text}\n" and as_line(text) == text
-    assert as_text(os.fsdecode(b"\x9b")) == r"\udc9b"
+    assert escape_controls(f"{text}\n") == f"{text}\n" and escape_line(text) == text
+    assert escape_controls(os.fsdecode(b"\x9b")) == r"\udc9b"

@@ -1,6 +1,6 @@
 import pytest
 
-from trainkit.config.launcher import Place, given_place
+from trainkit.config.launcher import RankEnv, rank_env
 from trainkit.errors import UserError
 
 SRUN = {
@@ -22,10 +22,10 @@ TORCHRUN = {
 @pytest.mark.parametrize(
     ("variables", "place"),
     [
-        (SRUN, Place("srun", 5, 8, 1, host="gpu03")),
-        (SRUN | TORCHRUN, Place("torchrun", 3, 4, 1, (2, 3), "a", 9)),
-        ({"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2}, Place("mpirun", 1, 2, 0)),
-        ({"PMI_RANK": 2, "PMI_SIZE": 3, "MPI_LOCALRANKID": 2}, Place("mpiexec", 2, 3, 2)),
+        (SRUN, RankEnv("srun", 5, 8, 1, host="gpu03")),
+        (SRUN | TORCHRUN, RankEnv("torchrun", 3, 4, 1, (2, 3), "a", 9)),
+        ({"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2}, RankEnv("mpirun", 1, 2, 0)),
+        ({"PMI_RANK": 2, "PMI_SIZE": 3, "MPI_LOCALRANKID": 2}, RankEnv("mpiexec", 2, 3, 2)),
         ({"SLURM_PROCID": 0, "SLURM_NTASKS": 8}, None),
         (SRUN | {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}, None),
     ],
@@ -34,11 +34,11 @@ TORCHRUN = {
 def test_each_launcher_s_variables_are_read(monkeypatch, variables, place):
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
-    assert given_place() == place
+    assert rank_env() == place
 
 
 def test_a_rank_beyond_the_size_is_refused(monkeypatch):
     monkeypatch.setenv("RANK", "2")
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="ranks count from 0"):
-        given_place()
+        rank_env()

@@ -9,8 +9,8 @@ import trainkit
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, SUBWORDS, write_lines
 from trainkit.config.data import TransformsConfig
 from trainkit.config.resolved import resolved_values
-from trainkit.data.transforms.makings import Makings
-from trainkit.data.transforms.pipeline import Pipeline
+from trainkit.data.transforms.makings import TransformContext
+from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import UserError
 from trainkit.text.characters import SPACE, TAB
 from trainkit.text.vocabulary import read_counts
@@ -23,7 +23,7 @@ PARTS = st.sampled_from([" ", "\t", "▁", SPACE, TAB, NEWLINE, "<unk>", "</s>",
 
 
 def pipeline(*names, **options):
-    return Pipeline(names or ["characters"], Makings(TransformsConfig(**options), {}))
+    return TransformPipeline(names or ["characters"], TransformContext(TransformsConfig(**options), {}))
 
 
 def split(text):

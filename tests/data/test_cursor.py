@@ -14,7 +14,7 @@ from trainkit import Recipe
 from trainkit.data.codec_loading import load_codec
 from trainkit.data.corpus import Corpora
 from trainkit.data.stream import DataStream
-from trainkit.peers import Seat
+from trainkit.peers import DataRank
 from trainkit.records import Cursor
 
 # On both sides of a block of 256 lines.
@@ -86,21 +86,22 @@ def content(step):
 def test_stopping_anywhere_and_going_on_with_other_ranks_changes_no_step(
     stream_of, weights, batching, sizes, seed, legs
 ):
-    def steps(cursor, first, count, seat):
+    def steps(cursor, first, count, data_rank):
         stream, _ = stream_of(weights, batching, seed, ["tokendrop"])
-        return list(map(content, islice(stream.steps(cursor, first, cycling(sizes), seat), count)))
+        return list(map(content, islice(stream.steps(cursor, first, cycling(sizes), data_rank), count)))
 
     cursor, joined = Cursor(), []
     for count, ranks in legs:
         for shares in zip(
-            *(steps(cursor, len(joined) + 1, count, Seat(rank, ranks)) for rank in range(ranks)), strict=True
+            *(steps(cursor, len(joined) + 1, count, DataRank(rank, ranks)) for rank in range(ranks)),
+            strict=True,
         ):
             batches, counts = zip(*shares, strict=True)
             assert all(each == counts[0] for each in counts)
             joined.append(({at: batch for own in batches for at, batch in own.items()}, counts[0]))
             assert sum(map(len, batches)) == len(joined[-1][0])
             cursor = Cursor(**json.loads(json.dumps(asdict(counts[0][3]))))
-    assert joined == steps(Cursor(), 1, sum(count for count, _ in legs), Seat())
+    assert joined == steps(Cursor(), 1, sum(count for count, _ in legs), DataRank())
 
 
 @EXAMPLES

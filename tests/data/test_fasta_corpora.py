@@ -67,7 +67,7 @@ def test_an_index_of_the_same_file_as_text_is_not_trusted(tmp_path, monkeypatch)
     path = write_lines(tmp_path / "a.fa", LINES)
     with monkeypatch.context() as patch:
         patch.setattr(index, "fasta_suffix", lambda _: None)
-        patch.setattr(index, "recognise", lambda _, reader: (False, iter(reader)))
+        patch.setattr(index, "detect_fasta", lambda _, reader: (False, iter(reader)))
         assert texts(opened(tmp_path, path_src="a.fa")) == LINES
     assert len(opened(tmp_path, path_src="a.fa")) == 4
     (tmp_path / "link.txt").symlink_to(path)

@@ -24,10 +24,10 @@ def buckets(corpora, **keys):
 
 @given(CORPORA, st.integers(1, 50))
 def test_buckets_are_consecutive_stretches_of_the_rotation(corpora, size):
-    rotation = cycle([name for name, (_, weight) in corpora.items() for _ in range(weight)])
+    rope = cycle([name for name, (_, weight) in corpora.items() for _ in range(weight)])
     for shares in islice(buckets(corpora, bucket_size=size), 12):
         assert 0 < sum(shares.values()) <= size
-        assert +Counter(shares) == Counter(islice(rotation, sum(shares.values())))
+        assert +Counter(shares) == Counter(islice(rope, sum(shares.values())))
 
 
 @given(CORPORA, st.integers(1, 50), st.integers(1, 3))

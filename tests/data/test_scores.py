@@ -8,10 +8,10 @@ from tests.ranks import on_ranks
 from tests.support import write_lines
 from trainkit.data.batching import BatchRule
 from trainkit.data.corpus import Corpora
-from trainkit.data.scoring_set import ScoringSet
+from trainkit.data.scoring_set import EvalSet
 from trainkit.data.stream import DataStream
 from trainkit.errors import UserError
-from trainkit.peers import Seat
+from trainkit.peers import DataRank
 from trainkit.records import Cursor
 from trainkit.text.scores import read_score
 
@@ -27,10 +27,10 @@ def scored(project):
     return project
 
 
-def steps_of(project, *overrides, seat=Seat(0, 1)):  # noqa: B008
+def steps_of(project, *overrides, data_rank=DataRank(0, 1)):  # noqa: B008
     with project.stream(ONCE, "training.bucket_size=200", *overrides) as (stream, codec):
         stream.check_corpora()
-        return list(stream.steps(Cursor(), 1, lambda _: 3, seat)), codec
+        return list(stream.steps(Cursor(), 1, lambda _: 3, data_rank)), codec
 
 
 def by_word(batches, codec):
@@ -57,7 +57,7 @@ def test_each_kept_example_carries_its_own_score(scored, workers, caplog):
 def test_a_step_counts_the_scored_sequences_of_all_ranks(scored):
     scored.write_pairs("other", [("plain", "x x")] * 90)
     keys = SCORED, "data.other={path_src: other.src, path_tgt: other.tgt}", "training.score_threshold=0.5"
-    (first, codec), (second, _) = (steps_of(scored, *keys, seat=Seat(rank, 2)) for rank in range(2))
+    (first, codec), (second, _) = (steps_of(scored, *keys, data_rank=DataRank(rank, 2)) for rank in range(2))
     for one, other in zip(first, second, strict=True):
         arrays = [batch.scores for batch in one.batches + other.batches if batch.scores is not None]
         assert one.scored == other.scored == sum(np.isfinite(each).sum() for each in arrays)
@@ -98,7 +98,7 @@ def test_a_tables_score_column(scored):
 def test_validation_keeps_low_scores(scored):
     keys = "data.valid={path_src: train.src, path_tgt: train.tgt, path_sco: train.sco}"
     with scored.stream(keys) as (_, codec):
-        scoring = ScoringSet(Corpora.open(scored.recipe(keys)).judge, codec, 16, BatchRule(50, "sents"))
+        scoring = EvalSet(Corpora.open(scored.recipe(keys)).primary_valid, codec, 16, BatchRule(50, "sents"))
         assert by_word(scoring.batches(), codec) == expected(0)
 
 

@@ -10,7 +10,7 @@ import torch
 from tests.padded import ARCHITECTURES, END, START, VARIANTS, make_batch, padded_logits, random_model
 from trainkit.config.inference import InferenceConfig
 from trainkit.decoding.beam import beam_search
-from trainkit.decoding.rules import Rules
+from trainkit.decoding.rules import LogitsProcessor
 from trainkit.decoding.sampling import sample
 from trainkit.decoding.stepper import Request
 
@@ -36,7 +36,7 @@ def requests_for(model, limits=(7, 20, 3, 5), top=12):
 def search(model, requests, **keys):
     config = InferenceConfig(**keys)
     return (beam_search if config.strategy == "beam" else sample)(
-        model, requests, Rules(config, [END], BANNED)
+        model, requests, LogitsProcessor(config, [END], BANNED)
     )
 
 

@@ -12,7 +12,7 @@ import pytest
 import trainkit
 from tests.hub import serving
 from tests.ranks import on_ranks
-from trainkit.config.launcher import given_place
+from trainkit.config.launcher import rank_env
 from trainkit.decoding.predictor import Predictor
 from trainkit.errors import Interrupted, UserError
 from trainkit.model.dropout import Dropout
@@ -115,7 +115,7 @@ SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "1"}
 def test_the_launcher_within_slurm_decides(monkeypatch, variables, place):
     for name, value in (SLURM | variables).items():
         monkeypatch.setenv(name, value)
-    found = given_place()
+    found = rank_env()
     assert (found and (found.launcher, found.rank, found.size, found.local_rank)) == place
 
 

@@ -17,7 +17,7 @@ from trainkit.cli.main import run
 from trainkit.errors import RunError, UserError
 from trainkit.evaluation.metrics import corpus_scores
 from trainkit.formats.opening import open_model
-from trainkit.text.sentences import joined, pieces_of
+from trainkit.text.sentences import join_sentences, split_sentences
 from trainkit.text.words import NEWLINE
 
 PROMPTS = ["the dog", "one two three", ""]
@@ -49,7 +49,7 @@ def test_a_source_over_the_limit_is_translated_in_pieces(trained):
     ],
 )
 def test_pieces_are_sentences_where_those_fit(text, pieces):
-    assert pieces_of(text, lambda each: len(each) < 16) == pieces and joined(pieces) == text
+    assert split_sentences(text, lambda each: len(each) < 16) == pieces and join_sentences(pieces) == text
 
 
 def test_a_prompt_over_the_limit_is_an_error(tuning):

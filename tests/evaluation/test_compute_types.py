@@ -12,11 +12,11 @@ from tests.merging.support import edit_tensors, tensors_of
 from tests.padded import make_batch
 from tests.support import write_lines
 from tests.tuning import some_ids, their_logits
-from trainkit.api.stored import loaded
+from trainkit.api.stored import load_model
 from trainkit.config.training import TrainingConfig
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
-from trainkit.training.prior_loading import load_prior
+from trainkit.training.prior_loading import load_teacher
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -31,7 +31,7 @@ def types_of(model):
 
 def on_gpu(name, compute_dtype="auto", capability=(9, 0)):
     with fake_cuda(capability):
-        model = loaded(open_model(name), "auto", compute_dtype)
+        model = load_model(open_model(name), "auto", compute_dtype)
         assert model.device == CUDA
         return types_of(model)
 
@@ -39,7 +39,7 @@ def on_gpu(name, compute_dtype="auto", capability=(9, 0)):
 @pytest.mark.parametrize("stored", [FP32, BF16, FP16])
 def test_a_published_model_computes_in_its_stored_type_on_a_gpu_and_is_never_widened(make_tuning, stored):
     make_tuning(dtype=stored)
-    assert types_of(loaded(open_model("base"), "cpu")) == (FP32, {FP32})
+    assert types_of(load_model(open_model("base"), "cpu")) == (FP32, {FP32})
     assert on_gpu("base") == (stored, {stored})
     assert on_gpu("base", "fp32") == (FP32, {stored})
     assert on_gpu("base", capability=(7, 5)) == (FP16 if stored == FP16 else FP32, {stored})
@@ -79,7 +79,7 @@ def test_an_adapter_over_16_bit_matrices_gives_pefts_logits(make_tuning, family,
     oracle = make_tuning(family, dtype=BF16).peft_adapter(fan_in_fan_out=family == "gpt2")
     ids = some_ids(oracle.config.vocab_size)
     with fake_cuda(), torch.no_grad():
-        model = loaded(open_model("theirs"), "cuda", compute_dtype)
+        model = load_model(open_model("theirs"), "cuda", compute_dtype)
         batch = make_batch(None, [ids])
         batch.inputs[:] = ids
         found = model.generator(model(batch)).cpu()
@@ -94,9 +94,9 @@ def test_the_prior_follows_bf16_training_and_is_never_widened(make_tuning):
         training = TrainingConfig.model_construct(
             lm_prior_model="base", lm_prior_lambda=1, compute_dtype=name
         )
-        assert types_of(load_prior(training, description, torch.device("cpu")).model) == (FP32, {FP32})
+        assert types_of(load_teacher(training, description, torch.device("cpu")).model) == (FP32, {FP32})
         with fake_cuda():
-            assert types_of(load_prior(training, description, CUDA).model) == (dtype, {BF16})
+            assert types_of(load_teacher(training, description, CUDA).model) == (dtype, {BF16})
 
 
 def test_a_held_matrix_with_nan_is_refused(make_tuning):

@@ -10,8 +10,8 @@ from tests import published
 from tests.merging.support import assert_close, assert_refused, tensors_of
 from tests.tokenizers import SENTENCES
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published
-from trainkit.formats.families.family import PROJECTIONS, Link
-from trainkit.formats.families.llama import LLAMA, LlamaLayout
+from trainkit.formats.families.family import PROJECTIONS, WeightMap
+from trainkit.formats.families.llama import LLAMA, LlamaLike
 from trainkit.formats.families.reading import FAMILIES
 from trainkit.formats.opening import open_model
 from trainkit.quantization import job
@@ -24,7 +24,7 @@ FUSED = {
 }
 
 
-class Phi3(LlamaLayout):
+class Phi3(LlamaLike):
     def read_own(self, settings):
         settings.require("num_key_value_heads", settings.get("num_attention_heads"), "unequal fused parts")
         return {}
@@ -32,13 +32,13 @@ class Phi3(LlamaLayout):
     def write_own(self, stack, config):
         pass
 
-    def linear_links(self, architecture):
+    def linear_weight_maps(self, architecture):
         for layer in range(architecture.decoder.layers):
             for theirs, ours in FUSED.items():
-                yield Link(
+                yield WeightMap(
                     f"model.layers.{layer}.{theirs}", tuple(f"decoder.layers.{layer}.{n}" for n in ours)
                 )
-        yield Link("lm_head", ("generator",))
+        yield WeightMap("lm_head", ("generator",))
 
 
 @pytest.fixture(autouse=True)
@@ -66,4 +66,4 @@ def test_a_fused_layer_is_quantized_as_its_parts_are(method, monkeypatch):
     monkeypatch.setattr(job, "_published_config", lambda model, settings: None)
     assert trainkit.quantize("a", "apart", **options)["layout"] == "trainkit"
     fused, apart = (open_model(name).weights() for name in ("fused", "apart"))
-    assert all(torch.equal(fused.read(name), apart.read(name)) for name in apart.outlines)
+    assert all(torch.equal(fused.read(name), apart.read(name)) for name in apart.meta_tensors)

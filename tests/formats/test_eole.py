@@ -337,7 +337,8 @@ def test_a_converted_model_keeps_its_tokenizer_and_eoles_start_and_end_tokens(ma
         published.description.codec,
     )
     save_file(
-        {eole_name(name): weights.read(name) for name in weights.outlines}, folder / "model.00.safetensors"
+        {eole_name(name): weights.read(name) for name in weights.meta_tensors},
+        folder / "model.00.safetensors",
     )
     shutil.copy(tuning.base / "tokenizer.json", folder)
     tokens = codec.output_vocabulary.tokens

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from tests.padded import random_model
 from tests.published import FAMILIES, config_of, load_native, load_oracle, write_model
-from trainkit.config.model import Architecture, ModelConfig
-from trainkit.decoding.stepper import Request, Stepper
+from trainkit.config.model import ModelConfig, ModelSpec
+from trainkit.decoding.stepper import DecodeBatch, Request
 from trainkit.errors import UserError
-from trainkit.formats.families import linear_links, module_links, read_config, write_config
-from trainkit.formats.published_weights import PublishedWeights, write_published_weights
+from trainkit.formats.families import linear_weight_maps, read_config, weight_maps, write_config
+from trainkit.formats.published_weights import HFWeights, write_hf_weights
 from trainkit.records import Batch
 
 SPAN = {"original_max_position_embeddings": 32}
@@ -68,7 +68,7 @@ def assert_close(ours, theirs):
 
 def export(folder, model, source=None):
     config = write_config(model.architecture, 96, source)
-    write_published_weights(folder, config, model.get_parameter, lambda _: torch.float32)
+    write_hf_weights(folder, config, model.get_parameter, lambda _: torch.float32)
     (folder / "config.json").write_text(json.dumps(config))
     return config
 
@@ -84,7 +84,7 @@ def architecture_of(**config):
 def changed(architecture, decoder=(), **keys):
     values = architecture.model_dump() | keys
     values["decoder"].update(decoder)
-    return Architecture.model_validate(values)
+    return ModelSpec.model_validate(values)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -95,11 +95,11 @@ def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, variant):
     assert_close(native_logits(model), expected)
 
     weights, config = (
-        PublishedWeights(first, config_of(first)),
+        HFWeights(first, config_of(first)),
         write_config(model.architecture, 96, config_of(first)),
     )
-    assert list(weights.outlines) == [name for name, _ in model.named_parameters()]
-    write_published_weights(second, config, weights.read, lambda name: weights.outlines[name].dtype, 100_000)
+    assert list(weights.meta_tensors) == [name for name, _ in model.named_parameters()]
+    write_hf_weights(second, config, weights.read, lambda name: weights.meta_tensors[name].dtype, 100_000)
     (second / "config.json").write_text(json.dumps(config))
     torch.testing.assert_close(tensors_in(second), tensors_in(first), atol=0, rtol=0)
     assert_close(oracle_logits(load_oracle(second)), expected)
@@ -109,10 +109,10 @@ def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, variant):
 def test_cached_decoding_equals_transformers(tmp_path, variant):
     family, keys = deepcopy(VARIANTS[variant])
     expected = oracle_logits(write_model(tmp_path, family, **keys)).log_softmax(-1)
-    stepper = Stepper(load_native(tmp_path), [Request(SOURCE.tolist(), TARGET[:2].tolist(), 100)])
+    decode_batch = DecodeBatch(load_native(tmp_path), [Request(SOURCE.tolist(), TARGET[:2].tolist(), 100)])
     for place in range(2, len(TARGET)):
-        assert_close(stepper.log_probabilities[0], expected[place - 1])
-        stepper.advance(np.array([TARGET[place]]))
+        assert_close(decode_batch.log_probabilities[0], expected[place - 1])
+        decode_batch.advance(np.array([TARGET[place]]))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -125,9 +125,9 @@ def test_missing_keys_take_transformers_defaults(family):
 def test_links_name_all_of_transformers_modules(tmp_path, family):
     modules = dict(write_model(tmp_path, family).named_modules(remove_duplicate=False))
     weighted = {name: type(each).__name__ for name, each in modules.items() if hasattr(each, "weight")}
-    assert sorted(link.published for link in module_links(config_of(tmp_path))) == sorted(weighted)
+    assert sorted(link.published for link in weight_maps(config_of(tmp_path))) == sorted(weighted)
     linear = {name: kind == "Conv1D" for name, kind in weighted.items() if kind in ("Linear", "Conv1D")}
-    assert {link.published: link.transposed for link in linear_links(config_of(tmp_path))} == linear
+    assert {link.published: link.transposed for link in linear_weight_maps(config_of(tmp_path))} == linear
 
 
 def test_both_spellings_of_rotary_settings_agree():

@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 from tests.published import config_of, load_native, load_oracle, write_model
 from trainkit.config.inference import InferenceConfig
 from trainkit.decoding.beam import beam_search
-from trainkit.decoding.rules import Rules
+from trainkit.decoding.rules import LogitsProcessor
 from trainkit.decoding.stepper import Request
 from trainkit.errors import UserError
 from trainkit.formats.generation import generation_config, read_generation
@@ -61,7 +61,7 @@ def test_a_translation_is_the_one_that_transformers_generates(tmp_path):
     read(tmp_path, raw | {"no_repeat_ngram_size": 2})
     inference = InferenceConfig(**read_generation(tmp_path, config_of(tmp_path)).inference)
     request = Request([5, 17, 40, 2], [2], inference.max_length)
-    [[ours]] = beam_search(load_native(tmp_path), [request], Rules(inference, [2], []))
+    [[ours]] = beam_search(load_native(tmp_path), [request], LogitsProcessor(inference, [2], []))
     assert [2, *ours.ids] == load_oracle(tmp_path).generate(torch.tensor([request.source]))[0].tolist()
 
 

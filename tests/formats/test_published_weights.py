@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 from tests.published import config_of, load_native, write_model
 from trainkit.errors import UserError
 from trainkit.formats import stored_tensors
-from trainkit.formats.published_weights import PublishedWeights, write_published_weights
+from trainkit.formats.published_weights import HFWeights, write_hf_weights
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def opened(folder):
-    return PublishedWeights(folder, config_of(folder))
+    return HFWeights(folder, config_of(folder))
 
 
 def assert_same_model(folder, expected):
@@ -61,15 +61,15 @@ def test_pickled_weights_are_read(tmp_path, form, monkeypatch):
 def test_a_pickle_of_other_things_is_refused(tmp_path, content, message):
     torch.save(content, tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match=message):
-        PublishedWeights(tmp_path, {"model_type": "gpt2"})
+        HFWeights(tmp_path, {"model_type": "gpt2"})
 
 
 def test_a_tensor_keeps_its_type_and_owns_its_memory(tmp_path):
     write_model(tmp_path, "gpt2", dtype=torch.bfloat16)
     weights = opened(tmp_path)
-    tensors = {name: weights.read(name) for name in weights.outlines}
+    tensors = {name: weights.read(name) for name in weights.meta_tensors}
     for name, tensor in tensors.items():
-        assert (tensor.shape, tensor.dtype) == (weights.outlines[name].shape, torch.bfloat16)
+        assert (tensor.shape, tensor.dtype) == (weights.meta_tensors[name].shape, torch.bfloat16)
         assert tensor.is_contiguous()
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
     if (maps := Path("/proc/self/maps")).exists():
@@ -107,7 +107,7 @@ def test_a_damaged_file_is_refused(tmp_path, file, damage, message):
     (save_file if file == SINGLE else torch.save)({"a": torch.ones(999)}, tmp_path / file)
     (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
     with pytest.raises(UserError, match=f"{file}: .*{message}"):
-        PublishedWeights(tmp_path, {"model_type": "gpt2"})
+        HFWeights(tmp_path, {"model_type": "gpt2"})
 
 
 def test_shards_must_be_whole_and_within_the_folder(tmp_path):
@@ -143,10 +143,10 @@ def test_a_single_file_goes_before_shards_with_a_warning(tmp_path, caplog):
 def test_written_weights_take_the_asked_type_and_never_join_old_ones(tmp_path):
     write_model(tmp_path, "gpt2")
     arguments = config_of(tmp_path), opened(tmp_path).read, lambda _: torch.bfloat16
-    write_published_weights(tmp_path / "new", *arguments)
+    write_hf_weights(tmp_path / "new", *arguments)
     with safe_open(tmp_path / "new" / SINGLE, "pt") as file:
         assert file.metadata() == {"format": "pt"}
     expected = {name: each.bfloat16() for name, each in load_file(tmp_path / SINGLE).items()}
     torch.testing.assert_close(load_file(tmp_path / "new" / SINGLE), expected, atol=0, rtol=0)
     with pytest.raises(UserError, match="would mix with the new weights"):
-        write_published_weights(tmp_path / "new", *arguments, shard_bytes=1000)
+        write_hf_weights(tmp_path / "new", *arguments, shard_bytes=1000)

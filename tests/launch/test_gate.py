@@ -15,7 +15,7 @@ from torch.distributed.elastic.rendezvous import RendezvousStateError
 from trainkit.config.running import HardwareConfig
 from trainkit.errors import RunError, UserError
 from trainkit.launch import gate
-from trainkit.launch.rendezvous import ElasticGathering, SignedBackend, serve_gated
+from trainkit.launch.rendezvous import ElasticRendezvous, SignedBackend, serve_gated
 
 SECRET = b"sixteen characters"
 
@@ -32,8 +32,8 @@ def address(tmp_path, monkeypatch):
     return serve_gated(("127.0.0.1", 0), SECRET)
 
 
-def gathering(address):
-    return ElasticGathering(address, HardwareConfig(elastic={"endpoint": "{}:{}".format(*address)}))
+def rendezvous(address):
+    return ElasticRendezvous(address, HardwareConfig(elastic={"endpoint": "{}:{}".format(*address)}))
 
 
 def test_it_listens_on_the_named_address_alone(address):
@@ -44,7 +44,7 @@ def test_it_listens_on_the_named_address_alone(address):
 def test_a_node_with_another_secret_is_told_so(address, monkeypatch):
     monkeypatch.setenv(gate.SECRET_VARIABLE, "sixteen other ones")
     with pytest.raises(UserError, match="has another secret"):
-        gathering(address)
+        rendezvous(address)
 
 
 def test_a_client_with_no_secret_is_hung_up_on_even_if_it_echoes_the_gate(address):
@@ -55,7 +55,7 @@ def test_a_client_with_no_secret_is_hung_up_on_even_if_it_echoes_the_gate(addres
 
 
 def test_what_a_user_of_a_node_stores_is_never_unpickled(address):
-    node = gathering(address)
+    node = rendezvous(address)
     store = distributed.TCPStore("127.0.0.1", node.tunnel_port, timeout=timedelta(seconds=60))
     for padding in (b"", bytes(gate.SIGNATURE_BYTES)):
         store.set(f"torch.rendezvous.{node.job}", base64.b64encode(padding + pickle.dumps(Trap())).decode())

@@ -28,10 +28,10 @@ from tests.merging.support import (
 )
 from tests.tuning import IN_FULL, assert_same_logits, our_logits, their_logits
 from trainkit.cli.main import run
-from trainkit.formats.stored_tensors import StoredTensors
+from trainkit.formats.stored_tensors import TensorFiles
 from trainkit.merging import extraction
 from trainkit.merging.methods import METHODS
-from trainkit.merging.search import Knob, search
+from trainkit.merging.search import SearchVariable, search
 
 UP = "model.layers.1.mlp.up_proj.weight"
 UP_KEY = UP.replace(".", "__")
@@ -178,14 +178,14 @@ def test_a_merge_killed_midway_leaves_nothing_that_opens(models, caplog, number)
 
 
 def test_only_a_few_tensors_are_held_at_a_time(models, monkeypatch):
-    mapped, read, most = StoredTensors.mapped, [], []
+    mapped, read, most = TensorFiles.mapped, [], []
 
     def watched(self, name):
         read.append(weakref.ref(tensor := mapped(self, name)))
         most.append(sum(each() is not None for each in read))
         return tensor
 
-    monkeypatch.setattr(StoredTensors, "mapped", watched)
+    monkeypatch.setattr(TensorFiles, "mapped", watched)
     trainkit.merge(["a", "b"], "out", method="ties", base="base", density=0.5)
     assert len(read) == 3 * 30 and max(most) <= 3 * 3
 
@@ -222,13 +222,13 @@ def test_between_two_steps_of_a_run_the_adapter_is_trainkit_s(project):
 
 
 def test_the_search_nears_a_known_minimum_within_its_budget_and_bounds():
-    knobs = [Knob((), "weight", 1, -9, 9), Knob((), "density", 1, 0, 1)]
+    variables = [SearchVariable((), "weight", 1, -9, 9), SearchVariable((), "density", 1, 0, 1)]
 
     def loss_of(point):
         return None if point[1] < 0.3 else (point[0] - 1.7) ** 2 + (point[1] - 0.45) ** 2
 
-    assert len(search(knobs, loss_of, 5)) == 5
-    losses = search(knobs, loss_of, 60)
+    assert len(search(variables, loss_of, 5)) == 5
+    losses = search(variables, loss_of, 60)
     assert min(losses, key=losses.get) == pytest.approx((1.7, 0.45), abs=0.03)
     assert all(0.3 <= density <= 1 for _, density in losses)
 

@@ -32,7 +32,7 @@ EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 def weights_of(name):
     weights = open_model(name).weights()
-    return {each: weights.read(each) for each in weights.outlines}
+    return {each: weights.read(each) for each in weights.meta_tensors}
 
 
 def mean_of(*states):

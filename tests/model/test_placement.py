@@ -9,7 +9,7 @@ import torch
 
 from trainkit import UserError, cores
 from trainkit.model import driver, placement
-from trainkit.model.placement import pick_device, repeatable
+from trainkit.model.placement import deterministic_kernels, pick_device
 
 CUDA = torch.device("cuda", 0)
 
@@ -39,7 +39,7 @@ def test_a_repeatable_block_is_strict_fills_nothing_and_restores_the_settings(mo
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", before[2])
     torch.use_deterministic_algorithms(before[0], warn_only=before[1])
     try:
-        with pytest.raises(KeyError), repeatable(CUDA):
+        with pytest.raises(KeyError), deterministic_kernels(CUDA):
             assert settings() == (True, False, False)
             raise KeyError
         assert settings() == before
@@ -49,7 +49,7 @@ def test_a_repeatable_block_is_strict_fills_nothing_and_restores_the_settings(mo
 
 @pytest.mark.parametrize(("device", "deterministic"), [(CUDA, False), (torch.device("cpu"), True)])
 def test_otherwise_it_changes_nothing(device, deterministic):
-    with repeatable(device, deterministic):
+    with deterministic_kernels(device, deterministic):
         assert settings() == (False, False, True)
 
 

@@ -4,14 +4,14 @@ import torch
 from tests.padded import random_model
 from trainkit.config.model import ModelConfig, RopeConfig
 from trainkit.model.dropout import Dropout
-from trainkit.model.transformer import Tokens
+from trainkit.model.transformer import StackInputs
 
 
 @pytest.mark.parametrize("encoding", ["SinusoidalInterleaved", "SinusoidalConcat"])
 def test_a_shift_moves_every_position(encoding):
     def embedded(start, **keys):
         stack = random_model(position_encoding_type=encoding, **keys).decoder
-        return stack.embed(Tokens(torch.arange(5), torch.arange(5) + start, None), Dropout())
+        return stack.embed(StackInputs(torch.arange(5), torch.arange(5) + start, None), Dropout())
 
     assert embedded(0, embeddings={"position_shift": 2}).equal(embedded(2))
     assert not embedded(0).equal(embedded(2))
@@ -26,4 +26,4 @@ def test_a_shift_of_other_positions_is_refused(encoding):
 def test_keys_of_another_scaling_are_noticed():
     keys = {"beta_fast": 16, "low_freq_factor": 2, "original_max_position_embeddings": 64}
     for kind, idle in {"yarn": ["low_freq_factor"], "llama3": ["beta_fast"]}.items():
-        assert [finding.key for finding in RopeConfig(scaling_type=kind, **keys).notices()] == idle
+        assert [diagnostic.key for diagnostic in RopeConfig(scaling_type=kind, **keys).warnings()] == idle

@@ -5,7 +5,7 @@ from tests.padded import ARCHITECTURES, VARIANTS, make_batch, padded_loss, rando
 from trainkit.config.model import ModelConfig
 from trainkit.model import products, rectangles
 from trainkit.model.dropout import Dropout
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.objective.cross_entropy import cross_entropy
 
 # Rounds to no dropped level, so it takes the written-out attention path and drops nothing.
@@ -37,7 +37,7 @@ def test_lengths_far_apart_equal_the_padded_model_in_fp32(architecture, window, 
     lengths = [(2, 3), (150, 140), (1, 1), (3, 160), (90, 2), (4, 4), (5, 2)]
     model = random_model(torch.float32, architecture=architecture, sliding_window=window)
     batch = random_batch(model, lengths)
-    assert len(rectangles.group(batch.target_lengths, batch.target_lengths)) > 1
+    assert len(rectangles.group_by_length(batch.target_lengths, batch.target_lengths)) > 1
     assert_matches_padded(model, batch, dropout, 1e-5)
 
 
@@ -97,7 +97,7 @@ def test_parameter_count_follows_the_formula():
     config = ModelConfig(**keys, share_embeddings=True, share_decoder_embeddings=True)
     attention_size, feed_forward, norm = 4 * 256**2, 2 * 256 * 1024, 2 * 256
     blocks = 3 * (3 * attention_size + 2 * feed_forward + 5 * norm)
-    count = sum(each.numel() for each in Transformer(config.resolved(), 8000, 8000).parameters())
+    count = sum(each.numel() for each in NativeModel(config.resolved(), 8000, 8000).parameters())
     assert count == blocks + 2 * norm + 8000 * 256 + 8000
 
 

@@ -32,9 +32,9 @@ def test_chunks_and_masked_labels_equal_full_logits(small_chunks, smoothing):
 
 
 def test_only_a_chunk_of_supervised_logits_ever_exists(small_chunks, monkeypatch):
-    shapes, product = [], module.product
+    shapes, product = [], module.matmul_nt
     monkeypatch.setattr(
-        module, "product", lambda *args: shapes.append(product(*args).shape) or product(*args)
+        module, "matmul_nt", lambda *args: shapes.append(product(*args).shape) or product(*args)
     )
     model = random_model()
     batch = random_batch(model)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from trainkit.config.optimizer import OptimizerConfig
-from trainkit.model.products import product
-from trainkit.optim.muon import MatrixWork, orthogonalised
+from trainkit.model.products import matmul_nt
+from trainkit.optim.muon import MatrixWork, newton_schulz
 from trainkit.optim.optimizer import Optimizer
 
 MATRICES = {"decoder.layers.0.up.weight": (48, 16), "layers.11.down.weight": (16, 48)}
@@ -33,12 +33,12 @@ def test_the_iteration_is_a_polynomial_of_the_singular_values(shape, iterations)
     left, _, right = torch.linalg.svd(torch.randn(shape, generator=generator), full_matrices=False)
     matrix = left * torch.logspace(0, -5, min(shape)) @ right
     expected = by_singular_values(matrix, iterations)
-    found = orthogonalised(matrix, iterations, torch.float32, product)
+    found = newton_schulz(matrix, iterations, torch.float32, matmul_nt)
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_no_gradient_is_no_direction():
-    assert not orthogonalised(torch.zeros(4, 16), 5, torch.float32).any()
+    assert not newton_schulz(torch.zeros(4, 16), 5, torch.float32).any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -136,7 +136,9 @@ def test_norms_are_wide_and_in_order(either_norm):
         (torch.float64, 1),
     ]
     tensors = [(1e4 * torch.randn(rows, 5)).to(dtype) for dtype, rows in kinds]
-    assert norms.norms(tensors) == pytest.approx([each.double().norm().item() for each in tensors], rel=1e-6)
+    assert norms.l2_norms(tensors) == pytest.approx(
+        [each.double().norm().item() for each in tensors], rel=1e-6
+    )
 
 
 @pytest.mark.parametrize(

@@ -158,5 +158,5 @@ def test_exactly_the_keys_that_change_nothing_get_a_notice(name):
         return model.output.weight
 
     keys, plain = KEYS | {"adagrad_accumulator_init": 0.2}, trained()
-    noticed = {each.key for each in OptimizerConfig(optim=name, learning_rate=0.1, **keys).notices()}
+    noticed = {each.key for each in OptimizerConfig(optim=name, learning_rate=0.1, **keys).warnings()}
     assert noticed == {key for key, value in keys.items() if trained(**{key: value}).equal(plain)}

@@ -10,7 +10,7 @@ import trainkit
 from tests.marks import slow
 from tests.ranks import on_ranks, train_on
 from trainkit.checkpoint import commit
-from trainkit.parallel.borrowing import Loan
+from trainkit.parallel.borrowing import GatheredWeights
 from trainkit.parallel.statistics import peak_bytes
 from trainkit.training.engine import Engine
 
@@ -66,14 +66,14 @@ def test_check_plans_seven_billion_parameters_on_512_ranks(project):
 
 
 def most_blocks_lent(recipe):
-    counts, fill = [], Loan._fill
+    counts, fill = [], GatheredWeights._fill
 
     def counting(loan, names):
         fill(loan, names)
         firsts = (loan._slots[own[0]][0] for own in loan._block_names)
         counts.append(sum(getattr(*slot) is not None and not getattr(*slot).is_meta for slot in firsts))
 
-    Loan._fill = counting
+    GatheredWeights._fill = counting
     trainkit.train(recipe, [KEYS[0], "training={zero_stage: 3, train_steps: 1}", "inference.max_length=4"])
     return max(counts)
 

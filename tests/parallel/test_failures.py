@@ -12,7 +12,7 @@ from tests.ranks import answers_of, on_ranks, start_ranks
 from tests.support import write_lines
 from trainkit.checkpoint import commit
 from trainkit.errors import Interrupted, RunError, UserError
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.training import preparation, validation
 from trainkit.training.engine import Engine
 
@@ -34,10 +34,10 @@ def fail(*_):
 
 def train_failing(recipe, place, stage):
     if is_rank(1) and place == "forward":
-        before(Transformer, "forward", fail)
+        before(NativeModel, "forward", fail)
     elif is_rank(1) and place == "backward":
-        forward = Transformer.forward
-        Transformer.forward = lambda *arguments: (
+        forward = NativeModel.forward
+        NativeModel.forward = lambda *arguments: (
             (hidden := forward(*arguments)).register_hook(fail) and hidden
         )
     elif is_rank(1):

@@ -14,11 +14,11 @@ from tests.parallel.cuda_attention import emulated
 from tests.ranks import on_ranks
 from trainkit import SequenceParallelConfig, SequenceParallelism
 from trainkit.model.dropout import Dropout
-from trainkit.model.placement import repeatable
+from trainkit.model.placement import deterministic_kernels
 from trainkit.parallel.sequence import flash, tiles
-from trainkit.parallel.sequence.division import Sight
+from trainkit.parallel.sequence.division import KeyRanges
 from trainkit.parallel.sequence.strategies import Work, split
-from trainkit.parallel.sequence.tiles import Rules, Tiles, finished, no_result
+from trainkit.parallel.sequence.tiles import AttentionOptions, Tiles, finished, no_result
 from trainkit.peers import Meter
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -26,12 +26,12 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 HEADS, SCALE = 4, 0.3
 
 
-def visible(sight):
+def visible(key_ranges):
     """From the lengths alone, as [queries, keys]."""
-    key_lengths = sight.lengths if sight.key_lengths is None else sight.key_lengths
-    rows, columns = (np.repeat(np.arange(len(each)), each) for each in (sight.lengths, key_lengths))
+    key_lengths = key_ranges.lengths if key_ranges.key_lengths is None else key_ranges.key_lengths
+    rows, columns = (np.repeat(np.arange(len(each)), each) for each in (key_ranges.lengths, key_lengths))
     behind = np.arange(len(rows))[:, None] - np.arange(len(columns))
-    near = (abs(behind) < (sight.window or np.inf)) & ((behind >= 0) | (not sight.causal))
+    near = (abs(behind) < (key_ranges.window or np.inf)) & ((behind >= 0) | (not key_ranges.causal))
     return torch.from_numpy((rows[:, None] == columns) & near)
 
 
@@ -54,11 +54,15 @@ def test_flash_s_calls_cover_each_visible_pair_once():
     random = np.random.default_rng(0)
     for trial in range(300):
         lengths, key_lengths = random.integers(1, 12, (2, random.integers(1, 5)))
-        sight = [Sight(lengths, True), Sight(lengths), Sight(lengths, key_lengths=key_lengths)][trial % 3]
-        whole = visible(sight).numpy()
+        key_ranges = [
+            KeyRanges(lengths, True),
+            KeyRanges(lengths),
+            KeyRanges(lengths, key_lengths=key_lengths),
+        ][trial % 3]
+        whole = visible(key_ranges).numpy()
         queries, keys = (np.flatnonzero(random.random(size) < random.random() * 1.3) for size in whole.shape)
         counts = np.zeros((len(queries), len(keys)), int)
-        for call in flash.calls(sight, queries, keys, torch.device("cpu")):
+        for call in flash.calls(key_ranges, queries, keys, torch.device("cpu")):
             rows, columns = torch.arange(len(queries))[call.rows], torch.arange(len(keys))[call.columns]
             assert (rows.diff() > 0).all() and (columns.diff() > 0).all()
             bounds = (pairwise(side.bounds.tolist()) for side in (call.queries, call.keys))
@@ -70,10 +74,10 @@ def test_flash_s_calls_cover_each_visible_pair_once():
 
 
 def test_the_number_of_flash_s_calls_does_not_grow_with_the_sequences():
-    sight = Sight(np.random.default_rng(0).integers(1, 60, 100), causal=True)
-    shares = split(Work(sight, 1), 4, SequenceParallelConfig(splitting_strategy="attention_based"))
+    key_ranges = KeyRanges(np.random.default_rng(0).integers(1, 60, 100), causal=True)
+    shares = split(Work(key_ranges, 1), 4, SequenceParallelConfig(splitting_strategy="attention_based"))
     for queries, keys in product(shares, shares):
-        assert len(list(flash.calls(sight, queries, keys, torch.device("cpu")))) <= 2
+        assert len(list(flash.calls(key_ranges, queries, keys, torch.device("cpu")))) <= 2
 
 
 # The type, the widths of keys and values, the key heads, what is seen, and the kernel that a Hopper takes.
@@ -96,8 +100,8 @@ def problem(dtype, widths, key_heads, kind, device, size=1):
     """The rules, and query, key, value and the output's gradient."""
     lengths = np.array([4 * size, 23 * size, 1, 11 * size + 1])
     key_lengths = lengths[::-1] + 2 if kind == "cross" else None
-    sight = Sight(lengths, kind in ("causal", "window"), 5 * size * (kind == "window"), key_lengths)
-    queries, keys, mask = len(sight.first), int(sight.stop[-1]), None
+    key_ranges = KeyRanges(lengths, kind in ("causal", "window"), 5 * size * (kind == "window"), key_lengths)
+    queries, keys, mask = len(key_ranges.first), int(key_ranges.stop[-1]), None
     if kind == "mask":  # Some queries see nothing at all.
         mask = torch.rand(2, HEADS, queries, keys, device=device) < 0.3
     if kind == "lowest":  # As `transformers` hides keys. Here it hides all of a query's on some ranks.
@@ -107,15 +111,15 @@ def problem(dtype, widths, key_heads, kind, device, size=1):
     tensors = [
         torch.randn(rows, 2, heads, widths[at], dtype=dtype, device=device) for rows, heads, at in shapes
     ]
-    return Rules(sight, SCALE, Dropout(), True, Meter(), mask), tensors
+    return AttentionOptions(key_ranges, SCALE, Dropout(), True, Meter(), mask), tensors
 
 
 def in_turn(rules, query, key, value, gradient, checked=nullcontext):
     """What three ranks of a ring compute, on one device."""
     config = SequenceParallelConfig(splitting_strategy="attention_based", max_sequence_length_per_device=9999)
-    sight, pairs = rules.sight, torch.cat([key, value], -1)
-    key_sight = sight if sight.key_lengths is None else Sight(sight.key_lengths)
-    query_shares, key_shares = (split(Work(each, 1), 3, config) for each in (sight, key_sight))
+    key_ranges, pairs = rules.key_ranges, torch.cat([key, value], -1)
+    key_sight = key_ranges if key_ranges.key_lengths is None else KeyRanges(key_ranges.key_lengths)
+    query_shares, key_shares = (split(Work(each, 1), 3, config) for each in (key_ranges, key_sight))
     output, for_query, for_pairs = (torch.zeros_like(each) for each in (gradient, query, pairs.float()))
     for queries in query_shares:
         rows = torch.tensor(queries).to(query.device)
@@ -137,7 +141,7 @@ def in_turn(rules, query, key, value, gradient, checked=nullcontext):
 
 def expected_of(rules, tensors):
     device = tensors[0].device
-    bias = visible(rules.sight).to(device).double().log()
+    bias = visible(rules.key_ranges).to(device).double().log()
     if rules.mask is not None:
         mask = rules.mask.to(device).double()
         bias = bias + (mask.log() if rules.mask.dtype == torch.bool else mask)
@@ -168,7 +172,7 @@ def test_emulated_kernels_give_plain_attention(monkeypatch, dtype, widths, key_h
 def test_a_kernel_is_taken_only_where_it_can_be(capability, dtype, changes, kernels):
     rules, tensors = problem(dtype, (8, 8), 2, "causal", "cpu")
     with emulated(capability) as calls:
-        in_turn(Rules(**vars(rules) | changes), *tensors)
+        in_turn(AttentionOptions(**vars(rules) | changes), *tensors)
     assert {each.split()[0] for each in calls} == kernels
 
 
@@ -190,7 +194,7 @@ def test_on_a_gpu_the_kernels_give_plain_attention_repeatably_and_never_wait(
     torch.manual_seed(0)
     monkeypatch.setattr(tiles, "ACCELERATOR_TILE", (300, 170))
     rules, tensors = problem(dtype, widths, key_heads, kind, "cuda", size)
-    with repeatable(tensors[0].device):
+    with deterministic_kernels(tensors[0].device):
         found, again = (in_turn(rules, *tensors, never_waiting) for _ in range(2))
     assert_near(found, expected_of(rules, tensors))
     assert all(map(torch.equal, found, again))
@@ -241,8 +245,10 @@ def check_patterns():
             communication_pattern=pattern, splitting_strategy="attention_based", overlap_size=6
         )
         ranks = SequenceParallelism(config, distributed.get_rank(), distributed.get_world_size())
-        sight = rules.sight
-        own = ranks.split_sequence(len(sight.first), documents=sight.lengths, window=sight.window)[ranks.rank]
+        key_ranges = rules.key_ranges
+        own = ranks.split_sequence(
+            len(key_ranges.first), documents=key_ranges.lengths, window=key_ranges.window
+        )[ranks.rank]
         *inputs, gradient = (each[own.positions].permute(1, 2, 0, 3).requires_grad_() for each in tensors)
 
         def attention(parts):
@@ -253,7 +259,7 @@ def check_patterns():
         with emulated() as calls:
             output = ranks.forward_chunk(own.id, inputs, attention=attention)
             found = [output, *torch.autograd.grad(output, inputs, gradient)]
-        assert ("flash" if dtype == torch.float16 and not sight.window else "efficient") in calls
+        assert ("flash" if dtype == torch.float16 and not key_ranges.window else "efficient") in calls
         expected = [each[own.positions].permute(1, 2, 0, 3) for each in expected_of(rules, tensors)]
         assert_near(found, expected)
 

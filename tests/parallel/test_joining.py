@@ -11,8 +11,8 @@ from torch import distributed
 from tests.marks import slow
 from tests.ranks import answers_of, on_ranks, start_ranks
 from trainkit import UserError, cores
-from trainkit.config.distributed import MeetingConfig
-from trainkit.config.launcher import given_place
+from trainkit.config.distributed import RendezvousConfig
+from trainkit.config.launcher import rank_env
 from trainkit.parallel import joining, meeting
 
 
@@ -22,7 +22,7 @@ def member(host="a", address="127.0.0.1", own_cores=range(64)):
 
 def join_with_gpus(shown, variable=None):
     """`shown` are the GPUs that each rank sees. They are mocked, and the ranks talk through gloo."""
-    place, start = given_place(), joining._start_default_group
+    place, start = rank_env(), joining._start_default_group
     own = shown[place.rank]
     if variable:
         os.environ["CUDA_VISIBLE_DEVICES"] = variable.format(place.rank)
@@ -36,7 +36,7 @@ def join_with_gpus(shown, variable=None):
         start(store, place, config, torch.device("cpu"))
 
     joining._start_default_group, joining.time_on = start_on_cpu, lambda *_: None
-    joining.join(place, MeetingConfig(), joining.Terms(60))
+    joining.init_distributed(place, RendezvousConfig(), joining.JoinOptions(60))
     distributed.barrier()
     return os.environ["NCCL_SOCKET_IFNAME"]
 

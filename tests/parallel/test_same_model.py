@@ -9,8 +9,8 @@ import trainkit
 from tests.marks import slow
 from tests.ranks import on_ranks, train_on
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, SAMPLED_SUBWORDS, Project, sentence_pairs
-from trainkit.data.codec import Pipeline
-from trainkit.parallel.passes import Passes
+from trainkit.data.codec import TransformPipeline
+from trainkit.parallel.passes import StepRunner
 
 # Five micro-batches divide among no number of ranks here, and their sizes differ.
 SGD = (
@@ -136,13 +136,13 @@ def test_lossy_options_stay_close_and_send_less(project, precision, layout, tole
 
 
 def train_with_one_bad_gradient(recipe, overrides):
-    loss = Passes._forward
+    loss = StepRunner._forward
 
     def poisoned(passes, feed, dropout, *rest):
         value = loss(passes, feed, dropout, *rest)
         return value * math.inf if dropout.path[1:] == (2, 1) else value
 
-    Passes._forward = poisoned
+    StepRunner._forward = poisoned
     trainkit.train(recipe, overrides)
 
 
@@ -159,8 +159,8 @@ def test_a_non_finite_gradient_on_one_rank_skips_that_update_on_all(project, sta
 
 
 def characters_tokenized(recipe, overrides):
-    counts, apply = [], Pipeline.apply
-    Pipeline.apply = lambda self, texts, *rest: (
+    counts, apply = [], TransformPipeline.apply
+    TransformPipeline.apply = lambda self, texts, *rest: (
         counts.append(sum(map(len, texts.values()))) or apply(self, texts, *rest)
     )
     trainkit.train(recipe, overrides)

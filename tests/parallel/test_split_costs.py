@@ -13,7 +13,7 @@ import trainkit
 from tests.ranks import on_ranks, train_on
 from tests.support import RUNNING_TEXT, sentence_pairs
 from trainkit.cli.views import plan_lines
-from trainkit.parallel.passes import Passes
+from trainkit.parallel.passes import StepRunner
 from trainkit.parallel.sequence.tiles import Tiles
 
 ONE_STEP = ("training={train_steps: 1, dropout: 0, attention_dropout: 0}", "data.valid=")
@@ -35,7 +35,7 @@ def sequence_split(size, options):
 
 def most_bytes_in_the_passes(recipe, overrides):
     """The peak of what torch allocated during the forward and backward passes."""
-    peaks, run = [], Passes.run
+    peaks, run = [], StepRunner.run
 
     def profiled(*arguments):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
@@ -45,7 +45,7 @@ def most_bytes_in_the_passes(recipe, overrides):
         peaks.append(int(torch.tensor(changes).cumsum(0).max()))
         return totals
 
-    Passes.run = profiled
+    StepRunner.run = profiled
     trainkit.train(recipe, overrides)
     return max(peaks)
 
@@ -155,7 +155,7 @@ def test_a_step_s_receive_buffers_go_with_it(project, schedule):
 
 def bytes_written_in_the_passes(recipe, overrides):
     """As the kernel counts them, on all of this process's sockets."""
-    counts, run = [], Passes.run
+    counts, run = [], StepRunner.run
 
     def written():
         return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
@@ -166,7 +166,7 @@ def bytes_written_in_the_passes(recipe, overrides):
         counts.append(written() - before)
         return totals
 
-    Passes.run = counted
+    StepRunner.run = counted
     trainkit.train(recipe, overrides)
     return sum(counts)
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainkit import SequenceParallelConfig, UserError
-from trainkit.parallel.sequence.division import Division, Sight, imbalance
+from trainkit.parallel.sequence.division import KeyRanges, SequencePartition, imbalance
 from trainkit.parallel.sequence.strategies import STRATEGIES, Work, split
 from trainkit.parallel.stages import _even_cuts, stage_cost
 
@@ -17,11 +17,11 @@ LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=5).map(np.array)
 
 def shares_of(strategy, lengths, ranks, token_cost=1, window=0, **options):
     options = {"max_sequence_length_per_device": 10**6, **options}
-    sight = Sight(np.array(lengths), causal=True, window=window)
+    key_ranges = KeyRanges(np.array(lengths), causal=True, window=window)
     shares = split(
-        Work(sight, token_cost), ranks, SequenceParallelConfig(splitting_strategy=strategy, **options)
+        Work(key_ranges, token_cost), ranks, SequenceParallelConfig(splitting_strategy=strategy, **options)
     )
-    return Division(sight, shares, shares)
+    return SequencePartition(key_ranges, shares, shares)
 
 
 def tokens_of(*arguments, **options):
@@ -30,14 +30,14 @@ def tokens_of(*arguments, **options):
 
 @given(LENGTHS, st.booleans(), st.integers(0, 6))
 def test_a_sight_is_its_mask(lengths, causal, window):
-    sight, owners = Sight(lengths, causal, window), np.repeat(np.arange(len(lengths)), lengths)
+    key_ranges, owners = KeyRanges(lengths, causal, window), np.repeat(np.arange(len(lengths)), lengths)
     for query, owner in enumerate(owners):
         seen = [
             key
             for key, other in enumerate(owners)
             if other == owner and not (causal and key > query) and not 0 < window <= abs(query - key)
         ]
-        assert list(range(sight.first[query], sight.stop[query])) == seen
+        assert list(range(key_ranges.first[query], key_ranges.stop[query])) == seen
 
 
 @given(LENGTHS, st.integers(1, 9), st.sampled_from([*STRATEGIES, "dynamic"]))

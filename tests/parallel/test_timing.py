@@ -87,7 +87,7 @@ def test_a_step_s_waits_are_counted_without_waiting_for_the_device(gpu):
 
 
 def test_the_profile_puts_a_queued_exchange_under_communication(gpu):
-    clock = phases.RunningClock(CUDA, gpu.meter)
+    clock = phases.RunningPhaseTimer(CUDA, gpu.meter)
     for name in ("forward", "backward"):
         with clock.phase(name):
             gpu.queue(5)

@@ -10,7 +10,7 @@ from tests.ranks import on_ranks, train_on
 from trainkit.config.optimizer import OptimizerConfig
 from trainkit.optim.muon import MatrixWork
 from trainkit.optim.optimizer import Optimizer
-from trainkit.parallel.wholes import Axis, SpreadWholes, by_rows
+from trainkit.parallel.wholes import Axis, ShardedMatrices, by_rows
 from trainkit.peers import Meter
 
 # Some leave a rank a short run, or none. Names that start with `i` are cut by inputs.
@@ -51,7 +51,7 @@ def flip_all():
         meter = Meter()
         axes = [Axis.of(group, meter, each) for group, each in zip(groups, dimensions, strict=True)]
         spread, parts = (
-            SpreadWholes(SHAPES, axes),
+            ShardedMatrices(SHAPES, axes),
             {name: part_of(wholes[name], name, axes) for name in SHAPES},
         )
         counts.append(0)
@@ -136,7 +136,7 @@ def step_16_bit_shards():
     parts = {name: part_of(each, name, axes) for name, each in wholes.items()}
     alone, spread = (
         Optimizer(wholes, config),
-        Optimizer(parts, config, work=MatrixWork(SpreadWholes(shapes, axes))),
+        Optimizer(parts, config, work=MatrixWork(ShardedMatrices(shapes, axes))),
     )
     for _ in range(3):
         for name, whole in wholes.items():
@@ -146,7 +146,7 @@ def step_16_bit_shards():
         spread.step(0.1)
     for name, whole in wholes.items():
         torch.testing.assert_close(parts[name], part_of(whole, name, axes))
-    return axes[0].meter.bytes_sent, SpreadWholes(shapes, axes).sent_bytes(shapes)
+    return axes[0].meter.bytes_sent, ShardedMatrices(shapes, axes).sent_bytes(shapes)
 
 
 def test_16_bit_weights_are_widened_a_round_at_a_time():

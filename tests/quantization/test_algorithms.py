@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from tests.tuning import write_published
-from trainkit.adapters.groups import Grid, Grouped, in_groups
+from trainkit.adapters.groups import GroupQuantized, QuantGrid, split_into_groups
 from trainkit.config.quantization import Scheme, fitting_group
 from trainkit.formats.opening import open_model
 from trainkit.formats.quantized.layouts import from_parts, stored_parts
 from trainkit.quantization.awq import best_scales, smooth
 from trainkit.quantization.clipping import clipped_grid
-from trainkit.quantization.gptq import feedback_of, gptq_codes, is_singular
-from trainkit.quantization.walk import Inputs, walk
+from trainkit.quantization.gptq import error_feedback, gptq_codes, is_singular
+from trainkit.quantization.walk import InputStats, calibrate_blocks
 from trainkit.records import Batch
 
 FOUR = Scheme(kind="groups", group_size=32)
@@ -41,7 +41,7 @@ def test_rounding_follows_its_formula(bits, symmetric, width, size):
     weight = drawn(6, width)
     weight[0], weight[1] = 0, weight[1].abs() + 1
     scheme = Scheme(kind="groups", bits=bits, group_size=size, symmetric=symmetric)
-    found, half = Grouped.nearest(weight, scheme, torch.float32).to(torch.float32), 2 ** (bits - 1)
+    found, half = GroupQuantized.nearest(weight, scheme, torch.float32).to(torch.float32), 2 ** (bits - 1)
     for group, own in zip(weight.view(-1, size or width).numpy(), found.view(-1, size or width), strict=True):
         low, high = min(group.min(), 0), max(group.max(), 0)
         step = np.float32((2 * max(-low, high) if symmetric else high - low) / (2 * half - 1)) or 1
@@ -56,7 +56,7 @@ def nibbles(words):
 
 @pytest.mark.parametrize("layout", ["awq_gemm", "awq_gemv"])
 def test_awq_s_layouts_unpack_as_they_are_documented(layout):
-    packed = Grouped.nearest(drawn(16, 96), FOUR, torch.float16)
+    packed = GroupQuantized.nearest(drawn(16, 96), FOUR, torch.float16)
     parts = stored_parts(packed, layout, FOUR, torch.float32)
     assert [each.dtype for each in parts.values()] == [torch.int32, torch.int32, torch.float16]
     if layout == "awq_gemm":
@@ -92,21 +92,27 @@ def textbook_gptq(weight, hessian, grid):
 
 def test_gptq_is_the_textbook_s_and_beats_rounding():
     weight, inputs = drawn(24, 288), uneven_inputs(288)
-    hessian, grid = inputs.T @ inputs / len(inputs), Grid.around(in_groups(weight, FOUR), FOUR, torch.float32)
-    codes = gptq_codes(weight, grid, feedback_of(hessian))
+    hessian, grid = (
+        inputs.T @ inputs / len(inputs),
+        QuantGrid.around(split_into_groups(weight, FOUR), FOUR, torch.float32),
+    )
+    codes = gptq_codes(weight, grid, error_feedback(hessian))
     # A value on the edge between two codes may fall either way in fp32, and its row then differs.
     assert (codes == textbook_gptq(weight, hessian, grid)).all(1).sum() >= 22
-    ours, nearest = Grouped.on(grid, codes, torch.float32), Grouped.nearest(weight, FOUR, torch.float32)
+    ours, nearest = (
+        GroupQuantized.on(grid, codes, torch.float32),
+        GroupQuantized.nearest(weight, FOUR, torch.float32),
+    )
     errors = [output_error(inputs, weight, each.to(torch.float32)) for each in (ours, nearest)]
     assert errors[0] < 0.5 * errors[1]
-    assert gptq_codes(weight, grid, feedback_of(torch.eye(288))).equal(nearest.codes)
+    assert gptq_codes(weight, grid, error_feedback(torch.eye(288))).equal(nearest.codes)
 
 
 def test_a_hessian_of_few_directions_is_known_and_a_void_one_has_no_feedback():
     inputs = uneven_inputs(64)
     assert not is_singular(inputs.T @ inputs) and is_singular(inputs[:9].T @ inputs[:9])
-    assert feedback_of(inputs[:9].T @ inputs[:9], singular=True).damping == 0.1
-    assert feedback_of(torch.zeros(8, 8)) is None
+    assert error_feedback(inputs[:9].T @ inputs[:9], singular=True).damping == 0.1
+    assert error_feedback(torch.zeros(8, 8)) is None
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
@@ -116,10 +122,10 @@ def test_clipping_lowers_each_group_s_error(symmetric):
         uneven_inputs(64),
         FOUR.model_copy(update={"symmetric": symmetric}),
     )
-    groups = in_groups(weight, scheme)
+    groups = split_into_groups(weight, scheme)
     grids = (
         clipped_grid(weight, inputs.T @ inputs, scheme, torch.float32),
-        Grid.around(groups, scheme, torch.float32),
+        QuantGrid.around(groups, scheme, torch.float32),
     )
     ours, plain = (
         torch.einsum("tgi,ogi->tog", inputs.view(-1, 2, 32), each.rounded(groups) - groups).square().sum(0)
@@ -130,10 +136,12 @@ def test_clipping_lowers_each_group_s_error(symmetric):
 
 def test_awq_s_scales_protect_the_weights_of_large_inputs():
     weight, inputs = drawn(24, 64), uneven_inputs(64)
-    scales = best_scales(weight, Inputs(inputs.T @ inputs, inputs.abs().mean(0)), torch.arange(64), FOUR)
+    scales = best_scales(weight, InputStats(inputs.T @ inputs, inputs.abs().mean(0)), torch.arange(64), FOUR)
     ours, plain = (
         output_error(
-            inputs, weight, Grouped.nearest(weight * each, FOUR, torch.float32).to(torch.float32) / each
+            inputs,
+            weight,
+            GroupQuantized.nearest(weight * each, FOUR, torch.float32).to(torch.float32) / each,
         )
         for each in (scales, 1)
     )
@@ -151,7 +159,7 @@ def test_scaling_alone_changes_no_block_s_output_and_the_walk_is_the_model(here,
         *((ids, lengths[::-1].copy()) if family == "m2m_100" else (None, None)), ids, ids, lengths, 2
     )
     moved = 0
-    for stop in walk(stored.description, stored.weights(), [batch], torch.device("cpu")):
+    for stop in calibrate_blocks(stored.description, stored.weights(), [batch], torch.device("cpu")):
         before, inputs = stop.output(stop.flows[0]), stop.observe()
         for site in stop.sites:
             first = stop.weights(site)[0].clone()

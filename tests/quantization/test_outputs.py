@@ -14,8 +14,8 @@ from tests.published import FAMILIES, load_oracle
 from tests.support import write_lines
 from tests.tokenizers import CHATML
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published
-from trainkit.adapters.packing import Packed
-from trainkit.api.stored import loaded
+from trainkit.adapters.packing import QuantizedWeight
+from trainkit.api.stored import load_model
 from trainkit.cli.main import run
 from trainkit.formats.opening import open_model
 
@@ -49,8 +49,8 @@ def distance(ours, theirs):
 
 
 def packed_layers(name, **options):
-    modules = loaded(open_model(name), "cpu", **options).modules()
-    return [each.weight for each in modules if isinstance(getattr(each, "weight", None), Packed)]
+    modules = load_model(open_model(name), "cpu", **options).modules()
+    return [each.weight for each in modules if isinstance(getattr(each, "weight", None), QuantizedWeight)]
 
 
 LOADED = [

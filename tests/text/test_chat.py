@@ -11,7 +11,7 @@ from tests.marks import slow
 from tests.tokenizers import CHATML, INST, write_tokenizer
 from trainkit.errors import UserError
 from trainkit.text.chat import ChatFormat
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 
 TODAY = datetime.date(2031, 2, 3)
 END = "<|im_end|>"
@@ -65,7 +65,7 @@ def tokenizers(tmp_path_factory):
     root = tmp_path_factory.mktemp("tokenizers")
     for kind in ("bytes", "pieces"):
         write_tokenizer(root / kind, kind)
-    return {kind: PublishedTokenizer.load(root / kind) for kind in ("bytes", "pieces")}
+    return {kind: HFTokenizer.load(root / kind) for kind in ("bytes", "pieces")}
 
 
 @pytest.fixture
@@ -141,9 +141,7 @@ def test_a_space_put_after_every_special_token_falls_on_the_right_side(tmp_path)
     config = tmp_path / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"legacy": True}))
     template = INST.replace("' ' + message", "message")
-    chat = ChatFormat(
-        PublishedTokenizer.load(tmp_path).with_tokens(["[/INST]"]).with_template(template), TODAY
-    )
+    chat = ChatFormat(HFTokenizer.load(tmp_path).with_tokens(["[/INST]"]).with_template(template), TODAY)
     [(ids, mask)] = chat.encode([user("one"), assistant("1")] * 2)
     assert [chat.tokenizer.tokens[i] for i in compress(ids, mask)] == ["▁", "<0x31>", "</s>"] * 2
 
@@ -154,7 +152,7 @@ def test_a_header_that_strips_the_replys_first_spaces_is_not_trained(tmp_path):
     )
     path = tmp_path / "tokenizer.json"
     path.write_text(path.read_text(encoding="utf-8").replace('"rstrip": false', '"rstrip": true'), "utf-8")
-    chat = ChatFormat(PublishedTokenizer.load(tmp_path), TODAY)
+    chat = ChatFormat(HFTokenizer.load(tmp_path), TODAY)
     assert (
         chat.tokenizer.decode(list(compress(*chat.encode([user("one"), assistant(" two")])[0])))
         == f"two{END}"
@@ -305,7 +303,7 @@ def test_tools_choose_the_template_of_that_name(tmp_path, trained):
     write_tokenizer(tmp_path / "named", "bytes", TURNS + PROMPT)
     (tmp_path / "named" / "additional_chat_templates").mkdir()
     (tmp_path / "named" / "additional_chat_templates" / "tool_use.jinja").write_text("tools\n" + CHATML)
-    chat = ChatFormat(PublishedTokenizer.load(tmp_path / "named"), TODAY)
+    chat = ChatFormat(HFTokenizer.load(tmp_path / "named"), TODAY)
     assert len(trained(chat, CALLING, TOOLS)) == len(trained(chat, TWO_EXCHANGES)) == 2
 
 

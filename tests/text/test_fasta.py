@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from trainkit.errors import UserError
-from trainkit.text.fasta import read_sequences, recognise
+from trainkit.text.fasta import detect_fasta, read_sequences
 from trainkit.text.lines import MAX_LINE_BYTES, LineReader
 
 TEXT = "; by hand\n>one, 5'\nACGT\nacgt\n\n>two\n>three\n;note\nMK*-.\n"
@@ -17,7 +17,7 @@ def read(path, content=None):
     """The file's records, or None if it is text."""
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    is_fasta, lines = recognise(path, LineReader(path))
+    is_fasta, lines = detect_fasta(path, LineReader(path))
     if not is_fasta:
         assert list(lines) == list(LineReader(path))
         return None

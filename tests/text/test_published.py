@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from tests.tokenizers import CHATML, write_tokenizer
 from trainkit.errors import UserError
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 
 KINDS = ["bytes", "pieces", "m2m100", "nllb"]
 TEXTS = [
@@ -57,7 +57,7 @@ def assert_matches_transformers(tokenizer, folder):
 
 
 def assert_matches_before_and_after_writing(folder):
-    tokenizer = PublishedTokenizer.load(folder)
+    tokenizer = HFTokenizer.load(folder)
     assert_matches_transformers(tokenizer, folder)
     grown = tokenizer.with_tokens(["<new>"])
     copy = written(grown, folder.parent / "copy")
@@ -65,7 +65,7 @@ def assert_matches_before_and_after_writing(folder):
     if (folder / "config.json").exists():
         (copy / "config.json").write_bytes((folder / "config.json").read_bytes())
         assert_matches_transformers(grown, copy)
-    again = PublishedTokenizer.load(copy)
+    again = HFTokenizer.load(copy)
     assert again.fingerprint == grown.fingerprint != tokenizer.fingerprint
     assert (again.languages, again.special_ids) == (grown.languages, grown.special_ids)
     assert again.chat_template == tokenizer.chat_template
@@ -138,12 +138,12 @@ def test_a_vocabulary_and_merges_serve_without_a_tokenizer_json(tmp_path, option
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_outlives_its_files_and_writes_the_same_bytes(tmp_path, kind):
     folder = folder_of(tmp_path, kind, name_or_path=str(tmp_path), vocab_file=str(tmp_path / "vocab"))
-    tokenizer = PublishedTokenizer.load(folder)
+    tokenizer = HFTokenizer.load(folder)
     folder.rename(tmp_path / "moved")
     first = contents(written(tokenizer, tmp_path / "first"))
     assert first == contents(written(pickle.loads(pickle.dumps(tokenizer)), tmp_path / "second"))
     edit(tmp_path / "first" / "config.json", model_type="trainkit")
-    assert first == contents(written(PublishedTokenizer.load(tmp_path / "first"), tmp_path / "third"))
+    assert first == contents(written(HFTokenizer.load(tmp_path / "first"), tmp_path / "third"))
     assert not {"config.json", "generation_config.json"} & set(first)
     assert not any(str(tmp_path).encode() in content for content in first.values())
 
@@ -152,14 +152,14 @@ def test_it_outlives_its_files_and_writes_the_same_bytes(tmp_path, kind):
 def test_the_builders_count_their_tokens_and_repeat_themselves(tmp_path, kind):
     count = write_tokenizer(tmp_path / "a", kind)
     write_tokenizer(tmp_path / "b", kind)
-    assert len(PublishedTokenizer.load(tmp_path / "a").tokens) == count
+    assert len(HFTokenizer.load(tmp_path / "a").tokens) == count
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
 @pytest.mark.parametrize(("kind", "code"), [("m2m100", "de"), ("nllb", "deu_Latn")])
 def test_languages_have_the_ids_of_transformers(tmp_path, kind, code):
     folder = folder_of(tmp_path, kind)
-    tokenizer = PublishedTokenizer.load(folder)
+    tokenizer = HFTokenizer.load(folder)
     expected = AutoTokenizer.from_pretrained(folder, src_lang=code).encode("der Hund")
     assert [tokenizer.languages[code], *tokenizer.encode("der Hund"), tokenizer.eos_id] == expected
     assert tokenizer.start_id is None
@@ -168,7 +168,7 @@ def test_languages_have_the_ids_of_transformers(tmp_path, kind, code):
 
 def test_saved_truncation_padding_and_dropout_are_switched_off(tmp_path):
     folder = folder_of(tmp_path, "bytes", tokenizer_class="PreTrainedTokenizerFast")
-    expected = PublishedTokenizer.load(folder).encode("the quick brown fox")
+    expected = HFTokenizer.load(folder).encode("the quick brown fox")
     padding = {
         "strategy": {"Fixed": 50},
         "direction": "Right",
@@ -179,12 +179,12 @@ def test_saved_truncation_padding_and_dropout_are_switched_off(tmp_path):
     model = json.loads((folder / "tokenizer.json").read_text())["model"] | {"dropout": 1.0}
     truncation = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
     edit(folder / "tokenizer.json", truncation=truncation, padding=padding, model=model)
-    assert PublishedTokenizer.load(folder / "tokenizer.json").encode("the quick brown fox") == expected
+    assert HFTokenizer.load(folder / "tokenizer.json").encode("the quick brown fox") == expected
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_tokens_are_added_once_at_the_next_ids(tmp_path, kind):
-    tokenizer = PublishedTokenizer.load(folder_of(tmp_path, kind))
+    tokenizer = HFTokenizer.load(folder_of(tmp_path, kind))
     count, end = len(tokenizer.tokens), tokenizer.tokens[tokenizer.eos_id]
     grown = tokenizer.with_tokens(["<a>", end, "ﬁancé", "<a>", "café"])
     assert grown.tokens == [*tokenizer.tokens, "<a>", "ﬁancé", "café"]
@@ -197,7 +197,7 @@ def test_tokens_are_added_once_at_the_next_ids(tmp_path, kind):
 @pytest.mark.parametrize("token", ["", "é"])
 def test_a_token_cannot_take_the_id_of_a_byte(tmp_path, token):
     with pytest.raises(UserError, match="cannot add the token"):
-        PublishedTokenizer.load(folder_of(tmp_path, "bytes")).with_tokens([token])
+        HFTokenizer.load(folder_of(tmp_path, "bytes")).with_tokens([token])
 
 
 def test_a_hole_in_the_ids_stays_a_hole(tmp_path):
@@ -205,10 +205,10 @@ def test_a_hole_in_the_ids_stays_a_hole(tmp_path):
     model = json.loads((folder / "tokenizer.json").read_text())["model"]
     hole = model["vocab"].pop("<0x00>")
     edit(folder / "tokenizer.json", model=model)
-    tokenizer = PublishedTokenizer.load(folder)
+    tokenizer = HFTokenizer.load(folder)
     grown = tokenizer.with_tokens(["<a>"]).with_tokens(["<b>"])
     assert tokenizer.tokens[hole] is None
-    assert PublishedTokenizer.load(written(grown, tmp_path / "copy")).tokens == [
+    assert HFTokenizer.load(written(grown, tmp_path / "copy")).tokens == [
         *tokenizer.tokens,
         "<a>",
         "<b>",
@@ -218,7 +218,7 @@ def test_a_hole_in_the_ids_stays_a_hole(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_continuation_keeps_its_leading_space(tmp_path, kind):
-    tokenizer = PublishedTokenizer.load(folder_of(tmp_path, kind))
+    tokenizer = HFTokenizer.load(folder_of(tmp_path, kind))
     prompt, whole = tokenizer.encode("the quick"), tokenizer.encode("the quick brown fox , yes")
     assert tokenizer.decode(whole) == "the quick brown fox , yes"
     end = tokenizer.tokens[tokenizer.eos_id]
@@ -227,44 +227,44 @@ def test_a_continuation_keeps_its_leading_space(tmp_path, kind):
 
 def test_offsets_count_characters_and_keep_spaces(tmp_path):
     text = "猫 the dog"
-    _, offsets = PublishedTokenizer.load(folder_of(tmp_path, "bytes")).encode_with_offsets(text)
+    _, offsets = HFTokenizer.load(folder_of(tmp_path, "bytes")).encode_with_offsets(text)
     assert [text[start:end] for start, end in offsets[:4]] == ["猫", "猫", "猫", " the"]
 
 
 def test_templates_come_from_the_older_key_and_survive_writing(tmp_path):
     named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
     folder = folder_of(tmp_path, "bytes", chat_template=named)
-    assert PublishedTokenizer.load(folder).chat_templates == {"default": CHATML}
+    assert HFTokenizer.load(folder).chat_templates == {"default": CHATML}
     (folder / "chat_template.jinja").unlink()
-    tokenizer = PublishedTokenizer.load(folder)
+    tokenizer = HFTokenizer.load(folder)
     copy = written(tokenizer, tmp_path / "copy")
     expected = {"default": "a", "tool_use": "b"}
     assert AutoTokenizer.from_pretrained(copy).chat_template == expected
-    assert PublishedTokenizer.load(copy).chat_templates == expected
+    assert HFTokenizer.load(copy).chat_templates == expected
     assert tokenizer.with_template("c").chat_templates == {"default": "c"}
     assert tokenizer.with_template("c").fingerprint == tokenizer.fingerprint
     tokenizer.with_template(None).write(copy)
-    assert PublishedTokenizer.load(copy).chat_templates == {}
+    assert HFTokenizer.load(copy).chat_templates == {}
 
 
 def test_the_fingerprint_follows_the_merges_and_the_pipeline(tmp_path):
     folder = folder_of(tmp_path, "bytes")
-    fingerprints = {PublishedTokenizer.load(folder).fingerprint}
+    fingerprints = {HFTokenizer.load(folder).fingerprint}
     edit(folder / "tokenizer_config.json", add_prefix_space=True)
-    fingerprints.add(PublishedTokenizer.load(folder).fingerprint)
+    fingerprints.add(HFTokenizer.load(folder).fingerprint)
     model = json.loads((folder / "tokenizer.json").read_text())["model"]
     edit(folder / "tokenizer.json", model=model | {"merges": model["merges"][:-1]})
-    fingerprints.add(PublishedTokenizer.load(folder).fingerprint)
+    fingerprints.add(HFTokenizer.load(folder).fingerprint)
     assert len(fingerprints) == 3
 
 
 def test_a_tokenizer_json_alone_needs_one_usual_end_token(tmp_path):
     folder = folder_of(tmp_path, "pieces")
     (folder / "tokenizer_config.json").unlink()
-    assert PublishedTokenizer.load(folder / "tokenizer.json").eos_id == 2
+    assert HFTokenizer.load(folder / "tokenizer.json").eos_id == 2
     edit(folder / "tokenizer.json", added_tokens=[])
     with pytest.raises(UserError, match="eos_token"):
-        PublishedTokenizer.load(folder / "tokenizer.json")
+        HFTokenizer.load(folder / "tokenizer.json")
 
 
 @pytest.mark.parametrize(
@@ -282,15 +282,15 @@ def test_broken_files_are_refused(tmp_path, name, content, message):
     folder = folder_of(tmp_path, "pieces")
     (folder / name).unlink() if content is None else (folder / name).write_text(content)
     with pytest.raises(UserError, match=message):
-        PublishedTokenizer.load(folder)
+        HFTokenizer.load(folder)
 
 
 def test_remote_code_is_refused(tmp_path):
     edit(tmp_path / "tokenizer_config.json", auto_map={"AutoTokenizer": ["code.Tokenizer", None]})
     with pytest.raises(UserError, match="remote code"):
-        PublishedTokenizer.load(tmp_path)
+        HFTokenizer.load(tmp_path)
 
 
 def test_m2m100_languages_out_of_order_are_refused(tmp_path):
     with pytest.raises(UserError, match="language token __af__"):
-        PublishedTokenizer.load(folder_of(tmp_path, "m2m100", additional_special_tokens=["__en__"]))
+        HFTokenizer.load(folder_of(tmp_path, "m2m100", additional_special_tokens=["__en__"]))

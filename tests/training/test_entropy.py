@@ -71,7 +71,7 @@ def test_even_attention_over_the_opening_of_a_long_window(project):
 )
 def test_the_probe_takes_a_bounded_opening(sources, targets, kept):
     batch = make_batch(*([np.arange(length) for length in side] for side in (sources, targets)))
-    opening = entropy.opening_of(batch, 7)
+    opening = entropy.batch_prefix(batch, 7)
     assert (opening.source_lengths.tolist(), opening.target_lengths.tolist()) == kept
     assert (len(opening.source), len(opening.inputs)) == tuple(map(sum, kept))
 

@@ -32,7 +32,7 @@ from trainkit.errors import UserError
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
 from trainkit.model import attention, block
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.records import IGNORED, Cursor
 from trainkit.training import assembly
 
@@ -160,7 +160,7 @@ def _adapt(project, *keys):
     project.train(*PLAIN, run="base")
     project.train(*PLAIN, LORA, *keys)
     folded = open_model(project.run).weights()
-    whole = {name: folded.read(name) for name in folded.outlines}
+    whole = {name: folded.read(name) for name in folded.meta_tensors}
     return project.tensors(part="model"), project.tensors(run="base", part="model"), whole
 
 
@@ -244,7 +244,7 @@ def torch_compile(project, monkeypatch):
 
 def use_ckpting(project, monkeypatch):
     calls, keys = (
-        _watch(monkeypatch, block.FeedForward, "forward"),
+        _watch(monkeypatch, block.MLP, "forward"),
         ("data.valid=", "training.log_attention_entropy=false"),
     )
     project.train(*keys, run="plain")
@@ -331,7 +331,7 @@ def valid_steps(project):
 
 
 def valid_batch_size(project, monkeypatch):
-    fed = _watch(monkeypatch, Transformer, "feed")
+    fed = _watch(monkeypatch, NativeModel, "feed")
     project.train(
         "training={batch_type: sents, batch_size: 1, valid_batch_size: 8, log_attention_entropy: false}"
     )

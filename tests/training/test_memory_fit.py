@@ -15,11 +15,11 @@ from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, write_lines
 from tests.tight_memory import advised, limit_for, machine_with, train_within
 from tests.tuning import IN_FULL
 from trainkit.cli.views import plan_lines
-from trainkit.config.sizes import parsed_size
+from trainkit.config.sizes import parse_size
 from trainkit.model import rectangles
 from trainkit.parallel import passes
 from trainkit.training.engine import Engine
-from trainkit.training.first_state import Base
+from trainkit.training.first_state import FrozenBase
 
 # SGD, because Adam hides a wrongly scaled gradient, and GELU, because a ReLU may switch on rounding.
 SGD = (
@@ -143,7 +143,7 @@ def run_out_of_memory(recipe, keys, most_tokens):
     def failing(hidden, *others):
         if len(hidden) > most_tokens:
             sums = cross_entropy(hidden.detach(), *others)
-            if not trainkit.config.launcher.given_place():
+            if not trainkit.config.launcher.rank_env():
                 sums.loss.backward()
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return cross_entropy(hidden, *others)
@@ -170,7 +170,7 @@ def test_a_step_that_runs_out_on_one_sequence_ends_the_run(project):
 
 
 def run_out_on_the_second_rank(recipe, keys):
-    return run_out_of_memory(recipe, keys, 150 if trainkit.config.launcher.given_place().rank else 999)
+    return run_out_of_memory(recipe, keys, 150 if trainkit.config.launcher.rank_env().rank else 999)
 
 
 @pytest.mark.slow
@@ -205,8 +205,8 @@ def test_a_model_too_large_is_refused_before_its_weights_are_read(make_tuning, m
     with machine_with(2**40):
         weights = trainkit.check(tuning.recipe_file, keys)["memory_bytes"]["weights"]
     with machine_with(3 * weights), monkeypatch.context() as patch:
-        patch.setattr("trainkit.training.assembly.laid_out", None)
-        patch.setattr(Base, "open", None)
+        patch.setattr("trainkit.training.assembly.parallelize_model", None)
+        patch.setattr(FrozenBase, "open", None)
         with pytest.raises(trainkit.UserError, match=r"(?s)free on cpu.*extends: lora.*zero_stage=3"):
             tuning.train(*keys)
     with machine_with(3 * weights):
@@ -238,7 +238,7 @@ def test_the_limit_is_what_this_machine_has_unless_the_ranks_need_others(project
     [("3GiB", 3 * 2**30), ("1.5 gb", 1.5e9), ("512Mi", 2**29), ("16G", 16e9), ("16", None), ("1,5GB", None)],
 )
 def test_sizes_are_read_with_their_unit(project, text, size):
-    assert parsed_size(text) == size
+    assert parse_size(text) == size
     if size is None:
         with pytest.raises(trainkit.UserError, match=r"memory_limit: .*such as 16GiB"):
             project.recipe(f"training.memory_limit={text}")

@@ -9,7 +9,7 @@ import trainkit
 from tests.marks import slow
 from tests.ranks import train_on
 from trainkit.errors import UserError
-from trainkit.parallel.layout import Layout
+from trainkit.parallel.layout import ParallelState
 
 ELEMENTWISE = ("adagrad", "adadelta", "sparseadam", "pagedadamw32bit")
 WHOLE = ("adafactor", "adamw8bit", "pagedadamw8bit")
@@ -71,7 +71,9 @@ def test_state_that_a_layout_places_as_a_copy_is_restored(project, monkeypatch):
     project.train(*keys, run="unbroken")
     project.train(*keys, "training.train_steps=2")
     monkeypatch.setattr(
-        Layout, "placed", lambda own, name, part: part if part.is_set_to(own.local[name]) else part.clone()
+        ParallelState,
+        "placed",
+        lambda own, name, part: part if part.is_set_to(own.local[name]) else part.clone(),
     )
     project.train(*keys)
     project.assert_same_run("run", "unbroken")

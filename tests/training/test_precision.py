@@ -9,7 +9,7 @@ import yaml
 
 import trainkit
 from tests.fake_cuda import fake_cuda
-from trainkit.parallel.passes import Passes
+from trainkit.parallel.passes import StepRunner
 from trainkit.training import validation
 
 ON_GPU = "training={device: auto, compute_dtype: auto, train_steps: 1, attention_dropout: 0, optim: sgd}"
@@ -87,7 +87,7 @@ def test_deterministic_decides_a_gpu_s_kernels(project, monkeypatch, is_on):
     def stop(*_):
         raise StopIteration(torch.are_deterministic_algorithms_enabled())
 
-    monkeypatch.setattr(Passes, "run", stop)
+    monkeypatch.setattr(StepRunner, "run", stop)
     with a_gpu(), pytest.raises(StopIteration) as stopped:
         project.train(ON_GPU, f"training.deterministic={is_on}")
     assert stopped.value.value == is_on and not torch.are_deterministic_algorithms_enabled()

@@ -14,17 +14,17 @@ from trainkit.config.training import TrainingConfig
 from trainkit.data.stream import DataStream
 from trainkit.errors import Interrupted
 from trainkit.formats.opening import open_model
-from trainkit.formats.weights import skeleton
-from trainkit.model.block import FeedForward
+from trainkit.formats.weights import meta_model
+from trainkit.model.block import MLP
 from trainkit.model.dropout import Dropout
 from trainkit.objective.cross_entropy import Softmax, cross_entropy
 from trainkit.optim.optimizer import Optimizer
 from trainkit.parallel import phases
-from trainkit.parallel.passes import Passes
+from trainkit.parallel.passes import StepRunner
 from trainkit.parallel.phases import PHASES
 from trainkit.training.engine import Engine
 from trainkit.training.profiling import advice
-from trainkit.training.profiling.arithmetic import Arithmetic
+from trainkit.training.profiling.arithmetic import FlopCounter
 
 PROFILED = "training.profile=true"
 
@@ -82,7 +82,7 @@ def test_time_goes_to_the_phase_that_spends_it(project, ticks, monkeypatch):
     ],
 )
 def test_each_layer_gets_its_own_time(project, ticks, monkeypatch, keys):
-    forward = FeedForward.forward
+    forward = MLP.forward
 
     def slow_both_ways(*given):
         ticks.tick()
@@ -91,7 +91,7 @@ def test_each_layer_gets_its_own_time(project, ticks, monkeypatch, keys):
             output.register_hook(lambda _: ticks.tick() or ticks.tick())
         return output
 
-    monkeypatch.setattr(FeedForward, "forward", slow_both_ways)
+    monkeypatch.setattr(MLP, "forward", slow_both_ways)
     ticks(Optimizer, "step")
     project.train("training.profile_layers=true", "model.layers=2", *keys)
     backward = {"encoder": 0 if keys else 10, "decoder": 10}
@@ -189,7 +189,7 @@ def test_each_rank_has_phases_that_add_up_and_the_arithmetic_counts_once(project
 def test_a_wait_is_communication_only_in_training(monkeypatch):
     now, meter = SimpleNamespace(seconds=0.0), SimpleNamespace(seconds_waiting=0.0)
     monkeypatch.setattr(phases, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
-    clock = phases.RunningClock(torch.device("cpu"), meter)
+    clock = phases.RunningPhaseTimer(torch.device("cpu"), meter)
     for name in ("backward", "validation", "saving"):
         with clock.phase(name):
             now.seconds += 5
@@ -206,18 +206,18 @@ def test_the_arithmetic_is_what_torch_counts(variant):
         hidden = model(batch, Dropout(attention_rate=0.1))
         cross_entropy(hidden, model.generator, batch).loss.backward()
     masked = 12 * 2 * 16 * 3 * (7 * 6 // 2)
-    assert Arithmetic(model).of(batch) == counter.get_total_flops() - masked
+    assert FlopCounter(model).of(batch) == counter.get_total_flops() - masked
 
 
 def test_a_frozen_matrix_counts_two_products_and_its_adapter_three(tuning):
     tuning.train()
     description = open_model(str(tuning.run)).description
-    adapted, plain = skeleton(description), skeleton(open_model(str(tuning.base)).description)
+    adapted, plain = meta_model(description), meta_model(open_model(str(tuning.base)).description)
     batch = random_batch(plain, [(1, 1)])
     matrices = [each.weight for each in plain.modules() if isinstance(each, torch.nn.Linear)]
     low_rank = sum(each.numel() for name, each in tuning.tensors(part="model").items() if "lora" in name)
     saved = 2 * sum(each.numel() for each in matrices) - 6 * low_rank
-    assert Arithmetic(plain).of(batch) - Arithmetic(adapted).of(batch) == saved
+    assert FlopCounter(plain).of(batch) - FlopCounter(adapted).of(batch) == saved
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_the_advice_is_an_option_that_is_not_taken_yet(monkeypatch, phase, keys,
 
 def test_no_value_is_read_back_between_a_steps_passes(project, monkeypatch):
     """On an accelerator, each such read would wait for all that is queued."""
-    seen, run = set(), Passes._run
+    seen, run = set(), StepRunner._run
 
     class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, given=(), named=None):
@@ -250,6 +250,6 @@ def test_no_value_is_read_back_between_a_steps_passes(project, monkeypatch):
         with Noting():
             run(*given)
 
-    monkeypatch.setattr(Passes, "_run", noted)
+    monkeypatch.setattr(StepRunner, "_run", noted)
     project.train("training={micro_batches_per_step: 2, train_steps: 1, label_smoothing: 0.1}")
     assert "mm" in seen and not seen & {"_local_scalar_dense", "nonzero", "masked_select", "equal"}

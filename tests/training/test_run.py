@@ -13,7 +13,7 @@ import torch
 import trainkit
 from tests.support import sentence_pairs
 from trainkit.errors import UserError
-from trainkit.training.progress import Ranking
+from trainkit.training.progress import BestScore
 
 
 def test_rows_and_checkpoints_come_on_time_and_at_the_end(project):
@@ -60,7 +60,7 @@ def test_early_stopping_keeps_the_best_besides_the_newest(project, caplog):
 
 @pytest.mark.parametrize(("criterion", "best"), [("perplexity", 2), ("ter", 2), ("accuracy", 3), ("bleu", 3)])
 def test_each_criterion_knows_its_direction(criterion, best):
-    ranking = Ranking()
+    ranking = BestScore()
     for step, score in enumerate([20.0, 10.0, 30.0, 20.0], start=1):
         ranking = ranking.after(step, criterion, score, scheduled=True)
     assert (ranking.best_step, ranking.waited) == (best, 4 - best)

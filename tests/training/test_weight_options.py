@@ -114,13 +114,13 @@ def test_the_prior_reads_its_own_start_token(project):
     keys = (*STILL, *train_prior(project), "decoder_start_token=</s>", "training.batch_type=sents")
     project.write_pairs("train", [("dog", "Hund")])
     project.train(*keys, "training.lm_prior_lambda=1")
-    ours, prior = (read_model(open_model(each), torch.device("cpu")) for each in ("run", "prior"))
+    ours, teacher = (read_model(open_model(each), torch.device("cpu")) for each in ("run", "prior"))
     words = open_model("run").description.codec.output_vocabulary
     own, theirs = (
         make_batch(source, [words.ids_of(["Hund", "</s>"])]) for source in ([[words["dog"]]], None)
     )
     own.inputs[0] = words["</s>"]
-    found, wanted = ours.generator(ours(own)).softmax(1), prior.generator(prior(theirs)).softmax(1)
+    found, wanted = ours.generator(ours(own)).softmax(1), teacher.generator(teacher(theirs)).softmax(1)
     (row,) = project.rows("train")
     assert row["loss"] - row["nll"] == pytest.approx(
         (wanted * (wanted / found).log()).sum().item() / 2, rel=1e-4

@@ -6,27 +6,29 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from trainkit.adapters.groups import Grouped
-from trainkit.adapters.layers import Adapted, AdaptedLinear, AdaptedTable, AdapterDropout
-from trainkit.adapters.packing import Blockwise, Packed
-from trainkit.config.adapters import Adaptation
+from trainkit.adapters.groups import GroupQuantized
+from trainkit.adapters.layers import LoraDropout, LoraEmbedding, LoraLayer, LoraLinear
+from trainkit.adapters.packing import BnbQuantized, QuantizedWeight
+from trainkit.config.adapters import AdapterSpec
 from trainkit.config.layers import tied_with
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.seeds import derive_seed
 
-Frozen = Mapping[str, Tensor | Packed]
+Frozen = Mapping[str, Tensor | QuantizedWeight]
 """Weights of the base that the layouts, the optimizer and the checkpoints never see, by name."""
 
 
-def adapt(model: Transformer, adaptation: Adaptation, dtype: torch.dtype = torch.float32) -> AdapterDropout:
+def apply_adapters(
+    model: NativeModel, adaptation: AdapterSpec, dtype: torch.dtype = torch.float32
+) -> LoraDropout:
     """Every weight keeps its name. Only those that the adaptation stores require a gradient."""
     model.requires_grad_(False)
-    dropout = AdapterDropout(adaptation.dropout)
+    dropout = LoraDropout(adaptation.dropout)
     for path, plain in list(model.named_modules()):
         if isinstance(plain, nn.Linear):
-            model.set_submodule(path, AdaptedLinear(plain, path, dropout))
+            model.set_submodule(path, LoraLinear(plain, path, dropout))
         elif isinstance(plain, nn.Embedding):
-            model.set_submodule(path, AdaptedTable(plain, dtype))
+            model.set_submodule(path, LoraEmbedding(plain, dtype))
     for path in adaptation.trained:
         model.get_submodule(path).requires_grad_(True)
     for path, size in adaptation.low_ranks.items():
@@ -39,13 +41,13 @@ def adapt(model: Transformer, adaptation: Adaptation, dtype: torch.dtype = torch
     return dropout
 
 
-def _adapted(model: nn.Module, path: str) -> Adapted:
+def _adapted(model: nn.Module, path: str) -> LoraLayer:
     module = model.get_submodule(path)
-    assert isinstance(module, Adapted)
+    assert isinstance(module, LoraLayer)
     return module
 
 
-def trained_outlines(model: nn.Module) -> dict[str, Tensor]:
+def trainable_meta_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
@@ -53,20 +55,22 @@ def frozen_names(model: nn.Module) -> list[str]:
     return [name for name, each in model.named_parameters() if not each.requires_grad]
 
 
-def is_quantized(name: str, adaptation: Adaptation) -> bool:
+def is_quantized(name: str, adaptation: AdapterSpec) -> bool:
     module, _, kind = name.rpartition(".")
     return kind == "weight" and module in adaptation.quantized
 
 
-def frozen_weight(name: str, stored: Tensor, adaptation: Adaptation, device: torch.device) -> Tensor | Packed:
+def frozen_weight(
+    name: str, stored: Tensor, adaptation: AdapterSpec, device: torch.device
+) -> Tensor | QuantizedWeight:
     if not is_quantized(name, adaptation):
         return stored.to(device)
     if adaptation.quant_type.startswith("awq"):
-        return Grouped.nearest(stored.to(device), adaptation.scheme(stored.shape[1]), torch.float16)
-    return Blockwise.of(stored.to(device), adaptation.quant_type, double=adaptation.double_quantize)
+        return GroupQuantized.nearest(stored.to(device), adaptation.scheme(stored.shape[1]), torch.float16)
+    return BnbQuantized.of(stored.to(device), adaptation.quant_type, double=adaptation.double_quantize)
 
 
-def attach(model: nn.Module, frozen: Frozen, dtype: torch.dtype = torch.float32) -> None:
+def attach_frozen(model: nn.Module, frozen: Frozen, dtype: torch.dtype = torch.float32) -> None:
     """Puts plain attributes in the place of those parameters, in all their uses. Vectors take `dtype`."""
     parameters = dict(model.named_parameters())
     values = {
@@ -79,14 +83,14 @@ def attach(model: nn.Module, frozen: Frozen, dtype: torch.dtype = torch.float32)
                 setattr(owner, attribute, values[parameter])
 
 
-def first_values(
-    model: Transformer, names: Iterable[str], base: Callable[[str], Tensor], seed: int
+def init_adapter_weights(
+    model: NativeModel, names: Iterable[str], base: Callable[[str], Tensor], seed: int
 ) -> Iterable[tuple[str, Tensor]]:
     """For parameters of an adapted model, such that it computes what its base does. Drawn as PEFT does."""
     for name in names:
         path, _, kind = name.rpartition(".")
         module = model.get_submodule(path)
-        if not isinstance(module, Adapted) or kind in ("weight", "bias"):
+        if not isinstance(module, LoraLayer) or kind in ("weight", "bias"):
             yield name, base(name)
         elif kind == "rows":
             yield name, base(f"{tied_with(model.architecture, path)[0]}.weight")[module.row_ids]
@@ -95,8 +99,8 @@ def first_values(
             yield name, _first_matrix(module, kind, generator)
 
 
-def _first_matrix(module: Adapted, kind: str, generator: torch.Generator) -> Tensor:
-    values, is_table = torch.zeros(getattr(module, kind).shape), isinstance(module, AdaptedTable)
+def _first_matrix(module: LoraLayer, kind: str, generator: torch.Generator) -> Tensor:
+    values, is_table = torch.zeros(getattr(module, kind).shape), isinstance(module, LoraEmbedding)
     if is_table and kind == "lora_B":
         values.normal_(generator=generator)
     elif not is_table and kind == "lora_A":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainkit.adapters.packing import Packed
+from trainkit.adapters.packing import QuantizedWeight
 from trainkit.config.quantization import Scheme
 
 # The least number that fp16 holds. It keeps a group of zeros from dividing by zero.
@@ -15,7 +15,7 @@ _LEAST_SCALE = 2.0**-24
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantGrid:
     """scales, zeros: [outputs, groups, 1], in fp32. A code c stands for (c - zero) x scale."""
 
     scales: Tensor
@@ -23,7 +23,7 @@ class Grid:
     bits: int
 
     @classmethod
-    def between(cls, low: Tensor, high: Tensor, scheme: Scheme, dtype: torch.dtype) -> "Grid":
+    def between(cls, low: Tensor, high: Tensor, scheme: Scheme, dtype: torch.dtype) -> "QuantGrid":
         """low <= 0 <= high. The scales are rounded to `dtype` first, so that the codes fit what is stored."""
         top = 2**scheme.bits - 1
         span = 2 * torch.maximum(-low, high) if scheme.symmetric else high - low
@@ -32,8 +32,8 @@ class Grid:
         return cls(scales, zeros.clamp(0, top), scheme.bits)
 
     @classmethod
-    def around(cls, groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> "Grid":
-        return cls.between(*extremes(groups), scheme, dtype)
+    def around(cls, groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> "QuantGrid":
+        return cls.between(*min_max(groups), scheme, dtype)
 
     def codes(self, groups: Tensor) -> Tensor:
         """[outputs, groups, group size] -> the same, in fp32."""
@@ -43,12 +43,12 @@ class Grid:
         return self.codes(groups).sub_(self.zeros).mul_(self.scales)
 
 
-def in_groups(weight: Tensor, scheme: Scheme) -> Tensor:
+def split_into_groups(weight: Tensor, scheme: Scheme) -> Tensor:
     """[outputs, inputs] -> [outputs, groups, group size]"""
     return weight.unflatten(1, (-1, scheme.group_size or weight.shape[1]))
 
 
-def extremes(groups: Tensor) -> tuple[Tensor, Tensor]:
+def min_max(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Widened to take in zero, which then has a code."""
     return groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
 
@@ -65,7 +65,7 @@ def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Grouped(Packed):
+class GroupQuantized(QuantizedWeight):
     """values: as `pack_codes` gives them. scales, zeros: [outputs, groups], the latter as bytes."""
 
     scales: Tensor
@@ -73,19 +73,19 @@ class Grouped(Packed):
     bits: int
 
     @classmethod
-    def on(cls, grid: Grid, codes: Tensor, dtype: torch.dtype) -> "Grouped":
+    def on(cls, grid: QuantGrid, codes: Tensor, dtype: torch.dtype) -> "GroupQuantized":
         """codes: [outputs, inputs]"""
         scales, zeros = grid.scales.squeeze(2).to(dtype), grid.zeros.squeeze(2).to(torch.uint8)
         return cls(pack_codes(codes, grid.bits), codes.shape, scales, zeros, grid.bits)
 
     @classmethod
-    def nearest(cls, weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> "Grouped":
-        groups = in_groups(weight.float(), scheme)
-        grid = Grid.around(groups, scheme, dtype)
+    def nearest(cls, weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> "GroupQuantized":
+        groups = split_into_groups(weight.float(), scheme)
+        grid = QuantGrid.around(groups, scheme, dtype)
         return cls.on(grid, grid.codes(groups).flatten(1), dtype)
 
     @classmethod
-    def joined(cls, parts: Sequence["Grouped"]) -> "Grouped":
+    def joined(cls, parts: Sequence["GroupQuantized"]) -> "GroupQuantized":
         """The layer that has their outputs, in order."""
         values = torch.cat([each.values for each in parts])
         scales, zeros = torch.cat([each.scales for each in parts]), torch.cat([each.zeros for each in parts])
@@ -105,7 +105,7 @@ class Grouped(Packed):
     def nbytes(self) -> int:
         return self.values.nbytes + self.scales.nbytes + self.zeros.nbytes
 
-    def rows(self, first: int, count: int) -> "Grouped":
+    def rows(self, first: int, count: int) -> "GroupQuantized":
         values, scales, zeros = (
             each[first : first + count] for each in (self.values, self.scales, self.zeros)
         )

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainkit.adapters.packing import Packed
+from trainkit.adapters.packing import QuantizedWeight
 from trainkit.model.dropout import Dropout
 from trainkit.model.placement import to_device
-from trainkit.model.products import linear, product
+from trainkit.model.products import linear, matmul_nt
 from trainkit.records import TokenKind
 
 
 @dataclass
-class AdapterDropout:
+class LoraDropout:
     """Shared by a model's adapters. `of_pass` is set for each pass; without one nothing is dropped."""
 
     rate: float = 0.0
@@ -38,7 +38,7 @@ def tokens_read_by(module: str) -> TokenKind:
     return "supervised" if module == "generator" else "target"
 
 
-class Adapted(nn.Module):
+class LoraLayer(nn.Module):
     """lora_A: [rank, inputs] and lora_B: [outputs, rank], as in PEFT; a table's inputs are its tokens.
 
     rows: [len(row_ids), width] replace those of the weight. `row_ids` are sorted.
@@ -66,10 +66,10 @@ class Adapted(nn.Module):
         return to_device(np.array(self.row_ids, np.int64), device)
 
 
-class AdaptedLinear(Adapted):
+class LoraLinear(LoraLayer):
     bias: Tensor | None
 
-    def __init__(self, plain: nn.Linear, path: str, dropout: AdapterDropout) -> None:
+    def __init__(self, plain: nn.Linear, path: str, dropout: LoraDropout) -> None:
         super().__init__(plain.weight, plain.in_features, plain.out_features)  # type: ignore[arg-type]
         self.bias = plain.bias
         self._path = path
@@ -94,7 +94,9 @@ class AdaptedLinear(Adapted):
             terms.append((self.down(input, self.lora_A), self.lora_B))
         if self.rows is not None:
             ids = self._row_ids_on(input.device)
-            base = self.weight.to(self.rows.dtype) if isinstance(self.weight, Packed) else self.weight
+            base = (
+                self.weight.to(self.rows.dtype) if isinstance(self.weight, QuantizedWeight) else self.weight
+            )
             places = torch.arange(self.out_features, device=input.device)[:, None] == ids
             terms.append(
                 (
@@ -112,7 +114,7 @@ class AdaptedLinear(Adapted):
         return linear(self._dropout(input, self._path), matrix) * self.scale
 
 
-class AdaptedTable(Adapted):
+class LoraEmbedding(LoraLayer):
     """`dtype` is that of the activations."""
 
     def __init__(self, plain: nn.Embedding, dtype: torch.dtype) -> None:
@@ -139,10 +141,10 @@ class _FrozenProduct(torch.autograd.Function):
     """Widens or unpacks the weight anew for the backward pass, and so keeps nothing for it."""
 
     @staticmethod
-    def forward(context: Any, input: Tensor, weight: Tensor | Packed) -> Tensor:
+    def forward(context: Any, input: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
         context.weight = weight
-        return product(input, weight.to(input.dtype))
+        return matmul_nt(input, weight.to(input.dtype))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return product(gradient.contiguous(), context.weight.to(gradient.dtype).T), None
+        return matmul_nt(gradient.contiguous(), context.weight.to(gradient.dtype).T), None

@@ -17,7 +17,7 @@ _SCALES_IN_A_BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Packed(ABC):
+class QuantizedWeight(ABC):
     """`values` are the codes of a matrix of that `shape`, [outputs, inputs]."""
 
     values: Tensor
@@ -32,18 +32,18 @@ class Packed(ABC):
     def nbytes(self) -> int: ...
 
     @abstractmethod
-    def rows(self, first: int, count: int) -> "Packed":
+    def rows(self, first: int, count: int) -> "QuantizedWeight":
         """Some of its outputs, as one of a fused layer's parts."""
 
 
 @dataclass(frozen=True)
-class Blockwise(Packed):
+class BnbQuantized(QuantizedWeight):
     """`state` has the scales: one for each row in 8 bits, and bitsandbytes' `QuantState` in 4."""
 
     state: Any
 
     @classmethod
-    def of(cls, weight: Tensor, quant_type: str, *, double: bool) -> "Blockwise":
+    def of(cls, weight: Tensor, quant_type: str, *, double: bool) -> "BnbQuantized":
         """weight: [outputs, inputs], on the device that will compute with it."""
         if quant_type == "bnb_8bit":
             values, scales, _ = bitsandbytes().functional.int8_vectorwise_quant(weight.half())
@@ -80,10 +80,10 @@ class Blockwise(Packed):
         nested = [state.state2.absmax, state.offset] if state.nested else []
         return sum(each.nbytes for each in (self.values, state.absmax, state.code, *nested))
 
-    def rows(self, first: int, count: int) -> "Blockwise":
+    def rows(self, first: int, count: int) -> "BnbQuantized":
         shape, state = torch.Size([count, self.shape[1]]), self.state
         if isinstance(state, Tensor):
-            return Blockwise(self.values[first : first + count], shape, state[first : first + count])
+            return BnbQuantized(self.values[first : first + count], shape, state[first : first + count])
         if shape.numel() % state.blocksize:
             raise ValueError("its blocks cross the parts of a fused layer")
         library, scales = bitsandbytes().functional, state.absmax
@@ -95,11 +95,11 @@ class Blockwise(Packed):
         own = library.QuantState(
             scales[blocks], own_shape, state.code, state.blocksize, state.quant_type, state.dtype
         )
-        return Blockwise(values, shape, own)
+        return BnbQuantized(values, shape, own)
 
 
 def packed_bytes(shape: torch.Size, quant_type: str, *, double: bool) -> int:
-    """What `Blockwise.of` will hold, without its few bytes of tables."""
+    """What `BnbQuantized.of` will hold, without its few bytes of tables."""
     if quant_type == "bnb_8bit":
         return shape.numel() + 4 * shape[0]
     blocks = -(-shape.numel() // _BLOCK)

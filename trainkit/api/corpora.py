@@ -14,8 +14,8 @@ from trainkit.config.paths import is_on_hub
 from trainkit.data.batching import BatchRule
 from trainkit.data.corpus import Corpus, open_corpus
 from trainkit.data.index import cache_folder
-from trainkit.data.published_codec import PublishedCodec
-from trainkit.data.scoring_set import ScoringSet
+from trainkit.data.published_codec import HFCodec
+from trainkit.data.scoring_set import EvalSet
 from trainkit.data.sources import local_files
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
@@ -24,7 +24,7 @@ from trainkit.text.words import NEWLINE
 _USUAL_WINDOW = 512
 
 
-def usual_window(description: ModelDescription) -> int:
+def default_window(description: ModelDescription) -> int:
     return min(_USUAL_WINDOW, description.architecture.n_positions or _USUAL_WINDOW)
 
 
@@ -55,8 +55,8 @@ def named_corpus(
         )
     columns = None if tgt else table_fields(first_file(src), description, fields)
     if codec.translates and not tgt and columns is None:
-        mend = "name them with --tgt, or a table's columns with --fields src=COLUMN,tgt=COLUMN"
-        raise UserError(f"a translation model is scored against references; {mend}")
+        hint = "name them with --tgt, or a table's columns with --fields src=COLUMN,tgt=COLUMN"
+        raise UserError(f"a translation model is scored against references; {hint}")
     if not tgt and columns is None:
         warn_of_table_as_text(Path(src))
     keys: dict[str, Any] = {"path_txt": src} if window else {"path_src": src, "path_tgt": tgt}
@@ -66,7 +66,7 @@ def named_corpus(
     corpus = open_corpus(src, validate(document, CorpusConfig), codec.transforms, cache_folder(None))
     if window and not corpus.is_running_text:
         raise UserError(f"--window is for running text, but {src} holds {corpus.layout}; leave it out")
-    has_breaks = isinstance(codec, PublishedCodec) or NEWLINE in codec.output_vocabulary
+    has_breaks = isinstance(codec, HFCodec) or NEWLINE in codec.output_vocabulary
     if corpus.layout == "running text" and not (has_breaks or corpus.fasta_files):
         raise UserError("--window scores line breaks, and this model has no token for them; leave it out")
     return corpus
@@ -78,16 +78,16 @@ def as_scored(
     codec = description.codec.settled(config)
     if config.chat and codec.chat is None:
         raise UserError("this model has no chat template; leave out --chat")
-    if config.chat is False and corpus.layout == "prompts" and isinstance(codec, PublishedCodec):
+    if config.chat is False and corpus.layout == "prompts" and isinstance(codec, HFCodec):
         codec = codec.amended([], None, None)
     return replace(description, codec=codec, context_length=window or description.context_length)
 
 
-def scoring_set_of(
+def make_eval_set(
     description: ModelDescription, config: InferenceConfig, corpus: Corpus, most_tokens: int | None
-) -> ScoringSet:
+) -> EvalSet:
     """`description` is what `as_scored` gave."""
     rule, masks = BatchRule(config.batch_size, config.batch_unit), description.reading.masks_prompts
-    scoring_set = ScoringSet(corpus, description.codec, description.context_length, rule, masks, most_tokens)
-    scoring_set.refuse_if_empty()
-    return scoring_set
+    eval_set = EvalSet(corpus, description.codec, description.context_length, rule, masks, most_tokens)
+    eval_set.check_not_empty()
+    return eval_set

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
-from trainkit.api.corpora import as_scored, check_windows, named_corpus, scoring_set_of, usual_window
-from trainkit.api.stored import decoding_config, loaded, overflow_cause
+from trainkit.api.corpora import as_scored, check_windows, default_window, make_eval_set, named_corpus
+from trainkit.api.stored import decoding_config, load_model, overflow_cause
 from trainkit.config.transforms import PROMPT_END
 from trainkit.data.corpus import Corpus
 from trainkit.errors import RunError, UserError
@@ -44,21 +44,21 @@ def evaluate(
     """
     stored = open_model(model, base)
     description, config = stored.description, decoding_config(stored.description, decoding)
-    description.codec.require_affixes(config)
-    window = usual_window(description) if window is None and windows is not None else window
+    description.codec.check_affixes(config)
+    window = default_window(description) if window is None and windows is not None else window
     chosen = _chosen_metrics(description, metrics, window)
     check_windows(description, window, windows)
     corpus = named_corpus(description, config, fspath(src), fspath(tgt) if tgt else None, window, fields)
     _warn_of_idle(decoding, decodes=bool(chosen), chats=corpus.layout == "prompts")
     if description.knows_running_text and corpus.layout == "lines":
-        mend = f"--window {description.context_length} scores a file as its validation did"
-        logger.warning("This model was trained on running text, but each line is scored alone; %s", mend)
+        hint = f"--window {description.context_length} scores a file as its validation did"
+        logger.warning("This model was trained on running text, but each line is scored alone; %s", hint)
     description = as_scored(description, config, corpus, window)
-    scoring_set = scoring_set_of(description, config, corpus, window and windows and window * windows)
+    eval_set = make_eval_set(description, config, corpus, window and windows and window * windows)
     from trainkit.evaluation.scores import score
 
-    ready, name = loaded(stored, device, compute_dtype), fspath(src) if chosen else None
-    scores = score(ready, description, scoring_set, chosen, config, name=name)
+    ready, name = load_model(stored, device, compute_dtype), fspath(src) if chosen else None
+    scores = score(ready, description, eval_set, chosen, config, name=name)
     if not math.isfinite(scores.figures["perplexity"]):
         raise RunError(f"{stored.name} has no finite perplexity on {fspath(src)}: {overflow_cause(ready)}")
     row = {"event": "valid", "step": description.step, **scores.figures}

@@ -8,7 +8,7 @@ from trainkit.api.outputs import check_output, warn_of_lost_transforms
 from trainkit.config.merge import TYPES
 from trainkit.errors import UserError
 from trainkit.formats.opening import StoredModel, open_model
-from trainkit.storage import refuse_to_overwrite, replacing, replacing_folder
+from trainkit.storage import check_not_existing, replacing, replacing_folder
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def _export_file(model: StoredModel, path: Path, type_name: str, original_base: 
     if path.is_dir():
         raise UserError(f"{path} is a folder; a GGUF model is one file, such as {path / 'model.gguf'}")
     if not force:
-        refuse_to_overwrite(path)
+        check_not_existing(path)
     if path.exists():
         with path.open("rb") as file:
             if file.read(4) not in (b"GGUF", b""):
@@ -89,13 +89,13 @@ def _export_folder(
 
     from trainkit.exporting.ctranslate2_model import write_ctranslate2
     from trainkit.exporting.peft_adapter import write_peft_adapter
-    from trainkit.exporting.whole_model import write_whole_model
+    from trainkit.exporting.whole_model import write_hf_model
 
     dtype = getattr(torch, type_name) if type_name else None
     with replacing_folder(folder) as draft:
         if format == "ctranslate2":
             write_ctranslate2(model, draft, type_name or "float32", original_base=original_base)
         elif format == "hf":
-            write_whole_model(model, draft, dtype, original_base=original_base)
+            write_hf_model(model, draft, dtype, original_base=original_base)
         else:
             write_peft_adapter(model, draft, dtype)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from trainkit.api.outputs import check_output, require_room, type_named
-from trainkit.api.stored import device_named
+from trainkit.api.outputs import check_disk_space, check_output, dtype_name
+from trainkit.api.stored import parse_device
 from trainkit.errors import UserError
 from trainkit.exporting.peft_adapter import write_peft_adapter
-from trainkit.exporting.whole_model import narrowing
+from trainkit.exporting.whole_model import checked_cast
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.formats.weights import ADAPTER_FILE
 from trainkit.formats.weights_file import write_streamed
@@ -35,26 +35,26 @@ def extract_adapter(
         raise UserError("--extract-lora takes one model, and the --base that it was trained from")
     if rank < 1:
         raise UserError("--extract-lora takes the adapter's rank, which must be at least 1")
-    torch_dtype = getattr(torch, type_named(dtype) or "float32")
+    torch_dtype = getattr(torch, dtype_name(dtype) or "float32")
     model, frozen = open_model(names[0]), open_model(base)
     check_output(folder, [*model.folders, *frozen.folders], force)
-    extraction = extract(model, frozen, rank, device_named(device))
-    outlines = extraction.adapter.own_weights().outlines
-    require_room(folder, sum(each.to(torch_dtype).nbytes for each in outlines.values()))
-    write = write_peft_adapter if frozen.is_published else _write_own_adapter
+    extraction = extract(model, frozen, rank, parse_device(device))
+    meta_tensors = extraction.adapter.native_weights().meta_tensors
+    check_disk_space(folder, sum(each.to(torch_dtype).nbytes for each in meta_tensors.values()))
+    write = write_peft_adapter if frozen.is_hf else _write_own_adapter
     with replacing_folder(folder) as draft:
         write(extraction.adapter, draft, torch_dtype)
     logger.info("Rank %d keeps %.1f%% of the linear layers' squared difference", rank, 100 * extraction.kept)
     return {
         "output": str(folder),
-        "layout": "peft" if frozen.is_published else "trainkit",
+        "layout": "peft" if frozen.is_hf else "trainkit",
         "kept": extraction.kept,
     }
 
 
 def _write_own_adapter(adapter: StoredModel, folder: Path, dtype: torch.dtype) -> None:
-    weights = adapter.own_weights()
-    outlines = {name: each.to(dtype) for name, each in weights.outlines.items()}
-    read = narrowing(weights.read, dtype)
-    write_streamed(folder / ADAPTER_FILE, outlines, (read(name).to(dtype) for name in outlines))
+    weights = adapter.native_weights()
+    meta_tensors = {name: each.to(dtype) for name, each in weights.meta_tensors.items()}
+    read = checked_cast(weights.read, dtype)
+    write_streamed(folder / ADAPTER_FILE, meta_tensors, (read(name).to(dtype) for name in meta_tensors))
     adapter.description.write(folder)

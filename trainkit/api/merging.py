@@ -9,8 +9,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainkit.api.outputs import check_output, require_room, type_named
-from trainkit.api.stored import device_named
+from trainkit.api.outputs import check_disk_space, check_output, dtype_name
+from trainkit.api.stored import parse_device
 from trainkit.config.merge_file import MergeRequest
 from trainkit.errors import RunError, UserError
 from trainkit.runs.logs import quiet
@@ -68,7 +68,7 @@ def merge(
     values = dict(parameters or {}) | _given(weight=weights, density=density)
     scoring = _given(src=_listed(src), tgt=_listed(tgt), budget=budget, fields=fields, window=window)
     choices = _given(
-        out_dtype=type_named(dtype), tokenizer_source=tokenizer, chat_template=chat_template, seed=seed
+        out_dtype=dtype_name(dtype), tokenizer_source=tokenizer, chat_template=chat_template, seed=seed
     ) | _given(allow_mismatch=allow_mismatch)
     if output is None and (search or not dry_run):
         raise UserError("name the folder to write with --output")
@@ -160,13 +160,13 @@ class _Job:
     def run(self, request: MergeRequest, scoring: _Scoring | None) -> dict[str, Any]:
         from trainkit.merging.preparing import prepare
 
-        device = device_named(self.device)
+        device = parse_device(self.device)
         output, trials = prepare(request, searches=scoring is not None), dict[str, Any]()
         if self.folder:
             files = [request.file, *([*scoring.src, *scoring.tgt] if scoring else [])]
             named = [Path(each).expanduser().resolve() for each in files if each]
             check_output(self.folder, [*output.plan.inputs.folders, *named], self.force)
-            require_room(self.folder, output.nbytes)
+            check_disk_space(self.folder, output.nbytes)
         if scoring:
             output, trials = self._searched(output, scoring)
         if self.folder and not self.dry_run:
@@ -174,7 +174,7 @@ class _Job:
                 output.write(draft, device)
         return {
             "output": None if self.dry_run else str(self.folder),
-            "layout": "hf" if output.is_published else "trainkit",
+            "layout": "hf" if output.is_hf else "trainkit",
             "bytes": output.nbytes,
             "recipe": output.plan.request.values(),
             "tensors": [_described(each) for each in output.plan.entries],
@@ -183,14 +183,16 @@ class _Job:
 
     def _searched(self, first: "Output", scoring: _Scoring) -> tuple["Output", dict[str, Any]]:
         from trainkit.merging.preparing import varied
-        from trainkit.merging.search import Point, knobs_of, search
+        from trainkit.merging.search import Point, search, search_variables
 
         plan, folder = first.plan, self.folder
-        knobs = knobs_of(plan.request, plan.method, plan.inputs)
+        variables = search_variables(plan.request, plan.method, plan.inputs)
 
         def output_at(point: Point) -> "Output":
             with quiet():
-                return varied(plan, {knob.path: value for knob, value in zip(knobs, point, strict=True)})
+                return varied(
+                    plan, {variable.path: value for variable, value in zip(variables, point, strict=True)}
+                )
 
         def loss_of(point: Point) -> float | None:
             try:
@@ -199,11 +201,11 @@ class _Job:
                 return None
             assert folder
             with scratch_beside(folder) as scratch, quiet():
-                output.write(scratch, device_named(self.device))
+                output.write(scratch, parse_device(self.device))
                 return scoring.loss(scratch, self.device)
 
-        losses = search(knobs, loss_of, scoring.budget)
-        labels = [each.label for each in knobs]
+        losses = search(variables, loss_of, scoring.budget)
+        labels = [each.label for each in variables]
         trials = [{"loss": loss, **dict(zip(labels, point, strict=True))} for point, loss in losses.items()]
         return output_at(min(losses, key=losses.__getitem__)), {"trials": trials}
 

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from trainkit.checkpoint.adopted import load_adopted, save_adopted
+from trainkit.checkpoint.adopted import load_wrapped, save_wrapped
 from trainkit.config.distributed import MultiNodeConfig
-from trainkit.config.launcher import given_place
+from trainkit.config.launcher import rank_env
 from trainkit.errors import UserError
 from trainkit.model.placement import pick_device
-from trainkit.parallel.adoption import Adoption
-from trainkit.parallel.groups import GroupPeers, own_group
-from trainkit.parallel.joining import Terms, adopt_default_group, join
-from trainkit.parallel.ledger import GradientLedger
+from trainkit.parallel.adoption import WrappedModule
+from trainkit.parallel.groups import GlooComm, new_subgroup
+from trainkit.parallel.joining import JoinOptions, from_default_group, init_distributed
+from trainkit.parallel.ledger import GradientTracker
 from trainkit.parallel.statistics import Stopwatch, bytes_of, peak_bytes
 from trainkit.parallel.timing import time_on
-from trainkit.parallel.watch import Watch
-from trainkit.parallel.wire import Wire
-from trainkit.peers import ALONE, Meter, Peers, Team
+from trainkit.parallel.watch import Heartbeat
+from trainkit.parallel.wire import DataParallelComm
+from trainkit.peers import SINGLE_PROCESS, Comm, DistContext, Meter
 
 _SIZES = ("parameter_bytes", "gradient_bytes", "optimizer_bytes", "peak_bytes")
 
@@ -38,9 +38,9 @@ class MultiNodeTrainer:
         self.config = config
         self.optimizer = optimizer
         self.steps = 0
-        self._joined: Team | None = None
-        self._registered: tuple[Adoption, GradientLedger] | None = None
-        self._savers: Peers | None = None
+        self._joined: DistContext | None = None
+        self._registered: tuple[WrappedModule, GradientTracker] | None = None
+        self._savers: Comm | None = None
         self._memory: list[dict[str, Any]] = []
         self._stopwatch = Stopwatch(Meter())
         self._is_applying = False
@@ -53,27 +53,27 @@ class MultiNodeTrainer:
         if self._joined:
             return
         if distributed.is_initialized():
-            self._joined = adopt_default_group()
+            self._joined = from_default_group()
             if self.device.type != "cpu":
                 torch.accelerator.set_device_index(self.device.index)
             time_on(self.device, self._joined.meter)
-        elif place := given_place():
-            self._joined, watch = join(place, self.config, Terms(self.config.timeout))
+        elif place := rank_env():
+            self._joined, watch = init_distributed(place, self.config, JoinOptions(self.config.timeout))
             atexit.register(_leave, watch)
         else:
-            self._joined = Team()
+            self._joined = DistContext()
 
     @property
     def rank(self) -> int:
-        return self._team.rank
+        return self._world.rank
 
     @property
     def world_size(self) -> int:
-        return self._team.size
+        return self._world.size
 
     @property
     def device(self) -> torch.device:
-        return pick_device(self.config.device, index=self._team.local_rank, mend='device="cpu"')
+        return pick_device(self.config.device, index=self._world.local_rank, hint='device="cpu"')
 
     def register_parameters(self, parameters: nn.Module | Mapping[str, Tensor]) -> None:
         """Takes a module, which is changed in place and called as before, or tensors by name.
@@ -84,16 +84,16 @@ class MultiNodeTrainer:
             raise UserError("parameters are already registered; register them all in one call")
         if not isinstance(parameters, nn.Module | Mapping):
             raise UserError("register_parameters takes a module, or a dict of tensors by name")
-        team, shards = self._team, self.config.shards(self.world_size)
-        wire = Wire(self.config, team.meter, averages=True)
-        adoption = Adoption(parameters, self.optimizer, self.device, team, wire)
-        self._registered = adoption, GradientLedger(adoption, team.control)
-        self.optimizer.register_step_pre_hook(self._refuse_own_step)
-        group = own_group([range(shards)], "gloo") if shards > 1 else None
+        world, shards = self._world, self.config.shards(self.world_size)
+        dp_comm = DataParallelComm(self.config, world.meter, averages=True)
+        wrapped = WrappedModule(parameters, self.optimizer, self.device, world, dp_comm)
+        self._registered = wrapped, GradientTracker(wrapped, world.control)
+        self.optimizer.register_step_pre_hook(self._check_not_own_step)
+        group = new_subgroup([range(shards)], "gloo") if shards > 1 else None
         if self.rank < shards:
-            self._savers = GroupPeers(group, team.meter) if group else ALONE
+            self._savers = GlooComm(group, world.meter) if group else SINGLE_PROCESS
         self._note_memory()
-        self._stopwatch = Stopwatch(team.meter)
+        self._stopwatch = Stopwatch(world.meter)
 
     def backward(self, loss: Callable[[], Tensor], *, last: bool = False) -> Tensor:
         """Calls `loss`, and accumulates its gradient as `loss().backward()` would. Returns the loss.
@@ -102,28 +102,29 @@ class MultiNodeTrainer:
         """
         if not callable(loss):
             raise UserError("backward takes a function that computes the loss, as in `lambda: model(batch)`")
-        return self._ledger.accumulate(loss, last=last)
+        return self._gradient_tracker.accumulate(loss, last=last)
 
     def update_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
         """Adds this rank's gradients to the step. Each replaces what backward passes left in `.grad`."""
         if not isinstance(gradients, Mapping):
             raise UserError(f"gradients must be a dict of tensors by name, not {type(gradients).__name__}")
-        self._ledger.take(gradients)
+        self._gradient_tracker.take(gradients)
 
     def synchronize_gradients(self) -> None:
         """Leaves the mean over the ranks in each parameter's `.grad`, ready for clipping."""
-        self._ledger.combine()
-        self._adoption.layout.release()
-        self._ledger.show_means()
+        self._gradient_tracker.combine()
+        self._wrapped.layout.release()
+        self._gradient_tracker.show_means()
 
     def apply_gradients(self, accumulation_steps: int = 1) -> None:
         """Divides the gradients by `accumulation_steps`, steps the optimizer, and clears them."""
         if accumulation_steps < 1:
             raise UserError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
-        adoption = self._adoption
-        self._ledger.combine()  # It sends nothing twice, and no rank can ever step on its own gradient.
-        adoption.settle()
-        for parameter in adoption.parameters.values():
+        wrapped = self._wrapped
+        # It sends nothing twice, and no rank can ever step on its own gradient.
+        self._gradient_tracker.combine()
+        wrapped.settle()
+        for parameter in wrapped.parameters.values():
             if parameter.grad is not None and accumulation_steps > 1:
                 parameter.grad.div_(accumulation_steps)
         self._is_applying = True
@@ -131,9 +132,9 @@ class MultiNodeTrainer:
             self.optimizer.step()
         finally:
             self._is_applying = False
-        adoption.refresh_mirrors()
+        wrapped.refresh_mirrors()
         self._note_memory()
-        self._ledger.clear()
+        self._gradient_tracker.clear()
         self.steps += 1
         self._stopwatch.lap()
 
@@ -150,7 +151,7 @@ class MultiNodeTrainer:
         def summed(rows: list[dict[str, Any]]) -> dict[str, int]:
             return {key: sum(row[key] for row in rows) for key in _SIZES}
 
-        self._require_parameters()
+        self._check_parameters()
         by_node: dict[int, list[dict[str, Any]]] = {}
         for row in self._memory:
             by_node.setdefault(row["node"], []).append(row)
@@ -159,13 +160,13 @@ class MultiNodeTrainer:
 
     def get_training_stats(self) -> dict[str, Any]:
         """The job's size and steps, and this rank's traffic and time since it registered its parameters."""
-        team = self._team
+        world = self._world
         return {
-            "ranks": team.size,
-            "nodes": len(set(team.nodes)),
+            "ranks": world.size,
+            "nodes": len(set(world.nodes)),
             "steps": self.steps,
-            "bytes_sent": round(team.meter.bytes_sent),
-            "compression_ratio": team.meter.compression_ratio,
+            "bytes_sent": round(world.meter.bytes_sent),
+            "compression_ratio": world.meter.compression_ratio,
             **self._stopwatch.totals(),
         }
 
@@ -175,66 +176,66 @@ class MultiNodeTrainer:
 
     def save_checkpoint(self, folder: str | PathLike[str], extra: Any = None) -> None:
         """Writes a new folder that any layout can load, with any JSON `extra`. Other ranks may call it."""
-        adoption = self._adoption
+        wrapped = self._wrapped
         if self._savers:
-            save_adopted(Path(folder), adoption, self.steps, extra, self._savers)
+            save_wrapped(Path(folder), wrapped, self.steps, extra, self._savers)
 
     def load_checkpoint(self, folder: str | PathLike[str]) -> Any:
         """Restores the weights, buffers, optimizer and `steps`, and drops any gradients. Returns `extra`."""
-        self.steps, extra = load_adopted(Path(folder), self._adoption, self._team.control)
-        self._ledger.discard()
+        self.steps, extra = load_wrapped(Path(folder), self._wrapped, self._world.control)
+        self._gradient_tracker.discard()
         return extra
 
     def full_parameters(self) -> dict[str, Tensor]:
         """Whole copies of the parameters by name, on the CPU of every rank."""
-        layout = self._adoption.layout
-        self._adoption.settle()
+        layout = self._wrapped.layout
+        self._wrapped.settle()
         return {
             name: layout.whole(key, layout.local[key]).detach().to("cpu", copy=True)
-            for name, key in self._adoption.keys.items()
+            for name, key in self._wrapped.keys.items()
         }
 
     @property
-    def _team(self) -> Team:
+    def _world(self) -> DistContext:
         if self._joined is None:
             raise UserError("call initialize_environment() first")
         return self._joined
 
-    def _require_parameters(self) -> tuple[Adoption, GradientLedger]:
+    def _check_parameters(self) -> tuple[WrappedModule, GradientTracker]:
         if self._registered is None:
             raise UserError("call register_parameters() first")
         return self._registered
 
     @property
-    def _adoption(self) -> Adoption:
-        return self._require_parameters()[0]
+    def _wrapped(self) -> WrappedModule:
+        return self._check_parameters()[0]
 
     @property
-    def _ledger(self) -> GradientLedger:
-        return self._require_parameters()[1]
+    def _gradient_tracker(self) -> GradientTracker:
+        return self._check_parameters()[1]
 
-    def _refuse_own_step(self, *_: object) -> None:
+    def _check_not_own_step(self, *_: object) -> None:
         if not self._is_applying:
             raise UserError(
                 "optimizer.step() would use this rank's gradients alone; call the trainer's optimizer_step()"
             )
 
     def _note_memory(self) -> None:
-        team, parameters = self._team, self._adoption.parameters.values()
+        world, parameters = self._world, self._wrapped.parameters.values()
         state = (
             each for own in self.optimizer.state.values() for each in own.values() if isinstance(each, Tensor)
         )
         sizes = (
-            bytes_of([*parameters, *self._adoption.mirrors.values()]),
+            bytes_of([*parameters, *self._wrapped.mirrors.values()]),
             bytes_of(each.grad for each in parameters),
             bytes_of(state),
             peak_bytes(self.device),
         )
-        who = {"rank": team.rank, "node": team.nodes[team.rank], "host": team.hosts[team.rank]}
-        self._memory = team.control.gather(who | dict(zip(_SIZES, sizes, strict=True)))
+        who = {"rank": world.rank, "node": world.nodes[world.rank], "host": world.hosts[world.rank]}
+        self._memory = world.control.gather(who | dict(zip(_SIZES, sizes, strict=True)))
 
 
-def _leave(watch: Watch) -> None:
+def _leave(watch: Heartbeat) -> None:
     """An uncaught exception ends the whole job. Otherwise the other ranks finish in their own time."""
     if error := getattr(sys, "last_value", None):
         watch.report(error)

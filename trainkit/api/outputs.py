@@ -28,7 +28,7 @@ _MODEL_FILES = (
 )
 
 
-def type_named(name: str | None) -> str | None:
+def dtype_name(name: str | None) -> str | None:
     """torch's name for a `--dtype`."""
     if name is not None and TYPES.get(name, name) not in TYPES.values():
         raise UserError(f"`{name}` is not a type to write in; choose from {', '.join(TYPES)}")
@@ -69,7 +69,7 @@ def _with_link_targets(inputs: Iterable[Path]) -> Iterator[Path]:
         yield from (each.resolve() for each in place.glob("*") if each.is_symlink() and each.is_file())
 
 
-def require_room(output: Path, weight_bytes: int) -> None:
+def check_disk_space(output: Path, weight_bytes: int) -> None:
     place = next(each for each in output.resolve().parents if each.exists())
     needed = weight_bytes + _SIDE_FILE_BYTES
     if (free := shutil.disk_usage(place).free) < needed:

@@ -7,7 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from trainkit.api.stored import decoding_config, loaded, overflow_cause, table_fields, warn_of_table_as_text
+from trainkit.api.stored import (
+    decoding_config,
+    load_model,
+    overflow_cause,
+    table_fields,
+    warn_of_table_as_text,
+)
 from trainkit.data.conversation import Conversation, texts_of
 from trainkit.data.corpus import warn_of_unsplit_fasta
 from trainkit.errors import UserError
@@ -15,7 +21,7 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import open_model
 from trainkit.seeds import draw_seed
 from trainkit.text.examples import conversation, read_examples
-from trainkit.text.fasta import read_sequences, recognise
+from trainkit.text.fasta import detect_fasta, read_sequences
 from trainkit.text.lines import LineReader, decode_each
 
 if TYPE_CHECKING:
@@ -55,7 +61,7 @@ def predict(
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")
     stored = open_model(model, base)
     description, config = stored.description, decoding_config(stored.description, decoding)
-    description.codec.require_affixes(config)
+    description.codec.check_affixes(config)
     from trainkit.decoding.predictor import LINES_AT_ONCE, Predictor, chat_format
 
     chats = chat_format(description.codec, config) is not None
@@ -74,7 +80,7 @@ def predict(
     if config.strategy == "sample" and config.seed < 0:
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)
-    ready = loaded(stored, device, compute_dtype)
+    ready = load_model(stored, device, compute_dtype)
     found = Predictor(ready, description, config).predict(
         inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit
     )
@@ -110,7 +116,7 @@ def _read_file(
         examples = read_examples(path, columns, needs_reply=False)
         return "row", (_prompt(example, chats=chats) for _, example in examples)
     warn_of_table_as_text(path)
-    is_fasta, lines = recognise(path, LineReader(path, str(path)))
+    is_fasta, lines = detect_fasta(path, LineReader(path, str(path)))
     if is_fasta:
         return "record", (sequence.decode() for _, sequence in read_sequences(lines, str(path)))
     return "line", _given(decode_each(lines, str(path)), str(path))

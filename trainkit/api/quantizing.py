@@ -11,30 +11,30 @@ from typing import TYPE_CHECKING, Any
 from trainkit.api.corpora import (
     as_scored,
     check_windows,
+    default_window,
     first_file,
+    make_eval_set,
     named_corpus,
-    scoring_set_of,
-    usual_window,
 )
-from trainkit.api.outputs import check_output, require_room, type_named, warn_of_lost_transforms
-from trainkit.api.stored import decoding_config, device_named, loaded, table_fields
+from trainkit.api.outputs import check_disk_space, check_output, dtype_name, warn_of_lost_transforms
+from trainkit.api.stored import decoding_config, load_model, parse_device, table_fields
 from trainkit.config.data import CorpusConfig, is_validation
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.recipe import Recipe
 from trainkit.data.corpus import Corpus, open_corpus
 from trainkit.data.index import cache_folder
-from trainkit.data.published_codec import PublishedCodec
-from trainkit.data.scoring_set import ScoringSet
+from trainkit.data.published_codec import HFCodec
+from trainkit.data.scoring_set import EvalSet
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel, open_model
-from trainkit.quantization.settings import Settings
+from trainkit.quantization.settings import QuantizeSettings
 from trainkit.records import Batch
 from trainkit.storage import replacing_folder
 from trainkit.text.tables import table_kind
 
 if TYPE_CHECKING:
-    from trainkit.quantization.job import Job
+    from trainkit.quantization.job import Quantizer
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +84,8 @@ def quantize(
     `perplexity_before`, `perplexity_after`, `divergence`, `agreement`, and for translation `bleu_before` and
     `bleu_after`.
     """
-    settings = Settings.of(method, bits, group_size, symmetric, double_quantize, target_bits)
-    stored, folder, dtype = open_model(model, base), Path(output), type_named(dtype)
+    settings = QuantizeSettings.of(method, bits, group_size, symmetric, double_quantize, target_bits)
+    stored, folder, dtype = open_model(model, base), Path(output), dtype_name(dtype)
     if stored.is_quantized:
         raise UserError(f"{model} is quantized already; quantize the model that it was made from")
     files = [Path(each).resolve() for each in (calibration, calibration_tgt, eval, eval_tgt) if each]
@@ -110,21 +110,21 @@ def quantize(
         stored,
         _fields_by_file(unpaired, fields),
         languages,
-        window or usual_window(stored.description),
+        window or default_window(stored.description),
         windows or _USUAL_WINDOWS,
     )
     scoring = reader.named(eval, eval_tgt, "--eval", whole=translates) if eval else None
     batches = reader.calibration(calibration, calibration_tgt) if calibrates else []
     import torch
 
-    from trainkit.quantization.job import Job
+    from trainkit.quantization.job import Quantizer
 
-    job = Job(stored, settings, getattr(torch, dtype) if dtype else None, device_named(device))
+    job = Quantizer(stored, settings, getattr(torch, dtype) if dtype else None, parse_device(device))
     job.meet_target(batches)
-    require_room(folder, job.expected_bytes)
+    check_disk_space(folder, job.expected_bytes)
     with replacing_folder(folder) as draft:
         job.write(draft, batches)
-    if job.is_published:
+    if job.is_hf:
         warn_of_lost_transforms(stored.description.codec)
         if method in _IN_VLLM:
             logger.info("vLLM %s; it documents the layouts of rtn, gptq, awq and awq_gemm", _IN_VLLM[method])
@@ -158,7 +158,7 @@ class _Reader:
 
     def named(
         self, src: Name, tgt: Name | None, flag: str, *, whole: bool = False
-    ) -> tuple[ModelDescription, ScoringSet]:
+    ) -> tuple[ModelDescription, EvalSet]:
         """Plain text is running text, unless the model knows only lines."""
         description, src = self.model.description, fspath(src)
         codec, config, fields = description.codec, self._config, None if tgt else self.fields.get(src)
@@ -167,7 +167,7 @@ class _Reader:
             raise UserError(
                 f"a translation model reads pairs; add {flag}-tgt, or give {flag} a table of them"
             )
-        runs = is_text and (isinstance(codec, PublishedCodec) or description.knows_running_text)
+        runs = is_text and (isinstance(codec, HFCodec) or description.knows_running_text)
         window = self.window if runs else None
         try:
             corpus = named_corpus(description, config, src, fspath(tgt) if tgt else None, window, fields)
@@ -179,9 +179,9 @@ class _Reader:
         except UserError as error:
             raise UserError(f"{flag}: {error}") from error
 
-    def _of(self, corpus: Corpus, most_tokens: int | None) -> tuple[ModelDescription, ScoringSet]:
+    def _of(self, corpus: Corpus, most_tokens: int | None) -> tuple[ModelDescription, EvalSet]:
         description = as_scored(self.model.description, self._config, corpus, most_tokens and self.window)
-        return description, scoring_set_of(description, self._config, corpus, most_tokens)
+        return description, make_eval_set(description, self._config, corpus, most_tokens)
 
     def calibration(self, src: Name | None, tgt: Name | None) -> list[Batch]:
         sets = [self.named(src, tgt, "--calibration")[1]] if src else self._training_sets()
@@ -190,7 +190,7 @@ class _Reader:
             logger.warning("The calibration data has %d tokens, fewer than the %d asked for", tokens, wanted)
         return batches
 
-    def _training_sets(self) -> list[ScoringSet]:
+    def _training_sets(self) -> list[EvalSet]:
         """The start of each training corpus, in the shares of their weights."""
         if not self.model.step_folder:
             raise UserError(
@@ -216,11 +216,11 @@ class _Reader:
             ) from error
 
 
-def _sizes(job: "Job", folder: Path) -> dict[str, Any]:
+def _sizes(job: "Quantizer", folder: Path) -> dict[str, Any]:
     after = sum(each.stat().st_size for each in folder.glob("*.safetensors"))
     return {
         "output": str(folder),
-        "layout": "hf" if job.is_published else "trainkit",
+        "layout": "hf" if job.is_hf else "trainkit",
         "bytes_before": job.bytes_before,
         "bytes_after": after,
         "bits_before": 8 * job.bytes_before / job.parameters,
@@ -230,14 +230,14 @@ def _sizes(job: "Job", folder: Path) -> dict[str, Any]:
 
 
 def _compared(
-    before: StoredModel, after: StoredModel, description: ModelDescription, data: ScoringSet, device: str
+    before: StoredModel, after: StoredModel, description: ModelDescription, data: EvalSet, device: str
 ) -> dict[str, float]:
     from trainkit.evaluation.scores import score
     from trainkit.quantization.comparison import compare
 
     logger.info("Comparing %s with the original", after.name)
     # In 16 bits, the products' own rounding would count as the quantization's.
-    models = {"before": loaded(before, device, "fp32"), "after": loaded(after, device, "fp32")}
+    models = {"before": load_model(before, device, "fp32"), "after": load_model(after, device, "fp32")}
     figures = compare(models["before"], models["after"], data.batches())
     for name, model in models.items() if description.codec.translates else ():
         figures[f"bleu_{name}"] = score(model, description, data, ["bleu"], description.inference).figures[

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from trainkit.config.document import Document, Origin
-from trainkit.config.loader import TRAIN_FROM, read_recipe, typed_recipe, vet_recipe
+from trainkit.config.loader import TRAIN_FROM, check_recipe, read_recipe, typed_recipe
 from trainkit.config.recipe import Recipe
-from trainkit.config.rivals import drop_overruling_keys
+from trainkit.config.rivals import drop_displaced_keys
 from trainkit.config.training import TrainingConfig
 from trainkit.config.transform_options import FIRST_CLEAN_DEFAULTS
 from trainkit.data.sources import with_hub_files
@@ -39,8 +39,8 @@ def as_recipe(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
 def _checked(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
     if not isinstance(source, Recipe):
         if not isinstance(source, str | PathLike):
-            mend = "a dict becomes one with trainkit.Recipe.model_validate"
-            raise UserError(f"a recipe is a file's path or a Recipe, not {type(source).__name__}; {mend}")
+            hint = "a dict becomes one with trainkit.Recipe.model_validate"
+            raise UserError(f"a recipe is a file's path or a Recipe, not {type(source).__name__}; {hint}")
         return load_recipe(source, overrides)
     if overrides:
         raise UserError(
@@ -49,7 +49,7 @@ def _checked(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
     document = Document(Origin(), source.model_dump(exclude_unset=True, exclude_none=True))
     if _inherit(document):
         return typed_recipe(document)
-    vet_recipe(source)
+    check_recipe(source)
     return source
 
 
@@ -62,7 +62,7 @@ def _inherit(document: Document) -> bool:
     path: Any = document.get(("training", "model_path")) or TrainingConfig.model_fields["model_path"].default
     saved = RunFolder(Path(path)).newest_manifest() if isinstance(path, str) else None
     if not (saved and saved.manifest.defaults == 1):
-        drop_overruling_keys(document)
+        drop_displaced_keys(document)
     elif any("clean" in each.get("transforms", ()) for each in _holders_of_transforms(saved.manifest.recipe)):
         document.underlay({"transforms_configs": {"clean": FIRST_CLEAN_DEFAULTS}})
     if not (document.get(TRAIN_FROM) or (saved and saved.manifest.fingerprints.get("legacy"))):

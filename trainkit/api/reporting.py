@@ -7,7 +7,7 @@ from pathlib import Path
 from trainkit.errors import UserError
 from trainkit.reporting.page import page, plotting_library
 from trainkit.reporting.run import open_runs
-from trainkit.storage import refuse_to_overwrite, write_text
+from trainkit.storage import check_not_existing, write_text
 
 
 def report(
@@ -28,7 +28,7 @@ def report(
     if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{target} is no place for a page; --output takes a file whose name ends in .html")
     if not force:
-        refuse_to_overwrite(target)
+        check_not_existing(target)
     library = plotting_library()
     write_text(target, page(open_runs(paths), library))
     return target

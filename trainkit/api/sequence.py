@@ -14,12 +14,12 @@ from torch import Tensor, distributed
 
 from trainkit.config.splits import SequenceParallelConfig
 from trainkit.errors import UserError
-from trainkit.parallel.line import Line
-from trainkit.parallel.recompute import keeping_activations, recomputed
-from trainkit.parallel.sequence.division import Division, Sight, imbalance
-from trainkit.parallel.sequence.gradients import GradientSums
+from trainkit.parallel.line import ActivationComm
+from trainkit.parallel.recompute import checkpointed, keeping_activations
+from trainkit.parallel.sequence.division import KeyRanges, SequencePartition, imbalance
+from trainkit.parallel.sequence.gradients import SequenceGradients
 from trainkit.parallel.sequence.interception import Interception
-from trainkit.parallel.sequence.stand_in import StandIn
+from trainkit.parallel.sequence.stand_in import SequenceParallelSDPA
 from trainkit.parallel.sequence.strategies import Work, split
 from trainkit.parallel.timing import time_on
 from trainkit.peers import Meter
@@ -72,15 +72,15 @@ class SequenceParallelism:
             and world_size % config.group_size
         ):
             raise UserError(f"group_size ({config.group_size}) must divide world_size ({world_size})")
-        for notice in config.notices() if rank == 0 else ():
+        for notice in config.warnings() if rank == 0 else ():
             logger.warning("%s %s", notice.key, notice.message)
         self.config, self.rank, self.world_size, self.attention = config, rank, world_size, attention
         self._group = group
         self._meter = Meter()
-        self._sums = GradientSums()
+        self._sums = SequenceGradients()
         self._has_split_anew = False
-        self._connection: tuple[Line, int] | None = None
-        self._division: Division | None = None
+        self._connection: tuple[ActivationComm, int] | None = None
+        self._partition: SequencePartition | None = None
         self._chunks: list[SequenceChunk] = []
         self._memory: dict[int, dict[str, int]] = {}
 
@@ -107,12 +107,12 @@ class SequenceParallelism:
             raise UserError(
                 f"window is {window}: it must be 0 or more, and fit any halo (overlap_size: {overlap})"
             )
-        sight = Sight(lengths.astype(np.int64), causal, window)
-        shares = split(Work(sight, _TOKEN_COST), self.world_size, self.config)
-        division = Division(sight, shares, shares)
-        self._has_split_anew |= self._division is not None and not division.is_like(self._division)
-        self._division = division
-        halos = self._division.with_halos(overlap) if has_halo else shares
+        key_ranges = KeyRanges(lengths.astype(np.int64), causal, window)
+        shares = split(Work(key_ranges, _TOKEN_COST), self.world_size, self.config)
+        partition = SequencePartition(key_ranges, shares, shares)
+        self._has_split_anew |= self._partition is not None and not partition.is_like(self._partition)
+        self._partition = partition
+        halos = self._partition.with_halos(overlap) if has_halo else shares
         self._chunks = [
             SequenceChunk(rank, rank, torch.tensor(own), torch.tensor(np.setdiff1d(halo, own)))
             for rank, (own, halo) in enumerate(zip(shares, halos, strict=True))
@@ -145,10 +145,10 @@ class SequenceParallelism:
             raise UserError(f"chunk {id} belongs to rank {owner}; rank {self.rank} runs its local_chunks")
         if (layer := self.attention if attention is None else attention) is None:
             raise UserError("there is no layer to run; pass attention=your_layer here, or to the constructor")
-        assert self._division
-        run: Layer = partial(self._run, layer, self._division, attention_mask)
+        assert self._partition
+        run: Layer = partial(self._run, layer, self._partition, attention_mask)
         with keeping_activations(self.config, torch.accelerator.current_accelerator() or torch.device("cpu")):
-            return (recomputed(run) if self.config.recomputes == "block" else run)(input)
+            return (checkpointed(run) if self.config.recomputes == "block" else run)(input)
 
     def synchronize_gradients(
         self, gradients: Mapping[str, Tensor | None], *, last: bool | None = None
@@ -184,7 +184,7 @@ class SequenceParallelism:
         """All ranks' tokens, and pairs before any mask. Traffic and times are this rank's, all told."""
         self._meter.timer.collect(wait=True)
         tokens = [len(chunk.positions) for chunk in self._chunks]
-        pairs = self._division.pairs() if self._division else []
+        pairs = self._partition.pairs() if self._partition else []
         unmeasured = {"current_bytes": 0, "peak_bytes": 0}
         return {
             "chunks": len(self._chunks),
@@ -203,11 +203,11 @@ class SequenceParallelism:
             raise UserError(f"there is no chunk {id}; split_sequence() has made {len(self._chunks)}")
         return chunk
 
-    def _connected(self, device: torch.device) -> tuple[Line, int]:
+    def _connected(self, device: torch.device) -> tuple[ActivationComm, int]:
         """The line to the other ranks, and the fewest of them on one host."""
         if self._connection is None:
             time_on(device, self._meter)
-            line = Line(self._checked_group() if self.world_size > 1 else None, self._meter, device)
+            line = ActivationComm(self._checked_group() if self.world_size > 1 else None, self._meter, device)
             self._connection = line, min(Counter(line.numbers(derive_seed(socket.gethostname()))).values())
         return self._connection
 
@@ -224,8 +224,8 @@ class SequenceParallelism:
             raise UserError(f"rank {self.rank} of {self.world_size} was given, but {real}")
         return group
 
-    def _run(self, layer: Layer, division: Division, mask: Tensor | None, input: Any) -> Any:
-        stand_in = StandIn(self.config, division, self.rank, mask, self._connected)
+    def _run(self, layer: Layer, partition: SequencePartition, mask: Tensor | None, input: Any) -> Any:
+        stand_in = SequenceParallelSDPA(self.config, partition, self.rank, mask, self._connected)
         with Interception(stand_in):
             output = layer(input)
         if stand_in.used is None:
@@ -233,6 +233,6 @@ class SequenceParallelism:
                 "the layer called neither scaled_dot_product_attention nor nn.MultiheadAttention,"
                 " so it saw this rank's tokens alone"
             )
-        if division is self._division:
-            self._division = stand_in.used  # Whether it is causal is now known.
+        if partition is self._partition:
+            self._partition = stand_in.used  # Whether it is causal is now known.
         return output

@@ -10,8 +10,8 @@ from trainkit.config.document import Document, Origin
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.loader import validate
 from trainkit.config.merge import TYPES
-from trainkit.data.published_codec import PublishedCodec
-from trainkit.data.suitability import require_languages
+from trainkit.data.published_codec import HFCodec
+from trainkit.data.suitability import check_languages
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel
@@ -22,7 +22,7 @@ from trainkit.text.tables import read_rows, table_kind
 if TYPE_CHECKING:
     import torch
 
-    from trainkit.model.transformer import Transformer
+    from trainkit.model.transformer import NativeModel
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> I
     config = validate(document, InferenceConfig)
     # A model without language tokens may have been saved with a language, which is not the caller's choice.
     languages = config.model_dump() if description.codec.languages else choices
-    require_languages(
+    check_languages(
         description.codec, {f"--{side}-lang": languages.get(f"{side}_lang") for side in ("src", "tgt")}
     )
     return config
@@ -48,7 +48,7 @@ def table_fields(
     if fields:
         return dict(fields)
     trained = description.reading.fields
-    if not table_kind(path) or (trained is None and not isinstance(description.codec, PublishedCodec)):
+    if not table_kind(path) or (trained is None and not isinstance(description.codec, HFCodec)):
         return None
     rows = read_rows(path, [*trained.values(), *KNOWN_COLUMNS]) if trained else ()
     first = next((Row(cells, str(path)) for _, cells in rows if isinstance(cells, dict)), None)
@@ -65,7 +65,7 @@ def warn_of_table_as_text(path: Path) -> None:
         )
 
 
-def device_named(name: str) -> "torch.device":
+def parse_device(name: str) -> "torch.device":
     if name not in get_args(DeviceName):
         raise UserError(f"`{name}` is not a device; choose from {', '.join(get_args(DeviceName))}")
     from trainkit.model.placement import pick_device
@@ -73,18 +73,18 @@ def device_named(name: str) -> "torch.device":
     return pick_device(name)
 
 
-def overflow_cause(model: "Transformer") -> str:
+def overflow_cause(model: "NativeModel") -> str:
     if str(next(model.parameters()).dtype) == "torch.float16":
         return "the model overflows fp16; pass --compute-dtype bf16 or fp32"
     return "its training has diverged; name an earlier step"
 
 
-def loaded(model: StoredModel, device: str, compute_dtype: str = "auto") -> "Transformer":
+def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> "NativeModel":
     """Under `int8`, which is for the weights, the activations are as under `auto`."""
     kinds = ("auto", *TYPES, "int8")
     if compute_dtype not in kinds:
         raise UserError(f"`{compute_dtype}` is not a type to compute in; choose from {', '.join(kinds)}")
-    place = device_named(device)
+    place = parse_device(device)
     import torch
 
     from trainkit.formats.compute_type import auto_compute_type

@@ -7,7 +7,7 @@ from trainkit.api.numbers import numbers_corpus
 from trainkit.config.shipped import shipped_folder
 from trainkit.config.spelling import did_you_mean
 from trainkit.errors import UserError
-from trainkit.storage import refuse_to_overwrite, write_text
+from trainkit.storage import check_not_existing, write_text
 
 
 def templates() -> dict[str, str]:
@@ -30,8 +30,8 @@ def init(template: str, folder: str | PathLike[str] | None = None, *, force: boo
     """Copies a shipped recipe into `folder` (by default, its own name). Returns its main file."""
     known = _main_files()
     if template not in known:
-        mend = did_you_mean(template, known) or f"choose from {', '.join(known)}"
-        raise UserError(f"`{template}` is not a shipped recipe; {mend}")
+        hint = did_you_mean(template, known) or f"choose from {', '.join(known)}"
+        raise UserError(f"`{template}` is not a shipped recipe; {hint}")
     source, target = shipped_folder("recipes") / template, Path(folder or template)
     files = {
         path.name: path.read_text("utf-8")
@@ -43,7 +43,7 @@ def init(template: str, folder: str | PathLike[str] | None = None, *, force: boo
     if target.exists() and not target.is_dir():
         raise UserError(f"{target} is a file; name a folder")
     for name in () if force else sorted(files, key=lambda name: name != "recipe.yaml"):
-        refuse_to_overwrite(target / name)
+        check_not_existing(target / name)
     for name, text in files.items():
         write_text(target / name, text)
     return target / known[template].name

@@ -8,15 +8,15 @@ from types import TracebackType
 from typing import Any, Self
 
 from trainkit.api.recipes import RecipeSource, as_recipe
-from trainkit.config.launcher import given_place
+from trainkit.config.launcher import rank_env
 from trainkit.errors import UserError
-from trainkit.launch.starting import joined_to
-from trainkit.peers import Team
+from trainkit.launch.starting import join_job
+from trainkit.peers import DistContext
 from trainkit.records import Batch, Step
 from trainkit.runs.logs import quiet
-from trainkit.training.assembly import assembled
+from trainkit.training.assembly import build_loop
 from trainkit.training.loop import Loop
-from trainkit.training.own_batches import step_with
+from trainkit.training.own_batches import step_from_batches
 from trainkit.training.progress import Progress
 from trainkit.training.rank import prepared
 from trainkit.training.signals import StopRequest
@@ -59,8 +59,8 @@ class Trainer:
         if self._stack:
             raise UserError("this Trainer is already open")
         with ExitStack() as stack:
-            self._setup, stream = stack.enter_context(prepared(self._recipe, self._team(stack)))
-            run = stack.enter_context(assembled(self._setup, stream))
+            self._resolved, stream = stack.enter_context(prepared(self._recipe, self._world(stack)))
+            run = stack.enter_context(build_loop(self._resolved, stream))
             if isinstance(run, Progress):
                 self._loop, self._first_step = None, run.step
             else:
@@ -86,7 +86,7 @@ class Trainer:
     @property
     def is_finished(self) -> bool:
         """Whether the recipe's steps, epochs or early stopping have ended the run."""
-        self._require_open()
+        self._check_open()
         return self._loop is None or self._loop.is_over
 
     def batches(self) -> Iterator[list[Batch]]:
@@ -105,7 +105,7 @@ class Trainer:
         if loop.is_over:
             raise self._nothing_left()
         given = list(batches) if isinstance(batches, Sequence | Iterator) else [batches]
-        outcome = loop.take(step_with(given, self._next_place(loop), self._setup), StopRequest())
+        outcome = loop.take(step_from_batches(given, self._next_place(loop), self._resolved), StopRequest())
         totals, update, self._drawn = outcome.totals, outcome.update, None
         count = totals.tokens if self._recipe.training.normalization == "tokens" else totals.rows
         return StepResult(
@@ -124,22 +124,22 @@ class Trainer:
 
     def save(self) -> Path:
         """Saves the present step, unless it is saved, and returns its folder."""
-        self._require_open()
+        self._check_open()
         if not self.step_number:
             raise UserError("there is nothing to save before the first step")
         self._save()
-        return self._setup.run.step_folder(self.step_number)
+        return self._resolved.run.step_folder(self.step_number)
 
-    def _team(self, stack: ExitStack) -> Team:
+    def _world(self, stack: ExitStack) -> DistContext:
         training = self._recipe.training
-        if place := given_place():
+        if place := rank_env():
             if place.rank:
                 stack.enter_context(quiet())
-            return stack.enter_context(joined_to(self._recipe, place))
+            return stack.enter_context(join_job(self._recipe, place))
         if training.world_size > 1 or training.elastic:
             raise UserError("a Trainer starts no ranks; run your script under torchrun, srun or mpirun")
         self._recipe.fit.require(1)
-        return Team()
+        return DistContext()
 
     def _next_place(self, loop: Loop) -> Step:
         progress = loop.progress
@@ -160,16 +160,16 @@ class Trainer:
             self._save()
             self._loop.finish()
 
-    def _require_open(self) -> None:
+    def _check_open(self) -> None:
         if not self._stack:
             raise UserError("use the Trainer in a block: `with trainkit.Trainer(recipe) as trainer:`")
 
     def _running(self) -> Loop:
-        self._require_open()
+        self._check_open()
         if self._loop is None:
             raise self._nothing_left()
         return self._loop
 
     def _nothing_left(self) -> UserError:
-        mend = "raise training.train_steps or epochs to go on, or score it with trainkit.evaluate"
-        return UserError(f"the run is finished at step {self.step_number}; {mend}")
+        hint = "raise training.train_steps or epochs to go on, or score it with trainkit.evaluate"
+        return UserError(f"the run is finished at step {self.step_number}; {hint}")

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from trainkit.api.recipes import RecipeSource, as_recipe
 from trainkit.config.distributed import RENDEZVOUS_PORT
-from trainkit.config.launcher import given_place
+from trainkit.config.launcher import rank_env
 from trainkit.errors import UserError
 from trainkit.runs.logs import quiet
-from trainkit.storage import refuse_to_overwrite
+from trainkit.storage import check_not_existing
 
 if TYPE_CHECKING:
     from trainkit.training.rank import TrainResult
@@ -27,7 +27,7 @@ def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
     rank that it is given. On SIGTERM or Ctrl-C it saves, and raises `trainkit.Interrupted`. A run that
     diverges raises `trainkit.RunError`.
     """
-    place = given_place()
+    place = rank_env()
     with quiet() if place and place.rank else nullcontext():
         recipe = as_recipe(recipe, overrides)
         from trainkit.launch.starting import start
@@ -42,9 +42,9 @@ def serve_rendezvous(port: int = RENDEZVOUS_PORT, *, host: str = "127.0.0.1") ->
     """
     if not 0 <= port < 2**16:
         raise UserError(f"{port} is not a port; choose one from 1 to 65535")
-    from trainkit.launch.starting import hush_torch
+    from trainkit.launch.starting import silence_torch_logs
 
-    hush_torch()
+    silence_torch_logs()
     from trainkit.launch.gate import job_secret
     from trainkit.launch.rendezvous import serve_gated
 
@@ -65,11 +65,11 @@ def build_vocab(recipe: RecipeSource, overrides: Sequence[str] = (), *, force: b
     from trainkit.data.corpus import Corpora
 
     corpora = Corpora.open(recipe).training
-    building.refuse_to_recount(recipe)
+    building.check_vocabulary_is_unused(recipe)
     building.discard_outdated(recipe, corpora)
     if not (force or recipe.overwrite):
         for path in building.vocabulary_files(recipe):
-            refuse_to_overwrite(path, "pass --force, or set overwrite: true, to replace it")
+            check_not_existing(path, "pass --force, or set overwrite: true, to replace it")
     written = building.build_subword_models(recipe, corpora, recipe.n_sample or None)
     written += building.build_vocabularies(recipe, corpora, recipe.n_sample or -1, replace=True)
     if not recipe.builds_tokenizer:

@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from trainkit.checkpoint.tensors import save_tensors
-from trainkit.errors import RunError, mend_for
-from trainkit.peers import Peers
+from trainkit.errors import RunError, hint_for
+from trainkit.peers import Comm
 from trainkit.runs.folder import STATE_FOLDER
 from trainkit.runs.manifest import MANIFEST_FILE, Manifest, describe_files
 from trainkit.storage import sync
@@ -23,16 +23,16 @@ def commit(
     final: Path,
     own_tensors: Mapping[str, Tensor],
     manifest: Manifest,
-    peers: Peers,
+    comm: Comm,
     add_files: Callable[[Path], list[Path]] = lambda _: [],
 ) -> None:
-    """Each of `peers` writes its tensors. Once all have, the leader calls `add_files` and commits."""
-    draft = draft_of(final)
+    """Each of `comm` writes its tensors. Once all have, the leader calls `add_files` and commits."""
+    draft = temp_path(final)
     try:
         (draft / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
-        own_files = _settled(draft, save_tensors(draft / STATE_FOLDER, own_tensors, peers.rank))
-        files = {name: each for written in peers.gather(own_files) for name, each in written.items()}
-        if not peers.is_leader:
+        own_files = _settled(draft, save_tensors(draft / STATE_FOLDER, own_tensors, comm.rank))
+        files = {name: each for written in comm.gather(own_files) for name, each in written.items()}
+        if not comm.is_leader:
             return
         _await_listing(draft / STATE_FOLDER, {Path(name).name for name in files})
         replace(manifest, files=files | _settled(draft, add_files(draft))).write(draft)
@@ -41,10 +41,10 @@ def commit(
         draft.rename(final)
         sync(final.parent)
     except (OSError, SafetensorError) as error:
-        if peers.size == 1:  # Other ranks may still be writing. The next start clears up after them.
+        if comm.size == 1:  # Other ranks may still be writing. The next start clears up after them.
             remove(draft)
         reason = error if isinstance(error, OSError) else OSError(str(error))
-        fault = f"cannot save {final}: {reason.strerror or reason}; {mend_for(reason)}"
+        fault = f"cannot save {final}: {reason.strerror or reason}; {hint_for(reason)}"
         raise RunError(f"{fault}. The checkpoints before it are whole") from error
 
 
@@ -63,7 +63,7 @@ def _settled(draft: Path, files: list[Path]) -> dict[str, dict[str, object]]:
     return describe_files(draft, files)
 
 
-def draft_of(path: Path) -> Path:
+def temp_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.tmp")
 
 

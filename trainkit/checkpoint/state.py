@@ -9,14 +9,14 @@ from pathlib import Path
 from torch import Tensor
 
 from trainkit.adapters.adapting import Frozen
-from trainkit.checkpoint.tensors import StoredTensors, own_share
-from trainkit.model.transformer import Transformer
+from trainkit.checkpoint.tensors import CheckpointReader, tensors_to_write
+from trainkit.model.transformer import NativeModel
 from trainkit.optim.averaging import WeightAverage
-from trainkit.optim.norms import norms
+from trainkit.optim.norms import l2_norms
 from trainkit.optim.optimizer import COMPENSATION, Optimizer
 from trainkit.optim.rules import STEP
-from trainkit.parallel.layout import Layout, local_part
-from trainkit.peers import Seat
+from trainkit.parallel.layout import ParallelState, local_tensor
+from trainkit.peers import DataRank
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ class TrainingState:
     No frozen weight is saved, whether the layout has it or it is among `frozen`.
     """
 
-    model: Transformer
-    layout: Layout
+    model: NativeModel
+    layout: ParallelState
     optimizer: Optimizer
     average: WeightAverage
     frozen: Frozen
@@ -52,14 +52,16 @@ class TrainingState:
     def weights_are_finite(self) -> bool:
         weights = list(self.layout.trained.values())
         # Finite norms settle it in one wait for the device. An infinite one may only have overflowed.
-        pairs = zip(weights, norms(weights), strict=True)
+        pairs = zip(weights, l2_norms(weights), strict=True)
         return all(math.isfinite(norm) or each.isfinite().all() for each, norm in pairs)
 
     def restore(self, folder: Path, groups: Sequence[str] = ("weights", "optimizer", "average")) -> None:
         """State that the checkpoint lacks, because the recipe has since turned it on, starts afresh."""
-        stored = StoredTensors(folder)
+        stored = CheckpointReader(folder)
         tensors = {key: each for key, _, each in self._entries() if key.partition(".")[0] in groups}
-        lacking = {key for key in tensors.keys() - stored.outlines.keys() if not key.startswith("weights.")}
+        lacking = {
+            key for key in tensors.keys() - stored.meta_tensors.keys() if not key.startswith("weights.")
+        }
         # Another optimizer's count of updates would pass fresh moments off as seasoned ones.
         lacking |= {f"{key.rpartition('.')[0]}.{STEP}" for key in lacking if _is_moment(key)}
         self._fill(stored, {key: each for key, each in tensors.items() if key not in lacking})
@@ -73,11 +75,11 @@ class TrainingState:
         if "optimizer" in fresh:
             logger.warning("The checkpoint lacks some of this optimizer's state, which starts afresh")
 
-    def _fill(self, stored: StoredTensors, tensors: Mapping[str, Tensor]) -> None:
+    def _fill(self, stored: CheckpointReader, tensors: Mapping[str, Tensor]) -> None:
         stored.fill(tensors)
         # torch takes paged memory for the host's, so a shard of it is placed as a copy on the device.
         for key, live in self.optimizer.state().items():
-            filled = local_part(tensors.get(f"optimizer.{key}", live))
+            filled = local_tensor(tensors.get(f"optimizer.{key}", live))
             if filled.data_ptr() != live.data_ptr():
                 live.copy_(filled)
 
@@ -90,12 +92,12 @@ class TrainingState:
             for key, name, each in self._entries()
             if layout.speaks_for(name, as_a_whole=not each.ndim)
         }
-        seat = Seat(layout.replica * shards + shard, layout.replicas * shards)
+        data_rank = DataRank(layout.replica * shards + shard, layout.replicas * shards)
         exchange = {
             f"{_EXCHANGE}.{layout.exchange_place}.{key}": each
             for key, each in layout.exchange_state().items()
         }
-        return own_share(spoken_for, seat, shards) | exchange
+        return tensors_to_write(spoken_for, data_rank, shards) | exchange
 
     def _entries(self) -> list[tuple[str, str, Tensor]]:
         """Each tensor with its key and its parameter's name. A shard knows its place in the whole."""

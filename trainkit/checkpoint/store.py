@@ -12,14 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
-from trainkit.checkpoint.commit import commit, draft_of, remove
+from trainkit.checkpoint.commit import commit, remove, temp_path
 from trainkit.checkpoint.state import TrainingState
 from trainkit.checkpoint.state_dict import write_state_dict
-from trainkit.checkpoint.tensors import StoredTensors
+from trainkit.checkpoint.tensors import CheckpointReader
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.model_folder import write_model
 from trainkit.formats.weights import weights_file
-from trainkit.peers import Peers
+from trainkit.peers import Comm
 from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, RunFolder, foreign_files
 from trainkit.runs.manifest import Manifest
 
@@ -47,7 +47,7 @@ class CheckpointStore:
     recipe: dict[str, Any]
     fingerprints: dict[str, Any]
     retention: Retention
-    peers: Peers
+    comm: Comm
     _best_step: int | None = None
     _is_pruned: bool = False
     _spared: set[Path] = field(default_factory=set)
@@ -57,7 +57,7 @@ class CheckpointStore:
     def tidy(self, step: int, best_step: int | None) -> None:
         """Readies the folder to go on from `step`. Later checkpoints are damaged, and move aside."""
         self._best_step = best_step
-        if self.peers.is_leader:
+        if self.comm.is_leader:
             for debris in self.run.drafts():
                 remove(debris)
             for damaged in (self.run.step_folder(each) for each in self.run.steps() if each > step):
@@ -65,7 +65,7 @@ class CheckpointStore:
                 aside = damaged.rename(next(name for name in names if not name.exists()))
                 logger.warning("Moved %s to %s", damaged, aside.name)
             self._link(step)
-        self.peers.barrier()
+        self.comm.barrier()
 
     def save(
         self,
@@ -92,7 +92,7 @@ class CheckpointStore:
 
     def amend(self, step: int, progress: dict[str, Any], best_step: int | None) -> None:
         self._best_step = best_step
-        if self.peers.is_leader:
+        if self.comm.is_leader:
             saved = Manifest.read(folder := self.run.step_folder(step))
             fingerprints = saved.fingerprints | {"ranking": self.fingerprints["ranking"]}
             replace(saved, progress=saved.progress | progress, fingerprints=fingerprints).write(folder)
@@ -111,7 +111,7 @@ class CheckpointStore:
         if self._writing and self._writing.is_alive():
             return
         self.wait()
-        if self.peers.is_leader and not self._is_pruned:
+        if self.comm.is_leader and not self._is_pruned:
             self._is_pruned = True
             for folder in map(self.run.step_folder, self.retention.spare(self.run.steps(), self._best_step)):
                 self._discard(folder)
@@ -124,7 +124,7 @@ class CheckpointStore:
             logger.warning("%s is not pruned: %s is no file of the checkpoint", folder, foreign[0].name)
             return
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-        remove(folder.rename(draft_of(folder)))
+        remove(folder.rename(temp_path(folder)))
 
     def _keeping_errors(self, work: Callable[[], None]) -> None:
         try:
@@ -136,21 +136,21 @@ class CheckpointStore:
         self, state: TrainingState, own: dict[str, Tensor], manifest: Manifest, best_step: int | None
     ) -> None:
         final = self.run.step_folder(manifest.step)
-        commit(final, own, manifest, self.peers, partial(self._add_model, state, manifest.step))
+        commit(final, own, manifest, self.comm, partial(self._add_model, state, manifest.step))
         self._best_step, self._is_pruned = best_step, False
-        if self.peers.is_leader:
+        if self.comm.is_leader:
             self._link(manifest.step)
             logger.info("Saved %s", final)
 
     def _add_model(self, state: TrainingState, step: int, draft: Path) -> list[Path]:
         """Built from the ranks' files, a tensor at a time, so that no rank holds the whole model."""
-        stored, group = StoredTensors(draft / STATE_FOLDER), state.model_group
+        stored, group = CheckpointReader(draft / STATE_FOLDER), state.model_group
         dtype = next(iter(state.layout.trained.values())).dtype
         frozen = state.layout.local.keys() - state.layout.trained.keys()
         names = [name for name in state.layout.all_names if name not in frozen]
-        outlines = {name: stored.outlines[f"{group}.{name}"].to(dtype) for name in names}
-        weights = (stored.whole(f"{group}.{name}", each.dtype) for name, each in outlines.items())
-        write_model(draft / MODEL_FOLDER, replace(self.description, step=step), outlines, weights)
+        meta_tensors = {name: stored.meta_tensors[f"{group}.{name}"].to(dtype) for name in names}
+        weights = (stored.whole(f"{group}.{name}", each.dtype) for name, each in meta_tensors.items())
+        write_model(draft / MODEL_FOLDER, replace(self.description, step=step), meta_tensors, weights)
         if self.recipe["training"]["save_format"] == "pytorch":
             write_state_dict(draft / MODEL_FOLDER / weights_file(self.description))
         return sorted(each for each in (draft / MODEL_FOLDER).rglob("*") if each.is_file())
@@ -160,7 +160,7 @@ class CheckpointStore:
             link = self.run.path / name
             with suppress(OSError):  # The links are a convenience, and some file systems have none.
                 if target is not None and self.run.step_folder(target).is_dir():
-                    draft_of(link).symlink_to(self.run.step_folder(target).name)
-                    draft_of(link).replace(link)
+                    temp_path(link).symlink_to(self.run.step_folder(target).name)
+                    temp_path(link).replace(link)
                 elif link.is_symlink():
                     link.unlink()

@@ -13,26 +13,28 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint
 
-from trainkit.parallel.layout import is_shard, local_part
-from trainkit.peers import Seat
+from trainkit.parallel.layout import is_shard, local_tensor
+from trainkit.peers import DataRank
 
 _LEAST_FILE_BYTES = 16 * 2**20
 _MOST_FILES = 32
 
 
-def own_share(tensors: Mapping[str, Tensor], seat: Seat, shard_count: int) -> dict[str, Tensor]:
+def tensors_to_write(
+    tensors: Mapping[str, Tensor], data_rank: DataRank, shard_count: int
+) -> dict[str, Tensor]:
     """What this rank writes. Where several ranks hold the same values, the least loaded takes them.
 
-    `seat` is among the ranks that have these tensors. Runs of `shard_count` of them divide each DTensor.
+    `data_rank` is among the ranks that have these tensors. Runs of `shard_count` of them divide each DTensor.
     """
     loads: dict[int, list[int]] = {}
     own = {}
     for name, tensor in tensors.items():
         shards = shard_count if is_shard(tensor) else 1
-        load = loads.setdefault(shards, [0] * (seat.size // shards))
+        load = loads.setdefault(shards, [0] * (data_rank.size // shards))
         copy = load.index(min(load))
         load[copy] += tensor.numel()
-        if copy == seat.rank // shards and (shards == 1 or local_part(tensor).numel()):
+        if copy == data_rank.rank // shards and (shards == 1 or local_tensor(tensor).numel()):
             own[name] = tensor
     return own
 
@@ -79,7 +81,7 @@ class _PartialPlanner(checkpoint.DefaultSavePlanner):
 
 def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """The writer holds two copies of a file in memory, so the state is spread over several."""
-    sizes = [local_part(each).nbytes for each in tensors.values()]
+    sizes = [local_tensor(each).nbytes for each in tensors.values()]
     file_bytes = max(_LEAST_FILE_BYTES, sum(sizes) // _MOST_FILES)
     return {
         name: 1 + start // file_bytes
@@ -87,7 +89,7 @@ def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     }
 
 
-class StoredTensors(checkpoint.HuggingFaceStorageReader):
+class CheckpointReader(checkpoint.HuggingFaceStorageReader):
     """A saved state. Each rank reads only the parts that it asks for, whatever layout wrote them."""
 
     def __init__(self, folder: Path) -> None:
@@ -101,7 +103,7 @@ class StoredTensors(checkpoint.HuggingFaceStorageReader):
         return self._metadata
 
     @cached_property
-    def outlines(self) -> dict[str, Tensor]:
+    def meta_tensors(self) -> dict[str, Tensor]:
         """Each tensor's whole shape and type, on the meta device."""
         return {
             name: torch.empty(each.size, dtype=each.properties.dtype, device="meta")
@@ -116,11 +118,11 @@ class StoredTensors(checkpoint.HuggingFaceStorageReader):
 
     def group(self, prefix: str) -> dict[str, Tensor]:
         """The tensors whose names start so, by the rest of their names."""
-        names = (name for name in self.outlines if name.startswith(prefix))
-        return {name.removeprefix(prefix): self.whole(name, self.outlines[name].dtype) for name in names}
+        names = (name for name in self.meta_tensors if name.startswith(prefix))
+        return {name.removeprefix(prefix): self.whole(name, self.meta_tensors[name].dtype) for name in names}
 
     def whole(self, name: str, dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty_like(self.outlines[name], dtype=dtype, device="cpu")
+        tensor = torch.empty_like(self.meta_tensors[name], dtype=dtype, device="cpu")
         self.fill({name: tensor})
         return tensor
 

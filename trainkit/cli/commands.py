@@ -127,8 +127,8 @@ def predict(
     models += [model_path] if model_path else []
     if len(models) > 1:
         named = " and ".join(f"`{each}`" for each in models)
-        mend = "name one, as ensembles are not offered. The input comes from --src FILE or standard input"
-        raise UserError(f"{named} are named as the model; {mend}")
+        hint = "name one, as ensembles are not offered. The input comes from --src FILE or standard input"
+        raise UserError(f"{named} are named as the model; {hint}")
     places = {"model_path": next(iter(models), None), "src": src, "output": output, "base": base}
     flags = {
         **places,

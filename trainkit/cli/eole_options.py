@@ -79,12 +79,12 @@ def take_transforms(options: dict[str, Any]) -> list[str] | None:
     return None if names is None else [str(each) for each in (names if isinstance(names, list) else [names])]
 
 
-def refuse_other_transforms(model: str, listed: list[str], base: str | None) -> None:
+def check_same_transforms(model: str, listed: list[str], base: str | None) -> None:
     """eole would apply the list in place of the model's, which trainkit never does."""
-    from trainkit.cli.glance import glance_at
+    from trainkit.cli.glance import open_quietly
     from trainkit.config.transforms import acts_outside_training
 
-    own = glance_at(model, base).description.codec.transforms
+    own = open_quietly(model, base).description.codec.transforms
     if set(filter(acts_outside_training, listed)) != set(own):
         fault = f"transforms lists [{', '.join(listed)}], but {model} reads its input with [{', '.join(own)}]"
         raise UserError(f"{fault}; leave it out, and give the model what those take")

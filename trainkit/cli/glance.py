@@ -5,7 +5,7 @@ import logging
 from trainkit.formats.opening import StoredModel, open_model
 
 
-def glance_at(model: str, base: str | None) -> StoredModel:
+def open_quietly(model: str, base: str | None) -> StoredModel:
     """Quietly, as the second opening says all that there is to say."""
     logging.disable(logging.WARNING)
     try:

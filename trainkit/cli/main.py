@@ -10,7 +10,7 @@ from types import FrameType
 
 from trainkit.cli.commands import app
 from trainkit.cli.options import with_fields_flag
-from trainkit.errors import LESS_MEMORY_TO_TRAIN, Interrupted, UserError, explained
+from trainkit.errors import LESS_MEMORY_TO_TRAIN, Interrupted, UserError, explain_error
 from trainkit.runs.logs import StandardError, say
 
 _LONG_FLAG = re.compile(r"--?([a-z][a-z_-]+)(=.*)?", re.DOTALL)
@@ -50,7 +50,7 @@ def run(arguments: list[str]) -> int:
         )
         return 128 + interruption.signal_number
     except Exception as error:
-        if (fault := explained(error, _LESS_MEMORY.get(command, _MORE_MEMORY))) is None:
+        if (fault := explain_error(error, _LESS_MEMORY.get(command, _MORE_MEMORY))) is None:
             raise
         say(f"error: {with_fields_flag(str(fault)) if command in _TAKE_FIELDS else fault}")
         return 2 if isinstance(fault, UserError) else 1

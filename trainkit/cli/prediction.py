@@ -10,7 +10,7 @@ from typing import Any
 import trainkit
 from trainkit.api.outputs import model_files
 from trainkit.cli import eole_options, views
-from trainkit.cli.glance import glance_at
+from trainkit.cli.glance import open_quietly
 from trainkit.config.compose import compose
 from trainkit.config.inference import PredictConfig
 from trainkit.config.loader import validate
@@ -19,7 +19,7 @@ from trainkit.data.sources import local_file
 from trainkit.errors import UserError
 from trainkit.parallel.heap import keep_freed_blocks
 from trainkit.runs.manifest import MANIFEST_FILE
-from trainkit.storage import refuse_to_overwrite, replacing, writing
+from trainkit.storage import check_not_existing, replacing, writing
 from trainkit.text.lines import read_lines
 
 
@@ -65,7 +65,7 @@ def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]
         anchor_if_found(document, (key,))
     options = validate(document, PredictConfig).defaults_under(flags) | flags
     if transforms is not None and "model_path" in options:
-        eole_options.refuse_other_transforms(options["model_path"], transforms, options.get("base"))
+        eole_options.check_same_transforms(options["model_path"], transforms, options.get("base"))
     return options
 
 
@@ -76,7 +76,7 @@ def _files_read(
         yield "the input", Path(src).stat() if src else os.fstat(sys.stdin.fileno())
     if options_file:
         yield "the file of options", options_file.stat()
-    stored = glance_at(model, options.get("base"))
+    stored = open_quietly(model, options.get("base"))
     files = [each for folder in stored.folders for each in model_files(folder)]
     files += [stored.step_folder / MANIFEST_FILE] if stored.step_folder else []
     yield from (("part of the model", each.stat()) for each in files)
@@ -90,7 +90,7 @@ def _check_output(target: Path, inputs: Iterable[tuple[str, os.stat_result]], fo
     if what := next((what for what, status in inputs if os.path.samestat(status, target.stat())), None):
         raise UserError(f"{target} is {what}; choose another --output")
     if not force:
-        refuse_to_overwrite(target)
+        check_not_existing(target)
 
 
 def _write(lines: Iterable[str], path: Path) -> None:

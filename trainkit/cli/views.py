@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainkit.config.grid import AXES, Grid
-from trainkit.config.sizes import shown_size
-from trainkit.runs.terminal import as_line, as_text
+from trainkit.config.grid import AXES, ParallelDims
+from trainkit.config.sizes import format_size
+from trainkit.runs.terminal import escape_controls, escape_line
 from trainkit.storage import writing
 from trainkit.text.words import NEWLINE
 
@@ -18,7 +18,7 @@ def show(lines: Iterable[str], *, flush: bool = False) -> None:
     """Writes UTF-8 whatever the locale, as all of our files are. A file or a pipe gets the very text."""
     with writing("standard output"):
         sys.stdout.flush()
-        for line in map(as_text, lines) if sys.stdout.isatty() else lines:
+        for line in map(escape_controls, lines) if sys.stdout.isatty() else lines:
             sys.stdout.buffer.write(f"{line}\n".encode(errors="surrogateescape"))
             if flush:
                 sys.stdout.buffer.flush()
@@ -26,8 +26,8 @@ def show(lines: Iterable[str], *, flush: bool = False) -> None:
 
 
 def table(rows: Mapping[str, str]) -> Iterator[str]:
-    width = max(map(len, map(as_line, rows)), default=0)
-    return (f"{as_line(name):<{width}}  {as_line(text)}" for name, text in rows.items())
+    width = max(map(len, map(escape_line, rows)), default=0)
+    return (f"{escape_line(name):<{width}}  {escape_line(text)}" for name, text in rows.items())
 
 
 def next_steps(recipe: Path) -> list[str]:
@@ -50,7 +50,7 @@ def score_lines(row: dict[str, Any]) -> Iterator[str]:
 
 def preview_lines(preview: Mapping[str, Any]) -> Iterator[str]:
     for number, example in enumerate(preview["examples"], start=1):
-        yield f"Example {number}, of corpus {as_line(example['corpus'])}"
+        yield f"Example {number}, of corpus {escape_line(example['corpus'])}"
         rows = {key: " ".join(example[key]) for key in ("source", "input", "target") if key in example}
         if "segments" in example:
             yield from _segment_lines(example["segments"])
@@ -65,13 +65,13 @@ def preview_lines(preview: Mapping[str, Any]) -> Iterator[str]:
         counts = ", ".join(
             f"{reason} {total:,}" for reason, total in preview["dropped"].get(corpus, {}).items()
         )
-        yield f"  {as_line(corpus)}: {read:,} lines read; dropped or cut: {counts or 'none'}"
+        yield f"  {escape_line(corpus)}: {read:,} lines read; dropped or cut: {counts or 'none'}"
 
 
 def _segment_lines(segments: list[dict[str, Any]]) -> Iterator[str]:
     for segment in segments:
         text = json.dumps(segment["text"].replace(NEWLINE, "\n"), ensure_ascii=False)
-        yield f"  {'trained' if segment['trained'] else 'given':<9}  {as_line(text)}"
+        yield f"  {'trained' if segment['trained'] else 'given':<9}  {escape_line(text)}"
 
 
 def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
@@ -114,7 +114,7 @@ def _fit_rows(fit: Mapping[str, Any], *, is_set: bool) -> dict[str, str]:
         return {"Memory limit": "unknown, as these ranks need other machines; set training.memory_limit"}
     source = "by training.memory_limit" if is_set else "which is what is free now"
     return {
-        "Memory limit": f"{shown_size(fit['limit_bytes'])}, {source}",
+        "Memory limit": f"{format_size(fit['limit_bytes'])}, {source}",
         "Checkpointing": f"the activations of {fit['checkpointed_blocks']} of {fit['blocks']} blocks",
         "Passes": f"{fit['passes']} for the largest micro-batch",
     }
@@ -130,15 +130,17 @@ def _layout_rows(plan: Mapping[str, Any], bound: str) -> dict[str, str]:
     layout = plan["layout"]
     if layout["ranks"] == 1:
         return {"Memory": summed(plan["memory_bytes"])}
-    division = f"{layout['replicas']} replica(s) of {layout['shards']} shard(s)"
-    rows = {"Layout": f"{layout['ranks']} ranks at ZeRO stage {layout['zero_stage']}: {division}"}
+    partition = f"{layout['replicas']} replica(s) of {layout['shards']} shard(s)"
+    rows = {"Layout": f"{layout['ranks']} ranks at ZeRO stage {layout['zero_stage']}: {partition}"}
     if layout["data"] == layout["ranks"]:
         return rows | {
             "Memory of a rank": summed(plan["memory_bytes"]),
             "Sent by a rank each step": summed(plan["bytes_sent_per_step"]),
         }
     zero = f"ZeRO stage {layout['zero_stage']}" + f" in {layout['shards']} shards" * (layout["shards"] > 1)
-    rows["Layout"] = f"{layout['ranks']} ranks, as {Grid(*(layout[axis] for axis in AXES))}, at {zero}"
+    rows["Layout"] = (
+        f"{layout['ranks']} ranks, as {ParallelDims(*(layout[axis] for axis in AXES))}, at {zero}"
+    )
     if layout["pipeline"] > 1:
         rows |= {f"Stage {number}": parts for number, parts in enumerate(layout["stages"])}
         rows["Pipeline bubble"] = f"{layout['pipeline_bubble']:.0%} of each step"

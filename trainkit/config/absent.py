@@ -75,21 +75,21 @@ _RETIRED_VALUES = {("optim", "fusedadam"): "`adam` or `adamw`"}
 _RETIRED = "comes from an older eole, and {} has replaced it"
 
 
-def why_key_is_absent(section: str, key: str) -> str | None:
+def unsupported_key_reason(section: str, key: str) -> str | None:
     if section == "TrainingConfig" and key in _RETIRED_KEYS:
         return _RETIRED.format(_RETIRED_KEYS[key])
     return _verdict(key, _EOLE_KEYS.get(section, ""))
 
 
-def why_value_is_absent(key: str, value: Any) -> str | None:
+def unsupported_value_reason(key: str, value: Any) -> str | None:
     if successor := _RETIRED_VALUES.get((key, str(value).lower())):
         return _RETIRED.format(successor)
     return _verdict(str(value).lower(), _EOLE_VALUES.get(key, ""))
 
 
-def asks_for_nothing(section: str, key: str, value: Any) -> bool:
+def is_switched_off(section: str, key: str, value: Any) -> bool:
     """Whether an absent key is switched off, or holds the options of a transform that nothing can list."""
-    if why_key_is_absent(section, key) is None:
+    if unsupported_key_reason(section, key) is None:
         return False
     return section == "TransformsConfig" or _OFF.get(key) == str(value).lower()
 

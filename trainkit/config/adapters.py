@@ -4,26 +4,26 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, get_args
 
 from trainkit.config import layers
-from trainkit.config.model import Architecture
+from trainkit.config.model import ModelSpec
 from trainkit.config.quantization import Scheme, fitting_group
-from trainkit.config.section import Finding, OneOrMore, Positive, Rate, Section, option
+from trainkit.config.section import Diagnostic, OneOrMore, Positive, Rate, Section, option
 
 QuantType = Literal["", "bnb_8bit", "bnb_FP4", "bnb_NF4", "awq_gemm", "awq_gemv"]
 QUANTIZING_KEYS = ("quantized", "quant_type", "double_quantize", "w_bit", "group_size")
-"""Those of an `Adaptation` that say how its base is rounded."""
+"""Those of an `AdapterSpec` that say how its base is rounded."""
 
 
-class LowRank(Section):
+class LoraRank(Section):
     """The size of one module's adapter."""
 
     rank: Positive = option(..., "The inner width of its two matrices.")
     alpha: float = option(..., "Its output is scaled by this over the rank, or over the rank's root.")
 
 
-class Adaptation(Section):
+class AdapterSpec(Section):
     """What is laid over a frozen base, with nothing left to look up, as a model folder stores it."""
 
-    low_ranks: dict[str, LowRank] = option({}, "The modules that have an adapter.")
+    low_ranks: dict[str, LoraRank] = option({}, "The modules that have an adapter.")
     rank_stabilized: bool = option(False, "Whether scales go by the root of the rank.")
     dropout: Rate = option(0.0, "Dropout on the input of a linear layer's adapter.")
     trained: list[str] = option([], "The modules whose weights replace the base's.")
@@ -42,7 +42,7 @@ class Adaptation(Section):
         own = self.low_ranks[module]
         return own.alpha / own.rank ** (0.5 if self.rank_stabilized else 1)
 
-    def folded(self, architecture: Architecture) -> Architecture:
+    def folded(self, architecture: ModelSpec) -> ModelSpec:
         """An adapter acts on one use of a tied weight, so folding it in undoes the tie."""
         for module in self.low_ranks:
             architecture = layers.untied(architecture, module)
@@ -67,8 +67,8 @@ class LoRaConfig(Section):
     def has_lora(self) -> bool:
         return bool(self.lora_layers or self.lora_embedding)
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if not self.lora_layers:
             yield from self.idle("without lora_layers", "lora_dropout")
         if not self.has_lora:
@@ -85,17 +85,17 @@ class QuantizeConfig(Section):
     w_bit: Positive = option(4, "Bits a weight, 4 or 8, for the `awq` types.")
     group_size: Positive = option(128, "Weights that share a scale, for the `awq` types.")
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()
         if self.quant_layers and not self.quant_type:
-            yield Finding(
+            yield Diagnostic(
                 "quant_type", f"is needed by quant_layers; choose from {', '.join(get_args(QuantType)[1:])}"
             )
         if self.quant_layers and self.quant_type.startswith("awq") and self.w_bit not in (4, 8):
-            yield Finding("w_bit", f"must be 4 or 8, not {self.w_bit}")
+            yield Diagnostic("w_bit", f"must be 4 or 8, not {self.w_bit}")
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if not self.quant_layers:
             yield from self.idle(
                 "without quant_layers", "quant_type", "double_quantize", "w_bit", "group_size"
@@ -116,24 +116,26 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
         return self.has_lora or bool(self.quant_layers)
 
     def adaptation(
-        self, architecture: Architecture, added_ids: Sequence[int] = (), frozen: Collection[str] = ()
-    ) -> Adaptation:
+        self, architecture: ModelSpec, added_ids: Sequence[int] = (), frozen: Collection[str] = ()
+    ) -> AdapterSpec:
         """A module that is trained in full gets no adapter, and is not quantized. No `frozen` one learns."""
         modules = layers.modules_of(architecture)
-        named = layers.picked(self.modules_to_save if self.has_lora else [], architecture)
+        named = layers.match_modules(self.modules_to_save if self.has_lora else [], architecture)
         in_full = layers.with_ties(architecture, named)
         quantized = [
-            each for each in layers.picked(self.quant_layers, architecture, "linear") if each not in in_full
+            each
+            for each in layers.match_modules(self.quant_layers, architecture, "linear")
+            if each not in in_full
         ]
         tables = [each for each in modules if each.endswith(".embeddings")]
         adapted = [
             *(tables if self.lora_embedding else []),
-            *layers.picked(self.lora_layers, architecture, "linear"),
+            *layers.match_modules(self.lora_layers, architecture, "linear"),
         ]
         fixed = layers.with_ties(architecture, frozen)
         trained = (in_full if self.has_lora else modules.keys() - quantized) - fixed
-        size = LowRank(rank=self.lora_rank, alpha=self.lora_alpha)
-        return Adaptation(
+        size = LoraRank(rank=self.lora_rank, alpha=self.lora_alpha)
+        return AdapterSpec(
             low_ranks={each: size for each in adapted if each not in trained and each not in frozen},
             rank_stabilized=self.has_lora and self.lora_rank_stabilized,
             dropout=self.lora_dropout if self.lora_layers else 0.0,
@@ -147,13 +149,13 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
         )
 
     def _quantizing(self, modules: list[str]) -> dict[str, Any]:
-        """The keys of an `Adaptation` whose base has those layers quantized."""
+        """The keys of an `AdapterSpec` whose base has those layers quantized."""
         quant_type = self.quant_type if modules else ""
         double = self.double_quantize and quant_type.endswith("4")
         groups = {"w_bit": self.w_bit, "group_size": self.group_size} if "awq" in quant_type else {}
         return {"quantized": modules, "quant_type": quant_type, "double_quantize": double, **groups}
 
-    def layer_conflicts(self, architecture: Architecture) -> Iterator[Finding]:
+    def layer_conflicts(self, architecture: ModelSpec) -> Iterator[Diagnostic]:
         kinds: dict[str, layers.Kind | None] = {
             "lora_layers": "linear",
             "quant_layers": "linear",
@@ -161,11 +163,11 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
         }
         for key, kind in kinds.items():
             for name in getattr(self, key):
-                if not layers.picked([name], architecture, kind):
-                    yield Finding(key, layers.why_nothing_is_picked(name, architecture, kind))
-        if architecture.share_decoder_embeddings and layers.GENERATOR in layers.picked(
+                if not layers.match_modules([name], architecture, kind):
+                    yield Diagnostic(key, layers.no_match_reason(name, architecture, kind))
+        if architecture.share_decoder_embeddings and layers.GENERATOR in layers.match_modules(
             self.quant_layers, architecture
         ):
-            yield Finding(
+            yield Diagnostic(
                 "quant_layers", "names the output layer, which is tied to the embeddings; leave it out"
             )

@@ -40,8 +40,8 @@ class _Drawn:
             message = f"draws on more than {MAX_FILES} files, counting those that they extend; join some"
             raise UserError(str(document.problem(("extends",), message)))
         if self.values > MAX_VALUES:
-            mend = "name many files by a folder or a glob"
-            raise UserError(f"{document.root}: takes the recipe past {MAX_VALUES:,} values; {mend}")
+            hint = "name many files by a folder or a glob"
+            raise UserError(f"{document.root}: takes the recipe past {MAX_VALUES:,} values; {hint}")
 
 
 def _with_bases(document: Document, chain: tuple[Path, ...], drawn: _Drawn) -> list[Document]:
@@ -55,10 +55,10 @@ def _with_bases(document: Document, chain: tuple[Path, ...], drawn: _Drawn) -> l
     for name in names:
         base = _find_base(str(name), document)
         if base is None:
-            mend = (
+            hint = (
                 did_you_mean(str(name), shipped_fragments()) or f"those are {', '.join(shipped_fragments())}"
             )
-            message = f"`{name}` is neither a file nor a shipped fragment; {mend}"
+            message = f"`{name}` is neither a file nor a shipped fragment; {hint}"
             document.problems.append(document.problem(("extends",), message))
         elif base.resolve() in chain:
             document.problems.append(document.problem(("extends",), f"`{name}` leads back to this file"))

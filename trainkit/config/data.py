@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainkit.config.section import Finding, OneOrMore, Positive, Section, Text, option
+from trainkit.config.section import Diagnostic, OneOrMore, Positive, Section, Text, option
 from trainkit.config.tokenizer_options import Side
 from trainkit.config.transform_options import TransformKeys
 from trainkit.config.transforms import (
@@ -70,20 +70,20 @@ class CorpusConfig(TransformKeys, CorpusSource):
         """Whether it may hold two sides. A table's columns can tell otherwise, once it is read."""
         return bool(self.path_tgt or self.path)
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         yield from transform_conflicts(self.transforms or [])
         if self.path_sco and self.path_txt:
-            yield Finding("path_sco", "scores examples, and running text has none; use path_src")
+            yield Diagnostic("path_sco", "scores examples, and running text has none; use path_src")
         if self.path_sco and "score" in self.fields:
-            yield Finding("path_sco", "excludes a `score` among the fields; keep one of the two")
+            yield Diagnostic("path_sco", "excludes a `score` among the fields; keep one of the two")
         if self.path_txt and (self.path_src or self.path_tgt):
-            yield Finding("path_txt", "excludes path_src and path_tgt; make them two corpora")
+            yield Diagnostic("path_txt", "excludes path_src and path_tgt; make them two corpora")
         if self.path and (self.path_src or self.path_tgt or self.path_txt):
-            yield Finding("path", "excludes path_src, path_tgt and path_txt; make them two corpora")
+            yield Diagnostic("path", "excludes path_src, path_tgt and path_txt; make them two corpora")
         if not (self.path or self.path_txt or self.path_src):
             message = "is missing: a corpus needs path_src, path_txt or path"
-            yield Finding("path_src", message, ("path_txt", "path"))
+            yield Diagnostic("path_src", message, ("path_txt", "path"))
         if self.on_bad_row == "skip" and not self.path:
-            yield Finding("on_bad_row", "is for the rows of a table, so it needs path", ("path",))
+            yield Diagnostic("on_bad_row", "is for the rows of a table, so it needs path", ("path",))
         if self.fields and not self.path:
-            yield Finding("fields", "names the columns of a table, so it needs path", ("path",))
+            yield Diagnostic("fields", "names the columns of a table, so it needs path", ("path",))

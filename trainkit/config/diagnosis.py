@@ -84,7 +84,7 @@ def _all_keys(section: type[Section], path: KeyPath = ()) -> Iterator[KeyPath]:
 
 def _unknown_key(root: type[Section], path: KeyPath) -> str:
     section, key = section_at(root, path), str(path[-1])
-    if reason := absent.why_key_is_absent(section.__name__, key):
+    if reason := absent.unsupported_key_reason(section.__name__, key):
         return f"{reason}; remove it"
     if "." in key:
         return "unknown key; dotted keys work on the command line, but in a file each part is indented"
@@ -104,7 +104,7 @@ def _unknown_key(root: type[Section], path: KeyPath) -> str:
 def _unknown_choice(path: KeyPath, value: Any, choices: list[str]) -> str:
     key = next(key for key in reversed(path) if isinstance(key, str))
     listed = f"choose from {', '.join(choice for choice in choices if choice)}"
-    if reason := absent.why_value_is_absent(key, value):
+    if reason := absent.unsupported_value_reason(key, value):
         return f"{_shown(value)} {reason}; {listed}"
     return f"{_shown(value)} is not a choice; {did_you_mean(str(value), choices) or listed}"
 

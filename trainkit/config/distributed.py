@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainkit.config.section import Count, Finding, Positive, Section, Text, option
+from trainkit.config.section import Count, Diagnostic, Positive, Section, Text, option
 
 RENDEZVOUS_PORT = 29400
 
@@ -32,16 +32,16 @@ class ElasticConfig(Section):
         match = _ENDPOINT.fullmatch(self.endpoint or "")
         return (match[1] or match[2], int(match[3] or RENDEZVOUS_PORT)) if match else None
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         if self.min_nodes > self.max_nodes:
-            yield Finding("min_nodes", f"is more than max_nodes ({self.max_nodes})", ("max_nodes",))
+            yield Diagnostic("min_nodes", f"is more than max_nodes ({self.max_nodes})", ("max_nodes",))
         if self.endpoint and not (self.address and 0 < self.address[1] < 2**16):
-            yield Finding("endpoint", f"must be HOST:PORT, as in node-1:{RENDEZVOUS_PORT}")
+            yield Diagnostic("endpoint", f"must be HOST:PORT, as in node-1:{RENDEZVOUS_PORT}")
         if self.max_nodes > 1 and not self.endpoint:
-            yield Finding("max_nodes", "needs an endpoint, at which the nodes meet", ("endpoint",))
+            yield Diagnostic("max_nodes", "needs an endpoint, at which the nodes meet", ("endpoint",))
 
 
-class MeetingConfig(Section):
+class RendezvousConfig(Section):
     """Where ranks compute, and how they find each other."""
 
     device: DeviceName = option("auto", "The kind of device. `auto` takes an accelerator if there is one.")
@@ -76,13 +76,13 @@ class ShardingConfig(Section):
         """Into how many parts the state is divided, on that many ranks."""
         return min(self.shard_size or ranks, ranks) if self.zero_stage else 1
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()
         if self.gradient_compression == "powersgd" and self.zero_stage:
-            yield Finding("gradient_compression", "`powersgd` needs zero_stage: 0", ("zero_stage",))
+            yield Diagnostic("gradient_compression", "`powersgd` needs zero_stage: 0", ("zero_stage",))
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if not self.zero_stage:
             yield from self.idle("with zero_stage: 0", "shard_size")
         elif not self.shard_size:
@@ -91,5 +91,5 @@ class ShardingConfig(Section):
             )
 
 
-class MultiNodeConfig(MeetingConfig, ShardingConfig):
+class MultiNodeConfig(RendezvousConfig, ShardingConfig):
     """The settings of a `MultiNodeTrainer`. Each means what it does under a recipe's `training:`."""

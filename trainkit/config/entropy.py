@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainkit.config.model import Architecture
-from trainkit.config.section import Finding
+from trainkit.config.model import ModelSpec
+from trainkit.config.section import Diagnostic
 from trainkit.config.training import TrainingConfig
 
 TYPES = ("self", "context", "std")
@@ -13,9 +13,9 @@ _TYPES_KEY, _LAYERS_KEY = "training.attention_entropy_types", "training.attentio
 
 
 @dataclass(frozen=True)
-class EntropyChoice:
+class EntropyLayers:
     training: TrainingConfig
-    architecture: Architecture
+    architecture: ModelSpec
 
     @property
     def sites(self) -> list[tuple[str, int]]:
@@ -32,7 +32,7 @@ class EntropyChoice:
             if (types is None or name in types) and (layers is None or layer in layers)
         ]
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         if not self.training.log_attention_entropy:
             return
         types, layers = self.training.attention_entropy_types, self.training.attention_entropy_layers
@@ -40,17 +40,17 @@ class EntropyChoice:
         unknown = [name for name in types or () if name not in TYPES]
         beyond = [layer for layer in layers or () if layer > last]
         if unknown:
-            yield Finding(
+            yield Diagnostic(
                 _TYPES_KEY, f"`{unknown[0]}` is no type of attention; choose from {', '.join(TYPES)}"
             )
         if beyond:
             message = f"the decoder has no layer {beyond[0]}; its layers are numbered from 0 to {last}"
-            yield Finding(_LAYERS_KEY, message, ("model",))
+            yield Diagnostic(_LAYERS_KEY, message, ("model",))
         if not (unknown or beyond or self.sites):
             key, reason = self._why_nothing_is_left()
-            mend = "leave the key out, or set log_attention_entropy: false"
-            yield Finding(
-                key, f"leaves nothing to measure: {reason}; {mend}", ("model", _TYPES_KEY, _LAYERS_KEY)
+            hint = "leave the key out, or set log_attention_entropy: false"
+            yield Diagnostic(
+                key, f"leaves nothing to measure: {reason}; {hint}", ("model", _TYPES_KEY, _LAYERS_KEY)
             )
 
     def _why_nothing_is_left(self) -> tuple[str, str]:
@@ -61,13 +61,13 @@ class EntropyChoice:
             return _LAYERS_KEY, f"`std` is of the last layer, {self.architecture.decoder.layers - 1}"
         return _TYPES_KEY, "a language model has no `context` attention"
 
-    def notices(self) -> Iterator[Finding]:
+    def warnings(self) -> Iterator[Diagnostic]:
         types = self.training.attention_entropy_types or ()
         if not (self.training.log_attention_entropy and self.sites):
             return
         if "context" in types and not self.architecture.encoder:
-            yield Finding(_TYPES_KEY, "`context` has no effect in a language model")
+            yield Diagnostic(_TYPES_KEY, "`context` has no effect in a language model")
         if "std" in types and self.architecture.decoder.layers - 1 not in {layer for _, layer in self.sites}:
-            yield Finding(
+            yield Diagnostic(
                 _TYPES_KEY, "`std` has no effect: attention_entropy_layers leaves the last layer out"
             )

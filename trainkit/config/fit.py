@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from itertools import product
 
-from trainkit.config.grid import Grid
-from trainkit.config.model import Architecture
-from trainkit.config.section import Finding
-from trainkit.config.splits import swaps
+from trainkit.config.grid import ParallelDims
+from trainkit.config.model import ModelSpec
+from trainkit.config.section import Diagnostic
+from trainkit.config.splits import can_shard_heads
 from trainkit.config.training import TrainingConfig
 from trainkit.errors import UserError
 
@@ -21,39 +21,39 @@ Problem = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Fit:
+class ParallelismCheck:
     """`most_tokens` is the size of a full micro-batch, or 0 if only the data can tell."""
 
     training: TrainingConfig
-    architecture: Architecture
+    architecture: ModelSpec
     most_tokens: int = 0
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         """Without `world_size`, a launcher may yet bring the ranks, and `require` has the last word."""
         training = self.training
-        return self._findings(training.world_size if training.given("world_size") else None)
+        return self._diagnostics(training.world_size if training.given("world_size") else None)
 
     def require(self, ranks: int) -> None:
-        if found := list(self._findings(ranks)):
+        if found := list(self._diagnostics(ranks)):
             raise UserError("\n".join(f"{each.key}: {each.message}" for each in found))
 
-    def _findings(self, ranks: int | None) -> Iterator[Finding]:
+    def _diagnostics(self, ranks: int | None) -> Iterator[Diagnostic]:
         grid = self.training.grid(ranks or 1)
-        yield from self._shard_findings(grid)
+        yield from self._shard_diagnostics(grid)
         problems = [*self._rank_problems(grid, ranks or grid.ranks), *self._problems(grid)]
         for number, (key, message) in enumerate(problems, start=1):
             ending = f". {self._advice(grid, ranks or grid.ranks)}" if number == len(problems) else ""
-            yield Finding(f"training.{key}", message + ending, ("model", "training.world_size"))
+            yield Diagnostic(f"training.{key}", message + ending, ("model", "training.world_size"))
 
-    def _shard_findings(self, grid: Grid) -> Iterator[Finding]:
+    def _shard_diagnostics(self, grid: ParallelDims) -> Iterator[Diagnostic]:
         # Such an optimizer rules a tensor split out too, whose ranks would then take shards.
         shards = self.training.shards(grid.holders * grid.tensor)
         if shards > 1 and (reason := self.training.needs_whole_tensors):
-            mend = "zero_stage=0 would work, and so would optim=adamw"
-            message = f"divides each tensor among the ranks, but {reason}; {mend}"
-            yield Finding("training.zero_stage", message, ("training.optim", "training.world_size"))
+            hint = "zero_stage=0 would work, and so would optim=adamw"
+            message = f"divides each tensor among the ranks, but {reason}; {hint}"
+            yield Diagnostic("training.zero_stage", message, ("training.optim", "training.world_size"))
 
-    def _rank_problems(self, grid: Grid, ranks: int) -> Iterator[Problem]:
+    def _rank_problems(self, grid: ParallelDims, ranks: int) -> Iterator[Problem]:
         split, elastic = replace(grid, data=1), self.training.elastic
         if ranks % split.ranks:
             yield "world_size", f"must be a multiple of {split.ranks} for {split}, but is {ranks}"
@@ -61,7 +61,7 @@ class Fit:
             reason = f"{split} takes {split.ranks} ranks, and a node has {self.training.node_size}"
             yield "elastic", f"cannot go on without a node: {reason}; make min_nodes equal max_nodes"
 
-    def _problems(self, grid: Grid) -> Iterator[Problem]:
+    def _problems(self, grid: ParallelDims) -> Iterator[Problem]:
         yield from self._adapter_problems(grid)
         if grid.tensor > 1 and (reason := self.training.needs_whole_tensors):
             yield self._tensor_key, f"divides each matrix among the ranks, but {reason}"
@@ -77,7 +77,7 @@ class Fit:
     def _tensor_key(self) -> str:
         return "parallel_mode" if self.training.parallel_mode == "tensor_parallel" else "tensor_parallel_size"
 
-    def _adapter_problems(self, grid: Grid) -> Iterator[Problem]:
+    def _adapter_problems(self, grid: ParallelDims) -> Iterator[Problem]:
         for key, size in ((self._tensor_key, grid.tensor), ("pipeline_parallel_size", grid.pipeline)):
             if self.training.adapts and size > 1:
                 yield (
@@ -92,25 +92,25 @@ class Fit:
                 yield key, f"{ranks} ranks cannot divide {stack.heads} heads"
             elif stack.key_heads % ranks:
                 yield key, f"{ranks} ranks cannot divide {stack.key_heads} key head(s) (heads_kv)"
-            if not reaches_all(stack.transformer_ff, ranks):
+            if not every_rank_gets_a_shard(stack.transformer_ff, ranks):
                 yield (
                     key,
                     f"a transformer_ff of {stack.transformer_ff} leaves the last of {ranks} ranks no unit",
                 )
 
-    def _sequence_problems(self, grid: Grid) -> Iterator[Problem]:
+    def _sequence_problems(self, grid: ParallelDims) -> Iterator[Problem]:
         config, ranks = self.training.sequence_parallel, grid.sequence
         limit, pattern = config.max_sequence_length_per_device, config.communication_pattern
         if self.most_tokens > ranks * limit:
             share = f"a rank would hold {-(-self.most_tokens // ranks):,} of a micro-batch's tokens"
-            mend = f"raise it, or set sequence_parallel_size to {-(-self.most_tokens // limit)} or more"
-            yield "sequence_parallel.max_sequence_length_per_device", f"is {limit:,}, but {share}; {mend}"
-        size = config.swap_size(ranks, 1, [])
+            hint = f"raise it, or set sequence_parallel_size to {-(-self.most_tokens // limit)} or more"
+            yield "sequence_parallel.max_sequence_length_per_device", f"is {limit:,}, but {share}; {hint}"
+        size = config.ulysses_size(ranks, 1, [])
         if ranks % size:
             yield "sequence_parallel.group_size", f"must divide sequence_parallel_size ({ranks})"
         for stack in self.architecture.stacks.values():
             heads, key_heads = (max(1, each // grid.tensor) for each in (stack.heads, stack.key_heads))
-            if not swaps(size, heads, key_heads):
+            if not can_shard_heads(size, heads, key_heads):
                 reason = f"{size} ranks cannot divide {heads} heads with {key_heads} key head(s)"
                 yield _PATTERN, f"`{pattern}` swaps tokens for heads, but {reason}; `ring` takes any heads"
             elif size == ranks and stack.key_heads == 1:
@@ -119,17 +119,17 @@ class Fit:
                 need = f"a model.sliding_window of 1 to overlap_size ({config.overlap_size})"
                 yield _PATTERN, f"`{pattern}` needs {need}, not {stack.sliding_window}; `ring` takes any"
 
-    def _advice(self, asked: Grid, ranks: int) -> str:
+    def _advice(self, asked: ParallelDims, ranks: int) -> str:
         if ranks == 1 and not any(self._problems(asked)):
             return f"training.world_size={asked.ranks} would work"
 
-        def distance(grid: Grid) -> list[float]:
+        def distance(grid: ParallelDims) -> list[float]:
             apart = [abs(math.log(getattr(grid, axis) / getattr(asked, axis))) for axis in _SIZED]
             return [abs(math.log(grid.data / asked.data)) + sum(apart), *astuple(grid)]
 
         divisors = [each for each in range(1, ranks + 1) if ranks % each == 0]
         grids = (
-            Grid(pipeline, ranks // (tensor * pipeline * sequence), sequence, tensor)
+            ParallelDims(pipeline, ranks // (tensor * pipeline * sequence), sequence, tensor)
             for tensor, pipeline, sequence in product(divisors, repeat=3)
             if ranks % (tensor * pipeline * sequence) == 0
         )
@@ -141,7 +141,7 @@ class Fit:
         )
         return f"On {ranks} rank(s), these would work: {nearest}"
 
-    def _changes(self, asked: Grid, grid: Grid) -> str:
+    def _changes(self, asked: ParallelDims, grid: ParallelDims) -> str:
         """Every key that has to change."""
         takes_all = self.training.parallel_mode == "tensor_parallel"
         sizes = {axis: getattr(grid, axis) for axis in _SIZED if getattr(grid, axis) != getattr(asked, axis)}
@@ -149,6 +149,6 @@ class Fit:
         return " with ".join(["parallel_mode=data_parallel"] * takes_all + keys)
 
 
-def reaches_all(length: int, ranks: int) -> bool:
+def every_rank_gets_a_shard(length: int, ranks: int) -> bool:
     """Whether the last rank gets anything. All before it take a full part."""
     return (ranks - 1) * -(-length // ranks) < length

@@ -10,7 +10,7 @@ AXES: tuple[Axis, ...] = get_args(Axis)
 
 
 @dataclass(frozen=True)
-class Grid:
+class ParallelDims:
     """The size of each axis. The last talks most, so its ranks are neighbours, and share a node."""
 
     pipeline: int = 1

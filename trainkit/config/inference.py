@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from trainkit.config.distributed import DeviceName
 from trainkit.config.running import DtypeName
-from trainkit.config.section import Count, Finding, OneOrMore, Positive, Section, Text, Whole, option
+from trainkit.config.section import Count, Diagnostic, OneOrMore, Positive, Section, Text, Whole, option
 
 _SAMPLING_KEYS = ("top_k", "top_p", "min_p", "temperature")
 # It takes a recipe's other spellings too, such as `torch.float16`.
@@ -89,21 +89,21 @@ class InferenceConfig(Section):
             exclude={"batch_size", "batch_type", *later}, exclude_none=True
         )
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         width = {"greedy": 1, "beam": self.beam_size, "sample": self.n_best}[self.strategy]
         if self.n_best > width:
             is_forced = self.top_k == 1 or self.temperature == 0
-            mend = "top_k: 1 and temperature: 0 are greedy" if is_forced else "raise beam_size"
-            message = f"is more than the {width} hypothesis(es) that the search keeps; {mend}"
-            yield Finding("n_best", message, ("beam_size", *_SAMPLING_KEYS))
+            hint = "top_k: 1 and temperature: 0 are greedy" if is_forced else "raise beam_size"
+            message = f"is more than the {width} hypothesis(es) that the search keeps; {hint}"
+            yield Diagnostic("n_best", message, ("beam_size", *_SAMPLING_KEYS))
         if self.max_length and self.min_length > self.max_length:
-            yield Finding("min_length", f"is more than max_length ({self.max_length})", ("max_length",))
+            yield Diagnostic("min_length", f"is more than max_length ({self.max_length})", ("max_length",))
         if self.batch_type == "sents" and not self.given("batch_size"):
-            yield Finding("batch_type", "`sents` needs a batch_size", ("batch_size",))
+            yield Diagnostic("batch_type", "`sents` needs a batch_size", ("batch_size",))
 
-    def notices(self) -> Iterator[Finding]:
+    def warnings(self) -> Iterator[Diagnostic]:
         if self.strategy != "beam" and self.beam_size > 1 and self.given("beam_size"):
-            yield Finding("beam_size", "has no effect beside top_k, top_p, min_p or temperature")
+            yield Diagnostic("beam_size", "has no effect beside top_k, top_p, min_p or temperature")
         if self.length_penalty == "none":
             yield from self.idle("with length_penalty: none", "alpha")
 

@@ -19,7 +19,7 @@ _FIRST_HOST = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
 
 
 @dataclass(frozen=True)
-class Place:
+class RankEnv:
     """`node_ranks` is empty where the launcher does not tell. Without a `host` or `port`, the recipe's holds.
 
     `store_is_up` says that the launcher serves the store at that address; otherwise rank 0 does.
@@ -37,7 +37,7 @@ class Place:
     tunnel_port: int | None = None
 
 
-def given_place() -> Place | None:
+def rank_env() -> RankEnv | None:
     """None if no launcher started this process, or if it started no other."""
     for launcher, names in _VARIABLES.items():
         rank, size, local_rank, local_size = (_number(name) for name in names)
@@ -46,7 +46,7 @@ def given_place() -> Place | None:
         if rank >= size:
             raise UserError(f"{names[0]} is {rank}, but {names[1]} is {size}; ranks count from 0")
         first = rank - (local_rank or 0)
-        return Place(
+        return RankEnv(
             launcher,
             rank,
             size,

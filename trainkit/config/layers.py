@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from trainkit.config.model import Architecture, StackConfig
+from trainkit.config.model import ModelSpec, StackConfig
 from trainkit.config.spelling import did_you_mean
 
 Kind = Literal["linear", "table", "norm"]
@@ -13,7 +13,7 @@ GENERATOR = "generator"
 
 _ATTENTION = ("linear_query", "linear_keys", "linear_values", "final_linear")
 # Our name for a part of a module's path, and what the Hugging Face families call it.
-_PUBLISHED_NAMES = {
+_HF_NAMES = {
     "linear_query": "q_proj c_attn",
     "linear_keys": "k_proj c_attn",
     "linear_values": "v_proj c_attn",
@@ -35,7 +35,7 @@ _PUBLISHED_NAMES = {
 }
 
 
-def modules_of(architecture: Architecture) -> dict[str, Kind]:
+def modules_of(architecture: ModelSpec) -> dict[str, Kind]:
     """By their paths in the model."""
     modules: dict[str, Kind] = {}
     for name, stack in architecture.stacks.items():
@@ -62,7 +62,7 @@ def _block(stack: StackConfig, *, crosses: bool) -> Iterator[tuple[str, Kind]]:
     yield from ((f"mlp.{name}", "linear") for name in ("gate_up_proj", *gated, "down_proj"))
 
 
-def tied_with(architecture: Architecture, module: str) -> list[str]:
+def tied_with(architecture: ModelSpec, module: str) -> list[str]:
     """The modules that share this one's weight, itself included. The weight goes by the first one's name."""
     tied = [
         *["encoder.embeddings"] * architecture.share_embeddings,
@@ -72,18 +72,18 @@ def tied_with(architecture: Architecture, module: str) -> list[str]:
     return tied if module in tied else [module]
 
 
-def with_ties(architecture: Architecture, modules: Iterable[str]) -> set[str]:
+def with_ties(architecture: ModelSpec, modules: Iterable[str]) -> set[str]:
     return {tied for module in modules for tied in tied_with(architecture, module)}
 
 
-def untied(architecture: Architecture, module: str) -> Architecture:
+def untied(architecture: ModelSpec, module: str) -> ModelSpec:
     """The architecture in which no tie holds that `module` was part of."""
     if len(tied_with(architecture, module)) == 1:
         return architecture
     return architecture.model_copy(update={"share_embeddings": False, "share_decoder_embeddings": False})
 
 
-def picked(names: Iterable[str], architecture: Architecture, kind: Kind | None = None) -> list[str]:
+def match_modules(names: Iterable[str], architecture: ModelSpec, kind: Kind | None = None) -> list[str]:
     """The modules of that kind that any of `names` picks, in the model's order."""
     names = list(names)
     return [
@@ -98,19 +98,19 @@ def _picks(name: str, path: str, kind: Kind) -> bool:
     if name == ALL_LINEAR:
         return kind == "linear" and path != GENERATOR
     wanted = name.removeprefix("model.").removeprefix("transformer.").split(".")
-    spellings = [(part, *_PUBLISHED_NAMES.get(part, "").split()) for part in path.split(".")]
+    spellings = [(part, *_HF_NAMES.get(part, "").split()) for part in path.split(".")]
     return any(
         all(word in own for word, own in zip(wanted, spellings[start:], strict=False))
         for start in range(len(spellings) - len(wanted) + 1)
     )
 
 
-def why_nothing_is_picked(name: str, architecture: Architecture, kind: Kind | None) -> str:
-    if kind and picked([name], architecture):
-        mend = "lora_embedding adapts the embeddings, and modules_to_save trains any module in full"
-        return f"`{name}` is not a linear layer; {mend}"
+def no_match_reason(name: str, architecture: ModelSpec, kind: Kind | None) -> str:
+    if kind and match_modules([name], architecture):
+        hint = "lora_embedding adapts the embeddings, and modules_to_save trains any module in full"
+        return f"`{name}` is not a linear layer; {hint}"
     own = short_names(path for path, each in modules_of(architecture).items() if kind in (None, each))
-    known = [ALL_LINEAR, *own, *(other for each in own for other in _PUBLISHED_NAMES.get(each, "").split())]
+    known = [ALL_LINEAR, *own, *(other for each in own for other in _HF_NAMES.get(each, "").split())]
     choices = f"it has {', '.join(own)}; their Hugging Face names and {ALL_LINEAR} work too"
     return f"`{name}` matches no layer of this model; {did_you_mean(name, known) or choices}"
 

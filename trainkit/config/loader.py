@@ -17,7 +17,7 @@ from trainkit.config.document import Document, Problem
 from trainkit.config.overwrites import overwritten_inputs
 from trainkit.config.paths import anchor_if_found, anchor_paths, files_named, is_on_hub, recipe_path_keys
 from trainkit.config.recipe import Recipe
-from trainkit.config.section import COLLECTING, Finding, KeyPath, Section, dotted, sections_of
+from trainkit.config.section import COLLECTING, Diagnostic, KeyPath, Section, dotted, sections_of
 from trainkit.config.shipped import is_fragment
 from trainkit.config.spelling import closest
 from trainkit.errors import UserError
@@ -55,39 +55,43 @@ def typed_recipe(document: Document) -> Recipe:
     return validate(document, Recipe, _corpus_files, partial(overwritten_inputs, recipe_files=files))
 
 
-def vet_recipe(recipe: Recipe) -> None:
+def check_recipe(recipe: Recipe) -> None:
     """Applies to a recipe that was built in Python the checks that the schema alone does not make."""
-    findings = [*_findings(recipe, _corpus_files), *_findings(recipe, overwritten_inputs)]
-    if findings:
-        raise UserError("\n".join(f"{dotted(paths[0])}: {text}" for paths, text in findings))
-    for paths, text in _findings(recipe, lambda section: section.notices()):
+    diagnostics = [*_diagnostics(recipe, _corpus_files), *_diagnostics(recipe, overwritten_inputs)]
+    if diagnostics:
+        raise UserError("\n".join(f"{dotted(paths[0])}: {text}" for paths, text in diagnostics))
+    for paths, text in _diagnostics(recipe, lambda section: section.warnings()):
         logger.warning("%s: %s", dotted(paths[0]), text)
 
 
-def validate(document: Document, root: type[Root], *checks: Callable[[Section], Iterator[Finding]]) -> Root:
+def validate(
+    document: Document, root: type[Root], *checks: Callable[[Section], Iterator[Diagnostic]]
+) -> Root:
     """Types the document. Bad keys are set aside, so that the checks across the others still run."""
-    problems, notices = list(document.problems), list[Problem]()
+    problems, warnings = list(document.problems), list[Problem]()
     if len(problems) > MAX_PROBLEMS:
         raise _too_many(document, problems[0])
-    section, set_aside = _without_bad_keys(document, root, problems, notices)
+    section, set_aside = _without_bad_keys(document, root, problems, warnings)
     for check in (lambda each: each.conflicts(), *checks):
-        for paths, message in _findings(section, check):
+        for paths, message in _diagnostics(section, check):
             if not any(_overlap(path, other) for path in paths for other in set_aside):
                 problems.append(document.problem(paths[0], message))
     if problems:
         raise RecipeError(problems)
-    notices += [document.problem(paths[0], text) for paths, text in _findings(section, lambda s: s.notices())]
-    for notice in notices:
+    warnings += [
+        document.problem(paths[0], text) for paths, text in _diagnostics(section, lambda s: s.warnings())
+    ]
+    for warning in warnings:
         # A fragment serves many recipes, and its idle keys are no slip of the user's.
-        if not (is_fragment(notice.origin.file) and notice.message.startswith("has no effect")):
-            logger.warning("%s", notice)
+        if not (is_fragment(warning.origin.file) and warning.message.startswith("has no effect")):
+            logger.warning("%s", warning)
     return section
 
 
 def _without_bad_keys(
-    document: Document, root: type[Root], problems: list[Problem], notices: list[Problem]
+    document: Document, root: type[Root], problems: list[Problem], warnings: list[Problem]
 ) -> tuple[Root, list[KeyPath]]:
-    """The typed section, and the keys that it had to do without. Each adds to `problems` or `notices`."""
+    """The typed section, and the keys that it had to do without. Each adds to `problems` or `warnings`."""
     set_aside = [_up_to_list(problem.path) for problem in problems if problem.path]
     while True:
         try:
@@ -101,8 +105,8 @@ def _without_bad_keys(
             document.remove(_up_to_list(path))
             if error["type"] == "extra_forbidden":
                 holder = section_at(root, path)
-                if absent.asks_for_nothing(holder.__name__, str(path[-1]), error["input"]):
-                    notices.append(document.problem(path, "has no effect"))
+                if absent.is_switched_off(holder.__name__, str(path[-1]), error["input"]):
+                    warnings.append(document.problem(path, "has no effect"))
                     continue
                 set_aside += [(*path[:-1], closest(str(path[-1]), holder.model_fields) or "")]
             if not (error["input"] is None and _up_to_list(path) in set_aside):
@@ -122,15 +126,15 @@ def _too_many(document: Document, first: Problem) -> UserError:
     return UserError(f"{name}: has over {MAX_PROBLEMS:,} problems; is it a recipe? The first is\n  {first}")
 
 
-def _findings(
-    root: Section, check: Callable[[Section], Iterator[Finding]]
+def _diagnostics(
+    root: Section, check: Callable[[Section], Iterator[Diagnostic]]
 ) -> Iterator[tuple[list[KeyPath], str]]:
     for prefix, section in sections_of(root):
-        for finding in check(section):
-            yield [(*prefix, *path) for path in finding.paths], finding.message
+        for diagnostic in check(section):
+            yield [(*prefix, *path) for path in diagnostic.paths], diagnostic.message
 
 
-def _corpus_files(section: Section) -> Iterator[Finding]:
+def _corpus_files(section: Section) -> Iterator[Diagnostic]:
     if not isinstance(section, Recipe):
         return
     for name, corpus in section.data.items():
@@ -141,10 +145,10 @@ def _corpus_files(section: Section) -> Iterator[Finding]:
                 files = files_named(each for each in patterns if not is_on_hub(each))
                 counts |= {} if any(map(is_on_hub, patterns)) else {key: len(files)}
             except UserError as error:
-                yield Finding(("data", name, key), str(error))
+                yield Diagnostic(("data", name, key), str(error))
         if len(set(counts.values())) > 1 and counts.keys() == {"path_src", "path_tgt"}:
             message = f"names {counts['path_tgt']} file(s), but path_src names {counts['path_src']}"
-            yield Finding(("data", name, "path_tgt"), f"{message}; files are paired in sorted order")
+            yield Diagnostic(("data", name, "path_tgt"), f"{message}; files are paired in sorted order")
 
 
 def _up_to_list(path: KeyPath) -> KeyPath:

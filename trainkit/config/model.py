@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from trainkit.config.section import Count, Finding, Positive, Section, option
+from trainkit.config.section import Count, Diagnostic, Positive, Section, option
 from trainkit.config.sizes import MAX_LAYERS
 
 Activation = Literal["relu", "gelu", "gelu-tanh", "silu", "gated-gelu", "gated-silu"]
@@ -44,16 +44,16 @@ class RopeConfig(Section):
             return 1.0
         return self.attention_factor or 1 + math.log(max(self.scaling_factor, 1)) / 10
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         if self.high_freq_factor <= self.low_freq_factor:
-            yield Finding("high_freq_factor", "must be more than low_freq_factor", ("low_freq_factor",))
+            yield Diagnostic("high_freq_factor", "must be more than low_freq_factor", ("low_freq_factor",))
         fast, slow = self.yarn_turns
         if fast < slow:
-            yield Finding("beta_fast", "must not be less than beta_slow", ("beta_slow",))
+            yield Diagnostic("beta_fast", "must not be less than beta_slow", ("beta_slow",))
         if self.scaling_type == "yarn" and self.rotary_theta <= 1:
-            yield Finding("rotary_theta", "must be more than 1 for `yarn`", ("scaling_type",))
+            yield Diagnostic("rotary_theta", "must be more than 1 for `yarn`", ("scaling_type",))
 
-    def notices(self) -> Iterator[Finding]:
+    def warnings(self) -> Iterator[Diagnostic]:
         if self.scaling_type is None:
             yield from self.idle("without scaling_type", "scaling_factor")
         if self.scaling_type != "llama3":
@@ -136,11 +136,11 @@ class EmbeddingsConfig(PositionsConfig):
     freeze_word_vecs_enc: bool = option(False, "Keep the source embeddings fixed.")
     freeze_word_vecs_dec: bool = option(False, "Keep the target embeddings fixed.")
 
-    def notices(self) -> Iterator[Finding]:
+    def warnings(self) -> Iterator[Diagnostic]:
         yield from self.idle("(position_encoding_type decides)", "position_encoding")
 
 
-class Architecture(Section):
+class ModelSpec(Section):
     """A model's shape with nothing left to inherit, as a model folder stores it."""
 
     encoder: StackConfig | None = option(None, "The encoder, if there is one.")
@@ -161,7 +161,7 @@ class Architecture(Section):
         )
 
     @property
-    def without_estimator(self) -> "Architecture":
+    def without_estimator(self) -> "ModelSpec":
         return self.model_copy(update={"add_estimator": False})
 
 
@@ -183,8 +183,8 @@ class ModelConfig(StackConfig, PositionsConfig):
     def has_encoder(self) -> bool:
         return self.architecture == "transformer"
 
-    def resolved(self) -> Architecture:
-        return Architecture(
+    def resolved(self) -> ModelSpec:
+        return ModelSpec(
             encoder=self._stack("encoder") if self.has_encoder else None,
             decoder=self._stack("decoder"),
             position_encoding_type=self._flowed("embeddings", "position_encoding_type"),
@@ -210,59 +210,59 @@ class ModelConfig(StackConfig, PositionsConfig):
         values["rope_config"] = self.rope_config.model_copy(update=own_rope.model_dump(exclude_unset=True))
         return StackConfig.model_construct(**values)
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         parts = ("encoder", "decoder") if self.has_encoder else ("decoder",)
-        yield from dict.fromkeys(finding for part in parts for finding in self._stack_conflicts(part))
+        yield from dict.fromkeys(diagnostic for part in parts for diagnostic in self._stack_conflicts(part))
         yield from self._position_conflicts()
         if self.decoder.decoder_type not in (None, self.architecture):
             message = f"does not fit architecture: {self.architecture}"
-            yield Finding("decoder.decoder_type", message, ("architecture",))
+            yield Diagnostic("decoder.decoder_type", message, ("architecture",))
         if self.share_embeddings and len({self._stack(part).hidden_size for part in parts}) > 1:
             message = "needs the same hidden_size in the encoder and the decoder"
-            yield Finding("share_embeddings", message, tuple(f"{part}.hidden_size" for part in parts))
+            yield Diagnostic("share_embeddings", message, tuple(f"{part}.hidden_size" for part in parts))
 
-    def _position_conflicts(self) -> Iterator[Finding]:
+    def _position_conflicts(self) -> Iterator[Diagnostic]:
         encoding = self._flowed("embeddings", "position_encoding_type")
         key = self.key_for("embeddings", "position_encoding_type")
         if encoding == "Learned" and not self._flowed("embeddings", "n_positions"):
-            yield Finding(key, "`Learned` needs n_positions", ("n_positions", "embeddings.n_positions"))
+            yield Diagnostic(key, "`Learned` needs n_positions", ("n_positions", "embeddings.n_positions"))
         if self._flowed("embeddings", "position_shift") and not encoding.startswith("Sinusoidal"):
             message = f"works with sinusoidal positions only, not with `{encoding}`; leave it out"
-            yield Finding(self.key_for("embeddings", "position_shift"), message, (key,))
+            yield Diagnostic(self.key_for("embeddings", "position_shift"), message, (key,))
 
-    def _stack_conflicts(self, part: str) -> Iterator[Finding]:
+    def _stack_conflicts(self, part: str) -> Iterator[Diagnostic]:
         stack = self._stack(part)
         positions = self._flowed("embeddings", "position_encoding_type")
         shape = ("hidden_size", "heads", "head_dim")
         basis = tuple(prefix + name for name in shape for prefix in ("", "encoder.", "decoder."))
 
-        def finding(name: str, message: str) -> Finding:
-            return Finding(self.key_for(part, name), message, basis)
+        def diagnostic(name: str, message: str) -> Diagnostic:
+            return Diagnostic(self.key_for(part, name), message, basis)
 
         if stack.head_dim is None and stack.hidden_size % stack.heads:
             message = f"{stack.heads} heads do not divide hidden_size {stack.hidden_size}"
-            yield finding("heads", f"{message}; change one of them, or set head_dim")
+            yield diagnostic("heads", f"{message}; change one of them, or set head_dim")
         if stack.heads % stack.key_heads:
-            yield finding("heads_kv", f"{stack.heads_kv} does not divide the {stack.heads} heads")
+            yield diagnostic("heads_kv", f"{stack.heads_kv} does not divide the {stack.heads} heads")
         if positions == "Rotary" and (stack.rotary_width % 2 or stack.rotary_width > stack.head_width):
             message = f"cannot rotate {stack.rotary_width} channels of a head of {stack.head_width}"
-            yield finding("rope_config", f"{message}; rotary_dim must be even, and fit in a head")
+            yield diagnostic("rope_config", f"{message}; rotary_dim must be even, and fit in a head")
         if positions.startswith("Sinusoidal") and stack.hidden_size % 2:
-            yield finding("hidden_size", "must be even for sinusoidal positions")
+            yield diagnostic("hidden_size", "must be even for sinusoidal positions")
         side_key = "src_word_vec_size" if part == "encoder" else "tgt_word_vec_size"
         width, key = getattr(self.embeddings, side_key), f"embeddings.{side_key}"
         if width is None:
             width = self._flowed("embeddings", "word_vec_size")
             key = self.key_for("embeddings", "word_vec_size")
         if width not in (None, stack.hidden_size):
-            yield Finding(key, f"must equal hidden_size ({stack.hidden_size}); or leave it out", basis)
+            yield Diagnostic(key, f"must equal hidden_size ({stack.hidden_size}); or leave it out", basis)
 
-    def notices(self) -> Iterator[Finding]:
+    def warnings(self) -> Iterator[Diagnostic]:
         if not self.has_encoder:
             yield from self.idle("in a language model", "encoder", "share_embeddings")
             if self.embeddings.src_word_vec_size:
-                yield Finding("embeddings.src_word_vec_size", "has no effect in a language model")
+                yield Diagnostic("embeddings.src_word_vec_size", "has no effect in a language model")
         if self._flowed("embeddings", "position_encoding_type") != "Rotary":
             for part, section in (("", self), ("encoder.", self.encoder), ("decoder.", self.decoder)):
-                for finding in section.idle("without position_encoding_type: Rotary", "rope_config"):
-                    yield Finding(f"{part}rope_config", finding.message)
+                for diagnostic in section.idle("without position_encoding_type: Rotary", "rope_config"):
+                    yield Diagnostic(f"{part}rope_config", diagnostic.message)

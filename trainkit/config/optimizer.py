@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from trainkit.config.optimizer_kinds import OPTIMIZERS, OptimizerKind
 from trainkit.config.schedules import SCHEDULES, Schedule
-from trainkit.config.section import Count, Finding, Positive, Rate, Section, option
+from trainkit.config.section import Count, Diagnostic, Positive, Rate, Section, option
 
 if TYPE_CHECKING:
     OptimizerName = str
@@ -67,8 +67,8 @@ class OptimizerConfig(Section):
     def warmup_for(self, run_length: int) -> int:
         return self.warmup_steps if self.warmup_ratio is None else round(self.warmup_ratio * run_length)
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         with_optimizer, with_schedule = f"with optim: {self.optim}", f"with decay_method: {self.decay_method}"
         yield from self.idle(with_optimizer, *_keys_of_others(self.optimizer_kind, OPTIMIZERS.values()))
         if not self.warms_up:
@@ -79,7 +79,7 @@ class OptimizerConfig(Section):
         usual = self.optimizer_kind.usual_rate
         if usual and self.learning_rate >= 1 and self.schedule.peaks_at_1:
             message = f"{self.learning_rate} is far too high for {self.optim} on this schedule; try {usual}"
-            yield Finding("learning_rate", message)
+            yield Diagnostic("learning_rate", message)
 
 
 def _keys_of_others(

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from trainkit.config.paths import files_named, is_on_hub
 from trainkit.config.recipe import Recipe
-from trainkit.config.section import Finding, Section
+from trainkit.config.section import Diagnostic, Section
 from trainkit.errors import UserError
 
 _VOCAB = "a vocabulary"
 
 
-def overwritten_inputs(section: Section, recipe_files: Iterable[Path] = ()) -> Iterator[Finding]:
+def overwritten_inputs(section: Section, recipe_files: Iterable[Path] = ()) -> Iterator[Diagnostic]:
     if not isinstance(section, Recipe):
         return
     # Most outputs are new files, and a corpus may have thousands.
@@ -22,7 +22,7 @@ def overwritten_inputs(section: Section, recipe_files: Iterable[Path] = ()) -> I
     for key, output in outputs:
         others = (what for what, path in inputs if _are_one_file(output, path))
         if what := next((each for each in others if not (key.endswith("_vocab") and each == _VOCAB)), None):
-            yield Finding(key, f"could write to {output}, which is also {what}; name another place")
+            yield Diagnostic(key, f"could write to {output}, which is also {what}; name another place")
 
 
 def _outputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:

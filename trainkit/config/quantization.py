@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from trainkit.config.section import Count, Section, option
 
-Layout: TypeAlias = Literal["bitsandbytes", "compressed-tensors", "awq_gemm", "awq_gemv"]
+PackingFormat: TypeAlias = Literal["bitsandbytes", "compressed-tensors", "awq_gemm", "awq_gemv"]
 
 _LEAST_GROUP = 16
 
@@ -20,7 +20,7 @@ class Scheme(Section):
 
 
 class Quantization(Section):
-    layout: Layout = option(..., "Whose names and packing the stored tensors have.")
+    layout: PackingFormat = option(..., "Whose names and packing the stored tensors have.")
     schemes: dict[str, Scheme] = option(..., "By module.")
 
 

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from trainkit.config.data import CorpusConfig, Side, is_validation
-from trainkit.config.fit import Fit
+from trainkit.config.fit import ParallelismCheck
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.model import ModelConfig
-from trainkit.config.recipe_checks import recipe_conflicts, recipe_notices
-from trainkit.config.section import Count, Finding, OneOrMore, Positive, Text, Whole, option
+from trainkit.config.recipe_checks import recipe_conflicts, recipe_warnings
+from trainkit.config.section import Count, Diagnostic, OneOrMore, Positive, Text, Whole, option
 from trainkit.config.special_tokens import SpecialTokens
 from trainkit.config.tokenizer_options import SubwordConfig
 from trainkit.config.training import TrainingConfig
@@ -107,12 +107,12 @@ class Recipe(SpecialTokens):
         return self.training.context_length or self.model.resolved().n_positions or DEFAULT_CONTEXT_LENGTH
 
     @property
-    def fit(self) -> Fit:
+    def fit(self) -> ParallelismCheck:
         training = self.training
         if training.batch_type == "tokens":
-            return Fit(training, self.model.resolved(), training.batch_size)
+            return ParallelismCheck(training, self.model.resolved(), training.batch_size)
         tokens = training.batch_size * self.context_length if self.packs_text else 0
-        return Fit(training, self.model.resolved(), tokens)
+        return ParallelismCheck(training, self.model.resolved(), tokens)
 
     @property
     def criterion(self) -> str:
@@ -195,9 +195,9 @@ class Recipe(SpecialTokens):
         assert self.save_data
         return Path(self.save_data, f"{corpus.replace('/', '_')}.{side}")
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()
         yield from recipe_conflicts(self)
 
-    def notices(self) -> Iterator[Finding]:
-        return recipe_notices(self)
+    def warnings(self) -> Iterator[Diagnostic]:
+        return recipe_warnings(self)

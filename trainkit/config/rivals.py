@@ -6,7 +6,7 @@ from trainkit.config.shipped import is_fragment
 _RIVALS = {"train_steps": "epochs", "warmup_steps": "warmup_ratio"}
 
 
-def drop_overruling_keys(document: Document) -> None:
+def drop_displaced_keys(document: Document) -> None:
     for own, rival in ((("training", one), ("training", other)) for one, other in _RIVALS.items()):
         # With `epochs`, a `train_steps` of 0 sets no limit.
         is_set = document.get(own) not in (None, "0" if own[-1] == "train_steps" else None)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from trainkit.config.distributed import ElasticConfig, MeetingConfig, ShardingConfig
-from trainkit.config.grid import Grid
-from trainkit.config.launcher import given_place
+from trainkit.config.distributed import ElasticConfig, RendezvousConfig, ShardingConfig
+from trainkit.config.grid import ParallelDims
+from trainkit.config.launcher import rank_env
 from trainkit.config.profiling import ProfileConfig
-from trainkit.config.section import Count, Finding, Positive, option, under
-from trainkit.config.sizes import parsed_size
-from trainkit.config.splits import SplitConfig
+from trainkit.config.section import Count, Diagnostic, Positive, option, under
+from trainkit.config.sizes import parse_size
+from trainkit.config.splits import ParallelismConfig
 
 if TYPE_CHECKING:
     import torch
@@ -28,12 +28,12 @@ DtypeName = Annotated[Literal["fp32", "fp16", "int8", "bf16"], BeforeValidator(_
 
 
 def _size(text: str) -> str:
-    if not parsed_size(text):
+    if not parse_size(text):
         raise ValueError(f"must be a size with its unit, such as 16GiB or 500MB, not `{text}`")
     return text
 
 
-class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
+class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, ProfileConfig):
     """Where a run is computed. None of these keys changes its updates, but for `gradient_compression`."""
 
     world_size: Positive = option(
@@ -56,7 +56,7 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
 
     @property
     def memory_limit_bytes(self) -> int | None:
-        return parsed_size(self.memory_limit) if self.memory_limit else None
+        return parse_size(self.memory_limit) if self.memory_limit else None
 
     @property
     def node_size(self) -> int:
@@ -65,11 +65,11 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
             return self.world_size // self.elastic.max_nodes
         return len(self.gpu_ranks) or self.world_size
 
-    def grid(self, ranks: int) -> Grid:
+    def grid(self, ranks: int) -> ParallelDims:
         """How that many ranks divide the work. If they do not fit the splits, the grid has another size."""
         pipeline, sequence = self.pipeline_parallel_size, self.sequence_parallel_size
         tensor = ranks if self.parallel_mode == "tensor_parallel" else self.tensor_parallel_size
-        return Grid(pipeline, max(1, ranks // (pipeline * sequence * tensor)), sequence, tensor)
+        return ParallelDims(pipeline, max(1, ranks // (pipeline * sequence * tensor)), sequence, tensor)
 
     @property
     def syncs_each_pass(self) -> bool:
@@ -84,57 +84,61 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
             else self
         )
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()
         yield from self._rank_conflicts()
         yield from self._mode_conflicts()
         if self.device == "mps" and self.world_size > 1:
-            yield Finding("device", "`mps` is one device, and serves one rank; use `cpu` for several")
+            yield Diagnostic("device", "`mps` is one device, and serves one rank; use `cpu` for several")
         if self.elastic and self.world_size % self.elastic.max_nodes:
             message = (
                 f"must be a multiple of elastic.max_nodes ({self.elastic.max_nodes}): it counts the full job"
             )
-            yield Finding("world_size", message, ("elastic",))
+            yield Diagnostic("world_size", message, ("elastic",))
         elif self.zero_stage and self.shard_size and self.given("world_size"):
             yield from self._shard_conflicts(self.shard_size)
 
-    def _shard_conflicts(self, size: int) -> Iterator[Finding]:
+    def _shard_conflicts(self, size: int) -> Iterator[Diagnostic]:
         grid = self.grid(self.world_size)
         whole, what = (self.node_size, "a node's ranks") if self.elastic else (self.world_size, "world_size")
         if (apart := grid.pipeline * grid.tensor) > 1:
             whole = whole // apart if whole % apart == 0 else grid.holders
             what = "the ranks that hold the same weights"
         if size < grid.holders and whole % size:
-            yield Finding("shard_size", f"must divide {what} ({whole})", ("world_size", "elastic"))
+            yield Diagnostic("shard_size", f"must divide {what} ({whole})", ("world_size", "elastic"))
 
-    def _mode_conflicts(self) -> Iterator[Finding]:
+    def _mode_conflicts(self) -> Iterator[Diagnostic]:
         if self.parallel_mode != "tensor_parallel":
             return
         other_size = self.given("world_size") and self.tensor_parallel_size not in (1, self.world_size)
         changes_size = self.elastic and self.elastic.min_nodes < self.elastic.max_nodes
         if other_size or changes_size or self.pipeline_parallel_size * self.sequence_parallel_size > 1:
             message = "`tensor_parallel` takes all ranks, always; leave it out, and set tensor_parallel_size"
-            yield Finding("parallel_mode", message, ("world_size",))
+            yield Diagnostic("parallel_mode", message, ("world_size",))
 
-    def _rank_conflicts(self) -> Iterator[Finding]:
+    def _rank_conflicts(self) -> Iterator[Diagnostic]:
         ranks, size = self.gpu_ranks, self.world_size
         if len(ranks) > size:
-            yield Finding("gpu_ranks", f"lists {len(ranks)} ranks, but world_size is {size}", ("world_size",))
+            yield Diagnostic(
+                "gpu_ranks", f"lists {len(ranks)} ranks, but world_size is {size}", ("world_size",)
+            )
         elif len(ranks) == size and 0 not in ranks:
             message = "must hold rank 0 when it lists every rank; CUDA_VISIBLE_DEVICES picks another GPU"
-            yield Finding("gpu_ranks", message, ("world_size",))
+            yield Diagnostic("gpu_ranks", message, ("world_size",))
         elif len(set(ranks)) < len(ranks) or max(ranks, default=0) >= size:
-            yield Finding("gpu_ranks", f"must list distinct ranks from 0 to {size - 1}", ("world_size",))
+            yield Diagnostic("gpu_ranks", f"must list distinct ranks from 0 to {size - 1}", ("world_size",))
         elif ranks and self.elastic:
-            yield Finding("gpu_ranks", "excludes elastic, which numbers the ranks anew as nodes come and go")
+            yield Diagnostic(
+                "gpu_ranks", "excludes elastic, which numbers the ranks anew as nodes come and go"
+            )
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if self.device == "cpu":
             yield from self.idle("on the CPU, whose kernels always repeat", "deterministic")
         if self.elastic:
             yield from self.idle("with elastic; its endpoint decides", "master_ip", "master_port")
-        elif self.world_size == 1 and not given_place():
+        elif self.world_size == 1 and not rank_env():
             yield from self.idle(
                 "with one process", "parallel_mode", "gpu_backend", "master_ip", "master_port"
             )
@@ -146,7 +150,7 @@ class HardwareConfig(MeetingConfig, ShardingConfig, SplitConfig, ProfileConfig):
             yield from under("sequence_parallel", self.sequence_parallel.idle(reason, "sync_gradients"))
 
 
-class RunningConfig(HardwareConfig):
+class RuntimeConfig(HardwareConfig):
     """The device and the precision."""
 
     compute_dtype: Annotated[
@@ -167,13 +171,15 @@ class RunningConfig(HardwareConfig):
         """The type in which the weights are kept."""
         return _torch_dtype("fp32" if self.use_amp else self.compute_dtype)
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()
         if self.compute_dtype == "int8":
-            yield Finding("compute_dtype", "a model cannot be trained in int8; use auto, fp32, bf16 or fp16")
+            yield Diagnostic(
+                "compute_dtype", "a model cannot be trained in int8; use auto, fp32, bf16 or fp16"
+            )
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if self.compute_dtype == "fp32":
             yield from self.idle("with compute_dtype: fp32", "use_amp")
         elif self.compute_dtype != "auto":

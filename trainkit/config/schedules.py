@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Course:
+class ScheduleContext:
     """What a schedule knows of its run. `run_length` may be None if `config.needs_run_length` is false."""
 
     config: "OptimizerConfig"
@@ -40,41 +40,41 @@ class Course:
 class Schedule:
     """`keys` are the recipe's keys that it reads and that some other schedule does not, the warm-up aside."""
 
-    factor: Callable[[Course, int], float]
+    factor: Callable[[ScheduleContext, int], float]
     keys: tuple[str, ...] = ()
     warms_up: bool = True
     needs_run_length: bool = False
     peaks_at_1: bool = True
 
 
-def _stairs(course: Course, step: int) -> float:
+def _stairs(course: ScheduleContext, step: int) -> float:
     config = course.config
     taken = max(step - config.start_decay_steps + config.decay_steps, 0) // config.decay_steps
     return config.learning_rate_decay**taken
 
 
-def _noam(course: Course, step: int) -> float:
+def _noam(course: ScheduleContext, step: int) -> float:
     rise = step * course.warmup**-1.5 if course.warmup else math.inf
     return course.hidden_size**-0.5 * min(step**-0.5, rise)
 
 
-def _noam_with_stairs(course: Course, step: int) -> float:
+def _noam_with_stairs(course: ScheduleContext, step: int) -> float:
     return _noam(course, step) * _stairs(course, step)
 
 
-def _inverse_square_root(course: Course, step: int) -> float:
+def _inverse_square_root(course: ScheduleContext, step: int) -> float:
     return max(step, course.warmup) ** -0.5
 
 
-def _cosine(course: Course, step: int) -> float:
+def _cosine(course: ScheduleContext, step: int) -> float:
     return course.rise(step) * (1 + math.cos(math.pi * course.progress(step, course.warmup))) / 2
 
 
-def _linear(course: Course, step: int) -> float:
+def _linear(course: ScheduleContext, step: int) -> float:
     return course.rise(step) * (1 - course.progress(step, course.warmup))
 
 
-def _warmup_stable_decay(course: Course, step: int) -> float:
+def _warmup_stable_decay(course: ScheduleContext, step: int) -> float:
     cooldown_start = (course.run_length or 0) * (1 - course.config.cooldown_ratio)
     return min(course.rise(step), 1 - course.progress(step, cooldown_start))
 

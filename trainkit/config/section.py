@@ -17,7 +17,7 @@ def dotted(path: KeyPath) -> str:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnostic:
     """Something to say about a key. `rests_on` lists the other keys that the verdict depends on.
 
     Keys are dotted and relative to the section that reports them, or given as a path.
@@ -32,9 +32,9 @@ class Finding:
         return [tuple(key.split(".")) if isinstance(key, str) else key for key in (self.key, *self.rests_on)]
 
 
-def under(section: str, findings: Iterable[Finding]) -> Iterator[Finding]:
-    """The notices of a nested section, as those of the one that holds it."""
-    return (Finding(f"{section}.{each.key}", each.message) for each in findings)
+def under(section: str, diagnostics: Iterable[Diagnostic]) -> Iterator[Diagnostic]:
+    """The warnings of a nested section, as those of the one that holds it."""
+    return (Diagnostic(f"{section}.{each.key}", each.message) for each in diagnostics)
 
 
 class Section(BaseModel):
@@ -49,11 +49,11 @@ class Section(BaseModel):
         defer_build=True,
     )
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         """Values that are each valid, but cannot hold together."""
         return iter(())
 
-    def notices(self) -> Iterator[Finding]:
+    def warnings(self) -> Iterator[Diagnostic]:
         """Valid values that do nothing in this recipe, or less than one would expect."""
         return iter(())
 
@@ -61,14 +61,14 @@ class Section(BaseModel):
         """Whether the recipe sets this key itself."""
         return name in self.model_fields_set
 
-    def idle(self, reason: str, *names: str) -> Iterator[Finding]:
-        """A notice for each of `names` that was moved off its default to no effect."""
+    def idle(self, reason: str, *names: str) -> Iterator[Diagnostic]:
+        """A warning for each of `names` that was moved off its default to no effect."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
-                yield Finding(name, f"has no effect {reason}")
+                yield Diagnostic(name, f"has no effect {reason}")
 
     @model_validator(mode="after")
-    def _refuse_conflicts(self, info: ValidationInfo) -> Self:
+    def _check_conflicts(self, info: ValidationInfo) -> Self:
         if info.context != COLLECTING and (found := list(self.conflicts())):
             raise ValueError("; ".join(f"{dotted(each.paths[0])}: {each.message}" for each in found))
         return self

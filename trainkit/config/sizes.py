@@ -8,7 +8,7 @@ MAX_VOCABULARY = 2**21
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *([kmgt])(i?)b?", re.IGNORECASE)
 
 
-def parsed_size(text: str) -> int | None:
+def parse_size(text: str) -> int | None:
     """In bytes: `16GiB` counts in 1,024s, and `16GB` in 1,000s. None if it is no size with a unit."""
     match = _SIZE.fullmatch(text.strip())
     return match and int(
@@ -16,5 +16,5 @@ def parsed_size(text: str) -> int | None:
     )
 
 
-def shown_size(size: float, space: str = " ") -> str:
+def format_size(size: float, space: str = " ") -> str:
     return f"{size / 2**30:.2f}{space}GiB" if size >= 2**30 else f"{size / 2**20:.0f}{space}MiB"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trainkit.config.section import Finding, Section, Text, option
+from trainkit.config.section import Diagnostic, Section, Text, option
 
 
 class SpecialTokens(Section):
@@ -25,6 +25,6 @@ class SpecialTokens(Section):
         named = (self.unk_token, self.pad_token, self.bos_token, self.eos_token, self.start_token)
         return list(dict.fromkeys(named))
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         if self.unk_token == self.eos_token:
-            yield Finding("unk_token", "must differ from eos_token, or an unknown word would end the text")
+            yield Diagnostic("unk_token", "must differ from eos_token, or an unknown word would end the text")

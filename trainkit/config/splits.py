@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from trainkit.config.section import Count, Finding, Positive, Section, option
+from trainkit.config.section import Count, Diagnostic, Positive, Section, option
 
 Pattern = Annotated[
     Literal["ring_all_reduce", "all_to_all", "hierarchical", "tree_reduce", "point_to_point"],
@@ -48,15 +48,19 @@ class SequenceParallelConfig(Section):
             return None
         return "feed_forward" if self.memory_optimization == "medium" else "block"
 
-    def swap_size(self, ranks: int, node_ranks: int, heads: list[tuple[int, int]]) -> int:
+    def ulysses_size(self, ranks: int, node_ranks: int, heads: list[tuple[int, int]]) -> int:
         """The ranks that swap tokens for heads. `heads` are each stack's query and key heads on a rank."""
         if self.communication_pattern != "hierarchical":
             return ranks if self.communication_pattern == "all_to_all" else 1
         sizes = range(2, min(ranks - 1, node_ranks) + 1)
-        fitting = (size for size in sizes if ranks % size == 0 and all(swaps(size, *each) for each in heads))
+        fitting = (
+            size
+            for size in sizes
+            if ranks % size == 0 and all(can_shard_heads(size, *each) for each in heads)
+        )
         return self.group_size or max(fitting, default=1)
 
-    def notices(self) -> Iterator[Finding]:
+    def warnings(self) -> Iterator[Diagnostic]:
         if self.communication_pattern != "point_to_point":
             yield from self.idle("without point_to_point: the others need no halo", "overlap_size")
         if self.communication_pattern != "hierarchical":
@@ -65,12 +69,12 @@ class SequenceParallelConfig(Section):
             yield from self.idle("below memory_optimization: medium", "use_checkpointing")
 
 
-def swaps(ranks: int, heads: int, key_heads: int) -> bool:
+def can_shard_heads(ranks: int, heads: int, key_heads: int) -> bool:
     """Whether that many ranks can divide the heads. Several may share a key head."""
     return heads % ranks == 0 and (key_heads % ranks == 0 or ranks % key_heads == 0)
 
 
-class SplitConfig(Section):
+class ParallelismConfig(Section):
     """How one micro-batch's work is split. The ranks that are left over take other micro-batches."""
 
     tensor_parallel_size: Positive = option(1, "Ranks that divide the heads, feed-forward and vocabulary.")
@@ -94,11 +98,11 @@ class SplitConfig(Section):
             return -(-micro_batches // ranks) * ranks
         return max(micro_batches, ranks) if self.pipeline_schedule == "1f1b" else micro_batches
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if self.pipeline_parallel_size == 1:
             yield from self.idle("without pipeline_parallel_size", "pipeline_schedule")
         if self.sequence_parallel_size == 1:
             keys = SequenceParallelConfig.model_fields
             if any(self.sequence_parallel.idle("", *keys)):
-                yield Finding("sequence_parallel", "has no effect without sequence_parallel_size")
+                yield Diagnostic("sequence_parallel", "has no effect without sequence_parallel_size")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from trainkit.config.section import Finding, OneOrMore, Positive, Section, Text, Whole, option
+from trainkit.config.section import Diagnostic, OneOrMore, Positive, Section, Text, Whole, option
 
 Side = Literal["src", "tgt"]
 SubwordKind = Literal["none", "sentencepiece", "bpe"]
@@ -44,12 +44,14 @@ class SubwordConfig(Section):
         nbest, alpha = self.sampling(side)
         return {"none": False, "bpe": alpha > 0, "sentencepiece": nbest not in (0, 1)}[self.kind(side)]
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         for side in SIDES:
             if self.kind(side) == "bpe" and self.sampling(side)[1] > 1:
-                yield Finding(f"{side}_subword_alpha", "is the chance to drop a merge, so at most 1; try 0.1")
+                yield Diagnostic(
+                    f"{side}_subword_alpha", "is the chance to drop a merge, so at most 1; try 0.1"
+                )
 
-    def notices(self) -> Iterator[Finding]:
+    def warnings(self) -> Iterator[Diagnostic]:
         for side in SIDES:
             model, nbest, alpha = (f"{side}_subword_{key}" for key in ("model", "nbest", "alpha"))
             if self.kind(side) == "none":
@@ -163,6 +165,6 @@ class HuggingFaceTokenizeConfig(Section):
     huggingface_model: Text | None = option(None, "The hub name of a model whose tokenizer to use.")
     max_length: Positive | None = option(None, "Cut each training example to this many tokens.")
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         if self.path and self.huggingface_model:
-            yield Finding("path", "excludes huggingface_model; keep one of the two")
+            yield Diagnostic("path", "excludes huggingface_model; keep one of the two")

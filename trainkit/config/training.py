@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field
 
 from trainkit.config.adapters import AdapterConfig
 from trainkit.config.optimizer import OptimizerConfig
-from trainkit.config.running import RunningConfig
+from trainkit.config.running import RuntimeConfig
 from trainkit.config.section import (
     Count,
-    Finding,
+    Diagnostic,
     OneOrMore,
     Positive,
     Rate,
@@ -46,16 +46,16 @@ class BatchingConfig(Section):
     num_workers: Count = option(2, "Processes that tokenize. With 0, the training process does.")
     prefetch_factor: Positive = option(200, "Micro-batches held ready by the workers, up to 256 MiB.")
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()
         if self.data_type not in ("text", None):
-            yield Finding("data_type", f"`{self.data_type}` is not offered: trainkit trains on text")
+            yield Diagnostic("data_type", f"`{self.data_type}` is not offered: trainkit trains on text")
         if self.batch_type == "sents" and self.batch_size_multiple > self.batch_size:
             message = f"is more than batch_size ({self.batch_size}), so no rows would be left"
-            yield Finding("batch_size_multiple", message, ("batch_size", "batch_type"))
+            yield Diagnostic("batch_size_multiple", message, ("batch_size", "batch_type"))
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if self.bucket_size_init <= 0:
             yield from self.idle("without a positive bucket_size_init", "bucket_size_increment")
         if self.num_workers == 0:
@@ -93,8 +93,8 @@ class LossConfig(Section):
         """None leaves it to the kind of data."""
         return self.zero_out_prompt_loss if self.given("zero_out_prompt_loss") else None
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if not self.lm_prior_model:
             yield from self.idle("without lm_prior_model", "lm_prior_lambda", "lm_prior_tau")
         elif not self.lm_prior_lambda:
@@ -134,8 +134,8 @@ class WeightsConfig(Section):
     )
     average_every: Positive = option(1, "Updates between two changes of the running average.")
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if self.param_init_method == "xavier_uniform":
             yield from self.idle("with xavier_uniform", "param_init")
         if not self.average_decay:
@@ -157,7 +157,7 @@ _SCHEDULES = {
 
 
 class TrainingConfig(
-    RunningConfig, OptimizerConfig, AdapterConfig, BatchingConfig, LossConfig, WeightsConfig
+    RuntimeConfig, OptimizerConfig, AdapterConfig, BatchingConfig, LossConfig, WeightsConfig
 ):
     """How the model is trained."""
 
@@ -249,59 +249,59 @@ class TrainingConfig(
             return None
         return self.train_steps
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()
         yield from self._schedule_conflicts()
         if self.train_steps == 0 and not self.passes:
-            yield Finding("train_steps", "0 needs epochs or single_pass", ("epochs", "single_pass"))
+            yield Diagnostic("train_steps", "0 needs epochs or single_pass", ("epochs", "single_pass"))
         if self.single_pass and self.epochs not in (None, 1):
-            yield Finding("single_pass", f"contradicts epochs: {self.epochs}; keep one of the two")
+            yield Diagnostic("single_pass", f"contradicts epochs: {self.epochs}; keep one of the two")
         if self.early_stopping and not self.valid_steps:
-            yield Finding("early_stopping", "needs validations, but valid_steps is 0", ("valid_steps",))
+            yield Diagnostic("early_stopping", "needs validations, but valid_steps is 0", ("valid_steps",))
         if self.keep_checkpoint == 0 or self.keep_checkpoint < -1:
-            yield Finding("keep_checkpoint", "must be at least 1, or -1 to keep all checkpoints")
+            yield Diagnostic("keep_checkpoint", "must be at least 1, or -1 to keep all checkpoints")
         if self.update_vocab and not (self.train_from and self.reset_optim in ("states", "all")):
             message = "needs train_from, and a reset_optim of `states` or `all`"
-            yield Finding("update_vocab", message, ("train_from", "reset_optim"))
+            yield Diagnostic("update_vocab", message, ("train_from", "reset_optim"))
         if self.adapts and not self.train_from:
             key = next(
                 name for name in ("lora_layers", "lora_embedding", "quant_layers") if getattr(self, name)
             )
-            yield Finding(key, "freezes the base model, so it needs train_from", ("train_from",))
+            yield Diagnostic(key, "freezes the base model, so it needs train_from", ("train_from",))
         if self.lora_embedding and (self.freeze_encoder or self.freeze_decoder):
-            yield Finding("lora_embedding", "cannot be combined with freeze_encoder or freeze_decoder")
+            yield Diagnostic("lora_embedding", "cannot be combined with freeze_encoder or freeze_decoder")
 
-    def _schedule_conflicts(self) -> Iterator[Finding]:
+    def _schedule_conflicts(self) -> Iterator[Diagnostic]:
         schedules = dict(_SCHEDULES)
         if self.micro_batches_per_step is not None:
             schedules["micro_batches_per_step"] = schedules.pop("accum_count")
             if self.given("accum_count"):
-                yield Finding("accum_count", "excludes micro_batches_per_step; keep one of the two")
+                yield Diagnostic("accum_count", "excludes micro_batches_per_step; keep one of the two")
         for name, steps_name in schedules.items():
             values, steps = getattr(self, name), getattr(self, steps_name)
             if len(values) != len(steps):
                 message = f"has {len(values)} value(s) but {steps_name} has {len(steps)}; give one for each"
-                yield Finding(name, message, (steps_name, "micro_batches_per_step"))
+                yield Diagnostic(name, message, (steps_name, "micro_batches_per_step"))
         for steps_name in dict.fromkeys(schedules.values()):
             steps = getattr(self, steps_name)
             if steps[:1] != [0] or any(later <= earlier for earlier, later in pairwise(steps)):
-                yield Finding(steps_name, "must start at 0 and rise, as in [0, 1000, 5000]")
+                yield Diagnostic(steps_name, "must start at 0 and rise, as in [0, 1000, 5000]")
 
-    def notices(self) -> Iterator[Finding]:
-        yield from super().notices()
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
         if not self.train_from:
             yield from self.idle("without train_from", "reset_optim", "allow_unknown_characters")
         if "lora" in self.use_ckpting and not self.lora_layers:
-            yield Finding("use_ckpting", "`lora` has no effect without lora_layers")
+            yield Diagnostic("use_ckpting", "`lora` has no effect without lora_layers")
         if (
             self.given("self_attn_backend")
             and self.self_attn_backend == "flash"
             and all(self.attention_dropout)
         ):
-            yield Finding("self_attn_backend", "has no effect on training with attention_dropout")
+            yield Diagnostic("self_attn_backend", "has no effect on training with attention_dropout")
         limit = self.step_limit
         if limit is not None and self.warms_up and self.warmup_for(limit) > limit:
             message = f"the warm-up ({self.warmup_steps} steps) outlasts the run ({limit} steps)"
-            yield Finding("warmup_steps", message)
+            yield Diagnostic("warmup_steps", message)
         if limit is not None and self.average_decay and self.average_every > limit:
-            yield Finding("average_every", "outlasts the run, so the saved model keeps its first weights")
+            yield Diagnostic("average_every", "outlasts the run, so the saved model keeps its first weights")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, Field
 from pydantic_core import PydanticCustomError
 
-from trainkit.config.section import Finding, OneOrMore, Positive, Section, Text, option
+from trainkit.config.section import Diagnostic, OneOrMore, Positive, Section, Text, option
 
 AFFIX_KEYS = ("src_prefix", "tgt_prefix", "src_suffix", "tgt_suffix")
 
@@ -169,7 +169,7 @@ class TransformKeys(Section):
             return options
         return options.model_copy(update={key: value for key, value in own.items() if value is not None})
 
-    def idle_without(self, transform: str) -> Iterator[Finding]:
+    def idle_without(self, transform: str) -> Iterator[Diagnostic]:
         keys = (key for key in AMENDED[transform].model_fields if not key.endswith("_lang"))
         return self.idle(f"without the {transform} transform", *keys)
 

@@ -11,7 +11,7 @@ from trainkit.config import tokenizer_options as tokenizers
 from trainkit.config import transform_options as others
 from trainkit.config.diagnosis import diagnose
 from trainkit.config.plugins import load_plugin, plugin_names
-from trainkit.config.section import Finding, Section, option
+from trainkit.config.section import Diagnostic, Section, option
 
 SUBWORD_TOKENIZERS = ("sentencepiece", "bpe", "onmt_tokenize")
 TOKENIZERS = (*SUBWORD_TOKENIZERS, "characters", "huggingface_tokenize")
@@ -63,19 +63,23 @@ def with_tokenizer(names: Sequence[str], tokenizer: str) -> list[str]:
     return [*names[:place], tokenizer, *names[place:]]
 
 
-def transform_conflicts(names: list[str]) -> Iterator[Finding]:
+def transform_conflicts(names: list[str]) -> Iterator[Diagnostic]:
     listed = tokenizers_among(names)
     for name in listed:
         if names.count(name) > 1:
-            yield Finding("transforms", f"lists {name} twice")
+            yield Diagnostic("transforms", f"lists {name} twice")
     if len(listed) > 1:
-        yield Finding("transforms", f"lists both {' and '.join(listed)}, which each split the text; keep one")
+        yield Diagnostic(
+            "transforms", f"lists both {' and '.join(listed)}, which each split the text; keep one"
+        )
     elif listed:
         place = names.index(listed[0])
         for name in filter(takes_text, names[place:]):
-            yield Finding("transforms", f"{name} works on text, so list it before {listed[0]}")
+            yield Diagnostic("transforms", f"{name} works on text, so list it before {listed[0]}")
         for name in set(NOISE).intersection(names[:place]):
-            yield Finding("transforms", f"{name} works on the model's tokens, so list it after {listed[0]}")
+            yield Diagnostic(
+                "transforms", f"{name} works on the model's tokens, so list it after {listed[0]}"
+            )
 
 
 class TransformsConfig(Section):
@@ -148,7 +152,7 @@ class TransformsConfig(Section):
             if name not in _COVERED_APART
         ]
 
-    def plugin_conflicts(self, name: str) -> Iterator[Finding]:
+    def plugin_conflicts(self, name: str) -> Iterator[Diagnostic]:
         try:
             self.of(name)
         except ValidationError as invalid:
@@ -160,9 +164,9 @@ class TransformsConfig(Section):
                     if error["type"] == "value_error"
                     else wordings.get(error["type"])
                 )
-                yield Finding((name, *error["loc"]), own or diagnose(Section, error))
+                yield Diagnostic((name, *error["loc"]), own or diagnose(Section, error))
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[Diagnostic]:
         for name in self.plugins:
             yield from self.plugin_conflicts(name)
 

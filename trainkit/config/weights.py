@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainkit.config import layers
 from trainkit.config.model import ModelConfig
-from trainkit.config.section import Finding
+from trainkit.config.section import Diagnostic
 from trainkit.config.training import TrainingConfig
 
 _SOURCE_TABLE, _TARGET_TABLE = "encoder.embeddings", "decoder.embeddings"
@@ -33,25 +33,25 @@ def _frozen_by_key(model: ModelConfig, training: TrainingConfig) -> dict[str, li
 
 def weight_conflicts(
     model: ModelConfig, training: TrainingConfig, tokenizer: str | None
-) -> Iterator[Finding]:
+) -> Iterator[Diagnostic]:
     yield from _freezing_conflicts(model, training)
     if model.add_estimator and training.adapts:
         message = (
             "cannot be combined with lora_layers or quant_layers; set it to false, or use freeze_decoder"
         )
-        yield Finding("model.add_estimator", message)
+        yield Diagnostic("model.add_estimator", message)
     if training.update_vocab and (training.adapts or tokenizer == "huggingface_tokenize"):
         message = (
             "works for trainkit's own vocabularies, without adapters; added_tokens extends a published one"
         )
-        yield Finding("training.update_vocab", message)
+        yield Diagnostic("training.update_vocab", message)
     source, target = training.pre_word_vecs_enc, training.pre_word_vecs_dec
     if model.resolved().share_embeddings and source and target and source != target:
         message = "differs from pre_word_vecs_enc, but share_embeddings makes them one table; keep one"
-        yield Finding("training.pre_word_vecs_dec", message, ("model",))
+        yield Diagnostic("training.pre_word_vecs_dec", message, ("model",))
 
 
-def _freezing_conflicts(model: ModelConfig, training: TrainingConfig) -> Iterator[Finding]:
+def _freezing_conflicts(model: ModelConfig, training: TrainingConfig) -> Iterator[Diagnostic]:
     architecture, frozen = model.resolved(), frozen_modules(model, training)
     if not frozen:
         return
@@ -64,21 +64,21 @@ def _freezing_conflicts(model: ModelConfig, training: TrainingConfig) -> Iterato
         has_bias = architecture.generator_bias and layers.GENERATOR not in frozen
         moving = bool(layers.modules_of(architecture).keys() - fixed) or has_bias or model.add_estimator
     if not moving:
-        yield Finding(key, "leaves no weight to train", ("model", "training"))
-    named = layers.picked(training.modules_to_save if training.has_lora else [], architecture)
+        yield Diagnostic(key, "leaves no weight to train", ("model", "training"))
+    named = layers.match_modules(training.modules_to_save if training.has_lora else [], architecture)
     if both := [each for each in named if each in fixed]:
-        yield Finding("training.modules_to_save", f"names {both[0]}, which the recipe freezes", ("model",))
+        yield Diagnostic("training.modules_to_save", f"names {both[0]}, which the recipe freezes", ("model",))
 
 
-def weight_notices(model: ModelConfig, training: TrainingConfig) -> Iterator[Finding]:
+def weight_warnings(model: ModelConfig, training: TrainingConfig) -> Iterator[Diagnostic]:
     architecture, frozen = model.resolved(), frozen_modules(model, training)
     for key, own in _frozen_by_key(model, training).items():
         if not own:
-            yield Finding(key, "has no effect in a language model")
+            yield Diagnostic(key, "has no effect in a language model")
         elif tied := sorted(layers.with_ties(architecture, own) - frozen):
-            yield Finding(key, f"also freezes the weight of {' and '.join(tied)}, which is tied to it")
+            yield Diagnostic(key, f"also freezes the weight of {' and '.join(tied)}, which is tied to it")
     for key in ("pre_word_vecs_enc", "pre_word_vecs_dec"):
         if getattr(training, key) and training.train_from:
-            yield Finding(f"training.{key}", "has no effect with train_from")
+            yield Diagnostic(f"training.{key}", "has no effect with train_from")
         elif getattr(training, key) and key.endswith("enc") and not model.has_encoder:
-            yield Finding(f"training.{key}", "has no effect in a language model; use pre_word_vecs_dec")
+            yield Diagnostic(f"training.{key}", "has no effect in a language model; use pre_word_vecs_dec")

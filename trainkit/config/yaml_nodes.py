@@ -55,11 +55,11 @@ def parse(text: str) -> yaml.Node | None:
         line = mark.line + 1 if mark else 1
         if odd := _ODD_AFTER_KEY.search(text):
             raise _odd_space(_line_after(text[: odd.end()]), odd[1]) from error
-        raise Unreadable(line, f"this is not valid YAML ({problem}); {_mend(problem)}") from error
+        raise Unreadable(line, f"this is not valid YAML ({problem}); {_hint(problem)}") from error
     except yaml.reader.ReaderError as error:
         fault = f"the control character U+{error.character:04X} cannot stand in YAML"
-        mend = "remove it, and save the file as UTF-8 text"
-        raise Unreadable(_line_after(text[: error.position]), f"{fault}; {mend}") from error
+        hint = "remove it, and save the file as UTF-8 text"
+        raise Unreadable(_line_after(text[: error.position]), f"{fault}; {hint}") from error
 
 
 def _count_quickly(text: str) -> None:
@@ -90,7 +90,7 @@ def _odd_space(line: int, space: str) -> Unreadable:
     return Unreadable(line, f"{fault}; type an ordinary space")
 
 
-def _mend(problem: str) -> str:
+def _hint(problem: str) -> str:
     if "'\\t'" in problem:
         return "indent with spaces, not tabs"
     if "double-quoted" in problem:
@@ -115,8 +115,8 @@ class _Loader(yaml.SafeLoader):
             if node is None or (node.value == "" and node.tag.endswith(":null")):
                 continue
             if found:
-                mend = "remove the `---` above, or make it two files and use `extends`"
-                raise Unreadable(node.start_mark.line + 1, f"a second YAML document begins here; {mend}")
+                hint = "remove the `---` above, or make it two files and use `extends`"
+                raise Unreadable(node.start_mark.line + 1, f"a second YAML document begins here; {hint}")
             found = node
         return found
 
@@ -125,8 +125,8 @@ class _Loader(yaml.SafeLoader):
         if self._values > MAX_VALUES:
             raise Unreadable(self.line + 1, _TOO_MANY)
         if self._depth > MAX_DEPTH:
-            mend = "check its brackets and indentation"
-            raise Unreadable(self.line + 1, f"the recipe is nested over {MAX_DEPTH} levels deep; {mend}")
+            hint = "check its brackets and indentation"
+            raise Unreadable(self.line + 1, f"the recipe is nested over {MAX_DEPTH} levels deep; {hint}")
         self._depth += 1
         anchors = len(self.anchors)
         node = super().compose_node(parent, index)

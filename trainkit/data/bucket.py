@@ -7,7 +7,7 @@ from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus
 from trainkit.data.encoding import Drops, Encoded
 from trainkit.data.packing import pack_windows
-from trainkit.data.rows import Rows, plain_ids
+from trainkit.data.rows import Rows, unmask_tokens
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Bucket:
         for name, size in self.sizes.items():
             for side, (ids, vocabulary) in sides.items():
                 start, stop = ids.lengths[:first].sum(), ids.lengths[: first + size].sum()
-                if alarm := vocabulary.alarm(plain_ids(ids.values[start:stop])):
+                if alarm := vocabulary.alarm(unmask_tokens(ids.values[start:stop])):
                     yield f"corpus {name}, {side} side" if codec.translates else f"corpus {name}", alarm
             first += size
 
 
-def gather(
+def build_bucket(
     encoded: Iterable[Encoded],
     corpora: Mapping[str, Corpus],
     window: int,

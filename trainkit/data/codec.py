@@ -11,8 +11,8 @@ from trainkit.config.data import Side, TransformsConfig, tokenizers_among
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.recipe import SpecialTokens
 from trainkit.config.transform_options import AFFIX_KEYS, AMENDED, TransformKeys
-from trainkit.data.transforms.makings import Makings, Subwords
-from trainkit.data.transforms.pipeline import Pipeline
+from trainkit.data.transforms.makings import Subwords, TransformContext
+from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import UserError
 from trainkit.text.subwords import SubwordModel
 from trainkit.text.vocabulary import Vocabulary
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _UnknownCharacters:
-    pipeline: Pipeline
+    pipeline: TransformPipeline
     vocabularies: Mapping[Side, Vocabulary]
     verdicts: dict[tuple[str, Side], bool] = field(default_factory=dict)
 
@@ -103,7 +103,7 @@ class TextCodec(ABC):
 
     @property
     @abstractmethod
-    def makings(self) -> Makings: ...
+    def context(self) -> TransformContext: ...
 
     @property
     def fingerprint(self) -> str:
@@ -128,13 +128,13 @@ class TextCodec(ABC):
 
     def pipeline(
         self, transforms: Sequence[str] | None = None, keys: TransformKeys | None = None
-    ) -> Pipeline:
+    ) -> TransformPipeline:
         """A corpus's, or else that of prediction."""
         if transforms is None:
             transforms, keys = self.transforms, self.keys
-        return Pipeline(transforms, replace(self.makings, keys=keys))
+        return TransformPipeline(transforms, replace(self.context, keys=keys))
 
-    def require_affixes(self, choices: InferenceConfig) -> None:
+    def check_affixes(self, choices: InferenceConfig) -> None:
         """The order of its corpora must not decide that every input is marked as back-translated, say."""
         for key, values in self.affix_choices.items():
             if getattr(choices, key) is None:
@@ -152,7 +152,7 @@ class TextCodec(ABC):
             options[name] = options[name].model_copy(update={key: affix})
         return replace(self, options=self.options.model_copy(update=options), keys=TransformKeys())
 
-    def encode_input(self, line: str, pipeline: Pipeline) -> list[int]:
+    def encode_input(self, line: str, pipeline: TransformPipeline) -> list[int]:
         return self.vocabularies["src"].ids_of(pipeline.apply({"src": line}).tokens["src"])
 
     @property
@@ -172,13 +172,15 @@ class TextCodec(ABC):
     def _is_unknown(self) -> Callable[[str, Side], bool]:
         return _UnknownCharacters(self.pipeline().only(), self.vocabularies)
 
-    def forced_ids(self, pipeline: Pipeline) -> list[int]:
+    def forced_ids(self, pipeline: TransformPipeline) -> list[int]:
         """The target's prefix. A model is given it, as nothing else may tell which one is meant."""
         if self.continues_lines:
             return []
         return self.output_vocabulary.ids_of(pipeline.only("prefix").apply({"tgt": ""}).tokens["tgt"])
 
-    def decode_output(self, ids: Sequence[int], pipeline: Pipeline, after: Sequence[int] = ()) -> str:
+    def decode_output(
+        self, ids: Sequence[int], pipeline: TransformPipeline, after: Sequence[int] = ()
+    ) -> str:
         """As one line. `after` are the ids of the text that it continues."""
         return pipeline.restore(
             self.output_vocabulary.tokens_of(ids), "src" if self.continues_lines else "tgt"
@@ -186,7 +188,7 @@ class TextCodec(ABC):
 
 
 @dataclass(frozen=True)
-class OwnCodec(TextCodec):
+class NativeCodec(TextCodec):
     """Words, characters or subwords, looked up in a vocabulary that trainkit has built."""
 
     subwords: Subwords
@@ -203,10 +205,10 @@ class OwnCodec(TextCodec):
         return self.output_vocabulary[self.specials.eos_token]
 
     @property
-    def makings(self) -> Makings:
+    def context(self) -> TransformContext:
         specials = self.specials
         named = frozenset(specials.special_tokens())
-        return Makings(
+        return TransformContext(
             self.options, self.subwords, None, self.vocabularies, named, specials.eos_token, self.translates
         )
 

@@ -12,17 +12,17 @@ from trainkit.config.recipe import Recipe, SpecialTokens
 from trainkit.config.tokenizer_options import SAMPLING_KEYS, SIDES, SubwordKind
 from trainkit.config.transform_options import TransformKeys
 from trainkit.config.transforms import SUBWORD_TOKENIZERS, acts_outside_training, tokenizers_among
-from trainkit.data.codec import OwnCodec, TextCodec
-from trainkit.data.published_codec import Framing, PublishedCodec
-from trainkit.data.transforms.makings import Makings, Subwords
-from trainkit.data.transforms.pipeline import Pipeline
+from trainkit.data.codec import NativeCodec, TextCodec
+from trainkit.data.published_codec import Framing, HFCodec
+from trainkit.data.transforms.makings import Subwords, TransformContext
+from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import UserError
 from trainkit.runs import hub
 from trainkit.text.characters import SPACE, TAB
 from trainkit.text.lines import read_lines
 from trainkit.text.merges import Merges
 from trainkit.text.named_templates import NAMED_TEMPLATES, markers_of
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.subwords import MAX_NBEST, SubwordModel
 from trainkit.text.vocabulary import Vocabulary, complete, most_frequent, read_counts
 from trainkit.text.words import NEWLINE
@@ -45,9 +45,9 @@ def load_subwords(recipe: Recipe) -> Subwords:
     return {side: models[file] for side, file in files.items()}
 
 
-def own_makings(recipe: Recipe, subwords: Subwords, keys: TransformKeys | None = None) -> Makings:
+def native_context(recipe: Recipe, subwords: Subwords, keys: TransformKeys | None = None) -> TransformContext:
     """For the pipelines that come before a vocabulary."""
-    return Makings(
+    return TransformContext(
         recipe.transforms_configs,
         subwords,
         specials=frozenset(recipe.special_tokens()),
@@ -63,12 +63,12 @@ def load_codec(recipe: Recipe, inherited: TextCodec | None = None) -> TextCodec:
         inherited = replace(
             inherited, transforms=tokenizers_among(inherited.transforms), keys=TransformKeys()
         )
-    if isinstance(inherited, OwnCodec):
+    if isinstance(inherited, NativeCodec):
         for side, model in sentencepiece_models(recipe, inherited.subwords).items():
             _check_sampling(recipe, side, model)
         return replace(inherited, options=_inherited_options(recipe, inherited))
-    if isinstance(inherited, PublishedCodec) or recipe.tokenizer == "huggingface_tokenize":
-        return _amended(inherited if isinstance(inherited, PublishedCodec) else _named_codec(recipe), recipe)
+    if isinstance(inherited, HFCodec) or recipe.tokenizer == "huggingface_tokenize":
+        return _amended(inherited if isinstance(inherited, HFCodec) else _named_codec(recipe), recipe)
     return _built_codec(recipe)
 
 
@@ -78,7 +78,7 @@ def sentencepiece_models(recipe: Recipe, subwords: Subwords) -> dict[Side, Subwo
     return {} if recipe.tokenizer == "onmt_tokenize" else models
 
 
-def _inherited_options(recipe: Recipe, inherited: OwnCodec) -> TransformsConfig:
+def _inherited_options(recipe: Recipe, inherited: NativeCodec) -> TransformsConfig:
     """The model decides how `onmt_tokenize` splits, and the recipe only how it samples."""
     options = recipe.transforms_configs
     if inherited.tokenizer_name != "onmt_tokenize":
@@ -90,17 +90,17 @@ def _inherited_options(recipe: Recipe, inherited: OwnCodec) -> TransformsConfig:
     return options.model_copy(update={"onmt_tokenize": merged})
 
 
-def _named_codec(recipe: Recipe) -> PublishedCodec:
+def _named_codec(recipe: Recipe) -> HFCodec:
     options = recipe.transforms_configs.huggingface_tokenize
     assert options
     named = Path(options.path or options.huggingface_model or "")
-    tokenizer = PublishedTokenizer.load(
+    tokenizer = HFTokenizer.load(
         named if options.path or named.exists() else hub.fetch(str(named), weights=False).folder
     )
-    return PublishedCodec.of(tokenizer, len(tokenizer.tokens), Framing(), translates=recipe.model.has_encoder)
+    return HFCodec.of(tokenizer, len(tokenizer.tokens), Framing(), translates=recipe.model.has_encoder)
 
 
-def _amended(codec: PublishedCodec, recipe: Recipe) -> PublishedCodec:
+def _amended(codec: HFCodec, recipe: Recipe) -> HFCodec:
     template = _template(recipe.chat_template) if recipe.chat_template else codec.tokenizer.chat_template
     today = date.fromisoformat(recipe.chat_date) if recipe.chat_date else None
     codec = codec.amended([*recipe.added_tokens, *markers_of(recipe.chat_template or "")], template, today)
@@ -119,7 +119,7 @@ def _template(given: str) -> str | None:
     return "\n".join(read_lines(Path(given)))
 
 
-def _built_codec(recipe: Recipe) -> OwnCodec:
+def _built_codec(recipe: Recipe) -> NativeCodec:
     subwords = load_subwords(recipe)
     models = sentencepiece_models(recipe, subwords)
     for side, model in models.items():
@@ -133,7 +133,7 @@ def _built_codec(recipe: Recipe) -> OwnCodec:
     vocabularies = {
         owner: _vocabulary(recipe, owner, models, added[owner]) for owner in dict.fromkeys(owners.values())
     }
-    return OwnCodec(
+    return NativeCodec(
         vocabularies={side: vocabularies[owner] for side, owner in owners.items()},
         subwords=subwords,
         specials=SpecialTokens(**{name: getattr(recipe, name) for name in SpecialTokens.model_fields}),
@@ -149,7 +149,7 @@ def _added_tokens(recipe: Recipe, subwords: Subwords) -> dict[Side, list[str]]:
         listed = recipe.transforms_of(corpus)
         lasting = list(filter(acts_outside_training, listed))
         for names, keys in ((listed, corpus), (lasting, corpus), (lasting, None)):
-            pipeline = Pipeline(names, own_makings(recipe, subwords, keys))
+            pipeline = TransformPipeline(names, native_context(recipe, subwords, keys))
             for side in SIDES:
                 added[recipe.vocabulary_side(side) if recipe.model.has_encoder else "src"].update(
                     pipeline.added_tokens(side)
@@ -191,8 +191,8 @@ def _vocabulary(
                 "%s shares few tokens with the SentencePiece model, so most text will be unknown", path
             )
         if recipe.uses("characters") and _are_mostly_words(tokens, specials):
-            mend = "delete it to have it built, or name another file"
-            logger.warning("%s holds words or pieces, but this recipe uses characters; %s", path, mend)
+            hint = "delete it to have it built, or name another file"
+            logger.warning("%s holds words or pieces, but this recipe uses characters; %s", path, hint)
         if NEWLINE not in tokens and any(corpus.path_txt for corpus in recipe.data.values()):
             tokens.append(NEWLINE)
     tokens = list(dict.fromkeys([*tokens, *added]))

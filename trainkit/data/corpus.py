@@ -14,9 +14,9 @@ import numpy as np
 
 from trainkit.config.data import CorpusConfig, Side, is_validation, tokenizers_among
 from trainkit.config.recipe import Recipe
-from trainkit.data.corpus_files import EXAMPLE_BLOCK_LINES, index_cache, indexed, paired_files
-from trainkit.data.index import FileIndex, IndexCache, cache_folder, evened
-from trainkit.data.score_files import vet_scores
+from trainkit.data.corpus_files import EXAMPLE_BLOCK_LINES, index_cache, index_files, paired_files
+from trainkit.data.index import FileIndex, IndexCache, cache_folder, trim_blank_ends
+from trainkit.data.score_files import check_scores
 from trainkit.data.shuffle import permutation
 from trainkit.data.sources import local_files
 from trainkit.data.span import UNITS, Span
@@ -27,10 +27,10 @@ from trainkit.text.examples import BAD, first_unread_columns
 logger = logging.getLogger(__name__)
 
 Part = Literal["train", "valid"]
-Layout = Literal["lines", "pairs", "running text", "documents", "prompts", "conversations"]
+CorpusKind = Literal["lines", "pairs", "running text", "documents", "prompts", "conversations"]
 
 # By the key that tells a table's example from those further down.
-_TABLE_LAYOUTS: dict[str, Layout] = {
+_TABLE_LAYOUTS: dict[str, CorpusKind] = {
     "messages": "conversations",
     "prompt": "prompts",
     "text": "documents",
@@ -73,10 +73,10 @@ class Corpus:
             raise UserError(f"corpus {name}: {self.describe_files()} holds no lines")
         self.layout = self._layout()
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> CorpusKind:
         if not self.config.path:
             return "running text" if self.config.path_txt else "pairs" if self.config.path_tgt else "lines"
-        layouts: dict[Layout, Path] = {}
+        layouts: dict[CorpusKind, Path] = {}
         for index in (each for each in self._files["src"] if each.lines):
             texts = (
                 text for block in range(len(index.checksums)) for text in index.extent(block).read().texts
@@ -178,8 +178,8 @@ def _unit(index: FileIndex) -> str:
 
 def warn_of_unsplit_fasta(name: str, transforms: Sequence[str]) -> None:
     if not tokenizers_among(transforms):
-        mend = "train with `transforms: [characters]` or `[sentencepiece]`"
-        logger.warning("%s: with no tokenizer, each FASTA record is one giant word; %s", name, mend)
+        hint = "train with `transforms: [characters]` or `[sentencepiece]`"
+        logger.warning("%s: with no tokenizer, each FASTA record is one giant word; %s", name, hint)
 
 
 def open_corpus(
@@ -191,16 +191,16 @@ def open_corpus(
     if config.path_tgt:
         paths["tgt"] = paired_files(name, paths["src"], config.path_tgt, "target")
     score_paths = paired_files(name, paths["src"], config.path_sco, "score") if config.path_sco else []
-    known = indexed(
+    known = index_files(
         [path for side in paths.values() for path in side], index_cache(config, folder), worker_count
     )
-    scores = indexed(score_paths, IndexCache(folder, EXAMPLE_BLOCK_LINES), worker_count)
+    scores = index_files(score_paths, IndexCache(folder, EXAMPLE_BLOCK_LINES), worker_count)
     columns = [[known[path] for path in own] for own in paths.values()]
     columns += [[scores[path] for path in score_paths]] if score_paths else []
-    columns = [list(own) for own in zip(*map(evened, zip(*columns, strict=True)), strict=True)]
+    columns = [list(own) for own in zip(*map(trim_blank_ends, zip(*columns, strict=True)), strict=True)]
     score_files = columns.pop() if score_paths else []
     for index in score_files:
-        vet_scores(index, folder)
+        check_scores(index, folder)
     corpus = Corpus(name, config, transforms, dict(zip(paths, columns, strict=True)), score_files)
     if config.path and not config.fields and (unread := first_unread_columns(paths["src"][0])):
         logger.info("corpus %s: these columns are not read: %s", name, ", ".join(unread))
@@ -216,7 +216,7 @@ def index_part(recipe: Recipe, part: int, parts: int) -> None:
             texts = (patterns for key, patterns in config.paths.items() if key != "path_sco")
             files = [path for patterns in texts for path in local_files(patterns)]
             cache = index_cache(config, cache_folder(recipe.cache_dir))
-            indexed(files[part::parts], cache, recipe.training.num_workers)
+            index_files(files[part::parts], cache, recipe.training.num_workers)
 
 
 @dataclass(frozen=True)
@@ -243,6 +243,6 @@ class Corpora:
         )
 
     @property
-    def judge(self) -> Corpus | None:
+    def primary_valid(self) -> Corpus | None:
         """The validation set that picks the best step: `valid`, or else the first."""
         return min(self.validation, key=lambda corpus: corpus.name != "valid", default=None)

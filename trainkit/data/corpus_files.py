@@ -52,7 +52,7 @@ def index_cache(config: CorpusConfig, folder: Path) -> IndexCache:
     return IndexCache(folder, lines, fields, config.on_bad_row == "skip")
 
 
-def indexed(paths: list[Path], cache: IndexCache, worker_count: int) -> dict[Path, FileIndex]:
+def index_files(paths: list[Path], cache: IndexCache, worker_count: int) -> dict[Path, FileIndex]:
     known = {path: index for path in paths if (index := cache.lookup(path))}
     missing = list(dict.fromkeys(path for path in paths if path not in known))
     is_large = sum(path.stat().st_size for path in missing) > _WORTH_WORKERS_BYTES

@@ -11,10 +11,10 @@ import numpy as np
 from trainkit.config.data import Side
 from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus
-from trainkit.data.published_codec import PublishedCodec
-from trainkit.data.rows import Row, Rows, unscored
+from trainkit.data.published_codec import HFCodec
+from trainkit.data.rows import Row, Rows, mask_token
 from trainkit.data.span import Record, Span
-from trainkit.data.suitability import no_template, require_suitable
+from trainkit.data.suitability import check_corpus_kind, no_template
 from trainkit.errors import UserError
 from trainkit.records import Integers
 from trainkit.seeds import derive_seed
@@ -86,7 +86,7 @@ class EncodingRules:
 
 @dataclass(frozen=True)
 class _Example:
-    """`ids` are all that the decoder reads and writes; those that it is not scored on are `unscored`."""
+    """`ids` are all that the decoder reads and writes; those that it is not scored on are `mask_token`."""
 
     source: list[int]
     ids: list[int]
@@ -100,7 +100,7 @@ class Encoder:
         self.codec = codec
         self.rules = rules
         for corpus in corpora:
-            require_suitable(corpus, codec)
+            check_corpus_kind(corpus, codec)
         self._pipelines = {
             corpus.name: codec.pipeline(corpus.transforms, corpus.config) for corpus in corpora
         }
@@ -118,7 +118,7 @@ class Encoder:
                 records.append(record)
         layout = self._layouts[span.corpus]
         rows: Iterable[Row | None]
-        if layout == "running text" and isinstance(self.codec, PublishedCodec) and not span.is_fasta:
+        if layout == "running text" and isinstance(self.codec, HFCodec) and not span.is_fasta:
             rows = self._joined_lines(self.codec, span, records)
         elif layout in ("running text", "documents"):
             rows = (self._text_line(span, record, drops) for record in records)
@@ -130,7 +130,7 @@ class Encoder:
         scored = Rows.of([row for _, row in kept], [record.score for record, _ in kept])
         return Encoded(span.corpus, span.epoch, numbers, scored, drops)
 
-    def refuse_bad_rows(self, corpus: str, drops: Drops) -> None:
+    def check_bad_rows(self, corpus: str, drops: Drops) -> None:
         if drops.faults and self._configs[corpus].on_bad_row == "error":
             raise bad_rows(list(dict.fromkeys(drops.faults)))
 
@@ -152,7 +152,7 @@ class Encoder:
         ending = [self.codec.end_id] if record.ends_document else vocabulary.ids_of([NEWLINE])
         return Row([], self.codec.end_id, [*vocabulary.ids_of(tokens), *ending])
 
-    def _joined_lines(self, codec: PublishedCodec, span: Span, records: list[Record]) -> Iterator[Row]:
+    def _joined_lines(self, codec: HFCodec, span: Span, records: list[Record]) -> Iterator[Row]:
         """Such tokenizers merge across line ends, so they get whole text. A token goes to its first line."""
         pipeline, vocabulary = self._pipelines[span.corpus], codec.output_vocabulary
         randoms, lines = [self._random(span, record) for record in records], []
@@ -174,8 +174,8 @@ class Encoder:
 
     def _drop_empty(self, span: Span, record: Record, side: Side, drops: Drops) -> None:
         if self.rules.refuses_empty:
-            mend = "remove the example, or set skip_empty_level: warning"
-            raise UserError(f"{span.where(record, side)}: this {span.unit(side)} is empty; {mend}")
+            hint = "remove the example, or set skip_empty_level: warning"
+            raise UserError(f"{span.where(record, side)}: this {span.unit(side)} is empty; {hint}")
         drops.add(EMPTY, span.where(record, side))
 
     def _rows(self, span: Span, record: Record, drops: Drops) -> list[Row | None]:
@@ -210,7 +210,8 @@ class Encoder:
         for ids, are_replies in sequences:
             tokens = self.codec.output_vocabulary.tokens_of(chat.tokenizer.within(ids, self.codec.sizes[0]))
             marked = [
-                each if is_reply else unscored(each) for each, is_reply in zip(ids, are_replies, strict=True)
+                each if is_reply else mask_token(each)
+                for each, is_reply in zip(ids, are_replies, strict=True)
             ]
             yield _Example([], marked, self._pipelines[span.corpus].objection({"src": tokens}))
 
@@ -235,12 +236,12 @@ class Encoder:
         masks = (
             record.conversation is not None if self.rules.masks_prompts is None else self.rules.masks_prompts
         )
-        return _Example([], [*opening, *(map(unscored, first) if masks else first), *text], objection)
+        return _Example([], [*opening, *(map(mask_token, first) if masks else first), *text], objection)
 
     def _fitted(self, example: _Example, span: Span, record: Record, drops: Drops) -> Row | None:
         """A text that is cut short did not end there, so it loses its end token too."""
         codec, rules, language = self.codec, self.rules, self._configs[span.corpus].src_lang
-        options = codec.options.huggingface_tokenize if isinstance(codec, PublishedCodec) else None
+        options = codec.options.huggingface_tokenize if isinstance(codec, HFCodec) else None
         asked = options.max_length if options and rules.seed is not None else None
         limit = min(rules.length_limit, asked or rules.length_limit)
         source = codec.framed_source(example.source, language, 2**31) if codec.translates else []

@@ -22,7 +22,7 @@ from trainkit.errors import UserError
 from trainkit.records import Integers
 from trainkit.storage import replacing
 from trainkit.text.examples import BAD, Example, read_examples
-from trainkit.text.fasta import fasta_suffix, read_sequences, recognise
+from trainkit.text.fasta import detect_fasta, fasta_suffix, read_sequences
 from trainkit.text.lines import LineReader, decode_lines
 from trainkit.text.tables import table_kind
 
@@ -70,7 +70,7 @@ def _record_blocks(records: Iterable[tuple[int, bytes]], size: int) -> Iterator[
 class Extent:
     """Where one block's bytes lie: in `path` itself, or compressed in the cache's `repacked` file.
 
-    `lines` leaves out a blank end that `evened` has cut.
+    `lines` leaves out a blank end that `trim_blank_ends` has cut.
     """
 
     path: Path
@@ -134,7 +134,7 @@ class FileIndex:
         return 0
 
 
-def evened(sides: Sequence[FileIndex]) -> list[FileIndex]:
+def trim_blank_ends(sides: Sequence[FileIndex]) -> list[FileIndex]:
     """Files that go line for line, less their blank ends if their lengths differ by nothing else."""
     if len({each.lines for each in sides}) == 1 or any(each.kind != "text" for each in sides):
         return list(sides)
@@ -224,7 +224,7 @@ class IndexCache:
             examples = read_examples(path, self.fields, skips=self.skips_bad_rows)
             rows = ((line, _stored(each, path)) for line, each in examples)
             return "table", _record_blocks(rows, self.block_lines)
-        is_fasta, lines = recognise(path, reader)
+        is_fasta, lines = detect_fasta(path, reader)
         if is_fasta:
             return "fasta", _record_blocks(read_sequences(lines, str(path)), self.block_lines)
         return "text", _text_blocks(lines, self.block_lines)

@@ -39,12 +39,12 @@ def account_for_drops(
             if reason == OVERLONG and count > _TOLERATED_SHARE * read[name] and not is_asked_for:
                 key = "context_length" if limit == recipe.context_length else "batch_size"
                 lengths = f"{np.median(own.lengths):,.0f} in the median, and up to {max(own.lengths):,}"
-                mend = f"raise training.{key}, or set training.overlong to truncate or drop"
-                raise UserError(f"{share} are longer than {limit:,} tokens: {lengths}; {mend}")
+                hint = f"raise training.{key}, or set training.overlong to truncate or drop"
+                raise UserError(f"{share} are longer than {limit:,} tokens: {lengths}; {hint}")
             logger.info("%s are %s", share, explain(reason))
 
 
-def refuse_unreadable(corpora: Sequence[Corpus], codec: TextCodec) -> None:
+def check_tokenizer_coverage(corpora: Sequence[Corpus], codec: TextCodec) -> None:
     """For a tokenizer that was made for other text. The model would learn to write its unknown token."""
     for corpus in corpora:
         pipeline, counts, spoilt = codec.pipeline(corpus.transforms, corpus.config), Counter[str](), 0
@@ -61,5 +61,5 @@ def refuse_unreadable(corpora: Sequence[Corpus], codec: TextCodec) -> None:
             key = (
                 "added_tokens" if codec.tokenizer_name == "huggingface_tokenize" else "training.update_vocab"
             )
-            mend = f"give the model those with {key}, or set training.allow_unknown_characters"
-            raise UserError(f"corpus {corpus.name}: {fault}: {shown}; {mend}")
+            hint = f"give the model those with {key}, or set training.allow_unknown_characters"
+            raise UserError(f"corpus {corpus.name}: {fault}: {shown}; {hint}")

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from trainkit.data.encoding import Drops, Encoded
 from trainkit.data.rows import Ragged, Rows
-from trainkit.peers import Peers, undealt
+from trainkit.peers import Comm, interleave
 
 
-def pooled(own: Iterable[Encoded], peers: Peers) -> Iterable[Encoded]:
+def all_gather_spans(own: Iterable[Encoded], comm: Comm) -> Iterable[Encoded]:
     """`own` is this rank's share of some spans. Returns all of them, in their order."""
-    if peers.size == 1:
+    if comm.size == 1:
         return own
-    return undealt([list(_unpacked(payload)) for payload in peers.exchange(_packed(list(own)))])
+    return interleave([list(_unpacked(payload)) for payload in comm.exchange(_packed(list(own)))])
 
 
 def _arrays(part: Encoded) -> list[NDArray[Any]]:

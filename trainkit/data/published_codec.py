@@ -7,10 +7,10 @@ from functools import cached_property
 
 from trainkit.config.data import Side, TransformsConfig
 from trainkit.data.codec import TextCodec
-from trainkit.data.transforms.makings import Makings
-from trainkit.data.transforms.pipeline import Pipeline
+from trainkit.data.transforms.makings import TransformContext
+from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.text.chat import ChatFormat
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.vocabulary import Vocabulary, filler
 
 # Enough of a prompt for a decoder to see that its continuation is not a text's start.
@@ -31,14 +31,12 @@ class Framing:
 
 
 @dataclass(frozen=True)
-class PublishedCodec(TextCodec):
-    tokenizer: PublishedTokenizer
+class HFCodec(TextCodec):
+    tokenizer: HFTokenizer
     framing: Framing
 
     @classmethod
-    def of(
-        cls, tokenizer: PublishedTokenizer, rows: int, framing: Framing, *, translates: bool
-    ) -> "PublishedCodec":
+    def of(cls, tokenizer: HFTokenizer, rows: int, framing: Framing, *, translates: bool) -> "HFCodec":
         """The vocabulary has `rows` tokens. Models often have more rows than their tokenizers fill."""
         tokens = [*tokenizer.tokens[:rows], *[None] * (rows - len(tokenizer.tokens))]
         named = [filler(index) if token is None else token for index, token in enumerate(tokens)]
@@ -50,7 +48,7 @@ class PublishedCodec(TextCodec):
             dict.fromkeys(sides, vocabulary), ["huggingface_tokenize"], TransformsConfig(), tokenizer, framing
         )
 
-    def amended(self, added: Sequence[str], template: str | None, today: date | None) -> "PublishedCodec":
+    def amended(self, added: Sequence[str], template: str | None, today: date | None) -> "HFCodec":
         """With those tokens, for which the vocabulary grows if it must, and that chat template."""
         tokenizer = self.tokenizer.with_tokens(added)
         if template != tokenizer.chat_template:
@@ -89,12 +87,14 @@ class PublishedCodec(TextCodec):
         return ChatFormat(self.tokenizer, self.framing.today or date.today())
 
     @property
-    def makings(self) -> Makings:
+    def context(self) -> TransformContext:
         tokenizer, vocabulary = self.tokenizer, self.output_vocabulary
         named = frozenset(
             vocabulary.tokens_of(each for each in tokenizer.special_ids if each < len(vocabulary))
         )
-        return Makings(self.options, {}, tokenizer, self.vocabularies, named, translates=self.translates)
+        return TransformContext(
+            self.options, {}, tokenizer, self.vocabularies, named, translates=self.translates
+        )
 
     def _identity(self) -> tuple[object, ...]:
         return self.tokenizer.fingerprint, self.sizes, self.start_id, self.end_id
@@ -106,7 +106,9 @@ class PublishedCodec(TextCodec):
         opening = [self.languages[language]] if language and self.languages else []
         return [*[*opening, *ids][: limit - 1], self.end_id]
 
-    def decode_output(self, ids: Sequence[int], pipeline: Pipeline, after: Sequence[int] = ()) -> str:
+    def decode_output(
+        self, ids: Sequence[int], pipeline: TransformPipeline, after: Sequence[int] = ()
+    ) -> str:
         side: Side = "src" if self.continues_lines else "tgt"
         if pipeline.alters_tokens:
             ids = self.output_vocabulary.ids_of(
@@ -115,6 +117,6 @@ class PublishedCodec(TextCodec):
         return pipeline.restore_text(self.tokenizer.decode(ids, after[-_CONTEXT_TOKENS:]), side)
 
 
-def _ids_of(tokenizer: PublishedTokenizer, tokens: Sequence[str]) -> list[int]:
+def _ids_of(tokenizer: HFTokenizer, tokens: Sequence[str]) -> list[int]:
     """Of texts that are each one token. A tokenizer may put a space of its own before that."""
     return sorted({tokenizer.encode(each)[-1] for each in tokens})

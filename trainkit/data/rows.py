@@ -40,13 +40,13 @@ class Ragged:
         return Ragged(np.concatenate([self.values[:0], *slices]), self.lengths[indices])
 
 
-def unscored(token: int) -> int:
+def mask_token(token: int) -> int:
     """How a row keeps a token that is read but carries no loss: as a negative number."""
     return ~token
 
 
-def plain_ids(marked: Integers) -> Integers:
-    """Undoes `unscored`."""
+def unmask_tokens(marked: Integers) -> Integers:
+    """Undoes `mask_token`."""
     return np.where(marked < 0, ~marked, marked)
 
 
@@ -63,7 +63,7 @@ class Rows:
     """Examples by row.
 
     source: each row's source ids, empty without an encoder.
-    labels: the ids that each row is scored on, among any `unscored` ones.
+    labels: the ids that each row is scored on, among any `mask_token` ones.
     sequences: the lengths into which each row's labels divide. Only a packed window has more than one.
     openers: the first input of each of those sequences.
     scores: [rows], NaN for a row without one.
@@ -119,7 +119,7 @@ class Rows:
         lengths = self.sequences.take(indices).values
         inputs = np.roll(marked, 1)
         inputs[np.cumsum(lengths) - lengths] = self.openers.take(indices).values
-        inputs, labels = plain_ids(inputs), np.where(marked < 0, IGNORED, marked)
+        inputs, labels = unmask_tokens(inputs), np.where(marked < 0, IGNORED, marked)
         scores = None
         if self.scored_sequences(indices):
             scores = np.repeat(self.scores[indices], self.sequences.lengths[indices])

@@ -11,8 +11,8 @@ from trainkit.data.corpus import Corpus
 from trainkit.data.sample import sample_spans
 from trainkit.data.span import Record
 from trainkit.data.transforms.base import Tokens
-from trainkit.data.transforms.pipeline import Pipeline
-from trainkit.storage import refuse_to_overwrite, replacing
+from trainkit.data.transforms.pipeline import TransformPipeline
+from trainkit.storage import check_not_existing, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -
                 if not (
                     recipe.overwrite or (path.is_file() and filecmp.cmp(path, drafts[side], shallow=False))
                 ):
-                    refuse_to_overwrite(path, "set overwrite: true to replace it")
+                    check_not_existing(path, "set overwrite: true to replace it")
         logger.info("Wrote a sample of corpus %s to %s", corpus.name, recipe.save_data)
 
 
-def _tokens(record: Record, codec: TextCodec, pipeline: Pipeline) -> tuple[Tokens, str | None]:
+def _tokens(record: Record, codec: TextCodec, pipeline: TransformPipeline) -> tuple[Tokens, str | None]:
     """A language model has one side, on which a reply follows its prompt."""
     if codec.chat and record.conversation:
         tokens: Tokens = {"src": codec.output_vocabulary.tokens_of(codec.chat.whole(*record.conversation))}

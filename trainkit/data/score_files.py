@@ -15,7 +15,7 @@ def read_scores(extent: Extent, rows: Iterable[int]) -> dict[int, float]:
     return {row: read_score(block.texts[row], f"{name}:{block.lines[row]}") for row in rows}
 
 
-def vet_scores(index: FileIndex, cache: Path) -> None:
+def check_scores(index: FileIndex, cache: Path) -> None:
     """A bad score must stop a run at its start, not hours later. The cache remembers the sound files."""
     mark = cache / _VETTED_FOLDER / f"{index.fingerprint}-{index.lines}"
     if mark.exists():

@@ -7,14 +7,14 @@ from itertools import islice
 
 from trainkit.config.transforms import PROMPT_END
 from trainkit.data.batching import BatchRule, cut_batches
-from trainkit.data.bucket import gather
+from trainkit.data.bucket import build_bucket
 from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus
 from trainkit.data.encoding import ALL_PROMPT, EMPTY, NO_RESPONSE, Drops, Encoder, EncodingRules
-from trainkit.data.pooling import pooled
+from trainkit.data.pooling import all_gather_spans
 from trainkit.data.span import Record
 from trainkit.errors import UserError
-from trainkit.peers import ALONE, Peers, Seat
+from trainkit.peers import SINGLE_PROCESS, Comm, DataRank
 from trainkit.records import Batch
 from trainkit.text.examples import BAD
 
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _SPANS_AT_ONCE = 64
 
 
-class ScoringSet:
+class EvalSet:
     """With `most_tokens`, it ends with the row that reaches that many target tokens.
 
     `divide` may be set to cut each batch into parts that fit in memory.
@@ -45,10 +45,10 @@ class ScoringSet:
         self._has_warned = False
         self.divide: Callable[[Batch], list[Batch]] = lambda batch: [batch]
 
-    def refuse_if_empty(self) -> None:
+    def check_not_empty(self) -> None:
         corpus = self.corpus
         for encoded in map(self._encoder.encode, corpus.in_order("valid")):
-            self._encoder.refuse_bad_rows(corpus.name, encoded.drops)
+            self._encoder.check_bad_rows(corpus.name, encoded.drops)
             if len(encoded.rows):
                 break
         else:
@@ -63,21 +63,21 @@ class ScoringSet:
             record for span in self.corpus.in_order("valid") for record in span.records() if not record.fault
         )
 
-    def batches(self, peers: Peers = ALONE, seat: Seat = ALONE) -> Iterator[Batch]:
-        """Those that fall to `seat`. `peers` divide the tokenizing, which changes no batch."""
+    def batches(self, comm: Comm = SINGLE_PROCESS, data_rank: DataRank = SINGLE_PROCESS) -> Iterator[Batch]:
+        """Those that fall to `data_rank`. `comm` divide the tokenizing, which changes no batch."""
         codec, name, window = self._encoder.codec, self.corpus.name, self._encoder.rules.length_limit
         spans, drops, alarms = self.corpus.in_order("valid"), Drops(), dict[str, str]()
         room = self._most_tokens
         while room > 0 and (some := list(islice(spans, _SPANS_AT_ONCE))):
-            encoded = pooled(map(self._encoder.encode, peers.share(some)), peers)
-            bucket = gather(encoded, {name: self.corpus}, window, codec)
+            encoded = all_gather_spans(map(self._encoder.encode, comm.share(some)), comm)
+            bucket = build_bucket(encoded, {name: self.corpus}, window, codec)
             drops.update(bucket.drops[name])
-            self._encoder.refuse_bad_rows(name, drops)
+            self._encoder.check_bad_rows(name, drops)
             alarms.update(bucket.alarms(codec))
             sources, targets = bucket.rows.source.lengths, bucket.rows.labels.lengths
             rows = int((targets.cumsum() - targets < room).sum())
             room -= int(targets.sum())
-            for indices in seat.share(cut_batches(sources[:rows], targets[:rows], self._rule)):
+            for indices in data_rank.share(cut_batches(sources[:rows], targets[:rows], self._rule)):
                 yield from self.divide(bucket.rows.batch(indices))
         if not self._has_warned:
             self._has_warned = True

@@ -92,14 +92,14 @@ def _as_table(corpus: CorpusConfig, commits: _Commits) -> CorpusConfig:
     columns = {_ROLES_OF_KEYS[key]: ColumnAddress.parse(own[0]) for key, own in corpus.paths.items()}
     source = columns["src"]
     if any((each.repository, each.config) != (source.repository, source.config) for each in columns.values()):
-        mend = f"name columns of one data set, or files as {PREFIX}ORG/NAME/FILES"
-        raise UserError(f"{' and '.join(patterns)} are not columns of one table; {mend}")
+        hint = f"name columns of one data set, or files as {PREFIX}ORG/NAME/FILES"
+        raise UserError(f"{' and '.join(patterns)} are not columns of one table; {hint}")
     fields = {role: each.column for role, each in columns.items()}
     if not (files := source.training_files(commits.get((source.repository, None)))):
         listed = ", ".join(f"{role}: {column}" for role, column in fields.items())
-        mend = f"write `path: {PREFIX}{source.repository}/FILES` with `fields: {{{listed}}}`"
+        hint = f"write `path: {PREFIX}{source.repository}/FILES` with `fields: {{{listed}}}`"
         fault = "names a column, but the data set's card does not list plain training files for it"
-        raise UserError(f"{patterns[0]}: {fault}; {mend}")
+        raise UserError(f"{patterns[0]}: {fault}; {hint}")
     commits[source.repository, None] = files[0].commit
     keys = corpus.model_dump(exclude_unset=True, exclude=set(_ROLES_OF_KEYS))
     return CorpusConfig.model_validate(keys | {"path": list(map(str, files)), "fields": fields})

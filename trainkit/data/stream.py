@@ -10,7 +10,7 @@ from typing import Self
 
 from trainkit.config.recipe import Recipe
 from trainkit.data.batching import BatchRule, cut_batches, largest_of
-from trainkit.data.bucket import Bucket, gather
+from trainkit.data.bucket import Bucket, build_bucket
 from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpus
 from trainkit.data.encoding import (
@@ -27,12 +27,12 @@ from trainkit.data.encoding import (
 )
 from trainkit.data.losses import account_for_drops
 from trainkit.data.mix import Mix
-from trainkit.data.pooling import pooled
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.data.pooling import all_gather_spans
+from trainkit.data.published_codec import HFCodec
 from trainkit.data.shuffle import permutation
 from trainkit.data.workers import Workers
 from trainkit.errors import UserError
-from trainkit.peers import ALONE, Peers, Seat
+from trainkit.peers import SINGLE_PROCESS, Comm, DataRank
 from trainkit.records import Batch, Cursor, DropCounts, Integers, Step
 from trainkit.seeds import derive_seed
 from trainkit.text.examples import BAD
@@ -65,17 +65,17 @@ class _Slot:
 class DataStream:
     """Every step's batches, as a pure function of the recipe, the data and a cursor.
 
-    `peers` divide the tokenizing, which changes nothing in the stream.
+    `comm` divide the tokenizing, which changes nothing in the stream.
     """
 
     def __init__(
-        self, recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec, peers: Peers = ALONE
+        self, recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec, comm: Comm = SINGLE_PROCESS
     ) -> None:
         training = recipe.training
         self._recipe = recipe
         self._corpora = {corpus.name: corpus for corpus in corpora}
         self._codec = codec
-        self._peers = peers
+        self._comm = comm
         self._rule = BatchRule(training.batch_size, training.batch_type, training.batch_size_multiple)
         weights = {corpus.name: corpus.config.weight for corpus in corpora}
         lengths = {corpus.name: len(corpus) for corpus in corpora}
@@ -119,13 +119,13 @@ class DataStream:
             )
             for name, corpus in self._corpora.items()
         ]
-        rotation = (self._mix.weights, training.passes is None) if len(corpora) > 1 else None
+        rope = (self._mix.weights, training.passes is None) if len(corpora) > 1 else None
         buckets = self._mix.bucket_size, training.bucket_size_init, training.bucket_size_increment
         rules = self._encoder.rules
         cutting = self._rule.size, self._rule.unit, self._rule.multiple, rules.length_limit, rules.truncates
         transforms = [options.sentencepiece.sampling(side) for side in self._recipe.sides]
         transforms.append((options.filtertoolong.src_seq_length, options.filtertoolong.tgt_seq_length))
-        parts = corpora, rotation, buckets, cutting, transforms, rules.seed, self._recipe.context_length
+        parts = corpora, rope, buckets, cutting, transforms, rules.seed, self._recipe.context_length
         thresholds = [rules.score_threshold for each in self._corpora.values() if each.config.has_scores]
         settings = (options.settings(each.transforms, each.config) for each in self._corpora.values())
         later = *self._framing(), *thresholds, *filter(None, settings)
@@ -135,7 +135,7 @@ class DataStream:
         """Empty for a run that has none of this, whose stored fingerprint must go on matching."""
         codec, options = self._codec, self._recipe.transforms_configs.huggingface_tokenize
         masks = [self._encoder.rules.masks_prompts] if self._recipe.reads_prompts else []
-        if not isinstance(codec, PublishedCodec):
+        if not isinstance(codec, HFCodec):
             return [*masks]
         apart = ["replies apart"] if codec.chat and codec.chat.rewrites_history else []
         return [
@@ -197,12 +197,16 @@ class DataStream:
         return [bucket.content.rows.batch(each) for each in largest_of(batches, bucket.content.rows)]
 
     def steps(
-        self, cursor: Cursor, first_number: int, size_at: Callable[[int], int], seat: Seat = ALONE
+        self,
+        cursor: Cursor,
+        first_number: int,
+        size_at: Callable[[int], int],
+        data_rank: DataRank = SINGLE_PROCESS,
     ) -> Iterator[Step]:
         """Step n is the next `size_at(n)` micro-batches. Only the data's last step may have fewer."""
         filler = Batch.filler(has_source=self._codec.translates)
         places = (place for number in count(first_number) for place in range(size_at(number)))
-        slots = self._slots(cursor, (place % seat.size == seat.rank for place in places))
+        slots = self._slots(cursor, (place % data_rank.size == data_rank.rank for place in places))
         # Looking one ahead tells whether the data ends, and is skipped when it cannot.
         looks_ahead = self._recipe.training.passes is not None
         upcoming = list(islice(slots, int(looks_ahead)))
@@ -211,7 +215,7 @@ class DataStream:
             taken, upcoming = taken[: size_at(number)], taken[size_at(number) :]
             if not taken:
                 return
-            indices = range(seat.rank, -(-len(taken) // seat.size) * seat.size, seat.size)
+            indices = range(data_rank.rank, -(-len(taken) // data_rank.size) * data_rank.size, data_rank.size)
             own = [slot.batch for slot in taken if slot.batch]
             yield Step(
                 number,
@@ -252,11 +256,11 @@ class DataStream:
             if share
             for span in self._corpora[name].shuffled(read[name], read[name] + share, seed)
         )
-        encoded = pooled(self._workers.map(Encoder.encode, self._peers.share(spans)), self._peers)
+        encoded = all_gather_spans(self._workers.map(Encoder.encode, self._comm.share(spans)), self._comm)
         first_line = derive_seed(seed, "windows", cursor.bucket)
-        bucket = gather(encoded, self._corpora, self._recipe.context_length, self._codec, first_line)
+        bucket = build_bucket(encoded, self._corpora, self._recipe.context_length, self._codec, first_line)
         for name, drops in bucket.drops.items():
-            self._encoder.refuse_bad_rows(name, drops)
+            self._encoder.check_bad_rows(name, drops)
         self._announce(bucket)
         rows = bucket.rows
         ties = permutation(len(rows), seed, "ties", cursor.bucket)

@@ -14,12 +14,12 @@ from typing import get_args
 from trainkit.config.data import Side
 from trainkit.config.recipe import Recipe
 from trainkit.config.transforms import FILTERS, NOISE
-from trainkit.data.codec_loading import load_subwords, own_makings, sentencepiece_models
+from trainkit.data.codec_loading import load_subwords, native_context, sentencepiece_models
 from trainkit.data.corpus import Corpus
 from trainkit.data.sample import sample_spans
 from trainkit.data.span import Record, Span
 from trainkit.data.transforms.base import Tokens
-from trainkit.data.transforms.pipeline import Pipeline
+from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.data.workers import Workers
 from trainkit.errors import UserError
 from trainkit.runs.folder import RunFolder
@@ -64,12 +64,12 @@ def discard_outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> None:
         write_text(recipe.tokenizer_folder / _STAMP_FILE, _ingredients(recipe, corpora))
 
 
-def refuse_to_recount(recipe: Recipe) -> None:
+def check_vocabulary_is_unused(recipe: Recipe) -> None:
     """A vocabulary is settled once a checkpoint uses it."""
     run = RunFolder(Path(recipe.training.model_path))
     if run.steps() and (used := [path for path in vocabulary_files(recipe) if path.exists()]):
-        mend = "name another file with src_vocab, or choose another training.model_path"
-        raise UserError(f"the checkpoints in {run.path} need {used[0]} as it is; {mend}")
+        hint = "name another file with src_vocab, or choose another training.model_path"
+        raise UserError(f"the checkpoints in {run.path} need {used[0]} as it is; {hint}")
 
 
 def _outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> list[Path]:
@@ -161,8 +161,8 @@ def build_subword_models(recipe: Recipe, corpora: Sequence[Corpus], lines: int |
                 marks_starts=recipe.model.has_encoder,
             )
         except ValueError as error:
-            mend = f"check {size_key} and transforms_configs.sentencepiece"
-            raise UserError(f"cannot train {path}; {mend}. SentencePiece says: {error}") from error
+            hint = f"check {size_key} and transforms_configs.sentencepiece"
+            raise UserError(f"cannot train {path}; {hint}. SentencePiece says: {error}") from error
         with replacing(path) as draft:
             draft.write_bytes(model.serialized)
     return list(missing)
@@ -173,9 +173,9 @@ def _sentences(
 ) -> Iterator[str]:
     """The text as the transforms before `sentencepiece` leave it."""
     pipelines = {
-        each.name: Pipeline(
+        each.name: TransformPipeline(
             _shaping(each.transforms[: each.transforms.index("sentencepiece")]),
-            own_makings(recipe, {}, each.config),
+            native_context(recipe, {}, each.config),
         )
         for each in corpora
     }
@@ -190,12 +190,12 @@ def _sentences(
                 )
 
 
-def _random(pipeline: Pipeline, span: Span, record: Record) -> Random | None:
+def _random(pipeline: TransformPipeline, span: Span, record: Record) -> Random | None:
     """The run's seed has no say, so that a vocabulary depends on the data alone."""
     return Random(derive_seed(span.corpus, record.number)) if pipeline.is_random else None
 
 
-def _tokens(pipeline: Pipeline, span: Span, record: Record, *, at_random: bool) -> Tokens:
+def _tokens(pipeline: TransformPipeline, span: Span, record: Record, *, at_random: bool) -> Tokens:
     if all(map(is_blank, record.texts.values())):
         return {}
     return pipeline.apply(record.texts, _random(pipeline, span, record) if at_random else None).tokens
@@ -213,7 +213,9 @@ def build_vocabularies(
     models = sentencepiece_models(recipe, subwords)
     counter = _TokenCounter(
         {
-            corpus.name: Pipeline(_shaping(corpus.transforms), own_makings(recipe, subwords, corpus.config))
+            corpus.name: TransformPipeline(
+                _shaping(corpus.transforms), native_context(recipe, subwords, corpus.config)
+            )
             for corpus in corpora
         },
         {corpus.name for corpus in corpora if corpus.is_running_text},
@@ -248,7 +250,7 @@ def build_vocabularies(
 class _TokenCounter:
     """With `samples` it also counts what random transforms make, which would otherwise all be unknown."""
 
-    pipelines: Mapping[str, Pipeline]
+    pipelines: Mapping[str, TransformPipeline]
     running_text: set[str]
     sides: Sequence[Side]
     samples: bool

@@ -106,8 +106,8 @@ class Workers(Generic[Context]):
 
 def _death(status: int) -> RunError:
     how = f"killed by {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-    mend = "if memory ran out, lower training.bucket_size or training.num_workers"
-    return RunError(f"a data worker died ({how}); {mend}. Then run the command again")
+    hint = "if memory ran out, lower training.bucket_size or training.num_workers"
+    return RunError(f"a data worker died ({how}); {hint}. Then run the command again")
 
 
 def _send(message: Any, pipe: Any) -> None:

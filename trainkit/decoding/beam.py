@@ -9,20 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.decoding.rules import Hypothesis, Rules
-from trainkit.decoding.stepper import Request, Stepper, closing_gaps
+from trainkit.decoding.rules import Hypothesis, LogitsProcessor
+from trainkit.decoding.stepper import DecodeBatch, Request, compaction_order
 from trainkit.decoding.transfers import to_host
 from trainkit.model.placement import to_device
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 
 _LARGEST_BLOCK = 160
 
 
-def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -> list[list[Hypothesis]]:
+def beam_search(
+    model: NativeModel, requests: Sequence[Request], rules: LogitsProcessor
+) -> list[list[Hypothesis]]:
     """Up to `n_best` hypotheses for each request, the best first."""
     beam, device = rules.config.beam_size, model.device
-    stepper, end_ids = Stepper(model, requests), torch.tensor(rules.end_ids)
-    vocabulary_size = stepper.log_probabilities.shape[1]
+    decode_batch, end_ids = DecodeBatch(model, requests), torch.tensor(rules.end_ids)
+    vocabulary_size = decode_batch.log_probabilities.shape[1]
     finished: list[list[Hypothesis]] = [[] for _ in requests]
     open_lines = list(range(len(requests)))
     scores = torch.zeros(len(requests), 1)  # [open lines, width]
@@ -31,10 +33,10 @@ def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -
         length, lines = history.shape[1] + 1, len(scores)
         if rules.steering.acts:
             own = [requests[line] for line in open_lines for _ in range(scores.shape[1])]
-            rules.steering.apply(stepper.log_probabilities, own, history, None)
+            rules.steering.apply(decode_batch.log_probabilities, own, history, None)
         choices, totals = to_host(
             *_best_continuations(
-                rules.restrict(stepper.log_probabilities, history),
+                rules.restrict(decode_batch.log_probabilities, history),
                 to_device(scores.numpy(), device),
                 # Each row can end here once for each end token, which leaves a full beam to go on with.
                 (1 + len(end_ids)) * beam,
@@ -67,11 +69,11 @@ def beam_search(model: Transformer, requests: Sequence[Request], rules: Rules) -
         ]
         if not going:
             return [_best_first(own)[: rules.config.n_best] for own in finished]
-        going = closing_gaps(going)
+        going = compaction_order(going)
         kept = torch.tensor(going)
         parents, tokens = (each.gather(1, ranks)[kept].flatten() for each in (parents, tokens))
         scores, history = scores[kept], torch.cat([history[parents], tokens[:, None]], dim=1)
-        stepper.advance(tokens.numpy(), parents.numpy(), np.array(going) if len(going) < lines else None)
+        decode_batch.advance(tokens.numpy(), parents.numpy(), np.array(going) if len(going) < lines else None)
         open_lines = [open_lines[place] for place in going]
 
 
@@ -92,7 +94,7 @@ def _best_continuations(log_probabilities: Tensor, scores: Tensor, count: int) -
     return chosen.gather(1, places // size) * size + places % size, totals
 
 
-def _is_settled(finished: list[Hypothesis], leader: float, rules: Rules) -> bool:
+def _is_settled(finished: list[Hypothesis], leader: float, rules: LogitsProcessor) -> bool:
     """Whether a line has nothing open, or a beam of results whose best is ahead of all that is open.
 
     `n_best` has no say, or asking for more results could change the first.

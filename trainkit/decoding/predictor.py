@@ -17,19 +17,19 @@ from trainkit.data.batching import BatchRule, cut_batches
 from trainkit.data.codec import TextCodec
 from trainkit.data.conversation import Conversation
 from trainkit.decoding.beam import beam_search
-from trainkit.decoding.rules import Hypothesis, Rules
+from trainkit.decoding.rules import Hypothesis, LogitsProcessor
 from trainkit.decoding.sampling import sample
-from trainkit.decoding.steering import Steering
+from trainkit.decoding.steering import HistoryRules
 from trainkit.decoding.stepper import Request
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.generation import token_rules
 from trainkit.model.estimator import sequence_means
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.records import Batch
 from trainkit.seeds import derive_seed
 from trainkit.text.chat import ChatFormat
-from trainkit.text.sentences import joined, pieces_of
+from trainkit.text.sentences import join_sentences, split_sentences
 from trainkit.text.words import NEWLINE, is_blank
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: Transformer,
+        model: NativeModel,
         description: ModelDescription,
         config: InferenceConfig,
         transforms: Sequence[str] | None = None,
@@ -96,11 +96,11 @@ class Predictor:
         unknown = codec.output_vocabulary.unknown_id
         banned = [unknown] if config.ban_unk_token and unknown is not None else []
         tokens = token_rules(description.lineage.generation if description.lineage else {}, codec.end_ids)
-        self._rules = Rules(
+        self._rules = LogitsProcessor(
             config,
             codec.end_ids,
             [*codec.unwritable_ids(), *banned, *(each for each in tokens.banned if each < codec.sizes[1])],
-            Steering(config.repetition_penalty, replace(tokens, banned=())),
+            HistoryRules(config.repetition_penalty, replace(tokens, banned=())),
             lambda ids: codec.decode_output(ids, pipeline.only(), ids).replace(NEWLINE, "\n"),
         )
         self.is_stopped: Callable[[], bool] = lambda: False
@@ -185,7 +185,7 @@ class Predictor:
         predictions = []
         for own in zip(*lists, strict=True):
             texts = (each.text for each in own)
-            text = joined([next(texts) if request else NEWLINE for request, _ in pieces])
+            text = join_sentences([next(texts) if request else NEWLINE for request, _ in pieces])
             estimate = fmean(each.estimate or 0 for each in own) if self._estimator else None
             predictions.append(Prediction(text, fmean(each.score for each in own), estimate))
         return predictions
@@ -243,7 +243,7 @@ class Predictor:
         room = self._context_length - len(codec.framed_source([], config.src_lang, self._context_length))
         parts: list[list[int] | None] = [ids] if ids else []
         if len(ids) > room:
-            pieces = pieces_of(str(line), lambda text: len(self._ids(text, subject)[1]) <= room)
+            pieces = split_sentences(str(line), lambda text: len(self._ids(text, subject)[1]) <= room)
             parts = [None if each == NEWLINE else self._ids(each, subject)[1] for each in pieces]
         sources = (
             each and codec.framed_source(each, config.src_lang, self._context_length)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainkit.config.inference import InferenceConfig
-from trainkit.decoding.steering import Steering
+from trainkit.decoding.steering import HistoryRules
 from trainkit.model.placement import to_device
 
 
@@ -22,13 +22,13 @@ class Hypothesis:
 
 
 @dataclass(frozen=True)
-class Rules:
+class LogitsProcessor:
     """Any of `end_ids` ends an output. `text_of` spells ids out, for the `stop_strings`."""
 
     config: InferenceConfig
     end_ids: Sequence[int]
     banned_ids: Sequence[int]
-    steering: Steering = field(default_factory=Steering)
+    steering: HistoryRules = field(default_factory=HistoryRules)
     text_of: Callable[[Sequence[int]], str] = lambda _: ""
     _barred: dict[tuple[torch.device, bool], Tensor] = field(default_factory=dict, init=False, compare=False)
 

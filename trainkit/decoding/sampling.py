@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from trainkit.config.inference import InferenceConfig
-from trainkit.decoding.rules import Hypothesis, Rules
-from trainkit.decoding.stepper import Request, Stepper, closing_gaps
+from trainkit.decoding.rules import Hypothesis, LogitsProcessor
+from trainkit.decoding.stepper import DecodeBatch, Request, compaction_order
 from trainkit.decoding.transfers import to_host
 from trainkit.model.placement import to_device
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.seeds import derive_seed
 
 
-def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> list[list[Hypothesis]]:
+def sample(model: NativeModel, requests: Sequence[Request], rules: LogitsProcessor) -> list[list[Hypothesis]]:
     """`n_best` draws for each request. A draw is seeded by its line's content, not by its place."""
     config, device = rules.config, model.device
     rows = [request for request in requests for _ in range(config.n_best)]
@@ -32,7 +32,7 @@ def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> lis
         )
         for row, request in enumerate(rows)
     ]
-    stepper = Stepper(model, rows, keeps_normalizers=config.repetition_penalty != 1)
+    decode_batch = DecodeBatch(model, rows, keeps_normalizers=config.repetition_penalty != 1)
     results: dict[int, Hypothesis] = {}
     open_rows = list(range(len(rows)))
     scores = torch.zeros(len(rows))
@@ -40,8 +40,8 @@ def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> lis
     while True:
         if rules.steering.acts:
             own = [rows[row] for row in open_rows]
-            rules.steering.apply(stepper.log_probabilities, own, history, stepper.normalizers)
-        allowed = rules.restrict(stepper.log_probabilities, history)
+            rules.steering.apply(decode_batch.log_probabilities, own, history, decode_batch.normalizers)
+        allowed = rules.restrict(decode_batch.log_probabilities, history)
         if config.strategy == "greedy":
             tokens = allowed.argmax(1, keepdim=True)
         else:
@@ -61,11 +61,11 @@ def sample(model: Transformer, requests: Sequence[Request], rules: Rules) -> lis
         if not going:
             starts = range(0, len(rows), config.n_best)
             return [[results[start + draw] for draw in range(config.n_best)] for start in starts]
-        going = closing_gaps(going)
+        going = compaction_order(going)
         kept = np.array(going) if len(going) < len(open_rows) else None
         if kept is not None:
             scores, history, open_rows = scores[kept], history[kept], [open_rows[place] for place in going]
-        stepper.advance(history[:, -1].contiguous().numpy(), kept, kept)
+        decode_batch.advance(history[:, -1].contiguous().numpy(), kept, kept)
 
 
 def _sampling_weights(log_probabilities: Tensor, config: InferenceConfig) -> Tensor:

@@ -13,13 +13,13 @@ from trainkit.model.placement import to_device
 
 
 @dataclass(frozen=True)
-class Steering:
+class HistoryRules:
     repetition_penalty: float = 1.0
     tokens: TokenRules = field(default_factory=TokenRules)
 
     @property
     def acts(self) -> bool:
-        return self != Steering()
+        return self != HistoryRules()
 
     def apply(
         self, log_probabilities: Tensor, rows: Sequence[Request], history: Tensor, normalizers: Tensor | None

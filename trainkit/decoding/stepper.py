@@ -12,10 +12,10 @@ from torch.nn.attention import sdpa_kernel
 from trainkit.data.rows import Ragged
 from trainkit.decoding.cache import CrossAttentionCache, SelfAttentionCache
 from trainkit.model.attention import WITHOUT_CUDNN
-from trainkit.model.block import Memory
+from trainkit.model.block import EncoderOutput
 from trainkit.model.placement import to_device
 from trainkit.model.positions import positions_within
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.records import Integers
 
 
@@ -32,14 +32,14 @@ class Request:
     repeat: int = 0
 
 
-class Stepper:
+class DecodeBatch:
     """`log_probabilities` is always [rows, vocabulary] for the next token. At first there is a row a line.
 
     With `keeps_normalizers`, adding `normalizers`, [rows, 1], to them gives the logits.
     """
 
     def __init__(
-        self, model: Transformer, requests: Sequence[Request], *, keeps_normalizers: bool = False
+        self, model: NativeModel, requests: Sequence[Request], *, keeps_normalizers: bool = False
     ) -> None:
         self._keeps_normalizers = keeps_normalizers
         self.normalizers: Tensor | None = None
@@ -56,9 +56,9 @@ class Stepper:
             self._cross_cache = CrossAttentionCache(
                 model.attention(lengths, sources.lengths), sources.lengths, device
             )
-            memory = Memory(model.encode(sources.values, sources.lengths), self._cross_cache)
+            memory = EncoderOutput(model.encode(sources.values, sources.lengths), self._cross_cache)
             # After the first pass the cache has all source keys, so no state is left to project.
-            self._memory = Memory(memory.states[:0], self._cross_cache)
+            self._memory = EncoderOutput(memory.states[:0], self._cross_cache)
         hidden = model.decoder(
             model.ids(prefixes.values), positions_within(lengths, device), self._self_cache, memory
         )
@@ -96,7 +96,7 @@ class Stepper:
         return logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
 
-def closing_gaps(places: Sequence[int]) -> list[int]:
+def compaction_order(places: Sequence[int]) -> list[int]:
     """Orders the places of the lines that remain so that few of them move: [0, 2, 3, 5] -> [0, 5, 2, 3]."""
     remaining = set(places)
     beyond = (place for place in places if place >= len(places))

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.config.model import Architecture, StackConfig
-from trainkit.data.codec import OwnCodec
+from trainkit.config.model import ModelSpec, StackConfig
+from trainkit.data.codec import NativeCodec
 from trainkit.errors import UserError
-from trainkit.exporting.whole_model import narrowing
+from trainkit.exporting.whole_model import checked_cast
 from trainkit.formats.codec_files import VOCABULARY_FILE, write_codec
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import Weights, first_name
+from trainkit.formats.weights import Weights, canonical_name
 from trainkit.model.positions import sinusoids
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, origi
     spec.optimize(type_name)
     spec.save(str(folder))
     write_codec(folder, description.codec)
-    if isinstance(description.codec, OwnCodec):
+    if isinstance(description.codec, NativeCodec):
         (folder / VOCABULARY_FILE).unlink()
 
 
@@ -96,22 +96,22 @@ def _add_tokens(spec: Any, description: ModelDescription) -> None:
 @dataclass(frozen=True)
 class _Filler:
     specs: Any
-    architecture: Architecture
+    architecture: ModelSpec
     weights: Weights
     context_length: int
     dtype: torch.dtype
 
     def _read(self, name: str) -> Tensor:
-        return narrowing(self.weights.read, self.dtype)(first_name(self.architecture, name)).float()
+        return checked_cast(self.weights.read, self.dtype)(canonical_name(self.architecture, name)).float()
 
     def linear(self, spec: Any, *modules: str) -> None:
         spec.weight = torch.cat([self._read(f"{each}.weight") for each in modules])
-        if f"{modules[0]}.bias" in self.weights.outlines:
+        if f"{modules[0]}.bias" in self.weights.meta_tensors:
             spec.bias = torch.cat([self._read(f"{each}.bias") for each in modules])
 
     def _norm(self, spec: Any, module: str) -> None:
         spec.gamma = self._read(f"{module}.weight")
-        if f"{module}.bias" in self.weights.outlines:
+        if f"{module}.bias" in self.weights.meta_tensors:
             spec.beta = self._read(f"{module}.bias")
 
     def stack(self, name: str) -> Any:
@@ -167,7 +167,7 @@ class _Filler:
         if rope.scaling_type == "llama3" and self.architecture.position_encoding_type == "Rotary":
             spec.self_attention.rotary_low_freq_factor = float(rope.low_freq_factor)
             spec.self_attention.rotary_high_freq_factor = float(rope.high_freq_factor)
-        if f"{path}.context_attn_norm.weight" in self.weights.outlines:
+        if f"{path}.context_attn_norm.weight" in self.weights.meta_tensors:
             own = f"{path}.context_attn"
             self._norm(spec.attention.layer_norm, f"{own}_norm")
             self.linear(spec.attention.linear[0], f"{own}.linear_query")

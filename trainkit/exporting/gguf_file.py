@@ -16,12 +16,12 @@ from trainkit.config.model import StackConfig
 from trainkit.errors import UserError
 from trainkit.exporting.gguf_tokenizer import GgufTokenizer
 from trainkit.exporting.rotary_halves import with_rotary_halves
-from trainkit.exporting.whole_model import narrowing
+from trainkit.exporting.whole_model import checked_cast
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.publishing import published_codec, published_config
+from trainkit.formats.publishing import hf_codec, hf_config
 from trainkit.formats.weights import Weights
-from trainkit.model.positions import frequencies_of
-from trainkit.runs.progress_bar import showing
+from trainkit.model.positions import rope_frequencies
+from trainkit.runs.progress_bar import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +65,11 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base:
     description = model.description.folded
     if description.codec.translates:
         raise UserError("llama.cpp runs no translation model of this kind; choose --format ctranslate2")
-    config, stack = published_config(model.description), description.architecture.decoder
+    config, stack = hf_config(model.description), description.architecture.decoder
     if (family := config["model_type"]) not in _ARCHITECTURES:
         known = f"trainkit writes GGUF for {', '.join(_ARCHITECTURES)}, and not for {family}"
         raise UserError(f"{known}; choose --format hf, and convert that with llama.cpp's own script")
-    kind, tokenizer = _ARCHITECTURES[family], GgufTokenizer(published_codec(description))
+    kind, tokenizer = _ARCHITECTURES[family], GgufTokenizer(hf_codec(description))
     if stack.mlp_activation_fn != ("gelu-tanh" if kind == "gpt2" else "gated-silu"):
         raise UserError(f"llama.cpp's {kind} has no activation {stack.mlp_activation_fn}")
     writer = gguf.GGUFWriter(path, kind)
@@ -134,7 +134,7 @@ def _add_rope(writer: Any, gguf: Any, stack: StackConfig, kind: str) -> dict[str
     if rope.scaling_type == "llama3":
         plain = rope.model_copy(update={"scaling_type": None})
         before, after = (
-            frequencies_of(each, stack.rotary_width, torch.device("cpu")) for each in (plain, rope)
+            rope_frequencies(each, stack.rotary_width, torch.device("cpu")) for each in (plain, rope)
         )
         return {"rope_freqs.weight": _Entry(tuple(before.shape), lambda: before / after)}
     if rope.scaling_type:
@@ -147,7 +147,7 @@ def _add_rope(writer: Any, gguf: Any, stack: StackConfig, kind: str) -> dict[str
 
 def _entries(weights: Weights, stack: StackConfig, kind: str) -> dict[str, _Entry]:
     sources: dict[str, list[str]] = {}
-    for name in (each for each in weights.outlines if not each.startswith("estimator.")):
+    for name in (each for each in weights.meta_tensors if not each.startswith("estimator.")):
         module, _, ending = name.rpartition(".")
         if module not in _OUTER:
             _, _, layer, inner = module.split(".", 3)
@@ -162,7 +162,7 @@ def _entries(weights: Weights, stack: StackConfig, kind: str) -> dict[str, _Entr
         return whole
 
     shapes = {
-        name: torch.cat([weights.outlines[each] for each in own]).shape for name, own in sources.items()
+        name: torch.cat([weights.meta_tensors[each] for each in own]).shape for name, own in sources.items()
     }
     return {name: _Entry(tuple(shapes[name]), partial(read, own)) for name, own in sources.items()}
 
@@ -196,9 +196,9 @@ def _write_tensors(writer: Any, gguf: Any, entries: dict[str, _Entry], types: di
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    with showing("Exporting", sum(sizes.values())) as advance:
+    with progress_bar("Exporting", sum(sizes.values())) as advance:
         for name in entries:
-            read = narrowing(
+            read = checked_cast(
                 lambda name: entries[name].read(), torch.float16 if types[name].name == "F16" else None
             )
             writer.write_tensor_data(gguf.quantize(read(name).numpy(), types[name]))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.data.published_codec import HFCodec
 from trainkit.errors import UserError
 from trainkit.text.pipeline import PIPELINE_FILE
 from trainkit.text.pipeline_building import QWEN2_WORDS
@@ -23,7 +23,7 @@ _SPLITTERS = {
 class GgufTokenizer:
     """Making one refuses a tokenizer that llama.cpp would split otherwise."""
 
-    def __init__(self, codec: PublishedCodec) -> None:
+    def __init__(self, codec: HFCodec) -> None:
         self._codec = codec
         pipeline = json.loads(codec.tokenizer.files().get(PIPELINE_FILE, b"{}"))
         model = pipeline.get("model", {})

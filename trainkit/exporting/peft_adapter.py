@@ -14,17 +14,17 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainkit.config.adapters import QUANTIZING_KEYS, Adaptation, LowRank
+from trainkit.config.adapters import QUANTIZING_KEYS, AdapterSpec, LoraRank
 from trainkit.config.layers import tied_with
-from trainkit.config.model import Architecture
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.config.model import ModelSpec
+from trainkit.data.published_codec import HFCodec
 from trainkit.errors import UserError
-from trainkit.exporting.whole_model import narrowing
-from trainkit.formats.families import Link, module_links
+from trainkit.exporting.whole_model import checked_cast
+from trainkit.formats.families import WeightMap, weight_maps
 from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.peft_reading import OUR_METADATA, PREFIX, ROWS
 from trainkit.formats.publishing import write_settings
-from trainkit.formats.weights import Folded, Weights
+from trainkit.formats.weights import MergedLoraWeights, Weights
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE
 from trainkit.runs.weight_files import ADAPTER_FILES
 from trainkit.storage import write_json
@@ -37,14 +37,14 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     if description.adapter is None:
         raise UserError(f"{model.name} is a whole model, not an adapter; export it with --format hf")
     base, adaptation = model.base(), description.adapter.adaptation
-    _require_loadable_base(model, base)
+    _check_loadable_base(model, base)
     assert base.description.lineage
     frozen, fingerprint = base_weights(base, description, model.name)
-    own, links = model.own_weights(), _computing_links(base.description.lineage.config)
-    folded = Folded(frozen, own, description, quantizes=True)
+    own, links = model.native_weights(), _computing_weight_maps(base.description.lineage.config)
+    folded = MergedLoraWeights(frozen, own, description, quantizes=True)
     plan = _Plan(links, base.description.architecture, adaptation, own, folded)
     tensors = plan.tensors()
-    read = narrowing(tensors.__getitem__, dtype)
+    read = checked_cast(tensors.__getitem__, dtype)
     ours = {"base_fingerprint": fingerprint, "quantization": plan.quantization()}
     save_file(
         {PREFIX + name: read(name).to(dtype or torch.float32, copy=True).contiguous() for name in tensors},
@@ -65,22 +65,22 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
         )
 
 
-def _computing_links(config: Mapping[str, Any]) -> list[Link]:
+def _computing_weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
     """In a translation model, `shared` holds the table but never computes."""
-    return [each for each in module_links(config) if not each.published.endswith(".shared")]
+    return [each for each in weight_maps(config) if not each.published.endswith(".shared")]
 
 
-def _require_loadable_base(model: StoredModel, base: StoredModel) -> None:
+def _check_loadable_base(model: StoredModel, base: StoredModel) -> None:
     """PEFT builds the model from the base's own folder, so that must be all there is to it."""
     # The hf format needs a Hugging Face tokenizer too, so it is no way out for a model without one.
-    whole = "hf" if isinstance(model.description.codec, PublishedCodec) else "ctranslate2"
-    mend = f"export the model with --format {whole}"
-    if not base.is_published:
-        raise UserError(f"PEFT cannot load the base {base.name}, which is not a Hugging Face folder; {mend}")
+    whole = "hf" if isinstance(model.description.codec, HFCodec) else "ctranslate2"
+    hint = f"export the model with --format {whole}"
+    if not base.is_hf:
+        raise UserError(f"PEFT cannot load the base {base.name}, which is not a Hugging Face folder; {hint}")
     ours, theirs = (each.description.architecture for each in (model, base))
     if ours.stacks != theirs.stacks:
         raise UserError(
-            f"the recipe changed the model's settings, which a PEFT adapter cannot record; {mend}"
+            f"the recipe changed the model's settings, which a PEFT adapter cannot record; {hint}"
         )
 
 
@@ -88,14 +88,14 @@ def _require_loadable_base(model: StoredModel, base: StoredModel) -> None:
 class _Plan:
     """What PEFT cannot express for a module is folded into it, and the module is saved whole."""
 
-    links: list[Link]
-    architecture: Architecture
-    adaptation: Adaptation
+    links: list[WeightMap]
+    architecture: ModelSpec
+    adaptation: AdapterSpec
     own: Weights
     folded: Weights
 
     @cached_property
-    def whole(self) -> list[Link]:
+    def whole(self) -> list[WeightMap]:
         return [link for link in self.links if any(map(self._is_saved_whole, link.native))]
 
     def _is_saved_whole(self, module: str) -> bool:
@@ -105,16 +105,18 @@ class _Plan:
         )
         # PEFT's trainable tokens exclude LoRA on their table, and follow no tie in a translation model.
         clashes = has_rows and (has_low_rank or self.architecture.encoder is not None)
-        return clashes or any(f"{each}.weight" in self.own.outlines for each in tied)
+        return clashes or any(f"{each}.weight" in self.own.meta_tensors for each in tied)
 
     @cached_property
-    def with_bias(self) -> list[Link]:
+    def with_bias(self) -> list[WeightMap]:
         """Those of which the bias alone is trained."""
         others = (link for link in self.links if link not in self.whole)
-        return [link for link in others if any(f"{each}.bias" in self.own.outlines for each in link.native)]
+        return [
+            link for link in others if any(f"{each}.bias" in self.own.meta_tensors for each in link.native)
+        ]
 
     @cached_property
-    def sizes(self) -> dict[Link, LowRank]:
+    def sizes(self) -> dict[WeightMap, LoraRank]:
         """A fused layer's adapters stand side by side, as one of their summed rank at the same scale."""
         sizes = {}
         for link in self.links:
@@ -123,11 +125,11 @@ class _Plan:
                 rank = sum(self.adaptation.low_ranks[each].rank for each in adapted)
                 first = self.adaptation.low_ranks[adapted[0]]
                 growth = (rank / first.rank) ** (0.5 if self.adaptation.rank_stabilized else 1)
-                sizes[link] = LowRank(rank=rank, alpha=first.alpha * growth)
+                sizes[link] = LoraRank(rank=rank, alpha=first.alpha * growth)
         return sizes
 
     @cached_property
-    def with_rows(self) -> list[Link]:
+    def with_rows(self) -> list[WeightMap]:
         """PEFT carries a table's rows over to a tied head by itself."""
         firsts = (
             each for each in self.links if tied_with(self.architecture, each.native[0])[0] == each.native[0]
@@ -148,7 +150,7 @@ class _Plan:
         for link in self.whole:
             weight = torch.cat([self.folded.read(f"{each}.weight") for each in link.native])
             tensors[f"{link.published}.weight"] = weight.T if link.transposed else weight
-            if f"{link.native[0]}.bias" in self.folded.outlines:
+            if f"{link.native[0]}.bias" in self.folded.meta_tensors:
                 tensors[f"{link.published}.bias"] = torch.cat(
                     [self.folded.read(f"{each}.bias") for each in link.native]
                 )
@@ -157,7 +159,7 @@ class _Plan:
             tensors[name] = torch.cat([self.folded.read(f"{each}.bias") for each in link.native])
         return tensors
 
-    def _matrices(self, link: Link) -> tuple[Tensor, Tensor]:
+    def _matrices(self, link: WeightMap) -> tuple[Tensor, Tensor]:
         adapted = [each for each in link.native if each in self.adaptation.low_ranks]
         ups = {each: self.own.read(f"{each}.lora_B").float() for each in adapted}
         nothing = torch.zeros(len(ups[adapted[0]]), 0)
@@ -194,7 +196,7 @@ class _Plan:
             or None,
         }
 
-    def _shortest(self, chosen: list[Link]) -> list[str]:
+    def _shortest(self, chosen: list[WeightMap]) -> list[str]:
         """A last name, such as `q_proj`, stands for its modules if it has no others."""
         others = {link.published.rpartition(".")[2] for link in self.links if link not in chosen}
         names = ((link.published, link.published.rpartition(".")[2]) for link in chosen)

@@ -23,7 +23,7 @@ def with_rotary_halves(model: StoredModel, *, original_base: bool) -> StoredMode
     return replace(
         model,
         description=replace(description, architecture=architecture),
-        own_weights=lambda: _Reordered(model.weights(original_base=original_base), stack.head_width),
+        native_weights=lambda: _Reordered(model.weights(original_base=original_base), stack.head_width),
     )
 
 
@@ -33,8 +33,8 @@ class _Reordered:
     head_width: int
 
     @property
-    def outlines(self) -> Mapping[str, Tensor]:
-        return self.weights.outlines
+    def meta_tensors(self) -> Mapping[str, Tensor]:
+        return self.weights.meta_tensors
 
     def read(self, name: str) -> Tensor:
         """Each head's even rows come first, and then its odd ones."""

@@ -10,12 +10,12 @@ from trainkit.config.recipe import SpecialTokens
 from trainkit.config.sizes import MAX_VOCABULARY
 from trainkit.config.transform_options import TransformKeys
 from trainkit.config.transforms import BUILT_IN, FILE_KEYS, TOKENIZERS, is_plugin
-from trainkit.data.codec import OwnCodec, TextCodec
-from trainkit.data.published_codec import Framing, PublishedCodec
+from trainkit.data.codec import NativeCodec, TextCodec
+from trainkit.data.published_codec import Framing, HFCodec
 from trainkit.errors import UserError
 from trainkit.storage import read_json, write_json
 from trainkit.text.merges import Merges
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.subwords import SubwordModel
 from trainkit.text.vocabulary import Vocabulary
 
@@ -44,11 +44,11 @@ def write_codec(folder: Path, codec: TextCodec) -> dict[str, Any]:
 
 
 def _write_tokenizer(folder: Path, codec: TextCodec) -> dict[str, Any]:
-    if isinstance(codec, PublishedCodec):
+    if isinstance(codec, HFCodec):
         codec.tokenizer.write(folder)
         today = codec.framing.today and codec.framing.today.isoformat()
         return {"published_tokenizer": asdict(codec.framing) | {"rows": codec.sizes[0], "today": today}}
-    assert isinstance(codec, OwnCodec)
+    assert isinstance(codec, NativeCodec)
     files: dict[bytes, str] = {}
     for side, model in codec.subwords.items():
         own_name = (
@@ -84,10 +84,10 @@ def _read_tokenizer(folder: Path, config: dict[str, Any], *, translates: bool) -
             raise ValueError(f"it has over {MAX_VOCABULARY:,} tokens")
         today = own["today"] and date.fromisoformat(own["today"])
         framing = Framing(tuple(own["stop_ids"]), own["decoder_start_id"], today)
-        return PublishedCodec.of(PublishedTokenizer.load(folder), own["rows"], framing, translates=translates)
+        return HFCodec.of(HFTokenizer.load(folder), own["rows"], framing, translates=translates)
     specials = SpecialTokens.model_validate(config["special_tokens"])
     tokens: dict[Side, list[str]] = read_json(folder / VOCABULARY_FILE)
-    return OwnCodec(
+    return NativeCodec(
         vocabularies={side: Vocabulary(own, specials.unk_token) for side, own in tokens.items()},
         subwords={
             side: (Merges if name.endswith(_CODES_SUFFIX) else SubwordModel).load(folder / Path(name).name)

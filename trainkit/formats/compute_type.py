@@ -23,10 +23,10 @@ def auto_compute_type(stored: StoredModel, device: torch.device) -> torch.dtype:
 def _stored_type(stored: StoredModel) -> torch.dtype:
     """What holds each unquantized matrix exactly. An adapter goes by its base."""
     whole = stored.base() if stored.description.adapter else stored
-    outlines = whole.own_weights().outlines
+    meta_tensors = whole.native_weights().meta_tensors
     types = {
         each.dtype
-        for name, each in outlines.items()
+        for name, each in meta_tensors.items()
         if each.ndim > 1 and not whole.description.scheme_of(name)
     }
     return reduce(torch.promote_types, types)

@@ -5,20 +5,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from trainkit.data.codec import OwnCodec, TextCodec
-from trainkit.data.published_codec import Framing, PublishedCodec
+from trainkit.data.codec import NativeCodec, TextCodec
+from trainkit.data.published_codec import Framing, HFCodec
 from trainkit.storage import write_json
 from trainkit.text.pipeline import PIPELINE_FILE
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.sampling import WORD_START
 from trainkit.text.subwords import SubwordModel
 from trainkit.text.tokenizer_settings import CONFIG_FILE, GENERIC, AddedToken
 from trainkit.text.words import NEWLINE
 
 
-def as_published(codec: TextCodec) -> PublishedCodec | None:
+def to_hf_codec(codec: TextCodec) -> HFCodec | None:
     """None unless it is BPE that changes no text and puts no space before a line, as others' tools have."""
-    if not isinstance(codec, OwnCodec) or codec.translates or codec.tokenizer_name != "sentencepiece":
+    if not isinstance(codec, NativeCodec) or codec.translates or codec.tokenizer_name != "sentencepiece":
         return None
     model, specials = codec.subwords["src"], codec.specials
     assert isinstance(model, SubwordModel)
@@ -40,11 +40,11 @@ def as_published(codec: TextCodec) -> PublishedCodec | None:
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, PIPELINE_FILE), _pipeline(codec, model))
         write_json(Path(folder, CONFIG_FILE), {key: each for key, each in config.items() if each})
-        tokenizer = PublishedTokenizer.load(Path(folder))
-    return PublishedCodec.of(tokenizer, codec.sizes[0], Framing((codec.end_id,)), translates=False)
+        tokenizer = HFTokenizer.load(Path(folder))
+    return HFCodec.of(tokenizer, codec.sizes[0], Framing((codec.end_id,)), translates=False)
 
 
-def _pipeline(codec: OwnCodec, model: SubwordModel) -> dict[str, Any]:
+def _pipeline(codec: NativeCodec, model: SubwordModel) -> dict[str, Any]:
     vocabulary, specials = codec.output_vocabulary, codec.specials
     added = [AddedToken(each, special=True) for each in specials.special_tokens()]
     added += [AddedToken(each) for each in model.training_options()["user_defined_symbols"]]

@@ -4,15 +4,15 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainkit.config.adapters import Adaptation
+from trainkit.config.adapters import AdapterSpec
 from trainkit.config.inference import InferenceConfig
-from trainkit.config.model import Architecture
+from trainkit.config.model import ModelSpec
 from trainkit.config.quantization import Quantization, Scheme
 from trainkit.data.codec import TextCodec
 from trainkit.errors import UserError
 from trainkit.formats.codec_files import VOCABULARY_FILE, read_codec, write_codec
 from trainkit.formats.generation import with_acting_settings
-from trainkit.runs.manifest import refuse_newer
+from trainkit.runs.manifest import check_format_version
 from trainkit.storage import read_json, write_json
 
 # Version 2 only adds keys: a published tokenizer, the lineage, an adapter, quantization and how
@@ -23,7 +23,7 @@ CONFIG_FILE = "config.json"
 
 
 @dataclass(frozen=True)
-class Lineage:
+class HFOrigin:
     """The config.json and the generation settings of the published model that this one is, or comes from.
 
     `lacking` are the generation settings that trainkit does without, and `notices` say what training does.
@@ -39,13 +39,13 @@ class Lineage:
 class Adapter:
     """`base` is a folder or `hub/name@commit`. Only an adapter from elsewhere lacks its fingerprint."""
 
-    adaptation: Adaptation
+    adaptation: AdapterSpec
     base: str
     base_fingerprint: str | None
 
 
 @dataclass(frozen=True)
-class Reading:
+class DataSettings:
     """How training read its examples, so that scoring can do the same. `fields` is None without a table."""
 
     fields: dict[str, str] | None = None
@@ -59,15 +59,15 @@ class ModelDescription:
     `quantization` is that of the stored weights: under an adapter, of its base's.
     """
 
-    architecture: Architecture
+    architecture: ModelSpec
     codec: TextCodec
     context_length: int
     inference: InferenceConfig
     step: int = 0
     knows_running_text: bool = False
     dropout: dict[str, float] = field(default_factory=dict)
-    reading: Reading = Reading()
-    lineage: Lineage | None = None
+    reading: DataSettings = DataSettings()
+    lineage: HFOrigin | None = None
     adapter: Adapter | None = None
     quantization: Quantization | None = None
 
@@ -107,8 +107,8 @@ class ModelDescription:
     def read(cls, folder: Path) -> "ModelDescription":
         config = read_json(folder / CONFIG_FILE)
         try:
-            refuse_newer(config["format_version"], FORMAT_VERSION, folder)
-            architecture = Architecture.model_validate(config["architecture"])
+            check_format_version(config["format_version"], FORMAT_VERSION, folder)
+            architecture = ModelSpec.model_validate(config["architecture"])
             lineage, adapter = config.get("lineage"), config.get("adapter")
             inference = config["inference"]
             if lineage:
@@ -123,10 +123,10 @@ class ModelDescription:
                 config["step"],
                 config.get("running_text", False),
                 config.get("dropout", {}),
-                Reading(**config.get("reading", {})),
-                lineage and Lineage(**lineage),
+                DataSettings(**config.get("reading", {})),
+                lineage and HFOrigin(**lineage),
                 adapter
-                and Adapter(**adapter | {"adaptation": Adaptation.model_validate(adapter["adaptation"])}),
+                and Adapter(**adapter | {"adaptation": AdapterSpec.model_validate(adapter["adaptation"])}),
                 Quantization.model_validate(config["quantization"]) if config.get("quantization") else None,
             )
         except (ValueError, LookupError, TypeError, AttributeError) as error:

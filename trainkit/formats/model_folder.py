@@ -9,29 +9,29 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainkit.adapters.adapting import adapt, attach, frozen_names
-from trainkit.config.adapters import Adaptation
-from trainkit.config.layers import ALL_LINEAR, picked
+from trainkit.adapters.adapting import apply_adapters, attach_frozen, frozen_names
+from trainkit.config.adapters import AdapterSpec
+from trainkit.config.layers import ALL_LINEAR, match_modules
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel, base_weights
-from trainkit.formats.weights import Weights, held_weight, skeleton, weights_file
+from trainkit.formats.weights import Weights, held_weight, meta_model, weights_file
 from trainkit.formats.weights_file import write_streamed
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 
 
 def write_model(
-    folder: Path, description: ModelDescription, outlines: Mapping[str, Tensor], weights: Iterable[Tensor]
+    folder: Path, description: ModelDescription, meta_tensors: Mapping[str, Tensor], weights: Iterable[Tensor]
 ) -> None:
-    """`outlines` describe `weights`, which come one by one. A tied tensor has its first name alone."""
+    """`meta_tensors` describe `weights`, which come one by one. A tied tensor has its first name alone."""
     folder.mkdir()
     description.write(folder)
-    write_streamed(folder / weights_file(description), outlines, weights)
+    write_streamed(folder / weights_file(description), meta_tensors, weights)
 
 
 def read_model(
     stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32, *, in_int8: bool = False
-) -> Transformer:
+) -> NativeModel:
     """The model, computing in `dtype`. With `in_int8`, the blocks' linear layers are quantized as they load.
 
     Quantized weights stay packed. On an accelerator, 16-bit matrices stay 16-bit even if `dtype` is wider,
@@ -44,31 +44,34 @@ def read_model(
         raise UserError(f"{stored.name} is quantized already; leave out --compute-dtype int8")
     stays_narrow = device.type != "cpu" and _has_narrower_matrices(stored, dtype)
     if adapter and not in_int8 and (is_packed or stays_narrow or dtype.itemsize < 4):
-        model, (base, _) = skeleton(description, dtype), base_weights(stored.base(), description, stored.name)
-        sources = [stored.own_weights(), base]
+        model, (base, _) = (
+            meta_model(description, dtype),
+            base_weights(stored.base(), description, stored.name),
+        )
+        sources = [stored.native_weights(), base]
         _hold_matrices(model, base, adapter.adaptation, device, dtype, stored.name)
     else:
-        model, sources = skeleton(description.folded), [stored.weights()]
+        model, sources = meta_model(description.folded), [stored.weights()]
         if is_packed or in_int8 or stays_narrow:
-            layers = picked([ALL_LINEAR] * in_int8, model.architecture)
-            adapt(model, adaptation := Adaptation(quantized=layers, quant_type="bnb_8bit"), dtype)
+            layers = match_modules([ALL_LINEAR] * in_int8, model.architecture)
+            apply_adapters(model, adaptation := AdapterSpec(quantized=layers, quant_type="bnb_8bit"), dtype)
             _hold_matrices(model, sources[0], adaptation, device, dtype, stored.name)
     model.requires_grad_(True).materialise(device, dtype).requires_grad_(False)
     for name, parameter in model.named_parameters():
-        parameter.copy_(next(each for each in sources if name in each.outlines).read(name))
-        _refuse_nan(parameter, name, stored.name)
+        parameter.copy_(next(each for each in sources if name in each.meta_tensors).read(name))
+        _check_not_nan(parameter, name, stored.name)
     return model
 
 
 def _has_narrower_matrices(stored: StoredModel, dtype: torch.dtype) -> bool:
-    outlines = (stored.base() if stored.description.adapter else stored).own_weights().outlines
-    return any(each.ndim > 1 and each.itemsize < dtype.itemsize for each in outlines.values())
+    meta_tensors = (stored.base() if stored.description.adapter else stored).native_weights().meta_tensors
+    return any(each.ndim > 1 and each.itemsize < dtype.itemsize for each in meta_tensors.values())
 
 
 def _hold_matrices(
-    model: Transformer,
+    model: NativeModel,
     weights: Weights,
-    adaptation: Adaptation,
+    adaptation: AdapterSpec,
     device: torch.device,
     dtype: torch.dtype,
     model_name: str,
@@ -78,12 +81,12 @@ def _hold_matrices(
     for name in (name for name in frozen_names(model) if model.get_parameter(name).ndim > 1):
         held[name] = weight = held_weight(weights, name, adaptation, device)
         if isinstance(weight, Tensor):
-            _refuse_nan(weight, name, model_name)
+            _check_not_nan(weight, name, model_name)
             held[name] = weight if weight.itemsize < dtype.itemsize else weight.to(dtype)
-    attach(model, held)
+    attach_frozen(model, held)
 
 
-def _refuse_nan(weight: Tensor, name: str, model_name: str) -> None:
+def _check_not_nan(weight: Tensor, name: str, model_name: str) -> None:
     """Such a model would write its first token over and over, with no error."""
     if weight.numel() and weight.max().isnan():
         raise UserError(f"{model_name}: {name} holds NaN, as its training diverged; name an earlier step")

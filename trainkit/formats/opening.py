@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.eole.folder import EoleFolder
-from trainkit.formats.published_folder import describe_published
+from trainkit.formats.published_folder import describe_hf_folder
 from trainkit.runs import hub
 from trainkit.runs.eole_folder import is_eole_config
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE, MODEL_FOLDER, RunFolder, find_model_folder
@@ -24,15 +24,15 @@ if TYPE_CHECKING:
 class StoredModel:
     """`name` finds this very model again: an absolute folder, or `hub/name@commit`.
 
-    `own_weights` are those in its folder, which for an adapter are the adapter's alone.
+    `native_weights` are those in its folder, which for an adapter are the adapter's alone.
     `eole` is set if eole wrote the folder.
     """
 
     name: str
     folder: Path
     description: ModelDescription
-    own_weights: Callable[[], "Weights"]
-    is_published: bool = False
+    native_weights: Callable[[], "Weights"]
+    is_hf: bool = False
     eole: EoleFolder | None = None
 
     @property
@@ -75,25 +75,25 @@ class StoredModel:
 
     def weights(self, *, original_base: bool = False) -> "Weights":
         """Those of `description.folded`. A quantized base counts as quantized, unless `original_base`."""
-        from trainkit.formats.weights import Folded
+        from trainkit.formats.weights import MergedLoraWeights
 
         if self.description.adapter is None:
-            return self.own_weights()
+            return self.native_weights()
         base, _ = base_weights(self.base(), self.description, self.name)
-        return Folded(base, self.own_weights(), self.description, quantizes=not original_base)
+        return MergedLoraWeights(base, self.native_weights(), self.description, quantizes=not original_base)
 
 
 def base_weights(base: StoredModel, description: ModelDescription, adapter: str) -> tuple["Weights", str]:
     """Fitted to that adapter's `description`, with their fingerprint. Refuses a wrong base."""
-    from trainkit.formats.weights import Fitted, fingerprint
+    from trainkit.formats.weights import ResizedWeights, fingerprint
 
     assert description.adapter
-    weights, wanted = base.own_weights(), description.adapter.base_fingerprint
+    weights, wanted = base.native_weights(), description.adapter.base_fingerprint
     found = fingerprint(weights)
     if wanted not in (None, found):
         fault = f"{base.name} is not the base that the adapter {adapter} was trained on"
         raise UserError(f"{fault}: the fingerprint of its weights is {found}, not {wanted}")
-    return Fitted(weights, base.description.architecture, description), found
+    return ResizedWeights(weights, base.description.architecture, description), found
 
 
 def open_model(name: str | PathLike[str], base: str | PathLike[str] | None = None) -> StoredModel:
@@ -104,44 +104,44 @@ def open_model(name: str | PathLike[str], base: str | PathLike[str] | None = Non
 
         adapter = PeftAdapter(with_weights())
         own_base = _open_base(fspath(base or adapter.base_name()), found)
-        description, weights = adapter.over(own_base.description, own_base.name, own_base.own_weights)
+        description, weights = adapter.over(own_base.description, own_base.name, own_base.native_weights)
         return StoredModel(found, folder, description, lambda: weights)
     config = read_json(folder / CONFIG_FILE)
     if isinstance(config, dict) and config.get("format") == "trainkit":
-        model = own_model(with_weights(), found)
+        model = open_native_model(with_weights(), found)
     elif is_eole_config(config):
         model = _eole_model(EoleFolder.read(folder, config), found)
     else:
-        model = _published_model(describe_published(folder, config), found, folder, with_weights)
+        model = _hf_model(describe_hf_folder(folder, config), found, folder, with_weights)
     return model if base is None else with_base(model, fspath(base))
 
 
-def _published_model(
+def _hf_model(
     description: ModelDescription, name: str, folder: Path, with_weights: Callable[[], Path]
 ) -> StoredModel:
     def weights() -> "Weights":
-        from trainkit.formats.published_weights import PublishedWeights
+        from trainkit.formats.published_weights import HFWeights
         from trainkit.formats.quantized.weights import QuantizedWeights
 
         assert description.lineage
         if description.quantization:
-            return QuantizedWeights(with_weights(), description, is_published=True)
-        return PublishedWeights(with_weights(), description.lineage.config)
+            return QuantizedWeights(with_weights(), description, is_hf=True)
+        return HFWeights(with_weights(), description.lineage.config)
 
     return StoredModel(name, folder, description, weights, True)
 
 
-def own_model(folder: Path, name: str) -> StoredModel:
+def open_native_model(folder: Path, name: str) -> StoredModel:
     """A model folder that trainkit has written."""
     description = _over_kept_base(ModelDescription.read(folder), RunFolder(folder.parent.parent))
 
     def weights() -> "Weights":
         from trainkit.formats.quantized.weights import QuantizedWeights
-        from trainkit.formats.weights import OwnWeights
+        from trainkit.formats.weights import NativeWeights
 
         if description.quantization and not description.adapter:
-            return QuantizedWeights(folder, description, is_published=False)
-        return OwnWeights(folder, description)
+            return QuantizedWeights(folder, description, is_hf=False)
+        return NativeWeights(folder, description)
 
     return StoredModel(name, folder, description, weights)
 
@@ -175,9 +175,9 @@ def _open_base(name: str, adapter: str) -> StoredModel:
     try:
         found, folder, _ = locate(name)
     except UserError as error:
-        mend = "if it has moved, name it with --base, or in a recipe with train_from"
+        hint = "if it has moved, name it with --base, or in a recipe with train_from"
         raise UserError(
-            f"cannot open the base of the adapter {adapter}: {error}\n{mend.capitalize()}"
+            f"cannot open the base of the adapter {adapter}: {error}\n{hint.capitalize()}"
         ) from error
     # Asked before opening, as an adapter may name itself.
     if (folder / ADAPTER_CONFIG_FILE).is_file() or (base := open_model(found)).description.adapter:

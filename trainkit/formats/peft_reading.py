@@ -12,23 +12,23 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trainkit.adapters.adapting import trained_outlines
-from trainkit.config.adapters import Adaptation, LowRank
+from trainkit.adapters.adapting import trainable_meta_tensors
+from trainkit.config.adapters import AdapterSpec, LoraRank
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.layers import modules_of, tied_with, untied
-from trainkit.config.model import Architecture
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.config.model import ModelSpec
+from trainkit.data.published_codec import HFCodec
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter, ModelDescription
-from trainkit.formats.families import Link, module_links
+from trainkit.formats.families import WeightMap, weight_maps
 from trainkit.formats.generation import GENERATION_FILE, read_generation
 from trainkit.formats.peft_targets import by_pattern, disagreements
-from trainkit.formats.stored_tensors import StoredTensors
-from trainkit.formats.weights import HeldWeights, Weights, skeleton
+from trainkit.formats.stored_tensors import TensorFiles
+from trainkit.formats.weights import InMemoryWeights, Weights, meta_model
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE
 from trainkit.runs.weight_files import ADAPTER_FILES
 from trainkit.storage import read_json
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 
 PREFIX = "base_model.model."
 OUR_METADATA = "trainkit"
@@ -71,7 +71,7 @@ class PeftAdapter:
             raise UserError(
                 f"{self._where}: trainkit reads plain LoRA adapters, and lacks {', '.join(lacking)}"
             )
-        self.stored = StoredTensors(folder, ADAPTER_FILES)
+        self.stored = TensorFiles(folder, ADAPTER_FILES)
 
     def _lacking(self) -> Iterator[str]:
         for key, value in ({"peft_type": None} | self.config).items():
@@ -102,16 +102,16 @@ class PeftAdapter:
 
     def over(
         self, base: ModelDescription, base_name: str, base_weights: Callable[[], Weights]
-    ) -> tuple[ModelDescription, HeldWeights]:
+    ) -> tuple[ModelDescription, InMemoryWeights]:
         if base.lineage is None:
             raise UserError(
                 f"{base_name} is not a Hugging Face model, so it is not the base of {self._folder}"
             )
         try:
-            links = module_links(base.lineage.config)
+            links = weight_maps(base.lineage.config)
             parts = self._without_frozen_copies(self._parts(links, base_name), links, base, base_weights)
             description, tensors = self._translated(base, links, parts, base_name)
-            wanted = trained_outlines(skeleton(description))
+            wanted = trainable_meta_tensors(meta_model(description))
         except (ValueError, LookupError, TypeError, AttributeError, re.error) as error:
             raise UserError(f"{self._where} does not fit {self.stored.path.name}: {error!r}") from error
         for name in {*tensors, *(name for name in wanted if not name.endswith((".weight", ".bias")))}:
@@ -122,10 +122,14 @@ class PeftAdapter:
         self.check_against_config(
             [each.published for each in links if not each.published.endswith(".shared")]
         )
-        return description, HeldWeights(tensors)
+        return description, InMemoryWeights(tensors)
 
     def _translated(
-        self, base: ModelDescription, links: list[Link], parts: dict[str, dict[str, Tensor]], base_name: str
+        self,
+        base: ModelDescription,
+        links: list[WeightMap],
+        parts: dict[str, dict[str, Tensor]],
+        base_name: str,
     ) -> tuple[ModelDescription, dict[str, Tensor]]:
         copies = {
             module for link in links if self._is_copied(link) for module in link.native if module in parts
@@ -139,9 +143,9 @@ class PeftAdapter:
             for kind, tensor in own.items()
         }
         ours = self._our_metadata()
-        adaptation = Adaptation(
+        adaptation = AdapterSpec(
             low_ranks={
-                module: LowRank(rank=len(own["lora_A"]), alpha=self.alpha(published[module]))
+                module: LoraRank(rank=len(own["lora_A"]), alpha=self.alpha(published[module]))
                 for module, own in parts.items()
                 if "lora_A" in own
             },
@@ -163,7 +167,7 @@ class PeftAdapter:
         adapter = Adapter(adaptation, base_name, ours.get("base_fingerprint"))
         return replace(self._with_own_files(base, rows), architecture=architecture, adapter=adapter), tensors
 
-    def _parts(self, links: list[Link], base_name: str) -> dict[str, dict[str, Tensor]]:
+    def _parts(self, links: list[WeightMap], base_name: str) -> dict[str, dict[str, Tensor]]:
         """The tensors by native module and kind. Those of a fused layer are divided."""
         # An adapter made on a model without its head lacks the first part of each path.
         by_path = {link.published.partition(".")[2]: link for link in links} | {
@@ -187,7 +191,7 @@ class PeftAdapter:
     def _without_frozen_copies(
         self,
         parts: dict[str, dict[str, Tensor]],
-        links: list[Link],
+        links: list[WeightMap],
         base: ModelDescription,
         base_weights: Callable[[], Weights],
     ) -> dict[str, dict[str, Tensor]]:
@@ -200,7 +204,7 @@ class PeftAdapter:
                     del parts[module]["weight"]
         return {module: own for module, own in parts.items() if own}
 
-    def _is_copied(self, link: Link) -> bool:
+    def _is_copied(self, link: WeightMap) -> bool:
         """PEFT trains a copy of each of `modules_to_save`, which is no longer tied to anything."""
         names = self.config.get("modules_to_save") or []
         return any(link.published.endswith(name) for name in names) and not self.config.get(
@@ -208,8 +212,8 @@ class PeftAdapter:
         )
 
     def _architecture(
-        self, base: Architecture, parts: dict[str, dict[str, Tensor]], copies: set[str]
-    ) -> Architecture:
+        self, base: ModelSpec, parts: dict[str, dict[str, Tensor]], copies: set[str]
+    ) -> ModelSpec:
         tied = tied_with(base, "decoder.embeddings")
         weights = [parts.get(module, {}).get("weight") for module in tied]
         first = weights[0]
@@ -218,7 +222,7 @@ class PeftAdapter:
 
     def _row_ids(
         self,
-        base: Architecture,
+        base: ModelSpec,
         parts: dict[str, dict[str, Tensor]],
         published: dict[str, str],
         copies: set[str],
@@ -247,14 +251,14 @@ class PeftAdapter:
     def _with_own_files(self, base: ModelDescription, rows: int) -> ModelDescription:
         """A tokenizer or generation settings beside the adapter take the place of the base's."""
         codec, lineage, inference = base.codec, base.lineage, base.inference
-        assert isinstance(codec, PublishedCodec) and lineage
+        assert isinstance(codec, HFCodec) and lineage
         tokenizer, framing = codec.tokenizer, codec.framing
         if any((self._folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
-            tokenizer = PublishedTokenizer.load(self._folder)
+            tokenizer = HFTokenizer.load(self._folder)
         if (self._folder / GENERATION_FILE).exists():
             generation = read_generation(self._folder, lineage.config)
             framing = replace(framing, stop_ids=generation.end_ids)
             lineage = replace(lineage, generation=generation.raw, lacking=list(generation.ignored))
             inference = InferenceConfig.model_validate(generation.inference)
-        codec = PublishedCodec.of(tokenizer, rows, framing, translates=codec.translates)
+        codec = HFCodec.of(tokenizer, rows, framing, translates=codec.translates)
         return replace(base, codec=codec, lineage=lineage, inference=inference)

@@ -6,21 +6,21 @@ from typing import Any
 
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.recipe import DEFAULT_CONTEXT_LENGTH
-from trainkit.data.published_codec import Framing, PublishedCodec
-from trainkit.formats.description import CONFIG_FILE, Lineage, ModelDescription
+from trainkit.data.published_codec import Framing, HFCodec
+from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
 from trainkit.formats.families import read_config
 from trainkit.formats.generation import read_generation
 from trainkit.formats.quantized.config import split_config
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 
 
-def describe_published(folder: Path, config: Mapping[str, Any]) -> ModelDescription:
+def describe_hf_folder(folder: Path, config: Mapping[str, Any]) -> ModelDescription:
     config, quantization = split_config(config, str(folder / CONFIG_FILE))
     published = read_config(config, str(folder / CONFIG_FILE))
     architecture, generation = published.architecture, read_generation(folder, config)
     framing = Framing(generation.end_ids, generation.decoder_start_id)
-    codec = PublishedCodec.of(
-        PublishedTokenizer.load(folder),
+    codec = HFCodec.of(
+        HFTokenizer.load(folder),
         published.vocabulary_size,
         framing,
         translates=bool(architecture.encoder),
@@ -33,6 +33,6 @@ def describe_published(folder: Path, config: Mapping[str, Any]) -> ModelDescript
         architecture.n_positions or DEFAULT_CONTEXT_LENGTH,
         InferenceConfig.model_validate(generation.inference | forced),
         dropout={"dropout": published.dropout, "attention_dropout": published.attention_dropout},
-        lineage=Lineage(dict(config), generation.raw, list(generation.ignored), list(published.notices)),
+        lineage=HFOrigin(dict(config), generation.raw, list(generation.ignored), list(published.notices)),
         quantization=quantization,
     )

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from trainkit.errors import UserError
-from trainkit.formats.families import module_links, read_config
-from trainkit.formats.stored_tensors import StoredTensors
+from trainkit.formats.families import read_config, weight_maps
+from trainkit.formats.stored_tensors import TensorFiles
 from trainkit.formats.weights_file import write_streamed
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.runs.weight_files import INDEX_FILE, SINGLE_FILE, WEIGHT_FILES
 
 # Masks and position tables that older versions of transformers saved. They follow from the config.
@@ -38,17 +38,17 @@ class _Slot:
     transposed: bool
 
 
-class PublishedWeights:
-    """`outlines` are meta tensors: the names and order of `named_parameters`, with the stored types."""
+class HFWeights:
+    """`meta_tensors` are meta tensors: the names and order of `named_parameters`, with the stored types."""
 
-    def __init__(self, folder: Path, config: Mapping[str, Any], stored: StoredTensors | None = None) -> None:
-        model = _skeleton(config, str(folder / "config.json"))
-        self._stored = stored or StoredTensors(folder)
+    def __init__(self, folder: Path, config: Mapping[str, Any], stored: TensorFiles | None = None) -> None:
+        model = _meta_model(config, str(folder / "config.json"))
+        self._stored = stored or TensorFiles(folder)
         self._places: dict[str, tuple[str, _Slot]] = {}
         for slot, names in _matched(_slots(model, config), self._stored):
-            _refuse_unequal_copies(names, self._stored)
+            _check_copies_equal(names, self._stored)
             self._places |= dict.fromkeys(slot.native, (names[0], slot))
-        self.outlines = {
+        self.meta_tensors = {
             name: torch.empty(each.shape, dtype=self._stored.layouts[self._places[name][0]][1], device="meta")
             for name, each in model.named_parameters()
         }
@@ -61,15 +61,15 @@ class PublishedWeights:
         return parts[slot.native.index(name)].clone(memory_format=torch.contiguous_format)
 
 
-class AsPublished:
+class AsHFWeights:
     """Native weights under the names and shapes of a family. `read` and `dtype_of` take native names."""
 
     def __init__(
         self, config: Mapping[str, Any], read: Callable[[str], Tensor], dtype_of: Callable[[str], torch.dtype]
     ) -> None:
         self._read = read
-        self._slots = dict(_saved_slots(_skeleton(config, "config.json"), config))
-        self.outlines = {
+        self._slots = dict(_saved_slots(_meta_model(config, "config.json"), config))
+        self.meta_tensors = {
             name: torch.empty(
                 slot.shape, dtype=reduce(torch.promote_types, map(dtype_of, slot.native)), device="meta"
             )
@@ -81,10 +81,10 @@ class AsPublished:
         return self._slots[name].native
 
     def read(self, name: str) -> Tensor:
-        return _joined(self._slots[name], self._read, self.outlines[name].dtype)
+        return _joined(self._slots[name], self._read, self.meta_tensors[name].dtype)
 
 
-def write_published_weights(
+def write_hf_weights(
     folder: Path,
     config: Mapping[str, Any],
     read: Callable[[str], Tensor],
@@ -94,35 +94,38 @@ def write_published_weights(
     """`read` and `dtype_of` take native names. What `read` gives is converted to the type of `dtype_of`."""
     if old := [name for name in WEIGHT_FILES if (folder / name).exists()]:
         raise UserError(f"{folder}: already holds {old[0]}, which would mix with the new weights; remove it")
-    weights = AsPublished(config, read, dtype_of)
+    weights = AsHFWeights(config, read, dtype_of)
     folder.mkdir(parents=True, exist_ok=True)
-    write_shards(folder, weights.outlines, map(weights.read, weights.outlines), shard_bytes)
+    write_shards(folder, weights.meta_tensors, map(weights.read, weights.meta_tensors), shard_bytes)
 
 
 def write_shards(
-    folder: Path, outlines: Mapping[str, Tensor], tensors: Iterator[Tensor], shard_bytes: int = _SHARD_BYTES
+    folder: Path,
+    meta_tensors: Mapping[str, Tensor],
+    tensors: Iterator[Tensor],
+    shard_bytes: int = _SHARD_BYTES,
 ) -> None:
-    """`outlines` give the names, shapes and types of `tensors`, in their order."""
-    files = _shards(outlines, shard_bytes)
+    """`meta_tensors` give the names, shapes and types of `tensors`, in their order."""
+    files = _shards(meta_tensors, shard_bytes)
     for file, own in files.items():
         write_streamed(folder / file, own, islice(tensors, len(own)), {"format": "pt"})
     if len(files) > 1:
         index = {
-            "metadata": {"total_size": sum(each.nbytes for each in outlines.values())},
+            "metadata": {"total_size": sum(each.nbytes for each in meta_tensors.values())},
             "weight_map": {name: file for file, own in files.items() for name in own},
         }
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
-def _skeleton(config: Mapping[str, Any], where: str) -> Transformer:
+def _meta_model(config: Mapping[str, Any], where: str) -> NativeModel:
     published = read_config(config, where)
-    return Transformer(published.architecture, published.vocabulary_size, published.vocabulary_size)
+    return NativeModel(published.architecture, published.vocabulary_size, published.vocabulary_size)
 
 
-def _slots(model: Transformer, config: Mapping[str, Any]) -> list[_Slot]:
+def _slots(model: NativeModel, config: Mapping[str, Any]) -> list[_Slot]:
     first_names = {id(each): name for name, each in model.named_parameters()}
     slots: dict[tuple[str, ...], _Slot] = {}
-    for link in module_links(config):
+    for link in weight_maps(config):
         for kind, parameter in model.get_submodule(link.native[0]).named_parameters():
             native = tuple(first_names[id(model.get_parameter(f"{path}.{kind}"))] for path in link.native)
             shape = (len(native) * parameter.shape[0], *parameter.shape[1:])
@@ -138,7 +141,7 @@ def _spellings(name: str) -> list[str]:
     return [name, rest] if prefix in ("model", "transformer") else [name]
 
 
-def _matched(slots: list[_Slot], stored: StoredTensors) -> list[tuple[_Slot, list[str]]]:
+def _matched(slots: list[_Slot], stored: TensorFiles) -> list[tuple[_Slot, list[str]]]:
     """Each slot with the names under which it is stored."""
     matches = [
         (slot, [each for name in slot.names for each in _spellings(name) if each in stored.layouts])
@@ -158,7 +161,7 @@ def _matched(slots: list[_Slot], stored: StoredTensors) -> list[tuple[_Slot, lis
     return matches
 
 
-def _misfits(slot: _Slot, names: list[str], stored: StoredTensors) -> Iterator[str]:
+def _misfits(slot: _Slot, names: list[str], stored: TensorFiles) -> Iterator[str]:
     if not names:
         yield f"{slot.names[0]} is missing"
     for name in names:
@@ -169,17 +172,17 @@ def _misfits(slot: _Slot, names: list[str], stored: StoredTensors) -> Iterator[s
             yield f"{name} is not stored as float32, float16 or bfloat16"
 
 
-def _refuse_unequal_copies(names: list[str], stored: StoredTensors) -> None:
+def _check_copies_equal(names: list[str], stored: TensorFiles) -> None:
     """transformers 4 would drop one of the two, and version 5 would untie them: the model is ambiguous."""
     for name in names[1:]:
         if not torch.equal(stored.mapped(names[0]), stored.mapped(name)):
-            mend = "trainkit implements this family with one table only"
+            hint = "trainkit implements this family with one table only"
             if name.startswith("lm_head"):
-                mend = "if both are meant, set tie_word_embeddings to false in config.json"
-            raise UserError(f"{stored.path}: {name} differs from {names[0]}, to which it is tied; {mend}")
+                hint = "if both are meant, set tie_word_embeddings to false in config.json"
+            raise UserError(f"{stored.path}: {name} differs from {names[0]}, to which it is tied; {hint}")
 
 
-def _saved_slots(model: Transformer, config: Mapping[str, Any]) -> Iterator[tuple[str, _Slot]]:
+def _saved_slots(model: NativeModel, config: Mapping[str, Any]) -> Iterator[tuple[str, _Slot]]:
     # With its head untied, transformers 5 no longer ties a translation model's tables, and needs each.
     is_tied = model.architecture.share_decoder_embeddings
     for slot in _slots(model, config):
@@ -192,11 +195,11 @@ def _joined(slot: _Slot, read: Callable[[str], Tensor], dtype: torch.dtype) -> T
     return (whole.T if slot.transposed else whole).contiguous()
 
 
-def _shards(outlines: Mapping[str, Tensor], shard_bytes: int) -> dict[str, dict[str, Tensor]]:
+def _shards(meta_tensors: Mapping[str, Tensor], shard_bytes: int) -> dict[str, dict[str, Tensor]]:
     """The outlines of each file. A tensor above the limit has a file to itself."""
     shards: list[dict[str, Tensor]] = [{}]
     size = 0
-    for name, outline in outlines.items():
+    for name, outline in meta_tensors.items():
         if size and size + outline.nbytes > shard_bytes:
             shards.append({})
             size = 0

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.data.published_codec import HFCodec
 from trainkit.errors import UserError
-from trainkit.formats.converted_tokenizer import as_published
+from trainkit.formats.converted_tokenizer import to_hf_codec
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.families import write_config
 from trainkit.formats.generation import GENERATION_FILE, generation_config
@@ -17,19 +17,19 @@ from trainkit.storage import write_json
 logger = logging.getLogger(__name__)
 
 
-def published_codec(description: ModelDescription) -> PublishedCodec:
+def hf_codec(description: ModelDescription) -> HFCodec:
     codec = description.codec
-    if not (published := codec if isinstance(codec, PublishedCodec) else as_published(codec)):
+    if not (published := codec if isinstance(codec, HFCodec) else to_hf_codec(codec)):
         fault = "this model's tokenizer is of a kind that this format cannot hold"
-        mend = "train a language model with sentencepiece at its defaults, or any with huggingface_tokenize"
-        raise UserError(f"{fault}; export it with --format ctranslate2, or {mend}")
+        hint = "train a language model with sentencepiece at its defaults, or any with huggingface_tokenize"
+        raise UserError(f"{fault}; export it with --format ctranslate2, or {hint}")
     return published
 
 
-def published_config(stored: ModelDescription) -> dict[str, Any]:
+def hf_config(stored: ModelDescription) -> dict[str, Any]:
     """Of the model with its adapter folded in, but for the type of its weights."""
     description = stored.folded
-    codec, lineage = published_codec(description), description.lineage
+    codec, lineage = hf_codec(description), description.lineage
     is_untied = description.architecture != stored.architecture
     positions = {"n_positions": description.architecture.n_positions or description.context_length}
     architecture = description.architecture.without_estimator.model_copy(update=positions)
@@ -55,7 +55,7 @@ def with_type(config: dict[str, Any], types: Iterable[object]) -> dict[str, Any]
     return kept | {"dtype": name, "torch_dtype": name}
 
 
-def _token_ids(codec: PublishedCodec) -> dict[str, Any]:
+def _token_ids(codec: HFCodec) -> dict[str, Any]:
     """For a model that has no published config to take them from."""
     tokenizer = codec.tokenizer
     start = (
@@ -65,7 +65,7 @@ def _token_ids(codec: PublishedCodec) -> dict[str, Any]:
 
 
 def write_settings(folder: Path, description: ModelDescription) -> None:
-    codec, lineage, inference = published_codec(description), description.lineage, description.inference
+    codec, lineage, inference = hf_codec(description), description.lineage, description.inference
     codec.tokenizer.write(folder)
     # The model's own order comes first, so that an unchanged list stays as it is.
     end_ids = list(dict.fromkeys([*codec.framing.stop_ids, *codec.end_ids]))

@@ -22,7 +22,7 @@ _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _MOST_MAPPED_BYTES = 64 * 2**20
 
 
-class StoredTensors:
+class TensorFiles:
     """`layouts` has each tensor's shape and type. A type that trainkit cannot train is None."""
 
     def __init__(self, folder: Path, file_names: Sequence[str] = WEIGHT_FILES) -> None:

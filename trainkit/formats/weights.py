@@ -10,14 +10,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from trainkit.adapters.adapting import adapt, frozen_weight, is_quantized, trained_outlines
-from trainkit.adapters.packing import Packed
-from trainkit.config.adapters import Adaptation
+from trainkit.adapters.adapting import apply_adapters, frozen_weight, is_quantized, trainable_meta_tensors
+from trainkit.adapters.packing import QuantizedWeight
+from trainkit.config.adapters import AdapterSpec
 from trainkit.config.layers import tied_with
-from trainkit.config.model import Architecture
+from trainkit.config.model import ModelSpec
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.runs.weight_header import check_header
 
 WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter.safetensors"
@@ -25,7 +25,7 @@ WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter.safetensors"
 
 class Weights(Protocol):
     @property
-    def outlines(self) -> Mapping[str, Tensor]:
+    def meta_tensors(self) -> Mapping[str, Tensor]:
         """Each tensor's shape and type, on the meta device. A tied one has its first name alone."""
 
     def read(self, name: str) -> Tensor: ...
@@ -33,21 +33,23 @@ class Weights(Protocol):
 
 @runtime_checkable
 class HasCodes(Protocol):
-    def packed(self, name: str, device: torch.device) -> Packed | None:
+    def packed(self, name: str, device: torch.device) -> QuantizedWeight | None:
         """A weight as it is stored, if that is quantized. `read` gives it unpacked."""
 
 
-def held_weight(weights: Weights, name: str, adaptation: Adaptation, device: torch.device) -> Tensor | Packed:
+def held_weight(
+    weights: Weights, name: str, adaptation: AdapterSpec, device: torch.device
+) -> Tensor | QuantizedWeight:
     """A frozen weight as it stays in memory: packed, if it is stored so or the adaptation says so."""
     stored = weights.packed(name, device) if isinstance(weights, HasCodes) else None
     return stored or frozen_weight(name, weights.read(name), adaptation, device)
 
 
-def skeleton(description: ModelDescription, dtype: torch.dtype = torch.float32) -> Transformer:
+def meta_model(description: ModelDescription, dtype: torch.dtype = torch.float32) -> NativeModel:
     """The model on the meta device, with its adapter if it has one."""
-    model = Transformer(description.architecture, *description.codec.sizes)
+    model = NativeModel(description.architecture, *description.codec.sizes)
     if description.adapter:
-        adapt(model, description.adapter.adaptation, dtype)
+        apply_adapters(model, description.adapter.adaptation, dtype)
     return model
 
 
@@ -64,7 +66,7 @@ def is_finite(tensor: Tensor) -> bool:
 def fingerprint(weights: Weights) -> str:
     """Of names, types and values, so it holds however they are spread over files."""
     digest = hashlib.sha256()
-    for name in sorted(weights.outlines):
+    for name in sorted(weights.meta_tensors):
         # Devices may round differently as they unpack.
         packed = weights.packed(name, torch.device("cpu")) if isinstance(weights, HasCodes) else None
         tensor = packed.values if packed else weights.read(name)
@@ -73,22 +75,22 @@ def fingerprint(weights: Weights) -> str:
     return digest.hexdigest()[:32]
 
 
-class OwnWeights:
+class NativeWeights:
     """Those of a model folder. A missing, surplus or misshapen tensor is an error."""
 
     def __init__(self, folder: Path, description: ModelDescription) -> None:
         self._path = path = folder / weights_file(description)
-        wanted = trained_outlines(skeleton(description))
+        wanted = trainable_meta_tensors(meta_model(description))
         try:
             check_header(path)
             with safe_open(path, framework="pt") as file:
                 if odd := sorted(set(file.keys()) ^ set(wanted)):
                     how = "lacks" if odd[0] in wanted else "has a surplus"
                     raise UserError(f"{path} does not fit config.json: it {how} tensor {odd[0]}")
-                self.outlines = {name: file.get_tensor(name).to("meta") for name in wanted}
+                self.meta_tensors = {name: file.get_tensor(name).to("meta") for name in wanted}
         except (OSError, SafetensorError) as error:
             raise UserError(f"{path}: cannot read these weights: {error}; copy the file again") from error
-        for name, outline in self.outlines.items():
+        for name, outline in self.meta_tensors.items():
             if outline.shape != wanted[name].shape:
                 shapes = f"{name} is {list(outline.shape)}, not {list(wanted[name].shape)}"
                 raise UserError(f"{path} does not fit config.json and vocab.json: {shapes}")
@@ -100,32 +102,32 @@ class OwnWeights:
 
 
 @dataclass(frozen=True)
-class HeldWeights:
+class InMemoryWeights:
     tensors: Mapping[str, Tensor]
 
     @property
-    def outlines(self) -> dict[str, Tensor]:
+    def meta_tensors(self) -> dict[str, Tensor]:
         return {name: each.to("meta") for name, each in self.tensors.items()}
 
     def read(self, name: str) -> Tensor:
         return self.tensors[name]
 
 
-def first_name(architecture: Architecture, name: str) -> str:
+def canonical_name(architecture: ModelSpec, name: str) -> str:
     """The name under which a weight is stored, which for a tied one is another module's."""
     module, _, kind = name.rpartition(".")
     return f"{tied_with(architecture, module)[0]}.{kind}" if kind in ("weight", "rows") else name
 
 
-class Fitted:
+class ResizedWeights:
     """An `architecture`'s weights, for a model with fewer ties or more tokens. New rows are the mean row."""
 
-    def __init__(self, weights: Weights, architecture: Architecture, wanted: ModelDescription) -> None:
+    def __init__(self, weights: Weights, architecture: ModelSpec, wanted: ModelDescription) -> None:
         self._weights = weights
         self._architecture = architecture
-        self.outlines: dict[str, Tensor] = {}
-        for name, outline in Transformer(wanted.architecture, *wanted.codec.sizes).named_parameters():
-            stored = weights.outlines.get(first_name(architecture, name))
+        self.meta_tensors: dict[str, Tensor] = {}
+        for name, outline in NativeModel(wanted.architecture, *wanted.codec.sizes).named_parameters():
+            stored = weights.meta_tensors.get(canonical_name(architecture, name))
             grows = name.startswith("generator.") or name.endswith(".embeddings.weight")
             rows = stored is not None and (
                 len(stored) <= len(outline) if grows else len(stored) == len(outline)
@@ -134,22 +136,22 @@ class Fitted:
                 raise UserError(
                     f"the base model does not fit: it has no {name} of shape {list(outline.shape)}"
                 )
-            self.outlines[name] = outline.detach().to(stored.dtype)
+            self.meta_tensors[name] = outline.detach().to(stored.dtype)
 
-    def packed(self, name: str, device: torch.device) -> Packed | None:
+    def packed(self, name: str, device: torch.device) -> QuantizedWeight | None:
         packed = self._weights.packed(name, device) if isinstance(self._weights, HasCodes) else None
-        return packed if packed and packed.shape == self.outlines[name].shape else None
+        return packed if packed and packed.shape == self.meta_tensors[name].shape else None
 
     def read(self, name: str) -> Tensor:
-        stored = self._weights.read(first_name(self._architecture, name))
-        if not (missing := len(self.outlines[name]) - len(stored)):
+        stored = self._weights.read(canonical_name(self._architecture, name))
+        if not (missing := len(self.meta_tensors[name]) - len(stored)):
             return stored
         # In fp64, so that the number of threads does not show; in parts, to keep that copy small.
         mean = torch.stack([part.double().sum(0) for part in stored.split(4096)]).sum(0) / len(stored)
         return torch.cat([stored, mean.to(stored.dtype).expand(missing, *stored.shape[1:])])
 
 
-class Folded:
+class MergedLoraWeights:
     """A base with an adapter folded in. What the adapter changes comes in fp32."""
 
     def __init__(
@@ -158,24 +160,24 @@ class Folded:
         assert description.adapter
         self._base = base
         self._adapter = adapter
-        self._stored = set(adapter.outlines)
+        self._stored = set(adapter.meta_tensors)
         self._architecture = description.architecture
         self._adaptation = description.adapter.adaptation
         self._quantizes = quantizes
-        self.outlines = {
-            name: each.detach() for name, each in skeleton(description.folded).named_parameters()
+        self.meta_tensors = {
+            name: each.detach() for name, each in meta_model(description.folded).named_parameters()
         }
 
     def read(self, name: str) -> Tensor:
         adaptation, (module, _, kind) = self._adaptation, name.rpartition(".")
-        first = first_name(self._architecture, name)
+        first = canonical_name(self._architecture, name)
         weight = (self._adapter if first in self._stored else self._base).read(first)
         if self._quantizes and is_quantized(name, adaptation):
             weight = frozen_weight(name, weight, adaptation, weight.device).to(torch.float32)
         weight = weight.to(torch.float32, copy=True)
         if kind == "weight" and module in adaptation.rows:
             weight[adaptation.rows[module]] = self._adapter.read(
-                first_name(self._architecture, f"{module}.rows")
+                canonical_name(self._architecture, f"{module}.rows")
             ).float()
         if kind == "weight" and module in adaptation.low_ranks:
             down, up = (self._adapter.read(f"{module}.{each}").float() for each in ("lora_A", "lora_B"))

@@ -8,12 +8,12 @@ from typing import Any
 from torch.distributed import DistStoreError
 from torch.distributed.elastic.agent.server import api as elastic
 
-from trainkit.config.launcher import Place
+from trainkit.config.launcher import RankEnv
 from trainkit.config.recipe import Recipe
 from trainkit.errors import Interrupted, RunError
-from trainkit.launch.orders import JobOver, Orders, Outcome
+from trainkit.launch.orders import JobOver, Outcome, WorkerArgs
 from trainkit.launch.processes import POLL_SECONDS, RankProcesses
-from trainkit.launch.rendezvous import Gathering, gathering_for
+from trainkit.launch.rendezvous import StaticRendezvous, make_rendezvous
 from trainkit.parallel.failure import Failure
 from trainkit.training.rank import TrainResult
 from trainkit.training.signals import StopRequest
@@ -26,7 +26,7 @@ def launch(recipe: Recipe) -> TrainResult:
     with StopRequest(announces=False) as stop:
         stop.is_immediate = True
         try:
-            _Agent(recipe, gathering_for(recipe.training), stop).run()
+            _Agent(recipe, make_rendezvous(recipe.training), stop).run()
         except JobOver as over:
             outcome = over.outcome
         else:
@@ -39,16 +39,16 @@ def launch(recipe: Recipe) -> TrainResult:
 
 
 class _Agent(elastic.SimpleElasticAgent):
-    def __init__(self, recipe: Recipe, gathering: Gathering, stop: StopRequest) -> None:
+    def __init__(self, recipe: Recipe, rendezvous: StaticRendezvous, stop: StopRequest) -> None:
         self._recipe, self._config = recipe, recipe.training
-        self._gathering = gathering
+        self._handler = rendezvous
         self._stop = stop
         self._ranks: RankProcesses | None = None
         self._restarts = 0
         spec = elastic.WorkerSpec(
             "trainer",
             self._config.node_size,
-            gathering,
+            rendezvous,
             entrypoint=sys.executable,
             monitor_interval=POLL_SECONDS,
         )
@@ -59,23 +59,23 @@ class _Agent(elastic.SimpleElasticAgent):
             try:
                 return super()._rendezvous(worker_group)
             except DistStoreError:
-                self._judge(Failure("a node went away while the job was forming"))
+                self._handle_outcome(Failure("a node went away while the job was forming"))
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
-        config, gathering = self._config, self._gathering
+        config, rendezvous = self._config, self._handler
         numbers = tuple(config.gpu_ranks or (worker.global_rank for worker in worker_group.workers))
         size = worker_group.workers[0].world_size if config.elastic else config.world_size
         silence = config.elastic.heartbeat_timeout if config.elastic else config.timeout
         level = logging.getLogger("trainkit").getEffectiveLevel()
         values = self._recipe.model_dump(exclude_unset=True)
-        store = *gathering.address, True, gathering.tunnel_port
+        store = *rendezvous.address, True, rendezvous.tunnel_port
         places = [
-            Place("trainkit", rank, size, local_rank, numbers, *store)
+            RankEnv("trainkit", rank, size, local_rank, numbers, *store)
             for local_rank, rank in enumerate(numbers)
         ]
         self._stop.is_immediate = False
         self._ranks = RankProcesses(
-            [Orders(values, place, silence, gathering.job, level) for place in places]
+            [WorkerArgs(values, place, silence, rendezvous.job, level) for place in places]
         )
         elsewhere = "" if 0 in numbers else "; rank 0's node shows the progress"
         logger.info("Started rank(s) %s of %d%s", ", ".join(map(str, numbers)), size, elsewhere)
@@ -87,15 +87,15 @@ class _Agent(elastic.SimpleElasticAgent):
             raise JobOver(self._stop_ranks())
         if outcome := self._ranks.poll():
             self._ranks = None
-            self._judge(outcome)
-            self._gathering.must_reform = True
+            self._handle_outcome(outcome)
+            self._handler.must_reform = True
         return elastic.RunResult(elastic.WorkerState.HEALTHY)
 
     def _stop_workers(self, worker_group: elastic.WorkerGroup, *_: Any, **__: Any) -> None:
         """Before a new round."""
         if self._ranks:
             logger.info("A node is joining, so the job saves and re-forms")
-            self._judge(self._stop_ranks())
+            self._handle_outcome(self._stop_ranks())
         self._stop.is_immediate = True
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
@@ -111,11 +111,11 @@ class _Agent(elastic.SimpleElasticAgent):
         self._ranks = None
         return outcome
 
-    def _judge(self, outcome: Outcome) -> None:
+    def _handle_outcome(self, outcome: Outcome) -> None:
         """Returns if the job goes on."""
         limits = self._config.elastic
         if isinstance(outcome, TrainResult):
-            self._gathering.announce_end(outcome)
+            self._handler.announce_end(outcome)
             raise JobOver(outcome)
         if not (limits and outcome.may_pass) or self._stop.signal_number:
             raise JobOver(outcome)

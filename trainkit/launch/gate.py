@@ -18,7 +18,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from trainkit.errors import UserError
-from trainkit.parallel.failure import Absence
+from trainkit.parallel.failure import RendezvousTimeout
 from trainkit.parallel.meeting import LOOPBACK, Address
 
 SECRET_VARIABLE = "TRAINKIT_SECRET"
@@ -45,8 +45,8 @@ def job_secret() -> bytes:
             fault = f"cannot keep the job's secret in {secret_file()}: {error.strerror}"
             raise UserError(f"{fault}; set {SECRET_VARIABLE} instead") from error
     if len(secret) < _LEAST_SECRET_BYTES:
-        mend = f"give {SECRET_VARIABLE} or {secret_file()} at least {_LEAST_SECRET_BYTES} random characters"
-        raise UserError(f"the job's secret could be guessed; {mend}")
+        hint = f"give {SECRET_VARIABLE} or {secret_file()} at least {_LEAST_SECRET_BYTES} random characters"
+        raise UserError(f"the job's secret could be guessed; {hint}")
     return secret
 
 
@@ -102,13 +102,15 @@ def _await_gate(gate: Address, secret: bytes, timeout: float) -> None:
             try:
                 if thread.submit(asyncio.run, knock()).result():
                     return
-                mend = f"set {SECRET_VARIABLE} to the same text there and on every node"
-                raise UserError(f"the rendezvous at {where} has another secret than this node; {mend}")
+                hint = f"set {SECRET_VARIABLE} to the same text there and on every node"
+                raise UserError(f"the rendezvous at {where} has another secret than this node; {hint}")
             except (OSError, EOFError) as error:
                 if time.monotonic() > deadline:
                     reason = f"nothing answered at {where} within {timeout:g} s ({str(error) or 'timed out'})"
-                    mend = "`trainkit rendezvous` listens only on its --host"
-                    raise Absence(f"the node at elastic.endpoint never joined: {reason}; {mend}") from error
+                    hint = "`trainkit rendezvous` listens only on its --host"
+                    raise RendezvousTimeout(
+                        f"the node at elastic.endpoint never joined: {reason}; {hint}"
+                    ) from error
                 time.sleep(_RETRY_SECONDS)
 
 

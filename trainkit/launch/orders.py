@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from trainkit.config.launcher import Place
+from trainkit.config.launcher import RankEnv
 from trainkit.parallel.failure import Failure
 from trainkit.storage import replacing
 from trainkit.training.rank import TrainResult
@@ -22,11 +22,11 @@ class JobOver(Exception):
 
 
 @dataclass(frozen=True)
-class Orders:
+class WorkerArgs:
     """`recipe` holds the keys that were set. See `parallel.joining.Terms` for `silence` and `job`."""
 
     recipe: dict[str, Any]
-    place: Place
+    place: RankEnv
     silence: float
     job: str | None
     log_level: int
@@ -40,12 +40,12 @@ class Mailbox:
     def pulse(self) -> Path:
         return self.folder / "pulse"
 
-    def give(self, orders: Orders) -> None:
+    def give(self, orders: WorkerArgs) -> None:
         self.folder.mkdir()
-        (self.folder / "orders").write_bytes(TypeAdapter(Orders).dump_json(orders))
+        (self.folder / "orders").write_bytes(TypeAdapter(WorkerArgs).dump_json(orders))
 
-    def orders(self) -> Orders:
-        return TypeAdapter(Orders).validate_json((self.folder / "orders").read_bytes())
+    def orders(self) -> WorkerArgs:
+        return TypeAdapter(WorkerArgs).validate_json((self.folder / "orders").read_bytes())
 
     def report(self, outcome: Outcome) -> None:
         with replacing(self.folder / "outcome", durable=False) as draft:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainkit.errors import LESS_MEMORY_TO_TRAIN
-from trainkit.launch.orders import Mailbox, Orders, Outcome
+from trainkit.launch.orders import Mailbox, Outcome, WorkerArgs
 from trainkit.parallel.failure import Failure
 
 POLL_SECONDS = 0.1
@@ -29,7 +29,7 @@ class _Rank:
 
 
 class RankProcesses:
-    def __init__(self, all_orders: Sequence[Orders]) -> None:
+    def __init__(self, all_orders: Sequence[WorkerArgs]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="trainkit-ranks-", ignore_cleanup_errors=True)
         self._silence = all_orders[0].silence
         self._failure: Failure | None = None
@@ -64,7 +64,7 @@ class RankProcesses:
             rank.process.wait()
         self._folder.cleanup()
 
-    def _start(self, orders: Orders) -> _Rank:
+    def _start(self, orders: WorkerArgs) -> _Rank:
         mailbox = Mailbox(Path(self._folder.name, str(orders.place.rank)))
         mailbox.give(orders)
         process = subprocess.Popen(

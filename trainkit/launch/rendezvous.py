@@ -36,7 +36,7 @@ _LAST_CALL = timedelta(seconds=3)
 _SPARES_LOOK_WITHIN_SECONDS = 3
 
 
-class Gathering(rendezvous.RendezvousHandler):
+class StaticRendezvous(rendezvous.RendezvousHandler):
     """A job whose nodes are fixed. Its launchers need no word with each other, so each is a round of one.
 
     address: the store at which the ranks meet. tunnel_port: the loopback port that leads there, if it is
@@ -107,7 +107,7 @@ class SignedBackend(RendezvousBackend):
         return state
 
 
-class ElasticGathering(Gathering):
+class ElasticRendezvous(StaticRendezvous):
     """torch's dynamic rendezvous. Its store serves the ranks too, so no node's name need resolve."""
 
     def __init__(self, address: meeting.Address, config: HardwareConfig) -> None:
@@ -117,7 +117,7 @@ class ElasticGathering(Gathering):
         with suppress(UserError):  # It is another node's address, or is served already.
             serve_gated(address, secret)
         self.tunnel_port = gate.open_tunnel(address, secret, config.timeout)
-        store = meeting.connect(
+        store = meeting.connect_to_store(
             (meeting.LOOPBACK, self.tunnel_port), config.timeout, "the node at elastic.endpoint"
         )
         job = store.compare_set("job", "", secrets.token_hex(8)).decode()
@@ -159,8 +159,8 @@ class ElasticGathering(Gathering):
             result = TypeAdapter(TrainResult).validate_json(self._store.get(f"result/{self.job}"))
             raise JobOver(result) from None
         except (rendezvous.RendezvousConnectionError, distributed.DistNetworkError) as error:
-            mend = "serve it with `trainkit rendezvous`, on a machine that outlives the nodes"
-            raise RunError(f"the rendezvous at {endpoint} went away; {mend}") from error
+            hint = "serve it with `trainkit rendezvous`, on a machine that outlives the nodes"
+            raise RunError(f"the rendezvous at {endpoint} went away; {hint}") from error
         except rendezvous.RendezvousStateError as error:
             raise RunError(f"the rendezvous at {endpoint} cannot be trusted: {error}") from error
         self._is_full = found.world_size == most
@@ -193,17 +193,17 @@ class ElasticGathering(Gathering):
             return 0  # The store may go with a node that finished first. If not, the ranks will tell.
 
 
-def gathering_for(config: HardwareConfig) -> Gathering:
+def make_rendezvous(config: HardwareConfig) -> StaticRendezvous:
     """Serves the store too, if it belongs on this node."""
     if config.elastic and config.elastic.address:
-        return ElasticGathering(config.elastic.address, config)
+        return ElasticRendezvous(config.elastic.address, config)
     if config.node_size < config.world_size:
         if 0 in config.gpu_ranks:
-            meeting.serve((config.master_ip, config.master_port))
-        return Gathering((config.master_ip, config.master_port))
+            meeting.serve_store((config.master_ip, config.master_port))
+        return StaticRendezvous((config.master_ip, config.master_port))
     port = config.master_port if config.given("master_port") and not config.elastic else 0
-    address = ("127.0.0.1", meeting.serve(("127.0.0.1", port)).port)
-    return Gathering(address, secrets.token_hex(8) if config.elastic else None)
+    address = ("127.0.0.1", meeting.serve_store(("127.0.0.1", port)).port)
+    return StaticRendezvous(address, secrets.token_hex(8) if config.elastic else None)
 
 
 def serve_gated(address: meeting.Address, secret: bytes) -> meeting.Address:
@@ -215,8 +215,8 @@ def serve_gated(address: meeting.Address, secret: bytes) -> meeting.Address:
         fault = f"cannot listen on {address[0]}:{address[1]}: {error.strerror}"
         raise UserError(f"{fault}; choose an address of this machine, and a free port") from error
     host, port = listener.getsockname()[:2]
-    gate.open_gate(listener, meeting.serve((meeting.LOOPBACK, 0)).port, secret)
+    gate.open_gate(listener, meeting.serve_store((meeting.LOOPBACK, 0)).port, secret)
     if ipaddress.ip_address(host).is_loopback and address[0] not in (host, "localhost"):
-        mend = "name this machine by the address at which they reach it"
-        logger.warning("Here %s stands for %s, which no other node can reach; %s", address[0], host, mend)
+        hint = "name this machine by the address at which they reach it"
+        logger.warning("Here %s stands for %s, which no other node can reach; %s", address[0], host, hint)
     return host, port

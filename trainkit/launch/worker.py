@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainkit.config.recipe import Recipe
 from trainkit.errors import Interrupted
-from trainkit.launch.orders import Mailbox, Orders, Outcome
+from trainkit.launch.orders import Mailbox, Outcome, WorkerArgs
 from trainkit.parallel.failure import Failure
 from trainkit.parallel.tether import die_with
 from trainkit.runs import logs
@@ -33,8 +33,8 @@ def main(mailbox: Mailbox, launcher_pid: int) -> None:
     os._exit(outcome.status if isinstance(outcome, Failure) else 0)
 
 
-def _train(orders: Orders, mailbox: Mailbox) -> Outcome:
-    from trainkit.parallel.joining import Terms, joined
+def _train(orders: WorkerArgs, mailbox: Mailbox) -> Outcome:
+    from trainkit.parallel.joining import JoinOptions, distributed_job
 
     def announce(failure: Failure) -> None:
         logs.files_only.error("%s", failure.message)
@@ -44,10 +44,12 @@ def _train(orders: Orders, mailbox: Mailbox) -> Outcome:
         raise Interrupted(number)
 
     recipe = Recipe.model_validate(orders.recipe)
-    with joined(orders.place, recipe.training, Terms(orders.silence, announce, orders.job)) as team:
+    with distributed_job(
+        orders.place, recipe.training, JoinOptions(orders.silence, announce, orders.job)
+    ) as world:
         # Until now the signal simply killed this rank. From here on the others must be told.
         signal.signal(signal.SIGTERM, interrupt)
-        return train_rank(recipe, team)
+        return train_rank(recipe, world)
 
 
 if __name__ == "__main__":

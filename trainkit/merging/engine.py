@@ -41,8 +41,8 @@ def _read(plan: Plan, entry: Entry) -> tuple[Entry, list[Tensor]]:
     tensors = [each.source.read(each.name) for each in entry.ingredients]
     for each, tensor in zip(entry.ingredients, tensors, strict=True):
         if not is_finite(tensor):
-            mend = "if its training diverged, name an earlier step"
-            raise UserError(f"{each.source.label}: {each.name} holds NaN or infinity; {mend}")
+            hint = "if its training diverged, name an earlier step"
+            raise UserError(f"{each.source.label}: {each.name} holds NaN or infinity; {hint}")
     if entry.side:
         tables = [(each.source, tensor) for each, tensor in zip(entry.ingredients, tensors, strict=True)]
         base = entry.base.source if entry.base else plan.inputs.base
@@ -63,8 +63,8 @@ def _merge(plan: Plan, device: torch.device, read: tuple[Entry, list[Tensor]]) -
         except Undefined as error:
             raise UserError(f"for {entry.name}, {error}") from error
     if not is_finite(result):
-        mend = "choose --dtype bf16 or fp32" if dtype == torch.float16 else "lower the weights"
+        hint = "choose --dtype bf16 or fp32" if dtype == torch.float16 else "lower the weights"
         raise UserError(
-            f"the merged {entry.name} is too large for {str(dtype).removeprefix('torch.')}; {mend}"
+            f"the merged {entry.name} is too large for {str(dtype).removeprefix('torch.')}; {hint}"
         )
     return result

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from trainkit.config.adapters import Adaptation, LowRank
+from trainkit.config.adapters import AdapterSpec, LoraRank
 from trainkit.config.layers import GENERATOR, modules_of, with_ties
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import Fitted, HeldWeights, Weights, fingerprint, is_finite
+from trainkit.formats.weights import InMemoryWeights, ResizedWeights, Weights, fingerprint, is_finite
 from trainkit.merging.plan import compare_settings
 from trainkit.merging.stored_source import native_source
-from trainkit.merging.vocabulary import refuse_other_ids
-from trainkit.runs.progress_bar import showing
+from trainkit.merging.vocabulary import check_same_ids
+from trainkit.runs.progress_bar import progress_bar
 from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ class Extraction:
 def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.device) -> Extraction:
     """Linear layers get the nearest difference of that rank. Biases and other modules are kept whole."""
     _check_pair(model, base)
-    description, tuned, frozen = model.description.folded, model.weights(), base.own_weights()
-    before = Fitted(frozen, base.description.architecture, description)
+    description, tuned, frozen = model.description.folded, model.weights(), base.native_weights()
+    before = ResizedWeights(frozen, base.description.architecture, description)
     kinds = modules_of(description.architecture)
     tensors: dict[str, Tensor] = {}
     low_ranks, whole, biased, energy, kept = {}, set(), set(), 0.0, 0.0
@@ -54,26 +54,28 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
         else:
             up, down, values = _factors(delta.to(device), rank, name)
             tensors |= {f"{module}.lora_A": down, f"{module}.lora_B": up}
-            low_ranks[module] = LowRank(rank=len(down), alpha=len(down))
+            low_ranks[module] = LoraRank(rank=len(down), alpha=len(down))
             energy, kept = energy + float(delta.square().sum()), kept + float(values.square().sum())
     if not low_ranks:
         raise UserError(f"no linear layer of {model.name} differs from {base.name}, so there is no adapter")
     whole = with_ties(description.architecture, whole)
-    tensors |= {name: tuned.read(name).float() for name in tuned.outlines if name.rpartition(".")[0] in whole}
+    tensors |= {
+        name: tuned.read(name).float() for name in tuned.meta_tensors if name.rpartition(".")[0] in whole
+    }
     tensors |= {f"{module}.bias": tuned.read(f"{module}.bias").float() for module in biased}
     # PEFT can hold a bias alone, and our own folder only all of a module.
-    if not base.is_published:
+    if not base.is_hf:
         tensors |= {f"{module}.weight": before.read(f"{module}.weight").float() for module in biased}
-    adaptation = Adaptation(low_ranks=low_ranks, trained=[each for each in kinds if each in whole | biased])
+    adaptation = AdapterSpec(low_ranks=low_ranks, trained=[each for each in kinds if each in whole | biased])
     description = replace(description, adapter=Adapter(adaptation, base.name, fingerprint(frozen)), step=0)
-    adapter = StoredModel(model.name, model.folder, description, lambda: HeldWeights(tensors))
+    adapter = StoredModel(model.name, model.folder, description, lambda: InMemoryWeights(tensors))
     return Extraction(adapter, min(kept / energy, 1.0))
 
 
 def _differences(tuned: Weights, before: Weights) -> Iterator[tuple[str, Tensor]]:
     """Of the tensors that have changed, in fp32."""
-    with showing("Extracting", sum(each.nbytes for each in tuned.outlines.values())) as advance:
-        for name, outline in tuned.outlines.items():
+    with progress_bar("Extracting", sum(each.nbytes for each in tuned.meta_tensors.values())) as advance:
+        for name, outline in tuned.meta_tensors.items():
             advance(outline.nbytes)
             if not is_finite(delta := tuned.read(name).float() - before.read(name)):
                 raise UserError(f"{name} holds NaN or infinity in one of the models; name an earlier step")
@@ -85,11 +87,11 @@ def _check_pair(model: StoredModel, base: StoredModel) -> None:
     if base.description.adapter:
         raise UserError(f"{base.name} is itself an adapter, so it cannot be a base; merge or export it first")
     ours, theirs = native_source(model, model.name), native_source(base, base.name)
-    compare_settings(theirs, ours, mend="An adapter cannot change its base's settings")
+    compare_settings(theirs, ours, hint="An adapter cannot change its base's settings")
     if ours.depths != theirs.depths:
         raise UserError(f"{model.name} and {base.name} differ in their number of layers")
     for side in theirs.language.tokens:
-        refuse_other_ids(theirs, ours, side, mend="an adapter needs its base's tokens under the same ids")
+        check_same_ids(theirs, ours, side, hint="an adapter needs its base's tokens under the same ids")
 
 
 def _factors(delta: Tensor, rank: int, name: str) -> tuple[Tensor, Tensor, Tensor]:

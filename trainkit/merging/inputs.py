@@ -11,9 +11,9 @@ from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.opening import StoredModel, locate, open_model
 from trainkit.formats.peft_reading import PeftAdapter
-from trainkit.formats.published_folder import describe_published
+from trainkit.formats.published_folder import describe_hf_folder
 from trainkit.merging.named_adapter import with_adapter
-from trainkit.merging.published_source import UNQUANTIZED, converted_source, folder_source, respelt
+from trainkit.merging.published_source import UNQUANTIZED, converted_source, folder_source, with_prefix_of
 from trainkit.merging.source import Source
 from trainkit.merging.stored_source import common_base, native_source
 from trainkit.runs.eole_folder import is_eole_config
@@ -43,7 +43,7 @@ class _Found:
     """`model` is set if trainkit can run it and must, and `source` if its tensors are taken by name."""
 
     name: str
-    is_published: bool
+    is_hf: bool
     model: StoredModel | None = None
     source: Source | None = None
 
@@ -56,7 +56,7 @@ def open_inputs(request: MergeRequest, *, needs_base: bool) -> Inputs:
             found[name] = found.get(name) or _find(name)
         except UserError as error:
             raise request.fault(path, str(error)) from error
-    convert = converted_source if any(each.is_published for each in found.values()) else native_source
+    convert = converted_source if any(each.is_hf for each in found.values()) else native_source
     sources: dict[str, Source] = {}
     for spelling, each in found.items():
         if each.name not in sources:
@@ -71,8 +71,8 @@ def open_inputs(request: MergeRequest, *, needs_base: bool) -> Inputs:
         logger.info("The base is that of the adapters, %s", base.label)
         sources[base_name := base.name] = base
     if convert is converted_source:
-        longest = max(sources.values(), key=lambda each: max(map(len, each.outlines)))
-        sources = {name: respelt(each, longest) for name, each in sources.items()}
+        longest = max(sources.values(), key=lambda each: max(map(len, each.meta_tensors)))
+        sources = {name: with_prefix_of(each, longest) for name, each in sources.items()}
     named = {spelling: sources[each.name] for spelling, each in found.items()}
     return Inputs(named, sources[base_name] if base_name else None)
 
@@ -95,13 +95,13 @@ def _find(spelling: str) -> _Found:
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         adapter = PeftAdapter(with_weights())
         base_name, base_folder, base_with_weights = _locate_base(base or adapter.base_name(), spelling)
-        if _is_published(base_folder) and not _runs_here(base_folder):
+        if _is_hf(base_folder) and not _runs_here(base_folder):
             source = folder_source(base_name, base_name, base_with_weights())
             return _Found(
                 pinned, True, source=with_adapter(source, adapter, folder, _label(spelling), pinned)
             )
         return _Found(pinned, True, open_model(name, base))
-    if _is_published(folder) and not base:
+    if _is_hf(folder) and not base:
         return _Found(name, True, source=folder_source(_label(spelling), name, with_weights()))
     model = open_model(name, base)
     if model.is_quantized:
@@ -118,7 +118,7 @@ def _locate_base(name: str, adapter: str) -> tuple[str, Path, Callable[[], Path]
         ) from error
 
 
-def _is_published(folder: Path) -> bool:
+def _is_hf(folder: Path) -> bool:
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         return False
     config = read_json(folder / CONFIG_FILE)
@@ -127,7 +127,7 @@ def _is_published(folder: Path) -> bool:
 
 def _runs_here(folder: Path) -> bool:
     try:
-        describe_published(folder, read_json(folder / CONFIG_FILE))
+        describe_hf_folder(folder, read_json(folder / CONFIG_FILE))
     except UserError:
         return False
     return True

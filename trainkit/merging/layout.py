@@ -36,7 +36,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Spot:
+class OutputTensor:
     """A tensor of the output. `names` has its name in each member of the group."""
 
     name: str
@@ -45,12 +45,12 @@ class Spot:
     position: float
 
 
-class Layout:
+class TensorMap:
     def __init__(self, request: MergeRequest, inputs: Inputs) -> None:
         self._request = request
         self._inputs = inputs
 
-    def spots(self) -> Iterator[Spot]:
+    def spots(self) -> Iterator[OutputTensor]:
         recipe = self._request.recipe
         for path, tower in recipe.towers.items():
             levels: list[Placed] = [(path, tower), *[((), recipe)] * bool(path)]
@@ -80,7 +80,7 @@ class Layout:
 
     def _of_models(
         self, path: KeyPath, tower: Module, levels: list[Placed], claims: Callable[[str], bool]
-    ) -> Iterator[Spot]:
+    ) -> Iterator[OutputTensor]:
         base = self._inputs.base
         members = [
             Member(self._inputs.named[each.model], ((*path, "models", place), each))
@@ -93,7 +93,7 @@ class Layout:
             position = 0.0
             if layer := layer_of(name):
                 position = _position(layer.number, self._common_depth(group, layer.stack))
-            yield Spot(name, group, [name] * len(members), position)
+            yield OutputTensor(name, group, [name] * len(members), position)
 
     def _common_depth(self, group: Group, stack: str) -> int:
         depths = {
@@ -106,14 +106,14 @@ class Layout:
 
     def _of_slices(
         self, path: KeyPath, tower: Module, levels: list[Placed], claims: Callable[[str], bool]
-    ) -> Iterator[Spot]:
+    ) -> Iterator[OutputTensor]:
         groups = [self._group((*path, "slices", at), each, levels) for at, each in enumerate(tower.slices)]
         names = list(filter(claims, _names_in([each for group in groups for each in group.members])))
         stacks = {layer.stack for layer in map(layer_of, names) if layer}
         if len(stacks) != 1:
-            mend = "slice each under `modules`" if stacks else "use `models`"
+            hint = "slice each under `modules`" if stacks else "use `models`"
             raise self._request.fault(
-                (*path, "slices"), f"needs one stack of layers; {self._stacks()}, so {mend}"
+                (*path, "slices"), f"needs one stack of layers; {self._stacks()}, so {hint}"
             )
         stack, depth = stacks.pop(), 0
         for group, own in zip(groups, tower.slices, strict=True):
@@ -123,7 +123,7 @@ class Layout:
             depth += length
         for name in (each for each in names if not layer_of(each)):
             group = groups[0 if precedes_layers(name) else -1]
-            yield Spot(name, group, [name] * len(group.members), 0.0)
+            yield OutputTensor(name, group, [name] * len(group.members), 0.0)
 
     def _group(self, path: KeyPath, own: OutputSlice, levels: list[Placed]) -> Group:
         named = self._inputs.named
@@ -149,19 +149,21 @@ class Layout:
 
 
 def _names_in(members: Sequence[Member]) -> list[str]:
-    return list(dict.fromkeys(name for each in members for name in each.source.outlines))
+    return list(dict.fromkeys(name for each in members for name in each.source.meta_tensors))
 
 
 def _position(layer: int, depth: int) -> float:
     return layer / (depth - 1) if depth > 1 else 1.0
 
 
-def _layer_spots(group: Group, stack: str, offset: int, number: int, position: float) -> Iterator[Spot]:
+def _layer_spots(
+    group: Group, stack: str, offset: int, number: int, position: float
+) -> Iterator[OutputTensor]:
     layers: dict[Layer, None] = {}
     for member in group.members:
-        for layer in filter(None, map(layer_of, member.source.outlines)):
+        for layer in filter(None, map(layer_of, member.source.meta_tensors)):
             if (layer.stack, layer.number) == (stack, member.first_layer + offset):
                 layers[replace(layer, number=number)] = None
     for layer in layers:
         names = [layer.renumbered(each.first_layer + offset) for each in group.members]
-        yield Spot(layer.renumbered(number), group, names, position)
+        yield OutputTensor(layer.renumbered(number), group, names, position)

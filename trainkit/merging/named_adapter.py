@@ -20,7 +20,9 @@ def with_adapter(base: Source, adapter: PeftAdapter, folder: Path, label: str, n
     stored = {name.replace(".modules_to_save.", "."): each for name, each in stored.items()}
     for each in stored:
         _check_place(base, adapter, each, stored, label)
-    matrices = (name for name, each in base.outlines.items() if each.ndim == 2 and name.endswith(".weight"))
+    matrices = (
+        name for name, each in base.meta_tensors.items() if each.ndim == 2 and name.endswith(".weight")
+    )
     adapter.check_against_config([each.removesuffix(".weight") for each in matrices])
 
     def read(name: str) -> Tensor:
@@ -34,11 +36,11 @@ def with_adapter(base: Source, adapter: PeftAdapter, folder: Path, label: str, n
         (weight.T if adapter.config.get("fan_in_fan_out") else weight).addmm_(up, down, alpha=scale)
         return weight
 
-    outlines = {
-        key: each.float() if each.is_floating_point() else each for key, each in base.outlines.items()
+    meta_tensors = {
+        key: each.float() if each.is_floating_point() else each for key, each in base.meta_tensors.items()
     }
     return replace(
-        base, label=label, name=name, folders=[*base.folders, folder], outlines=outlines, read=read
+        base, label=label, name=name, folders=[*base.folders, folder], meta_tensors=meta_tensors, read=read
     )
 
 
@@ -52,7 +54,7 @@ def _check_place(base: Source, adapter: PeftAdapter, name: str, stored: dict[str
         target, shape = f"{module}.weight", (shape_of(module + _UP)[0], shape_of(module + _DOWN)[-1])
         shape = shape[::-1] if adapter.config.get("fan_in_fan_out") else shape
     is_tied = target in base.tables and base.stored_name("lm_head.weight") == target
-    if is_tied or target not in base.outlines or base.outlines[target].shape != shape:
+    if is_tied or target not in base.meta_tensors or base.meta_tensors[target].shape != shape:
         raise UserError(
             f"{label}: {name} has no place in {base.label}. In this family, an adapter may change linear"
             " layers and replace untied modules of the same shape; fold any other in with PEFT"

@@ -67,8 +67,8 @@ class Operands:
             rows = slice(first, first + step)
             stacked = torch.empty(len(models), *models[0][rows].shape, device=self.device)
             for wide, stored in zip(stacked, models, strict=True):
-                wide.copy_(sent(stored[rows], stacked))
-            own = stacked.new_zeros(()) if base is None else sent(base[rows], stacked).float()
+                wide.copy_(to_device_of(stored[rows], stacked))
+            own = stacked.new_zeros(()) if base is None else to_device_of(base[rows], stacked).float()
             yield Part(first * columns, stacked, own)
 
     def joined(self, function: Callable[[Part], Tensor], dtype: torch.dtype | None = None) -> Tensor:
@@ -94,7 +94,7 @@ class Operands:
         return self.total(lambda part: row_products(part.deltas))
 
 
-def sent(values: Tensor, beside: Tensor) -> Tensor:
+def to_device_of(values: Tensor, beside: Tensor) -> Tensor:
     """From the host to that tensor's device, in their own type, and without waiting for it."""
     if beside.is_cpu:
         return values
@@ -104,7 +104,7 @@ def sent(values: Tensor, beside: Tensor) -> Tensor:
 
 def by_model(values: Sequence[float] | Tensor, part: Part) -> Tensor:
     """[models] -> [models, 1, 1]"""
-    return sent(torch.as_tensor(values, dtype=torch.float32), part.models).view(-1, 1, 1)
+    return to_device_of(torch.as_tensor(values, dtype=torch.float32), part.models).view(-1, 1, 1)
 
 
 def row_products(tensors: Tensor) -> Tensor:

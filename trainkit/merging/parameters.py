@@ -57,10 +57,10 @@ class Resolver:
                     parts = sorted(
                         {part for each in tensors for part in each.split(".") if not part.isdigit()}
                     )
-                    mend = did_you_mean(rule["filter"], parts) or f"names are made of {', '.join(parts[:40])}"
+                    hint = did_you_mean(rule["filter"], parts) or f"names are made of {', '.join(parts[:40])}"
                     if rule["filter"].startswith(("lm_head", "generator")):
-                        mend = "a tied head is merged with the embeddings, so leave this rule out"
-                    fault = f"the filter `{rule['filter']}` is part of no tensor's name; {mend}"
+                        hint = "a tied head is merged with the embeddings, so leave this rule out"
+                    fault = f"the filter `{rule['filter']}` is part of no tensor's name; {hint}"
                     raise self._request.fault((*path, place), fault)
                 if "filter" in rule and _are_taken(matched, rules[:place]):
                     fault = (

@@ -13,7 +13,7 @@ from trainkit.config.merge_file import MergeRequest
 from trainkit.errors import UserError
 from trainkit.merging.chat_templates import chosen_template
 from trainkit.merging.inputs import Inputs
-from trainkit.merging.layout import Group, Layout, Member, Spot
+from trainkit.merging.layout import Group, Member, OutputTensor, TensorMap
 from trainkit.merging.methods.method import Method, Values
 from trainkit.merging.names import in_model_order, layer_of
 from trainkit.merging.parameters import Lookup, Resolver
@@ -30,7 +30,7 @@ class Ingredient:
 
     @property
     def outline(self) -> Tensor:
-        return self.source.outlines[self.name]
+        return self.source.meta_tensors[self.name]
 
 
 @dataclass(frozen=True)
@@ -64,18 +64,18 @@ class Plan:
     sliced: set[str]
 
     @property
-    def outlines(self) -> dict[str, Tensor]:
+    def meta_tensors(self) -> dict[str, Tensor]:
         return {each.name: each.outline for each in self.entries}
 
 
 def make_plan(request: MergeRequest, method: Method, inputs: Inputs) -> Plan:
-    spots = list(Layout(request, inputs).spots())
+    spots = list(TensorMap(request, inputs).spots())
     groups = {id(each.group): each.group for each in spots}.values()
     merged = list(dict.fromkeys(each.source for group in groups for each in group.members))
     first = inputs.base or merged[0]
     for each in merged:
-        mend = f"Where the shapes agree, --allow-mismatch merges them under the settings of {first.label}"
-        compare_settings(first, each, mend, allowed=request.recipe.allow_mismatch)
+        hint = f"Where the shapes agree, --allow-mismatch merges them under the settings of {first.label}"
+        compare_settings(first, each, hint, allowed=request.recipe.allow_mismatch)
     for spot in spots:
         _check_tensors(spot)
     vocabulary, resolver = merged_vocabulary(request, inputs, merged, first), Resolver(request, method)
@@ -94,7 +94,7 @@ def make_plan(request: MergeRequest, method: Method, inputs: Inputs) -> Plan:
     return Plan(request, method, inputs, first, merged, vocabulary, template, entries, sliced)
 
 
-def compare_settings(first: Source, other: Source, mend: str, *, allowed: bool = False) -> None:
+def compare_settings(first: Source, other: Source, hint: str, *, allowed: bool = False) -> None:
     """Equal shapes do not make equal models: a rotary base, say, is in no tensor."""
     ours, theirs = first.settings, other.settings
     differing = [
@@ -104,19 +104,19 @@ def compare_settings(first: Source, other: Source, mend: str, *, allowed: bool =
         return
     fault = f"{first.label} and {other.label} compute differently: {'; '.join(differing[:8])}"
     if not allowed or first.language.tokens.keys() != other.language.tokens.keys():
-        raise UserError(f"{fault}\n{mend}")
+        raise UserError(f"{fault}\n{hint}")
     logger.warning("%s. The output has the first one's settings", fault)
 
 
-def _ingredients(spot: Spot) -> list[Ingredient]:
+def _ingredients(spot: OutputTensor) -> list[Ingredient]:
     members = zip(spot.group.members, spot.names, strict=True)
     return [Ingredient(each.source, each.source.stored_name(name)) for each, name in members]
 
 
-def _check_tensors(spot: Spot) -> None:
+def _check_tensors(spot: OutputTensor) -> None:
     ingredients = _ingredients(spot)
     for each in ingredients:
-        if each.name not in each.source.outlines:
+        if each.name not in each.source.meta_tensors:
             fault = f"{each.source.label} has no tensor {each.name}, which another model has"
             raise UserError(f"{fault}; only models of one architecture can be merged")
     one = ingredients[0]
@@ -175,7 +175,7 @@ class _Planner:
             wanted = f"{'exactly' if least == most else 'at least'} {least} model(s)"
             yield f"{name} takes {wanted}{' beside the base' * bases}, not {count}"
 
-    def entry(self, spot: Spot) -> Entry:
+    def entry(self, spot: OutputTensor) -> Entry:
         group, ingredients = spot.group, _ingredients(spot)
         places = [at for at, each in enumerate(group.members) if self._takes_part(each, group)]
         bases = [ingredients[at] for at, each in enumerate(group.members) if self._is_base(each, group)]
@@ -190,7 +190,7 @@ class _Planner:
             raise self.request.fault(group.path, f"for {spot.name}, {fault}")
         return Entry(spot.name, outline, models, next(iter(bases), None), values, side)
 
-    def _side(self, spot: Spot, one: Ingredient) -> str | None:
+    def _side(self, spot: OutputTensor, one: Ingredient) -> str | None:
         side = one.source.tables.get(one.name)
         if side is None and self.vocabulary.by_token and one.outline.shape == (1, one.source.rows("src")):
             raise UserError(
@@ -205,7 +205,7 @@ class _Planner:
         chosen = self.request.recipe.out_dtype or self.request.recipe.dtype
         return getattr(torch, chosen) if chosen and widest.is_floating_point else widest
 
-    def _value(self, name: str, spot: Spot, places: Sequence[int]) -> Any:
+    def _value(self, name: str, spot: OutputTensor, places: Sequence[int]) -> Any:
         group = spot.group
         if not self.method.parameters[name].per_model:
             return self._required(name, Lookup(group.levels, spot.name, spot.position))

@@ -9,7 +9,7 @@ from trainkit.merging.methods import METHODS, why_no_method
 from trainkit.merging.output import Output
 from trainkit.merging.parameters import Resolver
 from trainkit.merging.plan import Plan, make_plan
-from trainkit.merging.search import knobs_of
+from trainkit.merging.search import search_variables
 
 
 def prepare(request: MergeRequest, *, searches: bool) -> Output:
@@ -22,7 +22,9 @@ def prepare(request: MergeRequest, *, searches: bool) -> Output:
         request.notice(("seed",), f"the seed has no effect, as {recipe.merge_method} draws nothing")
     inputs = open_inputs(request, needs_base=method.base == "needed")
     if searches:
-        request = request.changed({each.path: each.start for each in knobs_of(request, method, inputs)})
+        request = request.changed(
+            {each.path: each.start for each in search_variables(request, method, inputs)}
+        )
     return Output(make_plan(request, method, inputs))
 
 

@@ -9,7 +9,7 @@ from trainkit.merging.layer_settings import renumber
 from trainkit.merging.names import is_head, layer_of
 from trainkit.merging.plan import Ingredient, Plan
 from trainkit.merging.published_source import TIE, text_part
-from trainkit.merging.source import Published, Source
+from trainkit.merging.source import HFFiles, Source
 
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _EXTRA_LAYERS = "num_nextn_predict_layers"
@@ -21,7 +21,7 @@ def merged_config(plan: Plan) -> dict[str, Any]:
     config, vocabulary = deepcopy(_config(plan.first)), plan.vocabulary
     lent = _config(vocabulary.donor)
     tables = [each.name for each in plan.entries if each.side]
-    types = [each.dtype for each in plan.outlines.values() if each.is_floating_point()]
+    types = [each.dtype for each in plan.meta_tensors.values() if each.is_floating_point()]
     for section, lender in ((config, lent), (text_part(config), text_part(lent))):
         section |= {key: lender.get(key) for key in section if key.endswith("_token_id")}
         if tables and "vocab_size" in section:
@@ -44,7 +44,7 @@ def layer_origins(plan: Plan) -> dict[str, list[Ingredient]]:
 
 
 def _config(source: Source) -> dict[str, Any]:
-    assert isinstance(source.form, Published)
+    assert isinstance(source.form, HFFiles)
     return source.form.config
 
 

@@ -14,13 +14,13 @@ from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.families import read_config
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.published_weights import DERIVED_BUFFER, AsPublished
-from trainkit.formats.publishing import published_config, write_settings
-from trainkit.formats.stored_tensors import StoredTensors
+from trainkit.formats.published_weights import DERIVED_BUFFER, AsHFWeights
+from trainkit.formats.publishing import hf_config, write_settings
+from trainkit.formats.stored_tensors import TensorFiles
 from trainkit.formats.weights_file import TYPE_NAMES
 from trainkit.merging.names import in_model_order, is_head, may_be_by_token
-from trainkit.merging.side_files import copy_side_files, read_language
-from trainkit.merging.source import Published, Source
+from trainkit.merging.side_files import copy_side_files, read_tokenizer_info
+from trainkit.merging.source import HFFiles, Source
 from trainkit.merging.stored_source import native_source, settings_of
 from trainkit.storage import read_json
 
@@ -42,74 +42,74 @@ def folder_source(label: str, name: str, folder: Path) -> Source:
         each.get("quantization_config") or each.get("quantization") for each in (config, text_part(config))
     ):
         raise UserError(f"{label} is quantized, and its codes cannot be added up; {UNQUANTIZED}")
-    stored = StoredTensors(folder)
-    outlines = _outlines(stored, label)
-    for copy in _tied_copies(outlines, config, stored.mapped):
-        del outlines[copy]
+    stored = TensorFiles(folder)
+    meta_tensors = _meta_tensors(stored, label)
+    for copy in _tied_copies(meta_tensors, config, stored.mapped):
+        del meta_tensors[copy]
         config = config | {TIE: True}
-    tables = _tables(outlines, config)
+    tables = _tables(meta_tensors, config)
     return Source(
         label,
         name,
         [folder],
-        outlines,
+        meta_tensors,
         stored.mapped,
-        partial(_stored_name, outlines, tables, config),
+        partial(_stored_name, meta_tensors, tables, config),
         tables,
         _settings(config),
-        read_language(folder, config),
-        Published(config, partial(copy_side_files, folder)),
+        read_tokenizer_info(folder, config),
+        HFFiles(config, partial(copy_side_files, folder)),
     )
 
 
-def _outlines(stored: StoredTensors, label: str) -> dict[str, Tensor]:
-    outlines = {
+def _meta_tensors(stored: TensorFiles, label: str) -> dict[str, Tensor]:
+    meta_tensors = {
         each: torch.empty(shape, dtype=dtype or stored.mapped(each).dtype, device="meta")
         for each, (shape, dtype) in stored.layouts.items()
         if not DERIVED_BUFFER.search(each)
     }
-    if not outlines:
+    if not meta_tensors:
         raise UserError(f"{stored.path}: holds no tensors; copy or download it again")
-    if odd := next((each for each, outline in outlines.items() if outline.dtype not in TYPE_NAMES), None):
-        raise UserError(f"{label} is quantized: {odd} is stored as {outlines[odd].dtype}; {UNQUANTIZED}")
-    return outlines
+    if odd := next((each for each, outline in meta_tensors.items() if outline.dtype not in TYPE_NAMES), None):
+        raise UserError(f"{label} is quantized: {odd} is stored as {meta_tensors[odd].dtype}; {UNQUANTIZED}")
+    return meta_tensors
 
 
 def converted_source(model: StoredModel, label: str) -> Source:
     try:
-        config = published_config(model.description)
+        config = hf_config(model.description)
     except UserError as error:
         raise UserError(f"{label} cannot be merged with Hugging Face models: {error}") from error
     native = native_source(model, label)
-    weights = AsPublished(config, native.read, lambda name: native.outlines[name].dtype)
-    tables = _tables(weights.outlines, config)
+    weights = AsHFWeights(config, native.read, lambda name: native.meta_tensors[name].dtype)
+    tables = _tables(weights.meta_tensors, config)
     return replace(
         native,
-        outlines=weights.outlines,
+        meta_tensors=weights.meta_tensors,
         read=weights.read,
-        stored_name=partial(_stored_name, weights.outlines, tables, config),
+        stored_name=partial(_stored_name, weights.meta_tensors, tables, config),
         tables=tables,
         settings=_settings(config),
         language=replace(native.language, tokens={"src": native.language.tokens["src"]}),
-        form=Published(config, partial(write_settings, description=model.description.folded)),
+        form=HFFiles(config, partial(write_settings, description=model.description.folded)),
     )
 
 
-def respelt(source: Source, like: Source) -> Source:
+def with_prefix_of(source: Source, like: Source) -> Source:
     """A model that was saved without its head lacks the first part of each name."""
     for prefix in ("model.", "transformer."):
-        full = {prefix + name: name for name in source.outlines}
-        if like.outlines.keys() & full.keys() and not any(
-            name.startswith(prefix) for name in source.outlines
+        full = {prefix + name: name for name in source.meta_tensors}
+        if like.meta_tensors.keys() & full.keys() and not any(
+            name.startswith(prefix) for name in source.meta_tensors
         ):
-            assert isinstance(source.form, Published)
-            outlines = {name: source.outlines[own] for name, own in full.items()}
-            tables = _tables(outlines, source.form.config)
+            assert isinstance(source.form, HFFiles)
+            meta_tensors = {name: source.meta_tensors[own] for name, own in full.items()}
+            tables = _tables(meta_tensors, source.form.config)
             return replace(
                 source,
-                outlines=outlines,
+                meta_tensors=meta_tensors,
                 read=lambda name, full=full: source.read(full[name]),  # type: ignore[misc]
-                stored_name=partial(_stored_name, outlines, tables, source.form.config),
+                stored_name=partial(_stored_name, meta_tensors, tables, source.form.config),
                 tables=tables,
             )
     return source
@@ -120,13 +120,13 @@ def text_part(config: dict[str, Any]) -> dict[str, Any]:
     return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
-def _tables(outlines: Mapping[str, Tensor], config: dict[str, Any]) -> dict[str, str]:
+def _tables(meta_tensors: Mapping[str, Tensor], config: dict[str, Any]) -> dict[str, str]:
     """The input embeddings come first."""
-    names = [name for name in sorted(outlines, key=in_model_order) if may_be_by_token(name)]
-    sizes = [len(outlines[name]) for name in names if outlines[name].ndim == 2]
+    names = [name for name in sorted(meta_tensors, key=in_model_order) if may_be_by_token(name)]
+    sizes = [len(meta_tensors[name]) for name in names if meta_tensors[name].ndim == 2]
     stated = text_part(config).get("vocab_size")
     rows = stated if stated in sizes else max(sizes, default=None)
-    tables = [name for name in names if outlines[name].shape[:1] == (rows,)]
+    tables = [name for name in names if meta_tensors[name].shape[:1] == (rows,)]
     return dict.fromkeys(sorted(tables, key=lambda name: (is_head(name), "shared" not in name)), "src")
 
 
@@ -135,19 +135,21 @@ def _may_be_tied(config: dict[str, Any]) -> bool:
 
 
 def _tied_copies(
-    outlines: Mapping[str, Tensor], config: dict[str, Any], read: Callable[[str], Tensor]
+    meta_tensors: Mapping[str, Tensor], config: dict[str, Any], read: Callable[[str], Tensor]
 ) -> list[str]:
     """Pickled weights hold a tied table under each of its names."""
-    tables = [name for name in _tables(outlines, config) if outlines[name].ndim == 2]
+    tables = [name for name in _tables(meta_tensors, config) if meta_tensors[name].ndim == 2]
     are_tied = _may_be_tied(config) and all(torch.equal(read(name), read(tables[0])) for name in tables[1:])
     return tables[1:] if are_tied else []
 
 
 def _stored_name(
-    outlines: Mapping[str, Tensor], tables: Mapping[str, str], config: dict[str, Any], name: str
+    meta_tensors: Mapping[str, Tensor], tables: Mapping[str, str], config: dict[str, Any], name: str
 ) -> str:
     is_table = may_be_by_token(name) and name.endswith(".weight")
-    return next(iter(tables), name) if name not in outlines and is_table and _may_be_tied(config) else name
+    return (
+        next(iter(tables), name) if name not in meta_tensors and is_table and _may_be_tied(config) else name
+    )
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ Point = tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Knob:
+class SearchVariable:
     """A number in the recipe. Its steps are shares of `scale`."""
 
     path: KeyPath
@@ -35,19 +35,19 @@ class Knob:
         return abs(self.start) or 1.0
 
 
-def knobs_of(request: MergeRequest, method: Method, inputs: Inputs) -> list[Knob]:
+def search_variables(request: MergeRequest, method: Method, inputs: Inputs) -> list[SearchVariable]:
     """A value that has filters or a gradient is left as it is."""
     if not request.recipe.models:
         raise UserError("--search works on a recipe with `models`, not on slices or modules")
-    if not (knobs := list(_knobs(request, method, inputs))):
+    if not (variables := list(_variables(request, method, inputs))):
         name = request.recipe.merge_method
         raise UserError(
             f"--search needs a weight, density or t that is a plain number, and this {name} has none"
         )
-    return knobs
+    return variables
 
 
-def _knobs(request: MergeRequest, method: Method, inputs: Inputs) -> Iterator[Knob]:
+def _variables(request: MergeRequest, method: Method, inputs: Inputs) -> Iterator[SearchVariable]:
     recipe = request.recipe
     for name, usual in _SEARCHED.items():
         if (parameter := method.parameters.get(name)) is None:
@@ -63,7 +63,7 @@ def _knobs(request: MergeRequest, method: Method, inputs: Inputs) -> Iterator[Kn
         for path, label, start in holders:
             if isinstance(start, float):
                 low, high = (start, start) if is_idle else (parameter.low, parameter.high)
-                yield Knob((*path, "parameters", name), label, start, low, high)
+                yield SearchVariable((*path, "parameters", name), label, start, low, high)
 
 
 def _has_lone_share(request: MergeRequest, method: Method, inputs: Inputs) -> bool:
@@ -76,7 +76,9 @@ def _has_lone_share(request: MergeRequest, method: Method, inputs: Inputs) -> bo
     return divides and len(sources) + base_is_a_model == 1
 
 
-def search(knobs: list[Knob], loss_of: Callable[[Point], float | None], budget: int) -> dict[Point, float]:
+def search(
+    variables: list[SearchVariable], loss_of: Callable[[Point], float | None], budget: int
+) -> dict[Point, float]:
     """The loss of each point that was tried, in order. `loss_of` gives None for one that is no valid merge.
 
     Each knob is turned for as long as that helps. When none helps, the steps are halved.
@@ -91,22 +93,24 @@ def search(knobs: list[Knob], loss_of: Callable[[Point], float | None], budget: 
             refused.add(point)
             return False
         is_best, losses[point] = all(loss < each for each in losses.values()), loss
-        values = ", ".join(f"{knob.label} {value:g}" for knob, value in zip(knobs, point, strict=True))
+        values = ", ".join(
+            f"{variable.label} {value:g}" for variable, value in zip(variables, point, strict=True)
+        )
         logger.info("Trial %d/%d  loss %.4f%s  %s", len(losses), budget, loss, " (best)" * is_best, values)
         return is_best
 
-    best, step = tuple(each.start for each in knobs), _FIRST_STEP
+    best, step = tuple(each.start for each in variables), _FIRST_STEP
     improves(best)
     while step >= _LAST_STEP and len(losses) < budget:
         before = best
-        for place, knob in enumerate(knobs):
+        for place, variable in enumerate(variables):
             for way in (-step, step):
-                while improves(point := _turned(best, place, knob, way)):
+                while improves(point := _turned(best, place, variable, way)):
                     best = point
         step = step / 2 if best == before else step
     return losses
 
 
-def _turned(point: Point, place: int, knob: Knob, step: float) -> Point:
-    value = min(max(float(f"{point[place] + step * knob.scale:.6g}"), knob.low), knob.high)
+def _turned(point: Point, place: int, variable: SearchVariable, step: float) -> Point:
+    value = min(max(float(f"{point[place] + step * variable.scale:.6g}"), variable.low), variable.high)
     return (*point[:place], value, *point[place + 1 :])

@@ -15,7 +15,7 @@ Score = Callable[[Part], Tensor]
 
 
 @dataclass(frozen=True)
-class Cut:
+class Threshold:
     """Keeps the scores above `least`, and those equal to it whose flat index is below `edge`."""
 
     least: float
@@ -36,16 +36,18 @@ def order_statistics(operands: Operands, score: Score, places: Sequence[int]) ->
     return scores[list(places)].tolist()
 
 
-def largest(operands: Operands, score: Score, count: int) -> Cut:
+def top_k_threshold(operands: Operands, score: Score, count: int) -> Threshold:
     """Exactly `count` scores. Equal ones abound among 16-bit weights, and the earlier of them win."""
     if count == 0:
-        return Cut(math.inf, 0)
+        return Threshold(math.inf, 0)
     scores, place = operands.joined(score, torch.float32).view(-1).numpy(), operands.size - count
     scores.partition(place)
     least = scores[place]
     dropped, kept = (int(np.count_nonzero(side == least)) for side in (scores[:place], scores[place:]))
     del scores
-    return Cut(float(least), _index_of_tie(operands, score, float(least), kept) if dropped else operands.size)
+    return Threshold(
+        float(least), _index_of_tie(operands, score, float(least), kept) if dropped else operands.size
+    )
 
 
 def _index_of_tie(operands: Operands, score: Score, value: float, earlier: int) -> int:

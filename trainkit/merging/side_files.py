@@ -8,11 +8,11 @@ from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.formats.generation import GENERATION_FILE
-from trainkit.merging.source import Language
+from trainkit.merging.source import TokenizerInfo
 from trainkit.runs.hub import SIDE_FILES
 from trainkit.storage import write_json
 from trainkit.text.pipeline import PIPELINE_FILE
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.subwords import SubwordModel
 from trainkit.text.tokenizer_settings import (
     CONFIG_FILE,
@@ -27,7 +27,7 @@ from trainkit.text.tokenizer_settings import (
 _END = "eos_token_id"
 
 
-def read_language(folder: Path, config: Mapping[str, Any]) -> Language:
+def read_tokenizer_info(folder: Path, config: Mapping[str, Any]) -> TokenizerInfo:
     pipeline = read_json(folder / PIPELINE_FILE) if (folder / PIPELINE_FILE).exists() else None
     try:
         settings = read_settings(folder, pipeline)
@@ -44,7 +44,7 @@ def read_language(folder: Path, config: Mapping[str, Any]) -> Language:
         [*(each.content for each in settings.added.values()), *(each["content"] for each in _added(pipeline))]
     )
     grows = pipeline is not None
-    return Language(
+    return TokenizerInfo(
         {"src": tokens}, specials, tuple(ends), template, bool(tokens), grows, whole, takes_pieces(pipeline)
     )
 
@@ -68,7 +68,7 @@ def _pipeline_tokens(pipeline: Mapping[str, Any]) -> dict[int, str]:
 
 def _older_tokens(folder: Path) -> dict[int, str]:
     try:
-        return {index: each for index, each in enumerate(PublishedTokenizer.load(folder).tokens) if each}
+        return {index: each for index, each in enumerate(HFTokenizer.load(folder).tokens) if each}
     except UserError:
         pass
     if (folder / "vocab.json").exists():

@@ -16,7 +16,7 @@ Tokens = list[str | None]
 
 
 @dataclass(frozen=True)
-class Language:
+class TokenizerInfo:
     """`tokens` are by side; a Hugging Face model has `src` alone. They are empty without a tokenizer.
 
     `ends` are the tokens that end an output. `can_grow` says that tokens can be added to this tokenizer.
@@ -35,7 +35,7 @@ class Language:
 
 
 @dataclass(frozen=True)
-class Published:
+class HFFiles:
     """What a Hugging Face output takes over. `write_side_files` writes tokenizer and generation settings."""
 
     config: dict[str, Any]
@@ -53,19 +53,19 @@ class Source:
     label: str
     name: str
     folders: list[Path]
-    outlines: Mapping[str, Tensor] = field(repr=False)
+    meta_tensors: Mapping[str, Tensor] = field(repr=False)
     read: Callable[[str], Tensor]
     stored_name: Callable[[str], str]
     tables: Mapping[str, str]
     settings: Mapping[str, Any]
-    language: Language = field(repr=False)
-    form: Published | ModelDescription = field(repr=False)
+    language: TokenizerInfo = field(repr=False)
+    form: HFFiles | ModelDescription = field(repr=False)
 
     @cached_property
     def depths(self) -> dict[str, int]:
         """The number of layers in each stack."""
         depths: dict[str, int] = {}
-        for layer in filter(None, map(layer_of, self.outlines)):
+        for layer in filter(None, map(layer_of, self.meta_tensors)):
             depths[layer.stack] = max(depths.get(layer.stack, 0), layer.number + 1)
         return depths
 
@@ -73,4 +73,4 @@ class Source:
         """How many tokens of that side it has room for."""
         table = next((name for name, own in self.tables.items() if own == side), None)
         table = table or next(iter(self.tables), None)
-        return len(self.outlines[table]) if table else 0
+        return len(self.meta_tensors[table]) if table else 0

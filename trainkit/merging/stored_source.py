@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from trainkit.config.adapters import QUANTIZING_KEYS
-from trainkit.config.model import Architecture
+from trainkit.config.model import ModelSpec
 from trainkit.data.codec import TextCodec
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.data.published_codec import HFCodec
 from trainkit.errors import UserError
 from trainkit.formats.families import arithmetic_of
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import Folded, HeldWeights, first_name
+from trainkit.formats.weights import InMemoryWeights, MergedLoraWeights, canonical_name
 from trainkit.merging.side_files import takes_pieces
-from trainkit.merging.source import Language, Source, Tokens
+from trainkit.merging.source import Source, TokenizerInfo, Tokens
 from trainkit.text.pipeline import PIPELINE_FILE
 
 # The tensors show all of these.
@@ -30,26 +30,26 @@ def native_source(model: StoredModel, label: str) -> Source:
         label,
         model.name,
         model.folders,
-        weights.outlines,
+        weights.meta_tensors,
         weights.read,
-        partial(first_name, architecture),
-        {name: side for name, side in sides.items() if name in weights.outlines},
+        partial(canonical_name, architecture),
+        {name: side for name, side in sides.items() if name in weights.meta_tensors},
         settings_of(architecture),
-        language_of(codec),
+        tokenizer_info_of(codec),
         description,
     )
 
 
-def settings_of(architecture: Architecture) -> dict[str, Any]:
+def settings_of(architecture: ModelSpec) -> dict[str, Any]:
     values = arithmetic_of(architecture)
     return {key: value for key, value in values.items() if key.rpartition(".")[2] not in _FREE_KEYS}
 
 
-def language_of(codec: TextCodec) -> Language:
+def tokenizer_info_of(codec: TextCodec) -> TokenizerInfo:
     ends = tuple(codec.output_vocabulary.tokens_of(each for each in codec.end_ids if each < codec.sizes[1]))
-    if isinstance(codec, PublishedCodec):
+    if isinstance(codec, HFCodec):
         tokenizer = codec.tokenizer
-        return Language(
+        return TokenizerInfo(
             dict.fromkeys(codec.vocabularies, tokenizer.tokens),
             frozenset(filter(None, (tokenizer.tokens[each] for each in tokenizer.special_ids))),
             ends,
@@ -63,7 +63,7 @@ def language_of(codec: TextCodec) -> Language:
     for side, vocabulary in codec.vocabularies.items():
         fillers = set(vocabulary.filler_ids())
         tokens[side] = [None if index in fillers else each for index, each in enumerate(vocabulary.tokens)]
-    return Language(tokens, ends=ends, can_grow=True)
+    return TokenizerInfo(tokens, ends=ends, can_grow=True)
 
 
 def common_base(adapters: list[StoredModel]) -> StoredModel:
@@ -78,10 +78,13 @@ def common_base(adapters: list[StoredModel]) -> StoredModel:
     if not adapter.adaptation.quantized:
         return base
     rounding = replace(adapter, adaptation=type(adapter.adaptation)(**forms[0]))
-    rounded = Folded(
-        base.own_weights(), HeldWeights({}), replace(base.description, adapter=rounding), quantizes=True
+    rounded = MergedLoraWeights(
+        base.native_weights(),
+        InMemoryWeights({}),
+        replace(base.description, adapter=rounding),
+        quantizes=True,
     )
-    return replace(base, own_weights=lambda: rounded)
+    return replace(base, native_weights=lambda: rounded)
 
 
 def _quantization(model: StoredModel) -> dict[str, Any]:

@@ -174,11 +174,11 @@ def _by_place(sources: Sequence[Source]) -> MergedVocabulary:
         rows = max(each.rows(side) for each in sources)
         tokens[side] = [*known, *[None] * rows][:rows]
         for each in sources:
-            refuse_other_ids(each, donor, side, _ALIGN)
+            check_same_ids(each, donor, side, _ALIGN)
     return MergedVocabulary(donor, tokens, False, {})
 
 
-def refuse_other_ids(source: Source, donor: Source, side: str, mend: str) -> None:
+def check_same_ids(source: Source, donor: Source, side: str, hint: str) -> None:
     own, known = source.language.tokens[side], donor.language.tokens[side]
     if not own and source.rows(side) != donor.rows(side):
         sizes = (
@@ -193,4 +193,4 @@ def refuse_other_ids(source: Source, donor: Source, side: str, mend: str) -> Non
         if token is not None and known[index : index + 1] != [token]:
             there = f"is {known.index(token)} in" if token in known else "is not in"
             fault = f"the token {token!r} has the id {index} in {source.label}, but {there} {donor.label}"
-            raise UserError(f"{fault}; {mend}")
+            raise UserError(f"{fault}; {hint}")

@@ -32,7 +32,7 @@ _ACTIVATIONS = {
 }
 
 
-def activated(name: str, gate: Tensor, up: Tensor | None, mask: Mask) -> Tensor:
+def gated_activation(name: str, gate: Tensor, up: Tensor | None, mask: Mask) -> Tensor:
     """dropout(activation(gate) x up), all [tokens, feed-forward]. A layer that is not gated has no `up`."""
     if not torch.is_grad_enabled():
         return _forward(gate, up, mask.keep, name=name, scale=mask.scale)

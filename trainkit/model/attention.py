@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainkit.model.dropout import Dropout
 from trainkit.model.placement import to_device
-from trainkit.model.rectangles import Slots, group
+from trainkit.model.rectangles import PaddedGroups, group_by_length
 from trainkit.records import Booleans, Integers
 
 # The CPU's kernel skips masked keys only in blocks of 512, so causal rectangles of these sizes go in bands.
@@ -159,12 +159,12 @@ class PackedAttention:
         return queries, keys
 
     @cached_property
-    def _slots(self) -> tuple[Slots, Slots]:
+    def _slots(self) -> tuple[PaddedGroups, PaddedGroups]:
         """Of the queries, and of the keys."""
-        groups = group(self._query_lengths, self._key_lengths)
-        queries = Slots(self._query_lengths, groups, self._device)
+        groups = group_by_length(self._query_lengths, self._key_lengths)
+        queries = PaddedGroups(self._query_lengths, groups, self._device)
         are_alike = np.array_equal(self._query_lengths, self._key_lengths)
-        return queries, queries if are_alike else Slots(self._key_lengths, groups, self._device)
+        return queries, queries if are_alike else PaddedGroups(self._key_lengths, groups, self._device)
 
     @cached_property
     def _visible(self) -> list[Tensor | None]:

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from trainkit.config.model import StackConfig
-from trainkit.model.activation import activated
+from trainkit.model.activation import gated_activation
 from trainkit.model.attention import Attend
 from trainkit.model.dropout import Dropout
 from trainkit.model.norms import make_norm
-from trainkit.model.positions import Rotation
+from trainkit.model.positions import RoPE
 from trainkit.model.products import Linear
 
 
 @dataclass(frozen=True)
-class Memory:
+class EncoderOutput:
     """The encoder's output, and how to attend to it. states: [source tokens, encoder width]."""
 
     states: Tensor
@@ -37,14 +37,14 @@ class Attention(nn.Module):
         self.key_norm = make_norm(config, config.head_width) if config.key_norm else None
 
     def forward(
-        self, hidden: Tensor, key_source: Tensor, attend: Attend, rotation: Rotation | None, dropout: Dropout
+        self, hidden: Tensor, key_source: Tensor, attend: Attend, rope: RoPE | None, dropout: Dropout
     ) -> Tensor:
         """hidden: [tokens, hidden]. key_source: [keys, its width]. Returns [tokens, hidden]."""
         query = self._heads(self.linear_query(hidden), self.query_norm)
         key = self._heads(self.linear_keys(key_source), self.key_norm)
         value = self._heads(self.linear_values(key_source), None)
-        if rotation:
-            query, key = rotation(query), rotation(key)
+        if rope:
+            query, key = rope(query), rope(key)
         attended = attend(self._layer, query, key, value, dropout)
         return self.final_linear(attended.flatten(1))
 
@@ -56,7 +56,7 @@ class Attention(nn.Module):
         return norm(heads.to(norm.weight.dtype)).to(heads.dtype)
 
 
-class FeedForward(nn.Module):
+class MLP(nn.Module):
     def __init__(self, config: StackConfig) -> None:
         super().__init__()
         name, bias = config.mlp_activation_fn, config.add_ffnbias
@@ -69,7 +69,7 @@ class FeedForward(nn.Module):
         """[tokens, hidden] -> the same."""
         gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
         mask = dropout.on_activations().mask(gate, "hidden")
-        return self.down_proj(activated(self._activation, gate, up, mask))
+        return self.down_proj(gated_activation(self._activation, gate, up, mask))
 
 
 class Block(nn.Module):
@@ -82,19 +82,19 @@ class Block(nn.Module):
             self.context_attn_norm = make_norm(config, width)
             self.context_attn = Attention(config, layer, memory_width)
         self.mlp_norm = make_norm(config, width)
-        self.mlp = FeedForward(config)
+        self.mlp = MLP(config)
 
     def forward(
         self,
         hidden: Tensor,
         attend: Attend,
-        rotation: Rotation | None,
-        memory: Memory | None,
+        rope: RoPE | None,
+        memory: EncoderOutput | None,
         dropout: Dropout,
     ) -> Tensor:
         """[tokens, hidden] -> the same."""
         normed, own = self.self_attn_norm(hidden), dropout.at("self")
-        hidden = own.added(hidden, self.self_attn(normed, normed, attend, rotation, own))
+        hidden = own.added(hidden, self.self_attn(normed, normed, attend, rope, own))
         if memory is not None:
             normed, own = self.context_attn_norm(hidden), dropout.in_cross_attention()
             hidden = own.added(hidden, self.context_attn(normed, memory.states, memory.attend, None, own))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainkit.model.fusion import fusable_masking
 from trainkit.model.mask_stream import MaskStream
-from trainkit.model.rectangles import group
+from trainkit.model.rectangles import group_by_length
 from trainkit.records import BatchSlice, Integers, TokenKind, token_counts
 
 
@@ -84,7 +84,7 @@ class Dropout:
         # The whole micro-batch has other rectangles, and each sequence takes its mask from its own.
         queries, keys = (token_counts(self.part.whole, each) for each in (self.tokens, self.keys))
         keep, heads = torch.zeros_like(weights, dtype=torch.uint8), weights.shape[1]
-        for whole_number, members in enumerate(group(queries, keys)):
+        for whole_number, members in enumerate(group_by_length(queries, keys)):
             shape = heads, int(queries[members].max()), int(keys[members].max())
             size = len(members) * math.prod(shape)
             stream = self._attention_stream((*self.path, whole_number), size, weights.device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainkit.seeds import derive_seed
 
 
-def first_weights(
+def init_weights(
     model: nn.Module, method: str, spread: float, seed: int, names: Iterable[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
     """One whole tensor at a time, for `names` or for all.

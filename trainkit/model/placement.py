@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def pick_device(
-    name: str, gpu_ranks: Sequence[int] = (), *, index: int = 0, mend: str = "--device cpu"
+    name: str, gpu_ranks: Sequence[int] = (), *, index: int = 0, hint: str = "--device cpu"
 ) -> torch.device:
     """`auto` takes an accelerator if there is one. Asking for one that is missing is an error."""
     limit_threads()
@@ -34,7 +34,7 @@ def pick_device(
             return torch.device("cpu")
         wanted = "a GPU" if name == "auto" else f"a {name} device"
         raise UserError(
-            f"{wanted} was asked for, but {obstacle or 'this machine has none'}; {mend} runs on the CPU"
+            f"{wanted} was asked for, but {obstacle or 'this machine has none'}; {hint} runs on the CPU"
         )
     if accelerator.type == "cuda":
         # cuBLAS picks its kernels by this size, which torch reads once: at the process's first product.
@@ -48,11 +48,11 @@ def _warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
-def require_devices(device: torch.device, count: int) -> None:
+def check_device_count(device: torch.device, count: int) -> None:
     if device.type != "cpu" and count > (found := torch.accelerator.device_count()):
-        mend = "list this node's ranks in training.gpu_ranks, or set training.device=cpu"
+        hint = "list this node's ranks in training.gpu_ranks, or set training.device=cpu"
         raise UserError(
-            f"{count} ranks would start here, but there are {found} {device.type} device(s); {mend}"
+            f"{count} ranks would start here, but there are {found} {device.type} device(s); {hint}"
         )
 
 
@@ -65,7 +65,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 @contextmanager
-def repeatable(device: torch.device, deterministic: bool = True) -> Iterator[None]:
+def deterministic_kernels(device: torch.device, deterministic: bool = True) -> Iterator[None]:
     """If `deterministic`, an accelerator's kernels sum in a fixed order here. The CPU's always do."""
     if device.type == "cpu" or not deterministic:
         yield
@@ -108,7 +108,7 @@ def using_tf32(is_allowed: bool, device: torch.device) -> Iterator[None]:
         products.fp32_precision = before
 
 
-def computing_in(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextManager[object]:
+def autocast_to(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextManager[object]:
     """Autocast, if the model's weights are wider than `dtype`."""
     weight = next(each for each in model.parameters() if each.requires_grad)
     if weight.dtype == dtype:

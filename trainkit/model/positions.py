@@ -31,7 +31,7 @@ def sinusoids(positions: Tensor, width: int, *, interleaved: bool) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RoPE:
     """Rotary encoding for a run of tokens. cosines, sines: [tokens, 1, rotary width / 2]."""
 
     cosines: Tensor
@@ -39,9 +39,9 @@ class Rotation:
     interleaved: bool
 
     @classmethod
-    def at(cls, positions: Tensor, config: StackConfig) -> "Rotation":
+    def at(cls, positions: Tensor, config: StackConfig) -> "RoPE":
         rope = config.rope_config
-        angles = positions[:, None, None] * frequencies_of(rope, config.rotary_width, positions.device)
+        angles = positions[:, None, None] * rope_frequencies(rope, config.rotary_width, positions.device)
         return cls(angles.cos() * rope.amplitude, angles.sin() * rope.amplitude, rope.rotary_interleave)
 
     def __call__(self, heads: Tensor) -> Tensor:
@@ -65,17 +65,17 @@ class _Turned(torch.autograd.Function):
     """A rotation's gradient is the rotation the other way."""
 
     @staticmethod
-    def forward(context: Any, heads: Tensor, rotation: Rotation) -> Tensor:
-        context.rotation = rotation
-        return rotation(heads)
+    def forward(context: Any, heads: Tensor, rope: RoPE) -> Tensor:
+        context.rope = rope
+        return rope(heads)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        rotation = context.rotation
-        return _turn(gradient, rotation.cosines, -rotation.sines, interleaved=rotation.interleaved), None
+        rope = context.rope
+        return _turn(gradient, rope.cosines, -rope.sines, interleaved=rope.interleaved), None
 
 
-def frequencies_of(rope: RopeConfig, width: int, device: torch.device) -> Tensor:
+def rope_frequencies(rope: RopeConfig, width: int, device: torch.device) -> Tensor:
     frequencies = rope.rotary_theta ** (-torch.arange(0, width, 2, device=device) / width)
     if rope.scaling_type is None:
         return frequencies

@@ -26,10 +26,10 @@ class Linear(nn.Linear):
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_autocast_enabled("cpu") or not _suits_onednn(input, weight):
         return functional.linear(input, weight, bias)
-    return (_OneDnnLinear.apply if torch.is_grad_enabled() else product)(input, weight, bias)
+    return (_OneDnnLinear.apply if torch.is_grad_enabled() else matmul_nt)(input, weight, bias)
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul_nt(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right.T + bias, for [m, k], [n, k] and [n]. For use where no gradient is recorded."""
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
@@ -40,8 +40,8 @@ def weight_gradient(output_gradient: Tensor, input: Tensor) -> Tensor:
     """output_gradient.T @ input, for [tokens, out] and [tokens, in]. It may be transposed in memory."""
     if _suits_onednn(output_gradient.T, input.T) and input.shape[1] < output_gradient.shape[1]:
         # oneDNN copies a transposed left operand, so the narrower one goes there.
-        return product(input.T, output_gradient.T).T
-    return product(output_gradient.T, input.T)
+        return matmul_nt(input.T, output_gradient.T).T
+    return matmul_nt(output_gradient.T, input.T)
 
 
 def add_weight_gradient(total: Tensor, output_gradient: Tensor, input: Tensor) -> None:
@@ -56,7 +56,7 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(input, weight)
-        return product(input, weight, bias)
+        return matmul_nt(input, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -64,7 +64,7 @@ class _OneDnnLinear(torch.autograd.Function):
         for_input, for_weight, for_bias = context.needs_input_grad
         gradient = gradient.contiguous()
         return (
-            product(gradient, weight.T) if for_input else None,
+            matmul_nt(gradient, weight.T) if for_input else None,
             weight_gradient(gradient, input) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )

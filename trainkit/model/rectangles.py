@@ -22,7 +22,7 @@ def padded_indices(lengths: Integers, rows: Integers) -> tuple[Integers, Boolean
     return starts + np.minimum(slots, own - 1), slots < own
 
 
-def group(query_lengths: Integers, key_lengths: Integers) -> list[Integers]:
+def group_by_length(query_lengths: Integers, key_lengths: Integers) -> list[Integers]:
     """Sorts the sequences by size, and starts a new group wherever padding would waste too much."""
     order = np.argsort(query_lengths * key_lengths, kind="stable")
     cuts = []
@@ -46,7 +46,7 @@ class _Order:
     slots: Tensor
 
 
-class Slots:
+class PaddedGroups:
     """The queries or the keys of all rectangles. A spare slot repeats its sequence's last token.
 
     A rectangle is [rows, heads, slots, width]. With `by_head` it is so in memory too, as batched products

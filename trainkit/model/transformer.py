@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from trainkit.config.model import Architecture, StackConfig
+from trainkit.config.model import ModelSpec, StackConfig
 from trainkit.model.attention import Attend, PackedAttention
-from trainkit.model.block import Block, Memory
+from trainkit.model.block import Block, EncoderOutput
 from trainkit.model.dropout import Dropout
 from trainkit.model.estimator import Estimator
 from trainkit.model.norms import make_norm
 from trainkit.model.placement import allocate, to_device
-from trainkit.model.positions import Rotation, positions_within, sinusoids
+from trainkit.model.positions import RoPE, positions_within, sinusoids
 from trainkit.model.products import Linear
 from trainkit.records import Batch, Integers
 
@@ -20,7 +20,7 @@ NO_DROPOUT = Dropout()
 
 
 @dataclass(frozen=True)
-class Tokens:
+class StackInputs:
     """What a stack reads, and how its tokens attend to each other. ids, positions: [tokens]."""
 
     ids: Tensor
@@ -29,14 +29,14 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Feed:
+class ModelInputs:
     """A micro-batch, or any of its tokens, as the model takes it.
 
     `places` are those of its target tokens in `batch`. `rows` are the examples that this part counts.
     """
 
-    source: Tokens | None
-    target: Tokens
+    source: StackInputs | None
+    target: StackInputs
     attend_to_source: Attend | None
     batch: Batch
     places: Integers | slice
@@ -46,13 +46,15 @@ class Feed:
     def labels(self) -> Integers:
         return self.batch.labels[self.places]
 
-    def memory(self, states: Tensor | None) -> Memory | None:
+    def memory(self, states: Tensor | None) -> EncoderOutput | None:
         return (
-            None if states is None or self.attend_to_source is None else Memory(states, self.attend_to_source)
+            None
+            if states is None or self.attend_to_source is None
+            else EncoderOutput(states, self.attend_to_source)
         )
 
 
-class Table(nn.Embedding):
+class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         """Left to `initialise`: drawing normal values on the meta device imports half of torch's compiler."""
 
@@ -61,16 +63,16 @@ class Stack(nn.Module):
     """Embeddings, blocks and a final norm."""
 
     def __init__(
-        self, architecture: Architecture, config: StackConfig, vocabulary_size: int, memory_width: int | None
+        self, architecture: ModelSpec, config: StackConfig, vocabulary_size: int, memory_width: int | None
     ) -> None:
         super().__init__()
         self.config = config
         self._encoding = architecture.position_encoding_type
         self._position_shift = architecture.position_shift
-        self.embeddings = Table(vocabulary_size, config.hidden_size)
+        self.embeddings = Embedding(vocabulary_size, config.hidden_size)
         if self._encoding == "Learned":
             assert architecture.n_positions
-            self.position_embeddings = Table(architecture.n_positions, config.hidden_size)
+            self.position_embeddings = Embedding(architecture.n_positions, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, layer, memory_width) for layer in range(config.layers))
         self.final_norm = make_norm(config, config.hidden_size)
 
@@ -79,24 +81,29 @@ class Stack(nn.Module):
         tokens: Tensor,
         positions: Tensor,
         attend: Attend,
-        memory: Memory | None = None,
+        memory: EncoderOutput | None = None,
         dropout: Dropout = NO_DROPOUT,
     ) -> Tensor:
         """tokens, positions: [tokens]. Returns [tokens, hidden]."""
-        own = Tokens(tokens, positions, attend)
+        own = StackInputs(tokens, positions, attend)
         hidden = self.through(range(len(self.layers)), self.embed(own, dropout), own, memory, dropout)
         return self.final_norm(hidden)
 
-    def embed(self, tokens: Tokens, dropout: Dropout) -> Tensor:
+    def embed(self, tokens: StackInputs, dropout: Dropout) -> Tensor:
         return dropout(self._embed(tokens.ids, tokens.positions), "embeddings")
 
     def through(
-        self, layers: range, hidden: Tensor, tokens: Tokens, memory: Memory | None, dropout: Dropout
+        self,
+        layers: range,
+        hidden: Tensor,
+        tokens: StackInputs,
+        memory: EncoderOutput | None,
+        dropout: Dropout,
     ) -> Tensor:
         """[tokens, hidden] -> the same, after those blocks."""
-        rotation = Rotation.at(tokens.positions, self.config) if self._encoding == "Rotary" else None
+        rope = RoPE.at(tokens.positions, self.config) if self._encoding == "Rotary" else None
         for layer in layers:
-            hidden = self.layers[layer](hidden, tokens.attend, rotation, memory, dropout.at(layer))
+            hidden = self.layers[layer](hidden, tokens.attend, rope, memory, dropout.at(layer))
         return hidden
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -110,10 +117,10 @@ class Stack(nn.Module):
         return embedded * width**0.5 + waves.to(embedded.dtype)
 
 
-class Transformer(nn.Module):
+class NativeModel(nn.Module):
     """Built on the meta device: give it memory with `materialise`, and then values."""
 
-    def __init__(self, architecture: Architecture, source_size: int, target_size: int) -> None:
+    def __init__(self, architecture: ModelSpec, source_size: int, target_size: int) -> None:
         super().__init__()
         self.architecture = architecture
         self.allow_fused_attention = True
@@ -125,7 +132,7 @@ class Transformer(nn.Module):
             self.estimator = Estimator(decoder.hidden_size) if architecture.add_estimator else None
         self._tie()
 
-    def materialise(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Transformer":
+    def materialise(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "NativeModel":
         allocate(self, device, dtype)
         return self
 
@@ -139,34 +146,34 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def forward(self, batch: Batch | Feed, dropout: Dropout = NO_DROPOUT) -> Tensor:
+    def forward(self, batch: Batch | ModelInputs, dropout: Dropout = NO_DROPOUT) -> Tensor:
         """The decoder's states, as [target tokens, hidden]."""
-        feed = batch if isinstance(batch, Feed) else self.feed(batch)
+        feed = batch if isinstance(batch, ModelInputs) else self.feed(batch)
         memory = feed.memory(self._encoded(feed.source, dropout) if feed.source else None)
         target = feed.target
         return self.decoder(target.ids, target.positions, target.attend, memory, dropout.in_stack("decoder"))
 
-    def feed(self, batch: Batch) -> Feed:
+    def feed(self, batch: Batch) -> ModelInputs:
         lengths, window = batch.target_lengths, self.decoder.config.sliding_window
         attend = self.attention(lengths, lengths, causal=True, window=window)
-        target = Tokens(self.ids(batch.inputs), positions_within(lengths, self.device), attend)
+        target = StackInputs(self.ids(batch.inputs), positions_within(lengths, self.device), attend)
         if not self.encoder:
-            return Feed(None, target, None, batch, slice(None), batch.rows)
+            return ModelInputs(None, target, None, batch, slice(None), batch.rows)
         assert batch.source is not None and batch.source_lengths is not None
         source = self._source(batch.source, batch.source_lengths)
         attend_to_source = self.attention(lengths, batch.source_lengths)
-        return Feed(source, target, attend_to_source, batch, slice(None), batch.rows)
+        return ModelInputs(source, target, attend_to_source, batch, slice(None), batch.rows)
 
     def encode(self, source: Integers, lengths: Integers) -> Tensor:
         """source: [source tokens]. lengths: [sequences]. Returns [source tokens, hidden]."""
         return self._encoded(self._source(source, lengths), NO_DROPOUT)
 
-    def _source(self, source: Integers, lengths: Integers) -> Tokens:
+    def _source(self, source: Integers, lengths: Integers) -> StackInputs:
         assert self.encoder
         attend = self.attention(lengths, lengths, window=self.encoder.config.sliding_window)
-        return Tokens(self.ids(source), positions_within(lengths, self.device), attend)
+        return StackInputs(self.ids(source), positions_within(lengths, self.device), attend)
 
-    def _encoded(self, source: Tokens, dropout: Dropout) -> Tensor:
+    def _encoded(self, source: StackInputs, dropout: Dropout) -> Tensor:
         assert self.encoder
         return self.encoder(source.ids, source.positions, source.attend, None, dropout.in_stack("encoder"))
 

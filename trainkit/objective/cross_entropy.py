@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit.adapters.layers import AdaptedLinear
+from trainkit.adapters.layers import LoraLinear
 from trainkit.model.placement import to_device
-from trainkit.model.products import add_weight_gradient, product, weight_gradient
-from trainkit.model.transformer import Feed
+from trainkit.model.products import add_weight_gradient, matmul_nt, weight_gradient
+from trainkit.model.transformer import ModelInputs
 from trainkit.records import IGNORED, Batch, Totals
 
 # Logits in one chunk. On the CPU they should stay in cache; an accelerator wants few, large kernels.
@@ -61,7 +61,7 @@ class Softmax:
     ) -> tuple[Tensor, Tensor]:
         """logits: [rows, columns]. Returns their probabilities, and the sums of `smoothed`."""
         logits, columns = logits.to(dtype), logits.shape[1]
-        probabilities, best = logits.softmax(1), guesses(logits)[:, None]
+        probabilities, best = logits.softmax(1), argmax_rows(logits)[:, None]
         # The likeliest token's probability cannot underflow, so all log-probabilities follow from its.
         highest, on_best = logits.gather(1, best)[:, 0], -probabilities.gather(1, best)[:, 0].log()
         nll = (highest - logits.gather(1, labels[:, None])[:, 0] + on_best).sum()
@@ -104,7 +104,7 @@ WHOLE_VOCABULARY = Softmax()
 
 
 @dataclass(frozen=True)
-class Pull:
+class TeacherKL:
     """Adds weight x temperature^2 x KL(q || p), where q is what `generator` makes of `states`.
 
     states: [supervised tokens, width]. `generator` covers the whole vocabulary, whatever the softmax does.
@@ -128,19 +128,19 @@ class Pull:
         )
 
 
-def guesses(scores: Tensor) -> Tensor:
+def argmax_rows(scores: Tensor) -> Tensor:
     # numpy's argmax is vectorised, and several times as fast as torch's on the CPU.
     return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
 
 
 def cross_entropy(
     hidden: Tensor,
-    generator: nn.Linear | AdaptedLinear,
-    batch: Batch | Feed,
+    generator: nn.Linear | LoraLinear,
+    batch: Batch | ModelInputs,
     smoothing: float = 0.0,
     loss_weight: float = 1.0,
     softmax: Softmax = WHOLE_VOCABULARY,
-    pull: Pull | None = None,
+    teacher_kl: TeacherKL | None = None,
 ) -> LossSums:
     """hidden: [target tokens, hidden]. `smoothing` is spread evenly over all tokens but the right one.
 
@@ -155,7 +155,7 @@ def cross_entropy(
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     scale = loss_weight if dtype == torch.float16 else 1.0
     weight, low_rank = generator.weight, None
-    if isinstance(generator, AdaptedLinear):
+    if isinstance(generator, LoraLinear):
         weight = weight if isinstance(weight, Tensor) else weight.to(dtype)
         low_rank = generator.low_rank_term(hidden)
     with torch.autocast(kind, enabled=False):
@@ -166,7 +166,7 @@ def cross_entropy(
             *(low_rank or (None, None)),
             labels,
             softmax,
-            pull,
+            teacher_kl,
             smoothing,
             dtype,
             scale,
@@ -188,11 +188,11 @@ class _Projection:
         self._weight_sum: Tensor | None = None
 
     def logits(self, chunk: slice, bias: Tensor | None = None) -> Tensor:
-        return product(self._inputs[chunk], self._weight, bias)
+        return matmul_nt(self._inputs[chunk], self._weight, bias)
 
     def add_gradients(self, chunk: slice, gradient: Tensor) -> None:
         if self._input_gradient is not None:
-            self._input_gradient[chunk] = product(gradient, self._weight.T)
+            self._input_gradient[chunk] = matmul_nt(gradient, self._weight.T)
         if self._weight_sum is not None:
             add_weight_gradient(self._weight_sum, gradient, self._inputs[chunk])
         elif self._for_weight:
@@ -220,7 +220,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         up: Tensor | None,
         labels: Tensor,
         softmax: Softmax,
-        pull: Pull | None,
+        teacher_kl: TeacherKL | None,
         smoothing: float,
         dtype: torch.dtype,
         scale: float,
@@ -240,7 +240,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             logits = main.logits(chunk, bias)
             if added:
                 logits += added.logits(chunk)
-            pulled = pull.on(chunk, logits.to(wide), softmax) if pull else None
+            pulled = teacher_kl.on(chunk, logits.to(wide), softmax) if teacher_kl else None
             probabilities, chunk_sums = softmax.score(logits, labels[chunk], wide, smoothing)
             del logits
             sums += chunk_sums

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from trainkit.model.estimator import Estimator, sequence_means
 from trainkit.model.placement import to_device
-from trainkit.model.transformer import Feed
+from trainkit.model.transformer import ModelInputs
 
 
 def squared_errors(
     hidden: Tensor,
     estimator: Estimator,
-    feed: Feed,
+    feed: ModelInputs,
     *,
     summed: Callable[[Tensor], Tensor] | None = None,
     sequence_ranks: int = 1,

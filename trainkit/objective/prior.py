@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from trainkit.model.transformer import Feed, Transformer
-from trainkit.objective.cross_entropy import Pull
+from trainkit.model.transformer import ModelInputs, NativeModel
+from trainkit.objective.cross_entropy import TeacherKL
 from trainkit.records import IGNORED
 
 
 @dataclass(frozen=True)
-class Prior:
+class Teacher:
     """`start_ids` are the trained model's start token and the prior's own, if both have one."""
 
-    model: Transformer
+    model: NativeModel
     weight: float
     temperature: float
     start_ids: tuple[int, int] | None = None
 
     @torch.no_grad()
-    def pull_on(self, feed: Feed) -> Pull:
+    def kl_term(self, feed: ModelInputs) -> TeacherKL:
         """It reads the whole target in its own type, whichever tokens of it `feed` holds."""
         batch, device = feed.batch, self.model.device
         inputs, firsts = batch.inputs.copy(), np.cumsum(batch.target_lengths) - batch.target_lengths
@@ -29,4 +29,6 @@ class Prior:
         with torch.autocast(device.type, enabled=False):
             states = self.model(replace(batch, source=None, source_lengths=None, inputs=inputs))
         supervised = np.arange(len(inputs))[feed.places][feed.labels != IGNORED]
-        return Pull(states[self.model.ids(supervised)], self.model.generator, self.weight, self.temperature)
+        return TeacherKL(
+            states[self.model.ids(supervised)], self.model.generator, self.weight, self.temperature
+        )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainkit.errors import UserError
 from trainkit.optim.bnb import bitsandbytes
-from trainkit.optim.rules import ADAM_MOMENTS, Groups, PlainCount, adam_options, outline
+from trainkit.optim.rules import ADAM_MOMENTS, Groups, PlainCount, adam_options, meta_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -34,14 +34,14 @@ class _CompactAdamW(PlainCount):
     pages: ClassVar[bool]
 
     @classmethod
-    def outlines(cls, shape: Sequence[int]) -> dict[str, Tensor]:
+    def meta_tensors(cls, shape: Sequence[int]) -> dict[str, Tensor]:
         if cls.bits == 32 or (size := math.prod(shape)) < _LEAST_8_BIT_SIZE:
-            return super().outlines(shape)
-        parts = {"codes": outline(shape, torch.uint8), "scales": outline([-(-size // _BLOCK)])}
+            return super().meta_tensors(shape)
+        parts = {"codes": meta_tensor(shape, torch.uint8), "scales": meta_tensor([-(-size // _BLOCK)])}
         return {f"{moment}_{kind}": each for moment in cls.moments for kind, each in parts.items()}
 
     def _make(self, groups: Groups) -> torch.optim.Optimizer:
-        self._require_kernel()
+        self._check_kernel()
         can_page = self._device.type in _PAGING_DEVICES
         if self.pages and not can_page:
             logger.warning(
@@ -60,7 +60,7 @@ class _CompactAdamW(PlainCount):
             is_paged=is_paged,
         )
 
-    def _require_kernel(self) -> None:
+    def _check_kernel(self) -> None:
         """Which devices have one depends on the release and the build, so one update is tried."""
         trial = torch.zeros(_LEAST_8_BIT_SIZE, device=self._device)
         trial.grad = torch.ones_like(trial)
@@ -68,15 +68,15 @@ class _CompactAdamW(PlainCount):
             self._adamw([{"params": [trial]}], is_paged=False).step()
         except RuntimeError as error:
             fault = f"bitsandbytes {bitsandbytes().__version__} cannot run it on {self._device.type}"
-            mend = "try `pip install -U bitsandbytes`, or set training.optim: adamw"
-            raise UserError(f"training.optim is {self._config.optim}, but {fault}; {mend}") from error
+            hint = "try `pip install -U bitsandbytes`, or set training.optim: adamw"
+            raise UserError(f"training.optim is {self._config.optim}, but {fault}; {hint}") from error
 
     def _start_moments(self, parameter: Tensor, shape: Sequence[int]) -> dict[str, Tensor]:
         # bitsandbytes allocates, as only it can page. A 16-bit weight's stand-in is empty between updates.
         like, optimizer = torch.empty(tuple(shape), device=self._device), self.optimizer
         optimizer.init_state(optimizer.param_groups[0], like, 0, 0)  # type: ignore[attr-defined]
         theirs = optimizer.state[parameter] = optimizer.state.pop(like)
-        return {key: theirs[_THEIR_KEYS[key]] for key in self.outlines(shape)}
+        return {key: theirs[_THEIR_KEYS[key]] for key in self.meta_tensors(shape)}
 
 
 class AdamW8bit(_CompactAdamW):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainkit.optim.rules import STEP, Groups, Rule
+from trainkit.optim.rules import STEP, Groups, OptimizerFactory
 
 Product = Callable[[Tensor, Tensor], Tensor]
 """left @ right.T"""
@@ -21,7 +21,7 @@ _MOST_ON_GRAM = 3
 _ADAMW_SIZE = 0.2
 
 
-def orthogonalised(
+def newton_schulz(
     matrix: Tensor, iterations: int, dtype: torch.dtype, product: Product = functional.linear
 ) -> Tensor:
     """[rows, columns] -> the same in `dtype`, with singular values near 1, by Newton-Schulz iteration."""
@@ -63,7 +63,7 @@ def _factor(gram: Tensor, product: Product) -> Tensor:
     return factor
 
 
-class Wholes:
+class FullMatrices:
     """Reaches the whole of matrices of which a rank may hold parts. In one process, a part is the whole."""
 
     def rounds(self, names: Iterable[str]) -> list[list[str]]:
@@ -80,12 +80,12 @@ class Wholes:
 class MatrixWork:
     """How whole matrices are reached and multiplied, and in what type."""
 
-    wholes: Wholes = field(default_factory=Wholes)
+    wholes: FullMatrices = field(default_factory=FullMatrices)
     product: Product = functional.linear
     dtype: torch.dtype = torch.float32
 
 
-class Muon(Rule):
+class Muon(OptimizerFactory):
     """torch's own computes in bf16 alone, and only on whole matrices.
 
     The direction of an update overwrites the gradient, and so takes no memory of its own.
@@ -130,5 +130,5 @@ class Muon(Rule):
 
     def _direction(self, whole: Tensor) -> Tensor:
         """[rows, columns] -> the same, as large as an update of AdamW's at a rate of 1."""
-        unit = orthogonalised(whole, self._config.muon_iterations, self.work.dtype, self.work.product)
+        unit = newton_schulz(whole, self._config.muon_iterations, self.work.dtype, self.work.product)
         return unit.to(whole.dtype).mul_(_ADAMW_SIZE * max(whole.shape) ** 0.5)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @torch.no_grad()
-def norms(tensors: Sequence[Tensor]) -> list[float]:
+def l2_norms(tensors: Sequence[Tensor]) -> list[float]:
     """One for each tensor, summed in fp32 or wider."""
     if not tensors:
         return []

@@ -12,14 +12,14 @@ from torch import Tensor
 from trainkit.config.optimizer import OptimizerConfig
 from trainkit.optim import rules
 from trainkit.optim.muon import MatrixWork, Muon
-from trainkit.optim.norms import norms
+from trainkit.optim.norms import l2_norms
 
 COMPENSATION = "compensation"
 
 _IN_A_BLOCK = re.compile(r"(^|\.)layers\.\d+\.")
 
 
-def rule_for(name: str, dimensions: int, config: OptimizerConfig) -> type[rules.Rule]:
+def factory_for(name: str, dimensions: int, config: OptimizerConfig) -> type[rules.OptimizerFactory]:
     kind, special = config.optimizer_kind, None
     if name.endswith(("embeddings.weight", "embeddings.rows")):
         special = kind.for_tables
@@ -29,15 +29,15 @@ def rule_for(name: str, dimensions: int, config: OptimizerConfig) -> type[rules.
 
 
 @cache
-def _named_rule(path: str) -> type[rules.Rule]:
+def _named_rule(path: str) -> type[rules.OptimizerFactory]:
     return resolve_name(f"trainkit.optim.{path.replace('.', ':')}")
 
 
 def state_bytes(config: OptimizerConfig, shape: Sequence[int], itemsize: int, name: str = "") -> int:
     """What is kept for a parameter of that shape and name, whose values take `itemsize` bytes each."""
     compensation = 2 * math.prod(shape) if itemsize < 4 else 0
-    outlines = rule_for(name, len(shape), config).outlines(shape)
-    return compensation + sum(each.nbytes for each in outlines.values())
+    meta_tensors = factory_for(name, len(shape), config).meta_tensors(shape)
+    return compensation + sum(each.nbytes for each in meta_tensors.values())
 
 
 class Optimizer:
@@ -66,8 +66,8 @@ class Optimizer:
             for name, each in parameters.items()
         }
         self._moments: dict[str, Tensor] = {}
-        self._rule_of: dict[str, rules.Rule] = {}
-        kinds = {name: rule_for(name, each.ndim, config) for name, each in parameters.items()}
+        self._rule_of: dict[str, rules.OptimizerFactory] = {}
+        kinds = {name: factory_for(name, each.ndim, config) for name, each in parameters.items()}
         for kind in dict.fromkeys(kinds.values()):
             names = [name for name in parameters if kinds[name] is kind]
             groups = self._groups(names, config.weight_decay, lora_plus_ratio)
@@ -91,7 +91,7 @@ class Optimizer:
     def gradient_norm(self, counts: Callable[[str], bool] = lambda _: True) -> float:
         """One L2 norm over the gradients that count. A tied tensor does so once. Waits for the device."""
         gradients = (each.grad for name, each in self._parameters.items() if counts(name))
-        return math.hypot(*norms([each for each in gradients if each is not None]))
+        return math.hypot(*l2_norms([each for each in gradients if each is not None]))
 
     def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
         self._start()
@@ -114,7 +114,9 @@ class Optimizer:
             rule.step()
 
     @torch.no_grad()
-    def _step_widened(self, rule: rules.Rule, names: Sequence[str], gradient_scale: float) -> None:
+    def _step_widened(
+        self, rule: rules.OptimizerFactory, names: Sequence[str], gradient_scale: float
+    ) -> None:
         """Takes 8 bytes for each value. Only copies mix types: other foreach kernels would go one by one."""
         weights = [self._parameters[name] for name in names]
         compensations = [self._compensations[name] for name in names]

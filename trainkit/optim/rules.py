@@ -18,7 +18,7 @@ CPU_ROUND = 2**18
 ACCELERATOR_ROUND = 2**25
 
 
-def outline(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+def meta_tensor(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(tuple(shape), dtype=dtype, device="meta")
 
 
@@ -26,7 +26,7 @@ def adam_options(config: OptimizerConfig) -> dict[str, Any]:
     return {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_eps}
 
 
-class Rule:
+class OptimizerFactory:
     """An optimizer whose state is made here, so that a checkpoint can fill it before the first update."""
 
     moments: ClassVar[tuple[str, ...]] = ()
@@ -40,14 +40,14 @@ class Rule:
         raise NotImplementedError
 
     @classmethod
-    def outlines(cls, shape: Sequence[int]) -> dict[str, Tensor]:
+    def meta_tensors(cls, shape: Sequence[int]) -> dict[str, Tensor]:
         """The state of a parameter of that shape, on the meta device, without its count of updates."""
-        return {key: outline(shape) for key in cls.moments}
+        return {key: meta_tensor(shape) for key in cls.moments}
 
     def start(self, parameter: Tensor, shape: Sequence[int]) -> dict[str, Tensor]:
         """Makes the parameter's state, and returns the live tensors. `shape` is its shape when updated."""
         state = {
-            key: torch.zeros_like(each, device=self._device) for key, each in self.outlines(shape).items()
+            key: torch.zeros_like(each, device=self._device) for key, each in self.meta_tensors(shape).items()
         }
         if state:
             # A fused kernel counts on the device. The others read the count, which would wait for it there.
@@ -72,7 +72,7 @@ class Rule:
         self.optimizer.step()
 
 
-class PlainCount(Rule):
+class PlainCount(OptimizerFactory):
     """For an optimizer that counts updates in a Python number, where a checkpoint needs a tensor."""
 
     def __init__(self, groups: Groups, config: OptimizerConfig, device: torch.device) -> None:
@@ -94,26 +94,26 @@ class PlainCount(Rule):
         super().step()
 
 
-class Sgd(Rule):
+class Sgd(OptimizerFactory):
     def _make(self, groups: Groups) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups)
 
 
-class Adam(Rule):
+class Adam(OptimizerFactory):
     moments = ADAM_MOMENTS
 
     def _make(self, groups: Groups) -> torch.optim.Optimizer:
         return torch.optim.Adam(groups, **adam_options(self._config), fused=True)
 
 
-class AdamW(Rule):
+class AdamW(OptimizerFactory):
     moments = ADAM_MOMENTS
 
     def _make(self, groups: Groups) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, **adam_options(self._config), fused=True)
 
 
-class Adagrad(Rule):
+class Adagrad(OptimizerFactory):
     moments = ("sum",)
 
     def _make(self, groups: Groups) -> torch.optim.Optimizer:
@@ -127,23 +127,23 @@ class Adagrad(Rule):
         return state
 
 
-class Adadelta(Rule):
+class Adadelta(OptimizerFactory):
     moments = ("square_avg", "acc_delta")
 
     def _make(self, groups: Groups) -> torch.optim.Optimizer:
         return torch.optim.Adadelta(groups)
 
 
-class Adafactor(Rule):
+class Adafactor(OptimizerFactory):
     def _make(self, groups: Groups) -> torch.optim.Optimizer:
         return torch.optim.Adafactor(groups)
 
     @classmethod
-    def outlines(cls, shape: Sequence[int]) -> dict[str, Tensor]:
+    def meta_tensors(cls, shape: Sequence[int]) -> dict[str, Tensor]:
         if len(shape) < 2:
-            return {"variance": outline(shape)}
+            return {"variance": meta_tensor(shape)}
         rows, columns = shape
-        return {"row_var": outline([rows, 1]), "col_var": outline([1, columns])}
+        return {"row_var": meta_tensor([rows, 1]), "col_var": meta_tensor([1, columns])}
 
 
 class SparseAdam(PlainCount):

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import TypeVar
 
-from trainkit.config.schedules import Course
+from trainkit.config.schedules import ScheduleContext
 
 Value = TypeVar("Value")
 
@@ -14,7 +14,7 @@ def value_at(step: int, values: Sequence[Value], starts: Sequence[int]) -> Value
     return values[bisect_left(starts, step) - 1]
 
 
-class LearningRate(Course):
+class LearningRate(ScheduleContext):
     def __call__(self, step: int) -> float:
         rate = self.config.learning_rate * self.config.schedule.factor(self, step)
         is_warming_up = self.config.warms_up and step < self.warmup

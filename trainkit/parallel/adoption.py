@@ -9,12 +9,12 @@ from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_any, tree_map
 
 from trainkit.parallel import guards
-from trainkit.parallel.arranging import arrange, blocks_of
-from trainkit.parallel.wire import Wire
-from trainkit.peers import Team
+from trainkit.parallel.arranging import apply_data_parallel, blocks_of
+from trainkit.parallel.wire import DataParallelComm
+from trainkit.peers import DistContext
 
 
-class Adoption:
+class WrappedModule:
     """Every rank starts from rank 0's values. `parameters` are what the optimizer now updates, by name.
 
     Nothing can gather a bare tensor just in time, so under sharding the caller's own stay whole as `mirrors`.
@@ -25,24 +25,24 @@ class Adoption:
         source: nn.Module | Mapping[str, Tensor],
         optimizer: torch.optim.Optimizer,
         device: torch.device,
-        team: Team,
-        wire: Wire,
+        world: DistContext,
+        dp_comm: DataParallelComm,
     ) -> None:
-        self.is_sharded = wire.config.shards(team.size) > 1
+        self.is_sharded = dp_comm.config.shards(world.size) > 1
         given = dict(source.to(device).named_parameters() if isinstance(source, nn.Module) else source)
-        guards.require_same_model(given, wire.config, team)
+        guards.check_same_model(given, dp_comm.config, world)
         guards.check_tensors(given, optimizer, device, is_sharded=self.is_sharded)
         self.module = source if isinstance(source, nn.Module) else _holder(given)
-        if team.size > 1:
+        if world.size > 1:
             guards.check_embeddings(self.module)
             for tensor in (*self.module.parameters(), *self.module.buffers()):
                 distributed.broadcast(tensor.detach(), 0)
         self.mirrors = given if self.is_sharded and self.module is not source else {}
         if self.mirrors:
-            wire = replace(wire, config=wire.config.model_copy(update={"zero_stage": 2}))
+            dp_comm = replace(dp_comm, config=dp_comm.config.model_copy(update={"zero_stage": 2}))
         elif self.is_sharded:
             _make_shardable(self.module)
-        self.layout = arrange(self.module, device, [range(team.size)], wire)
+        self.layout = apply_data_parallel(self.module, device, [range(world.size)], dp_comm)
         self.keys = dict(zip(given, self.layout.parameters, strict=True))
         """Each name's key in the layout."""
         self.parameters = {name: self.layout.parameters[key] for name, key in self.keys.items()}
@@ -57,7 +57,7 @@ class Adoption:
         """Makes `parameters` the only weights, with any change that the caller has made to a mirror."""
         self.layout.release()
         for name, mirror in self.mirrors.items():
-            self.layout.local[self.keys[name]].copy_(self.layout.own_part(mirror.detach()))
+            self.layout.local[self.keys[name]].copy_(self.layout.local_shard(mirror.detach()))
 
     def refresh_mirrors(self) -> None:
         for name, mirror in self.mirrors.items():
@@ -76,7 +76,7 @@ class Adoption:
         for old in list(optimizer.state):
             key = self.keys[names[old]]
             optimizer.state[layout.parameters[key]] = {
-                kind: layout.placed(key, layout.own_part(value).clone())
+                kind: layout.placed(key, layout.local_shard(value).clone())
                 if getattr(value, "shape", None) == old.shape
                 else value
                 for kind, value in optimizer.state.pop(old).items()

@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import distributed, nn
 
-from trainkit.parallel.groups import own_group
-from trainkit.parallel.layout import Layout
-from trainkit.parallel.wire import Wire
+from trainkit.parallel.groups import new_subgroup
+from trainkit.parallel.layout import ParallelState
+from trainkit.parallel.wire import DataParallelComm
 
 
-def arrange(
+def apply_data_parallel(
     module: nn.Module,
     device: torch.device,
     holders: Sequence[Sequence[int]],
-    wire: Wire,
+    dp_comm: DataParallelComm,
     allocate: Callable[[nn.Module], object] = lambda _: None,
     *,
     ranks_use_the_same: bool = False,
-) -> Layout:
+) -> ParallelState:
     """`holders` are the job's ranks, in groups that have the same module.
 
     `allocate` gives memory to the parts of a module that is still on the meta device. `ranks_use_the_same`
@@ -27,16 +27,18 @@ def arrange(
     """
     ranks = len(holders[0])
     # Imported late, because one process needs neither and they take a second to load.
-    if wire.config.shards(ranks) > 1:
-        from trainkit.parallel.sharded import Sharded
+    if dp_comm.config.shards(ranks) > 1:
+        from trainkit.parallel.sharded import FSDPState
 
-        return Sharded(module, blocks_of(module), device, holders, wire, allocate, ranks_use_the_same)
+        return FSDPState(module, blocks_of(module), device, holders, dp_comm, allocate, ranks_use_the_same)
     allocate(module)
     if ranks > 1:
-        from trainkit.parallel.replicated import Replicated
+        from trainkit.parallel.replicated import DDPState
 
-        return Replicated(module, wire, own_group(holders) if len(holders) > 1 else distributed.group.WORLD)
-    return Layout(module)
+        return DDPState(
+            module, dp_comm, new_subgroup(holders) if len(holders) > 1 else distributed.group.WORLD
+        )
+    return ParallelState(module)
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:

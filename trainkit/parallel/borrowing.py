@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.parallel.arranging import blocks_of
-from trainkit.parallel.layout import Layout
-from trainkit.peers import Peers
+from trainkit.parallel.layout import ParallelState
+from trainkit.peers import Comm
 
 _NOTHING = -1
 
 
-class Loan:
+class GatheredWeights:
     """Fills `model`, which is on the meta device, in `dtype` from this rank's parts of the weights.
 
     With `by_block`, a block has weights only while it computes. Ranks then score and decode different lines
@@ -24,8 +24,8 @@ class Loan:
         self,
         model: nn.Module,
         parts: Mapping[str, Tensor],
-        layout: Layout,
-        peers: Peers,
+        layout: ParallelState,
+        comm: Comm,
         dtype: torch.dtype,
         *,
         by_block: bool,
@@ -33,7 +33,7 @@ class Loan:
         self._parts = parts
         self._dtype = dtype
         self._layout = layout
-        self._peers = peers
+        self._comm = comm
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._slots: dict[str, list[tuple[nn.Module, str]]] = {name: [] for name in names.values()}
         for owner in model.modules():
@@ -61,7 +61,7 @@ class Loan:
         count = len(self._block_names)
         while True:
             ahead = count if wanted == _NOTHING else (wanted - self._last_served - 1) % count
-            nearest = -int(self._peers.max(-ahead)[0])
+            nearest = -int(self._comm.max(-ahead)[0])
             if nearest == count:
                 return
             self._last_served = served = (self._last_served + 1 + nearest) % count

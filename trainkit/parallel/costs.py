@@ -12,7 +12,7 @@ POWERSGD_RANK = 4
 
 
 @dataclass(frozen=True)
-class Costs:
+class DataParallelCosts:
     """`blocks` and `root` are the shapes of the parameters in each block, and outside all blocks.
 
     `passes` is the micro-batches that each rank computes in a step. `stored` is a weight's bytes. A rank

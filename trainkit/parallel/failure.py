@@ -4,10 +4,10 @@ import json
 import traceback
 from dataclasses import asdict, dataclass
 
-from trainkit.errors import Interrupted, RunError, UserError, explained
+from trainkit.errors import Interrupted, RunError, UserError, explain_error
 
 
-class Absence(RunError):
+class RendezvousTimeout(RunError):
     """A rank or the store did not turn up in time."""
 
 
@@ -26,9 +26,9 @@ class Failure:
             return cls(f"{who} was {error}", 128 + error.signal_number)
         if isinstance(error, UserError | RunError):
             status = 2 if isinstance(error, UserError) else 1
-            is_absence = isinstance(error, Absence)
+            is_absence = isinstance(error, RendezvousTimeout)
             return cls(f"{who}: {error}" if rank and not is_absence else str(error), status, is_absence)
-        if fault := explained(error):
+        if fault := explain_error(error):
             return cls(f"{who}: {fault}", 2 if isinstance(fault, UserError) else 1)
         details = "".join(traceback.format_exception(error)).rstrip()
         return cls(f"{who} failed: {type(error).__name__}: {str(error).partition(chr(10))[0]}\n{details}")

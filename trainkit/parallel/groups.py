@@ -1,4 +1,4 @@
-"""Process groups, and `Peers` that talk through one."""
+"""Process groups, and `Comm` that talk through one."""
 
 import threading
 from collections.abc import Sequence
@@ -10,20 +10,20 @@ import torch
 from torch import distributed
 
 from trainkit.errors import RunError
-from trainkit.peers import Meter, Peers
+from trainkit.peers import Comm, Meter
 
 # Heartbeats catch dead ranks, so a collective may wait as long as any healthy job could need.
 PATIENCE = timedelta(days=1)
 _CLOSING = -1
 
 
-def own_group(groups: Sequence[Sequence[int]], backend: str | None = None) -> Any:
+def new_subgroup(groups: Sequence[Sequence[int]], backend: str | None = None) -> Any:
     """Makes disjoint groups, and returns this rank's, if it is in one. Every rank must call it."""
     members = [list(each) for each in groups]
     return distributed.new_subgroups_by_enumeration(members, timeout=PATIENCE, backend=backend)[0]
 
 
-class GroupPeers(Peers):
+class GlooComm(Comm):
     """`group` is a gloo group that nothing else uses."""
 
     def __init__(self, group: distributed.ProcessGroup, meter: Meter) -> None:

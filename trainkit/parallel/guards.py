@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trainkit.config.distributed import ShardingConfig
 from trainkit.errors import UserError
-from trainkit.peers import Team, name_ranks
+from trainkit.peers import DistContext, name_ranks
 
 # These need a whole tensor, or a sparse one, to compute an update.
 _UNSHARDABLE = {"LBFGS", "Adafactor", "Muon", "SparseAdam"}
@@ -43,18 +43,18 @@ def check_embeddings(module: nn.Module) -> None:
                 raise UserError(f"{name} has sparse gradients, but ranks exchange dense ones; unset sparse")
 
 
-def require_same_model(given: Mapping[str, Tensor], config: ShardingConfig, team: Team) -> None:
+def check_same_model(given: Mapping[str, Tensor], config: ShardingConfig, world: DistContext) -> None:
     facts = [f"{key}={getattr(config, key)}" for key in ShardingConfig.model_fields]
     facts += [
         f"{name} as {'trained' if each.requires_grad else 'frozen'} {each.dtype} {list(each.shape)}"
         for name, each in given.items()
     ]
-    first, *others = team.control.gather([*facts, "no more parameters"])
+    first, *others = world.control.gather([*facts, "no more parameters"])
     for rank, own in enumerate(others, 1):
         for right, wrong in zip(first, own, strict=False):
             if right != wrong:
                 raise UserError(
-                    f"{name_ranks([rank], team.hosts)} has {wrong}, where rank 0 has {right};"
+                    f"{name_ranks([rank], world.hosts)} has {wrong}, where rank 0 has {right};"
                     " build the same model and config on every rank"
                 )
 

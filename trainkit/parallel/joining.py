@@ -11,19 +11,19 @@ from dataclasses import dataclass
 import torch
 from torch import distributed
 
-from trainkit.config.distributed import MeetingConfig
-from trainkit.config.launcher import Place
+from trainkit.config.distributed import RendezvousConfig
+from trainkit.config.launcher import RankEnv
 from trainkit.container import cpu_quota
 from trainkit.cores import adapt_spinning, limit_threads
 from trainkit.errors import Interrupted, UserError
 from trainkit.model.placement import pick_device
 from trainkit.parallel import meeting
 from trainkit.parallel.failure import Failure
-from trainkit.parallel.groups import PATIENCE, GroupPeers, own_group
+from trainkit.parallel.groups import PATIENCE, GlooComm, new_subgroup
 from trainkit.parallel.tether import die_with
 from trainkit.parallel.timing import time_on
-from trainkit.parallel.watch import Watch, supersede, watch_line
-from trainkit.peers import Meter, Team, name_ranks
+from trainkit.parallel.watch import Heartbeat, heartbeat_store, supersede
+from trainkit.peers import DistContext, Meter, name_ranks
 from trainkit.runs.logs import files_only, say
 
 logger = logging.getLogger(__name__)
@@ -32,71 +32,73 @@ logger = logging.getLogger(__name__)
 _SUPERVISED = ("TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
-def say_why(failure: Failure) -> None:
+def print_failure(failure: Failure) -> None:
     """For a rank that ends for another's failure, and has no launcher of ours to speak for it."""
     files_only.error("%s", failure.message)
     say(f"error: {failure.headline}")
 
 
 @dataclass(frozen=True)
-class Terms:
-    """`silence` is the seconds after which a rank counts as dead. See `Watch` for `announce`."""
+class JoinOptions:
+    """`silence` is the seconds after which a rank counts as dead. See `Heartbeat` for `announce`."""
 
     silence: float
-    announce: Callable[[Failure], None] = say_why
+    announce: Callable[[Failure], None] = print_failure
     job: str | None = None
 
 
-def join(place: Place, config: MeetingConfig, terms: Terms) -> tuple[Team, Watch]:
+def init_distributed(
+    place: RankEnv, config: RendezvousConfig, terms: JoinOptions
+) -> tuple[DistContext, Heartbeat]:
     """Meets the other ranks, starts the heartbeat, and sets up torch's default process group."""
     if any(name in os.environ for name in _SUPERVISED):
         die_with(os.getppid())
     address = (place.host or config.master_ip, place.port or config.master_port)
     if place.rank == 0 and not place.store_is_up:
-        meeting.serve(address)
+        meeting.serve_store(address)
     door = (meeting.LOOPBACK, place.tunnel_port) if place.tunnel_port else address
-    store = meeting.connect(door, config.timeout, f"rank 0 on {address[0]}")
-    prefix, members = meeting.meet(store, place, address, config.timeout)
+    store = meeting.connect_to_store(door, config.timeout, f"rank 0 on {address[0]}")
+    prefix, members = meeting.exchange_members(store, place, address, config.timeout)
     if terms.job and place.rank == 0:
         supersede(store, prefix)
     hosts = [each.host for each in members]
     store_name = f"the store at {address[0]}:{address[1]}" if terms.job else f"rank 0 on {hosts[0]}"
     # A connection serves one call at a time, and setting groups up blocks the first for long.
-    own_line = watch_line(meeting.connect(door, config.timeout, store_name), prefix)
-    watch = Watch(own_line, place.rank, hosts, store_name, terms.silence, terms.announce)
+    own_line = heartbeat_store(meeting.connect_to_store(door, config.timeout, store_name), prefix)
+    watch = Heartbeat(own_line, place.rank, hosts, store_name, terms.silence, terms.announce)
     try:
         _share_cores(place.rank, members)
         _choose_interfaces(place.rank, members)
-        device = pick_device(config.device, index=place.local_rank, mend="training.device=cpu")
+        device = pick_device(config.device, index=place.local_rank, hint="training.device=cpu")
         own_store = distributed.PrefixStore(prefix, store)
         own_store.set_timeout(PATIENCE)
-        _require_own_gpu(own_store, place, hosts, device)
+        _check_own_gpu(own_store, place, hosts, device)
         _start_default_group(own_store, place, config, device)
         nodes = [(each.host, *each.node_ranks[:1]) for each in members]
-        team = _team(nodes, place.local_rank, terms.job)
-        time_on(device, team.meter)
-        return team, watch
+        world = _world(nodes, place.local_rank, terms.job)
+        time_on(device, world.meter)
+        return world, watch
     except BaseException as error:
         watch.report(error)
         raise
 
 
 @contextmanager
-def joined(place: Place, config: MeetingConfig, terms: Terms) -> Iterator[Team]:
+def distributed_job(place: RankEnv, config: RendezvousConfig, terms: JoinOptions) -> Iterator[DistContext]:
     """An error in the block ends every rank. The rank that failed first raises it; the others exit."""
-    team, watch = join(place, config, terms)
+    world, watch = init_distributed(place, config, terms)
     stop = None
     try:
         try:
-            yield team
+            yield world
         except Interrupted as interruption:
             if not interruption.is_agreed:
                 raise
             stop = interruption
-        team.data.close()
-        team.control.barrier()
+        world.data.close()
+        world.control.barrier()
         watch.stop()
-        team.control.barrier()  # The store must stay until no rank beats any more.
+        world.control.barrier()  # The store must stay until no rank beats any more.
     except BaseException as error:
         watch.report(error)
         raise
@@ -105,23 +107,25 @@ def joined(place: Place, config: MeetingConfig, terms: Terms) -> Iterator[Team]:
         raise stop
 
 
-def adopt_default_group() -> Team:
+def from_default_group() -> DistContext:
     """The team of a process group that the caller has set up."""
     meter = Meter()
-    hosts = GroupPeers(own_group([range(distributed.get_world_size())], "gloo"), meter).gather(
+    hosts = GlooComm(new_subgroup([range(distributed.get_world_size())], "gloo"), meter).gather(
         socket.gethostname()
     )
     rank = distributed.get_rank()
-    return _team([(host,) for host in hosts], hosts[:rank].count(hosts[rank]), None)
+    return _world([(host,) for host in hosts], hosts[:rank].count(hosts[rank]), None)
 
 
-def _team(nodes: Sequence[tuple[object, ...]], local_rank: int, job: str | None) -> Team:
+def _world(nodes: Sequence[tuple[object, ...]], local_rank: int, job: str | None) -> DistContext:
     """`nodes` identify each rank's node, and start with its host."""
     meter = Meter()
-    control, data, saving = (GroupPeers(own_group([range(len(nodes))], "gloo"), meter) for _ in range(3))
+    control, data, saving = (GlooComm(new_subgroup([range(len(nodes))], "gloo"), meter) for _ in range(3))
     numbers = {node: number for number, node in enumerate(dict.fromkeys(nodes))}
     hosts = [str(node[0]) for node in nodes]
-    return Team(control, data, saving, hosts, [numbers[node] for node in nodes], local_rank, job, meter)
+    return DistContext(
+        control, data, saving, hosts, [numbers[node] for node in nodes], local_rank, job, meter
+    )
 
 
 def _choose_interfaces(rank: int, members: Sequence[meeting.Member]) -> None:
@@ -132,8 +136,8 @@ def _choose_interfaces(rank: int, members: Sequence[meeting.Member]) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={loopback}")  # Without the sign it is a prefix.
 
 
-def _require_own_gpu(
-    store: distributed.Store, place: Place, hosts: Sequence[str], device: torch.device
+def _check_own_gpu(
+    store: distributed.Store, place: RankEnv, hosts: Sequence[str], device: torch.device
 ) -> None:
     """Counting would not do: a rank that sees one GPU may see its own, or the only one."""
     own = _gpu_identity(device)
@@ -162,7 +166,7 @@ def _gpu_identity(device: torch.device) -> str:
 
 
 def _start_default_group(
-    store: distributed.Store, place: Place, config: MeetingConfig, device: torch.device
+    store: distributed.Store, place: RankEnv, config: RendezvousConfig, device: torch.device
 ) -> None:
     backend = distributed.get_default_backend_for_device(device)
     if device.type != "cpu":

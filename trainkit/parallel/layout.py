@@ -7,12 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from trainkit.parallel.wholes import Axis, SpreadWholes
+from trainkit.parallel.wholes import Axis, ShardedMatrices
 
 Loss = Callable[[], Tensor]
 
 
-class Layout:
+class ParallelState:
     """Runs backward passes, and leaves the step's combined gradient on `parameters`.
 
     parameters: by their plain names. Under sharding these are DTensors.
@@ -99,11 +99,11 @@ class Layout:
     def release(self) -> None:
         """Drops gathered copies of the weights, which would go stale when `parameters` change."""
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def local_shard(self, whole: Tensor) -> Tensor:
         return whole
 
     def fill(self, name: str, whole: Tensor) -> None:
-        self.local[name].detach().copy_(self.own_part(whole))
+        self.local[name].detach().copy_(self.local_shard(whole))
 
     def speaks_for(self, name: str, *, as_a_whole: bool = False) -> bool:
         """False if a rank of another stage or tensor cut holds the same, and counts and saves it.
@@ -117,9 +117,9 @@ class Layout:
         assert part is not None
         return part
 
-    def wholes(self) -> SpreadWholes:
+    def wholes(self) -> ShardedMatrices:
         """For an optimizer whose update is a function of a whole matrix."""
-        return SpreadWholes({name: each.shape for name, each in self.parameters.items()}, self.axes)
+        return ShardedMatrices({name: each.shape for name, each in self.parameters.items()}, self.axes)
 
     def placed(self, name: str, part: Tensor) -> Tensor:
         """`part`, marked with its place in the whole, for a checkpoint."""
@@ -131,7 +131,7 @@ def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_tensor(tensor: Tensor) -> Tensor:
     """What this rank holds of it, as a plain tensor on the same memory."""
     with torch.no_grad():
         return (cast(Any, tensor).to_local() if is_shard(tensor) else tensor).detach()

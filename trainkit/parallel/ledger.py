@@ -8,18 +8,18 @@ from torch import Tensor, nn
 
 from trainkit.config.spelling import did_you_mean
 from trainkit.errors import UserError
-from trainkit.parallel.adoption import Adoption
+from trainkit.parallel.adoption import WrappedModule
 from trainkit.parallel.arranging import blocks_of
-from trainkit.parallel.layout import Loss, is_shard, local_part
-from trainkit.peers import Peers
+from trainkit.parallel.layout import Loss, is_shard, local_tensor
+from trainkit.peers import Comm
 
 
-class GradientLedger:
+class GradientTracker:
     """A parameter that no rank used keeps no gradient, so the optimizer skips it as it would alone."""
 
-    def __init__(self, adoption: Adoption, peers: Peers) -> None:
-        self._adoption = adoption
-        self._peers = peers
+    def __init__(self, wrapped: WrappedModule, comm: Comm) -> None:
+        self._wrapped = wrapped
+        self._comm = comm
         self._watched: dict[str, Tensor] = {}
         self._touched: set[str] = set()
         self._used: set[str] = set()
@@ -27,17 +27,17 @@ class GradientLedger:
         self._shards: dict[str, Tensor] = {}
         self._shown: dict[str, Tensor] = {}
         self._versions: dict[str, int] = {}
-        self._frozen = [name for name, each in adoption.parameters.items() if not each.requires_grad]
-        for owner in (adoption.optimizer, *([adoption.module] if adoption.is_sharded else [])):
+        self._frozen = [name for name, each in wrapped.parameters.items() if not each.requires_grad]
+        for owner in (wrapped.optimizer, *([wrapped.module] if wrapped.is_sharded else [])):
             vars(owner)["zero_grad"] = self._zero_grad
-        if adoption.is_sharded and not adoption.mirrors:
+        if wrapped.is_sharded and not wrapped.mirrors:
             # Backward passes reach gathered copies, which first exist when their block runs.
-            prefixes = {each: name for name, each in adoption.module.named_modules()}
-            for unit in (*blocks_of(adoption.module), adoption.module):
+            prefixes = {each: name for name, each in wrapped.module.named_modules()}
+            for unit in (*blocks_of(wrapped.module), wrapped.module):
                 unit.register_forward_pre_hook(partial(self._watch_unit, prefixes[unit]))
         else:
-            self._watch(adoption.mirrors or adoption.parameters)
-        for mirror in adoption.mirrors.values():
+            self._watch(wrapped.mirrors or wrapped.parameters)
+        for mirror in wrapped.mirrors.values():
             if mirror.requires_grad:
                 mirror.register_hook(lambda _: self._hide_means())
 
@@ -52,7 +52,7 @@ class GradientLedger:
             self._check(name, gradient)
         self._hide_means()
         for name, gradient in given.items():
-            parameter = self._adoption.parameters[name]
+            parameter = self._wrapped.parameters[name]
             account = self._shards if is_shard(gradient) else self._whole
             value = gradient.detach().to(parameter.dtype)
             account[name] = account[name] + value if name in account else value.clone()
@@ -73,31 +73,31 @@ class GradientLedger:
         return left is not None and left.equal(gradient.to(left.dtype))
 
     def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
-        if self._adoption.mirrors:
+        if self._wrapped.mirrors:
             (value := loss()).backward()
             return value.detach()
-        self._refuse_thawed()
-        value = self._adoption.layout.accumulate(loss, last=last)
+        self._check_still_frozen()
+        value = self._wrapped.layout.accumulate(loss, last=last)
         if last:
             self._close(self._on_any_rank(self._touched))
         return value
 
     def combine(self) -> None:
         """Averages over the ranks all that is new since the last call."""
-        adoption, layout = self._adoption, self._adoption.layout
-        self._refuse_thawed()
-        self._refuse_changed_copies()
+        wrapped, layout = self._wrapped, self._wrapped.layout
+        self._check_still_frozen()
+        self._check_copies_unchanged()
         self._hide_means()
         # A gradient that was assigned by hand has fired no hook.
         self._touched |= {
             name
             for name, each in self._watched.items()
-            if each.grad is not None and (adoption.is_sharded or name not in self._used)
+            if each.grad is not None and (wrapped.is_sharded or name not in self._used)
         }
-        if adoption.mirrors or (adoption.is_sharded and not layout.keeps_whole_gradients):
+        if wrapped.mirrors or (wrapped.is_sharded and not layout.keeps_whole_gradients):
             self.take({name: each.grad for name, each in self._watched.items()})
         for name, shard in self._shards.items():
-            parameter = adoption.parameters[name]
+            parameter = wrapped.parameters[name]
             parameter.grad = shard if parameter.grad is None else parameter.grad + shard
         self._shards.clear()
         # Shards are no sign of use: FSDP leaves zeros on a parameter that no rank used.
@@ -105,19 +105,19 @@ class GradientLedger:
         if not fresh:
             return
         for name in self._on_any_rank(set(self._whole)):
-            parameter = adoption.parameters[name]
+            parameter = wrapped.parameters[name]
             nothing = partial(torch.zeros, parameter.shape, dtype=parameter.dtype, device=parameter.device)
-            layout.add_gradient(adoption.keys[name], self._whole[name] if name in self._whole else nothing())
-        layout.combine([adoption.keys[name] for name in fresh])
+            layout.add_gradient(wrapped.keys[name], self._whole[name] if name in self._whole else nothing())
+        layout.combine([wrapped.keys[name] for name in fresh])
         self._whole.clear()
         self._close(fresh)
 
     def show_means(self) -> None:
         """Gives each mirror its whole combined gradient, of which the shard's is then a view."""
-        adoption, layout = self._adoption, self._adoption.layout
-        for name, mirror in adoption.mirrors.items():
-            if (shard := adoption.parameters[name].grad) is not None:
-                whole = layout.whole(adoption.keys[name], local_part(shard))
+        wrapped, layout = self._wrapped, self._wrapped.layout
+        for name, mirror in wrapped.mirrors.items():
+            if (shard := wrapped.parameters[name].grad) is not None:
+                whole = layout.whole(wrapped.keys[name], local_tensor(shard))
                 mirror.grad = self._shown[name] = whole
                 self._share_memory(name, whole)
 
@@ -125,19 +125,19 @@ class GradientLedger:
         """The shards keep them, so a mirror is free to collect new gradients."""
         while self._shown:
             name, shown = self._shown.popitem()
-            mirror = self._adoption.mirrors[name]
+            mirror = self._wrapped.mirrors[name]
             if mirror.grad is not shown:
                 self._share_memory(name, mirror.grad)
             mirror.grad = None
 
     def _share_memory(self, name: str, whole: Tensor | None) -> None:
-        layout, key = self._adoption.layout, self._adoption.keys[name]
-        layout.parameters[key].grad = None if whole is None else layout.placed(key, layout.own_part(whole))
+        layout, key = self._wrapped.layout, self._wrapped.keys[name]
+        layout.parameters[key].grad = None if whole is None else layout.placed(key, layout.local_shard(whole))
 
     def clear(self) -> None:
         self._hide_means()
-        self._adoption.layout.zero_gradients()
-        for parameter in self._adoption.parameters.values():
+        self._wrapped.layout.zero_gradients()
+        for parameter in self._wrapped.parameters.values():
             parameter.grad = None
         self._used.clear()
 
@@ -153,35 +153,35 @@ class GradientLedger:
         self._shards.clear()
         self._zero_grad()
 
-    def _refuse_changed_copies(self) -> None:
+    def _check_copies_unchanged(self) -> None:
         for name, version in self._versions.items():
             if self._watched[name]._version != version:
-                mend = "change weights between steps, and evaluate under torch.no_grad()"
+                hint = "change weights between steps, and evaluate under torch.no_grad()"
                 raise UserError(
-                    f"a gathered copy of {name} was changed in place, which would be lost; {mend}"
+                    f"a gathered copy of {name} was changed in place, which would be lost; {hint}"
                 )
 
-    def _refuse_thawed(self) -> None:
-        tensors = self._adoption.mirrors or self._adoption.parameters
+    def _check_still_frozen(self) -> None:
+        tensors = self._wrapped.mirrors or self._wrapped.parameters
         if thawed := next((name for name in self._frozen if tensors[name].requires_grad), None):
-            mend = "register it unfrozen, and freeze it afterwards for as long as it should rest"
+            hint = "register it unfrozen, and freeze it afterwards for as long as it should rest"
             raise UserError(
-                f"{thawed} was frozen when it was registered, so no rank would share its gradient; {mend}"
+                f"{thawed} was frozen when it was registered, so no rank would share its gradient; {hint}"
             )
 
     def _close(self, fresh: list[str]) -> None:
         self._used.update(fresh)
         self._touched.clear()
-        for name, parameter in self._adoption.parameters.items():
+        for name, parameter in self._wrapped.parameters.items():
             if name not in self._used:
                 parameter.grad = None
 
     def _on_any_rank(self, names: set[str]) -> list[str]:
-        flags = self._peers.max(*(name in names for name in self._adoption.parameters))
-        return [name for name, flag in zip(self._adoption.parameters, flags, strict=True) if flag]
+        flags = self._comm.max(*(name in names for name in self._wrapped.parameters))
+        return [name for name, flag in zip(self._wrapped.parameters, flags, strict=True) if flag]
 
     def _check(self, name: str, gradient: Tensor) -> None:
-        parameters = self._adoption.parameters
+        parameters = self._wrapped.parameters
         if name not in parameters:
             raise UserError(
                 f"`{name}` is not registered; {did_you_mean(name, parameters) or 'check its name'}"

@@ -28,7 +28,7 @@ class Transfer:
         return self.received
 
 
-class Line:
+class ActivationComm:
     """Ranks are numbered within `group`. Without one, this rank is alone."""
 
     def __init__(self, group: Any, meter: Meter, device: torch.device) -> None:
@@ -89,7 +89,7 @@ class Line:
 class _Redeal(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, rows: Tensor, line: Line, sent: Mapping[int, int], received: Mapping[int, int]
+        context: Any, rows: Tensor, line: ActivationComm, sent: Mapping[int, int], received: Mapping[int, int]
     ) -> Tensor:
         context.way_back = line, received, sent
         result = rows.new_empty(sum(received.values()), *rows.shape[1:])

@@ -15,9 +15,9 @@ from functools import cache
 import psutil
 from torch import distributed
 
-from trainkit.config.launcher import Place
+from trainkit.config.launcher import RankEnv
 from trainkit.errors import UserError
-from trainkit.parallel.failure import Absence
+from trainkit.parallel.failure import RendezvousTimeout
 from trainkit.peers import name_ranks
 
 Address = tuple[str, int]
@@ -40,7 +40,7 @@ class Member:
 
 
 @cache
-def serve(address: Address) -> distributed.TCPStore:
+def serve_store(address: Address) -> distributed.TCPStore:
     """A store that lives as long as this process. A loopback address keeps it off the network."""
     host, port = address
     try:
@@ -63,7 +63,7 @@ def serve(address: Address) -> distributed.TCPStore:
     )
 
 
-def connect(address: Address, timeout: float, served_by: str) -> distributed.TCPStore:
+def connect_to_store(address: Address, timeout: float, served_by: str) -> distributed.TCPStore:
     """Waits for the port by itself, because torch's own retries are noisy and overrun their limit."""
     deadline = time.monotonic() + timeout
     while True:
@@ -74,12 +74,12 @@ def connect(address: Address, timeout: float, served_by: str) -> distributed.TCP
         except OSError as error:
             if time.monotonic() > deadline:
                 reason = f"nothing answered at {address[0]}:{address[1]} within {timeout:g} s ({error})"
-                raise Absence(f"{served_by} never joined: {reason}") from error
+                raise RendezvousTimeout(f"{served_by} never joined: {reason}") from error
             time.sleep(4 * _POLL_SECONDS)
 
 
-def meet(
-    store: distributed.Store, place: Place, address: Address, timeout: float
+def exchange_members(
+    store: distributed.Store, place: RankEnv, address: Address, timeout: float
 ) -> tuple[str, list[Member]]:
     """Returns a key prefix that is this job's alone, and every rank's details.
 
@@ -106,7 +106,7 @@ def meet(
         return prefix, [Member(**each) for each in roll["members"]]
     if place.rank == 0:
         time.sleep(10 * _POLL_SECONDS)  # The others must read the reason before the store goes.
-    raise (UserError if roll["is_wrong"] else Absence)(roll["reason"])
+    raise (UserError if roll["is_wrong"] else RendezvousTimeout)(roll["reason"])
 
 
 def _call_roll(store: distributed.Store, prefix: str, size: int, timeout: float) -> None:
@@ -142,7 +142,7 @@ def _await(store: distributed.Store, key: str, timeout: float, otherwise: str) -
             if store.check([key]):
                 return store.get(key).decode()
             time.sleep(_POLL_SECONDS)
-    raise Absence(f"{otherwise} within {timeout:g} s (training.timeout)")
+    raise RendezvousTimeout(f"{otherwise} within {timeout:g} s (training.timeout)")
 
 
 def route_to(host: str) -> str:

@@ -8,37 +8,37 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from trainkit.adapters.layers import AdapterDropout
+from trainkit.adapters.layers import LoraDropout
 from trainkit.config.training import TrainingConfig
 from trainkit.model.dropout import Dropout
-from trainkit.model.placement import computing_in
-from trainkit.model.transformer import Feed, Transformer
+from trainkit.model.placement import autocast_to
+from trainkit.model.transformer import ModelInputs, NativeModel
 from trainkit.objective.cross_entropy import WHOLE_VOCABULARY, LossSums, Softmax, cross_entropy
 from trainkit.objective.estimation import squared_errors
-from trainkit.objective.prior import Prior
-from trainkit.parallel.layout import Layout
-from trainkit.parallel.phases import UNTIMED, Clock
+from trainkit.objective.prior import Teacher
+from trainkit.parallel.layout import ParallelState
+from trainkit.parallel.phases import UNTIMED, PhaseTimer
 from trainkit.parallel.recompute import keeping_activations
 from trainkit.records import Batch, Totals
 
 if TYPE_CHECKING:
-    from trainkit.parallel.sequence.feeding import SequenceSplit
-    from trainkit.parallel.tensor import TensorSplit
+    from trainkit.parallel.sequence.feeding import SequenceSharder
+    from trainkit.parallel.tensor import TensorParallel
 
 
 @dataclass
-class Passes:
+class StepRunner:
     """Runs one micro-batch after the other, through all layers."""
 
-    model: Transformer
-    layout: Layout
+    model: NativeModel
+    layout: ParallelState
     config: TrainingConfig
     softmax: Softmax = WHOLE_VOCABULARY
-    tensor: "TensorSplit | None" = None
-    sequence: "SequenceSplit | None" = None
-    adapter_dropout: AdapterDropout | None = field(default=None, init=False)
-    prior: Prior | None = field(default=None, init=False)
-    clock: Clock = field(default=UNTIMED, init=False)
+    tensor: "TensorParallel | None" = None
+    sequence: "SequenceSharder | None" = None
+    adapter_dropout: LoraDropout | None = field(default=None, init=False)
+    teacher: Teacher | None = field(default=None, init=False)
+    clock: PhaseTimer = field(default=UNTIMED, init=False)
     _estimator_weight: float = field(default=0.0, init=False)
     _sums: list[LossSums] = field(default_factory=list, init=False)
 
@@ -64,18 +64,18 @@ class Passes:
             with self.clock.phase("backward"):
                 self.layout.accumulate(loss, last=number == len(batches))
 
-    def _forward(self, feed: Feed, dropout: Dropout, weight: float) -> Tensor:
+    def _forward(self, feed: ModelInputs, dropout: Dropout, weight: float) -> Tensor:
         if self.adapter_dropout:
             self.adapter_dropout.of_pass = dropout
         with self._computing():
             # Not through its hooks: the layout has run FSDP's, and a second run would free the embeddings.
             return self._loss(self.model.forward(feed, dropout), feed, weight)
 
-    def _loss(self, hidden: Tensor, feed: Feed, weight: float) -> Tensor:
+    def _loss(self, hidden: Tensor, feed: ModelInputs, weight: float) -> Tensor:
         generator, smoothing = self.model.generator, self.config.label_smoothing
         with self.clock.phase("loss"):
-            pull = self.prior.pull_on(feed) if self.prior else None
-            sums = cross_entropy(hidden, generator, feed, smoothing, weight, self.softmax, pull)
+            teacher_kl = self.teacher.kl_term(feed) if self.teacher else None
+            sums = cross_entropy(hidden, generator, feed, smoothing, weight, self.softmax, teacher_kl)
         if self.model.estimator:
             errors = squared_errors(
                 hidden,
@@ -89,7 +89,7 @@ class Passes:
         self._sums.append(sums)
         return sums.loss * weight
 
-    def _feed(self, batch: Batch) -> Feed:
+    def _feed(self, batch: Batch) -> ModelInputs:
         with self.clock.phase("copying"):
             return self.sequence.feed(self.model, batch) if self.sequence else self.model.feed(batch)
 
@@ -101,7 +101,7 @@ class Passes:
         """The block within which the forward pass runs."""
         stack = ExitStack()
         stack.enter_context(self.clock.phase("forward"))
-        stack.enter_context(computing_in(self.config.torch_compute_dtype, self.model))
+        stack.enter_context(autocast_to(self.config.torch_compute_dtype, self.model))
         if self.sequence:
             stack.enter_context(keeping_activations(self.sequence.config, self.model.device))
         return stack

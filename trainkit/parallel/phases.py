@@ -30,17 +30,17 @@ BESIDE_TRAINING = ("validation", "saving")
 _NOTHING = nullcontext()
 
 
-class Clock:
+class PhaseTimer:
     """That of a run without profiling. It reads no time, and never waits for the device."""
 
     def phase(self, name: str) -> AbstractContextManager[object]:
         return _NOTHING
 
 
-UNTIMED = Clock()
+UNTIMED = PhaseTimer()
 
 
-class RunningClock(Clock):
+class RunningPhaseTimer(PhaseTimer):
     """Every moment belongs to just one phase, so the phases add up to the wall time.
 
     Waiting for other ranks counts as communication, in whichever phase of training it happens.

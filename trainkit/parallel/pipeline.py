@@ -13,10 +13,10 @@ from torch.distributed import pipelining
 from torch.nn import functional
 
 from trainkit.model.dropout import Dropout
-from trainkit.model.transformer import Feed
-from trainkit.parallel.line import Line
-from trainkit.parallel.passes import Passes
-from trainkit.parallel.phases import COMMUNICATION, Clock
+from trainkit.model.transformer import ModelInputs
+from trainkit.parallel.line import ActivationComm
+from trainkit.parallel.passes import StepRunner
+from trainkit.parallel.phases import COMMUNICATION, PhaseTimer
 from trainkit.parallel.stages import Stage
 from trainkit.peers import Meter
 from trainkit.records import Batch
@@ -32,21 +32,21 @@ _SCHEDULES: dict[str, Any] = {
 class _Step:
     """`rows` is the most tokens that a stack has in any of the micro-batches."""
 
-    feeds: Sequence[Feed]
+    feeds: Sequence[ModelInputs]
     dropouts: Sequence[Dropout]
     weight: float
     rows: dict[str, int]
 
 
 @dataclass(kw_only=True)
-class PipelinePasses(Passes):
+class PipelineRunner(StepRunner):
     """Stage s runs on rank s modulo the ranks of `line`.
 
     A schedule keeps the shapes that it first saw, so each step gets a new one. Within a step, states are
     padded to one shape for their journey alone, and no layer computes on the padding.
     """
 
-    line: Line
+    line: ActivationComm
     stages: Sequence[Stage]
 
     def _run(self, batches: Sequence[Batch], dropouts: Sequence[Dropout], weight: float) -> None:
@@ -75,7 +75,7 @@ class PipelinePasses(Passes):
     def _stage(self, number: int, step: _Step) -> "_MeteredStage":
         stage, stacks = self.stages[number], self.model.architecture.stacks
 
-        def outlines(names: Sequence[str]) -> tuple[Tensor, ...]:
+        def meta_tensors(names: Sequence[str]) -> tuple[Tensor, ...]:
             shapes: list[tuple[int, ...]] = [
                 (step.rows[name], stacks[name].hidden_size) for name in names
             ] or [()]
@@ -95,8 +95,10 @@ class PipelinePasses(Passes):
             len(self.stages),
             self.model.device,
             group=self.line.group,
-            input_args=outlines(stage.takes) if number else torch.zeros(1, dtype=torch.int64, device="meta"),
-            output_args=outlines(stage.gives),
+            input_args=meta_tensors(stage.takes)
+            if number
+            else torch.zeros(1, dtype=torch.int64, device="meta"),
+            output_args=meta_tensors(stage.gives),
         )
 
     def _through(self, stage: Stage, step: _Step, number: int, padded: Sequence[Tensor]) -> Any:
@@ -114,7 +116,7 @@ class PipelinePasses(Passes):
         )
 
 
-def _tokens(feed: Feed, stack: str) -> int:
+def _tokens(feed: ModelInputs, stack: str) -> int:
     return len(feed.source.ids) if feed.source and stack == "encoder" else len(feed.target.ids)
 
 
@@ -133,7 +135,12 @@ class _MeteredStage(pipelining.PipelineStage):
     """`seconds` is its time in passes. The rest of a schedule's time is spent waiting."""
 
     def __init__(
-        self, meter: Meter, clock: Clock, end_pass: Callable[[int], None], *arguments: Any, **options: Any
+        self,
+        meter: Meter,
+        clock: PhaseTimer,
+        end_pass: Callable[[int], None],
+        *arguments: Any,
+        **options: Any,
     ) -> None:
         super().__init__(*arguments, **options)
         self._meter = meter

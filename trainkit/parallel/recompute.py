@@ -9,29 +9,29 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainkit.adapters.layers import AdaptedLinear
+from trainkit.adapters.layers import LoraLinear
 from trainkit.config.splits import SequenceParallelConfig
-from trainkit.model.block import Attention, Block, FeedForward
+from trainkit.model.block import MLP, Attention, Block
 
 _PARTS = {
     "mha": (Attention, "forward"),
-    "ffn": (FeedForward, "forward"),
+    "ffn": (MLP, "forward"),
     "block": (Block, "forward"),
-    "lora": (AdaptedLinear, "down"),
+    "lora": (LoraLinear, "down"),
 }
 
 
-def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+def checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
     return partial(checkpoint, function, use_reentrant=False)
 
 
-def recompute_parts(model: nn.Module, parts: Collection[str]) -> None:
+def checkpoint_modules(model: nn.Module, parts: Collection[str]) -> None:
     """Wraps `forward`, not the module, so that no parameter's name changes and FSDP's hooks stay outside."""
     for module in model.modules():
         for part in parts:
             kind, method = _PARTS[part]
             if isinstance(module, kind):
-                setattr(module, method, recomputed(getattr(module, method)))
+                setattr(module, method, checkpointed(getattr(module, method)))
 
 
 class BlockCheckpoints:
@@ -46,7 +46,7 @@ class BlockCheckpoints:
             block.forward = partial(self._forward, number, block.forward)  # type: ignore[method-assign]
 
     def _forward(self, number: int, forward: Callable[..., Any], *arguments: Any) -> Any:
-        return (recomputed(forward) if number < self.count else forward)(*arguments)
+        return (checkpointed(forward) if number < self.count else forward)(*arguments)
 
 
 def keeping_activations(

@@ -12,38 +12,40 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.parallel.costs import POWERSGD_RANK
-from trainkit.parallel.layout import Layout, Loss
+from trainkit.parallel.layout import Loss, ParallelState
 from trainkit.parallel.wholes import Axis
-from trainkit.parallel.wire import Wire
+from trainkit.parallel.wire import DataParallelComm
 from trainkit.seeds import derive_seed
 
 POWERSGD_EXACT_STEPS = 2
 _MEMORIES = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
-class Replicated(Layout):
+class DDPState(ParallelState):
     """The ranks must already hold equal weights."""
 
-    def __init__(self, module: nn.Module, wire: Wire, group: Any) -> None:
+    def __init__(self, module: nn.Module, dp_comm: DataParallelComm, group: Any) -> None:
         super().__init__(module)
         self.replica, self.replicas = group.rank(), group.size()
-        self.axes = [Axis.of(group, wire.meter)]
+        self.axes = [Axis.of(group, dp_comm.meter)]
         self._group = group
         self._is_exchanging = False
-        self._wire = wire
+        self._dp_comm = dp_comm
         self._low_rank: Any = (
-            _low_rank_state(group) if wire.config.gradient_compression == "powersgd" else None
+            _low_rank_state(group) if dp_comm.config.gradient_compression == "powersgd" else None
         )
         shapes = [(each.shape, each.dtype) for each in self.parameters.values() if each.requires_grad]
         ranks = distributed.get_rank(), distributed.get_world_size(), self.replicas
-        self.exchange_place = f"{derive_seed(*ranks, str([wire.config.gradient_bucket_size_mb, shapes])):x}"
+        self.exchange_place = (
+            f"{derive_seed(*ranks, str([dp_comm.config.gradient_bucket_size_mb, shapes])):x}"
+        )
         # torch 2.13 renamed it.
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
         self._wrapped = DistributedDataParallel(
             _Caller(module),
             process_group=group,
-            bucket_cap_mb=wire.config.gradient_bucket_size_mb,
+            bucket_cap_mb=dp_comm.config.gradient_bucket_size_mb,
             gradient_as_bucket_view=True,
             init_sync=False,
             # Otherwise DDP re-forms its buckets after a step, and a resumed run sums in another order.
@@ -98,9 +100,9 @@ class Replicated(Layout):
     def _exchange(self, _state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
         if self._low_rank:
             return self._exchange_low_rank(self._low_rank, bucket)
-        future = self._wire.all_reduce(bucket.buffer(), self._group)
-        if bucket.is_last() or not self._wire.config.overlap_comm_compute:
-            with self._wire.meter.waiting():
+        future = self._dp_comm.all_reduce(bucket.buffer(), self._group)
+        if bucket.is_last() or not self._dp_comm.config.overlap_comm_compute:
+            with self._dp_comm.meter.waiting():
                 future.wait()
         return future
 
@@ -111,13 +113,13 @@ class Replicated(Layout):
             state.total_numel_after_compression,
             state.iter < POWERSGD_EXACT_STEPS,
         )
-        with self._wire.meter.waiting():
+        with self._dp_comm.meter.waiting():
             future = powerSGD_hook.powerSGD_hook(state, bucket)
             mean = future.wait()
-        if not self._wire.averages:
+        if not self._dp_comm.averages:
             mean.mul_(self.replicas)
         sent = buffer.numel() if is_exact else state.total_numel_after_compression - sent_before
-        self._wire.count_gradients(sent * buffer.itemsize, buffer.nbytes, self.replicas, passes=2)
+        self._dp_comm.count_gradients(sent * buffer.itemsize, buffer.nbytes, self.replicas, passes=2)
         return future
 
 

@@ -10,16 +10,16 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 
 from trainkit.errors import UserError
-from trainkit.parallel.groups import own_group
+from trainkit.parallel.groups import new_subgroup
 from trainkit.parallel.heap import return_large_blocks
-from trainkit.parallel.layout import Layout, Loss, local_part
+from trainkit.parallel.layout import Loss, ParallelState, local_tensor
 from trainkit.parallel.wholes import Axis, by_rows
-from trainkit.parallel.wire import FsdpAllGather, FsdpReduceScatter, Wire
+from trainkit.parallel.wire import DataParallelComm, FsdpAllGather, FsdpReduceScatter
 
 _CALL = "_trainkit_call"
 
 
-class Sharded(Layout):
+class FSDPState(ParallelState):
     """The stages differ in what is kept between the backward passes of a step.
 
     1: gathered weights and whole gradients. 2: gathered weights. 3: neither, and each of `blocks` is gathered
@@ -35,12 +35,12 @@ class Sharded(Layout):
         blocks: Sequence[nn.Module],
         device: torch.device,
         holders: Sequence[Sequence[int]],
-        wire: Wire,
+        dp_comm: DataParallelComm,
         allocate: Callable[[nn.Module], object],
         ranks_use_the_same: bool,
     ) -> None:
-        self._wire = wire
-        self._stage = wire.config.zero_stage
+        self._dp_comm = dp_comm
+        self._stage = dp_comm.config.zero_stage
         self.keeps_whole_gradients = self._stage == 1
         self._make_groups(device, holders)
         if device.type == "cpu":
@@ -52,34 +52,34 @@ class Sharded(Layout):
             # The wire alone decides between sum and mean.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            unit.set_custom_all_gather(FsdpAllGather(wire))
-            unit.set_custom_reduce_scatter(FsdpReduceScatter(wire))
+            unit.set_custom_all_gather(FsdpAllGather(dp_comm))
+            unit.set_custom_reduce_scatter(FsdpReduceScatter(dp_comm))
             # A rank that left a parameter unused must still send as much as the others.
             if hasattr(unit, "set_reduce_scatter_unused_params"):
                 unit.set_reduce_scatter_unused_params(not ranks_use_the_same)
         setattr(module, _CALL, lambda function: function())
         register_fsdp_forward_method(module, _CALL)
         super().__init__(module)
-        self.local = {name: local_part(each) for name, each in self.parameters.items()}
+        self.local = {name: local_tensor(each) for name, each in self.parameters.items()}
         self._expect(last=False)
 
     def _make_groups(self, device: torch.device, holders: Sequence[Sequence[int]]) -> None:
         own = next(each for each in holders if distributed.get_rank() in each)
         rank, size = own.index(distributed.get_rank()), len(own)
-        shards = self._wire.config.shards(size)
+        shards = self._dp_comm.config.shards(size)
         if size % shards:
             raise UserError(f"shard_size ({shards}) must divide the number of ranks ({size})")
         self.replica, self.replicas = rank // shards, size // shards
-        self.shard_group = own_group(
+        self.shard_group = new_subgroup(
             [each[first : first + shards] for each in holders for first in range(0, size, shards)]
         )
         self._copies = (
-            own_group([each[first::shards] for each in holders for first in range(shards)])
+            new_subgroup([each[first::shards] for each in holders for first in range(shards)])
             if self.replicas > 1
             else None
         )
-        copies = [Axis.of(self._copies, self._wire.meter)] if self._copies else []
-        self.axes = [*copies, Axis.of(self.shard_group, self._wire.meter, by_rows)]
+        copies = [Axis.of(self._copies, self._dp_comm.meter)] if self._copies else []
+        self.axes = [*copies, Axis.of(self.shard_group, self._dp_comm.meter, by_rows)]
         self._mesh = DeviceMesh.from_group(self.shard_group, device.type)
 
     def run_apart(self, runs: Sequence[Sequence[Any]]) -> None:
@@ -117,17 +117,17 @@ class Sharded(Layout):
         self.release()
         for name, parameter in self.parameters.items():
             # Pointed anew, because FSDP is free to move a shard when it first runs.
-            self.local[name].data = local_part(parameter)
-            self.local[name].grad = None if parameter.grad is None else local_part(parameter.grad)
+            self.local[name].data = local_tensor(parameter)
+            self.local[name].grad = None if parameter.grad is None else local_tensor(parameter.grad)
         if self._copies:
             # Once a step, however many micro-batches it has: this is the traffic that leaves a node.
             gradients = [each.grad for each in self.local.values() if each.grad is not None]
-            self._wire.all_reduce_each(gradients, self._copies)
+            self._dp_comm.all_reduce_each(gradients, self._copies)
 
     def add_gradient(self, name: str, whole: Tensor) -> None:
         rows, parameter = self._rows(len(whole)), self.parameters[name]
         part = whole.new_empty(rows, *whole.shape[1:])
-        self._wire.reduce_scatter(
+        self._dp_comm.reduce_scatter(
             part.view(-1), _padded(whole, rows * self.shard_group.size()).view(-1), self.shard_group
         )
         own = self.placed(name, part[: len(self.local[name])])
@@ -141,7 +141,7 @@ class Sharded(Layout):
         for unit in self._units:
             unit.reshard()
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def local_shard(self, whole: Tensor) -> Tensor:
         rows, index = self._rows(len(whole)), self.shard_group.rank()
         return whole[index * rows : (index + 1) * rows]
 
@@ -149,7 +149,7 @@ class Sharded(Layout):
         assert part is not None
         length = len(self.parameters[name])
         whole = part.new_empty(self._rows(length) * self.shard_group.size(), *part.shape[1:])
-        self._wire.all_gather(whole.view(-1), _padded(part, self._rows(length)).view(-1), self.shard_group)
+        self._dp_comm.all_gather(whole.view(-1), _padded(part, self._rows(length)).view(-1), self.shard_group)
         return whole[:length]
 
     def placed(self, name: str, part: Tensor) -> Tensor:

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from trainkit.parallel.layout import Layout, Loss
-from trainkit.parallel.line import Line
-from trainkit.parallel.tensor import TensorSplit, cut_of, has_partial_gradient
-from trainkit.parallel.wholes import Axis, SpreadWholes
-from trainkit.parallel.wire import Wire
+from trainkit.parallel.layout import Loss, ParallelState
+from trainkit.parallel.line import ActivationComm
+from trainkit.parallel.tensor import TensorParallel, has_partial_gradient, shard_dim
+from trainkit.parallel.wholes import Axis, ShardedMatrices
+from trainkit.parallel.wire import DataParallelComm
 
 
 @dataclass(frozen=True)
-class Cuts:
+class ShardPlan:
     """How the whole model's parameters fall to the ranks.
 
     wholes: each parameter on the meta device. holders: the ranks of `pipeline` that have it.
@@ -28,11 +28,11 @@ class Cuts:
     wholes: Mapping[str, Tensor]
     holders: Mapping[str, list[int]]
     own_names: Mapping[str, str]
-    pipeline: Line
-    tensor: TensorSplit | None
+    pipeline: ActivationComm
+    tensor: TensorParallel | None
 
 
-class SplitLayout(Layout):
+class ModelParallelState(ParallelState):
     """`inner` lays this rank's cut out among the ranks that have the same. All names are the whole model's.
 
     With `each_pass`, gradients are also summed on that line after every micro-batch.
@@ -40,18 +40,24 @@ class SplitLayout(Layout):
 
     runs_alone = False
 
-    def __init__(self, inner: Layout, cuts: Cuts, wire: Wire, each_pass: Line | None) -> None:
+    def __init__(
+        self,
+        inner: ParallelState,
+        cuts: ShardPlan,
+        dp_comm: DataParallelComm,
+        each_pass: ActivationComm | None,
+    ) -> None:
         self.module = inner.module
         self.parameters = {name: inner.parameters[own] for name, own in cuts.own_names.items()}
         self.local = {name: inner.local[own] for name, own in cuts.own_names.items()}
         self.all_names = list(cuts.wholes)
         self.replica, self.replicas, self.shard_group = inner.replica, inner.replicas, inner.shard_group
-        tensor = [Axis.of(cuts.tensor.mesh.get_group(), wire.meter, cut_of)] if cuts.tensor else []
+        tensor = [Axis.of(cuts.tensor.mesh.get_group(), dp_comm.meter, shard_dim)] if cuts.tensor else []
         self.axes = [*inner.axes, *tensor]
         self.exchange_place = inner.exchange_place
         self._inner = inner
         self._cuts = cuts
-        self._wire = wire
+        self._dp_comm = dp_comm
         self._each_pass = each_pass
 
     def forward(self, function: Callable[[], Any]) -> Any:
@@ -74,7 +80,7 @@ class SplitLayout(Layout):
     def end_pass(self) -> None:
         if self._each_pass:
             gradients = [each.grad for each in self.local.values() if each.grad is not None]
-            self._wire.sum_so_far(gradients, self._each_pass.group)
+            self._dp_comm.sum_so_far(gradients, self._each_pass.group)
 
     def combine(self, names: list[str]) -> None:
         self._inner.combine([self._cuts.own_names[name] for name in names])
@@ -84,7 +90,7 @@ class SplitLayout(Layout):
         """Gives all copies of a parameter the very same gradient, so that they can never drift apart."""
         gradients = {name: each.grad for name, each in self.local.items() if each.grad is not None}
         if tensor := self._cuts.tensor:
-            uncut = {name: each for name, each in gradients.items() if cut_of(name) is None}
+            uncut = {name: each for name, each in gradients.items() if shard_dim(name) is None}
             own = [
                 each if tensor.rank == 0 or has_partial_gradient(name) else torch.zeros_like(each)
                 for name, each in uncut.items()
@@ -113,14 +119,14 @@ class SplitLayout(Layout):
 
     def speaks_for(self, name: str, *, as_a_whole: bool = False) -> bool:
         cuts = self._cuts
-        is_own_cut = cut_of(name) is not None and not as_a_whole
+        is_own_cut = shard_dim(name) is not None and not as_a_whole
         return cuts.holders[name][0] == cuts.pipeline.rank and (
             is_own_cut or not (cuts.tensor and cuts.tensor.rank)
         )
 
     def fill(self, name: str, whole: Tensor) -> None:
         tensor = self._cuts.tensor
-        self._inner.fill(self._cuts.own_names[name], tensor.own_part(name, whole) if tensor else whole)
+        self._inner.fill(self._cuts.own_names[name], tensor.local_shard(name, whole) if tensor else whole)
 
     def whole(self, name: str, part: Tensor | None) -> Tensor:
         cuts, like = self._cuts, self._cuts.wholes[name]
@@ -133,11 +139,11 @@ class SplitLayout(Layout):
             cuts.pipeline.broadcast(whole, cuts.holders[name][0])
         return whole
 
-    def wholes(self) -> SpreadWholes:
-        return SpreadWholes({name: each.shape for name, each in self._cuts.wholes.items()}, self.axes)
+    def wholes(self) -> ShardedMatrices:
+        return ShardedMatrices({name: each.shape for name, each in self._cuts.wholes.items()}, self.axes)
 
     def placed(self, name: str, part: Tensor) -> Tensor:
-        dimension, like = cut_of(name), self._cuts.wholes[name]
+        dimension, like = shard_dim(name), self._cuts.wholes[name]
         if self._cuts.tensor is None or dimension is None:
             return self._inner.placed(self._cuts.own_names[name], part)
         placements = [Shard(dimension), Shard(0)][: self._storage_mesh.ndim]

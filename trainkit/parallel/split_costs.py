@@ -9,15 +9,15 @@ from itertools import product
 import numpy as np
 from torch import nn
 
-from trainkit.config.grid import Grid
+from trainkit.config.grid import ParallelDims
 from trainkit.config.recipe import Recipe
-from trainkit.model.transformer import Transformer
-from trainkit.parallel.costs import Costs, Shapes
-from trainkit.parallel.sequence.feeding import divide, swap_size
+from trainkit.model.transformer import NativeModel
+from trainkit.parallel.costs import DataParallelCosts, Shapes
+from trainkit.parallel.sequence.feeding import partition_batch, ulysses_size
 from trainkit.parallel.sequence.traffic import Bytes, attention_traffic
 from trainkit.parallel.stages import Part, Stage, cut_stages, holders_of, parameters_in
-from trainkit.parallel.tensor import SOFTMAX_NUMBERS, cut_of, cut_shape
-from trainkit.parallel.wholes import Axis, SpreadWholes, by_rows
+from trainkit.parallel.tensor import SOFTMAX_NUMBERS, shard_dim, shard_shape
+from trainkit.parallel.wholes import Axis, ShardedMatrices, by_rows
 from trainkit.records import Batch
 
 Measures = dict[tuple[str, str], Bytes]
@@ -25,7 +25,7 @@ Measures = dict[tuple[str, str], Bytes]
 
 
 @dataclass(frozen=True)
-class SplitCosts:
+class ModelParallelCosts:
     """For a step of the largest size. `model` is whole.
 
     `samples` are micro-batches. If they `are_real`, those with too long a share are refused. The parameters
@@ -33,13 +33,13 @@ class SplitCosts:
     """
 
     recipe: Recipe
-    model: Transformer
+    model: NativeModel
     samples: Sequence[Batch] = ()
     are_real: bool = False
     left_out: frozenset[str] = frozenset()
 
     @cached_property
-    def grid(self) -> Grid:
+    def grid(self) -> ParallelDims:
         return self.recipe.training.grid(self.recipe.training.world_size)
 
     @cached_property
@@ -66,7 +66,7 @@ class SplitCosts:
     def stages_of(self, pipeline_rank: int) -> list[Stage]:
         return self.stages[pipeline_rank :: self.grid.pipeline]
 
-    def state(self, pipeline_rank: int, tensor_rank: int) -> Costs:
+    def state(self, pipeline_rank: int, tensor_rank: int) -> DataParallelCosts:
         """The costs of the weights and their gradients."""
         training, stages = self.recipe.training, self.stages_of(pipeline_rank)
         blocks = [self._names_in([path]) for stage in stages for path in stage.blocks]
@@ -74,7 +74,7 @@ class SplitCosts:
         outside = [
             name for stage in stages for name in self._names_in(stage.modules) if name not in in_blocks
         ]
-        return Costs(
+        return DataParallelCosts(
             training.sharding,
             self.grid.holders,
             [self._shapes(each, tensor_rank) for each in blocks],
@@ -94,23 +94,23 @@ class SplitCosts:
         ]
         return dict(zip(names, self._shapes(names, tensor_rank), strict=True))
 
-    def wholes(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> SpreadWholes:
+    def wholes(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> ShardedMatrices:
         """As the layout at that place gives them, but with no ranks to talk to."""
         grid, shards = self.grid, self.recipe.training.shards(self.grid.holders)
         replica, shard = divmod(data_rank * grid.sequence + sequence_rank, shards)
         axes = (
             Axis(replica, grid.holders // shards),
             Axis(shard, shards, by_rows),
-            Axis(tensor_rank, grid.tensor, cut_of),
+            Axis(tensor_rank, grid.tensor, shard_dim),
         )
-        return SpreadWholes(self._wholes, [axis for axis in axes if axis.size > 1])
+        return ShardedMatrices(self._wholes, [axis for axis in axes if axis.size > 1])
 
-    def traffic(self, pipeline_rank: int, tensor_rank: int, state: Costs) -> dict[str, Bytes]:
+    def traffic(self, pipeline_rank: int, tensor_rank: int, state: DataParallelCosts) -> dict[str, Bytes]:
         """What the splits add to `state`'s traffic in a step, as [data ranks, sequence ranks]."""
         grid, training, stages = self.grid, self.recipe.training, self.stages_of(pipeline_rank)
         parts = [part for stage in stages for part in stage.parts]
         own = [name for name, holders in self._holders.items() if pipeline_rank in holders]
-        uncut = self._shapes([name for name in own if cut_of(name) is None], tensor_rank)
+        uncut = self._shapes([name for name in own if shard_dim(name) is None], tensor_rank)
         tied = self._shapes([name for name in own for _ in self._holders[name][1:]], tensor_rank)
         summed = sum(map(self._summed_bytes, parts)) + state.part(uncut) * state.stored
         scores = SOFTMAX_NUMBERS * 4 * self._step["tokens", "decoder"] * (not stages[-1].gives)
@@ -133,7 +133,7 @@ class SplitCosts:
 
     def _shapes(self, names: Sequence[str], tensor_rank: int) -> Shapes:
         counted = (each for each in names if each not in self.left_out)
-        return [cut_shape(each, self._wholes[each], tensor_rank, self.grid.tensor) for each in counted]
+        return [shard_shape(each, self._wholes[each], tensor_rank, self.grid.tensor) for each in counted]
 
     def _names_in(self, paths: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(self._names[each] for each in parameters_in(self.model, paths)))
@@ -177,13 +177,13 @@ class SplitCosts:
         training, data, measured = self.recipe.training, self.grid.data, self._measured
         size, sums = max(training.step_sizes), defaultdict[tuple[str, str], Bytes](self._nothing)
         steps = min(training.step_limit or len(measured), max(1, len(measured) // size))
-        for step, seat in product(range(steps), range(min(data, size))):
-            own = [measured[(step * size + at) % len(measured)] for at in range(seat, size, data)]
+        for step, data_rank in product(range(steps), range(min(data, size))):
+            own = [measured[(step * size + at) % len(measured)] for at in range(data_rank, size, data)]
             for key in own[0]:
-                sums[key][seat] += sum(each[key] for each in own) / steps
+                sums[key][data_rank] += sum(each[key] for each in own) / steps
             for name in self.model.architecture.stacks:
                 most = np.max([each["tokens", name] for each in own], axis=0).clip(1)
-                sums["padded", name][seat] += most * self.passes / steps
+                sums["padded", name][data_rank] += most * self.passes / steps
         return sums
 
     @cached_property
@@ -200,15 +200,15 @@ class SplitCosts:
                 if ids is not None
             }
         config, found = training.sequence_parallel, Measures()
-        swapping = swap_size(architecture, config, grid.sequence, grid.tensor, training.node_size)
-        for name, division in divide(
+        swapping = ulysses_size(architecture, config, grid.sequence, grid.tensor, training.node_size)
+        for name, partition in partition_batch(
             batch, architecture, config, grid.sequence, limited=self.are_real
         ).items():
             stack = architecture.stacks.get(name, architecture.decoder)
             shape = stack.heads // grid.tensor, stack.key_heads // grid.tensor, stack.head_width
-            found["tokens", name] = np.array(list(map(len, division.queries)), float)
+            found["tokens", name] = np.array(list(map(len, partition.queries)), float)
             found["forward", name], found["backward", name] = attention_traffic(
-                config, division, swapping, shape, training.torch_compute_dtype.itemsize
+                config, partition, swapping, shape, training.torch_compute_dtype.itemsize
             )
         return found
 

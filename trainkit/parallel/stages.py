@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from torch import Tensor, nn
 
 from trainkit.model.dropout import Dropout
-from trainkit.model.transformer import Feed, Stack, Transformer
+from trainkit.model.transformer import ModelInputs, NativeModel, Stack
 
 _MOST_WEIGHTS = 1.2  # Of an even share.
 
@@ -49,7 +49,7 @@ class Stage:
         own = [part.layer for part in self.parts if part.stack == stack and part.layer is not None]
         return range(own[0], own[-1] + 1) if own else range(0)
 
-    def run(self, model: Transformer, feed: Feed, states: dict[str, Tensor], dropout: Dropout) -> None:
+    def run(self, model: NativeModel, feed: ModelInputs, states: dict[str, Tensor], dropout: Dropout) -> None:
         """Takes `states`, [tokens, hidden] for each stack, through this stage's parts, short of the loss."""
         modules = self.modules
         for name in dict.fromkeys(part.stack for part in self.parts):
@@ -70,7 +70,7 @@ class Stage:
         return ", ".join(words + ["output"] * ("generator" in self.modules))
 
 
-def cut_stages(model: Transformer, count: int, context_length: int) -> list[Stage]:
+def cut_stages(model: NativeModel, count: int, context_length: int) -> list[Stage]:
     """Makes the worst stage's cost least. See `stage_cost`."""
     parts = _parts(model)
     weights = [sum(each.numel() for each in parameters_in(model, part.modules)) for part in parts]
@@ -82,7 +82,7 @@ def cut_stages(model: Transformer, count: int, context_length: int) -> list[Stag
     return [Stage(parts[a:b], _carried(parts, a), _carried(parts, b)) for a, b in pairwise(cuts)]
 
 
-def _parts(model: Transformer) -> list[Part]:
+def _parts(model: NativeModel) -> list[Part]:
     parts = []
     for name, config in model.architecture.stacks.items():
         tables = [child for child, _ in getattr(model, name).named_children() if child.endswith("embeddings")]
@@ -98,7 +98,7 @@ def parameters_in(model: nn.Module, paths: Sequence[str]) -> list[nn.Parameter]:
     return [each for path in paths for each in model.get_submodule(path).parameters()]
 
 
-def _attention_cost(model: Transformer, part: Part, context_length: int) -> int:
+def _attention_cost(model: NativeModel, part: Part, context_length: int) -> int:
     """Products for each token. A translation's sentences are taken to be too short to count."""
     stack = model.architecture.decoder
     if part.layer is None or model.encoder:
@@ -135,7 +135,7 @@ def _even_cuts(weights: Sequence[int], arithmetic: Sequence[int], count: int) ->
     return best(len(weights), count)[1]
 
 
-def holders_of(model: Transformer, stages: Sequence[Stage], ranks: int) -> dict[str, list[int]]:
+def holders_of(model: NativeModel, stages: Sequence[Stage], ranks: int) -> dict[str, list[int]]:
     """The pipeline ranks that hold each parameter. Only a tied one has several."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     holders: dict[str, set[int]] = {name: set() for name in names.values()}
@@ -145,7 +145,7 @@ def holders_of(model: Transformer, stages: Sequence[Stage], ranks: int) -> dict[
     return {name: sorted(own) for name, own in holders.items()}
 
 
-def keep_only(model: Transformer, stages: Sequence[Stage], own: Sequence[Stage]) -> None:
+def keep_only(model: NativeModel, stages: Sequence[Stage], own: Sequence[Stage]) -> None:
     """Takes the other stages' modules out of `model`. Blocks keep their numbers."""
     for path in (path for stage in stages if stage not in own for path in stage.modules):
         owner, _, name = path.rpartition(".")

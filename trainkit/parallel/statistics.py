@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.parallel.layout import local_part
+from trainkit.parallel.layout import local_tensor
 from trainkit.parallel.sequence.division import imbalance
 from trainkit.peers import Meter
 
@@ -44,7 +44,7 @@ class Stopwatch:
 
 def bytes_of(tensors: Iterable[Tensor | None]) -> int:
     """Of a sharded tensor, this rank's part counts."""
-    return sum(local_part(each).nbytes for each in tensors if each is not None)
+    return sum(local_tensor(each).nbytes for each in tensors if each is not None)
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -72,7 +72,7 @@ _COLUMNS = {
 }
 
 
-def table(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+def rank_table(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
     keys = [key for key in _COLUMNS if key in rows[0]]
     cells = [[_COLUMNS[key] for key in keys], *([_shown(key, row[key]) for key in keys] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

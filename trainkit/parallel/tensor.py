@@ -15,13 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard, distribute_tensor
 from torch.nn import functional
 
-from trainkit.config.fit import reaches_all
+from trainkit.config.fit import every_rank_gets_a_shard
 from trainkit.errors import UserError
 from trainkit.model.dropout import Dropout, Mask
 from trainkit.model.mask_stream import MaskStream
 from trainkit.model.products import linear
-from trainkit.model.transformer import Transformer
-from trainkit.objective.cross_entropy import Softmax, guesses
+from trainkit.model.transformer import NativeModel
+from trainkit.objective.cross_entropy import Softmax, argmax_rows
 from trainkit.peers import Meter
 
 _BY_OUTPUTS = (
@@ -41,7 +41,7 @@ _ON_OWN_HEADS = ("query_norm", "key_norm")
 SOFTMAX_NUMBERS = 5
 
 
-def cut_of(name: str) -> int | None:
+def shard_dim(name: str) -> int | None:
     """The dimension along which a parameter is cut, or None if every rank holds it whole."""
     owner, kind = name.split(".")[-2:]
     return 0 if owner in _BY_OUTPUTS else 1 if owner in _BY_INPUTS and kind == "weight" else None
@@ -52,12 +52,12 @@ def has_partial_gradient(name: str) -> bool:
     return name.split(".")[-2] in _ON_OWN_HEADS
 
 
-def cut_shape(name: str, shape: Sequence[int], rank: int, ranks: int) -> list[int]:
+def shard_shape(name: str, shape: Sequence[int], rank: int, ranks: int) -> list[int]:
     own = list(shape)
-    if (dimension := cut_of(name)) is not None:
-        if not reaches_all(length := own[dimension], ranks):
-            mend = f"set vocab_size_multiple to {ranks}"
-            raise UserError(f"{ranks} tensor-parallel ranks cannot divide {length} tokens; {mend}")
+    if (dimension := shard_dim(name)) is not None:
+        if not every_rank_gets_a_shard(length := own[dimension], ranks):
+            hint = f"set vocab_size_multiple to {ranks}"
+            raise UserError(f"{ranks} tensor-parallel ranks cannot divide {length} tokens; {hint}")
         own[dimension] = len(_own_range(length, rank, ranks))
     return own
 
@@ -68,7 +68,7 @@ def _own_range(length: int, rank: int, ranks: int) -> range:
 
 
 @dataclass(frozen=True)
-class TensorSplit:
+class TensorParallel:
     """`mesh` has one dimension."""
 
     mesh: DeviceMesh
@@ -78,7 +78,7 @@ class TensorSplit:
     def rank(self) -> int:
         return self.mesh.get_local_rank()
 
-    def apply(self, model: Transformer) -> None:
+    def apply(self, model: NativeModel) -> None:
         """Cuts a model that is on the meta device. Tied weights stay tied, and every name stays."""
         for path, module in model.named_modules():
             kind = path.rpartition(".")[2]
@@ -90,7 +90,7 @@ class TensorSplit:
                 module.forward = partial(self._from_own_rows, module)
         for name, parameter in model.named_parameters():
             parameter.data = parameter.new_empty(
-                cut_shape(name, parameter.shape, self.rank, self.mesh.size())
+                shard_shape(name, parameter.shape, self.rank, self.mesh.size())
             )
 
     def softmax(self, vocabulary_size: int, finer: int) -> Softmax:
@@ -100,13 +100,13 @@ class TensorSplit:
     def dropout(self, dropout: Dropout) -> Dropout:
         return _SplitDropout(**vars(dropout), rank=self.rank)
 
-    def own_part(self, name: str, whole: Tensor) -> Tensor:
-        if (dimension := cut_of(name)) is None:
+    def local_shard(self, name: str, whole: Tensor) -> Tensor:
+        if (dimension := shard_dim(name)) is None:
             return whole
         return distribute_tensor(whole, self.mesh, [Shard(dimension)], src_data_rank=None).to_local()
 
     def whole(self, name: str, part: Tensor, like: Tensor) -> Tensor:
-        dimension = cut_of(name)
+        dimension = shard_dim(name)
         return part if dimension is None else self._joined(part, Shard(dimension), like, self.mesh.size() - 1)
 
     def summed(self, part: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ def _own_ids(ids: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(_context: Any, part: Tensor, split: TensorSplit) -> Tensor:
+    def forward(_context: Any, part: Tensor, split: TensorParallel) -> Tensor:
         return split.summed(part)
 
     @staticmethod
@@ -152,7 +152,7 @@ class _Sum(torch.autograd.Function):
 
 class _SumOfGradients(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, whole: Tensor, split: TensorSplit) -> Tensor:
+    def forward(context: Any, whole: Tensor, split: TensorParallel) -> Tensor:
         context.split = split
         return whole.view_as(whole)
 
@@ -178,7 +178,7 @@ class _SplitDropout(Dropout):
 class _SplitSoftmax(Softmax):
     """The logits stay where they are: ranks exchange `SOFTMAX_NUMBERS` numbers for each token."""
 
-    split: TensorSplit
+    split: TensorParallel
     size: int
     first: int
 
@@ -191,7 +191,7 @@ class _SplitSoftmax(Softmax):
         logits = logits.to(dtype)
         places, is_own = _own_ids(labels, self.first, logits.shape[1])
         at_label = logits.gather(1, places[:, None])[:, 0].where(is_own, 0.0)
-        is_best = (is_own & (guesses(logits) == places)).to(dtype)
+        is_best = (is_own & (argmax_rows(logits) == places)).to(dtype)
         own = torch.stack([logits.logsumexp(1), at_label, logits.sum(1), logits.amax(1), is_best])
         totals, at_labels, sums, highest, are_best = self.split.stacked(own).unbind(1)
         total = totals.logsumexp(0)

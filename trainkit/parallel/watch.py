@@ -17,7 +17,7 @@ _NEWEST = "newest forming"
 _NETWORK_WORDS = ("gloo", "nccl", "connection")
 
 
-class Watch:
+class Heartbeat:
     """Each rank counts up its own key, and listens to the next rank's, so the load is one ring.
 
     The first failure that anyone posts is the job's verdict. A rank may be stuck in a collective for good,
@@ -139,7 +139,7 @@ class Watch:
             os._exit(failure.status)
 
 
-def watch_line(store: distributed.Store, prefix: str) -> distributed.Store:
+def heartbeat_store(store: distributed.Store, prefix: str) -> distributed.Store:
     """The keys of the heartbeats of the forming that has this prefix."""
     return distributed.PrefixStore(f"{prefix}/watch", store)
 
@@ -148,14 +148,14 @@ def supersede(store: distributed.Store, prefix: str) -> None:
     """Ends the last forming of an elastic job, whose ranks may run on if their launcher alone was lost."""
     if store.check([_NEWEST]):
         verdict = Failure("the job has re-formed without this node").to_json()
-        watch_line(store, store.get(_NEWEST).decode()).compare_set(_VERDICT, "", verdict)
+        heartbeat_store(store, store.get(_NEWEST).decode()).compare_set(_VERDICT, "", verdict)
     store.set(_NEWEST, prefix)
 
 
 def job_is_running(store: distributed.Store) -> bool:
     if not store.check([_NEWEST]):
         return False
-    line = watch_line(store, store.get(_NEWEST).decode())
+    line = heartbeat_store(store, store.get(_NEWEST).decode())
     before = line.add("beat/0", 0)
     time.sleep(8 * BEAT_SECONDS)
     return line.add("beat/0", 0) > before

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from trainkit.optim.muon import Wholes
+from trainkit.optim.muon import FullMatrices
 from trainkit.peers import Meter
 
 _ITEMSIZE = 4
@@ -56,7 +56,7 @@ def by_rows(_name: str) -> int:
 
 
 @dataclass(frozen=True)
-class SpreadWholes(Wholes):
+class ShardedMatrices(FullMatrices):
     """`shapes` are those of the wholes. `axes` are in the order in which parts are joined to make them.
 
     A round has a matrix for each rank, and is dealt out along one axis after the other. Copies take their

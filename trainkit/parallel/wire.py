@@ -15,7 +15,7 @@ _COMPRESSED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Wire:
+class DataParallelComm:
     """Gradients are summed over a group's ranks or, with `averages`, averaged."""
 
     config: ShardingConfig
@@ -60,7 +60,7 @@ class Wire:
         if bucket:
             yield bucket
 
-    def reduce_scatter(self, own_part: Tensor, gradients: Tensor, group: Any) -> None:
+    def reduce_scatter(self, local_shard: Tensor, gradients: Tensor, group: Any) -> None:
         """gradients: [ranks x n], and own_part: [n]."""
         with self.meter.waiting():
             sent = self._outgoing(gradients, group.size(), passes=1)
@@ -68,20 +68,20 @@ class Wire:
                 # gloo's reduce-scatter is an all-reduce underneath, which would send twice the bytes.
                 received = torch.empty_like(sent)
                 distributed.all_to_all_single(received, sent, group=group)
-                own_part.copy_(received.view(group.size(), -1).sum(0, dtype=_wide(own_part.dtype)))
+                local_shard.copy_(received.view(group.size(), -1).sum(0, dtype=_wide(local_shard.dtype)))
             else:
-                received = torch.empty_like(own_part, dtype=sent.dtype)
+                received = torch.empty_like(local_shard, dtype=sent.dtype)
                 distributed.reduce_scatter(received, list(sent.chunk(group.size())), group=group)
-                own_part.copy_(received)
-            self._settle(own_part)
+                local_shard.copy_(received)
+            self._settle(local_shard)
 
-    def all_gather(self, whole: Tensor, own_part: Tensor, group: Any) -> None:
+    def all_gather(self, whole: Tensor, local_shard: Tensor, group: Any) -> None:
         """own_part: [n], and whole: [ranks x n]."""
-        self.meter.bytes_sent += own_part.nbytes * (group.size() - 1)
+        self.meter.bytes_sent += local_shard.nbytes * (group.size() - 1)
         # torch 2.13 renamed it.
         gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
         with self.meter.waiting():
-            gather(whole, own_part, group=group)
+            gather(whole, local_shard, group=group)
             self._settle(whole)
 
     def count_gradients(self, sent_bytes: float, plain_bytes: float, ranks: int, passes: int) -> None:
@@ -113,7 +113,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 class _FsdpCollective:
     """What FSDP's `set_custom_all_gather` and `set_custom_reduce_scatter` take."""
 
-    wire: Wire
+    dp_comm: DataParallelComm
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -123,11 +123,11 @@ class FsdpAllGather(_FsdpCollective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
     ) -> None:
-        self.wire.all_gather(output_tensor, input_tensor, group)
+        self.dp_comm.all_gather(output_tensor, input_tensor, group)
 
 
 class FsdpReduceScatter(_FsdpCollective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
-        self.wire.reduce_scatter(output_tensor, input_tensor, group)
+        self.dp_comm.reduce_scatter(output_tensor, input_tensor, group)

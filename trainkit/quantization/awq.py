@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from trainkit.adapters.groups import Grid, in_groups
+from trainkit.adapters.groups import QuantGrid, split_into_groups
 from trainkit.config.quantization import Scheme
 from trainkit.quantization.clipping import row_parts
 from trainkit.quantization.sites import Site
-from trainkit.quantization.walk import Inputs, Stop
+from trainkit.quantization.walk import CalibratedBlock, InputStats
 
 _EXPONENTS = tuple(step / 20 for step in range(1, 20))
 
 
-def smooth(stop: Stop, site: Site, inputs: Inputs, scheme: Scheme) -> None:
+def smooth(stop: CalibratedBlock, site: Site, inputs: InputStats, scheme: Scheme) -> None:
     """Changes the block's weights and `inputs`, but not what the block computes."""
     if site.feeder is None:
         return
@@ -31,7 +31,7 @@ def smooth(stop: Stop, site: Site, inputs: Inputs, scheme: Scheme) -> None:
     inputs.hessian.div_(scales[channels]).div_(scales[channels, None])
 
 
-def best_scales(weight: Tensor, inputs: Inputs, channels: Tensor, scheme: Scheme) -> Tensor:
+def best_scales(weight: Tensor, inputs: InputStats, channels: Tensor, scheme: Scheme) -> Tensor:
     """weight: [outputs, inputs]. channels: [inputs], each one's place among the scales that are returned.
 
     The outputs' mean squared error follows from the Hessian, so no candidate runs on the calibration data.
@@ -47,14 +47,18 @@ def best_scales(weight: Tensor, inputs: Inputs, channels: Tensor, scheme: Scheme
     def loss_at(scales: Tensor) -> float:
         own, total = scales[channels], 0.0
         for part in row_parts(weight):
-            groups = in_groups(part * own, scheme)
+            groups = split_into_groups(part * own, scheme)
             errors = (
-                Grid.around(groups, scheme, torch.float32).rounded(groups).sub_(groups).flatten(1).div_(own)
+                QuantGrid.around(groups, scheme, torch.float32)
+                .rounded(groups)
+                .sub_(groups)
+                .flatten(1)
+                .div_(own)
             )
             total += float((errors @ inputs.hessian).mul_(errors).sum())
         return total
 
-    shares = in_groups(weight.abs(), scheme)
+    shares = split_into_groups(weight.abs(), scheme)
     shares = shares.div_(shares.amax(2, keepdim=True).clamp(min=1e-30)).flatten(1).mean(0)
     activations, weights = pooled(inputs.sizes), pooled(shares)
     candidates = [activations**each / weights ** (1 - each) for each in _EXPONENTS]

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from trainkit.adapters.groups import Grouped, in_groups
+from trainkit.adapters.groups import GroupQuantized, split_into_groups
 from trainkit.config.quantization import Scheme
 from trainkit.quantization.awq import smooth
 from trainkit.quantization.clipping import clipped_grid
-from trainkit.quantization.gptq import feedback_of, gptq_codes, is_singular
+from trainkit.quantization.gptq import error_feedback, gptq_codes, is_singular
 from trainkit.quantization.sites import Site
-from trainkit.quantization.walk import Inputs, Stop
+from trainkit.quantization.walk import CalibratedBlock, InputStats
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ class Calibrator:
         self._dtype = dtype
         self._troubles: dict[str, list[str]] = defaultdict(list)
 
-    def tensors(self, stops: Iterable[Stop]) -> Iterator[tuple[str, Tensor | Grouped]]:
+    def tensors(self, stops: Iterable[CalibratedBlock]) -> Iterator[tuple[str, Tensor | GroupQuantized]]:
         """All of each block, by native name."""
         for stop in stops:
-            inputs, packed = stop.observe(), dict[str, Grouped]()
+            inputs, packed = stop.observe(), dict[str, GroupQuantized]()
             if self._algorithm == "awq":
                 for site in stop.sites:
                     smooth(stop, site, inputs[site], self._schemes[site.modules[0]])
@@ -45,7 +45,9 @@ class Calibrator:
         for trouble, modules in self._troubles.items():
             logger.warning("%d layer(s), such as %s, %s", len(modules), modules[0], trouble)
 
-    def _quantize_site(self, stop: Stop, site: Site, inputs: Inputs) -> dict[str, Grouped]:
+    def _quantize_site(
+        self, stop: CalibratedBlock, site: Site, inputs: InputStats
+    ) -> dict[str, GroupQuantized]:
         """Its layers go together, as one taller matrix."""
         weights, packed, first = stop.weights(site), {}, 0
         if not inputs.sizes.all():
@@ -57,13 +59,13 @@ class Calibrator:
             first += len(weight)
         return packed
 
-    def _packed(self, weight: Tensor, hessian: Tensor, site: Site) -> Grouped:
+    def _packed(self, weight: Tensor, hessian: Tensor, site: Site) -> GroupQuantized:
         scheme, feedback = self._schemes[site.modules[0]], None
         if self._algorithm == "gptq":
             singular = is_singular(hessian)
-            if (feedback := feedback_of(hessian, singular=singular)) is None:
+            if (feedback := error_feedback(hessian, singular=singular)) is None:
                 self._troubles[_PLAIN] += site.modules
-                return Grouped.nearest(weight, scheme, self._dtype)
+                return GroupQuantized.nearest(weight, scheme, self._dtype)
             if singular or feedback.damping > 0.01:
                 self._troubles[_SINGULAR] += site.modules
         # So that weights whose inputs were not seen still count for something.
@@ -72,6 +74,6 @@ class Calibrator:
         codes = (
             gptq_codes(weight, grid, feedback)
             if feedback
-            else grid.codes(in_groups(weight, scheme)).flatten(1)
+            else grid.codes(split_into_groups(weight, scheme)).flatten(1)
         )
-        return Grouped.on(grid, codes, self._dtype)
+        return GroupQuantized.on(grid, codes, self._dtype)

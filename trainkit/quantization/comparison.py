@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from trainkit.errors import UserError
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.records import IGNORED, Batch
 
 _ROWS_AT_ONCE = 512
 
 
 @torch.no_grad()
-def compare(original: Transformer, quantized: Transformer, batches: Iterable[Batch]) -> dict[str, float]:
+def compare(original: NativeModel, quantized: NativeModel, batches: Iterable[Batch]) -> dict[str, float]:
     """Over the supervised tokens: each one's perplexity, and KL(original || quantized) in nats."""
     sums, tokens = np.zeros(4), 0
     for batch in batches:

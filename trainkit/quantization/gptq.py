@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainkit.adapters.groups import Grid
+from trainkit.adapters.groups import QuantGrid
 
 _DAMPINGS = (0.01, 0.1, 1.0)
 _BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Feedback:
+class ErrorFeedback:
     """`order` lists the inputs as they are rounded. shares[i, j], for i < j, is how much of the error of the
     i-th is added to the j-th. `damping` is the share of the mean diagonal that was added.
     """
@@ -31,7 +31,7 @@ def is_singular(hessian: Tensor) -> bool:
     return bool(failed) or bool((factor.diagonal().square() < 1e-3).float().mean() > 0.5)
 
 
-def feedback_of(hessian: Tensor, *, singular: bool = False) -> Feedback | None:
+def error_feedback(hessian: Tensor, *, singular: bool = False) -> ErrorFeedback | None:
     """None if no damping makes it positive definite. Inputs go by falling size.
 
     With H = R Rt for an upper triangle R, the shares are R's columns over their diagonal. That is the usual
@@ -44,11 +44,13 @@ def feedback_of(hessian: Tensor, *, singular: bool = False) -> Feedback | None:
         factor, failed = torch.linalg.cholesky_ex(damped)
         del damped
         if not failed and factor.diagonal().isfinite().all():
-            return Feedback(backwards.flip(0), factor.div_(factor.diagonal().clone()).flip(0, 1), damping)
+            return ErrorFeedback(
+                backwards.flip(0), factor.div_(factor.diagonal().clone()).flip(0, 1), damping
+            )
     return None
 
 
-def gptq_codes(weight: Tensor, grid: Grid, feedback: Feedback) -> Tensor:
+def gptq_codes(weight: Tensor, grid: QuantGrid, feedback: ErrorFeedback) -> Tensor:
     """weight: [outputs, inputs] -> codes of that shape. The grid is fixed ahead, so no order is stored."""
     order, shares, top = feedback.order, feedback.shares, 2**grid.bits - 1
     scales, zeros = (each.squeeze(2).T.contiguous() for each in (grid.scales, grid.zeros))

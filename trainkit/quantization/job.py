@@ -10,28 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.adapters.groups import Grouped
-from trainkit.adapters.packing import Blockwise, Packed
+from trainkit.adapters.groups import GroupQuantized
+from trainkit.adapters.packing import BnbQuantized, QuantizedWeight
 from trainkit.config.quantization import Quantization, Scheme
 from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE
-from trainkit.formats.families import linear_links
+from trainkit.formats.families import linear_weight_maps
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.published_weights import AsPublished
-from trainkit.formats.publishing import published_config, with_type, write_settings
+from trainkit.formats.published_weights import AsHFWeights
+from trainkit.formats.publishing import hf_config, with_type, write_settings
 from trainkit.formats.quantized.config import KEY, quantization_config
 from trainkit.formats.quantized.layouts import MOST_PARTS, stored_parts
 from trainkit.formats.weights import WEIGHTS_FILE, Weights, is_finite
-from trainkit.formats.weights_file import write_unannounced
+from trainkit.formats.weights_file import write_with_late_header
 from trainkit.parallel.heap import return_free_pages
 from trainkit.quantization.calibrated import Calibrator
 from trainkit.quantization.schemes import first_schemes, stored_bits, within_target
 from trainkit.quantization.sensitivity import sensitivities
-from trainkit.quantization.settings import Settings
+from trainkit.quantization.settings import QuantizeSettings
 from trainkit.quantization.sites import Site, all_sites
-from trainkit.quantization.walk import Stop, walk
+from trainkit.quantization.walk import CalibratedBlock, calibrate_blocks
 from trainkit.records import Batch
-from trainkit.runs.progress_bar import showing
+from trainkit.runs.progress_bar import progress_bar
 from trainkit.storage import write_json
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class _Checked:
     """Weights that are known to be finite."""
 
     def __init__(self, weights: Weights, model: str) -> None:
-        self.outlines, self._weights, self._model = weights.outlines, weights, model
+        self.meta_tensors, self._weights, self._model = weights.meta_tensors, weights, model
 
     def read(self, name: str) -> Tensor:
         if not is_finite(tensor := self._weights.read(name)):
@@ -52,30 +52,30 @@ class _Checked:
         return tensor
 
 
-class Job:
+class Quantizer:
     """`dtype` is that of the scales and of all that stays unquantized. Unset, it is the stored model's."""
 
     def __init__(
-        self, model: StoredModel, settings: Settings, dtype: torch.dtype | None, device: torch.device
+        self, model: StoredModel, settings: QuantizeSettings, dtype: torch.dtype | None, device: torch.device
     ) -> None:
         self._settings, self._device, self._description = settings, device, model.description.folded
         self._weights = _Checked(model.weights(), model.name)
-        stored = (model.base().own_weights() if model.description.adapter else self._weights).outlines
+        stored = (model.base().native_weights() if model.description.adapter else self._weights).meta_tensors
         usual = Counter(each.dtype for each in stored.values()).most_common(1)[0][0]
         self._dtype = dtype or usual
         self._scale_type = torch.float16 if settings.layout.startswith("awq") else self._dtype
         self._sites = all_sites(self._description.architecture)
         modules = [module for site in self._sites for module in site.modules]
-        self._shapes = {each: self._weights.outlines[f"{each}.weight"].shape for each in modules}
+        self._shapes = {each: self._weights.meta_tensors[f"{each}.weight"].shape for each in modules}
         self._schemes = first_schemes(settings, self._shapes)
-        self._config = _published_config(model, settings)
-        self.parameters = sum(each.numel() for each in self._weights.outlines.values())
+        self._config = _hf_config(model, settings)
+        self.parameters = sum(each.numel() for each in self._weights.meta_tensors.values())
         self.bytes_before = self.parameters * usual.itemsize
         self.quantized_parameters = sum(each.numel() for each in self._shapes.values())
         self.quantized_bytes = 0
 
     @property
-    def is_published(self) -> bool:
+    def is_hf(self) -> bool:
         return self._config is not None
 
     @property
@@ -86,7 +86,7 @@ class Job:
     @torch.no_grad()
     def meet_target(self, batches: Sequence[Batch]) -> None:
         def measure() -> dict[Site, float]:
-            with showing("Measuring", self.quantized_parameters) as advance:
+            with progress_bar("Measuring", self.quantized_parameters) as advance:
                 stops = self._walk(batches[:_BATCHES_FOR_SENSITIVITY], advance)
                 return sensitivities(stops, self._schemes)
 
@@ -100,9 +100,9 @@ class Job:
     def write(self, folder: Path, batches: Sequence[Batch]) -> None:
         """The config comes last, so that a torn folder never opens."""
         settings, description = self._settings, self._description
-        most = len(self._weights.outlines) + MOST_PARTS * len(self._schemes) + 2
-        with showing("Quantizing", self.quantized_parameters) as advance:
-            write_unannounced(folder / WEIGHTS_FILE, self._tensors(batches, advance), most)
+        most = len(self._weights.meta_tensors) + MOST_PARTS * len(self._schemes) + 2
+        with progress_bar("Quantizing", self.quantized_parameters) as advance:
+            write_with_late_header(folder / WEIGHTS_FILE, self._tensors(batches, advance), most)
         quantization = Quantization(layout=settings.layout, schemes=self._schemes)
         if self._config is None:
             replace(description, quantization=quantization).write(folder)
@@ -112,8 +112,8 @@ class Job:
         own = quantization_config(quantization, config, config["dtype"], double=settings.double)
         write_json(folder / CONFIG_FILE, config | {KEY: own})
 
-    def _walk(self, batches: Sequence[Batch], advance: Callable[[int], None]) -> Iterator[Stop]:
-        for stop in walk(self._description, self._weights, batches, self._device):
+    def _walk(self, batches: Sequence[Batch], advance: Callable[[int], None]) -> Iterator[CalibratedBlock]:
+        for stop in calibrate_blocks(self._description, self._weights, batches, self._device):
             yield stop
             advance(sum(self._shapes[module].numel() for site in stop.sites for module in site.modules))
 
@@ -121,10 +121,12 @@ class Job:
         self, batches: Sequence[Batch], advance: Callable[[int], None]
     ) -> Iterator[tuple[str, Tensor]]:
         weights = self._weights
-        view = self._config and AsPublished(
-            self._config, weights.read, lambda name: weights.outlines[name].dtype
+        view = self._config and AsHFWeights(
+            self._config, weights.read, lambda name: weights.meta_tensors[name].dtype
         )
-        pending = {name: view.native_names(name) if view else (name,) for name in (view or weights).outlines}
+        pending = {
+            name: view.native_names(name) if view else (name,) for name in (view or weights).meta_tensors
+        }
         if self._settings.calibrates:
             calibrator = Calibrator(self._settings.algorithm, self._schemes, self._scale_type)
             for name, value in _as_stored(calibrator.tensors(self._walk(batches, advance)), pending):
@@ -141,12 +143,14 @@ class Job:
     def _scheme(self, weight: str) -> Scheme | None:
         return self._schemes.get(weight.removesuffix(".weight"))
 
-    def _rounded(self, matrix: Tensor, scheme: Scheme) -> Packed:
+    def _rounded(self, matrix: Tensor, scheme: Scheme) -> QuantizedWeight:
         if scheme.kind == "groups":
-            return Grouped.nearest(matrix, scheme, self._scale_type)
-        return Blockwise.of(matrix, _BITSANDBYTES[scheme.kind], double=self._settings.double)
+            return GroupQuantized.nearest(matrix, scheme, self._scale_type)
+        return BnbQuantized.of(matrix, _BITSANDBYTES[scheme.kind], double=self._settings.double)
 
-    def _stored(self, name: str, native: str, value: Tensor | Packed) -> Iterator[tuple[str, Tensor]]:
+    def _stored(
+        self, name: str, native: str, value: Tensor | QuantizedWeight
+    ) -> Iterator[tuple[str, Tensor]]:
         if isinstance(value, Tensor):
             parts = {name: value.to(self._dtype)}
         else:
@@ -162,8 +166,8 @@ class Job:
 
 
 def _as_stored(
-    tensors: Iterable[tuple[str, Tensor | Grouped]], native_names: Mapping[str, tuple[str, ...]]
-) -> Iterator[tuple[str, Tensor | Grouped]]:
+    tensors: Iterable[tuple[str, Tensor | GroupQuantized]], native_names: Mapping[str, tuple[str, ...]]
+) -> Iterator[tuple[str, Tensor | GroupQuantized]]:
     """Under their stored names. The parts of a fused layer wait for each other."""
     owners = {each: name for name, own in native_names.items() for each in own}
     waiting: dict[str, Any] = {}
@@ -171,18 +175,21 @@ def _as_stored(
         waiting[native], wanted = value, native_names[owners[native]]
         if waiting.keys() >= set(wanted):
             parts = [waiting.pop(each) for each in wanted]
-            yield owners[native], torch.cat(parts) if isinstance(value, Tensor) else Grouped.joined(parts)
+            yield (
+                owners[native],
+                torch.cat(parts) if isinstance(value, Tensor) else GroupQuantized.joined(parts),
+            )
 
 
-def _published_config(model: StoredModel, settings: Settings) -> dict[str, Any] | None:
+def _hf_config(model: StoredModel, settings: QuantizeSettings) -> dict[str, Any] | None:
     """None if transformers could not load the result, which is then a trainkit model folder."""
     try:
-        config = published_config(model.description)
+        config = hf_config(model.description)
     except UserError as error:
         if model.description.lineage:
             logger.warning("The output is for trainkit alone: %s", str(error).partition("\n")[0])
         return None
-    if settings.layout != "bitsandbytes" and any(each.transposed for each in linear_links(config)):
+    if settings.layout != "bitsandbytes" and any(each.transposed for each in linear_weight_maps(config)):
         fault = f"{settings.layout} has no form for {config['model_type']}'s layers"
         logger.warning(
             "The output is for trainkit alone, as %s; nf4, fp4 and int8 load in transformers", fault

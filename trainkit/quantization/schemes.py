@@ -10,7 +10,7 @@ import torch
 from trainkit.config.quantization import Scheme, fitting_group
 from trainkit.errors import UserError
 from trainkit.quantization.sensitivity import widened
-from trainkit.quantization.settings import Settings
+from trainkit.quantization.settings import QuantizeSettings
 from trainkit.quantization.sites import Site
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ Shapes = Mapping[str, torch.Size]
 """[outputs, inputs] by module."""
 
 
-def first_schemes(settings: Settings, shapes: Shapes) -> dict[str, Scheme]:
+def first_schemes(settings: QuantizeSettings, shapes: Shapes) -> dict[str, Scheme]:
     """A width that the group size does not divide gets smaller groups."""
     if settings.layout == "bitsandbytes":
         return dict.fromkeys(shapes, Scheme.model_validate({"kind": settings.method, "bits": settings.bits}))

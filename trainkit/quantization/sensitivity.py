@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from trainkit.adapters.groups import Grouped
+from trainkit.adapters.groups import GroupQuantized
 from trainkit.config.quantization import Scheme
 from trainkit.quantization.sites import Site
-from trainkit.quantization.walk import Stop
+from trainkit.quantization.walk import CalibratedBlock
 
 
-def sensitivities(stops: Iterable[Stop], schemes: Mapping[str, Scheme]) -> dict[Site, float]:
+def sensitivities(stops: Iterable[CalibratedBlock], schemes: Mapping[str, Scheme]) -> dict[Site, float]:
     """The squared change of the block's output, over its size token by token, when one site is rounded."""
     found = {}
     for stop in stops:
@@ -21,7 +21,7 @@ def sensitivities(stops: Iterable[Stop], schemes: Mapping[str, Scheme]) -> dict[
             originals = [each.clone() for each in weights]
             for weight in weights:
                 weight.copy_(
-                    Grouped.nearest(weight, schemes[site.modules[0]], torch.float32).to(torch.float32)
+                    GroupQuantized.nearest(weight, schemes[site.modules[0]], torch.float32).to(torch.float32)
                 )
             found[site] = sum(map(_relative_change, map(stop.output, stop.flows), exact))
             for weight, original in zip(weights, originals, strict=True):

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from trainkit.config.quantization import Layout
+from trainkit.config.quantization import PackingFormat
 from trainkit.config.spelling import guess_or_choices
 from trainkit.errors import UserError
 
 # Each method's algorithm, its layout, and the bits that it can have, the default first.
-METHODS: dict[str, tuple[str, Layout, tuple[int, ...]]] = {
+METHODS: dict[str, tuple[str, PackingFormat, tuple[int, ...]]] = {
     "nf4": ("nf4", "bitsandbytes", (4,)),
     "fp4": ("fp4", "bitsandbytes", (4,)),
     "int8": ("int8", "bitsandbytes", (8,)),
@@ -21,12 +21,12 @@ _USUAL_GROUP, _BLOCK = 128, 64
 
 
 @dataclass(frozen=True)
-class Settings:
+class QuantizeSettings:
     """A `group_size` of 0 is the whole row."""
 
     method: str
     algorithm: str
-    layout: Layout
+    layout: PackingFormat
     bits: int
     group_size: int
     symmetric: bool
@@ -42,7 +42,7 @@ class Settings:
         symmetric: bool = False,
         double: bool = False,
         target_bits: float | None = None,
-    ) -> "Settings":
+    ) -> "QuantizeSettings":
         if method not in METHODS:
             raise UserError(
                 f"`{method}` is not a method of quantization; {guess_or_choices(method, METHODS)}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainkit.config.model import Architecture, StackConfig
+from trainkit.config.model import ModelSpec, StackConfig
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,13 @@ class Site:
         return [f"{self.block}.{each}" for each in self.layers]
 
 
-def block_sites(architecture: Architecture, stack: str, layer: int) -> list[Site]:
+def block_sites(architecture: ModelSpec, stack: str, layer: int) -> list[Site]:
     crosses = stack == "decoder" and architecture.encoder is not None
     places = _places(architecture.stacks[stack], crosses=crosses)
     return [Site(f"{stack}.layers.{layer}", layers, feeder) for layers, feeder in places]
 
 
-def all_sites(architecture: Architecture) -> list[Site]:
+def all_sites(architecture: ModelSpec) -> list[Site]:
     blocks = ((name, layer) for name, stack in architecture.stacks.items() for layer in range(stack.layers))
     return [site for name, layer in blocks for site in block_sites(architecture, name, layer)]
 

@@ -7,20 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from trainkit.adapters.layers import AdaptedTable
+from trainkit.adapters.layers import LoraEmbedding
 from trainkit.config.model import StackConfig
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.formats.weights import Weights, first_name, is_finite
-from trainkit.model.block import Memory
-from trainkit.model.transformer import NO_DROPOUT, Stack, Tokens, Transformer
+from trainkit.formats.weights import Weights, canonical_name, is_finite
+from trainkit.model.block import EncoderOutput
+from trainkit.model.transformer import NO_DROPOUT, NativeModel, Stack, StackInputs
 from trainkit.parallel.heap import return_free_pages
 from trainkit.quantization.sites import Site, block_sites
 from trainkit.records import Batch
 
 
 @dataclass
-class Inputs:
+class InputStats:
     """Means over the tokens. hessian: [inputs, inputs], of x xT. sizes: [inputs], of |x|."""
 
     hessian: Tensor
@@ -31,12 +31,12 @@ class Inputs:
 class _Flow:
     """A batch on its way through a stack. hidden: [tokens, hidden]."""
 
-    tokens: Tokens
+    tokens: StackInputs
     hidden: Tensor
-    memory: Memory | None
+    memory: EncoderOutput | None
 
 
-class _Hollow(Transformer):
+class _Hollow(NativeModel):
     """Its weights stay on the meta device, but its batches go to `place`."""
 
     place: torch.device
@@ -47,7 +47,7 @@ class _Hollow(Transformer):
 
 
 @dataclass(frozen=True)
-class Stop:
+class CalibratedBlock:
     """A block with its weights in fp32. What is written into them counts for the blocks after it."""
 
     stack: Stack
@@ -70,8 +70,8 @@ class Stop:
         layers = range(self.layer, self.layer + 1)
         return self.stack.through(layers, flow.hidden, flow.tokens, flow.memory, NO_DROPOUT)
 
-    def observe(self) -> dict[Site, Inputs]:
-        found, counts, hooks = dict[Site, Inputs](), dict.fromkeys(self.sites, 0), []
+    def observe(self) -> dict[Site, InputStats]:
+        found, counts, hooks = dict[Site, InputStats](), dict.fromkeys(self.sites, 0), []
 
         def add(site: Site, _module: nn.Module, arguments: tuple[Tensor]) -> None:
             found[site].hessian.addmm_(arguments[0].T, arguments[0])
@@ -80,7 +80,7 @@ class Stop:
 
         for site in self.sites:
             row = self.weights(site)[0][0]
-            found[site] = Inputs(row.new_zeros(len(row), len(row)), torch.zeros_like(row))
+            found[site] = InputStats(row.new_zeros(len(row), len(row)), torch.zeros_like(row))
             hooks.append(
                 self.block.get_submodule(site.layers[0]).register_forward_pre_hook(partial(add, site))
             )
@@ -95,19 +95,19 @@ class Stop:
         return found
 
 
-def walk(
+def calibrate_blocks(
     description: ModelDescription, weights: Weights, batches: Sequence[Batch], device: torch.device
-) -> Iterator[Stop]:
+) -> Iterator[CalibratedBlock]:
     architecture = description.architecture
     model = _Hollow(architecture, *description.codec.sizes).requires_grad_(False)
     model.place = device
     feeds, states = [model.feed(each) for each in batches], list[Tensor | None]([None] * len(batches))
     for name in architecture.stacks:
         stack: Stack = getattr(model, name)
-        stack.embeddings = AdaptedTable(stack.embeddings, torch.float32)  # type: ignore[assignment]
+        stack.embeddings = LoraEmbedding(stack.embeddings, torch.float32)  # type: ignore[assignment]
         tables = [each for each, _ in stack.named_children() if each.endswith("embeddings")]
         for table in tables:
-            stored = weights.read(first_name(architecture, f"{name}.{table}.weight"))
+            stored = weights.read(canonical_name(architecture, f"{name}.{table}.weight"))
             stack.get_submodule(table).weight = nn.Parameter(stored.to(device), requires_grad=False)
         tokens = [feed.source if name == "encoder" and feed.source else feed.target for feed in feeds]
         flows = [
@@ -119,7 +119,7 @@ def walk(
             stack.get_submodule(table).to("meta")
         for layer, block in enumerate(stack.layers):
             _load(block, f"{name}.layers.{layer}", weights, device)
-            yield (stop := Stop(stack, layer, block_sites(architecture, name, layer), flows))
+            yield (stop := CalibratedBlock(stack, layer, block_sites(architecture, name, layer), flows))
             for flow in flows:
                 flow.hidden = stop.output(flow)
             block.to("meta")

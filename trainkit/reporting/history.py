@@ -57,7 +57,7 @@ class Profile(_Row):
     seconds: dict[str, float]
 
 
-class Figures:
+class Columns:
     """Rows of numbers, at eight bytes each: a million dictionaries would take a gigabyte."""
 
     def __init__(self, keys: tuple[str, ...]) -> None:
@@ -89,8 +89,8 @@ class History:
 
     def __init__(self) -> None:
         self.last_step = 0
-        self.training = Figures(TRAINING_FIGURES)
-        self.validation: dict[str, Figures] = {}
+        self.training = Columns(TRAINING_FIGURES)
+        self.validation: dict[str, Columns] = {}
         self.restarts: list[Restart] = []
         self.samples: dict[str, Samples] = {}
         self.ranks: dict[int, RankUsage] = {}
@@ -149,11 +149,11 @@ class History:
         if step > self.last_step:
             self.last_step = step
 
-    def _figures_of(self, corpus: Any) -> Figures:
+    def _figures_of(self, corpus: Any) -> Columns:
         if not isinstance(corpus, str):
             raise TypeError("a corpus has a name")
         if corpus not in self.validation:
-            self.validation[corpus] = Figures(VALIDATION_FIGURES)
+            self.validation[corpus] = Columns(VALIDATION_FIGURES)
         return self.validation[corpus]
 
 

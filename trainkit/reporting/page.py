@@ -14,7 +14,7 @@ from trainkit.errors import UserError
 from trainkit.reporting import tables
 from trainkit.reporting.plots import colour_of, plots
 from trainkit.reporting.run import Run
-from trainkit.runs.terminal import as_text
+from trainkit.runs.terminal import escape_controls
 
 
 def plotting_library() -> str:
@@ -22,8 +22,8 @@ def plotting_library() -> str:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError as error:
-        mend = "install trainkit's `report` extra (`pip install plotly`)"
-        raise UserError(f"a report needs plotly; {mend}") from error
+        hint = "install trainkit's `report` extra (`pip install plotly`)"
+        raise UserError(f"a report needs plotly; {hint}") from error
     return get_plotlyjs()
 
 
@@ -59,7 +59,7 @@ def _view(run: Run, colour: str) -> dict[str, Any]:
 
 
 def _visible(value: Any) -> Any:
-    return as_text(value) if type(value) is str else value
+    return escape_controls(value) if type(value) is str else value
 
 
 def _asset(name: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from trainkit.reporting.history import VALIDATION_FIGURES
 from trainkit.reporting.run import Run
 from trainkit.reporting.series import Series
-from trainkit.runs.terminal import as_line
+from trainkit.runs.terminal import escape_line
 
 # Told apart with the common kinds of colour blindness, on a light page and on a dark one.
 _COLOURS = ("#2f7ed8", "#e8832a", "#1fa187", "#cc5f9f", "#8c6bd8", "#b09a1e", "#5ab4d6", "#8a8f98")
@@ -81,7 +81,7 @@ def _validation_curves(runs: Sequence[Run], key: str) -> Iterator[Curve]:
             series, place = figures.series(key), corpora.index(corpus)
             if not series.finite() and key != "perplexity":
                 continue  # The recipe does not ask for this score.
-            best_step = best.step if best and corpus == run.judge else None
+            best_step = best.step if best and corpus == run.primary_valid else None
             if len(runs) == 1:
                 yield Curve(corpus, series, colour_of(place), best_step=best_step)
             else:
@@ -120,7 +120,7 @@ def _points(series: Series) -> dict[str, list[Any]]:
 
 def _label(name: str) -> str:
     """Plotly reads tags and entities in a label."""
-    name = as_line(name)
+    name = escape_line(name)
     half = _LONGEST_LABEL // 2
     return html.escape(name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}", quote=False)
 

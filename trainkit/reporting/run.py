@@ -50,7 +50,7 @@ class Run:
         return dict(_flattened(self.recipe))
 
     @property
-    def judge(self) -> str | None:
+    def primary_valid(self) -> str | None:
         """The validation set that picks the best step, whose row comes first."""
         return min(self.history.validation, key=lambda name: name != "valid", default=None)
 
@@ -59,9 +59,9 @@ class Run:
         if self.manifest and (ranking := self.manifest.progress.get("ranking", {})).get("best_step"):
             return Best(ranking["best_step"], _criterion(self.manifest.recipe), ranking["best_score"])
         criterion = _criterion(self.recipe)
-        if self.judge is None or criterion not in VALIDATION_FIGURES:
+        if self.primary_valid is None or criterion not in VALIDATION_FIGURES:
             return None
-        scores = self.history.validation[self.judge].series(criterion).finite()
+        scores = self.history.validation[self.primary_valid].series(criterion).finite()
         if not scores:
             return None
         place = (np.argmin if criterion in LOWER_IS_BETTER else np.argmax)(scores.values)
@@ -70,7 +70,7 @@ class Run:
 
 def open_runs(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
-        _refuse_unless_a_run(path)
+        _check_is_run(path)
     runs = [_open(RunFolder(path), name) for path, name in zip(paths, _names(paths), strict=True)]
     # A page is passed around, and should not tell how its author's machine is laid out.
     places = list({each for run in runs for each in _absolute_paths(run.recipe)})
@@ -94,7 +94,7 @@ def _with_endings(value: Any, endings: dict[str, str]) -> Any:
     return f".../{endings[value]}" if isinstance(value, str) and value in endings else value
 
 
-def _refuse_unless_a_run(path: Path) -> None:
+def _check_is_run(path: Path) -> None:
     if RunFolder(path).has_started:
         return
     what = "holds no metrics.jsonl" if path.is_dir() else "is a file" if path.exists() else "does not exist"

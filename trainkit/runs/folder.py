@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from trainkit.errors import LESS_MEMORY_TO_TRAIN, NO_ROOM, RunError, UserError, mend_for
+from trainkit.errors import LESS_MEMORY_TO_TRAIN, NO_ROOM, RunError, UserError, hint_for
 from trainkit.runs.eole_folder import find_eole_folder
 from trainkit.runs.manifest import MANIFEST_FILE, DamagedCheckpoint, Manifest
 from trainkit.storage import replacing_folder, write_text
@@ -96,8 +96,8 @@ class RunFolder:
             except DamagedCheckpoint as damage:
                 logger.warning("Skipping the damaged checkpoint %s: %s", folder, damage)
         if steps:
-            mend = "restore one from a backup, or move them away to start again"
-            raise UserError(f"every checkpoint in {self.path} is damaged; {mend}")
+            hint = "restore one from a backup, or move them away to start again"
+            raise UserError(f"every checkpoint in {self.path} is damaged; {hint}")
         return None
 
     def newest_manifest(self) -> SavedStep | None:
@@ -110,18 +110,18 @@ class RunFolder:
     def write_recipe(self, text: str) -> None:
         write_text(self.recipe_file, _RECIPE_HEADING + text)
 
-    def refuse_if_foreign(self) -> None:
+    def check_is_ours(self) -> None:
         """A folder may hold other files, but none that a run would overwrite or be mistaken for."""
-        mend = "choose another training.model_path"
+        hint = "choose another training.model_path"
         if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file, not a run folder; {mend}")
+            raise UserError(f"{self.path} is a file, not a run folder; {hint}")
         manifests = (self.step_folder(step) / "manifest.json" for step in self.steps())
         if self._has_our_recipe or any(each.exists() for each in manifests):
             return
         if find_eole_folder(self.path):
             going_on = f"to go on from it, also set training.train_from: {self.path}"
             raise UserError(
-                f"{self.path} holds a model of eole, which is left as it is; {mend}, and {going_on}"
+                f"{self.path} holds a model of eole, which is left as it is; {hint}, and {going_on}"
             )
         for name in (
             self.recipe_file.name,
@@ -132,7 +132,7 @@ class RunFolder:
             "best",
         ):
             if (self.path / name).exists():
-                raise UserError(f"{self.path} holds a {name} that is not a trainkit run's; {mend}")
+                raise UserError(f"{self.path} holds a {name} that is not a trainkit run's; {hint}")
 
     @contextmanager
     def locked(self, job: str | None = None) -> Iterator[None]:
@@ -154,12 +154,12 @@ class RunFolder:
             else:
                 holder.unlink(missing_ok=True)
         except filelock.Timeout as error:
-            mend = "stop it, or choose another training.model_path"
-            raise UserError(f"{self.path} is in use by another training process; {mend}") from error
+            hint = "stop it, or choose another training.model_path"
+            raise UserError(f"{self.path} is in use by another training process; {hint}") from error
         except OSError as error:
             fault = f"cannot write in {self.path}: {error.strerror}"
             if error.errno in NO_ROOM:
-                raise RunError(f"{fault}; {mend_for(error)}") from error
+                raise RunError(f"{fault}; {hint_for(error)}") from error
             raise UserError(f"{fault}; make it writable, or choose another training.model_path") from error
         try:
             yield
@@ -198,13 +198,13 @@ def foreign_files(step: Path) -> list[Path]:
     return [each for each in found if each.relative_to(step).as_posix() not in own]
 
 
-def refuse_if_damaged(step: Path, part: str, other_mend: str = "") -> None:
+def check_integrity(step: Path, part: str, other_hint: str = "") -> None:
     """Checks the files under `part` of a checkpoint that the user has named."""
     try:
         Manifest.read(step).verify(step, part)
     except DamagedCheckpoint as damage:
-        mend = f"copy it again, {other_mend}or name an earlier step"
-        raise UserError(f"the checkpoint {step} is damaged: {damage}; {mend}") from damage
+        hint = f"copy it again, {other_hint}or name an earlier step"
+        raise UserError(f"the checkpoint {step} is damaged: {damage}; {hint}") from damage
 
 
 def _chosen_step(run: RunFolder, newest: SavedStep) -> Path:
@@ -216,7 +216,7 @@ def _chosen_step(run: RunFolder, newest: SavedStep) -> Path:
         logger.info("Using step %d of %s, its latest", manifest.step, run.path)
         return newest.path
     if best != manifest.step:
-        refuse_if_damaged(run.step_folder(best), MODEL_FOLDER)
+        check_integrity(run.step_folder(best), MODEL_FOLDER)
     logger.info("Using step %d of %s, its best", best, run.path)
     return run.step_folder(best)
 
@@ -232,7 +232,7 @@ def find_model_folder(path: Path) -> Path:
     if saved := RunFolder(path).newest_sound_step(MODEL_FOLDER):
         return _chosen_step(RunFolder(path), saved) / MODEL_FOLDER
     if (path / "manifest.json").exists():
-        refuse_if_damaged(path, MODEL_FOLDER)
+        check_integrity(path, MODEL_FOLDER)
         return path / MODEL_FOLDER
     for candidate in (path, path / MODEL_FOLDER):
         if any((candidate / name).is_file() for name in ("config.json", ADAPTER_CONFIG_FILE)):

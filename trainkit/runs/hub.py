@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainkit.errors import UserError
 from trainkit.runs.hub_cache import CachedRepository, is_commit
-from trainkit.runs.hub_requests import asked_once, patiently
+from trainkit.runs.hub_requests import once_per_job, with_retries
 from trainkit.runs.weight_files import ADAPTER_FILES, WEIGHT_FILES, is_index, shards_in
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class _Fetch:
         if known and listing is not None:
             return self._downloaded(known, listing)
         try:
-            commit, listing = asked_once(
+            commit, listing = once_per_job(
                 self.cached.answer_file(self.revision), partial(self._ask_hub, is_cached=known is not None)
             )
         except Exception as error:  # The HTTP client, and so its errors, change with the library's version.
@@ -96,7 +96,7 @@ class _Fetch:
         from huggingface_hub import HfApi
 
         ask = partial(HfApi().model_info, self.cached.name, revision=self.revision)
-        info = ask(timeout=PATIENCE_IF_CACHED) if is_cached else patiently(partial(ask, timeout=PATIENCE))
+        info = ask(timeout=PATIENCE_IF_CACHED) if is_cached else with_retries(partial(ask, timeout=PATIENCE))
         if not info.sha or not is_commit(info.sha):
             raise ValueError("its answer names no commit")
         return info.sha, [each.rfilename for each in info.siblings or ()]
@@ -107,7 +107,7 @@ class _Fetch:
         def download(files: list[str]) -> None:
             for file in files:
                 try:
-                    patiently(
+                    with_retries(
                         partial(
                             hf_hub_download,
                             self.cached.name,
@@ -178,9 +178,9 @@ class _Fetch:
         if isinstance(error, errors.RemoteEntryNotFoundError):
             return UserError(f"{self.name}: its index lists {file}, which is not on the hub; see {page}")
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            mend = "set HF_HUB_CACHE to a writable folder with room"
+            hint = "set HF_HUB_CACHE to a writable folder with room"
             return UserError(
-                f"{self.name}: cannot store {file} in {self.cached.cache}: {error.strerror}; {mend}"
+                f"{self.name}: cannot store {file} in {self.cached.cache}: {error.strerror}; {hint}"
             )
         return self._half_cached(file, error)
 

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 from trainkit.errors import UserError
 from trainkit.runs.hub import LOG_IN, PATIENCE, PATIENCE_IF_CACHED, is_hub_name, is_offline, why_no_answer
 from trainkit.runs.hub_cache import CachedRepository, is_commit
-from trainkit.runs.hub_requests import asked_once, patiently
+from trainkit.runs.hub_requests import once_per_job, with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -105,8 +105,8 @@ class _Fetch:
             return HfApi().dataset_info(self.cached.name, revision=self.revision, timeout=timeout).sha
 
         try:
-            commit: str | None = asked_once(
-                self.cached.answer_file(self.revision), ask if known else partial(patiently, ask)
+            commit: str | None = once_per_job(
+                self.cached.answer_file(self.revision), ask if known else partial(with_retries, ask)
             )
             if not commit or not is_commit(commit):
                 raise ValueError("its answer names no commit")
@@ -140,7 +140,7 @@ class _Fetch:
             raise self._refusal(self.failure) from self.failure
         try:
             ask = partial(HfApi().list_repo_files, self.cached.name, revision=commit, repo_type="dataset")
-            listing = sorted(patiently(ask))
+            listing = sorted(with_retries(ask))
         except Exception as error:
             raise self._refusal(error) from error
         self.cached.remember_listing(commit, listing)
@@ -159,7 +159,7 @@ class _Fetch:
         download = partial(hf_hub_download, self.cached.name, repo_type="dataset", revision=commit)
         for name in missing:
             try:
-                patiently(partial(download, name, cache_dir=self.cached.cache))
+                with_retries(partial(download, name, cache_dir=self.cached.cache))
             except Exception as error:
                 raise self._refusal(error, name) from error
         return [folder / name for name in names]
@@ -175,8 +175,8 @@ class _Fetch:
         elif isinstance(error, errors.RepositoryNotFoundError):
             fault = f"there is no such data set on the hub. Check the name; if it is private, {LOG_IN}"
         elif file and isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            mend = "set HF_HUB_CACHE to a writable folder with room"
-            fault = f"cannot store {file} in {self.cached.cache}: {error.strerror}; {mend}"
+            hint = "set HF_HUB_CACHE to a writable folder with room"
+            fault = f"cannot store {file} in {self.cached.cache}: {error.strerror}; {hint}"
         else:
             lack = f"{file or 'it'} is not in the hub cache"
             fault = f"{lack}, and {why_no_answer(error)}. Run this again when the hub answers"

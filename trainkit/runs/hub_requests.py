@@ -27,7 +27,7 @@ _LONGEST_DELAY_SECONDS = 300
 _FRESH_SECONDS = 60
 
 
-def patiently(request: Callable[[], Answer]) -> Answer:
+def with_retries(request: Callable[[], Answer]) -> Answer:
     for attempt in itertools.count():
         try:
             return request()
@@ -52,7 +52,7 @@ def _delay(headers: Mapping[str, str], usual: float) -> float:
     return int(window[1]) if window else usual
 
 
-def asked_once(note: Path, request: Callable[[], Any]) -> Any:
+def once_per_job(note: Path, request: Callable[[], Any]) -> Any:
     """The answer, which is JSON. One that another process has just got, since this one began, serves too."""
     with ExitStack() as stack:
         with suppress(OSError):  # A shared cache may be read-only.

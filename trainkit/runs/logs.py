@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trainkit.errors import UserError, mend_for
-from trainkit.runs.terminal import as_text
+from trainkit.errors import UserError, hint_for
+from trainkit.runs.terminal import escape_controls
 
 _package = logging.getLogger("trainkit")
 
@@ -24,7 +24,7 @@ class _LogFile(logging.FileHandler):
     _has_failed = False
 
     def format(self, record: logging.LogRecord) -> str:
-        return as_text(super().format(record))
+        return escape_controls(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
         error = sys.exception()
@@ -46,7 +46,7 @@ def logging_to(path: Path, *, awaits_verdict: bool = False) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         handler = _LogFile(path, encoding="utf-8")
     except OSError as error:
-        raise UserError(f"cannot write the log {path}: {error.strerror}; {mend_for(error)}") from error
+        raise UserError(f"cannot write the log {path}: {error.strerror}; {hint_for(error)}") from error
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     level = _package.level
     _package.setLevel(min(_package.getEffectiveLevel(), logging.INFO))
@@ -87,7 +87,7 @@ def say(text: str) -> None:
     """Looks `sys.stderr` up for each line, because the live display stands in for it while it runs."""
     try:
         # In one piece, so that the lines of several ranks do not mingle.
-        sys.stderr.write(f"{as_text(text)}\n")
+        sys.stderr.write(f"{escape_controls(text)}\n")
         sys.stderr.flush()
     except OSError:
         # A closed terminal or pipe is no reason to lose a run.

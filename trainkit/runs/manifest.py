@@ -45,7 +45,7 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         try:
             content = json.loads((folder / MANIFEST_FILE).read_bytes())
-            refuse_newer(content["format_version"], FORMAT_VERSION, folder)
+            check_format_version(content["format_version"], FORMAT_VERSION, folder)
             if content.pop("checksum") != _checksum(content):
                 raise DamagedCheckpoint(f"{MANIFEST_FILE} was changed")
             del content["format_version"]
@@ -66,7 +66,7 @@ class Manifest:
                 raise DamagedCheckpoint(f"{name} {'was changed' if same_size else sizes}")
 
 
-def refuse_newer(version: int, supported: int, folder: Path) -> None:
+def check_format_version(version: int, supported: int, folder: Path) -> None:
     if version > supported:
         found = f"{folder} has format version {version}, but this trainkit reads up to {supported}"
         raise UserError(f"{found}; upgrade trainkit")

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def showing(activity: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(activity: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes how much was just done. A terminal gets a bar, and a log gets lines."""
     if sys.stderr.isatty():
         columns = bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn()

@@ -6,11 +6,11 @@ import re
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def as_text(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spells out each control character, as Python would write it in a string."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def as_line(text: str) -> str:
+def escape_line(text: str) -> str:
     """For a place where even a line break would pass for the program's own."""
-    return as_text(text).replace("\n", r"\n")
+    return escape_controls(text).replace("\n", r"\n")

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.text.omissions import check_nothing_is_left_out
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.replies import Replies, Reply
 from trainkit.text.templates import ChatTemplate, Message, Tools
 from trainkit.text.turn_layout import SAMPLE_TOOLS, plain_reply
@@ -25,7 +25,7 @@ _SAMPLE: list[Message] = [{"role": "user", "content": "q"}, plain_reply("r")] * 
 class ChatFormat:
     """`today` is the date that templates see, so that a conversation gives the same ids on any day."""
 
-    def __init__(self, tokenizer: PublishedTokenizer, today: datetime.date) -> None:
+    def __init__(self, tokenizer: HFTokenizer, today: datetime.date) -> None:
         if tokenizer.chat_template is None:
             raise UserError("the tokenizer has no chat template; give one, or use an instruction-tuned model")
         self.tokenizer, self.today = tokenizer, today

@@ -45,14 +45,14 @@ class Row:
         return ", ".join(f"`{name[:60]}`" for name in names[:_NAMES_SHOWN]) + more
 
     def missing(self, name: str) -> UserError:
-        mend = did_you_mean(name, self.names()) or "add it, or name another in `fields`"
-        return UserError(f"{self.where}: there is no column `{name}` among {self.listing()}; {mend}")
+        hint = did_you_mean(name, self.names()) or "add it, or name another in `fields`"
+        return UserError(f"{self.where}: there is no column `{name}` among {self.listing()}; {hint}")
 
     def _find(self, cells: dict[str, Any], name: str) -> Any:
         if name in cells:
             return cells[name]
-        wanted = folded(name)
-        matches = [key for key in cells if folded(key) == wanted]
+        wanted = normalize_column_name(name)
+        matches = [key for key in cells if normalize_column_name(key) == wanted]
         if len(matches) > 1:
             found = f"`{name}` could be {matches[0]!r} or {matches[1]!r}"
             raise UserError(f"{self.where}: {found}; name one of them exactly in `fields`")
@@ -64,7 +64,7 @@ class Row:
         return self._find(outer, inner_name) if isinstance(outer, dict) else _ABSENT
 
 
-def folded(name: Any) -> str:
+def normalize_column_name(name: Any) -> str:
     return unicodedata.normalize("NFC", str(name)).strip().casefold()
 
 

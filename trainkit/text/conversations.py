@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.text.json_values import as_text, check_storable, described, parsed
+from trainkit.text.json_values import as_text, check_storable, describe_value, parse_json_cell
 
 Message = dict[str, Any]
 
@@ -31,11 +31,11 @@ _MASKS_BY_PART = ("train_detail", "training_detail")
 
 def conversation(value: Any, where: str) -> list[Message]:
     """Normalises a list of messages, or its JSON, into new ones. It need not hold a reply."""
-    turns = parsed(value, where, "the list of messages")
+    turns = parse_json_cell(value, where, "the list of messages")
     if not isinstance(turns, list | tuple) or not turns:
-        found = "empty" if isinstance(turns, list | tuple) else described(turns)
-        mend = 'write a list such as [{"role": "user", "content": "..."}]'
-        raise UserError(f"{where}: the conversation is {found}; {mend}")
+        found = "empty" if isinstance(turns, list | tuple) else describe_value(turns)
+        hint = 'write a list such as [{"role": "user", "content": "..."}]'
+        raise UserError(f"{where}: the conversation is {found}; {hint}")
     messages = [_message(turn, f"{where}: message {number}") for number, turn in enumerate(turns, start=1)]
     check_storable(messages, where)
     return messages
@@ -58,14 +58,14 @@ def _tool_schema(tool: dict[str, Any], where: str) -> dict[str, Any]:
         tool = {"type": "function", "function": tool}
     function = tool.get("function")
     if isinstance(function, dict) and "parameters" in function:
-        parameters = parsed(function["parameters"], where, "a tool's `parameters`")
+        parameters = parse_json_cell(function["parameters"], where, "a tool's `parameters`")
         return {**tool, "function": {**function, "parameters": parameters}}
     return tool
 
 
 def _message(turn: Any, where: str) -> Message:
     if not isinstance(turn, dict):
-        raise UserError(f"{where} is {described(turn)}; write an object with `role` and `content`")
+        raise UserError(f"{where} is {describe_value(turn)}; write an object with `role` and `content`")
     # Tables give every message every key, with null where it had none.
     rest = {key: value for key, value in turn.items() if value is not None}
     speaker = _speaker(_take(rest, "role", "from", where), where)
@@ -95,12 +95,12 @@ def _is_to_be_trained(turn: Message, role: str, where: str) -> bool:
     verdicts = {"weight": _weight(turn.pop("weight"), where) == 1} if "weight" in turn else {}
     for key in (each for each in (*_TRAINS_IF, *_MASKS_BY_PART) if each in turn):
         if key in _MASKS_BY_PART or turn[key] not in (0, 1):
-            mend = "use `weight: 0` to leave a whole turn untrained, or remove it"
-            raise UserError(f"{where}: trainkit cannot follow its `{key}`; {mend}")
+            hint = "use `weight: 0` to leave a whole turn untrained, or remove it"
+            raise UserError(f"{where}: trainkit cannot follow its `{key}`; {hint}")
         verdicts[key] = turn[key] == _TRAINS_IF[key]
         if verdicts[key] and role != "assistant":
-            mend = "remove it, and for a loss on every turn set training.zero_out_prompt_loss: false"
-            raise UserError(f"{where}: its `{key}` asks for a {role} turn to be trained; {mend}")
+            hint = "remove it, and for a loss on every turn set training.zero_out_prompt_loss: false"
+            raise UserError(f"{where}: its `{key}` asks for a {role} turn to be trained; {hint}")
     return all(verdicts.values())
 
 
@@ -141,18 +141,18 @@ def _content(content: Any, where: str) -> str:
 def _part_text(part: Any, where: str) -> str:
     if isinstance(part, str):
         return part
-    kind = part.get("type", "text") if isinstance(part, dict) else described(part)
+    kind = part.get("type", "text") if isinstance(part, dict) else describe_value(part)
     if not isinstance(part, dict) or kind not in _TEXT_PARTS:
         raise UserError(f"{where} has a part that is not text ({kind}); remove it, as only text is trained")
     return as_text(part.get("text"), where, "a part's `text`")
 
 
 def _objects(value: Any, where: str, what: str) -> list[dict[str, Any]]:
-    value = parsed(value, where, what)
-    items = [parsed(item, where, what) for item in value] if isinstance(value, list) else [value]
+    value = parse_json_cell(value, where, what)
+    items = [parse_json_cell(item, where, what) for item in value] if isinstance(value, list) else [value]
     for item in items:
         if not isinstance(item, dict):
-            raise UserError(f"{where}: {what} holds {described(item)}; write a list of objects")
+            raise UserError(f"{where}: {what} holds {describe_value(item)}; write a list of objects")
     return items
 
 
@@ -172,7 +172,7 @@ def _arguments(function: dict[str, Any], where: str) -> dict[str, Any]:
         if others := [key for key in function.keys() - {"name", "id", "type", "index"} if function[key]]:
             raise UserError(f"{where}: {what} is missing; rename `{min(others)}` to `arguments`")
         return {}
-    arguments = parsed(function["arguments"], where, what)
+    arguments = parse_json_cell(function["arguments"], where, what)
     if not isinstance(arguments, dict):
-        raise UserError(f"{where}: {what} is {described(arguments)}; write an object")
+        raise UserError(f"{where}: {what} is {describe_value(arguments)}; write an object")
     return arguments

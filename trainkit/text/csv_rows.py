@@ -108,7 +108,7 @@ def _filled(records: Records) -> Records:
     return ((number, cells) for number, cells in records if any(cell.strip() for cell in cells))
 
 
-def _named(path: Path, records: Records, mend: str) -> Rows:
+def _named(path: Path, records: Records, hint: str) -> Rows:
     records = _filled(records)
     header_line, header = next(records, (0, []))
     names = _column_names(header, f"{path}:{header_line}")
@@ -117,11 +117,11 @@ def _named(path: Path, records: Records, mend: str) -> Rows:
             counts = (
                 f"this row has {len(cells)} cells, but the header on line {header_line} has {len(header)}"
             )
-            yield number, UserError(f"{path}:{number}: {counts}; {mend}")
+            yield number, UserError(f"{path}:{number}: {counts}; {hint}")
         elif any(cell.strip() for cell in cells[len(names) :]):
             yield (
                 number,
-                UserError(f"{path}:{number}: this row has a cell past the last named column; {mend}"),
+                UserError(f"{path}:{number}: this row has a cell past the last named column; {hint}"),
             )
         elif len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
             yield number, UserError(f"{path}:{number}: this row repeats the header; remove it")
@@ -162,8 +162,8 @@ def _tsv_is_quoted(path: Path, first: int) -> bool:
         return False
     if not must_be_quoted:
         doubt = "the quotes here may wrap the cell or be part of its text"
-        mend = "if they wrap it, rename the file to .csv, and otherwise save it as JSON Lines"
-        raise UserError(f"{path}:{opening_line}: {doubt}; {mend}")
+        hint = "if they wrap it, rename the file to .csv, and otherwise save it as JSON Lines"
+        raise UserError(f"{path}:{opening_line}: {doubt}; {hint}")
     return True
 
 
@@ -180,5 +180,5 @@ def _survey(records: Records, width: int) -> tuple[int, bool, bool]:
 
 
 def _if_raw(is_ragged: bool) -> str:
-    mend = "give every line as many tabs as the header" if is_ragged else "save it as JSON Lines"
-    return f"If this file's quotes are all part of its text, {mend}"
+    hint = "give every line as many tabs as the header" if is_ragged else "save it as JSON Lines"
+    return f"If this file's quotes are all part of its text, {hint}"

@@ -9,14 +9,14 @@ from typing import Any
 from trainkit.errors import UserError
 from trainkit.text.columns import Row
 from trainkit.text.conversations import Message, conversation, is_trained, tool_schemas
-from trainkit.text.json_values import as_text, parsed
+from trainkit.text.json_values import as_text, parse_json_cell
 from trainkit.text.layouts import (
     OPTIONAL_ROLES,
     ROLES,
-    Layout,
+    ColumnRoles,
     check_fields,
+    check_unread_columns,
     recognise,
-    refuse_unread_meaning,
     unread_columns,
 )
 from trainkit.text.scores import read_score
@@ -82,7 +82,7 @@ def first_unread_columns(path: Path) -> list[str]:
 
 
 class _Reader:
-    def __init__(self, fields: Layout, needs_reply: bool) -> None:
+    def __init__(self, fields: ColumnRoles, needs_reply: bool) -> None:
         self._fields = self._layout = fields
         self._needs_reply = needs_reply
         self._columns: Any = None
@@ -113,7 +113,7 @@ class _Reader:
             self._layout, self._columns = recognise(row, needs_reply=needs_reply), row.cells.keys()
             is_chat = needs_reply and {"messages", "prompt"} & self._layout.keys()
             self._unread = unread_columns(row, {**self._layout, **fields}) if is_chat else []
-        refuse_unread_meaning(row, self._unread)
+        check_unread_columns(row, self._unread)
         example = _example(row, self._layout, needs_reply)
         if needs_reply and "score" in fields:
             example["score"] = read_score(row.value(fields["score"]), row.where)
@@ -131,7 +131,7 @@ def _form(example: Example, needs_reply: bool) -> str:
     return " and ".join(f"`{role}`" for role in example if role not in optional)
 
 
-def _example(row: Row, layout: Layout, needs_reply: bool) -> Example:
+def _example(row: Row, layout: ColumnRoles, needs_reply: bool) -> Example:
     if "text" in layout:
         return {"text": row.text(layout["text"])}
     if "src" in layout:
@@ -143,23 +143,23 @@ def _example(row: Row, layout: Layout, needs_reply: bool) -> Example:
     return _exchange(row, layout, needs_reply)
 
 
-def _history(row: Row, layout: Layout) -> list[list[str]]:
+def _history(row: Row, layout: ColumnRoles) -> list[list[str]]:
     """Alpaca's earlier exchanges."""
     if _is_empty_list(value := row.get(layout.get("history"))):
         return []
-    pairs = parsed(value, row.where, "`history`")
+    pairs = parse_json_cell(value, row.where, "`history`")
     if not isinstance(pairs, list) or not all(isinstance(each, list) and len(each) == 2 for each in pairs):
         raise UserError(f'{row.where}: `history` must list pairs, as in [["a question", "its reply"]]')
     return [[as_text(text, row.where, "a turn of `history`") for text in each] for each in pairs]
 
 
-def _reply(row: Row, layout: Layout, role: str, needs_reply: bool) -> Example:
+def _reply(row: Row, layout: ColumnRoles, role: str, needs_reply: bool) -> Example:
     if role not in layout or (not needs_reply and row.get(layout[role]) is None):
         return {}
     return {role: row.text(layout[role])}
 
 
-def _optional_text(row: Row, layout: Layout, role: str) -> str:
+def _optional_text(row: Row, layout: ColumnRoles, role: str) -> str:
     value = row.get(layout.get(role))
     # NaN, which differs from itself, is how pandas writes a missing cell.
     return "" if is_blank(value) or value != value else row.text(layout[role])
@@ -169,7 +169,7 @@ def _is_empty_list(value: Any) -> bool:
     return is_blank(value) or value in ([], "[]", "null") or value != value
 
 
-def _exchange(row: Row, layout: Layout, needs_reply: bool) -> Example:
+def _exchange(row: Row, layout: ColumnRoles, needs_reply: bool) -> Example:
     if not _is_empty_list(row.get(layout.get("tools"))):
         raise UserError(f"{row.where}: a plain prompt cannot have tools; write the row as `messages`")
     prompt = row.text(layout["prompt"])
@@ -189,11 +189,11 @@ def _check_input_is_in(prompt: str, row: Row, column: str | None) -> None:
     """A `prompt` is often built from the input already, so joining the two could repeat it."""
     value = row.get(column)
     if isinstance(value, str) and value.strip() not in prompt:
-        mend = "rename `prompt` to `instruction` to join them, or name the columns in `fields` to omit it"
-        raise UserError(f"{row.where}: the text in `{column}` is not part of `prompt`; {mend}")
+        hint = "rename `prompt` to `instruction` to join them, or name the columns in `fields` to omit it"
+        raise UserError(f"{row.where}: the text in `{column}` is not part of `prompt`; {hint}")
 
 
-def _prompt_and_reply_as_messages(row: Row, layout: Layout, needs_reply: bool) -> list[Message]:
+def _prompt_and_reply_as_messages(row: Row, layout: ColumnRoles, needs_reply: bool) -> list[Message]:
     """TRL's layout, in which only the reply is trained. Empty if the row is not in it."""
     prompt, reply = row.value(layout["prompt"]), row.get(layout.get("response"))
     lacks_reply = not needs_reply and _is_empty_list(reply)
@@ -212,7 +212,7 @@ def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
-def _chat(row: Row, layout: Layout, messages: list[Message], needs_reply: bool) -> Example:
+def _chat(row: Row, layout: ColumnRoles, messages: list[Message], needs_reply: bool) -> Example:
     if needs_reply and not any(map(is_trained, messages)):
         raise UserError(f"{row.where}: no assistant turn here is trained; add a reply, or remove the row")
     if _history(row, layout):

@@ -32,7 +32,7 @@ def fasta_suffix(path: Path) -> str | None:
     return suffix if suffix in _SUFFIXES else None
 
 
-def recognise(path: Path, reader: LineReader) -> tuple[bool, Iterator[bytes]]:
+def detect_fasta(path: Path, reader: LineReader) -> tuple[bool, Iterator[bytes]]:
     """Whether the file is FASTA, and all its lines. It is read only once, so it may be a pipe."""
     lines, suffix = iter(reader), fasta_suffix(path)
     if suffix is None or suffix == ".fasta":
@@ -96,8 +96,8 @@ def _bare(line: bytes) -> bytes:
 
 def _residues(line: bytes, name: str, number: int, header: int) -> bytes:
     if not header:
-        mend = "add one, or give the file another extension to read it as text"
-        raise UserError(f"{name}:{number}: a FASTA record must begin with a `>` header line; {mend}")
+        hint = "add one, or give the file another extension to read it as text"
+        raise UserError(f"{name}:{number}: a FASTA record must begin with a `>` header line; {hint}")
     residues = line.translate(None, b" \t")
     if stray := _NOT_RESIDUE.search(residues):
         character = residues[stray.start() : stray.start() + 4].decode(errors="replace")[0]

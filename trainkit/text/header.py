@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from trainkit.errors import UserError
-from trainkit.text.columns import folded
+from trainkit.text.columns import normalize_column_name
 
 MAX_TITLE_LINES = 30
 
@@ -54,7 +54,7 @@ def find_header(
     The header is the first line, unless that looks like a title and a later one names more `sought` columns.
     """
     hint = _EXCEL_HINT.fullmatch(opening[0][1]) if opening else None
-    names = {folded(each) for each in sought}
+    names = {normalize_column_name(each) for each in sought}
     lines = [
         line
         for number, text in opening[bool(hint) :]
@@ -67,7 +67,7 @@ def find_header(
     if not chosen.known:
         chosen = next((line for line in candidates if line.filled > 1 or not line.cells[0].strip()), chosen)
         if not hint and not is_tsv:
-            _refuse_doubtful_delimiter(chosen.text, f"{name}:{chosen.number}")
+            _check_delimiter(chosen.text, f"{name}:{chosen.number}")
     title_line = 0 if chosen is lines[0] else lines[0].number
     return Header(chosen.number, chosen.text, chosen.delimiter, bool(hint), title_line)
 
@@ -97,13 +97,15 @@ def _split(number: int, text: str, delimiters: list[str], names: set[str]) -> _L
     ways = []
     for delimiter in delimiters:
         cells = next(csv.reader([text.replace("\r", " ")], delimiter=delimiter, skipinitialspace=True))
-        ways.append(_Line(number, text, delimiter, cells, len(names.intersection(map(folded, cells)))))
+        ways.append(
+            _Line(number, text, delimiter, cells, len(names.intersection(map(normalize_column_name, cells))))
+        )
     return max(ways, key=lambda way: way.known)
 
 
-def _refuse_doubtful_delimiter(header: str, where: str) -> None:
+def _check_delimiter(header: str, where: str) -> None:
     unquoted = QUOTED_CELL.sub("", header)
     best, second, _ = sorted(_USUAL_DELIMITERS, key=unquoted.count, reverse=True)
     if unquoted.count(best) == unquoted.count(second) > 0:
-        mend = "name the delimiter on a first line such as `sep=;`"
-        raise UserError(f"{where}: the header may be split at {best!r} or at {second!r}; {mend}")
+        hint = "name the delimiter on a first line such as `sep=;`"
+        raise UserError(f"{where}: the header may be split at {best!r} or at {second!r}; {hint}")

@@ -87,8 +87,8 @@ class _Cursor:
 
     def row(self) -> tuple[int, dict[str, Any]]:
         if (character := self.peek()) != "{":
-            mend = 'write each row as a JSON object, such as {"text": "..."}'
-            raise self.error(f"found {character!r} where a row should begin; {mend}", _BadRow)
+            hint = 'write each row as a JSON object, such as {"text": "..."}'
+            raise self.error(f"found {character!r} where a row should begin; {hint}", _BadRow)
         line = self.line
         row, end = self._decode()
         if self._buffer.count("{", self._at, end) + self._buffer.count("[", self._at, end) > MAX_DEPTH:
@@ -124,8 +124,8 @@ class _Cursor:
 
     def _check_size(self, end: int) -> None:
         if end - self._at > MAX_ROW_CHARACTERS:
-            mend = "split it, or if it wraps the list of rows, save that list alone"
-            raise self.error(f"this row is over {MAX_ROW_CHARACTERS:,} characters; {mend}")
+            hint = "split it, or if it wraps the list of rows, save that list alone"
+            raise self.error(f"this row is over {MAX_ROW_CHARACTERS:,} characters; {hint}")
 
     def _move_to(self, position: int) -> None:
         self.line += self._buffer.count("\n", self._at, position)

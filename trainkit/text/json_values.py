@@ -23,7 +23,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
-def parsed(value: Any, where: str, what: str) -> Any:
+def parse_json_cell(value: Any, where: str, what: str) -> Any:
     """Parses a string, which is how a flat table holds a list or an object. Other values pass."""
     if not isinstance(value, str):
         return value
@@ -32,8 +32,8 @@ def parsed(value: Any, where: str, what: str) -> Any:
     except RecursionError as error:
         raise UserError(f"{where}: {TOO_DEEP}") from error
     except ValueError as error:
-        mend = "write it as json.dumps does, with double quotes"
-        raise UserError(f"{where}: {what} is not valid JSON ({error}); {mend}") from error
+        hint = "write it as json.dumps does, with double quotes"
+        raise UserError(f"{where}: {what} is not valid JSON ({error}); {hint}") from error
     check_depth(result, where)
     check_storable(result, where)
     return result
@@ -65,10 +65,12 @@ def as_text(value: Any, where: str, what: str) -> str:
         return value
     if _is_number(value):
         return str(value)
-    raise UserError(f"{where}: {what} is {described(value)}, not text; put text there, or remove the row")
+    raise UserError(
+        f"{where}: {what} is {describe_value(value)}, not text; put text there, or remove the row"
+    )
 
 
-def described(value: Any) -> str:
+def describe_value(value: Any) -> str:
     """A value's kind, for messages."""
     if value is None or isinstance(value, bool | float):
         return json.dumps(value)

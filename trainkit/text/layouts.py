@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 from trainkit.config.spelling import did_you_mean
 from trainkit.errors import UserError
-from trainkit.text.columns import Row, folded
+from trainkit.text.columns import Row, normalize_column_name
 
 ROLES = ("src", "tgt", "text", "prompt", "response", "messages")
 OPTIONAL_ROLES = ("system", "tools", "score", "reasoning", "history")
 KNOWN_COLUMNS = (*ROLES, "conversations", "conversation", "instruction", "output", "completion")
 """The names by which `recognise` knows a layout."""
 
-Layout = Mapping[str, str]
+ColumnRoles = Mapping[str, str]
 """Columns by role. A recognised layout may also have Alpaca's `input`, and an `unread_input`."""
 
 _COMPANIONS = {
@@ -43,20 +43,20 @@ _ATTACHMENTS = (
 _OTHER_NAMES_OF_TGT = ("target", "trg", "tar", "ref", "reference", "translation")
 
 
-def check_fields(fields: Layout, where: str, *, needs_reply: bool) -> None:
+def check_fields(fields: ColumnRoles, where: str, *, needs_reply: bool) -> None:
     known = ROLES + OPTIONAL_ROLES
     for role in fields:
         if role not in known:
-            mend = did_you_mean(role, known) or f"use {', '.join(known)}"
-            raise UserError(f"{where}: `fields` has the unknown role `{role}`; {mend}")
+            hint = did_you_mean(role, known) or f"use {', '.join(known)}"
+            raise UserError(f"{where}: `fields` has the unknown role `{role}`; {hint}")
     texts = fields.keys() - {"score"}
     fits = any(lead in texts and texts <= {lead, *others} for lead, others in _COMPANIONS.items())
     if (texts and not fits) or (needs_reply and "prompt" in fields and "response" not in fields):
-        mend = "name `prompt` and `response`, `messages`, `src` with or without `tgt`, or `text`"
-        raise UserError(f"{where}: the roles in `fields` ({', '.join(fields)}) make no example; {mend}")
+        hint = "name `prompt` and `response`, `messages`, `src` with or without `tgt`, or `text`"
+        raise UserError(f"{where}: the roles in `fields` ({', '.join(fields)}) make no example; {hint}")
 
 
-def recognise(row: Row, *, needs_reply: bool) -> Layout:
+def recognise(row: Row, *, needs_reply: bool) -> ColumnRoles:
     """Looks at the columns' names alone. `text` is often a rendering of the others, so it yields to them."""
     if messages := _first(row, "messages", "conversations", "conversation"):
         return {"messages": messages, **_chat_columns(row)}
@@ -86,7 +86,7 @@ def _first(row: Row, *names: str) -> str | None:
     return next(filter(row.has, names), None)
 
 
-def _chat_columns(row: Row) -> Layout:
+def _chat_columns(row: Row) -> ColumnRoles:
     system, tools = _first(row, "system", "system_prompt"), _first(row, "tools", "functions")
     reasoning = _first(row, "reasoning", "reasoning_content", "thinking") or "reasoning"
     return {
@@ -102,11 +102,11 @@ def _input_column(row: Row) -> str:
     return _first(row, "input", "context") or "input"
 
 
-def _prompt(row: Row) -> Layout:
+def _prompt(row: Row) -> ColumnRoles:
     return {"prompt": "prompt", "unread_input": _input_column(row), **_chat_columns(row)}
 
 
-def _alpaca(row: Row) -> Layout:
+def _alpaca(row: Row) -> ColumnRoles:
     reply = _first(row, *_REPLIES) or "output"
     return {"prompt": "instruction", "input": _input_column(row), "response": reply, **_chat_columns(row)}
 
@@ -114,10 +114,10 @@ def _alpaca(row: Row) -> Layout:
 def _unrecognised(row: Row) -> UserError:
     (name, value), *others = row.cells.items()
     if not others and isinstance(value, list) and value and isinstance(value[0], dict):
-        mend = (
+        hint = (
             f"if it lists the rows, save that list alone; if messages, write `fields: {{messages: {name}}}`"
         )
-        return UserError(f"{row.where}: the only column, `{name}`, is a list of objects; {mend}")
+        return UserError(f"{row.where}: the only column, `{name}`, is a list of objects; {hint}")
     found = f"the columns {row.listing()} fit no known layout"
     return UserError(f"{row.where}: {found}; {_suggestion(row)}")
 
@@ -126,16 +126,17 @@ def _suggestion(row: Row) -> str:
     """It leaves out no column of text, which whoever copies it would lose unawares."""
     names = [name for name in row.names() if name.strip()]
     texts = [name for name in names if isinstance(row.get(name), str) and not _is_identifier(name)] or names
-    system = next((name for name in texts if folded(name).startswith("system")), None)
+    system = next((name for name in texts if normalize_column_name(name).startswith("system")), None)
     roles = {"system": system} if system and len(texts) > 2 else {}
     texts = sorted(
-        (name for name in texts if name not in roles.values()), key=lambda name: folded(name) in _REPLIES
+        (name for name in texts if name not in roles.values()),
+        key=lambda name: normalize_column_name(name) in _REPLIES,
     )
     if len(texts) > 2:
-        mend = (
+        hint = (
             "name the roles of those that are to be read, as in `fields: {prompt: COLUMN, response: COLUMN}`"
         )
-        return f"{len(texts)} of them hold text, so join any that belong together, and {mend}"
+        return f"{len(texts)} of them hold text, so join any that belong together, and {hint}"
     roles |= (
         dict(zip(("prompt", "response"), texts, strict=True))
         if len(texts) == 2
@@ -149,21 +150,21 @@ def _suggestion(row: Row) -> str:
 
 
 def _is_identifier(column: str) -> bool:
-    return folded(column) == "id" or folded(column).endswith("_id")
+    return normalize_column_name(column) == "id" or normalize_column_name(column).endswith("_id")
 
 
-def unread_columns(row: Row, layout: Layout) -> list[str]:
-    read = {folded(name) for name in layout.values()}
-    return [name for name in row.cells if folded(name) not in read]
+def unread_columns(row: Row, layout: ColumnRoles) -> list[str]:
+    read = {normalize_column_name(name) for name in layout.values()}
+    return [name for name in row.cells if normalize_column_name(name) not in read]
 
 
-def refuse_unread_meaning(row: Row, columns: list[str]) -> None:
+def check_unread_columns(row: Row, columns: list[str]) -> None:
     """For the unread `columns` of a prompt or a conversation."""
     for name in columns:
-        value, key = row.cells[name], folded(name)
+        value, key = row.cells[name], normalize_column_name(name)
         text = str(value).strip().lower()
         if text not in ("none", "", "nan", "null", "[]", "{}") and (
             key in _ATTACHMENTS or text in _SAYS_NO.get(key, ())
         ):
-            mend = "remove such rows, or name the columns in `fields` to train on them without it"
-            raise UserError(f"{row.where}: its `{name}` changes what this row means, and is not read; {mend}")
+            hint = "remove such rows, or name the columns in `fields` to train on them without it"
+            raise UserError(f"{row.where}: its `{name}` changes what this row means, and is not read; {hint}")

@@ -8,7 +8,7 @@ from typing import Any
 from trainkit.errors import UserError
 from trainkit.text.sampling import WORD_START
 from trainkit.text.subwords import SubwordModel
-from trainkit.text.tokenizer_settings import AddedToken, Settings, json_bytes, read_json
+from trainkit.text.tokenizer_settings import AddedToken, TokenizerSettings, json_bytes, read_json
 
 PIECES_FILE = "sentencepiece.bpe.model"
 
@@ -40,7 +40,7 @@ class NumberedPieces:
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @classmethod
-    def load(cls, folder: Path, settings: Settings) -> "NumberedPieces":
+    def load(cls, folder: Path, settings: TokenizerSettings) -> "NumberedPieces":
         model, table = SubwordModel.load(folder / PIECES_FILE), read_json(folder / "vocab.json")
         added = dict(settings.added)
         taken = table | {token.content: i for i, token in added.items()}

@@ -34,8 +34,8 @@ class Merges:
     @classmethod
     def load(cls, path: Path) -> "Merges":
         if not path.exists():
-            mend = f"learn them with `subword-nmt learn-bpe -s 32000 < TEXT > {path.name}`"
-            raise UserError(f"{path}: these BPE codes do not exist; {mend}")
+            hint = f"learn them with `subword-nmt learn-bpe -s 32000 < TEXT > {path.name}`"
+            raise UserError(f"{path}: these BPE codes do not exist; {hint}")
         lines: list[str] = []
         for number, line in enumerate(read_lines(path, keep_marks=True), start=1):
             line = line.strip(" \r")

@@ -64,7 +64,7 @@ def with_variables(template: str, variables: Mapping[str, Any]) -> str:
     return template if template.startswith(prelude) else prelude + template
 
 
-def require_read(templates: Mapping[str, str], variables: Mapping[str, Any]) -> None:
+def check_variables_are_read(templates: Mapping[str, str], variables: Mapping[str, Any]) -> None:
     for name in variables:
         if not (name.isidentifier() and any(re.search(rf"\b{name}\b", each) for each in templates.values())):
             raise UserError(f"chat_template_kwargs: the chat template has no variable `{name}`; leave it out")

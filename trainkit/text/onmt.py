@@ -94,8 +94,8 @@ def _library_tokenizer(arguments: tuple[tuple[str, Any], ...], model: SubwordMod
     try:
         import pyonmttok
     except ImportError as error:
-        mend = "install trainkit's `onmt` extra (`pip install pyonmttok`)"
-        raise UserError(f"the transform onmt_tokenize needs pyonmttok; {mend}") from error
+        hint = "install trainkit's `onmt` extra (`pip install pyonmttok`)"
+        raise UserError(f"the transform onmt_tokenize needs pyonmttok; {hint}") from error
     with tempfile.TemporaryDirectory() as folder:
         path, files = Path(folder, "model"), {}
         if model:

@@ -21,8 +21,8 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
-        mend = "install trainkit's `parquet` extra (`pip install pyarrow`)"
-        raise UserError(f"{path}: reading Parquet needs pyarrow; {mend}") from error
+        hint = "install trainkit's `parquet` extra (`pip install pyarrow`)"
+        raise UserError(f"{path}: reading Parquet needs pyarrow; {hint}") from error
     try:
         with _unpacked(path) as stream:
             # Without a buffer size, a whole row group is read at once.

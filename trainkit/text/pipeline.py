@@ -11,7 +11,7 @@ from trainkit.text.tokenizer_settings import AddedToken
 PIPELINE_FILE = "tokenizer.json"
 
 
-class Pipeline:
+class TokenizerPipeline:
     """It travels to worker processes, and into model folders, as its JSON."""
 
     def __init__(self, serialized: str, splits_specials: bool) -> None:
@@ -31,7 +31,7 @@ class Pipeline:
         self._tokenizer.post_processor = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pipeline, (self._serialized, self._splits_specials)
+        return TokenizerPipeline, (self._serialized, self._splits_specials)
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab(with_added_tokens=True)
@@ -52,7 +52,7 @@ class Pipeline:
             for is_added, run in groupby(ids, key=self.added.__contains__)
         )
 
-    def with_added(self, new: dict[int, AddedToken]) -> "Pipeline":
+    def with_added(self, new: dict[int, AddedToken]) -> "TokenizerPipeline":
         description = json.loads(self._serialized)
         added = self.added | new
         description["added_tokens"] = [{"id": i, **asdict(token)} for i, token in sorted(added.items())]
@@ -60,7 +60,7 @@ class Pipeline:
         # The library numbers added tokens from the count of the others, which after a hole is a taken id.
         if isinstance(vocabulary, dict) and max(vocabulary.values()) >= len(vocabulary):
             vocabulary |= {token.content: i for i, token in added.items()}
-        return Pipeline(json.dumps(description, ensure_ascii=False), self._splits_specials)
+        return TokenizerPipeline(json.dumps(description, ensure_ascii=False), self._splits_specials)
 
     def files(self) -> dict[str, bytes]:
         return {PIPELINE_FILE: self._serialized.encode()}

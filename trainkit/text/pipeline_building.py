@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.text.pipeline import Pipeline
+from trainkit.text.pipeline import TokenizerPipeline
 from trainkit.text.sampling import WORD_START
 from trainkit.text.tokenizer_settings import (
     CONFIG_FILE,
@@ -15,7 +15,7 @@ from trainkit.text.tokenizer_settings import (
     NLLB,
     QWEN2,
     AddedToken,
-    Settings,
+    TokenizerSettings,
     read_json,
     read_text,
 )
@@ -26,7 +26,9 @@ QWEN2_WORDS = (
 )
 
 
-def build_pipeline(source: Path, description: dict[str, Any], settings: Settings) -> Pipeline:
+def build_pipeline(
+    source: Path, description: dict[str, Any], settings: TokenizerSettings
+) -> TokenizerPipeline:
     """`description` is the content of `source`, a tokenizer.json, or what `describe_tables` gave."""
     if settings.kind in _STEPS:
         steps = _STEPS[settings.kind](description, settings)
@@ -43,10 +45,10 @@ def build_pipeline(source: Path, description: dict[str, Any], settings: Settings
     _check_ids(source, tokenizer, settings)
     if description.get("adds_start_token"):
         _put_start_token_first(tokenizer, settings.named["bos_token"].content)
-    return Pipeline(tokenizer.to_str(), bool(settings.options.get("split_special_tokens")))
+    return TokenizerPipeline(tokenizer.to_str(), bool(settings.options.get("split_special_tokens")))
 
 
-def describe_tables(folder: Path, settings: Settings) -> dict[str, Any]:
+def describe_tables(folder: Path, settings: TokenizerSettings) -> dict[str, Any]:
     """What vocab.json and merges.txt hold, in the shape of a tokenizer.json."""
     lines = read_text(folder / "merges.txt").split("\n")
     merges = [line for line in lines if line and not line.startswith("#version")]
@@ -75,7 +77,7 @@ def _add(tokenizer: Any, tokens: list[AddedToken]) -> None:
     tokenizer.add_tokens([tokenizers.AddedToken(**asdict(token)) for token in tokens])
 
 
-def _check_ids(source: Path, tokenizer: Any, settings: Settings) -> None:
+def _check_ids(source: Path, tokenizer: Any, settings: TokenizerSettings) -> None:
     """The library renumbers added tokens in silence, which would point them at other tokens' embeddings."""
     for stated, token in settings.added.items():
         if (actual := tokenizer.token_to_id(token.content)) != stated:
@@ -95,17 +97,17 @@ def _put_start_token_first(tokenizer: Any, start: str) -> None:
     )
 
 
-def _byte_level(settings: Settings, *, use_regex: bool) -> dict[str, Any]:
+def _byte_level(settings: TokenizerSettings, *, use_regex: bool) -> dict[str, Any]:
     prefix = bool(settings.options.get("add_prefix_space"))
     return {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True, "use_regex": use_regex}
 
 
-def _gpt2_steps(description: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def _gpt2_steps(description: dict[str, Any], settings: TokenizerSettings) -> dict[str, Any]:
     step = _byte_level(settings, use_regex=True)
     return {"normalizer": None, "pre_tokenizer": step, "decoder": step}
 
 
-def _qwen2_steps(description: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def _qwen2_steps(description: dict[str, Any], settings: TokenizerSettings) -> dict[str, Any]:
     words = {"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": False}
     step = _byte_level(settings, use_regex=False)
     return {
@@ -119,7 +121,7 @@ def _metaspace(scheme: str, *, split: bool) -> dict[str, Any]:
     return {"type": "Metaspace", "replacement": WORD_START, "prepend_scheme": scheme, "split": split}
 
 
-def _llama_steps(description: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def _llama_steps(description: dict[str, Any], settings: TokenizerSettings) -> dict[str, Any]:
     decoders: list[dict[str, Any]] = [
         {"type": "Replace", "pattern": {"String": WORD_START}, "content": " "},
         {"type": "ByteFallback"},
@@ -137,7 +139,7 @@ def _llama_steps(description: dict[str, Any], settings: Settings) -> dict[str, A
     }
 
 
-def _nllb_steps(description: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def _nllb_steps(description: dict[str, Any], settings: TokenizerSettings) -> dict[str, Any]:
     stated = description.get("normalizer") or {}
     maps = [step for step in stated.get("normalizers", [stated]) if step.get("type") == "Precompiled"]
     one_space = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}

@@ -11,8 +11,8 @@ from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.text.m2m100 import PIECES_FILE, NumberedPieces
-from trainkit.text.named_templates import require_read, with_variables
-from trainkit.text.pipeline import PIPELINE_FILE, Pipeline
+from trainkit.text.named_templates import check_variables_are_read, with_variables
+from trainkit.text.pipeline import PIPELINE_FILE, TokenizerPipeline
 from trainkit.text.pipeline_building import build_pipeline, describe_tables
 from trainkit.text.tokenizer_settings import (
     CONFIG_FILE,
@@ -25,7 +25,7 @@ from trainkit.text.tokenizer_settings import (
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
     AddedToken,
-    Settings,
+    TokenizerSettings,
     added_tokens_table,
     json_bytes,
     read_json,
@@ -43,12 +43,12 @@ _USUAL_INPUTS = ["input_ids", "attention_mask"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PublishedTokenizer:
-    _splitter: Pipeline | NumberedPieces
-    _settings: Settings
+class HFTokenizer:
+    _splitter: TokenizerPipeline | NumberedPieces
+    _settings: TokenizerSettings
 
     @classmethod
-    def load(cls, path: Path) -> "PublishedTokenizer":
+    def load(cls, path: Path) -> "HFTokenizer":
         """`path` is a folder, or a tokenizer.json, in which case the files beside it are read too."""
         if not path.exists():
             raise UserError(f"{path}: does not exist; name a model's folder or a {PIPELINE_FILE}")
@@ -66,7 +66,7 @@ class PublishedTokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The cached tables are large, and quick to build again.
-        return PublishedTokenizer, (self._splitter, self._settings)
+        return HFTokenizer, (self._splitter, self._settings)
 
     def write(self, folder: Path) -> None:
         """Writes into an existing folder, and removes the chat templates that another tokenizer left."""
@@ -83,7 +83,7 @@ class PublishedTokenizer:
         """Those that split the text, by name."""
         return self._splitter.files()
 
-    def with_tokens(self, tokens: Sequence[str]) -> "PublishedTokenizer":
+    def with_tokens(self, tokens: Sequence[str]) -> "HFTokenizer":
         """Adds those that are not yet one token, at the next ids."""
         new: dict[int, AddedToken] = {}
         next_id = len(self.tokens)
@@ -100,13 +100,13 @@ class PublishedTokenizer:
             next_id = max(next_id, i + 1)
         return replace(self, _splitter=self._splitter.with_added(new)) if new else self
 
-    def with_template(self, text: str | None) -> "PublishedTokenizer":
+    def with_template(self, text: str | None) -> "HFTokenizer":
         """`text` takes the place of all templates, the named ones too. None leaves it without any."""
         templates = {} if text is None else {"default": text}
         return replace(self, _settings=replace(self._settings, templates=templates))
 
-    def with_variables(self, variables: Mapping[str, Any]) -> "PublishedTokenizer":
-        require_read(self._settings.templates, variables)
+    def with_variables(self, variables: Mapping[str, Any]) -> "HFTokenizer":
+        check_variables_are_read(self._settings.templates, variables)
         templates = {name: with_variables(each, variables) for name, each in self._settings.templates.items()}
         return replace(self, _settings=replace(self._settings, templates=templates)) if variables else self
 
@@ -242,8 +242,8 @@ class PublishedTokenizer:
 
 
 def _build_splitter(
-    source: Path, description: dict[str, Any] | None, settings: Settings
-) -> Pipeline | NumberedPieces:
+    source: Path, description: dict[str, Any] | None, settings: TokenizerSettings
+) -> TokenizerPipeline | NumberedPieces:
     folder = source.parent
     has_table = (folder / "vocab.json").exists() and "auto_map" not in settings.options
     if settings.kind == M2M100 and has_table and (folder / PIECES_FILE).exists():
@@ -260,7 +260,9 @@ def _build_splitter(
     )
 
 
-def _with_end_token(folder: Path, settings: Settings, added: dict[int, AddedToken]) -> Settings:
+def _with_end_token(
+    folder: Path, settings: TokenizerSettings, added: dict[int, AddedToken]
+) -> TokenizerSettings:
     """A tokenizer.json alone does not say which token ends a text."""
     if "eos_token" in settings.named:
         return settings

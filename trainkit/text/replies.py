@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trainkit.errors import UserError
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.templates import REASONING_KEYS, ChatTemplate, Message, Tools
 from trainkit.text.turn_layout import (
-    TurnLayout,
+    TurnMarkers,
     added_tokens_in,
     call_result,
     calling_reply,
-    learn_layout,
+    learn_turn_markers,
     plain_reply,
 )
 from trainkit.text.turn_spans import RenderedConversation
@@ -37,7 +37,7 @@ class Reply:
 class Replies:
     """Those of conversations under one template. `sample_tools` stand for theirs, if they have any."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: PublishedTokenizer, sample_tools: Tools) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: HFTokenizer, sample_tools: Tools) -> None:
         self.template, self._tokenizer, self._sample_tools = template, tokenizer, sample_tools
 
     @cached_property
@@ -68,9 +68,9 @@ class Replies:
         return _after_whole_prompt(_with_thought(reply, messages, prompt), messages[-1], prompt)
 
     @cached_property
-    def _layout(self) -> TurnLayout | UserError:
+    def _layout(self) -> TurnMarkers | UserError:
         try:
-            return learn_layout(self.template, self._tokenizer, self._sample_tools)
+            return learn_turn_markers(self.template, self._tokenizer, self._sample_tools)
         except UserError as error:
             return error
 

@@ -14,7 +14,7 @@ _CLAUSE_END = re.compile(r"[,;:]\s+|[，；、]")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}。！？，；、」』）]")
 
 
-def pieces_of(text: str, fits: Callable[[str], bool]) -> list[str]:
+def split_sentences(text: str, fits: Callable[[str], bool]) -> list[str]:
     """Its sentences, with any that is still too long cut further. A line break is a piece of its own."""
     pieces: list[str] = []
     for line in text.replace("\n", NEWLINE).split(NEWLINE):
@@ -32,7 +32,7 @@ def _halved(text: str, fits: Callable[[str], bool]) -> list[str]:
     return [*_halved(text[:cut].strip(), fits), *_halved(text[cut:].strip(), fits)]
 
 
-def joined(pieces: Sequence[str]) -> str:
+def join_sentences(pieces: Sequence[str]) -> str:
     text = ""
     for piece in filter(None, pieces):
         is_tight = not text or piece == NEWLINE or text.endswith(NEWLINE) or _UNSPACED.match(text[-1])

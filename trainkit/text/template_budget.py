@@ -42,10 +42,10 @@ class MeteredEnvironment(sandbox.ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for part, times in ((left, right), (right, left)):
             if isinstance(times, int) and isinstance(part, Sized):
-                _require_room(len(part) * times)
+                _check_room(len(part) * times)
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * (right if operator == "**" else 1)
-            _require_room(1024 * bits)  # Arithmetic on long numbers is slow.
+            _check_room(1024 * bits)  # Arithmetic on long numbers is slow.
         return super().call_binop(context, operator, left, right)
 
 
@@ -74,15 +74,15 @@ def _looped(context: Context, items: Any) -> Any:
 @pass_context
 def _written(context: Context, value: Any) -> Any:
     context[BUDGET].written += len(value) if isinstance(value, str) else 1
-    _require_room(context[BUDGET].written)
+    _check_room(context[BUDGET].written)
     return value
 
 
 def _kept(value: Any) -> Any:
-    _require_room(len(value) if isinstance(value, str | list) else 0)
+    _check_room(len(value) if isinstance(value, str | list) else 0)
     return value
 
 
-def _require_room(characters: int) -> None:
+def _check_room(characters: int) -> None:
     if characters > MAX_CHARACTERS:
         raise ValueError(f"it makes over {MAX_CHARACTERS:,} characters")

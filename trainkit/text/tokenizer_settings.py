@@ -54,7 +54,7 @@ class AddedToken:
 
 
 @dataclass(frozen=True)
-class Settings:
+class TokenizerSettings:
     kind: str
     """The transformers class whose ids are to be matched."""
     options: dict[str, Any]
@@ -75,7 +75,7 @@ class Settings:
         return list(tokens.values())[numbered:]
 
 
-def read_settings(folder: Path, pipeline: dict[str, Any] | None) -> Settings:
+def read_settings(folder: Path, pipeline: dict[str, Any] | None) -> TokenizerSettings:
     """`pipeline` is the content of tokenizer.json, if there is one."""
     options = _read_if_present(folder / CONFIG_FILE)
     kind = _choose_class(options, _read_if_present(folder / "config.json"), pipeline)
@@ -91,7 +91,7 @@ def read_settings(folder: Path, pipeline: dict[str, Any] | None) -> Settings:
         added = _older_added_tokens(folder, pipeline, {token.content for token in [*named.values(), *extra]})
     side_files = {path.name: read_bytes(path) for pattern in _SIDE_FILES for path in folder.glob(pattern)}
     templates = _templates(folder, options)
-    return Settings(kind, options, dict(sorted(added.items())), named, extra, templates, side_files)
+    return TokenizerSettings(kind, options, dict(sorted(added.items())), named, extra, templates, side_files)
 
 
 def added_tokens_table(added: dict[int, AddedToken]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.templates import ChatTemplate, Message, Tools
 
 _QUESTION, _REPLY, _NEXT = "Qx7question", "Qx7reply", "Qx7next"
@@ -58,7 +58,7 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class TurnLayout:
+class TurnMarkers:
     plain: Frame
     calling: Frame | None
 
@@ -67,7 +67,7 @@ class TurnLayout:
         return [frame.end_id for frame in (self.plain, self.calling) if frame]
 
 
-def learn_layout(template: ChatTemplate, tokenizer: PublishedTokenizer, tools: Tools) -> TurnLayout:
+def learn_turn_markers(template: ChatTemplate, tokenizer: HFTokenizer, tools: Tools) -> TurnMarkers:
     try:
         return _Study(template, tokenizer, tools, []).layout()
     except UserError as error:
@@ -79,7 +79,7 @@ def learn_layout(template: ChatTemplate, tokenizer: PublishedTokenizer, tools: T
 
 class _Study:
     def __init__(
-        self, template: ChatTemplate, tokenizer: PublishedTokenizer, tools: Tools, system: list[Message]
+        self, template: ChatTemplate, tokenizer: HFTokenizer, tools: Tools, system: list[Message]
     ) -> None:
         self._template, self._tokenizer, self._tools = template, tokenizer, tools
         self._start = [*system, {"role": "user", "content": _QUESTION}]
@@ -89,12 +89,12 @@ class _Study:
         self._before_last, self._after_last = self._around(plain_reply(_REPLY))
         self._before_earlier, self._after_earlier = self._around(plain_reply(_REPLY), *self._exchange)
 
-    def layout(self) -> TurnLayout:
+    def layout(self) -> TurnMarkers:
         plain = self._plain_frame()
         try:
-            return TurnLayout(plain, self._calling_frame(plain))
+            return TurnMarkers(plain, self._calling_frame(plain))
         except UserError:
-            return TurnLayout(plain, None)
+            return TurnMarkers(plain, None)
 
     def _around(self, *messages: Message) -> tuple[str, str]:
         """The text between the question and the reply, and from the reply to the next turn's content."""
@@ -166,7 +166,7 @@ class _Study:
         return added_tokens_in(self._tokenizer, text)
 
 
-def added_tokens_in(tokenizer: PublishedTokenizer, text: str) -> list[tuple[int, int]]:
+def added_tokens_in(tokenizer: HFTokenizer, text: str) -> list[tuple[int, int]]:
     """The id of each token that is matched whole in `text`, and where it ends."""
     found = []
     for i, (start, _) in zip(*tokenizer.encode_with_offsets(text), strict=True):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from trainkit.errors import UserError
 from trainkit.text.templates import ChatTemplate, Message, Tools
-from trainkit.text.turn_layout import Frame, TurnLayout, calling_reply, common_start, plain_reply
+from trainkit.text.turn_layout import Frame, TurnMarkers, calling_reply, common_start, plain_reply
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class RenderedConversation:
         while self.marker in self.text:
             self.marker += "z"
 
-    def last_span(self, layout: TurnLayout) -> Span | None:
+    def last_span(self, layout: TurnMarkers) -> Span | None:
         """Where the last message is, with its end token; None if that is not certain."""
         # A call stands in for a call, since some templates count only the other turns when roles alternate.
         is_call = layout.calling is not None and self.messages[-1].get("tool_calls")

@@ -142,8 +142,8 @@ def _entries(path: Path) -> Iterator[tuple[int, str, float | None]]:
         is_counted = len(rest) == 1 and _NUMBER.fullmatch(rest[0])
         if not token or " " in token or "\t" in token or ((rest or delimiter) and not is_counted):
             expected = f"`token{delimiter}count`" if delimiter else "`token` or `token<TAB>count`"
-            mend = f'; put a token that holds `{delimiter}` or `"` in quotes' if delimiter else ""
-            raise UserError(f"{path}:{number}: expected {expected}, not {line[:60]!r}{mend}")
+            hint = f'; put a token that holds `{delimiter}` or `"` in quotes' if delimiter else ""
+            raise UserError(f"{path}:{number}: expected {expected}, not {line[:60]!r}{hint}")
         yield number, token, float(rest[0]) if rest else None
 
 

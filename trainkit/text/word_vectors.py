@@ -44,8 +44,8 @@ def _entries(path: Path, width: int) -> Iterator[tuple[str, str]]:
         count += 1
         yield f"{path}:{number}", line
     if promised not in (None, count):
-        mend = "if the file is whole, mend or remove that line"
-        raise UserError(f"{path}: its first line promises {promised} vectors, but it has {count}; {mend}")
+        hint = "if the file is whole, mend or remove that line"
+        raise UserError(f"{path}: its first line promises {promised} vectors, but it has {count}; {hint}")
 
 
 def _vector(fields: list[str], width: int, where: str) -> NDArray[np.float32]:

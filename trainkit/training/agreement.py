@@ -13,9 +13,9 @@ from trainkit.config.profiling import ProfileConfig
 from trainkit.config.recipe import Recipe
 from trainkit.config.resolved import differences, resolved_values
 from trainkit.config.running import HardwareConfig
-from trainkit.config.splits import SplitConfig
+from trainkit.config.splits import ParallelismConfig
 from trainkit.errors import UserError
-from trainkit.peers import Team, name_ranks
+from trainkit.peers import DistContext, name_ranks
 from trainkit.runs.folder import RunFolder
 from trainkit.storage import write_text
 
@@ -34,32 +34,37 @@ _PATH_KEYS |= {
     "chat_template",
 }
 _NODE_KEYS = {*HardwareConfig.model_fields, "num_workers", "prefetch_factor"}
-_JOB_KEYS = {*ShardingConfig.model_fields, *SplitConfig.model_fields, "parallel_mode", "gpu_verbose_level"}
+_JOB_KEYS = {
+    *ShardingConfig.model_fields,
+    *ParallelismConfig.model_fields,
+    "parallel_mode",
+    "gpu_verbose_level",
+}
 _JOB_KEYS |= {*ProfileConfig.model_fields, "torch_compile"}
 
 
-def require_same(team: Team, facts: dict[str, Any], mend: str) -> None:
+def check_ranks_agree(world: DistContext, facts: dict[str, Any], hint: str) -> None:
     """What most ranks see is taken for right, and in a tie what rank 0 sees."""
-    seen = [json.dumps(each) for each in team.control.gather(facts)]
+    seen = [json.dumps(each) for each in world.control.gather(facts)]
     usual = Counter(seen).most_common(1)[0][0]
     if odd := [rank for rank, each in enumerate(seen) if each != usual]:
         key, right, wrong = next(
             differences(json.loads(usual), json.loads(seen[odd[0]])),
             ("the order of corpora", "another", "one"),
         )
-        other = name_ranks([seen.index(usual)], team.hosts)
+        other = name_ranks([seen.index(usual)], world.hosts)
         _refuse(
-            team, f"{name_ranks(odd, team.hosts)}: {key} is {wrong}, but on {other} it is {right}; {mend}"
+            world, f"{name_ranks(odd, world.hosts)}: {key} is {wrong}, but on {other} it is {right}; {hint}"
         )
 
 
-def require_same_recipe(team: Team, recipe: Recipe) -> None:
+def check_ranks_share_recipe(world: DistContext, recipe: Recipe) -> None:
     values, training = resolved_values(recipe), recipe.training
     together = training.model_dump(include=_JOB_KEYS)
     values["training"] = {
         key: each for key, each in values["training"].items() if key not in _NODE_KEYS
     } | together
-    require_same(team, _without_paths(values), "start every node with the same recipe")
+    check_ranks_agree(world, _without_paths(values), "start every node with the same recipe")
 
 
 def _without_paths(values: dict[str, Any]) -> dict[str, Any]:
@@ -70,31 +75,31 @@ def _without_paths(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def require_same_folder(team: Team, run: RunFolder) -> None:
+def check_ranks_share_folder(world: DistContext, run: RunFolder) -> None:
     """The leader, which holds the lock, leaves a mark that the others must find."""
-    if team.size == 1:
+    if world.size == 1:
         return
-    mark = run.path / f".{team.control.from_leader(secrets.token_hex(8))}.tmp"
-    if team.is_leader:
+    mark = run.path / f".{world.control.from_leader(secrets.token_hex(8))}.tmp"
+    if world.is_leader:
         write_text(mark, "")
-    team.control.barrier()
+    world.control.barrier()
     deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
     while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.1)
-    views = team.control.gather([mark.exists(), str(run.path)])
-    if team.is_leader:
+    views = world.control.gather([mark.exists(), str(run.path)])
+    if world.is_leader:
         with suppress(OSError):
             mark.unlink()
     if odd := [rank for rank, (found, _) in enumerate(views) if not found]:
         mismatch = (
-            f"{views[odd[0]][1]} is not the folder that rank 0 on {team.hosts[0]} sees as {views[0][1]}"
+            f"{views[odd[0]][1]} is not the folder that rank 0 on {world.hosts[0]} sees as {views[0][1]}"
         )
-        mend = "put training.model_path on a file system that all nodes share"
-        _refuse(team, f"{name_ranks(odd, team.hosts)}: {mismatch}; {mend}")
+        hint = "put training.model_path on a file system that all nodes share"
+        _refuse(world, f"{name_ranks(odd, world.hosts)}: {mismatch}; {hint}")
 
 
-def _refuse(team: Team, message: str) -> None:
+def _refuse(world: DistContext, message: str) -> None:
     """The leader speaks for all. Its error ends the ranks that wait here."""
-    if team.is_leader:
+    if world.is_leader:
         raise UserError(message)
-    team.control.barrier()
+    world.control.barrier()

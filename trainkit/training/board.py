@@ -18,13 +18,13 @@ _EVENT_FILES = "events.out.tfevents.*"
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
 
 
-def require_tensorboard(recipe: Recipe) -> None:
+def check_tensorboard(recipe: Recipe) -> None:
     if recipe.tensorboard and not find_spec("tensorboard"):
-        mend = "install trainkit's `tensorboard` extra (`pip install tensorboard`), or set tensorboard: false"
-        raise UserError(f"the recipe asks for TensorBoard logs, but that package is missing; {mend}")
+        hint = "install trainkit's `tensorboard` extra (`pip install tensorboard`), or set tensorboard: false"
+        raise UserError(f"the recipe asks for TensorBoard logs, but that package is missing; {hint}")
 
 
-class Board:
+class TensorBoardWriter:
     """torch's SummaryWriter writes from a thread, which answers a full disk with a traceback."""
 
     def __init__(self, recipe: Recipe, last_step: int) -> None:
@@ -42,8 +42,8 @@ class Board:
             start = {"session_log": SessionLog(status=SessionLog.START)}
             self._write(last_step + 1, [{"file_version": "brain.Event:2"}, start])
         except OSError as error:
-            mend = "choose another tensorboard_log_dir"
-            raise UserError(f"cannot write TensorBoard logs in {folder}: {error.strerror}; {mend}") from error
+            hint = "choose another tensorboard_log_dir"
+            raise UserError(f"cannot write TensorBoard logs in {folder}: {error.strerror}; {hint}") from error
         logger.info("TensorBoard logs are in %s", folder)
 
     def append(self, row: dict[str, Any]) -> None:

@@ -3,16 +3,16 @@
 from typing import Any
 
 from trainkit.config.recipe import Recipe
-from trainkit.model.transformer import Transformer
-from trainkit.parallel.sequence.feeding import swap_size
-from trainkit.parallel.split_costs import SplitCosts
+from trainkit.model.transformer import NativeModel
+from trainkit.parallel.sequence.feeding import ulysses_size
+from trainkit.parallel.split_costs import ModelParallelCosts
 from trainkit.parallel.stages import holders_of
-from trainkit.parallel.tensor import cut_shape
+from trainkit.parallel.tensor import shard_shape
 
 
-def choreography(recipe: Recipe, model: Transformer) -> dict[str, Any]:
+def parallel_plan(recipe: Recipe, model: NativeModel) -> dict[str, Any]:
     """The plan's keys of these names. `model` may be on the meta device."""
-    splits = SplitCosts(recipe, model)
+    splits = ModelParallelCosts(recipe, model)
     places = range(splits.grid.pipeline if splits.grid.pipeline > 1 else 0)
     return {
         "shards": _shards(splits),
@@ -26,12 +26,12 @@ def shard_at(place: dict[str, int], layout: dict[str, Any]) -> int:
     return (place["data"] * layout["sequence"] + place["sequence"]) % layout["shards"]
 
 
-def _shards(splits: SplitCosts) -> dict[str, dict[str, Any]]:
+def _shards(splits: ModelParallelCosts) -> dict[str, dict[str, Any]]:
     grid, found = splits.grid, {}
     holders = holders_of(splits.model, splits.stages, grid.pipeline)
     shards = splits.recipe.training.shards(grid.holders)
     for name, parameter in splits.model.named_parameters():
-        cuts = [cut_shape(name, parameter.shape, place, grid.tensor) for place in range(grid.tensor)]
+        cuts = [shard_shape(name, parameter.shape, place, grid.tensor) for place in range(grid.tensor)]
         found[name] = {
             "shape": list(parameter.shape),
             "pipeline": holders[name],
@@ -41,7 +41,7 @@ def _shards(splits: SplitCosts) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _actions(splits: SplitCosts, place: int) -> list[dict[str, Any]]:
+def _actions(splits: ModelParallelCosts, place: int) -> list[dict[str, Any]]:
     """Every schedule runs some forward passes ahead, and then takes one of each kind in turn.
 
     torch's own schedules need a process group, and a single-stage one has no list of its passes to read.
@@ -65,7 +65,7 @@ def _actions(splits: SplitCosts, place: int) -> list[dict[str, Any]]:
     return [*forward[:ahead], *in_turn, *backward[len(forward) - ahead :]]
 
 
-def _ring_schedule(splits: SplitCosts) -> list[list[dict[str, Any]]]:
+def _ring_schedule(splits: ModelParallelCosts) -> list[list[dict[str, Any]]]:
     """Runs of ranks that swap tokens for heads hold all of their chunks, and each passes on its own heads."""
     grid, training = splits.grid, splits.recipe.training
     config, ranks = training.sequence_parallel, grid.sequence
@@ -73,7 +73,7 @@ def _ring_schedule(splits: SplitCosts) -> list[list[dict[str, Any]]]:
     without_ring = ["tree_reduce"] if splits.model.encoder else ["tree_reduce", "point_to_point"]
     if ranks == 1 or config.communication_pattern in without_ring:
         return []
-    run = swap_size(splits.model.architecture, config, ranks, grid.tensor, training.node_size)
+    run = ulysses_size(splits.model.architecture, config, ranks, grid.tensor, training.node_size)
 
     def transfer(sender: int, hop: int) -> dict[str, Any]:
         first = (sender // run - hop) * run % ranks

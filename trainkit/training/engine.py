@@ -6,14 +6,14 @@ from trainkit.checkpoint.state import TrainingState
 from trainkit.config.training import TrainingConfig
 from trainkit.model.dropout import Dropout
 from trainkit.model.fusion import compiling
-from trainkit.model.placement import repeatable, using_tf32
+from trainkit.model.placement import deterministic_kernels, using_tf32
 from trainkit.optim.loss_scale import LossScale
 from trainkit.optim.schedules import LearningRate, value_at
-from trainkit.parallel.passes import Passes
-from trainkit.peers import Peers
+from trainkit.parallel.passes import StepRunner
+from trainkit.peers import Comm
 from trainkit.records import Step, Totals
-from trainkit.training.memory.fitted_passes import FittedPasses
-from trainkit.training.memory.fitting import Fitter
+from trainkit.training.memory.fitted_passes import MemoryFittedRunner
+from trainkit.training.memory.fitting import MemoryPlanner
 from trainkit.training.progress import Update
 
 
@@ -21,20 +21,20 @@ class Engine:
     def __init__(
         self,
         state: TrainingState,
-        passes: Passes,
-        fitter: Fitter,
+        passes: StepRunner,
+        planner: MemoryPlanner,
         config: TrainingConfig,
         learning_rate: LearningRate,
-        peers: Peers,
+        comm: Comm,
         *,
         compiles: bool,
     ) -> None:
         self._state = state
         self._passes = passes
-        self.fitted = FittedPasses(passes, fitter, peers)
+        self.fitted = MemoryFittedRunner(passes, planner, comm)
         self._config = config
         self._learning_rate = learning_rate
-        self._peers = peers
+        self._comm = comm
         self._compiles = compiles
 
     def forward_backward(self, step: Step, dropout: Dropout, scale: LossScale | None) -> Totals:
@@ -47,12 +47,12 @@ class Engine:
         dropouts = [dropout.at(index) for index in step.indices]
         device, config = self._state.model.device, self._config
         with (
-            repeatable(device, config.deterministic),
+            deterministic_kernels(device, config.deterministic),
             using_tf32(config.allow_tf32, device),
             compiling(self._compiles),
         ):
             totals = self.fitted.run(step.batches, dropouts, weight, share * count / max(1, step.scored))
-        return totals.over(self._peers)
+        return totals.over(self._comm)
 
     def apply(self, step: int, scale: LossScale | None) -> Update:
         """Clips and steps, unless the gradient is not finite."""
@@ -72,4 +72,4 @@ class Engine:
         """Each shard counts once. All ranks get the very same number, so they clip and skip alike."""
         layout = self._state.layout
         own = self._state.optimizer.gradient_norm(layout.speaks_for) if layout.replica == 0 else 0.0
-        return math.sqrt(self._peers.sum(own * own)[0])
+        return math.sqrt(self._comm.sum(own * own)[0])

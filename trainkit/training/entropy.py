@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.adapters.adapting import attach
+from trainkit.adapters.adapting import attach_frozen
 from trainkit.checkpoint.state import TrainingState
-from trainkit.config.entropy import EntropyChoice
+from trainkit.config.entropy import EntropyLayers
 from trainkit.config.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
-from trainkit.formats.weights import skeleton
+from trainkit.formats.weights import meta_model
 from trainkit.model.attention import Attend, PackedAttention
 from trainkit.model.dropout import Dropout
-from trainkit.model.transformer import Transformer
-from trainkit.parallel.borrowing import Loan
-from trainkit.peers import Peers
+from trainkit.model.transformer import NativeModel
+from trainkit.parallel.borrowing import GatheredWeights
+from trainkit.peers import Comm
 from trainkit.records import Batch
 from trainkit.training.validation import SMALL_MODEL_BYTES, scoring_precision
 
@@ -30,7 +30,7 @@ PROBE_TOKENS = 512
 _COMBINE: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "max": np.max, "min": np.min}
 
 
-def measures_entropy(training: TrainingConfig, ranks: int, model: Transformer) -> bool:
+def measures_entropy(training: TrainingConfig, ranks: int, model: NativeModel) -> bool:
     """Unasked, it is not worth gathering a large model at each report. `model` is whole."""
     if training.given("log_attention_entropy"):
         return training.log_attention_entropy
@@ -50,32 +50,32 @@ class EntropyProbe:
     """All ranks call it. The leader, which has a step's first micro-batch on any layout, alone computes."""
 
     def __init__(
-        self, description: ModelDescription, training: TrainingConfig, state: TrainingState, peers: Peers
+        self, description: ModelDescription, training: TrainingConfig, state: TrainingState, comm: Comm
     ) -> None:
         self._description = description
-        self._sites = EntropyChoice(training, description.architecture).sites
+        self._sites = EntropyLayers(training, description.architecture).sites
         self._combine = _COMBINE[training.attention_entropy_aggregation]
         self._state = state
         self._training = training
-        self._peers = peers
+        self._comm = comm
 
     def __call__(self, batch: Batch) -> dict[str, float]:
         """The leader's keys for a training row, by the weights as they are now."""
         dtype, computing = scoring_precision(self._training, self._state.model.device)
-        state, model = self._state, skeleton(self._description, dtype)
-        attach(model, state.frozen, dtype)
+        state, model = self._state, meta_model(self._description, dtype)
+        attach_frozen(model, state.frozen, dtype)
         del model.generator, model.estimator  # They are large, and come after all attention.
-        loan = Loan(model, state.layout.local, state.layout, self._peers, dtype, by_block=True)
+        loan = GatheredWeights(model, state.layout.local, state.layout, self._comm, dtype, by_block=True)
         with computing:
-            figures = {"attention_entropy": self._measure(model, batch)} if self._peers.is_leader else {}
+            figures = {"attention_entropy": self._measure(model, batch)} if self._comm.is_leader else {}
         loan.settle()
         loan.end()
         return figures
 
     @torch.no_grad()
-    def _measure(self, model: Transformer, batch: Batch) -> float:
+    def _measure(self, model: NativeModel, batch: Batch) -> float:
         # The run's own model knows the device. The copy may have no weight to tell it by until a block runs.
-        feed = self._state.model.feed(opening_of(batch, PROBE_TOKENS))
+        feed = self._state.model.feed(batch_prefix(batch, PROBE_TOKENS))
         watched = {"self": self._watch("self", feed.target.attend)}
         if feed.attend_to_source:
             watched["context"] = self._watch("context", feed.attend_to_source)
@@ -102,7 +102,7 @@ class _Watched:
         return self.attention(layer, query, key, value, dropout)
 
 
-def opening_of(batch: Batch, tokens: int) -> Batch:
+def batch_prefix(batch: Batch, tokens: int) -> Batch:
     """The first sequences that fit in that many tokens a side, or else that many of the first one."""
     sides = [each for each in (batch.target_lengths, batch.source_lengths) if each is not None]
     count = max(1, min(int(np.count_nonzero(np.cumsum(each) <= tokens)) for each in sides))

@@ -12,12 +12,12 @@ import torch
 from trainkit.config.recipe import Recipe
 from trainkit.cores import usable_cores
 from trainkit.optim.muon import Muon
-from trainkit.optim.optimizer import rule_for
-from trainkit.parallel.split_costs import SplitCosts
+from trainkit.optim.optimizer import factory_for
+from trainkit.parallel.split_costs import ModelParallelCosts
 from trainkit.records import Batch
 from trainkit.training.entropy import measures_entropy
-from trainkit.training.memory.available import Memory
-from trainkit.training.memory.fitting import Fitter
+from trainkit.training.memory.available import MemoryBudget
+from trainkit.training.memory.fitting import MemoryPlanner
 from trainkit.training.memory.footprint import Footprint
 from trainkit.training.memory.planning import largest_step, summary
 from trainkit.training.memory.refusal import Describe
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 _NO_LIMIT = 2**60
 
 
-def forecast(
+def estimate_memory(
     footprint: Footprint,
     samples: Sequence[Batch],
     largest: Sequence[Batch],
@@ -49,12 +49,12 @@ def forecast(
         logger.warning("%s", notice)
     traffic = dict(_traffic(footprint, splits))
     memory = _memory(recipe, footprint.device)
-    fitter = Fitter.within(footprint, memory, earlier)
-    plan = largest_step(fitter, largest or splits.samples, describe, are_real=are_real)
+    planner = MemoryPlanner.within(footprint, memory, earlier)
+    plan = largest_step(planner, largest or splits.samples, describe, are_real=are_real)
     held = {
         (pipeline, tensor): footprint.state(pipeline, tensor)
         | {"activations": round(own.peaks(plan.largest, plan.passes)[: plan.checkpointed + 1][-1])}
-        | {"heap": fitter.heap_bytes(plan), "runtime": memory.runtime}
+        | {"heap": planner.heap_bytes(plan), "runtime": memory.runtime}
         for (pipeline, own), tensor in product(enumerate(footprint.activations), range(grid.tensor))
     }
     ranks: list[dict[str, Any]] = [
@@ -77,7 +77,7 @@ def forecast(
             "stages": list(map(str, splits.stages)),
             "pipeline_bubble": splits.bubble,
         },
-        "fit": {"limit_bytes": None if memory.limit == _NO_LIMIT else memory.limit, **summary(fitter, plan)},
+        "fit": {"limit_bytes": None if memory.limit == _NO_LIMIT else memory.limit, **summary(planner, plan)},
         **{
             key: max((each[key] for each in ranks), key=lambda sizes: sum(sizes.values()))
             for key in ("memory_bytes", "bytes_sent_per_step")
@@ -86,12 +86,12 @@ def forecast(
     }
 
 
-def _memory(recipe: Recipe, device: torch.device) -> Memory:
+def _memory(recipe: Recipe, device: torch.device) -> MemoryBudget:
     """With more ranks than this machine has cores or GPUs, the job is for others, whose memory is unknown."""
     training = recipe.training
     places = usable_cores() if device.type == "cpu" else torch.accelerator.device_count()
     limit = training.memory_limit_bytes or (_NO_LIMIT if training.node_size > places else None)
-    return Memory.of(device, limit, training.node_size)
+    return MemoryBudget.of(device, limit, training.node_size)
 
 
 def _full_batch(recipe: Recipe) -> Batch:
@@ -103,13 +103,15 @@ def _full_batch(recipe: Recipe) -> Batch:
     return Batch(source, source_lengths, ids, ids, lengths, len(lengths))
 
 
-def _traffic(footprint: Footprint, splits: SplitCosts) -> Iterator[tuple[tuple[int, ...], dict[str, int]]]:
+def _traffic(
+    footprint: Footprint, splits: ModelParallelCosts
+) -> Iterator[tuple[tuple[int, ...], dict[str, int]]]:
     """Each place on the grid, with what it sends in a step."""
     grid, training, (derived, stepped) = splits.grid, splits.recipe.training, footprint.views(splits)
     for pipeline, tensor in product(range(grid.pipeline), range(grid.tensor)):
         state, gradients = (each.state(pipeline, tensor) for each in (splits, derived))
         moved = stepped.shapes_of(pipeline, tensor)
-        joined = [name for name, shape in moved.items() if rule_for(name, len(shape), training) is Muon]
+        joined = [name for name, shape in moved.items() if factory_for(name, len(shape), training) is Muon]
         sent = gradients.traffic_bytes() | {"weights": state.traffic_bytes()["weights"]}
         if footprint.base:
             sent["weights"] += footprint.base.sent_bytes(state)

@@ -13,8 +13,8 @@ MAX_NON_FINITE_STREAK = 5
 def diverged(fault: str, progress: Progress) -> RunError:
     # The first step whose weights have failed. A resume would take up a checkpoint of those.
     step = progress.step - progress.non_finite_streak
-    mend = f"lower the learning rate or set max_grad_norm, move any checkpoint from step_{step} on aside"
-    return RunError(f"{fault}; the saved checkpoints stay. To go on, {mend}, and run the command again")
+    hint = f"lower the learning rate or set max_grad_norm, move any checkpoint from step_{step} on aside"
+    return RunError(f"{fault}; the saved checkpoints stay. To go on, {hint}, and run the command again")
 
 
 def check_gradients(progress: Progress, *, is_last: bool) -> None:

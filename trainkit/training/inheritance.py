@@ -7,7 +7,7 @@ from typing import Any
 from trainkit.config.data import is_validation
 from trainkit.config.document import Document
 from trainkit.config.loader import TRAIN_FROM
-from trainkit.config.model import Architecture
+from trainkit.config.model import ModelSpec
 from trainkit.config.optimizer import OptimizerConfig
 from trainkit.config.section import KeyPath
 from trainkit.config.tokenizer_options import SAMPLING_KEYS
@@ -22,7 +22,7 @@ from trainkit.runs.folder import SavedStep
 
 logger = logging.getLogger(__name__)
 
-Legacy = dict[str, Any]
+InheritedSettings = dict[str, Any]
 """What a run takes over from `train_from`. Each manifest keeps it, so resuming does without that model."""
 
 KEEPS_STEP = ("none", "states")
@@ -30,7 +30,7 @@ _DROPOUT_KEYS = ("dropout", "attention_dropout")
 _STARTERS = "extend `lora`, `qlora` or `full-finetune`, or set them"
 
 
-def legacy_of(parent: StoredModel, *, adapts: bool) -> Legacy:
+def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSettings:
     description = parent.description if adapts else parent.description.folded
     codec, recipe = description.codec, parent.recipe
     training = recipe["training"] if recipe else {key: [rate] for key, rate in description.dropout.items()}
@@ -62,7 +62,7 @@ def _tags(recipe: dict[str, Any]) -> list[str]:
     return sorted({" ".join(filter(None, map(each.get, ("src_prefix", "tgt_prefix")))) for each in corpora})
 
 
-def _require_own_tag(document: Document, tags: list[str]) -> None:
+def _check_own_tag(document: Document, tags: list[str]) -> None:
     corpora = document.get(("data",))
     if (
         len(tags) < 2
@@ -73,8 +73,8 @@ def _require_own_tag(document: Document, tags: list[str]) -> None:
     for name, corpus in corpora.items() if isinstance(corpora, dict) else ():
         if isinstance(corpus, dict) and not {"src_prefix", "tgt_prefix", "transforms"} & corpus.keys():
             fault = f"train_from's model tells its tasks apart by a tag: {', '.join(map(repr, tags))}"
-            mend = "give this corpus its src_prefix or tgt_prefix, or `transforms` without `prefix`"
-            document.problems.append(document.problem(("data", name), f"{fault}; {mend}"))
+            hint = "give this corpus its src_prefix or tgt_prefix, or `transforms` without `prefix`"
+            document.problems.append(document.problem(("data", name), f"{fault}; {hint}"))
 
 
 def _activation_dropout(description: ModelDescription, recipe: dict[str, Any] | None) -> float | None:
@@ -84,7 +84,7 @@ def _activation_dropout(description: ModelDescription, recipe: dict[str, Any] | 
     return read_config(lineage.config, CONFIG_FILE).activation_dropout if lineage else None
 
 
-def _model_keys(architecture: Architecture) -> dict[str, Any]:
+def _model_keys(architecture: ModelSpec) -> dict[str, Any]:
     keys = architecture.model_dump(exclude={"encoder", "decoder"}, exclude_defaults=True)
     stacks = {name: stack.model_dump(exclude_defaults=True) for name, stack in architecture.stacks.items()}
     if architecture.encoder is None:
@@ -122,24 +122,26 @@ def inherit(document: Document, saved: SavedStep | None) -> None:
     adapts = any(_is_on(training.get(key)) for key in ("lora_layers", "lora_embedding", "quant_layers"))
     try:
         if saved:
-            legacy = recorded or legacy_of(open_model(saved.path), adapts=adapts) | {"optimizer": None}
+            inherited = recorded or inherited_settings(open_model(saved.path), adapts=adapts) | {
+                "optimizer": None
+            }
             training["train_from"] = _on_resuming(written, saved, adapts=adapts)
             _keep_recorded(document, saved)
         else:
             parent = open_model(str(written))
-            legacy, training["train_from"] = legacy_of(parent, adapts=adapts), parent.name
+            inherited, training["train_from"] = inherited_settings(parent, adapts=adapts), parent.name
     except UserError as error:
         document.problems.append(document.problem(TRAIN_FROM, str(error)))
         return
-    _inherit_model(document, legacy["model"])
-    _require_own_tag(document, [] if saved else legacy["tags"])
-    _inherit_transforms(document, legacy)
+    _inherit_model(document, inherited["model"])
+    _check_own_tag(document, [] if saved else inherited["tags"])
+    _inherit_transforms(document, inherited)
     if _is_on(training.get("update_vocab")) and not saved:
-        _require_subword_model(document, legacy["tokenizer"], parent.folder)
-    _inherit_dropout(training, legacy["dropout"])
-    if (rate := legacy.get("activation_dropout")) is not None:
+        _check_subword_model(document, inherited["tokenizer"], parent.folder)
+    _inherit_dropout(training, inherited["dropout"])
+    if (rate := inherited.get("activation_dropout")) is not None:
         training.setdefault("activation_dropout", rate)
-    _inherit_optimizer(document, legacy, resumes=saved is not None)
+    _inherit_optimizer(document, inherited, resumes=saved is not None)
 
 
 def _is_on(value: Any) -> bool:
@@ -181,16 +183,16 @@ def _inherit_model(document: Document, keys: dict[str, Any]) -> None:
     document.underlay({"model": keys})
 
 
-def _inherit_transforms(document: Document, legacy: Legacy) -> None:
-    tokenizer = legacy["tokenizer"]
+def _inherit_transforms(document: Document, inherited: InheritedSettings) -> None:
+    tokenizer = inherited["tokenizer"]
     takes_list = document.get(("transforms",)) is None
-    document.underlay({key: legacy[key] for key in ("share_vocab", "transforms")})
+    document.underlay({key: inherited[key] for key in ("share_vocab", "transforms")})
     if takes_list:
         # An inherited affix would pass for the one that this recipe means for prediction.
         replaced = _own_affixes(document)
-        options = {name: own for name, own in legacy["transforms_configs"].items() if name not in replaced}
+        options = {name: own for name, own in inherited["transforms_configs"].items() if name not in replaced}
         document.underlay({"transforms_configs": options})
-    elif splitting := legacy["transforms_configs"].get("onmt_tokenize"):
+    elif splitting := inherited["transforms_configs"].get("onmt_tokenize"):
         own = {key: value for key, value in splitting.items() if key not in SAMPLING_KEYS}
         document.underlay({"transforms_configs": {"onmt_tokenize": own}})
     corpora = document.get(("data",))
@@ -219,13 +221,13 @@ def _own_affixes(document: Document) -> set[str]:
     }
 
 
-def _require_subword_model(document: Document, tokenizer: str | None, folder: Path) -> None:
+def _check_subword_model(document: Document, tokenizer: str | None, folder: Path) -> None:
     """Left unnamed, a new one would be trained, where the user may well expect the old one."""
     key = ("transforms_configs", str(tokenizer), "src_subword_model")
     if tokenizer in ("sentencepiece", "bpe") and not document.get(key):
         other = "a new file to have it trained" if tokenizer == "sentencepiece" else "other codes"
-        mend = f"name the one in {folder} to keep it, or {other}"
-        message = f"takes the recipe's tokenizer too, so it needs {'.'.join(key)}; {mend}"
+        hint = f"name the one in {folder} to keep it, or {other}"
+        message = f"takes the recipe's tokenizer too, so it needs {'.'.join(key)}; {hint}"
         document.problems.append(document.problem(("training", "update_vocab"), message))
 
 
@@ -238,21 +240,21 @@ def _inherit_dropout(training: dict[str, Any], rates: dict[str, list[float]]) ->
         training.setdefault(key, rates[key][-1:] * (len(steps) if isinstance(steps, list) else 1))
 
 
-def _inherit_optimizer(document: Document, legacy: Legacy, *, resumes: bool) -> None:
-    training, settings = document.values["training"], legacy["optimizer"]
+def _inherit_optimizer(document: Document, inherited: InheritedSettings, *, resumes: bool) -> None:
+    training, settings = document.values["training"], inherited["optimizer"]
     if settings and training.get("reset_optim", "none") in KEEPS_STEP:
-        document.values.setdefault("seed", legacy["seed"])
+        document.values.setdefault("seed", inherited["seed"])
         if differing := [
             key for key, value in settings.items() if key in training and not _equal(training[key], value)
         ]:
-            mend = "reset_optim: keep_states or all takes the recipe's"
-            logger.warning("The checkpoint of train_from decides %s; %s", ", ".join(differing), mend)
+            hint = "reset_optim: keep_states or all takes the recipe's"
+            logger.warning("The checkpoint of train_from decides %s; %s", ", ".join(differing), hint)
         for key, value in settings.items():
             training.pop(key, None)
             training |= {} if value is None else {key: value}
-    elif legacy["is_published"] or not resumes:
+    elif inherited["is_published"] or not resumes:
         # These schedules scale a rate of 1 down by themselves.
-        needs_rate = legacy["is_published"] or training.get("decay_method") not in ("noam", "noamwd")
+        needs_rate = inherited["is_published"] or training.get("decay_method") not in ("noam", "noamwd")
         if missing := [key for key in ("optim", *["learning_rate"] * needs_rate) if key not in training]:
             message = (
                 f"needs {' and '.join(missing)}, as the default (SGD at 1.0) would wreck a trained model"

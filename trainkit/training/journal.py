@@ -8,10 +8,10 @@ from trainkit.config.recipe import Recipe
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import MetricsLog
 from trainkit.runs.translations import drop_translations_after, write_translations
-from trainkit.training.board import Board
+from trainkit.training.board import TensorBoardWriter
 
 
-class Journal:
+class NullMetricsWriter:
     """That of every rank but the first, which writes nothing."""
 
     def append(self, row: dict[str, Any]) -> None:
@@ -24,14 +24,14 @@ class Journal:
         return
 
 
-class WrittenJournal(Journal):
+class MetricsWriter(NullMetricsWriter):
     def __init__(self, recipe: Recipe, run: RunFolder, last_step: int) -> None:
         """Drops what was written after `last_step`, so that each step stands once."""
         self._run = run
         self._keeps_translations = recipe.scoring_debug
         self._metrics = MetricsLog(run.metrics_file, last_step)
         drop_translations_after(run.path, last_step)
-        self._board = Board(recipe, last_step) if recipe.tensorboard else None
+        self._board = TensorBoardWriter(recipe, last_step) if recipe.tensorboard else None
         self._resumption = _resumption(last_step, self._metrics.reached)
 
     def append(self, row: dict[str, Any]) -> None:

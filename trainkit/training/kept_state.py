@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from trainkit.checkpoint.commit import draft_of, remove
+from trainkit.checkpoint.commit import remove, temp_path
 from trainkit.formats.eole.optimizer_state import read_optimizer_state
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights_file import write_streamed
-from trainkit.peers import Peers
+from trainkit.peers import Comm
 from trainkit.runs.eole_folder import OPTIMIZER_FILE
-from trainkit.runs.folder import STATE_FOLDER, SavedStep, refuse_if_damaged
+from trainkit.runs.folder import STATE_FOLDER, SavedStep, check_integrity
 from trainkit.runs.manifest import Manifest
 from trainkit.storage import writing
 
@@ -31,25 +31,25 @@ def as_saved_step(parent: StoredModel, seed: int) -> SavedStep:
 
 
 @contextmanager
-def state_folder(parent: StoredModel, kept: SavedStep, run: Path, peers: Peers) -> Iterator[Path]:
+def state_folder(parent: StoredModel, kept: SavedStep, run: Path, comm: Comm) -> Iterator[Path]:
     """Where the tensors of `kept` are. eole's are written into `run` for a moment, for any layout to read."""
     if parent.eole is None:
-        if peers.is_leader:
-            refuse_if_damaged(
+        if comm.is_leader:
+            check_integrity(
                 kept.path, STATE_FOLDER, "set training.reset_optim: all to take its model alone, "
             )
-        peers.barrier()
+        comm.barrier()
         yield kept.path / STATE_FOLDER
         return
-    folder = draft_of(run / "eole_state")
+    folder = temp_path(run / "eole_state")
     try:
-        if peers.is_leader:
+        if comm.is_leader:
             _write_state(parent, folder)
-        peers.barrier()
+        comm.barrier()
         yield folder
-        peers.barrier()
+        comm.barrier()
     finally:
-        if peers.is_leader:
+        if comm.is_leader:
             remove(folder)
 
 
@@ -60,9 +60,13 @@ def _write_state(parent: StoredModel, folder: Path) -> None:
         logger.warning(
             "The moments in %s are not carried over: %s", parent.folder / OPTIMIZER_FILE, state.loss
         )
-    outlines = {f"weights.{name}": each for name, each in weights.outlines.items()}
-    outlines |= {f"optimizer.{key}": each.to("meta", torch.float32) for key, each in state.tensors.items()}
-    tensors = chain(map(weights.read, weights.outlines), (each.float() for each in state.tensors.values()))
+    meta_tensors = {f"weights.{name}": each for name, each in weights.meta_tensors.items()}
+    meta_tensors |= {
+        f"optimizer.{key}": each.to("meta", torch.float32) for key, each in state.tensors.items()
+    }
+    tensors = chain(
+        map(weights.read, weights.meta_tensors), (each.float() for each in state.tensors.values())
+    )
     folder.mkdir()
     with writing(folder.parent, folder):
-        write_streamed(folder / "state.safetensors", outlines, tensors)
+        write_streamed(folder / "state.safetensors", meta_tensors, tensors)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainkit.config.data import Side
-from trainkit.data.codec import OwnCodec, TextCodec
+from trainkit.data.codec import NativeCodec, TextCodec
 from trainkit.errors import UserError
 from trainkit.formats.weights import Weights
 
@@ -16,16 +16,16 @@ _NEW = -1
 _SPECIAL_ROLES = ("unk_token", "pad_token", "bos_token", "eos_token", "start_token")
 
 
-class RowsByToken:
+class RemappedVocabulary:
     """A token keeps its rows wherever it now stands. A new one gets the mean row."""
 
     def __init__(self, weights: Weights, before: TextCodec, now: TextCodec) -> None:
         self._weights = weights
         self._output_side = now.output_side
         self._old_ids = {side: _old_ids(before, now, side) for side in now.vocabularies}
-        self.outlines = {
+        self.meta_tensors = {
             name: each if (ids := self._ids_for(name)) is None else each[ids.clamp(min=0).to("meta")]
-            for name, each in weights.outlines.items()
+            for name, each in weights.meta_tensors.items()
         }
 
     def _ids_for(self, name: str) -> Tensor | None:
@@ -46,7 +46,7 @@ class RowsByToken:
 
 def _old_ids(before: TextCodec, now: TextCodec, side: Side) -> Tensor:
     """For each token, its id in `before`. A special token that is spelt anew goes by its role."""
-    assert isinstance(before, OwnCodec) and isinstance(now, OwnCodec)
+    assert isinstance(before, NativeCodec) and isinstance(now, NativeCodec)
     old, new = before.vocabularies[side], now.vocabularies[side]
     places = {token: place for place, token in enumerate(old.tokens)}
     ids = [places.get(token, _NEW) for token in new.tokens]
@@ -57,7 +57,7 @@ def _old_ids(before: TextCodec, now: TextCodec, side: Side) -> Tensor:
     fillers = set(new.filler_ids())
     ordinary = [ids[place] for place in set(range(len(ids))) - specials - fillers]
     if not (kept := len(ordinary) - ordinary.count(_NEW)):
-        mend = "check that both split their text in the same way"
-        raise UserError(f"update_vocab: the {side} vocabulary shares no token with train_from's; {mend}")
+        hint = "check that both split their text in the same way"
+        raise UserError(f"update_vocab: the {side} vocabulary shares no token with train_from's; {hint}")
     logger.info("The %s vocabulary keeps %d tokens, and gains %d", side, kept, len(ordinary) - kept)
     return torch.tensor([_NEW if place in fillers else each for place, each in enumerate(ids)])

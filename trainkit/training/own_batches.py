@@ -7,16 +7,16 @@ import numpy as np
 
 from trainkit.errors import UserError
 from trainkit.records import IGNORED, Batch, Integers, Step
-from trainkit.training.preparation import Setup
+from trainkit.training.preparation import ResolvedRun
 
 
-def step_with(batches: Sequence[Batch], place: Step, setup: Setup) -> Step:
+def step_from_batches(batches: Sequence[Batch], place: Step, resolved: ResolvedRun) -> Step:
     """`place` gives the step's number and its position in the data. All ranks call it."""
     # A refusal reaches every rank, so that a caller who catches it stays in step with the rest.
-    for rank, fault in enumerate(setup.team.control.gather(_fault_among(batches, setup))):
+    for rank, fault in enumerate(resolved.world.control.gather(_fault_among(batches, resolved))):
         if fault:
-            raise UserError(f"rank {rank}: {fault}" if setup.team.size > 1 else fault)
-    seat, scores = setup.seat, [each.scores for each in batches if each.scores is not None]
+            raise UserError(f"rank {rank}: {fault}" if resolved.world.size > 1 else fault)
+    data_rank, scores = resolved.data_rank, [each.scores for each in batches if each.scores is not None]
     counts = (
         len(batches),
         sum(each.supervised_tokens for each in batches),
@@ -24,37 +24,39 @@ def step_with(batches: Sequence[Batch], place: Step, setup: Setup) -> Step:
         sum(int(np.count_nonzero(~np.isnan(each))) for each in scores),
     )
     # Ranks that split a micro-batch share a seat, and it counts once.
-    by_seat: dict[int, list[int]] = {}
-    for number, *own in setup.team.control.gather([seat.rank, *counts]):
-        if by_seat.setdefault(number, own) != own:
+    by_data_rank: dict[int, list[int]] = {}
+    for number, *own in resolved.world.control.gather([data_rank.rank, *counts]):
+        if by_data_rank.setdefault(number, own) != own:
             raise UserError("ranks that split a model or a sequence must be given the same batches")
-    if len({own[0] for own in by_seat.values()}) > 1:
+    if len({own[0] for own in by_data_rank.values()}) > 1:
         raise UserError("all ranks must be given equally many batches")
-    total, tokens, rows, scored = map(sum, zip(*by_seat.values(), strict=True))
+    total, tokens, rows, scored = map(sum, zip(*by_data_rank.values(), strict=True))
     if not tokens:
         raise UserError("a step needs at least one token that carries a loss")
-    indices = range(seat.rank, total, seat.size)
+    indices = range(data_rank.rank, total, data_rank.size)
     return replace(place, batches=list(batches), indices=indices, tokens=tokens, rows=rows, scored=scored)
 
 
-def _fault_among(batches: Sequence[Batch], setup: Setup) -> str | None:
+def _fault_among(batches: Sequence[Batch], resolved: ResolvedRun) -> str | None:
     try:
         for batch in batches:
-            _check(batch, setup)
+            _check(batch, resolved)
     except UserError as error:
         return str(error)
     return None
 
 
-def _check(batch: Batch, setup: Setup) -> None:
+def _check(batch: Batch, resolved: ResolvedRun) -> None:
     if not isinstance(batch, Batch):
         raise UserError(f"a step takes trainkit.Batch objects, not {type(batch).__name__}; see Batch.of")
     arrays = (each for name, each in vars(batch).items() if name != "rows" and each is not None)
     if not all(isinstance(each, np.ndarray) for each in arrays):
         raise UserError("a batch holds numpy arrays; Batch.of makes them from lists or tensors")
-    (sources, targets), longest = setup.codec.sizes, setup.recipe.context_length
-    if setup.codec.translates != (batch.source is not None):
-        raise UserError(f"this model's batches need {'sources' if setup.codec.translates else 'no sources'}")
+    (sources, targets), longest = resolved.codec.sizes, resolved.recipe.context_length
+    if resolved.codec.translates != (batch.source is not None):
+        raise UserError(
+            f"this model's batches need {'sources' if resolved.codec.translates else 'no sources'}"
+        )
     if batch.source is not None:
         _check_side("sources", batch.source, batch.source_lengths, sources, longest)
     _check_side("inputs", batch.inputs, batch.target_lengths, targets, longest)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainkit.config.adapters import QUANTIZING_KEYS, Adaptation
+from trainkit.config.adapters import QUANTIZING_KEYS, AdapterSpec
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.layers import short_names
 from trainkit.config.recipe import Recipe
@@ -13,16 +13,16 @@ from trainkit.config.weights import frozen_modules
 from trainkit.data.codec import TextCodec
 from trainkit.data.codec_loading import load_codec
 from trainkit.data.corpus import Corpora
-from trainkit.data.losses import refuse_unreadable
+from trainkit.data.losses import check_tokenizer_coverage
 from trainkit.data.prediction_transforms import for_prediction
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.data.published_codec import HFCodec
 from trainkit.data.separators import separate_prompts
 from trainkit.errors import UserError
-from trainkit.formats.description import Adapter, ModelDescription, Reading
-from trainkit.formats.opening import StoredModel, open_model, own_model, with_base
+from trainkit.formats.description import Adapter, DataSettings, ModelDescription
+from trainkit.formats.opening import StoredModel, open_model, open_native_model, with_base
 from trainkit.runs.folder import MODEL_FOLDER, SavedStep
 from trainkit.runs.manifest import Manifest
-from trainkit.training.inheritance import Legacy, legacy_of
+from trainkit.training.inheritance import InheritedSettings, inherited_settings
 from trainkit.training.resuming import NEW_RUN, fixed_shape
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ _ADAPTATION_KEYS = {
 
 
 @dataclass(frozen=True)
-class Parentage:
+class InitFrom:
     """`parent` is the run's own checkpoint if it resumes, and otherwise `train_from`.
 
     `state` is the checkpoint of `train_from`, if a new run keeps any of its training state. `markers`
@@ -49,13 +49,13 @@ class Parentage:
     """
 
     parent: StoredModel | None = None
-    legacy: Legacy | None = None
+    inherited: InheritedSettings | None = None
     state: SavedStep | None = None
     resumes: bool = False
     markers: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, recipe: Recipe, saved: SavedStep | None) -> "Parentage":
+    def of(cls, recipe: Recipe, saved: SavedStep | None) -> "InitFrom":
         training = recipe.training
         if not training.train_from:
             return cls()
@@ -66,7 +66,7 @@ class Parentage:
         parent = open_model(training.train_from)
         keeps = parent.has_training_state and training.reset_optim != "all"
         state = _training_state(parent, recipe.seed) if keeps else None
-        return cls(parent, legacy_of(parent, adapts=training.adapts), state)
+        return cls(parent, inherited_settings(parent, adapts=training.adapts), state)
 
     def codec(self, recipe: Recipe) -> TextCodec:
         is_inherited = self.resumes or not recipe.training.update_vocab
@@ -81,13 +81,15 @@ class Parentage:
         if self.parent and not (recipe.builds_tokenizer or recipe.training.allow_unknown_characters):
             step = self.parent.step_folder
             known = Manifest.read(step).fingerprints["corpora"].values() if step else ()
-            refuse_unreadable([each for each in corpora.training if each.fingerprint not in known], codec)
+            check_tokenizer_coverage(
+                [each for each in corpora.training if each.fingerprint not in known], codec
+            )
 
     def untrained_markers(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> list[int]:
         """It reads the base's tables. With such a row frozen, a model would never learn to stop."""
         chats = any(each.layout in ("prompts", "conversations") for each in corpora.training)
         is_new = self.parent and not self.parent.description.adapter and recipe.training.has_lora
-        if not (chats and is_new and self.parent and isinstance(codec, PublishedCodec) and codec.chat):
+        if not (chats and is_new and self.parent and isinstance(codec, HFCodec) and codec.chat):
             return []
         from trainkit.training.untrained_rows import untrained_markers
 
@@ -108,7 +110,7 @@ class Parentage:
             self._inference(recipe, codec, corpora),
             knows_running_text=any(corpus.is_running_text for corpus in corpora.training),
             dropout={"dropout": training.dropout[-1], "attention_dropout": training.attention_dropout[-1]},
-            reading=Reading(fields, training.masks_prompts),
+            reading=DataSettings(fields, training.masks_prompts),
             lineage=parent.description.lineage if parent else None,
         )
         if parent is None:
@@ -120,9 +122,9 @@ class Parentage:
             )
         description = replace(description, adapter=adapter, quantization=quantization if adapter else None)
         if not self.resumes:
-            _refuse_other_shape(parent, description)
+            _check_same_shape(parent, description)
         if not (self.resumes or training.update_vocab):
-            self._refuse_foreign_state(parent, description)
+            self._check_state_is_ours(parent, description)
         return description
 
     def _inference(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> InferenceConfig:
@@ -135,7 +137,7 @@ class Parentage:
             )
         if codec.languages:
             implied |= {"src_lang": first.src_lang, "tgt_lang": first.tgt_lang}
-        inherited = InferenceConfig.model_construct(**(self.legacy or {}).get("inference", {}))
+        inherited = InferenceConfig.model_construct(**(self.inherited or {}).get("inference", {}))
         kept = {key: value for key, value in inherited.defaults_under(choices).items() if key != "chat"}
         return InferenceConfig.model_construct(**kept | implied | choices)
 
@@ -148,11 +150,9 @@ class Parentage:
             )
         if not training.adapts:
             return None
-        added = codec.added_ids(recipe.added_tokens) if isinstance(codec, PublishedCodec) else []
+        added = codec.added_ids(recipe.added_tokens) if isinstance(codec, HFCodec) else []
         earlier = [each for ids in before.adaptation.rows.values() for each in ids] if before else []
-        if isinstance(codec, PublishedCodec) and isinstance(
-            theirs := parent.description.codec, PublishedCodec
-        ):
+        if isinstance(codec, HFCodec) and isinstance(theirs := parent.description.codec, HFCodec):
             added += codec.tokenizer.added_ids - theirs.tokenizer.added_ids  # A named template's markers.
         frozen = frozen_modules(recipe.model, training)
         adaptation = training.adaptation(
@@ -160,13 +160,13 @@ class Parentage:
         )
         if adaptation.quantized and parent.description.quantization:
             logger.warning("train_from is quantized already, so its frozen layers stay as they are stored")
-            adaptation = Adaptation(**adaptation.model_dump(exclude=set(QUANTIZING_KEYS)))
+            adaptation = AdapterSpec(**adaptation.model_dump(exclude=set(QUANTIZING_KEYS)))
         if before is None:
             return Adapter(adaptation, parent.name, None)
-        self._refuse_other_adaptation(parent, before.adaptation, adaptation)
+        self._check_same_adapter(parent, before.adaptation, adaptation)
         return replace(before, adaptation=adaptation)
 
-    def _refuse_other_adaptation(self, parent: StoredModel, before: Adaptation, now: Adaptation) -> None:
+    def _check_same_adapter(self, parent: StoredModel, before: AdapterSpec, now: AdapterSpec) -> None:
         """A new run may go on with an adapter over a base that is quantized otherwise."""
         fixed = [name for name in _ADAPTATION_KEYS if self.resumes or name not in QUANTIZING_KEYS]
         if changed := [
@@ -182,7 +182,7 @@ class Parentage:
             fold = "or, for a new adapter on top of it, start from its `trainkit export --format hf`"
             raise UserError(f"{fault}. Make them agree, {NEW_RUN if self.resumes else fold}")
 
-    def _refuse_foreign_state(self, parent: StoredModel, description: ModelDescription) -> None:
+    def _check_state_is_ours(self, parent: StoredModel, description: ModelDescription) -> None:
         before, now = (
             (each.adapter is None, each.codec.sizes, each.architecture.add_estimator)
             for each in (parent.description, description)
@@ -201,14 +201,14 @@ def _training_state(parent: StoredModel, seed: int) -> SavedStep:
 
 
 def _resumed(train_from: str, saved: SavedStep) -> StoredModel:
-    model = own_model(saved.path / MODEL_FOLDER, str(saved.path))
+    model = open_native_model(saved.path / MODEL_FOLDER, str(saved.path))
     if model.description.adapter is None or train_from == saved.manifest.recipe["training"].get("train_from"):
         return model
     moved = open_model(train_from)
     return with_base(model, moved.description.adapter.base if moved.description.adapter else moved.name)
 
 
-def _refuse_other_shape(parent: StoredModel, description: ModelDescription) -> None:
+def _check_same_shape(parent: StoredModel, description: ModelDescription) -> None:
     before = (parent.description if description.adapter else parent.description.folded).architecture
     old_shape, new_shape = (
         fixed_shape(each.without_estimator) for each in (before, description.architecture)

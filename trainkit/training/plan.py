@@ -14,15 +14,15 @@ from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpora
 from trainkit.data.stream import CutBucket, DataStream
 from trainkit.formats.opening import base_weights
-from trainkit.peers import Team
+from trainkit.peers import DistContext
 from trainkit.records import Batch, Cursor
 from trainkit.runs.folder import RunFolder
 from trainkit.training import resuming
-from trainkit.training.board import require_tensorboard
-from trainkit.training.parentage import Parentage
+from trainkit.training.board import check_tensorboard
+from trainkit.training.parentage import InitFrom
 from trainkit.training.precision import with_compute_dtype
 from trainkit.training.preparation import with_seed, with_step_size
-from trainkit.training.prior_loading import open_prior, with_pinned_prior
+from trainkit.training.prior_loading import open_teacher, with_pinned_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -32,27 +32,27 @@ _MOST_SAMPLED_TOKENS = 2**20
 
 def plan_run(recipe: Recipe) -> dict[str, Any]:
     recipe.fit.require(recipe.training.world_size)
-    require_tensorboard(recipe)
+    check_tensorboard(recipe)
     run = RunFolder(Path(recipe.training.model_path))
-    run.refuse_if_foreign()
+    run.check_is_ours()
     corpora, saved = Corpora.open(recipe), run.newest_sound_step()
     training = recipe.training
-    sized = with_step_size(with_pinned_prior(recipe), saved, training.world_size)
-    sized = with_compute_dtype(sized, saved, Team()) if saved else sized
+    sized = with_step_size(with_pinned_teacher(recipe), saved, training.world_size)
+    sized = with_compute_dtype(sized, saved, DistContext()) if saved else sized
     seeded = with_seed(sized, run, saved)
     to_build = building.needs_building(recipe, corpora.training)
-    parentage = Parentage.of(recipe, saved)
-    codec = None if to_build else parentage.codec(recipe)
+    init_from = InitFrom.of(recipe, saved)
+    codec = None if to_build else init_from.codec(recipe)
     if saved:
-        resuming.refuse_other_model(seeded, saved)
-        resuming.refuse_other_data(seeded, corpora, saved)
+        resuming.check_same_model(seeded, saved)
+        resuming.check_same_data(seeded, corpora, saved)
         if codec:
-            resuming.refuse_other_tokens(seeded, codec, saved)
+            resuming.check_same_tokenizer(seeded, codec, saved)
         resuming.report_changes(seeded, saved)
     if codec:
-        parentage.suit(recipe, corpora, codec, saved)
-    description = parentage.describe(recipe, codec, corpora) if codec else None
-    prior = open_prior(training, description)
+        init_from.suit(recipe, corpora, codec, saved)
+    description = init_from.describe(recipe, codec, corpora) if codec else None
+    teacher = open_teacher(training, description)
     rule = "micro_batches_per_step" if training.micro_batches_per_step else "accum_count"
     is_kept = sized.training.step_sizes != training.step_sizes
     bucket, samples, largest = (
@@ -60,10 +60,10 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     )
     batches = {"set_by": "the run's first start" if is_kept else rule, **_batches(seeded, corpora, bucket)}
     # torch comes last, so that every error above is quick.
-    from trainkit.formats.weights import skeleton
-    from trainkit.model.transformer import Transformer
-    from trainkit.training.choreography import choreography, shard_at
-    from trainkit.training.forecast import forecast
+    from trainkit.formats.weights import meta_model
+    from trainkit.model.transformer import NativeModel
+    from trainkit.training.choreography import parallel_plan, shard_at
+    from trainkit.training.forecast import estimate_memory
     from trainkit.training.freezing import fixed_names
     from trainkit.training.memory.footprint import Footprint
     from trainkit.training.placing import training_device
@@ -73,15 +73,19 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     limits = [getattr(recipe, f"{recipe.vocabulary_side(side)}_vocab_size") for side in recipe.sides]
     sizes = codec.sizes if codec else (limits[0], limits[-1])
     outline = (
-        partial(skeleton, description)
+        partial(meta_model, description)
         if description
-        else partial(Transformer, recipe.model.resolved(), *sizes)
+        else partial(NativeModel, recipe.model.resolved(), *sizes)
     )
-    model, device, sized = outline(), training_device(training), with_compute_dtype(sized, saved, Team())
-    footprint = Footprint(sized, outline, description, device, prior)
+    model, device, sized = (
+        outline(),
+        training_device(training),
+        with_compute_dtype(sized, saved, DistContext()),
+    )
+    footprint = Footprint(sized, outline, description, device, teacher)
     earlier = Progress.from_json(saved.manifest.progress).pass_limit if saved else None
-    describe = partial(parentage.describe, codec=codec, corpora=corpora) if codec and not saved else None
-    parent = parentage.parent
+    describe = partial(init_from.describe, codec=codec, corpora=corpora) if codec and not saved else None
+    parent = init_from.parent
     if saved and parent and parent.description.adapter:
         base_weights(parent.base(), parent.description, parent.name)
     if description and not saved:
@@ -101,8 +105,8 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
         "parameters": sum(each.numel() for each in model.parameters()),
         "trained_parameters": sum(each.numel() for each in trained),
         "batches": batches,
-        **forecast(footprint, samples, largest, earlier, describe),
-        **choreography(sized, footprint.model),
+        **estimate_memory(footprint, samples, largest, earlier, describe),
+        **parallel_plan(sized, footprint.model),
     }
     for rank in plan["ranks"]:
         rank["shard"] = shard_at(rank["place"], plan["layout"])

@@ -1,11 +1,11 @@
 """Settles what `compute_dtype: auto` stands for."""
 
 from trainkit.config.recipe import Recipe
-from trainkit.peers import Team
+from trainkit.peers import DistContext
 from trainkit.runs.folder import SavedStep
 
 
-def with_compute_dtype(recipe: Recipe, saved: SavedStep | None, team: Team) -> Recipe:
+def with_compute_dtype(recipe: Recipe, saved: SavedStep | None, world: DistContext) -> Recipe:
     """A run keeps the type that it began in, on any device. All ranks call it."""
     training = recipe.training
     if training.compute_dtype != "auto":
@@ -13,8 +13,8 @@ def with_compute_dtype(recipe: Recipe, saved: SavedStep | None, team: Team) -> R
     if saved:
         chosen = saved.manifest.recipe["training"]["compute_dtype"]
     else:
-        is_possible = training.device != "cpu" and _has_bf16_gpu(recipe, team.local_rank)
-        chosen = "bf16" if all(team.control.gather(is_possible)) else "fp32"
+        is_possible = training.device != "cpu" and _has_bf16_gpu(recipe, world.local_rank)
+        chosen = "bf16" if all(world.control.gather(is_possible)) else "fp32"
     return recipe.model_copy(update={"training": training.model_copy(update={"compute_dtype": chosen})})
 
 

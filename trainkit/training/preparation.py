@@ -9,19 +9,19 @@ from trainkit.data.codec import TextCodec
 from trainkit.data.corpus import Corpora
 from trainkit.data.tokenizer_building import build_subword_models, build_vocabularies, discard_outdated
 from trainkit.formats.description import ModelDescription
-from trainkit.peers import Seat, Team
+from trainkit.peers import DataRank, DistContext
 from trainkit.runs.folder import RunFolder, SavedStep
 from trainkit.runs.manifest import DEFAULTS, Manifest
 from trainkit.seeds import derive_seed, draw_seed
-from trainkit.training.agreement import require_same
-from trainkit.training.parentage import Parentage
+from trainkit.training.agreement import check_ranks_agree
+from trainkit.training.parentage import InitFrom
 from trainkit.training.precision import with_compute_dtype
-from trainkit.training.prior_loading import with_pinned_prior
-from trainkit.training.resuming import refuse_other_data, refuse_other_model, refuse_other_tokens
+from trainkit.training.prior_loading import with_pinned_teacher
+from trainkit.training.resuming import check_same_data, check_same_model, check_same_tokenizer
 
 
 @dataclass(frozen=True)
-class Setup:
+class ResolvedRun:
     """`recipe` has a seed and a step size. `saved` is the checkpoint to resume from.
 
     `accum_count` is what that size was worked out from, or None if the recipe gives the size itself.
@@ -31,9 +31,9 @@ class Setup:
     run: RunFolder
     corpora: Corpora
     description: ModelDescription
-    parentage: Parentage
+    init_from: InitFrom
     saved: SavedStep | None
-    team: Team
+    world: DistContext
     accum_count: list[int] | None
 
     @property
@@ -45,48 +45,50 @@ class Setup:
         return self.saved.manifest.defaults if self.saved else DEFAULTS
 
     @property
-    def seat(self) -> Seat:
+    def data_rank(self) -> DataRank:
         """This rank's place among those to whom micro-batches are dealt."""
-        grid = self.recipe.training.grid(self.team.size)
-        return Seat(grid.places()[self.team.rank]["data"], grid.data)
+        grid = self.recipe.training.grid(self.world.size)
+        return DataRank(grid.places()[self.world.rank]["data"], grid.data)
 
 
-def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora, team: Team) -> Setup:
+def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora, world: DistContext) -> ResolvedRun:
     """The leader picks the checkpoint and the seed, and builds what the tokenizer lacks. The rest follow."""
     training = recipe.training
-    seed, step = team.control.from_leader(team.is_leader and _lead(recipe, run, corpora))
+    seed, step = world.control.from_leader(world.is_leader and _lead(recipe, run, corpora))
     saved = SavedStep(run.step_folder(step), Manifest.read(run.step_folder(step))) if step else None
-    recipe = with_step_size(recipe.model_copy(update={"seed": seed}), saved, _full_size(recipe, team))
-    recipe = with_pinned_prior(recipe)
-    parentage = Parentage.of(recipe, saved)
-    codec, today = parentage.codec(recipe), team.control.from_leader(date.today().isoformat())
+    recipe = with_step_size(recipe.model_copy(update={"seed": seed}), saved, _full_size(recipe, world))
+    recipe = with_pinned_teacher(recipe)
+    init_from = InitFrom.of(recipe, saved)
+    codec, today = init_from.codec(recipe), world.control.from_leader(date.today().isoformat())
     if codec.chat and codec.chat.uses_date and not recipe.chat_date:
         recipe = recipe.model_copy(
             update={"chat_date": (saved and saved.manifest.recipe.get("chat_date")) or today}
         )
-        codec = parentage.codec(recipe)
-    if saved and team.is_leader:
-        refuse_other_tokens(recipe, codec, saved)
-    require_same(
-        team,
+        codec = init_from.codec(recipe)
+    if saved and world.is_leader:
+        check_same_tokenizer(recipe, codec, saved)
+    check_ranks_agree(
+        world,
         {
             "the tokenizer's fingerprint": codec.fingerprint,
             "the chat template's": codec.chat and derive_seed(str(codec.chat.tokenizer.chat_template)),
         },
         "give every node the same files",
     )
-    parentage.suit(recipe, corpora, codec, saved)
-    markers = team.control.from_leader(team.is_leader and parentage.untrained_markers(recipe, codec, corpora))
-    parentage = replace(parentage, markers=tuple(markers))
-    description = parentage.describe(recipe, codec, corpora)
-    return Setup(
-        with_compute_dtype(recipe, saved, team),
+    init_from.suit(recipe, corpora, codec, saved)
+    markers = world.control.from_leader(
+        world.is_leader and init_from.untrained_markers(recipe, codec, corpora)
+    )
+    init_from = replace(init_from, markers=tuple(markers))
+    description = init_from.describe(recipe, codec, corpora)
+    return ResolvedRun(
+        with_compute_dtype(recipe, saved, world),
         run,
         corpora,
         description,
-        parentage,
+        init_from,
         saved,
-        team,
+        world,
         None if training.micro_batches_per_step else training.accum_count,
     )
 
@@ -96,17 +98,17 @@ def _lead(recipe: Recipe, run: RunFolder, corpora: Corpora) -> tuple[int, int | 
     saved = run.newest_sound_step()
     recipe = with_seed(recipe, run, saved)
     if saved:
-        refuse_other_model(recipe, saved)
-        refuse_other_data(recipe, corpora, saved)
+        check_same_model(recipe, saved)
+        check_same_data(recipe, corpora, saved)
     discard_outdated(recipe, corpora.training)
     build_subword_models(recipe, corpora.training)
     build_vocabularies(recipe, corpora.training)
     return recipe.seed, saved.manifest.step if saved else None
 
 
-def _full_size(recipe: Recipe, team: Team) -> int:
+def _full_size(recipe: Recipe, world: DistContext) -> int:
     """An elastic job's updates must not depend on how many nodes happen to be there at first."""
-    return recipe.training.world_size if recipe.training.elastic else team.size
+    return recipe.training.world_size if recipe.training.elastic else world.size
 
 
 def with_step_size(recipe: Recipe, saved: SavedStep | None, ranks: int) -> Recipe:

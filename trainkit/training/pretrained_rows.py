@@ -24,7 +24,7 @@ _TENSOR_SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
 
 
 @dataclass(frozen=True)
-class Rows:
+class PretrainedRows:
     """ids: [count]. values: [count, hidden]."""
 
     ids: Tensor
@@ -34,11 +34,11 @@ class Rows:
         return table.index_copy_(0, self.ids, self.values)
 
 
-def pretrained_rows(training: TrainingConfig, description: ModelDescription) -> dict[str, Rows]:
+def pretrained_rows(training: TrainingConfig, description: ModelDescription) -> dict[str, PretrainedRows]:
     """By the name of the table's weight."""
     architecture, codec = description.architecture, description.codec
     sides: dict[str, Side] = {"encoder": "src", "decoder": codec.output_side}
-    found: dict[str, Rows] = {}
+    found: dict[str, PretrainedRows] = {}
     for name, stack in architecture.stacks.items():
         key = f"pre_word_vecs_{name[:3]}"
         weight = f"{tied_with(architecture, f'{name}.embeddings')[0]}.weight"
@@ -50,7 +50,7 @@ def pretrained_rows(training: TrainingConfig, description: ModelDescription) -> 
     return found
 
 
-def _read(path: Path, vocabulary: Vocabulary, width: int) -> Rows:
+def _read(path: Path, vocabulary: Vocabulary, width: int) -> PretrainedRows:
     if not path.is_file():
         raise UserError(f"no such file: {path}")
     tokens = len(vocabulary) - len(vocabulary.filler_ids())
@@ -59,11 +59,13 @@ def _read(path: Path, vocabulary: Vocabulary, width: int) -> Rows:
         if matrix.shape not in ((tokens, width), (len(vocabulary), width)):
             need = f"{tokens} rows of {width}: one for each token in order, the special ones included"
             raise UserError(f"{path} has the shape {list(matrix.shape)}, but the model needs {need}")
-        return Rows(torch.arange(len(matrix)), matrix)
+        return PretrainedRows(torch.arange(len(matrix)), matrix)
     if not (vectors := read_word_vectors(path, vocabulary, width)):
         raise UserError(f"{path} has a vector for none of the vocabulary's {tokens} tokens")
     logger.info("%s has vectors for %d of %d tokens; any others are drawn", path, len(vectors), tokens)
-    return Rows(torch.tensor(vocabulary.ids_of(vectors)), torch.from_numpy(np.stack(list(vectors.values()))))
+    return PretrainedRows(
+        torch.tensor(vocabulary.ids_of(vectors)), torch.from_numpy(np.stack(list(vectors.values())))
+    )
 
 
 def _matrix(path: Path) -> Tensor:

@@ -14,11 +14,11 @@ from trainkit.data.bucket import Bucket
 from trainkit.data.codec import TextCodec
 from trainkit.data.codec_loading import load_codec
 from trainkit.data.corpus import Corpora
-from trainkit.data.rows import plain_ids
+from trainkit.data.rows import unmask_tokens
 from trainkit.data.stream import DataStream
 from trainkit.records import IGNORED, Cursor
 from trainkit.runs.folder import RunFolder
-from trainkit.training.parentage import Parentage
+from trainkit.training.parentage import InitFrom
 from trainkit.training.preparation import with_seed
 
 logger = logging.getLogger(__name__)
@@ -28,10 +28,10 @@ def preview_run(recipe: Recipe, count: int) -> dict[str, Any]:
     corpora = Corpora.open(recipe)
     run = RunFolder(Path(recipe.training.model_path))
     recipe = with_seed(recipe, run)
-    parentage = Parentage.of(recipe, saved := run.newest_manifest())
+    init_from = InitFrom.of(recipe, saved := run.newest_manifest())
     is_built = not building.needs_building(recipe, corpora.training)
-    codec = parentage.codec(recipe) if is_built else _trial_codec(recipe, corpora)
-    parentage.suit(recipe, corpora, codec, saved)
+    codec = init_from.codec(recipe) if is_built else _trial_codec(recipe, corpora)
+    init_from.suit(recipe, corpora, codec, saved)
     with DataStream(recipe, corpora.training, codec) as stream:
         stream.check_corpora()
         bucket = next(stream.buckets(Cursor()))
@@ -79,7 +79,7 @@ def _trial_codec(recipe: Recipe, corpora: Corpora) -> TextCodec:
 
 def _example(bucket: Bucket, corpus: str, row: int, codec: TextCodec) -> dict[str, Any]:
     batch, output = bucket.rows.batch(np.array([row])), codec.output_vocabulary
-    targets = plain_ids(bucket.rows.labels.take(np.array([row])).values).tolist()
+    targets = unmask_tokens(bucket.rows.labels.take(np.array([row])).values).tolist()
     mask = (batch.labels != IGNORED).astype(int).tolist()
     example: dict[str, Any] = {"corpus": corpus}
     if batch.source is not None:

@@ -33,7 +33,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Ranking:
+class BestScore:
     """The best validation so far, and how long early stopping has waited for a better one.
 
     A run's closing validation may fall between the scheduled ones. It can be the best, but it is kept out
@@ -45,7 +45,7 @@ class Ranking:
     to_beat: float | None = None
     waited: int = 0
 
-    def after(self, step: int, criterion: str, score: float, *, scheduled: bool) -> "Ranking":
+    def after(self, step: int, criterion: str, score: float, *, scheduled: bool) -> "BestScore":
         def beats(other: float | None) -> bool:
             is_better = other is None or (score < other if criterion in LOWER_IS_BETTER else score > other)
             return math.isfinite(score) and is_better
@@ -84,7 +84,7 @@ class Progress:
     dropped: DropCounts = field(default_factory=dict)
     data_ends_at: int | None = None
     window: Window = field(default_factory=Window)
-    ranking: Ranking = field(default_factory=Ranking)
+    ranking: BestScore = field(default_factory=BestScore)
     loss_scale: LossScale | None = None
     non_finite_streak: int = 0
     pass_limit: PassLimit | None = None

@@ -9,11 +9,11 @@ from trainkit.config.recipe import Recipe
 from trainkit.data.corpus import Corpora, index_part
 from trainkit.data.sample_files import write_samples
 from trainkit.data.stream import DataStream
-from trainkit.peers import Team
+from trainkit.peers import DistContext
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.logs import logging_to
 from trainkit.training import agreement
-from trainkit.training.preparation import Setup, prepare
+from trainkit.training.preparation import ResolvedRun, prepare
 
 
 @dataclass(frozen=True)
@@ -25,52 +25,54 @@ class TrainResult:
     best_step: int | None
 
 
-def train_rank(recipe: Recipe, team: Team) -> TrainResult:
-    with prepared(recipe, team) as (setup, stream):
+def train_rank(recipe: Recipe, world: DistContext) -> TrainResult:
+    with prepared(recipe, world) as (resolved, stream):
         # For one process, torch loads only now, so that every error before is quick.
         from trainkit.training.assembly import run_training
 
-        progress = run_training(setup, stream)
-    return TrainResult(setup.run.path, progress.step, progress.ranking.best_step)
+        progress = run_training(resolved, stream)
+    return TrainResult(resolved.run.path, progress.step, progress.ranking.best_step)
 
 
 @contextmanager
-def prepared(recipe: Recipe, team: Team) -> Iterator[tuple[Setup, DataStream]]:
+def prepared(recipe: Recipe, world: DistContext) -> Iterator[tuple[ResolvedRun, DataStream]]:
     """Within the block, the run folder is locked and the data is open."""
     run = RunFolder(Path(recipe.training.model_path))
-    agreement.require_same_recipe(team, recipe)
+    agreement.check_ranks_share_recipe(world, recipe)
     with ExitStack() as stack:
-        if team.is_leader:
-            run.refuse_if_foreign()
-        if team.is_leader and recipe.log_file:
+        if world.is_leader:
+            run.check_is_ours()
+        if world.is_leader and recipe.log_file:
             stack.enter_context(logging_to(Path(recipe.log_file)))
-        corpora = _open_corpora(recipe, team)
-        if team.is_leader:
-            stack.enter_context(run.locked(team.job))
-        if team.size == 1 and not team.job:
+        corpora = _open_corpora(recipe, world)
+        if world.is_leader:
+            stack.enter_context(run.locked(world.job))
+        if world.size == 1 and not world.job:
             stack.enter_context(run.noting_a_kill())
-        agreement.require_same_folder(team, run)
-        if team.size > 1 or team.job:
-            stack.enter_context(logging_to(run.log_of(team.rank), awaits_verdict=True))
-        setup = prepare(recipe, run, corpora, team)
-        stream = stack.enter_context(DataStream(setup.recipe, corpora.training, setup.codec, team.data))
-        if team.is_leader:
+        agreement.check_ranks_share_folder(world, run)
+        if world.size > 1 or world.job:
+            stack.enter_context(logging_to(run.log_of(world.rank), awaits_verdict=True))
+        resolved = prepare(recipe, run, corpora, world)
+        stream = stack.enter_context(
+            DataStream(resolved.recipe, corpora.training, resolved.codec, world.data)
+        )
+        if world.is_leader:
             stream.check_corpora()
             if not run.recipe_file.exists() or recipe.overwrite:
-                write_samples(recipe, corpora.training, setup.codec)
-        yield setup, stream
+                write_samples(recipe, corpora.training, resolved.codec)
+        yield resolved, stream
 
 
-def _open_corpora(recipe: Recipe, team: Team) -> Corpora:
-    if team.size > 1:
+def _open_corpora(recipe: Recipe, world: DistContext) -> Corpora:
+    if world.size > 1:
         # All ranks divide the files. Where nodes do not share a cache, each then makes up the rest.
-        for ranks in dict.fromkeys([tuple(range(team.size)), tuple(team.node_ranks)]):
-            index_part(recipe, ranks.index(team.rank), len(ranks))
-            team.control.barrier()
+        for ranks in dict.fromkeys([tuple(range(world.size)), tuple(world.node_ranks)]):
+            index_part(recipe, ranks.index(world.rank), len(ranks))
+            world.control.barrier()
     corpora = Corpora.open(recipe)
     texts = {
         f"corpus {each.name}": f"{len(each):,} lines with the fingerprint {each.fingerprint[:12]}"
         for each in [*corpora.training, *corpora.validation]
     }
-    agreement.require_same(team, texts, "give every node the same files")
+    agreement.check_ranks_agree(world, texts, "give every node the same files")
     return corpora

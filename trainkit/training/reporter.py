@@ -11,7 +11,7 @@ from rich.console import Console
 
 from trainkit.evaluation.scores import Scores
 from trainkit.parallel import statistics
-from trainkit.training.journal import Journal, WrittenJournal
+from trainkit.training.journal import MetricsWriter, NullMetricsWriter
 from trainkit.training.progress import Progress, Update, Window
 
 logger = logging.getLogger(__name__)
@@ -20,12 +20,12 @@ logger = logging.getLogger(__name__)
 class Reporter:
     def __init__(
         self,
-        journal: Journal,
+        metrics_writer: NullMetricsWriter,
         normalization: str,
         first_step: int,
         last_step: int | None,
     ) -> None:
-        self.journal = journal
+        self.metrics_writer = metrics_writer
         self._normalization = normalization
         self._of_total = f"/{last_step}" if last_step else ""
         self._bar = bars.Progress(
@@ -35,7 +35,7 @@ class Reporter:
             bars.TextColumn("{task.fields[figures]}"),
             bars.TimeRemainingColumn(),
             console=Console(file=sys.stderr),
-            disable=not (sys.stderr.isatty() and isinstance(journal, WrittenJournal)),
+            disable=not (sys.stderr.isatty() and isinstance(metrics_writer, MetricsWriter)),
             transient=True,
             refresh_per_second=2,
             speed_estimate_period=300,
@@ -80,7 +80,7 @@ class Reporter:
             "skipped_updates": skipped,
             **probed,
         }
-        self.journal.append(row)
+        self.metrics_writer.append(row)
         logger.info(
             f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}"
             f"  perplexity {row['perplexity']:.5g}  accuracy {row['accuracy']:.2f}%"
@@ -91,8 +91,8 @@ class Reporter:
 
     def record_scores(self, step: int, scores: Scores) -> None:
         figures = scores.figures
-        self.journal.append({"event": "valid", "step": step, **figures})
-        self.journal.keep_translations(step, figures["corpus"], scores.translations)
+        self.metrics_writer.append({"event": "valid", "step": step, **figures})
+        self.metrics_writer.keep_translations(step, figures["corpus"], scores.translations)
         shown = (
             f"{key} {value:.5g}"
             for key, value in figures.items()
@@ -100,7 +100,7 @@ class Reporter:
         )
         logger.info("Validation on %s at step %d  %s", figures["corpus"], step, "  ".join(shown))
         if scores.samples:
-            self.journal.append(
+            self.metrics_writer.append(
                 {"event": "samples", "step": step, "corpus": figures["corpus"], "samples": scores.samples}
             )
         for sample in scores.samples:
@@ -108,8 +108,8 @@ class Reporter:
 
     def record_ranks(self, step: int, rows: list[dict[str, Any]]) -> None:
         for row in rows:
-            self.journal.append({"event": "ranks", "step": step, **row})
-        logger.info("%s", "\n".join(statistics.table(rows)))
+            self.metrics_writer.append({"event": "ranks", "step": step, **row})
+        logger.info("%s", "\n".join(statistics.rank_table(rows)))
 
     def summarise(self, progress: Progress, criterion: str) -> None:
         for corpus, counts in progress.dropped.items():

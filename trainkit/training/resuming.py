@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainkit.config.data import PATH_KEYS
-from trainkit.config.model import Architecture
+from trainkit.config.model import ModelSpec
 from trainkit.config.recipe import Recipe
 from trainkit.config.resolved import differences, is_default, resolved_values
 from trainkit.config.running import HardwareConfig
@@ -19,7 +19,7 @@ from trainkit.optim.loss_scale import LossScale
 from trainkit.records import Cursor
 from trainkit.runs.folder import MODEL_FOLDER, SavedStep
 from trainkit.runs.manifest import MANIFEST_FILE
-from trainkit.training.progress import Progress, Ranking
+from trainkit.training.progress import BestScore, Progress
 
 logger = logging.getLogger(__name__)
 
@@ -42,15 +42,19 @@ def fingerprints(
         "stream": stream_fingerprint,
         "run_length": [training.passes, training.step_sizes, training.accum_steps],
         "accum_count": accum_count,
-        "ranking": corpora.judge and _judging(recipe, corpora.judge),
+        "ranking": corpora.primary_valid and _judging(recipe, corpora.primary_valid),
     }
 
 
-def _judging(recipe: Recipe, judge: Corpus) -> list[Any]:
+def _judging(recipe: Recipe, primary_valid: Corpus) -> list[Any]:
     """All that a validation score depends on, besides the weights."""
-    text = [judge.fingerprint, judge.config.valid_fraction, judge.is_running_text]
+    text = [primary_valid.fingerprint, primary_valid.config.valid_fraction, primary_valid.is_running_text]
     # Manifests hold True for sentencepiece and False for words, and those must go on matching.
-    splitting = "characters" if "characters" in judge.transforms else "sentencepiece" in judge.transforms
+    splitting = (
+        "characters"
+        if "characters" in primary_valid.transforms
+        else "sentencepiece" in primary_valid.transforms
+    )
     decodes = recipe.criterion in recipe.metrics
     decoding = recipe.inference.fingerprint() if decodes else None
     # Only where they are set, for the same reason.
@@ -61,18 +65,18 @@ def _judging(recipe: Recipe, judge: Corpus) -> list[Any]:
             recipe.chat_template,
             recipe.chat_template_kwargs or None,
             masks,
-            judge.config.src_lang,
-            judge.config.tgt_lang,
+            primary_valid.config.src_lang,
+            primary_valid.config.tgt_lang,
         )
         if each is not None
     ]
     settings = recipe.transforms_configs.settings(
-        list(filter(acts_outside_training, judge.transforms)), judge.config
+        list(filter(acts_outside_training, primary_valid.transforms)), primary_valid.config
     )
     return [recipe.criterion, *text, splitting, recipe.context_length, decoding, *framing, *settings]
 
 
-def refuse_other_model(recipe: Recipe, saved: SavedStep) -> None:
+def check_same_model(recipe: Recipe, saved: SavedStep) -> None:
     before = ModelDescription.read(saved.path / MODEL_FOLDER).architecture
     changed = {
         key.split(".")[-1]
@@ -90,7 +94,7 @@ def refuse_other_model(recipe: Recipe, saved: SavedStep) -> None:
         )
 
 
-def fixed_shape(architecture: Architecture) -> dict[str, Any]:
+def fixed_shape(architecture: ModelSpec) -> dict[str, Any]:
     """The keys that cannot change under trained weights."""
     values = architecture.model_dump(exclude={"n_positions"})
     for name in ("encoder", "decoder"):
@@ -103,7 +107,7 @@ def fixed_shape(architecture: Architecture) -> dict[str, Any]:
     return values
 
 
-def refuse_other_tokens(recipe: Recipe, codec: TextCodec, saved: SavedStep) -> None:
+def check_same_tokenizer(recipe: Recipe, codec: TextCodec, saved: SavedStep) -> None:
     if codec.fingerprint != ModelDescription.read(saved.path / MODEL_FOLDER).codec.fingerprint:
         keys = [
             text for key, text in _changes(recipe, saved) if any(part in key for part in _TOKEN_KEY_PARTS)
@@ -114,7 +118,7 @@ def refuse_other_tokens(recipe: Recipe, codec: TextCodec, saved: SavedStep) -> N
         )
 
 
-def refuse_other_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> None:
+def check_same_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> None:
     """Other text under the same paths is more likely an accident than a wish."""
     for corpus in corpora.training:
         before = saved.manifest.fingerprints["corpora"].get(corpus.name, corpus.fingerprint)
@@ -126,9 +130,9 @@ def refuse_other_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> Non
         recorded = saved.manifest.recipe["data"][corpus.name]
         paths = {key: recorded[key] for key in PATH_KEYS if recorded.get(key)}
         if corpus.config.paths == paths and corpus.config.fields == recorded.get("fields", {}):
-            mend = "put the text back, or give the corpus a new name to read it from its start"
+            hint = "put the text back, or give the corpus a new name to read it from its start"
             raise UserError(
-                f"corpus {corpus.name}: {corpus.describe_files()} changed since {saved.path}; {mend}"
+                f"corpus {corpus.name}: {corpus.describe_files()} changed since {saved.path}; {hint}"
             )
 
 
@@ -158,12 +162,12 @@ def starting_progress(recipe: Recipe, saved: SavedStep | None, now: dict[str, An
         progress = replace(progress, cursor=cursor, data_ends_at=None)
     if before["run_length"] != now["run_length"]:
         progress = replace(progress, data_ends_at=None)
-    if before["ranking"] != now["ranking"] and progress.ranking != Ranking():
+    if before["ranking"] != now["ranking"] and progress.ranking != BestScore():
         logger.warning(
             "Validation scores can't be compared with the earlier ones, so the best is sought anew"
         )
         # The old best keeps its place, and so its checkpoint, until a validation names another.
-        progress = replace(progress, ranking=Ranking(progress.ranking.best_step))
+        progress = replace(progress, ranking=BestScore(progress.ranking.best_step))
     return progress
 
 

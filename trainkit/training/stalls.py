@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Generator, Iterable
 
-from trainkit.peers import Team, name_ranks
+from trainkit.peers import DistContext, name_ranks
 from trainkit.records import Step
 from trainkit.runs.logs import files_only, say
 from trainkit.training.signals import StopRequest
@@ -15,9 +15,11 @@ _TIMES_THE_LONGEST_WAIT = 5
 _LOOKS_IN_A_PATIENCE = 20
 
 
-def watched(steps: Iterable[Step], stop: StopRequest, team: Team) -> Generator[Step, None, None]:
+def watch_for_stalls(
+    steps: Iterable[Step], stop: StopRequest, world: DistContext
+) -> Generator[Step, None, None]:
     """The same steps. While one is overdue, a signal ends the run at once: it would never get to save."""
-    watch = _Watch(stop, team)
+    watch = _Watch(stop, world)
     threading.Thread(target=watch.look, name="trainkit-stalls", daemon=True).start()
     try:
         for step in steps:
@@ -29,8 +31,8 @@ def watched(steps: Iterable[Step], stop: StopRequest, team: Team) -> Generator[S
 
 
 class _Watch:
-    def __init__(self, stop: StopRequest, team: Team) -> None:
-        self._stop, self._team = stop, team
+    def __init__(self, stop: StopRequest, world: DistContext) -> None:
+        self._stop, self._world = stop, world
         self._longest_wait: float | None = None
         self._has_spoken = False
         self._turn = threading.Lock()
@@ -57,8 +59,8 @@ class _Watch:
 
     def _raise_alarm(self, waited: float) -> None:
         # A rank that waits for another's share of the data is not the one at fault.
-        if not (self._has_spoken or self._team.data.is_waiting):
-            who = name_ranks([self._team.rank], self._team.hosts)
+        if not (self._has_spoken or self._world.data.is_waiting):
+            who = name_ranks([self._world.rank], self._world.hosts)
             fault = f"{who} has waited {waited:.0f} s for its data; check that its corpora can still be read"
             # Not through the logger, which is silent on every rank but the first.
             say(f"warning: {fault}")

@@ -9,7 +9,7 @@ from trainkit.training.progress import Progress
 
 
 @dataclass(frozen=True)
-class Timetable:
+class StepSchedule:
     recipe: Recipe
 
     def micro_batches_at(self, step: int) -> int:

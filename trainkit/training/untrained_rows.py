@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.data.published_codec import HFCodec
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import first_name
+from trainkit.formats.weights import canonical_name
 
 # Of the median row's length. Rows that never occur shrink to nothing, or all take the same steps.
 # In SmolLM2-135M the markers are 0.02 from another row, and in its instruct model 0.13.
@@ -13,14 +13,15 @@ _NEARLY = 0.05
 _MOST_COMPARED = 2048
 
 
-def untrained_markers(base: StoredModel, codec: PublishedCodec) -> list[int]:
-    description, weights = base.description, base.own_weights()
+def untrained_markers(base: StoredModel, codec: HFCodec) -> list[int]:
+    description, weights = base.description, base.native_weights()
     rows = description.codec.sizes[0]
     markers = [each for each in codec.chat.marker_ids if each < rows] if codec.chat else []
     spare = sorted({*codec.tokenizer.added_ids, *codec.output_vocabulary.filler_ids()} & set(range(rows)))
     others = sorted({*markers, *spare[-_MOST_COMPARED:]})
     names = {
-        first_name(description.architecture, f"{each}.weight") for each in ("decoder.embeddings", "generator")
+        canonical_name(description.architecture, f"{each}.weight")
+        for each in ("decoder.embeddings", "generator")
     }
     return sorted(
         {each for name in names if markers for each in _untrained(weights.read(name), markers, others)}

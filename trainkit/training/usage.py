@@ -4,21 +4,21 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainkit.checkpoint.state import TrainingState
-from trainkit.parallel.passes import Passes
+from trainkit.parallel.passes import StepRunner
 from trainkit.parallel.statistics import Stopwatch, bytes_of, peak_bytes
-from trainkit.peers import Team
+from trainkit.peers import DistContext
 from trainkit.records import Step
 
 
-class Usage:
+class RankUsage:
     """Times are of training steps alone. They and the traffic count from this start of the run."""
 
-    def __init__(self, state: TrainingState, passes: Passes, team: Team) -> None:
+    def __init__(self, state: TrainingState, passes: StepRunner, world: DistContext) -> None:
         self._state = state
         self._passes = passes
-        self._team = team
+        self._world = world
         self._steps = 0
-        self._stopwatch = Stopwatch(team.meter)
+        self._stopwatch = Stopwatch(world.meter)
 
     def follow(self, steps: Iterable[Step]) -> Iterator[Step]:
         """The same steps. The time of each starts when it is asked for."""
@@ -33,20 +33,20 @@ class Usage:
         return self._stopwatch.lap()
 
     def of_all_ranks(self) -> list[dict[str, Any]]:
-        state, team, sequence = self._state, self._team, self._passes.sequence
-        grid = self._passes.config.grid(team.size)
-        return team.control.gather(
+        state, world, sequence = self._state, self._world, self._passes.sequence
+        grid = self._passes.config.grid(world.size)
+        return world.control.gather(
             {
-                "rank": team.rank,
-                "host": team.hosts[team.rank],
-                **({"place": grid.places()[team.rank]} if grid.is_split else {}),
+                "rank": world.rank,
+                "host": world.hosts[world.rank],
+                **({"place": grid.places()[world.rank]} if grid.is_split else {}),
                 "parameter_bytes": bytes_of(state.layout.parameters.values())
                 + sum(each.nbytes for each in state.frozen.values()),
                 "optimizer_bytes": bytes_of(state.optimizer.state().values()),
                 "peak_bytes": peak_bytes(state.model.device),
-                "bytes_sent": round(team.meter.bytes_sent),
+                "bytes_sent": round(world.meter.bytes_sent),
                 "bytes_sent_per_step": round(self._stopwatch.bytes_sent / self._steps),
-                "compression_ratio": team.meter.compression_ratio,
+                "compression_ratio": world.meter.compression_ratio,
                 "steps": self._steps,
                 **self._stopwatch.totals(),
                 **({key: sequence.work[key] for key in ("tokens", "attention_pairs")} if sequence else {}),

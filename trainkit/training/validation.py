@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trainkit.adapters.adapting import attach
+from trainkit.adapters.adapting import attach_frozen
 from trainkit.checkpoint.state import TrainingState
 from trainkit.config.training import TrainingConfig
 from trainkit.data.batching import BatchRule
-from trainkit.data.scoring_set import ScoringSet
-from trainkit.evaluation.scores import Abandoned, Scorers, Scores, score
-from trainkit.formats.weights import skeleton
-from trainkit.model.transformer import Transformer
-from trainkit.parallel.borrowing import Loan
-from trainkit.peers import Seat
-from trainkit.training.memory.fitting import Fitter
-from trainkit.training.preparation import Setup
+from trainkit.data.scoring_set import EvalSet
+from trainkit.evaluation.scores import EvalInterrupted, EvalRanks, Scores, score
+from trainkit.formats.weights import meta_model
+from trainkit.model.transformer import NativeModel
+from trainkit.parallel.borrowing import GatheredWeights
+from trainkit.peers import DataRank
+from trainkit.training.memory.fitting import MemoryPlanner
+from trainkit.training.preparation import ResolvedRun
 
 if TYPE_CHECKING:
-    from trainkit.parallel.sequence.feeding import SequenceSplit
+    from trainkit.parallel.sequence.feeding import SequenceSharder
 
 # A split model up to this size is gathered whole, which is far quicker than a block for each token.
 SMALL_MODEL_BYTES = 2**28
@@ -41,32 +41,36 @@ def scoring_precision(
 
 
 class Validator:
-    def __init__(self, setup: Setup) -> None:
-        recipe, judge, training = setup.recipe, setup.corpora.judge, setup.recipe.training
+    def __init__(self, resolved: ResolvedRun) -> None:
+        recipe, primary_valid, training = (
+            resolved.recipe,
+            resolved.corpora.primary_valid,
+            resolved.recipe.training,
+        )
         rule = BatchRule(training.valid_batch_size, training.batch_type)
-        corpora = sorted(setup.corpora.validation, key=lambda corpus: corpus is not judge)
+        corpora = sorted(resolved.corpora.validation, key=lambda corpus: corpus is not primary_valid)
         self._sets = [
-            ScoringSet(corpus, setup.codec, recipe.context_length, rule, training.masks_prompts)
+            EvalSet(corpus, resolved.codec, recipe.context_length, rule, training.masks_prompts)
             for corpus in corpora
         ]
-        self._description = setup.description
-        self._decoding = setup.description.inference
-        if setup.defaults == 1:  # Its best score so far was reached under these limits.
+        self._description = resolved.description
+        self._decoding = resolved.description.inference
+        if resolved.defaults == 1:  # Its best score so far was reached under these limits.
             self._decoding = self._decoding.with_first_limits()
         self._training = training
         self._metrics = recipe.metrics
         self._score = partial(score, translates_all=recipe.scoring_debug)
-        self._peers = setup.team.control
-        self._grid = grid = training.grid(self._peers.size)
+        self._comm = resolved.world.control
+        self._grid = grid = training.grid(self._comm.size)
         self._is_sharded = training.zero_stage == 3 and training.shards(grid.holders) > 1
-        for scoring_set in self._peers.share(self._sets):
-            scoring_set.refuse_if_empty()
+        for eval_set in self._comm.share(self._sets):
+            eval_set.check_not_empty()
 
     def run(
         self,
         state: TrainingState,
-        sequence: "SequenceSplit | None",
-        fitter: Fitter,
+        sequence: "SequenceSharder | None",
+        planner: MemoryPlanner,
         is_stopped: Callable[[], bool],
     ) -> list[Scores] | None:
         """The scores of the very weights that a save would write, the judging set's first.
@@ -75,30 +79,34 @@ class Validator:
         """
         if not self._sets:
             return []
-        description, peers = self._description, self._peers
+        description, comm = self._description, self._comm
         dtype, computing = scoring_precision(self._training, state.model.device)
-        model = skeleton(description, dtype)
-        attach(model, state.frozen, dtype)
+        model = meta_model(description, dtype)
+        attach_frozen(model, state.frozen, dtype)
         model.allow_fused_attention = state.model.allow_fused_attention
-        loan = Loan(
-            model, state.model_weights, state.layout, peers, dtype, by_block=self._lends_by_block(model)
+        loan = GatheredWeights(
+            model, state.model_weights, state.layout, comm, dtype, by_block=self._lends_by_block(model)
         )
         groups = self._grid.groups("sequence")
-        seat = Seat(next(number for number, each in enumerate(groups) if peers.rank in each), len(groups))
-        feed = partial(sequence.feed, trains=False) if sequence else Transformer.feed
-        scorers = Scorers(peers, seat, feed, loan.settle, is_stopped, in_lockstep=sequence is not None)
+        data_rank = DataRank(
+            next(number for number, each in enumerate(groups) if comm.rank in each), len(groups)
+        )
+        feed = partial(sequence.feed, trains=False) if sequence else NativeModel.feed
+        eval_ranks = EvalRanks(
+            comm, data_rank, feed, loan.settle, is_stopped, in_lockstep=sequence is not None
+        )
         all_scores = []
-        with suppress(Abandoned):
+        with suppress(EvalInterrupted):
             for each in self._sets:
-                each.divide = fitter.for_scoring
+                each.divide = planner.for_scoring
                 with computing:
                     all_scores.append(
-                        self._score(model, description, each, self._metrics, self._decoding, scorers)
+                        self._score(model, description, each, self._metrics, self._decoding, eval_ranks)
                     )
         loan.end()
         return all_scores if len(all_scores) == len(self._sets) else None
 
-    def _lends_by_block(self, model: Transformer) -> bool:
+    def _lends_by_block(self, model: NativeModel) -> bool:
         grid = self._grid
         if grid.is_split and sum(each.nbytes for each in model.parameters()) <= SMALL_MODEL_BYTES:
             return False

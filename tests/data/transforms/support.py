@@ -8,8 +8,8 @@ import numpy as np
 from tests.support import write_lines
 from trainkit.config.data import TransformsConfig
 from trainkit.config.transform_options import TransformKeys
-from trainkit.data.transforms.makings import Makings
-from trainkit.data.transforms.pipeline import Pipeline
+from trainkit.data.transforms.makings import TransformContext
+from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.records import IGNORED, Cursor
 
 BPE = "transforms=[bpe]", "transforms_configs.bpe.src_subword_model=codes"
@@ -20,9 +20,9 @@ ONMT = (
 )
 
 
-def pipeline(*names, keys=None, makings=None, **options):
-    own = {"subwords": {}, "keys": keys and TransformKeys(**keys), **(makings or {})}
-    return Pipeline(names, Makings(TransformsConfig(**options), **own))
+def pipeline(*names, keys=None, context=None, **options):
+    own = {"subwords": {}, "keys": keys and TransformKeys(**keys), **(context or {})}
+    return TransformPipeline(names, TransformContext(TransformsConfig(**options), **own))
 
 
 def learn_codes(lines, merges):

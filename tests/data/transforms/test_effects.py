@@ -84,7 +84,7 @@ def test_uppercase_takes_its_share_of_whole_examples_in_training_only():
     outcomes = Counter(str(own.apply({"src": "é", "tgt": "ß"}, generator).tokens) for _ in range(2000))
     assert len(outcomes) == 2 and 440 < outcomes[str({"src": ["E"], "tgt": ["SS"]})] < 560
     always = pipeline(
-        "uppercase", uppercase={"upper_corpus_ratio": 1}, makings={"specials": frozenset(["</s>"])}
+        "uppercase", uppercase={"upper_corpus_ratio": 1}, context={"specials": frozenset(["</s>"])}
     )
     assert text(always, f"καλό {NEWLINE} </s> 한글 कुल", generator) == f"ΚΑΛΟ {NEWLINE} </s> 한글 कुल"
     assert text(always, "dog") == "dog"
@@ -95,9 +95,9 @@ def test_uppercase_takes_its_share_of_whole_examples_in_training_only():
 def test_the_number_of_corrupted_tokens_follows_the_formula(name, temperature):
     words, specials, draws = list("abcde"), ["<unk>", "</s>"], 3000
     vocabulary = Vocabulary([*specials, *words, "f", "<mask>", filler(9)], "<unk>")
-    makings = {"vocabularies": {"src": vocabulary, "tgt": vocabulary}, "specials": frozenset(specials)}
+    context = {"vocabularies": {"src": vocabulary, "tgt": vocabulary}, "specials": frozenset(specials)}
     own, generator = (
-        pipeline(name, makings=makings, **{name: {f"{name}_temperature": temperature}}),
+        pipeline(name, context=context, **{name: {f"{name}_temperature": temperature}}),
         Random(4),
     )
     outcomes = [own.apply(dict.fromkeys(("src", "tgt"), "a b c d e"), generator).tokens for _ in range(draws)]

@@ -25,7 +25,7 @@ SENTENCE = "The RED dog's 12 Häuser, (small-ish) cost $3.50!"
 
 def with_codes(name, codes=CODES, **options):
     merges = Merges(codes.encode())
-    return pipeline(name, makings={"subwords": {"src": merges, "tgt": merges}}, **{name: options})
+    return pipeline(name, context={"subwords": {"src": merges, "tgt": merges}}, **{name: options})
 
 
 def split(own, text, generator=None):
@@ -92,8 +92,8 @@ def test_onmt_tokenize_gives_pyonmttoks_tokens_and_the_text_back(tmp_path, argum
 def test_onmt_tokenize_with_sentencepiece_spells_bytes_and_line_breaks_again():
     options = {"model_type": "unigram", "character_coverage": 1.0, "byte_fallback": True, "symbols": []}
     model = train_subword_model(LINES, size=320, **options)
-    makings = {"subwords": {"src": model, "tgt": model}}
-    own = pipeline("onmt_tokenize", makings=makings, onmt_tokenize={"src_subword_type": "sentencepiece"})
+    context = {"subwords": {"src": model, "tgt": model}}
+    own = pipeline("onmt_tokenize", context=context, onmt_tokenize={"src_subword_type": "sentencepiece"})
     assert split(own, "red 猫 dog") == model.split("red 猫 dog")
     assert own.restore(split(own, "red 猫 dog"), "tgt") == "red 猫 dog"
     assert NEWLINE in own.restore(split(own, f"red{NEWLINE}dog"), "tgt")

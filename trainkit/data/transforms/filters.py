@@ -7,7 +7,7 @@ from typing import Any
 from trainkit.config.tokenizer_options import SIDES
 from trainkit.config.transform_options import CleanConfig
 from trainkit.data.transforms.base import Texts, TextTransform, Tokens, TokenTransform
-from trainkit.data.transforms.makings import Makings
+from trainkit.data.transforms.makings import TransformContext
 from trainkit.text.words import split_words
 
 _FOUR_OF_A_KIND = re.compile(r"([^0-9])\1{3}")
@@ -19,8 +19,8 @@ _BYTES_RATIO, _SLACK_BYTES = 3.5, 10
 class LengthFilter(TokenTransform):
     """`fits(length, limit)` says whether a side may stay."""
 
-    def __init__(self, options: Any, makings: Makings, fits: Callable[[int, int], bool]) -> None:
-        self._limits = {side: getattr(options, f"{makings.owner(side)}_seq_length") for side in SIDES}
+    def __init__(self, options: Any, context: TransformContext, fits: Callable[[int, int], bool]) -> None:
+        self._limits = {side: getattr(options, f"{context.owner(side)}_seq_length") for side in SIDES}
         self._fits = fits
 
     def keeps(self, example: Tokens) -> bool:

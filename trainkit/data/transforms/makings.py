@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from trainkit.config.data import Side, TransformsConfig
 from trainkit.config.transform_options import TransformKeys
 from trainkit.text.merges import Merges
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.subwords import SubwordModel
 from trainkit.text.vocabulary import Vocabulary
 
@@ -15,12 +15,12 @@ Subwords: TypeAlias = Mapping[Side, SubwordModel | Merges]
 
 
 @dataclass(frozen=True)
-class Makings:
+class TransformContext:
     """`vocabularies` is empty while they are being built. `keys` are those of one corpus."""
 
     options: TransformsConfig
     subwords: Subwords
-    published: PublishedTokenizer | None = None
+    published: HFTokenizer | None = None
     vocabularies: Mapping[Side, Vocabulary] = field(default_factory=dict)
     specials: frozenset[str] = frozenset()
     end_token: str = "</s>"

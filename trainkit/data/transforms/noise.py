@@ -7,7 +7,7 @@ from random import Random
 
 from trainkit.config.data import Side
 from trainkit.data.transforms.base import Tokens, TokenTransform
-from trainkit.data.transforms.makings import Makings
+from trainkit.data.transforms.makings import TransformContext
 from trainkit.data.transforms.rewriting import PROMPT_MARK
 
 MASK = "<mask>"
@@ -25,9 +25,9 @@ def chosen_places(tokens: list[str], temperature: float, random: Random) -> list
 class _Noise(TokenTransform):
     is_random = True
 
-    def __init__(self, temperature: float, makings: Makings) -> None:
+    def __init__(self, temperature: float, context: TransformContext) -> None:
         self._temperature = temperature
-        self._makings = makings
+        self._context = context
 
 
 class SwitchOut(_Noise):
@@ -35,7 +35,7 @@ class SwitchOut(_Noise):
         return {side: self._switched(list(tokens), side, random) for side, tokens in example.items()}
 
     def _switched(self, tokens: list[str], side: Side, random: Random) -> list[str]:
-        choices = self._ordinary[self._makings.owner(side)]
+        choices = self._ordinary[self._context.owner(side)]
         for place in chosen_places(tokens, self._temperature, random):
             two = random.sample(choices, min(2, len(choices)))
             tokens[place] = next((token for token in two if token != tokens[place]), tokens[place])
@@ -45,8 +45,8 @@ class SwitchOut(_Noise):
     def _ordinary(self) -> dict[Side, list[str]]:
         """An end token amid a target would teach the model to stop there, and a filler is no text."""
         ordinary = {}
-        for side, vocabulary in self._makings.vocabularies.items():
-            barred = {*self._makings.specials, MASK, *vocabulary.tokens_of(vocabulary.filler_ids())}
+        for side, vocabulary in self._context.vocabularies.items():
+            barred = {*self._context.specials, MASK, *vocabulary.tokens_of(vocabulary.filler_ids())}
             ordinary[side] = [token for token in vocabulary.tokens if token not in barred]
         return ordinary
 

@@ -8,7 +8,7 @@ from trainkit.config.data import Side
 from trainkit.config.transforms import BUILT_IN, PROMPT_END, tokenizers_among, with_tokenizer
 from trainkit.data.transforms.base import Texts, Tokens, TokenTransform, Transform
 from trainkit.data.transforms.filters import Clean
-from trainkit.data.transforms.makings import Makings
+from trainkit.data.transforms.makings import TransformContext
 from trainkit.data.transforms.registry import make_transform
 from trainkit.data.transforms.rewriting import PROMPT_MARK
 from trainkit.data.transforms.tokenizers import TOKENIZERS, Tokenizer
@@ -19,7 +19,7 @@ _WORDS = ""
 """The name of the tokenizer in a list that has none."""
 
 
-class Outcome(NamedTuple):
+class TransformResult(NamedTuple):
     """`objection` names the first filter that would drop the example.
 
     `prompt_length` counts the tokens of `src` before a marked prompt's end, if it has one.
@@ -65,64 +65,66 @@ class _Step:
         return result
 
 
-class Pipeline:
+class TransformPipeline:
     """It is made anew in each process that it is sent to, so no transform needs to survive pickling."""
 
-    def __init__(self, names: Sequence[str], makings: Makings) -> None:
-        self._names, self._makings = list(names), makings
+    def __init__(self, names: Sequence[str], context: TransformContext) -> None:
+        self._names, self._context = list(names), context
         tokenizer = next(iter(tokenizers_among(names)), _WORDS)
         listed = with_tokenizer(names, tokenizer)
         place = listed.index(tokenizer)
-        self._before = [_Step(name, make_transform(name, makings, is_split=False)) for name in listed[:place]]
-        self._tokenizer = TOKENIZERS.get(tokenizer, Tokenizer)(makings)
+        self._before = [_Step(name, make_transform(name, context, is_split=False)) for name in listed[:place]]
+        self._tokenizer = TOKENIZERS.get(tokenizer, Tokenizer)(context)
         self._after = [
-            _Step(name, make_transform(name, makings, is_split=True)) for name in listed[place + 1 :]
+            _Step(name, make_transform(name, context, is_split=True)) for name in listed[place + 1 :]
         ]
         self.marks_prompts = PROMPT_END in names
         self.alters_tokens = any(step.alters for step in self._after)
         self.is_random = self._tokenizer.samples or any(step.transform.is_random for step in self._steps)
-        if makings.vocabularies:
-            self._require_added_tokens()
+        if context.vocabularies:
+            self._check_added_tokens()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pipeline, (self._names, self._makings)
+        return TransformPipeline, (self._names, self._context)
 
     @property
     def _steps(self) -> list[_Step]:
         return self._before + self._after
 
-    def without(self, *names: str) -> "Pipeline":
+    def without(self, *names: str) -> "TransformPipeline":
         kept = [name for name in self._names if name not in names]
-        return self if kept == self._names else Pipeline(kept, self._makings)
+        return self if kept == self._names else TransformPipeline(kept, self._context)
 
-    def only(self, *names: str) -> "Pipeline":
+    def only(self, *names: str) -> "TransformPipeline":
         """Those transforms, and the tokenizer."""
         return self.without(*(step.name for step in self._steps if step.name not in names))
 
     def added_tokens(self, side: Side) -> list[str]:
         """What the vocabulary must hold, whatever the text."""
-        own = self._tokenizer.added_tokens(self._makings.owner(side))
+        own = self._tokenizer.added_tokens(self._context.owner(side))
         return [*own, *(token for step in self._after for token in _added_tokens(step, side))]
 
-    def _require_added_tokens(self) -> None:
+    def _check_added_tokens(self) -> None:
         for side in ("src", "tgt"):
-            vocabulary = self._makings.vocabularies[self._makings.owner(side)]
+            vocabulary = self._context.vocabularies[self._context.owner(side)]
             for step in self._after:
                 if lacking := [token for token in _added_tokens(step, side) if token not in vocabulary]:
-                    key = "added_tokens" if self._makings.published else "training.update_vocab"
+                    key = "added_tokens" if self._context.published else "training.update_vocab"
                     fault = (
                         f"{step.name} brings in the token {lacking[0]}, which the model's vocabulary lacks"
                     )
                     raise UserError(f"the transform {fault}; check its spelling, or train with {key}")
 
-    def apply(self, texts: Mapping[Side, str], random: Random | None = None) -> Outcome:
+    def apply(self, texts: Mapping[Side, str], random: Random | None = None) -> TransformResult:
         """`random` is the only source of chance, and is None outside training."""
         texts, objection = self.rewrite(texts, random)
         tokens = {side: self._split(text, side, random) for side, text in texts.items()}
         tokens, later_objection = self.retouch(tokens, random)
         if self.marks_prompts and PROMPT_MARK in tokens["src"]:
-            return Outcome(_unmarked(tokens), objection or later_objection, tokens["src"].index(PROMPT_MARK))
-        return Outcome(tokens, objection or later_objection)
+            return TransformResult(
+                _unmarked(tokens), objection or later_objection, tokens["src"].index(PROMPT_MARK)
+            )
+        return TransformResult(tokens, objection or later_objection)
 
     def rewrite(self, texts: Mapping[Side, str], random: Random | None) -> tuple[Texts, str | None]:
         """The part before the tokenizer."""
@@ -142,11 +144,11 @@ class Pipeline:
 
     def split(self, text: str, side: Side) -> list[str]:
         """By the tokenizer alone."""
-        return self._tokenizer.split(text, self._makings.owner(side), None)
+        return self._tokenizer.split(text, self._context.owner(side), None)
 
     def _split(self, text: str, side: Side, random: Random | None) -> list[str]:
         """A prompt is split apart from its reply, so that it has the same tokens as when it is continued."""
-        split, owner = self._tokenizer.split, self._makings.owner(side)
+        split, owner = self._tokenizer.split, self._context.owner(side)
         if not (self.marks_prompts and PROMPT_MARK in text):
             return split(text, owner, random)
         prompt, _, reply = text.rpartition(PROMPT_MARK)
@@ -178,7 +180,7 @@ class Pipeline:
 
     def restore(self, tokens: list[str], side: Side) -> str:
         """The model's output as one line of text."""
-        text = self._tokenizer.join(self.restore_tokens(tokens, side), self._makings.owner(side))
+        text = self._tokenizer.join(self.restore_tokens(tokens, side), self._context.owner(side))
         return self.restore_text(text, side)
 
     def restore_tokens(self, tokens: list[str], side: Side) -> list[str]:

@@ -19,8 +19,8 @@ class Normalize(TextTransform):
         try:
             from sacremoses import MosesPunctNormalizer
         except ImportError as error:
-            mend = "install trainkit's `moses` extra (`pip install sacremoses`)"
-            raise UserError(f"the transform normalize needs sacremoses; {mend}") from error
+            hint = "install trainkit's `moses` extra (`pip install sacremoses`)"
+            raise UserError(f"the transform normalize needs sacremoses; {hint}") from error
         switches = options.model_dump(exclude={"src_lang", "tgt_lang"})
         self._normalizers = {
             side: MosesPunctNormalizer(getattr(options, f"{side}_lang"), **switches) for side in SIDES

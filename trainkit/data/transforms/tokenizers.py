@@ -6,7 +6,7 @@ from random import Random
 
 from trainkit.config.data import Side
 from trainkit.config.tokenizer_options import SIDES
-from trainkit.data.transforms.makings import Makings
+from trainkit.data.transforms.makings import TransformContext
 from trainkit.errors import UserError
 from trainkit.text.characters import join_characters, split_characters
 from trainkit.text.merges import Merges, join_pieces
@@ -20,7 +20,7 @@ class Tokenizer:
 
     samples = False
 
-    def __init__(self, makings: Makings) -> None:
+    def __init__(self, context: TransformContext) -> None:
         pass
 
     def split(self, text: str, side: Side, random: Random | None) -> list[str]:
@@ -36,10 +36,10 @@ class Tokenizer:
 
 
 class SentencePiece(Tokenizer):
-    def __init__(self, makings: Makings) -> None:
-        options = makings.options.sentencepiece
+    def __init__(self, context: TransformContext) -> None:
+        options = context.options.sentencepiece
         self._models = {
-            side: each for side, each in makings.subwords.items() if isinstance(each, SubwordModel)
+            side: each for side, each in context.subwords.items() if isinstance(each, SubwordModel)
         }
         self._sampling = {side: options.sampling(side) for side in self._models if options.samples(side)}
         self.samples = bool(self._sampling)
@@ -62,15 +62,15 @@ class SentencePiece(Tokenizer):
 
 
 class Bpe(Tokenizer):
-    def __init__(self, makings: Makings) -> None:
-        options = makings.options_of("bpe")
-        self._merges = {side: each for side, each in makings.subwords.items() if isinstance(each, Merges)}
+    def __init__(self, context: TransformContext) -> None:
+        options = context.options_of("bpe")
+        self._merges = {side: each for side, each in context.subwords.items() if isinstance(each, Merges)}
         if any(each.is_from_lua for each in self._merges.values()):
             raise UserError(
                 "these BPE codes come from OpenNMT's Lua tools, so they need onmt_tokenize, not bpe"
             )
         self._dropouts = {side: options.sampling(side)[1] for side in self._merges}
-        self._end = makings.end_token
+        self._end = context.end_token
         self.samples = any(self._dropouts.values())
 
     def split(self, text: str, side: Side, random: Random | None) -> list[str]:
@@ -88,12 +88,12 @@ class Bpe(Tokenizer):
 
 
 class OnmtTokenize(Tokenizer):
-    def __init__(self, makings: Makings) -> None:
-        self._options = options = makings.options_of("onmt_tokenize")
-        sides = dict.fromkeys(map(makings.owner, SIDES))
-        self._tokenizers = {side: OnmtTokenizer(options, side, makings.subwords.get(side)) for side in sides}
+    def __init__(self, context: TransformContext) -> None:
+        self._options = options = context.options_of("onmt_tokenize")
+        sides = dict.fromkeys(map(context.owner, SIDES))
+        self._tokenizers = {side: OnmtTokenizer(options, side, context.subwords.get(side)) for side in sides}
         self._by_placeholder = {placeholder: token for token, placeholder in options.mapped_tokens}
-        whole = [*(token for token, _ in options.mapped_tokens), makings.end_token]
+        whole = [*(token for token, _ in options.mapped_tokens), context.end_token]
         self._whole = re.compile(f"({'|'.join(map(re.escape, whole))})")
         self.samples = any(map(options.samples, sides))
 
@@ -125,9 +125,9 @@ class Characters(Tokenizer):
 class HuggingFaceTokenize(Tokenizer):
     """Its inverse is the codec's, which also knows the text that an output continues."""
 
-    def __init__(self, makings: Makings) -> None:
-        assert makings.published
-        self._tokenizer, self._vocabulary = makings.published, makings.vocabularies["src"]
+    def __init__(self, context: TransformContext) -> None:
+        assert context.published
+        self._tokenizer, self._vocabulary = context.published, context.vocabularies["src"]
 
     def split(self, text: str, side: Side, random: Random | None) -> list[str]:
         ids = [] if is_blank(text) else self._tokenizer.encode(text.replace(NEWLINE, "\n"))

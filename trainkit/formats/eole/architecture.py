@@ -7,8 +7,8 @@ to its parts, are spelt out here.
 from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
-from trainkit.config.model import Activation, Architecture, PositionEncoding, RopeConfig, StackConfig
-from trainkit.formats.families.settings import Settings
+from trainkit.config.model import Activation, ModelSpec, PositionEncoding, RopeConfig, StackConfig
+from trainkit.formats.families.settings import ConfigReader
 
 _STACK_DEFAULTS = {
     "layers": 2,
@@ -96,7 +96,7 @@ _SINUSOID_POSITIONS = 5000
 """The length of eole's table of sinusoids."""
 
 
-def read_architecture(config: Settings, tensors: Collection[str]) -> tuple[Architecture, int] | None:
+def read_architecture(config: ConfigReader, tensors: Collection[str]) -> tuple[ModelSpec, int] | None:
     """With the longest sequence that eole gives this model. None if `config` has problems afterwards.
 
     `tensors` are the names of the stored weights.
@@ -105,9 +105,9 @@ def read_architecture(config: Settings, tensors: Collection[str]) -> tuple[Archi
     stack_names = _stack_names(model)
     if not stack_names:
         return None
-    _refuse_features(model)
+    _check_features(model)
     embeddings = model.within("embeddings", _flowing(model, _EMBEDDING_DEFAULTS))
-    _refuse_features(embeddings)
+    _check_features(embeddings)
     encoding = embeddings.choice("position_encoding_type", _named(PositionEncoding))
     parts = {name: _stack_settings(model, name, tensors) for name in stack_names}
     stacks = {name: _read_stack(part, name, rotates=encoding == "Rotary") for name, part in parts.items()}
@@ -123,17 +123,17 @@ def read_architecture(config: Settings, tensors: Collection[str]) -> tuple[Archi
         model.require("estimator_type", "average", "an estimator that reads a single token")
     if config.problems:
         return None
-    architecture = Architecture.model_validate(
+    architecture = ModelSpec.model_validate(
         {**stacks, **switches, "position_encoding_type": encoding, "n_positions": learned}
     )
     return architecture, learned or longest
 
 
-def skipped_positions(config: Settings) -> int:
+def skipped_positions(config: ConfigReader) -> int:
     return config.within("model", {}).within("embeddings", {}).whole("position_shift", 0, least=0)
 
 
-def _stack_names(model: Settings) -> list[str]:
+def _stack_names(model: ConfigReader) -> list[str]:
     """Empty for a model that is not made of transformers."""
     kind = model.get("architecture")
     if kind not in ("transformer", "transformer_lm", "custom"):
@@ -148,11 +148,11 @@ def _stack_names(model: Settings) -> list[str]:
     return names
 
 
-def _flowing(model: Settings, defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _flowing(model: ConfigReader, defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {key: model.given.get(key, default) for key, default in defaults.items()}
 
 
-def _stack_settings(model: Settings, name: str, tensors: Collection[str]) -> Settings:
+def _stack_settings(model: ConfigReader, name: str, tensors: Collection[str]) -> ConfigReader:
     own, defaults = model.within(name, {}).given, _flowing(model, _STACK_DEFAULTS)
     # `add_qkvbias` implies this bias in some of eole's layers and not in others, and its config can't tell.
     if own.get("add_qkvbias", defaults["add_qkvbias"]):
@@ -165,8 +165,8 @@ def _stack_settings(model: Settings, name: str, tensors: Collection[str]) -> Set
     return model.within(name, defaults)
 
 
-def _read_stack(stack: Settings, name: str, *, rotates: bool) -> StackConfig:
-    _refuse_features(stack)
+def _read_stack(stack: ConfigReader, name: str, *, rotates: bool) -> StackConfig:
+    _check_features(stack)
     switches = ("add_qkvbias", "add_final_linear_bias", "add_ffnbias", "query_norm", "key_norm")
     config = StackConfig(
         layers=stack.whole("layers"),
@@ -190,8 +190,8 @@ def _read_stack(stack: Settings, name: str, *, rotates: bool) -> StackConfig:
     return config
 
 
-def _read_rope(rope: Settings) -> RopeConfig:
-    _refuse_features(rope)
+def _read_rope(rope: ConfigReader) -> RopeConfig:
+    _check_features(rope)
     values = {
         "rotary_theta": rope.positive("rotary_theta"),
         "rotary_interleave": rope.flag("rotary_interleave"),
@@ -211,7 +211,7 @@ def _read_rope(rope: Settings) -> RopeConfig:
     return RopeConfig.model_validate(values)
 
 
-def _refuse_features(section: Settings) -> None:
+def _check_features(section: ConfigReader) -> None:
     for key, value in section.given.items():
         if key in _FEATURES:
             if value is not None:

@@ -11,14 +11,14 @@ from safetensors import SafetensorError, safe_open
 from trainkit.config.inference import InferenceConfig
 from trainkit.config.optimizer import OptimizerConfig
 from trainkit.config.section import dotted
-from trainkit.data.published_codec import PublishedCodec
+from trainkit.data.published_codec import HFCodec
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.eole.architecture import read_architecture, skipped_positions
 from trainkit.formats.eole.decoding import read_decoding
-from trainkit.formats.eole.transforms import Transforms
+from trainkit.formats.eole.transforms import EoleTransforms
 from trainkit.formats.eole.vocabulary import EoleVocabulary
-from trainkit.formats.families.settings import Settings
+from trainkit.formats.families.settings import ConfigReader
 from trainkit.runs.eole_folder import CONFIG_FILE, OPTIMIZER_FILE, VOCABULARY_FILE, WEIGHT_FILES, step_of
 from trainkit.runs.weight_header import check_header
 
@@ -61,9 +61,9 @@ class EoleFolder:
 
     @classmethod
     def _read(cls, path: Path, config: dict[str, Any]) -> "EoleFolder":
-        settings = Settings(config, {})
+        settings = ConfigReader(config, {})
         training, inference = _read_training(settings), dict(settings.within("inference", {}).given)
-        transforms = Transforms.read(settings, path)
+        transforms = EoleTransforms.read(settings, path)
         shape = read_architecture(settings, _tensor_names(path))
         if shape is None or settings.problems:
             listed = "".join(f"\n  {key}: {problem}" for key, problem in settings.problems.items())
@@ -72,7 +72,7 @@ class EoleFolder:
         vocabulary = EoleVocabulary.read(path / VOCABULARY_FILE, translates=architecture.encoder is not None)
         codec = transforms.codec(vocabulary, inference, config["model"].get("huggingface_model"))
         decoding, lacking = read_decoding(inference)
-        if isinstance(codec, PublishedCodec):
+        if isinstance(codec, HFCodec):
             # eole's `predict` gives a model its lines as they are, even if it has a template.
             decoding |= {"chat": False} if codec.chat else {}
             lacking = [key for key in lacking if key != "optional_eos"]
@@ -103,7 +103,7 @@ def _tensor_names(folder: Path) -> set[str]:
     return names
 
 
-def _read_training(config: Settings) -> dict[str, Any]:
+def _read_training(config: ConfigReader) -> dict[str, Any]:
     """The keys of the optimizer and of dropout."""
     training = config.within("training", _DROPOUT_DEFAULTS)
     # With bitsandbytes, eole stores plain weights and quantizes them as it loads them.

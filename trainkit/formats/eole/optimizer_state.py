@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainkit.formats.eole.folder import EoleFolder
 from trainkit.formats.eole.weights import stored_names, unused_rows
-from trainkit.formats.weights import skeleton
+from trainkit.formats.weights import meta_model
 from trainkit.runs.eole_folder import OPTIMIZER_FILE
 
 _ADAM = {"step", "exp_avg", "exp_avg_sq"}
@@ -65,7 +65,7 @@ def _tensors(folder: EoleFolder, saved: Any) -> dict[str, Tensor]:
         return {}
     if optimizer not in _KINDS:
         raise _Unusable(f"trainkit does not read eole's state for {optimizer}")
-    names, model, tensors = _trained_names(folder), skeleton(folder.description), {}
+    names, model, tensors = _trained_names(folder), meta_model(folder.description), {}
     try:
         if [len(group["params"]) for group in saved["param_groups"]] != [len(names)]:
             raise _Unusable(_OTHER_PARAMETERS)

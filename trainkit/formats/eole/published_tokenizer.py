@@ -4,16 +4,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from trainkit.data.published_codec import Framing, PublishedCodec
+from trainkit.data.published_codec import Framing, HFCodec
 from trainkit.errors import UserError
 from trainkit.formats.eole.vocabulary import EoleVocabulary
 from trainkit.storage import write_json
 from trainkit.text.pipeline import PIPELINE_FILE
-from trainkit.text.published import PublishedTokenizer
+from trainkit.text.published import HFTokenizer
 from trainkit.text.tokenizer_settings import CONFIG_FILE, GENERIC
 
 
-def published_codec(source: Path, vocabulary: EoleVocabulary, inference: dict[str, Any]) -> PublishedCodec:
+def eole_hf_codec(source: Path, vocabulary: EoleVocabulary, inference: dict[str, Any]) -> HFCodec:
     """eole takes the tokenizer.json at `source` as it stands, and the special tokens from its vocab.json."""
     if "tgt" in vocabulary.tokens:
         fault = "trainkit does not implement eole's translation models with huggingface_tokenize"
@@ -28,10 +28,10 @@ def published_codec(source: Path, vocabulary: EoleVocabulary, inference: dict[st
                 f"{vocabulary.path} and {source} do not give {token} the same id, so they do not fit"
             )
     framing = Framing(tuple(tokens.index(token) for token in stops if token))
-    return PublishedCodec.of(tokenizer, len(tokens), framing, translates=False)
+    return HFCodec.of(tokenizer, len(tokens), framing, translates=False)
 
 
-def _load(source: Path, settings: dict[str, Any], start: str) -> PublishedTokenizer:
+def _load(source: Path, settings: dict[str, Any], start: str) -> HFTokenizer:
     import tokenizers
 
     try:
@@ -55,4 +55,4 @@ def _load(source: Path, settings: dict[str, Any], start: str) -> PublishedTokeni
             )
         tokenizer.save(str(folder / PIPELINE_FILE))
         write_json(folder / CONFIG_FILE, {"tokenizer_class": GENERIC, **known})
-        return PublishedTokenizer.load(folder)
+        return HFTokenizer.load(folder)

@@ -14,12 +14,12 @@ from trainkit.config.transforms import (
     acts_outside_training,
     tokenizers_among,
 )
-from trainkit.data.codec import OwnCodec, TextCodec
+from trainkit.data.codec import NativeCodec, TextCodec
 from trainkit.data.codec_loading import load_subword_model
 from trainkit.errors import UserError
-from trainkit.formats.eole.published_tokenizer import published_codec
+from trainkit.formats.eole.published_tokenizer import eole_hf_codec
 from trainkit.formats.eole.vocabulary import EoleVocabulary
-from trainkit.formats.families.settings import Settings
+from trainkit.formats.families.settings import ConfigReader
 from trainkit.runs import hub
 from trainkit.text.merges import Merges
 from trainkit.text.pipeline import PIPELINE_FILE
@@ -40,7 +40,7 @@ _FOLDER = "${MODEL_PATH}"
 
 
 @dataclass(frozen=True)
-class Transforms:
+class EoleTransforms:
     """`keys` are those of the corpus that `names` come from, if they do."""
 
     folder: Path
@@ -49,7 +49,7 @@ class Transforms:
     keys: TransformKeys
 
     @classmethod
-    def read(cls, config: Settings, folder: Path) -> "Transforms":
+    def read(cls, config: ConfigReader, folder: Path) -> "EoleTransforms":
         listing = _listing(config)
         names = _names(listing)
         if absent := [name for name in names if name not in BUILT_IN]:
@@ -72,12 +72,12 @@ class Transforms:
         tokenizer = next(iter(tokenizers_among(self.names)), None)
         codec: TextCodec
         if tokenizer == "huggingface_tokenize":
-            codec = published_codec(self._pipeline_file(hub_name), vocabulary, inference)
+            codec = eole_hf_codec(self._pipeline_file(hub_name), vocabulary, inference)
         else:
             vocabularies, specials = vocabulary.native()
             models = {side: self._subwords(tokenizer, side) for side in vocabularies} if tokenizer else {}
             subwords = {side: model for side, model in models.items() if model}
-            codec = OwnCodec(vocabularies, [], self.options, subwords=subwords, specials=specials)
+            codec = NativeCodec(vocabularies, [], self.options, subwords=subwords, specials=specials)
         lasting = list(filter(acts_outside_training, self.names))
         return replace(codec, transforms=lasting, options=self.options, keys=self.keys)
 
@@ -104,7 +104,7 @@ class Transforms:
         raise UserError(f"{self.folder}: transforms_configs.{key} of its config.json {fault}")
 
 
-def _listing(config: Settings) -> Settings:
+def _listing(config: ConfigReader) -> ConfigReader:
     """What lists the transforms. eole predicts with the run's list, but many runs have theirs by corpus."""
     if any(name not in BUILT_IN or acts_outside_training(name) for name in _names(config)):
         return config
@@ -113,7 +113,7 @@ def _listing(config: Settings) -> Settings:
     return next((each for each in corpora if tokenizers_among(_names(each))), config)
 
 
-def _names(section: Settings) -> list[str]:
+def _names(section: ConfigReader) -> list[str]:
     names = section.get("transforms") or []
     if isinstance(names, list) and all(isinstance(name, str) for name in names):
         return names
@@ -121,7 +121,7 @@ def _names(section: Settings) -> list[str]:
     return []
 
 
-def _options(config: Settings, name: str) -> dict[str, Any]:
+def _options(config: ConfigReader, name: str) -> dict[str, Any]:
     own = config.within("transforms_configs", {}).within(name, _OWN_TARGET.get(name, {}))
     for key, feature in _FEATURES.items():
         if own.get(key) is not None:

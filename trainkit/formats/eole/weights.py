@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainkit.config.model import Architecture
+from trainkit.config.model import ModelSpec
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.formats.stored_tensors import StoredTensors
-from trainkit.formats.weights import skeleton
+from trainkit.formats.stored_tensors import TensorFiles
+from trainkit.formats.weights import meta_model
 from trainkit.runs.eole_folder import WEIGHT_FILES
 
 # Each table is in the order in which eole lists its parameters, by which its optimizer's state goes.
@@ -39,7 +39,7 @@ _MOST_LISTED = 8
 
 def stored_names(description: ModelDescription) -> dict[str, list[str]]:
     """eole's names for each native parameter, in eole's order. A tied one has several."""
-    parameters = dict(skeleton(description).named_parameters(remove_duplicate=False))
+    parameters = dict(meta_model(description).named_parameters(remove_duplicate=False))
     first_names = {id(each): name for name, each in reversed(parameters.items())}
     names: dict[str, list[str]] = {}
     for theirs, ours in _modules(description.architecture):
@@ -49,7 +49,7 @@ def stored_names(description: ModelDescription) -> dict[str, list[str]]:
     return names
 
 
-def _modules(architecture: Architecture) -> Iterator[tuple[str, str]]:
+def _modules(architecture: ModelSpec) -> Iterator[tuple[str, str]]:
     """eole's name and ours, of every module that such a model may have."""
     for name, stack in architecture.stacks.items():
         for layer in range(stack.layers):
@@ -80,14 +80,14 @@ class EoleWeights:
         self._skipped_positions = skipped_positions
         self._files = _files_by_tensor(folder)
         self._names = stored_names(description)
-        wanted = dict(skeleton(description).named_parameters())
+        wanted = dict(meta_model(description).named_parameters())
         used = {each for names in self._names.values() for each in names}
         self._refuse(
             [problem for name, each in wanted.items() for problem in self._misfits(name, each.shape)]
             + [f"{name} is surplus" for name in self._files if name not in used and not _BUFFER.search(name)]
         )
         self._refuse([problem for name in wanted for problem in self._unequal_copies(name)])
-        self.outlines = {
+        self.meta_tensors = {
             name: each.detach().to(self._layout(self._present(name)[0])[1]) for name, each in wanted.items()
         }
 
@@ -125,20 +125,20 @@ class EoleWeights:
         if not problems:
             return
         if any(".lora_" in name for name in self._files):
-            mend = "merge it into its base with eole, and name the folder that results"
+            hint = "merge it into its base with eole, and name the folder that results"
             raise UserError(
-                f"{self._folder} holds a LoRA adapter of eole, which trainkit cannot read; {mend}"
+                f"{self._folder} holds a LoRA adapter of eole, which trainkit cannot read; {hint}"
             )
         more = [f"and {len(problems) - _MOST_LISTED} more"] if len(problems) > _MOST_LISTED else []
         listed = "".join(f"\n  {line}" for line in problems[:_MOST_LISTED] + more)
-        mend = "Take all files from one step. eole saves no part that freeze_encoder or freeze_decoder froze"
-        raise UserError(f"{self._folder}: the weights do not fit config.json and vocab.json:{listed}\n{mend}")
+        hint = "Take all files from one step. eole saves no part that freeze_encoder or freeze_decoder froze"
+        raise UserError(f"{self._folder}: the weights do not fit config.json and vocab.json:{listed}\n{hint}")
 
 
-def _files_by_tensor(folder: Path) -> dict[str, StoredTensors]:
-    files: dict[str, StoredTensors] = {}
+def _files_by_tensor(folder: Path) -> dict[str, TensorFiles]:
+    files: dict[str, TensorFiles] = {}
     for path in sorted(folder.glob(WEIGHT_FILES)):
-        file = StoredTensors(folder, [path.name])
+        file = TensorFiles(folder, [path.name])
         if twice := next((name for name in file.layouts if name in files), None):
             raise UserError(f"{path}: {twice} is also in {files[twice].path.name}; they are not of one model")
         files |= dict.fromkeys(file.layouts, file)

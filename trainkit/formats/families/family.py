@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainkit.config.model import Architecture
-from trainkit.formats.families.settings import Settings
+from trainkit.config.model import ModelSpec
+from trainkit.formats.families.settings import ConfigReader
 
 # transformers' names, and ours. Where several mean the same, the first is the one that is written.
 PLAIN_ACTIVATIONS = {
@@ -24,10 +24,10 @@ PROJECTIONS = {"q_proj": "linear_query", "k_proj": "linear_keys", "v_proj": "lin
 
 
 @dataclass(frozen=True)
-class PublishedConfig:
+class HFModelConfig:
     """`vocabulary_size` counts the table's rows. `notices` name regularisers that are not carried over."""
 
-    architecture: Architecture
+    architecture: ModelSpec
     vocabulary_size: int
     dropout: float
     attention_dropout: float
@@ -36,7 +36,7 @@ class PublishedConfig:
 
 
 @dataclass(frozen=True)
-class Link:
+class WeightMap:
     """A published module, and the native ones that share its outputs equally, in order.
 
     A `transposed` module stores its matrix as [inputs, outputs].
@@ -57,23 +57,23 @@ class Family(ABC):
     aliases: Mapping[str, str] = field(default_factory=dict)
 
     @abstractmethod
-    def read(self, settings: Settings) -> PublishedConfig:
+    def read(self, settings: ConfigReader) -> HFModelConfig:
         """The result means nothing if `settings` has problems afterwards."""
 
     @abstractmethod
-    def write(self, architecture: Architecture, config: dict[str, Any]) -> None:
+    def write(self, architecture: ModelSpec, config: dict[str, Any]) -> None:
         """Puts into `config` as much of the architecture as this family can say."""
 
     @abstractmethod
-    def linear_links(self, architecture: Architecture) -> Iterator[Link]: ...
+    def linear_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]: ...
 
     @abstractmethod
-    def other_links(self, architecture: Architecture) -> Iterator[Link]:
+    def other_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
         """Tables and norms. Of tied tables, the one that transformers saves comes first."""
 
 
-def links_under(published: str, native: str, names: Mapping[str, str]) -> Iterator[Link]:
-    return (Link(f"{published}.{theirs}", (f"{native}.{ours}",)) for theirs, ours in names.items())
+def weight_maps_under(published: str, native: str, names: Mapping[str, str]) -> Iterator[WeightMap]:
+    return (WeightMap(f"{published}.{theirs}", (f"{native}.{ours}",)) for theirs, ours in names.items())
 
 
 def write_activation(config: dict[str, Any], key: str, meanings: Mapping[str, str], activation: str) -> None:

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trainkit.config.model import Architecture, StackConfig
+from trainkit.config.model import ModelSpec, StackConfig
 from trainkit.formats.families.family import (
     PLAIN_ACTIVATIONS,
     PROJECTIONS,
     Family,
-    Link,
-    PublishedConfig,
-    links_under,
+    HFModelConfig,
+    WeightMap,
+    weight_maps_under,
     write_activation,
 )
-from trainkit.formats.families.settings import Settings
+from trainkit.formats.families.settings import ConfigReader
 
 _LINEAR = {
     "attn.c_attn": [f"self_attn.{name}" for name in PROJECTIONS.values()],
@@ -26,10 +26,10 @@ _NORMS = {"ln_1": "self_attn_norm", "ln_2": "mlp_norm"}
 
 
 class _Gpt2(Family):
-    def read(self, settings: Settings) -> PublishedConfig:
+    def read(self, settings: ConfigReader) -> HFModelConfig:
         settings.require("scale_attn_weights", True, "unscaled attention")
         settings.require("scale_attn_by_inverse_layer_idx", False, "attention scaled by its layer's number")
-        architecture = Architecture(
+        architecture = ModelSpec(
             decoder=_read_stack(settings),
             position_encoding_type="Learned",
             n_positions=settings.whole("n_positions"),
@@ -40,9 +40,9 @@ class _Gpt2(Family):
         notice = f"embd_pdrop ({on_embeddings}) is not carried over: one dropout rate serves all places"
         notices = (notice,) if on_embeddings != dropout else ()
         rows = settings.whole("vocab_size")
-        return PublishedConfig(architecture, rows, dropout, settings.rate("attn_pdrop"), notices)
+        return HFModelConfig(architecture, rows, dropout, settings.rate("attn_pdrop"), notices)
 
-    def write(self, architecture: Architecture, config: dict[str, Any]) -> None:
+    def write(self, architecture: ModelSpec, config: dict[str, Any]) -> None:
         stack = architecture.decoder
         config.update(
             n_layer=stack.layers,
@@ -54,20 +54,20 @@ class _Gpt2(Family):
         )
         write_activation(config, "activation_function", PLAIN_ACTIVATIONS, stack.mlp_activation_fn)
 
-    def linear_links(self, architecture: Architecture) -> Iterator[Link]:
+    def linear_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
         for layer in range(architecture.decoder.layers):
             for theirs, ours in _LINEAR.items():
                 native = tuple(f"decoder.layers.{layer}.{name}" for name in ours)
-                yield Link(f"transformer.h.{layer}.{theirs}", native, transposed=True)
-        yield Link("lm_head", ("generator",))
+                yield WeightMap(f"transformer.h.{layer}.{theirs}", native, transposed=True)
+        yield WeightMap("lm_head", ("generator",))
 
-    def other_links(self, architecture: Architecture) -> Iterator[Link]:
-        yield from links_under("transformer", "decoder", _OUTER)
+    def other_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
+        yield from weight_maps_under("transformer", "decoder", _OUTER)
         for layer in range(architecture.decoder.layers):
-            yield from links_under(f"transformer.h.{layer}", f"decoder.layers.{layer}", _NORMS)
+            yield from weight_maps_under(f"transformer.h.{layer}", f"decoder.layers.{layer}", _NORMS)
 
 
-def _read_stack(settings: Settings) -> StackConfig:
+def _read_stack(settings: ConfigReader) -> StackConfig:
     width = settings.whole("n_embd")
     return StackConfig(
         layers=settings.whole("n_layer"),

@@ -4,18 +4,18 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from trainkit.config.model import Architecture, StackConfig
+from trainkit.config.model import ModelSpec, StackConfig
 from trainkit.formats.families.family import (
     GATED_ACTIVATIONS,
     PROJECTIONS,
     Family,
-    Link,
-    PublishedConfig,
-    links_under,
+    HFModelConfig,
+    WeightMap,
+    weight_maps_under,
     write_activation,
 )
 from trainkit.formats.families.rope import read_rope, write_rope
-from trainkit.formats.families.settings import Settings
+from trainkit.formats.families.settings import ConfigReader
 
 _ATTENTION = {**PROJECTIONS, "o_proj": "final_linear"}
 _FEED_FORWARD = {"gate_proj": "gate_up_proj", "up_proj": "up_proj", "down_proj": "down_proj"}
@@ -23,8 +23,8 @@ _NORMS = {"input_layernorm": "self_attn_norm", "post_attention_layernorm": "mlp_
 _HEAD_NORMS = {"self_attn.q_norm": "self_attn.query_norm", "self_attn.k_norm": "self_attn.key_norm"}
 
 
-class LlamaLayout(Family):
-    def read(self, settings: Settings) -> PublishedConfig:
+class LlamaLike(Family):
+    def read(self, settings: ConfigReader) -> HFModelConfig:
         stack = StackConfig(
             layers=settings.whole("num_hidden_layers"),
             hidden_size=settings.whole("hidden_size"),
@@ -36,18 +36,18 @@ class LlamaLayout(Family):
             **_read_heads(settings),
             **self.read_own(settings),
         )
-        architecture = Architecture(
+        architecture = ModelSpec(
             decoder=stack,
             position_encoding_type="Rotary",
             n_positions=settings.whole("max_position_embeddings"),
             share_decoder_embeddings=settings.flag("tie_word_embeddings"),
             generator_bias=False,
         )
-        return PublishedConfig(
+        return HFModelConfig(
             architecture, settings.whole("vocab_size"), 0.0, settings.rate("attention_dropout")
         )
 
-    def write(self, architecture: Architecture, config: dict[str, Any]) -> None:
+    def write(self, architecture: ModelSpec, config: dict[str, Any]) -> None:
         stack = architecture.decoder
         config.update(
             num_hidden_layers=stack.layers,
@@ -66,27 +66,27 @@ class LlamaLayout(Family):
         self.write_own(stack, config)
 
     @abstractmethod
-    def read_own(self, settings: Settings) -> dict[str, Any]:
+    def read_own(self, settings: ConfigReader) -> dict[str, Any]:
         """The keys of the stack in which these families differ."""
 
     @abstractmethod
     def write_own(self, stack: StackConfig, config: dict[str, Any]) -> None: ...
 
-    def linear_links(self, architecture: Architecture) -> Iterator[Link]:
+    def linear_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
         for theirs, ours in _layers(architecture):
-            yield from links_under(f"{theirs}.self_attn", f"{ours}.self_attn", _ATTENTION)
-            yield from links_under(f"{theirs}.mlp", f"{ours}.mlp", _FEED_FORWARD)
-        yield Link("lm_head", ("generator",))
+            yield from weight_maps_under(f"{theirs}.self_attn", f"{ours}.self_attn", _ATTENTION)
+            yield from weight_maps_under(f"{theirs}.mlp", f"{ours}.mlp", _FEED_FORWARD)
+        yield WeightMap("lm_head", ("generator",))
 
-    def other_links(self, architecture: Architecture) -> Iterator[Link]:
-        yield from links_under("model", "decoder", {"embed_tokens": "embeddings", "norm": "final_norm"})
+    def other_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
+        yield from weight_maps_under("model", "decoder", {"embed_tokens": "embeddings", "norm": "final_norm"})
         norms = _NORMS | _HEAD_NORMS if architecture.decoder.query_norm else _NORMS
         for theirs, ours in _layers(architecture):
-            yield from links_under(theirs, ours, norms)
+            yield from weight_maps_under(theirs, ours, norms)
 
 
-class _Llama(LlamaLayout):
-    def read_own(self, settings: Settings) -> dict[str, Any]:
+class _Llama(LlamaLike):
+    def read_own(self, settings: ConfigReader) -> dict[str, Any]:
         settings.divisor("num_attention_heads", of="hidden_size")
         if 0 < _window(settings, slides=True) < settings.whole("max_position_embeddings"):
             # transformers heeds it in its cache, but not in a whole pass.
@@ -98,16 +98,16 @@ class _Llama(LlamaLayout):
         config.update(attention_bias=stack.add_qkvbias, mlp_bias=stack.add_ffnbias)
 
 
-class _Mistral(LlamaLayout):
-    def read_own(self, settings: Settings) -> dict[str, Any]:
+class _Mistral(LlamaLike):
+    def read_own(self, settings: ConfigReader) -> dict[str, Any]:
         return {"sliding_window": _window(settings, slides=True)}
 
     def write_own(self, stack: StackConfig, config: dict[str, Any]) -> None:
         config["sliding_window"] = stack.sliding_window or None
 
 
-class _Qwen2(LlamaLayout):
-    def read_own(self, settings: Settings) -> dict[str, Any]:
+class _Qwen2(LlamaLike):
+    def read_own(self, settings: ConfigReader) -> dict[str, Any]:
         return {"add_qkvbias": True, "sliding_window": _qwen_window(settings)}
 
     def write_own(self, stack: StackConfig, config: dict[str, Any]) -> None:
@@ -117,7 +117,7 @@ class _Qwen2(LlamaLayout):
 
 
 class _Qwen3(_Qwen2):
-    def read_own(self, settings: Settings) -> dict[str, Any]:
+    def read_own(self, settings: ConfigReader) -> dict[str, Any]:
         return (
             super().read_own(settings) | _attention_biases(settings) | {"query_norm": True, "key_norm": True}
         )
@@ -127,11 +127,11 @@ class _Qwen3(_Qwen2):
         config["attention_bias"] = stack.add_qkvbias
 
 
-def _layers(architecture: Architecture) -> list[tuple[str, str]]:
+def _layers(architecture: ModelSpec) -> list[tuple[str, str]]:
     return [(f"model.layers.{n}", f"decoder.layers.{n}") for n in range(architecture.decoder.layers)]
 
 
-def _read_heads(settings: Settings) -> dict[str, Any]:
+def _read_heads(settings: ConfigReader) -> dict[str, Any]:
     """Sizes that follow from the others stay unset, as a recipe would leave them."""
     hidden, heads = settings.whole("hidden_size"), settings.whole("num_attention_heads")
     key_heads = heads
@@ -147,11 +147,11 @@ def _read_heads(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _attention_biases(settings: Settings) -> dict[str, Any]:
+def _attention_biases(settings: ConfigReader) -> dict[str, Any]:
     return dict.fromkeys(("add_qkvbias", "add_final_linear_bias"), settings.flag("attention_bias"))
 
 
-def _window(settings: Settings, *, slides: bool) -> int:
+def _window(settings: ConfigReader, *, slides: bool) -> int:
     """The window of all layers. `slides` is what holds if `layer_types` does not say."""
     kinds = settings.get("layer_types")
     if kinds is not None:
@@ -163,7 +163,7 @@ def _window(settings: Settings, *, slides: bool) -> int:
     return settings.whole("sliding_window", unset=0 if kinds is None else None) if slides else 0
 
 
-def _qwen_window(settings: Settings) -> int:
+def _qwen_window(settings: ConfigReader) -> int:
     enabled = settings.flag("use_sliding_window") and settings.get("sliding_window") is not None
     first, layers = settings.whole("max_window_layers", least=0), settings.whole("num_hidden_layers")
     if enabled and settings.get("layer_types") is None and 0 < first < layers:

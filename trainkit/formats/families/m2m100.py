@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trainkit.config.model import Architecture, StackConfig
+from trainkit.config.model import ModelSpec, StackConfig
 from trainkit.formats.families.family import (
     PLAIN_ACTIVATIONS,
     PROJECTIONS,
     Family,
-    Link,
-    PublishedConfig,
-    links_under,
+    HFModelConfig,
+    WeightMap,
+    weight_maps_under,
     write_activation,
 )
-from trainkit.formats.families.settings import Settings
+from trainkit.formats.families.settings import ConfigReader
 
 _ATTENTION = {**PROJECTIONS, "out_proj": "final_linear"}
 _ATTENTIONS = {
@@ -24,11 +24,11 @@ _FEED_FORWARD = {"fc1": "mlp.gate_up_proj", "fc2": "mlp.down_proj"}
 
 
 class _M2M100(Family):
-    def read(self, settings: Settings) -> PublishedConfig:
+    def read(self, settings: ConfigReader) -> HFModelConfig:
         settings.require("scale_embedding", True, "unscaled embeddings")
         if settings.whole("d_model") % 2 and "d_model" not in settings.problems:
             settings.refuse("d_model", "must be even for sinusoidal positions")
-        architecture = Architecture(
+        architecture = ModelSpec(
             encoder=_read_stack(settings, "encoder"),
             decoder=_read_stack(settings, "decoder"),
             position_encoding_type="SinusoidalConcat",
@@ -41,9 +41,9 @@ class _M2M100(Family):
         )
         rates = settings.rate("dropout"), settings.rate("attention_dropout")
         rows, notices = settings.whole("vocab_size"), tuple(_notices(settings))
-        return PublishedConfig(architecture, rows, *rates, notices, settings.rate("activation_dropout"))
+        return HFModelConfig(architecture, rows, *rates, notices, settings.rate("activation_dropout"))
 
-    def write(self, architecture: Architecture, config: dict[str, Any]) -> None:
+    def write(self, architecture: ModelSpec, config: dict[str, Any]) -> None:
         for name, stack in architecture.stacks.items():
             config[f"{name}_layers"] = stack.layers
             config[f"{name}_attention_heads"] = stack.heads
@@ -57,30 +57,30 @@ class _M2M100(Family):
         )
         write_activation(config, "activation_function", PLAIN_ACTIVATIONS, decoder.mlp_activation_fn)
 
-    def linear_links(self, architecture: Architecture) -> Iterator[Link]:
+    def linear_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
         for name, layer in _layers(architecture):
             for theirs, ours in _ATTENTIONS[name].items():
-                yield from links_under(f"model.{layer}.{theirs}", f"{layer}.{ours}", _ATTENTION)
-            yield from links_under(f"model.{layer}", layer, _FEED_FORWARD)
-        yield Link("lm_head", ("generator",))
+                yield from weight_maps_under(f"model.{layer}.{theirs}", f"{layer}.{ours}", _ATTENTION)
+            yield from weight_maps_under(f"model.{layer}", layer, _FEED_FORWARD)
+        yield WeightMap("lm_head", ("generator",))
 
-    def other_links(self, architecture: Architecture) -> Iterator[Link]:
-        yield Link("model.shared", ("encoder.embeddings",))
+    def other_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
+        yield WeightMap("model.shared", ("encoder.embeddings",))
         for name in architecture.stacks:
-            yield from links_under(
+            yield from weight_maps_under(
                 f"model.{name}", name, {"embed_tokens": "embeddings", "layer_norm": "final_norm"}
             )
         for name, layer in _layers(architecture):
             norms = {f"{theirs}_layer_norm": f"{ours}_norm" for theirs, ours in _ATTENTIONS[name].items()}
-            yield from links_under(f"model.{layer}", layer, norms | {"final_layer_norm": "mlp_norm"})
+            yield from weight_maps_under(f"model.{layer}", layer, norms | {"final_layer_norm": "mlp_norm"})
 
 
-def _layers(architecture: Architecture) -> list[tuple[str, str]]:
+def _layers(architecture: ModelSpec) -> list[tuple[str, str]]:
     stacks = architecture.stacks.items()
     return [(name, f"{name}.layers.{layer}") for name, stack in stacks for layer in range(stack.layers)]
 
 
-def _read_stack(settings: Settings, name: str) -> StackConfig:
+def _read_stack(settings: ConfigReader, name: str) -> StackConfig:
     return StackConfig(
         layers=settings.whole(f"{name}_layers"),
         hidden_size=settings.whole("d_model"),
@@ -93,7 +93,7 @@ def _read_stack(settings: Settings, name: str) -> StackConfig:
     )
 
 
-def _notices(settings: Settings) -> Iterator[str]:
+def _notices(settings: ConfigReader) -> Iterator[str]:
     for key in ("encoder_layerdrop", "decoder_layerdrop"):
         if rate := settings.rate(key):
             yield f"{key} ({rate}) is not carried over: training skips no layers"

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.formats.families.family import Family, Link, PublishedConfig
+from trainkit.formats.families.family import Family, HFModelConfig, WeightMap
 from trainkit.formats.families.gpt2 import GPT2
 from trainkit.formats.families.llama import LLAMA, MISTRAL, QWEN2, QWEN3
 from trainkit.formats.families.m2m100 import M2M100
-from trainkit.formats.families.settings import Settings
+from trainkit.formats.families.settings import ConfigReader
 
 CONFIG_FILE = "config.json"
 FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, M2M100)}
@@ -25,10 +25,10 @@ _ABSENT_FEATURES = {
 }
 
 
-def read_config(config: Mapping[str, Any], where: str) -> PublishedConfig:
+def read_config(config: Mapping[str, Any], where: str) -> HFModelConfig:
     """`where` names the file in messages."""
     family = family_of(config, where)
-    settings = Settings(config, family.defaults)
+    settings = ConfigReader(config, family.defaults)
     _check_kind(family, settings)
     _check_common_keys(family, settings)
     published = family.read(settings)
@@ -48,18 +48,18 @@ def family_of(config: Mapping[str, Any], where: str) -> Family:
     raise UserError(f"{where}: model_type {problem}; use a model of one of: {', '.join(FAMILIES)}")
 
 
-def linear_links(config: Mapping[str, Any], where: str = CONFIG_FILE) -> list[Link]:
+def linear_weight_maps(config: Mapping[str, Any], where: str = CONFIG_FILE) -> list[WeightMap]:
     """The model's linear layers, with the output layer even if it is tied."""
-    return list(family_of(config, where).linear_links(read_config(config, where).architecture))
+    return list(family_of(config, where).linear_weight_maps(read_config(config, where).architecture))
 
 
-def module_links(config: Mapping[str, Any]) -> list[Link]:
+def weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
     """All modules that have weights. Of tied ones, the one that transformers saves comes first."""
     architecture = read_config(config, CONFIG_FILE).architecture
-    return [*family_of(config, CONFIG_FILE).other_links(architecture), *linear_links(config)]
+    return [*family_of(config, CONFIG_FILE).other_weight_maps(architecture), *linear_weight_maps(config)]
 
 
-def _check_kind(family: Family, settings: Settings) -> None:
+def _check_kind(family: Family, settings: ConfigReader) -> None:
     classes = settings.get("architectures") or []
     # The first conversions of Llama spell it LLaMA.
     if not isinstance(classes, list) or any(
@@ -73,7 +73,7 @@ def _check_kind(family: Family, settings: Settings) -> None:
         settings.refuse("is_encoder_decoder", "does not fit this family; remove it")
 
 
-def _check_common_keys(family: Family, settings: Settings) -> None:
+def _check_common_keys(family: Family, settings: ConfigReader) -> None:
     for key, feature in _ABSENT_FEATURES.items():
         if settings.get(key):
             settings.require(key, None, feature)

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainkit.config.model import RopeConfig
-from trainkit.formats.families.settings import Settings
+from trainkit.formats.families.settings import ConfigReader
 
 _DEFAULT_THETA = 10000.0
 _SPAN = "original_max_position_embeddings"
 _KINDS = {"default": None, "linear": "linear", "llama3": "llama3", "yarn": "yarn"}
 
 
-def read_rope(settings: Settings) -> RopeConfig:
+def read_rope(settings: ConfigReader) -> RopeConfig:
     settings.require("partial_rotary_factor", 1, "a partial rotation")
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     values = _read_section(settings, key)
@@ -29,7 +29,7 @@ def read_rope(settings: Settings) -> RopeConfig:
     return RopeConfig(**values)
 
 
-def _read_section(settings: Settings, key: str) -> dict[str, Any]:
+def _read_section(settings: ConfigReader, key: str) -> dict[str, Any]:
     outer_theta = settings.positive_or_none("rope_theta")
     defaults = {"rope_theta": outer_theta or _DEFAULT_THETA, "type": "default"}
     section = settings.within(key, defaults | {_SPAN: settings.whole("max_position_embeddings")})
@@ -44,7 +44,7 @@ def _read_section(settings: Settings, key: str) -> dict[str, Any]:
     return {"rotary_theta": theta, "rotary_interleave": False, **scaling}
 
 
-def _read_scaling(settings: Settings, section: Settings, kind: str) -> dict[str, Any]:
+def _read_scaling(settings: ConfigReader, section: ConfigReader, kind: str) -> dict[str, Any]:
     if kind == "linear":
         return {"scaling_type": kind, "scaling_factor": section.positive("factor")}
     span = (settings if _SPAN in settings.given else section).whole(_SPAN)
@@ -59,7 +59,7 @@ def _read_scaling(settings: Settings, section: Settings, kind: str) -> dict[str,
     return {"scaling_type": kind, "scaling_factor": factor, _SPAN: span, **options}
 
 
-def _mscale_ratio(section: Settings, factor: float) -> float | None:
+def _mscale_ratio(section: ConfigReader, factor: float) -> float | None:
     """Another way to give YaRN's attention factor. transformers heeds it only when both keys are set."""
     if not (section.get("mscale") and section.get("mscale_all_dim")):
         return None

@@ -8,7 +8,7 @@ from typing import Any
 from trainkit.config.sizes import MAX_LAYERS, MAX_VOCABULARY
 
 
-class Settings:
+class ConfigReader:
     """A value that is refused reads as a harmless stand-in, so that the other keys are checked too."""
 
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> None:
@@ -17,13 +17,13 @@ class Settings:
         self._values = {**defaults, **given}
         self._prefix = prefix
 
-    def within(self, key: str, defaults: Mapping[str, Any]) -> "Settings":
+    def within(self, key: str, defaults: Mapping[str, Any]) -> "ConfigReader":
         """The mapping under `key`. Its problems join these."""
         given = self.get(key) or {}
         if not isinstance(given, Mapping):
             self.refuse(key, "must be a mapping")
             given = {}
-        inner = Settings(given, defaults, f"{self._prefix}{key}.")
+        inner = ConfigReader(given, defaults, f"{self._prefix}{key}.")
         inner.problems = self.problems
         return inner
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from trainkit.config.model import Architecture, StackConfig
+from trainkit.config.model import ModelSpec, StackConfig
 from trainkit.errors import UserError
 from trainkit.formats.families.family import Family
 from trainkit.formats.families.reading import CONFIG_FILE, FAMILIES, family_of, read_config
@@ -12,7 +12,7 @@ from trainkit.formats.families.rope import scaling_of
 
 
 def write_config(
-    architecture: Architecture, vocabulary_size: int, source: Mapping[str, Any] | None
+    architecture: ModelSpec, vocabulary_size: int, source: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """`source` is the config that the model came from. Its family and its other keys are kept."""
     families = list(FAMILIES.values()) if source is None else [family_of(source, CONFIG_FILE)]
@@ -26,7 +26,7 @@ def write_config(
 
 
 def _written(
-    family: Family, architecture: Architecture, vocabulary_size: int, source: Mapping[str, Any]
+    family: Family, architecture: ModelSpec, vocabulary_size: int, source: Mapping[str, Any]
 ) -> dict[str, Any]:
     config = deepcopy(dict(source))
     config.update(
@@ -40,7 +40,7 @@ def _written(
     return config
 
 
-def _misfits(architecture: Architecture, config: dict[str, Any]) -> list[str]:
+def _misfits(architecture: ModelSpec, config: dict[str, Any]) -> list[str]:
     """Each model key that would not come back from `config` as it is."""
     try:
         theirs = arithmetic_of(read_config(config, CONFIG_FILE).architecture)
@@ -53,7 +53,7 @@ def _misfits(architecture: Architecture, config: dict[str, Any]) -> list[str]:
     return [f"model.{key} {line}" for key, line in zip(differing, lines, strict=True)]
 
 
-def _explained(misfits: dict[str, list[str]], architecture: Architecture) -> str:
+def _explained(misfits: dict[str, list[str]], architecture: ModelSpec) -> str:
     translates = architecture.encoder is not None
     alike = [name for name in misfits if ("is_encoder_decoder" in FAMILIES[name].defaults) == translates]
     nearest = min(alike or misfits, key=lambda name: len(misfits[name]))
@@ -67,7 +67,7 @@ def _shown(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def arithmetic_of(architecture: Architecture) -> dict[str, Any]:
+def arithmetic_of(architecture: ModelSpec) -> dict[str, Any]:
     """All that decides the model's results, by recipe key, with implied values spelt out."""
     values = architecture.model_dump(exclude={"encoder", "decoder"}, exclude_none=True)
     values["architecture"] = "transformer" if architecture.encoder else "transformer_lm"

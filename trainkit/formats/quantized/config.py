@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainkit.config.layers import GENERATOR
-from trainkit.config.quantization import Layout, Quantization, Scheme
+from trainkit.config.quantization import PackingFormat, Quantization, Scheme
 from trainkit.errors import UserError
-from trainkit.formats.families import Link, linear_links
+from trainkit.formats.families import WeightMap, linear_weight_maps
 
 KEY = "quantization_config"
 _PACKED = "pack-quantized"
 
-Schemes = dict[Link, Scheme]
+Schemes = dict[WeightMap, Scheme]
 
 
 class _Lacking(Exception):
@@ -24,7 +24,7 @@ def split_config(config: Mapping[str, Any], where: str) -> tuple[Mapping[str, An
     if not isinstance(config, Mapping) or not (own := config.get(KEY)):
         return config, None
     plain = {key: value for key, value in config.items() if key != KEY}
-    links = linear_links(plain, where)
+    links = linear_weight_maps(plain, where)
     try:
         method = own.get("quant_method", "bitsandbytes")
         if method not in _READERS:
@@ -45,11 +45,11 @@ def _require(section: Mapping[str, Any], **allowed: Sequence[Any]) -> None:
             raise _Lacking(f"{key}: {str(section.get(key))[:60]}")
 
 
-def _converted(links: Sequence[Link], skipped: Sequence[str]) -> list[Link]:
+def _converted(links: Sequence[WeightMap], skipped: Sequence[str]) -> list[WeightMap]:
     return [each for each in links if not any(f".{name}." in f".{each.published}." for name in skipped)]
 
 
-def _read_bitsandbytes(own: Mapping[str, Any], links: Sequence[Link]) -> tuple[Layout, Schemes]:
+def _read_bitsandbytes(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
     _require(own, llm_int8_has_fp16_weight=[None])
     if not (own.get("load_in_8bit") or own.get("load_in_4bit")):
         raise ValueError("neither load_in_4bit nor load_in_8bit is set")
@@ -61,7 +61,7 @@ def _read_bitsandbytes(own: Mapping[str, Any], links: Sequence[Link]) -> tuple[L
     )
 
 
-def _read_awq(own: Mapping[str, Any], links: Sequence[Link]) -> tuple[Layout, Schemes]:
+def _read_awq(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
     version = str(own.get("version") or own.get("format") or "gemm").lower()
     stated = {"bits": 4, "zero_point": True, **own, "version": version}
     _require(stated, bits=[4], zero_point=[True], version=["gemm", "gemv"])
@@ -70,7 +70,7 @@ def _read_awq(own: Mapping[str, Any], links: Sequence[Link]) -> tuple[Layout, Sc
     return "awq_gemm" if version == "gemm" else "awq_gemv", dict.fromkeys(_converted(links, skipped), scheme)
 
 
-def _read_compressed(own: Mapping[str, Any], links: Sequence[Link]) -> tuple[Layout, Schemes]:
+def _read_compressed(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
     _require(own, format=[_PACKED], kv_cache_scheme=[None], transform_config=[None], sparsity_config=[None])
     by_target: dict[str, Scheme] = {}
     for group in own["config_groups"].values():
@@ -91,7 +91,7 @@ def _read_compressed(own: Mapping[str, Any], links: Sequence[Link]) -> tuple[Lay
     return "compressed-tensors", schemes
 
 
-def _targets(target: str, link: Link) -> bool:
+def _targets(target: str, link: WeightMap) -> bool:
     if target.startswith("re:"):
         return re.match(target[3:], link.published) is not None
     return target == link.published or (target == "Linear" and not link.transposed)
@@ -104,7 +104,7 @@ def quantization_config(
     quantization: Quantization, config: Mapping[str, Any], type_name: str, *, double: bool
 ) -> dict[str, Any]:
     """For a model whose blocks' linear layers are all quantized, and whose head is not."""
-    links = [each for each in linear_links(config) if each.native != (GENERATOR,)]
+    links = [each for each in linear_weight_maps(config) if each.native != (GENERATOR,)]
     schemes = {each: quantization.schemes[each.native[0]] for each in links}
     first = schemes[links[0]]
     if quantization.layout == "compressed-tensors":

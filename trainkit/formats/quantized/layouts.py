@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainkit.adapters.groups import Grouped, pack_codes, unpack_codes
-from trainkit.adapters.packing import Blockwise, Packed
-from trainkit.config.quantization import Layout, Scheme
+from trainkit.adapters.groups import GroupQuantized, pack_codes, unpack_codes
+from trainkit.adapters.packing import BnbQuantized, QuantizedWeight
+from trainkit.config.quantization import PackingFormat, Scheme
 from trainkit.optim.bnb import bitsandbytes
 
 Parts = Mapping[str, Tensor]
@@ -20,11 +20,11 @@ _GEMM_ORDER = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
 _STATE = "weight.quant_state.bitsandbytes__"
 
 
-def stored_parts(packed: Packed, layout: Layout, scheme: Scheme, dtype: torch.dtype) -> Parts:
+def stored_parts(packed: QuantizedWeight, layout: PackingFormat, scheme: Scheme, dtype: torch.dtype) -> Parts:
     """`dtype` is that of the model's other weights."""
-    if isinstance(packed, Blockwise):
+    if isinstance(packed, BnbQuantized):
         return _blockwise_parts(packed, dtype)
-    assert isinstance(packed, Grouped)
+    assert isinstance(packed, GroupQuantized)
     if layout == "awq_gemm":
         codes, zeros = (_words(_in_gemm_order(each.T), 4) for each in (packed.codes, packed.zeros))
         return {"qweight": codes, "qzeros": zeros, "scales": packed.scales.T}
@@ -41,7 +41,7 @@ def stored_parts(packed: Packed, layout: Layout, scheme: Scheme, dtype: torch.dt
     }
 
 
-def from_parts(parts: Parts, layout: Layout, scheme: Scheme, shape: torch.Size) -> Packed:
+def from_parts(parts: Parts, layout: PackingFormat, scheme: Scheme, shape: torch.Size) -> QuantizedWeight:
     """Raises a KeyError or a ValueError if they do not make such a matrix."""
     if layout == "bitsandbytes":
         return _blockwise(parts, scheme, shape)
@@ -67,7 +67,7 @@ def from_parts(parts: Parts, layout: Layout, scheme: Scheme, shape: torch.Size) 
         or {scales.shape, zeros.shape} != {(outputs, groups)}
     ):
         raise ValueError(f"they are not of {list(shape)} in {bits} bits, with {groups} group(s) a row")
-    return Grouped(values, shape, scales.contiguous(), zeros.contiguous(), bits)
+    return GroupQuantized(values, shape, scales.contiguous(), zeros.contiguous(), bits)
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
@@ -85,7 +85,7 @@ def _in_gemm_order(codes: Tensor, *, back: bool = False) -> Tensor:
     return codes.unflatten(1, (-1, 8))[..., _GEMM_ORDER.argsort() if back else _GEMM_ORDER].flatten(1)
 
 
-def _blockwise_parts(packed: Blockwise, dtype: torch.dtype) -> Parts:
+def _blockwise_parts(packed: BnbQuantized, dtype: torch.dtype) -> Parts:
     state = packed.state
     if isinstance(state, Tensor):
         return {"weight": packed.values, "SCB": state, "weight_format": torch.zeros((), dtype=torch.uint8)}
@@ -108,12 +108,12 @@ def _blockwise_parts(packed: Blockwise, dtype: torch.dtype) -> Parts:
     }
 
 
-def _blockwise(parts: Parts, scheme: Scheme, shape: torch.Size) -> Blockwise:
+def _blockwise(parts: Parts, scheme: Scheme, shape: torch.Size) -> BnbQuantized:
     if scheme.kind == "int8":
         values, scales, order = parts["weight"], parts["SCB"], parts.get("weight_format")
         if (values.shape, values.dtype, scales.shape) != (shape, torch.int8, shape[:1]) or order:
             raise ValueError(f"they are not of {list(shape)} in 8 bits, row by row")
-        return Blockwise(values, shape, scales.float())
+        return BnbQuantized(values, shape, scales.float())
     facts, state_of = (
         json.loads(bytes(parts[_STATE + scheme.kind].tolist())),
         bitsandbytes().functional.QuantState,
@@ -131,7 +131,9 @@ def _blockwise(parts: Parts, scheme: Scheme, shape: torch.Size) -> Blockwise:
         tables = {"absmax": parts["weight.nested_absmax"], "code": parts["weight.nested_quant_map"]}
         nested["state2"] = state_of(**tables, blocksize=facts["nested_blocksize"], dtype=torch.float32)
         nested["offset"] = torch.tensor(facts["nested_offset"], device=values.device)
-    # One block a row, as `Blockwise.of` holds them.
+    # One block a row, as `BnbQuantized.of` holds them.
     blocks = torch.Size([len(scales), size])
     state = state_of(scales, blocks, parts["weight.quant_map"], size, scheme.kind, torch.float32, **nested)
-    return Blockwise(functional.pad(values, (0, blocks.numel() // 2 - len(values))).view(-1, 1), shape, state)
+    return BnbQuantized(
+        functional.pad(values, (0, blocks.numel() // 2 - len(values))).view(-1, 1), shape, state
+    )

@@ -6,25 +6,25 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainkit.adapters.packing import Packed
+from trainkit.adapters.packing import QuantizedWeight
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.formats.families import Link, linear_links
-from trainkit.formats.published_weights import PublishedWeights
+from trainkit.formats.families import WeightMap, linear_weight_maps
+from trainkit.formats.published_weights import HFWeights
 from trainkit.formats.quantized.layouts import from_parts
-from trainkit.formats.stored_tensors import StoredTensors
-from trainkit.formats.weights import skeleton
+from trainkit.formats.stored_tensors import TensorFiles
+from trainkit.formats.weights import meta_model
 
 _CPU = torch.device("cpu")
 
 
-class _Unpacking(StoredTensors):
+class _Unpacking(TensorFiles):
     """Shows each quantized module as if it had a plain weight in fp32."""
 
-    def __init__(self, folder: Path, description: ModelDescription, links: list[Link]) -> None:
+    def __init__(self, folder: Path, description: ModelDescription, links: list[WeightMap]) -> None:
         super().__init__(folder)
         assert description.quantization
-        self._quantization, model = description.quantization, skeleton(description)
+        self._quantization, model = description.quantization, meta_model(description)
         self._links = {f"{each.published}.weight": each for each in links}
         self._parts: dict[str, list[str]] = {each.published: [] for each in links}
         for name in list(self.layouts):
@@ -38,7 +38,7 @@ class _Unpacking(StoredTensors):
             self._shapes[link] = shape = torch.Size([outputs * len(link.native), inputs])
             self.layouts[name] = (tuple(shape[::-1] if link.transposed else shape), torch.float32)
 
-    def packed(self, link: Link, device: torch.device, module: str | None = None) -> Packed:
+    def packed(self, link: WeightMap, device: torch.device, module: str | None = None) -> QuantizedWeight:
         """The whole layer, or the part of it that is that native module."""
         mapped, shape, start = super().mapped, self._shapes[link], len(link.published) + 1
         parts = {name[start:]: mapped(name).to(device, copy=True) for name in self._parts[link.published]}
@@ -59,18 +59,22 @@ class _Unpacking(StoredTensors):
 
 
 class QuantizedWeights:
-    def __init__(self, folder: Path, description: ModelDescription, *, is_published: bool) -> None:
+    def __init__(self, folder: Path, description: ModelDescription, *, is_hf: bool) -> None:
         assert description.quantization
-        schemes, lineage = description.quantization.schemes, description.lineage if is_published else None
-        links = linear_links(lineage.config) if lineage else [Link(each, (each,)) for each in schemes]
+        schemes, lineage = description.quantization.schemes, description.lineage if is_hf else None
+        links = (
+            linear_weight_maps(lineage.config) if lineage else [WeightMap(each, (each,)) for each in schemes]
+        )
         links = [each for each in links if each.native[0] in schemes]
         self._links = {f"{module}.weight": link for link in links for module in link.native}
         self._stored = _Unpacking(folder, description, links)
-        self._published = PublishedWeights(folder, lineage.config, self._stored) if lineage else None
-        self.outlines = self._published.outlines if self._published else self._own_outlines(description)
+        self._published = HFWeights(folder, lineage.config, self._stored) if lineage else None
+        self.meta_tensors = (
+            self._published.meta_tensors if self._published else self._own_meta_tensors(description)
+        )
 
-    def _own_outlines(self, description: ModelDescription) -> Mapping[str, Tensor]:
-        wanted = {name: tuple(each.shape) for name, each in skeleton(description).named_parameters()}
+    def _own_meta_tensors(self, description: ModelDescription) -> Mapping[str, Tensor]:
+        wanted = {name: tuple(each.shape) for name, each in meta_model(description).named_parameters()}
         found = {name: shape for name, (shape, dtype) in self._stored.layouts.items() if dtype}
         if odd := next((name for name in wanted | found if wanted.get(name) != found.get(name)), None):
             raise UserError(f"{self._stored.path} does not fit config.json, in the tensor {odd}")
@@ -82,6 +86,6 @@ class QuantizedWeights:
     def read(self, name: str) -> Tensor:
         return self._published.read(name) if self._published else self._stored.mapped(name).clone()
 
-    def packed(self, name: str, device: torch.device) -> Packed | None:
+    def packed(self, name: str, device: torch.device) -> QuantizedWeight | None:
         link = self._links.get(name)
         return self._stored.packed(link, device, name.removesuffix(".weight")) if link else None

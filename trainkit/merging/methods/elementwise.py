@@ -8,7 +8,7 @@ from torch import Tensor
 from trainkit.merging.methods.method import Values, zero_sum_faults
 from trainkit.merging.methods.task_vectors import agreeing
 from trainkit.merging.operands import Operands, Part, by_model
-from trainkit.merging.selection import largest, order_statistics
+from trainkit.merging.selection import order_statistics, top_k_threshold
 
 
 def linear(operands: Operands, *, weight: Sequence[float], normalize: bool) -> Tensor:
@@ -52,7 +52,7 @@ def sce(operands: Operands, *, select_topk: float) -> Tensor:
     cut = None
     if select_topk < 1:
         varying = int(operands.total(lambda part: variance(part).count_nonzero(-1)))
-        cut = largest(operands, variance, int(select_topk * varying))
+        cut = top_k_threshold(operands, variance, int(select_topk * varying))
 
     def selected(part: Part) -> Tensor:
         return part.deltas * cut.keeps(variance(part), part.start) if cut else part.deltas

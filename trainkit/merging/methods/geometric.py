@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainkit.merging.methods.method import Undefined, Values, cancel, zero_sum_faults
-from trainkit.merging.operands import Operands, Part, row_products, sent
+from trainkit.merging.operands import Operands, Part, row_products, to_device_of
 
 _NEARLY_PARALLEL = 0.9995
 
@@ -108,7 +108,7 @@ def model_stock(operands: Operands, *, filter_wise: bool) -> Tensor:
 
     def share(products: Tensor) -> Tensor:
         """[models, models, ...] -> [...]: how far to go from the base to the models' mean."""
-        first, second = sent(pairs, products)
+        first, second = to_device_of(pairs, products)
         norms = (products[first, first].sqrt() * products[second, second].sqrt()).clamp(min=1e-6)
         cosine = (products[first, second] / norms).clamp(-1, 1).mean(0)
         divisor = 1 + (count - 1) * cosine

@@ -60,5 +60,5 @@ def cancel(weights: Sequence[float]) -> bool:
 def zero_sum_faults(weights: Sequence[float], switch: str | None) -> Iterator[str]:
     """For a method that divides by the weights' sum, unless that parameter is false."""
     if cancel(weights):
-        mend = "change them" + (f", or set {switch} to false" if switch else "")
-        yield f"the weights {', '.join(f'{each:g}' for each in weights)} sum to zero, a divisor here; {mend}"
+        hint = "change them" + (f", or set {switch} to false" if switch else "")
+        yield f"the weights {', '.join(f'{each:g}' for each in weights)} sum to zero, a divisor here; {hint}"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from trainkit.merging.methods.method import Values, zero_sum_faults
-from trainkit.merging.operands import Operands, Part, by_model, part_rows, sent
-from trainkit.merging.selection import largest
+from trainkit.merging.operands import Operands, Part, by_model, part_rows, to_device_of
+from trainkit.merging.selection import top_k_threshold
 
 Mask = Callable[[Tensor, int], Tensor]
 """From a part of one model's difference [rows, columns], and that part's start, to ones where it keeps."""
@@ -21,14 +21,14 @@ def _magnitudes(part: Part) -> Tensor:
 
 
 def by_magnitude(model: Operands, density: float) -> Mask:
-    cut = largest(model, _magnitudes, int(density * model.size))
+    cut = top_k_threshold(model, _magnitudes, int(density * model.size))
     return lambda delta, start: cut.keeps(delta.abs(), start)
 
 
 def by_band(model: Operands, density: float, gamma: float) -> Mask:
     kept = int(density * model.size)
     outliers = min(int(gamma * model.size), model.size - kept)
-    top, both = (largest(model, _magnitudes, count) for count in (outliers, outliers + kept))
+    top, both = (top_k_threshold(model, _magnitudes, count) for count in (outliers, outliers + kept))
     return lambda delta, start: both.keeps(delta.abs(), start) - top.keeps(delta.abs(), start)
 
 
@@ -41,7 +41,7 @@ def at_random_by_rank(model: Operands, density: float, epsilon: float) -> Mask:
         columns = delta.shape[1]
         ladder = torch.linspace(-epsilon, epsilon, columns) if columns > 1 else torch.zeros(1)
         order = delta.abs().argsort(dim=1, stable=True)
-        chances = torch.empty_like(delta).scatter_(1, order, sent(ladder, delta).expand_as(delta))
+        chances = torch.empty_like(delta).scatter_(1, order, to_device_of(ladder, delta).expand_as(delta))
         return _draws(model, delta, start).lt_(density + chances)
 
     return mask
@@ -53,7 +53,7 @@ def _draws(model: Operands, like: Tensor, start: int) -> Tensor:
     for first in range(0, len(draws), step := part_rows(columns)):
         generator = np.random.default_rng([model.seeds[0], start + first * columns])
         generator.random(dtype=np.float32, out=draws[first : first + step])
-    return sent(torch.from_numpy(draws), like)
+    return to_device_of(torch.from_numpy(draws), like)
 
 
 def _rescaling(model: Operands, mask: Mask) -> float:

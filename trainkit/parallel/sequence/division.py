@@ -9,7 +9,7 @@ from trainkit.records import Integers
 
 
 @dataclass(frozen=True)
-class Sight:
+class KeyRanges:
     """Attention within sequences that are laid end to end. With `key_lengths`, it is cross-attention.
 
     Query i sees the keys from `first[i]` to just before `stop[i]`. Neither ever falls as i rises.
@@ -49,40 +49,42 @@ class Sight:
 
     def within(self, queries: Integers, overlap: int) -> Integers:
         """The keys that `queries` would see, if each reached `overlap` tokens far."""
-        reach, ends = Sight(self.lengths, self.causal, overlap + 1), len(self.first) + 1
+        reach, ends = KeyRanges(self.lengths, self.causal, overlap + 1), len(self.first) + 1
         opened, closed = (np.bincount(each[queries], minlength=ends) for each in (reach.first, reach.stop))
         return np.flatnonzero(np.cumsum(opened - closed))
 
 
 @dataclass(frozen=True)
-class Division:
+class SequencePartition:
     """One attention's tokens on the ranks. queries, keys: for each rank, its tokens in rising order."""
 
-    sight: Sight
+    key_ranges: KeyRanges
     queries: list[Integers]
     keys: list[Integers]
 
     def pairs(self) -> list[int]:
         """The unmasked pairs of each rank's queries."""
-        pairs = self.sight.pairs
+        pairs = self.key_ranges.pairs
         return [int(pairs[own].sum()) for own in self.queries]
 
-    def is_like(self, other: "Division") -> bool:
+    def is_like(self, other: "SequencePartition") -> bool:
         """Whether both put the same sequences on the same ranks."""
-        own, others = ([each.sight.lengths, *each.queries] for each in (self, other))
-        return self.sight.window == other.sight.window and all(map(np.array_equal, own, others))
+        own, others = ([each.key_ranges.lengths, *each.queries] for each in (self, other))
+        return self.key_ranges.window == other.key_ranges.window and all(map(np.array_equal, own, others))
 
-    def grouped(self, size: int) -> "Division":
+    def grouped(self, size: int) -> "SequencePartition":
         """The tokens of each run of `size` ranks."""
 
         def joined(shares: list[Integers]) -> list[Integers]:
             return [np.sort(np.concatenate(shares[at : at + size])) for at in range(0, len(shares), size)]
 
-        return self if size == 1 else Division(self.sight, joined(self.queries), joined(self.keys))
+        return (
+            self if size == 1 else SequencePartition(self.key_ranges, joined(self.queries), joined(self.keys))
+        )
 
     def with_halos(self, overlap: int) -> list[Integers]:
         """For each rank, its own keys and those that it borrows."""
-        return [self.sight.within(own, overlap) for own in self.queries]
+        return [self.key_ranges.within(own, overlap) for own in self.queries]
 
 
 def imbalance(loads: list[int]) -> float:

@@ -8,9 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.parallel.line import Line, Transfer
-from trainkit.parallel.sequence.division import Division
-from trainkit.parallel.sequence.tiles import Outcome, Rules, Tiles, finished, merge, no_result, wide
+from trainkit.parallel.line import ActivationComm, Transfer
+from trainkit.parallel.sequence.division import SequencePartition
+from trainkit.parallel.sequence.tiles import (
+    AttentionOptions,
+    Outcome,
+    Tiles,
+    finished,
+    merge,
+    no_result,
+    wide,
+)
 
 
 class Exchange(Protocol):
@@ -45,12 +53,12 @@ class _Attention(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Ring:
-    """`members` are the ring's ranks on `line`, in the order of `division`. A ring of one sends nothing."""
+    """`members` are the ring's ranks on `line`, in the order of `partition`. A ring of one sends nothing."""
 
-    line: Line
+    line: ActivationComm
     members: Sequence[int]
-    division: Division
-    rules: Rules
+    partition: SequencePartition
+    rules: AttentionOptions
     overlaps: bool
 
     def attend(self, query: Tensor, pairs: Tensor) -> Tensor:
@@ -68,8 +76,8 @@ class Ring:
         """Half of each rank's keys go round at a time, so that even two ranks never hold all keys."""
         if len(self.members) == 1:
             return [(self, pairs)]
-        halves = zip(*(np.array_split(each, 2) for each in self.division.keys), strict=True)
-        rings = (replace(self, division=replace(self.division, keys=list(each))) for each in halves)
+        halves = zip(*(np.array_split(each, 2) for each in self.partition.keys), strict=True)
+        rings = (replace(self, partition=replace(self.partition, keys=list(each))) for each in halves)
         return list(zip(rings, pairs.tensor_split(2), strict=True))
 
     def _attend(self, query: Tensor, pairs: Tensor, result: Tensor) -> None:
@@ -95,13 +103,13 @@ class Ring:
         yield len(self.members) - 1, pairs
 
     def _pass_on(self, rows: Tensor, hop: int) -> Transfer:
-        coming = rows.new_empty(len(self.division.keys[self._behind(hop + 1)]), *rows.shape[1:])
+        coming = rows.new_empty(len(self.partition.keys[self._behind(hop + 1)]), *rows.shape[1:])
         ahead, behind = (self.members[self._behind(places)] for places in (-1, 1))
         return self.line.trade({ahead: rows}, {behind: coming}, wait=not self.overlaps)
 
     def _tiles(self, hop: int) -> Tiles:
         return Tiles(
-            self.rules, self.division.queries[self._behind(0)], self.division.keys[self._behind(hop)]
+            self.rules, self.partition.queries[self._behind(0)], self.partition.keys[self._behind(hop)]
         )
 
     def _behind(self, places: int) -> int:
@@ -112,9 +120,9 @@ class Ring:
 class Tree:
     """Each rank in turn shows its queries to all, and their answers merge up a binary tree back to it."""
 
-    line: Line
-    division: Division
-    rules: Rules
+    line: ActivationComm
+    partition: SequencePartition
+    rules: AttentionOptions
     overlaps: bool
 
     def attend(self, query: Tensor, pairs: Tensor) -> Tensor:
@@ -155,7 +163,7 @@ class Tree:
         line, wait = self.line, not self.overlaps
         if owner == line.rank:
             return line.trade({peer: own for peer in range(line.size) if peer != owner}, {}, wait=wait)
-        coming = own.new_empty(len(self.division.queries[owner]), *own.shape[1:])
+        coming = own.new_empty(len(self.partition.queries[owner]), *own.shape[1:])
         return line.trade({}, {owner: coming}, wait=wait)
 
     def _climb(self, part: Tensor, root: int) -> Iterator[Tensor]:
@@ -172,7 +180,7 @@ class Tree:
             line.trade({(line.rank - span) % line.size: part}, {}, wait=True)
 
     def _tiles(self, owner: int) -> Tiles:
-        return Tiles(self.rules, self.division.queries[owner], self.division.keys[self.line.rank])
+        return Tiles(self.rules, self.partition.queries[owner], self.partition.keys[self.line.rank])
 
 
 def _arrived(transfer: Transfer) -> Tensor:

@@ -3,38 +3,44 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from trainkit.config.model import Architecture, StackConfig
+from trainkit.config.model import ModelSpec, StackConfig
 from trainkit.config.splits import SequenceParallelConfig
-from trainkit.model.transformer import Feed, Tokens, Transformer
-from trainkit.parallel.line import Line
+from trainkit.model.transformer import ModelInputs, NativeModel, StackInputs
+from trainkit.parallel.line import ActivationComm
 from trainkit.parallel.sequence.attention import SplitAttention
-from trainkit.parallel.sequence.division import Division, Sight
+from trainkit.parallel.sequence.division import KeyRanges, SequencePartition
 from trainkit.parallel.sequence.strategies import Work, split
 from trainkit.records import Batch, Integers
 
 
-def divide(
+def partition_batch(
     batch: Batch,
-    architecture: Architecture,
+    architecture: ModelSpec,
     config: SequenceParallelConfig,
     ranks: int,
     *,
     limited: bool = True,
-) -> dict[str, Division]:
+) -> dict[str, SequencePartition]:
     """The attention of the `decoder`, and with a source also of the `encoder`, and `cross` between them."""
 
-    def divided(sight: Sight, stack: StackConfig, cross_sight: Sight | None = None) -> Division:
-        shares = split(Work(sight, _token_cost(stack), cross_sight), ranks, config, limited=limited)
-        return Division(sight, shares, shares)
+    def divided(
+        key_ranges: KeyRanges, stack: StackConfig, cross_ranges: KeyRanges | None = None
+    ) -> SequencePartition:
+        shares = split(Work(key_ranges, _token_cost(stack), cross_ranges), ranks, config, limited=limited)
+        return SequencePartition(key_ranges, shares, shares)
 
     encoder, decoder = architecture.encoder, architecture.decoder
-    causal = Sight(batch.target_lengths, causal=True, window=decoder.sliding_window)
+    causal = KeyRanges(batch.target_lengths, causal=True, window=decoder.sliding_window)
     if encoder is None or batch.source_lengths is None:
         return {"decoder": divided(causal, decoder)}
-    crossing = Sight(batch.target_lengths, key_lengths=batch.source_lengths)
-    source = divided(Sight(batch.source_lengths, window=encoder.sliding_window), encoder)
+    crossing = KeyRanges(batch.target_lengths, key_lengths=batch.source_lengths)
+    source = divided(KeyRanges(batch.source_lengths, window=encoder.sliding_window), encoder)
     target = divided(causal, decoder, crossing)
-    return {"encoder": source, "decoder": target, "cross": Division(crossing, target.queries, source.keys)}
+    return {
+        "encoder": source,
+        "decoder": target,
+        "cross": SequencePartition(crossing, target.queries, source.keys),
+    }
 
 
 def _token_cost(stack: StackConfig) -> int:
@@ -42,35 +48,37 @@ def _token_cost(stack: StackConfig) -> int:
     return stack.block_weights() // (2 * stack.heads * stack.head_width)
 
 
-def swap_size(
-    architecture: Architecture, config: SequenceParallelConfig, ranks: int, tensor_ranks: int, node_ranks: int
+def ulysses_size(
+    architecture: ModelSpec, config: SequenceParallelConfig, ranks: int, tensor_ranks: int, node_ranks: int
 ) -> int:
     stacks = architecture.stacks.values()
     heads = [(stack.heads // tensor_ranks, stack.key_heads // tensor_ranks) for stack in stacks]
-    return config.swap_size(ranks, node_ranks // tensor_ranks, heads)
+    return config.ulysses_size(ranks, node_ranks // tensor_ranks, heads)
 
 
 @dataclass(frozen=True)
-class SequenceSplit:
+class SequenceSharder:
     """`work` counts the tokens that this rank has trained on, and the unmasked pairs of their queries."""
 
-    line: Line
+    line: ActivationComm
     config: SequenceParallelConfig
-    swap_size: int
+    ulysses_size: int
     work: Counter[str] = field(default_factory=Counter)
 
-    def feed(self, model: Transformer, batch: Batch, *, trains: bool = True) -> Feed:
+    def feed(self, model: NativeModel, batch: Batch, *, trains: bool = True) -> ModelInputs:
         """Only training keeps activations, so only there is a share's length limited."""
         rank = self.line.rank
-        divisions = divide(batch, model.architecture, self.config, self.line.size, limited=trains)
+        divisions = partition_batch(batch, model.architecture, self.config, self.line.size, limited=trains)
         attends = {
-            name: SplitAttention(self.line, self.config, each, self.swap_size, model.allow_fused_attention)
+            name: SplitAttention(self.line, self.config, each, self.ulysses_size, model.allow_fused_attention)
             for name, each in divisions.items()
         }
 
-        def tokens(name: str, ids: Integers) -> Tokens:
+        def tokens(name: str, ids: Integers) -> StackInputs:
             own = divisions[name].queries[rank]
-            return Tokens(model.ids(ids[own]), model.ids(divisions[name].sight.positions[own]), attends[name])
+            return StackInputs(
+                model.ids(ids[own]), model.ids(divisions[name].key_ranges.positions[own]), attends[name]
+            )
 
         source = None if batch.source is None else tokens("encoder", batch.source)
         target = tokens("decoder", batch.inputs)
@@ -78,4 +86,6 @@ class SequenceSplit:
             self.work["tokens"] += sum(len(each.ids) for each in (source, target) if each)
             self.work["attention_pairs"] += sum(each.pairs()[rank] for each in divisions.values())
         places = divisions["decoder"].queries[rank]
-        return Feed(source, target, attends.get("cross"), batch, places, batch.rows if rank == 0 else 0)
+        return ModelInputs(
+            source, target, attends.get("cross"), batch, places, batch.rows if rank == 0 else 0
+        )

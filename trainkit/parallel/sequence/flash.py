@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 
 from trainkit.model.placement import to_device
-from trainkit.parallel.sequence.division import Sight
+from trainkit.parallel.sequence.division import KeyRanges
 from trainkit.records import Integers
 
 # The backward pass of wider heads needs more shared memory than some GPUs have.
 _MOST_WIDTH = 192
 
 
-def takes(query: Tensor, value: Tensor, sight: Sight, capability: tuple[int, int]) -> bool:
+def takes(query: Tensor, value: Tensor, key_ranges: KeyRanges, capability: tuple[int, int]) -> bool:
     width = query.shape[-1]
     return (
         capability >= (8, 0)
         and query.dtype in (torch.float16, torch.bfloat16)
         and width == value.shape[-1] <= _MOST_WIDTH
         and width % 8 == 0
-        and not 0 < sight.window < sight.lengths.max()
+        and not 0 < key_ranges.window < key_ranges.lengths.max()
     )
 
 
@@ -88,12 +88,12 @@ class Call:
         return self.queries.bounds, self.keys.bounds, max(2, self.queries.longest), self.keys.longest
 
 
-def calls(sight: Sight, queries: Integers, keys: Integers, device: torch.device) -> Iterator[Call]:
-    """queries, keys: the numbers of the tokens at hand, in rising order. `sight` has no window that acts."""
-    first, stop = (np.searchsorted(keys, each[queries]) for each in (sight.first, sight.stop))
+def calls(key_ranges: KeyRanges, queries: Integers, keys: Integers, device: torch.device) -> Iterator[Call]:
+    """queries, keys: the numbers of the tokens at hand, in rising order. No window may act."""
+    first, stop = (np.searchsorted(keys, each[queries]) for each in (key_ranges.first, key_ranges.stop))
     rows = np.flatnonzero(first < stop)
     # Of a causal query that is itself among the keys, the next such sees one key more.
-    on_diagonal = (keys[stop[rows] - 1] == queries[rows]) & sight.causal
+    on_diagonal = (keys[stop[rows] - 1] == queries[rows]) & key_ranges.causal
     for causal, own in ((True, rows[on_diagonal]), (False, rows[~on_diagonal])):
         if not len(own):
             continue

@@ -7,15 +7,15 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from trainkit.config.distributed import ShardingConfig
 from trainkit.errors import UserError
-from trainkit.parallel.line import Line
-from trainkit.parallel.wire import Wire
+from trainkit.parallel.line import ActivationComm
+from trainkit.parallel.wire import DataParallelComm
 
 
-class GradientSums:
+class SequenceGradients:
     def __init__(self) -> None:
         self._versions = WeakTensorKeyDictionary()
 
-    def add_up(self, gradients: Mapping[str, Tensor], line: Line, last: bool | None) -> None:
+    def add_up(self, gradients: Mapping[str, Tensor], line: ActivationComm, last: bool | None) -> None:
         """In place. `last` is None where the caller has not said whether more micro-batches follow."""
         if not line.all_say(repr([(name, each.shape, each.dtype) for name, each in gradients.items()])):
             raise UserError("the ranks passed gradients of different names or shapes")
@@ -24,9 +24,9 @@ class GradientSums:
                 f"the gradient of {stale[0]} still holds an earlier sum, which would count once for each"
                 " rank; where gradients accumulate, pass last=False, and last=True after the last micro-batch"
             )
-        wire = Wire(ShardingConfig(), line.meter)
+        dp_comm = DataParallelComm(ShardingConfig(), line.meter)
         distinct = list(dict.fromkeys(gradients.values()))  # A tied weight's may come under two names.
-        (wire.sum_so_far if last is False else wire.all_reduce_each)(distinct, line.group)
+        (dp_comm.sum_so_far if last is False else dp_comm.all_reduce_each)(distinct, line.group)
         for each in distinct:
             self._versions[each] = each._version
 

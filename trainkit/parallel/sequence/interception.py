@@ -28,7 +28,7 @@ class Interception(TorchFunctionMode):
             return self._attend(*args, **options)
         if function is functional.multi_head_attention_forward:
             if options.get("is_causal") and options.get("attn_mask") is not None:
-                _require_plainly_causal(options["attn_mask"])
+                _check_plainly_causal(options["attn_mask"])
             # No rank has whole rows of weights to return.
             return self._multi_head()(*args, **options | {"need_weights": False})
         return function(*args, **options)
@@ -41,7 +41,7 @@ class Interception(TorchFunctionMode):
         return names[original.__name__]
 
 
-def _require_plainly_causal(mask: Tensor) -> None:
+def _check_plainly_causal(mask: Tensor) -> None:
     """Told that a mask is causal, `nn.MultiheadAttention` drops it, with whatever else it holds."""
     is_future = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).triu(1)
     if ((mask != 0) != is_future).any():

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from trainkit.errors import UserError
 from trainkit.model.placement import to_device
-from trainkit.parallel.sequence.division import Sight
+from trainkit.parallel.sequence.division import KeyRanges
 
 # Adding this, or less, leaves a score no weight in any precision.
 _HIDING = -1e4
@@ -34,11 +34,11 @@ def as_four_dimensions(mask: Tensor, batch: int, heads: int, length: int) -> Ten
     return mask
 
 
-def refuse_half_hidden_rows(mask: Tensor, sight: Sight) -> None:
+def check_mask_rows(mask: Tensor, key_ranges: KeyRanges) -> None:
     """Where a large finite number hides all of a query's keys, rounding alone decides what it attends to."""
     if mask.dtype == torch.bool or not (mask.isfinite() & (mask <= _HIDING)).any():
         return
-    bounds = to_device(np.stack([sight.first, sight.stop], -1), mask.device)
+    bounds = to_device(np.stack([key_ranges.first, key_ranges.stop], -1), mask.device)
 
     def any_in_sight(keys: Tensor) -> Tensor:
         before = functional.pad(keys.cumsum(-1, dtype=torch.int32), (1, 0)).expand(-1, -1, len(bounds), -1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from trainkit.config.splits import SequenceParallelConfig
 from trainkit.errors import UserError
-from trainkit.parallel.sequence.division import Sight
+from trainkit.parallel.sequence.division import KeyRanges
 from trainkit.records import Integers
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -19,14 +19,14 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 class Work:
     """One side of a micro-batch. A token's projections cost as much as `token_cost` query-key pairs."""
 
-    sight: Sight
+    key_ranges: KeyRanges
     token_cost: int
-    cross_sight: Sight | None = None
+    cross_ranges: KeyRanges | None = None
 
     @cached_property
     def pairs(self) -> Integers:
         """[tokens]"""
-        return self.sight.pairs + (self.cross_sight.pairs if self.cross_sight else 0)
+        return self.key_ranges.pairs + (self.cross_ranges.pairs if self.cross_ranges else 0)
 
 
 def equal_chunks(work: Work, ranks: int) -> Integers:
@@ -35,10 +35,10 @@ def equal_chunks(work: Work, ranks: int) -> Integers:
 
 def attention_based(work: Work, ranks: int) -> Integers:
     """Of each sequence's 2N pieces, rank r holds r and 2N-1-r: one that sees little, one that sees much."""
-    lengths = work.sight.lengths
+    lengths = work.key_ranges.lengths
     # Each sequence rounds its cuts another way, so that many short ones do not all favour one rank.
     shifts = np.repeat((0.5 + _GOLDEN_RATIO * np.arange(len(lengths))) % 1, lengths)
-    pieces = ((work.sight.positions + shifts) * 2 * ranks / np.repeat(lengths, lengths)).astype(np.int64)
+    pieces = ((work.key_ranges.positions + shifts) * 2 * ranks / np.repeat(lengths, lengths)).astype(np.int64)
     return np.minimum(pieces, 2 * ranks - 1 - pieces)
 
 
@@ -49,7 +49,7 @@ def complexity_based(work: Work, ranks: int) -> Integers:
 
 def semantic_boundaries(work: Work, ranks: int) -> Integers:
     """A cut moves by less than half a share, or a long sequence would fall to one rank."""
-    tokens, bounds = len(work.pairs), np.cumsum([0, *work.sight.lengths])
+    tokens, bounds = len(work.pairs), np.cumsum([0, *work.key_ranges.lengths])
     cuts = -(-np.arange(1, ranks) * tokens // ranks)
     after = np.searchsorted(bounds, cuts)
     nearest = np.where(cuts - bounds[after - 1] <= bounds[after] - cuts, bounds[after - 1], bounds[after])
@@ -93,7 +93,7 @@ def _cost(work: Work, owners: Integers, ranks: int, config: SequenceParallelConf
         costs += np.bincount(owners, work.pairs, minlength=ranks)
     if config.communication_pattern == "point_to_point":
         borrowed = [
-            len(work.sight.within(own, config.overlap_size)) - len(own) for own in _shares(owners, ranks)
+            len(work.key_ranges.within(own, config.overlap_size)) - len(own) for own in _shares(owners, ranks)
         ]
         costs += np.array(borrowed) * work.token_cost / 2
     return float(costs.max())

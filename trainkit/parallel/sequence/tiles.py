@@ -16,7 +16,7 @@ from torch import Tensor
 from trainkit.model.dropout import Dropout
 from trainkit.model.placement import to_device
 from trainkit.parallel.sequence import efficient, flash
-from trainkit.parallel.sequence.division import Sight
+from trainkit.parallel.sequence.division import KeyRanges
 from trainkit.peers import Meter
 from trainkit.records import Integers
 
@@ -26,13 +26,13 @@ ACCELERATOR_TILE = (2048, 2048)
 
 
 @dataclass(frozen=True)
-class Rules:
+class AttentionOptions:
     """What one call of attention computes.
 
     mask: [batch or 1, heads or 1, all queries or 1, all keys], True where visible or added to the scores.
     """
 
-    sight: Sight
+    key_ranges: KeyRanges
     scale: float
     dropout: Dropout
     skips: bool
@@ -55,7 +55,7 @@ class _Tile:
 class Tiles:
     """queries, keys: the numbers of the tokens at hand, in rising order."""
 
-    rules: Rules
+    rules: AttentionOptions
     queries: Integers
     keys: Integers
 
@@ -75,10 +75,10 @@ class Tiles:
     def _takes_flash(self, query: Tensor, pairs: Tensor) -> bool:
         rules = self.rules
         is_plain = rules.allows_flash and rules.mask is None and not rules.dropout.attention_rate
-        return is_plain and flash.takes(query, _parted(pairs, query)[1], rules.sight, _capability(query))
+        return is_plain and flash.takes(query, _parted(pairs, query)[1], rules.key_ranges, _capability(query))
 
     def _attend_by_flash(self, query: Tensor, pairs: Tensor, result: Tensor) -> None:
-        for call in flash.calls(self.rules.sight, self.queries, self.keys, query.device):
+        for call in flash.calls(self.rules.key_ranges, self.queries, self.keys, query.device):
             parts = call.attend(query[call.rows], *_parted(pairs[call.columns], query), self.rules.scale)
             merged = result[call.rows]
             merge(merged, torch.cat(parts, -1))
@@ -87,7 +87,7 @@ class Tiles:
     def _backward_by_flash(
         self, query: Tensor, pairs: Tensor, outcome: "Outcome", for_query: Tensor, for_pairs: Tensor
     ) -> None:
-        for call in flash.calls(self.rules.sight, self.queries, self.keys, query.device):
+        for call in flash.calls(self.rules.key_ranges, self.queries, self.keys, query.device):
             inputs = [query[call.rows], *_parted(pairs[call.columns], query)]
             own, *others = call.backward(inputs, [each[call.rows] for each in outcome], self.rules.scale)
             for_query[call.rows] += own
@@ -114,8 +114,10 @@ class Tiles:
                 total += part
 
     def _tiles(self, query: Tensor) -> Iterator[_Tile]:
-        sight, (height, width) = self.rules.sight, CPU_TILE if query.is_cpu else ACCELERATOR_TILE
-        firsts, stops = (np.searchsorted(self.keys, each[self.queries]) for each in (sight.first, sight.stop))
+        key_ranges, (height, width) = self.rules.key_ranges, CPU_TILE if query.is_cpu else ACCELERATOR_TILE
+        firsts, stops = (
+            np.searchsorted(self.keys, each[self.queries]) for each in (key_ranges.first, key_ranges.stop)
+        )
         for top in range(0, len(self.queries), height):
             rows = slice(top, top + height)
             first, stop = firsts[rows], stops[rows]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from trainkit.model.transformer import Transformer
+from trainkit.model.transformer import NativeModel
 from trainkit.parallel.stages import Part, Stage
 from trainkit.training.memory.layers import BlockCost, LayerCosts, Lengths, is_trained
 
@@ -21,7 +21,7 @@ class Activations:
     frees_gradients: whether a step starts without gradients, so that its first pass has their room.
     """
 
-    model: Transformer
+    model: NativeModel
     stages: Sequence[Stage]
     layers: LayerCosts
     in_flight: float

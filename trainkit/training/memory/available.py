@@ -14,7 +14,7 @@ _LATER_BYTES = 64 * _MIB
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryBudget:
     """`limit` includes the `runtime`: Python, torch and the data on the CPU, and workspaces on a GPU.
 
     `capacity` is the limit on an idle machine. Unlike `limit`, it is the same at each start.
@@ -25,7 +25,7 @@ class Memory:
     capacity: int
 
     @classmethod
-    def of(cls, device: torch.device, memory_limit: int | None, node_ranks: int) -> "Memory":
+    def of(cls, device: torch.device, memory_limit: int | None, node_ranks: int) -> "MemoryBudget":
         """The `node_ranks` share the host's memory, and have an accelerator each."""
         if device.type == "cpu":
             return_free_pages()

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainkit.parallel.heap import LARGEST_IN_HEAP_BYTES
 from trainkit.records import Batch, BatchSlice, token_counts
-from trainkit.training.memory.available import Memory
+from trainkit.training.memory.available import MemoryBudget
 from trainkit.training.memory.footprint import Footprint
 from trainkit.training.memory.layers import Lengths
 from trainkit.training.progress import PassLimit
@@ -42,7 +42,7 @@ class StepPlan:
 
 
 @dataclass(frozen=True)
-class Fitter:
+class MemoryPlanner:
     """`room` is what activations are planned to stay within.
 
     Checkpointing changes no bit, so it follows the room of each start. Passes change the order of sums, so
@@ -50,22 +50,24 @@ class Fitter:
     """
 
     footprint: Footprint
-    memory: Memory
+    memory: MemoryBudget
     room: float
     pass_limit: PassLimit
     _bounds: dict[tuple[int, ...], float] = field(default_factory=dict)
 
     @classmethod
-    def within(cls, footprint: Footprint, memory: Memory, earlier: PassLimit | None = None) -> "Fitter":
+    def within(
+        cls, footprint: Footprint, memory: MemoryBudget, earlier: PassLimit | None = None
+    ) -> "MemoryPlanner":
         state = footprint.state_bytes
         room = max(1, (memory.limit * (1 - SPARE) - memory.runtime - state) / (1 + _ESTIMATE_ERROR))
         # Coarse steps, so that two starts agree though free memory is never quite the same.
         rung = int(2 ** (math.floor(math.log2(room) * _RUNGS_IN_A_DOUBLING) / _RUNGS_IN_A_DOUBLING))
-        fitter = cls(footprint, memory, room, PassLimit(rung, memory.capacity, state))
+        planner = cls(footprint, memory, room, PassLimit(rung, memory.capacity, state))
         is_same_machine = earlier and (earlier.capacity, earlier.state) == (memory.capacity, state)
-        if earlier and is_same_machine and earlier.bytes <= fitter.free:
-            return replace(fitter, pass_limit=earlier)
-        return fitter
+        if earlier and is_same_machine and earlier.bytes <= planner.free:
+            return replace(planner, pass_limit=earlier)
+        return planner
 
     @property
     def free(self) -> int:
@@ -112,12 +114,12 @@ class Fitter:
         """A validation batch, in parts that fit."""
         return [each.batch for each in self._cut(batch, self.footprint.activations[0].scoring)]
 
-    def smaller_than(self, plan: StepPlan, batches: Sequence[Batch]) -> "Fitter | None":
+    def smaller_than(self, plan: StepPlan, batches: Sequence[Batch]) -> "MemoryPlanner | None":
         """For a plan that the device could not hold. None if there is nothing left to give up."""
         limit = replace(self.pass_limit, bytes=min(self.pass_limit.bytes, int(plan.bytes * 0.6)))
-        fitter = replace(self, room=min(self.room, plan.bytes * 0.6), pass_limit=limit)
-        smaller = fitter.plan(batches)
-        return fitter if smaller.passes > plan.passes or smaller.bytes < plan.bytes else None
+        planner = replace(self, room=min(self.room, plan.bytes * 0.6), pass_limit=limit)
+        smaller = planner.plan(batches)
+        return planner if smaller.passes > plan.passes or smaller.bytes < plan.bytes else None
 
     def _bound(self, batch: Batch) -> float:
         """The need of a micro-batch whose tokens and longest sequence are rounded up to powers of two."""

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from trainkit.config.recipe import Recipe
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import skeleton
-from trainkit.model.transformer import Transformer
+from trainkit.formats.weights import meta_model
+from trainkit.model.transformer import NativeModel
 from trainkit.optim.optimizer import state_bytes
-from trainkit.parallel.split_costs import SplitCosts
+from trainkit.parallel.split_costs import ModelParallelCosts
 from trainkit.training.freezing import fixed_names, spare_gradients
 from trainkit.training.memory.activations import Activations
 from trainkit.training.memory.frozen_base import FrozenCosts
@@ -25,30 +25,30 @@ from trainkit.training.memory.layers import LayerCosts, Lengths
 class Footprint:
     """On the recipe's `world_size` ranks. `outline` makes the whole model on the meta device.
 
-    An adapter's `description` says how its base is held. `prior` is the `lm_prior_model`.
+    An adapter's `description` says how its base is held. `teacher` is the `lm_prior_model`.
     """
 
     recipe: Recipe
-    outline: Callable[[], Transformer]
+    outline: Callable[[], NativeModel]
     description: ModelDescription | None
     device: torch.device
-    prior: StoredModel | None = None
+    teacher: StoredModel | None = None
 
     @classmethod
     def of(
-        cls, recipe: Recipe, description: ModelDescription, device: torch.device, prior: StoredModel | None
+        cls, recipe: Recipe, description: ModelDescription, device: torch.device, teacher: StoredModel | None
     ) -> "Footprint":
-        return cls(recipe, lambda: skeleton(description), description, device, prior)
+        return cls(recipe, lambda: meta_model(description), description, device, teacher)
 
     @cached_property
-    def _trained_and_base(self) -> tuple[Transformer, FrozenCosts | None]:
+    def _trained_and_base(self) -> tuple[NativeModel, FrozenCosts | None]:
         model, description = self.outline(), self.description
         if description is None or description.adapter is None:
             return model, None
         return model, FrozenCosts.taken_from(model, description, self.recipe.training)
 
     @property
-    def model(self) -> Transformer:
+    def model(self) -> NativeModel:
         """Without the parameters of an adapter's base."""
         return self._trained_and_base[0]
 
@@ -57,10 +57,10 @@ class Footprint:
         return self._trained_and_base[1]
 
     @cached_property
-    def splits(self) -> SplitCosts:
-        return SplitCosts(self.recipe, self.model)
+    def splits(self) -> ModelParallelCosts:
+        return ModelParallelCosts(self.recipe, self.model)
 
-    def views(self, splits: SplitCosts) -> tuple[SplitCosts, SplitCosts]:
+    def views(self, splits: ModelParallelCosts) -> tuple[ModelParallelCosts, ModelParallelCosts]:
         """Of the weights that get a gradient, as frozen ones do in a pipeline, and of those that move."""
         fixed = fixed_names(self.model, self.recipe)
         stepped = replace(splits, left_out=fixed) if fixed else splits
@@ -84,8 +84,10 @@ class Footprint:
             # Each rank writes a copy of its share of a checkpoint while training goes on.
             saved = held["weights"] + held["optimizer"] + held["average"]
             held["saving"] = saved * costs.shards // costs.ranks
-        if self.prior:
-            held["prior"] = sum(each.nbytes for each in skeleton(self.prior.description.folded).parameters())
+        if self.teacher:
+            held["prior"] = sum(
+                each.nbytes for each in meta_model(self.teacher.description.folded).parameters()
+            )
         return self.base.held_with(held, costs) if self.base else held
 
     @cached_property

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trainkit.adapters.adapting import attach, frozen_names, is_quantized
+from trainkit.adapters.adapting import attach_frozen, frozen_names, is_quantized
 from trainkit.adapters.packing import packed_bytes
 from trainkit.config.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
-from trainkit.model.transformer import Transformer
-from trainkit.parallel.costs import Costs, Shapes
+from trainkit.model.transformer import NativeModel
+from trainkit.parallel.costs import DataParallelCosts, Shapes
 from trainkit.training.first_state import sharded_frozen
 
 
@@ -27,7 +27,7 @@ class FrozenCosts:
 
     @classmethod
     def taken_from(
-        cls, model: Transformer, description: ModelDescription, training: TrainingConfig
+        cls, model: NativeModel, description: ModelDescription, training: TrainingConfig
     ) -> "FrozenCosts":
         """Leaves `model` with its trained parameters alone."""
         stored = _stored_type(description)
@@ -36,7 +36,7 @@ class FrozenCosts:
         for name in (sharded := sharded_frozen(model, description, training, training.world_size)):
             block = ".".join(name.split(".")[:3]) if ".layers." in name else ""
             units.setdefault(block, []).append((len(frozen[name]), frozen[name].shape[1] * stored.itemsize))
-        attach(model, frozen)
+        attach_frozen(model, frozen)
         packed = {
             name: size
             for name, each in frozen.items()
@@ -57,7 +57,7 @@ class FrozenCosts:
         root = units.pop("")
         return cls(sum(resident), max(widened, default=0), list(units.values()), root)
 
-    def held_with(self, held: dict[str, int], trained: Costs) -> dict[str, int]:
+    def held_with(self, held: dict[str, int], trained: DataParallelCosts) -> dict[str, int]:
         own = self._costs(trained)
         largest = max(map(own.part, self.blocks), default=0)
         # One block computes while the next arrives, each beside the buffer that it came in.
@@ -65,10 +65,10 @@ class FrozenCosts:
         base = self.resident + own.own_elements + self.widened
         return {"base": base, **held, "gathered": held["gathered"] + gathered}
 
-    def sent_bytes(self, trained: Costs) -> int:
+    def sent_bytes(self, trained: DataParallelCosts) -> int:
         return self._costs(trained).traffic_bytes()["weights"]
 
-    def _costs(self, trained: Costs) -> Costs:
+    def _costs(self, trained: DataParallelCosts) -> DataParallelCosts:
         return replace(trained, blocks=self.blocks, root=self.root, root_by_stage=self.root, stored=1)
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainkit.adapters.layers import AdaptedLinear
+from trainkit.adapters.layers import LoraLinear
 from trainkit.config.model import StackConfig
 from trainkit.config.training import TrainingConfig
 from trainkit.model.attention import has_fused_kernel, is_banded
 from trainkit.model.block import Attention, Block
-from trainkit.model.rectangles import group
+from trainkit.model.rectangles import group_by_length
 from trainkit.objective.cross_entropy import chunk_rows
 from trainkit.records import Integers
 
@@ -105,7 +105,7 @@ class LayerCosts:
         peak = kept + 2 * stream + max(each.scratch + each.kept * (kind in again) for kind, each in parts)
         return BlockCost(stream, stream if "block" in again else kept, peak)
 
-    def loss(self, generator: nn.Linear | AdaptedLinear, lengths: Lengths) -> float:
+    def loss(self, generator: nn.Linear | LoraLinear, lengths: Lengths) -> float:
         """The most that the final norm, the output layer and the loss hold, in either direction."""
         width, vocabulary = generator.in_features, generator.out_features
         rows = self.tokens(lengths.supervised)
@@ -180,7 +180,9 @@ class LayerCosts:
                 * (self.tokens(queries) * width + self.tokens(keys) * (width if is_fused else key_width))
             )
             return Cost(kept, kept + 4 * self.tokens(queries) * width), True
-        rectangles = [(len(each), queries[each].max(), keys[each].max()) for each in group(queries, keys)]
+        rectangles = [
+            (len(each), queries[each].max(), keys[each].max()) for each in group_by_length(queries, keys)
+        ]
         rows, high, wide = np.array(rectangles, float).T
         query_slots, key_slots = rows @ high, rows @ wide
         if is_written_out:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from trainkit.config.recipe import Recipe
-from trainkit.config.sizes import shown_size
+from trainkit.config.sizes import format_size
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.model.placement import has_bf16_units
 from trainkit.records import Batch
-from trainkit.training.memory.fitting import Fitter, StepPlan
+from trainkit.training.memory.fitting import MemoryPlanner, StepPlan
 from trainkit.training.memory.footprint import Footprint
 from trainkit.training.memory.layers import Lengths
 
@@ -25,11 +25,13 @@ _SHORTEST_ADVISED = 32
 Describe = Callable[[Recipe], ModelDescription]
 
 
-def require_room(fitter: Fitter, batches: Sequence[Batch], plan: StepPlan, describe: Describe | None) -> None:
+def check_fits_memory(
+    planner: MemoryPlanner, batches: Sequence[Batch], plan: StepPlan, describe: Describe | None
+) -> None:
     """`plan` is that of `batches`. `describe` gives another recipe's model, unless the run has begun."""
-    if plan.bytes <= fitter.free:
+    if plan.bytes <= planner.free:
         return
-    footprint, memory, training = fitter.footprint, fitter.memory, fitter.footprint.recipe.training
+    footprint, memory, training = planner.footprint, planner.memory, planner.footprint.recipe.training
     parts = {
         "the model and its training state": footprint.state_bytes,
         f"a pass over {plan.largest.tokens:,} tokens with activation checkpointing": plan.bytes,
@@ -37,12 +39,12 @@ def require_room(fitter: Fitter, batches: Sequence[Batch], plan: StepPlan, descr
     }
     need = sum(parts.values())
     has = "training.memory_limit is" if training.memory_limit else f"the memory free on {footprint.device} is"
-    options = [*_shorter(fitter, plan), *_other_recipes(fitter, batches, describe)]
-    options += [f"training.memory_limit={shown_size(1.1 * need, '')}"] if training.memory_limit else []
+    options = [*_shorter(planner, plan), *_other_recipes(planner, batches, describe)]
+    options += [f"training.memory_limit={format_size(1.1 * need, '')}"] if training.memory_limit else []
     lines = [
-        f"the run needs {shown_size(need)}{' for each rank' * (training.world_size > 1)}, but {has}"
-        f" {shown_size(memory.limit)}:",
-        *(f"  {shown_size(size)} for {what}" for what, size in parts.items()),
+        f"the run needs {format_size(need)}{' for each rank' * (training.world_size > 1)}, but {has}"
+        f" {format_size(memory.limit)}:",
+        *(f"  {format_size(size)} for {what}" for what, size in parts.items()),
         "It would fit with any one of these:"
         if options
         else "No one option makes it fit: it needs more memory.",
@@ -53,23 +55,25 @@ def require_room(fitter: Fitter, batches: Sequence[Batch], plan: StepPlan, descr
     raise UserError("\n".join(lines))
 
 
-def _shorter(fitter: Fitter, plan: StepPlan) -> Iterator[str]:
-    recipe, largest = fitter.footprint.recipe, plan.largest
+def _shorter(planner: MemoryPlanner, plan: StepPlan) -> Iterator[str]:
+    recipe, largest = planner.footprint.recipe, plan.largest
 
     def need(limit: int) -> float:
         source = None if largest.source is None else largest.source.clip(max=limit)
         lengths = Lengths(source, largest.target.clip(max=limit), np.minimum(largest.target, limit))
-        return float(fitter.footprint.pass_bytes(lengths, plan.passes).min())
+        return float(planner.footprint.pass_bytes(lengths, plan.passes).min())
 
     limits = range(_SHORTEST_ADVISED, recipe.context_length, _SHORTEST_ADVISED)
-    if count := bisect_right(limits, fitter.room, key=need):
+    if count := bisect_right(limits, planner.room, key=need):
         fate = "cut" if recipe.training.overlong == "truncate" else "dropped"
         loss = "" if recipe.packs_text else f" (longer examples are then {fate})"
         yield f"training.context_length={limits[count - 1]}{loss}"
 
 
-def _other_recipes(fitter: Fitter, batches: Sequence[Batch], describe: Describe | None) -> Iterator[str]:
-    footprint, training = fitter.footprint, fitter.footprint.recipe.training
+def _other_recipes(
+    planner: MemoryPlanner, batches: Sequence[Batch], describe: Describe | None
+) -> Iterator[str]:
+    footprint, training = planner.footprint, planner.footprint.recipe.training
 
     def fits(keys: dict[str, Any], *, is_other_model: bool = False) -> bool:
         recipe = footprint.recipe.model_copy(update={"training": training.model_copy(update=keys)})
@@ -77,10 +81,10 @@ def _other_recipes(fitter: Fitter, batches: Sequence[Batch], describe: Describe 
         try:
             recipe.fit.require(recipe.training.world_size)
             if is_other_model and describe:
-                other = Footprint.of(recipe, describe(recipe), footprint.device, footprint.prior)
+                other = Footprint.of(recipe, describe(recipe), footprint.device, footprint.teacher)
         except UserError:
             return False
-        trial = Fitter.within(other, fitter.memory)
+        trial = MemoryPlanner.within(other, planner.memory)
         return trial.plan(batches).bytes <= trial.room
 
     if any(training.attention_dropout) and fits({"attention_dropout": [0.0] * len(training.dropout_steps)}):

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainkit.adapters.layers import AdaptedLinear
+from trainkit.adapters.layers import LoraLinear
 from trainkit.config.model import StackConfig
-from trainkit.model.products import product
-from trainkit.model.transformer import Transformer
+from trainkit.model.products import matmul_nt
+from trainkit.model.transformer import NativeModel
 from trainkit.records import Batch, Integers
 
 _CPU_SIDES, _ACCELERATOR_SIDES = (256, 512, 1024, 2048), (1024, 4096, 8192)
@@ -19,17 +19,17 @@ _TRIALS = 5
 _LONG_SECONDS = 0.05
 
 
-class Arithmetic:
+class FlopCounter:
     """The FLOPs of the matrix products in a forward and a backward pass, at two to a multiplication.
 
     Padding, masked pairs and recomputation do not count: they are cost, not work. `model` is whole.
     """
 
-    def __init__(self, model: Transformer) -> None:
+    def __init__(self, model: NativeModel) -> None:
         self._architecture = model.architecture
         self._for_each: Counter[str] = Counter()
         for path, module in model.named_modules():
-            if isinstance(module, nn.Linear | AdaptedLinear) and not path.startswith("estimator"):
+            if isinstance(module, nn.Linear | LoraLinear) and not path.startswith("estimator"):
                 self._for_each[_tokens_through(path)] += _for_each_token(module)
 
     def of(self, batch: Batch) -> int:
@@ -52,10 +52,10 @@ def _tokens_through(path: str) -> str:
     return "supervised" if path == "generator" else "target"
 
 
-def _for_each_token(layer: nn.Linear | AdaptedLinear) -> int:
+def _for_each_token(layer: nn.Linear | LoraLinear) -> int:
     """Each matrix has a product for the output and one for the input's gradient, and one if it is trained."""
     total = (6 if layer.weight.requires_grad else 4) * layer.in_features * layer.out_features
-    if isinstance(layer, AdaptedLinear) and layer.lora_A is not None:
+    if isinstance(layer, LoraLinear) and layer.lora_A is not None:
         total += 6 * len(layer.lora_A) * (layer.in_features + layer.out_features)
     return total
 
@@ -70,7 +70,7 @@ def _pairs_up_to_self(lengths: Integers, window: int) -> int:
     return int((reach * (reach + 1) // 2 + (lengths - reach) * reach).sum())
 
 
-def measure_ceiling(device: torch.device, dtype: torch.dtype) -> float:
+def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The FLOP/s of the quickest of some large square products, through the kernels that training uses."""
     ceiling = 0.0
     for side in _CPU_SIDES if device.type == "cpu" else _ACCELERATOR_SIDES:
@@ -85,5 +85,5 @@ def measure_ceiling(device: torch.device, dtype: torch.dtype) -> float:
 
 def _seconds_to_square(matrix: torch.Tensor) -> float:
     started = time.perf_counter()
-    product(matrix, matrix)[0, 0].item()
+    matmul_nt(matrix, matrix)[0, 0].item()
     return time.perf_counter() - started

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Variable
 
-from trainkit.model.transformer import Stack, Transformer
-from trainkit.parallel.phases import OTHER, Clock, RunningClock
+from trainkit.model.transformer import NativeModel, Stack
+from trainkit.parallel.phases import OTHER, PhaseTimer, RunningPhaseTimer
 
 DIRECTIONS = ("forward", "backward")
 
 
-def time_embeddings(model: Transformer, clock: Clock) -> None:
+def time_embeddings(model: NativeModel, clock: PhaseTimer) -> None:
     def timed(embed: Callable[..., Tensor], *arguments: Any) -> Tensor:
         with clock.phase("embedding"):
             return embed(*arguments)
@@ -22,7 +22,7 @@ def time_embeddings(model: Transformer, clock: Clock) -> None:
         stack.embed = partial(timed, stack.embed)  # type: ignore[method-assign]
 
 
-def time_layers(model: Transformer, clock: RunningClock) -> None:
+def time_layers(model: NativeModel, clock: RunningPhaseTimer) -> None:
     """`clock` gets phases such as "decoder.layers.2 backward", for the blocks that this rank has."""
 
     def enter_backward(name: str, _gradient: Tensor) -> None:
@@ -47,5 +47,5 @@ def time_layers(model: Transformer, clock: RunningClock) -> None:
                 block.forward = partial(timed, f"{path}.layers.{number}", block.forward)
 
 
-def _stacks(model: Transformer) -> list[tuple[str, Stack]]:
+def _stacks(model: NativeModel) -> list[tuple[str, Stack]]:
     return [(name, getattr(model, name)) for name in model.architecture.stacks]

@@ -14,14 +14,14 @@ import torch
 
 from trainkit.config.training import TrainingConfig
 from trainkit.model.placement import using_tf32
-from trainkit.model.transformer import Transformer
-from trainkit.parallel.phases import BESIDE_TRAINING, PHASES, UNTIMED, Clock, RunningClock
-from trainkit.peers import Team
+from trainkit.model.transformer import NativeModel
+from trainkit.parallel.phases import BESIDE_TRAINING, PHASES, UNTIMED, PhaseTimer, RunningPhaseTimer
+from trainkit.peers import DistContext
 from trainkit.records import Step
 from trainkit.storage import replacing, write_text
-from trainkit.training.journal import Journal
+from trainkit.training.journal import NullMetricsWriter
 from trainkit.training.profiling.advice import advice_for
-from trainkit.training.profiling.arithmetic import Arithmetic, measure_ceiling
+from trainkit.training.profiling.arithmetic import FlopCounter, measure_peak_flops
 from trainkit.training.profiling.layers import DIRECTIONS, time_embeddings, time_layers
 from trainkit.training.profiling.summary import summary_lines
 
@@ -33,7 +33,7 @@ PROFILE_FILE = "profile.json"
 class Profiler:
     """That of a run without profiling."""
 
-    clock: Clock = UNTIMED
+    clock: PhaseTimer = UNTIMED
 
     def follow(self, steps: Iterable[Step]) -> Iterable[Step]:
         return steps
@@ -70,24 +70,29 @@ class _Reading:
 class RunningProfiler(Profiler):
     """All ranks call it alike. `model` is this rank's part of the one that `arithmetic` counts."""
 
-    clock: RunningClock
+    clock: RunningPhaseTimer
 
     def __init__(
-        self, config: TrainingConfig, model: Transformer, arithmetic: Arithmetic, team: Team, journal: Journal
+        self,
+        config: TrainingConfig,
+        model: NativeModel,
+        arithmetic: FlopCounter,
+        world: DistContext,
+        metrics_writer: NullMetricsWriter,
     ) -> None:
         self._config = config
         self._device = model.device
         self._arithmetic = arithmetic
-        self._team = team
-        self._journal = journal
+        self._world = world
+        self._metrics_writer = metrics_writer
         self._flops = 0.0
         self._uncounted: dict[str, float] = defaultdict(float)
         self._trace: torch.profiler.profile | None = None
         self._start = self._warm = self._reported = self._before_last = self._last = _Reading()
-        self.clock = RunningClock(model.device, team.meter)
-        self._layer_clock = RunningClock(model.device, team.meter)
+        self.clock = RunningPhaseTimer(model.device, world.meter)
+        self._layer_clock = RunningPhaseTimer(model.device, world.meter)
         # FSDP waits for its own streams where no clock sees it. A trace alone keeps their overlap.
-        team.meter.timer.serializes = config.sums_profile_up or bool(config.profile_interval)
+        world.meter.timer.serializes = config.sums_profile_up or bool(config.profile_interval)
         time_embeddings(model, self.clock)
         if config.profile_layers:
             time_layers(model, self._layer_clock)
@@ -105,14 +110,14 @@ class RunningProfiler(Profiler):
             yield step
 
     def end_step(self, step: Step) -> None:
-        grid, interval = self._config.grid(self._team.size), self._config.profile_interval
+        grid, interval = self._config.grid(self._world.size), self._config.profile_interval
         # Ranks that split a micro-batch all hold it, and count an even share.
-        self._flops += sum(map(self._arithmetic.of, step.batches)) * grid.data / self._team.size
+        self._flops += sum(map(self._arithmetic.of, step.batches)) * grid.data / self._world.size
         self._before_last, self._last = self._last, self._read(step.number)
         self._warm = self._warm if self._warm.step else self._last
         if interval and step.number % interval == 0:
-            for rank, row in enumerate(self._team.control.gather(self._last.since(self._reported))):
-                self._journal.append({"event": "profile", "step": step.number, "rank": rank, **row})
+            for rank, row in enumerate(self._world.control.gather(self._last.since(self._reported))):
+                self._metrics_writer.append({"event": "profile", "step": step.number, "rank": rank, **row})
             self._reported = self._last
         self._steer_trace(step.number - self._warm.step)
 
@@ -122,8 +127,8 @@ class RunningProfiler(Profiler):
             return
         # The first step fills caches, builds kernels and reads the first bucket.
         first = self._warm if self._last.step > self._warm.step else self._start
-        ranks = self._team.control.gather(self._own_figures(first))
-        if self._team.is_leader:
+        ranks = self._world.control.gather(self._own_figures(first))
+        if self._world.is_leader:
             profile, path = self._combined(first, ranks), Path(self._config.model_path) / PROFILE_FILE
             write_text(path, json.dumps(profile, indent=2) + "\n")
             logger.info("%s\nThe figures are in %s", "\n".join(summary_lines(profile)), path)
@@ -138,19 +143,19 @@ class RunningProfiler(Profiler):
         """For the profiler's own work, which could otherwise pass for a short run's largest cost."""
         before = self.clock.read()
         yield
-        self._team.control.barrier()  # Or the quicker ranks would count their wait in the next step.
+        self._world.control.barrier()  # Or the quicker ranks would count their wait in the next step.
         for name, seconds in self.clock.read().items():
             self._uncounted[name] += seconds - before.get(name, 0.0)
 
     def _own_figures(self, first: _Reading) -> dict[str, Any]:
         figures = self._last.since(first)
         training = figures["wall_seconds"] - figures["seconds"]["validation"] - figures["seconds"]["saving"]
-        self._team.control.barrier()  # Ranks that share a machine measure it together, as they train.
+        self._world.control.barrier()  # Ranks that share a machine measure it together, as they train.
         with using_tf32(self._config.allow_tf32, self._device):
-            ceiling = measure_ceiling(self._device, self._config.torch_compute_dtype)
+            ceiling = measure_peak_flops(self._device, self._config.torch_compute_dtype)
         flops = self._last.flops - first.flops
         return {
-            "rank": self._team.rank,
+            "rank": self._world.rank,
             **figures,
             "flops": flops,
             "flops_per_second": flops / training,
@@ -204,7 +209,7 @@ class RunningProfiler(Profiler):
             trace.stop()
             logger.warning("No trace is written: it starts after the first step, and there was no other")
             return
-        path = Path(self._config.model_path) / f"trace_rank{self._team.rank}.json"
+        path = Path(self._config.model_path) / f"trace_rank{self._world.rank}.json"
         with self._off_the_clock(), replacing(path, durable=False) as draft:
             trace.stop()
             trace.export_chrome_trace(str(draft))
