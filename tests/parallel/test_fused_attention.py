@@ -62,7 +62,7 @@ def test_flash_s_calls_cover_each_visible_pair_once():
         whole = visible(key_ranges).numpy()
         queries, keys = (np.flatnonzero(random.random(size) < random.random() * 1.3) for size in whole.shape)
         counts = np.zeros((len(queries), len(keys)), int)
-        for call in flash.calls(key_ranges, queries, keys, torch.device("cpu")):
+        for call in flash.flash_calls(key_ranges, queries, keys, torch.device("cpu")):
             rows, columns = torch.arange(len(queries))[call.rows], torch.arange(len(keys))[call.columns]
             assert (rows.diff() > 0).all() and (columns.diff() > 0).all()
             bounds = (pairwise(side.bounds.tolist()) for side in (call.queries, call.keys))
@@ -77,7 +77,7 @@ def test_the_number_of_flash_s_calls_does_not_grow_with_the_sequences():
     key_ranges = KeyRanges(np.random.default_rng(0).integers(1, 60, 100), causal=True)
     shares = split(Work(key_ranges, 1), 4, SequenceParallelConfig(splitting_strategy="attention_based"))
     for queries, keys in product(shares, shares):
-        assert len(list(flash.calls(key_ranges, queries, keys, torch.device("cpu")))) <= 2
+        assert len(list(flash.flash_calls(key_ranges, queries, keys, torch.device("cpu")))) <= 2
 
 
 # The type, the widths of keys and values, the key heads, what is seen, and the kernel that a Hopper takes.

@@ -34,7 +34,7 @@ def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -
             for record in (
                 each for span in sample_spans([corpus], recipe.n_sample) for each in span.records()
             ):
-                tokens, objection = _tokens(record, codec, pipeline)
+                tokens, objection = _kept_tokens(record, codec, pipeline)
                 is_low = record.scores_below(recipe.training.score_threshold)
                 if not is_low and (corpus.is_running_text or not objection):
                     for side, file in files.items():
@@ -49,7 +49,7 @@ def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -
         logger.info("Wrote a sample of corpus %s to %s", corpus.name, recipe.save_data)
 
 
-def _tokens(record: Record, codec: TextCodec, pipeline: TransformPipeline) -> tuple[Tokens, str | None]:
+def _kept_tokens(record: Record, codec: TextCodec, pipeline: TransformPipeline) -> tuple[Tokens, str | None]:
     """A language model has one side, on which a reply follows its prompt."""
     if codec.chat and record.conversation:
         tokens: Tokens = {"src": codec.output_vocabulary.tokens_of(codec.chat.whole(*record.conversation))}

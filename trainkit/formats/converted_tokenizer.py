@@ -12,7 +12,7 @@ from trainkit.text.pipeline import PIPELINE_FILE
 from trainkit.text.published import HFTokenizer
 from trainkit.text.sampling import WORD_START
 from trainkit.text.subwords import SubwordModel
-from trainkit.text.tokenizer_settings import CONFIG_FILE, GENERIC, AddedToken
+from trainkit.text.tokenizer_settings import GENERIC, TOKENIZER_CONFIG_FILE, AddedToken
 from trainkit.text.words import NEWLINE
 
 
@@ -39,7 +39,7 @@ def to_hf_codec(codec: TextCodec) -> HFCodec | None:
     }
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, PIPELINE_FILE), _pipeline(codec, model))
-        write_json(Path(folder, CONFIG_FILE), {key: each for key, each in config.items() if each})
+        write_json(Path(folder, TOKENIZER_CONFIG_FILE), {key: each for key, each in config.items() if each})
         tokenizer = HFTokenizer.load(Path(folder))
     return HFCodec.of(tokenizer, codec.sizes[0], Framing((codec.end_id,)), translates=False)
 

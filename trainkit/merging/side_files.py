@@ -15,9 +15,9 @@ from trainkit.text.pipeline import PIPELINE_FILE
 from trainkit.text.published import HFTokenizer
 from trainkit.text.subwords import SubwordModel
 from trainkit.text.tokenizer_settings import (
-    CONFIG_FILE,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
+    TOKENIZER_CONFIG_FILE,
     AddedToken,
     read_json,
     read_settings,
@@ -98,12 +98,14 @@ def copy_side_files(source: Path, folder: Path) -> None:
             copy = folder / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
-    config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
+    config = read_json(folder / TOKENIZER_CONFIG_FILE) if (folder / TOKENIZER_CONFIG_FILE).exists() else {}
     # transformers has saved where the tokenizer's files were on its author's machine.
     if places := [
         key for key in config if key.endswith(("_file", "_path")) and str(config[key]).startswith("/")
     ]:
-        write_json(folder / CONFIG_FILE, {key: each for key, each in config.items() if key not in places})
+        write_json(
+            folder / TOKENIZER_CONFIG_FILE, {key: each for key, each in config.items() if key not in places}
+        )
 
 
 def add_tokens(
@@ -118,19 +120,21 @@ def add_tokens(
         pipeline["model"]["vocab"] |= {text: index for index, text in tokens.items()}
     pipeline.setdefault("added_tokens", []).extend({"id": index, **each} for index, each in added.items())
     write_json(folder / PIPELINE_FILE, pipeline)
-    if (folder / CONFIG_FILE).exists() and "added_tokens_decoder" in (
-        config := read_json(folder / CONFIG_FILE)
+    if (folder / TOKENIZER_CONFIG_FILE).exists() and "added_tokens_decoder" in (
+        config := read_json(folder / TOKENIZER_CONFIG_FILE)
     ):
         config["added_tokens_decoder"] |= {str(index): each for index, each in added.items()}
-        write_json(folder / CONFIG_FILE, config)
+        write_json(folder / TOKENIZER_CONFIG_FILE, config)
 
 
 def set_template(folder: Path, text: str) -> None:
     (folder / TEMPLATE_FILE).write_bytes(text.encode())
     (folder / "chat_template.json").unlink(missing_ok=True)
     shutil.rmtree(folder / TEMPLATE_FOLDER, ignore_errors=True)
-    if (folder / CONFIG_FILE).exists() and "chat_template" in (config := read_json(folder / CONFIG_FILE)):
-        write_json(folder / CONFIG_FILE, config | {"chat_template": text})
+    if (folder / TOKENIZER_CONFIG_FILE).exists() and "chat_template" in (
+        config := read_json(folder / TOKENIZER_CONFIG_FILE)
+    ):
+        write_json(folder / TOKENIZER_CONFIG_FILE, config | {"chat_template": text})
 
 
 def add_end_ids(folder: Path, config: Mapping[str, Any], ids: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from trainkit.storage import read_json
 CONFIG_FILE, VOCABULARY_FILE, OPTIMIZER_FILE = "config.json", "vocab.json", "optimizer.pt"
 WEIGHT_FILES = "model.*.safetensors"
 
-_STEP_NAME = re.compile(r"step_(\d+)")
+_EOLE_STEP_NAME = re.compile(r"step_(\d+)")
 
 
 def is_eole_config(config: Any) -> bool:
@@ -22,9 +22,9 @@ def is_eole_config(config: Any) -> bool:
     )
 
 
-def step_of(folder: Path) -> int:
+def eole_step(folder: Path) -> int:
     """0 if the folder's name does not tell."""
-    return int(match[1]) if (match := _STEP_NAME.fullmatch(folder.name)) else 0
+    return int(match[1]) if (match := _EOLE_STEP_NAME.fullmatch(folder.name)) else 0
 
 
 def find_eole_folder(path: Path) -> Path | None:
@@ -34,10 +34,10 @@ def find_eole_folder(path: Path) -> Path | None:
     """
     if _holds_config(path):
         linked = (path / CONFIG_FILE).resolve().parent
-        return linked if linked.parent == path.resolve() and step_of(linked) else path
+        return linked if linked.parent == path.resolve() and eole_step(linked) else path
     if (path / CONFIG_FILE).exists():
         return None
-    steps = sorted(filter(step_of, path.glob("step_*")), key=step_of, reverse=True)
+    steps = sorted(filter(eole_step, path.glob("step_*")), key=eole_step, reverse=True)
     return next(filter(_holds_config, steps), None)
 
 

@@ -9,11 +9,11 @@ from trainkit.errors import UserError
 from trainkit.text.pipeline import TokenizerPipeline
 from trainkit.text.sampling import WORD_START
 from trainkit.text.tokenizer_settings import (
-    CONFIG_FILE,
     GPT2,
     LLAMA,
     NLLB,
     QWEN2,
+    TOKENIZER_CONFIG_FILE,
     AddedToken,
     TokenizerSettings,
     read_json,
@@ -83,7 +83,7 @@ def _check_ids(source: Path, tokenizer: Any, settings: TokenizerSettings) -> Non
         if (actual := tokenizer.token_to_id(token.content)) != stated:
             raise UserError(
                 f"{source}: the added token {token.content!r} is listed with id {stated}, but would get "
-                f"{actual}; number the added tokens, here and in {CONFIG_FILE}, with no gaps"
+                f"{actual}; number the added tokens, here and in {TOKENIZER_CONFIG_FILE}, with no gaps"
             )
 
 

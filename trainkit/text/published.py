@@ -15,7 +15,6 @@ from trainkit.text.named_templates import check_variables_are_read, with_variabl
 from trainkit.text.pipeline import PIPELINE_FILE, TokenizerPipeline
 from trainkit.text.pipeline_building import build_pipeline, describe_tables
 from trainkit.text.tokenizer_settings import (
-    CONFIG_FILE,
     GENERIC,
     GPT2,
     M2M100,
@@ -24,6 +23,7 @@ from trainkit.text.tokenizer_settings import (
     ROLES,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
+    TOKENIZER_CONFIG_FILE,
     AddedToken,
     TokenizerSettings,
     added_tokens_table,
@@ -60,7 +60,7 @@ class HFTokenizer:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{path}: a file of this tokenizer lacks an entry, or has one of the wrong kind "
-                f"({type(error).__name__}: {error}); fetch {source.name} and {CONFIG_FILE} again"
+                f"({type(error).__name__}: {error}); fetch {source.name} and {TOKENIZER_CONFIG_FILE} again"
             ) from error
         return cls(splitter, _with_end_token(folder, settings, splitter.added))
 
@@ -72,7 +72,7 @@ class HFTokenizer:
         """Writes into an existing folder, and removes the chat templates that another tokenizer left."""
         for stale in [folder / TEMPLATE_FILE, *(folder / TEMPLATE_FOLDER).glob("*.jinja")]:
             stale.unlink(missing_ok=True)
-        files = self._settings.side_files | self.files() | {CONFIG_FILE: json_bytes(self._config())}
+        files = self._settings.side_files | self.files() | {TOKENIZER_CONFIG_FILE: json_bytes(self._config())}
         for name, text in self._settings.templates.items():
             files[TEMPLATE_FILE if name == "default" else f"{TEMPLATE_FOLDER}/{name}.jinja"] = text.encode()
         for name, content in files.items():
@@ -269,6 +269,6 @@ def _with_end_token(
     usual = [token for token in added.values() if token.content in _USUAL_END_TOKENS]
     if len(usual) != 1:
         raise UserError(
-            f'{folder / CONFIG_FILE}: must name the token that ends a text, such as {{"eos_token": "</s>"}}'
+            f'{folder / TOKENIZER_CONFIG_FILE}: must name the token that ends a text, such as {{"eos_token": "</s>"}}'
         )
     return replace(settings, named=settings.named | {"eos_token": usual[0]})

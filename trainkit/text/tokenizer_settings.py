@@ -8,7 +8,7 @@ from typing import Any
 from trainkit.errors import UserError
 from trainkit.storage import read_whole
 
-CONFIG_FILE = "tokenizer_config.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 GENERIC = "PreTrainedTokenizerFast"
@@ -77,7 +77,7 @@ class TokenizerSettings:
 
 def read_settings(folder: Path, pipeline: dict[str, Any] | None) -> TokenizerSettings:
     """`pipeline` is the content of tokenizer.json, if there is one."""
-    options = _read_if_present(folder / CONFIG_FILE)
+    options = _read_if_present(folder / TOKENIZER_CONFIG_FILE)
     kind = _choose_class(options, _read_if_present(folder / "config.json"), pipeline)
     # transformers looks at the older files only where this table is absent.
     has_table = "added_tokens_decoder" in options
@@ -191,6 +191,6 @@ def _templates(folder: Path, options: dict[str, Any]) -> dict[str, str]:
         # A name becomes a file's name when the tokenizer is written.
         if Path(name).name != name:
             raise UserError(
-                f"{folder / CONFIG_FILE}: rename the chat template {name!r}: it must not be a path"
+                f"{folder / TOKENIZER_CONFIG_FILE}: rename the chat template {name!r}: it must not be a path"
             )
     return templates

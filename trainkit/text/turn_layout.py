@@ -8,7 +8,7 @@ from trainkit.errors import UserError
 from trainkit.text.published import HFTokenizer
 from trainkit.text.templates import ChatTemplate, Message, Tools
 
-_QUESTION, _REPLY, _NEXT = "Qx7question", "Qx7reply", "Qx7next"
+_QUESTION, _REPLY, _NEXT_MARKER = "Qx7question", "Qx7reply", "Qx7next"
 _CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []}
 SAMPLE_TOOLS = [
@@ -85,7 +85,7 @@ class _Study:
         self._start = [*system, {"role": "user", "content": _QUESTION}]
         self._prompt = template.render(self._start, tools, asks_for_reply=True).rpartition(_QUESTION)[2]
         self._unprompted = template.render(self._start, tools).rpartition(_QUESTION)[2]
-        self._exchange = [{"role": "user", "content": _NEXT}, plain_reply("r")]
+        self._exchange = [{"role": "user", "content": _NEXT_MARKER}, plain_reply("r")]
         self._before_last, self._after_last = self._around(plain_reply(_REPLY))
         self._before_earlier, self._after_earlier = self._around(plain_reply(_REPLY), *self._exchange)
 
@@ -104,7 +104,7 @@ class _Study:
             raise UserError(
                 "the chat template leaves out the user's or the assistant's text; make it write both"
             )
-        return before.rpartition(_QUESTION)[2], after.partition(_NEXT)[0]
+        return before.rpartition(_QUESTION)[2], after.partition(_NEXT_MARKER)[0]
 
     def _plain_frame(self) -> Frame:
         shared = self._added_tokens(common_start(self._after_last, self._after_earlier))
@@ -131,7 +131,7 @@ class _Study:
 
     def _calling_frame(self, plain: Frame) -> Frame | None:
         before_last, after = self._around(calling_reply(_REPLY))
-        result, befores = call_result(_NEXT), [before_last]
+        result, befores = call_result(_NEXT_MARKER), [before_last]
         with suppress(UserError):
             befores.append(self._around(calling_reply(_REPLY), result, plain_reply("r"), *self._exchange)[0])
         closing = after.removesuffix(self._after_last[len(plain.closing) :])

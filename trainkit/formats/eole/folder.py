@@ -19,7 +19,7 @@ from trainkit.formats.eole.decoding import read_decoding
 from trainkit.formats.eole.transforms import EoleTransforms
 from trainkit.formats.eole.vocabulary import EoleVocabulary
 from trainkit.formats.families.settings import ConfigReader
-from trainkit.runs.eole_folder import CONFIG_FILE, OPTIMIZER_FILE, VOCABULARY_FILE, WEIGHT_FILES, step_of
+from trainkit.runs.eole_folder import CONFIG_FILE, OPTIMIZER_FILE, VOCABULARY_FILE, WEIGHT_FILES, eole_step
 from trainkit.runs.weight_header import check_header
 
 _DROPOUT_DEFAULTS = {"dropout": [0.3], "attention_dropout": [0.1], "dropout_steps": [0]}
@@ -81,7 +81,7 @@ class EoleFolder:
             codec,
             context_length,
             InferenceConfig.model_validate(decoding),
-            step_of(path),
+            eole_step(path),
             dropout={key: training[key][-1] for key in ("dropout", "attention_dropout")},
         )
         recipe = {

@@ -10,7 +10,7 @@ from trainkit.formats.eole.vocabulary import EoleVocabulary
 from trainkit.storage import write_json
 from trainkit.text.pipeline import PIPELINE_FILE
 from trainkit.text.published import HFTokenizer
-from trainkit.text.tokenizer_settings import CONFIG_FILE, GENERIC
+from trainkit.text.tokenizer_settings import GENERIC, TOKENIZER_CONFIG_FILE
 
 
 def eole_hf_codec(source: Path, vocabulary: EoleVocabulary, inference: dict[str, Any]) -> HFCodec:
@@ -54,5 +54,5 @@ def _load(source: Path, settings: dict[str, Any], start: str) -> HFTokenizer:
                 single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start_id], "tokens": [start]}]
             )
         tokenizer.save(str(folder / PIPELINE_FILE))
-        write_json(folder / CONFIG_FILE, {"tokenizer_class": GENERIC, **known})
+        write_json(folder / TOKENIZER_CONFIG_FILE, {"tokenizer_class": GENERIC, **known})
         return HFTokenizer.load(folder)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from trainkit.config.data import Side
 from trainkit.config.recipe import SpecialTokens
+from trainkit.config.tokenizer_options import Side
 from trainkit.errors import UserError
 from trainkit.storage import read_json
 from trainkit.text.vocabulary import Vocabulary, filler

@@ -12,13 +12,13 @@ _VECTOR = 8
 _QUERY_BLOCK = 32
 
 
-def takes(query: Tensor, capability: tuple[int, int]) -> bool:
+def efficient_supports(query: Tensor, capability: tuple[int, int]) -> bool:
     if query.dtype == torch.bfloat16:
         return capability >= (8, 0)
     return capability >= (5, 0) and query.dtype in (torch.float16, torch.float32)
 
 
-def attend(
+def efficient_forward(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The output in fp32, and its log-sum-exp as [batch, heads, queries]."""
@@ -36,7 +36,7 @@ def attend(
     return output[..., : value.shape[-1]].float(), total
 
 
-def backward(
+def efficient_backward(
     inputs: list[Tensor], ends: list[Tensor], bias: Tensor | None, scale: float
 ) -> tuple[Tensor, ...]:
     """The gradients of `inputs`: query, key and value. `ends` are an `Outcome`, over all ranks' keys."""

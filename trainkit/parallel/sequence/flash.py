@@ -19,7 +19,7 @@ from trainkit.records import Integers
 _MOST_WIDTH = 192
 
 
-def takes(query: Tensor, value: Tensor, key_ranges: KeyRanges, capability: tuple[int, int]) -> bool:
+def flash_supports(query: Tensor, value: Tensor, key_ranges: KeyRanges, capability: tuple[int, int]) -> bool:
     width = query.shape[-1]
     return (
         capability >= (8, 0)
@@ -40,7 +40,7 @@ class _Side:
 
 
 @dataclass(frozen=True)
-class Call:
+class FlashCall:
     """One batch of sequences. No token is in two of them, and each query sees a key.
 
     If `causal`, a sequence's last query sees all its keys, and each earlier query one fewer.
@@ -88,7 +88,9 @@ class Call:
         return self.queries.bounds, self.keys.bounds, max(2, self.queries.longest), self.keys.longest
 
 
-def calls(key_ranges: KeyRanges, queries: Integers, keys: Integers, device: torch.device) -> Iterator[Call]:
+def flash_calls(
+    key_ranges: KeyRanges, queries: Integers, keys: Integers, device: torch.device
+) -> Iterator[FlashCall]:
     """queries, keys: the numbers of the tokens at hand, in rising order. No window may act."""
     first, stop = (np.searchsorted(keys, each[queries]) for each in (key_ranges.first, key_ranges.stop))
     rows = np.flatnonzero(first < stop)
@@ -109,7 +111,7 @@ def calls(key_ranges: KeyRanges, queries: Integers, keys: Integers, device: torc
             counts = stop[lasts] - first[lasts]
             key_bounds = np.append(0, np.cumsum(counts))
             seen = np.arange(key_bounds[-1]) + np.repeat(first[lasts] - key_bounds[:-1], counts)
-            yield Call(_side(taken, query_bounds, device), _side(seen, key_bounds, device), causal)
+            yield FlashCall(_side(taken, query_bounds, device), _side(seen, key_bounds, device), causal)
 
 
 def _side(tokens: Integers, bounds: Integers, device: torch.device) -> _Side:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from trainkit.model.dropout import Dropout
 from trainkit.model.placement import to_device
-from trainkit.parallel.sequence import efficient, flash
 from trainkit.parallel.sequence.division import KeyRanges
+from trainkit.parallel.sequence.efficient import efficient_backward, efficient_forward, efficient_supports
+from trainkit.parallel.sequence.flash import flash_calls, flash_supports
 from trainkit.peers import Meter
 from trainkit.records import Integers
 
@@ -75,10 +76,12 @@ class Tiles:
     def _takes_flash(self, query: Tensor, pairs: Tensor) -> bool:
         rules = self.rules
         is_plain = rules.allows_flash and rules.mask is None and not rules.dropout.attention_rate
-        return is_plain and flash.takes(query, _parted(pairs, query)[1], rules.key_ranges, _capability(query))
+        return is_plain and flash_supports(
+            query, _parted(pairs, query)[1], rules.key_ranges, _capability(query)
+        )
 
     def _attend_by_flash(self, query: Tensor, pairs: Tensor, result: Tensor) -> None:
-        for call in flash.calls(self.rules.key_ranges, self.queries, self.keys, query.device):
+        for call in flash_calls(self.rules.key_ranges, self.queries, self.keys, query.device):
             parts = call.attend(query[call.rows], *_parted(pairs[call.columns], query), self.rules.scale)
             merged = result[call.rows]
             merge(merged, torch.cat(parts, -1))
@@ -87,7 +90,7 @@ class Tiles:
     def _backward_by_flash(
         self, query: Tensor, pairs: Tensor, outcome: "Outcome", for_query: Tensor, for_pairs: Tensor
     ) -> None:
-        for call in flash.calls(self.rules.key_ranges, self.queries, self.keys, query.device):
+        for call in flash_calls(self.rules.key_ranges, self.queries, self.keys, query.device):
             inputs = [query[call.rows], *_parted(pairs[call.columns], query)]
             own, *others = call.backward(inputs, [each[call.rows] for each in outcome], self.rules.scale)
             for_query[call.rows] += own
@@ -200,12 +203,12 @@ def _capability(tensor: Tensor) -> tuple[int, int]:
 def _can_fuse(query: Tensor, value: Tensor, tile: _Tile) -> bool:
     """A kernel's own dropout cannot take our masks."""
     fits_cpu = query.is_cpu and query.shape[-1] == value.shape[-1]
-    return not tile.dropout.attention_rate and (fits_cpu or efficient.takes(query, _capability(query)))
+    return not tile.dropout.attention_rate and (fits_cpu or efficient_supports(query, _capability(query)))
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, tile: _Tile, scale: float) -> tuple[Tensor, Tensor]:
-    if efficient.takes(query, _capability(query)):
-        return efficient.attend(query, key, value, tile.bias, scale)
+    if efficient_supports(query, _capability(query)):
+        return efficient_forward(query, key, value, tile.bias, scale)
     output, total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, attn_mask=tile.bias, scale=scale
     )
@@ -218,8 +221,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, tile: _Tile, scale: float)
 def _fused_backward(
     inputs: list[Tensor], ends: list[Tensor], tile: _Tile, scale: float
 ) -> tuple[Tensor, ...]:
-    if efficient.takes(inputs[0], _capability(inputs[0])):
-        return efficient.backward(inputs, ends, tile.bias, scale)
+    if efficient_supports(inputs[0], _capability(inputs[0])):
+        return efficient_backward(inputs, ends, tile.bias, scale)
     gradient, output, total = ends
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
         gradient, *inputs, output, total[..., 0], 0.0, False, attn_mask=tile.bias, scale=scale
