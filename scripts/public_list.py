@@ -9,11 +9,11 @@ import typer
 from pydantic import BaseModel
 
 import trainkit
-from trainkit.api.templates import templates
+from trainkit.api.init import templates
 from trainkit.cli.commands import app
-from trainkit.config.inference import PredictConfig
+from trainkit.config.loading.compose import shipped_fragments
 from trainkit.config.merge import MergeRecipe
-from trainkit.config.shipped import shipped_fragments
+from trainkit.config.sections.inference import PredictConfig
 from trainkit.merging.methods import METHODS
 
 LIST = Path(__file__).resolve().parents[1] / "tests" / "public.txt"

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from trainkit.model import fusion
+from trainkit.kernels import compile as compile_module
 
 
 @contextmanager
@@ -19,10 +19,10 @@ def counted_compilations(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-        patch.setattr("trainkit.training.fast_paths.why_not_compiled", lambda _: None)
-        fusion._compiled.cache_clear()
+        patch.setattr("trainkit.training.build.why_not_compiled", lambda _: None)
+        compile_module._compiled.cache_clear()
         try:
             yield graphs
         finally:
-            fusion._compiled.cache_clear()
+            compile_module._compiled.cache_clear()
             torch.compiler.reset()

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from trainkit.config.model import ModelConfig
-from trainkit.model.transformer import NativeModel
+from trainkit.config.sections.model import ModelConfig
+from trainkit.models.transformer import NativeModel
 from trainkit.records import IGNORED, Batch
 
 VOCABULARY = 23

@@ -5,9 +5,9 @@ import json
 import torch
 import transformers
 
-from trainkit.formats.families import read_config
-from trainkit.formats.published_weights import HFWeights
-from trainkit.model.transformer import NativeModel
+from trainkit.families.registry import read_config
+from trainkit.formats.hf.weights import HFWeights
+from trainkit.models.transformer import NativeModel
 
 _LLAMA = {
     "num_hidden_layers": 2,

@@ -20,9 +20,9 @@ _CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "sacrebleu",
         "trainkit.api.multi_node",
-        "trainkit.parallel.sharded",
-        "trainkit.parallel.splitting",
-        "trainkit.training.assembly",
+        "trainkit.parallel.data.fsdp",
+        "trainkit.parallel.parallelize",
+        "trainkit.training.build",
     ]
 )
 

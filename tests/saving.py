@@ -7,7 +7,7 @@ from functools import partial
 
 from hypothesis import strategies as st
 
-from trainkit.text.compression import zstd
+from trainkit.readers.lines import zstd
 
 PACKERS = {
     "gz": partial(gzip.compress, mtime=0),

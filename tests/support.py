@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 import trainkit
-from trainkit.data.codec_loading import load_codec
-from trainkit.data.corpus import Corpora
+from trainkit.data.codec.building import build_subword_models, build_vocabularies
+from trainkit.data.codec.loading import load_codec
+from trainkit.data.corpus.corpora import Corpora
 from trainkit.data.stream import DataStream
-from trainkit.data.tokenizer_building import build_subword_models, build_vocabularies
 
 WORDS = {
     "red": "rot",
@@ -58,7 +58,7 @@ def write_lines(path, lines):
 
 
 def initialise(model, *rule):
-    from trainkit.model.initialisation import init_weights
+    from trainkit.models.transformer import init_weights
 
     for name, values in init_weights(model, *rule):
         model.get_parameter(name).detach().copy_(values)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainkit.parallel.passes import StepRunner
+from trainkit.parallel.step_runner import StepRunner
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -11,19 +11,19 @@ from torch.nn import functional
 
 from tests.fake_cuda import CUDA, MixedDevices, fake_cuda
 from tests.padded import END, START, VARIANTS, VOCABULARY, padded_loss, random_batch, random_model
-from trainkit.adapters.adapting import apply_adapters, attach_frozen, frozen_names, frozen_weight
-from trainkit.config.adapters import AdapterSpec
-from trainkit.config.inference import InferenceConfig
-from trainkit.config.layers import ALL_LINEAR, match_modules
-from trainkit.decoding.beam import beam_search
-from trainkit.decoding.rules import LogitsProcessor
-from trainkit.decoding.sampling import sample
-from trainkit.decoding.stepper import DecodeBatch, Request
-from trainkit.model.dropout import Dropout
-from trainkit.model.placement import autocast_to, to_device
-from trainkit.model.transformer import NativeModel
-from trainkit.objective.cross_entropy import cross_entropy
-from trainkit.objective.estimation import squared_errors
+from trainkit.adapters import apply_adapters, attach_frozen, frozen_names, frozen_weight
+from trainkit.config.sections.adapters import AdapterSpec
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.generation.beam import beam_search
+from trainkit.generation.decode_batch import DecodeBatch, Request
+from trainkit.generation.logits import LogitsProcessor
+from trainkit.generation.sampling import sample
+from trainkit.kernels.device import autocast_to, to_device
+from trainkit.kernels.dropout import Dropout
+from trainkit.models.transformer import NativeModel
+from trainkit.objectives.cross_entropy import cross_entropy
+from trainkit.objectives.sft import squared_errors
+from trainkit.specs.modules import ALL_LINEAR, match_modules
 
 LONG = 96
 """Longer than any of the models is wide."""

@@ -14,7 +14,7 @@ from tests.ranks import answers_of, start_ranks, train_on
 from tests.support import sentence_pairs, write_lines
 from trainkit.errors import RunError, UserError
 from trainkit.formats.opening import open_model
-from trainkit.model.transformer import NativeModel
+from trainkit.models.transformer import NativeModel
 from trainkit.records import Cursor
 
 SGD = "training={optim: sgd, learning_rate: 1, train_steps: 1, attention_dropout: 0, dropout: 0}"

@@ -11,8 +11,8 @@ import pytest
 import trainkit
 from tests.marks import slow
 from tests.support import write_lines
-from trainkit.text.examples import read_examples
-from trainkit.text.lines import MAX_LINE_BYTES, read_lines
+from trainkit.readers.examples import read_examples
+from trainkit.readers.lines import MAX_LINE_BYTES, read_lines
 
 MIB = 2**20
 CHECK = ("check", "-c", "recipe.yaml")

@@ -17,7 +17,7 @@ import trainkit
 from tests.support import write_lines
 from tests.tuning import write_published
 from trainkit.errors import UserError
-from trainkit.text import onmt
+from trainkit.tokenization import onmt
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]

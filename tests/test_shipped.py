@@ -12,9 +12,8 @@ import trainkit
 from tests.marks import quick_or_slow
 from tests.support import LANGUAGE_MODEL, sentence_pairs, write_lines
 from tests.tuning import write_published, write_rows
-from trainkit.api.numbers import numbers_corpus, spell
-from trainkit.api.templates import templates
-from trainkit.config.shipped import shipped_fragments
+from trainkit.api.init import numbers_corpus, spell, templates
+from trainkit.config.loading.compose import shipped_fragments
 
 ROOT = Path(__file__).parent.parent
 SHORTENED = [

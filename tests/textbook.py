@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.padded import padded_logits, padded_loss, padded_states
 from tests.support import LANGUAGE_MODEL, initialise, write_lines
-from trainkit.model.transformer import NativeModel
+from trainkit.models.transformer import NativeModel
 from trainkit.records import Batch, Cursor
 
 # SGD, because Adam hides a wrongly scaled gradient; GELU, because rounding can flip a ReLU.

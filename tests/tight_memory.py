@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import trainkit
-from trainkit.parallel.passes import StepRunner
-from trainkit.training.memory import fitted_passes
-from trainkit.training.memory.available import MemoryBudget
+from trainkit.parallel.step_runner import StepRunner
+from trainkit.training import engine
+from trainkit.training.memory.planner import MemoryBudget
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def machine_with(free, capacity=2**40):
         patch.object(MemoryBudget, "of", memory),
         patch.object(StepRunner, "run", counted),
         # It would slow every later test of this process.
-        patch.object(fitted_passes, "return_large_blocks"),
+        patch.object(engine, "return_large_blocks"),
     ):
         yield counts
 

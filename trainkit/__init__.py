@@ -11,32 +11,32 @@ from trainkit import errors as errors
 
 # Type checkers read these imports. At run time a name loads on first use, so that `--help` pays for none.
 if _typing.TYPE_CHECKING:
-    from trainkit.api.evaluating import evaluate as evaluate
-    from trainkit.api.exporting import export as export
-    from trainkit.api.inspection import check as check
-    from trainkit.api.inspection import preview as preview
-    from trainkit.api.inspection import schema as schema
-    from trainkit.api.merging import merge as merge
+    from trainkit.api.check import Plan as Plan
+    from trainkit.api.check import Preview as Preview
+    from trainkit.api.check import check as check
+    from trainkit.api.check import preview as preview
+    from trainkit.api.check import schema as schema
+    from trainkit.api.evaluate import evaluate as evaluate
+    from trainkit.api.export import export as export
+    from trainkit.api.init import init as init
+    from trainkit.api.merge import merge as merge
     from trainkit.api.multi_node import MultiNodeTrainer as MultiNodeTrainer
-    from trainkit.api.predicting import predict as predict
-    from trainkit.api.quantizing import quantize as quantize
-    from trainkit.api.recipes import load_recipe as load_recipe
-    from trainkit.api.reporting import report as report
-    from trainkit.api.results import Plan as Plan
-    from trainkit.api.results import Preview as Preview
+    from trainkit.api.predict import predict as predict
+    from trainkit.api.quantize import quantize as quantize
+    from trainkit.api.report import report as report
     from trainkit.api.sequence import SequenceChunk as SequenceChunk
     from trainkit.api.sequence import SequenceParallelism as SequenceParallelism
-    from trainkit.api.templates import init as init
+    from trainkit.api.train import build_vocab as build_vocab
+    from trainkit.api.train import load_recipe as load_recipe
+    from trainkit.api.train import serve_rendezvous as serve_rendezvous
+    from trainkit.api.train import train as train
     from trainkit.api.trainer import StepResult as StepResult
     from trainkit.api.trainer import Trainer as Trainer
-    from trainkit.api.training import build_vocab as build_vocab
-    from trainkit.api.training import serve_rendezvous as serve_rendezvous
-    from trainkit.api.training import train as train
-    from trainkit.config.distributed import MultiNodeConfig as MultiNodeConfig
     from trainkit.config.recipe import Recipe as Recipe
-    from trainkit.config.splits import SequenceParallelConfig as SequenceParallelConfig
-    from trainkit.config.training import TrainingConfig as TrainingConfig
-    from trainkit.config.transform_options import TransformOptions as TransformOptions
+    from trainkit.config.sections.distributed import MultiNodeConfig as MultiNodeConfig
+    from trainkit.config.sections.distributed import SequenceParallelConfig as SequenceParallelConfig
+    from trainkit.config.sections.training import TrainingConfig as TrainingConfig
+    from trainkit.config.sections.transform_options import TransformOptions as TransformOptions
     from trainkit.data.transforms.base import TextTransform as TextTransform
     from trainkit.data.transforms.base import TokenTransform as TokenTransform
     from trainkit.errors import Interrupted as Interrupted
@@ -46,25 +46,22 @@ if _typing.TYPE_CHECKING:
     from trainkit.training.rank import TrainResult as TrainResult
 else:
     _NAMES_BY_MODULE = {
-        "api.evaluating": ["evaluate"],
-        "api.exporting": ["export"],
-        "api.inspection": ["check", "preview", "schema"],
-        "api.merging": ["merge"],
+        "api.check": ["check", "preview", "schema", "Plan", "Preview"],
+        "api.evaluate": ["evaluate"],
+        "api.export": ["export"],
+        "api.init": ["init"],
+        "api.merge": ["merge"],
         "api.multi_node": ["MultiNodeTrainer"],
-        "api.predicting": ["predict"],
-        "api.quantizing": ["quantize"],
-        "api.recipes": ["load_recipe"],
-        "api.reporting": ["report"],
-        "api.results": ["Plan", "Preview"],
+        "api.predict": ["predict"],
+        "api.quantize": ["quantize"],
+        "api.report": ["report"],
         "api.sequence": ["SequenceChunk", "SequenceParallelism"],
-        "api.templates": ["init"],
+        "api.train": ["load_recipe", "build_vocab", "serve_rendezvous", "train"],
         "api.trainer": ["StepResult", "Trainer"],
-        "api.training": ["build_vocab", "serve_rendezvous", "train"],
-        "config.distributed": ["MultiNodeConfig"],
         "config.recipe": ["Recipe"],
-        "config.splits": ["SequenceParallelConfig"],
-        "config.training": ["TrainingConfig"],
-        "config.transform_options": ["TransformOptions"],
+        "config.sections.distributed": ["MultiNodeConfig", "SequenceParallelConfig"],
+        "config.sections.training": ["TrainingConfig"],
+        "config.sections.transform_options": ["TransformOptions"],
         "data.transforms.base": ["TextTransform", "TokenTransform"],
         "errors": ["Interrupted", "RunError", "UserError"],
         "records": ["Batch"],

@@ -17,8 +17,8 @@ from gpu_checks.llamas import Llama
 from gpu_checks.parity.training import BY_DTYPE, FP32, check_same_curve
 from gpu_checks.runs import Keys, shared_run, write_recipe
 from gpu_checks.small_recipes import lora
-from trainkit.parallel.statistics import peak_bytes
-from trainkit.training.memory.fitting import SPARE
+from trainkit.parallel.timing import peak_bytes
+from trainkit.training.memory.planner import SPARE
 
 _MIB = 2**20
 _FAILING_TENSOR = 50

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import trainkit
 from gpu_checks.cases import Bench, Skipped
-from trainkit.model.fusion import why_not_compiled
+from trainkit.kernels.compile import why_not_compiled
 
 Keys = dict[str, Any]
 

@@ -4,9 +4,9 @@ import torch
 import trainkit
 from tests.fake_cuda import CUDA, fake_cuda
 from tests.tuning import QLORA
-from trainkit.adapters.adapting import frozen_weight
-from trainkit.adapters.packing import BnbQuantized, packed_bytes
-from trainkit.config.adapters import AdapterSpec
+from trainkit.adapters import frozen_weight
+from trainkit.config.sections.adapters import AdapterSpec
+from trainkit.kernels.quantized import BnbQuantized, packed_bytes
 
 # QLoRA's paper, appendix E; and a float with two exponent bits, as bitsandbytes scales it.
 NF4 = [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.09105, 0, 0.0795803, 0.1609302]

@@ -10,9 +10,9 @@ import pytest
 import trainkit
 from tests.ranks import on_ranks
 from tests.support import LANGUAGE_MODEL
-from trainkit.parallel.line import ActivationComm
+from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.pipeline import _MeteredStage
-from trainkit.parallel.sequence.exchanges import Ring
+from trainkit.parallel.sequence.attention import Ring
 
 slow = pytest.mark.slow
 ONE_STEP = ["training={train_steps: 1, log_attention_entropy: false}", "data.valid=", "model.heads=4"]

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 from tests.marks import slow
 from tests.ranks import free_port, on_ranks
 from trainkit import SequenceParallelConfig, SequenceParallelism, UserError
-from trainkit.parallel.line import ActivationComm
+from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.sequence import tiles
 
 PATTERNS = ("ring", "all_to_all", "hierarchical", "tree_reduce", "point_to_point")

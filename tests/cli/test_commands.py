@@ -9,7 +9,7 @@ import pytest
 import trainkit
 from tests.support import LANGUAGE_MODEL, SUBWORDS, write_lines
 from trainkit.cli.main import run
-from trainkit.config.inference import InferenceConfig
+from trainkit.config.sections.inference import InferenceConfig
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ import torch
 
 from tests.support import SUBWORDS
 from trainkit.cli.main import run
-from trainkit.model.transformer import Stack
-from trainkit.parallel.failure import Failure
+from trainkit.models.transformer import Stack
+from trainkit.parallel.group.failure import Failure
 from trainkit.training.engine import Engine
 
 TRAIN = ("train", "-c", "recipe.yaml", "training={keep_checkpoint: 1, save_checkpoint_steps: 2}")

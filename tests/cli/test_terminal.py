@@ -10,8 +10,8 @@ from contextlib import suppress
 import pytest
 
 from tests.support import write_lines
-from trainkit.cli import views
-from trainkit.runs.terminal import escape_controls, escape_line
+from trainkit.cli import rendering
+from trainkit.console import escape_controls, escape_line
 
 # It would retitle the window, clear the screen, overwrite its own line, and be read as rich's markup.
 HOSTILE = "\x1b]0;title\x07\x9b2J\r[/bold][red]:smile:"
@@ -68,9 +68,9 @@ def test_progress_stays_text_under_the_live_display_and_in_the_log(project, host
 
 
 def test_a_pipe_gets_the_very_prediction_but_a_table_keeps_its_lines(capsys):
-    views.show([HOSTILE])
+    rendering.show([HOSTILE])
     assert capsys.readouterr().out == f"{HOSTILE}\n"
-    assert list(views.table({"a\nb": HOSTILE})) == [rf"a\nb  {SHOWN}"]
+    assert list(rendering.table({"a\nb": HOSTILE})) == [rf"a\nb  {SHOWN}"]
 
 
 def test_other_text_is_left_as_it_is():

@@ -4,7 +4,7 @@ import pytest
 
 import trainkit
 from tests.support import write_lines
-from trainkit.config.resolved import resolved_values, to_yaml
+from trainkit.config.loading.resolved import resolved_values, to_yaml
 from trainkit.errors import UserError
 
 DATA = ["data:", "  main: {path_src: train.src, path_tgt: train.tgt}"]

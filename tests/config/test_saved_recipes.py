@@ -6,8 +6,8 @@ from unicodedata import normalize
 import pytest
 
 from tests.support import write_lines
-from trainkit.config.document import read_file, read_override
-from trainkit.config.paths import files_named
+from trainkit.config.loading.document import read_file, read_override
+from trainkit.config.loading.paths import files_named
 from trainkit.errors import UserError
 
 

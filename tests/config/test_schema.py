@@ -4,8 +4,8 @@ from pydantic import ValidationError
 
 import trainkit
 from trainkit import TrainingConfig
-from trainkit.config.transforms import BUILT_IN
-from trainkit.data.transforms.registry import AFFIXES, TRANSFORMS
+from trainkit.config.sections.transforms import BUILT_IN
+from trainkit.data.transforms.pipeline import AFFIXES, TRANSFORMS
 from trainkit.data.transforms.tokenizers import TOKENIZERS
 
 

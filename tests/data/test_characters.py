@@ -7,14 +7,13 @@ from hypothesis import strategies as st
 
 import trainkit
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, SUBWORDS, write_lines
-from trainkit.config.data import TransformsConfig
-from trainkit.config.resolved import resolved_values
-from trainkit.data.transforms.makings import TransformContext
+from trainkit.config.loading.resolved import resolved_values
+from trainkit.config.sections.data import TransformsConfig
+from trainkit.data.transforms.base import TransformContext
 from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import UserError
-from trainkit.text.characters import SPACE, TAB
-from trainkit.text.vocabulary import read_counts
-from trainkit.text.words import NEWLINE
+from trainkit.readers.words import NEWLINE, SPACE, TAB
+from trainkit.tokenization.vocabulary import read_counts
 
 CHARACTERS = "transforms=[characters]"
 PARTS = st.sampled_from([" ", "\t", "▁", SPACE, TAB, NEWLINE, "<unk>", "</s>", "｟"]) | st.characters(

@@ -4,10 +4,10 @@ import os
 import pytest
 
 from tests.support import write_lines
-from trainkit.config.data import CorpusConfig
-from trainkit.data import corpus_files
-from trainkit.data.corpus import open_corpus
-from trainkit.data.index import IndexCache
+from trainkit.config.sections.data import CorpusConfig
+from trainkit.data.corpus import corpora
+from trainkit.data.corpus.corpora import open_corpus
+from trainkit.data.corpus.index import IndexCache
 from trainkit.errors import UserError
 
 
@@ -36,7 +36,7 @@ def shards(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_each_epoch_holds_each_pair_once_in_a_new_order(tmp_path, monkeypatch, shards, workers):
-    monkeypatch.setattr(corpus_files, "_WORTH_WORKERS_BYTES", 0)
+    monkeypatch.setattr(corpora, "_WORTH_WORKERS_BYTES", 0)
     corpus, size = opened(tmp_path, workers, path_src="src", path_tgt="tgt/*.gz"), len(shards)
     both = texts(corpus.shuffled(0, 2 * size, seed=1))
     assert texts(corpus.in_order("train")) == shards

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests.support import write_lines
 from trainkit import Recipe
-from trainkit.data.codec_loading import load_codec
-from trainkit.data.corpus import Corpora
+from trainkit.comm import DataRank
+from trainkit.data.codec.loading import load_codec
+from trainkit.data.corpus.corpora import Corpora
 from trainkit.data.stream import DataStream
-from trainkit.peers import DataRank
 from trainkit.records import Cursor
 
 # On both sides of a block of 256 lines.

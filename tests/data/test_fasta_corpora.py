@@ -7,10 +7,10 @@ import pytest
 
 import trainkit
 from tests.support import write_lines
-from trainkit.cli.prediction import predict_files
-from trainkit.config.data import CorpusConfig
-from trainkit.data import index
-from trainkit.data.corpus import open_corpus
+from trainkit.cli.predict import predict_files
+from trainkit.config.sections.data import CorpusConfig
+from trainkit.data.corpus import index
+from trainkit.data.corpus.corpora import open_corpus
 from trainkit.errors import UserError
 
 LINES = [">one", "ACGT", "ac", "", ">none", ">three", "GGGGGGGG", "GGGGGGGG", ">four", "TT"]

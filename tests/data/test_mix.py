@@ -4,8 +4,8 @@ from itertools import cycle, islice
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainkit.config.training import TrainingConfig
-from trainkit.data.mix import Mix
+from trainkit.config.sections.training import TrainingConfig
+from trainkit.data.corpus.mix import Mix
 
 CORPORA = st.dictionaries(
     st.sampled_from("abcd"), st.tuples(st.integers(1, 60), st.integers(1, 5)), min_size=1

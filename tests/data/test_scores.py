@@ -6,14 +6,14 @@ import pytest
 import trainkit
 from tests.ranks import on_ranks
 from tests.support import write_lines
+from trainkit.comm import DataRank
 from trainkit.data.batching import BatchRule
-from trainkit.data.corpus import Corpora
-from trainkit.data.scoring_set import EvalSet
+from trainkit.data.corpus.corpora import Corpora
+from trainkit.data.eval_set import EvalSet
 from trainkit.data.stream import DataStream
 from trainkit.errors import UserError
-from trainkit.peers import DataRank
+from trainkit.readers.examples import read_score
 from trainkit.records import Cursor
-from trainkit.text.scores import read_score
 
 ONCE, SCORED = "training.single_pass=true", "data.main.path_sco=train.sco"
 SCORES = [number % 101 / 100 for number in range(600)]

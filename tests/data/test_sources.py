@@ -12,9 +12,9 @@ import trainkit
 from tests.hub import TOKEN, serving
 from tests.saving import PACKERS
 from tests.support import sentence_pairs, write_lines
-from trainkit.cli.prediction import predict_files
-from trainkit.config.paths import files_named
-from trainkit.data.sources import local_file, local_files
+from trainkit.cli.predict import predict_files
+from trainkit.config.loading.paths import files_named
+from trainkit.data.corpus.sources import local_file, local_files
 from trainkit.errors import UserError
 
 SET = "hf://datasets/org/set"
@@ -162,7 +162,7 @@ def test_predict_and_evaluate(trained, publish, tmp_path):
 def test_processes_that_share_a_cache_download_each_file_once(hub, publish):
     publish({"a": "1", "b": "2"})
     hub.delay = 1.0
-    code = f"from trainkit.data.sources import local_files; assert len(local_files(['{SET}/*'])) == 2"
+    code = f"from trainkit.data.corpus.sources import local_files; assert len(local_files(['{SET}/*'])) == 2"
     processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
     assert [each.wait() for each in processes] == [0] * 3
     assert hub.downloads == {"a": 1, "b": 1}

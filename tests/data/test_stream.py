@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, SAMPLED_SUBWORDS, sentence_pairs, write_lines
-from trainkit.data.prefetch import prefetched
+from trainkit.data.stream import prefetched
 from trainkit.errors import RunError, UserError
+from trainkit.readers.words import NEWLINE
 from trainkit.records import Cursor
-from trainkit.text.words import NEWLINE
 
 ONCE = "training.single_pass=true"
 SECOND_CORPUS = "data.other={path_src: other.src, path_tgt: other.tgt, weight: 3}"

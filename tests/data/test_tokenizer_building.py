@@ -4,11 +4,11 @@ import pytest
 
 import trainkit
 from tests.support import SUBWORDS, sentence_pairs
-from trainkit.data import sample
-from trainkit.data.corpus import Corpora
+from trainkit.data.codec import building
+from trainkit.data.corpus.corpora import Corpora
 from trainkit.errors import UserError
-from trainkit.text.subwords import SubwordModel
-from trainkit.text.vocabulary import read_counts
+from trainkit.tokenization.sentencepiece import SubwordModel
+from trainkit.tokenization.vocabulary import read_counts
 
 FILES = "src_vocab=src.counts", "tgt_vocab=tgt.counts"
 OPTIONS = "transforms_configs.sentencepiece"
@@ -76,13 +76,13 @@ def test_the_run_folder_s_own_tokenizer_follows_the_recipe_until_a_checkpoint_us
 
 @pytest.mark.parametrize(("bound", "limit"), [("MAX_RECORDS", 2000), ("MAX_CHARACTERS", 4000)])
 def test_the_sample_is_bounded_and_shared_among_the_corpora(project, monkeypatch, bound, limit):
-    monkeypatch.setattr(sample, bound, limit)
+    monkeypatch.setattr(building, bound, limit)
     for name in ("b", "c"):
         project.write_pairs(name, [("x", "y")] * 10000)
     project.write_pairs("train", [("x", "y")] * 10)
     more = "data.b={path_src: b.src, path_tgt: b.tgt}", "data.c={path_src: c.src, path_tgt: c.tgt, weight: 3}"
     taken = Counter()
-    for span in sample.sample_spans(Corpora.open(project.recipe(*more)).training, None):
+    for span in building.sample_spans(Corpora.open(project.recipe(*more)).training, None):
         taken[span.corpus] += len(span.rows)
     assert taken["main"] == 10
     assert taken["b"] == pytest.approx(500, abs=256)

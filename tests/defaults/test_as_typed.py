@@ -13,10 +13,10 @@ import trainkit
 from tests.hub import serving
 from tests.ranks import on_ranks
 from trainkit.config.launcher import rank_env
-from trainkit.decoding.predictor import Predictor
 from trainkit.errors import Interrupted, UserError
-from trainkit.model.dropout import Dropout
-from trainkit.runs import hub, hub_requests
+from trainkit.generation.predictor import Predictor
+from trainkit.hub import client, models
+from trainkit.kernels.dropout import Dropout
 
 
 def lora(*keys):
@@ -122,20 +122,20 @@ def test_the_launcher_within_slurm_decides(monkeypatch, variables, place):
 @pytest.mark.parametrize(("refusals", "delays"), [(1, [7]), (9, [7] * 4)])
 def test_a_busy_hub_is_asked_again_when_it_says(tuning, monkeypatch, refusals, delays):
     slept, busy = [], [(429, {"Retry-After": "7"}, b"{}", None)] * refusals
-    monkeypatch.setattr(hub_requests.time, "sleep", slept.append)
+    monkeypatch.setattr(client.time, "sleep", slept.append)
     with serving(tuning.folder / "home") as served:
         commit, answer = served.add("org/model", "base"), served.answer
         served.answer = lambda *request: busy.pop() if busy else answer(*request)
         if refusals == 1:
-            assert hub.fetch("org/model", weights=False).commit == commit
+            assert models.fetch_model("org/model", weights=False).commit == commit
         else:
             with pytest.raises(UserError, match=r"^org/model: the hub answered with status 429"):
-                hub.fetch("org/model", weights=False)
+                models.fetch_model("org/model", weights=False)
     assert [each for each in slept if each] == delays
 
 
 def test_ranks_that_start_together_ask_the_hub_once(tuning):
-    program = "from trainkit.runs import hub; input(); hub.fetch('org/model', weights=False)"
+    program = "from trainkit.hub.models import fetch_model; input(); fetch_model('org/model', weights=False)"
     with serving(tuning.folder / "home") as served:
         served.add("org/model", "base")
         ranks = [subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) for _ in range(2)]

@@ -11,7 +11,7 @@ from tests.support import write_lines
 from tests.tokenizers import CHATML
 from tests.tuning import write_rows
 from trainkit.errors import UserError
-from trainkit.text.words import NEWLINE
+from trainkit.readers.words import NEWLINE
 
 END = "<|im_end|>"
 

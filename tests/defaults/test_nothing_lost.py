@@ -14,9 +14,9 @@ import trainkit
 from tests.merging.support import edit_json
 from tests.support import write_lines
 from trainkit.cli.main import run
-from trainkit.data.index import Extent
+from trainkit.data.corpus.index import Extent
 from trainkit.errors import Interrupted, UserError
-from trainkit.training import stalls
+from trainkit.training import signals
 
 ADAPTER = ("model=", "training={train_from: run, reset_optim: all, lora_layers: all-linear, train_steps: 2}")
 
@@ -119,7 +119,7 @@ def test_a_read_that_hangs_is_named_and_a_signal_ends_it(project, monkeypatch, c
         return read(extent)
 
     monkeypatch.setattr(Extent, "read", hang)
-    monkeypatch.setattr(stalls, "LEAST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(signals, "LEAST_PATIENCE_SECONDS", 0.1)
     with pytest.raises(Interrupted):
         project.train("data.valid=", "training={bucket_size: 20, save_checkpoint_steps: 1, train_steps: 99}")
     assert "rank 0 on" in capsys.readouterr().err

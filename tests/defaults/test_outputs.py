@@ -15,10 +15,9 @@ from tests.published import load_oracle
 from tests.support import sentence_pairs
 from trainkit.cli.main import run
 from trainkit.errors import RunError, UserError
-from trainkit.evaluation.metrics import corpus_scores
+from trainkit.evaluation import corpus_scores
 from trainkit.formats.opening import open_model
-from trainkit.text.sentences import join_sentences, split_sentences
-from trainkit.text.words import NEWLINE
+from trainkit.readers.words import NEWLINE, join_sentences, split_sentences
 
 PROMPTS = ["the dog", "one two three", ""]
 

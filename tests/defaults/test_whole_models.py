@@ -13,7 +13,7 @@ from tests.support import RUNNING_TEXT
 from tests.tokenizers import SENTENCES, write_tokenizer
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published
 from trainkit.errors import UserError
-from trainkit.merging.layer_settings import renumber
+from trainkit.merging.hf_config import renumber
 
 
 def test_an_adapter_over_resized_tables_gives_pefts_logits(tuning):

@@ -15,7 +15,7 @@ from tests.published import load_oracle
 from tests.support import RUNNING_TEXT, SUBWORDS, Project, sentence_pairs
 from trainkit.errors import UserError
 from trainkit.formats.opening import open_model
-from trainkit.text.words import NEWLINE
+from trainkit.readers.words import NEWLINE
 
 CODE = inspect.getsource(json.decoder) + inspect.getsource(json.encoder)
 ON_CODE = (

@@ -12,11 +12,11 @@ from tests.merging.support import edit_tensors, tensors_of
 from tests.padded import make_batch
 from tests.support import write_lines
 from tests.tuning import some_ids, their_logits
-from trainkit.api.stored import load_model
-from trainkit.config.training import TrainingConfig
+from trainkit.api.models import load_model
+from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
-from trainkit.training.prior_loading import load_teacher
+from trainkit.training.teacher import load_teacher
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 

@@ -5,12 +5,12 @@ import torch
 from transformers import GenerationConfig
 
 from tests.published import config_of, load_native, load_oracle, write_model
-from trainkit.config.inference import InferenceConfig
-from trainkit.decoding.beam import beam_search
-from trainkit.decoding.rules import LogitsProcessor
-from trainkit.decoding.stepper import Request
+from trainkit.config.sections.inference import InferenceConfig
 from trainkit.errors import UserError
-from trainkit.formats.generation import generation_config, read_generation
+from trainkit.formats.hf.generation import generation_config, read_generation
+from trainkit.generation.beam import beam_search
+from trainkit.generation.decode_batch import Request
+from trainkit.generation.logits import LogitsProcessor
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
 TRANSLATION = {"decoder_start_token_id": 2, "num_beams": 5, "max_length": 200, "early_stopping": True}

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.published import config_of, load_native, write_model
 from trainkit.errors import UserError
-from trainkit.formats import stored_tensors
-from trainkit.formats.published_weights import HFWeights, write_hf_weights
+from trainkit.formats import tensor_files
+from trainkit.formats.hf.weights import HFWeights, write_hf_weights
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -38,7 +38,7 @@ def test_gpt2_is_read_without_its_prefix_and_with_old_buffers(tmp_path):
 
 @pytest.mark.parametrize("form", ["archive", "legacy", "shards"])
 def test_pickled_weights_are_read(tmp_path, form, monkeypatch):
-    monkeypatch.setattr(stored_tensors, "_MOST_MAPPED_BYTES", 200_000)
+    monkeypatch.setattr(tensor_files, "_MOST_MAPPED_BYTES", 200_000)
     tensors = write_model(tmp_path, "m2m_100").state_dict()
     tensors["model.encoder.embed_positions.weights"] = torch.zeros(258, 64)
     expected = load_native(tmp_path)

@@ -12,7 +12,7 @@ import pytest
 from torch import distributed
 from torch.distributed.elastic.rendezvous import RendezvousStateError
 
-from trainkit.config.running import HardwareConfig
+from trainkit.config.sections.runtime import HardwareConfig
 from trainkit.errors import RunError, UserError
 from trainkit.launch import gate
 from trainkit.launch.rendezvous import ElasticRendezvous, SignedBackend, serve_gated

@@ -28,10 +28,10 @@ from tests.merging.support import (
 )
 from tests.tuning import IN_FULL, assert_same_logits, our_logits, their_logits
 from trainkit.cli.main import run
-from trainkit.formats.stored_tensors import TensorFiles
+from trainkit.formats.tensor_files import TensorFiles
 from trainkit.merging import extraction
 from trainkit.merging.methods import METHODS
-from trainkit.merging.search import SearchVariable, search
+from trainkit.merging.prepare import SearchVariable, search
 
 UP = "model.layers.1.mlp.up_proj.weight"
 UP_KEY = UP.replace(".", "__")
@@ -155,7 +155,7 @@ def test_force_replaces_a_whole_earlier_output_and_nothing_else(models):
 KILLED = f"""
 import os, sys
 from trainkit.cli.main import main
-from trainkit.formats.stored_tensors import StoredTensors
+from trainkit.formats.tensor_files import StoredTensors
 mapped, number = StoredTensors.mapped, int(sys.argv.pop())
 def fatal(self, name):
     if name == {UP!r} and "/a/" in str(self.path):

@@ -8,10 +8,8 @@ import torch
 from numpy.linalg import norm
 
 from tests.fake_cuda import fake_cuda
-from trainkit.merging import operands as operands_module
-from trainkit.merging.methods import METHODS
-from trainkit.merging.methods.method import Undefined
-from trainkit.merging.operands import Operands
+from trainkit.merging.methods import METHODS, Undefined, operands
+from trainkit.merging.methods.operands import Operands
 
 WEIGHTS = [0.5, 1.2, -0.3]
 
@@ -19,7 +17,7 @@ WEIGHTS = [0.5, 1.2, -0.3]
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     """So that these tensors, too, are cut into several parts and a shorter last one."""
-    monkeypatch.setattr(operands_module, "PART_VALUES", 100)
+    monkeypatch.setattr(operands, "PART_VALUES", 100)
 
 
 def drawn(count, shape=(13, 40), spread=0.3):
@@ -204,7 +202,7 @@ def test_a_gpu_gives_the_cpu_s_result(name, count, has_base, given, formula):
 
 @pytest.mark.parametrize(("name", "count", "has_base", "given", "formula"), CASES, ids=[c[0] for c in CASES])
 def test_a_fake_gpus_larger_parts_give_the_cpu_s_result(name, count, has_base, given, formula, monkeypatch):
-    monkeypatch.setattr(operands_module, "ACCELERATOR_PARTS", 4)
+    monkeypatch.setattr(operands, "ACCELERATOR_PARTS", 4)
     base, models = drawn(count)
     given = given | ({"density": 0.5} if name in RANDOM else {})
     with fake_cuda() as gpu:

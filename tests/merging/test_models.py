@@ -25,7 +25,7 @@ from tests.support import write_lines
 from tests.tokenizers import CHATML
 from tests.tuning import QLORA, assert_same_logits, our_logits, their_logits, write_published
 from trainkit.formats.opening import open_model
-from trainkit.merging.chat_templates import NAMED_TEMPLATES
+from trainkit.merging.plan import NAMED_TEMPLATES
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

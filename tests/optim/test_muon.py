@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from trainkit.config.optimizer import OptimizerConfig
-from trainkit.model.products import matmul_nt
+from trainkit.config.sections.optimizer import OptimizerConfig
+from trainkit.kernels.linear import matmul_nt
 from trainkit.optim.muon import MatrixWork, newton_schulz
 from trainkit.optim.optimizer import Optimizer
 

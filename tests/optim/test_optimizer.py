@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from trainkit.checkpoint.state import TrainingState
-from trainkit.config.optimizer import OptimizerConfig
-from trainkit.optim import norms, rules
-from trainkit.optim.averaging import WeightAverage
-from trainkit.optim.loss_scale import GROWTH_INTERVAL, LossScale
-from trainkit.optim.optimizer import Optimizer
+from trainkit.config.sections.optimizer import OptimizerConfig
+from trainkit.optim import factories
+from trainkit.optim import optimizer as optimizer_module
+from trainkit.optim.optimizer import Optimizer, WeightAverage
+from trainkit.optim.schedules import GROWTH_INTERVAL, LossScale
 
 
 def by_formula(name, weight, gradients, rate, decay):
@@ -95,7 +95,7 @@ def test_the_norm_of_a_large_gradient_is_exact():
 @pytest.mark.parametrize("name", ["sgd", "adamw", "adagrad", "adadelta", "adafactor"])
 def test_16_bit_weights_are_updated_in_bounded_rounds_as_if_one_by_one(monkeypatch, name, dtype):
     torch.manual_seed(0)
-    monkeypatch.setattr(rules, "CPU_ROUND", 100)
+    monkeypatch.setattr(factories, "CPU_ROUND", 100)
     shapes = [(5, 7), (7,), (8, 7), (30, 9), (3,), (4, 4), (9,)]
     weights = {str(at): nn.Parameter(torch.randn(shape).to(dtype)) for at, shape in enumerate(shapes)}
     config = OptimizerConfig(optim=name, weight_decay=0.1)
@@ -136,7 +136,7 @@ def test_norms_are_wide_and_in_order(either_norm):
         (torch.float64, 1),
     ]
     tensors = [(1e4 * torch.randn(rows, 5)).to(dtype) for dtype, rows in kinds]
-    assert norms.l2_norms(tensors) == pytest.approx(
+    assert optimizer_module.l2_norms(tensors) == pytest.approx(
         [each.double().norm().item() for each in tensors], rel=1e-6
     )
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn, optim
 
-from trainkit.config.optimizer import OptimizerConfig
+from trainkit.config.sections.optimizer import OptimizerConfig
 from trainkit.errors import UserError
-from trainkit.optim.bnb import bitsandbytes
+from trainkit.kernels.quantized import bitsandbytes
 from trainkit.optim.optimizer import Optimizer, state_bytes
 
 KEYS = {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_eps": 1e-3, "weight_decay": 0.3}

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from trainkit.config.optimizer import OptimizerConfig
+from trainkit.config.sections.optimizer import OptimizerConfig
 from trainkit.optim.schedules import LearningRate, value_at
 
 W, T, D = 10, 50, 64

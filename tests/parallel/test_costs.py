@@ -9,9 +9,9 @@ import torch
 import trainkit
 from tests.marks import slow
 from tests.ranks import on_ranks, train_on
-from trainkit.checkpoint import commit
-from trainkit.parallel.borrowing import GatheredWeights
-from trainkit.parallel.statistics import peak_bytes
+from trainkit.checkpoint import tensors
+from trainkit.parallel.gathered_weights import GatheredWeights
+from trainkit.parallel.timing import peak_bytes
 from trainkit.training.engine import Engine
 
 KEYS = (
@@ -84,9 +84,9 @@ def test_at_stage_3_validation_holds_one_block_at_a_time(project):
 
 def train_while_saving(recipe, overrides):
     """The save of step 1 cannot write before step 2 has changed the weights."""
-    moved_on, apply, save = threading.Event(), Engine.apply, commit.save_tensors
+    moved_on, apply, save = threading.Event(), Engine.apply, tensors.save_tensors
     Engine.apply = lambda engine, step, scale: (apply(engine, step, scale), step == 2 and moved_on.set())[0]
-    commit.save_tensors = lambda *arguments: save(*arguments) if moved_on.wait(60) else 1 / 0
+    tensors.save_tensors = lambda *arguments: save(*arguments) if moved_on.wait(60) else 1 / 0
     trainkit.train(recipe, overrides)
 
 

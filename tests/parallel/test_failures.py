@@ -10,11 +10,12 @@ import trainkit
 from tests.marks import slow
 from tests.ranks import answers_of, on_ranks, start_ranks
 from tests.support import write_lines
-from trainkit.checkpoint import commit
+from trainkit.checkpoint import tensors
 from trainkit.errors import Interrupted, RunError, UserError
-from trainkit.model.transformer import NativeModel
-from trainkit.training import preparation, validation
+from trainkit.models.transformer import NativeModel
+from trainkit.training import validation
 from trainkit.training.engine import Engine
+from trainkit.training.run import resolve
 
 KEYS = ("training={timeout: 3, save_checkpoint_steps: 2, micro_batches_per_step: 3}",)
 
@@ -41,7 +42,7 @@ def train_failing(recipe, place, stage):
             (hidden := forward(*arguments)).register_hook(fail) and hidden
         )
     elif is_rank(1):
-        before(commit, "save_tensors", fail)
+        before(tensors, "save_tensors", fail)
     trainkit.train(recipe, [*KEYS, f"training.zero_stage={stage}"])
 
 
@@ -62,11 +63,11 @@ def train_slowly(recipe):
         before(owner, name, lambda *_: time.sleep(pauses.pop()) if pauses else None)
 
     if is_rank(0):
-        once(preparation, "build_vocabularies")
+        once(resolve, "build_vocabularies")
         once(validation, "score")
     else:
         once(Engine, "forward_backward")
-        once(commit, "save_tensors")
+        once(tensors, "save_tensors")
     return trainkit.train(recipe, KEYS).step
 
 

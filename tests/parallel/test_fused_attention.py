@@ -13,13 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.parallel.cuda_attention import emulated
 from tests.ranks import on_ranks
 from trainkit import SequenceParallelConfig, SequenceParallelism
-from trainkit.model.dropout import Dropout
-from trainkit.model.placement import deterministic_kernels
-from trainkit.parallel.sequence import flash, tiles
-from trainkit.parallel.sequence.division import KeyRanges
-from trainkit.parallel.sequence.strategies import Work, split
+from trainkit.comm import Meter
+from trainkit.kernels.device import deterministic_kernels
+from trainkit.kernels.dropout import Dropout
+from trainkit.parallel.sequence import cuda, tiles
+from trainkit.parallel.sequence.partition import KeyRanges, Work, split
 from trainkit.parallel.sequence.tiles import AttentionOptions, Tiles, finished, no_result
-from trainkit.peers import Meter
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -62,7 +61,7 @@ def test_flash_s_calls_cover_each_visible_pair_once():
         whole = visible(key_ranges).numpy()
         queries, keys = (np.flatnonzero(random.random(size) < random.random() * 1.3) for size in whole.shape)
         counts = np.zeros((len(queries), len(keys)), int)
-        for call in flash.flash_calls(key_ranges, queries, keys, torch.device("cpu")):
+        for call in cuda.flash_calls(key_ranges, queries, keys, torch.device("cpu")):
             rows, columns = torch.arange(len(queries))[call.rows], torch.arange(len(keys))[call.columns]
             assert (rows.diff() > 0).all() and (columns.diff() > 0).all()
             bounds = (pairwise(side.bounds.tolist()) for side in (call.queries, call.keys))
@@ -77,7 +76,7 @@ def test_the_number_of_flash_s_calls_does_not_grow_with_the_sequences():
     key_ranges = KeyRanges(np.random.default_rng(0).integers(1, 60, 100), causal=True)
     shares = split(Work(key_ranges, 1), 4, SequenceParallelConfig(splitting_strategy="attention_based"))
     for queries, keys in product(shares, shares):
-        assert len(list(flash.flash_calls(key_ranges, queries, keys, torch.device("cpu")))) <= 2
+        assert len(list(cuda.flash_calls(key_ranges, queries, keys, torch.device("cpu")))) <= 2
 
 
 # The type, the widths of keys and values, the key heads, what is seen, and the kernel that a Hopper takes.

@@ -10,19 +10,20 @@ from torch import distributed
 
 from tests.marks import slow
 from tests.ranks import answers_of, on_ranks, start_ranks
-from trainkit import UserError, cores
-from trainkit.config.distributed import RendezvousConfig
+from trainkit import UserError, resources
 from trainkit.config.launcher import rank_env
-from trainkit.parallel import joining, meeting
+from trainkit.config.sections.distributed import RendezvousConfig
+from trainkit.parallel.group import init as init_module
+from trainkit.parallel.group import store as store_module
 
 
 def member(host="a", address="127.0.0.1", own_cores=range(64)):
-    return meeting.Member(host, address, 0, [], list(own_cores), "")
+    return store_module.Member(host, address, 0, [], list(own_cores), "")
 
 
 def join_with_gpus(shown, variable=None):
     """`shown` are the GPUs that each rank sees. They are mocked, and the ranks talk through gloo."""
-    place, start = rank_env(), joining._start_default_group
+    place, start = rank_env(), init_module._start_default_group
     own = shown[place.rank]
     if variable:
         os.environ["CUDA_VISIBLE_DEVICES"] = variable.format(place.rank)
@@ -35,8 +36,8 @@ def join_with_gpus(shown, variable=None):
         torch.accelerator.current_accelerator = real
         start(store, place, config, torch.device("cpu"))
 
-    joining._start_default_group, joining.time_on = start_on_cpu, lambda *_: None
-    joining.init_distributed(place, RendezvousConfig(), joining.JoinOptions(60))
+    init_module._start_default_group, init_module.time_on = start_on_cpu, lambda *_: None
+    init_module.init_distributed(place, RendezvousConfig(), init_module.JoinOptions(60))
     distributed.barrier()
     return os.environ["NCCL_SOCKET_IFNAME"]
 
@@ -71,9 +72,9 @@ def test_more_ranks_than_gpus_end_every_rank(shown, gpus):
 )
 def test_nccl_is_kept_on_loopback_only_on_one_node(monkeypatch, members, given, expected):
     monkeypatch.setattr(os, "environ", dict(given))
-    monkeypatch.setattr(meeting, "route_to", lambda _: "10.0.0.1")
-    monkeypatch.setattr(meeting, "interface_with", {"127.0.0.1": "lo", "10.0.0.1": "eth0"}.get)
-    joining._choose_interfaces(0, members)
+    monkeypatch.setattr(store_module, "route_to", lambda _: "10.0.0.1")
+    monkeypatch.setattr(store_module, "interface_with", {"127.0.0.1": "lo", "10.0.0.1": "eth0"}.get)
+    init_module._choose_interfaces(0, members)
     assert os.environ.get("NCCL_SOCKET_IFNAME") == expected
 
 
@@ -96,10 +97,10 @@ def test_a_node_s_ranks_divide_its_cores_and_its_quota(monkeypatch, limited_firs
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    for module in (cores, joining):
+    for module in (resources, init_module):
         monkeypatch.setattr(module, "cpu_quota", lambda: quota)
     if limited_first:
-        cores.limit_threads()
-    joining._share_cores(0, members)
-    cores.limit_threads()
+        resources.limit_threads()
+    init_module._share_cores(0, members)
+    resources.limit_threads()
     assert counts[-1] == threads

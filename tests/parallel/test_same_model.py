@@ -9,8 +9,8 @@ import trainkit
 from tests.marks import slow
 from tests.ranks import on_ranks, train_on
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, SAMPLED_SUBWORDS, Project, sentence_pairs
-from trainkit.data.codec import TransformPipeline
-from trainkit.parallel.passes import StepRunner
+from trainkit.data.codec.base import TransformPipeline
+from trainkit.parallel.step_runner import StepRunner
 
 # Five micro-batches divide among no number of ranks here, and their sizes differ.
 SGD = (

@@ -12,9 +12,9 @@ from torch.profiler import ProfilerActivity, profile
 import trainkit
 from tests.ranks import on_ranks, train_on
 from tests.support import RUNNING_TEXT, sentence_pairs
-from trainkit.cli.views import plan_lines
-from trainkit.parallel.passes import StepRunner
+from trainkit.cli.rendering import plan_lines
 from trainkit.parallel.sequence.tiles import Tiles
+from trainkit.parallel.step_runner import StepRunner
 
 ONE_STEP = ("training={train_steps: 1, dropout: 0, attention_dropout: 0}", "data.valid=")
 

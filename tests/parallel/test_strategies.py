@@ -8,8 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainkit import SequenceParallelConfig, UserError
-from trainkit.parallel.sequence.division import KeyRanges, SequencePartition, imbalance
-from trainkit.parallel.sequence.strategies import STRATEGIES, Work, split
+from trainkit.parallel.sequence.partition import (
+    STRATEGIES,
+    KeyRanges,
+    SequencePartition,
+    Work,
+    imbalance,
+    split,
+)
 from trainkit.parallel.stages import _even_cuts, stage_cost
 
 LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=5).map(np.array)

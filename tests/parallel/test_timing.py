@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from trainkit.parallel import phases
-from trainkit.parallel.statistics import Stopwatch
-from trainkit.parallel.timing import time_on
-from trainkit.peers import Meter
+from trainkit.comm import Meter
+from trainkit.parallel import timing
+from trainkit.parallel.timing import Stopwatch, time_on
 
 CUDA = torch.device("cuda", 0)
 
@@ -50,7 +49,7 @@ class Gpu:
         monkeypatch.setattr(torch, "Event", Event)
         monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: self.current)
         monkeypatch.setattr(torch.accelerator, "synchronize", self.synchronize)
-        monkeypatch.setattr(phases, "time", self)
+        monkeypatch.setattr(timing, "time", self)
         self.meter = Meter()
         time_on(CUDA, self.meter)
 
@@ -87,7 +86,7 @@ def test_a_step_s_waits_are_counted_without_waiting_for_the_device(gpu):
 
 
 def test_the_profile_puts_a_queued_exchange_under_communication(gpu):
-    clock = phases.RunningPhaseTimer(CUDA, gpu.meter)
+    clock = timing.RunningPhaseTimer(CUDA, gpu.meter)
     for name in ("forward", "backward"):
         with clock.phase(name):
             gpu.queue(5)

@@ -7,11 +7,11 @@ from torch import distributed
 import trainkit
 from tests.parallel.test_splits import MODELS, WHOLE_RUN, slow, train_alone
 from tests.ranks import on_ranks, train_on
-from trainkit.config.optimizer import OptimizerConfig
+from trainkit.comm import Meter
+from trainkit.config.sections.optimizer import OptimizerConfig
 from trainkit.optim.muon import MatrixWork
 from trainkit.optim.optimizer import Optimizer
-from trainkit.parallel.wholes import Axis, ShardedMatrices, by_rows
-from trainkit.peers import Meter
+from trainkit.parallel.full_matrices import Axis, ShardedMatrices, by_rows
 
 # Some leave a rank a short run, or none. Names that start with `i` are cut by inputs.
 SHAPES = {"a": (5, 7), "i1": (1, 3), "b": (2, 9), "i2": (6, 5), "c": (8, 2), "i3": (3, 2)}

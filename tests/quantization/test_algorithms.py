@@ -7,15 +7,14 @@ import pytest
 import torch
 
 from tests.tuning import write_published
-from trainkit.adapters.groups import GroupQuantized, QuantGrid, split_into_groups
-from trainkit.config.quantization import Scheme, fitting_group
+from trainkit.formats.hf.quantized_weights import from_parts, stored_parts
 from trainkit.formats.opening import open_model
-from trainkit.formats.quantized.layouts import from_parts, stored_parts
-from trainkit.quantization.awq import best_scales, smooth
-from trainkit.quantization.clipping import clipped_grid
+from trainkit.kernels.quantized import GroupQuantized, QuantGrid, split_into_groups
+from trainkit.quantization.awq import best_scales, clipped_grid, smooth
+from trainkit.quantization.calibration import InputStats, calibrate_blocks
 from trainkit.quantization.gptq import error_feedback, gptq_codes, is_singular
-from trainkit.quantization.walk import InputStats, calibrate_blocks
 from trainkit.records import Batch
+from trainkit.specs.quantization import Scheme, fitting_group
 
 FOUR = Scheme(kind="groups", group_size=32)
 

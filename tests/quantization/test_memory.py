@@ -10,7 +10,7 @@ from tests.tuning import write_published
 
 QUANTIZE = """
 import sys, torch, trainkit
-from trainkit.parallel.statistics import peak_bytes
+from trainkit.parallel.timing import peak_bytes
 model, method = sys.argv[1:]
 options = {"calibration": "text", "window": 64, "windows": 4} if method == "gptq" else {}
 trainkit.quantize(model, f"{model}-out", method=method, **options)

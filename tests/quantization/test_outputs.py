@@ -14,10 +14,10 @@ from tests.published import FAMILIES, load_oracle
 from tests.support import write_lines
 from tests.tokenizers import CHATML
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published
-from trainkit.adapters.packing import QuantizedWeight
-from trainkit.api.stored import load_model
+from trainkit.api.models import load_model
 from trainkit.cli.main import run
 from trainkit.formats.opening import open_model
+from trainkit.kernels.quantized import QuantizedWeight
 
 METHODS = ["nf4", "fp4", "int8", "rtn", "gptq", "awq", "awq_gemm", "awq_gemv"]
 PAIRS = {"calibration_tgt": "other", "src_lang": "eng_Latn", "tgt_lang": "deu_Latn"}

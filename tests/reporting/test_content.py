@@ -12,9 +12,8 @@ import trainkit
 from tests.reporting.support import figures_in, rank_row, train_row, valid_row, write_run
 from tests.support import sentence_pairs, write_lines
 from trainkit.errors import UserError
-from trainkit.reporting import tables
-from trainkit.reporting.run import Best, open_runs
-from trainkit.reporting.series import BUCKETS, Series
+from trainkit.reporting import page as page_module
+from trainkit.reporting.run import BUCKETS, Best, Series, open_runs
 
 
 def opened(folder):
@@ -22,7 +21,7 @@ def opened(folder):
 
 
 def tables_of(folder):
-    return {table.title: table.rows for table in tables.details(opened(folder))}
+    return {table.title: table.rows for table in page_module.details(opened(folder))}
 
 
 def test_a_resumed_run_is_told_as_it_was_trained(project):
@@ -66,7 +65,7 @@ def test_without_a_checkpoint_the_judging_set_gives_the_best_step(tmp_path, crit
 
 def test_speed_is_all_tokens_over_all_time(tmp_path):
     rows = [train_row(1, tokens_per_second=100), train_row(2, tokens_per_second=25), train_row(3, tokens=0)]
-    summary = tables.summary(opened(write_run(tmp_path, rows)))
+    summary = page_module.summary(opened(write_run(tmp_path, rows)))
     assert [summary[key] for key in ("Tokens", "Time in steps", "Tokens a second")] == ["200", "5.0 s", "40"]
 
 
@@ -95,7 +94,7 @@ def test_figures_that_are_not_finite_are_marked(tmp_path):
     run = write_run(tmp_path, [train_row(step, loss=each) for step, each in enumerate(losses, start=1)])
     line, crosses = figures_in(trainkit.report(run, tmp_path / "page.html"))["loss"]
     assert (line["x"], line["y"], crosses["x"]) == ([1, 4], [2, 90], [2, 3, 5])
-    assert tables.summary(opened(run))["Last loss"] == "not finite"
+    assert page_module.summary(opened(run))["Last loss"] == "not finite"
 
 
 @pytest.mark.parametrize(
@@ -148,7 +147,7 @@ def test_runs_are_named_apart_and_their_recipes_compared(tmp_path):
         )
         for name, own in recipes.items()
     ]
-    table = tables.differences(open_runs(folders))
+    table = page_module.differences(open_runs(folders))
     assert table.columns == ["Key", "a/run", "b/run", "c/run"]
     assert table.rows == [["training.seed", "1", "1", "2"], ["training.dropout", "[0.1]", "(unset)", "[0.1]"]]
 

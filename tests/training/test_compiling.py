@@ -7,9 +7,9 @@ from tests.compiling import counted_compilations
 from tests.padded import VARIANTS, random_batch, random_model
 from tests.ranks import train_on
 from tests.tuning import QLORA
-from trainkit.model import fusion
-from trainkit.model.dropout import Dropout
-from trainkit.model.fusion import compiling
+from trainkit.kernels import compile as compile_module
+from trainkit.kernels.compile import compiling
+from trainkit.kernels.dropout import Dropout
 
 COMPILED = "training.torch_compile=true"
 LLAMA = (
@@ -31,7 +31,7 @@ def finished(process):
 
 @pytest.mark.parametrize("variant", ["defaults", "head norms"])
 def test_other_batch_shapes_compile_nothing_more(monkeypatch, variant):
-    monkeypatch.setattr(fusion, "SLOW_AT_MASKS", ())
+    monkeypatch.setattr(compile_module, "SLOW_AT_MASKS", ())
     model = random_model(torch.float32, **VARIANTS[variant])
 
     def step(lengths, number):
@@ -48,7 +48,7 @@ def test_other_batch_shapes_compile_nothing_more(monkeypatch, variant):
 
 @with_kernels
 def test_masks_compiled_as_for_an_accelerator_give_the_eager_gradients(monkeypatch):
-    monkeypatch.setattr(fusion, "SLOW_AT_MASKS", ())
+    monkeypatch.setattr(compile_module, "SLOW_AT_MASKS", ())
     model = random_model(torch.float32)
     batch = random_batch(model, [(5, 3), (9, 12)])
 

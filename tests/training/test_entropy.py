@@ -13,7 +13,7 @@ from trainkit.errors import UserError
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
 from trainkit.records import Cursor
-from trainkit.training import entropy
+from trainkit.training.metrics import entropy
 
 KEYS = (
     "model={layers: 2, heads: 4, heads_kv: 2, sliding_window: 4, position_encoding_type: Rotary}",

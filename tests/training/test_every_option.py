@@ -26,15 +26,16 @@ from tests.textbook import (
     train_prior,
     write_scores,
 )
-from trainkit.config.training import TrainingConfig
+from trainkit.config.sections.training import TrainingConfig
 from trainkit.data.workers import Workers
 from trainkit.errors import UserError
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
-from trainkit.model import attention, block
-from trainkit.model.transformer import NativeModel
+from trainkit.kernels import attention
+from trainkit.models import block
+from trainkit.models.transformer import NativeModel
 from trainkit.records import IGNORED, Cursor
-from trainkit.training import assembly
+from trainkit.training import build
 
 CPU = torch.device("cpu")
 QUERY, TABLES = "decoder.layers.0.self_attn.linear_query", {"enc": "encoder", "dec": "decoder"}
@@ -263,7 +264,7 @@ def num_workers(project, monkeypatch):
 
 
 def prefetch_factor(project, monkeypatch):
-    ahead, real = [], assembly.prefetched
+    ahead, real = [], build.prefetched
 
     def watched(steps, count):
         made = []
@@ -272,7 +273,7 @@ def prefetch_factor(project, monkeypatch):
             ahead.append(len(made) - taken)
             yield step
 
-    monkeypatch.setattr(assembly, "prefetched", watched)
+    monkeypatch.setattr(build, "prefetched", watched)
     project.train("training={num_workers: 1, prefetch_factor: 3}")
     assert max(ahead) == 3
 

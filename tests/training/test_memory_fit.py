@@ -14,12 +14,12 @@ from tests.ranks import on_ranks
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, write_lines
 from tests.tight_memory import advised, limit_for, machine_with, train_within
 from tests.tuning import IN_FULL
-from trainkit.cli.views import plan_lines
-from trainkit.config.sizes import parse_size
-from trainkit.model import rectangles
-from trainkit.parallel import passes
+from trainkit.cli.rendering import plan_lines
+from trainkit.kernels import padded_groups
+from trainkit.options import parse_size
+from trainkit.parallel import step_runner
 from trainkit.training.engine import Engine
-from trainkit.training.first_state import FrozenBase
+from trainkit.training.model_setup import FrozenBase
 
 # SGD, because Adam hides a wrongly scaled gradient, and GELU, because a ReLU may switch on rounding.
 SGD = (
@@ -54,7 +54,9 @@ def train_both(project, keys, share=0.4):
     ids=["translation", "packed windows", "by sentences", "estimator"],
 )
 def test_passes_make_the_updates_of_the_whole_micro_batch(project, monkeypatch, keys):
-    monkeypatch.setattr(rectangles, "_RECTANGLE_COST", 10)  # A pass then has other rectangles than the whole.
+    monkeypatch.setattr(
+        padded_groups, "_RECTANGLE_COST", 10
+    )  # A pass then has other rectangles than the whole.
     write_lines(project.folder / "scores", [number % 7 / 7 for number in range(300)])
     assert max(train_both(project, [*SGD, *keys])) > 2
     project.assert_same_curve("run", "unlimited", 2e-6)
@@ -138,7 +140,7 @@ def test_a_resume_keeps_its_passes_when_other_memory_is_free(project):
 
 def run_out_of_memory(recipe, keys, most_tokens):
     """As a device would that holds no more tokens, after some gradients exist."""
-    cross_entropy = passes.cross_entropy
+    cross_entropy = step_runner.cross_entropy
 
     def failing(hidden, *others):
         if len(hidden) > most_tokens:
@@ -149,7 +151,7 @@ def run_out_of_memory(recipe, keys, most_tokens):
         return cross_entropy(hidden, *others)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "cross_entropy", failing)
+        patch.setattr(step_runner, "cross_entropy", failing)
         return train_within(2**40, recipe, keys)
 
 
@@ -205,7 +207,7 @@ def test_a_model_too_large_is_refused_before_its_weights_are_read(make_tuning, m
     with machine_with(2**40):
         weights = trainkit.check(tuning.recipe_file, keys)["memory_bytes"]["weights"]
     with machine_with(3 * weights), monkeypatch.context() as patch:
-        patch.setattr("trainkit.training.assembly.parallelize_model", None)
+        patch.setattr("trainkit.training.build.parallelize_model", None)
         patch.setattr(FrozenBase, "open", None)
         with pytest.raises(trainkit.UserError, match=r"(?s)free on cpu.*extends: lora.*zero_stage=3"):
             tuning.train(*keys)
@@ -255,7 +257,7 @@ def test_a_later_sequence_that_does_not_fit_is_named(project, caplog):
     limit = limit_for(project.recipe_file, keys, 1)
     with machine_with(limit), trainkit.Trainer(project.recipe_file, keys) as trainer:
         trainer._loop.engine.fitted.run(
-            [trainkit.Batch.of([[5] * 999], [[5] * 999])], [passes.Dropout()], 1.0
+            [trainkit.Batch.of([[5] * 999], [[5] * 999])], [step_runner.Dropout()], 1.0
         )
     assert [
         each for each in caplog.records if each.levelno == logging.WARNING and "999 tokens" in each.message

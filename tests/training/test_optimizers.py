@@ -9,7 +9,7 @@ import trainkit
 from tests.marks import slow
 from tests.ranks import train_on
 from trainkit.errors import UserError
-from trainkit.parallel.layout import ParallelState
+from trainkit.parallel.state import ParallelState
 
 ELEMENTWISE = ("adagrad", "adadelta", "sparseadam", "pagedadamw32bit")
 WHOLE = ("adafactor", "adamw8bit", "pagedadamw8bit")

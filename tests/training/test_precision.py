@@ -9,7 +9,7 @@ import yaml
 
 import trainkit
 from tests.fake_cuda import fake_cuda
-from trainkit.parallel.passes import StepRunner
+from trainkit.parallel.step_runner import StepRunner
 from trainkit.training import validation
 
 ON_GPU = "training={device: auto, compute_dtype: auto, train_steps: 1, attention_dropout: 0, optim: sgd}"

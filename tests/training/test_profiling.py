@@ -10,35 +10,35 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.padded import VARIANTS, random_batch, random_model
 from tests.ranks import train_on
 from trainkit.checkpoint.store import CheckpointStore
-from trainkit.config.training import TrainingConfig
+from trainkit.config.sections.training import TrainingConfig
 from trainkit.data.stream import DataStream
 from trainkit.errors import Interrupted
 from trainkit.formats.opening import open_model
 from trainkit.formats.weights import meta_model
-from trainkit.model.block import MLP
-from trainkit.model.dropout import Dropout
-from trainkit.objective.cross_entropy import Softmax, cross_entropy
+from trainkit.kernels.dropout import Dropout
+from trainkit.models.block import MLP
+from trainkit.objectives.cross_entropy import Softmax, cross_entropy
 from trainkit.optim.optimizer import Optimizer
-from trainkit.parallel import phases
-from trainkit.parallel.passes import StepRunner
-from trainkit.parallel.phases import PHASES
+from trainkit.parallel import timing
+from trainkit.parallel.step_runner import StepRunner
+from trainkit.parallel.timing import PHASES
 from trainkit.training.engine import Engine
-from trainkit.training.profiling import advice
-from trainkit.training.profiling.arithmetic import FlopCounter
+from trainkit.training.metrics import profiler
+from trainkit.training.metrics.flops import FlopCounter
 
 PROFILED = "training.profile=true"
 
 
 @pytest.fixture(autouse=True)
 def small_ceiling(monkeypatch):
-    monkeypatch.setattr("trainkit.training.profiling.arithmetic._CPU_SIDES", (64,))
+    monkeypatch.setattr("trainkit.training.metrics.flops._CPU_SIDES", (64,))
 
 
 @pytest.fixture
 def ticks(monkeypatch):
     """A clock that stands still, but for a second in each call that `ticks(owner, name)` names."""
     now = [0.0]
-    monkeypatch.setattr(phases, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def tick(*_):
         now[0] += 1
@@ -136,7 +136,7 @@ def test_a_single_step_gives_a_warning_and_no_empty_trace(project, caplog):
 
 
 def test_without_it_no_clock_is_read(project, monkeypatch):
-    monkeypatch.delattr(phases, "time")
+    monkeypatch.delattr(timing, "time")
     project.train()
     assert not project.rows("profile") and not (project.run / "profile.json").exists()
 
@@ -188,8 +188,8 @@ def test_each_rank_has_phases_that_add_up_and_the_arithmetic_counts_once(project
 
 def test_a_wait_is_communication_only_in_training(monkeypatch):
     now, meter = SimpleNamespace(seconds=0.0), SimpleNamespace(seconds_waiting=0.0)
-    monkeypatch.setattr(phases, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
-    clock = phases.RunningPhaseTimer(torch.device("cpu"), meter)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
+    clock = timing.RunningPhaseTimer(torch.device("cpu"), meter)
     for name in ("backward", "validation", "saving"):
         with clock.phase(name):
             now.seconds += 5
@@ -233,8 +233,8 @@ def test_a_frozen_matrix_counts_two_products_and_its_adapter_three(tuning):
     ],
 )
 def test_the_advice_is_an_option_that_is_not_taken_yet(monkeypatch, phase, keys, has_units, named):
-    monkeypatch.setattr(advice, "has_bf16_units", lambda _: has_units)
-    assert named in advice.advice_for(phase, TrainingConfig(**keys), torch.device("cpu"))
+    monkeypatch.setattr(profiler, "has_bf16_units", lambda _: has_units)
+    assert named in profiler.advice_for(phase, TrainingConfig(**keys), torch.device("cpu"))
 
 
 def test_no_value_is_read_back_between_a_steps_passes(project, monkeypatch):

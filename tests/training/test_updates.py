@@ -9,7 +9,7 @@ import torch
 from tests.padded import padded_loss
 from tests.support import LANGUAGE_MODEL, initialise
 from trainkit.errors import RunError
-from trainkit.model.transformer import NativeModel
+from trainkit.models.transformer import NativeModel
 from trainkit.records import Cursor
 from trainkit.training.engine import Engine
 

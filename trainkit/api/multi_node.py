@@ -10,20 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from trainkit.checkpoint.adopted import load_wrapped, save_wrapped
-from trainkit.config.distributed import MultiNodeConfig
+from trainkit.checkpoint.external import load_wrapped, save_wrapped
+from trainkit.comm import SINGLE_PROCESS, Comm, DistContext, Meter
 from trainkit.config.launcher import rank_env
+from trainkit.config.sections.distributed import MultiNodeConfig
 from trainkit.errors import UserError
-from trainkit.model.placement import pick_device
-from trainkit.parallel.adoption import WrappedModule
-from trainkit.parallel.groups import GlooComm, new_subgroup
-from trainkit.parallel.joining import JoinOptions, from_default_group, init_distributed
-from trainkit.parallel.ledger import GradientTracker
-from trainkit.parallel.statistics import Stopwatch, bytes_of, peak_bytes
-from trainkit.parallel.timing import time_on
-from trainkit.parallel.watch import Heartbeat
-from trainkit.parallel.wire import DataParallelComm
-from trainkit.peers import SINGLE_PROCESS, Comm, DistContext, Meter
+from trainkit.kernels.device import pick_device
+from trainkit.parallel.data.comm import DataParallelComm
+from trainkit.parallel.external.gradients import GradientTracker
+from trainkit.parallel.external.wrapped_module import WrappedModule
+from trainkit.parallel.group.heartbeat import Heartbeat
+from trainkit.parallel.group.init import (
+    GlooComm,
+    JoinOptions,
+    from_default_group,
+    init_distributed,
+    new_subgroup,
+)
+from trainkit.parallel.timing import Stopwatch, bytes_of, peak_bytes, time_on
 
 _SIZES = ("parameter_bytes", "gradient_bytes", "optimizer_bytes", "peak_bytes")
 

@@ -12,17 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from trainkit.config.splits import SequenceParallelConfig
+from trainkit.comm import Meter
+from trainkit.config.sections.distributed import SequenceParallelConfig
 from trainkit.errors import UserError
-from trainkit.parallel.line import ActivationComm
-from trainkit.parallel.recompute import checkpointed, keeping_activations
-from trainkit.parallel.sequence.division import KeyRanges, SequencePartition, imbalance
-from trainkit.parallel.sequence.gradients import SequenceGradients
-from trainkit.parallel.sequence.interception import Interception
-from trainkit.parallel.sequence.stand_in import SequenceParallelSDPA
-from trainkit.parallel.sequence.strategies import Work, split
+from trainkit.parallel.activation_checkpoint import checkpointed, keeping_activations
+from trainkit.parallel.activation_comm import ActivationComm
+from trainkit.parallel.external.gradients import SequenceGradients
+from trainkit.parallel.external.sdpa import Interception, SequenceParallelSDPA
+from trainkit.parallel.sequence.partition import KeyRanges, SequencePartition, Work, imbalance, split
 from trainkit.parallel.timing import time_on
-from trainkit.peers import Meter
 from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)

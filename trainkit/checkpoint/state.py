@@ -8,15 +8,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trainkit.adapters.adapting import Frozen
+from trainkit.adapters import Frozen
 from trainkit.checkpoint.tensors import CheckpointReader, tensors_to_write
-from trainkit.model.transformer import NativeModel
-from trainkit.optim.averaging import WeightAverage
-from trainkit.optim.norms import l2_norms
-from trainkit.optim.optimizer import COMPENSATION, Optimizer
-from trainkit.optim.rules import STEP
-from trainkit.parallel.layout import ParallelState, local_tensor
-from trainkit.peers import DataRank
+from trainkit.comm import DataRank
+from trainkit.models.transformer import NativeModel
+from trainkit.optim.factories import STEP
+from trainkit.optim.optimizer import COMPENSATION, Optimizer, WeightAverage, l2_norms
+from trainkit.parallel.state import ParallelState, local_tensor
 
 logger = logging.getLogger(__name__)
 

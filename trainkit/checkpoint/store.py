@@ -10,20 +10,35 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
-from trainkit.checkpoint.commit import commit, remove, temp_path
 from trainkit.checkpoint.state import TrainingState
-from trainkit.checkpoint.state_dict import write_state_dict
-from trainkit.checkpoint.tensors import CheckpointReader
+from trainkit.checkpoint.tensors import CheckpointReader, commit, remove, temp_path
+from trainkit.comm import Comm
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.model_folder import write_model
 from trainkit.formats.weights import weights_file
-from trainkit.peers import Comm
 from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, RunFolder, foreign_files
 from trainkit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
+
+# `save_format: pytorch`: a copy of a model folder's weights for `torch.load`. trainkit never reads it.
+
+
+def write_state_dict(weights: Path) -> None:
+    """Beside the safetensors file `weights`, with its names. That file is mapped, not read into memory."""
+    tensors = load_file(weights)
+    with weights.with_suffix(".pt").open("wb") as file:
+        try:
+            torch.save(tensors, file)
+        except RuntimeError as error:
+            # After a failed write torch still closes its archive, and that error hides the full disk.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 @dataclass(frozen=True)

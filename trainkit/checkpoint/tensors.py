@@ -1,7 +1,9 @@
-"""Training state as torch.distributed.checkpoint's safetensors, which any layout of ranks can read."""
+"""Writes and reads sharded tensors, and commits a checkpoint by rename: a kill leaves only whole ones."""
 
+import shutil
+import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -10,11 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed import checkpoint
 
-from trainkit.parallel.layout import is_shard, local_tensor
-from trainkit.peers import DataRank
+from trainkit.comm import Comm, DataRank
+from trainkit.errors import RunError, hint_for
+from trainkit.parallel.state import is_shard, local_tensor
+from trainkit.runs.folder import STATE_FOLDER
+from trainkit.runs.manifest import MANIFEST_FILE, Manifest, describe_files
+from trainkit.storage import sync
 
 _LEAST_FILE_BYTES = 16 * 2**20
 _MOST_FILES = 32
@@ -136,3 +143,64 @@ def _alone() -> Iterator[None]:
         except checkpoint.CheckpointException as wrapper:
             # The wrapper is no Exception, and would slip past every handler of the real error.
             raise next(iter(wrapper.failures.values()))[0] from None
+
+
+# Commits a checkpoint by rename. A kill at any moment, of any rank, leaves only whole ones.
+
+
+_LISTED_WITHIN_SECONDS = 90
+
+
+def commit(
+    final: Path,
+    own_tensors: Mapping[str, Tensor],
+    manifest: Manifest,
+    comm: Comm,
+    add_files: Callable[[Path], list[Path]] = lambda _: [],
+) -> None:
+    """Each of `comm` writes its tensors. Once all have, the leader calls `add_files` and commits."""
+    draft = temp_path(final)
+    try:
+        (draft / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+        own_files = _settled(draft, save_tensors(draft / STATE_FOLDER, own_tensors, comm.rank))
+        files = {name: each for written in comm.gather(own_files) for name, each in written.items()}
+        if not comm.is_leader:
+            return
+        _await_listing(draft / STATE_FOLDER, {Path(name).name for name in files})
+        replace(manifest, files=files | _settled(draft, add_files(draft))).write(draft)
+        for path in [draft / MANIFEST_FILE, *(each for each in draft.iterdir() if each.is_dir()), draft]:
+            sync(path)
+        draft.rename(final)
+        sync(final.parent)
+    except (OSError, SafetensorError) as error:
+        if comm.size == 1:  # Other ranks may still be writing. The next start clears up after them.
+            remove(draft)
+        reason = error if isinstance(error, OSError) else OSError(str(error))
+        fault = f"cannot save {final}: {reason.strerror or reason}; {hint_for(reason)}"
+        raise RunError(f"{fault}. The checkpoints before it are whole") from error
+
+
+def _await_listing(folder: Path, names: set[str]) -> None:
+    """A network file system may list other nodes' files late, and a reader would not miss their shards."""
+    deadline = time.monotonic() + _LISTED_WITHIN_SECONDS
+    while odd := names ^ {path.name for path in folder.iterdir()}:
+        if time.monotonic() > deadline:
+            raise OSError(f"rank 0 and the writers of {folder} disagree on whether it holds {min(odd)}")
+        time.sleep(0.1)
+
+
+def _settled(draft: Path, files: list[Path]) -> dict[str, dict[str, object]]:
+    for path in files:
+        sync(path)
+    return describe_files(draft, files)
+
+
+def temp_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.tmp")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -7,19 +7,93 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import trainkit
-from trainkit.cli import views
-from trainkit.cli.decoding_flags import given, with_decoding_flags
-from trainkit.cli.eole_options import as_overrides
-from trainkit.cli.help_pages import Command, Commands
-from trainkit.cli.merging import merge
-from trainkit.cli.options import MODEL_HELP, AsJson, Base, ComputeType, Device, Fields, Force, columns
-from trainkit.cli.quantizing import quantize
-from trainkit.cli.training import Overrides, RecipeFile, train
+from trainkit.cli import rendering
+from trainkit.cli.eole import as_overrides
+from trainkit.cli.flags import (
+    MODEL_HELP,
+    AsJson,
+    Base,
+    ComputeType,
+    Device,
+    Fields,
+    Force,
+    columns,
+    given,
+    with_decoding_flags,
+)
+from trainkit.cli.merge import merge
+from trainkit.cli.quantize import quantize
 from trainkit.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+# What trainkit's commands do otherwise than typer's.
+
+
+def _with_bare_switches(parameters: list[Any]) -> list[Any]:
+    """`--help` would show a switch as `--force <bool>`, as if it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of two models or files, the first would be dropped without a word."""
+        flags = [each.partition("=")[0] for each in args]
+        for parameter in self.params:
+            names_file = (
+                parameter.name in ("model_path", "base", "config", "output") or parameter.metavar == "FILE"
+            )
+            if names_file and not parameter.multiple and sum(map(flags.count, parameter.opts)) > 1:
+                raise UserError(f"{parameter.opts[0]} is given more than once, but takes one; keep one")
+        return super().parse_args(ctx, args)
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_switches(super().get_params(ctx))
+
+
+class Commands(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_switches(super().get_params(ctx))
+
+
+# The `train` command, and the arguments of every command that reads a recipe.
+
+
+RecipeFile = Annotated[Path, typer.Option("--config", "-c", metavar="RECIPE", help="The recipe's YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="KEY=VALUE", help="Overrides, as in training.train_steps=50."),
+]
+
+
+def train(
+    config: RecipeFile,
+    overrides: Overrides = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="At the end, show where a step's time went.")
+    ] = False,
+    profile_layers: Annotated[
+        bool, typer.Option("--profile-layers", help="As --profile, and for each layer.")
+    ] = False,
+    profile_trace: Annotated[
+        int, typer.Option(metavar="N", min=0, help="As --profile, and save a Chrome trace of N steps.")
+    ] = 0,
+) -> None:
+    """Train a recipe. The same command again resumes it."""
+    asked = {
+        "profile": profile or bool(profile_trace),
+        "profile_layers": profile_layers,
+        "profile_trace_steps": profile_trace,
+    }
+    profiling = [f"training.{key}={value}" for key, value in asked.items() if value]
+    trainkit.train(config, [*as_overrides(overrides), *profiling])
+
 
 app = typer.Typer(
     cls=Commands,
@@ -35,7 +109,7 @@ def _show_version(is_asked: bool) -> None:
     if is_asked:
         from importlib.metadata import version
 
-        views.show([f"trainkit {version('trainkit')}"])
+        rendering.show([f"trainkit {version('trainkit')}"])
         raise typer.Exit
 
 
@@ -66,7 +140,7 @@ def rendezvous(
 def check(config: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """List all of a recipe's errors, or show the run that it resolves to."""
     plan = trainkit.check(config, as_overrides(overrides))
-    views.show([json.dumps(plan)] if as_json else views.plan_lines(plan))
+    rendering.show([json.dumps(plan)] if as_json else rendering.plan_lines(plan))
 
 
 @app.command(context_settings=_KEYS_AS_FLAGS)
@@ -78,7 +152,7 @@ def preview(
 ) -> None:
     """Show examples as the model sees them, and how many are dropped."""
     shown = trainkit.preview(config, as_overrides(overrides), count=count)
-    views.show([json.dumps(shown)] if as_json else views.preview_lines(shown))
+    rendering.show([json.dumps(shown)] if as_json else rendering.preview_lines(shown))
 
 
 @app.command("build_vocab", hidden=True, context_settings=_KEYS_AS_FLAGS)
@@ -94,7 +168,7 @@ def build_vocab(
     if num_threads is not None:
         logger.warning("num_threads has no effect: training.num_workers processes count the tokens")
     sample = [] if n_sample is None else [f"n_sample={n_sample}"]
-    views.show(map(str, trainkit.build_vocab(config, [*as_overrides(overrides), *sample], force=force)))
+    rendering.show(map(str, trainkit.build_vocab(config, [*as_overrides(overrides), *sample], force=force)))
 
 
 @app.command(context_settings=_KEYS_AS_FLAGS)
@@ -120,7 +194,7 @@ def predict(
     **decoding: Any,
 ) -> None:
     """Translate, continue or answer each line or row: one line out for each."""
-    from trainkit.cli.prediction import predict_files
+    from trainkit.cli.predict import predict_files
 
     models = [*takewhile(lambda each: not each.startswith("-"), arguments or ())]
     eole_flags = as_overrides((arguments or [])[len(models) :]) + [f"gpu={gpu}"] * (gpu is not None)
@@ -174,7 +248,7 @@ def evaluate(
     options = {"window": window, "windows": windows, "fields": columns(fields), "base": base, **decoding}
     options |= {"device": device, "compute_dtype": compute_dtype}
     row = trainkit.evaluate(model, src, tgt, metrics=names, **given(options))
-    views.show([to_json(row)] if as_json else views.score_lines(row))
+    rendering.show([to_json(row)] if as_json else rendering.score_lines(row))
 
 
 app.command()(merge)
@@ -207,7 +281,7 @@ def export(
 ) -> None:
     """Write a model for transformers, llama.cpp or CTranslate2, or an adapter for PEFT."""
     options = {"dtype": dtype, "base": base, "original_base": original_base, "force": force}
-    views.show([str(trainkit.export(model, output, format=format, **given(options)))])
+    rendering.show([str(trainkit.export(model, output, format=format, **given(options)))])
 
 
 @app.command()
@@ -219,7 +293,7 @@ def report(
     force: Force = False,
 ) -> None:
     """Write a page of a run's curves, data and samples, or lay several runs over each other."""
-    views.show([str(trainkit.report(runs, output, force=force))])
+    rendering.show([str(trainkit.report(runs, output, force=force))])
 
 
 @app.command()
@@ -233,18 +307,18 @@ def init(
     force: Force = False,
 ) -> None:
     """List the shipped recipes, or copy one."""
-    from trainkit.api.templates import templates
+    from trainkit.api.init import templates
 
     if template is None:
-        views.show(views.table(templates()))
+        rendering.show(rendering.table(templates()))
     else:
-        views.show(views.next_steps(trainkit.init(template, folder, force=force)))
+        rendering.show(rendering.next_steps(trainkit.init(template, folder, force=force)))
 
 
 @app.command()
 def schema() -> None:
     """Print the recipe's JSON Schema, for editors."""
-    views.show([json.dumps(trainkit.schema(), indent=2)])
+    rendering.show([json.dumps(trainkit.schema(), indent=2)])
 
 
 for _registered in app.registered_commands:

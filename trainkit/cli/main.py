@@ -9,9 +9,9 @@ import sys
 from types import FrameType
 
 from trainkit.cli.commands import app
-from trainkit.cli.options import with_fields_flag
+from trainkit.cli.flags import with_fields_flag
+from trainkit.console import StandardError, say
 from trainkit.errors import LESS_MEMORY_TO_TRAIN, Interrupted, UserError, explain_error
-from trainkit.runs.logs import StandardError, say
 
 _LONG_FLAG = re.compile(r"--?([a-z][a-z_-]+)(=.*)?", re.DOTALL)
 _SMALLER_SEARCH = "lower --batch-size, --beam-size or --max-length, or choose a --device with more memory"

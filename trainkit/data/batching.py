@@ -1,12 +1,103 @@
-"""Cuts rows into batches. It needs their lengths alone."""
+"""From encoded spans to batches: all-gathering them, packing running text, and cutting by length."""
 
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trainkit.data.rows import Rows
+from trainkit.comm import Comm, interleave
+from trainkit.data.codec.base import TextCodec
+from trainkit.data.corpus.corpora import Corpus
+from trainkit.data.encoding import Drops, Encoded
+from trainkit.data.rows import Ragged, Rows, unmask_tokens
 from trainkit.records import Integers
+
+# Lets ranks pool the spans that each has encoded, so that a job tokenizes every line once.
+
+
+def all_gather_spans(own: Iterable[Encoded], comm: Comm) -> Iterable[Encoded]:
+    """`own` is this rank's share of some spans. Returns all of them, in their order."""
+    if comm.size == 1:
+        return own
+    return interleave([list(_unpacked(payload)) for payload in comm.exchange(_packed(list(own)))])
+
+
+def _arrays(part: Encoded) -> list[NDArray[Any]]:
+    lists = (array for each in part.rows.lists for array in (each.values, each.lengths))
+    return [part.records, part.rows.scores, *lists]
+
+
+def _packed(parts: list[Encoded]) -> bytes:
+    """A line of JSON, and then the bytes of the arrays that it describes."""
+    header = [
+        (
+            part.corpus,
+            part.epoch,
+            vars(part.drops),
+            [(each.dtype.str, len(each)) for each in _arrays(part)],
+        )
+        for part in parts
+    ]
+    return b"".join(
+        [json.dumps(header).encode(), b"\n", *(each.tobytes() for part in parts for each in _arrays(part))]
+    )
+
+
+def _unpacked(payload: bytes) -> Iterator[Encoded]:
+    offset = payload.index(b"\n") + 1
+    for corpus, epoch, drops, layout in json.loads(payload[:offset]):
+        arrays = []
+        for dtype, length in layout:
+            arrays.append(np.frombuffer(payload, dtype, length, offset))
+            offset += arrays[-1].nbytes
+        source, labels, sequences, openers = map(Ragged, arrays[2::2], arrays[3::2])
+        rows = Rows(source, labels, sequences, openers, arrays[1])
+        yield Encoded(corpus, epoch, arrays[0], rows, Drops(**drops | {"counts": Counter(drops["counts"])}))
+
+
+# Packs lines of running text into full windows.
+
+
+def pack_windows(parts: Sequence[Encoded], window: int, codec: TextCodec, first_line: int = 0) -> Rows:
+    """Joins the lines in their corpus's order, and cuts them into windows; only the last may be short.
+
+    A new sequence starts with each window, after a document's end token, and wherever the next line is
+    not the next in the corpus. Packing begins at `first_line` (modulo their number) and wraps around,
+    which lets each epoch cut in other places.
+
+    A sequence opens with the start token; without one, with the token before it, or else the end token.
+    """
+    lines = Ragged.joined([part.rows.labels for part in parts])
+    if not len(lines.values):
+        return Rows.of([])
+    records = np.concatenate([part.records for part in parts])
+    epochs = np.concatenate([np.full(len(part.records), part.epoch) for part in parts])
+    order = np.roll(np.lexsort((records, epochs)), -(first_line % len(records)))
+    lines, records = lines.take(order), records[order]
+    ends_document = lines.values[lines.starts + lines.lengths - 1] == codec.end_id
+    breaks = lines.starts[1:][(np.diff(records) != 1) | ends_document[:-1]]
+
+    total = len(lines.values)
+    window_starts = np.arange(0, total, window)
+    sequence_starts = np.union1d(window_starts, breaks[breaks < total])
+    openers = np.full(
+        len(sequence_starts), codec.end_id if codec.start_id is None else codec.start_id, np.int32
+    )
+    if codec.start_id is None:
+        goes_on = ~np.isin(sequence_starts, np.append(breaks, 0))
+        openers[goes_on] = lines.values[sequence_starts[goes_on] - 1]
+    counts = np.bincount(sequence_starts // window)
+    return Rows(
+        source=Ragged.of([[]] * len(window_starts)),
+        labels=Ragged(lines.values, np.diff(window_starts, append=total)),
+        sequences=Ragged(np.diff(sequence_starts, append=total), counts),
+        openers=Ragged(openers, counts),
+        scores=np.full(len(window_starts), np.nan, np.float32),
+    )
 
 
 @dataclass(frozen=True)
@@ -56,3 +147,52 @@ def largest_of(batches: list[Integers], rows: Rows) -> list[Integers]:
     sizes = [np.add.reduceat(each[order], starts) for each in (sources + rows.labels.lengths, pairs)]
     sizes.append(np.maximum.reduceat(longest[order], starts))
     return [batches[number] for number in dict.fromkeys(int(each.argmax()) for each in sizes)]
+
+
+# Gathers encoded spans into one set of rows.
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """The rows of all corpora, corpus after corpus, with each corpus's number of rows and its drops."""
+
+    rows: Rows
+    sizes: dict[str, int]
+    drops: dict[str, Drops]
+
+    def alarms(self, codec: TextCodec) -> Iterator[tuple[str, str]]:
+        """Each side of a corpus in which many tokens are unknown, with what to say of it."""
+        sides = {
+            "source": (self.rows.source, codec.vocabularies["src"]),
+            "target": (self.rows.labels, codec.output_vocabulary),
+        }
+        first = 0
+        for name, size in self.sizes.items():
+            for side, (ids, vocabulary) in sides.items():
+                start, stop = ids.lengths[:first].sum(), ids.lengths[: first + size].sum()
+                if alarm := vocabulary.alarm(unmask_tokens(ids.values[start:stop])):
+                    yield f"corpus {name}, {side} side" if codec.translates else f"corpus {name}", alarm
+            first += size
+
+
+def build_bucket(
+    encoded: Iterable[Encoded],
+    corpora: Mapping[str, Corpus],
+    window: int,
+    codec: TextCodec,
+    first_line: int = 0,
+) -> Bucket:
+    """Running text is packed into windows here; `pack_windows` explains `first_line`."""
+    parts: dict[str, list[Encoded]] = {}
+    drops: dict[str, Drops] = {}
+    for part in encoded:
+        parts.setdefault(part.corpus, []).append(part)
+        drops.setdefault(part.corpus, Drops()).update(part.drops)
+    rows = {
+        name: [pack_windows(own, window, codec, first_line)]
+        if corpora[name].is_running_text
+        else [part.rows for part in own]
+        for name, own in parts.items()
+    }
+    sizes = {name: sum(map(len, own)) for name, own in rows.items()}
+    return Bucket(Rows.joined([each for own in rows.values() for each in own]), sizes, drops)

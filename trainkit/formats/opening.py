@@ -9,10 +9,15 @@ from typing import TYPE_CHECKING, Any
 from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.eole.folder import EoleFolder
-from trainkit.formats.published_folder import describe_hf_folder
-from trainkit.runs import hub
-from trainkit.runs.eole_folder import is_eole_config
-from trainkit.runs.folder import ADAPTER_CONFIG_FILE, MODEL_FOLDER, RunFolder, find_model_folder
+from trainkit.formats.hf.folder import describe_hf_folder
+from trainkit.hub.models import fetch_model, is_hub_name
+from trainkit.runs.folder import (
+    ADAPTER_CONFIG_FILE,
+    MODEL_FOLDER,
+    RunFolder,
+    find_model_folder,
+    is_eole_config,
+)
 from trainkit.runs.manifest import MANIFEST_FILE, Manifest
 from trainkit.storage import read_json
 
@@ -100,7 +105,7 @@ def open_model(name: str | PathLike[str], base: str | PathLike[str] | None = Non
     """`base` says where an adapter's base is, in place of what the adapter has recorded."""
     found, folder, with_weights = locate(fspath(name))
     if (folder / ADAPTER_CONFIG_FILE).is_file():
-        from trainkit.formats.peft_reading import PeftAdapter
+        from trainkit.formats.peft import PeftAdapter
 
         adapter = PeftAdapter(with_weights())
         own_base = _open_base(fspath(base or adapter.base_name()), found)
@@ -120,8 +125,8 @@ def _hf_model(
     description: ModelDescription, name: str, folder: Path, with_weights: Callable[[], Path]
 ) -> StoredModel:
     def weights() -> "Weights":
-        from trainkit.formats.published_weights import HFWeights
-        from trainkit.formats.quantized.weights import QuantizedWeights
+        from trainkit.formats.hf.quantized_weights import QuantizedWeights
+        from trainkit.formats.hf.weights import HFWeights
 
         assert description.lineage
         if description.quantization:
@@ -136,7 +141,7 @@ def open_native_model(folder: Path, name: str) -> StoredModel:
     description = _over_kept_base(ModelDescription.read(folder), RunFolder(folder.parent.parent))
 
     def weights() -> "Weights":
-        from trainkit.formats.quantized.weights import QuantizedWeights
+        from trainkit.formats.hf.quantized_weights import QuantizedWeights
         from trainkit.formats.weights import NativeWeights
 
         if description.quantization and not description.adapter:
@@ -189,7 +194,7 @@ def locate(name: str) -> tuple[str, Path, Callable[[], Path]]:
     """The model's lasting name, its folder, and a function that sees to it that the weights are there too."""
     path = Path(name).expanduser()
     # A missing `run/step_9` beside a folder `run` is a slip, not a hub name.
-    is_local = path.exists() or not hub.is_hub_name(name) or (len(path.parts) > 1 and path.parent.is_dir())
+    is_local = path.exists() or not is_hub_name(name) or (len(path.parts) > 1 and path.parent.is_dir())
     if is_local:
         folder = find_model_folder(path).resolve()
         return (
@@ -197,6 +202,6 @@ def locate(name: str) -> tuple[str, Path, Callable[[], Path]]:
             folder,
             lambda: folder,
         )
-    found = hub.fetch(name, weights=False)
+    found = fetch_model(name, weights=False)
     pinned = f"{found.repository}@{found.commit}"
-    return pinned, found.folder, lambda: hub.fetch(pinned, weights=True).folder
+    return pinned, found.folder, lambda: fetch_model(pinned, weights=True).folder

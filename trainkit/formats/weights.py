@@ -10,15 +10,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from trainkit.adapters.adapting import apply_adapters, frozen_weight, is_quantized, trainable_meta_tensors
-from trainkit.adapters.packing import QuantizedWeight
-from trainkit.config.adapters import AdapterSpec
-from trainkit.config.layers import tied_with
-from trainkit.config.model import ModelSpec
+from trainkit.adapters import apply_adapters, frozen_weight, is_quantized, trainable_meta_tensors
+from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.model.transformer import NativeModel
-from trainkit.runs.weight_header import check_header
+from trainkit.hub.weight_files import check_header
+from trainkit.kernels.quantized import QuantizedWeight
+from trainkit.models.transformer import NativeModel
+from trainkit.specs.model import ModelSpec
+from trainkit.specs.modules import tied_with
 
 WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter.safetensors"
 

@@ -18,8 +18,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from trainkit.errors import UserError
-from trainkit.parallel.failure import RendezvousTimeout
-from trainkit.parallel.meeting import LOOPBACK, Address
+from trainkit.parallel.group.failure import RendezvousTimeout
+from trainkit.parallel.group.store import LOOPBACK, Address
 
 SECRET_VARIABLE = "TRAINKIT_SECRET"
 SIGNATURE_BYTES = 32

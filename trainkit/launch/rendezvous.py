@@ -21,11 +21,12 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
-from trainkit.config.running import HardwareConfig
+from trainkit.config.sections.runtime import HardwareConfig
 from trainkit.errors import RunError, UserError
 from trainkit.launch import gate
-from trainkit.launch.orders import JobOver
-from trainkit.parallel import meeting, watch
+from trainkit.launch.mailbox import JobOver
+from trainkit.parallel.group.heartbeat import job_is_running
+from trainkit.parallel.group.store import LOOPBACK, Address, connect_to_store, serve_store
 from trainkit.training.rank import TrainResult
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class StaticRendezvous(rendezvous.RendezvousHandler):
 
     tunnel_port: int | None = None
 
-    def __init__(self, address: meeting.Address, job: str | None = None) -> None:
+    def __init__(self, address: Address, job: str | None = None) -> None:
         self.address = address
         self.job = job
         self.must_reform = False
@@ -110,16 +111,14 @@ class SignedBackend(RendezvousBackend):
 class ElasticRendezvous(StaticRendezvous):
     """torch's dynamic rendezvous. Its store serves the ranks too, so no node's name need resolve."""
 
-    def __init__(self, address: meeting.Address, config: HardwareConfig) -> None:
+    def __init__(self, address: Address, config: HardwareConfig) -> None:
         assert config.elastic
         self._elastic = config.elastic
         secret = gate.job_secret()
         with suppress(UserError):  # It is another node's address, or is served already.
             serve_gated(address, secret)
         self.tunnel_port = gate.open_tunnel(address, secret, config.timeout)
-        store = meeting.connect_to_store(
-            (meeting.LOOPBACK, self.tunnel_port), config.timeout, "the node at elastic.endpoint"
-        )
+        store = connect_to_store((LOOPBACK, self.tunnel_port), config.timeout, "the node at elastic.endpoint")
         job = store.compare_set("job", "", secrets.token_hex(8)).decode()
         super().__init__(address, job)
         # With a store shared the default way, a node that rejoins waits for a key that is never set again.
@@ -149,7 +148,7 @@ class ElasticRendezvous(StaticRendezvous):
         try:
             while not (found := self._try_to_join()):
                 # Its members may need any time to finish their step and save.
-                if not watch.job_is_running(self._store):
+                if not job_is_running(self._store):
                     count = f"fewer than elastic.min_nodes ({self._elastic.min_nodes}) nodes joined"
                     raise RunError(
                         f"{count} within {self._patience} s; start more, or raise training.timeout"
@@ -199,14 +198,14 @@ def make_rendezvous(config: HardwareConfig) -> StaticRendezvous:
         return ElasticRendezvous(config.elastic.address, config)
     if config.node_size < config.world_size:
         if 0 in config.gpu_ranks:
-            meeting.serve_store((config.master_ip, config.master_port))
+            serve_store((config.master_ip, config.master_port))
         return StaticRendezvous((config.master_ip, config.master_port))
     port = config.master_port if config.given("master_port") and not config.elastic else 0
-    address = ("127.0.0.1", meeting.serve_store(("127.0.0.1", port)).port)
+    address = ("127.0.0.1", serve_store(("127.0.0.1", port)).port)
     return StaticRendezvous(address, secrets.token_hex(8) if config.elastic else None)
 
 
-def serve_gated(address: meeting.Address, secret: bytes) -> meeting.Address:
+def serve_gated(address: Address, secret: bytes) -> Address:
     """An elastic job's store, on that address alone, for the rest of this process. Returns where it is."""
     try:
         family, _, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
@@ -215,7 +214,7 @@ def serve_gated(address: meeting.Address, secret: bytes) -> meeting.Address:
         fault = f"cannot listen on {address[0]}:{address[1]}: {error.strerror}"
         raise UserError(f"{fault}; choose an address of this machine, and a free port") from error
     host, port = listener.getsockname()[:2]
-    gate.open_gate(listener, meeting.serve_store((meeting.LOOPBACK, 0)).port, secret)
+    gate.open_gate(listener, serve_store((LOOPBACK, 0)).port, secret)
     if ipaddress.ip_address(host).is_loopback and address[0] not in (host, "localhost"):
         hint = "name this machine by the address at which they reach it"
         logger.warning("Here %s stands for %s, which no other node can reach; %s", address[0], host, hint)

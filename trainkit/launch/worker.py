@@ -9,11 +9,10 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from trainkit.config.recipe import Recipe
+from trainkit.console import StandardError, files_only, quiet
 from trainkit.errors import Interrupted
-from trainkit.launch.orders import Mailbox, Outcome, WorkerArgs
-from trainkit.parallel.failure import Failure
-from trainkit.parallel.tether import die_with
-from trainkit.runs import logs
+from trainkit.launch.mailbox import Mailbox, Outcome, WorkerArgs
+from trainkit.parallel.group.failure import Failure, die_with
 from trainkit.training.rank import train_rank
 
 
@@ -21,9 +20,9 @@ def main(mailbox: Mailbox, launcher_pid: int) -> None:
     die_with(launcher_pid, mailbox.pulse)
     orders = mailbox.orders()
     logging.getLogger("trainkit").setLevel(orders.log_level)
-    logging.getLogger("trainkit").addHandler(logs.StandardError(orders.log_level))
+    logging.getLogger("trainkit").addHandler(StandardError(orders.log_level))
     try:
-        with logs.quiet() if orders.place.rank else nullcontext():
+        with quiet() if orders.place.rank else nullcontext():
             outcome: Outcome = _train(orders, mailbox)
     except BaseException as error:
         outcome = Failure.of(error, orders.place.rank, socket.gethostname())
@@ -34,10 +33,10 @@ def main(mailbox: Mailbox, launcher_pid: int) -> None:
 
 
 def _train(orders: WorkerArgs, mailbox: Mailbox) -> Outcome:
-    from trainkit.parallel.joining import JoinOptions, distributed_job
+    from trainkit.parallel.group.init import JoinOptions, distributed_job
 
     def announce(failure: Failure) -> None:
-        logs.files_only.error("%s", failure.message)
+        files_only.error("%s", failure.message)
         mailbox.report(failure)
 
     def interrupt(number: int, _frame: object) -> None:

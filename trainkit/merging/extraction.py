@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from trainkit.config.adapters import AdapterSpec, LoraRank
-from trainkit.config.layers import GENERATOR, modules_of, with_ties
+from trainkit.config.sections.adapters import AdapterSpec, LoraRank
+from trainkit.console import progress_bar
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import InMemoryWeights, ResizedWeights, Weights, fingerprint, is_finite
 from trainkit.merging.plan import compare_settings
-from trainkit.merging.stored_source import native_source
+from trainkit.merging.sources.models import native_source
 from trainkit.merging.vocabulary import check_same_ids
-from trainkit.runs.progress_bar import progress_bar
 from trainkit.seeds import derive_seed
+from trainkit.specs.modules import GENERATOR, modules_of, with_ties
 
 logger = logging.getLogger(__name__)
 

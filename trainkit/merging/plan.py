@@ -1,26 +1,49 @@
 """Decides what each tensor of the output is made from, and checks all that can be known before reading."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainkit.config.merge_file import MergeRequest
+from trainkit.config.merge import MergeRequest
 from trainkit.errors import UserError
-from trainkit.merging.chat_templates import chosen_template
-from trainkit.merging.inputs import Inputs
-from trainkit.merging.layout import Group, Member, OutputTensor, TensorMap
-from trainkit.merging.methods.method import Method, Values
-from trainkit.merging.names import in_model_order, layer_of
-from trainkit.merging.parameters import Lookup, Resolver
-from trainkit.merging.source import Source
+from trainkit.merging.methods import Method, Values
+from trainkit.merging.sources.base import Source, in_model_order, layer_of
+from trainkit.merging.sources.inputs import Inputs
+from trainkit.merging.tensor_map import Group, Lookup, Member, OutputTensor, Resolver, TensorMap
 from trainkit.merging.vocabulary import MergedVocabulary, merged_vocabulary
+from trainkit.tokenization.chat.templates import NAMED_TEMPLATES, ChatTemplate
 
 logger = logging.getLogger(__name__)
+
+# Chooses the output's chat template.
+
+
+def chosen_template(request: MergeRequest, donor: Source, merged: Sequence[Source]) -> str | None:
+    """With no choice, it is that of the tokenizer's donor or, if that has none, the commonest."""
+    choice, path = request.recipe.chat_template, ("chat_template",)
+    counts = Counter(filter(None, (each.language.chat_template for each in merged)))
+    commonest = max(counts, key=counts.__getitem__, default=None)
+    if choice is None:
+        return donor.language.chat_template or (commonest if donor.language.can_chat else None)
+    if not donor.language.can_chat:
+        raise request.fault(path, "a chat template needs a language model with a Hugging Face tokenizer")
+    if choice == "auto":
+        return commonest
+    if choice not in NAMED_TEMPLATES and "{" not in choice:
+        choices = ", ".join(["auto", *NAMED_TEMPLATES])
+        raise request.fault(path, f"`{choice[:60]}` is neither Jinja text nor one of {choices}")
+    try:
+        ChatTemplate(text := NAMED_TEMPLATES.get(choice, choice), {}, date.today())
+    except UserError as error:
+        raise request.fault(path, str(error)) from error
+    return text
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from trainkit.config.merge import TokenizerConfig
-from trainkit.config.merge_file import MergeRequest
+from trainkit.config.merge import MergeRequest, TokenizerConfig
 from trainkit.errors import UserError
-from trainkit.merging.inputs import Inputs
-from trainkit.merging.source import Source, Tokens
+from trainkit.merging.sources.base import Source, Tokens
+from trainkit.merging.sources.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 

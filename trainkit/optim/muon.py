@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainkit.optim.rules import STEP, Groups, OptimizerFactory
+from trainkit.optim.factories import STEP, Groups, OptimizerFactory
 
 Product = Callable[[Tensor, Tensor], Tensor]
 """left @ right.T"""

@@ -1,4 +1,4 @@
-"""Updates a run's parameters by the recipe's rule, with state that goes by parameter name."""
+"""Updates a run's parameters and their moving average, with state that goes by parameter name."""
 
 import math
 import re
@@ -9,17 +9,72 @@ from pkgutil import resolve_name
 import torch
 from torch import Tensor
 
-from trainkit.config.optimizer import OptimizerConfig
-from trainkit.optim import rules
+from trainkit.config.sections.optimizer import OptimizerConfig
+from trainkit.optim.factories import Groups, OptimizerFactory
 from trainkit.optim.muon import MatrixWork, Muon
-from trainkit.optim.norms import l2_norms
+
+# A running average of the weights.
+
+
+class WeightAverage:
+    """Starts at the current weights, and is kept in fp32. With a decay of 0 it is off, and holds nothing."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float, every: int) -> None:
+        self._parameters = parameters if decay else {}
+        self._decay = decay
+        self._every = every
+        self.tensors = {
+            name: each.detach().to(torch.float32, copy=True) for name, each in self._parameters.items()
+        }
+
+    def restart(self) -> None:
+        for name, parameter in self._parameters.items():
+            self.tensors[name].copy_(parameter.detach())
+
+    def update(self, step: int) -> None:
+        if step % self._every == 0:
+            # Early on the newest weights count for more, so that the random start soon fades.
+            share = max(self._decay, 9 / (step + 10))
+            for name, parameter in self._parameters.items():
+                self.tensors[name].lerp_(parameter.detach().float(), share)
+
+
+# The L2 norms of many tensors, for one wait for the device.
+
+
+@torch.no_grad()
+def l2_norms(tensors: Sequence[Tensor]) -> list[float]:
+    """One for each tensor, summed in fp32 or wider."""
+    if not tensors:
+        return []
+    each_norm = list(map(_row_by_row, tensors)) if tensors[0].is_cpu else _at_once(tensors)
+    return torch.stack(each_norm).tolist()
+
+
+def _row_by_row(values: Tensor) -> Tensor:
+    """On the CPU, one running fp32 sum over millions of squares comes out too low."""
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(values, dim=-1, dtype=_wide(values.dtype)))
+
+
+def _at_once(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """An accelerator sums as a tree, and takes many tensors in a kernel if they have one type."""
+    found = {
+        dtype: iter(torch._foreach_norm([each for each in tensors if each.dtype == dtype], 2, _wide(dtype)))
+        for dtype in dict.fromkeys(each.dtype for each in tensors)
+    }
+    return [next(found[each.dtype]) for each in tensors]
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
 
 COMPENSATION = "compensation"
 
 _IN_A_BLOCK = re.compile(r"(^|\.)layers\.\d+\.")
 
 
-def factory_for(name: str, dimensions: int, config: OptimizerConfig) -> type[rules.OptimizerFactory]:
+def factory_for(name: str, dimensions: int, config: OptimizerConfig) -> type[OptimizerFactory]:
     kind, special = config.optimizer_kind, None
     if name.endswith(("embeddings.weight", "embeddings.rows")):
         special = kind.for_tables
@@ -29,7 +84,7 @@ def factory_for(name: str, dimensions: int, config: OptimizerConfig) -> type[rul
 
 
 @cache
-def _named_rule(path: str) -> type[rules.OptimizerFactory]:
+def _named_rule(path: str) -> type[OptimizerFactory]:
     return resolve_name(f"trainkit.optim.{path.replace('.', ':')}")
 
 
@@ -66,7 +121,7 @@ class Optimizer:
             for name, each in parameters.items()
         }
         self._moments: dict[str, Tensor] = {}
-        self._rule_of: dict[str, rules.OptimizerFactory] = {}
+        self._rule_of: dict[str, OptimizerFactory] = {}
         kinds = {name: factory_for(name, each.ndim, config) for name, each in parameters.items()}
         for kind in dict.fromkeys(kinds.values()):
             names = [name for name in parameters if kinds[name] is kind]
@@ -77,7 +132,7 @@ class Optimizer:
             if work and isinstance(rule, Muon):
                 rule.work = work
 
-    def _groups(self, names: Sequence[str], weight_decay: float, lora_plus_ratio: float) -> rules.Groups:
+    def _groups(self, names: Sequence[str], weight_decay: float, lora_plus_ratio: float) -> Groups:
         members: dict[tuple[bool, float], list[tuple[str, Tensor]]] = {}
         for name in names:
             # Norm gains and biases, the only vectors, get no weight decay.
@@ -114,9 +169,7 @@ class Optimizer:
             rule.step()
 
     @torch.no_grad()
-    def _step_widened(
-        self, rule: rules.OptimizerFactory, names: Sequence[str], gradient_scale: float
-    ) -> None:
+    def _step_widened(self, rule: OptimizerFactory, names: Sequence[str], gradient_scale: float) -> None:
         """Takes 8 bytes for each value. Only copies mix types: other foreach kernels would go one by one."""
         weights = [self._parameters[name] for name in names]
         compensations = [self._compensations[name] for name in names]

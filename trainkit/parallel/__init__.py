@@ -1,1 +1,1 @@
-"""Joins ranks into a job, watches over it, and divides a model among them."""
+"""Data, tensor, pipeline and sequence parallelism, applied to a model from outside."""

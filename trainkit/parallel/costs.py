@@ -1,85 +1,216 @@
-"""What a layout holds on each rank, and what it sends. This is arithmetic on shapes."""
+"""What the splits make each rank hold and send. This is arithmetic on shapes and lengths."""
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 
-from trainkit.config.distributed import ShardingConfig
+import numpy as np
+from torch import nn
 
-Shapes = Sequence[Sequence[int]]
+from trainkit.config.recipe import Recipe
+from trainkit.config.sections.distributed import ParallelDims
+from trainkit.models.transformer import NativeModel
+from trainkit.parallel.data.comm import DataParallelCosts, Shapes
+from trainkit.parallel.full_matrices import Axis, ShardedMatrices, by_rows
+from trainkit.parallel.sequence.attention import Bytes, attention_traffic
+from trainkit.parallel.sequence.sharder import partition_batch, ulysses_size
+from trainkit.parallel.stages import Part, Stage, cut_stages, holders_of, parameters_in
+from trainkit.parallel.tensor import SOFTMAX_NUMBERS, shard_dim, shard_shape
+from trainkit.records import Batch
 
-POWERSGD_RANK = 4
+Measures = dict[tuple[str, str], Bytes]
+"""By kind and stack, for each sequence rank: `tokens`, and a layer's bytes sent `forward` and `backward`."""
 
 
 @dataclass(frozen=True)
-class DataParallelCosts:
-    """`blocks` and `root` are the shapes of the parameters in each block, and outside all blocks.
+class ModelParallelCosts:
+    """For a step of the largest size. `model` is whole.
 
-    `passes` is the micro-batches that each rank computes in a step. `stored` is a weight's bytes. A rank
-    with several pipeline `stages` gathers the root for each, and scatters what each uses: `root_by_stage`.
+    `samples` are micro-batches. If they `are_real`, those with too long a share are refused. The parameters
+    that are `left_out` keep their stages, but cost nothing.
     """
 
-    config: ShardingConfig
-    ranks: int
-    blocks: Sequence[Shapes]
-    root: Shapes
-    passes: int
-    stored: int
-    root_by_stage: Shapes
-    stages: int
+    recipe: Recipe
+    model: NativeModel
+    samples: Sequence[Batch] = ()
+    are_real: bool = False
+    left_out: frozenset[str] = frozenset()
+
+    @cached_property
+    def grid(self) -> ParallelDims:
+        return self.recipe.training.grid(self.recipe.training.world_size)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        count = self.recipe.training.stages(self.grid.pipeline)
+        return cut_stages(self.model, count, self.recipe.context_length)
 
     @property
-    def shards(self) -> int:
-        return self.config.shards(self.ranks)
+    def passes(self) -> int:
+        training = self.recipe.training
+        return training.scheduled(-(-max(training.step_sizes) // self.grid.data))
 
     @property
-    def own_elements(self) -> int:
-        """On the rank that has most."""
-        return sum(self.part(shapes) for shapes in (*self.blocks, self.root))
+    def bubble(self) -> float:
+        """The share of a step for which a pipeline's rank waits, if all stages take equally long."""
+        waits, stages_each = self.grid.pipeline - 1, len(self.stages) // self.grid.pipeline
+        real = -(-max(self.recipe.training.step_sizes) // self.grid.data)
+        return waits / (real * stages_each + waits)
 
-    def gathered_bytes(self) -> int:
-        """Whole weights and gradients that exist beside the shards, and their buffers, at the most."""
-        if self.shards == 1:
-            return 0
-        blocks, root = (
-            [self.shards * self.part(each) for each in self.blocks],
-            self.shards * self.part(self.root),
+    @property
+    def recomputes(self) -> frozenset[str]:
+        return self.recipe.training.recomputed(self.grid.sequence)
+
+    def stages_of(self, pipeline_rank: int) -> list[Stage]:
+        return self.stages[pipeline_rank :: self.grid.pipeline]
+
+    def state(self, pipeline_rank: int, tensor_rank: int) -> DataParallelCosts:
+        """The costs of the weights and their gradients."""
+        training, stages = self.recipe.training, self.stages_of(pipeline_rank)
+        blocks = [self._names_in([path]) for stage in stages for path in stage.blocks]
+        in_blocks = {name for block in blocks for name in block}
+        outside = [
+            name for stage in stages for name in self._names_in(stage.modules) if name not in in_blocks
+        ]
+        return DataParallelCosts(
+            training.sharding,
+            self.grid.holders,
+            [self._shapes(each, tensor_rank) for each in blocks],
+            self._shapes(list(dict.fromkeys(outside)), tensor_rank),
+            self.passes,
+            training.storage_dtype.itemsize,
+            root_by_stage=self._shapes(outside, tensor_rank),
+            stages=len(stages),
         )
-        largest = max(blocks, default=0)
-        # At stage 3 one block computes while the next arrives.
-        weights = root + (2 * largest if self.config.zero_stage == 3 else sum(blocks))
-        gradients = root + (sum(blocks) if self.config.zero_stage == 1 and self.passes > 1 else largest)
-        return (weights + gradients + 2 * max(root, largest)) * self.stored
 
-    def traffic_bytes(self) -> dict[str, int]:
-        """What each rank sends in a step: within its group of shards, and to its replicas."""
-        stage, replicas = self.config.zero_stage, self.ranks // self.shards
-        blocks, root = sum(map(self.part, self.blocks)), self.part(self.root)
-        gathered = self.passes * (2 * blocks + self.stages * root) if stage == 3 else blocks + root
-        scattered = (blocks + self.part(self.root_by_stage)) * self.passes if stage > 1 else blocks + root
-        is_low_rank = self.config.gradient_compression == "powersgd"
+    def shapes_of(self, pipeline_rank: int, tensor_rank: int) -> dict[str, Sequence[int]]:
+        """The parameters at that place, before ZeRO divides them."""
+        names = [
+            name
+            for name in self._wholes
+            if pipeline_rank in self._holders.get(name, ()) and name not in self.left_out
+        ]
+        return dict(zip(names, self._shapes(names, tensor_rank), strict=True))
+
+    def wholes(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> ShardedMatrices:
+        """As the layout at that place gives them, but with no ranks to talk to."""
+        grid, shards = self.grid, self.recipe.training.shards(self.grid.holders)
+        replica, shard = divmod(data_rank * grid.sequence + sequence_rank, shards)
+        axes = (
+            Axis(replica, grid.holders // shards),
+            Axis(shard, shards, by_rows),
+            Axis(tensor_rank, grid.tensor, shard_dim),
+        )
+        return ShardedMatrices(self._wholes, [axis for axis in axes if axis.size > 1])
+
+    def traffic(self, pipeline_rank: int, tensor_rank: int, state: DataParallelCosts) -> dict[str, Bytes]:
+        """What the splits add to `state`'s traffic in a step, as [data ranks, sequence ranks]."""
+        grid, training, stages = self.grid, self.recipe.training, self.stages_of(pipeline_rank)
+        parts = [part for stage in stages for part in stage.parts]
+        own = [name for name, holders in self._holders.items() if pipeline_rank in holders]
+        uncut = self._shapes([name for name in own if shard_dim(name) is None], tensor_rank)
+        tied = self._shapes([name for name in own for _ in self._holders[name][1:]], tensor_rank)
+        summed = sum(map(self._summed_bytes, parts)) + state.part(uncut) * state.stored
+        scores = SOFTMAX_NUMBERS * 4 * self._step["tokens", "decoder"] * (not stages[-1].gives)
+        nothing = self._nothing()
+        each_pass = training.syncs_each_pass and state.shards == 1
         return {
-            "weights": gathered * self.stored * (self.shards - 1),
-            "gradient_shards": scattered * self._sent * (self.shards - 1),
-            "replicas": self.summing(replicas, self._low_rank_elements() if is_low_rank else None),
+            "tensor": (2 * summed / grid.tensor + scores) * (grid.tensor - 1),
+            "pipeline": self.boundary_bytes(pipeline_rank),
+            "tied_gradients": nothing + state.part(tied) * state.stored,
+            "attention": sum(map(self._attention_bytes, parts), nothing),
+            "sequence_gradients": nothing + each_pass * (self.passes - 1) * state.summing(grid.sequence),
         }
 
-    def summing(self, ranks: int, elements: int | None = None) -> int:
-        """The bytes that each of `ranks` sends to sum its gradients, or that many numbers, with the rest."""
-        return round(2 * (elements or self.own_elements) * self._sent * (ranks - 1) / ranks)
+    def boundary_bytes(self, pipeline_rank: int) -> Bytes:
+        """The states that go on, and the gradients that go back. As much comes in, all into buffers."""
+        stacks, stored = self.model.architecture.stacks, self.recipe.training.storage_dtype.itemsize
+        names = [name for stage in self.stages_of(pipeline_rank) for name in (*stage.takes, *stage.gives)]
+        rows = (self._step["padded", name] * stacks[name].hidden_size for name in names)
+        return sum(rows, self._nothing()) * stored
 
-    @property
-    def _sent(self) -> int:
-        return 2 if self.config.gradient_compression in ("bf16", "fp16") else 4
+    def _shapes(self, names: Sequence[str], tensor_rank: int) -> Shapes:
+        counted = (each for each in names if each not in self.left_out)
+        return [shard_shape(each, self._wholes[each], tensor_rank, self.grid.tensor) for each in counted]
 
-    def part(self, shapes: Shapes) -> int:
-        return sum(-(-rows // self.shards) * math.prod(rest) for rows, *rest in shapes)
+    def _names_in(self, paths: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(self._names[each] for each in parameters_in(self.model, paths)))
 
-    def _low_rank_elements(self) -> int:
-        """A matrix travels as two thin ones, where that saves more than half."""
-        sizes = [(rows, math.prod(rest)) for shapes in (*self.blocks, self.root) for rows, *rest in shapes]
-        thin = [(rows + columns) * min(rows, columns, POWERSGD_RANK) for rows, columns in sizes]
-        return sum(
-            less if 2 * less < math.prod(size) else math.prod(size)
-            for less, size in zip(thin, sizes, strict=True)
+    @cached_property
+    def _names(self) -> dict[nn.Parameter, str]:
+        return {each: name for name, each in self.model.named_parameters()}
+
+    @cached_property
+    def _wholes(self) -> dict[str, Sequence[int]]:
+        return {name: each.shape for each, name in self._names.items()}
+
+    @cached_property
+    def _holders(self) -> dict[str, list[int]]:
+        return holders_of(self.model, self.stages, self.grid.pipeline)
+
+    def _summed_bytes(self, part: Part) -> Bytes:
+        """The activations that a tensor split sums: in the compute type forward, and as stored backward."""
+        training = self.recipe.training
+        stored, computed = training.storage_dtype.itemsize, training.torch_compute_dtype.itemsize
+        each = stored * sum(path.endswith(("final_norm", ".embeddings")) for path in part.modules)
+        if part.layer is not None:
+            sublayers = 3 if part.stack == "decoder" and self.model.encoder else 2
+            # Recomputation stops at the last thing saved, which is before a sublayer's sum. A whole block
+            # goes on to its last one only for the dropout that follows it.
+            again = sublayers - (not max(training.dropout)) if "block" in self.recomputes else 0
+            each += sublayers * stored + (sublayers + again) * computed
+        return (
+            self._step["tokens", part.stack] * self.model.architecture.stacks[part.stack].hidden_size * each
         )
+
+    def _attention_bytes(self, part: Part) -> Bytes:
+        names = [part.stack, *["cross"] * (part.stack == "decoder")] if part.layer is not None else []
+        forward_passes = 2 if self.recomputes & {"block", "mha"} else 1
+        sent = (forward_passes * self._step["forward", name] + self._step["backward", name] for name in names)
+        return sum(sent, self._nothing())
+
+    @cached_property
+    def _step(self) -> Measures:
+        """The sums over a mean step, and the `padded` rows that cross a stage's end, as [data, sequence]."""
+        training, data, measured = self.recipe.training, self.grid.data, self._measured
+        size, sums = max(training.step_sizes), defaultdict[tuple[str, str], Bytes](self._nothing)
+        steps = min(training.step_limit or len(measured), max(1, len(measured) // size))
+        for step, data_rank in product(range(steps), range(min(data, size))):
+            own = [measured[(step * size + at) % len(measured)] for at in range(data_rank, size, data)]
+            for key in own[0]:
+                sums[key][data_rank] += sum(each[key] for each in own) / steps
+            for name in self.model.architecture.stacks:
+                most = np.max([each["tokens", name] for each in own], axis=0).clip(1)
+                sums["padded", name][data_rank] += most * self.passes / steps
+        return sums
+
+    @cached_property
+    def _measured(self) -> list[Measures]:
+        return list(map(self._measures, self.samples))
+
+    def _measures(self, batch: Batch) -> Measures:
+        training, grid, architecture = self.recipe.training, self.grid, self.model.architecture
+        if grid.sequence == 1:
+            sides = {"encoder": batch.source, "decoder": batch.inputs}
+            return {
+                ("tokens", name): np.array([len(ids)], float)
+                for name, ids in sides.items()
+                if ids is not None
+            }
+        config, found = training.sequence_parallel, Measures()
+        swapping = ulysses_size(architecture, config, grid.sequence, grid.tensor, training.node_size)
+        for name, partition in partition_batch(
+            batch, architecture, config, grid.sequence, limited=self.are_real
+        ).items():
+            stack = architecture.stacks.get(name, architecture.decoder)
+            shape = stack.heads // grid.tensor, stack.key_heads // grid.tensor, stack.head_width
+            found["tokens", name] = np.array(list(map(len, partition.queries)), float)
+            found["forward", name], found["backward", name] = attention_traffic(
+                config, partition, swapping, shape, training.torch_compute_dtype.itemsize
+            )
+        return found
+
+    def _nothing(self) -> Bytes:
+        return np.zeros((self.grid.data, self.grid.sequence))

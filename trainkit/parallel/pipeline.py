@@ -12,13 +12,13 @@ from torch import Tensor, distributed, nn
 from torch.distributed import pipelining
 from torch.nn import functional
 
-from trainkit.model.dropout import Dropout
-from trainkit.model.transformer import ModelInputs
-from trainkit.parallel.line import ActivationComm
-from trainkit.parallel.passes import StepRunner
-from trainkit.parallel.phases import COMMUNICATION, PhaseTimer
+from trainkit.comm import Meter
+from trainkit.kernels.dropout import Dropout
+from trainkit.models.transformer import ModelInputs
+from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.stages import Stage
-from trainkit.peers import Meter
+from trainkit.parallel.step_runner import StepRunner
+from trainkit.parallel.timing import COMMUNICATION, PhaseTimer
 from trainkit.records import Batch
 
 _SCHEDULES: dict[str, Any] = {

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor, nn
 
-from trainkit.model.dropout import Dropout
-from trainkit.model.transformer import ModelInputs, NativeModel, Stack
+from trainkit.kernels.dropout import Dropout
+from trainkit.models.transformer import ModelInputs, NativeModel, Stack
 
 _MOST_WEIGHTS = 1.2  # Of an even share.
 

@@ -15,14 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard, distribute_tensor
 from torch.nn import functional
 
-from trainkit.config.fit import every_rank_gets_a_shard
+from trainkit.comm import Meter
+from trainkit.config.checks.parallelism import every_rank_gets_a_shard
 from trainkit.errors import UserError
-from trainkit.model.dropout import Dropout, Mask
-from trainkit.model.mask_stream import MaskStream
-from trainkit.model.products import linear
-from trainkit.model.transformer import NativeModel
-from trainkit.objective.cross_entropy import Softmax, argmax_rows
-from trainkit.peers import Meter
+from trainkit.kernels.dropout import Dropout, Mask, MaskStream
+from trainkit.kernels.linear import linear
+from trainkit.models.transformer import NativeModel
+from trainkit.objectives.cross_entropy import Softmax, argmax_rows
 
 _BY_OUTPUTS = (
     "embeddings",

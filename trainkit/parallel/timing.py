@@ -1,13 +1,99 @@
-"""Times exchanges on a GPU, where a call only queues work, and the host's clock would show nothing."""
+"""Where a rank's time and memory go: timers for phases and collectives, and the table of ranks."""
 
+import resource
+import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from trainkit.peers import Meter, Timer
+from trainkit.comm import Meter, Timer
+from trainkit.parallel.sequence.partition import imbalance
+from trainkit.parallel.state import local_tensor
+
+# What each rank holds and has done, as `"ranks"` rows and as a table.
+
+
+class Stopwatch:
+    """Splits its laps' time into computing and waiting for other ranks, and counts the tensors sent."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._seconds = self._seconds_waiting = self.bytes_sent = 0.0
+        self.start()
+
+    def start(self) -> None:
+        self._meter.timer.collect()
+        self._started, self._waited_before = time.perf_counter(), self._meter.seconds_waiting
+        self._sent_before = self._meter.bytes_sent - self._meter.talk_bytes
+
+    def lap(self) -> float:
+        """Counts and returns the seconds since the last lap or `start`."""
+        started, waited_before = self._started, self._waited_before
+        self.bytes_sent += self._meter.bytes_sent - self._meter.talk_bytes - self._sent_before
+        self.start()
+        self._seconds += self._started - started
+        self._seconds_waiting += self._waited_before - waited_before
+        return self._started - started
+
+    def totals(self) -> dict[str, float]:
+        waiting = self._seconds_waiting
+        return {"seconds_computing": self._seconds - waiting, "seconds_waiting": waiting}
+
+
+def bytes_of(tensors: Iterable[Tensor | None]) -> int:
+    """Of a sharded tensor, this rank's part counts."""
+    return sum(local_tensor(each).nbytes for each in tensors if each is not None)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most memory that this process has held: tensors on an accelerator, or all of it on the CPU."""
+    if device.type not in ("cpu", "mps"):
+        return torch.accelerator.max_memory_allocated(device)
+    # Linux's getrusage would include the peak of the process that started this one.
+    status = Path("/proc/self/status")
+    if status.exists() and (after := status.read_text().partition("VmHWM:")[2]):
+        return int(after.split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+_COLUMNS = {
+    "rank": "rank",
+    "host": "host",
+    "parameter_bytes": "parameters",
+    "optimizer_bytes": "optimizer",
+    "peak_bytes": "peak",
+    "bytes_sent": "sent",
+    "seconds_computing": "computing",
+    "seconds_waiting": "waiting",
+    "tokens": "tokens",
+    "attention_pairs": "pairs",
+}
+
+
+def rank_table(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    keys = [key for key in _COLUMNS if key in rows[0]]
+    cells = [[_COLUMNS[key] for key in keys], *([_shown(key, row[key]) for key in keys] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    yield from ("  ".join(map(str.rjust, line, widths)) for line in cells)
+    if "tokens" in keys:
+        tokens, pairs = (imbalance([row[key] for row in rows]) for key in ("tokens", "attention_pairs"))
+        yield f"Between ranks, tokens differ by {tokens:.1%} and unmasked query-key pairs by {pairs:.1%}"
+
+
+def _shown(key: str, value: Any) -> str:
+    if "bytes" in key:
+        return f"{value / 2**20:,.1f} MiB"
+    return f"{value:,.1f} s" if "seconds" in key else value if key == "host" else f"{value:,}"
+
+
+# Times exchanges on a GPU, where a call only queues work, and the host's clock would show nothing.
 
 
 def time_on(device: torch.device, meter: Meter) -> None:
@@ -49,3 +135,73 @@ class EventTimer(Timer):
         event = torch.Event(self._device, enable_timing=True)
         event.record(self._stream)
         return event
+
+
+COMMUNICATION, OTHER = "communication", "other"
+PHASES = (
+    "data",
+    "copying",
+    "embedding",
+    "forward",
+    "loss",
+    "backward",
+    COMMUNICATION,
+    "clipping",
+    "optimizer",
+    "validation",
+    "saving",
+    OTHER,
+)
+
+BESIDE_TRAINING = ("validation", "saving")
+
+_NOTHING = nullcontext()
+
+
+class PhaseTimer:
+    """That of a run without profiling. It reads no time, and never waits for the device."""
+
+    def phase(self, name: str) -> AbstractContextManager[object]:
+        return _NOTHING
+
+
+UNTIMED = PhaseTimer()
+
+
+class RunningPhaseTimer(PhaseTimer):
+    """Every moment belongs to just one phase, so the phases add up to the wall time.
+
+    Waiting for other ranks counts as communication, in whichever phase of training it happens.
+    """
+
+    def __init__(self, device: torch.device, meter: Meter) -> None:
+        self._device = device
+        self._meter = meter
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._current = OTHER
+        self.last_read, self._waited = time.perf_counter(), meter.seconds_waiting
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        outer = self._current
+        self.switch(name)
+        with torch.profiler.record_function(name):
+            yield
+            self.switch(outer)
+
+    def switch(self, name: str) -> None:
+        if self._device.type != "cpu":
+            # Queued kernels would otherwise count towards whichever phase first waits for them.
+            torch.accelerator.synchronize(self._device)
+            self._meter.timer.collect()
+        now, waited = time.perf_counter(), self._meter.seconds_waiting
+        elapsed = now - self.last_read
+        waiting = 0.0 if self._current in BESIDE_TRAINING else min(waited - self._waited, elapsed)
+        self._seconds[self._current] += elapsed - waiting
+        self._seconds[COMMUNICATION] += waiting
+        self._current, self.last_read, self._waited = name, now, waited
+
+    def read(self) -> dict[str, float]:
+        """The seconds of each phase so far."""
+        self.switch(self._current)
+        return dict(self._seconds)

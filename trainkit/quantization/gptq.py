@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainkit.adapters.groups import QuantGrid
+from trainkit.kernels.quantized import QuantGrid
 
 _DAMPINGS = (0.01, 0.1, 1.0)
 _BLOCK = 128

@@ -1,19 +1,57 @@
-"""Gives each of the blocks' linear layers its scheme."""
+"""Gives each linear layer its scheme, and spends a budget of bits on the most sensitive ones."""
 
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
-from trainkit.config.quantization import Scheme, fitting_group
 from trainkit.errors import UserError
-from trainkit.quantization.sensitivity import widened
+from trainkit.kernels.quantized import GroupQuantized
+from trainkit.quantization.calibration import CalibratedBlock
 from trainkit.quantization.settings import QuantizeSettings
 from trainkit.quantization.sites import Site
+from trainkit.specs.quantization import Scheme, fitting_group
 
 logger = logging.getLogger(__name__)
+
+# Spends a budget of bits on the layers that suffer most in 4.
+
+
+def sensitivities(stops: Iterable[CalibratedBlock], schemes: Mapping[str, Scheme]) -> dict[Site, float]:
+    """The squared change of the block's output, over its size token by token, when one site is rounded."""
+    found = {}
+    for stop in stops:
+        exact = [stop.output(each) for each in stop.flows]
+        for site in stop.sites:
+            weights = stop.weights(site)
+            originals = [each.clone() for each in weights]
+            for weight in weights:
+                weight.copy_(
+                    GroupQuantized.nearest(weight, schemes[site.modules[0]], torch.float32).to(torch.float32)
+                )
+            found[site] = sum(map(_relative_change, map(stop.output, stop.flows), exact))
+            for weight, original in zip(weights, originals, strict=True):
+                weight.copy_(original)
+    return found
+
+
+def _relative_change(changed: Tensor, exact: Tensor) -> float:
+    """[tokens, hidden] each."""
+    return float(((changed - exact).square().sum(1) / exact.square().sum(1).clamp(min=1e-30)).sum())
+
+
+def widened(harms: Mapping[Site, float], costs: Mapping[Site, float], budget: float) -> list[Site]:
+    """The sites to give 8 bits: those that gain most for their cost, while the budget lasts."""
+    chosen = []
+    for site in sorted(harms, key=lambda each: -harms[each] / costs[each]):
+        if costs[site] <= budget:
+            budget -= costs[site]
+            chosen.append(site)
+    return chosen
+
 
 Shapes = Mapping[str, torch.Size]
 """[outputs, inputs] by module."""

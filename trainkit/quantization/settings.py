@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from trainkit.config.quantization import PackingFormat
-from trainkit.config.spelling import guess_or_choices
 from trainkit.errors import UserError
+from trainkit.options import guess_or_choices
+from trainkit.specs.quantization import PackingFormat
 
 # Each method's algorithm, its layout, and the bits that it can have, the default first.
 METHODS: dict[str, tuple[str, PackingFormat, tuple[int, ...]]] = {

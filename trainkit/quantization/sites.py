@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainkit.config.model import ModelSpec, StackConfig
+from trainkit.specs.model import ModelSpec, StackConfig
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,176 @@
-"""Fills the page, and puts into it all that it needs."""
+"""Fills the page with its tables, its plots and all that it needs to open offline."""
 
 import base64
 import hashlib
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
 
-from trainkit.config.resolved import to_yaml
+from trainkit.config.loading.resolved import to_yaml
+from trainkit.config.sections.data import is_validation
+from trainkit.console import escape_controls
 from trainkit.errors import UserError
-from trainkit.reporting import tables
 from trainkit.reporting.plots import colour_of, plots
-from trainkit.reporting.run import Run
-from trainkit.runs.terminal import escape_controls
+from trainkit.reporting.run import Profile, RankUsage, Run
+
+# The report's tables, as rows of plain text.
+
+
+_ABSENT = "–"
+_SCORE_NAMES = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """`numeric` holds the places of the columns that are aligned to the right."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    numeric: Sequence[int] = ()
+    note: str = ""
+
+
+def summary(run: Run) -> dict[str, str]:
+    training, best, limit = run.history.training, run.best(), run.settings.get("training.train_steps")
+    loss, tokens, speed = (training.series(key).values for key in ("loss", "tokens", "tokens_per_second"))
+    timed = (tokens > 0) & (speed > 0)
+    seconds = float((tokens[timed] / speed[timed]).sum())
+    return {
+        "Step": f"{run.last_step:,}" + (f" of {limit:,}" if isinstance(limit, int) and limit > 0 else ""),
+        "Last loss": _ABSENT
+        if not len(loss)
+        else f"{loss[-1]:.4f}"
+        if np.isfinite(loss[-1])
+        else "not finite",
+        "Best step": f"{best.step:,}" if best else _ABSENT,
+        "Best score": f"{_SCORE_NAMES.get(best.criterion, best.criterion)} {best.score:.5g}"
+        if best
+        else _ABSENT,
+        "Tokens": f"{np.nansum(tokens):,.0f}",
+        "Tokens a second": f"{tokens[timed].sum() / seconds:,.0f}" if seconds else _ABSENT,
+        "Time in steps": _duration(seconds),
+        "Restarts": f"{len(run.history.restarts):,}",
+    }
+
+
+def differences(runs: Sequence[Run]) -> Table | None:
+    """Among the runs that have a recipe. Their folders always differ, so that key is left out."""
+    known = [(run.name, run.settings) for run in runs if run.recipe]
+    if len(known) < 2:
+        return None
+    keys = dict.fromkeys(key for _, own in known for key in own if key != "training.model_path")
+    rows = [
+        [key, *(_setting(own.get(key)) for _, own in known)]
+        for key in keys
+        if any(own.get(key) != known[0][1].get(key) for _, own in known)
+    ]
+    note = "" if rows else "The recipes are the same."
+    return Table("Where the recipes differ", ["Key", *(name for name, _ in known)], rows, note=note)
+
+
+def details(run: Run) -> list[Table]:
+    tables = [_data_mix(run), *_samples(run), _restarts(run), _ranks(run), _profiles(run)]
+    return [table for table in tables if table.rows]
+
+
+def _data_mix(run: Run) -> Table:
+    settings, manifest, data = run.settings, run.manifest, run.recipe.get("data")
+    names = [str(name) for name in data] if isinstance(data, dict) else []
+    weights = {name: settings.get(f"data.{name}.weight") or 1 for name in names if not is_validation(name)}
+    lines = manifest.fingerprints.get("lines", {}) if manifest else {}
+    dropped = manifest.progress.get("dropped", {}) if manifest else {}
+    rows = []
+    for name in names:
+        if name not in weights:
+            rows.append([name, "validation", *[_ABSENT] * 4])
+            continue
+        held_out = settings.get(f"data.{name}.valid_fraction")
+        use = f"training, and {100 * held_out:g}% for validation" if held_out else "training"
+        share = f"{weights[name] / sum(weights.values()):.1%}"
+        counts = ", ".join(f"{reason} {count:,}" for reason, count in dropped.get(name, {}).items())
+        size, drops = (f"{lines[name]:,}", counts or "none") if name in lines else (_ABSENT, _ABSENT)
+        rows.append([name, use, str(weights[name]), share, size, drops])
+    note = (
+        f"Drops count all that was read, in every epoch, up to the checkpoint of step {manifest.step:,}."
+        if manifest
+        else "Lines and drops are known from the first checkpoint on."
+    )
+    return Table(
+        "Data mix", ["Corpus", "Use", "Weight", "Share", "Lines", "Dropped or cut"], rows, (2, 3, 4), note
+    )
+
+
+def _samples(run: Run) -> Iterator[Table]:
+    columns = ["Source", "Reference", "Prediction"]
+    for latest in run.history.samples.values():
+        rows = [[sample.get(column.lower(), _ABSENT) for column in columns] for sample in latest.samples]
+        yield Table(f"Samples of {latest.corpus}, at step {latest.step:,}", columns, rows)
+
+
+def _restarts(run: Run) -> Table:
+    rows = [
+        [each.time.replace("T", " "), f"{each.step:,}", f"{each.reached:,}"] for each in run.history.restarts
+    ]
+    return Table("Restarts", ["Time", "Went on from step", "Had reached step"], rows, (1, 2))
+
+
+def _ranks(run: Run) -> Table:
+    ranks = [usage for _, usage in sorted(run.history.ranks.items())]
+    columns = ["Rank", "Host", "Parameters", "Optimizer", "Peak", "Sent", "Computing", "Waiting"]
+    columns += ["Place"] if any(each.place for each in ranks) else []
+    title = f"Ranks, at step {ranks[0].step:,}" if ranks else ""
+    note = "Traffic and times count from the job's last start before that step."
+    return Table(title, columns, [_rank_row(each)[: len(columns)] for each in ranks], range(2, 8), note)
+
+
+def _rank_row(usage: RankUsage) -> list[str]:
+    sizes = usage.parameter_bytes, usage.optimizer_bytes, usage.peak_bytes, usage.bytes_sent
+    times = usage.seconds_computing, usage.seconds_waiting
+    return [
+        str(usage.rank),
+        usage.host,
+        *map(_size, sizes),
+        *(_ABSENT if seconds is None else _duration(seconds) for seconds in times),
+        ", ".join(f"{axis} {place}" for axis, place in usage.place.items()),
+    ]
+
+
+def _profiles(run: Run) -> Table:
+    profiles = [profile for _, profile in sorted(run.history.profiles.items())]
+    phases = list(dict.fromkeys(phase for each in profiles for phase in each.seconds))
+    rows = [[str(each.rank), *(_phase_time(each, phase) for phase in phases)] for each in profiles]
+    title = f"A step's time by phase, at step {profiles[0].step:,}" if profiles else ""
+    return Table(title, ["Rank", *phases], rows, range(1, len(phases) + 1))
+
+
+def _phase_time(profile: Profile, phase: str) -> str:
+    seconds = profile.seconds.get(phase)
+    return _ABSENT if seconds is None else f"{1000 * seconds / profile.steps:,.1f} ms"
+
+
+def _setting(value: Any) -> str:
+    if value is None:
+        return "(unset)"
+    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _size(count: float) -> str:
+    unit, length = ("GiB", 2**30) if count >= 2**31 else ("MiB", 2**20)
+    return f"{count / length:,.1f} {unit}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.1f} s"
 
 
 def plotting_library() -> str:
@@ -40,7 +196,7 @@ def page(runs: Sequence[Run], library: str) -> str:
     return environment.from_string(_asset("page.html")).render(
         runs=[_view(run, colour_of(number)) for number, run in enumerate(runs)],
         plots=list(plots(runs)),
-        differences=tables.differences(runs),
+        differences=differences(runs),
         style=Markup(_asset("page.css")),
         scripts=[Markup(each) for each in scripts],
         script_hashes=Markup(" ".join(f"'sha256-{_digest(each)}'" for each in scripts)),
@@ -51,8 +207,8 @@ def _view(run: Run, colour: str) -> dict[str, Any]:
     return {
         "name": run.name,
         "colour": colour,
-        "summary": tables.summary(run),
-        "tables": tables.details(run),
+        "summary": summary(run),
+        "tables": details(run),
         "recipe": to_yaml(run.recipe) if run.recipe else "",
         "damaged_lines": run.history.damaged_lines,
     }

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trainkit.reporting.history import VALIDATION_FIGURES
-from trainkit.reporting.run import Run
-from trainkit.reporting.series import Series
-from trainkit.runs.terminal import escape_line
+from trainkit.console import escape_line
+from trainkit.reporting.run import VALIDATION_FIGURES, Run, Series
 
 # Told apart with the common kinds of colour blindness, on a light page and on a dark one.
 _COLOURS = ("#2f7ed8", "#e8832a", "#1fa187", "#cc5f9f", "#8c6bd8", "#b09a1e", "#5ab4d6", "#8a8f98")

@@ -1,22 +1,133 @@
-"""The training loop. It knows no tensors."""
+"""The training loop, and what it does at which step. It knows no tensors."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from trainkit.checkpoint.state import TrainingState
+from trainkit.checkpoint.store import CheckpointStore
+from trainkit.comm import Comm
+from trainkit.config.recipe import Recipe
 from trainkit.errors import Interrupted
-from trainkit.evaluation.scores import Scores
-from trainkit.peers import Comm
+from trainkit.evaluation import Scores
+from trainkit.kernels.dropout import Dropout
+from trainkit.optim.schedules import value_at
+from trainkit.parallel.timing import PhaseTimer
 from trainkit.records import Batch, Step, Totals
 from trainkit.training.engine import Engine
-from trainkit.training.health import check_gradients, diverged
-from trainkit.training.profiling.profiler import Profiler
-from trainkit.training.progress import Progress, Update
-from trainkit.training.reporter import Reporter
-from trainkit.training.saver import Saver
+from trainkit.training.metrics.profiler import Profiler
+from trainkit.training.metrics.reporter import RankUsage, Reporter
+from trainkit.training.progress import Progress, Update, check_gradients, diverged
 from trainkit.training.signals import StopRequest
-from trainkit.training.timetable import StepSchedule
-from trainkit.training.usage import RankUsage
+
+# Saves a run's checkpoints as the loop asks, and prunes them when that is safe.
+
+
+class Saver:
+    def __init__(
+        self, store: CheckpointStore, state: TrainingState, reporter: Reporter, comm: Comm, clock: PhaseTimer
+    ) -> None:
+        self._store = store
+        self._state = state
+        self._reporter = reporter
+        self._comm = comm
+        self._clock = clock
+        self._saved_at = time.monotonic()
+        self.saved_step: int | None = None
+
+    @property
+    def unsaved_seconds(self) -> float:
+        return time.monotonic() - self._saved_at
+
+    def save(self, progress: Progress, *, is_last: bool) -> None:
+        self._reporter.show_activity("Saving")
+        with self._clock.phase("saving"):
+            self.settle(progress)
+            if self._comm.max(not self._state.weights_are_finite())[0]:
+                fault = f"the weights at step {progress.step} are not finite, and were not saved"
+                raise diverged(fault, progress)
+            # The rows go first: a checkpoint must never be ahead of its metrics.
+            self._reporter.metrics_writer.sync()
+            # A lone process on the CPU has neither a core nor memory to spare for writing a copy.
+            in_background = not is_last and (self._comm.size > 1 or self._state.model.device.type != "cpu")
+            best_step = progress.ranking.best_step
+            self._store.save(
+                self._state, progress.step, progress.to_json(), best_step, in_background=in_background
+            )
+        self._saved_at, self.saved_step = time.monotonic(), progress.step
+
+    def amend(self, progress: Progress) -> None:
+        """Gives the newest checkpoint the verdict of the validation that it was saved without."""
+        self._reporter.metrics_writer.sync()
+        verdict = {key: progress.to_json()[key] for key in ("ranking", "owes_validation")}
+        self._store.amend(progress.step, verdict, progress.ranking.best_step)
+
+    def settle(self, progress: Progress) -> None:
+        """Waits for a save that is still being written."""
+        self._store.wait()
+        self.prune(progress)
+
+    def prune(self, progress: Progress) -> None:
+        # Older checkpoints go only once the newest has proved, by a finite step, that it can be trained on.
+        if not progress.non_finite_streak:
+            self._store.prune()
+
+
+# What happens at which step, and when a run is over.
+
+
+@dataclass(frozen=True)
+class StepSchedule:
+    recipe: Recipe
+
+    def micro_batches_at(self, step: int) -> int:
+        training = self.recipe.training
+        return value_at(step, training.step_sizes, training.accum_steps)
+
+    def dropout_at(self, step: int) -> Dropout:
+        training = self.recipe.training
+        rate = value_at(step, training.dropout, training.dropout_steps)
+        attention_rate = value_at(step, training.attention_dropout, training.dropout_steps)
+        return Dropout(
+            rate, attention_rate, (self.recipe.seed, step), activation_rate=training.activation_dropout
+        )
+
+    def reports_at(self, step: int) -> bool:
+        return _is_due(step, self.recipe.report_every)
+
+    def validates_at(self, step: int) -> bool:
+        return _is_due(step, self.recipe.training.valid_steps)
+
+    def saves_at(self, step: int) -> bool:
+        training = self.recipe.training
+        return _is_due(step, training.save_checkpoint_steps) or _is_due(step, training.keep_checkpoint_every)
+
+    def saves_after(self, unsaved_seconds: float) -> bool:
+        return 0 < 60 * self.recipe.training.save_checkpoint_minutes <= unsaved_seconds
+
+    def shows_ranks_at(self, step: int) -> bool:
+        return self.recipe.training.gpu_verbose_level > 0 and self.reports_at(step)
+
+    def reason_to_end(self, progress: Progress) -> str | None:
+        training = self.recipe.training
+        if training.step_limit is not None and progress.step >= training.step_limit:
+            return f"train_steps is {training.step_limit}"
+        if progress.step == progress.data_ends_at:
+            return self.data_is_used_up
+        if training.early_stopping and progress.ranking.waited >= training.early_stopping:
+            return (
+                f"early stopping: no better {self.recipe.criterion} in {progress.ranking.waited} validations"
+            )
+        return None
+
+    @property
+    def data_is_used_up(self) -> str:
+        return f"the data has been read {self.recipe.training.passes} time(s)"
+
+
+def _is_due(step: int, interval: int) -> bool:
+    return interval > 0 and step % interval == 0
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,18 @@
 """All that a run remembers between steps, besides tensors. A checkpoint's manifest stores it whole."""
 
+import logging
 import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from trainkit.optim.loss_scale import LossScale
+from trainkit.errors import RunError
+from trainkit.optim.schedules import LossScale
 from trainkit.records import Cursor, DropCounts, Step, Totals
 from trainkit.runs.metrics import LOWER_IS_BETTER
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -119,3 +123,25 @@ class Progress:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Progress":
         return TypeAdapter(cls).validate_python(content)
+
+
+# Ends a run whose numbers are no longer finite.
+
+
+MAX_NON_FINITE_STREAK = 5
+
+
+def diverged(fault: str, progress: Progress) -> RunError:
+    # The first step whose weights have failed. A resume would take up a checkpoint of those.
+    step = progress.step - progress.non_finite_streak
+    hint = f"lower the learning rate or set max_grad_norm, move any checkpoint from step_{step} on aside"
+    return RunError(f"{fault}; the saved checkpoints stay. To go on, {hint}, and run the command again")
+
+
+def check_gradients(progress: Progress, *, is_last: bool) -> None:
+    streak = progress.non_finite_streak
+    # A run must not end as a success on weights that have just failed to give a gradient.
+    if streak >= MAX_NON_FINITE_STREAK or (streak > 1 and is_last):
+        raise diverged(f"the gradient was not finite in the {streak} steps up to {progress.step}", progress)
+    if streak:
+        logger.warning("Step %d made no update: its gradient is not finite", progress.step)

@@ -5,15 +5,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainkit.comm import DistContext
 from trainkit.config.recipe import Recipe
-from trainkit.data.corpus import Corpora, index_part
-from trainkit.data.sample_files import write_samples
+from trainkit.console import logging_to
+from trainkit.data.codec.building import write_samples
+from trainkit.data.corpus.corpora import Corpora, index_part
 from trainkit.data.stream import DataStream
-from trainkit.peers import DistContext
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.logs import logging_to
-from trainkit.training import agreement
-from trainkit.training.preparation import ResolvedRun, prepare
+from trainkit.training.run.resolve import (
+    ResolvedRun,
+    check_ranks_agree,
+    check_ranks_share_folder,
+    check_ranks_share_recipe,
+    prepare,
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class TrainResult:
 def train_rank(recipe: Recipe, world: DistContext) -> TrainResult:
     with prepared(recipe, world) as (resolved, stream):
         # For one process, torch loads only now, so that every error before is quick.
-        from trainkit.training.assembly import run_training
+        from trainkit.training.build import run_training
 
         progress = run_training(resolved, stream)
     return TrainResult(resolved.run.path, progress.step, progress.ranking.best_step)
@@ -38,7 +43,7 @@ def train_rank(recipe: Recipe, world: DistContext) -> TrainResult:
 def prepared(recipe: Recipe, world: DistContext) -> Iterator[tuple[ResolvedRun, DataStream]]:
     """Within the block, the run folder is locked and the data is open."""
     run = RunFolder(Path(recipe.training.model_path))
-    agreement.check_ranks_share_recipe(world, recipe)
+    check_ranks_share_recipe(world, recipe)
     with ExitStack() as stack:
         if world.is_leader:
             run.check_is_ours()
@@ -49,7 +54,7 @@ def prepared(recipe: Recipe, world: DistContext) -> Iterator[tuple[ResolvedRun, 
             stack.enter_context(run.locked(world.job))
         if world.size == 1 and not world.job:
             stack.enter_context(run.noting_a_kill())
-        agreement.check_ranks_share_folder(world, run)
+        check_ranks_share_folder(world, run)
         if world.size > 1 or world.job:
             stack.enter_context(logging_to(run.log_of(world.rank), awaits_verdict=True))
         resolved = prepare(recipe, run, corpora, world)
@@ -74,5 +79,5 @@ def _open_corpora(recipe: Recipe, world: DistContext) -> Corpora:
         f"corpus {each.name}": f"{len(each):,} lines with the fingerprint {each.fingerprint[:12]}"
         for each in [*corpora.training, *corpora.validation]
     }
-    agreement.check_ranks_agree(world, texts, "give every node the same files")
+    check_ranks_agree(world, texts, "give every node the same files")
     return corpora

@@ -1,13 +1,18 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and stop."""
+"""Turns SIGTERM and Ctrl-C into a request to save and stop, even while a rank's data has stalled."""
 
 import os
 import signal
 import threading
+import time
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
 
+from trainkit.comm import DistContext, name_ranks
+from trainkit.console import files_only, say
 from trainkit.errors import Interrupted
+from trainkit.records import Step
 
 
 class StopRequest:
@@ -41,3 +46,68 @@ class StopRequest:
             with suppress(OSError):  # Under `| tee`, the same Ctrl-C has closed the pipe.
                 os.write(2, b"\nSaving after this step. Ctrl-C again stops at once, without saving.\n")
         self.signal_number = self.signal_number or number
+
+
+# Names a rank whose data has stopped coming, as from a file system that hangs.
+
+
+LEAST_PATIENCE_SECONDS = 120.0
+_TIMES_THE_LONGEST_WAIT = 5
+_LOOKS_IN_A_PATIENCE = 20
+
+
+def watch_for_stalls(
+    steps: Iterable[Step], stop: StopRequest, world: DistContext
+) -> Generator[Step, None, None]:
+    """The same steps. While one is overdue, a signal ends the run at once: it would never get to save."""
+    watch = _Watch(stop, world)
+    threading.Thread(target=watch.look, name="trainkit-stalls", daemon=True).start()
+    try:
+        for step in steps:
+            watch.note_arrival()
+            yield step
+            watch.asked_at = time.monotonic()
+    finally:
+        watch.is_over.set()
+
+
+class _Watch:
+    def __init__(self, stop: StopRequest, world: DistContext) -> None:
+        self._stop, self._world = stop, world
+        self._longest_wait: float | None = None
+        self._has_spoken = False
+        self._turn = threading.Lock()
+        self.asked_at: float | None = time.monotonic()
+        self.is_over = threading.Event()
+
+    def note_arrival(self) -> None:
+        with self._turn:
+            assert self.asked_at is not None
+            self._longest_wait = max(self._longest_wait or 0, time.monotonic() - self.asked_at)
+            self.asked_at, self._stop.is_immediate, self._has_spoken = None, False, False
+
+    def look(self) -> None:
+        while not self.is_over.wait(LEAST_PATIENCE_SECONDS / _LOOKS_IN_A_PATIENCE):
+            with self._turn:
+                if self.asked_at and (waited := time.monotonic() - self.asked_at) > self._patience:
+                    self._raise_alarm(waited)
+
+    @property
+    def _patience(self) -> float:
+        """The first step waits for a whole bucket, and there is no pace to go by yet."""
+        usual = LEAST_PATIENCE_SECONDS if self._longest_wait is None else self._longest_wait
+        return max(LEAST_PATIENCE_SECONDS, _TIMES_THE_LONGEST_WAIT * usual)
+
+    def _raise_alarm(self, waited: float) -> None:
+        # A rank that waits for another's share of the data is not the one at fault.
+        if not (self._has_spoken or self._world.data.is_waiting):
+            who = name_ranks([self._world.rank], self._world.hosts)
+            fault = f"{who} has waited {waited:.0f} s for its data; check that its corpora can still be read"
+            # Not through the logger, which is silent on every rank but the first.
+            say(f"warning: {fault}")
+            files_only.warning("%s", fault)
+            self._has_spoken = True
+        if not self._stop.is_immediate:
+            self._stop.is_immediate = True
+            if self._stop.signal_number:
+                os.kill(os.getpid(), self._stop.signal_number)

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trainkit.adapters.adapting import attach_frozen
+from trainkit.adapters import attach_frozen
 from trainkit.checkpoint.state import TrainingState
-from trainkit.config.training import TrainingConfig
+from trainkit.comm import DataRank
+from trainkit.config.sections.training import TrainingConfig
 from trainkit.data.batching import BatchRule
-from trainkit.data.scoring_set import EvalSet
-from trainkit.evaluation.scores import EvalInterrupted, EvalRanks, Scores, score
+from trainkit.data.eval_set import EvalSet
+from trainkit.evaluation import EvalInterrupted, EvalRanks, Scores, score
 from trainkit.formats.weights import meta_model
-from trainkit.model.transformer import NativeModel
-from trainkit.parallel.borrowing import GatheredWeights
-from trainkit.peers import DataRank
-from trainkit.training.memory.fitting import MemoryPlanner
-from trainkit.training.preparation import ResolvedRun
+from trainkit.models.transformer import NativeModel
+from trainkit.parallel.gathered_weights import GatheredWeights
+from trainkit.training.memory.planner import MemoryPlanner
+from trainkit.training.run.resolve import ResolvedRun
 
 if TYPE_CHECKING:
-    from trainkit.parallel.sequence.feeding import SequenceSharder
+    from trainkit.parallel.sequence.sharder import SequenceSharder
 
 # A split model up to this size is gathered whole, which is far quicker than a block for each token.
 SMALL_MODEL_BYTES = 2**28

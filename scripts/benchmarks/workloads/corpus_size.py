@@ -17,7 +17,8 @@ from benchmarks.summary import megabytes
 KEYS = ("seconds", "cpu_seconds", "peak_bytes")
 # No command does this alone: each goes on to tokenize.
 INDEX = (
-    "import trainkit; from trainkit.data.corpus import Corpora; Corpora.open(trainkit.load_recipe('r.yaml'))"
+    "import trainkit; from trainkit.data.corpus.corpora import Corpora;"
+    " Corpora.open(trainkit.load_recipe('r.yaml'))"
 )
 
 Figures = dict[str, float]

@@ -66,7 +66,7 @@ def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
 def _gaps(*folders: Path) -> dict[str, float]:
     """Of a base, a model and their two merges. Which equal changes at the cut are kept is arbitrary."""
     # Only now: a child starts with its parent's peak of memory.
-    from trainkit.formats.stored_tensors import TensorFiles
+    from trainkit.formats.tensor_files import TensorFiles
 
     stores, tied, count, largest = [TensorFiles(each) for each in folders], 0, 0, 0.0
     for name in stores[-1].layouts:

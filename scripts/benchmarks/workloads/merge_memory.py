@@ -14,7 +14,7 @@ from benchmarks.workloads.merge import ties_recipe
 # In a process of its own: a child starts with its parent's peak of memory.
 WRITE = """
 import json, pathlib, sys, torch
-from trainkit.formats.published_weights import write_shards
+from trainkit.formats.hf.weights import write_shards
 folder, layers = pathlib.Path(sys.argv[1]), int(sys.argv[2])
 shapes = {"model.embed_tokens.weight": (32000, 1536)}
 for layer in range(layers):

@@ -12,7 +12,7 @@ import trainkit
 from gpu_checks.cases import Bench, Case, Skipped
 from gpu_checks.runs import Keys, metrics, unsaved, write_recipe
 from gpu_checks.speed.clock import report_kernels, seconds_of
-from trainkit.parallel.statistics import peak_bytes
+from trainkit.parallel.timing import peak_bytes
 
 GIB = 2**30
 Batches = list[trainkit.Batch]

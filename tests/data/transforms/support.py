@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 
 from tests.support import write_lines
-from trainkit.config.data import TransformsConfig
-from trainkit.config.transform_options import TransformKeys
-from trainkit.data.transforms.makings import TransformContext
+from trainkit.config.sections.data import TransformsConfig
+from trainkit.config.sections.transform_options import TransformKeys
+from trainkit.data.transforms.base import TransformContext
 from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.records import IGNORED, Cursor
 

@@ -5,8 +5,8 @@ from random import Random
 import pytest
 
 from tests.data.transforms.support import pipeline
-from trainkit.text.vocabulary import Vocabulary, filler
-from trainkit.text.words import NEWLINE
+from trainkit.readers.words import NEWLINE
+from trainkit.tokenization.vocabulary import Vocabulary, filler
 
 SOUND = "the small dog sleeps", "der kleine Hund schläft"
 

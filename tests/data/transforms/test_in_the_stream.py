@@ -7,7 +7,7 @@ import trainkit
 from tests.data.transforms.support import BPE, ONMT, one_pass, write_codes
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, SUBWORDS, write_lines
 from trainkit.errors import UserError
-from trainkit.text.words import NEWLINE
+from trainkit.readers.words import NEWLINE
 
 DROPOUT = "src_subword_alpha: 0.3, tgt_subword_alpha: 0.3"
 MARKED = (

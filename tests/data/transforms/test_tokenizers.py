@@ -12,10 +12,10 @@ from subword_nmt.apply_bpe import BPE
 from tests.data.transforms.support import learn_codes, pipeline
 from tests.support import sentence_pairs
 from trainkit.errors import UserError
-from trainkit.text.merges import Merges
-from trainkit.text.onmt import _library_tokenizer
-from trainkit.text.subwords import train_subword_model
-from trainkit.text.words import NEWLINE
+from trainkit.readers.words import NEWLINE
+from trainkit.tokenization.bpe import Merges
+from trainkit.tokenization.onmt import _library_tokenizer
+from trainkit.tokenization.sentencepiece import train_subword_model
 
 LINES = [text for pair in sentence_pairs(100, seed=3) for text in pair] + ["aaaa aaaaa abab ababab a"] * 30
 CODES = learn_codes(LINES, 60)

@@ -1,11 +1,43 @@
 """What a transform is. These are the base classes of users' own, too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
-from trainkit.config.data import Side
-from trainkit.config.transform_options import TransformOptions
+from trainkit.config.sections.data import Side, TransformsConfig
+from trainkit.config.sections.transform_options import TransformKeys, TransformOptions
+from trainkit.tokenization.bpe import Merges
+from trainkit.tokenization.hf import HFTokenizer
+from trainkit.tokenization.sentencepiece import SubwordModel
+from trainkit.tokenization.vocabulary import Vocabulary
+
+# What the built-in transforms are made from.
+
+
+Subwords: TypeAlias = Mapping[Side, SubwordModel | Merges]
+
+
+@dataclass(frozen=True)
+class TransformContext:
+    """`vocabularies` is empty while they are being built. `keys` are those of one corpus."""
+
+    options: TransformsConfig
+    subwords: Subwords
+    published: HFTokenizer | None = None
+    vocabularies: Mapping[Side, Vocabulary] = field(default_factory=dict)
+    specials: frozenset[str] = frozenset()
+    end_token: str = "</s>"
+    translates: bool = True
+    keys: TransformKeys | None = None
+
+    def options_of(self, name: str) -> Any:
+        return self.options.of(name, self.keys)
+
+    def owner(self, side: Side) -> Side:
+        """The side whose tokenizer, vocabulary and limits serve. A language model has only one."""
+        return side if self.translates else "src"
+
 
 Form = TypeVar("Form", str, list[str])
 

@@ -4,11 +4,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from trainkit.config.tokenizer_options import SIDES
-from trainkit.config.transform_options import CleanConfig
-from trainkit.data.transforms.base import Texts, TextTransform, Tokens, TokenTransform
-from trainkit.data.transforms.makings import TransformContext
-from trainkit.text.words import split_words
+from trainkit.config.sections.tokenizers import SIDES
+from trainkit.config.sections.transform_options import CleanConfig
+from trainkit.data.transforms.base import Texts, TextTransform, Tokens, TokenTransform, TransformContext
+from trainkit.readers.words import split_words
 
 _FOUR_OF_A_KIND = re.compile(r"([^0-9])\1{3}")
 # Without a bound, the search would take the square of a line's length.

@@ -1,19 +1,63 @@
 """A list of transforms: those on text, then one tokenizer, then those on tokens."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from random import Random
 from typing import Any, NamedTuple, NoReturn
 
-from trainkit.config.data import Side
-from trainkit.config.transforms import BUILT_IN, PROMPT_END, tokenizers_among, with_tokenizer
-from trainkit.data.transforms.base import Texts, Tokens, TokenTransform, Transform
-from trainkit.data.transforms.filters import Clean
-from trainkit.data.transforms.makings import TransformContext
-from trainkit.data.transforms.registry import make_transform
-from trainkit.data.transforms.rewriting import PROMPT_MARK
+from trainkit.config.sections.data import Side
+from trainkit.config.sections.tokenizers import SIDES
+from trainkit.config.sections.transforms import (
+    BUILT_IN,
+    PROMPT_END,
+    load_plugin,
+    tokenizers_among,
+    with_tokenizer,
+)
+from trainkit.data.transforms.base import Texts, Tokens, TokenTransform, Transform, TransformContext
+from trainkit.data.transforms.filters import Clean, LengthFilter
+from trainkit.data.transforms.rewriting import (
+    PROMPT_MARK,
+    MarkPromptEnd,
+    Normalize,
+    SwitchOut,
+    TextAffix,
+    TokenAffix,
+    TokenDrop,
+    TokenMask,
+    Uppercase,
+)
 from trainkit.data.transforms.tokenizers import TOKENIZERS, Tokenizer
 from trainkit.errors import UserError
-from trainkit.text.words import NEWLINE, join_words, split_words
+from trainkit.readers.words import NEWLINE, join_words, split_words
+
+# Makes a transform from its name.
+
+
+AFFIXES = ("prefix", "suffix")
+
+TRANSFORMS: dict[str, Callable[[Any, TransformContext], Transform[Any]]] = {
+    "filtertoolong": lambda options, context: LengthFilter(options, context, operator.le),
+    "filtertooshort": lambda options, context: LengthFilter(options, context, operator.ge),
+    "normalize": lambda options, _: Normalize(options),
+    "clean": lambda options, _: Clean(options),
+    "uppercase": lambda options, context: Uppercase(options.upper_corpus_ratio, context.specials),
+    "switchout": lambda options, context: SwitchOut(options.switchout_temperature, context),
+    "tokendrop": lambda options, context: TokenDrop(options.tokendrop_temperature, context),
+    "tokenmask": lambda options, context: TokenMask(options.tokenmask_temperature, context),
+    PROMPT_END: lambda options, _: MarkPromptEnd(options.response_patterns),
+}
+"""Each takes its own options. Tokenizers have a table of their own."""
+
+
+def make_transform(name: str, context: TransformContext, *, is_split: bool) -> Transform[Any]:
+    """`is_split` says that it comes after the tokenizer."""
+    options = context.options_of(name)
+    if name in AFFIXES:
+        affixes = {side: getattr(options, f"{side}_{name}") for side in SIDES}
+        return (TokenAffix if is_split else TextAffix)(affixes, is_prefix=name == "prefix")
+    return TRANSFORMS[name](options, context) if name in TRANSFORMS else load_plugin(name)(options)
+
 
 _WORDS = ""
 """The name of the tokenizer in a list that has none."""

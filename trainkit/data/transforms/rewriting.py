@@ -1,14 +1,18 @@
-"""The transforms that rewrite text."""
+"""The transforms that change an example: normalization, affixes and noise."""
 
+import math
 import re
 import unicodedata
+from collections.abc import Iterable
+from functools import cached_property
 from random import Random
 
-from trainkit.config.tokenizer_options import SIDES
-from trainkit.config.transform_options import NormalizeConfig
-from trainkit.data.transforms.base import Texts, TextTransform
+from trainkit.config.sections.data import Side
+from trainkit.config.sections.tokenizers import SIDES
+from trainkit.config.sections.transform_options import NormalizeConfig
+from trainkit.data.transforms.base import Texts, TextTransform, Tokens, TokenTransform, TransformContext
 from trainkit.errors import UserError
-from trainkit.text.words import NEWLINE
+from trainkit.readers.words import NEWLINE, split_words
 
 PROMPT_MARK = "｟_mask_before_｠"
 """Stands at a prompt's end while a pipeline runs. The model never sees it."""
@@ -71,3 +75,113 @@ class MarkPromptEnd(TextTransform):
         if "tgt" in example or PROMPT_MARK in text or not ends:
             return example
         return {"src": text[: max(ends)] + PROMPT_MARK + text[max(ends) :]}
+
+
+# `prefix` and `suffix`: text before the tokenizer, and whole tokens after it.
+
+
+class TextAffix(TextTransform):
+    def __init__(self, affixes: Texts, *, is_prefix: bool) -> None:
+        self._affixes = {side: text.replace("\n", NEWLINE).strip(" ") for side, text in affixes.items()}
+        self._is_prefix = is_prefix
+
+    def apply(self, example: Texts, random: Random) -> Texts:
+        return {side: self._attached(self._affixes[side], text) for side, text in example.items()}
+
+    def _attached(self, affix: str, text: str) -> str:
+        first, second = (affix, text) if self._is_prefix else (text, affix)
+        is_apart = not (first and second) or first.endswith(NEWLINE) or second.startswith(NEWLINE)
+        return first + second if is_apart else f"{first} {second}"
+
+    def restore(self, output: str, side: Side) -> str:
+        affix = self._affixes[side]
+        if affix and not self._is_prefix and output.endswith(affix):
+            return output.removesuffix(affix).removesuffix(" ")
+        # The continuation of a line does not hold that line's prefix.
+        if affix and self._is_prefix and side == "tgt" and output.lstrip(" ").startswith(affix):
+            return output.lstrip(" ").removeprefix(affix).removeprefix(" ")
+        return output
+
+
+class TokenAffix(TokenTransform):
+    def __init__(self, affixes: Texts, *, is_prefix: bool) -> None:
+        self._affixes = {side: split_words(text) for side, text in affixes.items()}
+        self._is_prefix = is_prefix
+
+    def apply(self, example: Tokens, random: Random) -> Tokens:
+        if self._is_prefix:
+            return {side: self._affixes[side] + tokens for side, tokens in example.items()}
+        return {side: tokens + self._affixes[side] for side, tokens in example.items()}
+
+    def restore(self, output: list[str], side: Side) -> list[str]:
+        affix = self._affixes[side]
+        if affix and not self._is_prefix and output[-len(affix) :] == affix:
+            return output[: -len(affix)]
+        if self._is_prefix and side == "tgt" and output[: len(affix)] == affix:
+            return output[len(affix) :]
+        return output
+
+    def added_tokens(self, side: Side) -> Iterable[str]:
+        return self._affixes[side]
+
+
+# The transforms that corrupt a few tokens of each training example.
+
+
+MASK = "<mask>"
+
+
+def chosen_places(tokens: list[str], temperature: float, random: Random) -> list[int]:
+    """k of n places, with P(k) proportional to exp(-k x temperature). As k < n, one token always stays."""
+    places = [place for place, token in enumerate(tokens) if token != PROMPT_MARK]
+    if not places:
+        return []
+    weights = [math.exp(-count * temperature) for count in range(len(places))]
+    return random.sample(places, random.choices(range(len(places)), weights)[0])
+
+
+class _Noise(TokenTransform):
+    is_random = True
+
+    def __init__(self, temperature: float, context: TransformContext) -> None:
+        self._temperature = temperature
+        self._context = context
+
+
+class SwitchOut(_Noise):
+    def apply(self, example: Tokens, random: Random) -> Tokens:
+        return {side: self._switched(list(tokens), side, random) for side, tokens in example.items()}
+
+    def _switched(self, tokens: list[str], side: Side, random: Random) -> list[str]:
+        choices = self._ordinary[self._context.owner(side)]
+        for place in chosen_places(tokens, self._temperature, random):
+            two = random.sample(choices, min(2, len(choices)))
+            tokens[place] = next((token for token in two if token != tokens[place]), tokens[place])
+        return tokens
+
+    @cached_property
+    def _ordinary(self) -> dict[Side, list[str]]:
+        """An end token amid a target would teach the model to stop there, and a filler is no text."""
+        ordinary = {}
+        for side, vocabulary in self._context.vocabularies.items():
+            barred = {*self._context.specials, MASK, *vocabulary.tokens_of(vocabulary.filler_ids())}
+            ordinary[side] = [token for token in vocabulary.tokens if token not in barred]
+        return ordinary
+
+
+class TokenDrop(_Noise):
+    def apply(self, example: Tokens, random: Random) -> Tokens:
+        return {side: self._thinned(tokens, random) for side, tokens in example.items()}
+
+    def _thinned(self, tokens: list[str], random: Random) -> list[str]:
+        dropped = set(chosen_places(tokens, self._temperature, random))
+        return [token for place, token in enumerate(tokens) if place not in dropped]
+
+
+class TokenMask(_Noise):
+    def apply(self, example: Tokens, random: Random) -> Tokens:
+        masked = set(chosen_places(example["src"], self._temperature, random))
+        return example | {"src": [MASK if at in masked else token for at, token in enumerate(example["src"])]}
+
+    def added_tokens(self, side: Side) -> Iterable[str]:
+        return [MASK] if side == "src" else []

@@ -4,15 +4,22 @@ import re
 from collections.abc import Iterable
 from random import Random
 
-from trainkit.config.data import Side
-from trainkit.config.tokenizer_options import SIDES
-from trainkit.data.transforms.makings import TransformContext
+from trainkit.config.sections.data import Side
+from trainkit.config.sections.tokenizers import SIDES
+from trainkit.data.transforms.base import TransformContext
 from trainkit.errors import UserError
-from trainkit.text.characters import join_characters, split_characters
-from trainkit.text.merges import Merges, join_pieces
-from trainkit.text.onmt import CASE_TOKENS, OnmtTokenizer
-from trainkit.text.subwords import SubwordModel
-from trainkit.text.words import NEWLINE, is_blank, join_words, split_at_newlines, split_words
+from trainkit.readers.words import (
+    NEWLINE,
+    is_blank,
+    join_characters,
+    join_words,
+    split_at_newlines,
+    split_characters,
+    split_words,
+)
+from trainkit.tokenization.bpe import Merges, join_pieces
+from trainkit.tokenization.onmt import CASE_TOKENS, OnmtTokenizer
+from trainkit.tokenization.sentencepiece import SubwordModel
 
 
 class Tokenizer:

@@ -7,8 +7,8 @@ to its parts, are spelt out here.
 from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
-from trainkit.config.model import Activation, ModelSpec, PositionEncoding, RopeConfig, StackConfig
-from trainkit.formats.families.settings import ConfigReader
+from trainkit.families.base import ConfigReader
+from trainkit.specs.model import Activation, ModelSpec, PositionEncoding, RopeConfig, StackConfig
 
 _STACK_DEFAULTS = {
     "layers": 2,

@@ -1,5 +1,6 @@
 """Describes the model in an eole folder, and the run that trained it."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,19 +9,51 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from trainkit.config.inference import InferenceConfig
-from trainkit.config.optimizer import OptimizerConfig
-from trainkit.config.section import dotted
-from trainkit.data.published_codec import HFCodec
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.optimizer import OptimizerConfig
+from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
+from trainkit.families.base import ConfigReader
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.eole.architecture import read_architecture, skipped_positions
-from trainkit.formats.eole.decoding import read_decoding
-from trainkit.formats.eole.transforms import EoleTransforms
-from trainkit.formats.eole.vocabulary import EoleVocabulary
-from trainkit.formats.families.settings import ConfigReader
-from trainkit.runs.eole_folder import CONFIG_FILE, OPTIMIZER_FILE, VOCABULARY_FILE, WEIGHT_FILES, eole_step
-from trainkit.runs.weight_header import check_header
+from trainkit.formats.eole.codec import EoleTransforms, EoleVocabulary
+from trainkit.hub.weight_files import check_header
+from trainkit.options import dotted
+from trainkit.runs.folder import CONFIG_FILE, OPTIMIZER_FILE, VOCABULARY_FILE, WEIGHT_FILES, eole_step
+
+# The decoding defaults in eole's config.json.
+
+
+# eole's keys that change an output, and that trainkit lacks, with the value at which they do nothing.
+_LACKING = {
+    "ratio": 0,
+    "coverage_penalty": "none",
+    "stepwise_penalty": False,
+    "ignore_when_blocking": [],
+    "replace_unk": False,
+    "phrase_table": "",
+    "estim_only": False,
+    "report_align": False,
+    "optional_eos": [],
+}
+
+
+def read_decoding(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The keys of an `InferenceConfig` that decode as eole would, and the keys that trainkit does without.
+
+    The rest say how to compute an output, not what it is.
+    """
+    values = {key: given[key] for key in InferenceConfig.model_fields if given.get(key) is not None}
+    if not (values.get("top_k") or values.get("top_p")):
+        values.pop("temperature", None)  # In eole, only those two make it sample.
+    else:
+        values.pop("beam_size", None)
+    if values.get("top_k") == -1:
+        values |= {"top_k": 0, "top_p": values.get("top_p") or 1.0}
+    if "batch_size" not in values:
+        values.pop("batch_type", None)
+    return values, [key for key, off in _LACKING.items() if given.get(key) not in (off, None)]
+
 
 _DROPOUT_DEFAULTS = {"dropout": [0.3], "attention_dropout": [0.1], "dropout_steps": [0]}
 

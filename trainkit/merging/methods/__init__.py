@@ -3,14 +3,77 @@
 `--help` reads it, and must not wait for torch. So a function is named here, and imported when called.
 """
 
+import keyword
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from trainkit.config.spelling import guess_or_choices
-from trainkit.merging.methods.method import WEIGHT, Method, Parameter
+from trainkit.options import guess_or_choices
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainkit.merging.methods.operands import Operands
+
+
+# What a merge method is: a function on tensors, its parameters, and the models that it takes.
+
+
+Values = Mapping[str, Any]
+"""By parameter. One that each model has for itself is a list."""
+
+
+class Undefined(Exception):
+    """The method's formula has no value for these tensors."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A `default` of None means that it is required. The default's type is the parameter's."""
+
+    default: float | bool | None = None
+    low: float = -math.inf
+    high: float = math.inf
+    per_model: bool = False
+
+
+WEIGHT = Parameter(per_model=True)
+
+
+@dataclass(frozen=True)
+class Method:
+    """`models` counts all but the base. Where the base is `unused`, one that is named is a model like any.
+
+    `faults` says what is wrong with values, given the tensor's size. `granted` are keys that always hold.
+    """
+
+    function: Callable[..., "Tensor"]
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)
+    base: Literal["needed", "optional", "unused"] = "needed"
+    models: tuple[int, float] = (1, math.inf)
+    faults: Callable[[Values, int], Iterator[str]] = lambda values, size: iter(())
+    is_random: bool = False
+    granted: tuple[str, ...] = ()
+
+    def __call__(self, operands: "Operands", values: Values) -> "Tensor":
+        arguments = {name + "_" * keyword.iskeyword(name): value for name, value in values.items()}
+        return self.function(operands, **arguments)
+
+
+def cancel(weights: Sequence[float]) -> bool:
+    """Whether they sum to zero, but for rounding."""
+    return abs(math.fsum(weights)) <= 1e-9 * math.fsum(map(abs, weights))
+
+
+def zero_sum_faults(weights: Sequence[float], switch: str | None) -> Iterator[str]:
+    """For a method that divides by the weights' sum, unless that parameter is false."""
+    if cancel(weights):
+        hint = "change them" + (f", or set {switch} to false" if switch else "")
+        yield f"the weights {', '.join(f'{each:g}' for each in weights)} sum to zero, a divisor here; {hint}"
+
 
 _DENSITY = {"density": Parameter(1.0, 0, 1, per_model=True)}
 # A sparsifier's parameters, and the check of their values.
@@ -35,11 +98,11 @@ def _task_vectors(sparsifier: str | None, *, consensus: bool = False, normalize:
     own, faults = _SPARSIFIERS[sparsifier]
     is_random = sparsifier in ("at_random", "at_random_by_rank")
     parameters = {"weight": WEIGHT, **own, "normalize": Parameter(normalize), "lambda": Parameter(1.0)}
-    thin = _function(f"task_vectors:{sparsifier}") if sparsifier else None
+    thin = _function(f"elementwise:{sparsifier}") if sparsifier else None
     return Method(
-        partial(_function("task_vectors:task_vectors"), sparsifier=thin, consensus=consensus),
+        partial(_function("elementwise:task_vectors"), sparsifier=thin, consensus=consensus),
         parameters | ({"rescale": Parameter(is_random)} if sparsifier else {}),
-        faults=_function(f"task_vectors:{faults}"),
+        faults=_function(f"elementwise:{faults}"),
         is_random=is_random,
         granted=_BYTE_MASKS,
     )

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trainkit.merging.methods.method import Undefined, Values, cancel, zero_sum_faults
-from trainkit.merging.operands import Operands, Part, row_products, to_device_of
+from trainkit.merging.methods import Undefined, Values, cancel, zero_sum_faults
+from trainkit.merging.methods.operands import Operands, Part, row_products, to_device_of
 
 _NEARLY_PARALLEL = 0.9995
 

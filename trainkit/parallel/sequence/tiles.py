@@ -13,12 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.model.dropout import Dropout
-from trainkit.model.placement import to_device
-from trainkit.parallel.sequence.division import KeyRanges
-from trainkit.parallel.sequence.efficient import efficient_backward, efficient_forward, efficient_supports
-from trainkit.parallel.sequence.flash import flash_calls, flash_supports
-from trainkit.peers import Meter
+from trainkit.comm import Meter
+from trainkit.kernels.device import to_device
+from trainkit.kernels.dropout import Dropout
+from trainkit.parallel.sequence.cuda import (
+    efficient_backward,
+    efficient_forward,
+    efficient_supports,
+    flash_calls,
+    flash_supports,
+)
+from trainkit.parallel.sequence.partition import KeyRanges
 from trainkit.records import Integers
 
 # Queries and keys in a tile. On the CPU it should stay in cache; an accelerator wants few, large kernels.

@@ -1,16 +1,234 @@
 """The peak of one forward and backward pass on a rank, above the weights, gradients and optimizer state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from trainkit.model.transformer import NativeModel
+from trainkit.adapters import LoraLinear
+from trainkit.config.sections.training import TrainingConfig
+from trainkit.kernels.attention import has_fused_kernel, is_banded
+from trainkit.kernels.padded_groups import group_by_length
+from trainkit.models.block import Attention, Block
+from trainkit.models.transformer import NativeModel
+from trainkit.objectives.cross_entropy import chunk_rows
 from trainkit.parallel.stages import Part, Stage
-from trainkit.training.memory.layers import BlockCost, LayerCosts, Lengths, is_trained
+from trainkit.records import Integers
+from trainkit.specs.model import StackConfig
+
+# The bytes that each layer keeps for its backward pass, and needs while that runs.
+#
+# These follow what the kernels save, tensor by tensor. The tests compare them with the real allocations.
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """A pass's sequences. All are [sequences], and `source` is None without an encoder."""
+
+    source: Integers | None
+    target: Integers
+    supervised: Integers
+
+    def __getitem__(self, own: slice) -> "Lengths":
+        return Lengths(
+            None if self.source is None else self.source[own], self.target[own], self.supervised[own]
+        )
+
+    @property
+    def tokens(self) -> int:
+        """On the longer side."""
+        return int(max(self.of(each).sum() for each in ("encoder", "decoder")))
+
+    def of(self, stack: str) -> Integers:
+        return self.source if stack == "encoder" and self.source is not None else self.target
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`kept` from the forward pass to the backward pass, and `scratch` on top of that for a moment."""
+
+    kept: float
+    scratch: float
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    """A block keeps `kept`, or just its `input` if it is checkpointed. `peak` is in its backward pass."""
+
+    input: float
+    kept: float
+    peak: float
+
+
+@dataclass(frozen=True)
+class LayerCosts:
+    """On one rank, whose share of the heads and of the tokens a tensor or a sequence split sets."""
+
+    training: TrainingConfig
+    device: torch.device
+    tensor_ranks: int
+    sequence_ranks: int
+
+    @cached_property
+    def computed(self) -> int:
+        return self.training.torch_compute_dtype.itemsize
+
+    @cached_property
+    def stored(self) -> int:
+        """Of a weight, and of the residual stream."""
+        return self.training.storage_dtype.itemsize
+
+    @cached_property
+    def mask(self) -> int:
+        return int(any(self.training.dropout))
+
+    @cached_property
+    def activation_mask(self) -> int:
+        rate = self.training.activation_dropout
+        return self.mask if rate is None else int(rate > 0)
+
+    def tokens(self, lengths: Integers) -> float:
+        return int(lengths.sum()) / self.sequence_ranks
+
+    def block(self, block: Block, stack: str, config: StackConfig, lengths: Lengths) -> BlockCost:
+        own, again = lengths.of(stack), self.training.recomputed(self.sequence_ranks)
+        parts = [("mha", self._attention(block.self_attn, config, own, None, causal=stack == "decoder"))]
+        if stack == "decoder" and lengths.source is not None:
+            parts.append(
+                ("mha", self._attention(block.context_attn, config, own, lengths.source, causal=False))
+            )
+        parts.append(("ffn", self._feed_forward(block, config, self.tokens(own))))
+        stream = self.tokens(own) * config.hidden_size * self.stored
+        # Each sublayer's norm keeps its input, and its output's dropout a mask.
+        around = len(parts) * stream * (self._norm_copies(config) + self.mask / self.stored)
+        kept = around + sum(stream if kind in again else each.kept for kind, each in parts)
+        peak = kept + 2 * stream + max(each.scratch + each.kept * (kind in again) for kind, each in parts)
+        return BlockCost(stream, stream if "block" in again else kept, peak)
+
+    def loss(self, generator: nn.Linear | LoraLinear, lengths: Lengths) -> float:
+        """The most that the final norm, the output layer and the loss hold, in either direction."""
+        width, vocabulary = generator.in_features, generator.out_features
+        rows = self.tokens(lengths.supervised)
+        states = (2 * self.tokens(lengths.target) + rows) * width * self.stored
+        weights = vocabulary * width / self.tensor_ranks * is_trained(generator)
+        gradients = 4 * (rows * width + weights)
+        logits = min(rows, chunk_rows(vocabulary, self.device)) * vocabulary / self.tensor_ranks
+        # In 16 bits the inputs and the weight are cast, and each chunk's weight gradient comes in 16 bits.
+        narrow = self.computed * (self.computed < 4)
+        casts = (rows * width + weights) * narrow * (self.stored == 4) + weights * narrow
+        return states + gradients + max(gradients, casts + logits * (8 + narrow))
+
+    def _norm_copies(self, config: StackConfig) -> int:
+        """Without a kernel of its own, a 16-bit RMS norm keeps two fp32 tensors and one more."""
+        return 5 if config.layer_norm == "rms" and self.stored < 4 and self.device.type == "cpu" else 1
+
+    def _feed_forward(self, block: Block, config: StackConfig, tokens: float) -> Cost:
+        mlp, inner = block.mlp, tokens * config.transformer_ff / self.tensor_ranks
+        entries = [mlp.gate_up_proj] if mlp.up_proj is None else [mlp.gate_up_proj, mlp.up_proj]
+        kept = self._linears(entries, tokens * config.hidden_size, self.stored)
+        output = self._linears([mlp.down_proj], inner, self.computed)
+        if config.mlp_activation_fn == "relu":
+            return Cost(kept + max(output, inner * self.computed), 2 * inner * self.computed)
+        kept += output + inner * (len(entries) * self.computed + self.activation_mask)
+        # The activation's backward pass runs when the last layer has let go of its input.
+        return Cost(
+            kept,
+            max(
+                inner * self.computed,
+                inner * self.computed * (1 + len(entries) + self.activation_mask) - output,
+            ),
+        )
+
+    def _attention(
+        self, layer: Attention, config: StackConfig, own: Integers, source: Integers | None, *, causal: bool
+    ) -> Cost:
+        keys, entries = own if source is None else source, [layer.linear_keys, layer.linear_values]
+        normed, inner = (
+            self.tokens(own) * config.hidden_size,
+            self.tokens(own) * self._width(config.heads, config),
+        )
+        if source is None:
+            kept = self._linears([layer.linear_query, *entries], normed, self.stored)
+        else:
+            # The encoder's output is there anyway, so only copies of it count.
+            memory = self.tokens(keys) * layer.linear_keys.in_features
+            kept = self._linears([layer.linear_query], normed, self.stored)
+            kept += self._linears(entries, memory, self.stored, is_kept=True)
+        kept += self.stored * inner * (config.query_norm + config.key_norm * config.key_heads / config.heads)
+        core, keeps_output = self._attend(
+            config, own, keys, causal, 0 if source is not None else config.sliding_window
+        )
+        kept += core.kept + self._linears([layer.final_linear], inner, self.computed, is_kept=keeps_output)
+        return Cost(kept, core.scratch)
+
+    def _attend(
+        self, config: StackConfig, queries: Integers, keys: Integers, causal: bool, window: int
+    ) -> tuple[Cost, bool]:
+        """Also whether the kernel keeps the very tensor that it returns."""
+        training, size, is_cpu = self.training, self.computed, self.device.type == "cpu"
+        width, key_width = (self._width(each, config) for each in (config.heads, config.key_heads))
+        is_written_out = any(training.attention_dropout)
+        is_fused = (
+            training.self_attn_backend == "flash"
+            and not is_written_out
+            and has_fused_kernel(self.device, training.torch_compute_dtype, config.head_width)
+        )
+        if is_fused or self.sequence_ranks > 1:
+            kept = (
+                2
+                * size
+                * (self.tokens(queries) * width + self.tokens(keys) * (width if is_fused else key_width))
+            )
+            return Cost(kept, kept + 4 * self.tokens(queries) * width), True
+        rectangles = [
+            (len(each), queries[each].max(), keys[each].max()) for each in group_by_length(queries, keys)
+        ]
+        rows, high, wide = np.array(rectangles, float).T
+        query_slots, key_slots = rows @ high, rows @ wide
+        if is_written_out:
+            scores = rows * high * wide * config.heads / self.tensor_ranks
+            tensors = size * (query_slots * width + 2 * key_slots * key_width)
+            # The softmax in fp32, the mask, and the weights after it.
+            return Cost(tensors + scores.sum() * (5 + size), tensors + scores.max() * (8 - size)), False
+        size = 4 if is_cpu else size
+        tensors = 2 * size * (query_slots * width + key_slots * (key_width if is_cpu else width))
+        windows = (high * wide * (1 if causal else rows))[(window > 0) & (wide > window)].sum()
+        is_whole = len(rows) == 1 and query_slots == queries.sum() and size == self.computed
+        is_whole = is_whole and not (causal and is_banded(self.device, int(high[0])))
+        return Cost(tensors + size * windows, tensors), is_whole
+
+    def _width(self, heads: int, config: StackConfig) -> float:
+        return heads * config.head_width / self.tensor_ranks
+
+    def _linears(
+        self, layers: Iterable[nn.Module], values: float, size: int, *, is_kept: bool = False
+    ) -> float:
+        """What layers keep of the one input that they read, which has `values` of `size` bytes.
+
+        Under autocast each makes a copy of its own, and one of its weight.
+        """
+        kept, shares_input = 0.0, False
+        for layer in layers:
+            has_adapter = getattr(layer, "lora_A", None) is not None
+            if has_adapter and self.training.lora_dropout and "lora" not in self.training.use_ckpting:
+                kept += values * (self.computed + 1)
+            elif (has_adapter or is_trained(layer)) and size != self.computed:
+                kept += values * self.computed
+            else:
+                shares_input |= has_adapter or is_trained(layer)
+            if self.stored != self.computed:
+                weights = sum(each.numel() for each in layer.parameters() if each.requires_grad)
+                kept += weights * self.computed / self.tensor_ranks
+        return kept + values * size * (shares_input and not is_kept)
+
+
+def is_trained(layer: nn.Module) -> bool:
+    """Whether its own matrix gets a gradient."""
+    return isinstance(layer.weight, nn.Parameter) and layer.weight.requires_grad
 
 
 @dataclass(frozen=True)

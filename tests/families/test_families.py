@@ -1,0 +1,258 @@
+import json
+import re
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.padded import random_model
+from tests.published import FAMILIES, config_of, load_native, load_oracle, write_model
+from trainkit.config.sections.model import ModelConfig
+from trainkit.errors import UserError
+from trainkit.families.registry import linear_weight_maps, read_config, weight_maps, write_config
+from trainkit.formats.hf.weights import HFWeights, write_hf_weights
+from trainkit.generation.decode_batch import DecodeBatch, Request
+from trainkit.records import Batch
+from trainkit.specs.model import ModelSpec
+
+SPAN = {"original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 4.0, **SPAN}
+YARN = {"rope_type": "yarn", "factor": 8.0, **SPAN}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+VARIANTS = {
+    **{family: (family, {}) for family in FAMILIES},
+    "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "llama sizes": ("llama", {"head_dim": 8, "rms_norm_eps": 0.1, "rope_theta": 500.0}),
+    "llama bf16 shards": ("llama", {"dtype": torch.bfloat16, "shard_size": "40KB"}),
+    "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 8.0}}),
+    "llama3": ("llama", {"rope_parameters": {**LLAMA3, "rope_theta": 100.0}}),
+    "yarn": ("qwen2", {"rope_parameters": YARN}),
+    "yarn betas": ("qwen3", {"rope_parameters": {**YARN, "beta_fast": 2.0, "beta_slow": 0.1}}),
+    "yarn amplitude": ("llama", {"rope_parameters": {**YARN, "attention_factor": 0.8}}),
+    "yarn mscale": ("llama", {"rope_parameters": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "mistral window": ("mistral", {"sliding_window": 5}),
+    "mistral no window": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "qwen2 window": ("qwen2", {**QWEN_WINDOW, "max_window_layers": 0}),
+    "qwen2 idle window": ("qwen2", {**QWEN_WINDOW, "max_window_layers": 2, "tie_word_embeddings": True}),
+    "qwen3 biases": ("qwen3", {"attention_bias": True, **QWEN_WINDOW, "max_window_layers": 0}),
+    "gpt2 untied": ("gpt2", {"tie_word_embeddings": False, "n_inner": None, "activation_function": "gelu"}),
+    "gpt2 fp16 shards": ("gpt2", {"dtype": torch.float16, "shard_size": "40KB", "layer_norm_epsilon": 0.1}),
+    "gpt2 fast gelu": ("gpt2", {"activation_function": "gelu_fast", "reorder_and_upcast_attn": True}),
+    "m2m untied": ("m2m_100", {"tie_word_embeddings": False, "pad_token_id": 3}),
+    "m2m unlike stacks": (
+        "m2m_100",
+        {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 32},
+    ),
+}
+SOURCE, TARGET = (np.random.default_rng(size).integers(4, 96, size) for size in (11, 70))
+
+
+def native_logits(model):
+    source = (SOURCE, np.array([len(SOURCE)])) if model.encoder else (None, None)
+    return model.generator(model(Batch(*source, TARGET, TARGET, np.array([len(TARGET)]), 1)))
+
+
+@torch.no_grad()
+def oracle_logits(model):
+    source, target = torch.from_numpy(SOURCE)[None], torch.from_numpy(TARGET)[None]
+    output = model(source, decoder_input_ids=target) if model.config.is_encoder_decoder else model(target)
+    return output.logits[0]
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def export(folder, model, source=None):
+    config = write_config(model.architecture, 96, source)
+    write_hf_weights(folder, config, model.get_parameter, lambda _: torch.float32)
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
+def tensors_in(folder):
+    return {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+
+
+def architecture_of(**config):
+    return read_config(config, "config.json").architecture
+
+
+def changed(architecture, decoder=(), **keys):
+    values = architecture.model_dump() | keys
+    values["decoder"].update(decoder)
+    return ModelSpec.model_validate(values)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, variant):
+    family, keys = deepcopy(VARIANTS[variant])
+    first, second = tmp_path / "first", tmp_path / "second"
+    expected, model = oracle_logits(write_model(first, family, **keys)), load_native(first)
+    assert_close(native_logits(model), expected)
+
+    weights, config = (
+        HFWeights(first, config_of(first)),
+        write_config(model.architecture, 96, config_of(first)),
+    )
+    assert list(weights.meta_tensors) == [name for name, _ in model.named_parameters()]
+    write_hf_weights(second, config, weights.read, lambda name: weights.meta_tensors[name].dtype, 100_000)
+    (second / "config.json").write_text(json.dumps(config))
+    torch.testing.assert_close(tensors_in(second), tensors_in(first), atol=0, rtol=0)
+    assert_close(oracle_logits(load_oracle(second)), expected)
+
+
+@pytest.mark.parametrize("variant", ["m2m_100", "yarn", "mistral window", "gpt2"])
+def test_cached_decoding_equals_transformers(tmp_path, variant):
+    family, keys = deepcopy(VARIANTS[variant])
+    expected = oracle_logits(write_model(tmp_path, family, **keys)).log_softmax(-1)
+    decode_batch = DecodeBatch(load_native(tmp_path), [Request(SOURCE.tolist(), TARGET[:2].tolist(), 100)])
+    for place in range(2, len(TARGET)):
+        assert_close(decode_batch.log_probabilities[0], expected[place - 1])
+        decode_batch.advance(np.array([TARGET[place]]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_missing_keys_take_transformers_defaults(family):
+    spelt_out = transformers.AutoConfig.for_model(family).to_dict()
+    assert read_config({"model_type": family}, "") == read_config(spelt_out, "")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_links_name_all_of_transformers_modules(tmp_path, family):
+    modules = dict(write_model(tmp_path, family).named_modules(remove_duplicate=False))
+    weighted = {name: type(each).__name__ for name, each in modules.items() if hasattr(each, "weight")}
+    assert sorted(link.published for link in weight_maps(config_of(tmp_path))) == sorted(weighted)
+    linear = {name: kind == "Conv1D" for name, kind in weighted.items() if kind in ("Linear", "Conv1D")}
+    assert {link.published: link.transposed for link in linear_weight_maps(config_of(tmp_path))} == linear
+
+
+def test_both_spellings_of_rotary_settings_agree():
+    new = architecture_of(model_type="llama", rope_parameters={**LLAMA3, "rope_theta": 5e5})
+    assert new == architecture_of(model_type="llama", rope_theta=500000, rope_scaling=LLAMA3)
+    assert new.decoder.rope_config.rotary_theta == 5e5
+
+
+def test_dropout_is_carried_over_and_layerdrop_is_noticed():
+    published = read_config({"model_type": "m2m_100", "dropout": 0.3, "encoder_layerdrop": 0}, "")
+    assert (published.dropout, published.attention_dropout) == (0.3, 0.1)
+    assert [notice.split()[0] for notice in published.notices] == ["decoder_layerdrop"]
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "named"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.rope_type"),
+        ("llama", {"rope_parameters": {**YARN, "truncate": False}}, "rope_parameters.truncate"),
+        ("llama", {"rope_parameters": {"full_attention": YARN}}, "rope_parameters"),
+        ("llama", {"rope_scaling": {**LLAMA3, "low_freq_factor": 9}}, "rope_scaling"),
+        ("llama", {"rope_scaling": {"rope_type": "linear"}}, "rope_scaling.factor"),
+        ("llama", {"rope_scaling": YARN, "rope_parameters": {"rope_theta": 1e6}}, "rope_scaling"),
+        ("llama", {"rope_theta": 5, "rope_parameters": {"rope_theta": 1e6}}, "rope_theta"),
+        ("llama", {"partial_rotary_factor": 0.5, "is_causal": False}, "is_causal partial_rotary_factor"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        (
+            "llama",
+            {"quantization_config": {"bits": 4}, "hidden_act": "relu2"},
+            "hidden_act quantization_config",
+        ),
+        ("llama", {"hidden_size": "wide", "num_key_value_heads": 5}, "hidden_size num_key_value_heads"),
+        ("llama", {"sliding_window": 8, "head_dim": 7}, "head_dim sliding_window"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 16}, "layer_types"),
+        ("qwen2", QWEN_WINDOW, "max_window_layers"),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 32}, "use_sliding_window"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        (
+            "gpt2",
+            {"scale_attn_weights": False, "add_cross_attention": True},
+            "add_cross_attention scale_attn_weights",
+        ),
+        ("gpt2", {"num_attention_heads": 6, "pruned_heads": {"0": [1]}}, "num_attention_heads pruned_heads"),
+        ("m2m_100", {"scale_embedding": False, "pad_token_id": None}, "pad_token_id scale_embedding"),
+    ],
+)
+def test_all_that_is_not_implemented_is_refused_by_name(family, keys, named):
+    with pytest.raises(UserError, match=r"^there/config\.json") as error:
+        read_config({"model_type": family, **keys}, "there/config.json")
+    assert sorted(re.findall(r"\n  (\S+):", str(error.value))) == named.split()
+
+
+def test_another_family_is_refused_with_those_that_exist():
+    with pytest.raises(UserError, match=r"`gemma` is not a family.*llama, mistral"):
+        read_config({"model_type": "gemma"}, "")
+
+
+def test_an_export_says_what_the_recipe_changed_and_keeps_the_rest(tmp_path):
+    write_model(tmp_path / "base", "qwen2", tie_word_embeddings=True, own_note="kept")
+    source, base = config_of(tmp_path / "base"), load_native(tmp_path / "base")
+    rope = {"rotary_interleave": False, "rotary_theta": 300, "scaling_type": "yarn", **SPAN}
+    decoder = {"sliding_window": 6, "norm_eps": 0.01, "rope_config": rope}
+    shape = changed(base.architecture, decoder, n_positions=512, share_decoder_embeddings=False)
+    model = type(base)(shape, 96, 96).materialise(torch.device("cpu"))
+    model.load_state_dict(base.state_dict() | {"generator.weight": base.generator.weight.flip(0)})
+    config = export(tmp_path / "new", model, source)
+    assert_close(native_logits(model), oracle_logits(load_oracle(tmp_path / "new")))
+    assert (config["own_note"], config["max_position_embeddings"], config["rope_theta"]) == ("kept", 512, 300)
+    assert "rope_parameters" not in config
+    assert source == config_of(tmp_path / "base")
+
+
+LANGUAGE_MODEL = {"architecture": "transformer_lm", "generator_bias": False}
+ROTARY = {
+    **LANGUAGE_MODEL,
+    "position_encoding_type": "Rotary",
+    "rope_config": {"rotary_interleave": False},
+    "layer_norm": "rms",
+    "mlp_activation_fn": "gated-silu",
+}
+BIASES = {"add_qkvbias": True, "add_final_linear_bias": True, "add_ffnbias": True, "generator_bias": False}
+NATIVE = {
+    "llama": ROTARY,
+    "mistral": {**ROTARY, "sliding_window": 4},
+    "qwen2": {**ROTARY, "add_qkvbias": True, "head_dim": 6},
+    "qwen3": {**ROTARY, "query_norm": True, "key_norm": True},
+    "gpt2": {**LANGUAGE_MODEL, **BIASES, "position_encoding_type": "Learned", "n_positions": 80},
+    "m2m_100": {
+        **BIASES,
+        "position_encoding_type": "SinusoidalConcat",
+        "position_shift": 2,
+        "share_embeddings": True,
+    },
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_native_model_is_exported_as_a_family_that_fits(tmp_path, family):
+    model = random_model(torch.float32, vocabulary=96, **NATIVE[family])
+    assert export(tmp_path, model)["model_type"] == family
+    assert_close(native_logits(model), oracle_logits(load_oracle(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "source", "named"),
+    [
+        ("llama", {"generator_bias": True}, None, "generator_bias is true, and would have to be false"),
+        ("llama", {"rope_config": {}}, None, "rope_config.rotary_interleave"),
+        (
+            "llama",
+            {"rope_config": {"rotary_interleave": False, "rotary_dim": 8}},
+            None,
+            "rope_config.rotary_dim",
+        ),
+        ("llama", {"sliding_window": 4}, {"model_type": "llama"}, "sliding_window"),
+        ("gpt2", {"heads_kv": 2}, None, "heads_kv"),
+        ("m2m_100", {"position_shift": 0}, None, "position_shift"),
+        ("m2m_100", {"decoder": {"norm_eps": 0.1}}, {"model_type": "m2m_100"}, "decoder.norm_eps"),
+    ],
+)
+def test_what_no_family_can_say_is_refused_by_its_key(family, keys, source, named):
+    with pytest.raises(UserError, match=r"cannot express|no Hugging Face family") as error:
+        write_config(ModelConfig(**NATIVE[family] | keys).resolved(), 96, source)
+    _, line = str(error.value).splitlines()
+    assert line.startswith(f"  model.{named}")

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from tests.padded import random_model
+from trainkit.config.sections.model import ModelConfig
+from trainkit.kernels.dropout import Dropout
+from trainkit.models.transformer import StackInputs
+from trainkit.specs.model import RopeConfig
+
+
+@pytest.mark.parametrize("encoding", ["SinusoidalInterleaved", "SinusoidalConcat"])
+def test_a_shift_moves_every_position(encoding):
+    def embedded(start, **keys):
+        stack = random_model(position_encoding_type=encoding, **keys).decoder
+        return stack.embed(StackInputs(torch.arange(5), torch.arange(5) + start, None), Dropout())
+
+    assert embedded(0, embeddings={"position_shift": 2}).equal(embedded(2))
+    assert not embedded(0).equal(embedded(2))
+
+
+@pytest.mark.parametrize("encoding", ["Learned", "Rotary"])
+def test_a_shift_of_other_positions_is_refused(encoding):
+    with pytest.raises(ValueError, match="position_shift: works with sinusoidal positions only"):
+        ModelConfig(position_encoding_type=encoding, n_positions=8, position_shift=2)
+
+
+def test_keys_of_another_scaling_are_noticed():
+    keys = {"beta_fast": 16, "low_freq_factor": 2, "original_max_position_embeddings": 64}
+    for kind, idle in {"yarn": ["low_freq_factor"], "llama3": ["beta_fast"]}.items():
+        assert [diagnostic.key for diagnostic in RopeConfig(scaling_type=kind, **keys).warnings()] == idle

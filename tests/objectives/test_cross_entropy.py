@@ -1,0 +1,78 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.padded import VOCABULARY, padded_loss, random_batch, random_model
+from trainkit.objectives import cross_entropy as module
+from trainkit.objectives.cross_entropy import cross_entropy
+from trainkit.records import IGNORED
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(module, "_LEAST_CHUNK_ROWS", 1)
+    monkeypatch.setattr(module, "CPU_CHUNK_LOGITS", 4 * VOCABULARY)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.3])
+def test_chunks_and_masked_labels_equal_full_logits(small_chunks, smoothing):
+    model = random_model(share_decoder_embeddings=True)
+    batch = random_batch(model)
+    batch = replace(batch, labels=np.where(np.arange(len(batch.labels)) % 3, batch.labels, IGNORED))
+    ours = cross_entropy(model(batch), model.generator, batch, smoothing)
+    loss, nll, correct = padded_loss(model, batch, smoothing)
+    torch.testing.assert_close([ours.loss, ours.nll, ours.correct.long()], [loss, nll, correct])
+    assert ours.tokens == batch.supervised_tokens == 15
+    gradients, expected = (
+        torch.autograd.grad(0.37 * each, list(model.parameters())) for each in (ours.loss, loss)
+    )
+    torch.testing.assert_close(gradients, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_only_a_chunk_of_supervised_logits_ever_exists(small_chunks, monkeypatch):
+    shapes, product = [], module.matmul_nt
+    monkeypatch.setattr(
+        module, "matmul_nt", lambda *args: shapes.append(product(*args).shape) or product(*args)
+    )
+    model = random_model()
+    batch = random_batch(model)
+    batch = replace(batch, labels=np.where(np.arange(len(batch.labels)) < 10, batch.labels, IGNORED))
+    cross_entropy(model(batch), model.generator, batch)
+    assert [rows for rows, columns in shapes if columns == VOCABULARY] == [4, 4, 2]
+
+
+def test_a_batch_with_no_supervised_token_gives_zero_gradients():
+    model = random_model()
+    batch = random_batch(model)
+    batch = replace(batch, labels=np.full_like(batch.labels, IGNORED))
+    sums = cross_entropy(model(batch), model.generator, batch, 0.1)
+    assert (sums.loss.item(), sums.tokens) == (0, 0)
+    assert not any(each.any() for each in torch.autograd.grad(sums.loss, list(model.parameters())))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_under_autocast_sums_and_gradients_stay_fp32(dtype):
+    model = random_model(torch.float32, query_norm=True, layer_norm="rms", position_encoding_type="Rotary")
+    batch = random_batch(model)
+    with torch.autocast("cpu", dtype):
+        loss = cross_entropy(model(batch), model.generator, batch, 0.1).loss
+    expected = padded_loss(model, batch, 0.1)[0]
+    gradient, wanted = (torch.autograd.grad(each, model.generator.weight)[0] for each in (loss, expected))
+    assert loss.dtype == gradient.dtype == torch.float32
+    assert 0 < abs(loss - expected) < 0.01 * expected
+    assert (gradient - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_the_loss_weight_keeps_fp16_products_in_range():
+    model = random_model(torch.float32)
+    batch = random_batch(model)
+    batch = replace(batch, labels=np.zeros_like(batch.labels))
+    hidden = torch.full_like(model(batch), 8000.0)
+    weight = model.generator.weight
+    weight.detach().zero_()
+    wanted = torch.autograd.grad(0.01 * cross_entropy(hidden, model.generator, batch).loss, weight)[0]
+    with torch.autocast("cpu", torch.float16):
+        loss = cross_entropy(hidden, model.generator, batch, loss_weight=0.01).loss
+    torch.testing.assert_close(torch.autograd.grad(0.01 * loss, weight)[0], wanted, rtol=0.01, atol=0)

@@ -1,1 +1,0 @@
-"""LoRA and quantized layers over a frozen base, and their folding."""

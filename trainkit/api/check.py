@@ -1,0 +1,181 @@
+"""`check`, `preview` and `schema`, and the keys of their results. They write nothing to the run."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired, TypedDict, cast
+
+from trainkit.api.train import RecipeSource, as_recipe
+from trainkit.errors import UserError
+
+# The keys of what `check` and `preview` return. At run time these are plain dicts, which JSON can hold.
+
+
+class CorpusPlan(TypedDict):
+    """`share` is its part of the mix, and None for a validation set."""
+
+    files: int
+    lines: int
+    share: float | None
+    validates: bool
+
+
+class BatchPlan(TypedDict):
+    """`rows` and the tokens are a micro-batch's means. They are None until the tokenizer exists."""
+
+    set_by: str
+    micro_batches_per_step: list[int]
+    rows: float | None
+    source_tokens: float | None
+    target_tokens: float | None
+    supervised_tokens: float | None
+    steps_per_epoch: float | None
+
+
+class LayoutPlan(TypedDict):
+    """`pipeline`, `data`, `sequence` and `tensor` are the sizes of the axes, whose product is `ranks`."""
+
+    ranks: int
+    zero_stage: int
+    shards: int
+    replicas: int
+    pipeline: int
+    data: int
+    sequence: int
+    tensor: int
+    stages: list[str]
+    pipeline_bubble: float
+
+
+class FitPlan(TypedDict):
+    """How the largest micro-batch in sight fits a rank's `limit_bytes`, which is None if that is unknown.
+
+    Of a rank's `blocks`, so many have their activations checkpointed, and it is computed in so many `passes`.
+    """
+
+    limit_bytes: int | None
+    blocks: int
+    checkpointed_blocks: int
+    passes: int
+
+
+class RankPlan(TypedDict):
+    """`place` is its index on each axis, and `shard` the ZeRO shard that it holds. Bytes are by purpose."""
+
+    rank: int
+    place: dict[str, int]
+    shard: int
+    memory_bytes: dict[str, int]
+    bytes_sent_per_step: dict[str, int]
+
+
+class ParameterShards(TypedDict):
+    """`pipeline` lists the places that hold it, and `cuts` its shape at each place of the tensor split.
+
+    ZeRO's shard s of cut t is its rows from s * n up to (s + 1) * n or its end, where n is `shard_rows[t]`.
+    """
+
+    shape: list[int]
+    pipeline: list[int]
+    cuts: list[list[int]]
+    shard_rows: list[int]
+
+
+class PipelineAction(TypedDict):
+    """`micro_batch` counts within one pipeline. Any beyond its share of the step are fillers."""
+
+    direction: Literal["forward", "backward"]
+    stage: int
+    micro_batch: int
+
+
+class RingTransfer(TypedDict):
+    """All are places on the sequence axis. `chunks` are those whose keys and values travel."""
+
+    sender: int
+    receiver: int
+    chunks: list[int]
+
+
+class Plan(TypedDict):
+    """A run before it starts. Costs and schedules are for the largest size of a step.
+
+    memory_bytes, bytes_sent_per_step: those of the rank that has most.
+    shards: by parameter, but for an adapter's frozen base.
+    pipeline_actions: for each place of the pipeline, its passes in order. Empty without a pipeline.
+    ring_schedule: for each hop of one attention's tour, what travels at once. Empty without a ring.
+    """
+
+    recipe: dict[str, Any]
+    model_path: str
+    resumes_from: int | None
+    device: str
+    compute_dtype: str
+    context_length: int
+    corpora: dict[str, CorpusPlan]
+    files_to_build: list[str]
+    vocabulary_sizes: dict[str, int]
+    parameters: int
+    trained_parameters: int
+    batches: BatchPlan
+    layout: LayoutPlan
+    fit: FitPlan
+    memory_bytes: dict[str, int]
+    bytes_sent_per_step: dict[str, int]
+    ranks: list[RankPlan]
+    shards: dict[str, ParameterShards]
+    pipeline_actions: list[list[PipelineAction]]
+    ring_schedule: list[list[RingTransfer]]
+
+
+class Segment(TypedDict):
+    text: str
+    trained: bool
+
+
+class Example(TypedDict):
+    """`source` needs an encoder, `score` a `path_sco`, and `segments` a token that carries no loss."""
+
+    corpus: str
+    source: NotRequired[list[str]]
+    source_ids: NotRequired[list[int]]
+    score: NotRequired[float]
+    segments: NotRequired[list[Segment]]
+    input: list[str]
+    input_ids: list[int]
+    target: list[str]
+    target_ids: list[int]
+    labels: list[int]
+    loss_mask: list[int]
+    sequence_lengths: list[int]
+
+
+class Preview(TypedDict):
+    """`read` counts the first bucket's lines by corpus, and `dropped` its losses by corpus and reason."""
+
+    examples: list[Example]
+    read: dict[str, int]
+    dropped: dict[str, dict[str, int]]
+
+
+def check(recipe: RecipeSource, overrides: Sequence[str] = ()) -> Plan:
+    """Makes every check that `train` would, and returns the plan of the run as plain data."""
+    recipe = as_recipe(recipe, overrides)
+    from trainkit.training.plan.check import plan_run
+
+    return cast(Plan, plan_run(recipe))
+
+
+def preview(recipe: RecipeSource, overrides: Sequence[str] = (), *, count: int = 5) -> Preview:
+    """`count` examples of the run's first bucket as the model sees them, and what that bucket drops."""
+    recipe = as_recipe(recipe, overrides)
+    if count < 0:
+        raise UserError(f"cannot show {count} examples")
+    from trainkit.training.plan.check import preview_run
+
+    return cast(Preview, preview_run(recipe, count))
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of a recipe, for editors."""
+    from trainkit.config.loading.resolved import recipe_schema
+
+    return recipe_schema()

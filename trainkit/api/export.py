@@ -1,0 +1,101 @@
+"""`export`."""
+
+import logging
+from os import PathLike
+from pathlib import Path
+
+from trainkit.api.models import check_output, warn_of_lost_transforms
+from trainkit.config.merge import TYPES
+from trainkit.errors import UserError
+from trainkit.formats.opening import StoredModel, open_model
+from trainkit.storage import check_not_existing, replacing, replacing_folder
+
+logger = logging.getLogger(__name__)
+
+# Each format's own names for the types that it takes.
+_TYPES = {
+    "hf": TYPES,
+    "peft": TYPES,
+    "gguf": {"fp16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0", "bf16": "BF16", "fp32": "F32"},
+    "ctranslate2": TYPES | {"int8": "int8"},
+}
+_SPELLINGS = {long: short for short, long in TYPES.items()} | {"f16": "fp16", "f32": "fp32", "float": "fp32"}
+
+
+def export(
+    model: str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    format: str = "hf",
+    dtype: str | None = None,
+    base: str | PathLike[str] | None = None,
+    original_base: bool = False,
+    force: bool = False,
+) -> Path:
+    """Writes a model for `transformers` (`hf`), llama.cpp (`gguf`, a file) or `ctranslate2`, with any adapter
+    folded in, or the adapter alone for PEFT (`peft`).
+
+    `dtype` is fp32, bf16 or fp16, for GGUF also q8_0 or q4_0, and for CTranslate2 int8. Unset, GGUF comes in
+    fp16, a published model keeps its types in `hf`, and all else comes in fp32. `base` says where an
+    adapter's base is. `original_base` folds a QLoRA adapter into the unquantized weights.
+    """
+    if format not in _TYPES:
+        raise UserError(f"`{format}` is not a format; choose from {', '.join(_TYPES)}")
+    if format != "gguf" and Path(output).suffix.lower() == ".gguf":
+        raise UserError(
+            f"{output} would be a folder in the {format} format; pass --format gguf, or another name"
+        )
+    types = _TYPES[format]
+    if dtype is not None and (dtype := _SPELLINGS.get(dtype.lower(), dtype.lower())) not in types:
+        raise UserError(f"`{dtype}` is not a type to export {format} in; choose from {', '.join(types)}")
+    stored, target = open_model(model, base), Path(output)
+    adapter = stored.description.adapter
+    if original_base and not (format != "peft" and adapter and adapter.adaptation.quantized):
+        raise UserError("--original-base is for folding a QLoRA adapter into a whole model; leave it out")
+    if stored.is_quantized and format != "hf":
+        raise UserError(f"{model} is quantized already; export the model that it was made from")
+    if stored.is_quantized:
+        logger.warning("%s is quantized, and the export holds its weights unpacked", model)
+    if format == "gguf":
+        _export_file(stored, target, types[dtype or "fp16"], original_base, force)
+    else:
+        check_output(target, stored.folders, force)
+        _export_folder(stored, target, format, dtype and types[dtype], original_base)
+    warn_of_lost_transforms(stored.description.codec)
+    return target
+
+
+def _export_file(model: StoredModel, path: Path, type_name: str, original_base: bool, force: bool) -> None:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder; a GGUF model is one file, such as {path / 'model.gguf'}")
+    if not force:
+        check_not_existing(path)
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(4) not in (b"GGUF", b""):
+                raise UserError(
+                    f"{path} is no GGUF file, so even --force leaves it alone; choose another --output"
+                )
+    from trainkit.exporting.gguf import write_gguf
+
+    with replacing(path) as draft:
+        write_gguf(model, draft, type_name, original_base=original_base)
+
+
+def _export_folder(
+    model: StoredModel, folder: Path, format: str, type_name: str | None, original_base: bool
+) -> None:
+    import torch
+
+    from trainkit.exporting.ctranslate2 import write_ctranslate2
+    from trainkit.exporting.hf import write_hf_model
+    from trainkit.exporting.peft import write_peft_adapter
+
+    dtype = getattr(torch, type_name) if type_name else None
+    with replacing_folder(folder) as draft:
+        if format == "ctranslate2":
+            write_ctranslate2(model, draft, type_name or "float32", original_base=original_base)
+        elif format == "hf":
+            write_hf_model(model, draft, dtype, original_base=original_base)
+        else:
+            write_peft_adapter(model, draft, dtype)

@@ -1,0 +1,274 @@
+"""`merge`."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainkit.api.models import check_disk_space, check_output, dtype_name, parse_device
+from trainkit.config.merge import MergeRequest
+from trainkit.console import quiet
+from trainkit.errors import RunError, UserError
+from trainkit.merging.methods import METHODS, why_no_method
+from trainkit.runs.folder import RunFolder
+from trainkit.storage import replacing_folder, scratch_beside
+
+if TYPE_CHECKING:
+    from trainkit.merging.engine import Output
+    from trainkit.merging.plan import Entry
+
+logger = logging.getLogger(__name__)
+
+# Turns the command's flags into a recipe.
+
+
+def recipe_of(
+    models: Sequence[str], name: str, base: str | None, parameters: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A list among `parameters` has a value for each model. Weights are 1 unless given."""
+    if name not in METHODS:
+        raise UserError(why_no_method(name))
+    method = METHODS[name]
+    if base and method.base == "unused":
+        raise UserError(f"{name} has no base; leave out --base, or choose a method such as task_arithmetic")
+    if base is None and method.base == "needed" and method.models == (1, 1) and len(models) == 2:
+        base = models[0]
+    shared: dict[str, Any] = {"weight": 1} if "weight" in method.parameters else {}
+    shared |= {"t": 0.5} if name == "slerp" else {}
+    entries: list[dict[str, Any]] = [{"model": each} for each in models]
+    for key, value in parameters.items():
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        is_shared = len(values) == 1 and (key != "weight" or not isinstance(value, list | tuple))
+        # A parameter that the method lacks is refused later for that, and not here for its count.
+        if is_shared or (values and key not in method.parameters):
+            shared[key] = values[0]
+            continue
+        # The base takes no value, even if it is named among the models.
+        takers = [each for each in entries if not (base and _is_same(each["model"], base))]
+        if len(values) != len(takers):
+            raise UserError(f"{key} has {len(values)} value(s) for {len(takers)} model(s); give one for each")
+        shared.pop(key, None)
+        for entry, own in zip(takers, values, strict=True):
+            entry.setdefault("parameters", {})[key] = own
+    return {"merge_method": name, "base_model": base, "models": entries, "parameters": shared or None}
+
+
+def _is_same(one: str, other: str) -> bool:
+    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
+
+
+def last_steps(models: Sequence[str], count: int) -> list[str]:
+    """A run's last checkpoints, oldest first."""
+    if len(models) != 1:
+        raise UserError("--last takes one run folder")
+    run = RunFolder(Path(models[0]).expanduser())
+    if not (steps := run.steps()):
+        raise UserError(f"{run.path} is no run folder with checkpoints, which --last needs")
+    if not 0 < count <= len(steps):
+        has = f"{run.path} has {len(steps)} checkpoint(s), of steps {', '.join(map(str, steps[-20:]))}"
+        raise UserError(f"--last is {count}, but {has}; training.keep_checkpoint says how many are kept")
+    return [str(run.step_folder(step)) for step in steps[-count:]]
+
+
+Name = str | PathLike[str]
+
+_USUAL_BUDGET = 20
+
+
+def merge(
+    models: Name | Sequence[Name] = (),
+    output: Name | None = None,
+    *,
+    method: str | None = None,
+    config: Name | None = None,
+    base: Name | None = None,
+    weights: Sequence[float] | None = None,
+    density: float | Sequence[float] | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    last: int | None = None,
+    extract_lora: int | None = None,
+    search: bool = False,
+    src: Name | Sequence[Name] = (),
+    tgt: Name | Sequence[Name] = (),
+    budget: int | None = None,
+    fields: Mapping[str, str] | None = None,
+    window: int | None = None,
+    dtype: str | None = None,
+    tokenizer: str | None = None,
+    chat_template: str | None = None,
+    seed: int | None = None,
+    allow_mismatch: bool = False,
+    device: str = "auto",
+    dry_run: bool = False,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Merges `models` by `method` (linear unless named), or as the YAML file `config` says, into `output`.
+
+    `parameters` are the method's others; a list has a value for each model. `last` stands for a run's last
+    checkpoints. `extract_lora` makes an adapter of that rank from one model and its `base`. `search` tries up
+    to `budget` merges, and keeps the one of least loss on `src` and `tgt`, read as `evaluate` reads them.
+
+    Returns `output`, `layout`, `bytes`, the `recipe`, and `tensors`: each one's `name`, `shape`, `dtype`, and
+    the `models`, `base` and `parameters` that it is made from. A search adds its `trials`, each with its
+    `loss`. An extraction gives `output`, `layout`, and the share of the difference that it `kept`.
+    """
+    names, base = _listed(models), None if base is None else fspath(base)
+    values = dict(parameters or {}) | _given(weight=weights, density=density)
+    scoring = _given(src=_listed(src), tgt=_listed(tgt), budget=budget, fields=fields, window=window)
+    choices = _given(
+        out_dtype=dtype_name(dtype), tokenizer_source=tokenizer, chat_template=chat_template, seed=seed
+    ) | _given(allow_mismatch=allow_mismatch)
+    if output is None and (search or not dry_run):
+        raise UserError("name the folder to write with --output")
+    if extract_lora is not None:
+        from trainkit.api.extract_lora import extract_adapter
+
+        others = _given(method=method, config=config, last=last, search=search, dry_run=dry_run)
+        _refuse(others | values | scoring | _without(choices, "out_dtype"), "with --extract-lora")
+        assert output is not None
+        return extract_adapter(names, base, extract_lora, Path(output), dtype, device, force)
+    _refuse({} if search else scoring, "without --search")
+    _refuse(_given(dry_run=dry_run and search), "with --search")
+    if config is not None:
+        flags = _given(MODEL=names, method=method, base=base, last=last) | values
+        _refuse(flags, "with -c, as the file says what to merge")
+        request = MergeRequest.read(Path(config), choices)
+    else:
+        request = MergeRequest.of(_recipe_of_flags(names, method, base, values, last) | choices)
+    job = _Job(None if output is None else Path(output), device, force, dry_run)
+    return job.run(request, _Scoring(**scoring) if search else None)
+
+
+def _listed(names: Name | Sequence[Name]) -> list[str]:
+    return [fspath(names)] if isinstance(names, str | PathLike) else [fspath(each) for each in names]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {
+        key: each for key, each in options.items() if each is not None and each is not False and each != []
+    }
+
+
+def _without(options: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: each for name, each in options.items() if name != key}
+
+
+def _refuse(options: Mapping[str, Any], reason: str) -> None:
+    if options:
+        name = next(iter(options)).removesuffix("_source").replace("_", "-")
+        raise UserError(f"{name} has no effect {reason}; leave it out")
+
+
+def _recipe_of_flags(
+    names: list[str], method: str | None, base: str | None, values: Mapping[str, Any], last: int | None
+) -> dict[str, Any]:
+    if not names:
+        raise UserError("name the models to merge, or a merge recipe with -c")
+
+    return recipe_of(names if last is None else last_steps(names, last), method or "linear", base, values)
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    src: Sequence[str] = ()
+    tgt: Sequence[str] = ()
+    budget: int = _USUAL_BUDGET
+    fields: Mapping[str, str] | None = None
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.src or len(self.tgt) not in (0, len(self.src)):
+            raise UserError("--search needs validation data: --src, and a --tgt for each if they are pairs")
+        if self.budget < 2:
+            raise UserError("--budget is the number of merges to try, and must be at least 2")
+
+    def loss(self, model: Path, device: str) -> float:
+        """Per token, over all the files. In fp32, so that rounding picks no other trial on another device."""
+        from trainkit.api.evaluate import evaluate
+
+        targets: Sequence[str | None] = self.tgt or [None] * len(self.src)
+        scored = partial(evaluate, metrics=[], window=self.window, fields=self.fields, compute_dtype="fp32")
+        try:
+            rows = [scored(model, *files, device=device) for files in zip(self.src, targets, strict=True)]
+        except RunError:  # This trial's numbers are not finite.
+            return math.inf
+        return float(
+            sum(each["nll"] * each["tokens"] for each in rows) / sum(each["tokens"] for each in rows)
+        )
+
+
+@dataclass(frozen=True)
+class _Job:
+    folder: Path | None
+    device: str
+    force: bool
+    dry_run: bool
+
+    def run(self, request: MergeRequest, scoring: _Scoring | None) -> dict[str, Any]:
+        from trainkit.merging.prepare import prepare
+
+        device = parse_device(self.device)
+        output, trials = prepare(request, searches=scoring is not None), dict[str, Any]()
+        if self.folder:
+            files = [request.file, *([*scoring.src, *scoring.tgt] if scoring else [])]
+            named = [Path(each).expanduser().resolve() for each in files if each]
+            check_output(self.folder, [*output.plan.inputs.folders, *named], self.force)
+            check_disk_space(self.folder, output.nbytes)
+        if scoring:
+            output, trials = self._searched(output, scoring)
+        if self.folder and not self.dry_run:
+            with replacing_folder(self.folder) as draft:
+                output.write(draft, device)
+        return {
+            "output": None if self.dry_run else str(self.folder),
+            "layout": "hf" if output.is_hf else "trainkit",
+            "bytes": output.nbytes,
+            "recipe": output.plan.request.values(),
+            "tensors": [_described(each) for each in output.plan.entries],
+            **trials,
+        }
+
+    def _searched(self, first: "Output", scoring: _Scoring) -> tuple["Output", dict[str, Any]]:
+        from trainkit.merging.prepare import Point, search, search_variables, varied
+
+        plan, folder = first.plan, self.folder
+        variables = search_variables(plan.request, plan.method, plan.inputs)
+
+        def output_at(point: Point) -> "Output":
+            with quiet():
+                return varied(
+                    plan, {variable.path: value for variable, value in zip(variables, point, strict=True)}
+                )
+
+        def loss_of(point: Point) -> float | None:
+            try:
+                output = output_at(point)
+            except UserError:
+                return None
+            assert folder
+            with scratch_beside(folder) as scratch, quiet():
+                output.write(scratch, parse_device(self.device))
+                return scoring.loss(scratch, self.device)
+
+        losses = search(variables, loss_of, scoring.budget)
+        labels = [each.label for each in variables]
+        trials = [{"loss": loss, **dict(zip(labels, point, strict=True))} for point, loss in losses.items()]
+        return output_at(min(losses, key=losses.__getitem__)), {"trials": trials}
+
+
+def _described(entry: "Entry") -> dict[str, Any]:
+    def origin(ingredient: Any) -> dict[str, str]:
+        return {"model": ingredient.source.label, "tensor": ingredient.name}
+
+    return {
+        "name": entry.name,
+        "shape": list(entry.outline.shape),
+        "dtype": str(entry.outline.dtype).removeprefix("torch."),
+        "models": [origin(each) for each in entry.models],
+        "base": entry.base and origin(entry.base),
+        "parameters": entry.values,
+    }

@@ -1,0 +1,168 @@
+"""What several commands share: loading a stored model, and checking where one may be written."""
+
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from trainkit.config.loading.document import Document, Origin
+from trainkit.config.loading.loader import validate
+from trainkit.config.merge import MERGE_FILE, TYPES
+from trainkit.config.sections.distributed import DeviceName
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.data.codec.base import TextCodec
+from trainkit.data.codec.hf import HFCodec
+from trainkit.data.encoding import check_languages
+from trainkit.errors import UserError
+from trainkit.formats.description import CONFIG_FILE, ModelDescription
+from trainkit.formats.opening import StoredModel
+from trainkit.hub.models import SIDE_FILES
+from trainkit.hub.weight_files import ADAPTER_FILES, WEIGHT_FILES
+from trainkit.readers.columns import KNOWN_COLUMNS, OPTIONAL_ROLES, Row
+from trainkit.readers.examples import read_rows, table_kind
+from trainkit.runs.folder import ADAPTER_CONFIG_FILE, RunFolder
+from trainkit.runs.manifest import MANIFEST_FILE
+from trainkit.storage import drafts_of
+
+if TYPE_CHECKING:
+    import torch
+
+    from trainkit.models.transformer import NativeModel
+
+logger = logging.getLogger(__name__)
+
+# Where a command may put a model folder, and in which type.
+
+
+_SIDE_FILE_BYTES = 32 * 2**20
+# All that an output may hold. Any other file is the user's own.
+_MODEL_FILES = (
+    *(CONFIG_FILE, ADAPTER_CONFIG_FILE, MERGE_FILE, *SIDE_FILES, *WEIGHT_FILES, *ADAPTER_FILES),
+    *("*.safetensors", "pytorch_model-*.bin", "*.model", "*.codes", "*.tiktoken"),
+    *("model.bin", "*vocabulary.json"),
+)
+
+
+def dtype_name(name: str | None) -> str | None:
+    """torch's name for a `--dtype`."""
+    if name is not None and TYPES.get(name, name) not in TYPES.values():
+        raise UserError(f"`{name}` is not a type to write in; choose from {', '.join(TYPES)}")
+    return name and TYPES.get(name, name)
+
+
+def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
+    """The whole folder is replaced, lest old and new weights mix. So it must be an earlier output."""
+    place = folder.resolve()
+    if any(each.is_relative_to(place) or place.is_relative_to(each) for each in _with_link_targets(inputs)):
+        raise UserError(f"{folder} holds an input or its base, or lies within them; choose another --output")
+    if re.fullmatch(r"step_\d+|best", place.name) and RunFolder(place.parent).steps():
+        raise UserError(f"{folder} would be taken for a checkpoint of its run; choose another --output")
+    if folder.is_file():
+        raise UserError(f"{folder} is a file; --output takes a folder")
+    for draft in drafts_of(place):
+        logger.warning("%s is from a command that was killed, unless it still runs; delete it", draft)
+    if not folder.exists() or not any(folder.iterdir()):
+        return
+    if not force:
+        raise UserError(f"{folder} already exists; pass --force to replace it")
+    is_model = any((folder / name).is_file() for name in (CONFIG_FILE, ADAPTER_CONFIG_FILE))
+    known = model_files(folder)
+    others = sorted(each for each in folder.rglob("*") if each.is_file() and each not in known)
+    if others or not is_model or (place.parent / MANIFEST_FILE).exists():
+        what = f"holds {others[0].name}, which is no part of a model" if others else "is no earlier output"
+        raise UserError(f"{folder} {what}, so even --force leaves it alone; choose another --output")
+
+
+def model_files(folder: Path) -> set[Path]:
+    return {each for pattern in _MODEL_FILES for each in folder.glob(pattern)}
+
+
+def _with_link_targets(inputs: Iterable[Path]) -> Iterator[Path]:
+    """A model's files may be links, and replacing what they point at would change the model."""
+    for place in inputs:
+        yield place
+        yield from (each.resolve() for each in place.glob("*") if each.is_symlink() and each.is_file())
+
+
+def check_disk_space(output: Path, weight_bytes: int) -> None:
+    place = next(each for each in output.resolve().parents if each.exists())
+    needed = weight_bytes + _SIDE_FILE_BYTES
+    if (free := shutil.disk_usage(place).free) < needed:
+        sizes = f"the output needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free in {place}"
+        raise UserError(f"too little disk: {sizes}; make room, or choose another --output")
+
+
+def warn_of_lost_transforms(codec: TextCodec) -> None:
+    """Other tools run a tokenizer and nothing else."""
+    if lost := [name for name in codec.transforms if name != codec.tokenizer_name]:
+        logger.warning("The output does without these transforms of the model: %s", ", ".join(lost))
+
+
+def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> InferenceConfig:
+    document = Document(Origin(), description.inference.defaults_under(choices) | choices)
+    config = validate(document, InferenceConfig)
+    # A model without language tokens may have been saved with a language, which is not the caller's choice.
+    languages = config.model_dump() if description.codec.languages else choices
+    check_languages(
+        description.codec, {f"--{side}-lang": languages.get(f"{side}_lang") for side in ("src", "tgt")}
+    )
+    return config
+
+
+def table_fields(
+    path: Path, description: ModelDescription, fields: Mapping[str, str] | None
+) -> dict[str, str] | None:
+    """The columns by role if the file is to be read as a table; empty if their names are to tell.
+
+    To a model that has only known lines of text, a file is lines by any name, unless given `fields`.
+    """
+    if fields:
+        return dict(fields)
+    trained = description.reading.fields
+    if not table_kind(path) or (trained is None and not isinstance(description.codec, HFCodec)):
+        return None
+    rows = read_rows(path, [*trained.values(), *KNOWN_COLUMNS]) if trained else ()
+    first = next((Row(cells, str(path)) for _, cells in rows if isinstance(cells, dict)), None)
+    if not (trained and first and any(map(first.has, trained.values()))):
+        return {}
+    return {role: name for role, name in trained.items() if role not in OPTIONAL_ROLES or first.has(name)}
+
+
+def warn_of_table_as_text(path: Path) -> None:
+    """For a file to which `table_fields` gave no columns."""
+    if table_kind(path):
+        logger.warning(
+            "%s is read as plain text; to read it as a table, name its columns with --fields", path
+        )
+
+
+def parse_device(name: str) -> "torch.device":
+    if name not in get_args(DeviceName):
+        raise UserError(f"`{name}` is not a device; choose from {', '.join(get_args(DeviceName))}")
+    from trainkit.kernels.device import pick_device
+
+    return pick_device(name)
+
+
+def overflow_cause(model: "NativeModel") -> str:
+    if str(next(model.parameters()).dtype) == "torch.float16":
+        return "the model overflows fp16; pass --compute-dtype bf16 or fp32"
+    return "its training has diverged; name an earlier step"
+
+
+def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> "NativeModel":
+    """Under `int8`, which is for the weights, the activations are as under `auto`."""
+    kinds = ("auto", *TYPES, "int8")
+    if compute_dtype not in kinds:
+        raise UserError(f"`{compute_dtype}` is not a type to compute in; choose from {', '.join(kinds)}")
+    place = parse_device(device)
+    import torch
+
+    from trainkit.formats.model_folder import auto_compute_type, read_model
+
+    dtype = (
+        getattr(torch, TYPES[compute_dtype]) if compute_dtype in TYPES else auto_compute_type(model, place)
+    )
+    return read_model(model, place, dtype, in_int8=compute_dtype == "int8")

@@ -1,0 +1,106 @@
+"""The flags that several commands share, with one for each key of `inference:`."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.errors import UserError
+
+# Gives a command one flag for each key of `inference:`, so that the two cannot drift apart.
+
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_SPELLINGS = {"chat": ["--chat/--raw"]}
+_METAVARS = {"max_length": "N", "max_length_ratio": "X"}
+
+
+def with_decoding_flags(command: Command) -> Command:
+    """The flags arrive in the command's `**` parameter, as text for the schema to type, or as None."""
+    signature = inspect.signature(command)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    flags = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name, field))
+        for name, field in InferenceConfig.model_fields.items()
+    ]
+    command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in [*own, *flags]}
+    return command
+
+
+def _flag(name: str, field: Any) -> Any:
+    is_switch = field.annotation in (bool, bool | None)
+    word = "TEXT" if name.endswith(("_prompt", "_prefix", "_suffix", "_strings")) else "NAME"
+    metavar = None if is_switch else _METAVARS.get(name) or {int: "N", float: "X"}.get(field.annotation, word)
+    default = (
+        ""
+        if is_switch or field.default in (None, [])
+        else f" Unless the model says otherwise: {field.default}."
+    )
+    option = typer.Option(
+        *_SPELLINGS.get(name, ()),
+        help=field.description + default,
+        metavar=metavar,
+        rich_help_panel="Decoding",
+        show_default=False,
+    )
+    if field.default == []:
+        return Annotated[list[str] | None, option]
+    return Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+MODEL_HELP = "A run (its latest step), step or model folder, also eole's or Hugging Face's, or a hub name."
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace existing files.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="auto (the default), cpu, cuda, xpu or mps.")
+]
+Base = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it is not where the adapter says.")
+]
+ComputeType = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="auto (the default: fp32 on the CPU, else the model's own), fp32, bf16, fp16, or int8, which"
+        " quantizes the weights.",
+    ),
+]
+Fields = Annotated[
+    str | None,
+    typer.Option(metavar="LIST", help="A table's columns by role, as in prompt=question,response=answer."),
+]
+_FIELDS_KEY = re.compile(r"`fields: \{(.*?)\}`")
+_ROLE_AND_COLUMN = re.compile(r'(\w+): ("(?:[^"\\]|\\.)*"|[^,]+)')
+
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+def columns(fields: str | None) -> dict[str, str] | None:
+    if fields is None:
+        return None
+    pairs = [each.partition("=") for each in fields.split(",")]
+    by_role = {role.strip(): column.strip() for role, _, column in pairs}
+    if len(by_role) < len(pairs) or not all(by_role.values()):
+        raise UserError(f"--fields is `{fields}`; name each role once, as in prompt=question,response=answer")
+    return by_role
+
+
+def with_fields_flag(message: str) -> str:
+    """Respells a recipe's `fields: {text: body}` as `--fields text=body`."""
+
+    def as_flag(key: re.Match[str]) -> str:
+        return f"`--fields {','.join(map('='.join, _ROLE_AND_COLUMN.findall(key[1])))}`"
+
+    return _FIELDS_KEY.sub(as_flag, message)

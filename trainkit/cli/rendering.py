@@ -1,0 +1,180 @@
+"""Results as plain lines for standard output."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkit.config.sections.distributed import AXES, ParallelDims
+from trainkit.console import escape_controls, escape_line
+from trainkit.options import format_size
+from trainkit.readers.words import NEWLINE
+from trainkit.storage import writing
+
+
+def show(lines: Iterable[str], *, flush: bool = False) -> None:
+    """Writes UTF-8 whatever the locale, as all of our files are. A file or a pipe gets the very text."""
+    with writing("standard output"):
+        sys.stdout.flush()
+        for line in map(escape_controls, lines) if sys.stdout.isatty() else lines:
+            sys.stdout.buffer.write(f"{line}\n".encode(errors="surrogateescape"))
+            if flush:
+                sys.stdout.buffer.flush()
+        sys.stdout.buffer.flush()
+
+
+def table(rows: Mapping[str, str]) -> Iterator[str]:
+    width = max(map(len, map(escape_line, rows)), default=0)
+    return (f"{escape_line(name):<{width}}  {escape_line(text)}" for name, text in rows.items())
+
+
+def next_steps(recipe: Path) -> list[str]:
+    if recipe.suffix == ".sbatch":
+        return [
+            f"Wrote {recipe}. Fit its #SBATCH lines to your cluster, and then:",
+            f"  sbatch {shlex.quote(str(recipe))} RECIPE",
+        ]
+    enter = [] if recipe.parent == Path() else [f"  cd {shlex.quote(str(recipe.parent))}"]
+    fetch = ["  python fetch.py"] if (recipe.parent / "fetch.py").exists() else []
+    return [f"Wrote {recipe}. Next:", *enter, *fetch, f"  trainkit train -c {recipe.name}"]
+
+
+def score_lines(row: dict[str, Any]) -> Iterator[str]:
+    shown = {key: value for key, value in row.items() if key != "event"}
+    return table(
+        {key: f"{value:.4f}" if isinstance(value, float) else str(value) for key, value in shown.items()}
+    )
+
+
+def preview_lines(preview: Mapping[str, Any]) -> Iterator[str]:
+    for number, example in enumerate(preview["examples"], start=1):
+        yield f"Example {number}, of corpus {escape_line(example['corpus'])}"
+        rows = {key: " ".join(example[key]) for key in ("source", "input", "target") if key in example}
+        if "segments" in example:
+            yield from _segment_lines(example["segments"])
+            rows = {}
+        rows["loss mask"] = "".join(map(str, example["loss_mask"]))
+        if len(example["sequence_lengths"]) > 1:
+            rows["sequences"] = " + ".join(map(str, example["sequence_lengths"]))
+        yield from (f"  {line}" for line in table(rows))
+        yield ""
+    yield "In the first bucket:"
+    for corpus, read in preview["read"].items():
+        counts = ", ".join(
+            f"{reason} {total:,}" for reason, total in preview["dropped"].get(corpus, {}).items()
+        )
+        yield f"  {escape_line(corpus)}: {read:,} lines read; dropped or cut: {counts or 'none'}"
+
+
+def _segment_lines(segments: list[dict[str, Any]]) -> Iterator[str]:
+    for segment in segments:
+        text = json.dumps(segment["text"].replace(NEWLINE, "\n"), ensure_ascii=False)
+        yield f"  {'trained' if segment['trained'] else 'given':<9}  {escape_line(text)}"
+
+
+def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
+    """The resolved recipe, and then the plan as comments, so that the whole is itself a recipe."""
+    from trainkit.config.loading.resolved import to_yaml
+
+    yield to_yaml(plan["recipe"])
+    yield from (f"# {line}" for line in table(_plan_rows(plan)))
+    yield "# The recipe is valid."
+
+
+def _plan_rows(plan: Mapping[str, Any]) -> dict[str, str]:
+    start = f"resumes from step {plan['resumes_from']}" if plan["resumes_from"] else "is a new run"
+    rows = {"Run": f"{plan['model_path']} {start}, on {plan['device']} in {plan['compute_dtype']}"}
+    for name, corpus in plan["corpora"].items():
+        roles = [f"{corpus['share']:.0%} of the mix"] if corpus["share"] else []
+        roles += ["for validation"] if corpus["validates"] else []
+        rows[f"Corpus {name}"] = (
+            f"{corpus['lines']:,} lines in {corpus['files']:,} file(s), {' and '.join(roles)}"
+        )
+    bound = "at most " if plan["files_to_build"] else ""
+    if plan["files_to_build"]:
+        rows["To be built"] = ", ".join(plan["files_to_build"])
+    rows["Vocabulary"] = ", ".join(
+        f"{side} {bound}{size:,}" for side, size in plan["vocabulary_sizes"].items()
+    )
+    rows["Parameters"] = f"{bound}{plan['parameters']:,}"
+    if plan["trained_parameters"] < plan["parameters"]:
+        rows["Parameters"] += f", of which {plan['trained_parameters']:,} are trained"
+    source = (
+        "as set" if "context_length" in plan["recipe"]["training"] else "as training.context_length is unset"
+    )
+    rows["Context length"] = f"{plan['context_length']:,} tokens, {source}"
+    rows |= _batch_rows(plan["batches"], plan["layout"]["data"]) | _layout_rows(plan, bound or "about ")
+    return rows | _fit_rows(plan["fit"], is_set="memory_limit" in plan["recipe"]["training"])
+
+
+def _fit_rows(fit: Mapping[str, Any], *, is_set: bool) -> dict[str, str]:
+    if fit["limit_bytes"] is None:
+        return {"Memory limit": "unknown, as these ranks need other machines; set training.memory_limit"}
+    source = "by training.memory_limit" if is_set else "which is what is free now"
+    return {
+        "Memory limit": f"{format_size(fit['limit_bytes'])}, {source}",
+        "Checkpointing": f"the activations of {fit['checkpointed_blocks']} of {fit['blocks']} blocks",
+        "Passes": f"{fit['passes']} for the largest micro-batch",
+    }
+
+
+def _layout_rows(plan: Mapping[str, Any], bound: str) -> dict[str, str]:
+    def summed(sizes: dict[str, int]) -> str:
+        parts = " + ".join(
+            f"{name.replace('_', ' ')} {size / 2**20:,.1f}" for name, size in sizes.items() if size
+        )
+        return f"{bound}{sum(sizes.values()) / 2**20:,.1f} MiB = {parts}"
+
+    layout = plan["layout"]
+    if layout["ranks"] == 1:
+        return {"Memory": summed(plan["memory_bytes"])}
+    partition = f"{layout['replicas']} replica(s) of {layout['shards']} shard(s)"
+    rows = {"Layout": f"{layout['ranks']} ranks at ZeRO stage {layout['zero_stage']}: {partition}"}
+    if layout["data"] == layout["ranks"]:
+        return rows | {
+            "Memory of a rank": summed(plan["memory_bytes"]),
+            "Sent by a rank each step": summed(plan["bytes_sent_per_step"]),
+        }
+    zero = f"ZeRO stage {layout['zero_stage']}" + f" in {layout['shards']} shards" * (layout["shards"] > 1)
+    rows["Layout"] = (
+        f"{layout['ranks']} ranks, as {ParallelDims(*(layout[axis] for axis in AXES))}, at {zero}"
+    )
+    if layout["pipeline"] > 1:
+        rows |= {f"Stage {number}": parts for number, parts in enumerate(layout["stages"])}
+        rows["Pipeline bubble"] = f"{layout['pipeline_bubble']:.0%} of each step"
+    for title, key in (("Memory of", "memory_bytes"), ("Sent each step by", "bytes_sent_per_step")):
+        alike: dict[str, list[int]] = {}
+        for rank in plan["ranks"]:
+            alike.setdefault(summed(rank[key]), []).append(rank["rank"])
+        rows |= {f"{title} {_ranks(ranks)}": text for text, ranks in alike.items()}
+    return rows
+
+
+def _ranks(ranks: list[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"ranks {ranks[0]}-{ranks[-1]}"
+    return f"ranks {', '.join(map(str, ranks[:4]))}" + (f" and {len(ranks) - 4} more" if ranks[4:] else "")
+
+
+def _batch_rows(batches: dict[str, Any], ranks: int) -> dict[str, str]:
+    sizes = batches["micro_batches_per_step"]
+    rule = (
+        batches["set_by"]
+        if batches["set_by"] != "accum_count"
+        else f"accum_count x {ranks} data-parallel rank(s)"
+    )
+    rows = {"Step": f"{', then '.join(map(str, sizes))} micro-batch(es), set by {rule}"}
+    if batches["rows"] is None:
+        return rows | {"Micro-batch": "measured once the tokenizer exists; `trainkit build-vocab` builds it"}
+    source = f"{batches['source_tokens']:,.0f} source and " if batches["source_tokens"] else ""
+    rows["Step"] += f"; about {batches['target_tokens'] * sizes[0]:,.0f} target tokens"
+    rows["Micro-batch"] = (
+        f"about {batches['rows']:,.0f} rows, {source}{batches['target_tokens']:,.0f} target tokens"
+    )
+    if batches["supervised_tokens"] < batches["target_tokens"]:
+        rows["Micro-batch"] += f", of which {batches['supervised_tokens']:,.0f} carry loss"
+    return rows | {"Epoch": f"about {batches['steps_per_epoch']:,.0f} steps"}

@@ -1,0 +1,1 @@
+"""The checks that span several sections of a recipe."""

@@ -1,0 +1,251 @@
+"""The conflicts and unused keys across a recipe's corpora, transforms and model."""
+
+from collections.abc import Iterator
+
+from trainkit.config.checks.model import EntropyLayers, weight_conflicts, weight_warnings
+from trainkit.config.sections.data import CorpusConfig, is_validation
+from trainkit.config.sections.root import RecipeKeys
+from trainkit.config.sections.tokenizers import MODEL_KEYS, OnmtTokenizeConfig, SpecialTokens, SubwordConfig
+from trainkit.config.sections.transform_options import AMENDED
+from trainkit.config.sections.transforms import (
+    FILTERS,
+    PROMPT_END,
+    is_plugin,
+    tokenizers_among,
+    transform_conflicts,
+)
+from trainkit.options import Diagnostic, Section, under
+
+# The checks on transforms that need the whole recipe.
+
+
+_BASIS = ("transforms", "data")
+
+
+def option_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    yield from _second_tokenizer(recipe)
+    yield from _missing_model(recipe)
+    configs = recipe.transforms_configs
+    listed = dict.fromkeys(name for corpus in recipe.data.values() for name in recipe.transforms_of(corpus))
+    for name in (each for each in listed if is_plugin(each) and each not in configs.plugins):
+        for diagnostic in configs.plugin_conflicts(name):
+            yield Diagnostic(("transforms_configs", *diagnostic.paths[0]), diagnostic.message)
+
+
+def _second_tokenizer(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    """Prediction has no corpus to ask, so all corpora must split their text in one way."""
+    users: dict[str, str] = {}
+    for name, corpus in recipe.data.items():
+        # A list with two of them is reported where it stands.
+        if len(listed := tokenizers_among(recipe.transforms_of(corpus))) == 1:
+            users.setdefault(listed[0], name)
+    if len(users) > 1:
+        uses = ", but ".join(f"corpus {name} uses {tokenizer}" for tokenizer, name in users.items())
+        culprit = [name for name in users.values() if recipe.data[name].transforms][-1]
+        yield Diagnostic(("data", culprit, "transforms"), f"{uses}; a model has one tokenizer, so keep one")
+
+
+def _missing_model(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    if not recipe.builds_tokenizer or recipe.tokenizer not in ("bpe", "onmt_tokenize"):
+        return
+    options = recipe.subword_options
+    if side := next(
+        (each for each in recipe.sides if options.kind(each) != "none" and not options.model(each)), None
+    ):
+        maker = "`subword-nmt learn-bpe`" if options.kind(side) == "bpe" else "SentencePiece"
+        key = f"transforms_configs.{recipe.tokenizer}.{side}_subword_model"
+        yield Diagnostic(key, f"is missing; name the file that {maker} wrote", _BASIS)
+
+
+def transform_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    for name, options in recipe.transforms_configs:
+        for diagnostic in _option_warnings(recipe, name, options) if options is not None else ():
+            yield Diagnostic(
+                ("transforms_configs", name, *filter(None, diagnostic.paths[0])), diagnostic.message
+            )
+    for name, corpus in recipe.data.items():
+        for diagnostic in _corpus_warnings(recipe, corpus):
+            yield Diagnostic(("data", name, *diagnostic.paths[0]), diagnostic.message)
+    yield from _list_warnings(recipe)
+
+
+def _option_warnings(recipe: RecipeKeys, name: str, options: object) -> Iterator[Diagnostic]:
+    if not recipe.uses(name):
+        if not isinstance(options, Section) or options != type(options)():
+            yield Diagnostic("", "has no effect: no corpus lists this transform")
+        return
+    if not isinstance(options, Section):
+        return
+    if isinstance(options, SubwordConfig) and not recipe.builds_tokenizer:
+        yield from options.idle("with train_from", *MODEL_KEYS, *getattr(options, "TRAINING_KEYS", ()))
+    if name == "huggingface_tokenize" and recipe.training.train_from:
+        yield from options.idle("with train_from", "path", "huggingface_model")
+    if not recipe.model.has_encoder and name not in AMENDED:
+        target_keys = [key for key in type(options).model_fields if key.startswith("tgt_")]
+        unlike = [key for key in target_keys if getattr(options, key) != getattr(options, f"src{key[3:]}")]
+        yield from options.idle("in a language model; the src_ key decides", *unlike)
+
+
+def _corpus_warnings(recipe: RecipeKeys, corpus: CorpusConfig) -> Iterator[Diagnostic]:
+    listed = recipe.transforms_of(corpus)
+    for name in AMENDED:
+        if name not in listed:
+            yield from corpus.idle_without(name)
+        elif not (recipe.model.has_encoder or corpus.has_answers) and name in ("prefix", "suffix"):
+            yield from corpus.idle("on lines with no target", f"tgt_{name}")
+    for name in (*FILTERS, PROMPT_END):
+        if corpus.path_txt and name in listed:
+            yield Diagnostic("path_txt", f"running text is split, so {name} skips it")
+    if recipe.tokenizer and recipe.tokenizer not in listed:
+        message = f"leaves out {recipe.tokenizer}, so this corpus must already be split into pieces"
+        yield Diagnostic("transforms", message)
+
+
+def _list_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    configs = recipe.transforms_configs
+    for name in filter(recipe.uses, ("prefix", "suffix")):
+        if all(configs.of(name, corpus) == AMENDED[name]() for corpus in recipe.data.values()):
+            yield Diagnostic("transforms", f"{name} has no effect: no corpus has a src_{name} or tgt_{name}")
+    if recipe.uses(PROMPT_END) and not recipe.marks_prompts:
+        need = "a language model" if recipe.model.has_encoder else "training.zero_out_prompt_loss: true"
+        yield Diagnostic("transforms", f"{PROMPT_END} has no effect without {need}")
+    options = recipe.subword_options
+    is_onmt = isinstance(options, OnmtTokenizeConfig) and recipe.builds_tokenizer
+    if is_onmt and options.kind("src") == configs.of("onmt_tokenize").src_onmttok_kwargs.mode == "none":
+        hint = "set src_subword_type, or a mode in src_onmttok_kwargs"
+        yield Diagnostic("transforms_configs.onmt_tokenize", f"makes each line one token; {hint}")
+
+
+def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    yield from transform_conflicts(recipe.transforms)
+    yield from option_conflicts(recipe)
+    if not recipe.training_corpora:
+        yield Diagnostic(
+            "data", "needs a training corpus, such as `corpus_1: {path_src: ..., path_tgt: ...}`"
+        )
+    if recipe.training.early_stopping and not recipe.validates:
+        message = "needs a corpus named `valid`, or one with valid_fraction"
+        yield Diagnostic("training.early_stopping", message, ("data",))
+    for side in recipe.sides:
+        if getattr(recipe, f"{side}_vocab_size") <= len(recipe.special_tokens()):
+            yield Diagnostic(f"{side}_vocab_size", "leaves no room beside the special tokens")
+    if not recipe.awaits_model:
+        yield from _model_conflicts(recipe)
+
+
+def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    yield from _corpus_conflicts(recipe)
+    yield from _hf_conflicts(recipe)
+    yield from recipe.fit.conflicts()
+    yield from EntropyLayers(recipe.training, recipe.model.resolved()).conflicts()
+    yield from weight_conflicts(recipe.model, recipe.training, recipe.tokenizer)
+    for diagnostic in recipe.training.layer_conflicts(recipe.model.resolved()):
+        yield Diagnostic(f"training.{diagnostic.key}", diagnostic.message, ("model",))
+    architecture = ("model.architecture",)
+    if recipe.decoder_start_token == "" and recipe.model.has_encoder:
+        yield Diagnostic(
+            "decoder_start_token", "is empty, but a translation must start somewhere", architecture
+        )
+    is_shared = recipe.share_vocab or recipe.tokenizer == "huggingface_tokenize"
+    if recipe.model.share_embeddings and recipe.model.has_encoder and not is_shared:
+        yield Diagnostic("model.share_embeddings", "needs share_vocab: true", ("share_vocab", *architecture))
+    if recipe.metrics and not recipe.model.has_encoder:
+        key = "valid_metrics" if recipe.valid_metrics else "training.early_stopping_criteria"
+        yield Diagnostic(key, "BLEU, chrF and TER need a translation model", architecture)
+    # A packed window holds pieces of documents, which no score is about.
+    scored = [each for each in recipe.training_corpora.values() if each.has_scores]
+    if recipe.model.add_estimator and all("text" in each.fields for each in scored):
+        hint = "give a training corpus of lines or pairs a path_sco, or a `score` among its fields"
+        yield Diagnostic("model.add_estimator", f"has no scores to learn from; {hint}", ("data",))
+    positions = recipe.model.resolved().n_positions
+    if positions and recipe.context_length > positions:
+        yield Diagnostic("training.context_length", f"is more than the model's n_positions ({positions})")
+
+
+def _hf_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    basis, options = ("transforms", "data"), recipe.transforms_configs.huggingface_tokenize
+    if recipe.tokenizer != "huggingface_tokenize":
+        message = "needs a Hugging Face tokenizer: train_from a published model, or huggingface_tokenize"
+        yield from (
+            Diagnostic(key, message, basis)
+            for key in ("added_tokens", "chat_template", "chat_template_kwargs")
+            if getattr(recipe, key)
+        )
+        return
+    if not recipe.training.train_from and not (options and (options.path or options.huggingface_model)):
+        yield Diagnostic("transforms_configs.huggingface_tokenize", "needs path or huggingface_model", basis)
+    for name, corpus in recipe.data.items():
+        if not tokenizers_among(recipe.transforms_of(corpus)):
+            yield Diagnostic(("data", name, "transforms"), "must list huggingface_tokenize, as the others do")
+
+
+def _corpus_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    architecture = ("model.architecture",)
+    for name, corpus in recipe.data.items():
+        if recipe.model.has_encoder and corpus.path_txt:
+            message = "running text needs model.architecture: transformer_lm"
+            yield Diagnostic(("data", name, "path_txt"), message, architecture)
+        elif recipe.model.has_encoder and corpus.path_src and not corpus.path_tgt:
+            message = "is missing; or set model.architecture: transformer_lm to train on path_src alone"
+            yield Diagnostic(("data", name, "path_tgt"), message, architecture)
+        if is_validation(name) and corpus.valid_fraction:
+            yield Diagnostic(("data", name, "valid_fraction"), "belongs on a training corpus")
+    training = recipe.training
+    if recipe.packs_text and training.batch_type == "tokens" and training.batch_size < recipe.context_length:
+        message = f"holds no window of {recipe.context_length} tokens; raise it, or lower context_length"
+        yield Diagnostic("training.batch_size", message, ("training.context_length",))
+
+
+def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    if not recipe.tensorboard:
+        yield from recipe.idle("without tensorboard", "tensorboard_log_dir")
+    yield from transform_warnings(recipe)
+    yield from _data_warnings(recipe)
+    yield from _inheritance_warnings(recipe)
+    yield from _score_warnings(recipe)
+    if not recipe.awaits_model:
+        yield from weight_warnings(recipe.model, recipe.training)
+        yield from EntropyLayers(recipe.training, recipe.model.resolved()).warnings()
+    if not recipe.n_sample:
+        yield from recipe.idle("without n_sample", "save_data")
+    if recipe.share_vocab or not recipe.model.has_encoder:
+        names = ("tgt_vocab", "tgt_vocab_size", "tgt_words_min_frequency")
+        differing = [name for name in names if getattr(recipe, name) != getattr(recipe, f"src{name[3:]}")]
+        yield from recipe.idle("with one vocabulary; the src_ key decides", *differing)
+    if not recipe.validates:
+        yield from recipe.idle("without a validation set", "valid_metrics")
+        names = ("valid_steps", "valid_batch_size", "early_stopping_criteria")
+        yield from under("training", recipe.training.idle("without a validation set", *names))
+
+
+def _score_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    training = recipe.training
+    if not any(corpus.has_scores for corpus in recipe.training_corpora.values()):
+        yield from under("training", training.idle("without scores in a training corpus", "score_threshold"))
+    if not recipe.model.add_estimator:
+        keys = ("estim_loss_lambda", "estim_loss_lambda_steps")
+        yield from under("training", training.idle("without model.add_estimator", *keys))
+    if not (recipe.validates and recipe.model.has_encoder):
+        yield from recipe.idle("without a validation set to translate", "scoring_debug")
+
+
+def _inheritance_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    training = recipe.training
+    if not recipe.builds_tokenizer:
+        names = [name for name in type(recipe).model_fields if "_vocab" in name or "_frequency" in name]
+        names = [*SpecialTokens.model_fields, *(name for name in names if name != "share_vocab")]
+        yield from recipe.idle("here: the vocabulary comes with the tokenizer", *names, "vocab_size_multiple")
+    if training.train_from:
+        yield from under("training", training.idle("with train_from", "param_init", "param_init_method"))
+    if training.zero_out_prompt_loss and not recipe.reads_prompts:
+        yield Diagnostic(
+            "training.zero_out_prompt_loss", "has no effect: no corpus gives a language model prompts"
+        )
+
+
+def _data_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    for name, corpus in recipe.data.items():
+        if corpus.weight != 1 and is_validation(name):
+            yield Diagnostic(("data", name, "weight"), "has no effect on a validation set")
+        elif corpus.weight != 1 and recipe.training.passes:
+            yield Diagnostic(("data", name, "weight"), "only orders the data: an epoch reads each line once")

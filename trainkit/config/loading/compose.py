@@ -1,0 +1,118 @@
+"""Stacks a recipe on the files and shipped fragments that it extends, and the overrides on top."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainkit.config.loading.document import MAX_VALUES, Document, Origin, read_file, read_override
+from trainkit.config.loading.paths import as_on_disk
+from trainkit.errors import UserError
+from trainkit.options import did_you_mean
+
+# The fragments and recipes that come with trainkit.
+
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+
+
+def shipped_folder(name: str) -> Path:
+    """`configs` or `recipes`: inside an installed wheel, or at the top of a checkout."""
+    installed = _PACKAGE / "shipped" / name
+    return installed if installed.is_dir() else _PACKAGE.parent / name
+
+
+def is_fragment(path: Path | None) -> bool:
+    return path is not None and path.is_relative_to(shipped_folder("configs"))
+
+
+def shipped_fragments() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_folder("configs").rglob("*.yaml"))}
+
+
+# Lets a recipe's own key displace the key of a shipped fragment that would overrule it.
+
+
+_RIVALS = {"train_steps": "epochs", "warmup_steps": "warmup_ratio"}
+
+
+def drop_displaced_keys(document: Document) -> None:
+    for own, rival in ((("training", one), ("training", other)) for one, other in _RIVALS.items()):
+        # With `epochs`, a `train_steps` of 0 sets no limit.
+        is_set = document.get(own) not in (None, "0" if own[-1] == "train_steps" else None)
+        if (
+            is_set
+            and is_fragment(document.origin_of(rival).file)
+            and not is_fragment(document.origin_of(own).file)
+        ):
+            document.remove(rival)
+
+
+MAX_FILES = 100
+
+
+def compose(path: Path | None, overrides: Sequence[str] = ()) -> Document:
+    composed = Document(Origin(path))
+    layers = [read_file(path)] if path else []
+    for layer in [*layers, *map(read_override, overrides)]:
+        for document in _with_bases(layer, chain=(), drawn=_Drawn()):
+            composed.overlay(document)
+    composed.values = _without_nulls(composed.values)
+    return composed
+
+
+@dataclass
+class _Drawn:
+    """How much a recipe has drawn on so far. A file that is reached twice counts twice."""
+
+    files: int = 0
+    values: int = 0
+
+    def add(self, document: Document, files: int) -> None:
+        self.files += files
+        self.values += len(document.origins)
+        if self.files > MAX_FILES:
+            message = f"draws on more than {MAX_FILES} files, counting those that they extend; join some"
+            raise UserError(str(document.problem(("extends",), message)))
+        if self.values > MAX_VALUES:
+            hint = "name many files by a folder or a glob"
+            raise UserError(f"{document.root}: takes the recipe past {MAX_VALUES:,} values; {hint}")
+
+
+def _with_bases(document: Document, chain: tuple[Path, ...], drawn: _Drawn) -> list[Document]:
+    """The documents that `document` extends, lowest first, and then itself."""
+    names = document.values.pop("extends", None) or []
+    names = names if isinstance(names, list) else [names]
+    drawn.add(document, len(names))
+    if document.root.file:
+        chain = (*chain, document.root.file.resolve())
+    documents = []
+    for name in names:
+        base = _find_base(str(name), document)
+        if base is None:
+            hint = (
+                did_you_mean(str(name), shipped_fragments()) or f"those are {', '.join(shipped_fragments())}"
+            )
+            message = f"`{name}` is neither a file nor a shipped fragment; {hint}"
+            document.problems.append(document.problem(("extends",), message))
+        elif base.resolve() in chain:
+            document.problems.append(document.problem(("extends",), f"`{name}` leads back to this file"))
+        else:
+            documents += _with_bases(read_file(base), chain, drawn)
+    return [*documents, document]
+
+
+def _find_base(name: str, document: Document) -> Path | None:
+    """Looks beside the extending file first, so that a folder of recipes works from anywhere."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    candidates = map(as_on_disk, [document.root.file.parent / path, path] if document.root.file else [path])
+    return next(filter(os.path.isfile, candidates), shipped_fragments().get(name))
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value is not None
+    }

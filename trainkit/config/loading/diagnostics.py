@@ -1,0 +1,211 @@
+"""Turns a validation error into a message with a hint, also for eole's keys that trainkit lacks."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, get_args, get_origin
+
+from pydantic_core import ErrorDetails
+
+from trainkit.options import KeyPath, Section, closest, did_you_mean, dotted
+
+# Keys and values that are spelt right, but that the schema lacks.
+#
+# They belong to features of eole that trainkit does not offer, and are refused as that, not as typos.
+
+
+NOT_OFFERED = "is an eole option that trainkit does not offer"
+
+_EOLE_TRANSFORMS = "docify terminology inlinetags fuzzymatch bart"
+
+_EOLE_SUBWORDS = """replace_newline_sentinel src_subword_vocab tgt_subword_vocab src_vocab_threshold
+    tgt_vocab_threshold"""
+_EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer_norm ffn_layernorm
+    value_norm qk_norm_post_rope attn_scaling parallel_residual q_gating interpolate_mode moe_transformer_ff
+    num_experts num_shared_experts shared_expert_gate first_k_dense_replace num_experts_per_tok
+    moe_softmax_after moe_renormalize add_key_bias"""
+
+# By the name of the section's class.
+_EOLE_KEYS = {
+    "Recipe": """both_embeddings src_embeddings tgt_embeddings embeddings_type scorer_modules scorer_configs
+        wer_normalize comet_model comet_batch_size comet_device comet_compute_dtype metricx_model dump_preds
+        tensorboard_log_dir_dated trackio trackio_project trackio_run_name verbose""",
+    "TrainingConfig": """adafactor_d adafactor_beta2 adafactor_eps quant_exclude_modules empty_cache_steps
+        autoround_sym autoround_packing_format rl_algorithm rl_baseline rl_kl_coef rl_num_rollouts
+        rl_reference_model rl_reward_metric rl_gen_temperature rl_gen_top_k rl_gen_top_p rl_gen_max_length""",
+    "CorpusConfig": "name path_align lang_id",
+    "TransformsConfig": _EOLE_TRANSFORMS,
+    **dict.fromkeys(("SentencePieceConfig", "BpeConfig", "OnmtTokenizeConfig"), _EOLE_SUBWORDS),
+    "OnmttokOptions": "case_feature",
+    "CleanConfig": "langid",
+    "ModelConfig": f"""{_EOLE_STACK} input_feed generator_function adapter_bias projector_activation_fn
+        spatial_merge_size estimator_type left_pad huggingface_model eole_version""",
+    "EncoderConfig": f"{_EOLE_STACK} encoder_layer_style final_encoder_layer_norm",
+    "DecoderConfig": f"""{_EOLE_STACK} coverage_attn with_cross_attn lambda_coverage global_attention
+        global_attention_function aan_useffn alignment_layer alignment_heads full_context_alignment
+        lambda_align LM_type layer_types num_mtp_heads mtp_lambda""",
+    "EmbeddingsConfig": "embedding_type normalize embedding_layer_norm token_type_vocab_size",
+    "RopeConfig": """alpha xdrope_section rotary_theta_local interleave_local tmax_index rotary_dim_global
+        partial_rotary_factor multidimensional_rope""",
+    "InferenceConfig": """ratio coverage_penalty beta stepwise_penalty ignore_when_blocking replace_unk
+        phrase_table dump_beam verbose estim_only attn_debug align_debug report_align gold_align report_time
+        avg_raw_probs optional_eos tgt_file_prefix engine""",
+}
+_EOLE_KEYS["PredictConfig"] = _EOLE_KEYS["InferenceConfig"]
+
+# An absent key at one of these values asks for nothing.
+_OFF = {
+    **dict.fromkeys(("src_vocab_threshold", "tgt_vocab_threshold"), "0"),
+    **dict.fromkeys(("src_subword_vocab", "tgt_subword_vocab"), ""),
+    "replace_newline_sentinel": "true",
+    "case_feature": "false",
+    "langid": "[]",
+}
+
+_EOLE_VALUES = {
+    "transforms": _EOLE_TRANSFORMS,
+    "valid_metrics": "comet comet-kiwi xcomet metricx metricx-qe wer",
+    "architecture": "rnn cnn transformer_encoder vision_transformer_lm whisper custom",
+    "encoder_type": "rnn brnn cnn mean vision whisper",
+    "decoder_type": "rnn cnn",
+    "position_encoding_type": "relative alibi",
+    "layer_norm": "standardfp32 gemma-rms",
+    "mlp_activation_fn": "quick_gelu gated-gelu-tanh fused-gated-gelu fused-gated-gelu-tanh fused-gated-silu",
+    "scaling_type": "gemma3 dynamic xdrope",
+}
+
+# eole has dropped these too, but its older recipes hold them. Each has what took its place.
+_RETIRED_KEYS = {
+    "param_init_glorot": "`param_init_method: xavier_uniform`",
+    "model_dtype": "`compute_dtype`",
+    "apex_opt_level": "`use_amp`",
+}
+_RETIRED_VALUES = {("optim", "fusedadam"): "`adam` or `adamw`"}
+_RETIRED = "comes from an older eole, and {} has replaced it"
+
+
+def unsupported_key_reason(section: str, key: str) -> str | None:
+    if section == "TrainingConfig" and key in _RETIRED_KEYS:
+        return _RETIRED.format(_RETIRED_KEYS[key])
+    return _verdict(key, _EOLE_KEYS.get(section, ""))
+
+
+def unsupported_value_reason(key: str, value: Any) -> str | None:
+    if successor := _RETIRED_VALUES.get((key, str(value).lower())):
+        return _RETIRED.format(successor)
+    return _verdict(str(value).lower(), _EOLE_VALUES.get(key, ""))
+
+
+def is_switched_off(section: str, key: str, value: Any) -> bool:
+    """Whether an absent key is switched off, or holds the options of a transform that nothing can list."""
+    if unsupported_key_reason(section, key) is None:
+        return False
+    return section == "TransformsConfig" or _OFF.get(key) == str(value).lower()
+
+
+def _verdict(word: str, eole: str) -> str | None:
+    return NOT_OFFERED if word in eole.split() else None
+
+
+# What other toolkits call the same thing. No distance between spellings would find these.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "optimizer": "optim",
+    "max_steps": "train_steps",
+    "num_epochs": "epochs",
+    "num_train_epochs": "epochs",
+    "save_model": "model_path",
+    "output_dir": "model_path",
+    "save_steps": "save_checkpoint_steps",
+    "gradient_accumulation_steps": "accum_count",
+    "base_model": "train_from",
+    "model_name_or_path": "train_from",
+    "lora_r": "lora_rank",
+    "target_modules": "lora_layers",
+    "lora_target_modules": "lora_layers",
+    "use_rslora": "lora_rank_stabilized",
+    "gradient_checkpointing": "use_ckpting",
+    "max_seq_length": "context_length",
+    "d_model": "hidden_size",
+}
+
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a list, such as [a, b]",
+    "dict": "a section of indented keys",
+    "model": "a section of indented keys",
+}
+
+
+def diagnose(root: type[Section], error: ErrorDetails) -> str:
+    path, value = error["loc"], error["input"]
+    if error["type"] == "extra_forbidden":
+        return _unknown_key(root, path)
+    if error["type"] == "literal_error":
+        return _unknown_choice(path, value, re.findall(r"'([^']*)'", error["ctx"]["expected"]))
+    if error["type"] in ("string_too_short", "too_short"):
+        return "must not be empty"
+    expected = _EXPECTED.get(error["type"].split("_")[0])
+    wanted = f"must be {expected}" if expected else error["msg"].replace("Input should", "must")
+    return f"{wanted}, not {_shown(value)}"
+
+
+def section_at(root: type[Section], path: KeyPath) -> type[Section]:
+    """The class of the section that holds the last key of `path`."""
+    section, keys = root, (key for key in path[:-1] if isinstance(key, str))
+    for key in keys:
+        annotation = section.model_fields[key].annotation
+        if get_origin(annotation) is dict:
+            next(keys)
+        section = _nested(annotation) or section
+    return section
+
+
+def _nested(annotation: Any) -> type[Section] | None:
+    candidates = (annotation, *get_args(annotation))
+    return next((each for each in candidates if isinstance(each, type) and issubclass(each, Section)), None)
+
+
+def _all_keys(section: type[Section], path: KeyPath = ()) -> Iterator[KeyPath]:
+    """Every key of the schema, those of outer sections first."""
+    yield from ((*path, name) for name in section.model_fields)
+    for name, field in section.model_fields.items():
+        if nested := _nested(field.annotation):
+            named = ("<name>",) if get_origin(field.annotation) is dict else ()
+            yield from _all_keys(nested, (*path, name, *named))
+
+
+def _unknown_key(root: type[Section], path: KeyPath) -> str:
+    section, key = section_at(root, path), str(path[-1])
+    if reason := unsupported_key_reason(section.__name__, key):
+        return f"{reason}; remove it"
+    if "." in key:
+        return "unknown key; dotted keys work on the command line, but in a file each part is indented"
+    homes: dict[str, KeyPath] = {}
+    for home in _all_keys(root):
+        homes.setdefault(str(home[-1]), home)
+    if key in homes:
+        return f"is in the wrong section; did you mean `{dotted(homes[key])}`?"
+    guess = _OTHER_NAMES.get(key) or closest(key, [*section.model_fields, *(() if path[1:] else ["extends"])])
+    if guess in section.model_fields or guess == "extends":
+        return f"unknown key; did you mean `{guess}`?"
+    if (guess := guess or closest(key, homes, cutoff=0.75)) in homes:
+        return f"unknown key; did you mean `{dotted(homes[guess])}`?"
+    return "unknown key; `trainkit schema` lists the known ones"
+
+
+def _unknown_choice(path: KeyPath, value: Any, choices: list[str]) -> str:
+    key = next(key for key in reversed(path) if isinstance(key, str))
+    listed = f"choose from {', '.join(choice for choice in choices if choice)}"
+    if reason := unsupported_value_reason(key, value):
+        return f"{_shown(value)} {reason}; {listed}"
+    return f"{_shown(value)} is not a choice; {did_you_mean(str(value), choices) or listed}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "a section" if isinstance(value, dict) else "a list"
+    return "an empty value" if value in (None, "") else f"`{str(value)[:60]}`"

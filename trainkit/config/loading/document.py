@@ -1,0 +1,404 @@
+"""YAML read as plain data in which every key remembers where it was written.
+
+Scalars stay text, and the schema gives each its type. That is how `1e-4` becomes a float while the
+language code `no` and the folder `007` stay what they are.
+"""
+
+import codecs
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainkit.errors import UserError
+from trainkit.options import KeyPath, dotted
+
+# Parses a recipe's YAML into nodes, as people save it and within bounds.
+
+
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
+_TOO_MANY = f"the recipe has over {MAX_VALUES:,} values; name many files by a folder or a glob"
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_ENCODINGS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+# To PyYAML, unlike YAML 1.2 and editors, these end a line. Noncharacters stand in for them while it parses.
+DEFINES_ANCHOR = "defines_anchor"
+"""The attribute of a node that has an anchor, or holds one that has."""
+
+LINE_SEPARATORS, _STAND_INS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
+_HIDE, _RESTORE = str.maketrans(LINE_SEPARATORS, _STAND_INS), str.maketrans(_STAND_INS, LINE_SEPARATORS)
+_LINE_END = re.compile(r"\r\n?|\n")
+_ODD_SPACES = "\xa0\u2002\u2003\u2009\u202f\u3000"
+_ODD_AFTER_KEY = re.compile(rf"(?:\A|[\r\n]) *+\w++:([{_ODD_SPACES}])")
+
+
+class Unreadable(Exception):
+    """The text gives no nodes. The message says why, and how to mend it."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def decode(content: bytes) -> str:
+    encoding = next((name for marks, name in _ENCODINGS.items() if content.startswith(marks)), "utf-8")
+    try:
+        return content.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = _line_after(content[: error.start].decode(encoding, errors="replace"))
+        fault = f"byte 0x{content[error.start]:02x} is not valid {encoding.upper()}"
+        raise Unreadable(line, f"{fault}; save the file as UTF-8") from error
+
+
+def parse(text: str) -> yaml.Node | None:
+    try:
+        _count_quickly(text)
+        return _Loader(text.translate(_HIDE)).only_document()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = " ".join(part for part in (error.context, error.problem) if part)
+        line = mark.line + 1 if mark else 1
+        if odd := _ODD_AFTER_KEY.search(text):
+            raise _odd_space(_line_after(text[: odd.end()]), odd[1]) from error
+        raise Unreadable(line, f"this is not valid YAML ({problem}); {_hint(problem)}") from error
+    except yaml.reader.ReaderError as error:
+        fault = f"the control character U+{error.character:04X} cannot stand in YAML"
+        hint = "remove it, and save the file as UTF-8 text"
+        raise Unreadable(_line_after(text[: error.position]), f"{fault}; {hint}") from error
+
+
+def _count_quickly(text: str) -> None:
+    """`_Loader` takes seconds to reach the limit, and libyaml a moment. It differs, so it only counts."""
+    if len(text) < MAX_VALUES or not yaml.__with_libyaml__:
+        return
+    values, is_in_mapping = 0.0, [False]
+    with suppress(yaml.YAMLError, UnicodeEncodeError):
+        for event in yaml.parse(text, Loader=yaml.CSafeLoader):
+            if isinstance(event, yaml.NodeEvent):
+                values += 0.5 if is_in_mapping[-1] else 1  # A key and its value are one.
+            if isinstance(event, yaml.CollectionStartEvent):
+                is_in_mapping.append(isinstance(event, yaml.MappingStartEvent))
+            elif isinstance(event, yaml.CollectionEndEvent):
+                is_in_mapping.pop()
+            if values > MAX_VALUES:
+                raise Unreadable(event.start_mark.line + 1 if event.start_mark else 1, _TOO_MANY)
+            if len(is_in_mapping) > MAX_DEPTH:
+                return
+
+
+def _line_after(text: str) -> int:
+    return 1 + sum(1 for _ in _LINE_END.finditer(text))
+
+
+def _odd_space(line: int, space: str) -> Unreadable:
+    fault = f"this line has U+{ord(space):04X} for a space, as text copied from a web page does"
+    return Unreadable(line, f"{fault}; type an ordinary space")
+
+
+def _hint(problem: str) -> str:
+    if "'\\t'" in problem:
+        return "indent with spaces, not tabs"
+    if "double-quoted" in problem:
+        return "close the quotes, and put a value with backslashes in single ones"
+    if "flow" in problem or "alias" in problem:
+        return "close each [ and {, and put quotes around a value that starts with * or holds ${...}"
+    return "check the indentation, quotes and colons here and on the line above"
+
+
+class _Loader(yaml.SafeLoader):
+    """Counts as it goes, since nodes take a hundred times the memory of their text."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._values = self._depth = 0
+
+    def only_document(self) -> yaml.Node | None:
+        """A stray `---` leaves an empty document, which does not count."""
+        found = None
+        while self.check_node():
+            node = self.get_node()
+            if node is None or (node.value == "" and node.tag.endswith(":null")):
+                continue
+            if found:
+                hint = "remove the `---` above, or make it two files and use `extends`"
+                raise Unreadable(node.start_mark.line + 1, f"a second YAML document begins here; {hint}")
+            found = node
+        return found
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        self._values += index is not None or parent is None  # A key has no index.
+        if self._values > MAX_VALUES:
+            raise Unreadable(self.line + 1, _TOO_MANY)
+        if self._depth > MAX_DEPTH:
+            hint = "check its brackets and indentation"
+            raise Unreadable(self.line + 1, f"the recipe is nested over {MAX_DEPTH} levels deep; {hint}")
+        self._depth += 1
+        anchors = len(self.anchors)
+        node = super().compose_node(parent, index)
+        if len(self.anchors) > anchors:
+            setattr(node, DEFINES_ANCHOR, True)
+        self._depth -= 1
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        node.value = node.value.translate(_RESTORE)
+        return node
+
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab anywhere but in indentation. PyYAML allows none."""
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            blanks = 1
+            while self.peek(blanks) in " \t":
+                blanks += 1
+            if self._is_in_indentation() and self.peek(blanks) not in "#\r\n\0":
+                return
+            self.forward(blanks)
+            super().scan_to_next_token()
+        if self.peek() in _ODD_SPACES and self._is_in_indentation():
+            raise _odd_space(self.line + 1, self.peek())
+
+    def _is_in_indentation(self) -> bool:
+        return not self.flow_level and not self.buffer[self.pointer - self.column : self.pointer].strip(" ")
+
+
+MAX_FILE_BYTES = 8 * 2**20
+MAX_CHARACTERS = 32 * 2**20
+"""Of all keys and values, once aliases and variables are filled in."""
+
+_NULL_TAG, _MERGE_TAG = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A line of a file. With no file, it is the command line."""
+
+    file: Path | None = None
+    line: int = 1
+
+    def __str__(self) -> str:
+        return "command line" if self.file is None else f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A message about one key, with the place where it stands."""
+
+    origin: Origin
+    path: KeyPath
+    message: str
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (str(self.origin), dotted(self.path), self.message) if part)
+
+
+@dataclass
+class Document:
+    """Nested values, the origin of each key, and the problems met while reading them."""
+
+    root: Origin
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, Origin] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def origin_of(self, path: KeyPath) -> Origin:
+        """Where `path` stands or, if it is not written, where its section does."""
+        while path and path not in self.origins:
+            path = path[:-1]
+        return self.origins.get(path, self.root)
+
+    def problem(self, path: KeyPath, message: str) -> Problem:
+        return Problem(self.origin_of(path), path, message)
+
+    def get(self, path: KeyPath) -> Any:
+        value: Any = self.values
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def remove(self, path: KeyPath) -> None:
+        if isinstance(parent := self.get(path[:-1]), dict):
+            parent.pop(path[-1], None)
+
+    def underlay(self, values: dict[str, Any]) -> None:
+        """Fills in the keys that are not set."""
+        for key, value in values.items():
+            own = self.values.get(key, value)
+            self.values[key] = (
+                _merged(value, own) if isinstance(value, dict) and isinstance(own, dict) else own
+            )
+
+    def overlay(self, other: "Document") -> None:
+        """Lays `other` on top: mappings merge, other values replace, and null unsets a key."""
+        self.values = _merged(self.values, other.values)
+        self.origins = {
+            path: origin
+            for path, origin in self.origins.items()
+            if not (path and isinstance(path[-1], int) and path[:-1] in other.origins)
+        }
+        for path, origin in other.origins.items():
+            # An override of one key must not claim the whole section around it.
+            if origin.file is not None or not isinstance(other.get(path), dict) or path not in self.origins:
+                self.origins[path] = origin
+        self.problems += other.problems
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(under)
+    for key, value in over.items():
+        if isinstance(value, dict):
+            below = merged.get(key)
+            merged[key] = _merged(below if isinstance(below, dict) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def read_file(path: Path, known_keys: Collection[str] | None = None) -> Document:
+    """With `known_keys`, any other key at the top is left out if it is there to define an anchor."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: cannot read this recipe: {error.strerror}") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"{path}: is over {MAX_FILE_BYTES >> 20} MiB, too large for a recipe")
+    document = Document(Origin(path))
+    values = _Reader(document).read(content, (), known_keys)
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path}:1: a recipe is a mapping of keys to values, such as `seed: 1`")
+    document.values = values or {}
+    return document
+
+
+def read_override(override: str) -> Document:
+    """Reads `training.train_steps=50`. The value is YAML."""
+    document = Document(Origin())
+    key, equals, text = override.partition("=")
+    path = tuple(key.strip().split("."))
+    if not equals or not all(path) or len(path) > MAX_DEPTH:
+        message = f"`{override}` is not an override; write key=value, as in training.train_steps=50"
+        document.problems.append(document.problem((), message))
+        return document
+    reader = _Reader(document)
+    # Only collections, quoted text and null are parsed, so that a glob or a `#` in a path needs no quotes.
+    is_yaml = text.lstrip().startswith(("[", "{", '"', "'")) or text.strip() in ("", "~", "null")
+    value: Any = reader.read(text, path) if is_yaml else reader.substitute(text, path)
+    for depth in range(len(path), 0, -1):
+        document.origins[path[:depth]] = document.root
+        value = {path[depth - 1]: value}
+    document.values = value
+    return document
+
+
+def escape_variables(text: str) -> str:
+    """`text`, written so that reading it back substitutes nothing."""
+    return _VARIABLE.sub(lambda match: match[0] if match[1] else f"${match[0]}", text)
+
+
+class _Reader:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._values_read = self._characters_read = 0
+
+    def read(self, content: bytes | str, path: KeyPath, known_keys: Collection[str] | None = None) -> Any:
+        try:
+            node = parse(decode(content) if isinstance(content, bytes) else content)
+        except Unreadable as error:
+            raise UserError(f"{Origin(self._document.root.file, error.line)}: {error}") from error
+        if known_keys is not None and isinstance(node, yaml.MappingNode):
+            node.value = [
+                (key, value)
+                for key, value in node.value
+                if str(key.value) in (*known_keys, "<<") or not hasattr(value, DEFINES_ANCHOR)
+            ]
+        return None if node is None else self._value(node, path)
+
+    def substitute(self, text: str, path: KeyPath) -> str | None:
+        """Fills in `${VAR}` and `${VAR:-default}`. A value with an unset variable is left out."""
+        unset = []
+
+        def fill(match: re.Match[str]) -> str:
+            escaped, name, default = match.groups()
+            if escaped:
+                return match[0][1:]
+            if default is None and name not in os.environ:
+                unset.append(name)
+            return self._counted(os.environ.get(name) or default or "", path)
+
+        # Past the last brace, each `${` would be followed to the end of the text in vain.
+        head, brace, tail = self._counted(text, path).rpartition("}")
+        filled = _VARIABLE.sub(fill, head + brace) + tail
+        for name in dict.fromkeys(unset):
+            self._report(path, f"the variable {name} is not set; set it, or write ${{{name}:-default}}")
+        return None if unset else filled
+
+    def _counted(self, text: str, path: KeyPath) -> str:
+        self._characters_read += len(text)
+        if self._characters_read > MAX_CHARACTERS:
+            growth = f"the recipe grows past {MAX_CHARACTERS:,} characters"
+            raise UserError(f"{self._document.origin_of(path)}: {growth}; check its aliases and variables")
+        return text
+
+    def _origin(self, node: yaml.Node) -> Origin:
+        return Origin(self._document.root.file, node.start_mark.line + 1)
+
+    def _report(self, path: KeyPath, message: str) -> None:
+        self._document.problems.append(self._document.problem(path, message))
+
+    def _value(self, node: yaml.Node, path: KeyPath, merges: int = 0) -> Any:
+        self._values_read += 1
+        if self._values_read > MAX_VALUES or len(path) + merges > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise UserError(f"{self._origin(node)}: the recipe grows past {limits}; check its aliases")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path, merges)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._document.origins[(*path, index)] = self._origin(item)
+            return [self._value(item, (*path, index), merges) for index, item in enumerate(node.value)]
+        return None if node.tag == _NULL_TAG else self.substitute(node.value, path)
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath, merges: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            if key_node.tag == _MERGE_TAG:
+                values = self._merge_key(value_node, path, merges + 1) | values
+        first_lines: dict[str, int] = {}
+        for key_node, value_node in node.value:
+            if key_node.tag == _MERGE_TAG:
+                continue
+            origin = self._origin(key_node)
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise UserError(f"{origin}: a key must be plain text")
+            key = self._counted(key_node.value, path)
+            self._document.origins[(*path, key)] = origin
+            if key in first_lines:
+                self._report((*path, key), f"is already set on line {first_lines[key]}; keep one of the two")
+            first_lines.setdefault(key, origin.line)
+            values[key] = self._value(value_node, (*path, key), merges)
+            # YAML reads `{dropout:0.1}` as one key with no value, which would merely unset that key.
+            if node.flow_style and values[key] is None and ":" in key:
+                self._report(
+                    (*path, key), f"needs a space after the colon, as in `{key.replace(':', ': ', 1)}`"
+                )
+        return values
+
+    def _merge_key(self, node: yaml.Node, path: KeyPath, merges: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
+            if not isinstance(source, yaml.MappingNode):
+                raise UserError(f"{self._origin(source)}: `<<` takes a mapping, or a list of them")
+            values |= self._value(source, path, merges)
+        return values

@@ -1,0 +1,165 @@
+"""Reads a recipe, and reports everything that is wrong with it at once."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from trainkit.config.loading.compose import compose, is_fragment
+from trainkit.config.loading.diagnostics import diagnose, is_switched_off, section_at
+from trainkit.config.loading.document import Document, Problem
+from trainkit.config.loading.paths import (
+    anchor_if_found,
+    anchor_paths,
+    files_named,
+    is_on_hub,
+    overwritten_inputs,
+    recipe_path_keys,
+)
+from trainkit.config.recipe import Recipe
+from trainkit.errors import UserError
+from trainkit.options import COLLECTING, Diagnostic, KeyPath, Section, closest, dotted, sections_of
+
+logger = logging.getLogger(__name__)
+
+Root = TypeVar("Root", bound=Section)
+
+TRAIN_FROM = ("training", "train_from")
+MAX_PROBLEMS = 1000
+
+
+class RecipeError(UserError):
+    """All the problems of a recipe, in the order of its lines."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self.problems = sorted(
+            set(problems), key=lambda each: (str(each.origin.file), each.origin.line, str(each))
+        )
+        heading = [f"{len(self.problems)} problems:"] if len(self.problems) > 1 else []
+        super().__init__("\n  ".join([*heading, *map(str, self.problems)]))
+
+
+def read_recipe(path: str | PathLike[str], overrides: Sequence[str]) -> Document:
+    """A recipe as it is written, with what it extends, its overrides, and its paths made absolute."""
+    document = compose(Path(path), overrides)
+    anchor_paths(document, recipe_path_keys(document))
+    for key in (TRAIN_FROM, ("training", "lm_prior_model"), ("chat_template",)):
+        anchor_if_found(document, key)
+    return document
+
+
+def typed_recipe(document: Document) -> Recipe:
+    files = {origin.file for origin in (document.root, *document.origins.values()) if origin.file}
+    return validate(document, Recipe, _corpus_files, partial(overwritten_inputs, recipe_files=files))
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Applies to a recipe that was built in Python the checks that the schema alone does not make."""
+    diagnostics = [*_diagnostics(recipe, _corpus_files), *_diagnostics(recipe, overwritten_inputs)]
+    if diagnostics:
+        raise UserError("\n".join(f"{dotted(paths[0])}: {text}" for paths, text in diagnostics))
+    for paths, text in _diagnostics(recipe, lambda section: section.warnings()):
+        logger.warning("%s: %s", dotted(paths[0]), text)
+
+
+def validate(
+    document: Document, root: type[Root], *checks: Callable[[Section], Iterator[Diagnostic]]
+) -> Root:
+    """Types the document. Bad keys are set aside, so that the checks across the others still run."""
+    problems, warnings = list(document.problems), list[Problem]()
+    if len(problems) > MAX_PROBLEMS:
+        raise _too_many(document, problems[0])
+    section, set_aside = _without_bad_keys(document, root, problems, warnings)
+    for check in (lambda each: each.conflicts(), *checks):
+        for paths, message in _diagnostics(section, check):
+            if not any(_overlap(path, other) for path in paths for other in set_aside):
+                problems.append(document.problem(paths[0], message))
+    if problems:
+        raise RecipeError(problems)
+    warnings += [
+        document.problem(paths[0], text) for paths, text in _diagnostics(section, lambda s: s.warnings())
+    ]
+    for warning in warnings:
+        # A fragment serves many recipes, and its idle keys are no slip of the user's.
+        if not (is_fragment(warning.origin.file) and warning.message.startswith("has no effect")):
+            logger.warning("%s", warning)
+    return section
+
+
+def _without_bad_keys(
+    document: Document, root: type[Root], problems: list[Problem], warnings: list[Problem]
+) -> tuple[Root, list[KeyPath]]:
+    """The typed section, and the keys that it had to do without. Each adds to `problems` or `warnings`."""
+    set_aside = [_up_to_list(problem.path) for problem in problems if problem.path]
+    while True:
+        try:
+            return root.model_validate(document.values, context=COLLECTING), set_aside
+        except ValidationError as invalid:
+            errors = invalid.errors()
+        if len(problems) + len(errors) > MAX_PROBLEMS:
+            raise _too_many(document, document.problem(errors[0]["loc"], diagnose(root, errors[0])))
+        for error in errors:
+            path = error["loc"] = _place_of(error)
+            document.remove(_up_to_list(path))
+            if error["type"] == "extra_forbidden":
+                holder = section_at(root, path)
+                if is_switched_off(holder.__name__, str(path[-1]), error["input"]):
+                    warnings.append(document.problem(path, "has no effect"))
+                    continue
+                set_aside += [(*path[:-1], closest(str(path[-1]), holder.model_fields) or "")]
+            if not (error["input"] is None and _up_to_list(path) in set_aside):
+                problems.append(document.problem(path, diagnose(root, error)))
+            set_aside.append(_up_to_list(path))
+
+
+def _place_of(error: ErrorDetails) -> KeyPath:
+    """pydantic adds a mark to the path where a mapping's key, not its value, is at fault."""
+    path = error["loc"]
+    return path[:-1] if path[-1:] == ("[key]",) and error["type"] == "literal_error" else path
+
+
+def _too_many(document: Document, first: Problem) -> UserError:
+    """Such a file is most likely something else, and a guess at each of its keys would take minutes."""
+    name = document.root.file or document.root
+    return UserError(f"{name}: has over {MAX_PROBLEMS:,} problems; is it a recipe? The first is\n  {first}")
+
+
+def _diagnostics(
+    root: Section, check: Callable[[Section], Iterator[Diagnostic]]
+) -> Iterator[tuple[list[KeyPath], str]]:
+    for prefix, section in sections_of(root):
+        for diagnostic in check(section):
+            yield [(*prefix, *path) for path in diagnostic.paths], diagnostic.message
+
+
+def _corpus_files(section: Section) -> Iterator[Diagnostic]:
+    if not isinstance(section, Recipe):
+        return
+    for name, corpus in section.data.items():
+        counts: dict[str, int] = {}
+        for key, patterns in corpus.paths.items():
+            try:
+                # What is on the hub is looked for only once the recipe is sound.
+                files = files_named(each for each in patterns if not is_on_hub(each))
+                counts |= {} if any(map(is_on_hub, patterns)) else {key: len(files)}
+            except UserError as error:
+                yield Diagnostic(("data", name, key), str(error))
+        if len(set(counts.values())) > 1 and counts.keys() == {"path_src", "path_tgt"}:
+            message = f"names {counts['path_tgt']} file(s), but path_src names {counts['path_src']}"
+            yield Diagnostic(("data", name, "path_tgt"), f"{message}; files are paired in sorted order")
+
+
+def _up_to_list(path: KeyPath) -> KeyPath:
+    """A bad item spoils its whole list."""
+    end = next((index for index, key in enumerate(path) if isinstance(key, int)), len(path))
+    return path[:end]
+
+
+def _overlap(path: KeyPath, other: KeyPath) -> bool:
+    shared = min(len(path), len(other))
+    return path[:shared] == other[:shared]

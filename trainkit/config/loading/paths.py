@@ -1,0 +1,199 @@
+"""Finds the files that a recipe names, and any output that is also an input."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from unicodedata import normalize
+
+from trainkit.config.loading.document import Document
+from trainkit.config.recipe import Recipe
+from trainkit.config.sections.data import PATH_KEYS
+from trainkit.config.sections.tokenizers import MODEL_KEYS
+from trainkit.config.sections.transforms import SUBWORD_TOKENIZERS
+from trainkit.errors import UserError
+from trainkit.options import Diagnostic, KeyPath, Section, did_you_mean
+
+_READ_OR_BUILT: list[KeyPath] = [
+    ("src_vocab",),
+    ("tgt_vocab",),
+    *(("transforms_configs", name, key) for name in SUBWORD_TOKENIZERS for key in MODEL_KEYS),
+    ("transforms_configs", "huggingface_tokenize", "path"),
+    ("training", "pre_word_vecs_enc"),
+    ("training", "pre_word_vecs_dec"),
+]
+_WRITTEN: list[KeyPath] = [
+    ("training", "model_path"),
+    ("cache_dir",),
+    ("save_data",),
+    ("log_file",),
+    ("tensorboard_log_dir",),
+]
+# What Windows leaves in folders. It hides them, but not by their names.
+_SYSTEM_FILES = ("desktop.ini", "thumbs.db")
+
+
+def files_named(patterns: Iterable[str]) -> list[Path]:
+    """The files behind a list of files, folders and globs: each entry sorted, in the list's order."""
+    files = []
+    for pattern in patterns:
+        if not (found := _matches(pattern)):
+            raise UserError(_why_nothing_matches(pattern))
+        files += found
+    return files
+
+
+def is_on_hub(pattern: str) -> bool:
+    return pattern.startswith("hf://")
+
+
+def as_on_disk(path: Path) -> Path:
+    """`path`, with the accents of each part that exists composed as they are on the disk.
+
+    macOS has long stored `é` as two code points, and editors type it as one.
+    """
+    found = Path()
+    for part in path.parts:
+        found /= next((each for each in _spellings(part) if os.path.lexists(found / each)), part)
+    return found
+
+
+def _spellings(text: str) -> list[str]:
+    return list(dict.fromkeys([text, normalize("NFC", text), normalize("NFD", text)]))
+
+
+def _matches(pattern: str) -> list[Path]:
+    path = as_on_disk(Path(pattern))
+    # The functions of os.path do not raise on a name that is too long, or in a folder that is closed.
+    if os.path.isdir(path):  # noqa: PTH112
+        folder, rest = path, "**"
+    elif os.path.exists(path):  # noqa: PTH110
+        return [path]
+    else:
+        # A folder that exists is meant as it is spelt, even with brackets in its name.
+        folder = next(filter(os.path.isdir, path.parents), Path(path.anchor))
+        rest = str(path.relative_to(folder))
+    # Unlike Path.glob, this passes over hidden files.
+    names = (glob.iglob(each, root_dir=folder, recursive=True) for each in _spellings(rest))  # noqa: PTH207
+    found = {folder / name for name in chain.from_iterable(names)}
+    return sorted(each for each in found if not each.is_dir() and each.name.lower() not in _SYSTEM_FILES)
+
+
+def _why_nothing_matches(pattern: str) -> str:
+    path = Path(pattern)
+    if "://" in pattern:
+        return f"{pattern}: only hf:// addresses are read; download the file first"
+    if "\\" in pattern:
+        return f"no such file: {path}; write / between folders, not \\"
+    try:
+        os.fsencode(path)
+        return _why_not_on_disk(path)
+    except UnicodeEncodeError:
+        return f"this locale cannot spell the path {path}; set PYTHONUTF8=1"
+    except OSError as error:
+        return f"cannot read {path}: {error.strerror}"
+
+
+def _why_not_on_disk(path: Path) -> str:
+    if path.is_dir():
+        return f"the folder {path} holds no files"
+    if glob.has_magic(str(path)):
+        hint = "; in a glob, a [ of a file's name is written [[]" if "[" in path.name else ""
+        return f"no file matches {path}{hint}"
+    guess = (
+        did_you_mean(path.name, (each.name for each in path.parent.iterdir()))
+        if path.parent.is_dir()
+        else None
+    )
+    return f"no such file: {path}{f'; {guess}' if guess else ''}"
+
+
+def recipe_path_keys(document: Document) -> list[KeyPath]:
+    corpora = document.get(("data",))
+    names = list(corpora) if isinstance(corpora, dict) else []
+    return [*(("data", name, key) for name in names for key in PATH_KEYS), *_READ_OR_BUILT, *_WRITTEN]
+
+
+def anchor_paths(document: Document, keys: Iterable[KeyPath]) -> None:
+    """Makes paths absolute: from the working directory or, failing that, from the recipe's folder."""
+    for path in keys:
+        value, written_in = document.get(path), document.origin_of(path).file
+        # An output named on the command line belongs where the command runs.
+        files = [] if path in _WRITTEN and written_in is None else [written_in, document.root.file]
+        folders = [Path.cwd(), *(file.parent for file in files if file)]
+        if isinstance(value, list):
+            document.get(path[:-1])[path[-1]] = [_anchored(item, folders) for item in value]
+        elif value is not None:
+            document.get(path[:-1])[path[-1]] = _anchored(value, folders)
+
+
+def anchor_if_found(document: Document, path: KeyPath) -> None:
+    """For a key that is a path only if there is such a file: otherwise it is a hub name, or text."""
+    written = document.get(path)
+    if isinstance(written, str) and "\n" not in written and not glob.has_magic(written):
+        with suppress(OSError):  # Text may be too long for a file's name.
+            anchor_paths(document, [path])
+        if not os.path.exists(document.get(path)):  # noqa: PTH110 (Path.exists raises on a long name)
+            document.get(path[:-1])[path[-1]] = written
+
+
+def _anchored(value: object, folders: list[Path]) -> object:
+    if not isinstance(value, str) or not value or "://" in value:
+        return value
+    relative = os.path.expanduser(value)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    literal = [os.path.abspath(as_on_disk(folder / relative)) for folder in folders]  # noqa: PTH100 (links stay)
+    if existing := next(filter(os.path.exists, literal), None):
+        return existing
+    patterns = (str(Path(glob.escape(str(folder.absolute())), relative)) for folder in folders)
+    unescaped = (str(folder.absolute() / relative) for folder in folders)
+    return next((each for each in chain(patterns, unescaped) if _matches(each)), literal[0])
+
+
+# Finds the outputs of a recipe that are among its inputs.
+
+
+_VOCAB = "a vocabulary"
+
+
+def overwritten_inputs(section: Section, recipe_files: Iterable[Path] = ()) -> Iterator[Diagnostic]:
+    if not isinstance(section, Recipe):
+        return
+    # Most outputs are new files, and a corpus may have thousands.
+    outputs = [(key, path) for key, path in _outputs(section) if os.path.isfile(path)]  # noqa: PTH113
+    inputs = [*_inputs(section), *(("the recipe", each) for each in recipe_files)] if outputs else []
+    for key, output in outputs:
+        others = (what for what, path in inputs if _are_one_file(output, path))
+        if what := next((each for each in others if not (key.endswith("_vocab") and each == _VOCAB)), None):
+            yield Diagnostic(key, f"could write to {output}, which is also {what}; name another place")
+
+
+def _outputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
+    yield from (
+        (key, Path(path)) for key in ("src_vocab", "tgt_vocab", "log_file") if (path := getattr(recipe, key))
+    )
+    for name in recipe.training_corpora if recipe.n_sample and recipe.save_data else ():
+        yield from (("save_data", recipe.sample_path(name, side)) for side in recipe.sides)
+
+
+def _inputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
+    for name, corpus in recipe.data.items():
+        patterns = (each for own in corpus.paths.values() for each in own if not is_on_hub(each))
+        with suppress(UserError):  # A missing file is reported by itself.
+            yield from ((f"text of corpus {name}", each) for each in files_named(patterns))
+    training = recipe.training
+    named = {
+        _VOCAB: [recipe.src_vocab, recipe.tgt_vocab],
+        "a subword model": list(map(recipe.subword_options.model, recipe.sides)),
+        "the chat template": [recipe.chat_template],
+        "a table of word vectors": [training.pre_word_vecs_enc, training.pre_word_vecs_dec],
+    }
+    yield from ((what, Path(each)) for what, paths in named.items() for each in paths if each)
+
+
+def _are_one_file(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except (OSError, ValueError):  # A chat template may be text that is no file's name.
+        return False

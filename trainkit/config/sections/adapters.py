@@ -1,0 +1,179 @@
+"""The LoRA and quantization keys of the `training:` section, and what they do to each module of a model."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal, get_args
+
+from trainkit.options import Diagnostic, OneOrMore, Positive, Rate, Section, option
+from trainkit.specs.model import ModelSpec
+from trainkit.specs.modules import (
+    GENERATOR,
+    Kind,
+    match_modules,
+    modules_of,
+    no_match_reason,
+    untied,
+    with_ties,
+)
+from trainkit.specs.quantization import Scheme, fitting_group
+
+QuantType = Literal["", "bnb_8bit", "bnb_FP4", "bnb_NF4", "awq_gemm", "awq_gemv"]
+QUANTIZING_KEYS = ("quantized", "quant_type", "double_quantize", "w_bit", "group_size")
+"""Those of an `AdapterSpec` that say how its base is rounded."""
+
+
+class LoraRank(Section):
+    """The size of one module's adapter."""
+
+    rank: Positive = option(..., "The inner width of its two matrices.")
+    alpha: float = option(..., "Its output is scaled by this over the rank, or over the rank's root.")
+
+
+class AdapterSpec(Section):
+    """What is laid over a frozen base, with nothing left to look up, as a model folder stores it."""
+
+    low_ranks: dict[str, LoraRank] = option({}, "The modules that have an adapter.")
+    rank_stabilized: bool = option(False, "Whether scales go by the root of the rank.")
+    dropout: Rate = option(0.0, "Dropout on the input of a linear layer's adapter.")
+    trained: list[str] = option([], "The modules whose weights replace the base's.")
+    rows: dict[str, list[int]] = option({}, "The tokens whose rows replace the base's, by table.")
+    quantized: list[str] = option([], "The linear layers whose base weights are quantized.")
+    quant_type: QuantType = option("", "Their form.")
+    double_quantize: bool = option(False, "Whether their scales are quantized too.")
+    w_bit: Literal[4, 8] = option(4, "Bits a weight, for the `awq` types.")
+    group_size: Positive = option(128, "The most weights that share a scale, for the `awq` types.")
+
+    def scheme(self, inputs: int) -> Scheme:
+        """Of a layer of that width, under an `awq` type."""
+        return Scheme(kind="groups", bits=self.w_bit, group_size=fitting_group(self.group_size, inputs))
+
+    def scale(self, module: str) -> float:
+        own = self.low_ranks[module]
+        return own.alpha / own.rank ** (0.5 if self.rank_stabilized else 1)
+
+    def folded(self, architecture: ModelSpec) -> ModelSpec:
+        """An adapter acts on one use of a tied weight, so folding it in undoes the tie."""
+        for module in self.low_ranks:
+            architecture = untied(architecture, module)
+        return architecture
+
+
+class LoRaConfig(Section):
+    """Low-rank adapters."""
+
+    lora_layers: OneOrMore[str] = option(
+        [], "The linear layers that get an adapter, by our names or Hugging Face's, or `all-linear`."
+    )
+    lora_embedding: bool = option(False, "Give the embedding tables an adapter.")
+    lora_rank: Positive = option(2, "The rank of each adapter.")
+    lora_alpha: Positive = option(1, "An adapter's output is scaled by this over its rank.")
+    lora_dropout: Rate = option(0.0, "Dropout on the input of a linear layer's adapter.")
+    lora_plus_ratio: float = option(1.0, "Each adapter's B learns this many times as fast as its A.", gt=0)
+    lora_rank_stabilized: bool = option(False, "Divide `lora_alpha` by the root of the rank.")
+    modules_to_save: OneOrMore[str] = option([], "Modules that are trained in full beside the adapters.")
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self.lora_layers or self.lora_embedding)
+
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
+        if not self.lora_layers:
+            yield from self.idle("without lora_layers", "lora_dropout")
+        if not self.has_lora:
+            names = ("lora_rank", "lora_alpha", "lora_plus_ratio", "lora_rank_stabilized", "modules_to_save")
+            yield from self.idle("without lora_layers", *names)
+
+
+class QuantizeConfig(Section):
+    """Layers that are frozen in a quantized form."""
+
+    quant_layers: OneOrMore[str] = option([], "The linear layers to quantize, named as in `lora_layers`.")
+    quant_type: QuantType = option("", "The form of the quantized layers.")
+    double_quantize: bool = option(False, "Quantize the scales of a 4-bit type too, which saves 0.37 bits.")
+    w_bit: Positive = option(4, "Bits a weight, 4 or 8, for the `awq` types.")
+    group_size: Positive = option(128, "Weights that share a scale, for the `awq` types.")
+
+    def conflicts(self) -> Iterator[Diagnostic]:
+        yield from super().conflicts()
+        if self.quant_layers and not self.quant_type:
+            yield Diagnostic(
+                "quant_type", f"is needed by quant_layers; choose from {', '.join(get_args(QuantType)[1:])}"
+            )
+        if self.quant_layers and self.quant_type.startswith("awq") and self.w_bit not in (4, 8):
+            yield Diagnostic("w_bit", f"must be 4 or 8, not {self.w_bit}")
+
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
+        if not self.quant_layers:
+            yield from self.idle(
+                "without quant_layers", "quant_type", "double_quantize", "w_bit", "group_size"
+            )
+            return
+        reason = f"with quant_type: {self.quant_type}"
+        if self.quant_type.startswith("bnb"):
+            yield from self.idle(reason, "w_bit", "group_size")
+        if not self.quant_type.endswith("4"):
+            yield from self.idle(reason, "double_quantize")
+
+
+class AdapterConfig(LoRaConfig, QuantizeConfig):
+    """Both together: with either, a run trains over a frozen base and saves only what it trains."""
+
+    @property
+    def adapts(self) -> bool:
+        return self.has_lora or bool(self.quant_layers)
+
+    def adaptation(
+        self, architecture: ModelSpec, added_ids: Sequence[int] = (), frozen: Collection[str] = ()
+    ) -> AdapterSpec:
+        """A module that is trained in full gets no adapter, and is not quantized. No `frozen` one learns."""
+        modules = modules_of(architecture)
+        named = match_modules(self.modules_to_save if self.has_lora else [], architecture)
+        in_full = with_ties(architecture, named)
+        quantized = [
+            each for each in match_modules(self.quant_layers, architecture, "linear") if each not in in_full
+        ]
+        tables = [each for each in modules if each.endswith(".embeddings")]
+        adapted = [
+            *(tables if self.lora_embedding else []),
+            *match_modules(self.lora_layers, architecture, "linear"),
+        ]
+        fixed = with_ties(architecture, frozen)
+        trained = (in_full if self.has_lora else modules.keys() - quantized) - fixed
+        size = LoraRank(rank=self.lora_rank, alpha=self.lora_alpha)
+        return AdapterSpec(
+            low_ranks={each: size for each in adapted if each not in trained and each not in frozen},
+            rank_stabilized=self.has_lora and self.lora_rank_stabilized,
+            dropout=self.lora_dropout if self.lora_layers else 0.0,
+            trained=[each for each in modules if each in trained],
+            rows={
+                each: sorted(added_ids)
+                for each in [*tables, GENERATOR]
+                if added_ids and each not in trained | fixed
+            },
+            **self._quantizing(quantized),
+        )
+
+    def _quantizing(self, modules: list[str]) -> dict[str, Any]:
+        """The keys of an `AdapterSpec` whose base has those layers quantized."""
+        quant_type = self.quant_type if modules else ""
+        double = self.double_quantize and quant_type.endswith("4")
+        groups = {"w_bit": self.w_bit, "group_size": self.group_size} if "awq" in quant_type else {}
+        return {"quantized": modules, "quant_type": quant_type, "double_quantize": double, **groups}
+
+    def layer_conflicts(self, architecture: ModelSpec) -> Iterator[Diagnostic]:
+        kinds: dict[str, Kind | None] = {
+            "lora_layers": "linear",
+            "quant_layers": "linear",
+            "modules_to_save": None,
+        }
+        for key, kind in kinds.items():
+            for name in getattr(self, key):
+                if not match_modules([name], architecture, kind):
+                    yield Diagnostic(key, no_match_reason(name, architecture, kind))
+        if architecture.share_decoder_embeddings and GENERATOR in match_modules(
+            self.quant_layers, architecture
+        ):
+            yield Diagnostic(
+                "quant_layers", "names the output layer, which is tied to the embeddings; leave it out"
+            )

@@ -1,0 +1,148 @@
+"""The `model:` section, which resolves to a `ModelSpec`."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from trainkit.options import Count, Diagnostic, Positive, Section, option
+from trainkit.specs.model import ModelSpec, PositionEncoding, StackConfig
+
+
+class EncoderConfig(StackConfig):
+    """The encoder. A key that is not set here comes from `model:`."""
+
+    encoder_type: Literal["transformer"] = option("transformer", "The kind of encoder.")
+
+
+class DecoderConfig(StackConfig):
+    """The decoder. A key that is not set here comes from `model:`."""
+
+    decoder_type: Literal["transformer", "transformer_lm"] | None = option(
+        None, "The kind of decoder. It must agree with `architecture`."
+    )
+
+
+class PositionsConfig(Section):
+    """The embedding keys that may also stand directly under `model:`."""
+
+    word_vec_size: Positive | None = option(None, "The embeddings' width. It must equal `hidden_size`.")
+    position_encoding_type: PositionEncoding = option("SinusoidalInterleaved", "How positions are encoded.")
+    n_positions: Positive | None = option(None, "The longest sequence the model takes. `Learned` needs it.")
+    position_shift: Count | None = option(
+        None, "The first token's position in a sinusoidal encoding. Unset: 0."
+    )
+
+
+class EmbeddingsConfig(PositionsConfig):
+    """The embeddings. A key that is not set here comes from `model:`."""
+
+    src_word_vec_size: Positive | None = option(None, "`word_vec_size` for the encoder alone.")
+    tgt_word_vec_size: Positive | None = option(None, "`word_vec_size` for the decoder alone.")
+    position_encoding: bool | None = option(None, "Idle: `position_encoding_type` decides.")
+    freeze_word_vecs_enc: bool = option(False, "Keep the source embeddings fixed.")
+    freeze_word_vecs_dec: bool = option(False, "Keep the target embeddings fixed.")
+
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from self.idle("(position_encoding_type decides)", "position_encoding")
+
+
+class ModelConfig(StackConfig, PositionsConfig):
+    """The transformer. Keys at this level flow into `encoder:`, `decoder:` and `embeddings:`."""
+
+    architecture: Literal["transformer", "transformer_lm"] = option(
+        "transformer", "An encoder-decoder, or a decoder-only language model."
+    )
+    share_embeddings: bool = option(False, "Use one table for source and target. It needs `share_vocab`.")
+    share_decoder_embeddings: bool = option(False, "Use the target table as the output layer.")
+    generator_bias: bool = option(True, "Give the output layer a bias.")
+    add_estimator: bool = option(False, "Add a head that learns each example's `path_sco` score.")
+    encoder: EncoderConfig = option(EncoderConfig.model_construct(), "Keys for the encoder alone.")
+    decoder: DecoderConfig = option(DecoderConfig.model_construct(), "Keys for the decoder alone.")
+    embeddings: EmbeddingsConfig = option(EmbeddingsConfig.model_construct(), "Keys for the embeddings.")
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.architecture == "transformer"
+
+    def resolved(self) -> ModelSpec:
+        return ModelSpec(
+            encoder=self._stack("encoder") if self.has_encoder else None,
+            decoder=self._stack("decoder"),
+            position_encoding_type=self._flowed("embeddings", "position_encoding_type"),
+            n_positions=self._flowed("embeddings", "n_positions"),
+            position_shift=self._flowed("embeddings", "position_shift") or 0,
+            share_embeddings=self.share_embeddings and self.has_encoder,
+            share_decoder_embeddings=self.share_decoder_embeddings,
+            generator_bias=self.generator_bias,
+            add_estimator=self.add_estimator,
+        )
+
+    def key_for(self, part: str, name: str) -> str:
+        """The key that decides `name` for a part: its own, if it is set there."""
+        return f"{part}.{name}" if getattr(self, part).given(name) else name
+
+    def _flowed(self, part: str, name: str) -> Any:
+        section = getattr(self, part)
+        return getattr(section if section.given(name) else self, name)
+
+    def _stack(self, part: str) -> StackConfig:
+        values = {name: self._flowed(part, name) for name in StackConfig.model_fields}
+        own_rope = getattr(self, part).rope_config
+        values["rope_config"] = self.rope_config.model_copy(update=own_rope.model_dump(exclude_unset=True))
+        return StackConfig.model_construct(**values)
+
+    def conflicts(self) -> Iterator[Diagnostic]:
+        parts = ("encoder", "decoder") if self.has_encoder else ("decoder",)
+        yield from dict.fromkeys(diagnostic for part in parts for diagnostic in self._stack_conflicts(part))
+        yield from self._position_conflicts()
+        if self.decoder.decoder_type not in (None, self.architecture):
+            message = f"does not fit architecture: {self.architecture}"
+            yield Diagnostic("decoder.decoder_type", message, ("architecture",))
+        if self.share_embeddings and len({self._stack(part).hidden_size for part in parts}) > 1:
+            message = "needs the same hidden_size in the encoder and the decoder"
+            yield Diagnostic("share_embeddings", message, tuple(f"{part}.hidden_size" for part in parts))
+
+    def _position_conflicts(self) -> Iterator[Diagnostic]:
+        encoding = self._flowed("embeddings", "position_encoding_type")
+        key = self.key_for("embeddings", "position_encoding_type")
+        if encoding == "Learned" and not self._flowed("embeddings", "n_positions"):
+            yield Diagnostic(key, "`Learned` needs n_positions", ("n_positions", "embeddings.n_positions"))
+        if self._flowed("embeddings", "position_shift") and not encoding.startswith("Sinusoidal"):
+            message = f"works with sinusoidal positions only, not with `{encoding}`; leave it out"
+            yield Diagnostic(self.key_for("embeddings", "position_shift"), message, (key,))
+
+    def _stack_conflicts(self, part: str) -> Iterator[Diagnostic]:
+        stack = self._stack(part)
+        positions = self._flowed("embeddings", "position_encoding_type")
+        shape = ("hidden_size", "heads", "head_dim")
+        basis = tuple(prefix + name for name in shape for prefix in ("", "encoder.", "decoder."))
+
+        def diagnostic(name: str, message: str) -> Diagnostic:
+            return Diagnostic(self.key_for(part, name), message, basis)
+
+        if stack.head_dim is None and stack.hidden_size % stack.heads:
+            message = f"{stack.heads} heads do not divide hidden_size {stack.hidden_size}"
+            yield diagnostic("heads", f"{message}; change one of them, or set head_dim")
+        if stack.heads % stack.key_heads:
+            yield diagnostic("heads_kv", f"{stack.heads_kv} does not divide the {stack.heads} heads")
+        if positions == "Rotary" and (stack.rotary_width % 2 or stack.rotary_width > stack.head_width):
+            message = f"cannot rotate {stack.rotary_width} channels of a head of {stack.head_width}"
+            yield diagnostic("rope_config", f"{message}; rotary_dim must be even, and fit in a head")
+        if positions.startswith("Sinusoidal") and stack.hidden_size % 2:
+            yield diagnostic("hidden_size", "must be even for sinusoidal positions")
+        side_key = "src_word_vec_size" if part == "encoder" else "tgt_word_vec_size"
+        width, key = getattr(self.embeddings, side_key), f"embeddings.{side_key}"
+        if width is None:
+            width = self._flowed("embeddings", "word_vec_size")
+            key = self.key_for("embeddings", "word_vec_size")
+        if width not in (None, stack.hidden_size):
+            yield Diagnostic(key, f"must equal hidden_size ({stack.hidden_size}); or leave it out", basis)
+
+    def warnings(self) -> Iterator[Diagnostic]:
+        if not self.has_encoder:
+            yield from self.idle("in a language model", "encoder", "share_embeddings")
+            if self.embeddings.src_word_vec_size:
+                yield Diagnostic("embeddings.src_word_vec_size", "has no effect in a language model")
+        if self._flowed("embeddings", "position_encoding_type") != "Rotary":
+            for part, section in (("", self), ("encoder.", self.encoder), ("decoder.", self.decoder)):
+                for diagnostic in section.idle("without position_encoding_type: Rotary", "rope_config"):
+                    yield Diagnostic(f"{part}rope_config", diagnostic.message)

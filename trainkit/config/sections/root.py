@@ -1,0 +1,193 @@
+"""The keys at the top of a recipe, and what follows from them."""
+
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from trainkit.config.checks.parallelism import ParallelismCheck
+from trainkit.config.sections.data import CorpusConfig, Side, is_validation
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.model import ModelConfig
+from trainkit.config.sections.tokenizers import SpecialTokens, SubwordConfig
+from trainkit.config.sections.training import TrainingConfig
+from trainkit.config.sections.transforms import (
+    PROMPT_END,
+    SUBWORD_TOKENIZERS,
+    TOKENIZERS,
+    ListedTransform,
+    TransformsConfig,
+)
+from trainkit.options import Count, OneOrMore, Positive, Text, Whole, option
+
+DEFAULT_CONTEXT_LENGTH = 512
+
+
+def _upper(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
+
+
+def _day(value: Any) -> str:
+    return date.fromisoformat(str(value)).isoformat()
+
+
+MetricName = Annotated[Literal["BLEU", "CHRF", "TER"], BeforeValidator(_upper)]
+
+
+class RecipeKeys(SpecialTokens):
+    """A whole run: the data, the model, and how it is trained."""
+
+    seed: Whole = option(-1, "Decides all randomness. Negative: draw one, and record it in the run.")
+    report_every: Positive = option(50, "Updates between two rows of training metrics.")
+    log_file: str | None = option(None, "A file that the progress of training is also appended to.")
+    tensorboard: bool = option(False, "Write TensorBoard logs.")
+    tensorboard_log_dir: str | None = option(None, "The logs' folder. Unset: `tensorboard` in the run's.")
+    valid_metrics: OneOrMore[MetricName] = option([], "Scores of the translated validation set.")
+    scoring_debug: bool = option(False, "Save each validation's sources, references and predictions.")
+    src_vocab: Text | None = option(
+        None, "The source's or language model's vocabulary; built if missing. Unset: the tokenizer's."
+    )
+    tgt_vocab: Text | None = option(None, "The target's vocabulary, unless `share_vocab` is set.")
+    share_vocab: bool = option(False, "Use the source's vocabulary on both sides.")
+    src_vocab_size: Positive = option(32768, "The most source tokens, special ones included.")
+    tgt_vocab_size: Positive = option(32768, "The most target tokens, special ones included.")
+    src_words_min_frequency: Count = option(0, "Leave out source tokens that were counted less often.")
+    tgt_words_min_frequency: Count = option(0, "Leave out target tokens that were counted less often.")
+    added_tokens: OneOrMore[Text] = option(
+        [], "Tokens to add to a Hugging Face tokenizer. Their rows are trained, also beside LoRA."
+    )
+    chat_template: Text | None = option(
+        None,
+        "A name such as `chatml`, a Jinja template, a file with one, or `none`. Unset: the tokenizer's own.",
+    )
+    chat_template_kwargs: dict[Text, Any] = option({}, "Its variables, as in `{enable_thinking: false}`.")
+    chat_date: Annotated[str, BeforeValidator(_day)] | None = option(
+        None, "The date that a chat template takes for today. Unset: the day of the run's first start."
+    )
+    vocab_size_multiple: Positive = option(8, "Pads each vocabulary's size up to a multiple of this.")
+    save_data: Text | None = option(None, "The folder in which `train` writes the sample of `n_sample`.")
+    overwrite: bool = option(False, "Replace vocabulary and sample files. Checkpoints are never replaced.")
+    n_sample: Whole = option(
+        0, "Lines of each corpus that `build-vocab` reads, or `train` writes as a sample. -1 is all.", ge=-1
+    )
+    skip_empty_level: Literal["silent", "warning", "error"] = option(
+        "warning", "How a training example with an empty side is reported. It is never trained on."
+    )
+    cache_dir: Text | None = option(None, "Where indexes of corpora are kept. Unset: the user's cache.")
+    transforms: OneOrMore[ListedTransform] = option([], "Applied in order to each example.")
+    transforms_configs: TransformsConfig = option(TransformsConfig.model_construct(), "Their options.")
+    data: dict[str, CorpusConfig] = option({}, "Corpora by name. `valid` and `valid_*` are validation sets.")
+    model: ModelConfig = option(ModelConfig.model_construct(), "The transformer.")
+    training: TrainingConfig = option(TrainingConfig.model_construct(), "How it is trained.")
+    inference: InferenceConfig = option(InferenceConfig.model_construct(), "How it decodes.")
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        """The sides that have text. A language model's text goes by the `src` keys."""
+        return ("src", "tgt") if self.model.has_encoder else ("src",)
+
+    @property
+    def training_corpora(self) -> dict[str, CorpusConfig]:
+        return {name: corpus for name, corpus in self.data.items() if not is_validation(name)}
+
+    @property
+    def packs_text(self) -> bool:
+        return any(corpus.path_txt for corpus in self.training_corpora.values())
+
+    @property
+    def validates(self) -> bool:
+        return any(is_validation(name) or corpus.valid_fraction for name, corpus in self.data.items())
+
+    @property
+    def context_length(self) -> int:
+        return self.training.context_length or self.model.resolved().n_positions or DEFAULT_CONTEXT_LENGTH
+
+    @property
+    def fit(self) -> ParallelismCheck:
+        training = self.training
+        if training.batch_type == "tokens":
+            return ParallelismCheck(training, self.model.resolved(), training.batch_size)
+        tokens = training.batch_size * self.context_length if self.packs_text else 0
+        return ParallelismCheck(training, self.model.resolved(), tokens)
+
+    @property
+    def criterion(self) -> str:
+        """The key of a validation row that picks the best step."""
+        chosen = self.training.early_stopping_criteria or "ppl"
+        return "perplexity" if chosen == "ppl" else chosen
+
+    @property
+    def metrics(self) -> list[str]:
+        """The translation scores to compute, as keys of a validation row."""
+        names = [*(name.lower() for name in self.valid_metrics), self.criterion]
+        return [name for name in dict.fromkeys(names) if name not in ("perplexity", "accuracy")]
+
+    def transforms_of(self, corpus: CorpusConfig) -> list[str]:
+        return self.transforms if corpus.transforms is None else corpus.transforms
+
+    def acting_transforms(self, corpus: CorpusConfig) -> list[str]:
+        """Its list, less a search for the prompt's end that no loss would heed."""
+        marks = self.marks_prompts and not corpus.path_txt
+        return [name for name in self.transforms_of(corpus) if marks or name != PROMPT_END]
+
+    @property
+    def marks_prompts(self) -> bool:
+        return self.uses(PROMPT_END) and self.training.zero_out_prompt_loss and not self.model.has_encoder
+
+    def uses(self, transform: str) -> bool:
+        return any(transform in self.transforms_of(corpus) for corpus in self.data.values())
+
+    @property
+    def tokenizer(self) -> str | None:
+        """The transform that splits text into the model's tokens. With None, they are words."""
+        return next(filter(self.uses, TOKENIZERS), None)
+
+    @property
+    def builds_tokenizer(self) -> bool:
+        """False if the tokenizer and its vocabulary come from another model."""
+        is_own = not self.training.train_from or self.training.update_vocab
+        return is_own and self.tokenizer != "huggingface_tokenize"
+
+    @property
+    def reads_prompts(self) -> bool:
+        """Whether a corpus may have text that a language model is given, not asked for."""
+        has_pairs = any(each.has_answers for each in self.data.values())
+        return self.marks_prompts or (has_pairs and not self.model.has_encoder)
+
+    @property
+    def awaits_model(self) -> bool:
+        """Whether `train_from` has yet to say what the model is."""
+        return bool(self.training.train_from) and not self.model.given("architecture")
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """Where tokenizer files go that the recipe needs but does not name."""
+        return Path(self.training.model_path, "tokenizer")
+
+    @property
+    def subword_options(self) -> SubwordConfig:
+        """The tokenizer's, or those of `sentencepiece` if it has no subword model."""
+        return self.transforms_configs.of(next(filter(self.uses, SUBWORD_TOKENIZERS), "sentencepiece"))
+
+    def subword_model_path(self, side: Side) -> Path:
+        named = self.subword_options.model(side)
+        stem = "shared" if self.share_vocab or not self.model.has_encoder else side
+        return Path(named) if named else self.tokenizer_folder / f"{stem}.model"
+
+    def vocabulary_side(self, side: Side) -> Side:
+        """The side whose keys define the vocabulary of `side`."""
+        return "src" if self.share_vocab else side
+
+    def vocabulary_path(self, side: Side) -> Path | None:
+        """The vocabulary's file, or None if the SentencePiece model's own pieces serve."""
+        side = self.vocabulary_side(side)
+        if named := getattr(self, f"{side}_vocab"):
+            return Path(named)
+        if self.uses("sentencepiece"):
+            return None
+        return self.tokenizer_folder / f"{side}.vocab"
+
+    def sample_path(self, corpus: str, side: Side) -> Path:
+        assert self.save_data
+        return Path(self.save_data, f"{corpus.replace('/', '_')}.{side}")

@@ -1,0 +1,216 @@
+"""The hardware, precision and profiling keys of `training:`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from trainkit.config.launcher import rank_env
+from trainkit.config.sections.distributed import (
+    ElasticConfig,
+    ParallelDims,
+    ParallelismConfig,
+    RendezvousConfig,
+    ShardingConfig,
+)
+from trainkit.options import Count, Diagnostic, Positive, Section, option, parse_size, under
+
+if TYPE_CHECKING:
+    import torch
+
+
+# The profiler's keys of the `training:` section.
+
+
+class ProfileConfig(Section):
+    """What is timed. None of it changes the updates."""
+
+    profile: bool = option(False, "At the end, show where the time went, and write `profile.json`.")
+    profile_layers: bool = option(False, "As `profile`, with each block's forward and backward time.")
+    profile_trace_steps: Count = option(0, "Save a Chrome trace of this many steps, after the first.")
+    profile_interval: Count = option(0, "Steps between rows of each rank's phase times. 0 writes none.")
+
+    @property
+    def sums_profile_up(self) -> bool:
+        return self.profile or self.profile_layers
+
+    @property
+    def is_timed(self) -> bool:
+        return self.sums_profile_up or bool(self.profile_trace_steps or self.profile_interval)
+
+
+_TORCH_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
+_SHORT_NAMES = {long: short for short, long in _TORCH_NAMES.items()}
+
+
+def _short_name(value: Any) -> Any:
+    return _SHORT_NAMES.get(str(value).removeprefix("torch."), value)
+
+
+DtypeName = Annotated[Literal["fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)]
+
+
+def _size(text: str) -> str:
+    if not parse_size(text):
+        raise ValueError(f"must be a size with its unit, such as 16GiB or 500MB, not `{text}`")
+    return text
+
+
+class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, ProfileConfig):
+    """Where a run is computed. None of these keys changes its updates, but for `gradient_compression`."""
+
+    world_size: Positive = option(
+        1, "The number of processes over all nodes. Unset, a launcher's number holds."
+    )
+    gpu_ranks: list[Count] = option([], "This node's ranks; entry i uses device i. Empty means all.")
+    parallel_mode: Literal["data_parallel", "tensor_parallel"] = option(
+        "data_parallel", "`tensor_parallel` sets `tensor_parallel_size` to all ranks."
+    )
+    elastic: ElasticConfig | None = option(None, "Outlive dead ranks and nodes, and take in new nodes.")
+    gpu_verbose_level: Count = option(0, "From 1 up, each report shows every rank's timings and memory.")
+    self_attn_backend: Literal["flash", "pytorch"] = option(
+        "flash", "`flash` takes a fused variable-length kernel where there is one; `pytorch` never does."
+    )
+    torch_compile: bool = option(False, "Compile each block's arithmetic between its matrix products.")
+    memory_limit: Annotated[str, AfterValidator(_size)] | None = option(
+        None, "The memory of each rank, as in `16GiB`. Unset: what its device or container has free."
+    )
+    deterministic: bool = option(True, "False lets a GPU take kernels that do not repeat bit for bit.")
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return parse_size(self.memory_limit) if self.memory_limit else None
+
+    @property
+    def node_size(self) -> int:
+        """The ranks that `trainkit train` starts on this node."""
+        if self.elastic:
+            return self.world_size // self.elastic.max_nodes
+        return len(self.gpu_ranks) or self.world_size
+
+    def grid(self, ranks: int) -> ParallelDims:
+        """How that many ranks divide the work. If they do not fit the splits, the grid has another size."""
+        pipeline, sequence = self.pipeline_parallel_size, self.sequence_parallel_size
+        tensor = ranks if self.parallel_mode == "tensor_parallel" else self.tensor_parallel_size
+        return ParallelDims(pipeline, max(1, ranks // (pipeline * sequence * tensor)), sequence, tensor)
+
+    @property
+    def syncs_each_pass(self) -> bool:
+        return self.sequence_parallel_size > 1 and self.sequence_parallel.sync_gradients
+
+    @property
+    def sharding(self) -> ShardingConfig:
+        """Stage 1 becomes stage 2 where gradients are to be summed after each micro-batch."""
+        return (
+            self.model_copy(update={"zero_stage": 2})
+            if self.zero_stage == 1 and self.syncs_each_pass
+            else self
+        )
+
+    def conflicts(self) -> Iterator[Diagnostic]:
+        yield from super().conflicts()
+        yield from self._rank_conflicts()
+        yield from self._mode_conflicts()
+        if self.device == "mps" and self.world_size > 1:
+            yield Diagnostic("device", "`mps` is one device, and serves one rank; use `cpu` for several")
+        if self.elastic and self.world_size % self.elastic.max_nodes:
+            message = (
+                f"must be a multiple of elastic.max_nodes ({self.elastic.max_nodes}): it counts the full job"
+            )
+            yield Diagnostic("world_size", message, ("elastic",))
+        elif self.zero_stage and self.shard_size and self.given("world_size"):
+            yield from self._shard_conflicts(self.shard_size)
+
+    def _shard_conflicts(self, size: int) -> Iterator[Diagnostic]:
+        grid = self.grid(self.world_size)
+        whole, what = (self.node_size, "a node's ranks") if self.elastic else (self.world_size, "world_size")
+        if (apart := grid.pipeline * grid.tensor) > 1:
+            whole = whole // apart if whole % apart == 0 else grid.holders
+            what = "the ranks that hold the same weights"
+        if size < grid.holders and whole % size:
+            yield Diagnostic("shard_size", f"must divide {what} ({whole})", ("world_size", "elastic"))
+
+    def _mode_conflicts(self) -> Iterator[Diagnostic]:
+        if self.parallel_mode != "tensor_parallel":
+            return
+        other_size = self.given("world_size") and self.tensor_parallel_size not in (1, self.world_size)
+        changes_size = self.elastic and self.elastic.min_nodes < self.elastic.max_nodes
+        if other_size or changes_size or self.pipeline_parallel_size * self.sequence_parallel_size > 1:
+            message = "`tensor_parallel` takes all ranks, always; leave it out, and set tensor_parallel_size"
+            yield Diagnostic("parallel_mode", message, ("world_size",))
+
+    def _rank_conflicts(self) -> Iterator[Diagnostic]:
+        ranks, size = self.gpu_ranks, self.world_size
+        if len(ranks) > size:
+            yield Diagnostic(
+                "gpu_ranks", f"lists {len(ranks)} ranks, but world_size is {size}", ("world_size",)
+            )
+        elif len(ranks) == size and 0 not in ranks:
+            message = "must hold rank 0 when it lists every rank; CUDA_VISIBLE_DEVICES picks another GPU"
+            yield Diagnostic("gpu_ranks", message, ("world_size",))
+        elif len(set(ranks)) < len(ranks) or max(ranks, default=0) >= size:
+            yield Diagnostic("gpu_ranks", f"must list distinct ranks from 0 to {size - 1}", ("world_size",))
+        elif ranks and self.elastic:
+            yield Diagnostic(
+                "gpu_ranks", "excludes elastic, which numbers the ranks anew as nodes come and go"
+            )
+
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
+        if self.device == "cpu":
+            yield from self.idle("on the CPU, whose kernels always repeat", "deterministic")
+        if self.elastic:
+            yield from self.idle("with elastic; its endpoint decides", "master_ip", "master_port")
+        elif self.world_size == 1 and not rank_env():
+            yield from self.idle(
+                "with one process", "parallel_mode", "gpu_backend", "master_ip", "master_port"
+            )
+            yield from self.idle("with one process", "timeout", *ShardingConfig.model_fields)
+        if self.world_size > 1 and self.grid(self.world_size).holders == 1:
+            yield from self.idle("where no two ranks hold the same weights", *ShardingConfig.model_fields)
+        if self.sequence_parallel_size > 1 and self.zero_stage > 1:
+            reason = "from zero_stage 2 up, where gradients are scattered after each micro-batch"
+            yield from under("sequence_parallel", self.sequence_parallel.idle(reason, "sync_gradients"))
+
+
+class RuntimeConfig(HardwareConfig):
+    """The device and the precision."""
+
+    compute_dtype: Annotated[
+        Literal["auto", "fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)
+    ] = option(
+        "fp32",
+        "The type in which matrix products are computed. `auto` is bf16 on a GPU that has it, else fp32.",
+    )
+    use_amp: bool = option(True, "With a 16-bit `compute_dtype`, keep the weights in fp32.")
+    allow_tf32: bool = option(False, "Round fp32 products' inputs to TF32, on a GPU that is faster so.")
+
+    @property
+    def torch_compute_dtype(self) -> "torch.dtype":
+        return _torch_dtype(self.compute_dtype)
+
+    @property
+    def storage_dtype(self) -> "torch.dtype":
+        """The type in which the weights are kept."""
+        return _torch_dtype("fp32" if self.use_amp else self.compute_dtype)
+
+    def conflicts(self) -> Iterator[Diagnostic]:
+        yield from super().conflicts()
+        if self.compute_dtype == "int8":
+            yield Diagnostic(
+                "compute_dtype", "a model cannot be trained in int8; use auto, fp32, bf16 or fp16"
+            )
+
+    def warnings(self) -> Iterator[Diagnostic]:
+        yield from super().warnings()
+        if self.compute_dtype == "fp32":
+            yield from self.idle("with compute_dtype: fp32", "use_amp")
+        elif self.compute_dtype != "auto":
+            yield from self.idle(f"with compute_dtype: {self.compute_dtype}", "allow_tf32")
+
+
+def _torch_dtype(name: str) -> "torch.dtype":
+    # Imported by name, and only here: reading a recipe must never wait for torch.
+    from importlib import import_module
+
+    return getattr(import_module("torch"), _TORCH_NAMES[name])

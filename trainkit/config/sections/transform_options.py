@@ -1,0 +1,183 @@
+"""The options of the transforms that rewrite or drop examples, and the keys by which a corpus amends them."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, Field
+from pydantic_core import PydanticCustomError
+
+from trainkit.options import Diagnostic, OneOrMore, Positive, Section, Text, option
+
+AFFIX_KEYS = ("src_prefix", "tgt_prefix", "src_suffix", "tgt_suffix")
+
+
+class TransformOptions(Section):
+    """The base of a transform's options. Fields are pydantic's, and an unknown key is an error."""
+
+
+Options = TypeVar("Options", bound=TransformOptions)
+
+
+class FilterTooLongConfig(TransformOptions):
+    """Drops training examples by their number of tokens at this point in the list of transforms."""
+
+    src_seq_length: Positive = option(192, "The longest source, or language model's line, that is kept.")
+    tgt_seq_length: Positive = option(192, "The longest target that is kept.")
+
+
+class FilterTooShortConfig(TransformOptions):
+    """Drops training examples by their number of tokens at this point in the list of transforms."""
+
+    src_seq_length: Positive = option(48, "The shortest source, or language model's line, that is kept.")
+    tgt_seq_length: Positive = option(48, "The shortest target that is kept.")
+
+
+class PrefixConfig(TransformOptions):
+    """For prediction, and for each corpus that sets no prefix of its own."""
+
+    src_prefix: str = option("", "Put before each source.")
+    tgt_prefix: str = option("", "Put before each target.")
+
+
+class SuffixConfig(TransformOptions):
+    """For prediction, and for each corpus that sets no suffix of its own."""
+
+    src_suffix: str = option("", "Put after each source.")
+    tgt_suffix: str = option("", "Put after each target.")
+
+
+class NormalizeConfig(TransformOptions):
+    """Moses's normalisation of punctuation. A corpus may set each key for itself."""
+
+    src_lang: str = option("", "The source's language, such as `en`, for the rules on quotes and numbers.")
+    tgt_lang: str = option("", "The target's language.")
+    penn: bool = option(True, "Rewrite the Penn Treebank's quotes.")
+    norm_quote_commas: bool = option(True, "Order a closing quote and a comma as the language does.")
+    norm_numbers: bool = option(True, "Rewrite a no-break space between digits.")
+    pre_replace_unicode_punct: bool = option(False, "First rewrite full-width punctuation and digits.")
+    post_remove_control_chars: bool = option(False, "Then remove control characters.")
+
+
+def _script(name: str) -> str:
+    import regex
+
+    try:
+        if regex.fullmatch(r"[\w =]+", name) and regex.compile(rf"\p{{{name}}}"):
+            return name
+    except regex.error:
+        pass
+    raise PydanticCustomError("script", "must be a Unicode script, such as Latin, Cyrillic, Han or Common")
+
+
+Scripts = OneOrMore[Annotated[str, AfterValidator(_script)]]
+Ratio = Annotated[float, Field(ge=1)]
+WordLength = Annotated[float, Field(ge=0)]
+
+
+class CleanConfig(TransformOptions):
+    """Drops training examples that look like noise. A corpus may set each key for itself."""
+
+    src_eq_tgt: bool = option(True, "Drop a pair whose sides are equal.")
+    same_char: bool = option(True, "Drop text with a character, other than a digit, four times in a row.")
+    same_word: bool = option(True, "Drop text with a word or phrase three times in a row.")
+    scripts_ok: Scripts = option([], "Drop text with any other script. Empty is off.")
+    scripts_nok: Scripts = option([], "Drop text with any of these scripts.")
+    src_tgt_ratio: Ratio | None = option(
+        None, "The most words on one side for each on the other, both plus 1. Unset: 3.5 in bytes, plus 10."
+    )
+    avg_tok_min: WordLength = option(0.0, "The fewest characters, spaces included, for each word.")
+    avg_tok_max: WordLength | None = option(None, "The most characters, spaces included, for each word.")
+
+
+FIRST_CLEAN_DEFAULTS = {
+    "scripts_ok": ["Latin", "Common"],
+    "src_tgt_ratio": 2,
+    "avg_tok_min": 3,
+    "avg_tok_max": 20,
+}
+"""Those that differ in the first edition of the defaults, which are eole's."""
+
+
+class UppercaseConfig(TransformOptions):
+    """Writes some training examples in capitals, without accents."""
+
+    upper_corpus_ratio: float = option(0.01, "The share of the examples.", ge=0, le=1)
+
+
+def _temperature(verb: str) -> Any:
+    return option(1.0, f"The chance to {verb} k tokens is proportional to exp(-k x this).", ge=0)
+
+
+class SwitchOutConfig(TransformOptions):
+    """Replaces tokens of training examples with random others, on both sides."""
+
+    switchout_temperature: float = _temperature("replace")
+
+
+class TokenDropConfig(TransformOptions):
+    """Removes tokens of training examples, on both sides."""
+
+    tokendrop_temperature: float = _temperature("remove")
+
+
+class TokenMaskConfig(TransformOptions):
+    """Replaces source tokens of training examples with `<mask>`."""
+
+    tokenmask_temperature: float = _temperature("mask")
+
+
+class PromptEndConfig(TransformOptions):
+    """Finds where the prompt ends in a language model's line, for `zero_out_prompt_loss`."""
+
+    response_patterns: Annotated[OneOrMore[Text], Field(min_length=1)] = option(
+        ["Response : ｟newline｠"], "Literal texts. The prompt ends with the last of them in the line."
+    )
+
+
+def _own(transform: str) -> Any:
+    return option(None, f"This corpus's value for that option of `{transform}`.")
+
+
+class TransformKeys(Section):
+    """What a corpus says to its transforms. A model keeps one corpus's, for prediction."""
+
+    src_lang: Text | None = option(None, "The source's language, for a multilingual model or `normalize`.")
+    tgt_lang: Text | None = option(None, "The target's language, such as `de` or `deu_Latn`.")
+    src_prefix: str = option("", "Put before each source by the `prefix` transform.")
+    tgt_prefix: str = option("", "Put before each target by the `prefix` transform.")
+    src_suffix: str = option("", "Put after each source by the `suffix` transform.")
+    tgt_suffix: str = option("", "Put after each target by the `suffix` transform.")
+    penn: bool | None = _own("normalize")
+    norm_quote_commas: bool | None = _own("normalize")
+    norm_numbers: bool | None = _own("normalize")
+    pre_replace_unicode_punct: bool | None = _own("normalize")
+    post_remove_control_chars: bool | None = _own("normalize")
+    src_eq_tgt: bool | None = _own("clean")
+    same_char: bool | None = _own("clean")
+    same_word: bool | None = _own("clean")
+    scripts_ok: Scripts | None = _own("clean")
+    scripts_nok: Scripts | None = _own("clean")
+    src_tgt_ratio: Ratio | None = _own("clean")
+    avg_tok_min: WordLength | None = _own("clean")
+    avg_tok_max: WordLength | None = _own("clean")
+
+    def amended(self, options: Options) -> Options:
+        """The options of `prefix`, `suffix`, `normalize` or `clean`, under this corpus's own keys."""
+        own = {key: getattr(self, key) for key in type(options).model_fields}
+        # A corpus's affixes come as a pair, so that it can leave one side bare.
+        if isinstance(options, PrefixConfig | SuffixConfig) and not any(own.values()):
+            return options
+        return options.model_copy(update={key: value for key, value in own.items() if value is not None})
+
+    def idle_without(self, transform: str) -> Iterator[Diagnostic]:
+        keys = (key for key in AMENDED[transform].model_fields if not key.endswith("_lang"))
+        return self.idle(f"without the {transform} transform", *keys)
+
+
+AMENDED: dict[str, type[TransformOptions]] = {
+    "prefix": PrefixConfig,
+    "suffix": SuffixConfig,
+    "normalize": NormalizeConfig,
+    "clean": CleanConfig,
+}
+"""The transforms whose options a corpus can set for itself."""

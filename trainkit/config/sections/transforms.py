@@ -1,0 +1,221 @@
+"""Lists of transforms, the section that holds their options, and those that plugins register."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+from pydantic import AfterValidator, ConfigDict, ValidationError, WithJsonSchema, model_validator
+from pydantic_core import InitErrorDetails, PydanticKnownError
+
+from trainkit.config.loading.diagnostics import diagnose
+from trainkit.config.sections import tokenizers
+from trainkit.config.sections import transform_options as others
+from trainkit.config.sections.transform_options import TransformOptions
+from trainkit.errors import UserError
+from trainkit.options import Diagnostic, Section, option
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+
+# Finds the transforms that other packages register.
+
+
+GROUP = "trainkit.transforms"
+
+
+def plugin_names() -> list[str]:
+    return sorted({each.name for each in _entry_points(tuple(sys.path))})
+
+
+@cache
+def _entry_points(_search_path: tuple[str, ...]) -> list["EntryPoint"]:
+    from importlib.metadata import entry_points
+
+    return list(entry_points(group=GROUP))
+
+
+def load_plugin(name: str) -> Any:
+    """The transform's class. Only the packages whose transforms a recipe names are ever imported."""
+    found = {each.value: each for each in _entry_points(tuple(sys.path)) if each.name == name}
+    if not found:
+        raise UserError(f"the transform {name} is not installed; install the package that offers it")
+    if len(found) > 1:
+        raise UserError(f"the transform {name} is both {' and '.join(sorted(found))}; uninstall one")
+    ((target, entry_point),) = found.items()
+    try:
+        plugin = entry_point.load()
+    except Exception as error:
+        raise UserError(f"cannot load the transform {name} from {target}: {error!r}") from error
+    if not (isinstance(plugin, type) and hasattr(plugin, "takes_text")):
+        raise UserError(f"{target} must subclass trainkit.TextTransform or trainkit.TokenTransform")
+    options = getattr(plugin, "Options", None)
+    if not (isinstance(options, type) and issubclass(options, TransformOptions)):
+        raise UserError(f"{target}.Options must subclass trainkit.TransformOptions")
+    return plugin
+
+
+SUBWORD_TOKENIZERS = ("sentencepiece", "bpe", "onmt_tokenize")
+TOKENIZERS = (*SUBWORD_TOKENIZERS, "characters", "huggingface_tokenize")
+"""The transforms that split text into a model's tokens. A recipe uses at most one."""
+FILTERS = ("filtertoolong", "filtertooshort", "clean")
+NOISE = ("switchout", "tokendrop", "tokenmask")
+PROMPT_END = "insert_mask_before_placeholder"
+FILE_KEYS = {*tokenizers.MODEL_KEYS, "path"}
+"""The options of tokenizers that name their files."""
+
+_ON_TEXT = ("normalize", "clean", "uppercase", PROMPT_END)
+# Fingerprints cover these in ways of their own, which stored runs must go on matching.
+_COVERED_APART = ("sentencepiece", "characters", "huggingface_tokenize", "filtertoolong")
+
+
+def is_plugin(name: object) -> bool:
+    return name not in BUILT_IN and name in plugin_names()
+
+
+def _known(name: str) -> str:
+    if name in BUILT_IN or is_plugin(name):
+        return name
+    choices = ", ".join(map(repr, dict.fromkeys([*BUILT_IN, *plugin_names()])))
+    raise PydanticKnownError("literal_error", {"expected": choices})
+
+
+def takes_text(name: str) -> bool:
+    """Whether it must come before the tokenizer."""
+    return name in _ON_TEXT or (is_plugin(name) and load_plugin(name).takes_text)
+
+
+def acts_outside_training(name: str) -> bool:
+    return (
+        load_plugin(name).acts_outside_training()
+        if is_plugin(name)
+        else name not in (*FILTERS, *NOISE, "uppercase")
+    )
+
+
+def tokenizers_among(names: Sequence[str]) -> list[str]:
+    return [name for name in TOKENIZERS if name in names]
+
+
+def with_tokenizer(names: Sequence[str], tokenizer: str) -> list[str]:
+    """If the list lacks it, the tokenizer comes as early as it can."""
+    if tokenizer in names:
+        return list(names)
+    place = max((at for at, name in enumerate(names, start=1) if takes_text(name)), default=0)
+    return [*names[:place], tokenizer, *names[place:]]
+
+
+def transform_conflicts(names: list[str]) -> Iterator[Diagnostic]:
+    listed = tokenizers_among(names)
+    for name in listed:
+        if names.count(name) > 1:
+            yield Diagnostic("transforms", f"lists {name} twice")
+    if len(listed) > 1:
+        yield Diagnostic(
+            "transforms", f"lists both {' and '.join(listed)}, which each split the text; keep one"
+        )
+    elif listed:
+        place = names.index(listed[0])
+        for name in filter(takes_text, names[place:]):
+            yield Diagnostic("transforms", f"{name} works on text, so list it before {listed[0]}")
+        for name in set(NOISE).intersection(names[:place]):
+            yield Diagnostic(
+                "transforms", f"{name} works on the model's tokens, so list it after {listed[0]}"
+            )
+
+
+class TransformsConfig(Section):
+    """The options of each transform. Those of another package's go under its name too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    sentencepiece: tokenizers.SentencePieceConfig = option(
+        tokenizers.SentencePieceConfig.model_construct(), "Subwords."
+    )
+    # None keeps a section out of the recorded recipe of a run that does not use it.
+    bpe: tokenizers.BpeConfig | None = option(None, "Subwords by subword-nmt's codes.")
+    onmt_tokenize: tokenizers.OnmtTokenizeConfig | None = option(None, "OpenNMT's Tokenizer.")
+    characters: tokenizers.CharactersConfig | None = option(None, "Characters. It has no options.")
+    huggingface_tokenize: tokenizers.HuggingFaceTokenizeConfig | None = option(
+        None, "A Hugging Face tokenizer."
+    )
+    filtertoolong: others.FilterTooLongConfig = option(
+        others.FilterTooLongConfig.model_construct(), "Upper limits on length."
+    )
+    filtertooshort: others.FilterTooShortConfig | None = option(None, "Lower limits on length.")
+    prefix: others.PrefixConfig | None = option(None, "What goes before each example.")
+    suffix: others.SuffixConfig | None = option(None, "What goes after each example.")
+    normalize: others.NormalizeConfig | None = option(None, "Moses's punctuation.")
+    clean: others.CleanConfig | None = option(None, "Rules that drop noise.")
+    uppercase: others.UppercaseConfig | None = option(None, "Capitals, at random.")
+    switchout: others.SwitchOutConfig | None = option(None, "Other tokens, at random.")
+    tokendrop: others.TokenDropConfig | None = option(None, "Fewer tokens, at random.")
+    tokenmask: others.TokenMaskConfig | None = option(None, "Masked tokens, at random.")
+    insert_mask_before_placeholder: others.PromptEndConfig | None = option(None, "Where a prompt ends.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _type_plugin_options(cls, values: Any) -> Any:
+        """They are kept as plain values. Bad ones stay as written, for `conflicts` to report."""
+        if not isinstance(values, dict):
+            return values
+        values = {name: own for name, own in values.items() if name in BUILT_IN or own is not None}
+        if unknown := [name for name in values if name not in BUILT_IN and not is_plugin(name)]:
+            errors = [
+                InitErrorDetails(type="extra_forbidden", loc=(key,), input=values[key]) for key in unknown
+            ]
+            raise ValidationError.from_exception_data(cls.__name__, errors)
+        for name in filter(is_plugin, values):
+            with suppress(ValidationError):
+                values[name] = load_plugin(name).Options.model_validate(values[name]).model_dump(mode="json")
+        return values
+
+    @property
+    def plugins(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    def of(self, name: str, keys: others.TransformKeys | None = None) -> Any:
+        """A transform's options, at their defaults if the recipe has none, and as a corpus amends them."""
+        if name not in BUILT_IN:
+            return load_plugin(name).Options.model_validate(self.plugins.get(name, {}))
+        options = getattr(self, name) or get_args(type(self).model_fields[name].annotation)[0]()
+        return keys.amended(options) if keys and name in others.AMENDED else options
+
+    def settings(self, names: Sequence[str], keys: others.TransformKeys) -> list[list[Any]]:
+        """For fingerprints: the options in force for a corpus. It is empty for the plainest transforms."""
+        return [
+            [
+                name,
+                self.of(name, keys).model_dump(
+                    mode="json", exclude=FILE_KEYS if name in TOKENIZERS else None
+                ),
+            ]
+            for name in names
+            if name not in _COVERED_APART
+        ]
+
+    def plugin_conflicts(self, name: str) -> Iterator[Diagnostic]:
+        try:
+            self.of(name)
+        except ValidationError as invalid:
+            known = ", ".join(load_plugin(name).Options.model_fields) or "no options"
+            wordings = {"extra_forbidden": f"unknown key; {name} has {known}", "missing": "is missing"}
+            for error in invalid.errors():
+                own = (
+                    str(error["ctx"]["error"])
+                    if error["type"] == "value_error"
+                    else wordings.get(error["type"])
+                )
+                yield Diagnostic((name, *error["loc"]), own or diagnose(Section, error))
+
+    def conflicts(self) -> Iterator[Diagnostic]:
+        for name in self.plugins:
+            yield from self.plugin_conflicts(name)
+
+
+BUILT_IN = tuple(TransformsConfig.model_fields)
+ListedTransform = Annotated[
+    str, AfterValidator(_known), WithJsonSchema({"type": "string", "examples": list(BUILT_IN)})
+]

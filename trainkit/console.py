@@ -1,0 +1,144 @@
+"""Logging, progress bars, and escaping of users' text for the terminal."""
+
+import logging
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rich import progress as bars
+from rich.console import Console
+
+from trainkit.errors import UserError, hint_for
+
+logger = logging.getLogger(__name__)
+_package = logging.getLogger("trainkit")
+files_only = logging.getLogger("trainkit.files_only")
+
+# Shows how far a pass over a model's tensors has come.
+
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress_bar(activity: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes how much was just done. A terminal gets a bar, and a log gets lines."""
+    if sys.stderr.isatty():
+        columns = bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn()
+        console = Console(file=sys.stderr)
+        with bars.Progress(activity, *columns, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(activity, total=total)
+            yield lambda count: bar.advance(task, count)
+        return
+    done, shown = 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, shown
+        done += count
+        if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+            shown = time.monotonic()
+            logger.info("%s: %d%%", activity, 100 * done // total)
+
+    yield advance
+
+
+# Keeps names and samples from users' files from giving commands to a terminal.
+
+
+# C0 and C1 less the tab and the line feed, and the stand-ins for a file name's bytes that are not UTF-8.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def escape_controls(text: str) -> str:
+    """Spells out each control character, as Python would write it in a string."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def escape_line(text: str) -> str:
+    """For a place where even a line break would pass for the program's own."""
+    return escape_controls(text).replace("\n", r"\n")
+
+
+"""For what reaches the terminal by another way, such as the error that ends a run."""
+files_only.propagate = False
+files_only.addHandler(logging.NullHandler())
+
+
+class _LogFile(logging.FileHandler):
+    """A full disk under the log is no reason to lose a run, nor to print a traceback for each line."""
+
+    _has_failed = False
+
+    def format(self, record: logging.LogRecord) -> str:
+        return escape_controls(super().format(record))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exception()
+        if not isinstance(error, OSError):
+            super().handleError(record)
+        elif not self._has_failed:
+            self._has_failed = True
+            say(f"warning: {self.baseFilename}: {error.strerror}; it lacks lines until there is room")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
+@contextmanager
+def logging_to(path: Path, *, awaits_verdict: bool = False) -> Iterator[None]:
+    """With `awaits_verdict`, an error leaves the file open to `files_only`, for another rank's cause."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handler = _LogFile(path, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write the log {path}: {error.strerror}; {hint_for(error)}") from error
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    level = _package.level
+    _package.setLevel(min(_package.getEffectiveLevel(), logging.INFO))
+    for logger in (_package, files_only):
+        logger.addHandler(handler)
+    stays_open = False
+    try:
+        yield
+    except Exception:
+        files_only.exception("The run failed")
+        stays_open = awaits_verdict
+        raise
+    finally:
+        _package.removeHandler(handler)
+        _package.setLevel(level)
+        if not stays_open:
+            files_only.removeHandler(handler)
+            handler.close()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For every rank but the first, which would only repeat what that one says."""
+    before = _package.handlers, _package.propagate
+    _package.handlers, _package.propagate = [logging.NullHandler()], False
+    try:
+        yield
+    finally:
+        _package.handlers, _package.propagate = before
+
+
+class StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def say(text: str) -> None:
+    """Looks `sys.stderr` up for each line, because the live display stands in for it while it runs."""
+    try:
+        # In one piece, so that the lines of several ranks do not mingle.
+        sys.stderr.write(f"{escape_controls(text)}\n")
+        sys.stderr.flush()
+    except OSError:
+        # A closed terminal or pipe is no reason to lose a run.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,0 +1,1 @@
+"""All that stands between text and token ids. A model folder carries it along with the weights."""

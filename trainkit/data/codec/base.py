@@ -1,0 +1,234 @@
+"""The codecs' interface, and the codec of a vocabulary that trainkit has built."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from trainkit.config.sections.data import Side, TransformsConfig, tokenizers_among
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.tokenizers import SpecialTokens
+from trainkit.config.sections.transform_options import AFFIX_KEYS, AMENDED, TransformKeys
+from trainkit.data.transforms.base import Subwords, TransformContext
+from trainkit.data.transforms.pipeline import TransformPipeline
+from trainkit.errors import UserError
+from trainkit.readers.words import NEWLINE
+from trainkit.tokenization.sentencepiece import SubwordModel
+from trainkit.tokenization.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from trainkit.tokenization.chat.format import ChatFormat
+
+
+@dataclass(frozen=True)
+class _UnknownCharacters:
+    pipeline: TransformPipeline
+    vocabularies: Mapping[Side, Vocabulary]
+    verdicts: dict[tuple[str, Side], bool] = field(default_factory=dict)
+
+    def __call__(self, character: str, side: Side) -> bool:
+        if (character, side) not in self.verdicts:
+            vocabulary = self.vocabularies[side]
+            ids = vocabulary.ids_of(self.pipeline.split(character, side))
+            self.verdicts[character, side] = vocabulary.unknown_id in ids
+        return self.verdicts[character, side]
+
+
+@dataclass(frozen=True)
+class TextCodec(ABC):
+    """Vocabularies and transforms by side. A language model has the `src` side alone.
+
+    `transforms` is the list that prediction uses, under `keys`; a corpus brings a list and keys of its own.
+    `answers` says that a language model's input is a whole prompt, and not the start of a line.
+    `affix_choices` has the values of each affix that told its corpora apart, if none is the default.
+    """
+
+    vocabularies: Mapping[Side, Vocabulary]
+    transforms: Sequence[str]
+    options: TransformsConfig
+    keys: TransformKeys = field(default_factory=TransformKeys, kw_only=True)
+    answers: bool = field(default=False, kw_only=True)
+    affix_choices: Mapping[str, list[str]] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        return next(iter(tokenizers_among(self.transforms)), None)
+
+    @property
+    def continues_lines(self) -> bool:
+        return not (self.translates or self.answers)
+
+    @property
+    def translates(self) -> bool:
+        return "tgt" in self.vocabularies
+
+    @property
+    def output_side(self) -> Side:
+        return "tgt" if self.translates else "src"
+
+    @property
+    def output_vocabulary(self) -> Vocabulary:
+        return self.vocabularies[self.output_side]
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The number of input tokens and of output tokens."""
+        return len(self.vocabularies["src"]), len(self.output_vocabulary)
+
+    @property
+    @abstractmethod
+    def start_id(self) -> int | None:
+        """What the decoder reads first. With None, it starts at the text's first token."""
+
+    @property
+    @abstractmethod
+    def end_id(self) -> int:
+        """What follows a text."""
+
+    @property
+    def end_ids(self) -> Sequence[int]:
+        """All that end an output, `end_id` first."""
+        return [self.end_id]
+
+    @property
+    def languages(self) -> Mapping[str, int]:
+        """The token of each language, if the model must be told which it reads and writes."""
+        return {}
+
+    @property
+    def chat(self) -> "ChatFormat | None":
+        return None
+
+    @property
+    @abstractmethod
+    def context(self) -> TransformContext: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that gives an id its meaning."""
+        return hashlib.sha256(ascii(self._identity()).encode()).hexdigest()[:16]
+
+    @abstractmethod
+    def _identity(self) -> tuple[object, ...]: ...
+
+    @abstractmethod
+    def unwritable_ids(self) -> list[int]:
+        """The output ids that stand for no text."""
+
+    def opening(self, language: str | None = None) -> list[int]:
+        """The ids that come before the decoder's text."""
+        start = [] if self.start_id is None else [self.start_id]
+        return [*start, self.languages[language]] if language and self.languages else start
+
+    def framed_source(self, ids: list[int], language: str | None, limit: int) -> list[int]:
+        """What the encoder reads of a text's ids, in at most `limit` tokens."""
+        return ids[:limit]
+
+    def pipeline(
+        self, transforms: Sequence[str] | None = None, keys: TransformKeys | None = None
+    ) -> TransformPipeline:
+        """A corpus's, or else that of prediction."""
+        if transforms is None:
+            transforms, keys = self.transforms, self.keys
+        return TransformPipeline(transforms, replace(self.context, keys=keys))
+
+    def check_affixes(self, choices: InferenceConfig) -> None:
+        """The order of its corpora must not decide that every input is marked as back-translated, say."""
+        for key, values in self.affix_choices.items():
+            if getattr(choices, key) is None:
+                fault = f"this model was trained with several values of {key}, and none is its default"
+                raise UserError(
+                    f"{fault}; choose {' or '.join(map(repr, values))} with --{key.replace('_', '-')}"
+                )
+
+    def settled(self, choices: InferenceConfig) -> Self:
+        """With `keys`, and over them the affixes among `choices`, as the options that any input gets."""
+        options = {name: self.options.of(name, self.keys) for name in AMENDED if name in self.transforms}
+        for key, affix in choices.model_dump(include=set(AFFIX_KEYS), exclude_none=True).items():
+            if (name := key[len("src_") :]) not in options:
+                raise UserError(f"{key}: this model does not predict with the {name} transform; leave it out")
+            options[name] = options[name].model_copy(update={key: affix})
+        return replace(self, options=self.options.model_copy(update=options), keys=TransformKeys())
+
+    def encode_input(self, line: str, pipeline: TransformPipeline) -> list[int]:
+        return self.vocabularies["src"].ids_of(pipeline.apply({"src": line}).tokens["src"])
+
+    @property
+    def separates_texts(self) -> bool:
+        """Whether the tokens of two texts, end to end, still show where the first one ends."""
+        return False
+
+    def unreadable(self, text: str, side: Side) -> list[str]:
+        """The characters of `text` that the tokenizer can only spell as its unknown token."""
+        # The other tokenizers spell a character otherwise within a word than alone.
+        if self.tokenizer_name not in ("sentencepiece", "characters", "huggingface_tokenize"):
+            return []
+        owner: Side = side if self.translates else "src"
+        return sorted(each for each in set(text.replace(NEWLINE, "")) if self._is_unknown(each, owner))
+
+    @cached_property
+    def _is_unknown(self) -> Callable[[str, Side], bool]:
+        return _UnknownCharacters(self.pipeline().only(), self.vocabularies)
+
+    def forced_ids(self, pipeline: TransformPipeline) -> list[int]:
+        """The target's prefix. A model is given it, as nothing else may tell which one is meant."""
+        if self.continues_lines:
+            return []
+        return self.output_vocabulary.ids_of(pipeline.only("prefix").apply({"tgt": ""}).tokens["tgt"])
+
+    def decode_output(
+        self, ids: Sequence[int], pipeline: TransformPipeline, after: Sequence[int] = ()
+    ) -> str:
+        """As one line. `after` are the ids of the text that it continues."""
+        return pipeline.restore(
+            self.output_vocabulary.tokens_of(ids), "src" if self.continues_lines else "tgt"
+        )
+
+
+@dataclass(frozen=True)
+class NativeCodec(TextCodec):
+    """Words, characters or subwords, looked up in a vocabulary that trainkit has built."""
+
+    subwords: Subwords
+    specials: SpecialTokens
+
+    @property
+    def start_id(self) -> int | None:
+        if self.specials.decoder_start_token == "":
+            return None
+        return self.output_vocabulary[self.specials.start_token]
+
+    @property
+    def end_id(self) -> int:
+        return self.output_vocabulary[self.specials.eos_token]
+
+    @property
+    def context(self) -> TransformContext:
+        specials = self.specials
+        named = frozenset(specials.special_tokens())
+        return TransformContext(
+            self.options, self.subwords, None, self.vocabularies, named, specials.eos_token, self.translates
+        )
+
+    @property
+    def separates_texts(self) -> bool:
+        model = self.subwords.get("src")
+        return self.tokenizer_name != "characters" and not (
+            isinstance(model, SubwordModel) and not model.marks_starts
+        )
+
+    def _identity(self) -> tuple[object, ...]:
+        tokens = [each.tokens for each in self.vocabularies.values()]
+        subwords = [each.serialized for each in self.subwords.values()]
+        # Words and characters can share a vocabulary file, so the tokens alone do not tell them apart.
+        splitting: list[object] = [name for name in ("characters", "bpe") if name in self.transforms]
+        if "onmt_tokenize" in self.transforms:
+            splitting.append(self.options.of("onmt_tokenize").splitting)
+        return tokens, subwords, self.start_id, self.end_id, self.specials.unk_token, *splitting
+
+    def unwritable_ids(self) -> list[int]:
+        vocabulary, specials = self.output_vocabulary, self.specials
+        silent = set(specials.special_tokens()) - {specials.eos_token, specials.unk_token}
+        return sorted([*(vocabulary[token] for token in silent), *vocabulary.filler_ids()])

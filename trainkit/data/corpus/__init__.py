@@ -1,0 +1,1 @@
+"""A corpus's files, their indexes, and which of its records are read when."""

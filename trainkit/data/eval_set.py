@@ -1,0 +1,96 @@
+"""A corpus as validation and `evaluate` read it: whole, in order, with no sampling and no filters."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from trainkit.comm import SINGLE_PROCESS, Comm, DataRank
+from trainkit.config.sections.transforms import PROMPT_END
+from trainkit.data.batching import BatchRule, all_gather_spans, build_bucket, cut_batches
+from trainkit.data.codec.base import TextCodec
+from trainkit.data.corpus.corpora import Corpus
+from trainkit.data.corpus.span import Record
+from trainkit.data.encoding import ALL_PROMPT, EMPTY, NO_RESPONSE, Drops, Encoder, EncodingRules
+from trainkit.errors import UserError
+from trainkit.readers.examples import BAD
+from trainkit.records import Batch
+
+logger = logging.getLogger(__name__)
+
+_SPANS_AT_ONCE = 64
+
+
+class EvalSet:
+    """With `most_tokens`, it ends with the row that reaches that many target tokens.
+
+    `divide` may be set to cut each batch into parts that fit in memory.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        codec: TextCodec,
+        context_length: int,
+        rule: BatchRule,
+        masks_prompts: bool | None = None,
+        most_tokens: int | None = None,
+    ) -> None:
+        self._most_tokens = most_tokens or math.inf
+        self.corpus = corpus
+        self._encoder = Encoder(codec, [corpus], EncodingRules(context_length, masks_prompts=masks_prompts))
+        self._rule = rule
+        self._has_warned = False
+        self.divide: Callable[[Batch], list[Batch]] = lambda batch: [batch]
+
+    def check_not_empty(self) -> None:
+        corpus = self.corpus
+        for encoded in map(self._encoder.encode, corpus.in_order("valid")):
+            self._encoder.check_bad_rows(corpus.name, encoded.drops)
+            if len(encoded.rows):
+                break
+        else:
+            or_long = ", or prompts that fill the context" * (corpus.layout in ("prompts", "conversations"))
+            or_long += ", or lines that match no response_patterns" * (PROMPT_END in corpus.transforms)
+            raise UserError(
+                f"corpus {corpus.name}: {corpus.describe_files()} holds only empty examples{or_long}"
+            )
+
+    def records(self) -> Iterator[Record]:
+        return (
+            record for span in self.corpus.in_order("valid") for record in span.records() if not record.fault
+        )
+
+    def batches(self, comm: Comm = SINGLE_PROCESS, data_rank: DataRank = SINGLE_PROCESS) -> Iterator[Batch]:
+        """Those that fall to `data_rank`. `comm` divide the tokenizing, which changes no batch."""
+        codec, name, window = self._encoder.codec, self.corpus.name, self._encoder.rules.length_limit
+        spans, drops, alarms = self.corpus.in_order("valid"), Drops(), dict[str, str]()
+        room = self._most_tokens
+        while room > 0 and (some := list(islice(spans, _SPANS_AT_ONCE))):
+            encoded = all_gather_spans(map(self._encoder.encode, comm.share(some)), comm)
+            bucket = build_bucket(encoded, {name: self.corpus}, window, codec)
+            drops.update(bucket.drops[name])
+            self._encoder.check_bad_rows(name, drops)
+            alarms.update(bucket.alarms(codec))
+            sources, targets = bucket.rows.source.lengths, bucket.rows.labels.lengths
+            rows = int((targets.cumsum() - targets < room).sum())
+            room -= int(targets.sum())
+            for indices in data_rank.share(cut_batches(sources[:rows], targets[:rows], self._rule)):
+                yield from self.divide(bucket.rows.batch(indices))
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(drops, alarms)
+
+    def _warn(self, drops: Drops, alarms: dict[str, str]) -> None:
+        window = self._encoder.rules.length_limit
+        for where, alarm in alarms.items():
+            logger.warning("%s: %s", where, alarm)
+        fates = {
+            BAD: "leaves out {} in bad rows",
+            EMPTY: "leaves out {} with an empty line",
+            NO_RESPONSE: "leaves out {} with none of the response_patterns",
+            ALL_PROMPT: f"leaves out {{}} whose prompt fills all {window} tokens",
+        }
+        for reason, total in drops.counts.items():
+            fate = fates.get(reason, f"counts {{}} cut to {window} tokens").format(f"{total:,} example(s)")
+            logger.warning("%s: the perplexity %s; this is the first", drops.firsts[reason], fate)

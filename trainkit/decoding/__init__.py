@@ -1,1 +1,0 @@
-"""Greedy, sampled and beam generation."""

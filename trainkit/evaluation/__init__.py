@@ -1,1 +1,0 @@
-"""Scores a model on a corpus. Validation and `trainkit evaluate` both come here."""

@@ -1,0 +1,309 @@
+"""Writes a GGUF file for llama.cpp, one tensor at a time."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.console import progress_bar
+from trainkit.data.codec.hf import HFCodec
+from trainkit.errors import UserError
+from trainkit.exporting.hf import checked_cast, with_rotary_halves
+from trainkit.formats.hf.folder import hf_codec, hf_config
+from trainkit.formats.opening import StoredModel
+from trainkit.formats.weights import Weights
+from trainkit.kernels.positions import rope_frequencies
+from trainkit.specs.model import StackConfig
+from trainkit.tokenization.hf_pipeline import PIPELINE_FILE, QWEN2_WORDS
+from trainkit.tokenization.sentencepiece import WORD_START
+
+logger = logging.getLogger(__name__)
+
+# A tokenizer as llama.cpp takes it: tables, and the name of a way of splitting that it has built in.
+
+
+_LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+# The steps before the merges, as `_step_name` gives them, with whether whole words skip the merges.
+_SPLITTERS = {
+    (("bytes and words",), False): "gpt-2",
+    (("digits", "bytes and words"), False): "smollm",
+    ((QWEN2_WORDS, "bytes"), False): "qwen2",
+    ((_LLAMA3_WORDS, "bytes"), True): "llama-bpe",
+}
+
+
+class GgufTokenizer:
+    """Making one refuses a tokenizer that llama.cpp would split otherwise."""
+
+    def __init__(self, codec: HFCodec) -> None:
+        self._codec = codec
+        pipeline = json.loads(codec.tokenizer.files().get(PIPELINE_FILE, b"{}"))
+        model = pipeline.get("model", {})
+        steps = tuple(map(_step_name, _steps(pipeline.get("pre_tokenizer"), "pretokenizers")))
+        rewrites = tuple(map(_step_name, _steps(pipeline.get("normalizer"), "normalizers")))
+        self._merges = [
+            each.split(" ") if isinstance(each, str) else each for each in model.get("merges", [])
+        ]
+        self._splitter = _SPLITTERS.get((steps, bool(model.get("ignore_merges"))))
+        self._adds_space = "space first" in (*rewrites, *steps)
+        has_pieces = model.get("byte_fallback") and {*rewrites, *steps} <= {"space first", "spaces"}
+        if model.get("type") != "BPE" or not (has_pieces or (self._splitter and rewrites in ((), ("NFC",)))):
+            known = "GPT-2's, SmolLM's, Qwen's, Llama 3's, and SentencePiece's BPE with byte fallback"
+            raise UserError(
+                f"llama.cpp would split text otherwise than this tokenizer; trainkit writes {known}"
+            )
+
+    def add_to(self, writer: Any, gguf: Any) -> None:
+        codec, tokenizer = self._codec, self._codec.tokenizer
+        tokens = codec.output_vocabulary.tokens
+        writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
+        writer.add_tokenizer_pre(self._splitter or "default")
+        writer.add_token_list(tokens)
+        writer.add_token_types(list(self._types(gguf.TokenType)))
+        if self._splitter:
+            writer.add_token_merges([" ".join(each) for each in self._merges])
+        else:
+            # llama.cpp joins the pair whose piece scores highest, which must be the earliest merge.
+            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self._merges)))}
+            writer.add_token_scores([-float(ranks.get(each, len(self._merges))) for each in tokens])
+            writer.add_add_space_prefix(self._adds_space)
+        ends = codec.end_ids
+        named = {
+            "bos": tokenizer.start_id if codec.start_id is not None else tokenizer.bos_id,
+            "eos": ends[0],
+        }
+        named |= {
+            "unk": tokenizer.unk_id,
+            "pad": tokenizer.pad_id,
+            **dict(zip(("eot", "eom"), ends[1:], strict=False)),
+        }
+        for role, index in named.items():
+            if index is not None and index < len(tokens):
+                getattr(writer, f"add_{role}_token_id")(index)
+        writer.add_add_bos_token(codec.start_id is not None)
+        writer.add_add_eos_token(False)
+        if templates := tokenizer.chat_templates:
+            writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+
+    def _types(self, kinds: Any) -> Iterator[int]:
+        tokenizer, vocabulary = self._codec.tokenizer, self._codec.output_vocabulary
+        fillers = set(vocabulary.filler_ids())
+        for index, token in enumerate(vocabulary.tokens):
+            if index in fillers:
+                yield kinds.UNUSED
+            elif index == vocabulary.unknown_id:
+                yield kinds.UNKNOWN
+            elif index in tokenizer.added_ids:
+                yield kinds.CONTROL if index in tokenizer.special_ids else kinds.USER_DEFINED
+            else:
+                is_byte = not self._splitter and len(token) == 6 and token.startswith("<0x")
+                yield kinds.BYTE if is_byte else kinds.NORMAL
+
+
+def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return [] if part is None else part.get(key, [part])
+
+
+def _step_name(step: dict[str, Any]) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "bytes and words" if step.get("use_regex", True) else "bytes"
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
+            return str(pattern)
+        case {"type": "Metaspace", "prepend_scheme": scheme} if step["replacement"] == WORD_START:
+            return "spaces" if scheme == "never" else "space first"
+        case {"type": "Prepend"} if step["prepend"] == WORD_START:
+            return "space first"
+        case {"type": "Replace", "pattern": {"String": " "}} if step["content"] == WORD_START:
+            return "spaces"
+    return str(step["type"])
+
+
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
+_OUTER = {
+    "decoder.embeddings": "token_embd",
+    "decoder.position_embeddings": "position_embd",
+    "decoder.final_norm": "output_norm",
+    "generator": "output",
+}
+_QUERY, _KEYS, _VALUES = (f"self_attn.linear_{each}" for each in ("query", "keys", "values"))
+_IN_BLOCK = {
+    "self_attn_norm": "attn_norm",
+    _QUERY: "attn_q",
+    _KEYS: "attn_k",
+    _VALUES: "attn_v",
+    "self_attn.query_norm": "attn_q_norm",
+    "self_attn.key_norm": "attn_k_norm",
+    "self_attn.final_linear": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "mlp.gate_up_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+_IN_GPT2 = _IN_BLOCK | dict.fromkeys((_QUERY, _KEYS, _VALUES), "attn_qkv") | {"mlp.gate_up_proj": "ffn_up"}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base: bool) -> None:
+    """`type_name` is ggml's, such as F16 or Q4_0."""
+    try:
+        import gguf
+    except ImportError as error:
+        raise UserError("GGUF needs trainkit's `gguf` extra (`pip install gguf`)") from error
+    model = with_rotary_halves(model, original_base=original_base)
+    description = model.description.folded
+    if description.codec.translates:
+        raise UserError("llama.cpp runs no translation model of this kind; choose --format ctranslate2")
+    config, stack = hf_config(model.description), description.architecture.decoder
+    if (family := config["model_type"]) not in _ARCHITECTURES:
+        known = f"trainkit writes GGUF for {', '.join(_ARCHITECTURES)}, and not for {family}"
+        raise UserError(f"{known}; choose --format hf, and convert that with llama.cpp's own script")
+    kind, tokenizer = _ARCHITECTURES[family], GgufTokenizer(hf_codec(description))
+    if stack.mlp_activation_fn != ("gelu-tanh" if kind == "gpt2" else "gated-silu"):
+        raise UserError(f"llama.cpp's {kind} has no activation {stack.mlp_activation_fn}")
+    writer = gguf.GGUFWriter(path, kind)
+    writer.add_name(Path(model.name.partition("@")[0]).name)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_shape(writer, stack, description.architecture.n_positions or description.context_length)
+    _add_sampling(writer, description.inference)
+    tokenizer.add_to(writer, gguf)
+    entries = _add_rope(writer, gguf, stack, kind) if kind != "gpt2" else {}
+    entries |= _entries(model.weights(original_base=original_base), stack, kind)
+    types = {name: gguf.GGMLQuantizationType[each] for name, each in _types(entries, type_name).items()}
+    try:
+        _write_tensors(writer, gguf, entries, types)
+    finally:
+        writer.close()
+
+
+def _add_shape(writer: Any, stack: StackConfig, positions: int) -> None:
+    if 0 < stack.sliding_window < positions:
+        positions = stack.sliding_window
+        logger.warning(
+            "llama.cpp has no sliding window for this family, so the context is %d tokens", positions
+        )
+    writer.add_context_length(positions)
+    writer.add_block_count(stack.layers)
+    writer.add_embedding_length(stack.hidden_size)
+    writer.add_feed_forward_length(stack.transformer_ff)
+    writer.add_head_count(stack.heads)
+    writer.add_head_count_kv(stack.key_heads)
+    writer.add_key_length(stack.head_width)
+    writer.add_value_length(stack.head_width)
+    (writer.add_layer_norm_rms_eps if stack.layer_norm == "rms" else writer.add_layer_norm_eps)(
+        stack.norm_eps
+    )
+
+
+def _add_sampling(writer: Any, config: InferenceConfig) -> None:
+    """All of them, since llama.cpp's own defaults are not neutral."""
+    if config.strategy == "sample":
+        writer.add_int32("general.sampling.top_k", config.top_k)
+        for key, value in (
+            ("top_p", config.top_p or 1),
+            ("min_p", config.min_p),
+            ("temp", config.temperature),
+        ):
+            writer.add_float32(f"general.sampling.{key}", value)
+    if config.repetition_penalty != 1:
+        writer.add_float32("general.sampling.penalty_repeat", config.repetition_penalty)
+        writer.add_int32("general.sampling.penalty_last_n", -1)
+
+
+def _add_rope(writer: Any, gguf: Any, stack: StackConfig, kind: str) -> dict[str, _Entry]:
+    """Returns the tensor of each frequency's divisor, if the scaling needs one."""
+    rope = stack.rope_config
+    writer.add_rope_freq_base(rope.rotary_theta)
+    writer.add_rope_dimension_count(stack.rotary_width)
+    usual = rope.model_copy(update=dict.fromkeys(("beta_fast", "beta_slow", "attention_factor")))
+    is_odd = (usual.yarn_turns, usual.amplitude) != (rope.yarn_turns, rope.amplitude)
+    if is_odd or (rope.scaling_type == "llama3" and kind != "llama"):
+        raise UserError(f"llama.cpp's {kind} lacks these settings of {rope.scaling_type} scaling")
+    if rope.scaling_type == "llama3":
+        plain = rope.model_copy(update={"scaling_type": None})
+        before, after = (
+            rope_frequencies(each, stack.rotary_width, torch.device("cpu")) for each in (plain, rope)
+        )
+        return {"rope_freqs.weight": _Entry(tuple(before.shape), lambda: before / after)}
+    if rope.scaling_type:
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope.scaling_type))
+        writer.add_rope_scaling_factor(rope.scaling_factor)
+    if rope.scaling_type == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope.original_max_position_embeddings)
+    return {}
+
+
+def _entries(weights: Weights, stack: StackConfig, kind: str) -> dict[str, _Entry]:
+    sources: dict[str, list[str]] = {}
+    for name in (each for each in weights.meta_tensors if not each.startswith("estimator.")):
+        module, _, ending = name.rpartition(".")
+        if module not in _OUTER:
+            _, _, layer, inner = module.split(".", 3)
+            module = f"blk.{layer}.{(_IN_GPT2 if kind == 'gpt2' else _IN_BLOCK)[inner]}"
+        sources.setdefault(f"{_OUTER.get(module, module)}.{ending}", []).append(name)
+
+    def read(names: list[str]) -> Tensor:
+        whole = torch.cat([weights.read(each).float() for each in names])
+        if kind == "llama" and (_QUERY in names[0] or _KEYS in names[0]):
+            # Its Llama rotates neighbouring channels, where ours pairs a head's two halves.
+            return whole.unflatten(0, (-1, 2, stack.head_width // 2)).transpose(1, 2).flatten(0, 2)
+        return whole
+
+    shapes = {
+        name: torch.cat([weights.meta_tensors[each] for each in own]).shape for name, own in sources.items()
+    }
+    return {name: _Entry(tuple(shapes[name]), partial(read, own)) for name, own in sources.items()}
+
+
+def _types(entries: dict[str, _Entry], wanted: str) -> dict[str, str]:
+    types, misfits = {}, []
+    for name, entry in entries.items():
+        types[name] = wanted
+        if len(entry.shape) == 1 or name.startswith("position_embd"):
+            types[name] = "F32"
+        elif wanted.startswith("Q") and entry.shape[1] % 32:
+            types[name] = "F16"
+            misfits.append(name)
+        elif wanted == "Q4_0" and name == (
+            "output.weight" if "output.weight" in entries else "token_embd.weight"
+        ):
+            types[name] = "Q8_0"  # The head suffers most in 4 bits.
+    if misfits:
+        logger.warning(
+            "%d tensor(s), such as %s, stay in f16: 32 does not divide their width", len(misfits), misfits[0]
+        )
+    return types
+
+
+def _write_tensors(writer: Any, gguf: Any, entries: dict[str, _Entry], types: dict[str, Any]) -> None:
+    sizes = {}
+    for name, entry in entries.items():
+        shape = gguf.quant_shape_to_byte_shape(entry.shape, types[name])
+        sizes[name] = int(np.prod(shape))
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), sizes[name], types[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    with progress_bar("Exporting", sum(sizes.values())) as advance:
+        for name in entries:
+            read = checked_cast(
+                lambda name: entries[name].read(), torch.float16 if types[name].name == "F16" else None
+            )
+            writer.write_tensor_data(gguf.quantize(read(name).numpy(), types[name]))
+            advance(sizes[name])

@@ -1,0 +1,87 @@
+"""Writes a Hugging Face folder. An adapter is folded into its base."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainkit.errors import UserError
+from trainkit.formats.description import CONFIG_FILE
+from trainkit.formats.hf.folder import hf_codec, hf_config, with_type, write_settings
+from trainkit.formats.hf.weights import write_hf_weights
+from trainkit.formats.opening import StoredModel
+from trainkit.formats.weights import Weights, is_finite
+from trainkit.storage import write_json
+from trainkit.tokenization.hf import HFTokenizer
+
+# Published families rotate a head's two halves against each other, where ours may pair neighbours.
+
+
+_ROTATED = {"linear_query", "linear_keys", "query_norm", "key_norm"}
+
+
+def with_rotary_halves(model: StoredModel, *, original_base: bool) -> StoredModel:
+    """The same function, as attention's scores do not change if queries and keys are reordered alike."""
+    description = model.description.folded
+    architecture, stack = description.architecture, description.architecture.decoder
+    rotates = architecture.position_encoding_type == "Rotary" and stack.rotary_width == stack.head_width
+    if not (rotates and stack.rope_config.rotary_interleave) or architecture.encoder:
+        return model
+    rope = stack.rope_config.model_copy(update={"rotary_interleave": False})
+    architecture = architecture.model_copy(update={"decoder": stack.model_copy(update={"rope_config": rope})})
+    return replace(
+        model,
+        description=replace(description, architecture=architecture),
+        native_weights=lambda: _Reordered(model.weights(original_base=original_base), stack.head_width),
+    )
+
+
+@dataclass(frozen=True)
+class _Reordered:
+    weights: Weights
+    head_width: int
+
+    @property
+    def meta_tensors(self) -> Mapping[str, Tensor]:
+        return self.weights.meta_tensors
+
+    def read(self, name: str) -> Tensor:
+        """Each head's even rows come first, and then its odd ones."""
+        tensor = self.weights.read(name)
+        if name.split(".")[-2] not in _ROTATED:
+            return tensor
+        return tensor.unflatten(0, (-1, self.head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def write_hf_model(
+    model: StoredModel, folder: Path, dtype: torch.dtype | None, *, original_base: bool
+) -> None:
+    """With no `dtype`, a published model keeps its types, and one that was trained comes in fp32."""
+    model = with_rotary_halves(model, original_base=original_base)
+    description, config = model.description.folded, hf_config(model.description)
+    weights = model.weights(original_base=original_base)
+    dtype = dtype or (None if model.is_hf else torch.float32)
+    types = {name: dtype or each.dtype for name, each in weights.meta_tensors.items()}
+    write_hf_weights(folder, config, checked_cast(weights.read, dtype), types.__getitem__)
+    write_json(folder / CONFIG_FILE, with_type(config, types.values()))
+    write_settings(folder, description)
+    if HFTokenizer.load(folder).fingerprint != hf_codec(description).tokenizer.fingerprint:
+        raise UserError(
+            f"transformers gives a {config['model_type']} model that family's way of splitting text, which is"
+            " not this tokenizer's, so the export would read other ids than the model was trained on"
+        )
+
+
+def checked_cast(read: Callable[[str], Tensor], dtype: torch.dtype | None) -> Callable[[str], Tensor]:
+    """Refuses a weight that is not finite, or would not be in `dtype`."""
+
+    def checked(name: str) -> Tensor:
+        if not is_finite(tensor := read(name)):
+            raise UserError(f"{name} holds NaN or infinity; if its training diverged, name an earlier step")
+        if dtype == torch.float16 and (largest := tensor.abs().max().item()) > torch.finfo(dtype).max:
+            raise UserError(f"{name} holds {largest:.3g}, which fp16 cannot; choose --dtype bf16 or fp32")
+        return tensor
+
+    return checked

@@ -1,0 +1,1 @@
+"""Hugging Face model families: each translates its config and weight names, in both directions."""

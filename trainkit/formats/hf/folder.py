@@ -1,0 +1,317 @@
+"""What stands beside the weights in a Hugging Face folder, read and written: config and tokenizer."""
+
+import logging
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.root import DEFAULT_CONTEXT_LENGTH
+from trainkit.data.codec.base import NativeCodec, TextCodec
+from trainkit.data.codec.hf import Framing, HFCodec
+from trainkit.errors import UserError
+from trainkit.families.registry import WeightMap, linear_weight_maps, read_config, write_config
+from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
+from trainkit.formats.hf.generation import GENERATION_FILE, generation_config, read_generation
+from trainkit.readers.words import NEWLINE
+from trainkit.specs.modules import GENERATOR
+from trainkit.specs.quantization import PackingFormat, Quantization, Scheme
+from trainkit.storage import write_json
+from trainkit.tokenization.hf import HFTokenizer
+from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
+from trainkit.tokenization.hf_settings import GENERIC, TOKENIZER_CONFIG_FILE, AddedToken
+from trainkit.tokenization.sentencepiece import WORD_START, SubwordModel
+
+logger = logging.getLogger(__name__)
+
+# A Hugging Face `quantization_config`, read and written.
+
+
+KEY = "quantization_config"
+_PACKED = "pack-quantized"
+
+Schemes = dict[WeightMap, Scheme]
+
+
+class _Lacking(Exception):
+    """Names a setting that trainkit does not implement."""
+
+
+def split_config(config: Mapping[str, Any], where: str) -> tuple[Mapping[str, Any], Quantization | None]:
+    """The config of the unquantized model, and how this one is quantized."""
+    if not isinstance(config, Mapping) or not (own := config.get(KEY)):
+        return config, None
+    plain = {key: value for key, value in config.items() if key != KEY}
+    links = linear_weight_maps(plain, where)
+    try:
+        method = own.get("quant_method", "bitsandbytes")
+        if method not in _READERS:
+            raise _Lacking(f"quant_method: {method} (it reads {', '.join(_READERS)})")
+        layout, schemes = _READERS[method](own, links)
+    except _Lacking as error:
+        raise UserError(f"{where}: {KEY}: trainkit lacks {error}; use the unquantized model") from error
+    except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
+        fault = f"lacks an entry, or has a wrong one ({str(error).splitlines()[0]})"
+        raise UserError(f"{where}: {KEY} {fault}; copy or download it again") from error
+    by_module = {module: scheme for link, scheme in schemes.items() for module in link.native}
+    return plain, Quantization(layout=layout, schemes=by_module)
+
+
+def _require(section: Mapping[str, Any], **allowed: Sequence[Any]) -> None:
+    for key, values in allowed.items():
+        if (section.get(key) or None) not in values:
+            raise _Lacking(f"{key}: {str(section.get(key))[:60]}")
+
+
+def _converted(links: Sequence[WeightMap], skipped: Sequence[str]) -> list[WeightMap]:
+    return [each for each in links if not any(f".{name}." in f".{each.published}." for name in skipped)]
+
+
+def _read_bitsandbytes(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
+    _require(own, llm_int8_has_fp16_weight=[None])
+    if not (own.get("load_in_8bit") or own.get("load_in_4bit")):
+        raise ValueError("neither load_in_4bit nor load_in_8bit is set")
+    kind = "int8" if own.get("load_in_8bit") else own.get("bnb_4bit_quant_type", "fp4")
+    scheme = Scheme(kind=kind, bits=8 if kind == "int8" else 4)
+    skipped = own.get("llm_int8_skip_modules")
+    return "bitsandbytes", dict.fromkeys(
+        _converted(links, ["lm_head"] if skipped is None else skipped), scheme
+    )
+
+
+def _read_awq(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
+    version = str(own.get("version") or own.get("format") or "gemm").lower()
+    stated = {"bits": 4, "zero_point": True, **own, "version": version}
+    _require(stated, bits=[4], zero_point=[True], version=["gemm", "gemv"])
+    scheme = Scheme(kind="groups", group_size=max(own.get("group_size", 128), 0))
+    skipped = ["lm_head", *(own.get("modules_to_not_convert") or ())]
+    return "awq_gemm" if version == "gemm" else "awq_gemv", dict.fromkeys(_converted(links, skipped), scheme)
+
+
+def _read_compressed(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
+    _require(own, format=[_PACKED], kv_cache_scheme=[None], transform_config=[None], sparsity_config=[None])
+    by_target: dict[str, Scheme] = {}
+    for group in own["config_groups"].values():
+        weights = {"symmetric": True, "type": "int", **group["weights"]}
+        _require(group, input_activations=[None], output_activations=[None], format=[None, _PACKED])
+        _require(weights, type=["int"], num_bits=[4, 8], strategy=["group", "channel"])
+        _require(weights, actorder=[None, "weight", "static"])
+        size = weights["group_size"] if weights["strategy"] == "group" else 0
+        scheme = Scheme(
+            kind="groups", bits=weights["num_bits"], group_size=size, symmetric=weights["symmetric"]
+        )
+        by_target |= dict.fromkeys(group["targets"], scheme)
+    # A name goes before a pattern, and that before the class.
+    targets, schemes = sorted(by_target, key=lambda each: (each == "Linear", each.startswith("re:"))), {}
+    for link in (each for each in links if not any(_targets(name, each) for name in own.get("ignore") or ())):
+        if target := next((each for each in targets if _targets(each, link)), None):
+            schemes[link] = by_target[target]
+    return "compressed-tensors", schemes
+
+
+def _targets(target: str, link: WeightMap) -> bool:
+    if target.startswith("re:"):
+        return re.match(target[3:], link.published) is not None
+    return target == link.published or (target == "Linear" and not link.transposed)
+
+
+_READERS = {"bitsandbytes": _read_bitsandbytes, "compressed-tensors": _read_compressed, "awq": _read_awq}
+
+
+def quantization_config(
+    quantization: Quantization, config: Mapping[str, Any], type_name: str, *, double: bool
+) -> dict[str, Any]:
+    """For a model whose blocks' linear layers are all quantized, and whose head is not."""
+    links = [each for each in linear_weight_maps(config) if each.native != (GENERATOR,)]
+    schemes = {each: quantization.schemes[each.native[0]] for each in links}
+    first = schemes[links[0]]
+    if quantization.layout == "compressed-tensors":
+        return _compressed_config(schemes)
+    if quantization.layout != "bitsandbytes":
+        version, size = quantization.layout.removeprefix("awq_"), first.group_size or -1
+        return {"quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True, "version": version}
+    own: dict[str, Any] = {"load_in_8bit": True, "llm_int8_threshold": 6.0, "llm_int8_has_fp16_weight": False}
+    if first.kind != "int8":
+        own = {"quant_type": first.kind, "use_double_quant": double, "compute_dtype": type_name}
+        own = {"load_in_4bit": True} | {f"bnb_4bit_{key}": value for key, value in own.items()}
+    return {"quant_method": "bitsandbytes", **own, "llm_int8_skip_modules": ["lm_head"]}
+
+
+def _compressed_config(schemes: Schemes) -> dict[str, Any]:
+    groups = {}
+    for number, scheme in enumerate(kinds := dict.fromkeys(schemes.values())):
+        names = [link.published for link, own in schemes.items() if own == scheme]
+        sizes = {"strategy": "group", "group_size": scheme.group_size} if scheme.group_size else {}
+        weights = {
+            "num_bits": scheme.bits,
+            "type": "int",
+            "symmetric": scheme.symmetric,
+            "strategy": "channel",
+        }
+        groups[f"group_{number}"] = {
+            "targets": names if len(kinds) > 1 else ["Linear"],
+            "weights": weights | sizes,
+        }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _PACKED,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": groups,
+    }
+
+
+# A language model's own SentencePiece tokenizer as a Hugging Face one that gives the same ids.
+
+
+def to_hf_codec(codec: TextCodec) -> HFCodec | None:
+    """None unless it is BPE that changes no text and puts no space before a line, as others' tools have."""
+    if not isinstance(codec, NativeCodec) or codec.translates or codec.tokenizer_name != "sentencepiece":
+        return None
+    model, specials = codec.subwords["src"], codec.specials
+    assert isinstance(model, SubwordModel)
+    if not model.is_lossless or model.kind != "bpe" or model.marks_starts:
+        return None
+    if not all(map(codec.output_vocabulary.__contains__, model.pieces())):
+        return None
+    roles = {
+        "bos_token": specials.start_token,
+        "eos_token": specials.eos_token,
+        "unk_token": specials.unk_token,
+    }
+    config = {
+        "tokenizer_class": GENERIC,
+        **roles,
+        "pad_token": specials.pad_token,
+        "split_special_tokens": True,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, PIPELINE_FILE), _pipeline(codec, model))
+        write_json(Path(folder, TOKENIZER_CONFIG_FILE), {key: each for key, each in config.items() if each})
+        tokenizer = HFTokenizer.load(Path(folder))
+    return HFCodec.of(tokenizer, codec.sizes[0], Framing((codec.end_id,)), translates=False)
+
+
+def _pipeline(codec: NativeCodec, model: SubwordModel) -> dict[str, Any]:
+    vocabulary, specials = codec.output_vocabulary, codec.specials
+    added = [AddedToken(each, special=True) for each in specials.special_tokens()]
+    added += [AddedToken(each) for each in model.training_options()["user_defined_symbols"]]
+    start = [] if codec.start_id is None else [{"SpecialToken": {"id": specials.start_token, "type_id": 0}}]
+    first, second = ([*start, {"Sequence": {"id": each, "type_id": 0}}] for each in "AB")
+    starts = {
+        specials.start_token: {
+            "id": specials.start_token,
+            "ids": [codec.start_id],
+            "tokens": [specials.start_token],
+        }
+    }
+    spaces = {"type": "Replace", "pattern": {"String": WORD_START}, "content": " "}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": vocabulary[each.content], **asdict(each)} for each in added],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": WORD_START},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": first,
+            "pair": first + second,
+            "special_tokens": starts if start else {},
+        },
+        "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {
+            "type": "BPE",
+            "vocab": {"\n" if each == NEWLINE else each: at for at, each in enumerate(vocabulary.tokens)},
+            "merges": model.merges(),
+            "unk_token": specials.unk_token,
+            "fuse_unk": True,
+            "byte_fallback": model.has_bytes,
+        },
+    }
+
+
+def describe_hf_folder(folder: Path, config: Mapping[str, Any]) -> ModelDescription:
+    config, quantization = split_config(config, str(folder / CONFIG_FILE))
+    published = read_config(config, str(folder / CONFIG_FILE))
+    architecture, generation = published.architecture, read_generation(folder, config)
+    framing = Framing(generation.end_ids, generation.decoder_start_id)
+    codec = HFCodec.of(
+        HFTokenizer.load(folder),
+        published.vocabulary_size,
+        framing,
+        translates=bool(architecture.encoder),
+    )
+    language = {token: name for name, token in codec.languages.items()}.get(generation.forced_first_id or -1)
+    forced = {"tgt_lang": language} if language else {}
+    return ModelDescription(
+        architecture,
+        codec,
+        architecture.n_positions or DEFAULT_CONTEXT_LENGTH,
+        InferenceConfig.model_validate(generation.inference | forced),
+        dropout={"dropout": published.dropout, "attention_dropout": published.attention_dropout},
+        lineage=HFOrigin(dict(config), generation.raw, list(generation.ignored), list(published.notices)),
+        quantization=quantization,
+    )
+
+
+# What stands beside the weights in a Hugging Face folder: config, tokenizer and generation settings.
+
+
+def hf_codec(description: ModelDescription) -> HFCodec:
+    codec = description.codec
+    if not (published := codec if isinstance(codec, HFCodec) else to_hf_codec(codec)):
+        fault = "this model's tokenizer is of a kind that this format cannot hold"
+        hint = "train a language model with sentencepiece at its defaults, or any with huggingface_tokenize"
+        raise UserError(f"{fault}; export it with --format ctranslate2, or {hint}")
+    return published
+
+
+def hf_config(stored: ModelDescription) -> dict[str, Any]:
+    """Of the model with its adapter folded in, but for the type of its weights."""
+    description = stored.folded
+    codec, lineage = hf_codec(description), description.lineage
+    is_untied = description.architecture != stored.architecture
+    positions = {"n_positions": description.architecture.n_positions or description.context_length}
+    architecture = description.architecture.without_estimator.model_copy(update=positions)
+    try:
+        config = write_config(architecture, codec.sizes[0], lineage.config if lineage else None)
+    except UserError as error:
+        if not is_untied:
+            raise
+        cause = "Folding the adapter in unties the embeddings; export it with --format peft"
+        raise UserError(f"{error}\n{cause}") from error
+    if is_untied:
+        logger.info("The adapter acts on one use of the tied embeddings, so the output unties them")
+    if description.architecture.add_estimator:
+        logger.warning("No family has an estimator, so the output leaves that head out")
+    return config | ({} if lineage else _token_ids(codec))
+
+
+def with_type(config: dict[str, Any], types: Iterable[object]) -> dict[str, Any]:
+    """The config as it is written beside weights of those torch types."""
+    name = str(Counter(types).most_common(1)[0][0]).removeprefix("torch.")
+    kept = {key: value for key, value in config.items() if key != "_name_or_path"}
+    # transformers 4 and 5 each load the model in the type that their own key names.
+    return kept | {"dtype": name, "torch_dtype": name}
+
+
+def _token_ids(codec: HFCodec) -> dict[str, Any]:
+    """For a model that has no published config to take them from."""
+    tokenizer = codec.tokenizer
+    start = (
+        {"decoder_start_token_id": codec.start_id} if codec.translates else {"pad_token_id": tokenizer.pad_id}
+    )
+    return {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, **start}
+
+
+def write_settings(folder: Path, description: ModelDescription) -> None:
+    codec, lineage, inference = hf_codec(description), description.lineage, description.inference
+    codec.tokenizer.write(folder)
+    # The model's own order comes first, so that an unchanged list stays as it is.
+    end_ids = list(dict.fromkeys([*codec.framing.stop_ids, *codec.end_ids]))
+    generation = generation_config(lineage.generation if lineage else _token_ids(codec), inference, end_ids)
+    if inference.tgt_lang and inference.tgt_lang in codec.languages:
+        generation["forced_bos_token_id"] = codec.languages[inference.tgt_lang]
+    write_json(folder / GENERATION_FILE, generation)

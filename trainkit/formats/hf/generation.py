@@ -1,0 +1,295 @@
+"""Translates between a published model's generation settings and the `inference:` section."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.errors import UserError
+from trainkit.families.registry import CONFIG_FILE, family_of
+from trainkit.storage import read_json
+
+logger = logging.getLogger(__name__)
+
+GENERATION_FILE = "generation_config.json"
+
+_TOKEN_KEYS = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+)
+# transformers' defaults for the settings that are translated.
+_DEFAULTS: dict[str, Any] = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "num_beams": 1,
+    "length_penalty": 1.0,
+    "num_return_sequences": 1,
+    "no_repeat_ngram_size": 0,
+    "max_length": 0,
+    "max_new_tokens": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+}
+# Settings that trainkit lacks, each with the value at which it does nothing.
+_LACKING_IN_SAMPLING = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_LACKING_IN_BEAMS = {"early_stopping": False, "num_beam_groups": 1, "diversity_penalty": 0}
+_LACKING: dict[str, Any] = {
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "guidance_scale": 1,
+    "penalty_alpha": 0,
+    "token_healing": False,
+    "renormalize_logits": False,
+    "max_time": None,
+    "dola_layers": None,
+    "watermarking_config": None,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_decoder_ids": [],
+    "sequence_bias": [],
+}
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", *_LACKING_IN_SAMPLING)
+_BEAM_KEYS = ("length_penalty", *_LACKING_IN_BEAMS)
+TOKEN_RULE_KEYS = (
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+)
+_KEYS = (
+    *_TOKEN_KEYS,
+    *TOKEN_RULE_KEYS,
+    "stop_strings",
+    *_DEFAULTS,
+    *_LACKING,
+    *_LACKING_IN_SAMPLING,
+    *_LACKING_IN_BEAMS,
+)
+_RENAMED = {
+    "repetition_penalty": "repetition_penalty",
+    "stop_strings": "stop_strings",
+    "n_best": "num_return_sequences",
+    "block_ngram_repeat": "no_repeat_ngram_size",
+    "max_length": "max_new_tokens",
+    "min_length": "min_new_tokens",
+}
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`ignored` names the settings that act in transformers, but that trainkit lacks.
+
+    `raw` is generation_config.json or, without that file, the generation keys of config.json.
+    """
+
+    end_ids: tuple[int, ...]
+    decoder_start_id: int | None
+    forced_first_id: int | None
+    inference: dict[str, Any]
+    ignored: tuple[str, ...]
+    raw: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TokenRules:
+    """The ids that an output never has, nor begins with, nor has in a row, and those that it must have."""
+
+    banned: tuple[int, ...] = ()
+    banned_first: tuple[int, ...] = ()
+    banned_runs: tuple[tuple[int, ...], ...] = ()
+    forced_first: tuple[int, ...] = ()
+    forced_last: tuple[int, ...] = ()
+
+
+def token_rules(raw: Mapping[str, Any], end_ids: Sequence[int]) -> TokenRules:
+    def ids(key: str, value: Any) -> tuple[int, ...]:
+        listed = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(each) is int and each >= 0 for each in listed):
+            raise ValueError(f"{key} must hold tokens' ids")
+        return tuple(listed)
+
+    never, first, _, *forced = (raw.get(key) for key in TOKEN_RULE_KEYS)
+    # transformers bans no end token by this key.
+    runs = [ids("bad_words_ids", each) for each in raw.get("bad_words_ids") or ()]
+    return TokenRules(
+        ids("suppress_tokens", never),
+        ids("begin_suppress_tokens", first),
+        tuple(each for each in runs if len(each) > 1 or (each and each[0] not in end_ids)),
+        *(ids(key, each) for key, each in zip(TOKEN_RULE_KEYS[3:], forced, strict=True)),
+    )
+
+
+def with_acting_settings(
+    raw: Mapping[str, Any], inference: dict[str, Any], lacking: list[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """A stored model's `inference` and `lacking`, with those of the latter that trainkit has since gained."""
+    gained = [key for key in lacking if key in InferenceConfig.model_fields and key != "min_length"]
+    samples = InferenceConfig.model_construct(**inference).strategy == "sample"
+    acting = {key: raw[key] for key in gained if key in raw and (samples or key != "min_p")}
+    return acting | inference, [key for key in lacking if key not in (*gained, *TOKEN_RULE_KEYS)]
+
+
+def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
+    path = folder / CONFIG_FILE
+    model = {**family_of(config, str(path)).defaults, **config}
+    if (folder / GENERATION_FILE).exists():
+        path = folder / GENERATION_FILE
+        raw = _read_object(path)
+    else:
+        raw = {key: model[key] for key in _KEYS if model.get(key) is not None}
+    _check_types(raw, path)
+    try:
+        token_rules(raw, ())
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path}: {error}; correct or remove that setting") from error
+    translates = bool(model.get("is_encoder_decoder"))
+    inference = _inference(raw, translates=translates)
+    _check_inference(inference, path)
+    ends = _ids(raw, "eos_token_id", path) or _ids(model, "eos_token_id", folder / CONFIG_FILE)
+    start_key = "decoder_start_token_id"
+    starts = _ids(raw, start_key, path) or _ids(model, start_key, folder / CONFIG_FILE)
+    forced = _ids(raw, "forced_bos_token_id", path)
+    return Generation(
+        end_ids=ends,
+        decoder_start_id=starts[0] if starts and translates else None,
+        forced_first_id=forced[0] if forced else None,
+        inference=inference,
+        ignored=tuple(_ignored(raw, translates=translates)),
+        raw=raw,
+    )
+
+
+def generation_config(
+    raw: Mapping[str, Any], inference: InferenceConfig, end_ids: Sequence[int]
+) -> dict[str, Any]:
+    """The generation_config.json of an export: `raw`, changed where `inference` says otherwise."""
+    config = deepcopy(dict(raw))
+    # This mark would let transformers 4 put the keys of config.json in place of these.
+    config.pop("_from_model_config", None)
+    if end_ids:
+        config["eos_token_id"] = list(end_ids) if len(end_ids) > 1 else end_ids[0]
+    given = _inference(raw, translates=raw.get("decoder_start_token_id") is not None)
+    before, choices = InferenceConfig.model_construct(**given), inference.model_dump(exclude_unset=True)
+    after = InferenceConfig.model_construct(**before.defaults_under(choices) | choices)
+    if _search(after) != _search(before):
+        config.update(_search(after))
+    for ours, theirs in _RENAMED.items():
+        unset = None if ours == "max_length" else getattr(before, ours)
+        if ours in choices and choices[ours] != given.get(ours, unset):
+            config[theirs] = choices[ours]
+            config.pop(ours, None)  # transformers' own max_length and min_length would compete.
+    if after.strategy == "beam" and after.length_penalty == "wu":
+        logger.warning("transformers lacks inference.length_penalty: wu, so the export does without it")
+    return _without_idle_keys(config)
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise UserError(f"{path}: must hold a JSON object")
+    return content
+
+
+def _check_types(raw: Mapping[str, Any], path: Path) -> None:
+    kinds = {bool: "true or false", int: "a whole number", float: "a number"}
+    for key, default in _DEFAULTS.items():
+        allowed = (int, float) if isinstance(default, float) else (type(default),)
+        if raw.get(key) is not None and type(raw[key]) not in allowed:
+            raise UserError(f"{path}: {key} is {json.dumps(raw[key])}; it must be {kinds[type(default)]}")
+
+
+def _check_inference(inference: dict[str, Any], path: Path) -> None:
+    try:
+        InferenceConfig.model_validate(inference)
+    except ValidationError as error:
+        names = {"beam_size": "num_beams", **_RENAMED}
+        first = error.errors()[0]
+        key = "".join(f"{names.get(str(each), each)}: " for each in first["loc"])
+        reason = first["msg"].removeprefix("Value error, ")
+        raise UserError(f"{path}: {key}{reason}; correct or remove that setting") from error
+
+
+def _ids(values: Mapping[str, Any], key: str, path: Path) -> tuple[int, ...]:
+    value = values.get(key)
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(each) is int and each >= 0 for each in ids):
+        raise UserError(f"{path}: {key} is {json.dumps(value)}; it must be a token's id, or a list of them")
+    return tuple(dict.fromkeys(ids))
+
+
+def _with_defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
+    return _DEFAULTS | {key: value for key, value in raw.items() if value is not None}
+
+
+def _inference(raw: Mapping[str, Any], *, translates: bool) -> dict[str, Any]:
+    values = _with_defaults(raw)
+    inference = _sampling(values) if values["do_sample"] else _beams(values)
+    if translates:
+        inference["max_length_ratio"] = 0
+        # These two count the decoder's start token. In a language model they count the whole prompt.
+        inference |= {key: values[key] - 1 for key in ("max_length", "min_length") if values[key] > 1}
+    inference |= {
+        ours: values[key] for ours, key in _RENAMED.items() if values.get(key) not in (_DEFAULTS.get(key), [])
+    }
+    return inference
+
+
+def _sampling(values: Mapping[str, Any]) -> dict[str, Any]:
+    if values["top_p"] == 0:  # transformers then keeps the likeliest token alone.
+        return {"beam_size": 1, "top_k": 1}
+    neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+    acting = {key: values[key] for key, value in neutral.items() if values[key] != value}
+    # trainkit samples only if one of these is set, and a top_p of 1 cuts nothing off.
+    return {"beam_size": 1, **(acting or {"top_p": 1.0})}
+
+
+def _beams(values: Mapping[str, Any]) -> dict[str, Any]:
+    penalty = values["length_penalty"]
+    acts = values["num_beams"] > 1 and penalty != 1 and penalty >= 0
+    return {"beam_size": values["num_beams"], **({"alpha": penalty} if acts else {})}
+
+
+def _ignored(raw: Mapping[str, Any], *, translates: bool) -> Iterator[str]:
+    values, lacking = _with_defaults(raw), dict(_LACKING)
+    if values["do_sample"]:
+        lacking |= _LACKING_IN_SAMPLING | {"num_beams": 1}
+    elif values["num_beams"] > 1:
+        lacking |= _LACKING_IN_BEAMS | {"length_penalty": max(values["length_penalty"], 0)}
+    if not translates and not values["min_new_tokens"]:
+        lacking["min_length"] = 0
+    return (key for key, idle in lacking.items() if values.get(key, idle) != idle)
+
+
+def _search(inference: InferenceConfig) -> dict[str, Any]:
+    """The way of searching, in transformers' keys."""
+    if inference.strategy == "sample":
+        cuts = {"top_k": inference.top_k, "top_p": inference.top_p or 1.0, "min_p": inference.min_p or None}
+        return {"do_sample": True, "num_beams": 1, "temperature": inference.temperature, **cuts}
+    if inference.strategy == "greedy":
+        return {"do_sample": False, "num_beams": 1}
+    penalty = {"avg": inference.alpha, "none": 0.0, "wu": 1.0}[inference.length_penalty]
+    return {"do_sample": False, "num_beams": inference.beam_size, "length_penalty": penalty}
+
+
+def _without_idle_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers warns of, and will not save, a key that the way of searching does not use."""
+    values = _with_defaults(config)
+    samples, has_beams = values["do_sample"], values["num_beams"] > 1
+    idle = [*(() if samples else _SAMPLING_KEYS), *(() if has_beams else _BEAM_KEYS)]
+    if not samples and values["num_return_sequences"] > values["num_beams"]:
+        idle.append("num_return_sequences")
+    return {key: value for key, value in config.items() if key not in idle}

@@ -1,0 +1,322 @@
+"""Reads a LoRA adapter that PEFT has saved, as an adapter of ours."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from trainkit.adapters import trainable_meta_tensors
+from trainkit.config.sections.adapters import AdapterSpec, LoraRank
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.data.codec.hf import HFCodec
+from trainkit.errors import UserError
+from trainkit.families.registry import WeightMap, weight_maps
+from trainkit.formats.description import Adapter, ModelDescription
+from trainkit.formats.hf.generation import GENERATION_FILE, read_generation
+from trainkit.formats.tensor_files import TensorFiles
+from trainkit.formats.weights import InMemoryWeights, Weights, meta_model
+from trainkit.hub.weight_files import ADAPTER_FILES
+from trainkit.runs.folder import ADAPTER_CONFIG_FILE
+from trainkit.specs.model import ModelSpec
+from trainkit.specs.modules import modules_of, tied_with, untied
+from trainkit.storage import read_json
+from trainkit.tokenization.hf import HFTokenizer
+
+# Holds a PEFT adapter's tensors against its config. PEFT goes by the config, and trainkit by the tensors.
+
+
+_DOWN = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
+
+
+def disagreements(
+    config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], modules: Collection[str]
+) -> Iterator[str]:
+    """`shapes` are the adapter's, and `modules` the paths in its base that PEFT could give an adapter."""
+    ranks = {match[1]: shape[0] for name, shape in shapes.items() if (match := _DOWN.fullmatch(name))}
+    saved = config.get("modules_to_save") or []
+    for module, rank in ranks.items():
+        if not _is_target(config, module):
+            yield f"it has an adapter for {module}, which target_modules leaves out"
+        elif rank != (stated := by_pattern(config, "rank_pattern", module, config.get("r", 8))):
+            yield f"{module} has the rank {rank}, not {stated}"
+    # An adapter that was made on a model without its head lacks the first part of each path.
+    is_headless = not ranks.keys() & set(modules)
+    for module in (each.partition(".")[2] if is_headless else each for each in modules):
+        if _names(saved, module) and not any(name.startswith(f"{module}.") for name in shapes):
+            yield f"it lacks {module}, which modules_to_save names"
+        elif (
+            module not in ranks and _is_target(config, module, surely=True) and not _is_within(module, saved)
+        ):
+            yield f"it lacks an adapter for {module}, which target_modules names"
+
+
+def by_pattern(config: Mapping[str, Any], key: str, module: str, otherwise: Any) -> Any:
+    patterns = (config.get(key) or {}).items()
+    return next((value for each, value in patterns if re.fullmatch(rf"(.*\.)?({each})", module)), otherwise)
+
+
+def _is_within(module: str, names: list[str]) -> bool:
+    return any(f".{name}." in f".{module}." for name in names)
+
+
+def _is_target(config: Mapping[str, Any], module: str, *, surely: bool = False) -> bool:
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if targets in (None, "all-linear"):  # PEFT works these out from the model's classes.
+        return not surely
+    if not _names(targets, module) or _names(config.get("exclude_modules") or [], module):
+        return False
+    if layers in (None, []) or isinstance(targets, str) or module in targets:
+        return True
+    number = re.search(r"\.(\d+)\.", module)
+    if config.get("layers_pattern") and surely:  # It may name one stack of several.
+        return False
+    return bool(number) and int(number[1] if number else 0) in (
+        layers if isinstance(layers, list) else [layers]
+    )
+
+
+def _names(names: str | list[str], module: str) -> bool:
+    if isinstance(names, str):
+        return re.fullmatch(names, module) is not None
+    return any(module == each or module.endswith(f".{each}") for each in names)
+
+
+PREFIX = "base_model.model."
+OUR_METADATA = "trainkit"
+ROWS = "token_adapter.trainable_tokens_delta"
+
+# What may follow a module's path in a tensor's name, and our name for that tensor.
+_KINDS = {
+    "lora_A.weight": "lora_A",
+    "lora_B.weight": "lora_B",
+    "lora_embedding_A": "lora_A",
+    "lora_embedding_B": "lora_B",
+    ROWS: "rows",
+    **{
+        f"{wrapper}{kind}": kind
+        for wrapper in ("token_adapter.base_layer.", "base_layer.", "modules_to_save.", "")
+        for kind in ("weight", "bias")
+    },
+}
+# Each of these is read here, is told by the tensors, or acts in training alone. Any other must be off.
+_KNOWN_KEYS = """peft_type peft_version task_type auto_mapping base_model_name_or_path revision r bias
+    lora_alpha lora_dropout use_rslora rank_pattern alpha_pattern target_modules exclude_modules
+    layers_pattern layers_to_transform fan_in_fan_out modules_to_save trainable_token_indices inference_mode
+    ensure_weight_tying init_lora_weights eva_config megatron_core qalora_group_size"""
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
+    # The other ways of starting change the base too.
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
+}
+
+
+class PeftAdapter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._where = folder / ADAPTER_CONFIG_FILE
+        self.config = read_json(self._where)
+        if not isinstance(self.config, dict):
+            raise UserError(f"{self._where}: must hold a JSON object")
+        if lacking := list(self._lacking()):
+            raise UserError(
+                f"{self._where}: trainkit reads plain LoRA adapters, and lacks {', '.join(lacking)}"
+            )
+        self.stored = TensorFiles(folder, ADAPTER_FILES)
+
+    def _lacking(self) -> Iterator[str]:
+        for key, value in ({"peft_type": None} | self.config).items():
+            if value not in _CHOICES[key] if key in _CHOICES else value and key not in _KNOWN_KEYS.split():
+                yield f"{key}: {json.dumps(value)[:60]}"
+
+    @property
+    def names(self) -> list[str]:
+        """After a resize, PEFT also saves the untrained table beside a trained one."""
+        return [each for each in self.stored.layouts if ".original_module." not in each]
+
+    def check_against_config(self, modules: Collection[str]) -> None:
+        shapes = {each.removeprefix(PREFIX): self.stored.layouts[each][0] for each in self.names}
+        try:
+            fault = next(disagreements(self.config, shapes, modules), None)
+        except (TypeError, AttributeError, re.error) as error:
+            fault = repr(error)
+        if fault:
+            raise UserError(
+                f"{self.stored.path} does not fit {ADAPTER_CONFIG_FILE}: {fault}; fetch both again"
+            )
+
+    def base_name(self) -> str:
+        name, revision = self.config.get("base_model_name_or_path"), self.config.get("revision")
+        if not name:
+            raise UserError(f"{self._where}: base_model_name_or_path is empty; name the base with --base")
+        return f"{name}@{revision}" if revision and not Path(name).exists() else name
+
+    def over(
+        self, base: ModelDescription, base_name: str, base_weights: Callable[[], Weights]
+    ) -> tuple[ModelDescription, InMemoryWeights]:
+        if base.lineage is None:
+            raise UserError(
+                f"{base_name} is not a Hugging Face model, so it is not the base of {self._folder}"
+            )
+        try:
+            links = weight_maps(base.lineage.config)
+            parts = self._without_frozen_copies(self._parts(links, base_name), links, base, base_weights)
+            description, tensors = self._translated(base, links, parts, base_name)
+            wanted = trainable_meta_tensors(meta_model(description))
+        except (ValueError, LookupError, TypeError, AttributeError, re.error) as error:
+            raise UserError(f"{self._where} does not fit {self.stored.path.name}: {error!r}") from error
+        for name in {*tensors, *(name for name in wanted if not name.endswith((".weight", ".bias")))}:
+            if name not in tensors or name not in wanted or tensors[name].shape != wanted[name].shape:
+                raise UserError(
+                    f"{base_name} is not the base of the adapter {self._folder}: {name} does not fit"
+                )
+        self.check_against_config(
+            [each.published for each in links if not each.published.endswith(".shared")]
+        )
+        return description, InMemoryWeights(tensors)
+
+    def _translated(
+        self,
+        base: ModelDescription,
+        links: list[WeightMap],
+        parts: dict[str, dict[str, Tensor]],
+        base_name: str,
+    ) -> tuple[ModelDescription, dict[str, Tensor]]:
+        copies = {
+            module for link in links if self._is_copied(link) for module in link.native if module in parts
+        }
+        architecture = self._architecture(base.architecture, parts, copies)
+        published = {module: link.published for link in links for module in link.native}
+        ids = self._row_ids(base.architecture, parts, published, copies)
+        tensors = {
+            f"{tied_with(architecture, module)[0] if kind in ('weight', 'rows') else module}.{kind}": tensor
+            for module, own in parts.items()
+            for kind, tensor in own.items()
+        }
+        ours = self._our_metadata()
+        adaptation = AdapterSpec(
+            low_ranks={
+                module: LoraRank(rank=len(own["lora_A"]), alpha=self.alpha(published[module]))
+                for module, own in parts.items()
+                if "lora_A" in own
+            },
+            rank_stabilized=bool(self.config.get("use_rslora")),
+            trained=[
+                module
+                for module in modules_of(architecture)
+                if f"{tied_with(architecture, module)[0]}.weight" in tensors or f"{module}.bias" in tensors
+            ],
+            rows=ids,
+            **ours.get("quantization", {}),
+        )
+        tables = [
+            len(own["weight"])
+            for module, own in parts.items()
+            if module.endswith(".embeddings") and "weight" in own
+        ]
+        rows = max([base.codec.sizes[0], *tables, *(own[-1] + 1 for own in ids.values())])
+        adapter = Adapter(adaptation, base_name, ours.get("base_fingerprint"))
+        return replace(self._with_own_files(base, rows), architecture=architecture, adapter=adapter), tensors
+
+    def _parts(self, links: list[WeightMap], base_name: str) -> dict[str, dict[str, Tensor]]:
+        """The tensors by native module and kind. Those of a fused layer are divided."""
+        # An adapter made on a model without its head lacks the first part of each path.
+        by_path = {link.published.partition(".")[2]: link for link in links} | {
+            each.published: each for each in links
+        }
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name in self.names:
+            ending = next((each for each in _KINDS if name.endswith(f".{each}")), "")
+            link = by_path.get(name.removeprefix(PREFIX).removesuffix(f".{ending}"))
+            if link is None or not ending or (link.published.endswith(".shared") and "lora" in ending):
+                raise UserError(
+                    f"{base_name} is not the base of the adapter {self._folder}: it has no place for {name}"
+                )
+            kind, tensor = _KINDS[ending], self.stored.mapped(name)
+            tensor = tensor.T if link.transposed and kind == "weight" else tensor
+            shares = [tensor] * len(link.native) if kind == "lora_A" else tensor.chunk(len(link.native))
+            for module, share in zip(link.native, shares, strict=True):
+                parts[module][kind] = share.clone(memory_format=torch.contiguous_format)
+        return dict(parts)
+
+    def _without_frozen_copies(
+        self,
+        parts: dict[str, dict[str, Tensor]],
+        links: list[WeightMap],
+        base: ModelDescription,
+        base_weights: Callable[[], Weights],
+    ) -> dict[str, dict[str, Tensor]]:
+        """PEFT saves the tables under an adapter in case they were resized. Mostly they are the base's."""
+        named = tuple(self.config.get("modules_to_save") or ())
+        for module in (each for link in links if not link.published.endswith(named) for each in link.native):
+            if (weight := parts.get(module, {}).get("weight")) is not None:
+                original = base_weights().read(f"{tied_with(base.architecture, module)[0]}.weight")
+                if weight.float().equal(original.float()):
+                    del parts[module]["weight"]
+        return {module: own for module, own in parts.items() if own}
+
+    def _is_copied(self, link: WeightMap) -> bool:
+        """PEFT trains a copy of each of `modules_to_save`, which is no longer tied to anything."""
+        names = self.config.get("modules_to_save") or []
+        return any(link.published.endswith(name) for name in names) and not self.config.get(
+            "ensure_weight_tying"
+        )
+
+    def _architecture(
+        self, base: ModelSpec, parts: dict[str, dict[str, Tensor]], copies: set[str]
+    ) -> ModelSpec:
+        tied = tied_with(base, "decoder.embeddings")
+        weights = [parts.get(module, {}).get("weight") for module in tied]
+        first = weights[0]
+        are_alike = first is not None and all(each is not None and each.equal(first) for each in weights)
+        return untied(base, tied[0]) if copies.intersection(tied) and not are_alike else base
+
+    def _row_ids(
+        self,
+        base: ModelSpec,
+        parts: dict[str, dict[str, Tensor]],
+        published: dict[str, str],
+        copies: set[str],
+    ) -> dict[str, list[int]]:
+        """Sorts the rows in `parts` by id, and gives them to the modules that are tied to theirs."""
+        listed, ids = self.config.get("trainable_token_indices"), {}
+        for module in [module for module, own in parts.items() if "rows" in own and module not in ids]:
+            named = listed.items() if isinstance(listed, dict) else [("", listed)]
+            own = next((each for name, each in named if published[module].endswith(name)), None)
+            if own is None or module in ids:
+                continue
+            rows = parts[module]["rows"][torch.tensor(own).argsort()]
+            for each in set(tied_with(base, module)) - copies:
+                ids[each], parts.setdefault(each, {})["rows"] = sorted(own), rows
+        return ids
+
+    def alpha(self, published: str) -> float:
+        return float(by_pattern(self.config, "alpha_pattern", published, self.config.get("lora_alpha", 8)))
+
+    def _our_metadata(self) -> dict[str, Any]:
+        if self.stored.path.suffix != ".safetensors":
+            return {}
+        with safe_open(self.stored.path, framework="pt") as file:
+            return json.loads((file.metadata() or {}).get(OUR_METADATA, "{}"))
+
+    def _with_own_files(self, base: ModelDescription, rows: int) -> ModelDescription:
+        """A tokenizer or generation settings beside the adapter take the place of the base's."""
+        codec, lineage, inference = base.codec, base.lineage, base.inference
+        assert isinstance(codec, HFCodec) and lineage
+        tokenizer, framing = codec.tokenizer, codec.framing
+        if any((self._folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+            tokenizer = HFTokenizer.load(self._folder)
+        if (self._folder / GENERATION_FILE).exists():
+            generation = read_generation(self._folder, lineage.config)
+            framing = replace(framing, stop_ids=generation.end_ids)
+            lineage = replace(lineage, generation=generation.raw, lacking=list(generation.ignored))
+            inference = InferenceConfig.model_validate(generation.inference)
+        codec = HFCodec.of(tokenizer, rows, framing, translates=codec.translates)
+        return replace(base, codec=codec, lineage=lineage, inference=inference)

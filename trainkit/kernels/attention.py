@@ -1,0 +1,207 @@
+"""Attention over flat activations: the only code that knows where sequences begin and end."""
+
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainkit.kernels.device import to_device
+from trainkit.kernels.dropout import Dropout
+from trainkit.kernels.padded_groups import PaddedGroups, group_by_length
+from trainkit.records import Booleans, Integers
+
+# The CPU's kernel skips masked keys only in blocks of 512, so causal rectangles of these sizes go in bands.
+_BANDED_SLOTS = range(256, 2049)
+_BAND_SLOTS = 128
+# The CPU's softmax is five times slower on rows that do not fill a vector register.
+_VECTOR_SLOTS = 16
+# cuDNN's attention builds a graph for each shape, and ours change with each batch.
+WITHOUT_CUDNN = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.OVERRIDEABLE,
+    SDPBackend.MATH,
+]
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
+        """query: [queries, heads, width]. key, value: [keys, key heads, width]. Returns query's shape."""
+
+
+class PackedAttention:
+    """Attention within each sequence of a micro-batch. One instance serves all layers of a stack."""
+
+    def __init__(
+        self,
+        query_lengths: Integers,
+        key_lengths: Integers,
+        device: torch.device,
+        *,
+        causal: bool = False,
+        window: int = 0,
+        allow_fused: bool = True,
+    ) -> None:
+        self._query_lengths = query_lengths.astype(np.int64)
+        self._key_lengths = key_lengths.astype(np.int64)
+        self._device = device
+        self._causal = causal
+        self._window = window
+        self._allow_fused = allow_fused
+        self._triangles: dict[torch.dtype, Tensor] = {}
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
+        # A kernel's own dropout cannot take our masks.
+        is_written_out = bool(dropout.attention_rate)
+        may_fuse = self._allow_fused and not is_written_out
+        if may_fuse and has_fused_kernel(query.device, query.dtype, query.shape[-1]):
+            return self._fused(query, key, value)
+        queries, keys = self._slots
+        rectangles = zip(
+            queries.spread(query, by_head=is_written_out),
+            keys.spread(key, by_head=is_written_out),
+            keys.spread(value, by_head=is_written_out),
+            self._visible,
+            strict=True,
+        )
+        outputs = [
+            self._written_out(*each, dropout, number) if is_written_out else self._by_kernel(*each)
+            for number, each in enumerate(rectangles)
+        ]
+        return queries.collect(outputs, by_head=is_written_out)
+
+    def entropy(self, query: Tensor, key: Tensor) -> Tensor:
+        """-sum a ln a over each query's weights, as [queries, heads]. It holds a whole rectangle of them."""
+        queries, keys = self._slots
+        rectangles = zip(
+            queries.spread(query, by_head=True), keys.spread(key, by_head=True), self._visible, strict=True
+        )
+        entropies = [torch.special.entr(self._weights(*each)).sum(-1, keepdim=True) for each in rectangles]
+        return queries.collect(entropies, by_head=True)[..., 0]
+
+    def _fused(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
+        longest = int(self._query_lengths.max()), int(self._key_lengths.max())
+        # A window that hides nothing still selects flash attention. Without one torch may take cuDNN, which
+        # builds a graph for each shape, and whose backward pass does not repeat.
+        reach = self._window - 1 if self._window else max(longest)
+        window = (reach, 0 if self._causal else reach)
+        output = varlen_attn(query, key, value, *self._bounds, *longest, window_size=window)
+        assert isinstance(output, Tensor)
+        return output
+
+    def _by_kernel(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+        """query, key, value: [rows, heads, slots, width]. Returns query's shape."""
+        if query.is_cpu and query.itemsize < 4 and torch.is_grad_enabled():
+            # The CPU kernel's backward pass is up to ten times slower in 16 bits.
+            with torch.autocast("cpu", enabled=False):
+                return self._by_kernel(query.float(), key.float(), value.float(), visible).to(query.dtype)
+        causal, shares_keys = self._causal and visible is None, query.shape[1] != key.shape[1]
+        attend = functional.scaled_dot_product_attention
+        if not query.is_cpu:
+            # With shared keys, fp32 or a mask would fall to the kernel that keeps every score.
+            key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
+            with sdpa_kernel(WITHOUT_CUDNN):
+                return attend(query, key, value, visible, is_causal=causal)
+        if not (causal and is_banded(query.device, query.shape[2])):
+            return attend(query, key, value, visible, is_causal=causal, enable_gqa=shares_keys)
+        bands, stop = [], 0
+        for band in query.split(_BAND_SLOTS, dim=2):
+            start, stop = stop, stop + band.shape[2]
+            seen = key[:, :, :stop], value[:, :, :stop], self._triangle(query.dtype)[start:stop, :stop]
+            bands.append(attend(band, *seen, enable_gqa=shares_keys).transpose(1, 2))
+        return torch.cat(bands, dim=1).transpose(1, 2)
+
+    def _written_out(
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: Dropout, number: int
+    ) -> Tensor:
+        weights = self._weights(query, key, visible).to(value.dtype)
+        weights = dropout.on_rectangle(weights, number, self._slots[0].sequences[number])
+        return (_by_key_head(weights, value) @ value).view(query.shape)
+
+    def _weights(self, query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:
+        """query, key: [rows, heads, slots, width]. Returns [rows, heads, query slots, key slots]."""
+        slots, scale = key.shape[2], query.shape[-1] ** -0.5
+        # In fp16 the unscaled products could overflow. Otherwise scaling the scores is less work.
+        query, scale = (query * scale, 1.0) if query.dtype == torch.float16 else (query, scale)
+        scores = (_by_key_head(query, key) @ key.mT).view(*query.shape[:3], slots)
+        if visible is None and self._causal:
+            visible = torch.ones(slots, slots, dtype=torch.bool, device=self._device).tril()
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        if visible is None:
+            scores = scores * scale
+        else:
+            scores = torch.where(visible, 0.0, -torch.inf).to(scores.dtype).add(scores, alpha=scale)
+        if scores.is_cpu and slots < _VECTOR_SLOTS:
+            scores = functional.pad(scores, (0, _VECTOR_SLOTS - slots), value=-torch.inf)
+            return scores.softmax(-1)[..., :slots]
+        return scores.softmax(-1)
+
+    def _triangle(self, dtype: torch.dtype) -> Tensor:
+        """The causal mask to add to scores, made once for all layers."""
+        if dtype not in self._triangles:
+            slots = min(int(self._query_lengths.max()), _BANDED_SLOTS[-1])
+            self._triangles[dtype] = torch.full((slots, slots), -torch.inf, dtype=dtype).triu_(1)
+        return self._triangles[dtype]
+
+    @cached_property
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        queries, keys = (
+            to_device(np.cumsum(np.append(0, each), dtype=np.int32), self._device)
+            for each in (self._query_lengths, self._key_lengths)
+        )
+        return queries, keys
+
+    @cached_property
+    def _slots(self) -> tuple[PaddedGroups, PaddedGroups]:
+        """Of the queries, and of the keys."""
+        groups = group_by_length(self._query_lengths, self._key_lengths)
+        queries = PaddedGroups(self._query_lengths, groups, self._device)
+        are_alike = np.array_equal(self._query_lengths, self._key_lengths)
+        return queries, queries if are_alike else PaddedGroups(self._key_lengths, groups, self._device)
+
+    @cached_property
+    def _visible(self) -> list[Tensor | None]:
+        """For each rectangle: [rows or 1, 1, query slots or 1, key slots], or None if `causal` is all."""
+        return [self._mask(*each) for each in zip(*(side.is_real for side in self._slots), strict=True)]
+
+    def _mask(self, is_real_query: Booleans, is_real_key: Booleans) -> Tensor | None:
+        # Under a causal mask no real query reaches the spare slots, which all come after it.
+        needs_none = self._causal or is_real_key.all()
+        real = None if needs_none else to_device(is_real_key, self._device)[:, None, None, :]
+        slots = is_real_key.shape[1]
+        if not 0 < self._window < slots:
+            return real
+        places = torch.arange(slots, device=self._device)
+        behind = (places[:, None] - places)[None, None]
+        near = (behind < self._window) & (behind >= 0 if self._causal else -behind < self._window)
+        if real is None:
+            return near
+        # A spare query must see something, or its softmax would put NaN into the gradients.
+        return near & (real | to_device(~is_real_query, self._device)[:, None, :, None])
+
+
+def has_fused_kernel(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    if device.type != "cuda" or torch.version.hip or dtype not in (torch.float16, torch.bfloat16):
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0) and head_width % 8 == 0 and head_width <= 128
+
+
+def is_banded(device: torch.device, slots: int) -> bool:
+    """Of a causal rectangle."""
+    return device.type == "cpu" and slots in _BANDED_SLOTS
+
+
+def _repeat_heads(heads: Tensor, count: int) -> Tensor:
+    return heads if heads.shape[1] == count else heads.repeat_interleave(count // heads.shape[1], dim=1)
+
+
+def _by_key_head(values: Tensor, key: Tensor) -> Tensor:
+    """[rows, heads, slots, n] -> [rows, key heads, the slots of all heads that share one, n]"""
+    return values.reshape(*key.shape[:2], -1, values.shape[-1])

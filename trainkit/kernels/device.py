@@ -1,0 +1,192 @@
+"""The device that a model runs on, why a GPU may be unusable, and the precision that it computes in."""
+
+import ctypes
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from trainkit.config.sections.training import TrainingConfig
+from trainkit.errors import UserError
+from trainkit.resources import adapt_spinning, limit_threads
+
+logger = logging.getLogger(__name__)
+
+# Tells why torch cannot use an NVIDIA GPU that the machine has.
+
+
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_KERNEL_MODULE = Path("/proc/driver/nvidia/version")
+# Results of `cuInit`: a stub library, and no visible device.
+_NO_GPU = (34, 100)
+# A driver runs every build for its own major version of CUDA, and for earlier ones.
+_FIRST_DRIVERS = {12: 525, 13: 580}
+_BUILDS = "https://pytorch.org/get-started/locally"
+
+
+@cache
+def why_gpu_is_unusable() -> str | None:
+    """For when torch finds no CUDA device: the cause and its fix, or None if there is no GPU to see.
+
+    It asks the driver, which knows what CUDA_VISIBLE_DEVICES or a container hides.
+    """
+    try:
+        library = ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return None
+    version, count = ctypes.c_int(), ctypes.c_int()
+    status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.pointer(count))
+    if status in _NO_GPU or not (status or count.value):
+        return None
+    library.cuDriverGetVersion(ctypes.pointer(version))
+    major, minor = version.value // 1000, version.value % 1000 // 10
+    driver, build = f"{_driver_name()} (CUDA {major}.{minor})", torch.version.cuda
+    if build is None:
+        fix = f"install a build for CUDA {major} from {_BUILDS}"
+        return f"torch {torch.__version__} is built without CUDA, though a GPU is here with {driver}; {fix}"
+    if major < (needed := int(build.partition(".")[0])):
+        newer = f"{_FIRST_DRIVERS[needed]} or newer" if needed in _FIRST_DRIVERS else f"one for CUDA {needed}"
+        return (
+            f"{driver} is too old for torch {torch.__version__}, which is built for CUDA {build};"
+            f" update the driver to {newer}, or install a build for CUDA {major} from {_BUILDS}"
+        )
+    fault = f"fails to start, with CUDA error {status}" if status else "shows a GPU that torch cannot open"
+    return f"{driver} {fault}; check that `nvidia-smi` works, and reboot if the driver was just updated"
+
+
+def _driver_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"\b\d{3,}(\.\d+)+", _KERNEL_MODULE.read_text()):
+            return f"NVIDIA driver {found[0]}"
+    return "NVIDIA's driver"
+
+
+def pick_device(
+    name: str, gpu_ranks: Sequence[int] = (), *, index: int = 0, hint: str = "--device cpu"
+) -> torch.device:
+    """`auto` takes an accelerator if there is one. Asking for one that is missing is an error."""
+    limit_threads()
+    adapt_spinning()
+    if name == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or name not in ("auto", accelerator.type):
+        obstacle = why_gpu_is_unusable() if name in ("auto", "cuda") else None
+        if name == "auto" and not gpu_ranks:
+            if obstacle:
+                _warn_once(f"Running on the CPU, because {obstacle}")
+            return torch.device("cpu")
+        wanted = "a GPU" if name == "auto" else f"a {name} device"
+        raise UserError(
+            f"{wanted} was asked for, but {obstacle or 'this machine has none'}; {hint} runs on the CPU"
+        )
+    if accelerator.type == "cuda":
+        # cuBLAS picks its kernels by this size, which torch reads once: at the process's first product.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # A scheduler may show each rank just its own devices. Ranks that would share one find out as they join.
+    return torch.device(accelerator.type, index % torch.accelerator.device_count())
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def check_device_count(device: torch.device, count: int) -> None:
+    if device.type != "cpu" and count > (found := torch.accelerator.device_count()):
+        hint = "list this node's ranks in training.gpu_ranks, or set training.device=cpu"
+        raise UserError(
+            f"{count} ranks would start here, but there are {found} {device.type} device(s); {hint}"
+        )
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """From pinned memory where there is such: a plain copy would wait for all work queued on the device."""
+    values = torch.from_numpy(array)
+    if device.type in ("cuda", "xpu"):
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+@contextmanager
+def deterministic_kernels(device: torch.device, deterministic: bool = True) -> Iterator[None]:
+    """If `deterministic`, an accelerator's kernels sum in a fixed order here. The CPU's always do."""
+    if device.type == "cpu" or not deterministic:
+        yield
+        return
+    settings: Any = torch.utils.deterministic
+    was_on, filled = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    # Not `warn_only`: with it, fused attention keeps its unordered backward pass.
+    torch.use_deterministic_algorithms(True)
+    # torch would fill every new tensor with NaN, at the cost of a kernel each.
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        settings.fill_uninitialized_memory = filled
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def has_bf16_units(device: torch.device) -> bool:
+    """Whether bf16 products are faster than fp32 ones there. Elsewhere they are emulated, and far slower."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def has_tf32_units(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_tf32_supported()
+
+
+@contextmanager
+def using_tf32(is_allowed: bool, device: torch.device) -> Iterator[None]:
+    if not (is_allowed and has_tf32_units(device)):
+        yield
+        return
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+def autocast_to(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextManager[object]:
+    """Autocast, if the model's weights are wider than `dtype`."""
+    weight = next(each for each in model.parameters() if each.requires_grad)
+    if weight.dtype == dtype:
+        return nullcontext()
+    # Each weight is cast once anyway, and the cache would keep the casts of checkpointed blocks.
+    return torch.autocast(weight.device.type, dtype, cache_enabled=False)
+
+
+def allocate(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Gives memory, with no values yet, to each parameter on the meta device. Tied ones stay tied.
+
+    A frozen one keeps its own type.
+    """
+    fresh = {
+        old: torch.nn.Parameter(
+            torch.empty(old.shape, device=device, dtype=dtype if old.requires_grad else old.dtype),
+            old.requires_grad,
+        )
+        for old in module.parameters()
+        if old.is_meta
+    }
+    for owner in module.modules():
+        for name, old in list(owner.named_parameters(recurse=False)):
+            if old.is_meta:
+                setattr(owner, name, fresh[old])
+
+
+def training_device(config: TrainingConfig, local_rank: int = 0) -> torch.device:
+    return pick_device(config.device, config.gpu_ranks, index=local_rank, hint="training.device=cpu")

@@ -1,0 +1,204 @@
+"""Dropout whose masks are a function of where they are used, so that no generator has state to save."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.kernels.compile import fusable_masking
+from trainkit.kernels.device import to_device
+from trainkit.kernels.padded_groups import group_by_length
+from trainkit.records import BatchSlice, Integers, TokenKind, token_counts
+from trainkit.seeds import derive_seed
+
+# The random decisions behind one dropout mask, of which any stretch can be read alone.
+
+
+_LEVELS = 2**16
+# An accelerator's generator gives other numbers for another count, so it always draws the same blocks.
+_BLOCK = 2**24
+# Rows that lie closer than this many decisions are read together.
+_GAP = 2**18
+
+
+@dataclass(frozen=True)
+class MaskStream:
+    """`size` decisions, seeded by `path`. The rate is rounded to a multiple of 1/65,536."""
+
+    path: tuple[int | str, ...]
+    rate: float
+    size: int
+    device: torch.device
+
+    @property
+    def scale(self) -> float:
+        """What is kept grows by this."""
+        return _LEVELS / (_LEVELS - self._dropped_levels)
+
+    @property
+    def _dropped_levels(self) -> int:
+        return min(round(self.rate * _LEVELS), _LEVELS - 1)
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """[stop - start] bytes: 1 to keep, and 0 to drop."""
+        if self.device.type == "cpu":
+            # Four decisions from each raw draw: ten times as fast as torch's own sampler.
+            bits, (skipped, offset) = np.random.SFC64(derive_seed(*self.path)), divmod(start, 4)
+            bits.random_raw(skipped, output=False)
+            levels = bits.random_raw(-(-stop // 4) - skipped).view(np.uint16)[offset : offset + stop - start]
+            return torch.from_numpy(levels >= self._dropped_levels).view(torch.uint8)
+        firsts = range(start - start % _BLOCK, max(stop, start + 1), _BLOCK)
+        return _joined([self._block(first)[max(0, start - first) : stop - first] for first in firsts])
+
+    def rows(self, numbers: Integers, shape: tuple[int, ...]) -> Tensor:
+        """[len(numbers), *shape], where the stream is rows of that shape. `numbers` rise."""
+        width, parts = math.prod(shape), []
+        for run in np.split(numbers, np.flatnonzero((np.diff(numbers) - 1) * width > _GAP) + 1):
+            covered = self.read(int(run[0]) * width, int(run[-1] + 1) * width).view(-1, *shape)
+            has_gaps = len(covered) > len(run)
+            parts.append(
+                covered.index_select(0, to_device(run - run[0], self.device)) if has_gaps else covered
+            )
+        return _joined(parts)
+
+    def _block(self, first: int) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(derive_seed(*self.path, first))
+        uniform = torch.rand(min(_BLOCK, self.size - first), generator=generator, device=self.device)
+        return (uniform >= self._dropped_levels / _LEVELS).view(torch.uint8)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """`keep` holds bytes of 0 and 1, and what is kept grows by `scale`. The default drops nothing."""
+
+    keep: Tensor | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """The rates of one micro-batch, and the path of names that seeds its masks. The default drops nothing.
+
+    If a pass computes only a `part` of the micro-batch, it gets that part of the whole's masks. `tokens` then
+    says what a tensor's rows are, and `keys` what attention's queries attend to.
+    """
+
+    rate: float = 0.0
+    attention_rate: float = 0.0
+    path: tuple[int | str, ...] = ()
+    part: BatchSlice | None = None
+    tokens: TokenKind = "target"
+    keys: TokenKind = "target"
+    activation_rate: float | None = None
+
+    def at(self, *place: int | str) -> "Dropout":
+        return replace(self, path=(*self.path, *place))
+
+    def in_stack(self, name: str) -> "Dropout":
+        kind: TokenKind = "source" if name == "encoder" else "target"
+        return replace(self, path=(*self.path, name), tokens=kind, keys=kind)
+
+    def in_cross_attention(self) -> "Dropout":
+        return replace(self, path=(*self.path, "context"), keys="source")
+
+    def on_activations(self) -> "Dropout":
+        return self if self.activation_rate is None else replace(self, rate=self.activation_rate)
+
+    def mask(self, like: Tensor, site: str) -> Mask:
+        """like: [tokens, width]"""
+        if not self.rate:
+            return Mask()
+        own, total = self.part.tokens(self.tokens) if self.part else (slice(0, len(like)), len(like))
+        width = math.prod(like.shape[1:])
+        stream = MaskStream((*self.path, site), self.rate, total * width, like.device)
+        return Mask(stream.read(own.start * width, own.stop * width).view(like.shape), stream.scale)
+
+    def __call__(self, values: Tensor, site: str) -> Tensor:
+        mask = self.mask(values, site)
+        return values if mask.keep is None else _Dropped.apply(values, mask.keep, mask.scale)
+
+    def added(self, residual: Tensor, values: Tensor) -> Tensor:
+        """residual + self(values), in one pass. Both are [tokens, hidden]."""
+        mask = self.mask(values, "output")
+        if mask.keep is None:
+            return residual + values
+        return _DroppedSum.apply(residual, values, mask.keep, mask.scale)
+
+    def on_attention(self, weights: Tensor) -> Tensor:
+        if not self.attention_rate:
+            return weights
+        stream = self._attention_stream(self.path, weights.numel(), weights.device)
+        return _Dropped.apply(weights, stream.read(0, stream.size).view(weights.shape), stream.scale)
+
+    def on_rectangle(self, weights: Tensor, number: int, sequences: Integers) -> Tensor:
+        """weights: [rows, heads, query slots, key slots], of a pass's rectangle with those `sequences`."""
+        if self.part is None:
+            return self.at(number).on_attention(weights)
+        # The whole micro-batch has other rectangles, and each sequence takes its mask from its own.
+        queries, keys = (token_counts(self.part.whole, each) for each in (self.tokens, self.keys))
+        keep, heads = torch.zeros_like(weights, dtype=torch.uint8), weights.shape[1]
+        for whole_number, members in enumerate(group_by_length(queries, keys)):
+            shape = heads, int(queries[members].max()), int(keys[members].max())
+            size = len(members) * math.prod(shape)
+            stream = self._attention_stream((*self.path, whole_number), size, weights.device)
+            theirs = np.flatnonzero(np.isin(members, sequences + self.part.start))
+            if len(theirs):
+                # Both are in the order of size, so the rows that they share are neighbours in `keep`.
+                first = int(np.flatnonzero(sequences + self.part.start == members[theirs[0]])[0])
+                height, width = min(shape[1], keep.shape[2]), min(shape[2], keep.shape[3])
+                rows = stream.rows(theirs, shape)[:, :, :height, :width]
+                keep[first : first + len(theirs), :, :height, :width] = rows
+        return _Dropped.apply(weights, keep, stream.scale)
+
+    def _attention_stream(self, path: tuple[int | str, ...], size: int, device: torch.device) -> MaskStream:
+        return MaskStream((*path, "weights"), self.attention_rate, size, device)
+
+
+def masked(values: Tensor, keep: Tensor | None, scale: float) -> Tensor:
+    """values x keep x scale, as one new tensor. Without `keep` it is `values` itself."""
+    return values if keep is None else keep.to(values.dtype).mul_(values).mul_(scale)
+
+
+@fusable_masking
+def _masked_rows(values: Tensor, keep: Tensor, *, scale: float) -> Tensor:
+    return masked(values, keep, scale)
+
+
+@fusable_masking
+def _masked_sum(residual: Tensor, values: Tensor, keep: Tensor, *, scale: float) -> Tensor:
+    kept = keep.to(residual.dtype).mul_(values)
+    return torch.add(residual, kept, alpha=scale, out=kept)
+
+
+class _Dropped(torch.autograd.Function):
+    """Keeps one byte an element for the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, keep: Tensor, scale: float) -> Tensor:
+        context.save_for_backward(keep)
+        context.scale = scale
+        return masked(values, keep, scale)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (keep,) = context.saved_tensors
+        return masked(gradient, keep, context.scale), None, None
+
+
+class _DroppedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, residual: Tensor, values: Tensor, keep: Tensor, scale: float) -> Tensor:
+        context.save_for_backward(keep)
+        context.scale = scale
+        return _masked_sum(residual, values, keep, scale=scale)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return gradient, _masked_rows(gradient, *context.saved_tensors, scale=context.scale), None, None

@@ -1,0 +1,102 @@
+"""Position encodings. They are computed from the positions when needed, and hold no state."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.kernels.compile import fusable
+from trainkit.kernels.device import to_device
+from trainkit.records import Integers
+from trainkit.specs.model import RopeConfig, StackConfig
+
+
+def positions_within(lengths: Integers, device: torch.device) -> Tensor:
+    """Each token's place in its own sequence: [2, 3] -> [0, 1, 0, 1, 2]."""
+    starts = np.cumsum(lengths) - lengths
+    return to_device(np.arange(lengths.sum()) - np.repeat(starts, lengths), device)
+
+
+def sinusoids(positions: Tensor, width: int, *, interleaved: bool) -> Tensor:
+    """[tokens] -> [tokens, width], in fp32."""
+    half = width // 2
+    # The concatenated form spreads its wavelengths so that the last is exactly 10,000 x 2 pi.
+    steps = half if interleaved else max(half - 1, 1)
+    frequencies = torch.exp(torch.arange(half, device=positions.device) * (-math.log(10000.0) / steps))
+    angles = positions[:, None] * frequencies
+    return torch.stack([angles.sin(), angles.cos()], dim=2 if interleaved else 1).flatten(1)
+
+
+@dataclass(frozen=True)
+class RoPE:
+    """Rotary encoding for a run of tokens. cosines, sines: [tokens, 1, rotary width / 2]."""
+
+    cosines: Tensor
+    sines: Tensor
+    interleaved: bool
+
+    @classmethod
+    def at(cls, positions: Tensor, config: StackConfig) -> "RoPE":
+        rope = config.rope_config
+        angles = positions[:, None, None] * rope_frequencies(rope, config.rotary_width, positions.device)
+        return cls(angles.cos() * rope.amplitude, angles.sin() * rope.amplitude, rope.rotary_interleave)
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        """[tokens, heads, head width] -> the same."""
+        if torch.is_grad_enabled():
+            return _Turned.apply(heads, self)
+        return _turn(heads, self.cosines, self.sines, interleaved=self.interleaved)
+
+
+@fusable
+def _turn(heads: Tensor, cosines: Tensor, sines: Tensor, *, interleaved: bool) -> Tensor:
+    width = 2 * cosines.shape[-1]
+    turning = heads[..., :width]
+    first, second = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
+    pair = (first * cosines).sub_(second * sines), (first * sines).add_(second * cosines)
+    turned = (torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, -1)).to(heads.dtype)
+    return turned if width == heads.shape[-1] else torch.cat([turned, heads[..., width:]], dim=-1)
+
+
+class _Turned(torch.autograd.Function):
+    """A rotation's gradient is the rotation the other way."""
+
+    @staticmethod
+    def forward(context: Any, heads: Tensor, rope: RoPE) -> Tensor:
+        context.rope = rope
+        return rope(heads)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        rope = context.rope
+        return _turn(gradient, rope.cosines, -rope.sines, interleaved=rope.interleaved), None
+
+
+def rope_frequencies(rope: RopeConfig, width: int, device: torch.device) -> Tensor:
+    frequencies = rope.rotary_theta ** (-torch.arange(0, width, 2, device=device) / width)
+    if rope.scaling_type is None:
+        return frequencies
+    stretched = frequencies / rope.scaling_factor
+    if rope.scaling_type == "linear":
+        return stretched
+    if rope.scaling_type == "yarn":
+        return torch.lerp(frequencies, stretched, _yarn_ramp(rope, width, device))
+    turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+    kept_share = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    return torch.lerp(stretched, frequencies, kept_share.clamp(0, 1))
+
+
+def _yarn_ramp(rope: RopeConfig, width: int, device: torch.device) -> Tensor:
+    """How far each pair of channels is stretched, from 0 to 1. The ramp starts and ends on whole pairs."""
+
+    def pair_that_makes(turns: float) -> float:
+        wavelength = rope.original_max_position_embeddings / turns
+        return width / 2 * math.log(wavelength / (2 * math.pi), rope.rotary_theta)
+
+    fast, slow = rope.yarn_turns
+    # Published models were trained with the end held to the count of channels, not of pairs.
+    start, end = max(math.floor(pair_that_makes(fast)), 0), min(math.ceil(pair_that_makes(slow)), width - 1)
+    return ((torch.arange(width // 2, device=device) - start) / (end - start or 1e-3)).clamp(0, 1)

@@ -1,0 +1,239 @@
+"""Packed weights: group-wise integers, and bitsandbytes' forms. Activations are never quantized."""
+
+import logging
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trainkit.specs.quantization import Scheme
+
+# Imports bitsandbytes, which takes seconds, when it is first needed.
+
+
+@cache
+def bitsandbytes() -> Any:
+    """Where the `kernels` package is installed, bitsandbytes would fetch and run code from the hub."""
+    modules: dict[str, Any] = sys.modules
+    loaded, complaints = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    modules["kernels"], complaints.disabled = None, True
+    try:
+        return import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        modules.update({"kernels": loaded} if loaded else {})
+        complaints.disabled = False
+
+
+_BLOCK = 64
+_SCALES_IN_A_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class QuantizedWeight(ABC):
+    """`values` are the codes of a matrix of that `shape`, [outputs, inputs]."""
+
+    values: Tensor
+    shape: torch.Size
+
+    @abstractmethod
+    def to(self, dtype: torch.dtype) -> Tensor:
+        """The matrix that these codes stand for."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def rows(self, first: int, count: int) -> "QuantizedWeight":
+        """Some of its outputs, as one of a fused layer's parts."""
+
+
+@dataclass(frozen=True)
+class BnbQuantized(QuantizedWeight):
+    """`state` has the scales: one for each row in 8 bits, and bitsandbytes' `QuantState` in 4."""
+
+    state: Any
+
+    @classmethod
+    def of(cls, weight: Tensor, quant_type: str, *, double: bool) -> "BnbQuantized":
+        """weight: [outputs, inputs], on the device that will compute with it."""
+        if quant_type == "bnb_8bit":
+            values, scales, _ = bitsandbytes().functional.int8_vectorwise_quant(weight.half())
+            return cls(values, weight.shape, scales)
+        # One block a row: the CPU's kernel unpacks wrong values if a block crosses a row's end.
+        blocks = functional.pad(weight.float().flatten(), (0, -weight.numel() % _BLOCK)).view(-1, _BLOCK)
+        values, state = bitsandbytes().functional.quantize_4bit(
+            blocks, blocksize=_BLOCK, compress_statistics=double, quant_type=quant_type[4:].lower()
+        )
+        if double:
+            # One table for all layers, in place of a copy in each.
+            state.state2.code = _shared(tuple(state.state2.code.tolist()), values.device)
+        return cls(values, weight.shape, state)
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        library, values, state = bitsandbytes().functional, self.values, self.state
+        if values.dtype == torch.int8:
+            if dtype.itemsize >= 4:
+                return library.int8_vectorwise_dequant(values, state).to(dtype)
+            # The library unpacks to fp32 alone. An accelerator does this product and its cast in one kernel.
+            return torch.mul(values, state[:, None] / 127, out=torch.empty_like(values, dtype=dtype))
+        if dtype.itemsize < state.dtype.itemsize:
+            # The kernel writes the type that the state names.
+            state = copy(state)
+            state.dtype = dtype
+        blocks = library.dequantize_4bit(values, state)
+        return blocks.flatten()[: self.shape.numel()].view(self.shape).to(dtype)
+
+    @property
+    def nbytes(self) -> int:
+        state = self.state
+        if isinstance(state, Tensor):
+            return self.values.nbytes + state.nbytes
+        nested = [state.state2.absmax, state.offset] if state.nested else []
+        return sum(each.nbytes for each in (self.values, state.absmax, state.code, *nested))
+
+    def rows(self, first: int, count: int) -> "BnbQuantized":
+        shape, state = torch.Size([count, self.shape[1]]), self.state
+        if isinstance(state, Tensor):
+            return BnbQuantized(self.values[first : first + count], shape, state[first : first + count])
+        if shape.numel() % state.blocksize:
+            raise ValueError("its blocks cross the parts of a fused layer")
+        library, scales = bitsandbytes().functional, state.absmax
+        if state.nested:
+            scales = library.dequantize_blockwise(scales, state.state2) + state.offset
+        blocks = slice(first * shape[1] // state.blocksize, (first + count) * shape[1] // state.blocksize)
+        values = self.values.view(len(scales), -1)[blocks].reshape(-1, 1)
+        own_shape = torch.Size([shape.numel() // state.blocksize, state.blocksize])
+        own = library.QuantState(
+            scales[blocks], own_shape, state.code, state.blocksize, state.quant_type, state.dtype
+        )
+        return BnbQuantized(values, shape, own)
+
+
+def packed_bytes(shape: torch.Size, quant_type: str, *, double: bool) -> int:
+    """What `BnbQuantized.of` will hold, without its few bytes of tables."""
+    if quant_type == "bnb_8bit":
+        return shape.numel() + 4 * shape[0]
+    blocks = -(-shape.numel() // _BLOCK)
+    return blocks * _BLOCK // 2 + (blocks + 4 * -(-blocks // _SCALES_IN_A_BLOCK) if double else 4 * blocks)
+
+
+@cache
+def _shared(table: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(table, device=device)
+
+
+# A matrix as small integers, with a scale and a zero for each group of a row's inputs.
+
+
+# The least number that fp16 holds. It keeps a group of zeros from dividing by zero.
+_LEAST_SCALE = 2.0**-24
+
+
+@dataclass(frozen=True)
+class QuantGrid:
+    """scales, zeros: [outputs, groups, 1], in fp32. A code c stands for (c - zero) x scale."""
+
+    scales: Tensor
+    zeros: Tensor
+    bits: int
+
+    @classmethod
+    def between(cls, low: Tensor, high: Tensor, scheme: Scheme, dtype: torch.dtype) -> "QuantGrid":
+        """low <= 0 <= high. The scales are rounded to `dtype` first, so that the codes fit what is stored."""
+        top = 2**scheme.bits - 1
+        span = 2 * torch.maximum(-low, high) if scheme.symmetric else high - low
+        scales = (span / top).to(dtype).float().clamp(min=_LEAST_SCALE)
+        zeros = torch.full_like(scales, (top + 1) / 2) if scheme.symmetric else (-low / scales).round()
+        return cls(scales, zeros.clamp(0, top), scheme.bits)
+
+    @classmethod
+    def around(cls, groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> "QuantGrid":
+        return cls.between(*min_max(groups), scheme, dtype)
+
+    def codes(self, groups: Tensor) -> Tensor:
+        """[outputs, groups, group size] -> the same, in fp32."""
+        return (groups / self.scales).round_().add_(self.zeros).clamp_(0, 2**self.bits - 1)
+
+    def rounded(self, groups: Tensor) -> Tensor:
+        return self.codes(groups).sub_(self.zeros).mul_(self.scales)
+
+
+def split_into_groups(weight: Tensor, scheme: Scheme) -> Tensor:
+    """[outputs, inputs] -> [outputs, groups, group size]"""
+    return weight.unflatten(1, (-1, scheme.group_size or weight.shape[1]))
+
+
+def min_max(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Widened to take in zero, which then has a code."""
+    return groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """[rows, columns] -> [rows, bytes], low bits first, with each row filled up to whole 32-bit words."""
+    codes = functional.pad(codes.to(torch.uint8), (0, -codes.shape[1] % (32 // bits)))
+    return (codes if bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
+
+
+def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
+    codes = packed if bits == 8 else torch.stack([packed & 15, packed >> 4], dim=2).flatten(1)
+    return codes[:, :columns]
+
+
+@dataclass(frozen=True)
+class GroupQuantized(QuantizedWeight):
+    """values: as `pack_codes` gives them. scales, zeros: [outputs, groups], the latter as bytes."""
+
+    scales: Tensor
+    zeros: Tensor
+    bits: int
+
+    @classmethod
+    def on(cls, grid: QuantGrid, codes: Tensor, dtype: torch.dtype) -> "GroupQuantized":
+        """codes: [outputs, inputs]"""
+        scales, zeros = grid.scales.squeeze(2).to(dtype), grid.zeros.squeeze(2).to(torch.uint8)
+        return cls(pack_codes(codes, grid.bits), codes.shape, scales, zeros, grid.bits)
+
+    @classmethod
+    def nearest(cls, weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> "GroupQuantized":
+        groups = split_into_groups(weight.float(), scheme)
+        grid = QuantGrid.around(groups, scheme, dtype)
+        return cls.on(grid, grid.codes(groups).flatten(1), dtype)
+
+    @classmethod
+    def joined(cls, parts: Sequence["GroupQuantized"]) -> "GroupQuantized":
+        """The layer that has their outputs, in order."""
+        values = torch.cat([each.values for each in parts])
+        scales, zeros = torch.cat([each.scales for each in parts]), torch.cat([each.zeros for each in parts])
+        return cls(values, torch.Size([len(values), parts[0].shape[1]]), scales, zeros, parts[0].bits)
+
+    @property
+    def codes(self) -> Tensor:
+        return unpack_codes(self.values, self.bits, self.shape[1])
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        # Even bf16 holds a difference of two bytes exactly, so only the product is rounded.
+        groups = self.codes.to(dtype).unflatten(1, (self.scales.shape[1], -1))
+        scales = self.scales.to(torch.promote_types(self.scales.dtype, dtype))
+        return groups.sub_(self.zeros[..., None].to(dtype)).mul_(scales[..., None]).flatten(1)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes + self.zeros.nbytes
+
+    def rows(self, first: int, count: int) -> "GroupQuantized":
+        values, scales, zeros = (
+            each[first : first + count] for each in (self.values, self.scales, self.zeros)
+        )
+        return replace(
+            self, values=values, shape=torch.Size([count, self.shape[1]]), scales=scales, zeros=zeros
+        )

@@ -1,0 +1,1 @@
+"""The models that are merged, as tensors by name."""

@@ -1,0 +1,121 @@
+"""A model as a merge sees it: tensors by name, its tokens, and the settings that must agree."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from trainkit.formats.description import ModelDescription
+
+# What a tensor's name tells in any family: its layer, and whether its rows are tokens.
+
+
+_LAYER = re.compile(r"(?:(.*?)\.)?(\d+)\.(.+)")
+_HEAD = re.compile(r"lm_head|embed_out|predictions|(^|\.)output(_layer)?\.")
+_EMBEDDING = re.compile(r"embed|wte|wpe|shared")
+_NOT_BY_TOKEN = re.compile(r"pos|wpe|norm|type|patch|dense|transform\.", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`model.layers.3.mlp.weight` is the `rest` mlp.weight of layer 3 in the `stack` model.layers."""
+
+    stack: str
+    number: int
+    rest: str
+
+    def renumbered(self, number: int) -> str:
+        return f"{self.stack}.{number}.{self.rest}".removeprefix(".")
+
+
+def layer_of(name: str) -> Layer | None:
+    match = _LAYER.fullmatch(name)
+    return Layer(match[1] or "", int(match[2]), match[3]) if match else None
+
+
+def is_head(name: str) -> bool:
+    return not layer_of(name) and bool(_HEAD.search(name))
+
+
+def precedes_layers(name: str) -> bool:
+    return not layer_of(name) and not is_head(name) and bool(_EMBEDDING.search(name))
+
+
+def may_be_by_token(name: str) -> bool:
+    return (is_head(name) or precedes_layers(name)) and not _NOT_BY_TOKEN.search(name)
+
+
+def in_model_order(name: str) -> tuple[int, str, int, str]:
+    """A key to sort by. It keeps embeddings and head, the largest tensors, from being in memory together."""
+    if layer := layer_of(name):
+        return 1, layer.stack, layer.number, layer.rest
+    return 0 if precedes_layers(name) else 2, "", 0, name
+
+
+Tokens = list[str | None]
+"""By id. None is an id that no token has."""
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    """`tokens` are by side; a Hugging Face model has `src` alone. They are empty without a tokenizer.
+
+    `ends` are the tokens that end an output. `can_grow` says that tokens can be added to this tokenizer.
+    `whole` are those that it matches whole in text. `takes_pieces` says that a further piece in its
+    vocabulary changes no text's ids.
+    """
+
+    tokens: Mapping[str, Tokens]
+    specials: frozenset[str] = frozenset()
+    ends: tuple[str, ...] = ()
+    chat_template: str | None = None
+    can_chat: bool = False
+    can_grow: bool = False
+    whole: frozenset[str] = frozenset()
+    takes_pieces: bool = True
+
+
+@dataclass(frozen=True)
+class HFFiles:
+    """What a Hugging Face output takes over. `write_side_files` writes tokenizer and generation settings."""
+
+    config: dict[str, Any]
+    write_side_files: Callable[[Path], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """`label` is for messages, and `name` finds this very model again. `folders` hold all that it reads.
+
+    `tables` gives the side of each tensor whose rows are tokens. `stored_name` leads from a tied tensor to
+    the one that stands for it. `settings` decide its results, beside the tensors.
+    """
+
+    label: str
+    name: str
+    folders: list[Path]
+    meta_tensors: Mapping[str, Tensor] = field(repr=False)
+    read: Callable[[str], Tensor]
+    stored_name: Callable[[str], str]
+    tables: Mapping[str, str]
+    settings: Mapping[str, Any]
+    language: TokenizerInfo = field(repr=False)
+    form: HFFiles | ModelDescription = field(repr=False)
+
+    @cached_property
+    def depths(self) -> dict[str, int]:
+        """The number of layers in each stack."""
+        depths: dict[str, int] = {}
+        for layer in filter(None, map(layer_of, self.meta_tensors)):
+            depths[layer.stack] = max(depths.get(layer.stack, 0), layer.number + 1)
+        return depths
+
+    def rows(self, side: str) -> int:
+        """How many tokens of that side it has room for."""
+        table = next((name for name, own in self.tables.items() if own == side), None)
+        table = table or next(iter(self.tables), None)
+        return len(self.meta_tensors[table]) if table else 0

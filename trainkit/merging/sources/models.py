@@ -1,0 +1,267 @@
+"""A model as a merge's source, in trainkit's layout or in Hugging Face's, whatever its family."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkit.config.sections.adapters import QUANTIZING_KEYS
+from trainkit.data.codec.base import TextCodec
+from trainkit.data.codec.hf import HFCodec
+from trainkit.errors import UserError
+from trainkit.families.registry import arithmetic_of, read_config
+from trainkit.formats.description import CONFIG_FILE
+from trainkit.formats.hf.folder import hf_config, write_settings
+from trainkit.formats.hf.weights import DERIVED_BUFFER, AsHFWeights
+from trainkit.formats.opening import StoredModel
+from trainkit.formats.tensor_files import TYPE_NAMES, TensorFiles
+from trainkit.formats.weights import InMemoryWeights, MergedLoraWeights, canonical_name
+from trainkit.merging.sources.base import (
+    HFFiles,
+    Source,
+    TokenizerInfo,
+    Tokens,
+    in_model_order,
+    is_head,
+    may_be_by_token,
+)
+from trainkit.merging.sources.side_files import copy_side_files, read_tokenizer_info, takes_pieces
+from trainkit.specs.model import ModelSpec
+from trainkit.storage import read_json
+from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
+
+# A model that trainkit can run, as a source in trainkit's layout or in Hugging Face's.
+
+
+# The tensors show all of these.
+_FREE_KEYS = ("layers", "n_positions", "share_embeddings", "share_decoder_embeddings")
+
+
+def native_source(model: StoredModel, label: str) -> Source:
+    description, weights = model.description.folded, model.weights()
+    codec, architecture = description.codec, description.architecture
+    output_tables = ("decoder.embeddings.weight", "generator.weight", "generator.bias")
+    sides = {"encoder.embeddings.weight": "src"} | dict.fromkeys(output_tables, codec.output_side)
+    return Source(
+        label,
+        model.name,
+        model.folders,
+        weights.meta_tensors,
+        weights.read,
+        partial(canonical_name, architecture),
+        {name: side for name, side in sides.items() if name in weights.meta_tensors},
+        settings_of(architecture),
+        tokenizer_info_of(codec),
+        description,
+    )
+
+
+def settings_of(architecture: ModelSpec) -> dict[str, Any]:
+    values = arithmetic_of(architecture)
+    return {key: value for key, value in values.items() if key.rpartition(".")[2] not in _FREE_KEYS}
+
+
+def tokenizer_info_of(codec: TextCodec) -> TokenizerInfo:
+    ends = tuple(codec.output_vocabulary.tokens_of(each for each in codec.end_ids if each < codec.sizes[1]))
+    if isinstance(codec, HFCodec):
+        tokenizer = codec.tokenizer
+        return TokenizerInfo(
+            dict.fromkeys(codec.vocabularies, tokenizer.tokens),
+            frozenset(filter(None, (tokenizer.tokens[each] for each in tokenizer.special_ids))),
+            ends,
+            tokenizer.chat_template,
+            can_chat=not codec.translates,
+            can_grow=PIPELINE_FILE in tokenizer.files(),
+            whole=frozenset(filter(None, (tokenizer.tokens[each] for each in tokenizer.added_ids))),
+            takes_pieces=takes_pieces(json.loads(tokenizer.files().get(PIPELINE_FILE, b"{}"))),
+        )
+    tokens: dict[str, Tokens] = {}
+    for side, vocabulary in codec.vocabularies.items():
+        fillers = set(vocabulary.filler_ids())
+        tokens[side] = [None if index in fillers else each for index, each in enumerate(vocabulary.tokens)]
+    return TokenizerInfo(tokens, ends=ends, can_grow=True)
+
+
+def common_base(adapters: list[StoredModel]) -> StoredModel:
+    """The base as those adapters were trained on it: under QLoRA, with its weights rounded."""
+    bases, forms = [each.base() for each in adapters], [_quantization(each) for each in adapters]
+    base, adapter = bases[0], adapters[0].description.adapter
+    if any(each.name != base.name for each in bases) or any(each != forms[0] for each in forms):
+        raise UserError(
+            "these adapters have different bases, or quantize theirs differently; name the --base"
+        )
+    assert adapter
+    if not adapter.adaptation.quantized:
+        return base
+    rounding = replace(adapter, adaptation=type(adapter.adaptation)(**forms[0]))
+    rounded = MergedLoraWeights(
+        base.native_weights(),
+        InMemoryWeights({}),
+        replace(base.description, adapter=rounding),
+        quantizes=True,
+    )
+    return replace(base, native_weights=lambda: rounded)
+
+
+def _quantization(model: StoredModel) -> dict[str, Any]:
+    assert model.description.adapter
+    return model.description.adapter.adaptation.model_dump(include=set(QUANTIZING_KEYS))
+
+
+TIE = "tie_word_embeddings"
+UNQUANTIZED = "merge the unquantized models, and quantize the result"
+# Keys of a config that do not change what the tensors compute, or that the tensors show.
+_FREE_KEY = re.compile(
+    r"^_|version|dtype|token_id|drop|init|cache|layers?$|layer_types|vocab_size|max_position|n_positions"
+    r"|^architectures|label|auto_map|^output_|^return_|pretraining_tp|checkpointing|task_specific|unsloth"
+    r"|\.js_config|length|do_sample|temperature|top_[kp]$|penalty|beam|coef$|" + TIE
+)
+
+
+def folder_source(label: str, name: str, folder: Path) -> Source:
+    config = read_json(folder / CONFIG_FILE)
+    if not isinstance(config, dict):
+        raise UserError(f"{folder / CONFIG_FILE}: must hold a JSON object")
+    if any(
+        each.get("quantization_config") or each.get("quantization") for each in (config, text_part(config))
+    ):
+        raise UserError(f"{label} is quantized, and its codes cannot be added up; {UNQUANTIZED}")
+    stored = TensorFiles(folder)
+    meta_tensors = _meta_tensors(stored, label)
+    for copy in _tied_copies(meta_tensors, config, stored.mapped):
+        del meta_tensors[copy]
+        config = config | {TIE: True}
+    tables = _tables(meta_tensors, config)
+    return Source(
+        label,
+        name,
+        [folder],
+        meta_tensors,
+        stored.mapped,
+        partial(_stored_name, meta_tensors, tables, config),
+        tables,
+        _settings(config),
+        read_tokenizer_info(folder, config),
+        HFFiles(config, partial(copy_side_files, folder)),
+    )
+
+
+def _meta_tensors(stored: TensorFiles, label: str) -> dict[str, Tensor]:
+    meta_tensors = {
+        each: torch.empty(shape, dtype=dtype or stored.mapped(each).dtype, device="meta")
+        for each, (shape, dtype) in stored.layouts.items()
+        if not DERIVED_BUFFER.search(each)
+    }
+    if not meta_tensors:
+        raise UserError(f"{stored.path}: holds no tensors; copy or download it again")
+    if odd := next((each for each, outline in meta_tensors.items() if outline.dtype not in TYPE_NAMES), None):
+        raise UserError(f"{label} is quantized: {odd} is stored as {meta_tensors[odd].dtype}; {UNQUANTIZED}")
+    return meta_tensors
+
+
+def converted_source(model: StoredModel, label: str) -> Source:
+    try:
+        config = hf_config(model.description)
+    except UserError as error:
+        raise UserError(f"{label} cannot be merged with Hugging Face models: {error}") from error
+    native = native_source(model, label)
+    weights = AsHFWeights(config, native.read, lambda name: native.meta_tensors[name].dtype)
+    tables = _tables(weights.meta_tensors, config)
+    return replace(
+        native,
+        meta_tensors=weights.meta_tensors,
+        read=weights.read,
+        stored_name=partial(_stored_name, weights.meta_tensors, tables, config),
+        tables=tables,
+        settings=_settings(config),
+        language=replace(native.language, tokens={"src": native.language.tokens["src"]}),
+        form=HFFiles(config, partial(write_settings, description=model.description.folded)),
+    )
+
+
+def with_prefix_of(source: Source, like: Source) -> Source:
+    """A model that was saved without its head lacks the first part of each name."""
+    for prefix in ("model.", "transformer."):
+        full = {prefix + name: name for name in source.meta_tensors}
+        if like.meta_tensors.keys() & full.keys() and not any(
+            name.startswith(prefix) for name in source.meta_tensors
+        ):
+            assert isinstance(source.form, HFFiles)
+            meta_tensors = {name: source.meta_tensors[own] for name, own in full.items()}
+            tables = _tables(meta_tensors, source.form.config)
+            return replace(
+                source,
+                meta_tensors=meta_tensors,
+                read=lambda name, full=full: source.read(full[name]),  # type: ignore[misc]
+                stored_name=partial(_stored_name, meta_tensors, tables, source.form.config),
+                tables=tables,
+            )
+    return source
+
+
+def text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """The section that describes the language model."""
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
+
+
+def _tables(meta_tensors: Mapping[str, Tensor], config: dict[str, Any]) -> dict[str, str]:
+    """The input embeddings come first."""
+    names = [name for name in sorted(meta_tensors, key=in_model_order) if may_be_by_token(name)]
+    sizes = [len(meta_tensors[name]) for name in names if meta_tensors[name].ndim == 2]
+    stated = text_part(config).get("vocab_size")
+    rows = stated if stated in sizes else max(sizes, default=None)
+    tables = [name for name in names if meta_tensors[name].shape[:1] == (rows,)]
+    return dict.fromkeys(sorted(tables, key=lambda name: (is_head(name), "shared" not in name)), "src")
+
+
+def _may_be_tied(config: dict[str, Any]) -> bool:
+    return text_part(config).get(TIE, config.get(TIE)) is not False
+
+
+def _tied_copies(
+    meta_tensors: Mapping[str, Tensor], config: dict[str, Any], read: Callable[[str], Tensor]
+) -> list[str]:
+    """Pickled weights hold a tied table under each of its names."""
+    tables = [name for name in _tables(meta_tensors, config) if meta_tensors[name].ndim == 2]
+    are_tied = _may_be_tied(config) and all(torch.equal(read(name), read(tables[0])) for name in tables[1:])
+    return tables[1:] if are_tied else []
+
+
+def _stored_name(
+    meta_tensors: Mapping[str, Tensor], tables: Mapping[str, str], config: dict[str, Any], name: str
+) -> str:
+    is_table = may_be_by_token(name) and name.endswith(".weight")
+    return (
+        next(iter(tables), name) if name not in meta_tensors and is_table and _may_be_tied(config) else name
+    )
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return settings_of(read_config(config, CONFIG_FILE).architecture)
+    except UserError:
+        settings = {"rope_type": "default"} | dict(_flattened(config))
+    # T5 and its kin scale their output only when the head is tied.
+    return settings | ({TIE: _may_be_tied(config)} if config.get("is_encoder_decoder") else {})
+
+
+def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if _FREE_KEY.search(key):
+            continue
+        if key in ("rope_scaling", "rope_parameters"):
+            # Versions of transformers keep the same facts in different places.
+            own = value if isinstance(value, dict) else {}
+            yield from _flattened(
+                {"rope_type" if name == "type" else name: own[name] for name in own}, prefix
+            )
+        elif isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

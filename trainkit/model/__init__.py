@@ -1,1 +1,0 @@
-"""The transformer's arithmetic, on flat activations of shape [tokens, hidden]."""

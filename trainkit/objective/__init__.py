@@ -1,1 +1,0 @@
-"""Turns hidden states into loss sums."""

@@ -1,0 +1,1 @@
+"""Training objectives: each turns a model's output into loss sums."""

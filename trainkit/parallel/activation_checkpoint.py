@@ -1,0 +1,58 @@
+"""Trades time for memory: what the backward pass needs is computed again, or waits in host memory."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainkit.adapters import LoraLinear
+from trainkit.config.sections.distributed import SequenceParallelConfig
+from trainkit.models.block import MLP, Attention, Block
+
+_PARTS = {
+    "mha": (Attention, "forward"),
+    "ffn": (MLP, "forward"),
+    "block": (Block, "forward"),
+    "lora": (LoraLinear, "down"),
+}
+
+
+def checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(checkpoint, function, use_reentrant=False)
+
+
+def checkpoint_modules(model: nn.Module, parts: Collection[str]) -> None:
+    """Wraps `forward`, not the module, so that no parameter's name changes and FSDP's hooks stay outside."""
+    for module in model.modules():
+        for part in parts:
+            kind, method = _PARTS[part]
+            if isinstance(module, kind):
+                setattr(module, method, checkpointed(getattr(module, method)))
+
+
+class BlockCheckpoints:
+    """Activation checkpointing of a model's first `count` blocks. The count may change between steps.
+
+    They are the first so that the others' activations are gone by the time that these are computed again.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.count = 0
+        for number, block in enumerate(each for each in model.modules() if isinstance(each, Block)):
+            block.forward = partial(self._forward, number, block.forward)  # type: ignore[method-assign]
+
+    def _forward(self, number: int, forward: Callable[..., Any], *arguments: Any) -> Any:
+        return (checkpointed(forward) if number < self.count else forward)(*arguments)
+
+
+def keeping_activations(
+    config: SequenceParallelConfig, device: torch.device
+) -> AbstractContextManager[object]:
+    """The block within which the forward pass runs."""
+    if config.memory_optimization != "extreme":
+        return nullcontext()
+    return torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")

@@ -1,0 +1,1 @@
+"""Data parallelism: DDP, and ZeRO on FSDP2."""

@@ -1,0 +1,67 @@
+"""Picks the layout that a config asks for, and applies it to a finished module from outside."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import distributed, nn
+
+from trainkit.parallel.data.comm import DataParallelComm
+from trainkit.parallel.group.init import new_subgroup
+from trainkit.parallel.state import ParallelState
+
+
+def apply_data_parallel(
+    module: nn.Module,
+    device: torch.device,
+    holders: Sequence[Sequence[int]],
+    dp_comm: DataParallelComm,
+    allocate: Callable[[nn.Module], object] = lambda _: None,
+    *,
+    ranks_use_the_same: bool = False,
+) -> ParallelState:
+    """`holders` are the job's ranks, in groups that have the same module.
+
+    `allocate` gives memory to the parts of a module that is still on the meta device. `ranks_use_the_same`
+    promises that a group's ranks use the same parameters in each pass, so that idle ones need not be sent.
+    """
+    ranks = len(holders[0])
+    # Imported late, because one process needs neither and they take a second to load.
+    if dp_comm.config.shards(ranks) > 1:
+        from trainkit.parallel.data.fsdp import FSDPState
+
+        return FSDPState(module, blocks_of(module), device, holders, dp_comm, allocate, ranks_use_the_same)
+    allocate(module)
+    if ranks > 1:
+        from trainkit.parallel.data.ddp import DDPState
+
+        return DDPState(
+            module, dp_comm, new_subgroup(holders) if len(holders) > 1 else distributed.group.WORLD
+        )
+    return ParallelState(module)
+
+
+def blocks_of(module: nn.Module) -> list[nn.Module]:
+    """The units that are gathered one at a time: the members of the outermost lists and sequences.
+
+    A member that shares a weight with another part stays with the root, where the two remain tied.
+    """
+    uses = _uses(module)
+    return [
+        block
+        for block in _listed(module)
+        if (own := _uses(block)) and all(uses[parameter] == count for parameter, count in own.items())
+    ]
+
+
+def _listed(module: nn.Module) -> list[nn.Module]:
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    found = []
+    for child in module.children():
+        is_callable = type(child).forward is not nn.Module.forward
+        found += [child] if is_list and is_callable else _listed(child)
+    return found
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))

@@ -1,0 +1,216 @@
+"""The collectives on weights and gradients, metered and perhaps compressed, and their cost by formula."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.futures import Future
+
+from trainkit.comm import Meter
+from trainkit.config.sections.distributed import ShardingConfig
+
+# What a layout holds on each rank, and what it sends. This is arithmetic on shapes.
+
+
+Shapes = Sequence[Sequence[int]]
+
+POWERSGD_RANK = 4
+
+
+@dataclass(frozen=True)
+class DataParallelCosts:
+    """`blocks` and `root` are the shapes of the parameters in each block, and outside all blocks.
+
+    `passes` is the micro-batches that each rank computes in a step. `stored` is a weight's bytes. A rank
+    with several pipeline `stages` gathers the root for each, and scatters what each uses: `root_by_stage`.
+    """
+
+    config: ShardingConfig
+    ranks: int
+    blocks: Sequence[Shapes]
+    root: Shapes
+    passes: int
+    stored: int
+    root_by_stage: Shapes
+    stages: int
+
+    @property
+    def shards(self) -> int:
+        return self.config.shards(self.ranks)
+
+    @property
+    def own_elements(self) -> int:
+        """On the rank that has most."""
+        return sum(self.part(shapes) for shapes in (*self.blocks, self.root))
+
+    def gathered_bytes(self) -> int:
+        """Whole weights and gradients that exist beside the shards, and their buffers, at the most."""
+        if self.shards == 1:
+            return 0
+        blocks, root = (
+            [self.shards * self.part(each) for each in self.blocks],
+            self.shards * self.part(self.root),
+        )
+        largest = max(blocks, default=0)
+        # At stage 3 one block computes while the next arrives.
+        weights = root + (2 * largest if self.config.zero_stage == 3 else sum(blocks))
+        gradients = root + (sum(blocks) if self.config.zero_stage == 1 and self.passes > 1 else largest)
+        return (weights + gradients + 2 * max(root, largest)) * self.stored
+
+    def traffic_bytes(self) -> dict[str, int]:
+        """What each rank sends in a step: within its group of shards, and to its replicas."""
+        stage, replicas = self.config.zero_stage, self.ranks // self.shards
+        blocks, root = sum(map(self.part, self.blocks)), self.part(self.root)
+        gathered = self.passes * (2 * blocks + self.stages * root) if stage == 3 else blocks + root
+        scattered = (blocks + self.part(self.root_by_stage)) * self.passes if stage > 1 else blocks + root
+        is_low_rank = self.config.gradient_compression == "powersgd"
+        return {
+            "weights": gathered * self.stored * (self.shards - 1),
+            "gradient_shards": scattered * self._sent * (self.shards - 1),
+            "replicas": self.summing(replicas, self._low_rank_elements() if is_low_rank else None),
+        }
+
+    def summing(self, ranks: int, elements: int | None = None) -> int:
+        """The bytes that each of `ranks` sends to sum its gradients, or that many numbers, with the rest."""
+        return round(2 * (elements or self.own_elements) * self._sent * (ranks - 1) / ranks)
+
+    @property
+    def _sent(self) -> int:
+        return 2 if self.config.gradient_compression in ("bf16", "fp16") else 4
+
+    def part(self, shapes: Shapes) -> int:
+        return sum(-(-rows // self.shards) * math.prod(rest) for rows, *rest in shapes)
+
+    def _low_rank_elements(self) -> int:
+        """A matrix travels as two thin ones, where that saves more than half."""
+        sizes = [(rows, math.prod(rest)) for shapes in (*self.blocks, self.root) for rows, *rest in shapes]
+        thin = [(rows + columns) * min(rows, columns, POWERSGD_RANK) for rows, columns in sizes]
+        return sum(
+            less if 2 * less < math.prod(size) else math.prod(size)
+            for less, size in zip(thin, sizes, strict=True)
+        )
+
+
+_COMPRESSED = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class DataParallelComm:
+    """Gradients are summed over a group's ranks or, with `averages`, averaged."""
+
+    config: ShardingConfig
+    meter: Meter
+    averages: bool = False
+
+    def all_reduce(self, gradients: Tensor, group: Any) -> Future[Tensor]:
+        """Starts to combine `gradients` in place."""
+        sent = self._outgoing(gradients, group.size(), passes=2)
+
+        def finish(done: Future[Any]) -> Tensor:
+            done.value()  # Raises if the exchange failed.
+            return gradients if sent is gradients else gradients.copy_(sent)
+
+        return distributed.all_reduce(sent, group=group, async_op=True).get_future().then(finish)
+
+    def all_reduce_each(self, gradients: Sequence[Tensor], group: Any) -> None:
+        """Combines them in place, a bucket at a time."""
+        with self.meter.waiting():
+            for bucket in self._buckets(gradients):
+                flat = torch.cat([each.flatten() for each in bucket])
+                self.all_reduce(flat, group).wait()
+                for gradient, combined in zip(
+                    bucket, flat.split([each.numel() for each in bucket]), strict=True
+                ):
+                    gradient.copy_(combined.view_as(gradient))
+
+    def sum_so_far(self, gradients: Sequence[Tensor], group: Any) -> None:
+        """Sums gradients that will grow further. Each rank keeps an equal part, so the last sum is right."""
+        self.all_reduce_each(gradients, group)
+        for gradient in gradients:
+            gradient.div_(group.size())
+
+    def _buckets(self, gradients: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        bucket, size = [], 0
+        for gradient in (each for each in gradients if each.numel()):
+            bucket.append(gradient)
+            size += gradient.nbytes
+            if size >= self.config.gradient_bucket_size_mb * 2**20:
+                yield bucket
+                bucket, size = [], 0
+        if bucket:
+            yield bucket
+
+    def reduce_scatter(self, local_shard: Tensor, gradients: Tensor, group: Any) -> None:
+        """gradients: [ranks x n], and own_part: [n]."""
+        with self.meter.waiting():
+            sent = self._outgoing(gradients, group.size(), passes=1)
+            if sent.is_cpu:
+                # gloo's reduce-scatter is an all-reduce underneath, which would send twice the bytes.
+                received = torch.empty_like(sent)
+                distributed.all_to_all_single(received, sent, group=group)
+                local_shard.copy_(received.view(group.size(), -1).sum(0, dtype=_wide(local_shard.dtype)))
+            else:
+                received = torch.empty_like(local_shard, dtype=sent.dtype)
+                distributed.reduce_scatter(received, list(sent.chunk(group.size())), group=group)
+                local_shard.copy_(received)
+            self._settle(local_shard)
+
+    def all_gather(self, whole: Tensor, local_shard: Tensor, group: Any) -> None:
+        """own_part: [n], and whole: [ranks x n]."""
+        self.meter.bytes_sent += local_shard.nbytes * (group.size() - 1)
+        # torch 2.13 renamed it.
+        gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+        with self.meter.waiting():
+            gather(whole, local_shard, group=group)
+            self._settle(whole)
+
+    def count_gradients(self, sent_bytes: float, plain_bytes: float, ranks: int, passes: int) -> None:
+        """A ring passes all but one rank's part of a tensor on: once to scatter it, and once to gather it."""
+        share = passes * (ranks - 1) / ranks
+        self.meter.bytes_sent += share * sent_bytes
+        self.meter.gradient_bytes += share * sent_bytes
+        self.meter.uncompressed_gradient_bytes += share * plain_bytes
+
+    def _outgoing(self, gradients: Tensor, ranks: int, passes: int) -> Tensor:
+        """Unless they are compressed, even 16-bit gradients are summed in fp32."""
+        wide = _wide(gradients.dtype)
+        if self.averages:
+            gradients.div_(ranks)
+        sent = gradients.to(_COMPRESSED.get(self.config.gradient_compression, wide))
+        self.count_gradients(sent.nbytes, sent.numel() * wide.itemsize, ranks, passes)
+        return sent
+
+    def _settle(self, result: Tensor) -> None:
+        if not (self.config.overlap_comm_compute or result.is_cpu):
+            torch.accelerator.synchronize()
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class _FsdpCollective:
+    """What FSDP's `set_custom_all_gather` and `set_custom_reduce_scatter` take."""
+
+    dp_comm: DataParallelComm
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class FsdpAllGather(_FsdpCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        self.dp_comm.all_gather(output_tensor, input_tensor, group)
+
+
+class FsdpReduceScatter(_FsdpCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        self.dp_comm.reduce_scatter(output_tensor, input_tensor, group)

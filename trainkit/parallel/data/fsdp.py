@@ -1,0 +1,165 @@
+"""ZeRO stages 1 to 3, on FSDP2. Each parameter is divided by rows among the ranks of a group."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Shard
+
+from trainkit.errors import UserError
+from trainkit.parallel.data.comm import DataParallelComm, FsdpAllGather, FsdpReduceScatter
+from trainkit.parallel.full_matrices import Axis, by_rows
+from trainkit.parallel.group.init import new_subgroup
+from trainkit.parallel.state import Loss, ParallelState, local_tensor
+from trainkit.resources import return_large_blocks
+
+_CALL = "_trainkit_call"
+
+
+class FSDPState(ParallelState):
+    """The stages differ in what is kept between the backward passes of a step.
+
+    1: gathered weights and whole gradients. 2: gathered weights. 3: neither, and each of `blocks` is gathered
+    only while it computes. `allocate` gives a block its memory just before it is divided. For the rest, see
+    `arrange`.
+    """
+
+    runs_alone = False
+
+    def __init__(
+        self,
+        module: nn.Module,
+        blocks: Sequence[nn.Module],
+        device: torch.device,
+        holders: Sequence[Sequence[int]],
+        dp_comm: DataParallelComm,
+        allocate: Callable[[nn.Module], object],
+        ranks_use_the_same: bool,
+    ) -> None:
+        self._dp_comm = dp_comm
+        self._stage = dp_comm.config.zero_stage
+        self.keeps_whole_gradients = self._stage == 1
+        self._make_groups(device, holders)
+        if device.type == "cpu":
+            return_large_blocks()
+        self._units: list[Any] = [*blocks, module]
+        for unit in self._units:
+            allocate(unit)
+            fully_shard(unit, mesh=self._mesh, reshard_after_forward=self._stage == 3 and unit is not module)
+            # The wire alone decides between sum and mean.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            unit.set_custom_all_gather(FsdpAllGather(dp_comm))
+            unit.set_custom_reduce_scatter(FsdpReduceScatter(dp_comm))
+            # A rank that left a parameter unused must still send as much as the others.
+            if hasattr(unit, "set_reduce_scatter_unused_params"):
+                unit.set_reduce_scatter_unused_params(not ranks_use_the_same)
+        setattr(module, _CALL, lambda function: function())
+        register_fsdp_forward_method(module, _CALL)
+        super().__init__(module)
+        self.local = {name: local_tensor(each) for name, each in self.parameters.items()}
+        self._expect(last=False)
+
+    def _make_groups(self, device: torch.device, holders: Sequence[Sequence[int]]) -> None:
+        own = next(each for each in holders if distributed.get_rank() in each)
+        rank, size = own.index(distributed.get_rank()), len(own)
+        shards = self._dp_comm.config.shards(size)
+        if size % shards:
+            raise UserError(f"shard_size ({shards}) must divide the number of ranks ({size})")
+        self.replica, self.replicas = rank // shards, size // shards
+        self.shard_group = new_subgroup(
+            [each[first : first + shards] for each in holders for first in range(0, size, shards)]
+        )
+        self._copies = (
+            new_subgroup([each[first::shards] for each in holders for first in range(shards)])
+            if self.replicas > 1
+            else None
+        )
+        copies = [Axis.of(self._copies, self._dp_comm.meter)] if self._copies else []
+        self.axes = [*copies, Axis.of(self.shard_group, self._dp_comm.meter, by_rows)]
+        self._mesh = DeviceMesh.from_group(self.shard_group, device.type)
+
+    def run_apart(self, runs: Sequence[Sequence[Any]]) -> None:
+        # FSDP would fetch ahead whatever ran forward before, which may be another run's last block.
+        self._units[-1].set_modules_to_backward_prefetch(self._units[-1:])
+        for run in runs:
+            for number, block in enumerate(run):
+                block.set_modules_to_backward_prefetch([run[max(0, number - 1)]])
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return getattr(self.module, _CALL)(function)
+
+    def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
+        self._expect(last=last)
+        value = super().accumulate(lambda: self.forward(loss), last=last)
+        if last:
+            self._finish_step()
+        return value
+
+    def combine(self, names: list[str]) -> None:
+        if self.keeps_whole_gradients:
+            # At the end of any backward pass through the root, FSDP scatters what each block has kept.
+            self.accumulate(
+                lambda: torch.zeros((), device=self._mesh.device_type, requires_grad=True) * 1, last=True
+            )
+        else:
+            self._finish_step()
+
+    def _expect(self, *, last: bool) -> None:
+        self._units[-1].set_requires_gradient_sync(last or self._stage > 1)
+        self._units[-1].set_reshard_after_backward(last or self._stage == 3)
+
+    def _finish_step(self) -> None:
+        self._expect(last=False)
+        self.release()
+        for name, parameter in self.parameters.items():
+            # Pointed anew, because FSDP is free to move a shard when it first runs.
+            self.local[name].data = local_tensor(parameter)
+            self.local[name].grad = None if parameter.grad is None else local_tensor(parameter.grad)
+        if self._copies:
+            # Once a step, however many micro-batches it has: this is the traffic that leaves a node.
+            gradients = [each.grad for each in self.local.values() if each.grad is not None]
+            self._dp_comm.all_reduce_each(gradients, self._copies)
+
+    def add_gradient(self, name: str, whole: Tensor) -> None:
+        rows, parameter = self._rows(len(whole)), self.parameters[name]
+        part = whole.new_empty(rows, *whole.shape[1:])
+        self._dp_comm.reduce_scatter(
+            part.view(-1), _padded(whole, rows * self.shard_group.size()).view(-1), self.shard_group
+        )
+        own = self.placed(name, part[: len(self.local[name])])
+        parameter.grad = own if parameter.grad is None else parameter.grad.add_(own)
+
+    def zero_gradients(self, *, were_finite: bool = True) -> None:
+        for each in (*self.parameters.values(), *self.local.values()):
+            each.grad = None
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def local_shard(self, whole: Tensor) -> Tensor:
+        rows, index = self._rows(len(whole)), self.shard_group.rank()
+        return whole[index * rows : (index + 1) * rows]
+
+    def whole(self, name: str, part: Tensor | None) -> Tensor:
+        assert part is not None
+        length = len(self.parameters[name])
+        whole = part.new_empty(self._rows(length) * self.shard_group.size(), *part.shape[1:])
+        self._dp_comm.all_gather(whole.view(-1), _padded(part, self._rows(length)).view(-1), self.shard_group)
+        return whole[:length]
+
+    def placed(self, name: str, part: Tensor) -> Tensor:
+        like = self.parameters[name]
+        return DTensor.from_local(part, self._mesh, [Shard(0)], shape=like.shape, stride=like.stride())
+
+    def _rows(self, length: int) -> int:
+        """The rows of a full shard. The last shards may have fewer, or none."""
+        return -(-length // self.shard_group.size())
+
+
+def _padded(tensor: Tensor, rows: int) -> Tensor:
+    return torch.cat([tensor.detach(), tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])

@@ -1,0 +1,1 @@
+"""Data and sequence parallelism for users' own modules and loops."""

@@ -1,0 +1,178 @@
+"""How ranks find each other at a store, and learn who is missing."""
+
+import ipaddress
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import cache
+
+import psutil
+from torch import distributed
+
+from trainkit.comm import name_ranks
+from trainkit.config.launcher import RankEnv
+from trainkit.errors import UserError
+from trainkit.parallel.group.failure import RendezvousTimeout
+
+Address = tuple[str, int]
+
+LOOPBACK = "127.0.0.1"
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Member:
+    """`address` is its own end of the way to the store. `cores` are the ones that it may run on."""
+
+    host: str
+    address: str
+    size: int
+    node_ranks: list[int]
+    cores: list[int]
+    ticket: str
+
+
+@cache
+def serve_store(address: Address) -> distributed.TCPStore:
+    """A store that lives as long as this process. A loopback address keeps it off the network."""
+    host, port = address
+    try:
+        if host == "localhost" or host.startswith("127."):
+            listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
+        else:
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            listener = socket.create_server(
+                ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+            )
+    except OSError as error:
+        raise UserError(
+            f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another"
+        ) from error
+    port = listener.getsockname()[1]
+    near = host if host.startswith("127.") else LOOPBACK
+    return distributed.TCPStore(
+        near, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def connect_to_store(address: Address, timeout: float, served_by: str) -> distributed.TCPStore:
+    """Waits for the port by itself, because torch's own retries are noisy and overrun their limit."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            with socket.create_connection(address, timeout=min(timeout, 5)) as probe:
+                found = probe.getpeername()[0]
+            return distributed.TCPStore(found, address[1], timeout=timedelta(seconds=timeout))
+        except OSError as error:
+            if time.monotonic() > deadline:
+                reason = f"nothing answered at {address[0]}:{address[1]} within {timeout:g} s ({error})"
+                raise RendezvousTimeout(f"{served_by} never joined: {reason}") from error
+            time.sleep(4 * _POLL_SECONDS)
+
+
+def exchange_members(
+    store: distributed.Store, place: RankEnv, address: Address, timeout: float
+) -> tuple[str, list[Member]]:
+    """Returns a key prefix that is this job's alone, and every rank's details.
+
+    A store may outlive a job and keep its keys. Each rank is therefore admitted by a fresh ticket.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    own = Member(
+        socket.gethostname(),
+        route_to(address[0]),
+        place.size,
+        list(place.node_ranks),
+        cores,
+        secrets.token_hex(8),
+    )
+    store.set(f"hello/{place.rank}", json.dumps(asdict(own)))
+    if place.rank == 0:
+        prefix = own.ticket
+        _call_roll(store, prefix, place.size, timeout)
+    else:
+        prefix = _await(store, f"welcome/{own.ticket}", timeout, f"rank 0 on {address[0]} never joined")
+        store.set(f"{prefix}/here/{place.rank}", json.dumps(asdict(own)))
+    roll = json.loads(_await(store, f"{prefix}/roll", timeout + 5, f"rank 0 on {address[0]} went silent"))
+    if "members" in roll:
+        return prefix, [Member(**each) for each in roll["members"]]
+    if place.rank == 0:
+        time.sleep(10 * _POLL_SECONDS)  # The others must read the reason before the store goes.
+    raise (UserError if roll["is_wrong"] else RendezvousTimeout)(roll["reason"])
+
+
+def _call_roll(store: distributed.Store, prefix: str, size: int, timeout: float) -> None:
+    members = {0: json.loads(store.get("hello/0"))}
+    deadline = time.monotonic() + timeout
+    while (missing := [rank for rank in range(size) if rank not in members]) and time.monotonic() < deadline:
+        for rank in missing:
+            if store.check([f"{prefix}/here/{rank}"]):
+                members[rank] = json.loads(store.get(f"{prefix}/here/{rank}"))
+            elif store.check([f"hello/{rank}"]):
+                store.set(f"welcome/{json.loads(store.get(f'hello/{rank}'))['ticket']}", prefix)
+        time.sleep(_POLL_SECONDS)
+    known = {rank: each["host"] for own, each in members.items() for rank in (own, *each["node_ranks"])}
+    hosts = [known.get(rank) for rank in range(size)]
+    if odd := [rank for rank, each in members.items() if each["size"] != size]:
+        reason = (
+            f"{name_ranks(odd, hosts)}: world_size is {members[odd[0]]['size']}, but on rank 0 it is {size}"
+        )
+        roll = {"reason": reason, "is_wrong": True}
+    elif missing:
+        present = ", ".join(dict.fromkeys(each["host"] for each in members.values()))
+        reason = f"{name_ranks(missing, hosts)} never joined within {timeout:g} s (training.timeout)"
+        roll = {"reason": f"{reason}; the ranks that did are on {present}", "is_wrong": False}
+    else:
+        roll = {"members": [members[rank] for rank in range(size)]}
+    store.set(f"{prefix}/roll", json.dumps(roll))
+
+
+def _await(store: distributed.Store, key: str, timeout: float, otherwise: str) -> str:
+    deadline = time.monotonic() + timeout
+    with suppress(distributed.DistError):
+        while time.monotonic() < deadline:
+            if store.check([key]):
+                return store.get(key).decode()
+            time.sleep(_POLL_SECONDS)
+    raise RendezvousTimeout(f"{otherwise} within {timeout:g} s (training.timeout)")
+
+
+def route_to(host: str) -> str:
+    """This machine's address on the way to `host`. Connecting a datagram socket sends nothing."""
+    *_, (family, kind, _, _, target) = sorted(
+        socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda each: each[0] == socket.AF_INET
+    )
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])
+
+
+def interface_for(rank: int, members: Sequence[Member]) -> str | None:
+    """The network interface on which the others can reach this rank.
+
+    gloo would go by the host's name, which many systems resolve to a loopback address.
+    """
+    outer = [
+        each.address
+        for each in (members[rank], *members)
+        if not ipaddress.ip_address(each.address).is_loopback
+    ]
+    return interface_with(route_to(outer[0]) if outer else LOOPBACK)
+
+
+def interface_with(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if any(each.address == address for each in found)), None)
+
+
+def is_one_node(members: Sequence[Member]) -> bool:
+    """By their addresses too: machines, and containers with networks of their own, may have one name."""
+    return len({(each.host, each.address) for each in members}) == 1

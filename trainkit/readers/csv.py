@@ -1,0 +1,291 @@
+"""CSV and TSV files: their header, which may stand below a title, their delimiter and their rows."""
+
+import csv
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from trainkit.errors import UserError
+from trainkit.readers.columns import normalize_column_name
+from trainkit.readers.json import MAX_ROW_CHARACTERS
+from trainkit.readers.lines import read_lines
+
+logger = logging.getLogger(__name__)
+
+# Finds the header of a CSV or TSV file, which may stand below a title, and the delimiter that it uses.
+
+
+MAX_TITLE_LINES = 30
+
+QUOTED = r'"(?:[^"]++|"")*+"'
+QUOTED_CELL = re.compile(QUOTED)
+
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_USUAL_DELIMITERS = (",", ";", "\t")
+_DELIMITERS = (*_USUAL_DELIMITERS, "|")
+# In a table of one column, nothing but its name tells the header from a row. It is not sought far down.
+_MOST_TITLES_OVER_ONE_COLUMN = 2
+
+
+@dataclass(frozen=True)
+class Header:
+    """`is_hinted` says that a `sep=` line named the delimiter. `title_line` is 0 if there is no title."""
+
+    line: int
+    text: str
+    delimiter: str
+    is_hinted: bool
+    title_line: int
+
+
+@dataclass(frozen=True)
+class _Line:
+    """A line that holds something. `known` counts its cells that name a column which is sought."""
+
+    number: int
+    text: str
+    delimiter: str
+    cells: list[str]
+    known: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def find_header(
+    opening: Sequence[tuple[int, str]], sought: Collection[str], name: str, *, is_tsv: bool
+) -> Header | None:
+    """`opening` has the file's first lines that are not blank, by number. None if there are no cells.
+
+    The header is the first line, unless that looks like a title and a later one names more `sought` columns.
+    """
+    hint = _EXCEL_HINT.fullmatch(opening[0][1]) if opening else None
+    names = {normalize_column_name(each) for each in sought}
+    lines = [
+        line
+        for number, text in opening[bool(hint) :]
+        if (line := _split(number, text, [hint[1]] if hint else _delimiters(text, is_tsv), names)).filled
+    ]
+    if not lines:
+        return None
+    candidates = list(_candidates(lines))
+    chosen = max(candidates, key=lambda line: line.known)
+    if not chosen.known:
+        chosen = next((line for line in candidates if line.filled > 1 or not line.cells[0].strip()), chosen)
+        if not hint and not is_tsv:
+            _check_delimiter(chosen.text, f"{name}:{chosen.number}")
+    title_line = 0 if chosen is lines[0] else lines[0].number
+    return Header(chosen.number, chosen.text, chosen.delimiter, bool(hint), title_line)
+
+
+def _candidates(lines: list[_Line]) -> Iterator[_Line]:
+    """The first line, and each later one above which there may be nothing but a title."""
+    yield lines[0]
+    for place, line in enumerate(lines[1:], start=1):
+        above, widest = lines[place - 1], max(each.filled for each in lines[:place])
+        if (above.known and above.filled > 1) or above.text.count('"') % 2:
+            return
+        stands_apart = line.number > above.number + 1 or (
+            widest == 1 and place <= _MOST_TITLES_OVER_ONE_COLUMN
+        )
+        if line.filled > widest or (line.filled == widest and stands_apart):
+            yield line
+
+
+def _delimiters(text: str, is_tsv: bool) -> list[str]:
+    """The likeliest first."""
+    ranked = sorted(_USUAL_DELIMITERS, key=QUOTED_CELL.sub("", text).count, reverse=True)
+    return list(dict.fromkeys([*(["\t"] if is_tsv else []), *ranked, *_DELIMITERS]))
+
+
+def _split(number: int, text: str, delimiters: list[str], names: set[str]) -> _Line:
+    """At the delimiter that gives most of the sought names, or else at the first."""
+    ways = []
+    for delimiter in delimiters:
+        cells = next(csv.reader([text.replace("\r", " ")], delimiter=delimiter, skipinitialspace=True))
+        ways.append(
+            _Line(number, text, delimiter, cells, len(names.intersection(map(normalize_column_name, cells))))
+        )
+    return max(ways, key=lambda way: way.known)
+
+
+def _check_delimiter(header: str, where: str) -> None:
+    unquoted = QUOTED_CELL.sub("", header)
+    best, second, _ = sorted(_USUAL_DELIMITERS, key=unquoted.count, reverse=True)
+    if unquoted.count(best) == unquoted.count(second) > 0:
+        hint = "name the delimiter on a first line such as `sep=;`"
+        raise UserError(f"{where}: the header may be split at {best!r} or at {second!r}; {hint}")
+
+
+# `csv` lets a quote stand in an unquoted cell, but a program that quotes its cells never writes one.
+_QUOTED_TSV_ROW = re.compile(rf'(?:{QUOTED}|[^"\t]*+)(?:\t(?:{QUOTED}|[^"\t]*+))*+[\r\n]*')
+_LONE_CR = "a lone CR stands in this line; save the file with LF or CRLF line ends"
+# A title or a header is short. This much of each line is enough to tell them apart.
+_OPENING_CHARACTERS = 2**16
+
+Lines = Iterator[tuple[int, str]]
+Records = Iterator[tuple[int, list[str]]]
+Rows = Iterator[tuple[int, dict[str, str] | UserError]]
+
+
+def read_delimited(path: Path, sought: Collection[str], *, is_tsv: bool) -> Rows:
+    """`sought` has names that the header may hold."""
+    # The limit is the whole process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    filled = ((number, line[:_OPENING_CHARACTERS]) for number, line in _lines(path) if line.strip(" \t,;"))
+    header = find_header(list(islice(filled, MAX_TITLE_LINES + 1)), sought, str(path), is_tsv=is_tsv)
+    if header is None:
+        return
+    if header.title_line:
+        logger.info("%s:%d: taking this line for the header, and those above for a title", path, header.line)
+    if header.is_hinted or not is_tsv or header.delimiter != "\t":
+        yield from _csv(path, header)
+    elif _tsv_is_quoted(path, header.line):
+        yield from _quoted_tsv(path, header.line)
+    else:
+        yield from _named(
+            path, _raw_records(path, header.line), "remove tabs and line breaks from inside cells"
+        )
+
+
+def _lines(path: Path, first: int = 1) -> Lines:
+    return islice(enumerate(read_lines(path, keep_marks=True), start=1), first - 1, None)
+
+
+def _csv(path: Path, header: Header) -> Rows:
+    text, delimiter = header.text, header.delimiter
+    # A header typed as `a, b` shows that the space belongs to the delimiter.
+    is_spaced = not header.is_hinted and text.count(delimiter + " ") == text.count(delimiter) > 0
+    records = _quoted_records(path, _lines(path, header.line), delimiter, is_spaced=is_spaced)
+    return _named(path, records, "put quotes around a cell that holds the delimiter or a line break")
+
+
+def _raw_records(path: Path, first: int) -> Records:
+    return ((number, line.rstrip("\r").split("\t")) for number, line in _lines(path, first))
+
+
+def _quoted_tsv(path: Path, first: int) -> Rows:
+    records = _quoted_records(path, _lines(path, first), "\t", shape=_QUOTED_TSV_ROW)
+    return _named(path, records, "put quotes around a cell that holds a tab or a line break")
+
+
+def _quoted_records(
+    path: Path, lines: Lines, delimiter: str, *, is_spaced: bool = False, shape: re.Pattern[str] | None = None
+) -> Records:
+    """With `shape`, the text of each record must match it."""
+    start, taken = 0, io.StringIO(newline="")
+
+    def feed() -> Iterator[str]:
+        nonlocal start
+        for number, line in lines:
+            start = start or number
+            taken.write(line + "\n")
+            if taken.tell() > MAX_ROW_CHARACTERS:
+                raise csv.Error(f"a quote in this row is not closed within {MAX_ROW_CHARACTERS:,} characters")
+            yield line + "\n"
+
+    try:
+        for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True):
+            if shape and not shape.fullmatch(taken.getvalue()):
+                raise csv.Error("a quote stands inside an unquoted cell")
+            yield start, cells
+            start, taken = 0, io.StringIO(newline="")
+    except csv.Error as error:
+        raise UserError(f"{path}:{start}: {_quoting_fault(error)}") from error
+
+
+def _quoting_fault(error: csv.Error) -> str:
+    if "new-line character" in str(error):
+        return _LONE_CR
+    faults = {
+        "unexpected end": "a quote in this row is never closed",
+        "expected after": "a quote in this row is not closed at the end of its cell",
+    }
+    found = next((fault for words, fault in faults.items() if words in str(error)), str(error))
+    return f'{found}; put the whole cell in quotes, and write a quote inside it as ""'
+
+
+def _filled(records: Records) -> Records:
+    return ((number, cells) for number, cells in records if any(cell.strip() for cell in cells))
+
+
+def _named(path: Path, records: Records, hint: str) -> Rows:
+    records = _filled(records)
+    header_line, header = next(records, (0, []))
+    names = _column_names(header, f"{path}:{header_line}")
+    for number, cells in records:
+        if len(cells) != len(header):
+            counts = (
+                f"this row has {len(cells)} cells, but the header on line {header_line} has {len(header)}"
+            )
+            yield number, UserError(f"{path}:{number}: {counts}; {hint}")
+        elif any(cell.strip() for cell in cells[len(names) :]):
+            yield (
+                number,
+                UserError(f"{path}:{number}: this row has a cell past the last named column; {hint}"),
+            )
+        elif len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
+            yield number, UserError(f"{path}:{number}: this row repeats the header; remove it")
+        else:
+            yield number, dict(zip(names, cells, strict=False))
+
+
+def _column_names(header: list[str], where: str) -> list[str]:
+    """Leaves out the unnamed columns that spreadsheets add on the right."""
+    if any("\r" in name for name in header):
+        raise UserError(f"{where}: {_LONE_CR}")
+    names = list(header)
+    while names and not names[-1].strip():
+        names.pop()
+    for name, count in Counter(names).items():
+        if count > 1 and name.strip():
+            raise UserError(f"{where}: the header names {name!r} twice; give each column its own name")
+    return names
+
+
+def _tsv_is_quoted(path: Path, first: int) -> bool:
+    """Whether quotes wrap cells or are part of the text. Any row may settle it, so all are read."""
+    records = _filled(_raw_records(path, first))
+    _, header = next(records, (0, []))
+    if any(map(QUOTED_CELL.fullmatch, header)):
+        return True
+    opening_line, has_doubled_quotes, is_ragged = _survey(records, len(header))
+    if not opening_line:
+        return False
+    must_be_quoted = has_doubled_quotes or is_ragged
+    try:
+        for _, row in _quoted_tsv(path, first):
+            if isinstance(row, UserError):
+                raise row
+    except UserError as error:
+        if must_be_quoted:
+            raise UserError(f"{error}. {_if_raw(is_ragged)}") from error
+        return False
+    if not must_be_quoted:
+        doubt = "the quotes here may wrap the cell or be part of its text"
+        hint = "if they wrap it, rename the file to .csv, and otherwise save it as JSON Lines"
+        raise UserError(f"{path}:{opening_line}: {doubt}; {hint}")
+    return True
+
+
+def _survey(records: Records, width: int) -> tuple[int, bool, bool]:
+    """The first line on which a quote opens a cell; whether a cell escapes a quote; whether widths differ."""
+    opening_line, has_doubled_quotes, is_ragged = 0, False, False
+    for number, cells in records:
+        is_ragged |= len(cells) != width
+        for cell in cells:
+            if cell.startswith('"'):
+                opening_line = opening_line or number
+                has_doubled_quotes |= '""' in cell[1:-1] and bool(QUOTED_CELL.fullmatch(cell))
+    return opening_line, has_doubled_quotes, is_ragged
+
+
+def _if_raw(is_ragged: bool) -> str:
+    hint = "give every line as many tabs as the header" if is_ragged else "save it as JSON Lines"
+    return f"If this file's quotes are all part of its text, {hint}"

@@ -1,0 +1,35 @@
+"""How a stored model's linear layers are quantized."""
+
+import math
+from typing import Literal, TypeAlias
+
+from trainkit.options import Count, Section, option
+
+PackingFormat: TypeAlias = Literal["bitsandbytes", "compressed-tensors", "awq_gemm", "awq_gemv"]
+
+_LEAST_GROUP = 16
+
+
+class Scheme(Section):
+    """One matrix's form. `groups` are evenly spaced integers, and the others are bitsandbytes'."""
+
+    kind: Literal["groups", "nf4", "fp4", "int8"] = option(..., "What its codes stand for.")
+    bits: Literal[4, 8] = option(4, "Bits a code.")
+    group_size: Count = option(0, "Inputs that share a scale, for `groups`. 0 is the whole row.")
+    symmetric: bool = option(False, "Whether zero is the middle code in every group.")
+
+
+class Quantization(Section):
+    layout: PackingFormat = option(..., "Whose names and packing the stored tensors have.")
+    schemes: dict[str, Scheme] = option(..., "By module.")
+
+
+def fitting_group(wanted: int, width: int) -> int:
+    """A group size that divides `width`: powers of two first, as fast kernels need those."""
+    if wanted == 0 or width % wanted == 0:
+        return wanted
+    if width < wanted:
+        return width
+    if (common := math.gcd(wanted, width)) >= _LEAST_GROUP:
+        return common
+    return next((size for size in range(wanted, _LEAST_GROUP - 1, -1) if width % size == 0), width)

@@ -1,1 +1,0 @@
-"""Text files, vocabularies and subword models."""

@@ -1,0 +1,220 @@
+"""Encodes a conversation with its assistant mask, and checks that the chat template leaves nothing out."""
+
+import datetime
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from trainkit.errors import UserError
+from trainkit.readers.conversations import REASONING_KEYS
+from trainkit.tokenization.chat.replies import SAMPLE_TOOLS, RenderedConversation, Replies, Reply, plain_reply
+from trainkit.tokenization.chat.templates import ChatTemplate, Message, Tools
+from trainkit.tokenization.hf import HFTokenizer
+
+# Refuses a conversation of which the chat template would silently leave a part out.
+
+
+def check_nothing_is_left_out(conversation: RenderedConversation, trained: Collection[int]) -> None:
+    """Renders it again with a tag on every part, since a part's own text may be escaped or occur twice.
+
+    It is enough that a part shows when one of the `trained` messages is asked for, or is the last.
+    """
+    tags = _Tags(conversation.marker)
+    messages = [tags.on_message(message, number) for number, message in enumerate(conversation.messages, 1)]
+    for index in trained:
+        messages[index] = tags.on_reasoning(messages[index], index + 1)
+    tools = conversation.tools and [tags.on_function(tool, "the tools") for tool in conversation.tools]
+    render, lacking = partial(conversation.template.render, tools=tools), list(tags.parts)
+    views = [(len(messages), False), *((index + more, not more) for index in trained for more in (1, 0))]
+    for count, asks_for_reply in views:
+        with suppress(UserError):
+            text = render(messages[:count], asks_for_reply=asks_for_reply) if lacking else ""
+            lacking = [tag for tag in lacking if tag not in text]
+    untagged = [tags.parts[tag] for tag in lacking]
+    if missing := dict.fromkeys([*untagged, *_ignored_values(conversation)]):
+        raise UserError(
+            f"the chat template leaves out {' and '.join(list(missing)[:3])}; use a template that writes "
+            "all of this conversation, or remove that part from the data"
+        )
+
+
+def _ignored_values(conversation: RenderedConversation) -> Iterator[str]:
+    """Content that is not text cannot carry a tag, so it is taken out to see if that changes anything."""
+    for index, message in enumerate(conversation.messages):
+        if isinstance(message.get("content"), str | None) or message["content"] == []:
+            continue
+        emptied = list(conversation.messages)
+        emptied[index] = {**message, "content": ""}
+        with suppress(UserError):
+            if conversation.template.render(emptied, conversation.tools) == conversation.text:
+                yield f"the content of message {index + 1}, which is not a string"
+
+
+class _Tags:
+    def __init__(self, marker: str) -> None:
+        self._marker = marker
+        self.parts: dict[str, str] = {}
+
+    def on_message(self, message: Message, number: int) -> Message:
+        tagged = dict(message)
+        if content := message.get("content"):
+            tagged["content"] = self._on_content(content, f"the text of message {number} ({message['role']})")
+        if calls := message.get("tool_calls"):
+            tagged["tool_calls"] = [
+                self.on_function(call, f"the tool_calls of message {number}") for call in calls
+            ]
+        if call := message.get("function_call"):
+            tagged["function_call"] = self.on_function(call, f"the function_call of message {number}")
+        return tagged
+
+    def on_reasoning(self, message: Message, number: int) -> Message:
+        keys = [key for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key].strip()]
+        if not keys:
+            return message
+        tagged = self._on_text(message[keys[0]], f"the {keys[0]} of message {number}")
+        return {**message, **dict.fromkeys(keys, tagged)}
+
+    def on_function(self, entry: Any, part: str) -> Any:
+        """`entry` is a tool or a call, with its name at the top or under `function`."""
+        if isinstance(entry, Mapping) and isinstance(entry.get("function"), Mapping):
+            return {**entry, "function": self.on_function(entry["function"], part)}
+        if not isinstance(entry, Mapping) or not isinstance(entry.get("name"), str):
+            raise UserError(f'each of {part} must be an object such as {{"function": {{"name": "f", ...}}}}')
+        return {**entry, "name": self._on_text(entry["name"], part)}
+
+    def _on_content(self, content: Any, part: str) -> Any:
+        if isinstance(content, list):
+            return [self._on_content(block, part) for block in content]
+        if isinstance(content, Mapping) and content.get("text"):
+            return {**content, "text": self._on_content(content["text"], part)}
+        return self._on_text(content, part) if isinstance(content, str) and content.strip() else content
+
+    def _on_text(self, text: str, part: str) -> str:
+        # At the end, it outlasts the reasoning that templates rightly drop from earlier replies.
+        tag = f"{self._marker}{len(self.parts)}x"
+        self.parts[tag] = part
+        return text + tag
+
+
+Marked = tuple[list[int], list[bool]]
+"""Ids, and for each whether it belongs to a reply that is trained, or is that reply's end token."""
+
+_SAMPLE: list[Message] = [{"role": "user", "content": "q"}, plain_reply("r")] * 2
+
+
+class ChatFormat:
+    """`today` is the date that templates see, so that a conversation gives the same ids on any day."""
+
+    def __init__(self, tokenizer: HFTokenizer, today: datetime.date) -> None:
+        if tokenizer.chat_template is None:
+            raise UserError("the tokenizer has no chat template; give one, or use an instruction-tuned model")
+        self.tokenizer, self.today = tokenizer, today
+        texts = [tokenizer.chat_template, tokenizer.chat_templates.get("tool_use", tokenizer.chat_template)]
+        self.uses_date = any("strftime_now" in text for text in texts)
+        compiled = {text: ChatTemplate(text, tokenizer.named_tokens, today) for text in set(texts)}
+        self._without_tools = Replies(compiled[texts[0]], tokenizer, None)
+        self._with_tools = Replies(compiled[texts[1]], tokenizer, SAMPLE_TOOLS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatFormat, (self.tokenizer, self.today)
+
+    def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[Marked]:
+        """One sequence, and one more for each reply that the template rewrites once it is history."""
+        replies, whole = self._replies(tools), self._rendered(messages, tools)
+        turns = _trained_turns(messages)
+        found = [replies.last(whole.messages[: index + 1], tools) for index in turns]
+        check_nothing_is_left_out(whole, turns)
+        sequences: dict[str, list[Reply]] = {whole.text: []}
+        for reply in reversed(found):
+            text = next((each for each in sequences if each.startswith(reply.text)), reply.text)
+            sequences.setdefault(text, []).append(reply)
+        return [self._marked(text, own) for text, own in reversed(sequences.items()) if own or not found]
+
+    def whole(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
+        """The ids of the conversation as the template renders it."""
+        conversation = self._rendered(messages, tools)
+        check_nothing_is_left_out(conversation, [])
+        return self.tokenizer.encode(conversation.text)
+
+    def prompt(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
+        """The ids after which the model writes the next reply."""
+        template = self._replies(tools).template
+        text = template.render(_as_accepted(template, messages, tools), tools, asks_for_reply=True)
+        return self.tokenizer.encode(text)
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The tokens that end an assistant's turn. Empty if the template has none, which `encode` refuses."""
+        return list(dict.fromkeys([*self._without_tools.end_ids, *self._with_tools.end_ids]))
+
+    @cached_property
+    def marker_ids(self) -> list[int]:
+        """The tokens that the template writes around turns, of those that are matched whole in text."""
+        return sorted(self.tokenizer.added_ids & {each for ids, _ in self._sample for each in ids})
+
+    @property
+    def rewrites_history(self) -> bool:
+        return len(self._sample) > 1
+
+    @cached_property
+    def _sample(self) -> list[Marked]:
+        with suppress(UserError):
+            return self.encode(_SAMPLE)
+        return []
+
+    def _replies(self, tools: Tools) -> Replies:
+        return self._without_tools if tools is None else self._with_tools
+
+    def _rendered(self, messages: Sequence[Message], tools: Tools) -> RenderedConversation:
+        template = self._replies(tools).template
+        return RenderedConversation(template, _as_accepted(template, messages, tools), tools)
+
+    def _marked(self, text: str, replies: list[Reply]) -> Marked:
+        ids, offsets = self.tokenizer.encode_with_offsets(text)
+        mask = [False] * len(ids)
+        for reply in replies:
+            places = self._places(reply, ids, offsets)
+            mask[places.start : places.stop] = [True] * len(places)
+        return ids, mask
+
+    def _places(self, reply: Reply, ids: list[int], offsets: list[tuple[int, int]]) -> range:
+        """The tokens with a character in it: a reply's first word often holds the space before it."""
+        first = bisect_right(offsets, reply.start, key=lambda offset: offset[1])
+        stop = bisect_left(offsets, len(reply.text), key=lambda offset: offset[0])
+        if first < stop and ids[first] in self.tokenizer.added_ids:
+            start, end = offsets[first]
+            # A header's token that strips the spaces after it is still the header's.
+            first += start < reply.start and not reply.text[reply.start : end].strip()
+        return range(first, stop)
+
+
+def _as_accepted(template: ChatTemplate, messages: Sequence[Message], tools: Tools) -> list[Message]:
+    """Without weights. A tool's result that is an object becomes its JSON, if the template needs text."""
+    if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+        raise UserError('a conversation must be a list of one or more messages, each with a "role"')
+    plain = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
+    objects = [
+        each for each in plain if each["role"] == "tool" and isinstance(each.get("content"), dict | list)
+    ]
+    if objects:
+        with suppress(UserError):
+            check_nothing_is_left_out(RenderedConversation(template, plain, tools), range(len(plain)))
+            return list(plain)
+    for message in objects:
+        message["content"] = json.dumps(message["content"], ensure_ascii=False)
+    return list(plain)
+
+
+def _trained_turns(messages: Sequence[Message]) -> list[int]:
+    weights = {
+        i: message.get("weight") for i, message in enumerate(messages) if message["role"] == "assistant"
+    }
+    for index, weight in weights.items():
+        if weight not in (None, 0, 1):
+            raise UserError(
+                f'message {index + 1} has the "weight" {weight!r}; use 1 to train on it, or 0 not to'
+            )
+    return [index for index, weight in weights.items() if weight != 0]

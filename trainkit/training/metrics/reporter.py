@@ -1,0 +1,180 @@
+"""Tells of a run's progress: rows in its journal, log lines, and a live bar on a terminal."""
+
+import logging
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from trainkit.checkpoint.state import TrainingState
+from trainkit.comm import DistContext
+from trainkit.evaluation import Scores
+from trainkit.parallel.step_runner import StepRunner
+from trainkit.parallel.timing import Stopwatch, bytes_of, peak_bytes, rank_table
+from trainkit.records import Step
+from trainkit.training.metrics.writer import MetricsWriter, NullMetricsWriter
+from trainkit.training.progress import Progress, Update, Window
+
+logger = logging.getLogger(__name__)
+
+# Times the steps, and tells what each rank holds and has sent.
+
+
+class RankUsage:
+    """Times are of training steps alone. They and the traffic count from this start of the run."""
+
+    def __init__(self, state: TrainingState, passes: StepRunner, world: DistContext) -> None:
+        self._state = state
+        self._passes = passes
+        self._world = world
+        self._steps = 0
+        self._stopwatch = Stopwatch(world.meter)
+
+    def follow(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """The same steps. The time of each starts when it is asked for."""
+        self._stopwatch.start()
+        for step in steps:
+            yield step
+            self._stopwatch.start()
+
+    def end_step(self) -> float:
+        """Returns the step's seconds."""
+        self._steps += 1
+        return self._stopwatch.lap()
+
+    def of_all_ranks(self) -> list[dict[str, Any]]:
+        state, world, sequence = self._state, self._world, self._passes.sequence
+        grid = self._passes.config.grid(world.size)
+        return world.control.gather(
+            {
+                "rank": world.rank,
+                "host": world.hosts[world.rank],
+                **({"place": grid.places()[world.rank]} if grid.is_split else {}),
+                "parameter_bytes": bytes_of(state.layout.parameters.values())
+                + sum(each.nbytes for each in state.frozen.values()),
+                "optimizer_bytes": bytes_of(state.optimizer.state().values()),
+                "peak_bytes": peak_bytes(state.model.device),
+                "bytes_sent": round(world.meter.bytes_sent),
+                "bytes_sent_per_step": round(self._stopwatch.bytes_sent / self._steps),
+                "compression_ratio": world.meter.compression_ratio,
+                "steps": self._steps,
+                **self._stopwatch.totals(),
+                **({key: sequence.work[key] for key in ("tokens", "attention_pairs")} if sequence else {}),
+            }
+        )
+
+
+class Reporter:
+    def __init__(
+        self,
+        metrics_writer: NullMetricsWriter,
+        normalization: str,
+        first_step: int,
+        last_step: int | None,
+    ) -> None:
+        self.metrics_writer = metrics_writer
+        self._normalization = normalization
+        self._of_total = f"/{last_step}" if last_step else ""
+        self._bar = bars.Progress(
+            bars.TextColumn("{task.description}"),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TextColumn("{task.fields[figures]}"),
+            bars.TimeRemainingColumn(),
+            console=Console(file=sys.stderr),
+            disable=not (sys.stderr.isatty() and isinstance(metrics_writer, MetricsWriter)),
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=300,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("Training", total=last_step, completed=first_step, figures="")
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show_activity(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def show_step(self, progress: Progress) -> None:
+        totals, seconds = progress.window.totals, progress.window.seconds
+        figures = (
+            f"nll {totals.nll / totals.tokens:.3f}  {totals.tokens / seconds:,.0f} tokens/s"
+            if totals.tokens
+            else ""
+        )
+        self._bar.update(self._task, description="Training", completed=progress.step, figures=figures)
+
+    def close_window(self, progress: Progress, update: Update, probed: dict[str, float]) -> Progress:
+        """Writes the training row of the steps since the last one, with the figures of a probe."""
+        totals, skipped = progress.window.totals, progress.window.skipped
+        divisor = totals.tokens if self._normalization == "tokens" else totals.rows
+        unknown = dict.fromkeys(("loss", "nll", "perplexity", "accuracy"), math.nan)
+        row: dict[str, Any] = {
+            "event": "train",
+            "step": progress.step,
+            **({"loss": totals.loss / divisor, **totals.per_token()} if totals.tokens else unknown),
+            "grad_norm": update.gradient_norm,
+            "learning_rate": update.learning_rate,
+            "tokens": totals.tokens,
+            "tokens_per_second": totals.tokens / progress.window.seconds,
+            "skipped_updates": skipped,
+            **probed,
+        }
+        self.metrics_writer.append(row)
+        logger.info(
+            f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}"
+            f"  perplexity {row['perplexity']:.5g}  accuracy {row['accuracy']:.2f}%"
+            f"  lr {update.learning_rate:.3g}"
+            f"  {row['tokens_per_second']:,.0f} tokens/s{f'  {skipped} skipped' if skipped else ''}"
+        )
+        return replace(progress, window=Window())
+
+    def record_scores(self, step: int, scores: Scores) -> None:
+        figures = scores.figures
+        self.metrics_writer.append({"event": "valid", "step": step, **figures})
+        self.metrics_writer.keep_translations(step, figures["corpus"], scores.translations)
+        shown = (
+            f"{key} {value:.5g}"
+            for key, value in figures.items()
+            if key not in ("corpus", "tokens", "nll", "bleu_signature")
+        )
+        logger.info("Validation on %s at step %d  %s", figures["corpus"], step, "  ".join(shown))
+        if scores.samples:
+            self.metrics_writer.append(
+                {"event": "samples", "step": step, "corpus": figures["corpus"], "samples": scores.samples}
+            )
+        for sample in scores.samples:
+            logger.info("  %s\n    -> %s", _printable(sample["source"]), _printable(sample["prediction"]))
+
+    def record_ranks(self, step: int, rows: list[dict[str, Any]]) -> None:
+        for row in rows:
+            self.metrics_writer.append({"event": "ranks", "step": step, **row})
+        logger.info("%s", "\n".join(rank_table(rows)))
+
+    def summarise(self, progress: Progress, criterion: str) -> None:
+        for corpus, counts in progress.dropped.items():
+            listed = ", ".join(f"{reason} {total}" for reason, total in counts.items())
+            logger.info("Dropped or cut in corpus %s, over all that was read: %s", corpus, listed)
+        if progress.ranking.best_score is not None:
+            logger.info(
+                "Best %s: %.5g, at step %d",
+                criterion,
+                progress.ranking.best_score,
+                progress.ranking.best_step,
+            )
+
+
+def _printable(text: str) -> str:
+    """A corpus must not be able to send commands to the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text[:300])

@@ -1,0 +1,1 @@
+"""What `check` and `preview` show of a run, without starting it."""

@@ -1,1 +1,0 @@
-"""Shows where the time of a step goes."""

@@ -1,0 +1,269 @@
+"""Lays under a recipe what its `train_from` model says, before the recipe is typed and checked."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from trainkit.config.loading.document import Document
+from trainkit.config.loading.loader import TRAIN_FROM
+from trainkit.config.sections.data import is_validation
+from trainkit.config.sections.optimizer import OptimizerConfig
+from trainkit.config.sections.tokenizers import SAMPLING_KEYS
+from trainkit.config.sections.transform_options import AFFIX_KEYS
+from trainkit.config.sections.transforms import SUBWORD_TOKENIZERS, TOKENIZERS, with_tokenizer
+from trainkit.data.codec.base import TextCodec
+from trainkit.errors import UserError
+from trainkit.families.registry import read_config
+from trainkit.formats.description import CONFIG_FILE, ModelDescription
+from trainkit.formats.opening import StoredModel, open_model
+from trainkit.options import KeyPath
+from trainkit.runs.folder import SavedStep
+from trainkit.specs.model import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+InheritedSettings = dict[str, Any]
+"""What a run takes over from `train_from`. Each manifest keeps it, so resuming does without that model."""
+
+KEEPS_STEP = ("none", "states")
+_DROPOUT_KEYS = ("dropout", "attention_dropout")
+_STARTERS = "extend `lora`, `qlora` or `full-finetune`, or set them"
+
+
+def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSettings:
+    description = parent.description if adapts else parent.description.folded
+    codec, recipe = description.codec, parent.recipe
+    training = recipe["training"] if recipe else {key: [rate] for key, rate in description.dropout.items()}
+    # The recipe's own list has the filters and the noise too, but its corpora may have replaced it.
+    is_whole = recipe and set(codec.transforms) - set(TOKENIZERS) <= set(recipe["transforms"])
+    transforms = recipe["transforms"] if recipe and is_whole else list(codec.transforms)
+    return {
+        "model": _model_keys(description.architecture),
+        "share_vocab": codec.translates
+        and codec.vocabularies["src"].tokens == codec.output_vocabulary.tokens,
+        "tokenizer": codec.tokenizer_name,
+        "transforms": transforms,
+        "transforms_configs": _transform_options(codec, recipe["transforms_configs"] if recipe else {}),
+        "dropout": {key: training[key] for key in (*_DROPOUT_KEYS, "dropout_steps") if key in training},
+        "tags": _tags(recipe) if recipe else [],
+        "activation_dropout": _activation_dropout(description, recipe),
+        "inference": description.inference.model_dump(exclude_unset=True),
+        "is_published": description.lineage is not None or bool(parent.eole and parent.eole.is_converted),
+        "seed": recipe and recipe["seed"],
+        "optimizer": {key: training.get(key) for key in OptimizerConfig.model_fields if key != "reset_optim"}
+        if parent.has_training_state
+        else None,
+    }
+
+
+def _tags(recipe: dict[str, Any]) -> list[str]:
+    """The prefixes that told its tasks apart."""
+    corpora = (each for name, each in recipe.get("data", {}).items() if not is_validation(name))
+    return sorted({" ".join(filter(None, map(each.get, ("src_prefix", "tgt_prefix")))) for each in corpora})
+
+
+def _check_own_tag(document: Document, tags: list[str]) -> None:
+    corpora = document.get(("data",))
+    if (
+        len(tags) < 2
+        or document.get(("transforms",)) is not None
+        or document.get(("transforms_configs", "prefix"))
+    ):
+        return
+    for name, corpus in corpora.items() if isinstance(corpora, dict) else ():
+        if isinstance(corpus, dict) and not {"src_prefix", "tgt_prefix", "transforms"} & corpus.keys():
+            fault = f"train_from's model tells its tasks apart by a tag: {', '.join(map(repr, tags))}"
+            hint = "give this corpus its src_prefix or tgt_prefix, or `transforms` without `prefix`"
+            document.problems.append(document.problem(("data", name), f"{fault}; {hint}"))
+
+
+def _activation_dropout(description: ModelDescription, recipe: dict[str, Any] | None) -> float | None:
+    if recipe and "activation_dropout" in recipe["training"]:
+        return float(recipe["training"]["activation_dropout"])
+    lineage = description.lineage
+    return read_config(lineage.config, CONFIG_FILE).activation_dropout if lineage else None
+
+
+def _model_keys(architecture: ModelSpec) -> dict[str, Any]:
+    keys = architecture.model_dump(exclude={"encoder", "decoder"}, exclude_defaults=True)
+    stacks = {name: stack.model_dump(exclude_defaults=True) for name, stack in architecture.stacks.items()}
+    if architecture.encoder is None:
+        return {"architecture": "transformer_lm", **keys, **stacks["decoder"]}
+    return {"architecture": "transformer", **keys, **stacks}
+
+
+def _transform_options(codec: TextCodec, recorded: dict[str, Any]) -> dict[str, Any]:
+    """Those of prediction over the recipe's, without any that say how the tokenizer was made."""
+    options = {name: own for name, own in recorded.items() if name not in TOKENIZERS}
+    for name in (each for each in codec.transforms if each not in TOKENIZERS):
+        options[name] = codec.options.of(name, codec.keys).model_dump(mode="json")
+    for name in SUBWORD_TOKENIZERS:
+        if sampling := {
+            key: value for key, value in (recorded.get(name) or {}).items() if key in SAMPLING_KEYS
+        }:
+            options[name] = sampling
+    if codec.tokenizer_name == "onmt_tokenize":
+        options["onmt_tokenize"] = (
+            options.get("onmt_tokenize", {}) | codec.options.of("onmt_tokenize").splitting
+        )
+    return options
+
+
+def inherit(document: Document, saved: SavedStep | None) -> None:
+    """Also pins `train_from` to one commit or step. What goes wrong joins the document's problems.
+
+    `saved` is the run's newest checkpoint.
+    """
+    written, training = document.get(TRAIN_FROM), document.get(("training",))
+    recorded = saved and saved.manifest.fingerprints.get("legacy")
+    if not isinstance(training, dict | None) or not isinstance(written, str | None):
+        return
+    training = document.values.setdefault("training", {})
+    adapts = any(_is_on(training.get(key)) for key in ("lora_layers", "lora_embedding", "quant_layers"))
+    try:
+        if saved:
+            inherited = recorded or inherited_settings(open_model(saved.path), adapts=adapts) | {
+                "optimizer": None
+            }
+            training["train_from"] = _on_resuming(written, saved, adapts=adapts)
+            _keep_recorded(document, saved)
+        else:
+            parent = open_model(str(written))
+            inherited, training["train_from"] = inherited_settings(parent, adapts=adapts), parent.name
+    except UserError as error:
+        document.problems.append(document.problem(TRAIN_FROM, str(error)))
+        return
+    _inherit_model(document, inherited["model"])
+    _check_own_tag(document, [] if saved else inherited["tags"])
+    _inherit_transforms(document, inherited)
+    if _is_on(training.get("update_vocab")) and not saved:
+        _check_subword_model(document, inherited["tokenizer"], parent.folder)
+    _inherit_dropout(training, inherited["dropout"])
+    if (rate := inherited.get("activation_dropout")) is not None:
+        training.setdefault("activation_dropout", rate)
+    _inherit_optimizer(document, inherited, resumes=saved is not None)
+
+
+def _is_on(value: Any) -> bool:
+    return bool(value) and str(value).lower() not in ("false", "no", "off", "0")
+
+
+def _on_resuming(written: str | None, saved: SavedStep, *, adapts: bool) -> str:
+    """The run's own record holds. Only an adapter's base may move, if its fingerprint still matches."""
+    recorded = saved.manifest.recipe["training"].get("train_from")
+    is_same = recorded and (
+        written is None
+        or written.partition("@")[0] == recorded.partition("@")[0]
+        or Path(recorded).is_relative_to(Path(written).resolve())
+    )
+    if is_same:
+        return str(recorded)
+    if adapts:
+        logger.warning(
+            "The run goes on from %s, so training.train_from only says where its base is", saved.path
+        )
+        return open_model(str(written)).name
+    logger.warning("training.train_from has no effect: the run goes on from %s", saved.path)
+    return str(recorded or written)
+
+
+def _keep_recorded(document: Document, saved: SavedStep) -> None:
+    """These are part of the checkpoint's tokenizer, so leaving them out does not undo them."""
+    for key in ("added_tokens", "chat_template", "chat_template_kwargs", "chat_date"):
+        if saved.manifest.recipe.get(key):
+            document.values.setdefault(key, saved.manifest.recipe[key])
+
+
+def _inherit_model(document: Document, keys: dict[str, Any]) -> None:
+    own = document.get(("model",))
+    if isinstance(own, dict):
+        # A key that the recipe sets for the whole model must not be hidden by an inherited one for a stack.
+        for part in {"encoder", "decoder"} & keys.keys():
+            keys = keys | {part: {key: value for key, value in keys[part].items() if key not in own}}
+    document.underlay({"model": keys})
+
+
+def _inherit_transforms(document: Document, inherited: InheritedSettings) -> None:
+    tokenizer = inherited["tokenizer"]
+    takes_list = document.get(("transforms",)) is None
+    document.underlay({key: inherited[key] for key in ("share_vocab", "transforms")})
+    if takes_list:
+        # An inherited affix would pass for the one that this recipe means for prediction.
+        replaced = _own_affixes(document)
+        options = {name: own for name, own in inherited["transforms_configs"].items() if name not in replaced}
+        document.underlay({"transforms_configs": options})
+    elif splitting := inherited["transforms_configs"].get("onmt_tokenize"):
+        own = {key: value for key, value in splitting.items() if key not in SAMPLING_KEYS}
+        document.underlay({"transforms_configs": {"onmt_tokenize": own}})
+    corpora = document.get(("data",))
+    lists: list[KeyPath] = (
+        [("data", name, "transforms") for name in corpora] if isinstance(corpora, dict) else []
+    )
+    for path in [("transforms",), *lists]:
+        if not isinstance(names := document.get(path), list | str):
+            continue
+        names = names if isinstance(names, list) else [names]
+        if other := next((name for name in names if name in TOKENIZERS and name != tokenizer), None):
+            message = (
+                f"lists {other}, but train_from's model splits text by {tokenizer or 'words'}; leave it out"
+            )
+            document.problems.append(document.problem(path, message))
+        # A corpus of SentencePiece's pieces may come already split, and then lists no tokenizer.
+        elif tokenizer and tokenizer not in names and (len(path) == 1 or tokenizer == "huggingface_tokenize"):
+            document.get(path[:-1])[path[-1]] = with_tokenizer(names, tokenizer)
+
+
+def _own_affixes(document: Document) -> set[str]:
+    corpora = document.get(("data",))
+    names = corpora if isinstance(corpora, dict) else ()
+    return {
+        key.partition("_")[2] for key in AFFIX_KEYS for name in names if document.get(("data", name, key))
+    }
+
+
+def _check_subword_model(document: Document, tokenizer: str | None, folder: Path) -> None:
+    """Left unnamed, a new one would be trained, where the user may well expect the old one."""
+    key = ("transforms_configs", str(tokenizer), "src_subword_model")
+    if tokenizer in ("sentencepiece", "bpe") and not document.get(key):
+        other = "a new file to have it trained" if tokenizer == "sentencepiece" else "other codes"
+        hint = f"name the one in {folder} to keep it, or {other}"
+        message = f"takes the recipe's tokenizer too, so it needs {'.'.join(key)}; {hint}"
+        document.problems.append(document.problem(("training", "update_vocab"), message))
+
+
+def _inherit_dropout(training: dict[str, Any], rates: dict[str, list[float]]) -> None:
+    if not any(key in training for key in (*_DROPOUT_KEYS, "dropout_steps")):
+        training |= rates
+        return
+    steps = training.get("dropout_steps")
+    for key in set(_DROPOUT_KEYS) & rates.keys():
+        training.setdefault(key, rates[key][-1:] * (len(steps) if isinstance(steps, list) else 1))
+
+
+def _inherit_optimizer(document: Document, inherited: InheritedSettings, *, resumes: bool) -> None:
+    training, settings = document.values["training"], inherited["optimizer"]
+    if settings and training.get("reset_optim", "none") in KEEPS_STEP:
+        document.values.setdefault("seed", inherited["seed"])
+        if differing := [
+            key for key, value in settings.items() if key in training and not _equal(training[key], value)
+        ]:
+            hint = "reset_optim: keep_states or all takes the recipe's"
+            logger.warning("The checkpoint of train_from decides %s; %s", ", ".join(differing), hint)
+        for key, value in settings.items():
+            training.pop(key, None)
+            training |= {} if value is None else {key: value}
+    elif inherited["is_published"] or not resumes:
+        # These schedules scale a rate of 1 down by themselves.
+        needs_rate = inherited["is_published"] or training.get("decay_method") not in ("noam", "noamwd")
+        if missing := [key for key in ("optim", *["learning_rate"] * needs_rate) if key not in training]:
+            message = (
+                f"needs {' and '.join(missing)}, as the default (SGD at 1.0) would wreck a trained model"
+            )
+            document.problems.append(document.problem(TRAIN_FROM, f"{message}; {_STARTERS}"))
+
+
+def _equal(written: Any, value: Any) -> bool:
+    try:
+        return float(written) == float(value)
+    except (TypeError, ValueError):
+        return str(written) == str(value)

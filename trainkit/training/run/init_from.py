@@ -1,0 +1,222 @@
+"""Describes the model that a run trains, from its recipe and from the model that it starts from."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainkit.config.checks.model import frozen_modules
+from trainkit.config.loading.resolved import differences
+from trainkit.config.recipe import Recipe
+from trainkit.config.sections.adapters import QUANTIZING_KEYS, AdapterSpec
+from trainkit.config.sections.inference import InferenceConfig
+from trainkit.data.codec.base import TextCodec
+from trainkit.data.codec.hf import HFCodec
+from trainkit.data.codec.loading import for_prediction, load_codec, separate_prompts
+from trainkit.data.corpus.corpora import Corpora
+from trainkit.data.drops import check_tokenizer_coverage
+from trainkit.errors import UserError
+from trainkit.formats.description import Adapter, DataSettings, ModelDescription
+from trainkit.formats.opening import StoredModel, open_model, open_native_model, with_base
+from trainkit.runs.folder import MODEL_FOLDER, SavedStep
+from trainkit.runs.manifest import Manifest
+from trainkit.specs.modules import short_names
+from trainkit.training.run.inheritance import InheritedSettings, inherited_settings
+from trainkit.training.run.resume import NEW_RUN, fixed_shape
+
+logger = logging.getLogger(__name__)
+
+_ADAPTATION_KEYS = {
+    "low_ranks": "lora_layers, lora_embedding, lora_rank, lora_alpha or freezing",
+    "rank_stabilized": "lora_rank_stabilized",
+    "trained": "modules_to_save",
+    "rows": "added_tokens",
+    "quantized": "quant_layers",
+    "quant_type": "quant_type",
+    "double_quantize": "double_quantize",
+    "w_bit": "w_bit",
+    "group_size": "group_size",
+}
+
+
+@dataclass(frozen=True)
+class InitFrom:
+    """`parent` is the run's own checkpoint if it resumes, and otherwise `train_from`.
+
+    `state` is the checkpoint of `train_from`, if a new run keeps any of its training state. `markers`
+    are the tokens whose rows a new adapter trains because its base never did.
+    """
+
+    parent: StoredModel | None = None
+    inherited: InheritedSettings | None = None
+    state: SavedStep | None = None
+    resumes: bool = False
+    markers: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, recipe: Recipe, saved: SavedStep | None) -> "InitFrom":
+        training = recipe.training
+        if not training.train_from:
+            return cls()
+        if saved:
+            return cls(
+                _resumed(training.train_from, saved), saved.manifest.fingerprints.get("legacy"), None, True
+            )
+        parent = open_model(training.train_from)
+        keeps = parent.has_training_state and training.reset_optim != "all"
+        state = _training_state(parent, recipe.seed) if keeps else None
+        return cls(parent, inherited_settings(parent, adapts=training.adapts), state)
+
+    def codec(self, recipe: Recipe) -> TextCodec:
+        is_inherited = self.resumes or not recipe.training.update_vocab
+        return load_codec(recipe, self.parent.description.codec if self.parent and is_inherited else None)
+
+    def suit(self, recipe: Recipe, corpora: Corpora, codec: TextCodec, saved: SavedStep | None) -> None:
+        """Fits the corpora to the codec, and refuses those that a new run's model could not read."""
+        if not (saved and saved.manifest.defaults == 1):
+            separate_prompts(corpora, codec)
+        if saved:
+            return
+        if self.parent and not (recipe.builds_tokenizer or recipe.training.allow_unknown_characters):
+            step = self.parent.step_folder
+            known = Manifest.read(step).fingerprints["corpora"].values() if step else ()
+            check_tokenizer_coverage(
+                [each for each in corpora.training if each.fingerprint not in known], codec
+            )
+
+    def untrained_markers(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> list[int]:
+        """It reads the base's tables. With such a row frozen, a model would never learn to stop."""
+        chats = any(each.layout in ("prompts", "conversations") for each in corpora.training)
+        is_new = self.parent and not self.parent.description.adapter and recipe.training.has_lora
+        if not (chats and is_new and self.parent and isinstance(codec, HFCodec) and codec.chat):
+            return []
+        from trainkit.training.embeddings import untrained_markers
+
+        if markers := untrained_markers(self.parent, codec):
+            names = " ".join(codec.output_vocabulary.tokens_of(markers))
+            logger.info("The base has never been trained on %s, so the adapter trains those rows too", names)
+        return markers
+
+    def describe(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> ModelDescription:
+        """Refuses a recipe that does not fit the parent. A new adapter's base has no fingerprint yet."""
+        training, parent = recipe.training, self.parent
+        tables = [corpus.config for corpus in corpora.training if corpus.config.path]
+        fields = {str(role): column for role, column in tables[0].fields.items()} if tables else None
+        description = ModelDescription(
+            recipe.model.resolved(),
+            for_prediction(codec, recipe, [*corpora.validation, *corpora.training]),
+            recipe.context_length,
+            self._inference(recipe, codec, corpora),
+            knows_running_text=any(corpus.is_running_text for corpus in corpora.training),
+            dropout={"dropout": training.dropout[-1], "attention_dropout": training.attention_dropout[-1]},
+            reading=DataSettings(fields, training.masks_prompts),
+            lineage=parent.description.lineage if parent else None,
+        )
+        if parent is None:
+            return description
+        adapter, quantization = self._adapter(parent, recipe, description), parent.description.quantization
+        if quantization and not adapter:
+            logger.warning(
+                "train_from is quantized, and with no lora_layers it is unpacked and trained whole"
+            )
+        description = replace(description, adapter=adapter, quantization=quantization if adapter else None)
+        if not self.resumes:
+            _check_same_shape(parent, description)
+        if not (self.resumes or training.update_vocab):
+            self._check_state_is_ours(parent, description)
+        return description
+
+    def _inference(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> InferenceConfig:
+        """The recipe's keys, over what its data implies, over those of `train_from`."""
+        choices, first = recipe.inference.model_dump(exclude_unset=True), corpora.training[0].config
+        implied: dict[str, Any] = {}
+        if codec.chat:
+            implied["chat"] = any(
+                corpus.layout in ("prompts", "conversations") for corpus in corpora.training
+            )
+        if codec.languages:
+            implied |= {"src_lang": first.src_lang, "tgt_lang": first.tgt_lang}
+        inherited = InferenceConfig.model_construct(**(self.inherited or {}).get("inference", {}))
+        kept = {key: value for key, value in inherited.defaults_under(choices).items() if key != "chat"}
+        return InferenceConfig.model_construct(**kept | implied | choices)
+
+    def _adapter(self, parent: StoredModel, recipe: Recipe, description: ModelDescription) -> Adapter | None:
+        training, codec, before = recipe.training, description.codec, parent.description.adapter
+        if self.resumes and training.adapts != (before is not None):
+            had = "trains an adapter" if before else "trains the whole model"
+            raise UserError(
+                f"the run in {parent.name} {had}; put lora_layers and quant_layers back, {NEW_RUN}"
+            )
+        if not training.adapts:
+            return None
+        added = codec.added_ids(recipe.added_tokens) if isinstance(codec, HFCodec) else []
+        earlier = [each for ids in before.adaptation.rows.values() for each in ids] if before else []
+        if isinstance(codec, HFCodec) and isinstance(theirs := parent.description.codec, HFCodec):
+            added += codec.tokenizer.added_ids - theirs.tokenizer.added_ids  # A named template's markers.
+        frozen = frozen_modules(recipe.model, training)
+        adaptation = training.adaptation(
+            description.architecture, sorted({*added, *earlier, *self.markers}), frozen
+        )
+        if adaptation.quantized and parent.description.quantization:
+            logger.warning("train_from is quantized already, so its frozen layers stay as they are stored")
+            adaptation = AdapterSpec(**adaptation.model_dump(exclude=set(QUANTIZING_KEYS)))
+        if before is None:
+            return Adapter(adaptation, parent.name, None)
+        self._check_same_adapter(parent, before.adaptation, adaptation)
+        return replace(before, adaptation=adaptation)
+
+    def _check_same_adapter(self, parent: StoredModel, before: AdapterSpec, now: AdapterSpec) -> None:
+        """A new run may go on with an adapter over a base that is quantized otherwise."""
+        fixed = [name for name in _ADAPTATION_KEYS if self.resumes or name not in QUANTIZING_KEYS]
+        if changed := [
+            _ADAPTATION_KEYS[name] for name in fixed if getattr(before, name) != getattr(now, name)
+        ]:
+            sizes = ", ".join(
+                dict.fromkeys(
+                    f"rank {each.rank} and alpha {each.alpha:g}" for each in before.low_ranks.values()
+                )
+            )
+            has = f", which has {sizes} on {', '.join(short_names(before.low_ranks))}" if sizes else ""
+            fault = f"the recipe's {'; '.join(changed)} does not fit the adapter in {parent.name}{has}"
+            fold = "or, for a new adapter on top of it, start from its `trainkit export --format hf`"
+            raise UserError(f"{fault}. Make them agree, {NEW_RUN if self.resumes else fold}")
+
+    def _check_state_is_ours(self, parent: StoredModel, description: ModelDescription) -> None:
+        before, now = (
+            (each.adapter is None, each.codec.sizes, each.architecture.add_estimator)
+            for each in (parent.description, description)
+        )
+        if self.state and before != now:
+            fault = f"the training state in {self.state.path} is for other weights than this recipe trains"
+            raise UserError(f"{fault}; set training.reset_optim: all")
+
+
+def _training_state(parent: StoredModel, seed: int) -> SavedStep:
+    if folder := parent.step_folder:
+        return SavedStep(folder, Manifest.read(folder))
+    from trainkit.training.run.eole_state import as_saved_step
+
+    return as_saved_step(parent, seed)
+
+
+def _resumed(train_from: str, saved: SavedStep) -> StoredModel:
+    model = open_native_model(saved.path / MODEL_FOLDER, str(saved.path))
+    if model.description.adapter is None or train_from == saved.manifest.recipe["training"].get("train_from"):
+        return model
+    moved = open_model(train_from)
+    return with_base(model, moved.description.adapter.base if moved.description.adapter else moved.name)
+
+
+def _check_same_shape(parent: StoredModel, description: ModelDescription) -> None:
+    before = (parent.description if description.adapter else parent.description.folded).architecture
+    old_shape, new_shape = (
+        fixed_shape(each.without_estimator) for each in (before, description.architecture)
+    )
+    changes = differences(old_shape, new_shape)
+    if lines := [
+        f"\n  model.{key}: {old} -> {new}" for key, old, new in changes if not isinstance(old or new, dict)
+    ]:
+        raise UserError(
+            f"the model does not fit the weights of {parent.name}:{''.join(lines)}\nLeave those keys out"
+        )
+    if (before.encoder is None) != (description.architecture.encoder is None):
+        raise UserError(f"model.architecture does not fit the weights of {parent.name}; leave it out")
