@@ -36,7 +36,17 @@ def shown(rows, *keys):
     return sorted(each.replace(NEWLINE, "\n").replace("<|im_start|>", "") for each in texts)
 
 
-@pytest.mark.parametrize("mark", [{"loss": False}, {"masked": True}, {"loss_mask": 0}, {"trainable": False}])
+@pytest.mark.parametrize(
+    "mark",
+    [
+        {"loss": False},
+        {"masked": True},
+        {"loss_mask": 0},
+        {"trainable": False},
+        {"loss_weight": 0},
+        {"label": False},
+    ],
+)
 def test_a_turn_that_is_marked_is_not_trained(chats, mark):
     messages = [turn("user", "a"), turn("assistant", "b", **mark), turn("user", "c"), turn("assistant", "d")]
     (text,) = shown([{"messages": messages}])

@@ -180,7 +180,35 @@ def test_faulty_rows(read, rows, fields, message):
         read(rows, fields)
 
 
-@pytest.mark.parametrize("key", ["train", "training"])
+@pytest.mark.parametrize("name", ["response", "completion", "output", "answer"])
+def test_a_reply_beside_messages_is_never_half_ignored(read, name):
+    row = {"messages": [USER, REPLY, USER], name: "new"}
+    with pytest.raises(UserError, match=f"the reply in `{name}` is not among"):
+        read([row])
+    assert read([row], {"messages": "messages"}) == [{"messages": [USER, REPLY, USER]}]
+    for repeated in ("A", "", None):
+        assert read([{"messages": [USER, REPLY], name: repeated}]) == [{"messages": [USER, REPLY]}]
+
+
+@pytest.mark.parametrize("number", ["1.10", "1e3", "2.50E-3", "0.1234567890123456789", "7"])
+def test_a_number_is_trained_as_it_is_written(tmp_path, number):
+    turns = json.dumps([USER, REPLY]).replace('"A"', number)
+    rows = {
+        f'{{"prompt": "Q", "response": {number}}}': {"prompt": "Q", "response": number},
+        f'{{"messages": {turns}}}': {"messages": [USER, {**REPLY, "content": number}]},
+    }
+    for row, expected in rows.items():
+        (tmp_path / "a.jsonl").write_text(row)
+        assert list(read_examples(tmp_path / "a.jsonl", {})) == [(1, expected)]
+
+
+def test_parts_may_repeat_their_turns_flag_and_a_label_may_be_an_annotation():
+    parts = [{"type": "text", "text": "A", "weight": 0}]
+    turns = [{**USER, "content": parts}, {**REPLY, "content": parts, "weight": 0}, {**REPLY, "label": "good"}]
+    assert [turn.get("weight") for turn in conversation(turns, "here")] == [None, 0, None]
+
+
+@pytest.mark.parametrize("key", ["train", "training", "label", "loss_weight"])
 def test_a_turn_marked_as_untrained_has_no_weight(key):
     turns = conversation([{**REPLY, key: False}, {**REPLY, key: True}], "here")
     assert [turn.get("weight") for turn in turns] == [0, None]
@@ -214,6 +242,11 @@ def test_messages_are_normalised_and_the_callers_are_untouched():
         ([{"content": "Q"}], "no `role`"),
         ([{"role": "assistant"}], "content is null"),
         ([{**REPLY, "weight": 0.5}], "weight 0.5"),
+        ([{**REPLY, "loss_weight": 0.5}], "cannot follow its `loss_weight`"),
+        ([{**REPLY, "mask": True}], "cannot follow its `mask`"),
+        ([{**REPLY, "label": 0}], "cannot follow its `label`"),
+        ([{**REPLY, "content": ["a", {"text": "b", "weight": 0}]}], "part 2: its `weight`"),
+        ([{**REPLY, "content": [{"text": "b", "train": True}], "weight": 0}], "part 1: its `train`"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
         ([{"role": "user", "content": "\ud800"}], "surrogate"),
         ([calling("{oops")], "not valid JSON"),

@@ -136,6 +136,33 @@ def test_training_starts_where_the_prompt_ends(chat_of, template, kind):
     assert ids.count(chat.tokenizer.start_id) == (kind == "pieces")
 
 
+@pytest.mark.parametrize(
+    ("kind", "template", "reply"),
+    [
+        ("bytes", CHATML, "    return 1"),
+        ("bytes", CHATML.replace("\\n' + (", ": ' + (").replace("assistant\\n", "assistant: "), "the dog"),
+        ("pieces", INST.replace("[/INST]", "[/INST] ").replace("' ' + message", "message"), "the dog"),
+    ],
+    ids=["indented", "prompt ends in a space", "sentencepiece"],
+)
+def test_a_reply_that_would_merge_with_its_prompt_leaves_the_prompts_ids(tmp_path, kind, template, reply):
+    count = write_tokenizer(tmp_path, kind, template)
+    if kind == "bytes":  # A line break and a space become one token, as in real vocabularies.
+        pipeline = json.loads((tmp_path / "tokenizer.json").read_text("utf-8"))
+        model = pipeline["model"]
+        model["vocab"]["ĊĠ"] = model["vocab"].pop("".join(model["merges"].pop()))
+        model["merges"].insert(0, ["Ċ", "Ġ"])
+        (tmp_path / "tokenizer.json").write_text(json.dumps(pipeline))
+    chat, oracle = ChatFormat(HFTokenizer.load(tmp_path), TODAY), AutoTokenizer.from_pretrained(tmp_path)
+    messages = [user("one"), assistant(reply), user("two"), assistant(reply)]
+    sequences = chat.encode(messages)
+    assert len(oracle) == count and len(sequences) == 2
+    for turn, (ids, mask) in zip((1, 3), sequences, strict=True):
+        prompt = oracle.apply_chat_template(messages[:turn], add_generation_prompt=True)["input_ids"]
+        assert ids[: mask.index(True)] == prompt and all(mask[len(prompt) :])
+        assert oracle.decode(ids) == oracle.decode(prompt) + reply + oracle.eos_token
+
+
 def test_a_space_put_after_every_special_token_falls_on_the_right_side(tmp_path):
     write_tokenizer(tmp_path, "pieces")
     config = tmp_path / "tokenizer_config.json"

@@ -96,11 +96,11 @@ _COMPANIONS = {
 }
 _REPLIES = ("output", "response", "completion", "answer")
 # The values by which a column says that a row is no example to follow.
-_SAYS_NO = dict.fromkeys(
-    ("train", "loss", "weight", "loss_weight", "sample_weight"), ("false", "0", "0.0")
-) | {
+_SAYS_NO = {
+    **dict.fromkeys(("train", "trainable", "loss"), ("false", "0", "0.0")),
+    **dict.fromkeys(("weight", "loss_weight", "sample_weight"), ("false", "0", "0.0")),
+    **dict.fromkeys(("mask", "masked"), ("true", "1")),
     "label": ("false",),
-    "masked": ("true", "1"),
 }
 _ATTACHMENTS = (
     "image",
@@ -113,6 +113,7 @@ _ATTACHMENTS = (
     "chat_template_kwargs",
     "loss_mask",
 )
+_EMPTY_CELLS = ("none", "", "nan", "null", "[]", "{}")
 _OTHER_NAMES_OF_TGT = ("target", "trg", "tar", "ref", "reference", "translation")
 
 
@@ -236,8 +237,20 @@ def check_unread_columns(row: Row, columns: list[str]) -> None:
     for name in columns:
         value, key = row.cells[name], normalize_column_name(name)
         text = str(value).strip().lower()
-        if text not in ("none", "", "nan", "null", "[]", "{}") and (
-            key in _ATTACHMENTS or text in _SAYS_NO.get(key, ())
-        ):
+        if text not in _EMPTY_CELLS and (key in _ATTACHMENTS or text in _SAYS_NO.get(key, ())):
             hint = "remove such rows, or name the columns in `fields` to train on them without it"
             raise UserError(f"{row.where}: its `{name}` changes what this row means, and is not read; {hint}")
+
+
+def check_unread_replies(row: Row, columns: list[str], messages: list[dict[str, Any]]) -> None:
+    """Among the unread `columns` beside a conversation, a reply may only repeat one of its turns."""
+    replies = [each["content"] for each in messages if each["role"] == "assistant"]
+    for name in columns:
+        key, text = normalize_column_name(name), str(row.cells[name]).strip()
+        # Beside a finished conversation, `answer` is usually the reference for grading it.
+        is_reference = key == "answer" and messages[-1]["role"] == "assistant"
+        if key not in _REPLIES or is_reference or row.cells[name] is None or text.lower() in _EMPTY_CELLS[1:]:
+            continue
+        if text not in map(str.strip, replies):
+            hint = "add it to them as an assistant turn, or name the columns in `fields` to train without it"
+            raise UserError(f"{row.where}: the reply in `{name}` is not among this row's messages; {hint}")

@@ -27,8 +27,14 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video", "input_")
 # The keys by which other trainers' data sets mark a turn, each with the value at which it is trained.
-_TRAINS_IF = dict.fromkeys(("train", "training", "trainable", "loss", "loss_mask"), True) | {"masked": False}
-_MASKS_BY_PART = ("train_detail", "training_detail")
+_TRAINS_IF = {
+    **dict.fromkeys(("train", "training", "trainable", "label"), True),
+    **dict.fromkeys(("loss", "loss_mask", "loss_weight", "loss_scale", "sample_weight"), True),
+    "masked": False,
+}
+# `mask: true` means "train" in some data sets and "skip" in others. The other two mask a part of a turn.
+_UNCLEAR_KEYS = ("mask", "train_detail", "training_detail")
+_UNTRAINED_HINT = "use `weight: 0` to leave a whole turn untrained, or remove it"
 
 
 def conversation(value: Any, where: str) -> list[Message]:
@@ -79,31 +85,45 @@ def _message(turn: Any, where: str) -> Message:
         if role != "assistant":
             raise UserError(f"{where}: a {role} turn has tool calls; move them to an assistant turn")
         rest["tool_calls"] = calls
-    if not _is_to_be_trained(rest, role, where) and role == "assistant":
+    trains = all(_training_flags(rest, role, where).values())
+    rest.pop("weight", None)
+    if not trains and role == "assistant":
         rest["weight"] = 0
-    text = (
-        ""
-        if content is None and calls
-        else content
-        if role == "tool" and _is_object(content)
-        else _content(content, where)
-    )
+    if content is None and calls:
+        content = ""
+    elif not (role == "tool" and _is_object(content)):
+        _check_part_flags(content, role, trains, where)
+        content = _content(content, where)
     # Sorted, because file formats differ in the order that they keep.
-    return {"role": role, "content": text, **{key: rest[key] for key in sorted(rest, key=str)}}
+    return {"role": role, "content": content, **{key: rest[key] for key in sorted(rest, key=str)}}
 
 
-def _is_to_be_trained(turn: Message, role: str, where: str) -> bool:
-    """Takes the weight out of `turn`."""
-    verdicts = {"weight": _weight(turn.pop("weight"), where) == 1} if "weight" in turn else {}
-    for key in (each for each in (*_TRAINS_IF, *_MASKS_BY_PART) if each in turn):
-        if key in _MASKS_BY_PART or turn[key] not in (0, 1):
-            hint = "use `weight: 0` to leave a whole turn untrained, or remove it"
-            raise UserError(f"{where}: trainkit cannot follow its `{key}`; {hint}")
-        verdicts[key] = turn[key] == _TRAINS_IF[key]
-        if verdicts[key] and role != "assistant":
+def _training_flags(turn: Message, role: str, where: str) -> dict[str, bool]:
+    """For each key of a turn or a content part that says whether to train it, what the key says."""
+    flags = {} if turn.get("weight") is None else {"weight": _weight(turn["weight"], where) == 1}
+    for key in (*_TRAINS_IF, *_UNCLEAR_KEYS):
+        value = turn.get(key)
+        # A label that is not a boolean is an annotation, but 0 could be a class as well as "no".
+        is_annotation = key == "label" and not isinstance(value, bool)
+        if value is None or (is_annotation and str(value).lower() not in ("0", "0.0", "false")):
+            continue
+        if key in _UNCLEAR_KEYS or is_annotation or value not in (0, 1):
+            raise UserError(f"{where}: trainkit cannot follow its `{key}`; {_UNTRAINED_HINT}")
+        flags[key] = value == _TRAINS_IF[key]
+        if flags[key] and role != "assistant":
             hint = "remove it, and for a loss on every turn set training.zero_out_prompt_loss: false"
             raise UserError(f"{where}: its `{key}` asks for a {role} turn to be trained; {hint}")
-    return all(verdicts.values())
+    return flags
+
+
+def _check_part_flags(content: Any, role: str, trains: bool, where: str) -> None:
+    """A reply is trained entirely or not at all, so its parts must agree with it."""
+    for number, part in enumerate(content if isinstance(content, list) else (), start=1):
+        flags = _training_flags(part, role, f"{where}, part {number}") if isinstance(part, dict) else {}
+        for key, flag in flags.items():
+            if role == "assistant" and flag != trains:
+                fault = f"its `{key}` differs from its turn's, and a part cannot be masked alone"
+                raise UserError(f"{where}, part {number}: {fault}; {_UNTRAINED_HINT}")
 
 
 def _is_object(content: Any) -> bool:

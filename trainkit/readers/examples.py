@@ -15,6 +15,7 @@ from trainkit.readers.columns import (
     Row,
     check_fields,
     check_unread_columns,
+    check_unread_replies,
     recognise,
     unread_columns,
 )
@@ -40,7 +41,7 @@ def read_score(value: Any, where: str) -> float:
         raise UserError(f"{where}: the score is missing; write a number there, or remove the example")
     if _THOUSANDS.fullmatch(text):
         raise UserError(f"{where}: the comma in `{text}` may mark decimals or thousands; use a point or none")
-    is_number = type(value) in (str, int, float, Decimal) and _NUMBER.fullmatch(text)
+    is_number = isinstance(value, str | int | float | Decimal) and _NUMBER.fullmatch(text)
     if not is_number or abs(score := float(text.replace(",", "."))) > _LARGEST:
         raise UserError(f"{where}: a score must be one finite number, such as 0.85, not {text[:60]!r}")
     return score
@@ -179,6 +180,8 @@ class _Reader:
             self._unread = unread_columns(row, {**self._layout, **fields}) if is_chat else []
         check_unread_columns(row, self._unread)
         example = _example(row, self._layout, needs_reply)
+        if "messages" in self._layout:
+            check_unread_replies(row, self._unread, example["messages"])
         if needs_reply and "score" in fields:
             example["score"] = read_score(row.value(fields["score"]), row.where)
         form = _form(example, needs_reply)

@@ -29,7 +29,16 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=_object)
+class _Float(float):
+    """A JSON float that keeps its spelling, so that `1.10` used as text does not become `1.1`."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_Float)
 
 
 def parse_json_cell(value: Any, where: str, what: str) -> Any:
@@ -72,6 +81,8 @@ def check_storable(value: Any, where: str) -> None:
 def as_text(value: Any, where: str, what: str) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, _Float):
+        return value.text
     if _is_number(value):
         return str(value)
     raise UserError(

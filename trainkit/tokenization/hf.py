@@ -122,6 +122,15 @@ class HFTokenizer:
         """The ids, and the characters of `text` that each comes from."""
         return self._splitter.encode_with_offsets(text)
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes text that follows other tokens, so without the space that may be put before a text."""
+        # No text merges with both a digit and a line break before it.
+        for anchor in ("0", "\n"):
+            head, ids = self.encode(anchor), self.encode(anchor + text)
+            if ids[: len(head)] == head:
+                return ids[len(head) :]
+        return self.encode(text)
+
     def within(self, ids: list[int], rows: int) -> list[int]:
         """Refuses a token that a model with so many rows lacks."""
         if (last := max(ids, default=0)) >= rows:

@@ -27,7 +27,7 @@ from trainkit.storage import replacing
 
 _INDEX_FOLDER = "index-1"
 # A table is cached as its examples, so this must rise whenever `read_examples` reads a row differently.
-_TABLE_READING = 3
+_TABLE_READING = 4
 # No UTF-8 text begins with these bytes.
 _MARKS = {"text": b"", "fasta": b"\xff", "table": b"\xfe"}
 _SAMPLE_BYTES = 4096

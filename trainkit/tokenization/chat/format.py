@@ -122,7 +122,7 @@ class ChatFormat:
         return ChatFormat, (self.tokenizer, self.today)
 
     def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[Marked]:
-        """One sequence, and one more for each reply that the template rewrites once it is history."""
+        """One sequence, and one more for each reply that has other ids once it is history."""
         replies, whole = self._replies(tools), self._rendered(messages, tools)
         turns = _trained_turns(messages)
         found = [replies.last(whole.messages[: index + 1], tools) for index in turns]
@@ -131,7 +131,8 @@ class ChatFormat:
         for reply in reversed(found):
             text = next((each for each in sequences if each.startswith(reply.text)), reply.text)
             sequences.setdefault(text, []).append(reply)
-        return [self._marked(text, own) for text, own in reversed(sequences.items()) if own or not found]
+        needed = ((text, group) for text, group in reversed(sequences.items()) if group or not found)
+        return [sequence for text, group in needed for sequence in self._masked(text, group)]
 
     def whole(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         """The ids of the conversation as the template renders it."""
@@ -172,16 +173,30 @@ class ChatFormat:
         template = self._replies(tools).template
         return RenderedConversation(template, _as_accepted(template, messages, tools), tools)
 
-    def _marked(self, text: str, replies: list[Reply]) -> Marked:
+    def _masked(self, text: str, replies: list[Reply]) -> Iterator[Marked]:
+        """The ids of `text`, masked to `replies`. One that changes its prompt's ids gets its own sequence."""
         ids, offsets = self.tokenizer.encode_with_offsets(text)
         mask = [False] * len(ids)
-        for reply in replies:
-            places = self._places(reply, ids, offsets)
-            mask[places.start : places.stop] = [True] * len(places)
-        return ids, mask
+        for reply in reversed(replies):
+            places, prompt = self._places(reply, ids, offsets), text[: reply.start]
+            if self._encodes_as(prompt, ids[: places.start], offsets):
+                mask[places.start : places.stop] = [True] * len(places)
+            else:
+                head = self.tokenizer.encode(prompt)
+                tail = self.tokenizer.encode_continuation(reply.text[reply.start :])
+                yield head + tail, [False] * len(head) + [True] * len(tail)
+        if any(mask) or not replies:
+            yield ids, mask
+
+    def _encodes_as(self, prompt: str, ids: list[int], offsets: list[tuple[int, int]]) -> bool:
+        """Tries only the text from the last added token on first, to stay linear in a long conversation."""
+        last = next((i for i in reversed(range(len(ids))) if ids[i] in self.tokenizer.added_ids), 0)
+        if last and self.tokenizer.encode(prompt[offsets[last][0] :]) == ids[last:]:
+            return True
+        return self.tokenizer.encode(prompt) == ids
 
     def _places(self, reply: Reply, ids: list[int], offsets: list[tuple[int, int]]) -> range:
-        """The tokens with a character in it: a reply's first word often holds the space before it."""
+        """The positions of the tokens that hold a character of the reply."""
         first = bisect_right(offsets, reply.start, key=lambda offset: offset[1])
         stop = bisect_left(offsets, len(reply.text), key=lambda offset: offset[0])
         if first < stop and ids[first] in self.tokenizer.added_ids:
