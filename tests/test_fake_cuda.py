@@ -10,14 +10,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
 from tests.fake_cuda import CUDA, MixedDevices, fake_cuda
-from tests.padded import END, START, VARIANTS, VOCABULARY, padded_loss, random_batch, random_model
+from tests.generation.support import request_for
+from tests.padded import VARIANTS, VOCABULARY, padded_loss, random_batch, random_model
 from trainkit.adapters import apply_adapters, attach_frozen, frozen_names, frozen_weight
 from trainkit.config.sections.adapters import AdapterSpec
-from trainkit.config.sections.inference import InferenceConfig
-from trainkit.generation.beam import beam_search
-from trainkit.generation.decode_batch import DecodeBatch, Request
-from trainkit.generation.logits import LogitsProcessor
-from trainkit.generation.sampling import sample
+from trainkit.generation.generator import Generator
 from trainkit.kernels.device import autocast_to, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.transformer import NativeModel
@@ -35,7 +32,7 @@ SHAPES = {
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 SEARCHES = {
     "greedy": {"beam_size": 1},
-    "sampling": {"top_k": 9, "top_p": 0.9, "temperature": 0.8, "n_best": 2, "seed": 1},
+    "sampling": {"top_k": 9, "top_p": 0.9, "temperature": 0.8},
     "beam": {"beam_size": 3, "n_best": 2},
     "beam with rules": {"beam_size": 3, "min_length": 3, "block_ngram_repeat": 2},
 }
@@ -85,17 +82,21 @@ def training_step(model, batch, dtype, dropout):
     return loss
 
 
-@torch.no_grad()
 def search(model, keys):
-    """Its lines end at different steps, so that the cache moves them."""
+    """Returns the outputs, and the number of steps. Requests end at different steps, and three join late."""
     inputs = [np.random.default_rng(size).integers(4, VOCABULARY, size).tolist() for size in (LONG, 1, 9, 6)]
-    requests = [
-        Request(ids, [START], limit) if model.encoder else Request([], [START, *ids], limit)
-        for ids, limit in zip(inputs, (2, 5, 9, 6), strict=True)
+    joining = [
+        [request_for(model, ids, limit, **keys) for ids, limit in zip(inputs, (2, 5, 9, 6), strict=True)],
+        [],
+        [request_for(model, inputs[2], 4, **each) for each in (keys, {"beam_size": 2}, {"top_k": 3})],
     ]
-    rules = LogitsProcessor(InferenceConfig(**keys), [END], [1, START])
-    found = (beam_search if rules.config.strategy == "beam" else sample)(model, requests, rules)
-    return [each for own in found for each in own]
+    generator, steps = Generator(model), []
+    while joining or generator.has_requests:
+        for request in joining.pop(0) if joining else ():
+            generator.add(request)
+        steps.append(generator.step())
+    found = [each.completion for deltas in steps for each in deltas if each.completion]
+    return [each for best in found for each in (best, *best.runners_up)], len(steps)
 
 
 @pytest.mark.parametrize(
@@ -192,9 +193,8 @@ def test_a_training_step_gives_the_padded_models_gradients(shape, dtype, toleran
     [("fp32", "beam with rules"), ("bf16", "beam"), ("autocast", "sampling"), ("lora", "greedy")],
 )
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_search_waits_once_a_token_and_takes_fused_kernels_but_not_cudnn(shape, weights, keys, monkeypatch):
-    model, steps, advance = model_of(shape), [], DecodeBatch.advance
-    monkeypatch.setattr(DecodeBatch, "advance", lambda *given: steps.append(advance(*given)))
+def test_a_search_waits_once_a_token_and_takes_fused_kernels_but_not_cudnn(shape, weights, keys):
+    model = model_of(shape)
     with fake_cuda() as gpu:
         model = (
             with_adapter(model, "")
@@ -203,12 +203,12 @@ def test_a_search_waits_once_a_token_and_takes_fused_kernels_but_not_cudnn(shape
         )
         gpu.reset()
         with torch.autocast("cuda", torch.bfloat16, enabled=weights not in TYPES):
-            search(model, SEARCHES[keys])
-    assert len(gpu.waits) == len(steps) + 1 > 2
-    assert all("transfers.py" in each for each in gpu.waits)
+            _, steps = search(model, SEARCHES[keys])
+    assert len(gpu.waits) == steps > 2
+    assert all("generator.py" in each for each in gpu.waits)
     assert set(gpu.attention) == {"efficient"} | (set() if weights == "fp32" else {"varlen"})
     assert gpu.squares(LONG) == []
-    # Only the cache has these four dimensions: lines, key heads, slots and the width of a head.
+    # Only the cache has these four dimensions: requests, key heads, slots and the width of a head.
     caches = {
         dtype
         for size, dtype in gpu.made
@@ -229,7 +229,7 @@ def test_a_search_waits_once_a_token_and_takes_fused_kernels_but_not_cudnn(shape
 def test_a_search_finds_what_it_does_on_the_cpu(shape, window, keys):
     model = model_of(shape, sliding_window=window)
     with fake_cuda():
-        found = search(on_device(model), SEARCHES[keys])
-    expected = search(model, SEARCHES[keys])
-    assert [each.ids for each in found] == [each.ids for each in expected]
+        found, _ = search(on_device(model), SEARCHES[keys])
+    expected, _ = search(model, SEARCHES[keys])
+    assert [each.tokens for each in found] == [each.tokens for each in expected]
     assert [each.score for each in found] == pytest.approx([each.score for each in expected], abs=1e-5)

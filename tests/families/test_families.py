@@ -14,7 +14,8 @@ from trainkit.config.sections.model import ModelConfig
 from trainkit.errors import UserError
 from trainkit.families.registry import linear_weight_maps, read_config, weight_maps, write_config
 from trainkit.formats.hf.weights import HFWeights, write_hf_weights
-from trainkit.generation.decode_batch import DecodeBatch, Request
+from trainkit.generation.generator import ModelRunner
+from trainkit.generation.request import Request, SamplingParams
 from trainkit.records import Batch
 from trainkit.specs.model import ModelSpec
 
@@ -110,10 +111,11 @@ def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, variant):
 def test_cached_decoding_equals_transformers(tmp_path, variant):
     family, keys = deepcopy(VARIANTS[variant])
     expected = oracle_logits(write_model(tmp_path, family, **keys)).log_softmax(-1)
-    decode_batch = DecodeBatch(load_native(tmp_path), [Request(SOURCE.tolist(), TARGET[:2].tolist(), 100)])
+    runner = ModelRunner(load_native(tmp_path))
+    cache, logits = runner.prefill([Request(TARGET[:2].tolist(), SOURCE.tolist(), SamplingParams((0,), 100))])
     for place in range(2, len(TARGET)):
-        assert_close(decode_batch.log_probabilities[0], expected[place - 1])
-        decode_batch.advance(np.array([TARGET[place]]))
+        assert_close(logits[0].log_softmax(0), expected[place - 1])
+        (logits,) = runner.decode([cache], [np.array([TARGET[place]])])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -8,9 +8,8 @@ from tests.published import config_of, load_native, load_oracle, write_model
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.errors import UserError
 from trainkit.formats.hf.generation import generation_config, read_generation
-from trainkit.generation.beam import beam_search
-from trainkit.generation.decode_batch import Request
-from trainkit.generation.logits import LogitsProcessor
+from trainkit.generation.generator import Generator
+from trainkit.generation.request import Request, SamplingParams
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
 TRANSLATION = {"decoder_start_token_id": 2, "num_beams": 5, "max_length": 200, "early_stopping": True}
@@ -60,9 +59,10 @@ def test_a_translation_is_the_one_that_transformers_generates(tmp_path):
     raw = {"decoder_start_token_id": 2, "eos_token_id": 2, "pad_token_id": 1, "num_beams": 3, "max_length": 9}
     read(tmp_path, raw | {"no_repeat_ngram_size": 2})
     inference = InferenceConfig(**read_generation(tmp_path, config_of(tmp_path)).inference)
-    request = Request([5, 17, 40, 2], [2], inference.max_length)
-    [[ours]] = beam_search(load_native(tmp_path), [request], LogitsProcessor(inference, [2], []))
-    assert [2, *ours.ids] == load_oracle(tmp_path).generate(torch.tensor([request.source]))[0].tolist()
+    params = SamplingParams.from_config(inference, end_ids=(2,), max_length=inference.max_length)
+    request = Request([2], [5, 17, 40, 2], params)
+    [ours] = Generator(load_native(tmp_path)).generate([request])
+    assert [2, *ours.tokens] == load_oracle(tmp_path).generate(torch.tensor([request.source]))[0].tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,16 @@
 """The cached searches, against searches that run the padded model on the whole prefix at every step."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
 
-from tests.padded import ARCHITECTURES, END, START, VARIANTS, make_batch, padded_logits, random_model
-from trainkit.config.sections.inference import InferenceConfig
-from trainkit.generation.beam import beam_search
-from trainkit.generation.decode_batch import Request
-from trainkit.generation.logits import LogitsProcessor
-from trainkit.generation.sampling import sample
-
-BANNED = [1, START]
+from tests.generation.support import BANNED, params_for, request_for
+from tests.padded import ARCHITECTURES, END, VARIANTS, make_batch, padded_logits, random_model
+from trainkit.generation.generator import Generator
 
 
 @pytest.fixture(autouse=True)
@@ -26,22 +22,25 @@ def without_gradients():
 def requests_for(model, limits=(7, 20, 3, 5), top=12):
     random = np.random.default_rng(1)
     inputs = [random.integers(4, top, size).tolist() for size in (4, 1, 9, 6)]
-    pairs = zip(inputs, limits, strict=False)
-    return [
-        Request(ids, [START], limit) if model.encoder else Request([], [START, *ids], limit)
-        for ids, limit in pairs
-    ]
+    return [request_for(model, ids, limit) for ids, limit in zip(inputs, limits, strict=False)]
 
 
 def search(model, requests, **keys):
-    config = InferenceConfig(**keys)
-    return (beam_search if config.strategy == "beam" else sample)(
-        model, requests, LogitsProcessor(config, [END], BANNED)
-    )
+    """Each request's `n_best` completions."""
+    requests = [replace(each, params=params_for(each.params.max_length, **keys)) for each in requests]
+    if requests[0].params.beam_size > 1:
+        return [[best, *best.runners_up] for best in Generator(model).generate(requests)]
+    seeds = range(keys.get("n_best", 1))
+    found = Generator(model).generate(replace(each, seed=seed) for each in requests for seed in seeds)
+    return [found[start : start + len(seeds)] for start in range(0, len(found), len(seeds))]
+
+
+def without_end(completion):
+    return [token for token in completion.tokens if token != END]
 
 
 def next_scores(model, request, ids):
-    batch = make_batch([request.source] if model.encoder else None, [[*request.prefix[1:], *ids, 0]])
+    batch = make_batch([request.source] if model.encoder else None, [[*request.prompt[1:], *ids, 0]])
     scores = padded_logits(model, batch)[0, -1].log_softmax(-1)
     scores[BANNED] = -torch.inf
     return scores
@@ -50,7 +49,7 @@ def next_scores(model, request, ids):
 def plain_beam(model, request, beam):
     """The best hypotheses by mean log-probability, as (score, ids)."""
     going, finished = [(0.0, [])], []
-    for length in range(1, request.limit + 1):
+    for length in range(1, request.params.max_length + 1):
         candidates = sorted(
             (
                 (total + score, [*ids, token])
@@ -62,7 +61,7 @@ def plain_beam(model, request, beam):
         finished += [
             (total / length, ids)
             for total, ids in candidates[:beam]
-            if ids[-1] == END or length == request.limit
+            if ids[-1] == END or length == request.params.max_length
         ]
         going = [each for each in candidates if each[1][-1] != END][:beam]
         if len(finished) >= beam and max(finished)[0] >= going[0][0] / length:
@@ -78,8 +77,9 @@ def test_greedy_and_beam_equal_uncached_searches(architecture, variant):
     for beam in (1, 3):
         for request, (best,) in zip(requests, search(model, requests, beam_size=beam), strict=True):
             score, ids = plain_beam(model, request, beam)[0]
-            assert best.ids == [token for token in ids if token != END]
+            assert best.tokens == ids
             assert best.score == pytest.approx(score, abs=1e-5)
+            assert np.mean(best.logprobs) == pytest.approx(score, abs=1e-5)
 
 
 @pytest.mark.parametrize("vocabulary", [640, 331])
@@ -88,7 +88,7 @@ def test_a_beam_over_many_blocks_of_tokens_equals_the_uncached_search(vocabulary
     requests = requests_for(model, limits=(2, 5, 3, 4))
     for request, found in zip(requests, search(model, requests, beam_size=3, n_best=3), strict=True):
         scores, outputs = zip(*plain_beam(model, request, 3)[:3], strict=True)
-        assert [each.ids for each in found] == [[token for token in ids if token != END] for ids in outputs]
+        assert [each.tokens for each in found] == list(outputs)
         assert [each.score for each in found] == pytest.approx(scores, abs=1e-5)
 
 
@@ -101,7 +101,7 @@ def test_a_beam_in_fp32_finds_what_it_does_in_fp64(architecture, variant):
         search(model.to(dtype), requests_for(model), beam_size=3) for dtype in (torch.float32, torch.float64)
     )
     for (one,), (other,) in zip(written_out, fused, strict=True):
-        assert one.ids == other.ids
+        assert one.tokens == other.tokens
         assert one.score == pytest.approx(other.score, abs=1e-4)
 
 
@@ -122,7 +122,7 @@ def test_a_wide_beam_finds_the_best_of_all_outputs(penalty, alpha, formula):
         ((total / formula(len(ids)), ids) for total, ids in zip(totals, outputs, strict=True)), reverse=True
     )
     (found,) = search(model, [request], beam_size=64, n_best=8, length_penalty=penalty, alpha=alpha)
-    assert [each.ids for each in found] == [[token for token in ids if token != END] for _, ids in ranked[:8]]
+    assert [each.tokens for each in found] == [ids for _, ids in ranked[:8]]
     assert [each.score for each in found] == pytest.approx([score for score, _ in ranked[:8]], abs=1e-5)
 
 
@@ -133,7 +133,7 @@ def test_length_and_repeat_rules_hold(keys):
 
     def outputs(end_bias, **rules):
         model.generator.bias[END] = end_bias
-        return [each.ids for own in search(model, requests, **keys, **rules) for each in own]
+        return [without_end(each) for found in search(model, requests, **keys, **rules) for each in found]
 
     assert {len(ids) for ids in outputs(50, min_length=4)} == {4}
     assert {len(ids) for ids in outputs(-50)} == {9}
@@ -155,7 +155,7 @@ def test_blocking_every_token_ends_the_output():
     ((only,),) = search(
         model, requests_for(model, [9], top=6), beam_size=2, block_ngram_repeat=1, min_length=8
     )
-    assert sorted(only.ids) == [0, 4, 5]
+    assert sorted(without_end(only)) == [0, 4, 5]
 
 
 @pytest.mark.parametrize(
@@ -171,8 +171,8 @@ def test_samples_follow_the_shaped_distribution(keys):
     for token, chance in ranked:
         if sum(kept.values()) < keys.get("top_p", 2) * sum(each for _, each in ranked):
             kept[token] = chance
-    (found,) = search(model, [request], n_best=3000, seed=1, **keys)
-    drawn = Counter(each.ids[0] if each.ids else END for each in found)
+    (found,) = search(model, [request], n_best=3000, **keys)
+    drawn = Counter(each.tokens[0] for each in found)
     assert set(drawn) <= set(kept) - set(BANNED)
     assert [drawn[token] / 3000 for token in kept] == pytest.approx(
         [each / sum(kept.values()) for each in kept.values()], abs=0.03

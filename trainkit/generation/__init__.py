@@ -1,1 +1,1 @@
-"""Greedy decoding, sampling and beam search."""
+"""Greedy decoding, sampling and beam search: `Generator` on token ids, and `Predictor` on text."""

@@ -1,107 +1,93 @@
-"""Beam search. Each line has its own limit and its own end, so its neighbours change nothing.
+"""Beam search."""
 
-The device picks each line's few best continuations. The host fetches those, in its one wait of a step.
-"""
-
-from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from trainkit.generation.decode_batch import DecodeBatch, Request, compaction_order, to_host
-from trainkit.generation.logits import Hypothesis, LogitsProcessor
+from trainkit.generation.request import Completion, Delta
+from trainkit.generation.search import RequestState, Search
 from trainkit.kernels.device import to_device
-from trainkit.models.transformer import NativeModel
 
 _LARGEST_BLOCK = 160
 
 
-def beam_search(
-    model: NativeModel, requests: Sequence[Request], rules: LogitsProcessor
-) -> list[list[Hypothesis]]:
-    """Up to `n_best` hypotheses for each request, the best first."""
-    beam, device = rules.config.beam_size, model.device
-    decode_batch, end_ids = DecodeBatch(model, requests), torch.tensor(rules.end_ids)
-    vocabulary_size = decode_batch.log_probabilities.shape[1]
-    finished: list[list[Hypothesis]] = [[] for _ in requests]
-    open_lines = list(range(len(requests)))
-    scores = torch.zeros(len(requests), 1)  # [open lines, width]
-    history = torch.zeros(len(requests), 0, dtype=torch.int64)  # [open lines x width, length]
-    while True:
-        length, lines = history.shape[1] + 1, len(scores)
-        if rules.steering.acts:
-            own = [requests[line] for line in open_lines for _ in range(scores.shape[1])]
-            rules.steering.apply(decode_batch.log_probabilities, own, history, None)
-        choices, totals = to_host(
-            *_best_continuations(
-                rules.restrict(decode_batch.log_probabilities, history),
-                to_device(scores.numpy(), device),
-                # Each row can end here once for each end token, which leaves a full beam to go on with.
-                (1 + len(end_ids)) * beam,
-            )
+class BeamSearch(Search):
+    """The device picks each request's few best continuations, and the host ranks those.
+
+    Each request has its limit and its end to itself, so its neighbours change nothing.
+    """
+
+    def propose(self, logits: Tensor) -> list[Tensor]:
+        """Each candidate's parent row, token, log-probability and total: all [requests, candidates]."""
+        logprobs, vocabulary_size = self._process_logits(logits), logits.shape[1]
+        scores = to_device(self._scores.reshape(len(self.states), -1), logprobs.device)
+        # Each row can end here once for each end token, which leaves a full beam to go on with.
+        choices, totals = _best_continuations(
+            logprobs, scores, (1 + len(self._end_ids)) * self._params.beam_size
         )
-        parents, tokens = choices // vocabulary_size, choices % vocabulary_size
-        at_limit = torch.tensor([length >= requests[line].limit for line in open_lines])
-        ends = torch.isin(tokens, end_ids) | at_limit[:, None]
-        if rules.config.stop_strings:
-            candidates = torch.cat([history[parents], tokens[:, :, None]], dim=2).tolist()
-            ends |= torch.tensor([list(map(rules.says_stop, each)) for each in candidates])
+        return [choices // vocabulary_size, choices % vocabulary_size, logprobs.take(choices), totals]
 
-        places, ranks = (ends & totals.isfinite())[:, :beam].nonzero(as_tuple=True)
-        ended = torch.cat([history[parents[places, ranks]], tokens[places, ranks, None]], dim=1)
-        for place, ids, total in zip(
-            places.tolist(), ended.tolist(), totals[places, ranks].tolist(), strict=True
+    def accept(self, proposal: list[NDArray[Any]]) -> list[Delta]:
+        parents, tokens, logprobs, totals = proposal
+        beam_size = self._params.beam_size
+        ends = self._ends(parents, tokens)
+        indices, ranks = (ends & np.isfinite(totals))[:, :beam_size].nonzero()
+        for index, *candidate in zip(
+            indices.tolist(), *(each[indices, ranks].tolist() for each in proposal), strict=True
         ):
-            line = open_lines[place]
-            finished[line].append(rules.hypothesis(ids, total, requests[line].limit))
+            self.states[index].finished.append(self._complete(*candidate))
 
-        scores, ranks = totals.masked_fill(ends, -torch.inf).topk(min(beam, totals.shape[1]))
-        leaders = (scores[:, 0] / rules.penalty(length)).tolist()
-        for place in np.flatnonzero(np.isnan(totals.numpy()[:, 0])):
-            # The model has overflowed. What ended earlier must not pass for this line's best.
-            finished[open_lines[place]], leaders[place] = [Hypothesis([], torch.nan)], -torch.inf
-        going = [
-            place
-            for place, line in enumerate(open_lines)
-            if not _is_settled(finished[line], leaders[place], rules)
-        ]
-        if not going:
-            return [_best_first(own)[: rules.config.n_best] for own in finished]
-        going = compaction_order(going)
-        kept = torch.tensor(going)
-        parents, tokens = (each.gather(1, ranks)[kept].flatten() for each in (parents, tokens))
-        scores, history = scores[kept], torch.cat([history[parents], tokens[:, None]], dim=1)
-        decode_batch.advance(tokens.numpy(), parents.numpy(), np.array(going) if len(going) < lines else None)
-        open_lines = [open_lines[place] for place in going]
+        # A tiny vocabulary offers too few candidates at first, so hypotheses of -inf fill the beam.
+        open_totals = np.full((len(totals), max(beam_size, totals.shape[1])), -np.inf, totals.dtype)
+        open_totals[:, : totals.shape[1]] = np.where(ends, -np.inf, totals)
+        scores, ranks = (each.numpy() for each in torch.from_numpy(open_totals).topk(beam_size))
+        best = np.arange(len(totals))[:, None], np.minimum(ranks, totals.shape[1] - 1)
+
+        divisors = [self._params.length_divisor(length + 1) for length in self._lengths.tolist()]
+        leaders = scores[:, 0] / np.array(divisors, scores.dtype)
+        for index in np.flatnonzero(np.isnan(totals[:, 0])):
+            # The model has overflowed. What ended earlier must not pass for this request's best.
+            self.states[index].finished, leaders[index] = [Completion([], [], np.nan, "stop")], -np.inf
+        done = np.array(list(map(self._is_done, self.states, leaders.tolist())))
+        deltas = [self._result(self.states[index]) for index in np.flatnonzero(done)]
+        kept = self.keep(~done, parents[best])
+        self._append(tokens[best][kept], logprobs[best][kept], scores[kept])
+        return deltas
+
+    def _is_done(self, state: RequestState, leader: float) -> bool:
+        """Whether nothing is open, or a full beam has finished and its best is ahead of the open `leader`.
+
+        `n_best` has no say, or asking for more results could change the first.
+        """
+        if leader == -np.inf:
+            return True
+        return (
+            len(state.finished) >= self._params.beam_size
+            and max(each.score for each in state.finished) >= leader
+        )
+
+    def _result(self, state: RequestState) -> Delta:
+        ranked = sorted(state.finished, key=lambda each: -each.score)[: self._params.n_best]
+        best = replace(ranked[0], runners_up=ranked[1:]) if ranked else Completion([], [], -np.inf, "stop")
+        return Delta(state.id, best.tokens, best.logprobs, best)
 
 
-def _best_continuations(log_probabilities: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each line's best flat indices into `log_probabilities`, and their totals: [lines, up to `count`].
+def _best_continuations(logprobs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each request's best flat indices into `logprobs`, and their totals: [requests, up to `count`].
 
-    log_probabilities: [lines x width, vocabulary]. scores: [lines, width]. The `count` best lie in as many
+    logprobs: [requests x width, vocabulary]. scores: [requests, width]. The `count` best lie in as many
     blocks of tokens, those with the highest maxima, and maxima are ten times as fast to find as a ranking.
     """
-    (lines, width), vocabulary_size = scores.shape, log_probabilities.shape[1]
+    (requests, width), vocabulary_size = scores.shape, logprobs.shape[1]
     size = next(each for each in range(_LARGEST_BLOCK, 0, -1) if vocabulary_size % each == 0)
-    blocks, in_row = log_probabilities.reshape(-1, size), vocabulary_size // size
-    maxima = (blocks.amax(1).view(lines, width, in_row) + scores[:, :, None]).flatten(1)
+    blocks, in_row = logprobs.reshape(-1, size), vocabulary_size // size
+    maxima = (blocks.amax(1).view(requests, width, in_row) + scores[:, :, None]).flatten(1)
     chosen = maxima.topk(min(count, width * in_row)).indices
-    chosen += torch.arange(lines, device=chosen.device)[:, None] * (width * in_row)
+    chosen += torch.arange(requests, device=chosen.device)[:, None] * (width * in_row)
     candidates = (blocks[chosen] + scores.flatten()[chosen // in_row, None]).flatten(1)
     totals, places = candidates.topk(min(count, candidates.shape[1]))
     return chosen.gather(1, places // size) * size + places % size, totals
-
-
-def _is_settled(finished: list[Hypothesis], leader: float, rules: LogitsProcessor) -> bool:
-    """Whether a line has nothing open, or a beam of results whose best is ahead of all that is open.
-
-    `n_best` has no say, or asking for more results could change the first.
-    """
-    if leader == -torch.inf:
-        return True
-    return len(finished) >= rules.config.beam_size and max(each.score for each in finished) >= leader
-
-
-def _best_first(hypotheses: list[Hypothesis]) -> list[Hypothesis]:
-    return sorted(hypotheses, key=lambda each: -each.score)

@@ -1,4 +1,4 @@
-"""From lines of text to lines of text."""
+"""Text in and text out: tokenizes lines, batches them for a `Generator`, and detokenizes its outputs."""
 
 import logging
 import sys
@@ -19,10 +19,8 @@ from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.hf.generation import token_rules
-from trainkit.generation.beam import beam_search
-from trainkit.generation.decode_batch import Request
-from trainkit.generation.logits import HistoryRules, Hypothesis, LogitsProcessor
-from trainkit.generation.sampling import sample
+from trainkit.generation.generator import Generator
+from trainkit.generation.request import Completion, Request, SamplingParams
 from trainkit.models.transformer import NativeModel, sequence_means
 from trainkit.readers.words import NEWLINE, is_blank, join_sentences, split_sentences
 from trainkit.records import Batch
@@ -35,19 +33,20 @@ LINES_AT_ONCE = 4096
 """Lines that are read together, and sorted by length to make batches."""
 
 _RATIO_SLACK = 5
-# Without a limit of the user's, a translation this much longer than its source is taken for a runaway.
+# Unless the user sets a limit, a translation this much longer than its source counts as a runaway.
 _RUNAWAY_RATIO, _RUNAWAY_SLACK = 4, 40
 # A language model may fill its context, within these bounds.
 _USUAL_OUTPUT, _LONGEST_OUTPUT = 250, 8192
 # However short a line is, each of its hypotheses needs a row of logits.
 _LEAST_LINE_COST = 8
 
-_Piece = tuple[Request | None, list[Hypothesis]]
+# A part of a line, and its outputs. None stands for a line break between two parts.
+_Piece = tuple[Request | None, list[Completion]]
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """`estimate` is the estimator's, if the model has one and scores are asked for."""
+    """One output. `estimate` is the quality estimator's, if the model has one and scores are asked for."""
 
     text: str
     score: float
@@ -61,7 +60,7 @@ class Prediction:
 
 
 def chat_format(codec: TextCodec, config: InferenceConfig) -> ChatFormat | None:
-    """The template that prompts go through, if they do. Refuses `chat` for a model without one."""
+    """The chat template to apply to prompts, if any. Raises if `chat` is set and the model has none."""
     chat = None if config.chat is False else codec.chat
     if chat is None and config.chat:
         raise UserError("this model has no chat template; leave out --chat")
@@ -69,7 +68,11 @@ def chat_format(codec: TextCodec, config: InferenceConfig) -> ChatFormat | None:
 
 
 class Predictor:
-    """A corpus's `transforms` and `keys` replace the model's own, and the affixes that `config` names."""
+    """Translates, continues or answers lines of text, for `predict` and for validation.
+
+    Given a corpus's `transforms` and `keys`, it applies those in place of the model's transforms and of the
+    prefixes and suffixes in `config`. Once `is_stopped` returns true, the remaining outputs are empty.
+    """
 
     def __init__(
         self,
@@ -88,18 +91,23 @@ class Predictor:
         pipeline = codec.pipeline(transforms, keys)
         self._pipeline = pipeline.only() if self._chat else pipeline
         # A line that is to be continued has not reached its suffix yet.
-        self._reading = self._pipeline.without("suffix") if codec.continues_lines else self._pipeline
+        self._input_pipeline = self._pipeline.without("suffix") if codec.continues_lines else self._pipeline
         self._forced = codec.forced_ids(self._pipeline)
         unknown = codec.output_vocabulary.unknown_id
-        banned = [unknown] if config.ban_unk_token and unknown is not None else []
-        tokens = token_rules(description.lineage.generation if description.lineage else {}, codec.end_ids)
-        self._rules = LogitsProcessor(
-            config,
-            codec.end_ids,
-            [*codec.unwritable_ids(), *banned, *(each for each in tokens.banned if each < codec.sizes[1])],
-            HistoryRules(config.repetition_penalty, replace(tokens, banned=())),
-            lambda ids: codec.decode_output(ids, pipeline.only(), ids).replace(NEWLINE, "\n"),
+        rules = token_rules(description.lineage.generation if description.lineage else {}, codec.end_ids)
+        banned = (
+            *codec.unwritable_ids(),
+            *([unknown] if config.ban_unk_token and unknown is not None else []),
+            *(each for each in rules.banned if each < codec.sizes[1]),
         )
+        self._params = SamplingParams.from_config(
+            config,
+            end_ids=tuple(codec.end_ids),
+            max_length=0,  # Set for each request.
+            stop=self._has_stop_string if config.stop_strings else None,
+            token_rules=replace(rules, banned=banned),
+        )
+        self._tokenizer_only = pipeline.only()
         self.is_stopped: Callable[[], bool] = lambda: False
 
     def predict(
@@ -113,108 +121,43 @@ class Predictor:
     ) -> Iterator[list[Prediction]]:
         """Exactly `n_best` predictions for each line, in order.
 
-        With a `name`, warnings name the lines that lose anything, counting them as `unit`s. `repeats` stand
-        for `repeats_among(lines)`, if those are a share of more.
+        With a `name`, warnings list the lines that lose anything, counting them as `unit`s. If `lines` are
+        one rank's shard, `repeats` is the same shard of `repeats_among` all the lines.
         """
         if repeats is None:
             lines, copies = tee(lines)
             repeats = repeats_among(copies) if self._config.strategy == "sample" else (0 for _ in copies)
-        numbered, alarm = enumerate(zip(lines, repeats, strict=True), start=1), None
-        while some := list(islice(numbered, at_once)):
+        numbered, vocabulary_warning = enumerate(zip(lines, repeats, strict=True), start=1), None
+        while chunk := list(islice(numbered, at_once)):
             by_line = {
                 number: self._requests(
-                    line,
-                    f"{name}:{number}: this line" if unit == "line" else f"{name}: {unit} {number}",
-                    repeat,
+                    line, f"{name}:{number}: this line" if unit == "line" else f"{name}: {unit} {number}"
                 )
-                for number, (line, repeat) in some
+                for number, (line, _) in chunk
             }
-            requests = [each for own in by_line.values() for each in own if each]
-            if name and not alarm and (alarm := self._alarm(requests)):
-                logger.warning("%s: %s", name, alarm)
-            found = iter(self._search(requests))
+            requests = [(each, repeat) for number, (_, repeat) in chunk for each in by_line[number] if each]
+            if name and not vocabulary_warning:
+                ids = [token for each, _ in requests for token in each.source or each.prompt[1:]]
+                if vocabulary_warning := self._codec.vocabularies["src"].alarm(np.array(ids, np.int64)):
+                    logger.warning("%s: %s", name, vocabulary_warning)
+            outputs = iter(self._generate(requests))
             results = {
-                number: [(each, next(found) if each else []) for each in own]
-                for number, own in by_line.items()
+                number: [(each, next(outputs) if each else []) for each in pieces]
+                for number, pieces in by_line.items()
             }
             if name:
-                self._warn_of_unreadable(name, unit, {number: line for number, (line, _) in some})
-                self._warn_of_losses(name, unit, results)
+                self._warn_of_unreadable(name, unit, {number: line for number, (line, _) in chunk})
+                self._warn_of_length(name, unit, results)
             yield from map(self._predictions, results.values())
 
-    def _warn_of_unreadable(self, name: str, unit: str, lines: dict[int, str | Conversation]) -> None:
-        texts = {
-            number: self._reading.rewrite({"src": line}, None)[0]["src"]
-            for number, line in lines.items()
-            if isinstance(line, str)
-        }
-        found = {
-            number: own for number, text in texts.items() if (own := self._codec.unreadable(text, "src"))
-        }
-        if found:
-            characters = " ".join(sorted({each for own in found.values() for each in own}))
-            logger.warning(
-                "%s: %s %s: the model cannot read %s", name, unit, _as_ranges(list(found)), characters
-            )
-
-    def _warn_of_losses(self, name: str, unit: str, results: dict[int, list[_Piece]]) -> None:
-
-        def warn(fault: str, suffers: Callable[[list[_Piece]], bool]) -> None:
-            if numbers := [number for number, pieces in results.items() if suffers(pieces)]:
-                logger.warning("%s: %s %s: %s", name, unit, _as_ranges(numbers), fault)
-
-        warn(f"translated in pieces, being over {self._context_length} tokens", lambda own: len(own) > 1)
-        warn(
-            "the output was cut at its limit; --max-length sets another",
-            lambda own: any(each.is_cut for _, found in own for each in found),
-        )
-
-    def _predictions(self, pieces: list[_Piece]) -> list[Prediction]:
-        """The nth of a line is made of the nth of each of its pieces, and has the mean of their scores."""
-        filler = Prediction("", -np.inf, np.nan if self._estimator else None)
-        lists = [
-            [self._as_text(each, request) for each in found] + [filler] * (self._config.n_best - len(found))
-            for request, found in pieces
-            if request
-        ]
-        if len(pieces) == 1 or not lists:
-            return lists[0] if lists else [replace(filler, score=0.0)] * self._config.n_best
-        predictions = []
-        for own in zip(*lists, strict=True):
-            texts = (each.text for each in own)
-            text = join_sentences([next(texts) if request else NEWLINE for request, _ in pieces])
-            estimate = fmean(each.estimate or 0 for each in own) if self._estimator else None
-            predictions.append(Prediction(text, fmean(each.score for each in own), estimate))
-        return predictions
-
-    def _alarm(self, requests: list[Request]) -> str | None:
-        ids = [token for each in requests for token in each.source or each.prefix[1:]]
-        return self._codec.vocabularies["src"].alarm(np.array(ids, dtype=np.int64))
-
-    def _as_text(self, hypothesis: Hypothesis, request: Request) -> Prediction:
-        continued = [] if self._chat or request.source else request.prefix[: -len(self._forced) or None]
-        text = self._codec.decode_output([*self._forced, *hypothesis.ids], self._pipeline, continued)
-        return Prediction(text, hypothesis.score, self._estimate(hypothesis, request))
-
-    @torch.no_grad()
-    def _estimate(self, hypothesis: Hypothesis, request: Request) -> float | None:
-        """Reads the output as training would read it as a target."""
-        if self._estimator is None:
-            return None
-        inputs = np.array([*request.prefix, *hypothesis.ids][: self._model.architecture.n_positions])
-        source, source_lengths = (
-            (np.array(request.source), np.array([len(request.source)])) if request.source else (None, None)
-        )
-        batch = Batch(source, source_lengths, inputs, inputs, np.array([len(inputs)]), rows=1)
-        hidden = self._model(batch)
-        return float(self._estimator(sequence_means(hidden, batch.target_lengths).to(hidden.dtype)))
-
-    def _ids(self, line: str | Conversation, subject: str) -> tuple[list[int], list[int]]:
-        """What the decoder opens with whatever the line's length, and the line's own ids."""
+    def _tokenize(self, line: str | Conversation, subject: str) -> tuple[list[int], list[int]]:
+        """The decoder's start tokens, and the line's tokens. `subject` names the line in errors."""
         codec, config = self._codec, self._config
         if self._chat is None and isinstance(line, str):
             is_empty = codec.translates and is_blank(line)
-            return codec.opening(config.tgt_lang), [] if is_empty else codec.encode_input(line, self._reading)
+            return codec.opening(config.tgt_lang), [] if is_empty else codec.encode_input(
+                line, self._input_pipeline
+            )
         if self._chat is None:
             raise UserError(f"{subject} is a conversation, which needs a chat template, and no --raw")
         if isinstance(line, str):
@@ -225,75 +168,153 @@ class Predictor:
         except UserError as error:
             raise UserError(f"{subject} cannot be put in the chat template: {error}") from error
 
-    def _requests(self, line: str | Conversation, subject: str, repeat: int) -> list[Request | None]:
-        """One for each piece of the line. None stands for a line break between two of them."""
+    def _requests(self, line: str | Conversation, subject: str) -> list[Request | None]:
+        """One for each piece of the line: a source that is too long is split. None is a line break."""
         codec, config = self._codec, self._config
-        opening, ids = self._ids(line, subject)
+        opening, ids = self._tokenize(line, subject)
         if not codec.translates:
-            prefix = [*opening, *ids, *self._forced] or [codec.end_id]
-            if len(prefix) > (reach := self._model.architecture.n_positions or self._context_length):
+            prompt = [*opening, *ids, *self._forced] or [codec.end_id]
+            if len(prompt) > (limit := self._model.architecture.n_positions or self._context_length):
                 raise UserError(
-                    f"{subject} has {len(prefix)} tokens, and the model reads {reach}; shorten it"
+                    f"{subject} has {len(prompt)} tokens, and the model reads {limit}; shorten it"
                 )
-            return [Request([], prefix, self._limit(0, len(prefix)), repeat)]
-        prefix = [*opening, *self._forced] or [codec.end_id]
+            return [self._request(prompt, None)]
+        prompt = [*opening, *self._forced] or [codec.end_id]
         room = self._context_length - len(codec.framed_source([], config.src_lang, self._context_length))
         parts: list[list[int] | None] = [ids] if ids else []
         if len(ids) > room:
-            pieces = split_sentences(str(line), lambda text: len(self._ids(text, subject)[1]) <= room)
-            parts = [None if each == NEWLINE else self._ids(each, subject)[1] for each in pieces]
+            pieces = split_sentences(str(line), lambda text: len(self._tokenize(text, subject)[1]) <= room)
+            parts = [None if each == NEWLINE else self._tokenize(each, subject)[1] for each in pieces]
         sources = (
             each and codec.framed_source(each, config.src_lang, self._context_length)
             for each in parts
             if each != []
         )
-        return [
-            Request(each, prefix, self._limit(len(each), len(prefix)), repeat) if each else None
-            for each in sources
-        ]
+        return [self._request(prompt, each) if each else None for each in sources]
 
-    def _limit(self, source: int, prefix: int) -> int:
-        """The most tokens to add, given the numbers of those."""
+    def _request(self, prompt: list[int], source: list[int] | None) -> Request:
+        """Sets `max_length` from the lengths of the prompt and the source."""
         config, ratio = self._config, self._config.max_length_ratio
         limit = config.max_length
         if source and ratio:
-            limit = min(limit or sys.maxsize, int(ratio * source) + _RATIO_SLACK)
+            limit = min(limit or sys.maxsize, int(ratio * len(source)) + _RATIO_SLACK)
         elif source and ratio is None and limit is None:
-            limit = _RUNAWAY_RATIO * source + _RUNAWAY_SLACK
+            limit = _RUNAWAY_RATIO * len(source) + _RUNAWAY_SLACK
         elif limit is None:
-            limit = min(max(self._context_length - prefix, _USUAL_OUTPUT), _LONGEST_OUTPUT)
-        positions = self._model.architecture.n_positions
-        return min(max(limit, config.min_length), positions - prefix + 1 if positions else sys.maxsize)
+            limit = min(max(self._context_length - len(prompt), _USUAL_OUTPUT), _LONGEST_OUTPUT)
+        limit = max(limit, config.min_length)
+        if positions := self._model.architecture.n_positions:
+            limit = min(limit, positions - len(prompt) + 1)
+        return Request(prompt, source, replace(self._params, max_length=limit))
 
-    @torch.no_grad()
-    def _search(self, requests: list[Request]) -> list[list[Hypothesis]]:
-        config = self._config
-        search = beam_search if config.strategy == "beam" else sample
+    def _generate(self, requests: list[tuple[Request, int]]) -> list[list[Completion]]:
+        """Up to `n_best` outputs for each request, which comes with its line's count from `repeats_among`."""
+        config, generator = self._config, Generator(self._model)
         usual = config.max_length or _USUAL_OUTPUT
-        costs = np.array(
-            [
-                max(_LEAST_LINE_COST, len(each.source) or len(each.prefix) + min(each.limit, usual))
-                for each in requests
-            ],
-            dtype=np.int64,
-        )
-        results: dict[int, list[Hypothesis]] = {}
+        lengths = [
+            len(each.source) if each.source else len(each.prompt) + min(each.params.max_length, usual)
+            for each, _ in requests
+        ]
+        costs = np.maximum(np.array(lengths, np.int64), _LEAST_LINE_COST)
+        results: list[list[Completion]] = [[] for _ in requests]
         for batch in cut_batches(costs, costs, BatchRule(config.batch_size, config.batch_unit)):
             if self.is_stopped():
                 break
-            indices = batch.tolist()
-            results.update(
-                zip(
-                    indices,
-                    search(self._model, [requests[index] for index in indices], self._rules),
-                    strict=True,
-                )
+            rows = [(index, each) for index in batch.tolist() for each in self._samples(*requests[index])]
+            for (index, _), best in zip(rows, generator.generate(each for _, each in rows), strict=True):
+                results[index] += [best, *best.runners_up]
+        return results
+
+    def _samples(self, request: Request, repeat: int) -> list[Request]:
+        """A request for each sample. Its seed depends on the line's content, not on its position."""
+        config, count = self._config, self._config.n_best
+        if config.strategy != "sample":
+            return [request]
+        content = [*(request.source or ()), "|", *request.prompt]
+        seeds = (derive_seed(config.seed, repeat * count + index, *content) for index in range(count))
+        return [replace(request, seed=seed) for seed in seeds]
+
+    def _has_stop_string(self, ids: Sequence[int]) -> bool:
+        """Whether the last token has completed a stop string."""
+        strings = self._config.stop_strings
+        # Each token holds a byte at least.
+        tail = ids[-max(len(each.encode()) for each in strings) - 1 :]
+        text = self._codec.decode_output(tail, self._tokenizer_only, tail).replace(NEWLINE, "\n")
+        return any(each in text for each in strings)
+
+    def _predictions(self, pieces: list[_Piece]) -> list[Prediction]:
+        """A line's `n_best` predictions. The nth joins the nth of each piece, and averages their scores."""
+        filler = Prediction("", -np.inf, np.nan if self._estimator else None)
+        lists = [
+            [self._as_text(each, request) for each in found] + [filler] * (self._config.n_best - len(found))
+            for request, found in pieces
+            if request
+        ]
+        if len(pieces) == 1 or not lists:
+            return lists[0] if lists else [replace(filler, score=0.0)] * self._config.n_best
+        predictions = []
+        for parts in zip(*lists, strict=True):
+            texts = (each.text for each in parts)
+            text = join_sentences([next(texts) if request else NEWLINE for request, _ in pieces])
+            estimate = fmean(each.estimate or 0 for each in parts) if self._estimator else None
+            predictions.append(Prediction(text, fmean(each.score for each in parts), estimate))
+        return predictions
+
+    def _as_text(self, completion: Completion, request: Request) -> Prediction:
+        ids = completion.tokens
+        if ids and ids[-1] in self._params.end_ids:
+            ids = ids[:-1]
+        continued = [] if self._chat or request.source else request.prompt[: -len(self._forced) or None]
+        text = self._codec.decode_output([*self._forced, *ids], self._pipeline, continued)
+        return Prediction(text, completion.score, self._estimate(ids, request))
+
+    @torch.no_grad()
+    def _estimate(self, ids: list[int], request: Request) -> float | None:
+        """The estimator's score of an output, which it reads as training would read a target."""
+        if self._estimator is None:
+            return None
+        inputs = np.array([*request.prompt, *ids][: self._model.architecture.n_positions])
+        source, source_lengths = (
+            (np.array(request.source), np.array([len(request.source)])) if request.source else (None, None)
+        )
+        batch = Batch(source, source_lengths, inputs, inputs, np.array([len(inputs)]), rows=1)
+        hidden = self._model(batch)
+        return float(self._estimator(sequence_means(hidden, batch.target_lengths).to(hidden.dtype)))
+
+    def _warn_of_unreadable(self, name: str, unit: str, lines: dict[int, str | Conversation]) -> None:
+        texts = {
+            number: self._input_pipeline.rewrite({"src": line}, None)[0]["src"]
+            for number, line in lines.items()
+            if isinstance(line, str)
+        }
+        found = {
+            number: unknown
+            for number, text in texts.items()
+            if (unknown := self._codec.unreadable(text, "src"))
+        }
+        if found:
+            characters = " ".join(sorted({each for unknown in found.values() for each in unknown}))
+            logger.warning(
+                "%s: %s %s: the model cannot read %s", name, unit, _as_ranges(list(found)), characters
             )
-        return [results.get(index, []) for index in range(len(requests))]
+
+    def _warn_of_length(self, name: str, unit: str, results: dict[int, list[_Piece]]) -> None:
+        split = [number for number, pieces in results.items() if len(pieces) > 1]
+        truncated = [
+            number
+            for number, pieces in results.items()
+            if any(each.finish_reason == "length" for _, outputs in pieces for each in outputs)
+        ]
+        for numbers, message in (
+            (split, f"translated in pieces, being over {self._context_length} tokens"),
+            (truncated, "the output was cut at its limit; --max-length sets another"),
+        ):
+            if numbers:
+                logger.warning("%s: %s %s: %s", name, unit, _as_ranges(numbers), message)
 
 
 def repeats_among(lines: Iterable[str | Conversation]) -> Iterator[int]:
-    """For each line, how many equal ones came before it."""
+    """For each line, how many equal ones came before it. Equal lines get different samples by this count."""
     counts = Counter[int]()
     for line in lines:
         yield counts[key := derive_seed(repr(line))]

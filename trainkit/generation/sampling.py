@@ -1,83 +1,55 @@
-"""Greedy and sampled decoding: one row for each output. The host waits once a step, for the tokens."""
+"""Greedy decoding and sampling."""
 
-from collections.abc import Sequence
-from random import Random
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from trainkit.config.sections.inference import InferenceConfig
-from trainkit.generation.decode_batch import DecodeBatch, Request, compaction_order, to_host
-from trainkit.generation.logits import Hypothesis, LogitsProcessor
+from trainkit.generation.request import Delta, SamplingParams
+from trainkit.generation.search import Search
 from trainkit.kernels.device import to_device
-from trainkit.models.transformer import NativeModel
-from trainkit.seeds import derive_seed
 
 
-def sample(model: NativeModel, requests: Sequence[Request], rules: LogitsProcessor) -> list[list[Hypothesis]]:
-    """`n_best` draws for each request. A draw is seeded by its line's content, not by its place."""
-    config, device = rules.config, model.device
-    rows = [request for request in requests for _ in range(config.n_best)]
-    generators = [
-        Random(
-            derive_seed(
-                config.seed,
-                row % config.n_best + request.repeat * config.n_best,
-                *request.source,
-                "|",
-                *request.prefix,
-            )
-        )
-        for row, request in enumerate(rows)
-    ]
-    decode_batch = DecodeBatch(model, rows, keeps_normalizers=config.repetition_penalty != 1)
-    results: dict[int, Hypothesis] = {}
-    open_rows = list(range(len(rows)))
-    scores = torch.zeros(len(rows))
-    history = torch.zeros(len(rows), 0, dtype=torch.int64)
-    while True:
-        if rules.steering.acts:
-            own = [rows[row] for row in open_rows]
-            rules.steering.apply(decode_batch.log_probabilities, own, history, decode_batch.normalizers)
-        allowed = rules.restrict(decode_batch.log_probabilities, history)
-        if config.strategy == "greedy":
-            tokens = allowed.argmax(1, keepdim=True)
+class Sampling(Search):
+    """One row for each request, and one new token for each row."""
+
+    def propose(self, logits: Tensor) -> list[Tensor]:
+        """The tokens and their log-probabilities, both [rows, 1]."""
+        logprobs = self._process_logits(logits)
+        if self._params.temperature == 0:
+            tokens = logprobs.argmax(1, keepdim=True)
         else:
-            draws = np.array([[generators[row].random()] for row in open_rows], np.float32)
-            tokens = _draw(_sampling_weights(allowed, config), to_device(draws, device))
-        tokens, gains = to_host(tokens, allowed.gather(1, tokens))
-        scores, history = scores + gains[:, 0], torch.cat([history, tokens], dim=1)
-        going = []
-        for place, (row, token) in enumerate(zip(open_rows, tokens[:, 0].tolist(), strict=True)):
-            is_over = token in rules.end_ids or history.shape[1] >= rows[row].limit
-            if is_over or (config.stop_strings and rules.says_stop(history[place].tolist())):
-                results[row] = rules.hypothesis(
-                    history[place].tolist(), scores[place].item(), rows[row].limit
-                )
-            else:
-                going.append(place)
-        if not going:
-            starts = range(0, len(rows), config.n_best)
-            return [[results[start + draw] for draw in range(config.n_best)] for start in starts]
-        going = compaction_order(going)
-        kept = np.array(going) if len(going) < len(open_rows) else None
-        if kept is not None:
-            scores, history, open_rows = scores[kept], history[kept], [open_rows[place] for place in going]
-        decode_batch.advance(history[:, -1].contiguous().numpy(), kept, kept)
+            draws = np.array([[each.random.random()] for each in self.states], np.float32)
+            tokens = _draw(_sampling_weights(logprobs, self._params), to_device(draws, logprobs.device))
+        return [tokens, logprobs.gather(1, tokens)]
+
+    def accept(self, proposal: list[NDArray[Any]]) -> list[Delta]:
+        tokens, logprobs = proposal
+        totals = self._scores + logprobs[:, 0]
+        ends = self._ends(np.arange(len(tokens))[:, None], tokens)[:, 0]
+        deltas = list(map(Delta, [each.id for each in self.states], tokens.tolist(), logprobs.tolist()))
+        for row in np.flatnonzero(ends).tolist():
+            deltas[row].completion = self._complete(
+                row, tokens.item(row), logprobs.item(row), totals.item(row)
+            )
+        self._append(tokens, logprobs, totals)
+        self.keep(~ends)
+        return deltas
 
 
-def _sampling_weights(log_probabilities: Tensor, config: InferenceConfig) -> Tensor:
+def _sampling_weights(logprobs: Tensor, params: SamplingParams) -> Tensor:
     """[rows, vocabulary] -> the same: temperature, top-k, top-p, min-p. Rows need not sum to 1."""
-    logits = (log_probabilities - log_probabilities.amax(1, keepdim=True)) / max(config.temperature, 1e-30)
-    if 0 < config.top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(config.top_k).values[:, -1:], -torch.inf)
+    logits = (logprobs - logprobs.amax(1, keepdim=True)) / max(params.temperature, 1e-30)
+    if 0 < params.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(params.top_k).values[:, -1:], -torch.inf)
     weights = logits.softmax(1)
-    if 0 < config.top_p < 1:
+    if 0 < params.top_p < 1:
         ranked, order = weights.sort(dim=1, descending=True, stable=True)
-        weights = weights.scatter(1, order, ranked.masked_fill(ranked.cumsum(1) - ranked >= config.top_p, 0))
-    if config.min_p:
-        weights = weights.masked_fill(weights < config.min_p * weights.amax(1, keepdim=True), 0)
+        weights = weights.scatter(1, order, ranked.masked_fill(ranked.cumsum(1) - ranked >= params.top_p, 0))
+    if params.min_p:
+        weights = weights.masked_fill(weights < params.min_p * weights.amax(1, keepdim=True), 0)
     return weights
 
 

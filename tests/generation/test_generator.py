@@ -1,0 +1,125 @@
+"""Requests that join and leave a running batch, against the same requests alone."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.generation.support import request_for
+from tests.padded import ARCHITECTURES, END, VARIANTS, random_model
+from trainkit.generation.generator import Generator
+
+SETTINGS = [
+    {"beam_size": 1},
+    {"beam_size": 3, "n_best": 2, "min_length": 4},
+    {"top_k": 6, "temperature": 1.5, "repetition_penalty": 1.3, "block_ngram_repeat": 2},
+    {"beam_size": 2, "block_ngram_repeat": 3, "stop": lambda tokens: tokens[-2:] == [5, 7]},
+]
+MODELS = {"plain": {}, "window": VARIANTS["llama"] | {"sliding_window": 4}}
+
+
+def model_of(architecture, **keys):
+    model = random_model(architecture=architecture, vocabulary=12, **keys)
+    if model.generator.bias is not None:
+        model.generator.bias.data[END] -= 2  # Most outputs should last until others have joined.
+    return model
+
+
+def requests_for(model, count):
+    random = np.random.default_rng(2)
+    return [
+        request_for(
+            model,
+            random.integers(4, 12, random.integers(1, 10)).tolist(),
+            int(random.integers(7, 15)),
+            seed=index,
+            **SETTINGS[index % len(SETTINGS)],
+        )
+        for index in range(count)
+    ]
+
+
+def run(generator, deltas, steps):
+    for _ in range(steps):
+        for delta in generator.step():
+            deltas[delta.request_id].append(delta)
+
+
+def assert_as_alone(model, request, deltas):
+    (alone,) = Generator(model).generate([request])
+    assert [token for each in deltas for token in each.tokens] == alone.tokens
+    assert [value for each in deltas for value in each.logprobs] == pytest.approx(alone.logprobs, abs=1e-9)
+    assert [each.finish_reason for each in deltas] == [None] * (len(deltas) - 1) + [alone.finish_reason]
+    found = deltas[-1].completion
+    for ours, theirs in zip([found, *found.runners_up], [alone, *alone.runners_up], strict=True):
+        assert (ours.tokens, ours.score) == (theirs.tokens, pytest.approx(theirs.score, abs=1e-9))
+
+
+@pytest.mark.parametrize("keys", MODELS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_request_that_joins_midway_gets_what_it_gets_alone(architecture, keys):
+    model = model_of(architecture, **MODELS[keys])
+    generator, deltas, requests = Generator(model), defaultdict(list), {}
+    for request in requests_for(model, 16):
+        requests[generator.add(request)] = request
+        run(generator, deltas, 1)
+    run(generator, deltas, 15)
+    assert not generator.has_requests
+    for request_id, request in requests.items():
+        assert_as_alone(model, request, deltas[request_id])
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_abort_leaves_the_others_unchanged(architecture):
+    model = model_of(architecture)
+    generator, deltas = Generator(model), defaultdict(list)
+    requests = {generator.add(each): each for each in requests_for(model, 12)}
+    # One that has not started, the first of three with equal settings, a beam, and all three of another.
+    for steps, aborted in ((0, [6]), (1, [0, 5]), (1, [3, 7, 11])):
+        run(generator, deltas, steps)
+        for request_id in aborted:
+            generator.abort(request_id)
+            del requests[request_id]
+            assert not any(each.completion for each in deltas.pop(request_id, ()))
+    run(generator, deltas, 15)
+    generator.abort(1)  # It has finished.
+    assert deltas.keys() == requests.keys()
+    for request_id, request in requests.items():
+        assert_as_alone(model, request, deltas[request_id])
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_place():
+    model = model_of("transformer_lm")
+    request = request_for(model, [4, 5], 9, temperature=3, min_length=9)
+    first, other, again = Generator(model).generate(replace(request, seed=seed) for seed in (1, 2, 1))
+    assert first.tokens == again.tokens != other.tokens
+
+
+def test_the_cache_of_a_batch_that_never_empties_stays_small(monkeypatch):
+    model, slots, attention = model_of("transformer_lm"), [], torch.nn.functional.scaled_dot_product_attention
+
+    def recording(query, key, *others, **keys):
+        slots.append(key.shape[-2])
+        return attention(query, key, *others, **keys)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", recording)
+    generator = Generator(model)
+    for _ in range(20):
+        generator.add(request_for(model, [4, 5], 6, beam_size=1, min_length=6))
+        run(generator, defaultdict(list), 3)
+        assert generator.has_requests
+    assert max(slots) <= 3 + 6  # One prompt and one output.
+
+
+def test_misuse_is_refused():
+    model = model_of("transformer")
+    generator, request = Generator(model), request_for(model, [4], 3)
+    for bad in (replace(request, prompt=[]), replace(request, source=None), request_for(model, [4], 0)):
+        with pytest.raises(ValueError, match="a request needs"):
+            generator.add(bad)
+    assert generator.step() == []
+    generator.add(request)
+    with pytest.raises(RuntimeError, match="running"):
+        generator.generate([request])

@@ -1,0 +1,158 @@
+"""Continuous batching: requests join and leave a running batch, between any two of its steps."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from trainkit.data.rows import Ragged
+from trainkit.generation.beam import BeamSearch
+from trainkit.generation.request import Completion, Delta, Request, SamplingParams
+from trainkit.generation.sampling import Sampling
+from trainkit.generation.search import RequestState, Search
+from trainkit.kernels.attention import WITHOUT_CUDNN
+from trainkit.kernels.device import to_device
+from trainkit.kernels.positions import positions_within
+from trainkit.models.block import EncoderOutput
+from trainkit.models.kv_cache import CrossAttentionCache, KVCache, SelfAttentionCache, attend_by_rows
+from trainkit.models.transformer import NativeModel
+from trainkit.records import Integers
+
+
+class Generator:
+    """Generates token ids. A request gets what it would get alone, to rounding.
+
+    All running requests share one pass through the model, and those with the same parameters share a
+    `Search`. The caller decides how many run at once. It makes no collective call itself, so ranks may
+    take different numbers of steps.
+    """
+
+    def __init__(self, model: NativeModel) -> None:
+        self._runner = ModelRunner(model)
+        self._ids = count()
+        self._waiting: dict[int, Request] = {}
+        self._running: dict[SamplingParams, Search] = {}
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, request: Request) -> int:
+        """Returns the request's id. It joins the batch at the next step."""
+        if not request.prompt or bool(request.source) != self._runner.has_encoder:
+            raise ValueError("a request needs a prompt, and a source if and only if the model has an encoder")
+        if request.params.max_length < 1 or not request.params.end_ids:
+            raise ValueError("a request needs a positive max_length and an end token")
+        self._waiting[request_id := next(self._ids)] = request
+        return request_id
+
+    def abort(self, request_id: int) -> None:
+        """Drops a request, which gets no more deltas. It may have finished already."""
+        self._waiting.pop(request_id, None)
+        for search in self._running.values():
+            search.keep(np.array([each.id != request_id for each in search.states]))
+        self._running = {params: search for params, search in self._running.items() if search.states}
+
+    @torch.no_grad()
+    def step(self) -> list[Delta]:
+        """Extends every request by one token, and waits for the device once."""
+        searches, proposals = list(self._running.items()), list[list[Tensor]]()
+        if running := list(self._running.values()):
+            logits = self._runner.decode(
+                [each.cache for each in running], [each.last_tokens for each in running]
+            )
+            proposals += [search.propose(rows) for search, rows in zip(running, logits, strict=True)]
+        for params, states in self._take_waiting().items():
+            cache, first_logits = self._runner.prefill([each.request for each in states])
+            search: Search = (BeamSearch if params.beam_size > 1 else Sampling)(states, cache)
+            searches.append((params, search))
+            proposals.append(search.propose(first_logits))
+
+        deltas, self._running = list[Delta](), {}
+        for (params, search), proposal in zip(searches, _to_host(proposals), strict=True):
+            deltas += search.accept(proposal)
+            if search.states and self._running.setdefault(params, search) is not search:
+                self._running[params].merge(search)
+        return deltas
+
+    def generate(self, requests: Iterable[Request]) -> list[Completion]:
+        """Runs `requests` as one batch to their ends, and returns their completions in the same order."""
+        if self.has_requests:
+            raise RuntimeError("`generate` would lose the deltas of the requests that are running")
+        ids, completions = [self.add(each) for each in requests], dict[int, Completion]()
+        while self.has_requests:
+            completions |= {each.request_id: each.completion for each in self.step() if each.completion}
+        return [completions[each] for each in ids]
+
+    def _take_waiting(self) -> dict[SamplingParams, list[RequestState]]:
+        """Groups the new requests by their parameters, but for `max_length`, which a search lets differ."""
+        groups: dict[SamplingParams, list[RequestState]] = {}
+        for request_id, request in self._waiting.items():
+            groups.setdefault(replace(request.params, max_length=0), []).append(
+                RequestState(request_id, request)
+            )
+        self._waiting = {}
+        return groups
+
+
+class ModelRunner:
+    """Makes all of a generator's calls on the model. None of them waits for the device."""
+
+    def __init__(self, model: NativeModel) -> None:
+        self._model = model
+        self._device = model.device
+        self.has_encoder = model.encoder is not None
+        self._no_source: Tensor | None = None
+
+    def prefill(self, requests: Sequence[Request]) -> tuple[KVCache, Tensor]:
+        """Reads prompts and sources into a new cache. Returns it, and logits as [requests, vocabulary]."""
+        model, device, window = self._model, self._device, self._model.decoder.config.sliding_window
+        prompts = Ragged.of([each.prompt for each in requests])
+        lengths, memory = prompts.lengths, None
+        attend = model.attention(lengths, lengths, causal=True, window=window)
+        cache = KVCache(device, SelfAttentionCache(attend, lengths, window, device))
+        if self.has_encoder:
+            sources = Ragged.of([each.source or [] for each in requests])
+            attend = model.attention(lengths, sources.lengths)
+            cache.cross_attention = CrossAttentionCache(attend, sources.lengths, device)
+            memory = EncoderOutput(model.encode(sources.values, sources.lengths), cache.cross_attention)
+            # From now on the cache has the sources' keys and values, so no state is left to project.
+            self._no_source = memory.states[:0].clone()
+        hidden = model.decoder(
+            model.ids(prompts.values), positions_within(lengths, device), cache.self_attention, memory
+        )
+        return cache, model.generator(hidden[model.ids(np.cumsum(lengths) - 1)])
+
+    def decode(self, caches: Sequence[KVCache], tokens: Sequence[Integers]) -> Sequence[Tensor]:
+        """Appends tokens, [rows], to each cache, in one pass. Returns their logits: [rows, vocabulary]."""
+        rows, memory = [len(each) for each in tokens], None
+        ids = to_device(np.concatenate(tokens), self._device)
+        positions = to_device(
+            np.concatenate([each.self_attention.advance() for each in caches]), self._device
+        )
+        attend = attend_by_rows([each.self_attention for each in caches], rows)
+        if self._no_source is not None:
+            crosses = [each.cross_attention for each in caches if each.cross_attention]
+            memory = EncoderOutput(self._no_source, attend_by_rows(crosses, rows))
+        # cuDNN would build a graph for each key length, and so for each token.
+        with sdpa_kernel(WITHOUT_CUDNN) if ids.is_cuda else nullcontext():
+            hidden = self._model.decoder(ids, positions, attend, memory)
+        return self._model.generator(hidden).split(rows)
+
+
+def _to_host(groups: list[list[Tensor]]) -> list[list[NDArray[Any]]]:
+    """Fetches all the tensors in one copy, and so with one wait for the device."""
+    if not groups or groups[0][0].is_cpu:
+        return [[each.numpy() for each in group] for group in groups]
+    # With the widest types first, each tensor stays aligned.
+    tensors = sorted((each for group in groups for each in group), key=lambda each: -each.itemsize)
+    joined = torch.cat([each.contiguous().view(-1).view(torch.uint8) for each in tensors]).cpu()
+    parts = dict(zip(map(id, tensors), joined.split([each.nbytes for each in tensors]), strict=True))
+    return [[parts[id(each)].view(each.dtype).view(each.shape).numpy() for each in group] for group in groups]
