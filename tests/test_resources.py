@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from trainkit import resources
-from trainkit import resources as resources_module
 
 V2, V1 = "0::/job/step\n", "4:memory:/job/step\n2:cpu,cpuacct:/job/step\n1:pids:/\n"
 
@@ -73,10 +72,10 @@ def test_threads_follow_the_quota_unless_the_user_has_set_them(groups, monkeypat
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    resources_module.limit_threads()
+    resources.limit_threads()
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
-    resources_module.limit_threads()
+    resources.limit_threads()
     assert counts == [3]
 
 
@@ -89,23 +88,23 @@ def test_free_cores_are_those_idle_or_working_for_this_process(tmp_path, monkeyp
         monotonic=iter([10, 12]).__next__, process_time=iter([3, 4]).__next__, sleep=lambda _: write(140, 60)
     )
     write(100, 50)
-    monkeypatch.setattr(resources_module, "_STATISTICS", tmp_path / "stat")
-    monkeypatch.setattr(resources_module, "time", clocks)
+    monkeypatch.setattr(resources, "_STATISTICS", tmp_path / "stat")
+    monkeypatch.setattr(resources, "time", clocks)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2}, raising=False)
     monkeypatch.setattr(os, "sysconf", lambda _: 100)
-    assert resources_module._free_cores() == (2 * 0.5 + 1) / 2
+    assert resources._free_cores() == (2 * 0.5 + 1) / 2
 
 
 SWITCHING = """
 import os, queue, time, torch
-from trainkit import cores
+from trainkit import resources
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 torch.set_num_threads(2)
 asked, answers = queue.Queue(), queue.Queue()
-cores._free_cores = lambda: asked.put(None) or answers.get()
+resources._free_cores = lambda: asked.put(None) or answers.get()
 values = torch.randn(2**20)
 before = values.sum()
-cores.adapt_spinning()
+resources.adapt_spinning()
 asked.get()
 usual = len(os.listdir("/proc/self/task"))
 for free in (2, 1.9, 1.4, 1):
@@ -121,7 +120,7 @@ while len(os.listdir("/proc/self/task")) > usual:
 
 
 @pytest.mark.skipif(
-    sys.platform != "linux" or resources_module.usable_cores() < 2, reason="needs Linux and two cores"
+    sys.platform != "linux" or resources.usable_cores() < 2, reason="needs Linux and two cores"
 )
 def test_openmp_has_more_threads_than_cores_just_while_the_cores_are_crowded():
     inherited = {name: text for name, text in os.environ.items() if "OMP_" not in name}
@@ -138,10 +137,10 @@ def test_openmp_has_more_threads_than_cores_just_while_the_cores_are_crowded():
 
 def test_the_users_own_way_of_waiting_holds(monkeypatch):
     followed = []
-    monkeypatch.setattr(resources_module._WATCHER, "follow", followed.append)
+    monkeypatch.setattr(resources._WATCHER, "follow", followed.append)
     monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
-    resources_module.adapt_spinning()
+    resources.adapt_spinning()
     monkeypatch.delenv("OMP_WAIT_POLICY")
     monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
-    resources_module.adapt_spinning()
+    resources.adapt_spinning()
     assert followed == [torch.get_num_threads()]

@@ -67,13 +67,13 @@ else:
         "records": ["Batch"],
         "training.rank": ["TrainResult"],
     }
-    _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-    __all__ = sorted(_HOMES)
+    _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+    __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'trainkit' has no attribute {name!r}")
-        return getattr(_importlib.import_module(f"trainkit.{_HOMES[name]}"), name)
+        return getattr(_importlib.import_module(f"trainkit.{_MODULE_OF[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]

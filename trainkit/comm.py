@@ -14,20 +14,20 @@ Item = TypeVar("Item")
 
 
 class Timer:
-    """The host's clock. `parallel/timing.py` has that of a GPU."""
+    """Times blocks by the host's clock. `parallel/timing.py` has the GPU's version."""
 
     serializes = False
-    """Whether computing waits for an exchange on another stream, whose whole time then counts."""
+    """Whether computation waits for a collective on another stream, whose full time then counts."""
 
     @contextmanager
     def timing(self, count: Callable[[float], None]) -> Iterator[None]:
-        """Gives `count` the block's seconds, once they are known."""
+        """Call `count` with the block's seconds, once they are known."""
         started = time.perf_counter()
         yield
         count(time.perf_counter() - started)
 
     def collect(self, *, wait: bool = False) -> None:
-        """Counts the blocks that the device has finished or, with `wait`, all of them."""
+        """Count the blocks that the device has finished or, with `wait`, all of them."""
 
 
 _HOST_TIMER = Timer()
@@ -35,11 +35,11 @@ _HOST_TIMER = Timer()
 
 @dataclass
 class Meter:
-    """A rank's traffic, counted as a ring would send it, and its time spent waiting or on split attention."""
+    """A rank's traffic, as ring collectives would send it, and its time waiting or in sharded attention."""
 
     bytes_sent: float = 0.0
     talk_bytes: float = 0.0
-    """Those of `bytes_sent` that `Comm` sent: token ids and messages."""
+    """The part of `bytes_sent` that went through a `Comm`: token ids and messages."""
     gradient_bytes: float = 0.0
     uncompressed_gradient_bytes: float = 0.0
     seconds_waiting: float = 0.0
@@ -52,11 +52,11 @@ class Meter:
         return self.uncompressed_gradient_bytes / self.gradient_bytes if self.gradient_bytes else 1.0
 
     def waiting(self) -> AbstractContextManager[None]:
-        """For an exchange of the model's tensors."""
+        """Time a collective on the model's tensors."""
         return self.timer.timing(self._count_waiting)
 
     def talking(self) -> AbstractContextManager[None]:
-        """For an exchange between hosts' memories. Only the loop's own thread waits for it."""
+        """Time a host-side collective. Only the training loop's thread counts as waiting."""
         is_loop = threading.get_ident() == self._loop_thread
         return _HOST_TIMER.timing(self._count_waiting) if is_loop else nullcontext()
 
@@ -71,20 +71,21 @@ class Meter:
 
 
 class DataRank:
-    """A place among those to whom work is dealt. Ranks that split a micro-batch share one."""
+    """A data-parallel rank. The ranks that split one micro-batch share it."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
 
     def share(self, items: Iterable[Item]) -> Iterator[Item]:
-        """This seat's items, when they are dealt out in turn."""
+        """This rank's items, distributed round-robin."""
         return islice(items, self.rank, None, self.size)
 
 
 class Comm(DataRank):
-    """One line of talk among ranks. All of them must make the same calls, in the same order.
+    """A group for host-side collectives. All its ranks must make the same calls, in the same order.
 
-    Values travel as JSON or bytes, so nothing from the network is ever unpickled.
+    This base class is the group of one process. Values are sent as JSON or bytes, so nothing from the network
+    is ever unpickled.
     """
 
     @property
@@ -97,7 +98,7 @@ class Comm(DataRank):
         return False
 
     def exchange(self, payload: bytes) -> list[bytes]:
-        """Every rank's payload, in the order of the ranks."""
+        """All-gather: every rank's payload, in rank order."""
         return [payload]
 
     def sum(self, *values: float) -> list[float]:
@@ -107,7 +108,7 @@ class Comm(DataRank):
         return list(values)
 
     def close(self) -> None:
-        """Releases the ranks that wait for an exchange which this one will never reach."""
+        """Unblock the ranks that wait in a collective which this one will never reach."""
 
     def barrier(self) -> None:
         self.sum(0)
@@ -123,16 +124,16 @@ SINGLE_PROCESS = Comm()
 
 
 def interleave(shares: Sequence[Sequence[Item]]) -> list[Item]:
-    """The inverse of `DataRank.share`: all ranks' items, in their first order."""
+    """The inverse of `DataRank.share`: all ranks' items, in their original order."""
     return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
 
 
 @dataclass(frozen=True)
 class DistContext:
-    """A rank's view of its job. Each thread that talks has a line of its own.
+    """A rank's view of its job. Each thread that communicates has a separate `Comm`.
 
     hosts, nodes: each rank's host name, and its node's number.
-    job: the same in every re-forming of an elastic job, and otherwise None.
+    job: an id that stays the same across an elastic job's restarts. None for other jobs.
     """
 
     control: Comm = SINGLE_PROCESS

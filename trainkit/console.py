@@ -17,16 +17,18 @@ from trainkit.errors import UserError, hint_for
 logger = logging.getLogger(__name__)
 _package = logging.getLogger("trainkit")
 files_only = logging.getLogger("trainkit.files_only")
-
-# Shows how far a pass over a model's tensors has come.
-
+"""Logs to files alone, for what reaches the terminal another way, such as the error that ends a run."""
+files_only.propagate = False
+files_only.addHandler(logging.NullHandler())
 
 _SECONDS_BETWEEN_LINES = 10
+# C0 and C1 without the tab and the line feed, and the surrogates for a file name's non-UTF-8 bytes.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @contextmanager
 def progress_bar(activity: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes how much was just done. A terminal gets a bar, and a log gets lines."""
+    """Yield a function that advances the progress. A terminal gets a bar, and a log gets lines."""
     if sys.stderr.isatty():
         columns = bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn()
         console = Console(file=sys.stderr)
@@ -46,30 +48,18 @@ def progress_bar(activity: str, total: int) -> Iterator[Callable[[int], None]]:
     yield advance
 
 
-# Keeps names and samples from users' files from giving commands to a terminal.
-
-
-# C0 and C1 less the tab and the line feed, and the stand-ins for a file name's bytes that are not UTF-8.
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
 def escape_controls(text: str) -> str:
-    """Spells out each control character, as Python would write it in a string."""
+    """Escape control characters as Python would, so that users' text cannot command the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def escape_line(text: str) -> str:
-    """For a place where even a line break would pass for the program's own."""
+    """Also escape line breaks, for text that must stay on one line."""
     return escape_controls(text).replace("\n", r"\n")
 
 
-"""For what reaches the terminal by another way, such as the error that ends a run."""
-files_only.propagate = False
-files_only.addHandler(logging.NullHandler())
-
-
 class _LogFile(logging.FileHandler):
-    """A full disk under the log is no reason to lose a run, nor to print a traceback for each line."""
+    """A log file that survives a full disk, with one warning instead of a traceback for each line."""
 
     _has_failed = False
 
@@ -91,7 +81,11 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def logging_to(path: Path, *, awaits_verdict: bool = False) -> Iterator[None]:
-    """With `awaits_verdict`, an error leaves the file open to `files_only`, for another rank's cause."""
+    """Also log to `path`.
+
+    With `awaits_verdict`, an error leaves the file open to `files_only`, so that another rank's cause can
+    follow.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         handler = _LogFile(path, encoding="utf-8")
@@ -119,7 +113,7 @@ def logging_to(path: Path, *, awaits_verdict: bool = False) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """For every rank but the first, which would only repeat what that one says."""
+    """Silence logging, on ranks that would only repeat rank 0."""
     before = _package.handlers, _package.propagate
     _package.handlers, _package.propagate = [logging.NullHandler()], False
     try:
@@ -134,9 +128,9 @@ class StandardError(logging.Handler):
 
 
 def say(text: str) -> None:
-    """Looks `sys.stderr` up for each line, because the live display stands in for it while it runs."""
+    """Print to stderr, looking it up each time, because the live display replaces it while it runs."""
     try:
-        # In one piece, so that the lines of several ranks do not mingle.
+        # One write, so that the lines of several ranks do not interleave.
         sys.stderr.write(f"{escape_controls(text)}\n")
         sys.stderr.flush()
     except OSError:

@@ -5,11 +5,11 @@ import signal
 
 
 class UserError(Exception):
-    """The user's input is wrong. The message says where, and how to mend it. Exit status 2."""
+    """The user's input is wrong. The message says where, and how to fix it. Exit status 2."""
 
 
 class RunError(Exception):
-    """Valid input could not be carried through, such as a run that diverged. Exit status 1."""
+    """A command failed on valid input, such as a run that diverged. Exit status 1."""
 
 
 class Interrupted(BaseException):
@@ -35,9 +35,9 @@ LESS_MEMORY_TO_TRAIN = (
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 NOT_ALLOWED = (errno.EROFS, errno.EACCES, errno.EPERM)
-_WRONG_PLACE = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
-# How torch's allocators, C++, the loader and Python's threads say it, where they raise no MemoryError.
-_NO_MEMORY = (
+_BAD_PATH = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
+# The messages of torch's allocators, C++, the dynamic loader and threads, which raise no MemoryError.
+_OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
     "cannot allocate memory",
@@ -54,7 +54,7 @@ def hint_for(error: OSError) -> str:
         return "make room on that disk, and run the command again"
     if error.errno in NOT_ALLOWED:
         return "change its permissions, or choose a place that you may use"
-    if error.errno in _WRONG_PLACE:
+    if error.errno in _BAD_PATH:
         return "choose another path"
     return "see to that, and run the command again"
 
@@ -62,27 +62,27 @@ def hint_for(error: OSError) -> str:
 def explain_error(
     error: BaseException, less_memory: str = LESS_MEMORY_TO_TRAIN
 ) -> UserError | RunError | None:
-    """What to tell the user of a fault of the machine. None for a bug, which deserves its traceback."""
+    """Turn an OS or out-of-memory error into one for the user. None for a bug, which keeps its traceback."""
     if isinstance(error, UserError | RunError):
         return error
-    if (shortage := _shortage_behind(error)) is not None:
-        detail = f" ({shortage})" if shortage else ""
+    if (message := _out_of_memory_message(error)) is not None:
+        detail = f" ({message})" if message else ""
         return RunError(f"memory ran out{detail}; {less_memory}")
     if not isinstance(error, OSError):
         return None
     if not error.filename and error.errno not in NO_ROOM:
         return RunError(str(error))
-    kind = UserError if error.errno in (*NOT_ALLOWED, *_WRONG_PLACE) else RunError
+    kind = UserError if error.errno in (*NOT_ALLOWED, *_BAD_PATH) else RunError
     return kind(f"{error.filename or 'cannot write a file'}: {error.strerror}; {hint_for(error)}")
 
 
-def _shortage_behind(error: BaseException | None) -> str | None:
-    """The allocator's own words, in short. torch's pipelines raise an error of their own from it."""
+def _out_of_memory_message(error: BaseException | None) -> str | None:
+    """The allocator's message, shortened, or None. Follows causes, since torch's pipelines wrap errors."""
     while error is not None:
         text = str(error).partition("\n")[0]
-        says_so = any(each in text.lower() for each in _NO_MEMORY)
+        matches = any(each in text.lower() for each in _OUT_OF_MEMORY)
         if isinstance(error, MemoryError) or (
-            isinstance(error, RuntimeError | OSError | ImportError) and says_so
+            isinstance(error, RuntimeError | OSError | ImportError) and matches
         ):
             sentences = (each for each in text.split(". ") if "allocate" in each.lower())
             return next(sentences, text).rpartition("Allocator: ")[2][:120]

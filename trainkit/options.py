@@ -1,4 +1,4 @@
-"""Typed options: the base class of recipe sections, their diagnostics, and spelling hints."""
+"""Typed options: the base class of recipe sections, their diagnostics, memory sizes and spelling hints."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -8,17 +8,20 @@ from typing import Annotated, Any, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
-# Amounts of memory, as users write and read them, and the sizes that no real model passes.
+KeyPath: TypeAlias = tuple[str | int, ...]
 
-
+# No real model is larger, so a file that claims more is damaged.
 MAX_LAYERS = 1000
 MAX_VOCABULARY = 2**21
+
+COLLECTING = {"collecting": True}
+"""The validation context of a caller that collects conflicts itself, to report them all at once."""
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *([kmgt])(i?)b?", re.IGNORECASE)
 
 
 def parse_size(text: str) -> int | None:
-    """In bytes: `16GiB` counts in 1,024s, and `16GB` in 1,000s. None if it is no size with a unit."""
+    """Parse `16GiB` (powers of 1,024) or `16GB` (of 1,000) into bytes. None if it has no valid unit."""
     match = _SIZE.fullmatch(text.strip())
     return match and int(
         float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2].lower()) + 1)
@@ -27,9 +30,6 @@ def parse_size(text: str) -> int | None:
 
 def format_size(size: float, space: str = " ") -> str:
     return f"{size / 2**30:.2f}{space}GiB" if size >= 2**30 else f"{size / 2**20:.0f}{space}MiB"
-
-
-# Guesses at what a misspelt name was meant to be.
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.65) -> str | None:
@@ -47,34 +47,29 @@ def guess_or_choices(word: str, choices: Collection[str]) -> str:
     return did_you_mean(word, choices) or f"choose from {', '.join(choices)}"
 
 
-KeyPath: TypeAlias = tuple[str | int, ...]
-
-COLLECTING = {"collecting": True}
-"""The validation context of a caller that gathers conflicts itself, to report them all at once."""
-
-
 def dotted(path: KeyPath) -> str:
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
 
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """Something to say about a key. `rests_on` lists the other keys that the verdict depends on.
+    """An error or warning about a key.
 
-    Keys are dotted and relative to the section that reports them, or given as a path.
+    `related` lists the other keys that it depends on. Keys are dotted and relative to the section that
+    reports them, or given as a path.
     """
 
     key: str | KeyPath
     message: str
-    rests_on: tuple[str, ...] = ()
+    related: tuple[str, ...] = ()
 
     @property
     def paths(self) -> list[KeyPath]:
-        return [tuple(key.split(".")) if isinstance(key, str) else key for key in (self.key, *self.rests_on)]
+        return [tuple(key.split(".")) if isinstance(key, str) else key for key in (self.key, *self.related)]
 
 
 def under(section: str, diagnostics: Iterable[Diagnostic]) -> Iterator[Diagnostic]:
-    """The warnings of a nested section, as those of the one that holds it."""
+    """Prefix a nested section's diagnostics with its name."""
     return (Diagnostic(f"{section}.{each.key}", each.message) for each in diagnostics)
 
 
@@ -91,7 +86,7 @@ class Section(BaseModel):
     )
 
     def conflicts(self) -> Iterator[Diagnostic]:
-        """Values that are each valid, but cannot hold together."""
+        """Errors: values that are each valid, but incompatible."""
         return iter(())
 
     def warnings(self) -> Iterator[Diagnostic]:
@@ -99,11 +94,11 @@ class Section(BaseModel):
         return iter(())
 
     def given(self, name: str) -> bool:
-        """Whether the recipe sets this key itself."""
+        """Whether the recipe sets this key explicitly."""
         return name in self.model_fields_set
 
     def idle(self, reason: str, *names: str) -> Iterator[Diagnostic]:
-        """A warning for each of `names` that was moved off its default to no effect."""
+        """A "has no effect" warning for each of `names` that differs from its default."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 yield Diagnostic(name, f"has no effect {reason}")
@@ -131,12 +126,12 @@ def option(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _whole(value: Any) -> Any:
-    """Lets `1e5` stand for a whole number, as it would in Python."""
+def _parse_exponent(value: Any) -> Any:
+    """Accept `1e5` for an integer."""
     if isinstance(value, str) and "e" in value.lower():
         try:
             return float(value)
@@ -146,9 +141,9 @@ def _whole(value: Any) -> Any:
 
 
 Item = TypeVar("Item")
-OneOrMore = Annotated[list[Item], BeforeValidator(_listed)]
-Whole = Annotated[int, BeforeValidator(_whole)]
-Positive = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+OneOrMore = Annotated[list[Item], BeforeValidator(_as_list)]
+Whole = Annotated[int, BeforeValidator(_parse_exponent)]
+Positive = Annotated[int, Field(gt=0), BeforeValidator(_parse_exponent)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_parse_exponent)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]

@@ -16,7 +16,7 @@ Booleans: TypeAlias = NDArray[np.bool_]
 IdLists: TypeAlias = Sequence[Sequence[int]]
 
 DropCounts: TypeAlias = dict[str, dict[str, int]]
-"""Corpus name -> reason -> the number of examples that were dropped or cut short for it."""
+"""Corpus name -> reason -> the number of examples that were dropped or truncated for it."""
 
 IGNORED = -100
 """The label of a position that carries no loss."""
@@ -24,11 +24,11 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Batch:
-    """One micro-batch, as sequences laid end to end with no padding.
+    """One micro-batch of packed sequences, concatenated with no padding.
 
     source: [source tokens], and source_lengths: [sequences]. Both are None without an encoder.
     inputs, labels: [target tokens]. Position i reads inputs[i] and is scored on labels[i].
-    target_lengths: [sequences]. A sequence sees nothing of its neighbours.
+    target_lengths: [sequences]. Attention never crosses from one sequence to another.
     rows: the examples, as `batch_type: sents` counts them. A packed window is one row, however
         many sequences it holds.
     scores: [sequences], from `path_sco`, and NaN for a sequence without one. None if none has one.
@@ -44,19 +44,26 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: IdLists, labels: IdLists, sources: IdLists | None = None) -> "Batch":
-        """From a list of token ids for each sequence. A label of -100 carries no loss."""
+        """Build a batch from a list of token ids for each sequence. A label of -100 carries no loss."""
         lengths = [len(each) for each in inputs]
         if lengths != [len(each) for each in labels] or (sources is not None and len(sources) != len(inputs)):
             raise UserError(
                 "a batch needs one label for each input, and one source for each sequence or none"
             )
         source_lengths = None if sources is None else np.array([len(each) for each in sources])
-        source = None if sources is None else _joined(sources)
-        return cls(source, source_lengths, _joined(inputs), _joined(labels), np.array(lengths), len(lengths))
+        source = None if sources is None else _concatenate(sources)
+        return cls(
+            source,
+            source_lengths,
+            _concatenate(inputs),
+            _concatenate(labels),
+            np.array(lengths),
+            len(lengths),
+        )
 
     @classmethod
     def filler(cls, *, has_source: bool) -> "Batch":
-        """Passes through every layer, and adds nothing to the loss: it keeps a rank in step with the rest."""
+        """A dummy batch that runs every layer and adds no loss, so that a rank joins every collective."""
         token, length = np.zeros(1, np.int32), np.ones(1, np.int64)
         source, source_lengths = (token, length) if has_source else (None, None)
         return cls(source, source_lengths, token, np.full(1, IGNORED, np.int32), length, rows=0)
@@ -66,7 +73,7 @@ class Batch:
         return int(np.count_nonzero(self.labels != IGNORED))
 
 
-def _joined(sequences: IdLists) -> Integers:
+def _concatenate(sequences: IdLists) -> Integers:
     return np.array([token for each in sequences for token in each])
 
 
@@ -74,7 +81,7 @@ TokenKind: TypeAlias = Literal["source", "target", "supervised"]
 
 
 def token_counts(batch: Batch, kind: TokenKind) -> Integers:
-    """[sequences]"""
+    """The number of tokens of that kind in each sequence: [sequences]."""
     lengths = batch.source_lengths if kind == "source" else batch.target_lengths
     assert lengths is not None
     if kind != "supervised":
@@ -92,25 +99,25 @@ class BatchSlice:
 
     @cached_property
     def batch(self) -> Batch:
-        """The first slice counts all of the micro-batch's rows."""
-        whole, own = self.whole, slice(self.start, self.stop)
-        source = None if whole.source is None else whole.source[self.tokens("source")[0]]
-        source_lengths = None if whole.source_lengths is None else whole.source_lengths[own]
-        inputs, labels = (each[self.tokens("target")[0]] for each in (whole.inputs, whole.labels))
-        rows, scores = 0 if self.start else whole.rows, None if whole.scores is None else whole.scores[own]
-        return Batch(source, source_lengths, inputs, labels, whole.target_lengths[own], rows, scores)
+        """The slice as a batch. The first slice counts all of the micro-batch's rows."""
+        full, part = self.whole, slice(self.start, self.stop)
+        source = None if full.source is None else full.source[self.tokens("source")[0]]
+        source_lengths = None if full.source_lengths is None else full.source_lengths[part]
+        inputs, labels = (each[self.tokens("target")[0]] for each in (full.inputs, full.labels))
+        rows, scores = 0 if self.start else full.rows, None if full.scores is None else full.scores[part]
+        return Batch(source, source_lengths, inputs, labels, full.target_lengths[part], rows, scores)
 
     def tokens(self, kind: TokenKind) -> tuple[slice, int]:
-        """Where its tokens of that kind lie among the micro-batch's, and how many those are."""
+        """This slice's range among the micro-batch's tokens of that kind, and their total."""
         ends = np.cumsum(np.append(0, token_counts(self.whole, kind)))
         return slice(int(ends[self.start]), int(ends[self.stop])), int(ends[-1])
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """A place in the data stream.
+    """A position in the data stream.
 
-    bucket: the open bucket's number. offset: how many of its micro-batches are used up.
+    bucket: the open bucket's number. offset: how many of its micro-batches are consumed.
     read: the records taken from each corpus, over all epochs, before that bucket.
     dropped: what the buckets before it dropped.
     """
@@ -143,7 +150,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Totals:
-    """Sums over supervised tokens: the optimised loss, the plain log loss, and the right guesses."""
+    """Sums over supervised tokens: the training loss, the negative log-likelihood and correct predictions."""
 
     loss: float = 0.0
     nll: float = 0.0
@@ -161,12 +168,12 @@ class Totals:
         )
 
     def over(self, comm: Comm) -> "Totals":
-        """The sums over all ranks."""
+        """All-reduce the sums."""
         loss, nll, *counts = comm.sum(*astuple(self))
         return Totals(loss, nll, *map(round, counts))
 
     def per_token(self) -> dict[str, float]:
-        """The figures that training and validation rows share."""
+        """The metrics that training and validation rows share."""
         nll = self.nll / self.tokens
         with np.errstate(over="ignore"):
             perplexity = float(np.exp(nll))

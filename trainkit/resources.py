@@ -1,9 +1,4 @@
-"""The CPU and memory that this process may use: cgroup limits, torch's threads and the C allocator.
-
-An OpenMP thread that waits for another spins for milliseconds. Beside a busy process it spends its turn on
-that, while the thread that it waits for has no core. Sleeping at once would cost an idle machine a wake-up
-for each operator, and fewer threads would round otherwise. So only the spinning follows the machine's load.
-"""
+"""The CPU and memory that this process may use: cgroup limits, torch's threads and the C allocator."""
 
 import ctypes
 import math
@@ -16,26 +11,36 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-# Tells the C library when to hand freed tensors back to the system.
-
-
+LARGEST_IN_HEAP_BYTES = 2**25
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-LARGEST_IN_HEAP_BYTES = 2**25
+
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MOUNT = Path("/sys/fs/cgroup")
+# For cgroup v2 and v1: the limit, the usage, and the prefix of memory.stat's keys that count subgroups.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+_STATISTICS = Path("/proc/stat")
+_WATCH_SECONDS = 0.25
+# The kernel counts time in ticks of 10 ms, so a smaller shortfall is noise.
+_MISSING_CORES = 0.25
 
 
 def return_large_blocks(least_bytes: int = 2**20) -> None:
-    """Sharding and activation checkpointing free tensors all the time, and save memory only if those go.
+    """Make glibc return freed tensors to the system, or sharding and activation checkpointing save nothing.
 
-    glibc would serve those of up to 32 MiB from its heap, where it cannot reuse an aligned hole for a
-    tensor of the same size, so the heap grows by each one. A fixed threshold maps them on their own.
+    glibc would serve blocks of up to 32 MiB from its heap, where it cannot reuse an aligned hole for a tensor
+    of the same size, so the heap grows by each one. A fixed threshold makes it mmap them.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, least_bytes)
 
 
 def return_free_pages() -> None:
-    """For work that goes block by block, where small tensors that live on pin the holes between them.
+    """Trim the heap, for block-by-block work in which small, long-lived tensors fragment it.
 
     Unlike a fixed threshold, this costs no speed, and changes nothing for the rest of the process.
     """
@@ -44,9 +49,9 @@ def return_free_pages() -> None:
 
 
 def keep_freed_blocks() -> None:
-    """For steps that each need the same memory again.
+    """Make glibc keep freed memory, for steps that each need the same amount again.
 
-    glibc would hand the top of its heap back after each step, and the next would fault every page in anew.
+    It would trim its heap after each step, and the next would fault every page in again.
     """
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         library = ctypes.CDLL(None)
@@ -55,21 +60,8 @@ def keep_freed_blocks() -> None:
         library.mallopt(_M_MMAP_THRESHOLD, LARGEST_IN_HEAP_BYTES)
 
 
-# What Linux's control groups leave to this process, as in a container or a SLURM job.
-
-
-_MEMBERSHIP = Path("/proc/self/cgroup")
-_MOUNT = Path("/sys/fs/cgroup")
-
-# For cgroup v2 and v1: the limit, the use, and the prefix of the keys in memory.stat that count subgroups.
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", ""),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
-
-
 def cpu_quota() -> float:
-    """In cores. Infinite without a quota."""
+    """The cgroup's CPU quota in cores, as in a container or a SLURM job. Infinite without one."""
     quotas = [math.inf]
     for group in _groups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -81,48 +73,47 @@ def cpu_quota() -> float:
 
 
 def memory_bytes() -> tuple[float, float]:
-    """The limit, and how much of it is free. Cached files count as free. Infinite without a limit."""
+    """The cgroup's memory limit, and how much of it is free, page cache included. Infinite without one."""
     limit = free = math.inf
     for group in _groups("memory"):
         for limit_file, use_file, prefix in _MEMORY_FILES:
             with suppress(OSError, ValueError):
-                own, used = (int((group / name).read_text()) for name in (limit_file, use_file))
+                maximum, used = (int((group / name).read_text()) for name in (limit_file, use_file))
                 counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 cached = sum(int(counts.get(f"{prefix}{each}_file", 0)) for each in ("active", "inactive"))
-                limit, free = min(limit, own), min(free, own - used + cached)
+                limit, free = min(limit, maximum), min(free, maximum - used + cached)
     return limit, free
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The process's group and all above it. A container mounts its own group as the root."""
+    """The process's cgroup and its ancestors. A container mounts its cgroup as the root."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (_MOUNT / controllers / each for each in (own, *own.parents))
-
-
-_STATISTICS = Path("/proc/stat")
-_WATCH_SECONDS = 0.25
-# The kernel counts time in ticks of 10 ms, so a smaller shortfall is noise.
-_MISSING_CORES = 0.25
+            leaf = Path(path.lstrip("/"))
+            yield from (_MOUNT / controllers / each for each in (leaf, *leaf.parents))
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, or its container's quota, rounded up, if that is less."""
+    """The cores in this process's affinity mask, or its cgroup's quota, rounded up, if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(cores, cpu_quota()))
 
 
 def limit_threads() -> None:
-    """torch counts the host's cores, and threads past a quota stall each other. The user's number holds."""
+    """Cap torch's threads at the usable cores, unless the user set a number. torch counts the host's."""
     torch, cores = import_module("torch"), usable_cores()
     if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys() and torch.get_num_threads() > cores:
         torch.set_num_threads(cores)
 
 
 def adapt_spinning() -> None:
-    """Call it whenever the number of threads is settled. The user's own way of waiting holds."""
+    """Make OpenMP's spin-waiting follow the machine's load, unless the user set a wait policy.
+
+    A waiting OpenMP thread spins for milliseconds. Next to a busy process it wastes its time slice, while the
+    thread that it waits for has no core. Sleeping at once would cost an idle machine a wake-up for each op,
+    and fewer threads would change the rounding. Call this whenever the thread count is settled.
+    """
     if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
         _WATCHER.follow(import_module("torch").get_num_threads())
 

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done, and JSON files."""
+"""Atomic writes of files and folders, and JSON files."""
 
 import glob
 import json
@@ -13,25 +13,24 @@ from typing import Any, BinaryIO
 
 from trainkit.errors import NO_ROOM, UserError
 
+MAX_WHOLE_FILE_BYTES = 256 * 2**20
+"""The limit on a model's config, index, vocabulary or tokenizer, which are read into memory at once."""
+
 
 @contextmanager
 def writing(path: Path | str, draft: Path | None = None) -> Iterator[None]:
-    """Makes an error name `path`: a failed write names no file, and its `draft` means nothing to a user."""
+    """Make an OSError name `path`: a failed write names no file, or only the temporary `draft`."""
     try:
         yield
     except OSError as error:
-        is_of_draft = draft and error.filename and Path(os.fsdecode(error.filename)).is_relative_to(draft)
-        if is_of_draft or (error.filename is None and error.errno in NO_ROOM):
+        is_temporary = draft and error.filename and Path(os.fsdecode(error.filename)).is_relative_to(draft)
+        if is_temporary or (error.filename is None and error.errno in NO_ROOM):
             error.filename = str(path)
         raise
 
 
-MAX_WHOLE_FILE_BYTES = 256 * 2**20
-"""Of a model's config, index, vocabulary or tokenizer, which are read at once."""
-
-
 def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
+    """fsync a file or a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         with writing(path):
@@ -41,7 +40,7 @@ def sync(path: Path) -> None:
 
 
 def start_saving(file: BinaryIO, count: int) -> None:
-    """Lets the disk begin on the last bytes that were written, so that `sync` has less to wait for."""
+    """Start the write-back of the last `count` bytes, so that `sync` has less to wait for."""
     if sys.platform == "linux" and count > 2**20:
         with suppress(OSError):
             os.posix_fadvise(file.fileno(), file.tell() - count, count, os.POSIX_FADV_DONTNEED)
@@ -49,13 +48,13 @@ def start_saving(file: BinaryIO, count: int) -> None:
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yields a sibling to write, which takes the place of `path` only if the block succeeds."""
+    """Yield a temporary file, which atomically replaces `path` if the block succeeds."""
     path = path.resolve() if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft(path)
+    draft = _temporary_path(path)
     try:
         with writing(path, draft):
-            if path.is_file():  # What was private stays so.
+            if path.is_file():  # Keep a private file private.
                 draft.touch(path.stat().st_mode & 0o777 | 0o600)
             yield draft
             if durable:
@@ -68,9 +67,9 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty sibling to fill, which takes the place of `path` only if the block succeeds."""
+    """Yield an empty temporary folder, which replaces `path` if the block succeeds."""
     path = path.resolve()
-    draft, old = _draft(path), _draft(path)
+    draft, old = _temporary_path(path), _temporary_path(path)
     try:
         with writing(path, draft):
             draft.mkdir(path.stat().st_mode & 0o777 | 0o700 if path.is_dir() else 0o777, parents=True)
@@ -89,8 +88,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """Yields an empty sibling, on the disk that `path` is meant for, and removes it afterwards."""
-    scratch = _draft(path.resolve())
+    """Yield a scratch folder on the same disk as `path`, and remove it afterwards."""
+    scratch = _temporary_path(path.resolve())
     try:
         with writing(path, scratch):
             scratch.mkdir(parents=True)
@@ -99,12 +98,12 @@ def scratch_beside(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _draft(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
 
 
 def drafts_of(path: Path) -> list[Path]:
-    """The siblings that are being written in its place, or that a kill has left."""
+    """The temporary files for `path`: those being written, and those that a killed process left."""
     return sorted(path.parent.glob(f".{glob.escape(path.name)}.????????.tmp"))
 
 
@@ -113,10 +112,10 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def read_whole(path: Path) -> bytes:
-    """Refuses a file that is over the limit before reading any of it. May raise an OSError."""
+    """Read a file, after checking its size against the limit. May raise an OSError."""
     if path.stat().st_size > MAX_WHOLE_FILE_BYTES:
-        fault = f"is over {MAX_WHOLE_FILE_BYTES >> 20} MiB, too large for a model's settings or tokenizer"
-        raise UserError(f"{path}: {fault}; check that it is the right file")
+        problem = f"is over {MAX_WHOLE_FILE_BYTES >> 20} MiB, too large for a model's settings or tokenizer"
+        raise UserError(f"{path}: {problem}; check that it is the right file")
     return path.read_bytes()
 
 

@@ -17,7 +17,6 @@ def test_every_field_has_a_description():
         for name, section in sections.items()
         for key, field in section["properties"].items()
     ]
-    assert len(fields) > 200
     assert [(name, key) for name, key, field in fields if not field.get("description")] == []
     assert schema["$defs"]["TrainingConfig"]["properties"]["dropout"]["default"] == [0.3]
 

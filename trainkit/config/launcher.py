@@ -1,4 +1,4 @@
-"""The place in a job that torchrun, srun or mpirun gives a process through its environment."""
+"""The rank and world size that torchrun, srun or mpirun gives a process through its environment."""
 
 import os
 import re
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from trainkit.errors import UserError
 
-# For each launcher, the variables of: the rank, the job's size, the rank on the node, the node's size.
-# srun comes last, because it may have started any of the others.
+# For each launcher, the variables that hold the rank, world size, local rank and local world size. srun comes
+# last, because it may have started any of the others.
 _VARIABLES = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", ""),
@@ -20,10 +20,12 @@ _FIRST_HOST = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
 
 @dataclass(frozen=True)
 class RankEnv:
-    """`node_ranks` is empty where the launcher does not tell. Without a `host` or `port`, the recipe's holds.
+    """A process's place in a job, as its launcher gives it.
 
-    `store_is_up` says that the launcher serves the store at that address; otherwise rank 0 does.
-    With a `tunnel_port`, the way to it is through that loopback port.
+    node_ranks: empty if the launcher does not say.
+    host, port: the store's address. None leaves it to the recipe.
+    store_is_up: the launcher serves the store at that address; otherwise rank 0 does.
+    tunnel_port: a loopback port through which to reach the store.
     """
 
     launcher: str
@@ -38,10 +40,10 @@ class RankEnv:
 
 
 def rank_env() -> RankEnv | None:
-    """None if no launcher started this process, or if it started no other."""
+    """None if no launcher started this process, or if the world size is 1."""
     for launcher, names in _VARIABLES.items():
         rank, size, local_rank, local_size = (_number(name) for name in names)
-        if rank is None or size is None or size == 1 or _is_bystander(launcher):
+        if rank is None or size is None or size == 1 or _is_inherited(launcher):
             continue
         if rank >= size:
             raise UserError(f"{names[0]} is {rank}, but {names[1]} is {size}; ranks count from 0")
@@ -59,13 +61,13 @@ def rank_env() -> RankEnv | None:
     return None
 
 
-def _is_bystander(launcher: str) -> bool:
-    """Whether its variables are there though it has not started this process as a rank."""
+def _is_inherited(launcher: str) -> bool:
+    """Whether the launcher's variables are set although it did not start this process as a rank."""
     if launcher == "srun":
         return "SLURM_PTY_PORT" in os.environ  # An interactive shell is its step's first task.
-    # srun may set PMI's variables itself, and then says the rest in its own.
-    own, sruns = ([os.environ.get(name) for name in _VARIABLES[each][:2]] for each in ("mpiexec", "srun"))
-    return launcher == "mpiexec" and own == sruns and "MPI_LOCALRANKID" not in os.environ
+    # srun may set PMI's variables itself. Its SLURM_ variables then hold the rest.
+    pmi, slurm = ([os.environ.get(name) for name in _VARIABLES[each][:2]] for each in ("mpiexec", "srun"))
+    return launcher == "mpiexec" and pmi == slurm and "MPI_LOCALRANKID" not in os.environ
 
 
 def _number(name: str) -> int | None:

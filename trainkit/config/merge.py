@@ -1,4 +1,4 @@
-"""A merge recipe, which is mergekit's YAML: its schema, and reading and writing it."""
+"""Merge recipes, in mergekit's YAML format: the schema, reading, writing, and errors with their lines."""
 
 import logging
 import math
@@ -19,15 +19,16 @@ from trainkit.options import Count, KeyPath, Positive, Section, Text, Whole, gue
 
 logger = logging.getLogger(__name__)
 
+MERGE_FILE = "merge.yaml"
 TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-"""Short names of the types in which weights are written."""
+"""Short names of the dtypes in which weights are written."""
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def _scalar(value: Any) -> float | bool:
-    if isinstance(value, bool) or str(value).lower() in _TRUTHS:
-        return _TRUTHS[str(value).lower()]
+    if isinstance(value, bool) or str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
     try:
         number = float(value)
     except (TypeError, ValueError):
@@ -73,13 +74,13 @@ def _type_name(value: Any) -> Any:
 
 
 Setting = Annotated[Any, PlainValidator(_setting)]
-"""A number, a truth, a gradient (a list of numbers), or a list of {filter, value}."""
+"""A number, a boolean, a gradient (a list of numbers), or a list of {filter, value}."""
 ModelName = Annotated[Text, BeforeValidator(_model_name)]
 TypeName = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_type_name)]
 
 
 class Level(Section):
-    """A place where parameters may be set."""
+    """A level of the recipe at which parameters may be set."""
 
     parameters: dict[str, Setting] = option({}, "The method's parameters, for all that lies within.")
 
@@ -93,13 +94,13 @@ class InputSlice(InputModel):
 
 
 class OutputSlice(Level):
-    sources: list[InputSlice] = option(..., "Equally long runs of layers to merge.", min_length=1)
+    sources: list[InputSlice] = option(..., "Layer ranges of equal length to merge.", min_length=1)
     base_model: ModelName | None = option(None, "The base for this slice.")
 
 
 class Module(Level):
-    models: list[InputModel] = option([], "Whole models to merge.")
-    slices: list[OutputSlice] = option([], "Runs of layers, which follow each other in the output.")
+    models: list[InputModel] = option([], "Complete models to merge.")
+    slices: list[OutputSlice] = option([], "Layer ranges, stacked in the output.")
 
 
 class TokenSource(Section):
@@ -123,12 +124,12 @@ class TokenizerConfig(Section):
 
 
 class MergeRecipe(Module):
-    """It has one of `models`, `slices` and `modules`."""
+    """A merge recipe. It has exactly one of `models`, `slices` and `modules`."""
 
     merge_method: Text = option(..., "The method.")
     modules: dict[str, Module] = option({}, "`models` or `slices` for each tower, such as `encoder`.")
-    base_model: ModelName | None = option(None, "The model from which differences are taken.")
-    dtype: TypeName | None = option(None, "The output's type. Arithmetic is always in fp32.")
+    base_model: ModelName | None = option(None, "The base of the task vectors.")
+    dtype: TypeName | None = option(None, "The output's dtype. Arithmetic is always in fp32.")
     out_dtype: TypeName | None = option(None, "The same, and it wins over `dtype`.")
     tokenizer_source: ModelName | None = option(None, "Short for `tokenizer: {source: ...}`.")
     tokenizer: TokenizerConfig | None = option(None, "Align the rows of embeddings and heads by token.")
@@ -143,7 +144,7 @@ class MergeRecipe(Module):
 
     @property
     def towers(self) -> dict[KeyPath, Module]:
-        """By their paths. The recipe is its own, if it has no `modules`."""
+        """The modules by their paths. A recipe without `modules` is its only one."""
         return {("modules", name): each for name, each in self.modules.items()} or {(): self}
 
     def levels(self) -> Iterator[tuple[KeyPath, Level]]:
@@ -152,13 +153,15 @@ class MergeRecipe(Module):
         for path, tower in self.towers.items():
             yield path, tower
             yield from (((*path, "models", place), each) for place, each in enumerate(tower.models))
-            for number, own in enumerate(tower.slices):
+            for number, output_slice in enumerate(tower.slices):
                 at = (*path, "slices", number)
-                yield at, own
-                yield from (((*at, "sources", place), each) for place, each in enumerate(own.sources))
+                yield at, output_slice
+                yield from (
+                    ((*at, "sources", place), each) for place, each in enumerate(output_slice.sources)
+                )
 
     def named_models(self) -> Iterator[tuple[KeyPath, str]]:
-        """Each place that names a model: first those that are merged, then bases, then lenders of tokens."""
+        """Each key that names a model: first the merged ones, then bases, then sources of tokens."""
         levels = list(self.levels())
         yield from (((*path, "model"), each.model) for path, each in levels if isinstance(each, InputModel))
         for path, each in levels:
@@ -171,15 +174,9 @@ class MergeRecipe(Module):
                 yield ("tokenizer", "tokens", token, "source", "model"), rule.source.model
 
 
-# Reads and writes a merge recipe, and says where in it a fault lies.
-
-
-MERGE_FILE = "merge.yaml"
-
-
 @dataclass(frozen=True)
 class MergeRequest:
-    """A recipe, and the document that it was read from. That of flags has no file."""
+    """A recipe and the document that it was read from. One made from flags has no file."""
 
     recipe: MergeRecipe
     document: Document
@@ -191,13 +188,13 @@ class MergeRequest:
         if "tokenizer_source" in overrides and isinstance(section := document.values.get("tokenizer"), dict):
             # The flag names only the source, so the file's tokens and padding still hold.
             section["source"] = document.values.pop("tokenizer_source")
-        request = cls(_typed(document), document)
-        return request.renamed(lambda name: _beside(path.resolve().parent, name))
+        request = cls(_validate(document), document)
+        return request.renamed(lambda name: _resolve_name(path.resolve().parent, name))
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "MergeRequest":
         document = Document(Origin(), values)
-        return cls(_typed(document), document)
+        return cls(_validate(document), document)
 
     @property
     def file(self) -> Path | None:
@@ -207,7 +204,7 @@ class MergeRequest:
         return UserError(str(self.document.problem(path, message)) if self.file else message)
 
     def notice(self, path: KeyPath, message: str) -> None:
-        """Shared files often set what their method does not use. On the command line that is a slip."""
+        """Report an unused key: a warning in a file, as shared files often have them, else an error."""
         if not self.file:
             raise self.fault(path, f"{message}; leave it out")
         logger.warning("%s", self.fault(path, message))
@@ -220,10 +217,10 @@ class MergeRequest:
     def changed(self, changes: Mapping[KeyPath, Any]) -> "MergeRequest":
         values = self.values()
         for path, value in changes.items():
-            holder: Any = values
+            parent: Any = values
             for key in path[:-1]:
-                holder = holder[key] if isinstance(key, int) else holder.setdefault(key, {})
-            holder[path[-1]] = value
+                parent = parent[key] if isinstance(key, int) else parent.setdefault(key, {})
+            parent[path[-1]] = value
         return replace(self, recipe=MergeRecipe.model_validate(values))
 
     def renamed(self, rename: Callable[[str], str]) -> "MergeRequest":
@@ -235,19 +232,19 @@ class MergeRequest:
 
 
 def split_adapter(name: str, folder: Path = Path()) -> list[str]:
-    """`base+adapter` as its two names. A folder may have a plus in its own name."""
+    """Split `base+adapter` into its two names, unless a folder has that very name."""
     first, plus, second = name.rpartition("+")
-    is_whole = not (first and plus and second) or (folder / Path(name).expanduser()).exists()
-    return [name] if is_whole else [first, second]
+    is_one_name = not (first and plus and second) or (folder / Path(name).expanduser()).exists()
+    return [name] if is_one_name else [first, second]
 
 
-def _beside(folder: Path, name: str) -> str:
-    """A folder beside the recipe comes before one in the working directory, and before the hub."""
+def _resolve_name(folder: Path, name: str) -> str:
+    """Resolve a model's name. A folder next to the recipe wins over the working directory and the hub."""
     parts = split_adapter(name, folder)
     return "+".join(str(folder / each) if (folder / each).exists() else each for each in parts)
 
 
-def _typed(document: Document) -> MergeRecipe:
+def _validate(document: Document) -> MergeRecipe:
     problems = list(document.problems)
     comma = "a comma ends a value here; write decimals with a point, as in 0.5"
     problems += [document.problem(path, comma) for path in _stray_decimals(document.values, ())]
@@ -255,7 +252,7 @@ def _typed(document: Document) -> MergeRecipe:
         recipe = MergeRecipe.model_validate(_without_nulls(document.values))
     except ValidationError as invalid:
         errors = invalid.errors()[:MAX_PROBLEMS]
-        problems = problems or [document.problem(each["loc"], _diagnosis(each)) for each in errors]
+        problems = problems or [document.problem(each["loc"], _error_message(each)) for each in errors]
         raise RecipeError(problems) from None
     if problems := problems + [document.problem(path, message) for path, message in _conflicts(recipe)]:
         raise RecipeError(problems)
@@ -277,7 +274,7 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
-def _diagnosis(error: ErrorDetails) -> str:
+def _error_message(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         known = section_at(MergeRecipe, error["loc"]).model_fields
         return f"unknown key; {guess_or_choices(str(error['loc'][-1]), known)}"

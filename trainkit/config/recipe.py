@@ -8,7 +8,7 @@ from trainkit.options import Diagnostic
 
 
 class Recipe(RecipeKeys):
-    """A whole run: the data, the model, and how it is trained."""
+    """A complete run: the data, the model, and how it is trained."""
 
     def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()

@@ -77,10 +77,10 @@ _IN_A_BLOCK = re.compile(r"(^|\.)layers\.\d+\.")
 def factory_for(name: str, dimensions: int, config: OptimizerConfig) -> type[OptimizerFactory]:
     kind, special = config.optimizer_kind, None
     if name.endswith(("embeddings.weight", "embeddings.rows")):
-        special = kind.for_tables
+        special = kind.for_embeddings
     elif dimensions == 2 and _IN_A_BLOCK.search(name):
         special = kind.for_block_matrices
-    return _named_rule(special or kind.rule)
+    return _named_rule(special or kind.factory)
 
 
 @cache

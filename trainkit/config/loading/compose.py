@@ -1,4 +1,4 @@
-"""Stacks a recipe on the files and shipped fragments that it extends, and the overrides on top."""
+"""Composes a recipe from the files and shipped fragments that it extends, and the overrides."""
 
 import os
 from collections.abc import Sequence
@@ -11,10 +11,9 @@ from trainkit.config.loading.paths import as_on_disk
 from trainkit.errors import UserError
 from trainkit.options import did_you_mean
 
-# The fragments and recipes that come with trainkit.
-
-
+MAX_FILES = 100
 _PACKAGE = Path(__file__).resolve().parents[2]
+_OVERRULED_BY = {"train_steps": "epochs", "warmup_steps": "warmup_ratio"}
 
 
 def shipped_folder(name: str) -> Path:
@@ -31,40 +30,33 @@ def shipped_fragments() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped_folder("configs").rglob("*.yaml"))}
 
 
-# Lets a recipe's own key displace the key of a shipped fragment that would overrule it.
-
-
-_RIVALS = {"train_steps": "epochs", "warmup_steps": "warmup_ratio"}
-
-
 def drop_displaced_keys(document: Document) -> None:
-    for own, rival in ((("training", one), ("training", other)) for one, other in _RIVALS.items()):
+    """Remove a shipped fragment's key where it would overrule one that the user set."""
+    for name, rival_name in _OVERRULED_BY.items():
+        key, rival = ("training", name), ("training", rival_name)
         # With `epochs`, a `train_steps` of 0 sets no limit.
-        is_set = document.get(own) not in (None, "0" if own[-1] == "train_steps" else None)
+        is_set = document.get(key) not in (None, "0" if name == "train_steps" else None)
         if (
             is_set
             and is_fragment(document.origin_of(rival).file)
-            and not is_fragment(document.origin_of(own).file)
+            and not is_fragment(document.origin_of(key).file)
         ):
             document.remove(rival)
-
-
-MAX_FILES = 100
 
 
 def compose(path: Path | None, overrides: Sequence[str] = ()) -> Document:
     composed = Document(Origin(path))
     layers = [read_file(path)] if path else []
     for layer in [*layers, *map(read_override, overrides)]:
-        for document in _with_bases(layer, chain=(), drawn=_Drawn()):
+        for document in _with_bases(layer, chain=(), usage=_Usage()):
             composed.overlay(document)
     composed.values = _without_nulls(composed.values)
     return composed
 
 
 @dataclass
-class _Drawn:
-    """How much a recipe has drawn on so far. A file that is reached twice counts twice."""
+class _Usage:
+    """The files and values that a recipe has included so far. A file included twice counts twice."""
 
     files: int = 0
     values: int = 0
@@ -80,11 +72,11 @@ class _Drawn:
             raise UserError(f"{document.root}: takes the recipe past {MAX_VALUES:,} values; {hint}")
 
 
-def _with_bases(document: Document, chain: tuple[Path, ...], drawn: _Drawn) -> list[Document]:
+def _with_bases(document: Document, chain: tuple[Path, ...], usage: _Usage) -> list[Document]:
     """The documents that `document` extends, lowest first, and then itself."""
     names = document.values.pop("extends", None) or []
     names = names if isinstance(names, list) else [names]
-    drawn.add(document, len(names))
+    usage.add(document, len(names))
     if document.root.file:
         chain = (*chain, document.root.file.resolve())
     documents = []
@@ -99,7 +91,7 @@ def _with_bases(document: Document, chain: tuple[Path, ...], drawn: _Drawn) -> l
         elif base.resolve() in chain:
             document.problems.append(document.problem(("extends",), f"`{name}` leads back to this file"))
         else:
-            documents += _with_bases(read_file(base), chain, drawn)
+            documents += _with_bases(read_file(base), chain, usage)
     return [*documents, document]
 
 

@@ -8,12 +8,7 @@ from pydantic_core import ErrorDetails
 
 from trainkit.options import KeyPath, Section, closest, did_you_mean, dotted
 
-# Keys and values that are spelt right, but that the schema lacks.
-#
-# They belong to features of eole that trainkit does not offer, and are refused as that, not as typos.
-
-
-NOT_OFFERED = "is an eole option that trainkit does not offer"
+_NOT_OFFERED = "is an eole option that trainkit does not offer"
 
 _EOLE_TRANSFORMS = "docify terminology inlinetags fuzzymatch bart"
 
@@ -24,7 +19,7 @@ _EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer
     num_experts num_shared_experts shared_expert_gate first_k_dense_replace num_experts_per_tok
     moe_softmax_after moe_renormalize add_key_bias"""
 
-# By the name of the section's class.
+# eole's keys for features that trainkit lacks, by section class. They are reported as such, not as typos.
 _EOLE_KEYS = {
     "Recipe": """both_embeddings src_embeddings tgt_embeddings embeddings_type scorer_modules scorer_configs
         wer_normalize comet_model comet_batch_size comet_device comet_compute_dtype metricx_model dump_preds
@@ -52,7 +47,7 @@ _EOLE_KEYS = {
 }
 _EOLE_KEYS["PredictConfig"] = _EOLE_KEYS["InferenceConfig"]
 
-# An absent key at one of these values asks for nothing.
+# An unsupported key is harmless at these values, which turn its feature off.
 _OFF = {
     **dict.fromkeys(("src_vocab_threshold", "tgt_vocab_threshold"), "0"),
     **dict.fromkeys(("src_subword_vocab", "tgt_subword_vocab"), ""),
@@ -73,7 +68,7 @@ _EOLE_VALUES = {
     "scaling_type": "gemma3 dynamic xdrope",
 }
 
-# eole has dropped these too, but its older recipes hold them. Each has what took its place.
+# Keys of older eole recipes, each with its replacement.
 _RETIRED_KEYS = {
     "param_init_glorot": "`param_init_method: xavier_uniform`",
     "model_dtype": "`compute_dtype`",
@@ -82,31 +77,7 @@ _RETIRED_KEYS = {
 _RETIRED_VALUES = {("optim", "fusedadam"): "`adam` or `adamw`"}
 _RETIRED = "comes from an older eole, and {} has replaced it"
 
-
-def unsupported_key_reason(section: str, key: str) -> str | None:
-    if section == "TrainingConfig" and key in _RETIRED_KEYS:
-        return _RETIRED.format(_RETIRED_KEYS[key])
-    return _verdict(key, _EOLE_KEYS.get(section, ""))
-
-
-def unsupported_value_reason(key: str, value: Any) -> str | None:
-    if successor := _RETIRED_VALUES.get((key, str(value).lower())):
-        return _RETIRED.format(successor)
-    return _verdict(str(value).lower(), _EOLE_VALUES.get(key, ""))
-
-
-def is_switched_off(section: str, key: str, value: Any) -> bool:
-    """Whether an absent key is switched off, or holds the options of a transform that nothing can list."""
-    if unsupported_key_reason(section, key) is None:
-        return False
-    return section == "TransformsConfig" or _OFF.get(key) == str(value).lower()
-
-
-def _verdict(word: str, eole: str) -> str | None:
-    return NOT_OFFERED if word in eole.split() else None
-
-
-# What other toolkits call the same thing. No distance between spellings would find these.
+# Other toolkits' names for the same keys, which no edit distance would find.
 _OTHER_NAMES = {
     "lr": "learning_rate",
     "optimizer": "optim",
@@ -140,7 +111,27 @@ _EXPECTED = {
 }
 
 
+def _unsupported_key_reason(section: str, key: str) -> str | None:
+    if section == "TrainingConfig" and key in _RETIRED_KEYS:
+        return _RETIRED.format(_RETIRED_KEYS[key])
+    return _NOT_OFFERED if key in _EOLE_KEYS.get(section, "").split() else None
+
+
+def _unsupported_value_reason(key: str, value: Any) -> str | None:
+    if successor := _RETIRED_VALUES.get((key, str(value).lower())):
+        return _RETIRED.format(successor)
+    return _NOT_OFFERED if str(value).lower() in _EOLE_VALUES.get(key, "").split() else None
+
+
+def is_switched_off(section: str, key: str, value: Any) -> bool:
+    """Whether an unsupported key is turned off, or holds the options of an unsupported transform."""
+    if _unsupported_key_reason(section, key) is None:
+        return False
+    return section == "TransformsConfig" or _OFF.get(key) == str(value).lower()
+
+
 def diagnose(root: type[Section], error: ErrorDetails) -> str:
+    """The message for one of pydantic's errors, without the key's name."""
     path, value = error["loc"], error["input"]
     if error["type"] == "extra_forbidden":
         return _unknown_key(root, path)
@@ -150,7 +141,7 @@ def diagnose(root: type[Section], error: ErrorDetails) -> str:
         return "must not be empty"
     expected = _EXPECTED.get(error["type"].split("_")[0])
     wanted = f"must be {expected}" if expected else error["msg"].replace("Input should", "must")
-    return f"{wanted}, not {_shown(value)}"
+    return f"{wanted}, not {_format_value(value)}"
 
 
 def section_at(root: type[Section], path: KeyPath) -> type[Section]:
@@ -180,32 +171,32 @@ def _all_keys(section: type[Section], path: KeyPath = ()) -> Iterator[KeyPath]:
 
 def _unknown_key(root: type[Section], path: KeyPath) -> str:
     section, key = section_at(root, path), str(path[-1])
-    if reason := unsupported_key_reason(section.__name__, key):
+    if reason := _unsupported_key_reason(section.__name__, key):
         return f"{reason}; remove it"
     if "." in key:
         return "unknown key; dotted keys work on the command line, but in a file each part is indented"
-    homes: dict[str, KeyPath] = {}
-    for home in _all_keys(root):
-        homes.setdefault(str(home[-1]), home)
-    if key in homes:
-        return f"is in the wrong section; did you mean `{dotted(homes[key])}`?"
+    key_paths: dict[str, KeyPath] = {}
+    for key_path in _all_keys(root):
+        key_paths.setdefault(str(key_path[-1]), key_path)
+    if key in key_paths:
+        return f"is in the wrong section; did you mean `{dotted(key_paths[key])}`?"
     guess = _OTHER_NAMES.get(key) or closest(key, [*section.model_fields, *(() if path[1:] else ["extends"])])
     if guess in section.model_fields or guess == "extends":
         return f"unknown key; did you mean `{guess}`?"
-    if (guess := guess or closest(key, homes, cutoff=0.75)) in homes:
-        return f"unknown key; did you mean `{dotted(homes[guess])}`?"
+    if (guess := guess or closest(key, key_paths, cutoff=0.75)) in key_paths:
+        return f"unknown key; did you mean `{dotted(key_paths[guess])}`?"
     return "unknown key; `trainkit schema` lists the known ones"
 
 
 def _unknown_choice(path: KeyPath, value: Any, choices: list[str]) -> str:
     key = next(key for key in reversed(path) if isinstance(key, str))
     listed = f"choose from {', '.join(choice for choice in choices if choice)}"
-    if reason := unsupported_value_reason(key, value):
-        return f"{_shown(value)} {reason}; {listed}"
-    return f"{_shown(value)} is not a choice; {did_you_mean(str(value), choices) or listed}"
+    if reason := _unsupported_value_reason(key, value):
+        return f"{_format_value(value)} {reason}; {listed}"
+    return f"{_format_value(value)} is not a choice; {did_you_mean(str(value), choices) or listed}"
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a section" if isinstance(value, dict) else "a list"
     return "an empty value" if value in (None, "") else f"`{str(value)[:60]}`"

@@ -1,7 +1,8 @@
-"""YAML read as plain data in which every key remembers where it was written.
+"""Reads YAML as plain data, and records the file and line of every key.
 
-Scalars stay text, and the schema gives each its type. That is how `1e-4` becomes a float while the
-language code `no` and the folder `007` stay what they are.
+Scalars stay text, and the schema gives each its type. That is how `1e-4` becomes a float while the language
+code `no` and the folder `007` stay what they are. Parsing accepts the encodings and tabs that editors save,
+and bounds the size and depth of the result.
 """
 
 import codecs
@@ -18,50 +19,52 @@ import yaml
 from trainkit.errors import UserError
 from trainkit.options import KeyPath, dotted
 
-# Parses a recipe's YAML into nodes, as people save it and within bounds.
-
-
 MAX_VALUES = 200_000
 MAX_DEPTH = 32
+MAX_FILE_BYTES = 8 * 2**20
+MAX_CHARACTERS = 32 * 2**20
+"""The limit on all keys and values together, once aliases and variables are expanded."""
 _TOO_MANY = f"the recipe has over {MAX_VALUES:,} values; name many files by a folder or a glob"
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+# UTF-32's little-endian BOM starts with UTF-16's, so it is tried first.
 _ENCODINGS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
-# To PyYAML, unlike YAML 1.2 and editors, these end a line. Noncharacters stand in for them while it parses.
-DEFINES_ANCHOR = "defines_anchor"
-"""The attribute of a node that has an anchor, or holds one that has."""
+_DEFINES_ANCHOR = "defines_anchor"
+"""The attribute that marks a node which has an anchor, or holds one that has."""
+_NULL_TAG, _MERGE_TAG = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 
-LINE_SEPARATORS, _STAND_INS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
-_HIDE, _RESTORE = str.maketrans(LINE_SEPARATORS, _STAND_INS), str.maketrans(_STAND_INS, LINE_SEPARATORS)
+# PyYAML, unlike YAML 1.2 and editors, breaks lines at these. Noncharacters replace them while it parses.
+LINE_SEPARATORS, _PLACEHOLDERS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
+_HIDE, _RESTORE = str.maketrans(LINE_SEPARATORS, _PLACEHOLDERS), str.maketrans(_PLACEHOLDERS, LINE_SEPARATORS)
 _LINE_END = re.compile(r"\r\n?|\n")
 _ODD_SPACES = "\xa0\u2002\u2003\u2009\u202f\u3000"
 _ODD_AFTER_KEY = re.compile(rf"(?:\A|[\r\n]) *+\w++:([{_ODD_SPACES}])")
 
 
-class Unreadable(Exception):
-    """The text gives no nodes. The message says why, and how to mend it."""
+class _ParseError(Exception):
+    """The text cannot be parsed. The message says why, and how to fix it."""
 
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
 
 
-def decode(content: bytes) -> str:
+def _decode(content: bytes) -> str:
     encoding = next((name for marks, name in _ENCODINGS.items() if content.startswith(marks)), "utf-8")
     try:
         return content.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = _line_after(content[: error.start].decode(encoding, errors="replace"))
-        fault = f"byte 0x{content[error.start]:02x} is not valid {encoding.upper()}"
-        raise Unreadable(line, f"{fault}; save the file as UTF-8") from error
+        problem = f"byte 0x{content[error.start]:02x} is not valid {encoding.upper()}"
+        raise _ParseError(line, f"{problem}; save the file as UTF-8") from error
 
 
-def parse(text: str) -> yaml.Node | None:
+def _parse(text: str) -> yaml.Node | None:
     try:
-        _count_quickly(text)
+        _check_size_quickly(text)
         return _Loader(text.translate(_HIDE)).only_document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -69,15 +72,17 @@ def parse(text: str) -> yaml.Node | None:
         line = mark.line + 1 if mark else 1
         if odd := _ODD_AFTER_KEY.search(text):
             raise _odd_space(_line_after(text[: odd.end()]), odd[1]) from error
-        raise Unreadable(line, f"this is not valid YAML ({problem}); {_hint(problem)}") from error
+        raise _ParseError(line, f"this is not valid YAML ({problem}); {_hint(problem)}") from error
     except yaml.reader.ReaderError as error:
-        fault = f"the control character U+{error.character:04X} cannot stand in YAML"
+        problem = f"the control character U+{error.character:04X} cannot stand in YAML"
         hint = "remove it, and save the file as UTF-8 text"
-        raise Unreadable(_line_after(text[: error.position]), f"{fault}; {hint}") from error
+        raise _ParseError(_line_after(text[: error.position]), f"{problem}; {hint}") from error
 
 
-def _count_quickly(text: str) -> None:
-    """`_Loader` takes seconds to reach the limit, and libyaml a moment. It differs, so it only counts."""
+def _check_size_quickly(text: str) -> None:
+    """Count values with libyaml, since `_Loader` takes seconds to reach the limit. libyaml parses
+    differently, so it is used for nothing else.
+    """
     if len(text) < MAX_VALUES or not yaml.__with_libyaml__:
         return
     values, is_in_mapping = 0.0, [False]
@@ -90,7 +95,7 @@ def _count_quickly(text: str) -> None:
             elif isinstance(event, yaml.CollectionEndEvent):
                 is_in_mapping.pop()
             if values > MAX_VALUES:
-                raise Unreadable(event.start_mark.line + 1 if event.start_mark else 1, _TOO_MANY)
+                raise _ParseError(event.start_mark.line + 1 if event.start_mark else 1, _TOO_MANY)
             if len(is_in_mapping) > MAX_DEPTH:
                 return
 
@@ -99,9 +104,9 @@ def _line_after(text: str) -> int:
     return 1 + sum(1 for _ in _LINE_END.finditer(text))
 
 
-def _odd_space(line: int, space: str) -> Unreadable:
-    fault = f"this line has U+{ord(space):04X} for a space, as text copied from a web page does"
-    return Unreadable(line, f"{fault}; type an ordinary space")
+def _odd_space(line: int, space: str) -> _ParseError:
+    problem = f"this line has U+{ord(space):04X} for a space, as text copied from a web page does"
+    return _ParseError(line, f"{problem}; type an ordinary space")
 
 
 def _hint(problem: str) -> str:
@@ -115,7 +120,7 @@ def _hint(problem: str) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Counts as it goes, since nodes take a hundred times the memory of their text."""
+    """Enforces the limits while it parses, since nodes take a hundred times the memory of their text."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -130,22 +135,22 @@ class _Loader(yaml.SafeLoader):
                 continue
             if found:
                 hint = "remove the `---` above, or make it two files and use `extends`"
-                raise Unreadable(node.start_mark.line + 1, f"a second YAML document begins here; {hint}")
+                raise _ParseError(node.start_mark.line + 1, f"a second YAML document begins here; {hint}")
             found = node
         return found
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         self._values += index is not None or parent is None  # A key has no index.
         if self._values > MAX_VALUES:
-            raise Unreadable(self.line + 1, _TOO_MANY)
+            raise _ParseError(self.line + 1, _TOO_MANY)
         if self._depth > MAX_DEPTH:
             hint = "check its brackets and indentation"
-            raise Unreadable(self.line + 1, f"the recipe is nested over {MAX_DEPTH} levels deep; {hint}")
+            raise _ParseError(self.line + 1, f"the recipe is nested over {MAX_DEPTH} levels deep; {hint}")
         self._depth += 1
         anchors = len(self.anchors)
         node = super().compose_node(parent, index)
         if len(self.anchors) > anchors:
-            setattr(node, DEFINES_ANCHOR, True)
+            setattr(node, _DEFINES_ANCHOR, True)
         self._depth -= 1
         return node
 
@@ -172,14 +177,6 @@ class _Loader(yaml.SafeLoader):
         return not self.flow_level and not self.buffer[self.pointer - self.column : self.pointer].strip(" ")
 
 
-MAX_FILE_BYTES = 8 * 2**20
-MAX_CHARACTERS = 32 * 2**20
-"""Of all keys and values, once aliases and variables are filled in."""
-
-_NULL_TAG, _MERGE_TAG = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
-_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
-
-
 @dataclass(frozen=True)
 class Origin:
     """A line of a file. With no file, it is the command line."""
@@ -193,7 +190,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Problem:
-    """A message about one key, with the place where it stands."""
+    """A message about one key, with its origin."""
 
     origin: Origin
     path: KeyPath
@@ -213,7 +210,7 @@ class Document:
     problems: list[Problem] = field(default_factory=list)
 
     def origin_of(self, path: KeyPath) -> Origin:
-        """Where `path` stands or, if it is not written, where its section does."""
+        """Where `path` was written or, if it was not, where its section was."""
         while path and path not in self.origins:
             path = path[:-1]
         return self.origins.get(path, self.root)
@@ -232,15 +229,15 @@ class Document:
             parent.pop(path[-1], None)
 
     def underlay(self, values: dict[str, Any]) -> None:
-        """Fills in the keys that are not set."""
+        """Fill in the keys that are not set."""
         for key, value in values.items():
-            own = self.values.get(key, value)
+            current = self.values.get(key, value)
             self.values[key] = (
-                _merged(value, own) if isinstance(value, dict) and isinstance(own, dict) else own
+                _merged(value, current) if isinstance(value, dict) and isinstance(current, dict) else current
             )
 
     def overlay(self, other: "Document") -> None:
-        """Lays `other` on top: mappings merge, other values replace, and null unsets a key."""
+        """Apply `other` on top: mappings merge, other values replace, and null unsets a key."""
         self.values = _merged(self.values, other.values)
         self.origins = {
             path: origin
@@ -248,7 +245,7 @@ class Document:
             if not (path and isinstance(path[-1], int) and path[:-1] in other.origins)
         }
         for path, origin in other.origins.items():
-            # An override of one key must not claim the whole section around it.
+            # An override of one key must not become the origin of its section.
             if origin.file is not None or not isinstance(other.get(path), dict) or path not in self.origins:
                 self.origins[path] = origin
         self.problems += other.problems
@@ -266,7 +263,7 @@ def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_file(path: Path, known_keys: Collection[str] | None = None) -> Document:
-    """With `known_keys`, any other key at the top is left out if it is there to define an anchor."""
+    """Read a YAML file. With `known_keys`, other top-level keys are dropped if they define an anchor."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -283,7 +280,7 @@ def read_file(path: Path, known_keys: Collection[str] | None = None) -> Document
 
 
 def read_override(override: str) -> Document:
-    """Reads `training.train_steps=50`. The value is YAML."""
+    """Read an override such as `training.train_steps=50`. The value is YAML."""
     document = Document(Origin())
     key, equals, text = override.partition("=")
     path = tuple(key.strip().split("."))
@@ -303,30 +300,32 @@ def read_override(override: str) -> Document:
 
 
 def escape_variables(text: str) -> str:
-    """`text`, written so that reading it back substitutes nothing."""
+    """Escape `${VAR}`, so that reading the text back substitutes nothing."""
     return _VARIABLE.sub(lambda match: match[0] if match[1] else f"${match[0]}", text)
 
 
 class _Reader:
+    """Converts YAML nodes to values, and records their origins and problems in the document."""
+
     def __init__(self, document: Document) -> None:
         self._document = document
         self._values_read = self._characters_read = 0
 
     def read(self, content: bytes | str, path: KeyPath, known_keys: Collection[str] | None = None) -> Any:
         try:
-            node = parse(decode(content) if isinstance(content, bytes) else content)
-        except Unreadable as error:
+            node = _parse(_decode(content) if isinstance(content, bytes) else content)
+        except _ParseError as error:
             raise UserError(f"{Origin(self._document.root.file, error.line)}: {error}") from error
         if known_keys is not None and isinstance(node, yaml.MappingNode):
             node.value = [
                 (key, value)
                 for key, value in node.value
-                if str(key.value) in (*known_keys, "<<") or not hasattr(value, DEFINES_ANCHOR)
+                if str(key.value) in (*known_keys, "<<") or not hasattr(value, _DEFINES_ANCHOR)
             ]
         return None if node is None else self._value(node, path)
 
     def substitute(self, text: str, path: KeyPath) -> str | None:
-        """Fills in `${VAR}` and `${VAR:-default}`. A value with an unset variable is left out."""
+        """Expand `${VAR}` and `${VAR:-default}`. A value with an unset variable becomes None."""
         unset = []
 
         def fill(match: re.Match[str]) -> str:
@@ -335,16 +334,16 @@ class _Reader:
                 return match[0][1:]
             if default is None and name not in os.environ:
                 unset.append(name)
-            return self._counted(os.environ.get(name) or default or "", path)
+            return self._count_characters(os.environ.get(name) or default or "", path)
 
-        # Past the last brace, each `${` would be followed to the end of the text in vain.
-        head, brace, tail = self._counted(text, path).rpartition("}")
+        # Past the last brace, the regex would scan from each `${` to the end of the text in vain.
+        head, brace, tail = self._count_characters(text, path).rpartition("}")
         filled = _VARIABLE.sub(fill, head + brace) + tail
         for name in dict.fromkeys(unset):
             self._report(path, f"the variable {name} is not set; set it, or write ${{{name}:-default}}")
         return None if unset else filled
 
-    def _counted(self, text: str, path: KeyPath) -> str:
+    def _count_characters(self, text: str, path: KeyPath) -> str:
         self._characters_read += len(text)
         if self._characters_read > MAX_CHARACTERS:
             growth = f"the recipe grows past {MAX_CHARACTERS:,} characters"
@@ -382,7 +381,7 @@ class _Reader:
             origin = self._origin(key_node)
             if not isinstance(key_node, yaml.ScalarNode):
                 raise UserError(f"{origin}: a key must be plain text")
-            key = self._counted(key_node.value, path)
+            key = self._count_characters(key_node.value, path)
             self._document.origins[(*path, key)] = origin
             if key in first_lines:
                 self._report((*path, key), f"is already set on line {first_lines[key]}; keep one of the two")

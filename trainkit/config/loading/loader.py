@@ -45,7 +45,7 @@ class RecipeError(UserError):
 
 
 def read_recipe(path: str | PathLike[str], overrides: Sequence[str]) -> Document:
-    """A recipe as it is written, with what it extends, its overrides, and its paths made absolute."""
+    """Read a recipe with its `extends` and overrides, and make its paths absolute. Nothing is validated."""
     document = compose(Path(path), overrides)
     anchor_paths(document, recipe_path_keys(document))
     for key in (TRAIN_FROM, ("training", "lm_prior_model"), ("chat_template",)):
@@ -59,7 +59,7 @@ def typed_recipe(document: Document) -> Recipe:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    """Applies to a recipe that was built in Python the checks that the schema alone does not make."""
+    """Run on a recipe that was built in Python the checks that pydantic does not make."""
     diagnostics = [*_diagnostics(recipe, _corpus_files), *_diagnostics(recipe, overwritten_inputs)]
     if diagnostics:
         raise UserError("\n".join(f"{dotted(paths[0])}: {text}" for paths, text in diagnostics))
@@ -70,14 +70,14 @@ def check_recipe(recipe: Recipe) -> None:
 def validate(
     document: Document, root: type[Root], *checks: Callable[[Section], Iterator[Diagnostic]]
 ) -> Root:
-    """Types the document. Bad keys are set aside, so that the checks across the others still run."""
+    """Validate the document. Bad keys are skipped, so that the checks across the others still run."""
     problems, warnings = list(document.problems), list[Problem]()
     if len(problems) > MAX_PROBLEMS:
         raise _too_many(document, problems[0])
-    section, set_aside = _without_bad_keys(document, root, problems, warnings)
+    section, skipped = _without_bad_keys(document, root, problems, warnings)
     for check in (lambda each: each.conflicts(), *checks):
         for paths, message in _diagnostics(section, check):
-            if not any(_overlap(path, other) for path in paths for other in set_aside):
+            if not any(_overlap(path, other) for path in paths for other in skipped):
                 problems.append(document.problem(paths[0], message))
     if problems:
         raise RecipeError(problems)
@@ -85,7 +85,7 @@ def validate(
         document.problem(paths[0], text) for paths, text in _diagnostics(section, lambda s: s.warnings())
     ]
     for warning in warnings:
-        # A fragment serves many recipes, and its idle keys are no slip of the user's.
+        # A fragment serves many recipes, so its unused keys are not the user's mistake.
         if not (is_fragment(warning.origin.file) and warning.message.startswith("has no effect")):
             logger.warning("%s", warning)
     return section
@@ -94,37 +94,37 @@ def validate(
 def _without_bad_keys(
     document: Document, root: type[Root], problems: list[Problem], warnings: list[Problem]
 ) -> tuple[Root, list[KeyPath]]:
-    """The typed section, and the keys that it had to do without. Each adds to `problems` or `warnings`."""
-    set_aside = [_up_to_list(problem.path) for problem in problems if problem.path]
+    """The validated section, and the keys that were skipped. Each adds to `problems` or `warnings`."""
+    skipped = [_up_to_list(problem.path) for problem in problems if problem.path]
     while True:
         try:
-            return root.model_validate(document.values, context=COLLECTING), set_aside
+            return root.model_validate(document.values, context=COLLECTING), skipped
         except ValidationError as invalid:
             errors = invalid.errors()
         if len(problems) + len(errors) > MAX_PROBLEMS:
             raise _too_many(document, document.problem(errors[0]["loc"], diagnose(root, errors[0])))
         for error in errors:
-            path = error["loc"] = _place_of(error)
+            path = error["loc"] = _error_path(error)
             document.remove(_up_to_list(path))
             if error["type"] == "extra_forbidden":
-                holder = section_at(root, path)
-                if is_switched_off(holder.__name__, str(path[-1]), error["input"]):
+                parent = section_at(root, path)
+                if is_switched_off(parent.__name__, str(path[-1]), error["input"]):
                     warnings.append(document.problem(path, "has no effect"))
                     continue
-                set_aside += [(*path[:-1], closest(str(path[-1]), holder.model_fields) or "")]
-            if not (error["input"] is None and _up_to_list(path) in set_aside):
+                skipped += [(*path[:-1], closest(str(path[-1]), parent.model_fields) or "")]
+            if not (error["input"] is None and _up_to_list(path) in skipped):
                 problems.append(document.problem(path, diagnose(root, error)))
-            set_aside.append(_up_to_list(path))
+            skipped.append(_up_to_list(path))
 
 
-def _place_of(error: ErrorDetails) -> KeyPath:
-    """pydantic adds a mark to the path where a mapping's key, not its value, is at fault."""
+def _error_path(error: ErrorDetails) -> KeyPath:
+    """The error's path, without the marker that pydantic adds when a mapping's key is invalid."""
     path = error["loc"]
     return path[:-1] if path[-1:] == ("[key]",) and error["type"] == "literal_error" else path
 
 
 def _too_many(document: Document, first: Problem) -> UserError:
-    """Such a file is most likely something else, and a guess at each of its keys would take minutes."""
+    """Such a file is most likely no recipe, and a spelling hint for each key would take minutes."""
     name = document.root.file or document.root
     return UserError(f"{name}: has over {MAX_PROBLEMS:,} problems; is it a recipe? The first is\n  {first}")
 
@@ -144,7 +144,7 @@ def _corpus_files(section: Section) -> Iterator[Diagnostic]:
         counts: dict[str, int] = {}
         for key, patterns in corpus.paths.items():
             try:
-                # What is on the hub is looked for only once the recipe is sound.
+                # Files on the hub are looked up only once the recipe is valid.
                 files = files_named(each for each in patterns if not is_on_hub(each))
                 counts |= {} if any(map(is_on_hub, patterns)) else {key: len(files)}
             except UserError as error:
@@ -155,7 +155,7 @@ def _corpus_files(section: Section) -> Iterator[Diagnostic]:
 
 
 def _up_to_list(path: KeyPath) -> KeyPath:
-    """A bad item spoils its whole list."""
+    """The path of the enclosing list, if any: a bad item invalidates all of it."""
     end = next((index for index, key in enumerate(path) if isinstance(key, int)), len(path))
     return path[:end]
 

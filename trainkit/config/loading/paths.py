@@ -1,4 +1,4 @@
-"""Finds the files that a recipe names, and any output that is also an input."""
+"""Resolves the paths that a recipe names, and finds any output that would overwrite an input."""
 
 import glob
 import os
@@ -31,12 +31,13 @@ _WRITTEN: list[KeyPath] = [
     ("log_file",),
     ("tensorboard_log_dir",),
 ]
-# What Windows leaves in folders. It hides them, but not by their names.
+# Windows leaves these in folders, hidden by an attribute instead of a leading dot.
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")
+_VOCAB = "a vocabulary"
 
 
 def files_named(patterns: Iterable[str]) -> list[Path]:
-    """The files behind a list of files, folders and globs: each entry sorted, in the list's order."""
+    """Expand files, folders and globs into files: each entry sorted, in the list's order."""
     files = []
     for pattern in patterns:
         if not (found := _matches(pattern)):
@@ -50,33 +51,33 @@ def is_on_hub(pattern: str) -> bool:
 
 
 def as_on_disk(path: Path) -> Path:
-    """`path`, with the accents of each part that exists composed as they are on the disk.
+    """`path`, with each existing part in the Unicode normalization form that it has on disk.
 
     macOS has long stored `é` as two code points, and editors type it as one.
     """
     found = Path()
     for part in path.parts:
-        found /= next((each for each in _spellings(part) if os.path.lexists(found / each)), part)
+        found /= next((each for each in _unicode_forms(part) if os.path.lexists(found / each)), part)
     return found
 
 
-def _spellings(text: str) -> list[str]:
+def _unicode_forms(text: str) -> list[str]:
     return list(dict.fromkeys([text, normalize("NFC", text), normalize("NFD", text)]))
 
 
 def _matches(pattern: str) -> list[Path]:
     path = as_on_disk(Path(pattern))
-    # The functions of os.path do not raise on a name that is too long, or in a folder that is closed.
+    # Unlike Path's methods, these do not raise on a name that is too long or an unreadable folder.
     if os.path.isdir(path):  # noqa: PTH112
         folder, rest = path, "**"
     elif os.path.exists(path):  # noqa: PTH110
         return [path]
     else:
-        # A folder that exists is meant as it is spelt, even with brackets in its name.
+        # An existing folder is taken literally, even with brackets in its name.
         folder = next(filter(os.path.isdir, path.parents), Path(path.anchor))
         rest = str(path.relative_to(folder))
-    # Unlike Path.glob, this passes over hidden files.
-    names = (glob.iglob(each, root_dir=folder, recursive=True) for each in _spellings(rest))  # noqa: PTH207
+    # Unlike Path.glob, this skips hidden files.
+    names = (glob.iglob(each, root_dir=folder, recursive=True) for each in _unicode_forms(rest))  # noqa: PTH207
     found = {folder / name for name in chain.from_iterable(names)}
     return sorted(each for each in found if not each.is_dir() and each.name.lower() not in _SYSTEM_FILES)
 
@@ -117,7 +118,7 @@ def recipe_path_keys(document: Document) -> list[KeyPath]:
 
 
 def anchor_paths(document: Document, keys: Iterable[KeyPath]) -> None:
-    """Makes paths absolute: from the working directory or, failing that, from the recipe's folder."""
+    """Make paths absolute: from the working directory or, failing that, from the recipe's folder."""
     for path in keys:
         value, written_in = document.get(path), document.origin_of(path).file
         # An output named on the command line belongs where the command runs.
@@ -130,7 +131,7 @@ def anchor_paths(document: Document, keys: Iterable[KeyPath]) -> None:
 
 
 def anchor_if_found(document: Document, path: KeyPath) -> None:
-    """For a key that is a path only if there is such a file: otherwise it is a hub name, or text."""
+    """Make a key's path absolute only if the file exists. Otherwise it is a hub name, or text."""
     written = document.get(path)
     if isinstance(written, str) and "\n" not in written and not glob.has_magic(written):
         with suppress(OSError):  # Text may be too long for a file's name.
@@ -151,12 +152,6 @@ def _anchored(value: object, folders: list[Path]) -> object:
     return next((each for each in chain(patterns, unescaped) if _matches(each)), literal[0])
 
 
-# Finds the outputs of a recipe that are among its inputs.
-
-
-_VOCAB = "a vocabulary"
-
-
 def overwritten_inputs(section: Section, recipe_files: Iterable[Path] = ()) -> Iterator[Diagnostic]:
     if not isinstance(section, Recipe):
         return
@@ -164,7 +159,7 @@ def overwritten_inputs(section: Section, recipe_files: Iterable[Path] = ()) -> I
     outputs = [(key, path) for key, path in _outputs(section) if os.path.isfile(path)]  # noqa: PTH113
     inputs = [*_inputs(section), *(("the recipe", each) for each in recipe_files)] if outputs else []
     for key, output in outputs:
-        others = (what for what, path in inputs if _are_one_file(output, path))
+        others = (what for what, path in inputs if _is_same_file(output, path))
         if what := next((each for each in others if not (key.endswith("_vocab") and each == _VOCAB)), None):
             yield Diagnostic(key, f"could write to {output}, which is also {what}; name another place")
 
@@ -179,7 +174,7 @@ def _outputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
 
 def _inputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
     for name, corpus in recipe.data.items():
-        patterns = (each for own in corpus.paths.values() for each in own if not is_on_hub(each))
+        patterns = (each for listed in corpus.paths.values() for each in listed if not is_on_hub(each))
         with suppress(UserError):  # A missing file is reported by itself.
             yield from ((f"text of corpus {name}", each) for each in files_named(patterns))
     training = recipe.training
@@ -192,7 +187,7 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
     yield from ((what, Path(each)) for what, paths in named.items() for each in paths if each)
 
 
-def _are_one_file(one: Path, other: Path) -> bool:
+def _is_same_file(one: Path, other: Path) -> bool:
     try:
         return one.samefile(other)
     except (OSError, ValueError):  # A chat template may be text that is no file's name.

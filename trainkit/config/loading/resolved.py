@@ -14,30 +14,28 @@ from trainkit.config.recipe import Recipe
 from trainkit.config.sections.runtime import HardwareConfig
 from trainkit.options import KeyPath, Section, dotted, sections_of
 
-# The JSON Schema of a recipe's file.
 
-
-class _Generator(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
     def default_schema(self, schema: WithDefaultSchema) -> JsonSchemaValue:
-        """A section's own keys carry the defaults, so its default as a whole is never encoded."""
+        """Leave out a section's default, since its keys carry theirs."""
         if isinstance(schema.get("default"), Section):
             return self.generate_inner(schema["schema"])
         return super().default_schema(schema)
 
 
 def recipe_schema() -> dict[str, Any]:
-    schema = Recipe.model_json_schema(schema_generator=_Generator)
+    schema = Recipe.model_json_schema(schema_generator=_SchemaGenerator)
     schema["properties"]["extends"] = {
         "title": "Extends",
-        "description": "Files or shipped fragments that this recipe is laid over, in order.",
+        "description": "Files or shipped fragments that this recipe overrides, in order.",
         "anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}],
     }
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
 def resolved_values(recipe: Recipe) -> dict[str, Any]:
-    """All that defines the run's updates, defaults included. Loading it gives the same run again."""
-    values = _spelt_out(recipe)
+    """Every value that defines the run's updates, defaults included. Loading it gives the same run."""
+    values = _with_defaults(recipe)
     training = values["training"]
     # For these, being left out means something other than the default.
     optional = (*HardwareConfig.model_fields, "bucket_size", "zero_out_prompt_loss", "log_attention_entropy")
@@ -55,15 +53,16 @@ def resolved_values(recipe: Recipe) -> dict[str, Any]:
     return values
 
 
-def _spelt_out(section: Section) -> dict[str, Any]:
+def _with_defaults(section: Section) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name in type(section).model_fields:
         value = getattr(section, name)
         if isinstance(value, Section):
-            values[name] = _spelt_out(value)
+            values[name] = _with_defaults(value)
         elif isinstance(value, dict):
             values[name] = {
-                key: _spelt_out(item) if isinstance(item, Section) else item for key, item in value.items()
+                key: _with_defaults(item) if isinstance(item, Section) else item
+                for key, item in value.items()
             }
         elif value is not None:
             values[name] = value
@@ -76,7 +75,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    # In any other style PyYAML writes these as line ends, which they are not to our reader.
+    # In any other style PyYAML writes these as line breaks, which our reader does not take them for.
     style = '"' if any(each in text for each in LINE_SEPARATORS) else None
     return dumper.represent_scalar("tag:yaml.org,2002:str", escape_variables(text), style)
 

@@ -18,40 +18,40 @@ from trainkit.specs.quantization import Scheme, fitting_group
 
 QuantType = Literal["", "bnb_8bit", "bnb_FP4", "bnb_NF4", "awq_gemm", "awq_gemv"]
 QUANTIZING_KEYS = ("quantized", "quant_type", "double_quantize", "w_bit", "group_size")
-"""Those of an `AdapterSpec` that say how its base is rounded."""
+"""The fields of an `AdapterSpec` that say how its base is quantized."""
 
 
 class LoraRank(Section):
     """The size of one module's adapter."""
 
-    rank: Positive = option(..., "The inner width of its two matrices.")
-    alpha: float = option(..., "Its output is scaled by this over the rank, or over the rank's root.")
+    rank: Positive = option(..., "The inner dimension of its two matrices.")
+    alpha: float = option(..., "Its output is scaled by this over the rank, or over its square root.")
 
 
 class AdapterSpec(Section):
-    """What is laid over a frozen base, with nothing left to look up, as a model folder stores it."""
+    """The adapters over a frozen base, fully resolved, as a model folder stores them."""
 
     low_ranks: dict[str, LoraRank] = option({}, "The modules that have an adapter.")
-    rank_stabilized: bool = option(False, "Whether scales go by the root of the rank.")
+    rank_stabilized: bool = option(False, "rsLoRA: scale by the square root of the rank.")
     dropout: Rate = option(0.0, "Dropout on the input of a linear layer's adapter.")
     trained: list[str] = option([], "The modules whose weights replace the base's.")
-    rows: dict[str, list[int]] = option({}, "The tokens whose rows replace the base's, by table.")
+    rows: dict[str, list[int]] = option({}, "The tokens whose rows replace the base's, by embedding.")
     quantized: list[str] = option([], "The linear layers whose base weights are quantized.")
-    quant_type: QuantType = option("", "Their form.")
+    quant_type: QuantType = option("", "Their quantization format.")
     double_quantize: bool = option(False, "Whether their scales are quantized too.")
-    w_bit: Literal[4, 8] = option(4, "Bits a weight, for the `awq` types.")
+    w_bit: Literal[4, 8] = option(4, "Bits per weight, for the `awq` types.")
     group_size: Positive = option(128, "The most weights that share a scale, for the `awq` types.")
 
     def scheme(self, inputs: int) -> Scheme:
-        """Of a layer of that width, under an `awq` type."""
+        """The scheme of a layer with that many input features, under an `awq` type."""
         return Scheme(kind="groups", bits=self.w_bit, group_size=fitting_group(self.group_size, inputs))
 
     def scale(self, module: str) -> float:
-        own = self.low_ranks[module]
-        return own.alpha / own.rank ** (0.5 if self.rank_stabilized else 1)
+        size = self.low_ranks[module]
+        return size.alpha / size.rank ** (0.5 if self.rank_stabilized else 1)
 
     def folded(self, architecture: ModelSpec) -> ModelSpec:
-        """An adapter acts on one use of a tied weight, so folding it in undoes the tie."""
+        """The model's spec once the adapters are merged. An adapter on a tied weight unties it."""
         for module in self.low_ranks:
             architecture = untied(architecture, module)
         return architecture
@@ -61,14 +61,14 @@ class LoRaConfig(Section):
     """Low-rank adapters."""
 
     lora_layers: OneOrMore[str] = option(
-        [], "The linear layers that get an adapter, by our names or Hugging Face's, or `all-linear`."
+        [], "The linear layers that get an adapter, by trainkit's names or Hugging Face's, or `all-linear`."
     )
-    lora_embedding: bool = option(False, "Give the embedding tables an adapter.")
+    lora_embedding: bool = option(False, "Give the embeddings an adapter.")
     lora_rank: Positive = option(2, "The rank of each adapter.")
     lora_alpha: Positive = option(1, "An adapter's output is scaled by this over its rank.")
     lora_dropout: Rate = option(0.0, "Dropout on the input of a linear layer's adapter.")
-    lora_plus_ratio: float = option(1.0, "Each adapter's B learns this many times as fast as its A.", gt=0)
-    lora_rank_stabilized: bool = option(False, "Divide `lora_alpha` by the root of the rank.")
+    lora_plus_ratio: float = option(1.0, "LoRA+: the learning rate of B over that of A.", gt=0)
+    lora_rank_stabilized: bool = option(False, "rsLoRA: divide `lora_alpha` by the rank's square root.")
     modules_to_save: OneOrMore[str] = option([], "Modules that are trained in full beside the adapters.")
 
     @property
@@ -85,12 +85,12 @@ class LoRaConfig(Section):
 
 
 class QuantizeConfig(Section):
-    """Layers that are frozen in a quantized form."""
+    """Frozen quantized layers, as in QLoRA."""
 
     quant_layers: OneOrMore[str] = option([], "The linear layers to quantize, named as in `lora_layers`.")
-    quant_type: QuantType = option("", "The form of the quantized layers.")
-    double_quantize: bool = option(False, "Quantize the scales of a 4-bit type too, which saves 0.37 bits.")
-    w_bit: Positive = option(4, "Bits a weight, 4 or 8, for the `awq` types.")
+    quant_type: QuantType = option("", "The format of the quantized layers.")
+    double_quantize: bool = option(False, "Also quantize a 4-bit type's scales: 0.37 bits less per weight.")
+    w_bit: Positive = option(4, "Bits per weight, 4 or 8, for the `awq` types.")
     group_size: Positive = option(128, "Weights that share a scale, for the `awq` types.")
 
     def conflicts(self) -> Iterator[Diagnostic]:
@@ -117,7 +117,7 @@ class QuantizeConfig(Section):
 
 
 class AdapterConfig(LoRaConfig, QuantizeConfig):
-    """Both together: with either, a run trains over a frozen base and saves only what it trains."""
+    """LoRA and quantization. With either, a run freezes the base and saves only what it trains."""
 
     @property
     def adapts(self) -> bool:
@@ -126,20 +126,25 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
     def adaptation(
         self, architecture: ModelSpec, added_ids: Sequence[int] = (), frozen: Collection[str] = ()
     ) -> AdapterSpec:
-        """A module that is trained in full gets no adapter, and is not quantized. No `frozen` one learns."""
+        """Resolve the keys to modules.
+
+        A fully trained module is neither adapted nor quantized, and `frozen` ones are never trained.
+        """
         modules = modules_of(architecture)
         named = match_modules(self.modules_to_save if self.has_lora else [], architecture)
-        in_full = with_ties(architecture, named)
+        fully_trained = with_ties(architecture, named)
         quantized = [
-            each for each in match_modules(self.quant_layers, architecture, "linear") if each not in in_full
+            each
+            for each in match_modules(self.quant_layers, architecture, "linear")
+            if each not in fully_trained
         ]
-        tables = [each for each in modules if each.endswith(".embeddings")]
+        embeddings = [each for each in modules if each.endswith(".embeddings")]
         adapted = [
-            *(tables if self.lora_embedding else []),
+            *(embeddings if self.lora_embedding else []),
             *match_modules(self.lora_layers, architecture, "linear"),
         ]
         fixed = with_ties(architecture, frozen)
-        trained = (in_full if self.has_lora else modules.keys() - quantized) - fixed
+        trained = (fully_trained if self.has_lora else modules.keys() - quantized) - fixed
         size = LoraRank(rank=self.lora_rank, alpha=self.lora_alpha)
         return AdapterSpec(
             low_ranks={each: size for each in adapted if each not in trained and each not in frozen},
@@ -148,13 +153,13 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
             trained=[each for each in modules if each in trained],
             rows={
                 each: sorted(added_ids)
-                for each in [*tables, GENERATOR]
+                for each in [*embeddings, GENERATOR]
                 if added_ids and each not in trained | fixed
             },
-            **self._quantizing(quantized),
+            **self._quantization_fields(quantized),
         )
 
-    def _quantizing(self, modules: list[str]) -> dict[str, Any]:
+    def _quantization_fields(self, modules: list[str]) -> dict[str, Any]:
         """The keys of an `AdapterSpec` whose base has those layers quantized."""
         quant_type = self.quant_type if modules else ""
         double = self.double_quantize and quant_type.endswith("4")

@@ -1,4 +1,4 @@
-"""A corpus of a recipe."""
+"""An entry of the `data:` section: one corpus."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -43,11 +43,11 @@ class CorpusSource(Section):
     path_src: Paths | None = option(None, "The source side, or a language model's lines.")
     path_tgt: Paths | None = option(None, "The target side, line for line with `path_src`.")
     path_txt: Paths | None = option(None, "Running text, packed into windows. Each file is a document.")
-    path_sco: Paths | None = option(None, "One number for each example, line for line: its score.")
-    weight: Positive = option(1, "Lines taken from this corpus in each turn of the rotation.")
+    path_sco: Paths | None = option(None, "A score for each example, one per line.")
+    weight: Positive = option(1, "Lines taken from this corpus in each round-robin turn.")
     transforms: OneOrMore[ListedTransform] | None = option(None, "Replaces the recipe's list of transforms.")
     valid_fraction: float = option(
-        0.0, "The share that is held out to validate on: evenly spread, or running text's end.", ge=0, lt=1
+        0.0, "The fraction held out for validation: evenly spread, or running text's end.", ge=0, lt=1
     )
 
 
@@ -67,7 +67,7 @@ class CorpusConfig(TransformKeys, CorpusSource):
 
     @property
     def has_answers(self) -> bool:
-        """Whether it may hold two sides. A table's columns can tell otherwise, once it is read."""
+        """Whether it may hold two sides. A tabular file's columns decide, once it is read."""
         return bool(self.path_tgt or self.path)
 
     def conflicts(self) -> Iterator[Diagnostic]:

@@ -11,16 +11,28 @@ from pydantic import BeforeValidator, Field
 
 from trainkit.options import Count, Diagnostic, Positive, Section, Text, option
 
-# The grid on which a job's ranks stand. This is arithmetic on rank numbers.
-
-
 Axis = Literal["pipeline", "data", "sequence", "tensor"]
+Pattern = Annotated[
+    Literal["ring_all_reduce", "all_to_all", "hierarchical", "tree_reduce", "point_to_point"],
+    BeforeValidator(lambda value: "ring_all_reduce" if value == "ring" else value),
+]
+Strategy = Literal["equal_chunks", "attention_based", "complexity_based", "semantic_boundaries", "dynamic"]
+MemoryLevel = Literal["none", "low", "medium", "high", "extreme"]
+DeviceName = Literal["auto", "cpu", "cuda", "xpu", "mps"]
+Port = Annotated[int, Field(gt=0, lt=2**16)]
+
 AXES: tuple[Axis, ...] = get_args(Axis)
+INTERLEAVED_STAGES = 2
+RENDEZVOUS_PORT = 29400
+_ENDPOINT = re.compile(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::(\d{1,5}))?")
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """The size of each axis. The last talks most, so its ranks are neighbours, and share a node."""
+    """The size of each axis of the device mesh.
+
+    The last axis communicates most, so its ranks are adjacent and share a node.
+    """
 
     pipeline: int = 1
     data: int = 1
@@ -38,15 +50,15 @@ class ParallelDims:
 
     @property
     def holders(self) -> int:
-        """The ranks that compute with the same weights. ZeRO shards among these."""
+        """The number of ranks that compute with the same weights. ZeRO shards across these."""
         return self.data * self.sequence
 
     def places(self) -> list[dict[Axis, int]]:
-        """Each rank's index on each axis."""
+        """Each rank's coordinates in the mesh."""
         return [dict(zip(AXES, each, strict=True)) for each in product(*map(range, astuple(self)))]
 
     def groups(self, *axes: Axis) -> list[list[int]]:
-        """The sets of ranks that differ only on `axes`."""
+        """The process groups along `axes`: the sets of ranks that differ only on those."""
         found: dict[tuple[int, ...], list[int]] = {}
         for rank, place in enumerate(self.places()):
             found.setdefault(tuple(place[axis] for axis in AXES if axis not in axes), []).append(rank)
@@ -56,43 +68,31 @@ class ParallelDims:
         return " x ".join(f"{axis} {getattr(self, axis)}" for axis in AXES if getattr(self, axis) > 1)
 
 
-# The keys that split one micro-batch's work among ranks: by tensor, by layer and by token.
-
-
-Pattern = Annotated[
-    Literal["ring_all_reduce", "all_to_all", "hierarchical", "tree_reduce", "point_to_point"],
-    BeforeValidator(lambda value: "ring_all_reduce" if value == "ring" else value),
-]
-Strategy = Literal["equal_chunks", "attention_based", "complexity_based", "semantic_boundaries", "dynamic"]
-MemoryLevel = Literal["none", "low", "medium", "high", "extreme"]
-
-INTERLEAVED_STAGES = 2
-
-
 class SequenceParallelConfig(Section):
-    """How a sequence is spread over ranks. Every choice gives exact attention."""
+    """Sequence (context) parallelism. Every choice gives exact attention."""
 
     communication_pattern: Pattern = option(
-        "ring_all_reduce", "How queries meet the keys of other ranks. `ring` is short for the default."
+        "ring_all_reduce",
+        "How attention crosses ranks: ring, Ulysses all-to-all and others. `ring` is short for the default.",
     )
     splitting_strategy: Strategy = option("equal_chunks", "Which tokens each rank holds.")
     max_sequence_length_per_device: Positive = option(
-        2048, "The most tokens of a micro-batch that a rank may hold. A longer share is refused."
+        2048, "The most tokens of a micro-batch that a rank may hold. A longer shard is an error."
     )
-    overlap_size: Count = option(128, "The halo of `point_to_point`: tokens borrowed beside a rank's own.")
+    overlap_size: Count = option(128, "The halo of `point_to_point`: tokens fetched on each side of a shard.")
     group_size: Positive | None = option(
         None, "The ranks in each all-to-all group of `hierarchical`. Unset: the most that fit a node."
     )
     attention_communication_opt: bool = option(
-        True, "Go on computing while keys travel, and skip tiles that are wholly masked."
+        True, "Overlap the exchange of keys with computation, and skip fully masked tiles."
     )
-    sync_gradients: bool = option(True, "Sum gradients after each micro-batch, not just once a step.")
+    sync_gradients: bool = option(True, "Reduce gradients after each micro-batch, not just once a step.")
     memory_optimization: MemoryLevel = option(
         "medium",
-        "`low` makes loss chunks smaller; `medium` also recomputes the feed-forward, and `high` whole"
-        " blocks; `extreme` also keeps saved activations in host memory.",
+        "`low` shrinks the loss's chunks; `medium` adds activation checkpointing of the MLP, and `high` of"
+        " full blocks; `extreme` also offloads saved activations to the CPU.",
     )
-    use_checkpointing: bool = option(True, "Allow the recomputation of `memory_optimization`.")
+    use_checkpointing: bool = option(True, "Allow the activation checkpointing of `memory_optimization`.")
 
     @property
     def recomputes(self) -> Literal["feed_forward", "block"] | None:
@@ -101,7 +101,7 @@ class SequenceParallelConfig(Section):
         return "feed_forward" if self.memory_optimization == "medium" else "block"
 
     def ulysses_size(self, ranks: int, node_ranks: int, heads: list[tuple[int, int]]) -> int:
-        """The ranks that swap tokens for heads. `heads` are each stack's query and key heads on a rank."""
+        """The size of an all-to-all group. `heads` has each stack's local query and key-value heads."""
         if self.communication_pattern != "hierarchical":
             return ranks if self.communication_pattern == "all_to_all" else 1
         sizes = range(2, min(ranks - 1, node_ranks) + 1)
@@ -122,21 +122,23 @@ class SequenceParallelConfig(Section):
 
 
 def can_shard_heads(ranks: int, heads: int, key_heads: int) -> bool:
-    """Whether that many ranks can divide the heads. Several may share a key head."""
+    """Whether that many ranks can shard the heads. Several may share a key-value head."""
     return heads % ranks == 0 and (key_heads % ranks == 0 or ranks % key_heads == 0)
 
 
 class ParallelismConfig(Section):
-    """How one micro-batch's work is split. The ranks that are left over take other micro-batches."""
+    """Tensor, pipeline and sequence parallelism. The remaining ranks are data-parallel."""
 
-    tensor_parallel_size: Positive = option(1, "Ranks that divide the heads, feed-forward and vocabulary.")
-    pipeline_parallel_size: Positive = option(1, "Ranks that divide the layers.")
-    pipeline_schedule: Literal["1f1b", "gpipe", "interleaved"] = option(
-        "1f1b", "The order of a pipeline's passes. `interleaved` gives each rank two stages."
+    tensor_parallel_size: Positive = option(
+        1, "Tensor parallelism: ranks that shard heads, MLP and vocabulary."
     )
-    sequence_parallel_size: Positive = option(1, "Ranks that divide a micro-batch's tokens.")
+    pipeline_parallel_size: Positive = option(1, "Pipeline parallelism: ranks that divide the layers.")
+    pipeline_schedule: Literal["1f1b", "gpipe", "interleaved"] = option(
+        "1f1b", "The pipeline schedule. `interleaved` gives each rank two stages."
+    )
+    sequence_parallel_size: Positive = option(1, "Sequence parallelism: ranks that shard the tokens.")
     sequence_parallel: SequenceParallelConfig = option(
-        SequenceParallelConfig.model_construct(), "How they do so."
+        SequenceParallelConfig.model_construct(), "The options of sequence parallelism."
     )
 
     def stages(self, pipeline_ranks: int) -> int:
@@ -144,7 +146,7 @@ class ParallelismConfig(Section):
         return pipeline_ranks * (INTERLEAVED_STAGES if is_interleaved else 1)
 
     def scheduled(self, micro_batches: int) -> int:
-        """The micro-batches that the pipeline's schedule runs to compute that many. The rest are fillers."""
+        """The number of micro-batches that the schedule runs to compute that many, fillers included."""
         ranks = self.pipeline_parallel_size
         if self.pipeline_schedule == "interleaved":
             return -(-micro_batches // ranks) * ranks
@@ -160,24 +162,19 @@ class ParallelismConfig(Section):
                 yield Diagnostic("sequence_parallel", "has no effect without sequence_parallel_size")
 
 
-RENDEZVOUS_PORT = 29400
-
-DeviceName = Literal["auto", "cpu", "cuda", "xpu", "mps"]
-Port = Annotated[int, Field(gt=0, lt=2**16)]
-_ENDPOINT = re.compile(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::(\d{1,5}))?")
-
-
 class ElasticConfig(Section):
-    """A job that re-forms when a node dies or joins. `world_size` is its size on `max_nodes` nodes."""
+    """A job that restarts when a node dies or joins. `world_size` is its size on `max_nodes` nodes."""
 
-    min_nodes: Positive = option(1, "The fewest nodes on which training goes on.")
-    max_nodes: Positive = option(1, "The most nodes. Any more wait as spares.")
-    max_restarts: Count = option(3, "Failures that each node outlives. Nodes that join do not count.")
+    min_nodes: Positive = option(1, "The minimum number of nodes to train on.")
+    max_nodes: Positive = option(1, "The maximum number of nodes. Any more wait as spares.")
+    max_restarts: Count = option(3, "Restarts after failures, per node. A node's joining is not counted.")
     endpoint: Text | None = option(
         None,
         f"HOST:PORT of `trainkit rendezvous`, or of the first node. The usual port is {RENDEZVOUS_PORT}.",
     )
-    heartbeat_timeout: Positive = option(10, "Seconds after which a silent node or rank is given up.", ge=3)
+    heartbeat_timeout: Positive = option(
+        10, "Seconds after which a silent node or rank counts as dead.", ge=3
+    )
 
     @property
     def address(self) -> tuple[str, int] | None:
@@ -194,38 +191,39 @@ class ElasticConfig(Section):
 
 
 class RendezvousConfig(Section):
-    """Where ranks compute, and how they find each other."""
+    """The device, the backend and the rendezvous address."""
 
     device: DeviceName = option("auto", "The kind of device. `auto` takes an accelerator if there is one.")
     gpu_backend: Literal["nccl", "gloo", "xccl"] = option(
-        "nccl", "How ranks on accelerators talk. Unset, it follows the device. CPUs always use gloo."
+        "nccl", "The `torch.distributed` backend. Unset, it follows the device. CPUs always use gloo."
     )
     master_ip: Text = option("localhost", "The address of rank 0's node.")
-    master_port: Port = option(
-        10000, "The port at which ranks meet. Unset, a job on one node finds a free one."
-    )
+    master_port: Port = option(10000, "The rendezvous port. Unset, a job on one node finds a free one.")
     timeout: Positive = option(
         60, "Seconds after which a rank that has not joined, or whose process is frozen, ends the job."
     )
 
 
 class ShardingConfig(Section):
-    """How data-parallel ranks divide the model's state, and exchange its gradients."""
+    """Data parallelism: ZeRO (FSDP) sharding, and the exchange of gradients."""
 
     zero_stage: Count = option(
-        0, "What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 parameters too.", le=3
+        0,
+        "ZeRO stage: 0 is DDP, 1 shards optimizer state, 2 gradients too, 3 parameters too (FSDP).",
+        le=3,
     )
     shard_size: Positive | None = option(
-        None, "Shard within groups of up to this many ranks, and replicate across groups. Unset: all ranks."
+        None,
+        "Hybrid sharding: shard within groups of at most this size, and replicate across them. Unset: all ranks.",
     )
-    gradient_bucket_size_mb: float = option(25.0, "MiB of gradients that replicas exchange at once.", gt=0)
-    overlap_comm_compute: bool = option(True, "Go on computing while gradients and weights travel.")
+    gradient_bucket_size_mb: float = option(25.0, "MiB of gradients in each all-reduce bucket.", gt=0)
+    overlap_comm_compute: bool = option(True, "Overlap communication with computation.")
     gradient_compression: Literal["none", "bf16", "fp16", "powersgd"] = option(
-        "none", "How gradients are shrunk for the exchange. Any but `none` changes the result."
+        "none", "How gradients are compressed for communication. Any but `none` changes the result."
     )
 
     def shards(self, ranks: int) -> int:
-        """Into how many parts the state is divided, on that many ranks."""
+        """The number of ZeRO shards on that many ranks."""
         return min(self.shard_size or ranks, ranks) if self.zero_stage else 1
 
     def conflicts(self) -> Iterator[Diagnostic]:

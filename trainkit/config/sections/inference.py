@@ -8,37 +8,39 @@ from trainkit.config.sections.runtime import DtypeName
 from trainkit.options import Count, Diagnostic, OneOrMore, Positive, Section, Text, Whole, option
 
 _SAMPLING_KEYS = ("top_k", "top_p", "min_p", "temperature")
-# It takes a recipe's other spellings too, such as `torch.float16`.
+# Also accepts a recipe's other spellings, such as `torch.float16`.
 _ComputeType = Annotated[Literal["auto", "fp32", "fp16", "int8", "bf16"], get_args(DtypeName)[1]]
 
 
 class InferenceConfig(Section):
     """Decoding. A recipe's values are saved with the model, as the defaults of `predict`."""
 
-    beam_size: Positive = option(5, "Hypotheses kept for each line. 1 is greedy.")
+    beam_size: Positive = option(5, "The beam size. 1 is greedy decoding.")
     n_best: Positive = option(1, "Outputs for each line: the best of the beam, or that many samples.")
     length_penalty: Literal["avg", "wu", "none"] = option(
         "avg", "Divide a score by length^alpha (`avg`), by ((5 + length) / 6)^alpha (`wu`), or by 1."
     )
     alpha: float = option(1.0, "The exponent of the length penalty.", ge=0, le=10)
-    min_length: Count = option(0, "The fewest tokens in an output.")
-    max_length: Positive | None = option(None, "The most tokens in an output. Unset: only a runaway is cut.")
+    min_length: Count = option(0, "The minimum output length, in tokens.")
+    max_length: Positive | None = option(
+        None, "The maximum output length, in tokens. Unset: only a runaway output is cut."
+    )
     max_length_ratio: float | None = option(
         None, "A translation holds at most this many tokens for each source token, plus 5. 0 is off.", ge=0
     )
-    top_k: Count = option(0, "Sample among this many likeliest tokens. 0 is off.")
-    top_p: float = option(0.0, "Sample among the likeliest tokens that add up to this. 0 is off.", ge=0, le=1)
+    top_k: Count = option(0, "Top-k sampling: keep this many of the likeliest tokens. 0 is off.")
+    top_p: float = option(0.0, "Nucleus sampling: the probability to keep. 0 is off.", ge=0, le=1)
     min_p: float = option(
-        0.0, "Sample among the tokens at least this share as likely as the best.", ge=0, le=1
+        0.0, "Min-p sampling: keep tokens at least this fraction as likely as the top one.", ge=0, le=1
     )
-    temperature: float = option(1.0, "Any value but 1 samples, with logits divided by it. 0 is greedy.", ge=0)
+    temperature: float = option(1.0, "Divides the logits. Any value but 1 samples. 0 is greedy.", ge=0)
     repetition_penalty: float = option(1.0, "Above 1, tokens that have appeared get less likely.", gt=0)
     stop_strings: OneOrMore[Text] = option([], "An output ends with the token that completes one of these.")
-    block_ngram_repeat: Count = option(0, "No run of this many tokens appears twice in an output. 0 is off.")
-    ban_unk_token: bool = option(False, "Never write the unknown token.")
+    block_ngram_repeat: Count = option(0, "Block repeated n-grams of this many tokens. 0 is off.")
+    ban_unk_token: bool = option(False, "Never generate the unknown token.")
     with_score: bool = option(False, "Follow each output with a tab and its score.")
     chat: bool | None = option(
-        None, "Put each line in the chat template, as a user's turn. Unset: as the model was trained."
+        None, "Apply the chat template, with each line as a user turn. Unset: as the model was trained."
     )
     system_prompt: Text | None = option(None, "The system turn of each conversation that has none.")
     src_lang: Text | None = option(None, "The input's language, for a multilingual model.")
@@ -47,7 +49,7 @@ class InferenceConfig(Section):
     tgt_prefix: str | None = option(None, "Replaces the prefix that each output is made to start with.")
     src_suffix: str | None = option(None, "Replaces what the `suffix` transform puts after each input.")
     tgt_suffix: str | None = option(None, "Replaces the suffix that is taken off each output.")
-    seed: Whole = option(-1, "The seed of sampling. Negative: draw one.")
+    seed: Whole = option(-1, "The sampling seed. Negative: draw one.")
     batch_size: Positive = option(2048, "Lines decoded together, in the unit of `batch_type`.")
     batch_type: Literal["sents", "tokens"] | None = option(
         None, "Unset: `sents` if `batch_size` is given, else `tokens`."
@@ -66,24 +68,24 @@ class InferenceConfig(Section):
         return self.batch_type or ("sents" if self.given("batch_size") else "tokens")
 
     def defaults_under(self, choices: dict[str, Any]) -> dict[str, Any]:
-        """The saved keys that still hold when a caller makes `choices` of its own."""
+        """The saved keys that still apply once a caller has passed `choices`."""
         kept = self.model_dump(exclude_unset=True)
         fields = type(self).model_fields
         samples = any(key in choices and choices[key] != fields[key].default for key in _SAMPLING_KEYS)
         outdated = [
-            # Choosing one way to search must not leave the saved way in force.
+            # Choosing one decoding strategy must clear the saved one.
             *(("beam_size",) if samples else _SAMPLING_KEYS if "beam_size" in choices else ()),
             *(("batch_type",) if "batch_size" in choices else ()),
         ]
         return {key: value for key, value in kept.items() if key not in outdated}
 
     def with_first_limits(self) -> Self:
-        """With those that hold, where none is set, under the first edition of the defaults."""
+        """A copy whose unset length limits have the values of the first edition of the defaults."""
         ratio = 2.0 if self.max_length_ratio is None else self.max_length_ratio
         return self.model_copy(update={"max_length": self.max_length or 250, "max_length_ratio": ratio})
 
     def fingerprint(self) -> dict[str, Any]:
-        """What decides an output, in the form that stored runs have, lest they lose their best score."""
+        """The keys that decide an output. Stored runs keep their best score only while this is stable."""
         later = {key for key in ("min_p", "repetition_penalty", "stop_strings") if not self.given(key)}
         return self.with_first_limits().model_dump(
             exclude={"batch_size", "batch_type", *later}, exclude_none=True
@@ -114,10 +116,10 @@ class PredictConfig(InferenceConfig):
     model_path: Text | None = option(None, "The model: a folder or a hub name.")
     base: Text | None = option(None, "An adapter's base model, if it is not where the adapter says.")
     src: Text | None = option(None, "The input file. Unset: standard input.")
-    fields: dict[Text, Text] | None = option(None, "The column of a table for each role.")
+    fields: dict[Text, Text] | None = option(None, "The column of a tabular input for each role.")
     output: Text | None = option(None, "The output file. Unset: standard output.")
     device: DeviceName = option("auto", "The kind of device.")
     compute_dtype: _ComputeType = option(
         "auto",
-        "The type to compute in. `auto` is fp32 on the CPU, else the model's own. `int8` quantizes weights.",
+        "The compute dtype. `auto` is fp32 on the CPU, else the model's. `int8` quantizes weights.",
     )

@@ -22,11 +22,11 @@ class DecoderConfig(StackConfig):
 
 
 class PositionsConfig(Section):
-    """The embedding keys that may also stand directly under `model:`."""
+    """The embedding keys that may also be set directly under `model:`."""
 
-    word_vec_size: Positive | None = option(None, "The embeddings' width. It must equal `hidden_size`.")
+    word_vec_size: Positive | None = option(None, "The embedding size. It must equal `hidden_size`.")
     position_encoding_type: PositionEncoding = option("SinusoidalInterleaved", "How positions are encoded.")
-    n_positions: Positive | None = option(None, "The longest sequence the model takes. `Learned` needs it.")
+    n_positions: Positive | None = option(None, "The maximum sequence length. `Learned` needs it.")
     position_shift: Count | None = option(
         None, "The first token's position in a sinusoidal encoding. Unset: 0."
     )
@@ -37,23 +37,23 @@ class EmbeddingsConfig(PositionsConfig):
 
     src_word_vec_size: Positive | None = option(None, "`word_vec_size` for the encoder alone.")
     tgt_word_vec_size: Positive | None = option(None, "`word_vec_size` for the decoder alone.")
-    position_encoding: bool | None = option(None, "Idle: `position_encoding_type` decides.")
-    freeze_word_vecs_enc: bool = option(False, "Keep the source embeddings fixed.")
-    freeze_word_vecs_dec: bool = option(False, "Keep the target embeddings fixed.")
+    position_encoding: bool | None = option(None, "Ignored: `position_encoding_type` decides.")
+    freeze_word_vecs_enc: bool = option(False, "Freeze the source embeddings.")
+    freeze_word_vecs_dec: bool = option(False, "Freeze the target embeddings.")
 
     def warnings(self) -> Iterator[Diagnostic]:
         yield from self.idle("(position_encoding_type decides)", "position_encoding")
 
 
 class ModelConfig(StackConfig, PositionsConfig):
-    """The transformer. Keys at this level flow into `encoder:`, `decoder:` and `embeddings:`."""
+    """The transformer. `encoder:`, `decoder:` and `embeddings:` inherit the keys at this level."""
 
     architecture: Literal["transformer", "transformer_lm"] = option(
         "transformer", "An encoder-decoder, or a decoder-only language model."
     )
-    share_embeddings: bool = option(False, "Use one table for source and target. It needs `share_vocab`.")
-    share_decoder_embeddings: bool = option(False, "Use the target table as the output layer.")
-    generator_bias: bool = option(True, "Give the output layer a bias.")
+    share_embeddings: bool = option(False, "Tie the source and target embeddings. It needs `share_vocab`.")
+    share_decoder_embeddings: bool = option(False, "Tie the LM head to the target embeddings.")
+    generator_bias: bool = option(True, "Give the LM head a bias.")
     add_estimator: bool = option(False, "Add a head that learns each example's `path_sco` score.")
     encoder: EncoderConfig = option(EncoderConfig.model_construct(), "Keys for the encoder alone.")
     decoder: DecoderConfig = option(DecoderConfig.model_construct(), "Keys for the decoder alone.")
@@ -67,9 +67,9 @@ class ModelConfig(StackConfig, PositionsConfig):
         return ModelSpec(
             encoder=self._stack("encoder") if self.has_encoder else None,
             decoder=self._stack("decoder"),
-            position_encoding_type=self._flowed("embeddings", "position_encoding_type"),
-            n_positions=self._flowed("embeddings", "n_positions"),
-            position_shift=self._flowed("embeddings", "position_shift") or 0,
+            position_encoding_type=self._inherited("embeddings", "position_encoding_type"),
+            n_positions=self._inherited("embeddings", "n_positions"),
+            position_shift=self._inherited("embeddings", "position_shift") or 0,
             share_embeddings=self.share_embeddings and self.has_encoder,
             share_decoder_embeddings=self.share_decoder_embeddings,
             generator_bias=self.generator_bias,
@@ -77,17 +77,17 @@ class ModelConfig(StackConfig, PositionsConfig):
         )
 
     def key_for(self, part: str, name: str) -> str:
-        """The key that decides `name` for a part: its own, if it is set there."""
+        """The dotted key that sets `name` for `part`: the part's if it is given, else the inherited one."""
         return f"{part}.{name}" if getattr(self, part).given(name) else name
 
-    def _flowed(self, part: str, name: str) -> Any:
+    def _inherited(self, part: str, name: str) -> Any:
         section = getattr(self, part)
         return getattr(section if section.given(name) else self, name)
 
     def _stack(self, part: str) -> StackConfig:
-        values = {name: self._flowed(part, name) for name in StackConfig.model_fields}
-        own_rope = getattr(self, part).rope_config
-        values["rope_config"] = self.rope_config.model_copy(update=own_rope.model_dump(exclude_unset=True))
+        values = {name: self._inherited(part, name) for name in StackConfig.model_fields}
+        part_rope = getattr(self, part).rope_config
+        values["rope_config"] = self.rope_config.model_copy(update=part_rope.model_dump(exclude_unset=True))
         return StackConfig.model_construct(**values)
 
     def conflicts(self) -> Iterator[Diagnostic]:
@@ -102,22 +102,22 @@ class ModelConfig(StackConfig, PositionsConfig):
             yield Diagnostic("share_embeddings", message, tuple(f"{part}.hidden_size" for part in parts))
 
     def _position_conflicts(self) -> Iterator[Diagnostic]:
-        encoding = self._flowed("embeddings", "position_encoding_type")
+        encoding = self._inherited("embeddings", "position_encoding_type")
         key = self.key_for("embeddings", "position_encoding_type")
-        if encoding == "Learned" and not self._flowed("embeddings", "n_positions"):
+        if encoding == "Learned" and not self._inherited("embeddings", "n_positions"):
             yield Diagnostic(key, "`Learned` needs n_positions", ("n_positions", "embeddings.n_positions"))
-        if self._flowed("embeddings", "position_shift") and not encoding.startswith("Sinusoidal"):
+        if self._inherited("embeddings", "position_shift") and not encoding.startswith("Sinusoidal"):
             message = f"works with sinusoidal positions only, not with `{encoding}`; leave it out"
             yield Diagnostic(self.key_for("embeddings", "position_shift"), message, (key,))
 
     def _stack_conflicts(self, part: str) -> Iterator[Diagnostic]:
         stack = self._stack(part)
-        positions = self._flowed("embeddings", "position_encoding_type")
+        positions = self._inherited("embeddings", "position_encoding_type")
         shape = ("hidden_size", "heads", "head_dim")
-        basis = tuple(prefix + name for name in shape for prefix in ("", "encoder.", "decoder."))
+        related = tuple(prefix + name for name in shape for prefix in ("", "encoder.", "decoder."))
 
         def diagnostic(name: str, message: str) -> Diagnostic:
-            return Diagnostic(self.key_for(part, name), message, basis)
+            return Diagnostic(self.key_for(part, name), message, related)
 
         if stack.head_dim is None and stack.hidden_size % stack.heads:
             message = f"{stack.heads} heads do not divide hidden_size {stack.hidden_size}"
@@ -132,17 +132,17 @@ class ModelConfig(StackConfig, PositionsConfig):
         side_key = "src_word_vec_size" if part == "encoder" else "tgt_word_vec_size"
         width, key = getattr(self.embeddings, side_key), f"embeddings.{side_key}"
         if width is None:
-            width = self._flowed("embeddings", "word_vec_size")
+            width = self._inherited("embeddings", "word_vec_size")
             key = self.key_for("embeddings", "word_vec_size")
         if width not in (None, stack.hidden_size):
-            yield Diagnostic(key, f"must equal hidden_size ({stack.hidden_size}); or leave it out", basis)
+            yield Diagnostic(key, f"must equal hidden_size ({stack.hidden_size}); or leave it out", related)
 
     def warnings(self) -> Iterator[Diagnostic]:
         if not self.has_encoder:
             yield from self.idle("in a language model", "encoder", "share_embeddings")
             if self.embeddings.src_word_vec_size:
                 yield Diagnostic("embeddings.src_word_vec_size", "has no effect in a language model")
-        if self._flowed("embeddings", "position_encoding_type") != "Rotary":
+        if self._inherited("embeddings", "position_encoding_type") != "Rotary":
             for part, section in (("", self), ("encoder.", self.encoder), ("decoder.", self.decoder)):
                 for diagnostic in section.idle("without position_encoding_type: Rotary", "rope_config"):
                     yield Diagnostic(f"{part}rope_config", diagnostic.message)

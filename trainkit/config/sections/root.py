@@ -1,4 +1,4 @@
-"""The keys at the top of a recipe, and what follows from them."""
+"""The top-level keys of a recipe, and the properties derived from them."""
 
 from datetime import date
 from pathlib import Path
@@ -28,7 +28,7 @@ def _upper(value: Any) -> Any:
     return value.upper() if isinstance(value, str) else value
 
 
-def _day(value: Any) -> str:
+def _iso_date(value: Any) -> str:
     return date.fromisoformat(str(value)).isoformat()
 
 
@@ -36,34 +36,36 @@ MetricName = Annotated[Literal["BLEU", "CHRF", "TER"], BeforeValidator(_upper)]
 
 
 class RecipeKeys(SpecialTokens):
-    """A whole run: the data, the model, and how it is trained."""
+    """A complete run: the data, the model, and how it is trained."""
 
-    seed: Whole = option(-1, "Decides all randomness. Negative: draw one, and record it in the run.")
+    seed: Whole = option(-1, "The random seed. Negative: draw one, and record it in the run.")
     report_every: Positive = option(50, "Updates between two rows of training metrics.")
-    log_file: str | None = option(None, "A file that the progress of training is also appended to.")
+    log_file: str | None = option(None, "A file that the training log is also appended to.")
     tensorboard: bool = option(False, "Write TensorBoard logs.")
     tensorboard_log_dir: str | None = option(None, "The logs' folder. Unset: `tensorboard` in the run's.")
-    valid_metrics: OneOrMore[MetricName] = option([], "Scores of the translated validation set.")
+    valid_metrics: OneOrMore[MetricName] = option([], "Translation metrics to compute on the validation set.")
     scoring_debug: bool = option(False, "Save each validation's sources, references and predictions.")
     src_vocab: Text | None = option(
         None, "The source's or language model's vocabulary; built if missing. Unset: the tokenizer's."
     )
     tgt_vocab: Text | None = option(None, "The target's vocabulary, unless `share_vocab` is set.")
     share_vocab: bool = option(False, "Use the source's vocabulary on both sides.")
-    src_vocab_size: Positive = option(32768, "The most source tokens, special ones included.")
-    tgt_vocab_size: Positive = option(32768, "The most target tokens, special ones included.")
-    src_words_min_frequency: Count = option(0, "Leave out source tokens that were counted less often.")
-    tgt_words_min_frequency: Count = option(0, "Leave out target tokens that were counted less often.")
+    src_vocab_size: Positive = option(32768, "Maximum source vocabulary size, special tokens included.")
+    tgt_vocab_size: Positive = option(32768, "Maximum target vocabulary size, special tokens included.")
+    src_words_min_frequency: Count = option(0, "Minimum count of a token in the source vocabulary.")
+    tgt_words_min_frequency: Count = option(0, "Minimum count of a token in the target vocabulary.")
     added_tokens: OneOrMore[Text] = option(
-        [], "Tokens to add to a Hugging Face tokenizer. Their rows are trained, also beside LoRA."
+        [], "Tokens to add to a Hugging Face tokenizer. Their embeddings are trained, also with LoRA."
     )
     chat_template: Text | None = option(
         None,
-        "A name such as `chatml`, a Jinja template, a file with one, or `none`. Unset: the tokenizer's own.",
+        "A name such as `chatml`, a Jinja template, a file with one, or `none`. Unset: the tokenizer's.",
     )
-    chat_template_kwargs: dict[Text, Any] = option({}, "Its variables, as in `{enable_thinking: false}`.")
-    chat_date: Annotated[str, BeforeValidator(_day)] | None = option(
-        None, "The date that a chat template takes for today. Unset: the day of the run's first start."
+    chat_template_kwargs: dict[Text, Any] = option(
+        {}, "Template variables, as in `{enable_thinking: false}`."
+    )
+    chat_date: Annotated[str, BeforeValidator(_iso_date)] | None = option(
+        None, "The date that a chat template uses as today's. Unset: the day of the run's first start."
     )
     vocab_size_multiple: Positive = option(8, "Pads each vocabulary's size up to a multiple of this.")
     save_data: Text | None = option(None, "The folder in which `train` writes the sample of `n_sample`.")
@@ -74,9 +76,9 @@ class RecipeKeys(SpecialTokens):
     skip_empty_level: Literal["silent", "warning", "error"] = option(
         "warning", "How a training example with an empty side is reported. It is never trained on."
     )
-    cache_dir: Text | None = option(None, "Where indexes of corpora are kept. Unset: the user's cache.")
+    cache_dir: Text | None = option(None, "Where corpus indexes are cached. Unset: the user's cache.")
     transforms: OneOrMore[ListedTransform] = option([], "Applied in order to each example.")
-    transforms_configs: TransformsConfig = option(TransformsConfig.model_construct(), "Their options.")
+    transforms_configs: TransformsConfig = option(TransformsConfig.model_construct(), "Transform options.")
     data: dict[str, CorpusConfig] = option({}, "Corpora by name. `valid` and `valid_*` are validation sets.")
     model: ModelConfig = option(ModelConfig.model_construct(), "The transformer.")
     training: TrainingConfig = option(TrainingConfig.model_construct(), "How it is trained.")
@@ -84,7 +86,7 @@ class RecipeKeys(SpecialTokens):
 
     @property
     def sides(self) -> tuple[Side, ...]:
-        """The sides that have text. A language model's text goes by the `src` keys."""
+        """The sides that have text. A language model uses the `src` keys."""
         return ("src", "tgt") if self.model.has_encoder else ("src",)
 
     @property
@@ -113,7 +115,7 @@ class RecipeKeys(SpecialTokens):
 
     @property
     def criterion(self) -> str:
-        """The key of a validation row that picks the best step."""
+        """The validation metric that picks the best step."""
         chosen = self.training.early_stopping_criteria or "ppl"
         return "perplexity" if chosen == "ppl" else chosen
 
@@ -127,7 +129,7 @@ class RecipeKeys(SpecialTokens):
         return self.transforms if corpus.transforms is None else corpus.transforms
 
     def acting_transforms(self, corpus: CorpusConfig) -> list[str]:
-        """Its list, less a search for the prompt's end that no loss would heed."""
+        """The corpus's transforms, without the prompt-end marker where the loss would ignore it."""
         marks = self.marks_prompts and not corpus.path_txt
         return [name for name in self.transforms_of(corpus) if marks or name != PROMPT_END]
 
@@ -140,24 +142,24 @@ class RecipeKeys(SpecialTokens):
 
     @property
     def tokenizer(self) -> str | None:
-        """The transform that splits text into the model's tokens. With None, they are words."""
+        """The name of the tokenizing transform. None means that text is split at spaces."""
         return next(filter(self.uses, TOKENIZERS), None)
 
     @property
     def builds_tokenizer(self) -> bool:
         """False if the tokenizer and its vocabulary come from another model."""
-        is_own = not self.training.train_from or self.training.update_vocab
-        return is_own and self.tokenizer != "huggingface_tokenize"
+        is_new = not self.training.train_from or self.training.update_vocab
+        return is_new and self.tokenizer != "huggingface_tokenize"
 
     @property
     def reads_prompts(self) -> bool:
-        """Whether a corpus may have text that a language model is given, not asked for."""
+        """Whether a corpus may hold prompts, which a language model reads but is not trained on."""
         has_pairs = any(each.has_answers for each in self.data.values())
         return self.marks_prompts or (has_pairs and not self.model.has_encoder)
 
     @property
     def awaits_model(self) -> bool:
-        """Whether `train_from` has yet to say what the model is."""
+        """Whether the architecture is still to be read from `train_from`."""
         return bool(self.training.train_from) and not self.model.given("architecture")
 
     @property
@@ -167,7 +169,7 @@ class RecipeKeys(SpecialTokens):
 
     @property
     def subword_options(self) -> SubwordConfig:
-        """The tokenizer's, or those of `sentencepiece` if it has no subword model."""
+        """The options of the subword tokenizer in use, or of `sentencepiece` if there is none."""
         return self.transforms_configs.of(next(filter(self.uses, SUBWORD_TOKENIZERS), "sentencepiece"))
 
     def subword_model_path(self, side: Side) -> Path:
@@ -180,7 +182,7 @@ class RecipeKeys(SpecialTokens):
         return "src" if self.share_vocab else side
 
     def vocabulary_path(self, side: Side) -> Path | None:
-        """The vocabulary's file, or None if the SentencePiece model's own pieces serve."""
+        """The vocabulary file, or None if the SentencePiece model's pieces are the vocabulary."""
         side = self.vocabulary_side(side)
         if named := getattr(self, f"{side}_vocab"):
             return Path(named)

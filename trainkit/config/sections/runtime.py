@@ -19,11 +19,12 @@ if TYPE_CHECKING:
     import torch
 
 
-# The profiler's keys of the `training:` section.
+_TORCH_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
+_SHORT_NAMES = {long: short for short, long in _TORCH_NAMES.items()}
 
 
 class ProfileConfig(Section):
-    """What is timed. None of it changes the updates."""
+    """Profiling. None of it changes the updates."""
 
     profile: bool = option(False, "At the end, show where the time went, and write `profile.json`.")
     profile_layers: bool = option(False, "As `profile`, with each block's forward and backward time.")
@@ -37,10 +38,6 @@ class ProfileConfig(Section):
     @property
     def is_timed(self) -> bool:
         return self.sums_profile_up or bool(self.profile_trace_steps or self.profile_interval)
-
-
-_TORCH_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
-_SHORT_NAMES = {long: short for short, long in _TORCH_NAMES.items()}
 
 
 def _short_name(value: Any) -> Any:
@@ -57,25 +54,25 @@ def _size(text: str) -> str:
 
 
 class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, ProfileConfig):
-    """Where a run is computed. None of these keys changes its updates, but for `gradient_compression`."""
+    """Where a run is computed. Only `gradient_compression` changes its updates."""
 
     world_size: Positive = option(
-        1, "The number of processes over all nodes. Unset, a launcher's number holds."
+        1, "The number of processes over all nodes. Unset: the launcher's, if there is one."
     )
     gpu_ranks: list[Count] = option([], "This node's ranks; entry i uses device i. Empty means all.")
     parallel_mode: Literal["data_parallel", "tensor_parallel"] = option(
         "data_parallel", "`tensor_parallel` sets `tensor_parallel_size` to all ranks."
     )
-    elastic: ElasticConfig | None = option(None, "Outlive dead ranks and nodes, and take in new nodes.")
+    elastic: ElasticConfig | None = option(None, "Survive failed ranks and nodes, and admit new nodes.")
     gpu_verbose_level: Count = option(0, "From 1 up, each report shows every rank's timings and memory.")
     self_attn_backend: Literal["flash", "pytorch"] = option(
-        "flash", "`flash` takes a fused variable-length kernel where there is one; `pytorch` never does."
+        "flash", "`flash` uses a fused variable-length kernel where there is one; `pytorch` never does."
     )
-    torch_compile: bool = option(False, "Compile each block's arithmetic between its matrix products.")
+    torch_compile: bool = option(False, "Use `torch.compile` on each block's ops between its matmuls.")
     memory_limit: Annotated[str, AfterValidator(_size)] | None = option(
         None, "The memory of each rank, as in `16GiB`. Unset: what its device or container has free."
     )
-    deterministic: bool = option(True, "False lets a GPU take kernels that do not repeat bit for bit.")
+    deterministic: bool = option(True, "False allows GPU kernels that are not bitwise reproducible.")
 
     @property
     def memory_limit_bytes(self) -> int | None:
@@ -89,7 +86,7 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
         return len(self.gpu_ranks) or self.world_size
 
     def grid(self, ranks: int) -> ParallelDims:
-        """How that many ranks divide the work. If they do not fit the splits, the grid has another size."""
+        """The parallel dims for that many ranks. If they do not divide `ranks`, the product differs."""
         pipeline, sequence = self.pipeline_parallel_size, self.sequence_parallel_size
         tensor = ranks if self.parallel_mode == "tensor_parallel" else self.tensor_parallel_size
         return ParallelDims(pipeline, max(1, ranks // (pipeline * sequence * tensor)), sequence, tensor)
@@ -100,7 +97,7 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
 
     @property
     def sharding(self) -> ShardingConfig:
-        """Stage 1 becomes stage 2 where gradients are to be summed after each micro-batch."""
+        """The ZeRO settings in effect: stage 1 becomes stage 2 if gradients sync every micro-batch."""
         return (
             self.model_copy(update={"zero_stage": 2})
             if self.zero_stage == 1 and self.syncs_each_pass
@@ -122,13 +119,15 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
             yield from self._shard_conflicts(self.shard_size)
 
     def _shard_conflicts(self, size: int) -> Iterator[Diagnostic]:
-        grid = self.grid(self.world_size)
-        whole, what = (self.node_size, "a node's ranks") if self.elastic else (self.world_size, "world_size")
-        if (apart := grid.pipeline * grid.tensor) > 1:
-            whole = whole // apart if whole % apart == 0 else grid.holders
+        dims = self.grid(self.world_size)
+        available, what = (
+            (self.node_size, "a node's ranks") if self.elastic else (self.world_size, "world_size")
+        )
+        if (model_ranks := dims.pipeline * dims.tensor) > 1:
+            available = available // model_ranks if available % model_ranks == 0 else dims.holders
             what = "the ranks that hold the same weights"
-        if size < grid.holders and whole % size:
-            yield Diagnostic("shard_size", f"must divide {what} ({whole})", ("world_size", "elastic"))
+        if size < dims.holders and available % size:
+            yield Diagnostic("shard_size", f"must divide {what} ({available})", ("world_size", "elastic"))
 
     def _mode_conflicts(self) -> Iterator[Diagnostic]:
         if self.parallel_mode != "tensor_parallel":
@@ -180,10 +179,10 @@ class RuntimeConfig(HardwareConfig):
         Literal["auto", "fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)
     ] = option(
         "fp32",
-        "The type in which matrix products are computed. `auto` is bf16 on a GPU that has it, else fp32.",
+        "The dtype of matrix multiplications. `auto` is bf16 on a GPU that has it, else fp32.",
     )
-    use_amp: bool = option(True, "With a 16-bit `compute_dtype`, keep the weights in fp32.")
-    allow_tf32: bool = option(False, "Round fp32 products' inputs to TF32, on a GPU that is faster so.")
+    use_amp: bool = option(True, "Mixed precision: with a 16-bit `compute_dtype`, keep fp32 weights.")
+    allow_tf32: bool = option(False, "Use TF32 for fp32 matmuls, on a GPU that supports it.")
 
     @property
     def torch_compute_dtype(self) -> "torch.dtype":
@@ -191,7 +190,7 @@ class RuntimeConfig(HardwareConfig):
 
     @property
     def storage_dtype(self) -> "torch.dtype":
-        """The type in which the weights are kept."""
+        """The dtype in which the weights are stored."""
         return _torch_dtype("fp32" if self.use_amp else self.compute_dtype)
 
     def conflicts(self) -> Iterator[Diagnostic]:

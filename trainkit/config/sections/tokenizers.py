@@ -1,4 +1,4 @@
-"""The options of the tokenizing transforms, and the spelling of the special tokens."""
+"""Options of the tokenizing transforms, and the special tokens."""
 
 import ast
 from collections.abc import Iterator
@@ -9,13 +9,18 @@ from pydantic import Field, field_validator
 
 from trainkit.options import Diagnostic, OneOrMore, Positive, Section, Text, Whole, option
 
-# The special tokens of trainkit's own vocabularies, which a recipe spells and a model folder keeps.
+Side = Literal["src", "tgt"]
+SubwordKind = Literal["none", "sentencepiece", "bpe"]
+
+SIDES: tuple[Side, ...] = ("src", "tgt")
+MODEL_KEYS = ("src_subword_model", "tgt_subword_model")
+SAMPLING_KEYS = ("src_subword_nbest", "tgt_subword_nbest", "src_subword_alpha", "tgt_subword_alpha")
 
 
 class SpecialTokens(Section):
-    """The spelling of the special tokens."""
+    """The special tokens of a vocabulary that trainkit builds. A model folder stores them."""
 
-    unk_token: Text = option("<unk>", "Stands for a token that the vocabulary lacks.")
+    unk_token: Text = option("<unk>", "The token for anything out of vocabulary.")
     pad_token: Text = option("<blank>", "The padding token. It has an id, but batches hold no padding.")
     bos_token: Text = option("<s>", "The start token.")
     eos_token: Text = option("</s>", "The end token.")
@@ -37,28 +42,20 @@ class SpecialTokens(Section):
             yield Diagnostic("unk_token", "must differ from eos_token, or an unknown word would end the text")
 
 
-Side = Literal["src", "tgt"]
-SubwordKind = Literal["none", "sentencepiece", "bpe"]
-
-SIDES: tuple[Side, ...] = ("src", "tgt")
-MODEL_KEYS = ("src_subword_model", "tgt_subword_model")
-SAMPLING_KEYS = ("src_subword_nbest", "tgt_subword_nbest", "src_subword_alpha", "tgt_subword_alpha")
-
-
 class SubwordConfig(Section):
-    """What the tokenizers with a subword model share."""
+    """The options that all subword tokenizers share."""
 
     src_subword_model: Text | None = option(None, "The source's model.")
     tgt_subword_model: Text | None = option(None, "The target's model. Unset: the source's, if that is set.")
-    src_subword_nbest: Whole = option(1, "Sample among this many best splits; -1 is all, 1 is off.", ge=-1)
+    src_subword_nbest: Whole = option(1, "Sample from the n best segmentations; -1 is all, 1 is off.", ge=-1)
     tgt_subword_nbest: Whole = option(1, "`src_subword_nbest` for the target.", ge=-1)
     src_subword_alpha: float = option(
-        0.0, "Sampling's sharpness for a unigram model, or the dropout of merges for a BPE model.", ge=0
+        0.0, "The sampling exponent of a unigram model, or the BPE-dropout rate of a BPE model.", ge=0
     )
     tgt_subword_alpha: float = option(0.0, "`src_subword_alpha` for the target.", ge=0)
 
     def kind(self, side: Side) -> SubwordKind:
-        """What the side's model file holds."""
+        """The kind of that side's subword model."""
         return "sentencepiece"
 
     def model(self, side: Side) -> str | None:
@@ -101,12 +98,12 @@ class SentencePieceConfig(SubwordConfig):
     )
     character_coverage: float | None = option(
         None,
-        "The share of the text's characters that get a piece. Unset: 0.9999 with bytes, else all.",
+        "The fraction of the text's characters that get a piece. Unset: 0.9999 with bytes, else all.",
         ge=0.98,
         le=1,
     )
     byte_fallback: bool | None = option(
-        None, "A trained model spells other characters as bytes. Unset: if it has 512 pieces or more."
+        None, "Encode uncovered characters as bytes. Unset: if it has 512 pieces or more."
     )
     user_defined_symbols: OneOrMore[Text] = option([], "Symbols that a trained model never splits.")
 
@@ -119,28 +116,28 @@ class BpeConfig(SubwordConfig):
 
 
 class OnmttokOptions(Section):
-    """The arguments of `pyonmttok.Tokenizer`, but for those about subwords."""
+    """The arguments of `pyonmttok.Tokenizer`, apart from those for subwords."""
 
     mode: Literal["none", "conservative", "aggressive", "char", "space"] = option(
-        "none", "How text is cut into words, before any subword model."
+        "none", "How text is split into words, before any subword model."
     )
     lang: Text | None = option(None, "The language whose rules change letter case.")
-    joiner: Text = option("￭", "Marks a cut that was not at a space.")
+    joiner: Text = option("￭", "Marks a split that was not at a space.")
     joiner_annotate: bool = option(False, "Write the joiner.")
     joiner_new: bool = option(False, "Make the joiner a token of its own.")
     support_prior_joiners: bool = option(False, "Respect joiners that the text already holds.")
-    spacer_annotate: bool = option(False, "Mark the cuts that were at a space, with ▁.")
+    spacer_annotate: bool = option(False, "Mark the splits that were at a space, with ▁.")
     spacer_new: bool = option(False, "Make that mark a token of its own.")
-    case_markup: bool = option(False, "Write lower case, with tokens that say where the capitals were.")
+    case_markup: bool = option(False, "Lowercase the text, and mark capitals with tokens.")
     soft_case_regions: bool = option(False, "Let a run of capitals span tokens that have no case.")
-    no_substitution: bool = option(False, "Leave the tokenizer's own special characters in the text.")
+    no_substitution: bool = option(False, "Leave the tokenizer's special characters in the text.")
     with_separators: bool = option(False, "Keep spaces as tokens.")
     allow_isolated_marks: bool = option(False, "Let a combining mark stand without its base.")
     preserve_placeholders: bool = option(False, "Attach no joiner or spacer to a ｟placeholder｠.")
-    preserve_segmented_tokens: bool = option(False, "Attach none at the cuts of the segment_ options.")
-    segment_case: bool = option(False, "Cut where the letter case changes.")
-    segment_numbers: bool = option(False, "Cut numbers into digits.")
-    segment_alphabet_change: bool = option(False, "Cut where the script changes.")
+    preserve_segmented_tokens: bool = option(False, "Attach none where the `segment_` options split.")
+    segment_case: bool = option(False, "Split where the letter case changes.")
+    segment_numbers: bool = option(False, "Split numbers into digits.")
+    segment_alphabet_change: bool = option(False, "Split where the script changes.")
     segment_alphabet: OneOrMore[Text] = option([], "Scripts whose every character is a token.")
 
 
@@ -151,7 +148,7 @@ class OnmtTokenizeConfig(SubwordConfig):
     tgt_subword_type: SubwordKind | None = option(None, "That of the target's. Unset: the source's.")
     src_onmttok_kwargs: OnmttokOptions = option(OnmttokOptions.model_construct(), "For the source.")
     tgt_onmttok_kwargs: OnmttokOptions | None = option(None, "For the target. Unset: the source's.")
-    gpt2_pretok: bool = option(False, "First spell the text as bytes, in GPT-2's printable characters.")
+    gpt2_pretok: bool = option(False, "First apply GPT-2's byte-level pre-tokenization.")
     mapped_tokens: list[Annotated[list[Text], Field(min_length=2, max_length=2)]] = option(
         [], "Pairs of a token that is never split, and a ｟placeholder｠ that also stands for it."
     )
@@ -169,11 +166,11 @@ class OnmtTokenizeConfig(SubwordConfig):
         return (side == "tgt" and self.tgt_subword_type) or self.src_subword_type
 
     def arguments(self, side: Side) -> dict[str, Any]:
-        own = (side == "tgt" and self.tgt_onmttok_kwargs) or self.src_onmttok_kwargs
-        return own.model_dump(exclude_defaults=True) | {"mode": own.mode}
+        kwargs = (side == "tgt" and self.tgt_onmttok_kwargs) or self.src_onmttok_kwargs
+        return kwargs.model_dump(exclude_defaults=True) | {"mode": kwargs.mode}
 
     def rules(self, side: Side) -> tuple[Any, ...]:
-        """How one side is split, however that is spelt."""
+        """The settings that decide how one side is tokenized, in a form that can be compared."""
         return self.kind(side), self.arguments(side), self.gpt2_pretok, self.mapped_tokens
 
     @property
@@ -187,11 +184,11 @@ class CharactersConfig(Section):
 
 
 class HuggingFaceTokenizeConfig(Section):
-    """Splits text with a Hugging Face tokenizer. With `train_from` it is that model's own."""
+    """Splits text with a Hugging Face tokenizer. With `train_from` it is that model's."""
 
     path: Text | None = option(None, "A tokenizer.json, or a folder that holds one.")
     huggingface_model: Text | None = option(None, "The hub name of a model whose tokenizer to use.")
-    max_length: Positive | None = option(None, "Cut each training example to this many tokens.")
+    max_length: Positive | None = option(None, "Truncate each training example to this many tokens.")
 
     def conflicts(self) -> Iterator[Diagnostic]:
         if self.path and self.huggingface_model:

@@ -1,4 +1,4 @@
-"""The options of the transforms that rewrite or drop examples, and the keys by which a corpus amends them."""
+"""Options of the transforms that rewrite or drop examples, and their per-corpus overrides."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar
@@ -9,10 +9,17 @@ from pydantic_core import PydanticCustomError
 from trainkit.options import Diagnostic, OneOrMore, Positive, Section, Text, option
 
 AFFIX_KEYS = ("src_prefix", "tgt_prefix", "src_suffix", "tgt_suffix")
+FIRST_CLEAN_DEFAULTS = {
+    "scripts_ok": ["Latin", "Common"],
+    "src_tgt_ratio": 2,
+    "avg_tok_min": 3,
+    "avg_tok_max": 20,
+}
+"""The defaults of `clean` that differ in the first edition of the defaults, which are eole's."""
 
 
 class TransformOptions(Section):
-    """The base of a transform's options. Fields are pydantic's, and an unknown key is an error."""
+    """Base class of a transform's options. Fields are pydantic's, and an unknown key is an error."""
 
 
 Options = TypeVar("Options", bound=TransformOptions)
@@ -33,21 +40,21 @@ class FilterTooShortConfig(TransformOptions):
 
 
 class PrefixConfig(TransformOptions):
-    """For prediction, and for each corpus that sets no prefix of its own."""
+    """Used in prediction, and for each corpus that sets no prefix."""
 
     src_prefix: str = option("", "Put before each source.")
     tgt_prefix: str = option("", "Put before each target.")
 
 
 class SuffixConfig(TransformOptions):
-    """For prediction, and for each corpus that sets no suffix of its own."""
+    """Used in prediction, and for each corpus that sets no suffix."""
 
     src_suffix: str = option("", "Put after each source.")
     tgt_suffix: str = option("", "Put after each target.")
 
 
 class NormalizeConfig(TransformOptions):
-    """Moses's normalisation of punctuation. A corpus may set each key for itself."""
+    """Moses punctuation normalization. A corpus may override each key."""
 
     src_lang: str = option("", "The source's language, such as `en`, for the rules on quotes and numbers.")
     tgt_lang: str = option("", "The target's language.")
@@ -75,7 +82,7 @@ WordLength = Annotated[float, Field(ge=0)]
 
 
 class CleanConfig(TransformOptions):
-    """Drops training examples that look like noise. A corpus may set each key for itself."""
+    """Drops training examples that look like noise. A corpus may override each key."""
 
     src_eq_tgt: bool = option(True, "Drop a pair whose sides are equal.")
     same_char: bool = option(True, "Drop text with a character, other than a digit, four times in a row.")
@@ -83,29 +90,20 @@ class CleanConfig(TransformOptions):
     scripts_ok: Scripts = option([], "Drop text with any other script. Empty is off.")
     scripts_nok: Scripts = option([], "Drop text with any of these scripts.")
     src_tgt_ratio: Ratio | None = option(
-        None, "The most words on one side for each on the other, both plus 1. Unset: 3.5 in bytes, plus 10."
+        None, "Maximum ratio of the sides' word counts, each plus 1. Unset: 3.5 in bytes, plus 10."
     )
-    avg_tok_min: WordLength = option(0.0, "The fewest characters, spaces included, for each word.")
-    avg_tok_max: WordLength | None = option(None, "The most characters, spaces included, for each word.")
-
-
-FIRST_CLEAN_DEFAULTS = {
-    "scripts_ok": ["Latin", "Common"],
-    "src_tgt_ratio": 2,
-    "avg_tok_min": 3,
-    "avg_tok_max": 20,
-}
-"""Those that differ in the first edition of the defaults, which are eole's."""
+    avg_tok_min: WordLength = option(0.0, "Minimum characters per word, spaces included.")
+    avg_tok_max: WordLength | None = option(None, "Maximum characters per word, spaces included.")
 
 
 class UppercaseConfig(TransformOptions):
-    """Writes some training examples in capitals, without accents."""
+    """Uppercases some training examples, and strips their accents."""
 
-    upper_corpus_ratio: float = option(0.01, "The share of the examples.", ge=0, le=1)
+    upper_corpus_ratio: float = option(0.01, "The fraction of examples to uppercase.", ge=0, le=1)
 
 
 def _temperature(verb: str) -> Any:
-    return option(1.0, f"The chance to {verb} k tokens is proportional to exp(-k x this).", ge=0)
+    return option(1.0, f"The probability to {verb} k tokens is proportional to exp(-k x this).", ge=0)
 
 
 class SwitchOutConfig(TransformOptions):
@@ -134,12 +132,12 @@ class PromptEndConfig(TransformOptions):
     )
 
 
-def _own(transform: str) -> Any:
-    return option(None, f"This corpus's value for that option of `{transform}`.")
+def _override(transform: str) -> Any:
+    return option(None, f"Overrides, for this corpus, that option of `{transform}`.")
 
 
 class TransformKeys(Section):
-    """What a corpus says to its transforms. A model keeps one corpus's, for prediction."""
+    """A corpus's overrides of transform options. A model stores one corpus's, for prediction."""
 
     src_lang: Text | None = option(None, "The source's language, for a multilingual model or `normalize`.")
     tgt_lang: Text | None = option(None, "The target's language, such as `de` or `deu_Latn`.")
@@ -147,27 +145,29 @@ class TransformKeys(Section):
     tgt_prefix: str = option("", "Put before each target by the `prefix` transform.")
     src_suffix: str = option("", "Put after each source by the `suffix` transform.")
     tgt_suffix: str = option("", "Put after each target by the `suffix` transform.")
-    penn: bool | None = _own("normalize")
-    norm_quote_commas: bool | None = _own("normalize")
-    norm_numbers: bool | None = _own("normalize")
-    pre_replace_unicode_punct: bool | None = _own("normalize")
-    post_remove_control_chars: bool | None = _own("normalize")
-    src_eq_tgt: bool | None = _own("clean")
-    same_char: bool | None = _own("clean")
-    same_word: bool | None = _own("clean")
-    scripts_ok: Scripts | None = _own("clean")
-    scripts_nok: Scripts | None = _own("clean")
-    src_tgt_ratio: Ratio | None = _own("clean")
-    avg_tok_min: WordLength | None = _own("clean")
-    avg_tok_max: WordLength | None = _own("clean")
+    penn: bool | None = _override("normalize")
+    norm_quote_commas: bool | None = _override("normalize")
+    norm_numbers: bool | None = _override("normalize")
+    pre_replace_unicode_punct: bool | None = _override("normalize")
+    post_remove_control_chars: bool | None = _override("normalize")
+    src_eq_tgt: bool | None = _override("clean")
+    same_char: bool | None = _override("clean")
+    same_word: bool | None = _override("clean")
+    scripts_ok: Scripts | None = _override("clean")
+    scripts_nok: Scripts | None = _override("clean")
+    src_tgt_ratio: Ratio | None = _override("clean")
+    avg_tok_min: WordLength | None = _override("clean")
+    avg_tok_max: WordLength | None = _override("clean")
 
     def amended(self, options: Options) -> Options:
-        """The options of `prefix`, `suffix`, `normalize` or `clean`, under this corpus's own keys."""
-        own = {key: getattr(self, key) for key in type(options).model_fields}
-        # A corpus's affixes come as a pair, so that it can leave one side bare.
-        if isinstance(options, PrefixConfig | SuffixConfig) and not any(own.values()):
+        """The options of `prefix`, `suffix`, `normalize` or `clean`, with this corpus's overrides."""
+        overrides = {key: getattr(self, key) for key in type(options).model_fields}
+        # A corpus overrides both sides' affixes together, so that it can leave one side empty.
+        if isinstance(options, PrefixConfig | SuffixConfig) and not any(overrides.values()):
             return options
-        return options.model_copy(update={key: value for key, value in own.items() if value is not None})
+        return options.model_copy(
+            update={key: value for key, value in overrides.items() if value is not None}
+        )
 
     def idle_without(self, transform: str) -> Iterator[Diagnostic]:
         keys = (key for key in AMENDED[transform].model_fields if not key.endswith("_lang"))
@@ -180,4 +180,4 @@ AMENDED: dict[str, type[TransformOptions]] = {
     "normalize": NormalizeConfig,
     "clean": CleanConfig,
 }
-"""The transforms whose options a corpus can set for itself."""
+"""The transforms whose options a corpus can override."""

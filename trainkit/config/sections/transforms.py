@@ -1,4 +1,4 @@
-"""Lists of transforms, the section that holds their options, and those that plugins register."""
+"""The `transforms` list, the `transforms_configs:` section, and transforms that plugins register."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,7 @@ from pydantic import AfterValidator, ConfigDict, ValidationError, WithJsonSchema
 from pydantic_core import InitErrorDetails, PydanticKnownError
 
 from trainkit.config.loading.diagnostics import diagnose
-from trainkit.config.sections import tokenizers
-from trainkit.config.sections import transform_options as others
+from trainkit.config.sections import tokenizers, transform_options
 from trainkit.config.sections.transform_options import TransformOptions
 from trainkit.errors import UserError
 from trainkit.options import Diagnostic, Section, option
@@ -19,11 +18,19 @@ from trainkit.options import Diagnostic, Section, option
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+_ENTRY_POINT_GROUP = "trainkit.transforms"
+SUBWORD_TOKENIZERS = ("sentencepiece", "bpe", "onmt_tokenize")
+TOKENIZERS = (*SUBWORD_TOKENIZERS, "characters", "huggingface_tokenize")
+"""The transforms that split text into a model's tokens. A recipe uses at most one."""
+FILTERS = ("filtertoolong", "filtertooshort", "clean")
+NOISE = ("switchout", "tokendrop", "tokenmask")
+PROMPT_END = "insert_mask_before_placeholder"
+FILE_KEYS = {*tokenizers.MODEL_KEYS, "path"}
+"""The tokenizer options that name files."""
 
-# Finds the transforms that other packages register.
-
-
-GROUP = "trainkit.transforms"
+_ON_TEXT = ("normalize", "clean", "uppercase", PROMPT_END)
+# Other parts of the fingerprint cover these, in a form that stored runs must keep matching.
+_FINGERPRINTED_ELSEWHERE = ("sentencepiece", "characters", "huggingface_tokenize", "filtertoolong")
 
 
 def plugin_names() -> list[str]:
@@ -34,11 +41,11 @@ def plugin_names() -> list[str]:
 def _entry_points(_search_path: tuple[str, ...]) -> list["EntryPoint"]:
     from importlib.metadata import entry_points
 
-    return list(entry_points(group=GROUP))
+    return list(entry_points(group=_ENTRY_POINT_GROUP))
 
 
 def load_plugin(name: str) -> Any:
-    """The transform's class. Only the packages whose transforms a recipe names are ever imported."""
+    """Import a plugin transform's class. Only plugins that a recipe names are ever imported."""
     found = {each.value: each for each in _entry_points(tuple(sys.path)) if each.name == name}
     if not found:
         raise UserError(f"the transform {name} is not installed; install the package that offers it")
@@ -57,20 +64,6 @@ def load_plugin(name: str) -> Any:
     return plugin
 
 
-SUBWORD_TOKENIZERS = ("sentencepiece", "bpe", "onmt_tokenize")
-TOKENIZERS = (*SUBWORD_TOKENIZERS, "characters", "huggingface_tokenize")
-"""The transforms that split text into a model's tokens. A recipe uses at most one."""
-FILTERS = ("filtertoolong", "filtertooshort", "clean")
-NOISE = ("switchout", "tokendrop", "tokenmask")
-PROMPT_END = "insert_mask_before_placeholder"
-FILE_KEYS = {*tokenizers.MODEL_KEYS, "path"}
-"""The options of tokenizers that name their files."""
-
-_ON_TEXT = ("normalize", "clean", "uppercase", PROMPT_END)
-# Fingerprints cover these in ways of their own, which stored runs must go on matching.
-_COVERED_APART = ("sentencepiece", "characters", "huggingface_tokenize", "filtertoolong")
-
-
 def is_plugin(name: object) -> bool:
     return name not in BUILT_IN and name in plugin_names()
 
@@ -83,7 +76,7 @@ def _known(name: str) -> str:
 
 
 def takes_text(name: str) -> bool:
-    """Whether it must come before the tokenizer."""
+    """Whether the transform must come before the tokenizer."""
     return name in _ON_TEXT or (is_plugin(name) and load_plugin(name).takes_text)
 
 
@@ -100,7 +93,7 @@ def tokenizers_among(names: Sequence[str]) -> list[str]:
 
 
 def with_tokenizer(names: Sequence[str], tokenizer: str) -> list[str]:
-    """If the list lacks it, the tokenizer comes as early as it can."""
+    """`names`, with the tokenizer inserted as early as possible if it is missing."""
     if tokenizer in names:
         return list(names)
     place = max((at for at, name in enumerate(names, start=1) if takes_text(name)), default=0)
@@ -127,41 +120,43 @@ def transform_conflicts(names: list[str]) -> Iterator[Diagnostic]:
 
 
 class TransformsConfig(Section):
-    """The options of each transform. Those of another package's go under its name too."""
+    """The options of each transform. A plugin's go under its name too."""
 
     model_config = ConfigDict(extra="allow")
 
     sentencepiece: tokenizers.SentencePieceConfig = option(
-        tokenizers.SentencePieceConfig.model_construct(), "Subwords."
+        tokenizers.SentencePieceConfig.model_construct(), "SentencePiece."
     )
     # None keeps a section out of the recorded recipe of a run that does not use it.
-    bpe: tokenizers.BpeConfig | None = option(None, "Subwords by subword-nmt's codes.")
+    bpe: tokenizers.BpeConfig | None = option(None, "BPE, with subword-nmt's codes.")
     onmt_tokenize: tokenizers.OnmtTokenizeConfig | None = option(None, "OpenNMT's Tokenizer.")
     characters: tokenizers.CharactersConfig | None = option(None, "Characters. It has no options.")
     huggingface_tokenize: tokenizers.HuggingFaceTokenizeConfig | None = option(
         None, "A Hugging Face tokenizer."
     )
-    filtertoolong: others.FilterTooLongConfig = option(
-        others.FilterTooLongConfig.model_construct(), "Upper limits on length."
+    filtertoolong: transform_options.FilterTooLongConfig = option(
+        transform_options.FilterTooLongConfig.model_construct(), "Upper limits on length."
     )
-    filtertooshort: others.FilterTooShortConfig | None = option(None, "Lower limits on length.")
-    prefix: others.PrefixConfig | None = option(None, "What goes before each example.")
-    suffix: others.SuffixConfig | None = option(None, "What goes after each example.")
-    normalize: others.NormalizeConfig | None = option(None, "Moses's punctuation.")
-    clean: others.CleanConfig | None = option(None, "Rules that drop noise.")
-    uppercase: others.UppercaseConfig | None = option(None, "Capitals, at random.")
-    switchout: others.SwitchOutConfig | None = option(None, "Other tokens, at random.")
-    tokendrop: others.TokenDropConfig | None = option(None, "Fewer tokens, at random.")
-    tokenmask: others.TokenMaskConfig | None = option(None, "Masked tokens, at random.")
-    insert_mask_before_placeholder: others.PromptEndConfig | None = option(None, "Where a prompt ends.")
+    filtertooshort: transform_options.FilterTooShortConfig | None = option(None, "Lower limits on length.")
+    prefix: transform_options.PrefixConfig | None = option(None, "What goes before each example.")
+    suffix: transform_options.SuffixConfig | None = option(None, "What goes after each example.")
+    normalize: transform_options.NormalizeConfig | None = option(None, "Moses punctuation normalization.")
+    clean: transform_options.CleanConfig | None = option(None, "Rules that drop noise.")
+    uppercase: transform_options.UppercaseConfig | None = option(None, "Random uppercasing.")
+    switchout: transform_options.SwitchOutConfig | None = option(None, "Random token replacement.")
+    tokendrop: transform_options.TokenDropConfig | None = option(None, "Random token removal.")
+    tokenmask: transform_options.TokenMaskConfig | None = option(None, "Random token masking.")
+    insert_mask_before_placeholder: transform_options.PromptEndConfig | None = option(
+        None, "Where a prompt ends."
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _type_plugin_options(cls, values: Any) -> Any:
-        """They are kept as plain values. Bad ones stay as written, for `conflicts` to report."""
+        """Store plugin options as plain values. Bad ones stay as written, for `conflicts` to report."""
         if not isinstance(values, dict):
             return values
-        values = {name: own for name, own in values.items() if name in BUILT_IN or own is not None}
+        values = {name: given for name, given in values.items() if name in BUILT_IN or given is not None}
         if unknown := [name for name in values if name not in BUILT_IN and not is_plugin(name)]:
             errors = [
                 InitErrorDetails(type="extra_forbidden", loc=(key,), input=values[key]) for key in unknown
@@ -176,15 +171,15 @@ class TransformsConfig(Section):
     def plugins(self) -> dict[str, Any]:
         return self.model_extra or {}
 
-    def of(self, name: str, keys: others.TransformKeys | None = None) -> Any:
-        """A transform's options, at their defaults if the recipe has none, and as a corpus amends them."""
+    def of(self, name: str, keys: transform_options.TransformKeys | None = None) -> Any:
+        """A transform's options, or its defaults, with the corpus's overrides in `keys` applied."""
         if name not in BUILT_IN:
             return load_plugin(name).Options.model_validate(self.plugins.get(name, {}))
         options = getattr(self, name) or get_args(type(self).model_fields[name].annotation)[0]()
-        return keys.amended(options) if keys and name in others.AMENDED else options
+        return keys.amended(options) if keys and name in transform_options.AMENDED else options
 
-    def settings(self, names: Sequence[str], keys: others.TransformKeys) -> list[list[Any]]:
-        """For fingerprints: the options in force for a corpus. It is empty for the plainest transforms."""
+    def settings(self, names: Sequence[str], keys: transform_options.TransformKeys) -> list[list[Any]]:
+        """A corpus's effective options, for fingerprints. Empty for the most basic transforms."""
         return [
             [
                 name,
@@ -193,7 +188,7 @@ class TransformsConfig(Section):
                 ),
             ]
             for name in names
-            if name not in _COVERED_APART
+            if name not in _FINGERPRINTED_ELSEWHERE
         ]
 
     def plugin_conflicts(self, name: str) -> Iterator[Diagnostic]:
@@ -201,14 +196,11 @@ class TransformsConfig(Section):
             self.of(name)
         except ValidationError as invalid:
             known = ", ".join(load_plugin(name).Options.model_fields) or "no options"
-            wordings = {"extra_forbidden": f"unknown key; {name} has {known}", "missing": "is missing"}
+            messages = {"extra_forbidden": f"unknown key; {name} has {known}", "missing": "is missing"}
             for error in invalid.errors():
-                own = (
-                    str(error["ctx"]["error"])
-                    if error["type"] == "value_error"
-                    else wordings.get(error["type"])
-                )
-                yield Diagnostic((name, *error["loc"]), own or diagnose(Section, error))
+                is_custom = error["type"] == "value_error"
+                message = str(error["ctx"]["error"]) if is_custom else messages.get(error["type"])
+                yield Diagnostic((name, *error["loc"]), message or diagnose(Section, error))
 
     def conflicts(self) -> Iterator[Diagnostic]:
         for name in self.plugins:
