@@ -5,42 +5,20 @@ import json
 import torch
 import transformers
 
-from trainkit.families.registry import read_config
+from trainkit.families.registry import FAMILIES, read_config
 from trainkit.formats.hf.weights import HFWeights
 from trainkit.models.transformer import NativeModel
-
-_LLAMA = {
-    "num_hidden_layers": 2,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-}
-_SHAPES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": {**_LLAMA, "head_dim": 32},
-    "gpt2": {"n_layer": 2, "n_embd": 64, "n_inner": 128, "n_head": 4, "n_positions": 256},
-    "m2m_100": {
-        "d_model": 64,
-        "encoder_layers": 2,
-        "decoder_layers": 2,
-        "encoder_ffn_dim": 128,
-        "decoder_ffn_dim": 128,
-        "encoder_attention_heads": 4,
-        "decoder_attention_heads": 4,
-        "max_position_embeddings": 256,
-        "bos_token_id": 0,
-    },
-}
-FAMILIES = tuple(_SHAPES)
 
 
 def write_model(folder, family, vocabulary_size=96, dtype=torch.float32, seed=0, shard_size="1GB", **config):
     """Saves a model in `dtype`, and returns it in fp32 with the very values that were saved."""
-    keys = {"vocab_size": vocabulary_size, "bos_token_id": 1, "eos_token_id": 2, **_SHAPES[family], **config}
+    keys = {
+        "vocab_size": vocabulary_size,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        **FAMILIES[family].tiny,
+        **config,
+    }
     with torch.random.fork_rng():
         model = _auto_class(family).from_config(transformers.AutoConfig.for_model(family, **keys))
     _randomise(model, seed)
@@ -73,7 +51,8 @@ def config_of(folder):
 
 
 def _auto_class(family):
-    return transformers.AutoModelForSeq2SeqLM if family == "m2m_100" else transformers.AutoModelForCausalLM
+    translates = FAMILIES[family].is_encoder_decoder
+    return transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
 
 
 @torch.no_grad()

@@ -18,21 +18,18 @@ from tests.merging.support import assert_refused, edit_json, edit_tensors, json_
 from tests.support import LANGUAGE_MODEL, SUBWORDS
 from tests.tokenizers import CHATML, SENTENCES
 from tests.tuning import our_logits, some_ids, their_logits, write_published
+from trainkit.families.registry import FAMILIES
 from trainkit.formats.opening import open_model
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}
-PUBLISHED = [
-    ("llama", {}),
+MODELS = [
+    *((family, {}) for family in FAMILIES),
     ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     ("llama", SCALED),
     ("llama", LINEAR),
-    ("mistral", {}),
-    ("qwen2", {}),
-    ("qwen3", {}),
-    ("gpt2", {}),
 ]
 
 
@@ -45,7 +42,7 @@ def field(reader, key):
     return reader.fields[key].contents()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", [name for name, each in FAMILIES.items() if each.gguf])
 def test_transformers_reads_the_gguf_file_as_the_same_model(family):
     # Its reader takes these sizes from no file.
     sizes = {"qwen3": {"head_dim": 128}, "gpt2": {"n_inner": 256, "n_positions": 1024}}.get(family, {})
@@ -88,7 +85,9 @@ def llama_cpp(program, *arguments):
 
 
 @pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp")
-@pytest.mark.parametrize(("family", "keys"), [*PUBLISHED, ("qwen2", YARN)], ids=str)
+@pytest.mark.parametrize(
+    ("family", "keys"), [*(each for each in MODELS if FAMILIES[each[0]].gguf), ("qwen2", YARN)], ids=str
+)
 def test_llama_cpp_gives_the_same_ids_and_greedy_text(family, keys):
     write_published(Path("model"), family, **keys)
     write_letters_only("model")
@@ -142,7 +141,7 @@ def assert_same_scores(name, dtype=None, within=2e-4):
     np.testing.assert_allclose(found.log_probs[: len(wanted)], wanted, atol=within)
 
 
-@pytest.mark.parametrize(("family", "keys"), [*PUBLISHED, ("m2m_100", {})], ids=str)
+@pytest.mark.parametrize(("family", "keys"), MODELS, ids=str)
 def test_ctranslate2_scores_each_family_as_trainkit_does(family, keys):
     write_published(Path("model"), family, **keys)
     assert_same_scores("model")

@@ -1,5 +1,6 @@
-"""A family that is only registered works in every command. This one is Phi-3, whose layers are fused."""
+"""One more file in the package is a family that works in every command. This one is `added/phi3.py`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,44 +11,33 @@ from tests import published
 from tests.merging.support import assert_close, assert_refused, tensors_of
 from tests.tokenizers import SENTENCES
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published
-from trainkit.families.base import PROJECTIONS, WeightMap
-from trainkit.families.llama import LLAMA, LlamaLike
-from trainkit.families.registry import FAMILIES
+from trainkit import families
+from trainkit.families.registry import FAMILIES, find_families, module_aliases, read_config
 from trainkit.formats.opening import open_model
 from trainkit.quantization import quantizer
-
-FUSED = {
-    "self_attn.qkv_proj": [f"self_attn.{name}" for name in PROJECTIONS.values()],
-    "self_attn.o_proj": ["self_attn.final_linear"],
-    "mlp.gate_up_proj": ["mlp.gate_up_proj", "mlp.up_proj"],
-    "mlp.down_proj": ["mlp.down_proj"],
-}
-
-
-class Phi3(LlamaLike):
-    def read_own(self, settings):
-        settings.require("num_key_value_heads", settings.get("num_attention_heads"), "unequal fused parts")
-        return {}
-
-    def write_own(self, stack, config):
-        pass
-
-    def linear_weight_maps(self, architecture):
-        for layer in range(architecture.decoder.layers):
-            for theirs, ours in FUSED.items():
-                yield WeightMap(
-                    f"model.layers.{layer}.{theirs}", tuple(f"decoder.layers.{layer}.{n}" for n in ours)
-                )
-        yield WeightMap("lm_head", ("generator",))
 
 
 @pytest.fixture(autouse=True)
 def phi3(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(FAMILIES, "phi3", Phi3("phi3", "Phi3ForCausalLM", LLAMA.defaults))
-    monkeypatch.setitem(published._SHAPES, "phi3", published._SHAPES["llama"])
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(Path(__file__).parent / "added")])
+    monkeypatch.setitem(FAMILIES, "phi3", find_families()["phi3"])
     for seed, name in enumerate("ab"):
-        write_published(Path(name), "phi3", num_key_value_heads=4, pad_token_id=0, seed=seed)
+        write_published(Path(name), "phi3", seed=seed)
+
+
+def test_it_changes_neither_the_export_of_other_models_nor_the_names_of_their_modules():
+    assert list(find_families()).index("phi3") > list(find_families()).index("qwen3")
+    aliases = module_aliases(read_config({"model_type": "llama"}, "").architecture)
+    assert "gate_up_proj" not in aliases and len(aliases["qkv_proj"]) == 3
+
+
+def test_a_name_on_which_families_disagree_goes_by_the_nearest(monkeypatch):
+    names = {"post_attention_layernorm": "self_attn_norm"}
+    monkeypatch.setitem(FAMILIES, "qwen3", replace(FAMILIES["qwen3"], block_weights=names))
+    for family, meaning in (("llama", "mlp_norm"), ("qwen3", "self_attn_norm")):
+        aliases = module_aliases(read_config({"model_type": family}, "").architecture)
+        assert aliases["post_attention_layernorm"] == {meaning}
 
 
 def test_it_is_run_merged_and_exported():

@@ -8,9 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.padded import random_model
 from tests.published import FAMILIES, config_of, load_native, load_oracle, write_model
-from trainkit.config.sections.model import ModelConfig
+from tests.ranks import train_on
 from trainkit.errors import UserError
 from trainkit.families.registry import linear_weight_maps, read_config, weight_maps, write_config
 from trainkit.formats.hf.weights import HFWeights, write_hf_weights
@@ -107,7 +106,7 @@ def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, variant):
     assert_close(oracle_logits(load_oracle(second)), expected)
 
 
-@pytest.mark.parametrize("variant", ["m2m_100", "yarn", "mistral window", "gpt2"])
+@pytest.mark.parametrize("variant", [*FAMILIES, "yarn", "mistral window"])
 def test_cached_decoding_equals_transformers(tmp_path, variant):
     family, keys = deepcopy(VARIANTS[variant])
     expected = oracle_logits(write_model(tmp_path, family, **keys)).log_softmax(-1)
@@ -125,12 +124,12 @@ def test_missing_keys_take_transformers_defaults(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_links_name_all_of_transformers_modules(tmp_path, family):
+def test_weight_maps_name_all_of_transformers_modules(tmp_path, family):
     modules = dict(write_model(tmp_path, family).named_modules(remove_duplicate=False))
     weighted = {name: type(each).__name__ for name, each in modules.items() if hasattr(each, "weight")}
-    assert sorted(link.published for link in weight_maps(config_of(tmp_path))) == sorted(weighted)
+    assert sorted(link.hf for link in weight_maps(config_of(tmp_path))) == sorted(weighted)
     linear = {name: kind == "Conv1D" for name, kind in weighted.items() if kind in ("Linear", "Conv1D")}
-    assert {link.published: link.transposed for link in linear_weight_maps(config_of(tmp_path))} == linear
+    assert {link.hf: link.transposed for link in linear_weight_maps(config_of(tmp_path))} == linear
 
 
 def test_both_spellings_of_rotary_settings_agree():
@@ -186,8 +185,8 @@ def test_all_that_is_not_implemented_is_refused_by_name(family, keys, named):
 
 
 def test_another_family_is_refused_with_those_that_exist():
-    with pytest.raises(UserError, match=r"`gemma` is not a family.*llama, mistral"):
-        read_config({"model_type": "gemma"}, "")
+    with pytest.raises(UserError, match=f"`unheard_of` is not a family.*{', '.join(FAMILIES)}"):
+        read_config({"model_type": "unheard_of"}, "")
 
 
 def test_an_export_says_what_the_recipe_changed_and_keeps_the_rest(tmp_path):
@@ -205,56 +204,47 @@ def test_an_export_says_what_the_recipe_changed_and_keeps_the_rest(tmp_path):
     assert source == config_of(tmp_path / "base")
 
 
-LANGUAGE_MODEL = {"architecture": "transformer_lm", "generator_bias": False}
-ROTARY = {
-    **LANGUAGE_MODEL,
-    "position_encoding_type": "Rotary",
-    "rope_config": {"rotary_interleave": False},
-    "layer_norm": "rms",
-    "mlp_activation_fn": "gated-silu",
-}
-BIASES = {"add_qkvbias": True, "add_final_linear_bias": True, "add_ffnbias": True, "generator_bias": False}
-NATIVE = {
-    "llama": ROTARY,
-    "mistral": {**ROTARY, "sliding_window": 4},
-    "qwen2": {**ROTARY, "add_qkvbias": True, "head_dim": 6},
-    "qwen3": {**ROTARY, "query_norm": True, "key_norm": True},
-    "gpt2": {**LANGUAGE_MODEL, **BIASES, "position_encoding_type": "Learned", "n_positions": 80},
-    "m2m_100": {
-        **BIASES,
-        "position_encoding_type": "SinusoidalConcat",
-        "position_shift": 2,
-        "share_embeddings": True,
-    },
-}
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_native_model_is_exported_as_a_family_that_fits(tmp_path, family):
+    write_model(tmp_path / "base", family)
+    model = load_native(tmp_path / "base")
+    chosen = export(tmp_path / "new", model)["model_type"]
+    assert chosen == family or not FAMILIES[family].priority
+    assert_close(native_logits(model), oracle_logits(load_oracle(tmp_path / "new")))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_native_model_is_exported_as_a_family_that_fits(tmp_path, family):
-    model = random_model(torch.float32, vocabulary=96, **NATIVE[family])
-    assert export(tmp_path, model)["model_type"] == family
-    assert_close(native_logits(model), oracle_logits(load_oracle(tmp_path)))
+def test_two_tensor_parallel_ranks_give_every_gradient(make_tuning, family):
+    """One step of SGD at a rate of 1 moves each weight by its gradient."""
+    tuning = make_tuning(family)
+    keys = (
+        "training={lora_layers: [], optim: sgd, learning_rate: 1, train_steps: 1, max_grad_norm: 0}",
+        "training={dropout: 0, attention_dropout: 0}",
+    )
+    tuning.train(*keys, run="one")
+    train_on(2, tuning, *keys, "training={world_size: 2, tensor_parallel_size: 2}", run="two")
+    tuning.assert_same_curve("two", "one", tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
     ("family", "keys", "source", "named"),
     [
         ("llama", {"generator_bias": True}, None, "generator_bias is true, and would have to be false"),
-        ("llama", {"rope_config": {}}, None, "rope_config.rotary_interleave"),
+        ("llama", {"decoder": {"rope_config": {}}}, None, "rope_config.rotary_interleave"),
         (
             "llama",
-            {"rope_config": {"rotary_interleave": False, "rotary_dim": 8}},
+            {"decoder": {"rope_config": {"rotary_interleave": False, "rotary_dim": 8}}},
             None,
             "rope_config.rotary_dim",
         ),
-        ("llama", {"sliding_window": 4}, {"model_type": "llama"}, "sliding_window"),
-        ("gpt2", {"heads_kv": 2}, None, "heads_kv"),
+        ("llama", {"decoder": {"sliding_window": 4}}, {"model_type": "llama"}, "sliding_window"),
+        ("gpt2", {"decoder": {"heads_kv": 2}}, None, "heads_kv"),
         ("m2m_100", {"position_shift": 0}, None, "position_shift"),
         ("m2m_100", {"decoder": {"norm_eps": 0.1}}, {"model_type": "m2m_100"}, "decoder.norm_eps"),
     ],
 )
 def test_what_no_family_can_say_is_refused_by_its_key(family, keys, source, named):
     with pytest.raises(UserError, match=r"cannot express|no Hugging Face family") as error:
-        write_config(ModelConfig(**NATIVE[family] | keys).resolved(), 96, source)
+        write_config(changed(architecture_of(model_type=family), **keys), 96, source)
     _, line = str(error.value).splitlines()
     assert line.startswith(f"  model.{named}")

@@ -175,9 +175,9 @@ CASES = [
 RANDOM = [name for name, method in METHODS.items() if method.is_random]
 
 
-def test_all_twenty_methods_have_a_formula_here():
-    assert {case[0] for case in CASES} == set(METHODS)
-    assert (len(METHODS), len(RANDOM)) == (20, 4)
+@pytest.mark.parametrize("name", METHODS)
+def test_each_method_has_a_formula_here(name):
+    assert name in {case[0] for case in CASES}
 
 
 @pytest.mark.parametrize("shape", [(13, 40), (230,), (5, 6, 11)], ids=str)

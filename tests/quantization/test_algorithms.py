@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.tuning import write_published
+from trainkit.families.registry import FAMILIES
 from trainkit.formats.hf.quantized_weights import from_parts, stored_parts
 from trainkit.formats.opening import open_model
 from trainkit.kernels.quantized import GroupQuantized, QuantGrid, split_into_groups
@@ -147,7 +148,7 @@ def test_awq_s_scales_protect_the_weights_of_large_inputs():
     assert ours < 0.5 * plain and scales[3] > 2 * scales.median()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "m2m_100"])
+@pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_scaling_alone_changes_no_block_s_output_and_the_walk_is_the_model(here, family):
     from trainkit.formats.model_folder import read_model
@@ -155,7 +156,11 @@ def test_scaling_alone_changes_no_block_s_output_and_the_walk_is_the_model(here,
     write_published(Path("model"), family)
     stored, ids, lengths = open_model("model"), np.arange(4, 84), np.array([50, 30])
     batch = Batch(
-        *((ids, lengths[::-1].copy()) if family == "m2m_100" else (None, None)), ids, ids, lengths, 2
+        *((ids, lengths[::-1].copy()) if FAMILIES[family].is_encoder_decoder else (None, None)),
+        ids,
+        ids,
+        lengths,
+        2,
     )
     moved = 0
     for stop in calibrate_blocks(stored.description, stored.weights(), [batch], torch.device("cpu")):

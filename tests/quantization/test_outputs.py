@@ -16,6 +16,7 @@ from tests.tokenizers import CHATML
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published
 from trainkit.api.models import load_model
 from trainkit.cli.main import run
+from trainkit.families.registry import linear_weight_maps
 from trainkit.formats.opening import open_model
 from trainkit.kernels.quantized import QuantizedWeight
 
@@ -55,13 +56,16 @@ def packed_layers(name, **options):
 
 LOADED = [
     *(("llama", {"method": each}) for each in METHODS[:6]),
-    ("llama", {"method": "nf4", "double_quantize": True}),
     ("llama", {"method": "rtn", "bits": 8}),
     ("llama", {"method": "gptq", "symmetric": True, "group_size": 32}),
     ("llama", {"method": "rtn", "group_size": 0}),
     ("llama", {"method": "awq", "target_bits": 6.5}),
-    *((family, {"method": "nf4", "double_quantize": True}) for family in FAMILIES[1:]),
-    *((family, {"method": "awq", "group_size": 16}) for family in FAMILIES[1:] if family != "gpt2"),
+    *((family, {"method": "nf4", "double_quantize": True}) for family in FAMILIES),
+    *(
+        (family, {"method": "awq", "group_size": 16})
+        for family in FAMILIES
+        if not FAMILIES[family].transposed
+    ),
     ("gpt2", {"method": "int8"}),
 ]
 
@@ -77,7 +81,10 @@ def test_transformers_loads_the_output_and_gives_the_same_logits(here, family, o
         assert_same_logits(ours, theirs)
     in_8_bits = options["method"] == "int8" or options.get("bits") == 8
     assert 1e-4 < distance(ours, our_logits("model")) < (0.05 if in_8_bits else 0.6)
-    assert len(packed_layers("out")) == {"gpt2": 12, "m2m_100": 32}.get(family, 14)
+    linear_layers = linear_weight_maps(json_of("model/config.json"))
+    assert len(packed_layers("out")) == sum(
+        len(each.native) for each in linear_layers if each.hf != "lm_head"
+    )
 
 
 @pytest.mark.parametrize("method", ["awq_gemm", "awq_gemv"])

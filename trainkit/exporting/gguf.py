@@ -17,6 +17,8 @@ from trainkit.console import progress_bar
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
 from trainkit.exporting.hf import checked_cast, with_rotary_halves
+from trainkit.families.base import QKV, GGUFArchitecture
+from trainkit.families.registry import FAMILIES
 from trainkit.formats.hf.folder import hf_codec, hf_config
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Weights
@@ -129,14 +131,13 @@ def _step_name(step: dict[str, Any]) -> str:
     return str(step["type"])
 
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
 _OUTER = {
     "decoder.embeddings": "token_embd",
     "decoder.position_embeddings": "position_embd",
     "decoder.final_norm": "output_norm",
     "generator": "output",
 }
-_QUERY, _KEYS, _VALUES = (f"self_attn.linear_{each}" for each in ("query", "keys", "values"))
+_QUERY, _KEYS, _VALUES = QKV
 _IN_BLOCK = {
     "self_attn_norm": "attn_norm",
     _QUERY: "attn_q",
@@ -150,7 +151,6 @@ _IN_BLOCK = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-_IN_GPT2 = _IN_BLOCK | dict.fromkeys((_QUERY, _KEYS, _VALUES), "attn_qkv") | {"mlp.gate_up_proj": "ffn_up"}
 
 
 @dataclass(frozen=True)
@@ -170,21 +170,24 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base:
     if description.codec.translates:
         raise UserError("llama.cpp runs no translation model of this kind; choose --format ctranslate2")
     config, stack = hf_config(model.description), description.architecture.decoder
-    if (family := config["model_type"]) not in _ARCHITECTURES:
-        known = f"trainkit writes GGUF for {', '.join(_ARCHITECTURES)}, and not for {family}"
+    family = FAMILIES[config["model_type"]]
+    if (target := family.gguf) is None:
+        supported = ", ".join(name for name, each in FAMILIES.items() if each.gguf)
+        known = f"trainkit writes GGUF for {supported}, and not for {family.model_type}"
         raise UserError(f"{known}; choose --format hf, and convert that with llama.cpp's own script")
-    kind, tokenizer = _ARCHITECTURES[family], GgufTokenizer(hf_codec(description))
-    if stack.mlp_activation_fn != ("gelu-tanh" if kind == "gpt2" else "gated-silu"):
-        raise UserError(f"llama.cpp's {kind} has no activation {stack.mlp_activation_fn}")
-    writer = gguf.GGUFWriter(path, kind)
+    tokenizer = GgufTokenizer(hf_codec(description))
+    if stack.mlp_activation_fn != target.activation:
+        raise UserError(f"llama.cpp's {target.name} has no activation {stack.mlp_activation_fn}")
+    writer = gguf.GGUFWriter(path, target.name)
     writer.add_name(Path(model.name.partition("@")[0]).name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, stack, description.architecture.n_positions or description.context_length)
     _add_sampling(writer, description.inference)
     tokenizer.add_to(writer, gguf)
-    entries = _add_rope(writer, gguf, stack, kind) if kind != "gpt2" else {}
-    entries |= _entries(model.weights(original_base=original_base), stack, kind)
+    has_rope = description.architecture.position_encoding_type == "Rotary"
+    entries = _add_rope(writer, gguf, stack, target) if has_rope else {}
+    entries |= _entries(model.weights(original_base=original_base), stack, target)
     types = {name: gguf.GGMLQuantizationType[each] for name, each in _types(entries, type_name).items()}
     try:
         _write_tensors(writer, gguf, entries, types)
@@ -226,15 +229,15 @@ def _add_sampling(writer: Any, config: InferenceConfig) -> None:
         writer.add_int32("general.sampling.penalty_last_n", -1)
 
 
-def _add_rope(writer: Any, gguf: Any, stack: StackConfig, kind: str) -> dict[str, _Entry]:
+def _add_rope(writer: Any, gguf: Any, stack: StackConfig, target: GGUFArchitecture) -> dict[str, _Entry]:
     """Returns the tensor of each frequency's divisor, if the scaling needs one."""
     rope = stack.rope_config
     writer.add_rope_freq_base(rope.rotary_theta)
     writer.add_rope_dimension_count(stack.rotary_width)
     usual = rope.model_copy(update=dict.fromkeys(("beta_fast", "beta_slow", "attention_factor")))
     is_odd = (usual.yarn_turns, usual.amplitude) != (rope.yarn_turns, rope.amplitude)
-    if is_odd or (rope.scaling_type == "llama3" and kind != "llama"):
-        raise UserError(f"llama.cpp's {kind} lacks these settings of {rope.scaling_type} scaling")
+    if is_odd or (rope.scaling_type == "llama3" and not target.llama3_scaling):
+        raise UserError(f"llama.cpp's {target.name} lacks these settings of {rope.scaling_type} scaling")
     if rope.scaling_type == "llama3":
         plain = rope.model_copy(update={"scaling_type": None})
         before, after = (
@@ -249,19 +252,19 @@ def _add_rope(writer: Any, gguf: Any, stack: StackConfig, kind: str) -> dict[str
     return {}
 
 
-def _entries(weights: Weights, stack: StackConfig, kind: str) -> dict[str, _Entry]:
+def _entries(weights: Weights, stack: StackConfig, target: GGUFArchitecture) -> dict[str, _Entry]:
+    block_tensors = {**_IN_BLOCK, **target.block_tensors}
     sources: dict[str, list[str]] = {}
     for name in (each for each in weights.meta_tensors if not each.startswith("estimator.")):
         module, _, ending = name.rpartition(".")
         if module not in _OUTER:
             _, _, layer, inner = module.split(".", 3)
-            module = f"blk.{layer}.{(_IN_GPT2 if kind == 'gpt2' else _IN_BLOCK)[inner]}"
+            module = f"blk.{layer}.{block_tensors[inner]}"
         sources.setdefault(f"{_OUTER.get(module, module)}.{ending}", []).append(name)
 
     def read(names: list[str]) -> Tensor:
         whole = torch.cat([weights.read(each).float() for each in names])
-        if kind == "llama" and (_QUERY in names[0] or _KEYS in names[0]):
-            # Its Llama rotates neighbouring channels, where ours pairs a head's two halves.
+        if target.interleaved_rope and (_QUERY in names[0] or _KEYS in names[0]):
             return whole.unflatten(0, (-1, 2, stack.head_width // 2)).transpose(1, 2).flatten(0, 2)
         return whole
 

@@ -67,7 +67,7 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
 
 def _computing_weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
     """In a translation model, `shared` holds the table but never computes."""
-    return [each for each in weight_maps(config) if not each.published.endswith(".shared")]
+    return [each for each in weight_maps(config) if not each.hf.endswith(".shared")]
 
 
 def _check_loadable_base(model: StoredModel, base: StoredModel) -> None:
@@ -137,25 +137,22 @@ class _Plan:
         return [link for link in firsts if link.native[0] in self.adaptation.rows and link not in self.whole]
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {
-            f"{link.published}.{ROWS}": self.own.read(f"{link.native[0]}.rows") for link in self.with_rows
-        }
+        tensors = {f"{link.hf}.{ROWS}": self.own.read(f"{link.native[0]}.rows") for link in self.with_rows}
         for link in self.sizes:
             down, up = self._matrices(link)
             ending = "embedding_{}" if link.native[0].endswith("embeddings") else "{}.weight"
             tensors |= {
-                f"{link.published}.lora_{ending.format(name)}": each
-                for name, each in (("A", down), ("B", up))
+                f"{link.hf}.lora_{ending.format(name)}": each for name, each in (("A", down), ("B", up))
             }
         for link in self.whole:
             weight = torch.cat([self.folded.read(f"{each}.weight") for each in link.native])
-            tensors[f"{link.published}.weight"] = weight.T if link.transposed else weight
+            tensors[f"{link.hf}.weight"] = weight.T if link.transposed else weight
             if f"{link.native[0]}.bias" in self.folded.meta_tensors:
-                tensors[f"{link.published}.bias"] = torch.cat(
+                tensors[f"{link.hf}.bias"] = torch.cat(
                     [self.folded.read(f"{each}.bias") for each in link.native]
                 )
         for link in self.with_bias:
-            name = f"{link.published}{'.base_layer' * (link in self.sizes)}.bias"
+            name = f"{link.hf}{'.base_layer' * (link in self.sizes)}.bias"
             tensors[name] = torch.cat([self.folded.read(f"{each}.bias") for each in link.native])
         return tensors
 
@@ -175,7 +172,7 @@ class _Plan:
         if not self.sizes:
             raise UserError("PEFT needs a layer with an adapter, and none is left here; use --format hf")
         usual = Counter(self.sizes.values()).most_common(1)[0][0]
-        odd = {re.escape(link.published): size for link, size in self.sizes.items() if size != usual}
+        odd = {re.escape(link.hf): size for link, size in self.sizes.items() if size != usual}
         return {
             "peft_type": "LORA",
             "task_type": "SEQ_2_SEQ_LM" if self.architecture.encoder else "CAUSAL_LM",
@@ -189,17 +186,17 @@ class _Plan:
             "target_modules": self._shortest(list(self.sizes)),
             "fan_in_fan_out": any(link.transposed for link in self.sizes),
             "bias": "all" if self.with_bias else "none",
-            "modules_to_save": [link.published for link in self.whole] or None,
+            "modules_to_save": [link.hf for link in self.whole] or None,
             "trainable_token_indices": {
-                link.published: self.adaptation.rows[link.native[0]] for link in self.with_rows
+                link.hf: self.adaptation.rows[link.native[0]] for link in self.with_rows
             }
             or None,
         }
 
     def _shortest(self, chosen: list[WeightMap]) -> list[str]:
         """A last name, such as `q_proj`, stands for its modules if it has no others."""
-        others = {link.published.rpartition(".")[2] for link in self.links if link not in chosen}
-        names = ((link.published, link.published.rpartition(".")[2]) for link in chosen)
+        others = {link.hf.rpartition(".")[2] for link in self.links if link not in chosen}
+        names = ((link.hf, link.hf.rpartition(".")[2]) for link in chosen)
         return list(dict.fromkeys(whole if last in others else last for whole, last in names))
 
 

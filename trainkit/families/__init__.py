@@ -1,1 +1,1 @@
-"""Hugging Face model families: each translates its config and weight names, in both directions."""
+"""The Hugging Face families that run natively. `registry` finds each `Family` in this package."""

@@ -1,90 +1,67 @@
-"""GPT-2. Its matrices are stored transposed, and one of them makes queries, keys and values."""
+"""GPT-2. Its matrices are stored transposed, and its query, key and value projections are fused."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from trainkit.families.base import (
     PLAIN_ACTIVATIONS,
-    PROJECTIONS,
+    QKV,
     ConfigReader,
     Family,
+    GGUFArchitecture,
     HFModelConfig,
-    WeightMap,
-    weight_maps_under,
     write_activation,
 )
 from trainkit.specs.model import ModelSpec, StackConfig
 
-_LINEAR = {
-    "attn.c_attn": [f"self_attn.{name}" for name in PROJECTIONS.values()],
-    "attn.c_proj": ["self_attn.final_linear"],
-    "mlp.c_fc": ["mlp.gate_up_proj"],
-    "mlp.c_proj": ["mlp.down_proj"],
-}
-_OUTER = {"wte": "embeddings", "wpe": "position_embeddings", "ln_f": "final_norm"}
-_NORMS = {"ln_1": "self_attn_norm", "ln_2": "mlp_norm"}
+
+def _from_hf(config: ConfigReader) -> HFModelConfig:
+    config.check_equal("scale_attn_weights", True, "unscaled attention")
+    config.check_equal("scale_attn_by_inverse_layer_idx", False, "attention scaled by its layer's number")
+    architecture = ModelSpec(
+        decoder=_read_stack(config),
+        position_encoding_type="Learned",
+        n_positions=config.integer("n_positions"),
+        share_decoder_embeddings=config.flag("tie_word_embeddings"),
+        generator_bias=False,
+    )
+    dropout, on_embeddings = config.rate("resid_pdrop"), config.rate("embd_pdrop")
+    notice = f"embd_pdrop ({on_embeddings}) is not carried over: one dropout rate serves all places"
+    notices = (notice,) if on_embeddings != dropout else ()
+    vocabulary_size = config.integer("vocab_size")
+    return HFModelConfig(architecture, vocabulary_size, dropout, config.rate("attn_pdrop"), notices)
 
 
-class _Gpt2(Family):
-    def read(self, settings: ConfigReader) -> HFModelConfig:
-        settings.require("scale_attn_weights", True, "unscaled attention")
-        settings.require("scale_attn_by_inverse_layer_idx", False, "attention scaled by its layer's number")
-        architecture = ModelSpec(
-            decoder=_read_stack(settings),
-            position_encoding_type="Learned",
-            n_positions=settings.whole("n_positions"),
-            share_decoder_embeddings=settings.flag("tie_word_embeddings"),
-            generator_bias=False,
-        )
-        dropout, on_embeddings = settings.rate("resid_pdrop"), settings.rate("embd_pdrop")
-        notice = f"embd_pdrop ({on_embeddings}) is not carried over: one dropout rate serves all places"
-        notices = (notice,) if on_embeddings != dropout else ()
-        rows = settings.whole("vocab_size")
-        return HFModelConfig(architecture, rows, dropout, settings.rate("attn_pdrop"), notices)
-
-    def write(self, architecture: ModelSpec, config: dict[str, Any]) -> None:
-        stack = architecture.decoder
-        config.update(
-            n_layer=stack.layers,
-            n_embd=stack.hidden_size,
-            n_head=stack.heads,
-            n_inner=stack.transformer_ff,
-            layer_norm_epsilon=stack.norm_eps,
-            n_positions=architecture.n_positions or self.defaults["n_positions"],
-        )
-        write_activation(config, "activation_function", PLAIN_ACTIVATIONS, stack.mlp_activation_fn)
-
-    def linear_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
-        for layer in range(architecture.decoder.layers):
-            for theirs, ours in _LINEAR.items():
-                native = tuple(f"decoder.layers.{layer}.{name}" for name in ours)
-                yield WeightMap(f"transformer.h.{layer}.{theirs}", native, transposed=True)
-        yield WeightMap("lm_head", ("generator",))
-
-    def other_weight_maps(self, architecture: ModelSpec) -> Iterator[WeightMap]:
-        yield from weight_maps_under("transformer", "decoder", _OUTER)
-        for layer in range(architecture.decoder.layers):
-            yield from weight_maps_under(f"transformer.h.{layer}", f"decoder.layers.{layer}", _NORMS)
+def _to_hf(architecture: ModelSpec, config: dict[str, Any]) -> None:
+    stack = architecture.decoder
+    config.update(
+        n_layer=stack.layers,
+        n_embd=stack.hidden_size,
+        n_head=stack.heads,
+        n_inner=stack.transformer_ff,
+        layer_norm_epsilon=stack.norm_eps,
+        n_positions=architecture.n_positions,
+    )
+    write_activation(config, "activation_function", PLAIN_ACTIVATIONS, stack.mlp_activation_fn)
 
 
-def _read_stack(settings: ConfigReader) -> StackConfig:
-    width = settings.whole("n_embd")
+def _read_stack(config: ConfigReader) -> StackConfig:
+    width = config.integer("n_embd")
     return StackConfig(
-        layers=settings.whole("n_layer"),
+        layers=config.integer("n_layer"),
         hidden_size=width,
-        heads=settings.divisor("n_head", of="n_embd"),
-        transformer_ff=settings.whole("n_inner", unset=4 * width),
-        norm_eps=settings.positive("layer_norm_epsilon"),
-        mlp_activation_fn=settings.choice("activation_function", PLAIN_ACTIVATIONS),
+        heads=config.divisor("n_head", of="n_embd"),
+        transformer_ff=config.integer("n_inner", unset=4 * width),
+        norm_eps=config.positive("layer_norm_epsilon"),
+        mlp_activation_fn=config.choice("activation_function", PLAIN_ACTIVATIONS),
         add_qkvbias=True,
         add_final_linear_bias=True,
         add_ffnbias=True,
     )
 
 
-GPT2 = _Gpt2(
-    "gpt2",
-    "GPT2LMHeadModel",
+GPT2 = Family(
+    model_type="gpt2",
+    model_class="GPT2LMHeadModel",
     defaults={
         "vocab_size": 50257,
         "n_positions": 1024,
@@ -99,10 +76,33 @@ GPT2 = _Gpt2(
         "tie_word_embeddings": True,
         "eos_token_id": 50256,
     },
-    aliases={
+    key_aliases={
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
     },
+    from_hf=_from_hf,
+    to_hf=_to_hf,
+    weights={
+        "transformer.wte": "decoder.embeddings",
+        "transformer.wpe": "decoder.position_embeddings",
+        "transformer.h": "decoder.layers",
+        "transformer.ln_f": "decoder.final_norm",
+        "lm_head": "generator",
+    },
+    block_weights={
+        "ln_1": "self_attn_norm",
+        "attn.c_attn": QKV,
+        "attn.c_proj": "self_attn.final_linear",
+        "ln_2": "mlp_norm",
+        "mlp.c_fc": "mlp.gate_up_proj",
+        "mlp.c_proj": "mlp.down_proj",
+    },
+    transposed=True,
+    tiny={"n_layer": 2, "n_embd": 64, "n_inner": 128, "n_head": 4, "n_positions": 256},
+    gguf=GGUFArchitecture(
+        "gpt2", "gelu-tanh", block_tensors=dict.fromkeys(QKV, "attn_qkv") | {"mlp.gate_up_proj": "ffn_up"}
+    ),
+    priority=1,
 )

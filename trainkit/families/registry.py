@@ -1,21 +1,21 @@
-"""Finds a config.json's family, and translates between that config and a `ModelSpec`."""
+"""The registry of families, and the translation between a config.json and a `ModelSpec`."""
 
 from collections.abc import Mapping
 from copy import deepcopy
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
+from trainkit import families
 from trainkit.errors import UserError
 from trainkit.families.base import ConfigReader, Family, HFModelConfig, WeightMap
-from trainkit.families.gpt2 import GPT2
-from trainkit.families.llama import LLAMA, MISTRAL, QWEN2, QWEN3
-from trainkit.families.m2m100 import M2M100
 from trainkit.families.rope import scaling_of
 from trainkit.specs.model import ModelSpec, StackConfig
+from trainkit.specs.modules import modules_of
 
 CONFIG_FILE = "config.json"
-FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, M2M100)}
 
-# Keys that transformers heeds in a model of any family, and what they ask for when they are set.
+# Keys that transformers obeys in a model of any family, and the feature that each asks for when it is set.
 _ABSENT_FEATURES = {
     "quantization_config": "quantized weights (start from the unquantized model)",
     "add_cross_attention": "added cross-attention",
@@ -27,17 +27,16 @@ _ABSENT_FEATURES = {
 }
 
 
-def read_config(config: Mapping[str, Any], where: str) -> HFModelConfig:
-    """`where` names the file in messages."""
-    family = family_of(config, where)
-    settings = ConfigReader(config, family.defaults)
-    _check_kind(family, settings)
-    _check_common_keys(family, settings)
-    published = family.read(settings)
-    if settings.problems:
-        listed = "".join(f"\n  {key}: {problem}" for key, problem in settings.problems.items())
-        raise UserError(f"{where}: trainkit cannot run this {family.model_type} model:{listed}")
-    return published
+def find_families() -> dict[str, Family]:
+    """Every `Family` that a module of this package defines, by `model_type`, the highest priority first."""
+    names = (f"{families.__name__}.{each.name}" for each in iter_modules(families.__path__))
+    modules = [import_module(name) for name in names if name != __name__]
+    found = [each for module in modules for each in vars(module).values() if isinstance(each, Family)]
+    found.sort(key=lambda family: (-family.priority, family.model_type))
+    return {family.model_type: family for family in found}
+
+
+FAMILIES = find_families()
 
 
 def family_of(config: Mapping[str, Any], where: str) -> Family:
@@ -50,59 +49,63 @@ def family_of(config: Mapping[str, Any], where: str) -> Family:
     raise UserError(f"{where}: model_type {problem}; use a model of one of: {', '.join(FAMILIES)}")
 
 
-def linear_weight_maps(config: Mapping[str, Any], where: str = CONFIG_FILE) -> list[WeightMap]:
-    """The model's linear layers, with the output layer even if it is tied."""
-    return list(family_of(config, where).linear_weight_maps(read_config(config, where).architecture))
+def read_config(config: Mapping[str, Any], where: str) -> HFModelConfig:
+    """Parses a config.json, or lists all of it that trainkit cannot run. `where` names it in the error."""
+    family = family_of(config, where)
+    reader = ConfigReader(config, family.defaults)
+    _check_common_keys(family, reader)
+    parsed = family.from_hf(reader)
+    if reader.problems:
+        listed = "".join(f"\n  {key}: {problem}" for key, problem in reader.problems.items())
+        raise UserError(f"{where}: trainkit cannot run this {family.model_type} model:{listed}")
+    return parsed
 
 
-def weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
-    """All modules that have weights. Of tied ones, the one that transformers saves comes first."""
-    architecture = read_config(config, CONFIG_FILE).architecture
-    return [*family_of(config, CONFIG_FILE).other_weight_maps(architecture), *linear_weight_maps(config)]
-
-
-def _check_kind(family: Family, settings: ConfigReader) -> None:
-    classes = settings.get("architectures") or []
+def _check_common_keys(family: Family, reader: ConfigReader) -> None:
+    classes = reader.get("architectures") or []
     # The first conversions of Llama spell it LLaMA.
     if not isinstance(classes, list) or any(
         str(name).lower() != family.model_class.lower() for name in classes
     ):
-        settings.refuse("architectures", f"is another kind of model; trainkit runs {family.model_class}")
-    remote = settings.within("auto_map", {}).given
+        reader.reject("architectures", f"is another kind of model; trainkit runs {family.model_class}")
+    remote = reader.section("auto_map", {}).given
     if any(name.startswith(("AutoModel", "AutoConfig")) for name in remote):
-        settings.refuse("auto_map", "points to the model's own code, which trainkit never runs")
-    if settings.flag("is_encoder_decoder") != family.defaults.get("is_encoder_decoder", False):
-        settings.refuse("is_encoder_decoder", "does not fit this family; remove it")
-
-
-def _check_common_keys(family: Family, settings: ConfigReader) -> None:
+        reader.reject("auto_map", "points to the model's own code, which trainkit never runs")
+    if reader.flag("is_encoder_decoder") != family.is_encoder_decoder:
+        reader.reject("is_encoder_decoder", "does not fit this family; remove it")
     for key, feature in _ABSENT_FEATURES.items():
-        if settings.get(key):
-            settings.require(key, None, feature)
-    settings.require("is_causal", True, "a decoder that sees later tokens")
-    for alias, key in family.aliases.items():
-        if alias in settings.given and settings.get(alias) != settings.get(key):
-            settings.refuse(alias, f"is another name for {key} ({settings.get(key)}); keep {key} alone")
-
-
-# Turns a native architecture into a published config.json, and proves it by reading that back.
+        if reader.get(key):
+            reader.check_equal(key, None, feature)
+    reader.check_equal("is_causal", True, "a decoder that sees later tokens")
+    for alias, key in family.key_aliases.items():
+        if alias in reader.given and reader.get(alias) != reader.get(key):
+            reader.reject(alias, f"is another name for {key} ({reader.get(key)}); keep {key} alone")
 
 
 def write_config(
     architecture: ModelSpec, vocabulary_size: int, source: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """`source` is the config that the model came from. Its family and its other keys are kept."""
-    families = list(FAMILIES.values()) if source is None else [family_of(source, CONFIG_FILE)]
-    misfits: dict[str, list[str]] = {}
-    for family in families:
-        config = _written(family, architecture, vocabulary_size, source or {})
-        misfits[family.model_type] = _misfits(architecture, config)
-        if not misfits[family.model_type]:
+    """The config.json of a native model, which is verified by reading it back.
+
+    `source` is the config that the model came from, if any. Its family and its other keys are kept.
+    """
+    candidates = list(FAMILIES.values()) if source is None else [family_of(source, CONFIG_FILE)]
+    mismatches: dict[str, list[str]] = {}
+    for family in candidates:
+        config = _to_hf(family, architecture, vocabulary_size, source or {})
+        mismatches[family.model_type] = _mismatches(architecture, config)
+        if not mismatches[family.model_type]:
             return config
-    raise UserError(_explained(misfits, architecture))
+    translates = architecture.encoder is not None
+    alike = [each.model_type for each in candidates if each.is_encoder_decoder == translates]
+    nearest = min(alike or mismatches, key=lambda name: len(mismatches[name]))
+    listed = "".join(f"\n  {line}" for line in mismatches[nearest])
+    if len(candidates) == 1:
+        raise UserError(f"a Hugging Face {nearest} model cannot express this one:{listed}")
+    raise UserError(f"no Hugging Face family can express this model. For the nearest, {nearest}:{listed}")
 
 
-def _written(
+def _to_hf(
     family: Family, architecture: ModelSpec, vocabulary_size: int, source: Mapping[str, Any]
 ) -> dict[str, Any]:
     config = deepcopy(dict(source))
@@ -112,49 +115,69 @@ def _written(
         vocab_size=vocabulary_size,
         tie_word_embeddings=architecture.share_decoder_embeddings,
     )
-    family.write(architecture, config)
-    config.update({alias: config[key] for alias, key in family.aliases.items() if alias in config})
+    if architecture.n_positions is None:
+        key = family.key_aliases.get("max_position_embeddings", "max_position_embeddings")
+        architecture = architecture.model_copy(update={"n_positions": family.defaults.get(key)})
+    family.to_hf(architecture, config)
+    config.update({alias: config[key] for alias, key in family.key_aliases.items() if alias in config})
     return config
 
 
-def _misfits(architecture: ModelSpec, config: dict[str, Any]) -> list[str]:
-    """Each model key that would not come back from `config` as it is."""
+def _mismatches(architecture: ModelSpec, config: dict[str, Any]) -> list[str]:
+    """A line for each `model:` key that would not come back from `config` unchanged."""
     try:
-        theirs = arithmetic_of(read_config(config, CONFIG_FILE).architecture)
+        found = effective_settings(read_config(config, CONFIG_FILE).architecture)
     except UserError as error:
         return [line.strip() for line in str(error).splitlines()[1:]]
-    ours = arithmetic_of(architecture)
     # Where a key exists on one side alone, `architecture` or `position_encoding_type` differs too.
-    differing = [key for key in ours if key in theirs and ours[key] != theirs[key]]
-    lines = (f"is {_shown(ours[key])}, and would have to be {_shown(theirs[key])}" for key in differing)
-    return [f"model.{key} {line}" for key, line in zip(differing, lines, strict=True)]
+    return [
+        f"model.{key} is {_as_yaml(value)}, and would have to be {_as_yaml(found[key])}"
+        for key, value in effective_settings(architecture).items()
+        if found.get(key, value) != value
+    ]
 
 
-def _explained(misfits: dict[str, list[str]], architecture: ModelSpec) -> str:
-    translates = architecture.encoder is not None
-    alike = [name for name in misfits if ("is_encoder_decoder" in FAMILIES[name].defaults) == translates]
-    nearest = min(alike or misfits, key=lambda name: len(misfits[name]))
-    listed = "".join(f"\n  {line}" for line in misfits[nearest])
-    if len(misfits) == 1:
-        return f"a Hugging Face {nearest} model cannot express this one:{listed}"
-    return f"no Hugging Face family can express this model. For the nearest, {nearest}:{listed}"
-
-
-def _shown(value: Any) -> str:
+def _as_yaml(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def arithmetic_of(architecture: ModelSpec) -> dict[str, Any]:
-    """All that decides the model's results, by recipe key, with implied values spelt out."""
+def linear_weight_maps(config: Mapping[str, Any], where: str = CONFIG_FILE) -> list[WeightMap]:
+    """The model's linear layers, with the LM head even if it is tied."""
+    return family_of(config, where).weight_maps(read_config(config, where).architecture, linear=True)
+
+
+def weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
+    """All modules that have weights. Of tied ones, the one that transformers saves comes first."""
+    family, architecture = family_of(config, CONFIG_FILE), read_config(config, CONFIG_FILE).architecture
+    return family.weight_maps(architecture, linear=False) + family.weight_maps(architecture, linear=True)
+
+
+def module_aliases(architecture: ModelSpec) -> dict[str, set[str]]:
+    """The Hugging Face names by which a recipe may pick this model's modules, with their native meanings.
+
+    Families disagree on names such as `post_attention_layernorm`, so each name means what it does in the
+    family nearest to this model. A native name always means itself.
+    """
+    aliases: dict[str, set[str]] = {}
+    for family in sorted(
+        FAMILIES.values(), key=lambda each: len(_mismatches(architecture, _to_hf(each, architecture, 1, {})))
+    ):
+        aliases = family.module_aliases() | aliases
+    native = {part for path in modules_of(architecture) for part in path.split(".")}
+    return {name: meanings for name, meanings in aliases.items() if name not in native}
+
+
+def effective_settings(architecture: ModelSpec) -> dict[str, Any]:
+    """Everything that affects the model's outputs, by recipe key, with implied values filled in."""
     values = architecture.model_dump(exclude={"encoder", "decoder"}, exclude_none=True)
     values["architecture"] = "transformer" if architecture.encoder else "transformer_lm"
     for name, stack in architecture.stacks.items():
-        own = _stack_arithmetic(stack, rotates=architecture.position_encoding_type == "Rotary")
-        values |= {f"{name}.{key}" if architecture.encoder else key: value for key, value in own.items()}
+        settings = _stack_settings(stack, rotates=architecture.position_encoding_type == "Rotary")
+        values |= {f"{name}.{key}" if architecture.encoder else key: value for key, value in settings.items()}
     return values
 
 
-def _stack_arithmetic(stack: StackConfig, *, rotates: bool) -> dict[str, Any]:
+def _stack_settings(stack: StackConfig, *, rotates: bool) -> dict[str, Any]:
     values = stack.model_dump(exclude={"rope_config"})
     values.update(heads_kv=stack.key_heads, head_dim=stack.head_width)
     if rotates:

@@ -177,9 +177,7 @@ class PeftAdapter:
                 raise UserError(
                     f"{base_name} is not the base of the adapter {self._folder}: {name} does not fit"
                 )
-        self.check_against_config(
-            [each.published for each in links if not each.published.endswith(".shared")]
-        )
+        self.check_against_config([each.hf for each in links if not each.hf.endswith(".shared")])
         return description, InMemoryWeights(tensors)
 
     def _translated(
@@ -193,7 +191,7 @@ class PeftAdapter:
             module for link in links if self._is_copied(link) for module in link.native if module in parts
         }
         architecture = self._architecture(base.architecture, parts, copies)
-        published = {module: link.published for link in links for module in link.native}
+        published = {module: link.hf for link in links for module in link.native}
         ids = self._row_ids(base.architecture, parts, published, copies)
         tensors = {
             f"{tied_with(architecture, module)[0] if kind in ('weight', 'rows') else module}.{kind}": tensor
@@ -228,14 +226,12 @@ class PeftAdapter:
     def _parts(self, links: list[WeightMap], base_name: str) -> dict[str, dict[str, Tensor]]:
         """The tensors by native module and kind. Those of a fused layer are divided."""
         # An adapter made on a model without its head lacks the first part of each path.
-        by_path = {link.published.partition(".")[2]: link for link in links} | {
-            each.published: each for each in links
-        }
+        by_path = {link.hf.partition(".")[2]: link for link in links} | {each.hf: each for each in links}
         parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name in self.names:
             ending = next((each for each in _KINDS if name.endswith(f".{each}")), "")
             link = by_path.get(name.removeprefix(PREFIX).removesuffix(f".{ending}"))
-            if link is None or not ending or (link.published.endswith(".shared") and "lora" in ending):
+            if link is None or not ending or (link.hf.endswith(".shared") and "lora" in ending):
                 raise UserError(
                     f"{base_name} is not the base of the adapter {self._folder}: it has no place for {name}"
                 )
@@ -255,7 +251,7 @@ class PeftAdapter:
     ) -> dict[str, dict[str, Tensor]]:
         """PEFT saves the tables under an adapter in case they were resized. Mostly they are the base's."""
         named = tuple(self.config.get("modules_to_save") or ())
-        for module in (each for link in links if not link.published.endswith(named) for each in link.native):
+        for module in (each for link in links if not link.hf.endswith(named) for each in link.native):
             if (weight := parts.get(module, {}).get("weight")) is not None:
                 original = base_weights().read(f"{tied_with(base.architecture, module)[0]}.weight")
                 if weight.float().equal(original.float()):
@@ -265,9 +261,7 @@ class PeftAdapter:
     def _is_copied(self, link: WeightMap) -> bool:
         """PEFT trains a copy of each of `modules_to_save`, which is no longer tied to anything."""
         names = self.config.get("modules_to_save") or []
-        return any(link.published.endswith(name) for name in names) and not self.config.get(
-            "ensure_weight_tying"
-        )
+        return any(link.hf.endswith(name) for name in names) and not self.config.get("ensure_weight_tying")
 
     def _architecture(
         self, base: ModelSpec, parts: dict[str, dict[str, Tensor]], copies: set[str]

@@ -101,26 +101,26 @@ def read_architecture(config: ConfigReader, tensors: Collection[str]) -> tuple[M
 
     `tensors` are the names of the stored weights.
     """
-    model = config.within("model", _MODEL_DEFAULTS)
+    model = config.section("model", _MODEL_DEFAULTS)
     stack_names = _stack_names(model)
     if not stack_names:
         return None
     _check_features(model)
-    embeddings = model.within("embeddings", _flowing(model, _EMBEDDING_DEFAULTS))
+    embeddings = model.section("embeddings", _flowing(model, _EMBEDDING_DEFAULTS))
     _check_features(embeddings)
     encoding = embeddings.choice("position_encoding_type", _named(PositionEncoding))
     parts = {name: _stack_settings(model, name, tensors) for name in stack_names}
     stacks = {name: _read_stack(part, name, rotates=encoding == "Rotary") for name, part in parts.items()}
     # eole shifts learned positions alone, by leaving the first rows of their table unused.
-    learned = embeddings.whole("n_positions") - skipped_positions(config) if encoding == "Learned" else None
+    learned = embeddings.integer("n_positions") - skipped_positions(config) if encoding == "Learned" else None
     if learned is not None and learned < 1:
-        embeddings.refuse("position_shift", "leaves none of n_positions")
+        embeddings.reject("position_shift", "leaves none of n_positions")
     longest = (
-        parts["decoder"].whole("max_position_embeddings") if encoding == "Rotary" else _SINUSOID_POSITIONS
+        parts["decoder"].integer("max_position_embeddings") if encoding == "Rotary" else _SINUSOID_POSITIONS
     )
     switches = {key: model.flag(key) for key in _MODEL_DEFAULTS if key != "architecture"}
     if switches["add_estimator"]:
-        model.require("estimator_type", "average", "an estimator that reads a single token")
+        model.check_equal("estimator_type", "average", "an estimator that reads a single token")
     if config.problems:
         return None
     architecture = ModelSpec.model_validate(
@@ -130,20 +130,20 @@ def read_architecture(config: ConfigReader, tensors: Collection[str]) -> tuple[M
 
 
 def skipped_positions(config: ConfigReader) -> int:
-    return config.within("model", {}).within("embeddings", {}).whole("position_shift", 0, least=0)
+    return config.section("model", {}).section("embeddings", {}).integer("position_shift", 0, minimum=0)
 
 
 def _stack_names(model: ConfigReader) -> list[str]:
     """Empty for a model that is not made of transformers."""
     kind = model.get("architecture")
     if kind not in ("transformer", "transformer_lm", "custom"):
-        model.refuse("architecture", "is not implemented; trainkit has transformer and transformer_lm")
+        model.reject("architecture", "is not implemented; trainkit has transformer and transformer_lm")
         return []
     translates = kind == "transformer" or (kind == "custom" and model.get("encoder"))
     names = ["encoder", "decoder"] if translates else ["decoder"]
     for name in names if kind == "custom" else ():
-        if (part := model.within(name, {})).get(f"{name}_type") != "transformer":
-            part.refuse(f"{name}_type", "is not implemented; trainkit has transformer")
+        if (part := model.section(name, {})).get(f"{name}_type") != "transformer":
+            part.reject(f"{name}_type", "is not implemented; trainkit has transformer")
             return []
     return names
 
@@ -153,7 +153,7 @@ def _flowing(model: ConfigReader, defaults: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _stack_settings(model: ConfigReader, name: str, tensors: Collection[str]) -> ConfigReader:
-    own, defaults = model.within(name, {}).given, _flowing(model, _STACK_DEFAULTS)
+    own, defaults = model.section(name, {}).given, _flowing(model, _STACK_DEFAULTS)
     # `add_qkvbias` implies this bias in some of eole's layers and not in others, and its config can't tell.
     if own.get("add_qkvbias", defaults["add_qkvbias"]):
         defaults["add_final_linear_bias"] = (
@@ -162,31 +162,33 @@ def _stack_settings(model: ConfigReader, name: str, tensors: Collection[str]) ->
     # eole completes a part from its own keys first, and what it has filled in no longer flows from the model.
     if own.get("position_encoding_type") == "Rotary":
         defaults["rope_config"] = None
-    return model.within(name, defaults)
+    return model.section(name, defaults)
 
 
 def _read_stack(stack: ConfigReader, name: str, *, rotates: bool) -> StackConfig:
     _check_features(stack)
     switches = ("add_qkvbias", "add_final_linear_bias", "add_ffnbias", "query_norm", "key_norm")
     config = StackConfig(
-        layers=stack.whole("layers"),
-        hidden_size=stack.whole("hidden_size"),
-        heads=stack.whole("heads") if stack.get("head_dim") else stack.divisor("heads", of="hidden_size"),
+        layers=stack.integer("layers"),
+        hidden_size=stack.integer("hidden_size"),
+        heads=stack.integer("heads") if stack.get("head_dim") else stack.divisor("heads", of="hidden_size"),
         heads_kv=stack.divisor("heads_kv", of="heads") if stack.get("heads_kv") else None,
-        head_dim=stack.whole("head_dim") if stack.get("head_dim") else None,
-        transformer_ff=stack.whole("transformer_ff"),
+        head_dim=stack.integer("head_dim") if stack.get("head_dim") else None,
+        transformer_ff=stack.integer("transformer_ff"),
         layer_norm=stack.choice("layer_norm", _NORMS),
         norm_eps=stack.positive("norm_eps"),
         mlp_activation_fn=stack.choice("mlp_activation_fn", _named(Activation)),
         # eole's encoder sees the whole source, whatever this key says.
-        sliding_window=stack.whole("sliding_window", 0, least=0) if name == "decoder" else 0,
-        rope_config=_read_rope(stack.within("rope_config", _ROPE_DEFAULTS)) if rotates else RopeConfig(),
+        sliding_window=stack.integer("sliding_window", 0, minimum=0) if name == "decoder" else 0,
+        rope_config=_read_rope(stack.section("rope_config", _ROPE_DEFAULTS)) if rotates else RopeConfig(),
         **{key: stack.flag(key) for key in switches},
     )
     if stack.get("add_key_bias") is not None:
-        stack.require("add_key_bias", config.add_qkvbias, "a bias for keys that differs from that of queries")
+        stack.check_equal(
+            "add_key_bias", config.add_qkvbias, "a bias for keys that differs from that of queries"
+        )
     if stack.get("attn_scaling") is not None:
-        stack.require("attn_scaling", config.head_width, "attention scores on another scale")
+        stack.check_equal("attn_scaling", config.head_width, "attention scores on another scale")
     return config
 
 
@@ -195,16 +197,16 @@ def _read_rope(rope: ConfigReader) -> RopeConfig:
     values = {
         "rotary_theta": rope.positive("rotary_theta"),
         "rotary_interleave": rope.flag("rotary_interleave"),
-        "rotary_dim": rope.whole("rotary_dim", least=0),
+        "rotary_dim": rope.integer("rotary_dim", minimum=0),
     }
     # eole takes any other name too, such as `linear` or `yarn`, and then scales nothing.
     if rope.get("scaling_type") in ("dynamic", "xdrope", "gemma3"):
-        rope.refuse("scaling_type", "is not implemented; trainkit has llama3")
+        rope.reject("scaling_type", "is not implemented; trainkit has llama3")
     if rope.get("scaling_type") == "llama3":
         values |= {
             key: rope.positive(key) for key in ("scaling_factor", "low_freq_factor", "high_freq_factor")
         }
-        span = rope.whole("original_max_position_embeddings")
+        span = rope.integer("original_max_position_embeddings")
         return RopeConfig.model_validate(
             values | {"scaling_type": "llama3", "original_max_position_embeddings": span}
         )
@@ -215,9 +217,9 @@ def _check_features(section: ConfigReader) -> None:
     for key, value in section.given.items():
         if key in _FEATURES:
             if value is not None:
-                section.require(key, *_FEATURES[key])
+                section.check_equal(key, *_FEATURES[key])
         elif key not in _KNOWN:
-            section.refuse(key, "is no key of a transformer in eole 0.6, so what it asks for is unknown")
+            section.reject(key, "is no key of a transformer in eole 0.6, so what it asks for is unknown")
 
 
 def _named(choices: Any) -> dict[str, str]:

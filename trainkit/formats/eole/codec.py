@@ -189,7 +189,7 @@ class EoleTransforms:
         listing = _listing(config)
         names = _names(listing)
         if absent := [name for name in names if name not in BUILT_IN]:
-            listing.refuse("transforms", f"lists {absent[0]}, which trainkit does not offer")
+            listing.reject("transforms", f"lists {absent[0]}, which trainkit does not offer")
         names = [name for name in names if name in BUILT_IN]
         options = {name: _options(config, name) for name in names}
         own_keys = [key for name in names if name in AMENDED for key in AMENDED[name].model_fields]
@@ -244,8 +244,8 @@ def _listing(config: ConfigReader) -> ConfigReader:
     """What lists the transforms. eole predicts with the run's list, but many runs have theirs by corpus."""
     if any(name not in BUILT_IN or acts_outside_training(name) for name in _names(config)):
         return config
-    data = config.within("data", {})
-    corpora = [data.within(name, {}) for name in sorted(data.given, key=lambda name: name != "valid")]
+    data = config.section("data", {})
+    corpora = [data.section(name, {}) for name in sorted(data.given, key=lambda name: name != "valid")]
     return next((each for each in corpora if tokenizers_among(_names(each))), config)
 
 
@@ -253,15 +253,15 @@ def _names(section: ConfigReader) -> list[str]:
     names = section.get("transforms") or []
     if isinstance(names, list) and all(isinstance(name, str) for name in names):
         return names
-    section.refuse("transforms", "must be a list of names")
+    section.reject("transforms", "must be a list of names")
     return []
 
 
 def _options(config: ConfigReader, name: str) -> dict[str, Any]:
-    own = config.within("transforms_configs", {}).within(name, _OWN_TARGET.get(name, {}))
+    own = config.section("transforms_configs", {}).section(name, _OWN_TARGET.get(name, {}))
     for key, feature in _FEATURES.items():
         if own.get(key) is not None:
-            own.require(key, *feature)
+            own.check_equal(key, *feature)
     values = {key: own.get(key) for key in (*_OWN_TARGET.get(name, ()), *own.given)}
     # With one vocabulary, eole splits the target as it does the source, whatever the target's keys say.
     unread = [*_FEATURES, *_HARMLESS, *(_SPLITTING if config.get("share_vocab") else ())]

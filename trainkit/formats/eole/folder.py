@@ -95,7 +95,7 @@ class EoleFolder:
     @classmethod
     def _read(cls, path: Path, config: dict[str, Any]) -> "EoleFolder":
         settings = ConfigReader(config, {})
-        training, inference = _read_training(settings), dict(settings.within("inference", {}).given)
+        training, inference = _read_training(settings), dict(settings.section("inference", {}).given)
         transforms = EoleTransforms.read(settings, path)
         shape = read_architecture(settings, _tensor_names(path))
         if shape is None or settings.problems:
@@ -118,7 +118,7 @@ class EoleFolder:
             dropout={key: training[key][-1] for key in ("dropout", "attention_dropout")},
         )
         recipe = {
-            "seed": settings.whole("seed", -1, least=-(2**63)),
+            "seed": settings.integer("seed", -1, minimum=-(2**63)),
             "training": training,
             **transforms.recipe,
         }
@@ -138,13 +138,13 @@ def _tensor_names(folder: Path) -> set[str]:
 
 def _read_training(config: ConfigReader) -> dict[str, Any]:
     """The keys of the optimizer and of dropout."""
-    training = config.within("training", _DROPOUT_DEFAULTS)
+    training = config.section("training", _DROPOUT_DEFAULTS)
     # With bitsandbytes, eole stores plain weights and quantizes them as it loads them.
     if not str(training.get("quant_type") or "bnb_").startswith("bnb_"):
-        training.require("quant_type", "", "weights that eole has packed")
+        training.check_equal("quant_type", "", "weights that eole has packed")
     for key in _DROPOUT_DEFAULTS:
         values = training.get(key)
         if not (isinstance(values, list) and values and all(type(each) in (int, float) for each in values)):
-            training.refuse(key, "must be a list of numbers")
+            training.reject(key, "must be a list of numbers")
     keys = [*_DROPOUT_DEFAULTS, *(key for key in OptimizerConfig.model_fields if key in training.given)]
     return {key: training.get(key) for key in keys}

@@ -68,7 +68,7 @@ def _require(section: Mapping[str, Any], **allowed: Sequence[Any]) -> None:
 
 
 def _converted(links: Sequence[WeightMap], skipped: Sequence[str]) -> list[WeightMap]:
-    return [each for each in links if not any(f".{name}." in f".{each.published}." for name in skipped)]
+    return [each for each in links if not any(f".{name}." in f".{each.hf}." for name in skipped)]
 
 
 def _read_bitsandbytes(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
@@ -115,8 +115,8 @@ def _read_compressed(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tupl
 
 def _targets(target: str, link: WeightMap) -> bool:
     if target.startswith("re:"):
-        return re.match(target[3:], link.published) is not None
-    return target == link.published or (target == "Linear" and not link.transposed)
+        return re.match(target[3:], link.hf) is not None
+    return target == link.hf or (target == "Linear" and not link.transposed)
 
 
 _READERS = {"bitsandbytes": _read_bitsandbytes, "compressed-tensors": _read_compressed, "awq": _read_awq}
@@ -144,7 +144,7 @@ def quantization_config(
 def _compressed_config(schemes: Schemes) -> dict[str, Any]:
     groups = {}
     for number, scheme in enumerate(kinds := dict.fromkeys(schemes.values())):
-        names = [link.published for link, own in schemes.items() if own == scheme]
+        names = [link.hf for link, own in schemes.items() if own == scheme]
         sizes = {"strategy": "group", "group_size": scheme.group_size} if scheme.group_size else {}
         weights = {
             "num_bits": scheme.bits,

@@ -164,8 +164,8 @@ class _Unpacking(TensorFiles):
         super().__init__(folder)
         assert description.quantization
         self._quantization, model = description.quantization, meta_model(description)
-        self._links = {f"{each.published}.weight": each for each in links}
-        self._parts: dict[str, list[str]] = {each.published: [] for each in links}
+        self._links = {f"{each.hf}.weight": each for each in links}
+        self._parts: dict[str, list[str]] = {each.hf: [] for each in links}
         for name in list(self.layouts):
             module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
             if module in self._parts and name != f"{module}.bias":
@@ -179,15 +179,15 @@ class _Unpacking(TensorFiles):
 
     def packed(self, link: WeightMap, device: torch.device, module: str | None = None) -> QuantizedWeight:
         """The whole layer, or the part of it that is that native module."""
-        mapped, shape, start = super().mapped, self._shapes[link], len(link.published) + 1
-        parts = {name[start:]: mapped(name).to(device, copy=True) for name in self._parts[link.published]}
+        mapped, shape, start = super().mapped, self._shapes[link], len(link.hf) + 1
+        parts = {name[start:]: mapped(name).to(device, copy=True) for name in self._parts[link.hf]}
         layout, scheme = self._quantization.layout, self._quantization.schemes[link.native[0]]
         try:
             whole, rows = from_parts(parts, layout, scheme, shape), shape[0] // len(link.native)
             return whole.rows(link.native.index(module) * rows, rows) if module and link.native[1:] else whole
         except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
-            fault = f"the tensors of {link.published} do not fit config.json: {reason}"
+            fault = f"the tensors of {link.hf} do not fit config.json: {reason}"
             raise UserError(f"{self.path}: {fault}; take both from the same model") from error
 
     def mapped(self, name: str) -> Tensor:

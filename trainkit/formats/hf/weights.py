@@ -130,7 +130,7 @@ def _slots(model: NativeModel, config: Mapping[str, Any]) -> list[_Slot]:
             shape = (len(native) * parameter.shape[0], *parameter.shape[1:])
             transposed = link.transposed and kind == "weight"
             slot = _Slot([], native, shape[::-1] if transposed else shape, transposed)
-            slots.setdefault(native, slot).names.append(f"{link.published}.{kind}")
+            slots.setdefault(native, slot).names.append(f"{link.hf}.{kind}")
     return list(slots.values())
 
 

@@ -15,7 +15,7 @@ from trainkit.config.sections.adapters import QUANTIZING_KEYS
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
-from trainkit.families.registry import arithmetic_of, read_config
+from trainkit.families.registry import effective_settings, read_config
 from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.hf.folder import hf_config, write_settings
 from trainkit.formats.hf.weights import DERIVED_BUFFER, AsHFWeights
@@ -63,7 +63,7 @@ def native_source(model: StoredModel, label: str) -> Source:
 
 
 def settings_of(architecture: ModelSpec) -> dict[str, Any]:
-    values = arithmetic_of(architecture)
+    values = effective_settings(architecture)
     return {key: value for key, value in values.items() if key.rpartition(".")[2] not in _FREE_KEYS}
 
 
