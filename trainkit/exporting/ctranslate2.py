@@ -13,6 +13,7 @@ from trainkit.data.codec.base import NativeCodec
 from trainkit.errors import UserError
 from trainkit.exporting.hf import checked_cast
 from trainkit.formats.description import VOCABULARY_FILE, ModelDescription, write_codec
+from trainkit.formats.hf.folder import write_system_prompt
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Weights, canonical_name
 from trainkit.kernels.positions import sinusoids
@@ -52,6 +53,7 @@ def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, origi
     spec.optimize(type_name)
     spec.save(str(folder))
     write_codec(folder, description.codec)
+    write_system_prompt(folder, description.inference)
     if isinstance(description.codec, NativeCodec):
         (folder / VOCABULARY_FILE).unlink()
 

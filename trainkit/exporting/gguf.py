@@ -19,7 +19,7 @@ from trainkit.errors import UserError
 from trainkit.exporting.hf import checked_cast, with_rotary_halves
 from trainkit.families.base import QKV, GGUFArchitecture
 from trainkit.families.registry import FAMILIES
-from trainkit.formats.hf.folder import hf_codec, hf_config
+from trainkit.formats.hf.folder import hf_codec, hf_config, with_system_prompt
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Weights
 from trainkit.kernels.positions import rope_frequencies
@@ -63,7 +63,7 @@ class GgufTokenizer:
                 f"llama.cpp would split text otherwise than this tokenizer; trainkit writes {known}"
             )
 
-    def add_to(self, writer: Any, gguf: Any) -> None:
+    def add_to(self, writer: Any, gguf: Any, inference: InferenceConfig) -> None:
         codec, tokenizer = self._codec, self._codec.tokenizer
         tokens = codec.output_vocabulary.tokens
         writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
@@ -92,7 +92,7 @@ class GgufTokenizer:
                 getattr(writer, f"add_{role}_token_id")(index)
         writer.add_add_bos_token(codec.start_id is not None)
         writer.add_add_eos_token(False)
-        if templates := tokenizer.chat_templates:
+        if templates := with_system_prompt(tokenizer.chat_templates, inference):
             writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
 
     def _types(self, kinds: Any) -> Iterator[int]:
@@ -184,7 +184,7 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, stack, description.architecture.n_positions or description.context_length)
     _add_sampling(writer, description.inference)
-    tokenizer.add_to(writer, gguf)
+    tokenizer.add_to(writer, gguf, description.inference)
     has_rope = description.architecture.position_encoding_type == "Rotary"
     entries = _add_rope(writer, gguf, stack, target) if has_rope else {}
     entries |= _entries(model.weights(original_base=original_base), stack, target)
@@ -227,6 +227,8 @@ def _add_sampling(writer: Any, config: InferenceConfig) -> None:
     if config.repetition_penalty != 1:
         writer.add_float32("general.sampling.penalty_repeat", config.repetition_penalty)
         writer.add_int32("general.sampling.penalty_last_n", -1)
+    if config.stop_strings:
+        logger.warning("The output does without inference.stop_strings, as GGUF has no key for them")
 
 
 def _add_rope(writer: Any, gguf: Any, stack: StackConfig, target: GGUFArchitecture) -> dict[str, _Entry]:

@@ -11,17 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from trainkit.config.sections.adapters import QUANTIZING_KEYS, AdapterSpec, LoraRank
-from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
-from trainkit.exporting.hf import checked_cast
+from trainkit.exporting.hf import checked_cast, with_rotary_halves
 from trainkit.families.registry import WeightMap, weight_maps
-from trainkit.formats.hf.folder import write_settings
+from trainkit.formats.hf.folder import hf_config, write_settings
 from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.peft import OUR_METADATA, PREFIX, ROWS
+from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import MergedLoraWeights, Weights
 from trainkit.hub.weight_files import ADAPTER_FILES
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE
@@ -35,7 +34,8 @@ logger = logging.getLogger(__name__)
 def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | None) -> None:
     description = model.description
     if description.adapter is None:
-        raise UserError(f"{model.name} is a whole model, not an adapter; export it with --format hf")
+        hint = f"export it with --format {_full_model_format(model)}"
+        raise UserError(f"{model.name} is a whole model, not an adapter; {hint}")
     base, adaptation = model.base(), description.adapter.adaptation
     _check_loadable_base(model, base)
     assert base.description.lineage
@@ -46,11 +46,10 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     tensors = plan.tensors()
     read = checked_cast(tensors.__getitem__, dtype)
     ours = {"base_fingerprint": fingerprint, "quantization": plan.quantization()}
-    save_file(
-        {PREFIX + name: read(name).to(dtype or torch.float32, copy=True).contiguous() for name in tensors},
-        folder / ADAPTER_FILES[0],
-        {"format": "pt", OUR_METADATA: json.dumps(ours)},
-    )
+    saved = {PREFIX + name: read(name).to(dtype or torch.float32).contiguous() for name in sorted(tensors)}
+    # Not safetensors' `save_file`, whose file has the mode 0600 whatever the umask.
+    metadata = {"format": "pt", OUR_METADATA: json.dumps(ours)}
+    write_streamed(folder / ADAPTER_FILES[0], saved, saved.values(), metadata)
     name, _, commit = (base.name, "", None) if Path(base.name).is_absolute() else base.name.partition("@")
     write_json(
         folder / ADAPTER_CONFIG_FILE, {"base_model_name_or_path": name, "revision": commit, **plan.config()}
@@ -72,16 +71,22 @@ def _computing_weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
 
 def _check_loadable_base(model: StoredModel, base: StoredModel) -> None:
     """PEFT builds the model from the base's own folder, so that must be all there is to it."""
-    # The hf format needs a Hugging Face tokenizer too, so it is no way out for a model without one.
-    whole = "hf" if isinstance(model.description.codec, HFCodec) else "ctranslate2"
-    hint = f"export the model with --format {whole}"
     if not base.is_hf:
-        raise UserError(f"PEFT cannot load the base {base.name}, which is not a Hugging Face folder; {hint}")
-    ours, theirs = (each.description.architecture for each in (model, base))
-    if ours.stacks != theirs.stacks:
-        raise UserError(
-            f"the recipe changed the model's settings, which a PEFT adapter cannot record; {hint}"
-        )
+        problem = f"PEFT cannot load the base {base.name}, which is not a Hugging Face folder"
+    elif model.description.architecture.stacks != base.description.architecture.stacks:
+        problem = "the recipe changed the model's settings, which a PEFT adapter cannot record"
+    else:
+        return
+    raise UserError(f"{problem}; export the model with --format {_full_model_format(model)}")
+
+
+def _full_model_format(model: StoredModel) -> str:
+    """The format to suggest in place of `peft`."""
+    try:
+        hf_config(with_rotary_halves(model, original_base=False).description)
+    except UserError:
+        return "ctranslate2"
+    return "hf"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What stands beside the weights in a Hugging Face folder, read and written: config and tokenizer."""
 
+import json
 import logging
 import re
 import tempfile
@@ -23,7 +24,13 @@ from trainkit.specs.quantization import PackingFormat, Quantization, Scheme
 from trainkit.storage import write_json
 from trainkit.tokenization.hf import HFTokenizer
 from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
-from trainkit.tokenization.hf_settings import GENERIC, TOKENIZER_CONFIG_FILE, AddedToken
+from trainkit.tokenization.hf_settings import (
+    GENERIC,
+    TEMPLATE_FILE,
+    TEMPLATE_FOLDER,
+    TOKENIZER_CONFIG_FILE,
+    AddedToken,
+)
 from trainkit.tokenization.sentencepiece import WORD_START, SubwordModel
 
 logger = logging.getLogger(__name__)
@@ -309,9 +316,36 @@ def _token_ids(codec: HFCodec) -> dict[str, Any]:
 def write_settings(folder: Path, description: ModelDescription) -> None:
     codec, lineage, inference = hf_codec(description), description.lineage, description.inference
     codec.tokenizer.write(folder)
+    write_system_prompt(folder, inference)
     # The model's own order comes first, so that an unchanged list stays as it is.
     end_ids = list(dict.fromkeys([*codec.framing.stop_ids, *codec.end_ids]))
     generation = generation_config(lineage.generation if lineage else _token_ids(codec), inference, end_ids)
     if inference.tgt_lang and inference.tgt_lang in codec.languages:
         generation["forced_bos_token_id"] = codec.languages[inference.tgt_lang]
     write_json(folder / GENERATION_FILE, generation)
+
+
+def write_system_prompt(folder: Path, inference: InferenceConfig) -> None:
+    """Puts `inference.system_prompt` into the chat templates that a tokenizer has written to `folder`."""
+    paths = [*folder.glob(TEMPLATE_FILE), *folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")]
+    templates = {str(path): path.read_bytes().decode() for path in paths}
+    for path, text in with_system_prompt(templates, inference).items():
+        Path(path).write_bytes(text.encode())
+
+
+def with_system_prompt(templates: Mapping[str, str], inference: InferenceConfig) -> Mapping[str, str]:
+    """Chat templates that add `inference.system_prompt` to a conversation with no system turn.
+
+    No format has another place for it, so without a template it is dropped, with a warning.
+    """
+    if not inference.system_prompt:
+        return templates
+    if not templates:
+        logger.warning("The output does without inference.system_prompt, as it has no chat template")
+    turn = json.dumps({"role": "system", "content": inference.system_prompt}, ensure_ascii=False)
+    # trim_blocks removes the last line break, and so spares one that starts the template.
+    preamble = (
+        "{% if messages and messages[0]['role'] != 'system' %}"
+        f"{{% set messages = [{turn}] + messages %}}{{% endif %}}\n"
+    )
+    return {name: preamble + text for name, text in templates.items()}

@@ -191,7 +191,10 @@ def generation_config(
         unset = None if ours == "max_length" else getattr(before, ours)
         if ours in choices and choices[ours] != given.get(ours, unset):
             config[theirs] = choices[ours]
-            config.pop(ours, None)  # transformers' own max_length and min_length would compete.
+            if ours != theirs:
+                config.pop(ours, None)  # transformers' own max_length and min_length would compete.
+    if not config.get("stop_strings"):
+        config.pop("stop_strings", None)  # Even an empty list makes `generate` demand a tokenizer.
     if after.strategy == "beam" and after.length_penalty == "wu":
         logger.warning("transformers lacks inference.length_penalty: wu, so the export does without it")
     return _without_idle_keys(config)
