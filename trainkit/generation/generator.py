@@ -1,8 +1,8 @@
 """Continuous batching: requests join and leave a running batch, between any two of its steps."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -69,7 +69,11 @@ class Generator:
                 [each.cache for each in running], [each.last_tokens for each in running]
             )
             proposals += [search.propose(rows) for search, rows in zip(running, logits, strict=True)]
-        for params, states in self._take_waiting().items():
+        joining = defaultdict[SamplingParams, list[RequestState]](list)
+        for request_id, request in self._waiting.items():
+            joining[request.params.search_key].append(RequestState(request_id, request))
+        self._waiting = {}
+        for params, states in joining.items():
             cache, first_logits = self._runner.prefill([each.request for each in states])
             search: Search = (BeamSearch if params.beam_size > 1 else Sampling)(states, cache)
             searches.append((params, search))
@@ -90,16 +94,6 @@ class Generator:
         while self.has_requests:
             completions |= {each.request_id: each.completion for each in self.step() if each.completion}
         return [completions[each] for each in ids]
-
-    def _take_waiting(self) -> dict[SamplingParams, list[RequestState]]:
-        """Groups the new requests by their parameters, but for `max_length`, which a search lets differ."""
-        groups: dict[SamplingParams, list[RequestState]] = {}
-        for request_id, request in self._waiting.items():
-            groups.setdefault(replace(request.params, max_length=0), []).append(
-                RequestState(request_id, request)
-            )
-        self._waiting = {}
-        return groups
 
 
 class ModelRunner:

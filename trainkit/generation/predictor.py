@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby, islice, tee
 from statistics import fmean
 
@@ -100,13 +101,14 @@ class Predictor:
             *([unknown] if config.ban_unk_token and unknown is not None else []),
             *(each for each in rules.banned if each < codec.sizes[1]),
         )
-        self._params = SamplingParams.from_config(
+        params = SamplingParams.from_config(
             config,
             end_ids=tuple(codec.end_ids),
             max_length=0,  # Set for each request.
             stop=self._has_stop_string if config.stop_strings else None,
             token_rules=replace(rules, banned=banned),
         )
+        self._params_for = cache(lambda max_length: replace(params, max_length=max_length))
         self._tokenizer_only = pipeline.only()
         self.is_stopped: Callable[[], bool] = lambda: False
 
@@ -205,7 +207,7 @@ class Predictor:
         limit = max(limit, config.min_length)
         if positions := self._model.architecture.n_positions:
             limit = min(limit, positions - len(prompt) + 1)
-        return Request(prompt, source, replace(self._params, max_length=limit))
+        return Request(prompt, source, self._params_for(limit))
 
     def _generate(self, requests: list[tuple[Request, int]]) -> list[list[Completion]]:
         """Up to `n_best` outputs for each request, which comes with its line's count from `repeats_among`."""
@@ -232,7 +234,7 @@ class Predictor:
             return [request]
         content = [*(request.source or ()), "|", *request.prompt]
         seeds = (derive_seed(config.seed, repeat * count + index, *content) for index in range(count))
-        return [replace(request, seed=seed) for seed in seeds]
+        return [Request(request.prompt, request.source, request.params, seed) for seed in seeds]
 
     def _has_stop_string(self, ids: Sequence[int]) -> bool:
         """Whether the last token has completed a stop string."""
@@ -262,7 +264,7 @@ class Predictor:
 
     def _as_text(self, completion: Completion, request: Request) -> Prediction:
         ids = completion.tokens
-        if ids and ids[-1] in self._params.end_ids:
+        if ids and ids[-1] in request.params.end_ids:
             ids = ids[:-1]
         continued = [] if self._chat or request.source else request.prompt[: -len(self._forced) or None]
         text = self._codec.decode_output([*self._forced, *ids], self._pipeline, continued)

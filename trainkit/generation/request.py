@@ -1,7 +1,8 @@
 """What a `Generator` takes and returns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from trainkit.config.sections.inference import InferenceConfig
@@ -47,6 +48,11 @@ class SamplingParams:
             else {"temperature", "top_k", "top_p", "min_p"}
         )
         return cls(**config.model_dump(include=keys), **others)
+
+    @cached_property
+    def search_key(self) -> "SamplingParams":
+        """Requests with equal keys can share a search, which lets only their `max_length` differ."""
+        return replace(self, max_length=0)
 
     def length_divisor(self, length: int) -> float:
         """The length penalty, by which a log-probability is divided. `length` counts the end token."""

@@ -126,10 +126,8 @@ class Search(ABC):
         """Whether each token would end its row's output. All are [requests, candidates]."""
         ends = (tokens[:, :, None] == self._end_ids).any(2) | (self._lengths + 1 >= self._limits)[:, None]
         if stop := self._params.stop:
-            candidates = zip(rows.ravel().tolist(), tokens.ravel().tolist(), strict=True)
-            ends |= np.reshape(
-                [stop([*self._output(row)[1], token]) for row, token in candidates], ends.shape
-            )
+            candidates = zip(rows[~ends].tolist(), tokens[~ends].tolist(), strict=True)
+            ends[~ends] = [stop([*self._output(row)[1], token]) for row, token in candidates]
         return ends
 
     def _complete(self, row: int, token: int, logprob: float, total: float) -> Completion:
@@ -161,7 +159,8 @@ class Search(ABC):
             if penalizes:
                 seen = [list({*request.prompt, *tokens}) for request, tokens in outputs]
                 _penalize_repetition(logprobs, seen, params.repetition_penalty, offset)
-            _apply_token_rules(logprobs, outputs, params.token_rules)
+            if self._has_sequence_rules:
+                _apply_token_rules(logprobs, outputs, params.token_rules)
         self._ban_tokens(logprobs)
         return logprobs
 
