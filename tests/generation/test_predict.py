@@ -1,11 +1,13 @@
 import json
 import shutil
+from itertools import product
 from random import Random
 
 import pytest
 
 import trainkit
-from tests.support import LANGUAGE_MODEL, SUBWORDS, WORDS, sentence_pairs
+from tests.support import LANGUAGE_MODEL, SUBWORDS, WORDS, sentence_pairs, write_lines
+from trainkit.cli.predict import predict_files
 from trainkit.errors import UserError
 
 # Each is there once, as a line that comes again is sampled anew.
@@ -86,6 +88,23 @@ def test_saved_defaults_hold_until_the_caller_chooses(project):
     assert {len(each.split()) for each in sampled} == {4}
     assert sampled != predict(project.run, LINES[:9], seed=2)
     assert predict(project.run, LINES[:9], beam_size=1) == predict(project.run, LINES[:9], top_k=1) != sampled
+
+
+def test_force_overwrites_an_earlier_output_but_no_file_of_the_run(project):
+    project.train(*SUBWORDS, "training.save_checkpoint_steps=3")
+    (project.folder / "link").symlink_to(project.run / "metrics.jsonl")
+    files = {each: each.read_bytes() for each in project.run.rglob("*") if each.is_file()}
+    assert {"recipe.yaml", "tokenizer", "step_3"} <= {
+        each.relative_to(project.run).parts[0] for each in files
+    }
+    flags = {"model_path": "run", "src": str(write_lines(project.folder / "in", ["dog"])), "max_length": 2}
+    for model, output in product(["run", "run/latest", "run/step_6/model"], [*files, "link"]):
+        with pytest.raises(UserError, match="choose another --output"):
+            predict_files(None, [], flags | {"model_path": model, "output": str(output)}, force=True)
+    assert {each: each.read_bytes() for each in files} == files
+    earlier = write_lines(project.run / "test.out", ["an", "earlier", "output"])
+    predict_files(None, [], flags | {"output": str(earlier)}, force=True)
+    assert earlier.read_text().count("\n") == 1
 
 
 def test_a_model_folder_works_anywhere_on_its_own(project, tmp_path_factory):

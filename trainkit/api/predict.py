@@ -1,4 +1,4 @@
-"""`predict`."""
+"""`trainkit.predict`: translates, continues or answers lines of text with a stored model."""
 
 import logging
 import math
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
-_Inputs: TypeAlias = tuple[str, Iterator[str | Conversation]]
-"""What each input is called, and the inputs."""
 
 
 def predict(
@@ -53,7 +51,7 @@ def predict(
     also be a list of messages, and `lines` the `Path` of a text file, a FASTA file or a table, whose columns
     `fields` names. `decoding` takes the keys of a recipe's `inference:` section. `name` is what warnings
     call the input. With `interactive`, each line is answered before the next is read. With `fasta`, each
-    line is the sequence of a FASTA record, and warnings count records. `base` says where an adapter's is.
+    line is the sequence of a FASTA record, and warnings count records. `base` is an adapter's base model.
     `compute_dtype` is fp32, bf16, fp16, or int8, which quantizes the weights as they are read. `auto` is fp32
     on the CPU, and on an accelerator the type that the model was trained or is stored in.
     """
@@ -64,44 +62,44 @@ def predict(
     description.codec.check_affixes(config)
     from trainkit.generation.predictor import LINES_AT_ONCE, Predictor, chat_format
 
-    chats = chat_format(description.codec, config) is not None
-    if config.system_prompt and not chats:
+    has_template = chat_format(description.codec, config) is not None
+    if config.system_prompt and not has_template:
         logger.warning("system_prompt has no effect without a chat template")
     if isinstance(lines, PathLike):
-        unit, inputs = _read_file(Path(lines), description, fields, chats=chats)
+        unit, inputs = _read_file(Path(lines), description, fields, has_template=has_template)
     elif fields:
         raise UserError("--fields names the columns of a table; give the table with --src")
     else:
-        unit, inputs = "record" if fasta else "line", _given(lines, name)
+        unit, inputs = "record" if fasta else "line", _read_prompts(lines, name)
     if unit == "record":
         warn_of_unsplit_fasta(name, description.codec.transforms)
-    if lacking := ", ".join(stored.lacking):
-        logger.warning("trainkit decodes without these of the model's generation settings: %s", lacking)
+    if unsupported := ", ".join(stored.lacking):
+        logger.warning("trainkit decodes without these of the model's generation settings: %s", unsupported)
     if config.strategy == "sample" and config.seed < 0:
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)
-    ready = load_model(stored, device, compute_dtype)
-    found = Predictor(ready, description, config).predict(
+    loaded = load_model(stored, device, compute_dtype)
+    results = Predictor(loaded, description, config).predict(
         inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit
     )
     return (
         prediction.with_scores if config.with_score else prediction.text
-        for own in _refusing_overflow(found, f"{name}: {unit}", overflow_cause(ready))
-        for prediction in own
+        for n_best in _check_finite(results, f"{name}: {unit}", overflow_cause(loaded))
+        for prediction in n_best
     )
 
 
-def _refusing_overflow(
-    found: Iterable[list["Prediction"]], where: str, cause: str
+def _check_finite(
+    results: Iterable[list["Prediction"]], where: str, cause: str
 ) -> Iterator[list["Prediction"]]:
-    """Such a line would come out blank, or as one token over and over."""
-    for number, own in enumerate(found, start=1):
-        if not math.isfinite(own[0].score):
+    """Raises at the first line without a finite score, which would be blank or repeat one token."""
+    for number, n_best in enumerate(results, start=1):
+        if not math.isfinite(n_best[0].score):
             raise UserError(f"{where} {number} gets no finite score: {cause}")
-        yield own
+        yield n_best
 
 
-def _given(prompts: Iterable[Prompt], name: str) -> Iterator[str | Conversation]:
+def _read_prompts(prompts: Iterable[Prompt], name: str) -> Iterator[str | Conversation]:
     for number, prompt in enumerate(prompts, start=1):
         if isinstance(prompt, str):
             yield prompt.removesuffix("\n").removesuffix("\r")
@@ -110,19 +108,20 @@ def _given(prompts: Iterable[Prompt], name: str) -> Iterator[str | Conversation]
 
 
 def _read_file(
-    path: Path, description: ModelDescription, fields: Mapping[str, str] | None, *, chats: bool
-) -> _Inputs:
+    path: Path, description: ModelDescription, fields: Mapping[str, str] | None, *, has_template: bool
+) -> tuple[str, Iterator[str | Conversation]]:
+    """What messages call one input (a row, a record or a line), and the inputs."""
     if (columns := table_fields(path, description, fields)) is not None:
         examples = read_examples(path, columns, needs_reply=False)
-        return "row", (_prompt(example, chats=chats) for _, example in examples)
+        return "row", (_prompt(example, has_template=has_template) for _, example in examples)
     warn_of_table_as_text(path)
     is_fasta, lines = detect_fasta(path, LineReader(path, str(path)))
     if is_fasta:
         return "record", (sequence.decode() for _, sequence in read_sequences(lines, str(path)))
-    return "line", _given(decode_each(lines, str(path)), str(path))
+    return "line", _read_prompts(decode_each(lines, str(path)), str(path))
 
 
-def _prompt(example: dict[str, Any], *, chats: bool) -> str | Conversation:
-    """Without a template, a prompt alone is plain text, as it is in training."""
-    is_plain = not chats and not {"messages", "system", "history"} & example.keys()
+def _prompt(example: dict[str, Any], *, has_template: bool) -> str | Conversation:
+    """A table row's input. Without a chat template, a lone prompt is plain text, as in training."""
+    is_plain = not has_template and not {"messages", "system", "history"} & example.keys()
     return (not is_plain and Conversation.of(example)) or texts_of(example)["src"]

@@ -1,4 +1,4 @@
-"""Connects `predict` to its options file, its input and its output."""
+"""The `predict` command: its options file, its input file and its output file."""
 
 import os
 import sys
@@ -26,14 +26,20 @@ from trainkit.data.corpus.sources import local_file
 from trainkit.errors import UserError
 from trainkit.readers.lines import read_lines
 from trainkit.resources import keep_freed_blocks
-from trainkit.runs.manifest import MANIFEST_FILE
+from trainkit.runs.folder import RunFolder
 from trainkit.storage import check_not_existing, replacing, writing
+
+# What a run writes beside its checkpoints. Any other file there is the user's, such as an earlier output.
+_RUN_FILES = (
+    *("recipe.yaml", "metrics.jsonl", "profile.json", "trace_rank*.json", ".lock", ".job"),
+    *(f"{name}/**/*" for name in ("logs", "tokenizer", "tensorboard", "validation", "base_*")),
+)
 
 
 def predict_files(
     options_file: Path | None, overrides: list[str], flags: dict[str, Any], *, force: bool
 ) -> None:
-    """Flags and `overrides` come before the file, and the file before the model's own defaults."""
+    """`flags` and `overrides` take precedence over the options file, and that over the model's defaults."""
     options = _read_options(options_file, overrides, flags)
     model, src, output = (options.pop(key, None) for key in ("model_path", "src", "output"))
     if model is None:
@@ -45,10 +51,12 @@ def predict_files(
         raise UserError(f"no such file: {src}")
     target = None if output in (None, "-") else Path(output)
     if target:
-        _check_output(target, _files_read(None if from_input else src, options_file, model, options), force)
+        _check_output(
+            target, _protected_files(None if from_input else src, options_file, model, options), force
+        )
     interactive = from_input and sys.stdin.isatty()
     lines = sys.stdin if interactive else read_lines(sys.stdin.buffer, name) if from_input else Path(src)
-    keep_freed_blocks()  # Each step of a search needs the last one's memory again.
+    keep_freed_blocks()  # Each decoding step reuses the last one's memory.
     predictions = trainkit.predict(model, lines, name=name, interactive=interactive, **options)
     if target is None:
         rendering.show(predictions, flush=interactive)
@@ -76,25 +84,33 @@ def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]
     return options
 
 
-def _files_read(
+def _protected_files(
     src: str | Path | None, options_file: Path | None, model: str, options: dict[str, Any]
 ) -> Iterator[tuple[str, os.stat_result]]:
-    with suppress(OSError):  # Standard input may be no file.
+    """The files that even `--force` must not overwrite, each with what to call it."""
+    with suppress(OSError):  # Standard input may not be a file.
         yield "the input", Path(src).stat() if src else os.fstat(sys.stdin.fileno())
     if options_file:
         yield "the file of options", options_file.stat()
     stored = open_quietly(model, options.get("base"))
-    files = [each for folder in stored.folders for each in model_files(folder)]
-    files += [stored.step_folder / MANIFEST_FILE] if stored.step_folder else []
-    yield from (("part of the model", each.stat()) for each in files)
+    models = [stored, stored.base()] if stored.description.adapter else [stored]
+    for each in models:
+        files = each.step_folder.rglob("*") if each.step_folder else model_files(each.folder)
+        yield from (("part of the model", file.stat()) for file in files if file.is_file())
+    # A model is at most two levels into its run. The path as typed counts too, as a step may be a link.
+    folders = [Path(model).expanduser().absolute(), *(each.folder for each in models)]
+    for run in {RunFolder(path) for folder in folders for path in (folder, *folder.parents[:2])}:
+        if steps := [f"{run.step_folder(step).name}/**/*" for step in run.steps()]:
+            files = (file for pattern in (*_RUN_FILES, *steps) for file in run.path.glob(pattern))
+            yield from (("part of the model's run", file.stat()) for file in files if file.is_file())
 
 
-def _check_output(target: Path, inputs: Iterable[tuple[str, os.stat_result]], force: bool) -> None:
+def _check_output(target: Path, protected: Iterable[tuple[str, os.stat_result]], force: bool) -> None:
     if target.is_dir():
         raise UserError(f"{target} is a folder; --output takes a file")
     if not target.is_file():
         return
-    if what := next((what for what, status in inputs if os.path.samestat(status, target.stat())), None):
+    if what := next((what for what, status in protected if os.path.samestat(status, target.stat())), None):
         raise UserError(f"{target} is {what}; choose another --output")
     if not force:
         check_not_existing(target)
