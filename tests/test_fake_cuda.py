@@ -14,12 +14,12 @@ from tests.generation.support import request_for
 from tests.padded import VARIANTS, VOCABULARY, padded_loss, random_batch, random_model
 from trainkit.adapters import apply_adapters, attach_frozen, frozen_names, frozen_weight
 from trainkit.config.sections.adapters import AdapterSpec
+from trainkit.config.sections.training import TrainingConfig
 from trainkit.generation.generator import Generator
 from trainkit.kernels.device import autocast_to, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.transformer import NativeModel
-from trainkit.objectives.cross_entropy import cross_entropy
-from trainkit.objectives.sft import squared_errors
+from trainkit.objectives.sft import SFT
 from trainkit.specs.modules import ALL_LINEAR, match_modules
 
 LONG = 96
@@ -73,13 +73,12 @@ def with_adapter(model, quant_type):
 
 
 def training_step(model, batch, dtype, dropout):
-    feed = model.feed(replace(batch, scores=np.zeros(batch.rows, np.float32)))
+    feed = model.inputs(replace(batch, scores=np.zeros(batch.rows, np.float32)))
     with autocast_to(dtype, model):
-        hidden = model(feed, dropout)
-        loss = cross_entropy(hidden, model.generator, feed, smoothing=0.1).loss
-        errors = squared_errors(hidden, model.estimator, feed) if model.estimator else 0
-    (loss + 0 * errors).backward()
-    return loss
+        objective = SFT(None, TrainingConfig(label_smoothing=0.1), model)
+        sums, _ = objective.loss(model(feed, dropout), feed, model.lm_head)
+    (sums["loss"] + 0 * sums.get("estimator", 0)).backward()
+    return sums["loss"]
 
 
 def search(model, keys):

@@ -18,37 +18,28 @@ from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWe
 from trainkit.models.transformer import NativeModel
 from trainkit.records import TokenKind
 from trainkit.seeds import derive_seed
-from trainkit.specs.modules import tied_with
-
-# Linear layers and tables over a frozen weight, which stays in the form in which it was stored or packed.
+from trainkit.specs.modules import tied_with, tokens_read
 
 
 @dataclass
 class LoraDropout:
     """Shared by a model's adapters. `of_pass` is set for each pass; without one nothing is dropped."""
 
-    rate: float = 0.0
+    rate: float
+    tokens: Mapping[str, TokenKind]
     of_pass: Dropout | None = None
 
     def __call__(self, values: Tensor, module: str) -> Tensor:
         if self.of_pass is None:
             return values
-        own = Dropout(self.rate, 0.0, self.of_pass.path, self.of_pass.part, tokens_read_by(module))
-        return own(values, f"{module} adapter")
-
-
-def tokens_read_by(module: str) -> TokenKind:
-    """What the rows of a linear layer's input are."""
-    if module.startswith("encoder.") or module.endswith(
-        ("context_attn.linear_keys", "context_attn.linear_values")
-    ):
-        return "source"
-    return "supervised" if module == "generator" else "target"
+        dropout = Dropout(self.rate, 0.0, self.of_pass.path, self.of_pass.part, self.tokens[module])
+        return dropout(values, f"{module} adapter")
 
 
 class LoraLayer(nn.Module):
-    """lora_A: [rank, inputs] and lora_B: [outputs, rank], as in PEFT; a table's inputs are its tokens.
+    """A layer over a frozen weight, which stays in the form in which it was stored or quantized.
 
+    lora_A: [rank, inputs] and lora_B: [outputs, rank], as in PEFT. An embedding's inputs are its tokens.
     rows: [len(row_ids), width] replace those of the weight. `row_ids` are sorted.
     """
 
@@ -133,10 +124,10 @@ class LoraEmbedding(LoraLayer):
         """[tokens] -> [tokens, width]"""
         embedded = functional.embedding(ids, self.weight).to(self._dtype)
         if self.rows is not None:
-            own = self._row_ids_on(ids.device)
-            slots = torch.searchsorted(own, ids.contiguous()).clamp(max=len(own) - 1)
+            trained = self._row_ids_on(ids.device)
+            slots = torch.searchsorted(trained, ids.contiguous()).clamp(max=len(trained) - 1)
             embedded = torch.where(
-                (own[slots] == ids)[:, None], functional.embedding(slots, self.rows), embedded
+                (trained[slots] == ids)[:, None], functional.embedding(slots, self.rows), embedded
             )
         if self.lora_A is not None and self.lora_B is not None:
             embedded = embedded + functional.linear(
@@ -167,7 +158,7 @@ def apply_adapters(
 ) -> LoraDropout:
     """Every weight keeps its name. Only those that the adaptation stores require a gradient."""
     model.requires_grad_(False)
-    dropout = LoraDropout(adaptation.dropout)
+    dropout = LoraDropout(adaptation.dropout, tokens_read(model.architecture))
     for path, plain in list(model.named_modules()):
         if isinstance(plain, nn.Linear):
             model.set_submodule(path, LoraLinear(plain, path, dropout))
@@ -240,14 +231,14 @@ def init_adapter_weights(
             yield name, base(f"{tied_with(model.architecture, path)[0]}.weight")[module.row_ids]
         else:
             generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
-            yield name, _first_matrix(module, kind, generator)
+            yield name, _init_matrix(module, kind, generator)
 
 
-def _first_matrix(module: LoraLayer, kind: str, generator: torch.Generator) -> Tensor:
-    values, is_table = torch.zeros(getattr(module, kind).shape), isinstance(module, LoraEmbedding)
-    if is_table and kind == "lora_B":
+def _init_matrix(module: LoraLayer, kind: str, generator: torch.Generator) -> Tensor:
+    values, is_embedding = torch.zeros(getattr(module, kind).shape), isinstance(module, LoraEmbedding)
+    if is_embedding and kind == "lora_B":
         values.normal_(generator=generator)
-    elif not is_table and kind == "lora_A":
+    elif not is_embedding and kind == "lora_A":
         bound = 1 / math.sqrt(module.in_features)
         values.uniform_(-bound, bound, generator=generator)
     return values

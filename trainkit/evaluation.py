@@ -1,7 +1,7 @@
 """Scores a model on a corpus: perplexity, sacreBLEU's metrics, and the KL divergence from another model."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import islice, takewhile
 from typing import Any
@@ -16,15 +16,23 @@ from trainkit.data.eval_set import EvalSet
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.generation.predictor import Predictor, repeats_among
-from trainkit.models.transformer import ModelInputs, NativeModel
-from trainkit.objectives.cross_entropy import Softmax, cross_entropy
+from trainkit.kernels.cross_entropy import Softmax
+from trainkit.models.base import ModelInputs
+from trainkit.models.transformer import NativeModel
 from trainkit.readers.words import NEWLINE
 from trainkit.records import IGNORED, Batch, Totals
 
-# How far a quantized model's predictions lie from the original's.
-
-
+SAMPLES = 3
 _ROWS_AT_ONCE = 512
+_SAMPLED_LINES = 200
+# The scripts that do not put spaces between words, or not enough. Japanese has Han characters too.
+_SCRIPTS = {
+    "ja": (r"[\p{Hiragana}\p{Katakana}]", 0.1),
+    "zh": (r"\p{Han}", 0.3),
+    "ko": (r"\p{Hangul}", 0.3),
+    "th": (r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]", 0.3),
+}
+_CODES = {"zho": "zh", "cmn": "zh", "yue": "zh", "jpn": "ja", "kor": "ko"}
 
 
 @torch.no_grad()
@@ -36,8 +44,8 @@ def compare(original: NativeModel, quantized: NativeModel, batches: Iterable[Bat
         states = [model(batch)[places] for model in (original, quantized)]
         columns = [*states, original.ids(batch.labels)[places]]
         for before, after, labels in zip(*(each.split(_ROWS_AT_ONCE) for each in columns), strict=True):
-            theirs = original.generator(before).log_softmax(1)
-            ours = quantized.generator(after).log_softmax(1)
+            theirs = original.lm_head.logits(before).log_softmax(1)
+            ours = quantized.lm_head.logits(after).log_softmax(1)
             losses = [-each.gather(1, labels[:, None]).sum() for each in (theirs, ours)]
             agreeing = (theirs.argmax(1) == ours.argmax(1)).sum()
             sums += [float(each) for each in (*losses, (theirs - ours).mul_(theirs.exp_()).sum(), agreeing)]
@@ -54,24 +62,10 @@ def compare(original: NativeModel, quantized: NativeModel, batches: Iterable[Bat
     }
 
 
-# sacreBLEU's scores, with the tokenizer that the references' language needs.
-
-
-_SAMPLED_LINES = 200
-# The scripts that do not put spaces between words, or not enough. Japanese has Han characters too.
-_SCRIPTS = {
-    "ja": (r"[\p{Hiragana}\p{Katakana}]", 0.1),
-    "zh": (r"\p{Han}", 0.3),
-    "ko": (r"\p{Hangul}", 0.3),
-    "th": (r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]", 0.3),
-}
-_CODES = {"zho": "zh", "cmn": "zh", "yue": "zh", "jpn": "ja", "kor": "ko"}
-
-
 def corpus_scores(
     metrics: Sequence[str], predictions: list[str], references: list[str], language: str | None
 ) -> dict[str, Any]:
-    """By metric. BLEU comes with the `bleu_signature` that says how to get it from sacreBLEU's command."""
+    """sacreBLEU's scores by metric, with the tokenizer that the language needs, and the `bleu_signature`."""
     from sacrebleu.metrics import BLEU, CHRF, TER
 
     code, figures = _language_of(references, language), dict[str, Any]()
@@ -113,9 +107,6 @@ def _bleu_tokenizer(code: str | None) -> str:
     return {"zh": "zh", "th": "char"}.get(code or "", "13a")
 
 
-SAMPLES = 3
-
-
 @dataclass(frozen=True)
 class Scores:
     """`figures` are a row's keys from `corpus` on.
@@ -135,14 +126,14 @@ class Scores:
 class EvalRanks:
     """The ranks that divide the scoring, all of which get the scores.
 
-    Batches are dealt to seats, and `feed` gives a rank its tokens of one. Lines to translate are dealt to
-    `comm`. `settle` is called between using the model and talking. `is_stopped` is asked between batches,
-    though not between those that ranks compute `in_lockstep`.
+    Batches are dealt out by `data_rank`, and `feed` gives a rank its tokens of one. Lines to translate are
+    dealt out by `comm`. `settle` is called between using the model and any collective. `is_stopped` is asked
+    between batches, though not between those that ranks compute `in_lockstep`.
     """
 
     comm: Comm = SINGLE_PROCESS
     data_rank: DataRank = SINGLE_PROCESS
-    feed: Callable[[NativeModel, Batch], ModelInputs] = NativeModel.feed
+    feed: Callable[[NativeModel, Batch], ModelInputs] = NativeModel.inputs
     settle: Callable[[], None] = lambda: None
     is_stopped: Callable[[], bool] = lambda: False
     in_lockstep: bool = False
@@ -182,10 +173,10 @@ def score(
     # Making batches involves the other ranks, so with several it is finished before the model starts.
     feeds = (eval_ranks.feed(model, batch) for batch in (batches if comm.size == 1 else list(batches)))
     feeds_until_stop = takewhile(lambda _: eval_ranks.in_lockstep or not eval_ranks.is_stopped(), feeds)
-    softmax = Softmax(never_right=description.codec.output_vocabulary.unknown_id)
+    head = replace(model.lm_head, softmax=Softmax(never_right=description.codec.output_vocabulary.unknown_id))
     # All batches are queued on the device before any sum is read.
-    sums = [cross_entropy(model(feed), model.generator, feed, softmax=softmax) for feed in feeds_until_stop]
-    totals = sum((each.totals() for each in sums), Totals())
+    sums = [(*head.cross_entropy(model(feed), feed.labels), feed.rows) for feed in feeds_until_stop]
+    totals = sum((counted.totals(loss, rows) for loss, counted, rows in sums), Totals())
     eval_ranks.settle_and_agree()
     totals = totals.over(comm)
     figures = {"corpus": eval_set.corpus.name, **totals.per_token(), "tokens": totals.tokens}

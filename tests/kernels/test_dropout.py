@@ -36,7 +36,7 @@ def test_the_fused_operations_drop_as_plain_dropout_does(name, is_gated):
     dropout, generator = Dropout(0.3, path=(1,)), torch.Generator().manual_seed(0)
     gate, up = torch.randn(2, 9, 7, generator=generator)
     plain = getattr(torch.nn.functional, name)(gate) * (up if is_gated else 1)
-    fused = gated_activation(name, gate, up if is_gated else None, dropout.mask(gate, "hidden"))
+    fused = gated_activation(gate, up if is_gated else None, name, dropout.mask(gate, "hidden"))
     torch.testing.assert_close(fused, dropout(plain, "hidden"))
     torch.testing.assert_close(dropout.added(up, gate), up + dropout(gate, "output"))
 

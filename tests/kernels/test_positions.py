@@ -4,7 +4,7 @@ import torch
 from tests.padded import random_model
 from trainkit.config.sections.model import ModelConfig
 from trainkit.kernels.dropout import Dropout
-from trainkit.models.transformer import StackInputs
+from trainkit.models.base import StackInputs
 from trainkit.specs.model import RopeConfig
 
 

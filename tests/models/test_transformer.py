@@ -6,7 +6,6 @@ from trainkit.config.sections.model import ModelConfig
 from trainkit.kernels import linear, padded_groups
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.transformer import NativeModel
-from trainkit.objectives.cross_entropy import cross_entropy
 
 # Rounds to no dropped level, so it takes the written-out attention path and drops nothing.
 WRITTEN_OUT = Dropout(attention_rate=1e-9)
@@ -14,11 +13,11 @@ WRITTEN_OUT = Dropout(attention_rate=1e-9)
 
 def assert_matches_padded(model, batch, dropout, tolerance):
     parameters = list(model.parameters())
-    ours = cross_entropy(model(batch, dropout), model.generator, batch, smoothing=0.1)
+    ours, metrics = model.lm_head.cross_entropy(model(batch, dropout), batch.labels, smoothing=0.1)
     loss, nll, correct = padded_loss(model, batch, smoothing=0.1)
-    torch.testing.assert_close([ours.loss, ours.nll], [loss, nll], rtol=tolerance, atol=0)
-    assert ours.correct == correct
-    gradients, expected = (torch.autograd.grad(each / ours.tokens, parameters) for each in (ours.loss, loss))
+    torch.testing.assert_close([ours, metrics.nll], [loss, nll], rtol=tolerance, atol=0)
+    assert metrics.correct == correct
+    gradients, expected = (torch.autograd.grad(each / metrics.tokens, parameters) for each in (ours, loss))
     torch.testing.assert_close(gradients, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -57,7 +56,7 @@ def test_with_dropout_the_gradient_is_the_slope_of_the_loss(variant):
     def loss_after(distance):
         with torch.no_grad():
             torch._foreach_add_(parameters, way, alpha=distance)
-        return cross_entropy(model(batch, dropout), model.generator, batch, smoothing=0.1).loss
+        return model.lm_head.cross_entropy(model(batch, dropout), batch.labels, smoothing=0.1)[0]
 
     gradients = torch.autograd.grad(loss_after(0), parameters)
     slope = (loss_after(1e-7) - loss_after(-2e-7)).item() / 2e-7
@@ -106,7 +105,7 @@ def test_dropout_in_the_backward_pass_uses_the_forward_masks():
     batch, dropout, weight = random_batch(model), Dropout(0.3, 0.3, (5,)), model.encoder.embeddings.weight
 
     def loss():
-        return cross_entropy(model(batch, dropout), model.generator, batch).loss
+        return model.lm_head.cross_entropy(model(batch, dropout), batch.labels)[0]
 
     (gradient,) = torch.autograd.grad(loss(), weight)
     direction = torch.randn(weight.shape, dtype=weight.dtype, generator=torch.Generator().manual_seed(1))

@@ -13,7 +13,7 @@ from tests.marks import quick_or_slow, slow
 from tests.ranks import on_ranks
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, Project, sentence_pairs
 from trainkit.parallel.sequence import tiles
-from trainkit.parallel.tensor import _SplitDropout
+from trainkit.parallel.tensor import _ShardedDropout
 from trainkit.training import validation
 
 COMMON = (
@@ -292,7 +292,7 @@ def test_a_resume_in_the_same_layout_is_bit_for_bit_with_dropout(shared):
 def test_a_tensor_split_shares_the_masks_of_what_its_ranks_share():
     ones, (first, second) = (
         torch.ones(200),
-        (_SplitDropout(0.5, 0.5, (1,), rank=rank).at(3) for rank in range(2)),
+        (_ShardedDropout(0.5, 0.5, (1,), rank=rank).at(3) for rank in range(2)),
     )
     assert all(first(ones, site).equal(second(ones, site)) for site in ("embeddings", "output"))
     assert not first(ones, "hidden").equal(second(ones, "hidden"))

@@ -229,11 +229,11 @@ def _watch(monkeypatch, owner, name):
 
 
 def self_attn_backend(project, monkeypatch):
-    asked = _watch(monkeypatch, attention, "has_fused_kernel")
+    asked = _watch(monkeypatch, attention, "packed_attention")
     project.train(*PLAIN, "training.self_attn_backend=pytorch")
-    assert not asked
+    assert not any(sequences.allow_fused for *_, sequences, _ in asked)
     project.train(*PLAIN, run="falls back")
-    assert asked
+    assert asked[-1][3].allow_fused
     project.assert_same_run("run", "falls back")
 
 

@@ -16,6 +16,7 @@ from tests.tight_memory import advised, limit_for, machine_with, train_within
 from tests.tuning import IN_FULL
 from trainkit.cli.rendering import plan_lines
 from trainkit.kernels import padded_groups
+from trainkit.models.lm_head import LMHead
 from trainkit.options import parse_size
 from trainkit.parallel import step_runner
 from trainkit.training.engine import Engine
@@ -140,18 +141,18 @@ def test_a_resume_keeps_its_passes_when_other_memory_is_free(project):
 
 def run_out_of_memory(recipe, keys, most_tokens):
     """As a device would that holds no more tokens, after some gradients exist."""
-    cross_entropy = step_runner.cross_entropy
+    cross_entropy = LMHead.cross_entropy
 
-    def failing(hidden, *others):
+    def failing(head, hidden, *others):
         if len(hidden) > most_tokens:
-            sums = cross_entropy(hidden.detach(), *others)
+            loss, _ = cross_entropy(head, hidden.detach(), *others)
             if not trainkit.config.launcher.rank_env():
-                sums.loss.backward()
+                loss.backward()
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return cross_entropy(hidden, *others)
+        return cross_entropy(head, hidden, *others)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step_runner, "cross_entropy", failing)
+        patch.setattr(LMHead, "cross_entropy", failing)
         return train_within(2**40, recipe, keys)
 
 

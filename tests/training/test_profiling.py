@@ -15,9 +15,9 @@ from trainkit.data.stream import DataStream
 from trainkit.errors import Interrupted
 from trainkit.formats.opening import open_model
 from trainkit.formats.weights import meta_model
+from trainkit.kernels.cross_entropy import Softmax
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.block import MLP
-from trainkit.objectives.cross_entropy import Softmax, cross_entropy
 from trainkit.optim.optimizer import Optimizer
 from trainkit.parallel import timing
 from trainkit.parallel.step_runner import StepRunner
@@ -204,7 +204,7 @@ def test_the_arithmetic_is_what_torch_counts(variant):
     with FlopCounterMode(display=False) as counter:
         # Attention is written out here, so torch counts its products, the masked half included.
         hidden = model(batch, Dropout(attention_rate=0.1))
-        cross_entropy(hidden, model.generator, batch).loss.backward()
+        model.lm_head.cross_entropy(hidden, batch.labels)[0].backward()
     masked = 12 * 2 * 16 * 3 * (7 * 6 // 2)
     assert FlopCounter(model).of(batch) == counter.get_total_flops() - masked
 

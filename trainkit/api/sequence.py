@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 from trainkit.comm import Meter
 from trainkit.config.sections.distributed import SequenceParallelConfig
 from trainkit.errors import UserError
-from trainkit.parallel.activation_checkpoint import checkpointed, keeping_activations
+from trainkit.parallel.activation_checkpoint import checkpointed, offloading_activations
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.external.gradients import SequenceGradients
 from trainkit.parallel.external.sdpa import Interception, SequenceParallelSDPA
@@ -145,7 +145,9 @@ class SequenceParallelism:
             raise UserError("there is no layer to run; pass attention=your_layer here, or to the constructor")
         assert self._partition
         run: Layer = partial(self._run, layer, self._partition, attention_mask)
-        with keeping_activations(self.config, torch.accelerator.current_accelerator() or torch.device("cpu")):
+        with offloading_activations(
+            self.config, torch.accelerator.current_accelerator() or torch.device("cpu")
+        ):
             return (checkpointed(run) if self.config.recomputes == "block" else run)(input)
 
     def synchronize_gradients(

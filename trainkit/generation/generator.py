@@ -122,7 +122,7 @@ class ModelRunner:
         hidden = model.decoder(
             model.ids(prompts.values), positions_within(lengths, device), cache.self_attention, memory
         )
-        return cache, model.generator(hidden[model.ids(np.cumsum(lengths) - 1)])
+        return cache, model.lm_head.logits(hidden[model.ids(np.cumsum(lengths) - 1)])
 
     def decode(self, caches: Sequence[KVCache], tokens: Sequence[Integers]) -> Sequence[Tensor]:
         """Appends tokens, [rows], to each cache, in one pass. Returns their logits: [rows, vocabulary]."""
@@ -138,7 +138,7 @@ class ModelRunner:
         # cuDNN would build a graph for each key length, and so for each token.
         with sdpa_kernel(WITHOUT_CUDNN) if ids.is_cuda else nullcontext():
             hidden = self._model.decoder(ids, positions, attend, memory)
-        return self._model.generator(hidden).split(rows)
+        return self._model.lm_head.logits(hidden).split(rows)
 
 
 def _to_host(groups: list[list[Tensor]]) -> list[list[NDArray[Any]]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainkit.kernels.compile import fusable, fusable_masking
+from trainkit.kernels.dispatch import Op
 from trainkit.kernels.dropout import Mask, masked
 
 
@@ -32,8 +33,16 @@ _ACTIVATIONS = {
 }
 
 
-def gated_activation(name: str, gate: Tensor, up: Tensor | None, mask: Mask) -> Tensor:
+@Op
+def gated_activation(gate: Tensor, up: Tensor | None, name: str, mask: Mask) -> Tensor:
     """dropout(activation(gate) x up), all [tokens, feed-forward]. A layer that is not gated has no `up`."""
+    inner = _ACTIVATIONS[name].forward(gate)
+    inner = inner if up is None else inner * up
+    return inner if mask.keep is None else inner * mask.keep * mask.scale
+
+
+@gated_activation.register(None, when=lambda *_: True)
+def _lean_activation(gate: Tensor, up: Tensor | None, name: str, mask: Mask) -> Tensor:
     if not torch.is_grad_enabled():
         return _forward(gate, up, mask.keep, name=name, scale=mask.scale)
     if name == "relu" and up is None:

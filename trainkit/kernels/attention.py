@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainkit.kernels.device import to_device
+from trainkit.kernels.dispatch import Op
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.padded_groups import PaddedGroups, group_by_length
 from trainkit.records import Booleans, Integers
@@ -51,15 +52,15 @@ class PackedAttention:
         self._device = device
         self._causal = causal
         self._window = window
-        self._allow_fused = allow_fused
+        self.allow_fused = allow_fused
         self._triangles: dict[torch.dtype, Tensor] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
+        return packed_attention(query, key, value, self, dropout)
+
+    def padded(self, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         # A kernel's own dropout cannot take our masks.
         is_written_out = bool(dropout.attention_rate)
-        may_fuse = self._allow_fused and not is_written_out
-        if may_fuse and has_fused_kernel(query.device, query.dtype, query.shape[-1]):
-            return self._fused(query, key, value)
         queries, keys = self._slots
         rectangles = zip(
             queries.spread(query, by_head=is_written_out),
@@ -83,7 +84,7 @@ class PackedAttention:
         entropies = [torch.special.entr(self._weights(*each)).sum(-1, keepdim=True) for each in rectangles]
         return queries.collect(entropies, by_head=True)[..., 0]
 
-    def _fused(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def varlen(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
@@ -185,6 +186,28 @@ class PackedAttention:
             return near
         # A spare query must see something, or its softmax would put NaN into the gradients.
         return near & (real | to_device(~is_real_query, self._device)[:, None, :, None])
+
+
+@Op
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, sequences: PackedAttention, dropout: Dropout
+) -> Tensor:
+    """query: [queries, heads, width]. key, value: [keys, key heads, width]. Returns query's shape."""
+    return sequences.padded(query, key, value, dropout)
+
+
+def _fits_flash(
+    query: Tensor, _key: Tensor, _value: Tensor, sequences: PackedAttention, dropout: Dropout
+) -> bool:
+    may_fuse = sequences.allow_fused and not dropout.attention_rate
+    return may_fuse and has_fused_kernel(query.device, query.dtype, query.shape[-1])
+
+
+@packed_attention.register("cuda", when=_fits_flash)
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, sequences: PackedAttention, dropout: Dropout
+) -> Tensor:
+    return sequences.varlen(query, key, value)
 
 
 def has_fused_kernel(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainkit.kernels.dispatch import Op
+
 # Below this many multiplications, setting oneDNN up for a new shape costs more than it saves.
 _LEAST_ONEDNN_WORK = 2**22
 
@@ -23,14 +25,24 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+def _suits_onednn(left: Tensor, right: Tensor, _bias: Tensor | None = None) -> bool:
+    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32
+    return is_plain and left.numel() * len(right) >= _LEAST_ONEDNN_WORK and onednn_is_faster()
+
+
+@Op
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_autocast_enabled("cpu") or not _suits_onednn(input, weight):
-        return functional.linear(input, weight, bias)
+    """input @ weight.T + bias, for [tokens, in], [out, in] and [out]."""
+    return functional.linear(input, weight, bias)
+
+
+@linear.register("cpu", when=lambda *given: not torch.is_autocast_enabled("cpu") and _suits_onednn(*given))
+def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (_OneDnnLinear.apply if torch.is_grad_enabled() else matmul_nt)(input, weight, bias)
 
 
 def matmul_nt(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right.T + bias, for [m, k], [n, k] and [n]. For use where no gradient is recorded."""
+    """`linear`, for use where no gradient is recorded."""
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return functional.linear(left, right, bias)
@@ -68,11 +80,6 @@ class _OneDnnLinear(torch.autograd.Function):
             weight_gradient(gradient, input) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
-
-
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32
-    return is_plain and left.numel() * len(right) >= _LEAST_ONEDNN_WORK and onednn_is_faster()
 
 
 @cache

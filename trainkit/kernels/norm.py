@@ -1,26 +1,41 @@
-"""The two norms."""
+"""RMSNorm and LayerNorm."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trainkit.kernels.compile import fusable
-from trainkit.specs.model import StackConfig
+from trainkit.kernels.dispatch import Op
+from trainkit.specs.block import NormSpec
 
 
-def make_norm(config: StackConfig, width: int) -> nn.RMSNorm | nn.LayerNorm:
-    return (RmsNorm if config.layer_norm == "rms" else nn.LayerNorm)(width, eps=config.norm_eps)
+def make_norm(spec: NormSpec) -> nn.RMSNorm | nn.LayerNorm:
+    return (RmsNorm if spec.kind == "rms" else nn.LayerNorm)(spec.width, eps=spec.eps)
 
 
 class RmsNorm(nn.RMSNorm):
-    """On the CPU torch has no kernel for it, and keeps a second copy of the input for the backward pass."""
+    eps: float
 
     def forward(self, x: Tensor) -> Tensor:
-        """[tokens, ..., width] -> the same."""
-        if x.is_cpu and torch.is_grad_enabled() and x.itemsize >= 4 and x.dtype == self.weight.dtype:
-            return _RmsNorm.apply(x, self.weight, self.eps)
-        return super().forward(x)
+        return rms_norm(x, self.weight, self.eps)
+
+
+@Op
+def rms_norm(input: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """input: [tokens, ..., width]. gain: [width]."""
+    return functional.rms_norm(input, gain.shape, gain, eps)
+
+
+def _trains_in_full_precision(input: Tensor, gain: Tensor, _eps: float) -> bool:
+    return torch.is_grad_enabled() and input.itemsize >= 4 and input.dtype == gain.dtype
+
+
+@rms_norm.register("cpu", when=_trains_in_full_precision)
+def _lean_rms_norm(input: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """On the CPU torch has no kernel for it, and keeps a second copy of the input for the backward pass."""
+    return _RmsNorm.apply(input, gain, eps)
 
 
 @fusable

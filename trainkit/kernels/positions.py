@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainkit.kernels.compile import fusable
 from trainkit.kernels.device import to_device
+from trainkit.kernels.dispatch import Op
 from trainkit.records import Integers
 from trainkit.specs.model import RopeConfig, StackConfig
 
@@ -46,33 +47,42 @@ class RoPE:
 
     def __call__(self, heads: Tensor) -> Tensor:
         """[tokens, heads, head width] -> the same."""
-        if torch.is_grad_enabled():
-            return _Turned.apply(heads, self)
-        return _turn(heads, self.cosines, self.sines, interleaved=self.interleaved)
+        return apply_rope(heads, self.cosines, self.sines, self.interleaved)
+
+
+@Op
+def apply_rope(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
+    """heads: [tokens, heads, head width]. Channels beyond the rotary width pass through."""
+    return _rotate(heads, cosines, sines, interleaved=interleaved)
+
+
+@apply_rope.register(None, when=lambda *_: torch.is_grad_enabled())
+def _lean_rope(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
+    return _Rotation.apply(heads, cosines, sines, interleaved)
 
 
 @fusable
-def _turn(heads: Tensor, cosines: Tensor, sines: Tensor, *, interleaved: bool) -> Tensor:
+def _rotate(heads: Tensor, cosines: Tensor, sines: Tensor, *, interleaved: bool) -> Tensor:
     width = 2 * cosines.shape[-1]
-    turning = heads[..., :width]
-    first, second = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
+    rotary = heads[..., :width]
+    first, second = (rotary[..., 0::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, -1)
     pair = (first * cosines).sub_(second * sines), (first * sines).add_(second * cosines)
-    turned = (torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, -1)).to(heads.dtype)
-    return turned if width == heads.shape[-1] else torch.cat([turned, heads[..., width:]], dim=-1)
+    rotated = (torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, -1)).to(heads.dtype)
+    return rotated if width == heads.shape[-1] else torch.cat([rotated, heads[..., width:]], dim=-1)
 
 
-class _Turned(torch.autograd.Function):
-    """A rotation's gradient is the rotation the other way."""
-
-    @staticmethod
-    def forward(context: Any, heads: Tensor, rope: RoPE) -> Tensor:
-        context.rope = rope
-        return rope(heads)
+class _Rotation(torch.autograd.Function):
+    """A rotation's gradient is the rotation the other way, so no input is kept."""
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        rope = context.rope
-        return _turn(gradient, rope.cosines, -rope.sines, interleaved=rope.interleaved), None
+    def forward(context: Any, heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
+        context.rotation = cosines, sines, interleaved
+        return _rotate(heads, cosines, sines, interleaved=interleaved)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        cosines, sines, interleaved = context.rotation
+        return _rotate(gradient, cosines, -sines, interleaved=interleaved), None, None, None
 
 
 def rope_frequencies(rope: RopeConfig, width: int, device: torch.device) -> Tensor:
@@ -97,6 +107,6 @@ def _yarn_ramp(rope: RopeConfig, width: int, device: torch.device) -> Tensor:
         return width / 2 * math.log(wavelength / (2 * math.pi), rope.rotary_theta)
 
     fast, slow = rope.yarn_turns
-    # Published models were trained with the end held to the count of channels, not of pairs.
+    # Hugging Face models were trained with the end held to the count of channels, not of pairs.
     start, end = max(math.floor(pair_that_makes(fast)), 0), min(math.ceil(pair_that_makes(slow)), width - 1)
     return ((torch.arange(width // 2, device=device) - start) / (end - start or 1e-3)).clamp(0, 1)

@@ -1,4 +1,4 @@
-"""The one block type: pre-norm self-attention, optional cross-attention, and a feed-forward layer."""
+"""The transformer block: pre-norm self-attention, optional cross-attention, and a feed-forward layer."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import Linear
 from trainkit.kernels.norm import make_norm
 from trainkit.kernels.positions import RoPE
-from trainkit.specs.model import StackConfig
+from trainkit.specs.block import AttentionSpec, BlockSpec, MLPSpec
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,17 @@ class EncoderOutput:
 class Attention(nn.Module):
     """The projections around attention. How queries meet keys is up to the `attend` that is passed in."""
 
-    def __init__(self, config: StackConfig, layer: int, key_source_width: int) -> None:
+    def __init__(self, spec: AttentionSpec, layer: int) -> None:
         super().__init__()
         self._layer = layer
-        self._head_width = config.head_width
-        query_width, key_width = config.heads * config.head_width, config.key_heads * config.head_width
-        self.linear_query = Linear(config.hidden_size, query_width, bias=config.add_qkvbias)
-        self.linear_keys = Linear(key_source_width, key_width, bias=config.add_qkvbias)
-        self.linear_values = Linear(key_source_width, key_width, bias=config.add_qkvbias)
-        self.final_linear = Linear(query_width, config.hidden_size, bias=config.add_final_linear_bias)
-        self.query_norm = make_norm(config, config.head_width) if config.query_norm else None
-        self.key_norm = make_norm(config, config.head_width) if config.key_norm else None
+        self._head_dim = spec.head_dim
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        self.linear_query = Linear(spec.width, queries, bias=spec.qkv_bias)
+        self.linear_keys = Linear(spec.encoder_width or spec.width, keys, bias=spec.qkv_bias)
+        self.linear_values = Linear(spec.encoder_width or spec.width, keys, bias=spec.qkv_bias)
+        self.final_linear = Linear(queries, spec.width, bias=spec.output_bias)
+        self.query_norm = make_norm(spec.query_norm) if spec.query_norm else None
+        self.key_norm = make_norm(spec.key_norm) if spec.key_norm else None
 
     def forward(
         self, hidden: Tensor, key_source: Tensor, attend: Attend, rope: RoPE | None, dropout: Dropout
@@ -49,7 +49,7 @@ class Attention(nn.Module):
         return self.final_linear(attended.flatten(1))
 
     def _heads(self, projected: Tensor, norm: nn.RMSNorm | nn.LayerNorm | None) -> Tensor:
-        heads = projected.unflatten(1, (projected.shape[1] // self._head_width, self._head_width))
+        heads = projected.unflatten(1, (projected.shape[1] // self._head_dim, self._head_dim))
         if norm is None:
             return heads
         # Under autocast the projection is 16-bit while the norm's gain is not.
@@ -57,46 +57,45 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, config: StackConfig) -> None:
+    def __init__(self, spec: MLPSpec) -> None:
         super().__init__()
-        name, bias = config.mlp_activation_fn, config.add_ffnbias
-        self._activation = name.removeprefix("gated-")
-        self.gate_up_proj = Linear(config.hidden_size, config.transformer_ff, bias=bias)
-        self.up_proj = Linear(config.hidden_size, config.transformer_ff, bias) if "gated" in name else None
-        self.down_proj = Linear(config.transformer_ff, config.hidden_size, bias=bias)
+        self._activation = spec.activation
+        self.gate_up_proj = Linear(spec.width, spec.inner_width, bias=spec.bias)
+        self.up_proj = Linear(spec.width, spec.inner_width, bias=spec.bias) if spec.gated else None
+        self.down_proj = Linear(spec.inner_width, spec.width, bias=spec.bias)
 
     def forward(self, hidden: Tensor, dropout: Dropout) -> Tensor:
         """[tokens, hidden] -> the same."""
         gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
         mask = dropout.on_activations().mask(gate, "hidden")
-        return self.down_proj(gated_activation(self._activation, gate, up, mask))
+        return self.down_proj(gated_activation(gate, up, self._activation, mask))
 
 
 class Block(nn.Module):
-    def __init__(self, config: StackConfig, layer: int, memory_width: int | None) -> None:
+    def __init__(self, spec: BlockSpec, layer: int) -> None:
         super().__init__()
-        width = config.hidden_size
-        self.self_attn_norm = make_norm(config, width)
-        self.self_attn = Attention(config, layer, width)
-        if memory_width is not None:
-            self.context_attn_norm = make_norm(config, width)
-            self.context_attn = Attention(config, layer, memory_width)
-        self.mlp_norm = make_norm(config, width)
-        self.mlp = MLP(config)
+        self.spec = spec
+        self.self_attn_norm = make_norm(spec.norm)
+        self.self_attn = Attention(spec.attention, layer)
+        if spec.cross_attention:
+            self.context_attn_norm = make_norm(spec.norm)
+            self.context_attn = Attention(spec.cross_attention, layer)
+        self.mlp_norm = make_norm(spec.norm)
+        self.mlp = MLP(spec.ffn)
 
     def forward(
         self,
         hidden: Tensor,
         attend: Attend,
         rope: RoPE | None,
-        memory: EncoderOutput | None,
+        encoded: EncoderOutput | None,
         dropout: Dropout,
     ) -> Tensor:
         """[tokens, hidden] -> the same."""
-        normed, own = self.self_attn_norm(hidden), dropout.at("self")
-        hidden = own.added(hidden, self.self_attn(normed, normed, attend, rope, own))
-        if memory is not None:
-            normed, own = self.context_attn_norm(hidden), dropout.in_cross_attention()
-            hidden = own.added(hidden, self.context_attn(normed, memory.states, memory.attend, None, own))
-        own = dropout.at("mlp")
-        return own.added(hidden, self.mlp(self.mlp_norm(hidden), own))
+        normed, drop = self.self_attn_norm(hidden), dropout.at("self")
+        hidden = drop.added(hidden, self.self_attn(normed, normed, attend, rope, drop))
+        if encoded is not None:
+            normed, drop = self.context_attn_norm(hidden), dropout.in_cross_attention()
+            hidden = drop.added(hidden, self.context_attn(normed, encoded.states, encoded.attend, None, drop))
+        drop = dropout.at("mlp")
+        return drop.added(hidden, self.mlp(self.mlp_norm(hidden), drop))

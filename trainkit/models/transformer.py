@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,138 +13,36 @@ from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import Linear
 from trainkit.kernels.norm import make_norm
 from trainkit.kernels.positions import RoPE, positions_within, sinusoids
+from trainkit.models.base import NO_DROPOUT, Model, ModelInputs, StackInputs
 from trainkit.models.block import Block, EncoderOutput
+from trainkit.models.lm_head import LMHead
 from trainkit.records import Batch, Integers
 from trainkit.seeds import derive_seed
-from trainkit.specs.model import ModelSpec, StackConfig
+from trainkit.specs.model import ModelSpec
 
-# First weights. Each is drawn on the CPU from a seed of its own name, so no device or layout changes it.
-
-
-def init_weights(
-    model: nn.Module, method: str, spread: float, seed: int, names: Iterable[str] | None = None
-) -> Iterator[tuple[str, Tensor]]:
-    """One whole tensor at a time, for `names` or for all.
-
-    `spread` is the bound of `uniform` or the deviation of `normal`; 0 keeps each layer's own rule.
-    """
-    parameters = dict(model.named_parameters())
-    for name in parameters if names is None else names:
-        owner_name, _, kind = name.rpartition(".")
-        generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
-        values = torch.empty(parameters[name].shape)
-        _fill(values, model.get_submodule(owner_name), kind, method, spread, generator)
-        yield name, values
-
-
-def _fill(
-    values: Tensor, owner: nn.Module, kind: str, method: str, spread: float, generator: torch.Generator
-) -> None:
-    if isinstance(owner, nn.LayerNorm | nn.RMSNorm):
-        values.fill_(1.0 if kind == "weight" else 0.0)
-    elif method == "xavier_uniform" and kind == "bias":
-        values.zero_()
-    elif method == "xavier_uniform":
-        nn.init.xavier_uniform_(values, generator=generator)
-    elif spread and method == "uniform":
-        values.uniform_(-spread, spread, generator=generator)
-    elif spread:
-        values.normal_(0.0, spread, generator=generator)
-    elif isinstance(owner, nn.Linear):
-        bound = 1 / math.sqrt(owner.in_features)
-        values.uniform_(-bound, bound, generator=generator)
-    else:
-        values.normal_(generator=generator)
-
-
-# A head that estimates a sequence's quality from the mean of its decoder states.
-
-
-_WIDTHS = (3072, 1024)
-
-
-class Estimator(nn.Module):
-    def __init__(self, hidden_size: int) -> None:
-        super().__init__()
-        self.first = Linear(hidden_size, _WIDTHS[0])
-        self.second = Linear(*_WIDTHS)
-        self.output = Linear(_WIDTHS[1], 1)
-
-    def forward(self, means: Tensor) -> Tensor:
-        """[sequences, hidden] -> [sequences]"""
-        return self.output(self.second(self.first(means).relu()).relu())[:, 0]
-
-
-def sequence_means(hidden: Tensor, lengths: Integers, places: Integers | slice = slice(None)) -> Tensor:
-    """[tokens, hidden] -> [sequences, hidden], in at least fp32.
-
-    If `hidden` holds only the tokens at `places`, this is their share of each mean.
-    """
-    wide = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-    owners = to_device(np.repeat(np.arange(len(lengths)), lengths)[places], hidden.device)
-    sums = wide.new_zeros(len(lengths), wide.shape[1]).index_add(0, owners, wide)
-    return sums / to_device(lengths, hidden.device)[:, None]
-
-
-NO_DROPOUT = Dropout()
-
-
-@dataclass(frozen=True)
-class StackInputs:
-    """What a stack reads, and how its tokens attend to each other. ids, positions: [tokens]."""
-
-    ids: Tensor
-    positions: Tensor
-    attend: Attend
-
-
-@dataclass(frozen=True)
-class ModelInputs:
-    """A micro-batch, or any of its tokens, as the model takes it.
-
-    `places` are those of its target tokens in `batch`. `rows` are the examples that this part counts.
-    """
-
-    source: StackInputs | None
-    target: StackInputs
-    attend_to_source: Attend | None
-    batch: Batch
-    places: Integers | slice
-    rows: int
-
-    @property
-    def labels(self) -> Integers:
-        return self.batch.labels[self.places]
-
-    def memory(self, states: Tensor | None) -> EncoderOutput | None:
-        return (
-            None
-            if states is None or self.attend_to_source is None
-            else EncoderOutput(states, self.attend_to_source)
-        )
+_ESTIMATOR_WIDTHS = (3072, 1024)
 
 
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
-        """Left to `initialise`: drawing normal values on the meta device imports half of torch's compiler."""
+        """Left to `init_weights`: drawing values on the meta device imports half of torch's compiler."""
 
 
 class Stack(nn.Module):
     """Embeddings, blocks and a final norm."""
 
-    def __init__(
-        self, architecture: ModelSpec, config: StackConfig, vocabulary_size: int, memory_width: int | None
-    ) -> None:
+    def __init__(self, architecture: ModelSpec, name: str, vocabulary_size: int) -> None:
         super().__init__()
-        self.config = config
+        self.config = config = architecture.stacks[name]
         self._encoding = architecture.position_encoding_type
         self._position_shift = architecture.position_shift
         self.embeddings = Embedding(vocabulary_size, config.hidden_size)
         if self._encoding == "Learned":
             assert architecture.n_positions
             self.position_embeddings = Embedding(architecture.n_positions, config.hidden_size)
-        self.layers = nn.ModuleList(Block(config, layer, memory_width) for layer in range(config.layers))
-        self.final_norm = make_norm(config, config.hidden_size)
+        blocks = architecture.blocks(name)
+        self.layers = nn.ModuleList(Block(spec, layer) for layer, spec in enumerate(blocks))
+        self.final_norm = make_norm(blocks[-1].norm)
 
     def forward(
         self,
@@ -156,8 +53,8 @@ class Stack(nn.Module):
         dropout: Dropout = NO_DROPOUT,
     ) -> Tensor:
         """tokens, positions: [tokens]. Returns [tokens, hidden]."""
-        own = StackInputs(tokens, positions, attend)
-        hidden = self.through(range(len(self.layers)), self.embed(own, dropout), own, memory, dropout)
+        inputs = StackInputs(tokens, positions, attend)
+        hidden = self.through(range(len(self.layers)), self.embed(inputs, dropout), inputs, memory, dropout)
         return self.final_norm(hidden)
 
     def embed(self, tokens: StackInputs, dropout: Dropout) -> Tensor:
@@ -188,7 +85,7 @@ class Stack(nn.Module):
         return embedded * width**0.5 + waves.to(embedded.dtype)
 
 
-class NativeModel(nn.Module):
+class NativeModel(Model):
     """Built on the meta device: give it memory with `materialise`, and then values."""
 
     def __init__(self, architecture: ModelSpec, source_size: int, target_size: int) -> None:
@@ -197,8 +94,8 @@ class NativeModel(nn.Module):
         self.allow_fused_attention = True
         encoder, decoder = architecture.encoder, architecture.decoder
         with torch.device("meta"):
-            self.encoder = Stack(architecture, encoder, source_size, None) if encoder else None
-            self.decoder = Stack(architecture, decoder, target_size, encoder.hidden_size if encoder else None)
+            self.encoder = Stack(architecture, "encoder", source_size) if encoder else None
+            self.decoder = Stack(architecture, "decoder", target_size)
             self.generator = Linear(decoder.hidden_size, target_size, bias=architecture.generator_bias)
             self.estimator = Estimator(decoder.hidden_size) if architecture.add_estimator else None
         self._tie()
@@ -214,17 +111,19 @@ class NativeModel(nn.Module):
             self.generator.weight = self.decoder.embeddings.weight
 
     @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
+    def lm_head(self) -> LMHead:
+        return LMHead(self.generator)
+
+    def blocks(self) -> list[Block]:
+        return [each for each in self.modules() if isinstance(each, Block)]
 
     def forward(self, batch: Batch | ModelInputs, dropout: Dropout = NO_DROPOUT) -> Tensor:
-        """The decoder's states, as [target tokens, hidden]."""
-        feed = batch if isinstance(batch, ModelInputs) else self.feed(batch)
-        memory = feed.memory(self._encoded(feed.source, dropout) if feed.source else None)
-        target = feed.target
+        inputs = batch if isinstance(batch, ModelInputs) else self.inputs(batch)
+        memory = encoder_output(self._encoded(inputs.source, dropout) if inputs.source else None, inputs)
+        target = inputs.target
         return self.decoder(target.ids, target.positions, target.attend, memory, dropout.in_stack("decoder"))
 
-    def feed(self, batch: Batch) -> ModelInputs:
+    def inputs(self, batch: Batch) -> ModelInputs:
         lengths, window = batch.target_lengths, self.decoder.config.sliding_window
         attend = self.attention(lengths, lengths, causal=True, window=window)
         target = StackInputs(self.ids(batch.inputs), positions_within(lengths, self.device), attend)
@@ -258,3 +157,74 @@ class NativeModel(nn.Module):
 
     def ids(self, array: Integers) -> Tensor:
         return to_device(array, self.device).long()
+
+
+def encoder_output(states: Tensor | None, inputs: ModelInputs) -> EncoderOutput | None:
+    """states: [source tokens, encoder width], or None without an encoder."""
+    return (
+        None
+        if states is None or not inputs.attend_to_source
+        else EncoderOutput(states, inputs.attend_to_source)
+    )
+
+
+class Estimator(nn.Module):
+    """A head that estimates a sequence's quality from the mean of its decoder states."""
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__()
+        self.first = Linear(hidden_size, _ESTIMATOR_WIDTHS[0])
+        self.second = Linear(*_ESTIMATOR_WIDTHS)
+        self.output = Linear(_ESTIMATOR_WIDTHS[1], 1)
+
+    def forward(self, means: Tensor) -> Tensor:
+        """[sequences, hidden] -> [sequences]"""
+        return self.output(self.second(self.first(means).relu()).relu())[:, 0]
+
+
+def sequence_means(hidden: Tensor, lengths: Integers, places: Integers | slice = slice(None)) -> Tensor:
+    """[tokens, hidden] -> [sequences, hidden], in at least fp32.
+
+    If `hidden` holds only the tokens at `places`, this is their share of each mean.
+    """
+    wide = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+    owners = to_device(np.repeat(np.arange(len(lengths)), lengths)[places], hidden.device)
+    sums = wide.new_zeros(len(lengths), wide.shape[1]).index_add(0, owners, wide)
+    return sums / to_device(lengths, hidden.device)[:, None]
+
+
+def init_weights(
+    model: nn.Module, method: str, spread: float, seed: int, names: Iterable[str] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Initial weights, one full tensor at a time, for `names` or for all.
+
+    Each is drawn on the CPU from a seed of its name, so no device or layout changes it.
+    `spread` is the bound of `uniform` or the deviation of `normal`; 0 keeps each layer's own rule.
+    """
+    parameters = dict(model.named_parameters())
+    for name in parameters if names is None else names:
+        owner_name, _, kind = name.rpartition(".")
+        generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
+        values = torch.empty(parameters[name].shape)
+        _fill(values, model.get_submodule(owner_name), kind, method, spread, generator)
+        yield name, values
+
+
+def _fill(
+    values: Tensor, owner: nn.Module, kind: str, method: str, spread: float, generator: torch.Generator
+) -> None:
+    if isinstance(owner, nn.LayerNorm | nn.RMSNorm):
+        values.fill_(1.0 if kind == "weight" else 0.0)
+    elif method == "xavier_uniform" and kind == "bias":
+        values.zero_()
+    elif method == "xavier_uniform":
+        nn.init.xavier_uniform_(values, generator=generator)
+    elif spread and method == "uniform":
+        values.uniform_(-spread, spread, generator=generator)
+    elif spread:
+        values.normal_(0.0, spread, generator=generator)
+    elif isinstance(owner, nn.Linear):
+        bound = 1 / math.sqrt(owner.in_features)
+        values.uniform_(-bound, bound, generator=generator)
+    else:
+        values.normal_(generator=generator)

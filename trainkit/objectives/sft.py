@@ -1,65 +1,53 @@
-"""A frozen language model, towards whose predictions the loss pulls the model's."""
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+"""Supervised training (SFT): cross-entropy, with label smoothing, an LM prior and a quality estimator."""
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from trainkit.config.sections.objective import LOSS_KEYS
 from trainkit.kernels.device import to_device
-from trainkit.models.transformer import Estimator, ModelInputs, NativeModel, sequence_means
-from trainkit.objectives.cross_entropy import TeacherKL
-from trainkit.records import IGNORED
-
-# The estimator's loss: its squared error against the corpus's scores.
-
-
-def squared_errors(
-    hidden: Tensor,
-    estimator: Estimator,
-    feed: ModelInputs,
-    *,
-    summed: Callable[[Tensor], Tensor] | None = None,
-    sequence_ranks: int = 1,
-    tensor_ranks: int = 1,
-) -> Tensor:
-    """This rank's share of the sum over the sequences that have a score. hidden: [target tokens, hidden].
-
-    `summed` adds a tensor up over the `sequence_ranks`. The head runs even if there is no score, so that
-    all ranks use the same parameters.
-    """
-    batch = feed.batch
-    own = sequence_means(hidden, batch.target_lengths, feed.places)
-    means = summed(own.detach()) if summed else own.detach()
-    # Every rank of a split runs the whole head. Sequence ranks later sum the head's gradients, and tensor
-    # ranks those of `hidden`, so each is scaled to count once.
-    means = means + (own - own.detach()) * (sequence_ranks / tensor_ranks)
-    given = np.full(len(means), np.nan, np.float32) if batch.scores is None else batch.scores
-    scores = to_device(given, means.device).to(means.dtype)
-    errors = estimator(means.to(hidden.dtype)).to(means.dtype) - scores.nan_to_num()
-    return errors.where(~scores.isnan(), 0.0).square().sum() / sequence_ranks
+from trainkit.models.base import ModelInputs
+from trainkit.models.lm_head import LMHead, TokenMetrics
+from trainkit.models.transformer import sequence_means
+from trainkit.objectives.base import Objective, Term
+from trainkit.optim.schedules import value_at
+from trainkit.records import Step
 
 
-@dataclass(frozen=True)
-class Teacher:
-    """`start_ids` are the trained model's start token and the prior's own, if both have one."""
+class SFT(Objective):
+    reads = tuple(LOSS_KEYS)
+    is_per_token = True
 
-    model: NativeModel
-    weight: float
-    temperature: float
-    start_ids: tuple[int, int] | None = None
+    @property
+    def _estimator(self) -> nn.Module | None:
+        return getattr(self.model, "estimator", None)
 
-    @torch.no_grad()
-    def kl_term(self, feed: ModelInputs) -> TeacherKL:
-        """It reads the whole target in its own type, whichever tokens of it `feed` holds."""
-        batch, device = feed.batch, self.model.device
-        inputs, firsts = batch.inputs.copy(), np.cumsum(batch.target_lengths) - batch.target_lengths
-        if self.start_ids:
-            inputs[firsts[inputs[firsts] == self.start_ids[0]]] = self.start_ids[1]
-        with torch.autocast(device.type, enabled=False):
-            states = self.model(replace(batch, source=None, source_lengths=None, inputs=inputs))
-        supervised = np.arange(len(inputs))[feed.places][feed.labels != IGNORED]
-        return TeacherKL(
-            states[self.model.ids(supervised)], self.model.generator, self.weight, self.temperature
-        )
+    def terms(self, step: Step) -> dict[str, Term]:
+        if self._estimator is None:
+            return super().terms(step)
+        weight = value_at(step.number, self.training.estim_loss_lambda, self.training.estim_loss_lambda_steps)
+        return super().terms(step) | {"estimator": Term(step.scored, weight)}
+
+    def loss(
+        self, hidden: Tensor, inputs: ModelInputs, head: LMHead
+    ) -> tuple[dict[str, Tensor], TokenMetrics]:
+        teacher = self.teacher.kl_term(inputs) if self.teacher else None
+        loss, metrics = head.cross_entropy(hidden, inputs.labels, self.training.label_smoothing, teacher)
+        if self._estimator is None:
+            return {"loss": loss}, metrics
+        return {"loss": loss, "estimator": self._squared_errors(hidden, inputs, self._estimator)}, metrics
+
+    def _squared_errors(self, hidden: Tensor, inputs: ModelInputs, estimator: nn.Module) -> Tensor:
+        """This rank's share of the sum over the sequences that have a score.
+
+        The estimator runs even if none has one, so that all ranks use the same parameters.
+        """
+        batch, ranks = inputs.batch, self.sequence_ranks
+        local, size = sequence_means(hidden, batch.target_lengths, inputs.places), ranks.size if ranks else 1
+        means = ranks.summed(local.detach()) if ranks else local.detach()
+        # Every sequence rank runs the whole estimator, and their gradients are summed. So the loss is divided
+        # by their number, and the gradient of this rank's own tokens is multiplied by it again.
+        means = means + (local - local.detach()) * size
+        given = np.full(len(means), np.nan, np.float32) if batch.scores is None else batch.scores
+        scores = to_device(given, means.device).to(means.dtype)
+        errors = estimator(means.to(hidden.dtype)).to(means.dtype) - scores.nan_to_num()
+        return errors.where(~scores.isnan(), 0.0).square().sum() / size

@@ -1,4 +1,4 @@
-"""Trades time for memory: what the backward pass needs is computed again, or waits in host memory."""
+"""Activation checkpointing, and offloading of activations to host memory."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainkit.adapters import LoraLinear
 from trainkit.config.sections.distributed import SequenceParallelConfig
+from trainkit.models.base import Model
 from trainkit.models.block import MLP, Attention, Block
 
 _PARTS = {
@@ -40,19 +41,19 @@ class BlockCheckpoints:
     They are the first so that the others' activations are gone by the time that these are computed again.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Model) -> None:
         self.count = 0
-        for number, block in enumerate(each for each in model.modules() if isinstance(each, Block)):
-            block.forward = partial(self._forward, number, block.forward)  # type: ignore[method-assign]
+        for number, block in enumerate(model.blocks()):
+            block.forward = partial(self._forward, number, block.forward)
 
     def _forward(self, number: int, forward: Callable[..., Any], *arguments: Any) -> Any:
         return (checkpointed(forward) if number < self.count else forward)(*arguments)
 
 
-def keeping_activations(
+def offloading_activations(
     config: SequenceParallelConfig, device: torch.device
 ) -> AbstractContextManager[object]:
-    """The block within which the forward pass runs."""
+    """The context of a forward pass."""
     if config.memory_optimization != "extreme":
         return nullcontext()
     return torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")

@@ -17,7 +17,7 @@ from trainkit.parallel.full_matrices import Axis, ShardedMatrices, by_rows
 from trainkit.parallel.sequence.attention import Bytes, attention_traffic
 from trainkit.parallel.sequence.sharder import partition_batch, ulysses_size
 from trainkit.parallel.stages import Part, Stage, cut_stages, holders_of, parameters_in
-from trainkit.parallel.tensor import SOFTMAX_NUMBERS, shard_dim, shard_shape
+from trainkit.parallel.tensor import SOFTMAX_NUMBERS, TensorPlan
 from trainkit.records import Batch
 
 Measures = dict[tuple[str, str], Bytes]
@@ -41,6 +41,10 @@ class ModelParallelCosts:
     @cached_property
     def grid(self) -> ParallelDims:
         return self.recipe.training.grid(self.recipe.training.world_size)
+
+    @cached_property
+    def tensor_plan(self) -> TensorPlan:
+        return TensorPlan.of(self.model.architecture)
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -101,7 +105,7 @@ class ModelParallelCosts:
         axes = (
             Axis(replica, grid.holders // shards),
             Axis(shard, shards, by_rows),
-            Axis(tensor_rank, grid.tensor, shard_dim),
+            Axis(tensor_rank, grid.tensor, self.tensor_plan.shard_dim),
         )
         return ShardedMatrices(self._wholes, [axis for axis in axes if axis.size > 1])
 
@@ -110,7 +114,7 @@ class ModelParallelCosts:
         grid, training, stages = self.grid, self.recipe.training, self.stages_of(pipeline_rank)
         parts = [part for stage in stages for part in stage.parts]
         own = [name for name, holders in self._holders.items() if pipeline_rank in holders]
-        uncut = self._shapes([name for name in own if shard_dim(name) is None], tensor_rank)
+        uncut = self._shapes([name for name in own if self.tensor_plan.shard_dim(name) is None], tensor_rank)
         tied = self._shapes([name for name in own for _ in self._holders[name][1:]], tensor_rank)
         summed = sum(map(self._summed_bytes, parts)) + state.part(uncut) * state.stored
         scores = SOFTMAX_NUMBERS * 4 * self._step["tokens", "decoder"] * (not stages[-1].gives)
@@ -133,7 +137,10 @@ class ModelParallelCosts:
 
     def _shapes(self, names: Sequence[str], tensor_rank: int) -> Shapes:
         counted = (each for each in names if each not in self.left_out)
-        return [shard_shape(each, self._wholes[each], tensor_rank, self.grid.tensor) for each in counted]
+        return [
+            self.tensor_plan.shard_shape(each, self._wholes[each], tensor_rank, self.grid.tensor)
+            for each in counted
+        ]
 
     def _names_in(self, paths: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(self._names[each] for each in parameters_in(self.model, paths)))
@@ -156,7 +163,7 @@ class ModelParallelCosts:
         stored, computed = training.storage_dtype.itemsize, training.torch_compute_dtype.itemsize
         each = stored * sum(path.endswith(("final_norm", ".embeddings")) for path in part.modules)
         if part.layer is not None:
-            sublayers = 3 if part.stack == "decoder" and self.model.encoder else 2
+            sublayers = len(self.model.architecture.blocks(part.stack)[part.layer].layers)
             # Recomputation stops at the last thing saved, which is before a sublayer's sum. A whole block
             # goes on to its last one only for the dropout that follows it.
             again = sublayers - (not max(training.dropout)) if "block" in self.recomputes else 0

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Shard
 from trainkit.comm import DistContext
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import AXES, ParallelDims
+from trainkit.kernels.cross_entropy import Softmax
 from trainkit.models.transformer import NativeModel
-from trainkit.objectives.cross_entropy import Softmax
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.data.apply import apply_data_parallel
 from trainkit.parallel.data.comm import DataParallelComm
@@ -27,11 +27,11 @@ from trainkit.parallel.sequence.sharder import SequenceSharder, ulysses_size
 from trainkit.parallel.stages import cut_stages, holders_of, keep_only
 from trainkit.parallel.state import Loss, ParallelState
 from trainkit.parallel.step_runner import StepRunner
-from trainkit.parallel.tensor import TensorParallel, has_partial_gradient, shard_dim
+from trainkit.parallel.tensor import TensorParallel, TensorPlan
 
 logger = logging.getLogger(__name__)
 
-# The layout of a model that is cut by tensor and by stage. Each cut's copies are then laid out by ZeRO.
+_SMALLER_LOSS_CHUNKS = 4
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ class ModelParallelState(ParallelState):
         self.local = {name: inner.local[own] for name, own in cuts.own_names.items()}
         self.all_names = list(cuts.wholes)
         self.replica, self.replicas, self.shard_group = inner.replica, inner.replicas, inner.shard_group
-        tensor = [Axis.of(cuts.tensor.mesh.get_group(), dp_comm.meter, shard_dim)] if cuts.tensor else []
+        self._shard_dim = cuts.tensor.plan.shard_dim if cuts.tensor else lambda _: None
+        tensor = (
+            [Axis.of(cuts.tensor.mesh.get_group(), dp_comm.meter, self._shard_dim)] if cuts.tensor else []
+        )
         self.axes = [*inner.axes, *tensor]
         self.exchange_place = inner.exchange_place
         self._inner = inner
@@ -106,17 +109,8 @@ class ModelParallelState(ParallelState):
     def _reconcile(self) -> None:
         """Gives all copies of a parameter the very same gradient, so that they can never drift apart."""
         gradients = {name: each.grad for name, each in self.local.items() if each.grad is not None}
-        if tensor := self._cuts.tensor:
-            uncut = {name: each for name, each in gradients.items() if shard_dim(name) is None}
-            own = [
-                each if tensor.rank == 0 or has_partial_gradient(name) else torch.zeros_like(each)
-                for name, each in uncut.items()
-            ]
-            sums = tensor.summed(torch.cat([each.flatten() for each in own])) if own else torch.empty(0)
-            for gradient, total in zip(
-                uncut.values(), sums.split([each.numel() for each in own]), strict=True
-            ):
-                gradient.copy_(total.view_as(gradient))
+        if self._cuts.tensor:
+            self._cuts.tensor.sync_replicated_gradients(gradients)
         for name, gradient in gradients.items():
             if len(holders := self._cuts.holders[name]) > 1:
                 self._sum_tied(gradient, holders)
@@ -136,7 +130,7 @@ class ModelParallelState(ParallelState):
 
     def speaks_for(self, name: str, *, as_a_whole: bool = False) -> bool:
         cuts = self._cuts
-        is_own_cut = shard_dim(name) is not None and not as_a_whole
+        is_own_cut = self._shard_dim(name) is not None and not as_a_whole
         return cuts.holders[name][0] == cuts.pipeline.rank and (
             is_own_cut or not (cuts.tensor and cuts.tensor.rank)
         )
@@ -149,7 +143,7 @@ class ModelParallelState(ParallelState):
         cuts, like = self._cuts, self._cuts.wholes[name]
         if cuts.holders[name][0] == cuts.pipeline.rank:
             cut = self._inner.whole(cuts.own_names[name], part)
-            whole = (cuts.tensor.whole(name, cut, like) if cuts.tensor else cut).contiguous()
+            whole = (cuts.tensor.full_tensor(name, cut, like) if cuts.tensor else cut).contiguous()
         else:
             whole = next(iter(self.local.values())).new_empty(like.shape)
         if cuts.pipeline.size > 1:
@@ -160,7 +154,7 @@ class ModelParallelState(ParallelState):
         return ShardedMatrices({name: each.shape for name, each in self._cuts.wholes.items()}, self.axes)
 
     def placed(self, name: str, part: Tensor) -> Tensor:
-        dimension, like = shard_dim(name), self._cuts.wholes[name]
+        dimension, like = self._shard_dim(name), self._cuts.wholes[name]
         if self._cuts.tensor is None or dimension is None:
             return self._inner.placed(self._cuts.own_names[name], part)
         placements = [Shard(dimension), Shard(0)][: self._storage_mesh.ndim]
@@ -182,9 +176,6 @@ class ModelParallelState(ParallelState):
         return DeviceMesh.from_group(groups, mesh.device_type, ranks, mesh_dim_names=("tensor", "shard"))
 
 
-_SMALLER_LOSS_CHUNKS = 4
-
-
 def apply_model_parallel(
     model: NativeModel,
     recipe: Recipe,
@@ -204,7 +195,11 @@ def apply_model_parallel(
     own_stages = stages[pipeline.rank :: grid.pipeline]
     keep_only(model, stages, own_stages)
     own_names = {names[parameter]: name for name, parameter in model.named_parameters()}
-    tensor = TensorParallel(mesh["tensor"], world.meter) if grid.tensor > 1 else None
+    tensor = (
+        TensorParallel(mesh["tensor"], world.meter, TensorPlan.of(model.architecture))
+        if grid.tensor > 1
+        else None
+    )
     if tensor:
         tensor.apply(model)
     sequence = _sequence_split(model, recipe, mesh, world, device) if grid.sequence > 1 else None

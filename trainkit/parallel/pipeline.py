@@ -1,4 +1,4 @@
-"""A step's passes through pipeline stages, on `torch.distributed.pipelining`."""
+"""Pipeline parallelism: a step's passes through the stages, on `torch.distributed.pipelining`."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +14,10 @@ from torch.nn import functional
 
 from trainkit.comm import Meter
 from trainkit.kernels.dropout import Dropout
-from trainkit.models.transformer import ModelInputs
+from trainkit.models.base import ModelInputs
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.stages import Stage
-from trainkit.parallel.step_runner import StepRunner
+from trainkit.parallel.step_runner import StepRunner, WeightedLoss
 from trainkit.parallel.timing import COMMUNICATION, PhaseTimer
 from trainkit.records import Batch
 
@@ -34,7 +34,7 @@ class _Step:
 
     feeds: Sequence[ModelInputs]
     dropouts: Sequence[Dropout]
-    weight: float
+    loss: WeightedLoss
     rows: dict[str, int]
 
 
@@ -49,19 +49,19 @@ class PipelineRunner(StepRunner):
     line: ActivationComm
     stages: Sequence[Stage]
 
-    def _run(self, batches: Sequence[Batch], dropouts: Sequence[Dropout], weight: float) -> None:
+    def _run(self, batches: Sequence[Batch], dropouts: Sequence[Dropout], loss: WeightedLoss) -> None:
         count, filler = self.config.scheduled(len(batches)), Batch.filler(has_source=bool(self.model.encoder))
-        feeds = [self._feed(batch) for batch in [*batches, *[filler] * (count - len(batches))]]
+        feeds = [self._inputs(batch) for batch in [*batches, *[filler] * (count - len(batches))]]
         rows = {
             name: max(1, *(_tokens(each, name) for each in feeds)) for name in self.model.architecture.stacks
         }
-        step = _Step(feeds, [*dropouts, *[Dropout()] * (count - len(batches))], weight, rows)
+        step = _Step(feeds, [*dropouts, *[Dropout()] * (count - len(batches))], loss, rows)
         own = [
             self._stage(number, step) for number in range(self.line.rank, len(self.stages), self.line.size)
         ]
         # The loss is already divided. The schedule's own scaling would also hit tied weights twice.
         schedule = _SCHEDULES[self.config.pipeline_schedule](
-            own if len(own) > 1 else own[0], count, lambda loss, _: loss, scale_grads=False
+            own if len(own) > 1 else own[0], count, lambda summed, _: summed, scale_grads=False
         )
         numbers, started = torch.arange(count), time.perf_counter()
         with _plain_errors(), self.clock.phase(COMMUNICATION):
@@ -104,10 +104,10 @@ class PipelineRunner(StepRunner):
     def _through(self, stage: Stage, step: _Step, number: int, padded: Sequence[Tensor]) -> Any:
         feed = step.feeds[number]
         states = {name: each[: _tokens(feed, name)] for name, each in zip(stage.takes, padded, strict=False)}
-        with self._computing():
+        with self._forward_context():
             stage.run(self.model, feed, states, step.dropouts[number])
             if not stage.gives:
-                return self._loss(states["decoder"], feed, step.weight)
+                return step.loss(states["decoder"], feed)
         return tuple(
             functional.pad(
                 states[name].to(self.config.storage_dtype), (0, 0, 0, step.rows[name] - len(states[name]))

@@ -8,7 +8,8 @@ from itertools import accumulate, pairwise
 from torch import Tensor, nn
 
 from trainkit.kernels.dropout import Dropout
-from trainkit.models.transformer import ModelInputs, NativeModel, Stack
+from trainkit.models.base import ModelInputs
+from trainkit.models.transformer import NativeModel, Stack, encoder_output
 
 _MOST_WEIGHTS = 1.2  # Of an even share.
 
@@ -57,7 +58,7 @@ class Stage:
             tokens, own = feed.target if name == "decoder" else feed.source, dropout.in_stack(name)
             assert tokens
             hidden = stack.embed(tokens, own) if f"{name}.embeddings" in modules else states[name]
-            memory = feed.memory(states.get("encoder")) if name == "decoder" else None
+            memory = encoder_output(states.get("encoder"), feed) if name == "decoder" else None
             hidden = stack.through(self.layers(name), hidden, tokens, memory, own)
             states[name] = stack.final_norm(hidden) if f"{name}.final_norm" in modules else hidden
 
@@ -100,10 +101,11 @@ def parameters_in(model: nn.Module, paths: Sequence[str]) -> list[nn.Parameter]:
 
 def _attention_cost(model: NativeModel, part: Part, context_length: int) -> int:
     """Products for each token. A translation's sentences are taken to be too short to count."""
-    stack = model.architecture.decoder
     if part.layer is None or model.encoder:
         return 0
-    return stack.heads * stack.head_width * min(2 * stack.sliding_window or context_length, context_length)
+    attention = model.architecture.blocks(part.stack)[part.layer].attention
+    # Under a causal mask a query sees half of the context.
+    return attention.cost().per_pair // 2 * min(2 * attention.window or context_length, context_length)
 
 
 def _carried(parts: Sequence[Part], cut: int) -> tuple[str, ...]:

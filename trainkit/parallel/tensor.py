@@ -1,10 +1,11 @@
-"""Tensor parallelism: each rank holds some heads, some of the feed-forward, and some of the vocabulary.
+"""Tensor parallelism: each rank holds some of the heads, the feed-forward units and the vocabulary.
 
-DTensor cuts the weights, joins them, and sums the activations. Between those exchanges, modules compute on
-plain tensors: DDP takes no DTensor parameters, and our kernels have no sharding rules.
+DTensor shards, gathers and all-reduces. Between those collectives, modules compute on plain tensors: DDP
+takes no DTensor parameters, and our kernels have no sharding rules.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,52 +19,41 @@ from torch.nn import functional
 from trainkit.comm import Meter
 from trainkit.config.checks.parallelism import every_rank_gets_a_shard
 from trainkit.errors import UserError
+from trainkit.kernels.cross_entropy import Softmax, argmax_rows
 from trainkit.kernels.dropout import Dropout, Mask, MaskStream
 from trainkit.kernels.linear import linear
-from trainkit.models.transformer import NativeModel
-from trainkit.objectives.cross_entropy import Softmax, argmax_rows
-
-_BY_OUTPUTS = (
-    "embeddings",
-    "generator",
-    "linear_query",
-    "linear_keys",
-    "linear_values",
-    "gate_up_proj",
-    "up_proj",
-)
-_BY_INPUTS = ("final_linear", "down_proj")
-# What these return goes into layers that are cut by outputs, and nowhere else.
-_ENTRANCES = ("self_attn_norm", "context_attn_norm", "mlp_norm", "final_norm")
-_ON_OWN_HEADS = ("query_norm", "key_norm")
+from trainkit.specs.block import ModuleSpec
+from trainkit.specs.model import ModelSpec
+from trainkit.specs.modules import GENERATOR, module_specs
 
 SOFTMAX_NUMBERS = 5
+"""What ranks exchange for each token of the vocabulary-parallel loss."""
 
 
-def shard_dim(name: str) -> int | None:
-    """The dimension along which a parameter is cut, or None if every rank holds it whole."""
-    owner, kind = name.split(".")[-2:]
-    return 0 if owner in _BY_OUTPUTS else 1 if owner in _BY_INPUTS and kind == "weight" else None
+@dataclass(frozen=True)
+class TensorPlan:
+    """How each module is sharded, by its path, as the model's spec declares it."""
 
+    modules: Mapping[str, ModuleSpec]
 
-def has_partial_gradient(name: str) -> bool:
-    """Whole on every rank, but applied to that rank's heads alone."""
-    return name.split(".")[-2] in _ON_OWN_HEADS
+    @classmethod
+    def of(cls, spec: ModelSpec) -> "TensorPlan":
+        return cls(module_specs(spec, with_estimator=True))
 
+    def shard_dim(self, name: str) -> int | None:
+        """The dimension along which a parameter is sharded, or None if every rank holds it whole."""
+        path, _, kind = name.rpartition(".")
+        sharding = self.modules[path].tp if path in self.modules else None
+        return 0 if sharding == "colwise" else 1 if sharding == "rowwise" and kind == "weight" else None
 
-def shard_shape(name: str, shape: Sequence[int], rank: int, ranks: int) -> list[int]:
-    own = list(shape)
-    if (dimension := shard_dim(name)) is not None:
-        if not every_rank_gets_a_shard(length := own[dimension], ranks):
-            hint = f"set vocab_size_multiple to {ranks}"
-            raise UserError(f"{ranks} tensor-parallel ranks cannot divide {length} tokens; {hint}")
-        own[dimension] = len(_own_range(length, rank, ranks))
-    return own
-
-
-def _own_range(length: int, rank: int, ranks: int) -> range:
-    full = -(-length // ranks)
-    return range(length)[rank * full : (rank + 1) * full]
+    def shard_shape(self, name: str, shape: Sequence[int], rank: int, ranks: int) -> list[int]:
+        local = list(shape)
+        if (dimension := self.shard_dim(name)) is not None:
+            if not every_rank_gets_a_shard(length := local[dimension], ranks):
+                hint = f"set vocab_size_multiple to {ranks}"
+                raise UserError(f"{ranks} tensor-parallel ranks cannot divide {length} tokens; {hint}")
+            local[dimension] = len(_local_range(length, rank, ranks))
+        return local
 
 
 @dataclass(frozen=True)
@@ -72,97 +62,151 @@ class TensorParallel:
 
     mesh: DeviceMesh
     meter: Meter
+    plan: TensorPlan
 
     @property
     def rank(self) -> int:
         return self.mesh.get_local_rank()
 
-    def apply(self, model: NativeModel) -> None:
-        """Cuts a model that is on the meta device. Tied weights stay tied, and every name stays."""
-        for path, module in model.named_modules():
-            kind = path.rpartition(".")[2]
-            if kind in _ENTRANCES:
-                module.register_forward_hook(lambda _, __, output: _SumOfGradients.apply(output, self))
-            elif kind in _BY_INPUTS:
-                module.forward = partial(self._from_own_inputs, module)
-            elif kind == "embeddings":
-                module.forward = partial(self._from_own_rows, module)
+    def apply(self, model: nn.Module) -> None:
+        """Shards a model that is on the meta device. Tied weights stay tied, and every name stays."""
         for name, parameter in model.named_parameters():
-            parameter.data = parameter.new_empty(
-                shard_shape(name, parameter.shape, self.rank, self.mesh.size())
-            )
+            # Replicating it would give the right loss, and perhaps a wrong gradient.
+            if name.rpartition(".")[0] not in self.plan.modules:
+                raise UserError(f"tensor parallelism has no plan for {name}; set tensor_parallel_size to 1")
+            shape = self.plan.shard_shape(name, parameter.shape, self.rank, self.mesh.size())
+            parameter.data = parameter.new_empty(shape)
+        readers: dict[str, list[nn.Module]] = defaultdict(list)
+        for path, module in model.named_modules():
+            spec = self.plan.modules.get(path)
+            if path == "encoder.final_norm":
+                # One all-reduce serves the keys and values of all the decoder's blocks.
+                module.register_forward_hook(lambda _, __, output: _AllReduceGradient.apply(output, self))
+            elif spec is None or spec.tp == "replicated" or spec.reads_encoder or path == GENERATOR:
+                continue  # The output layer's all-reduce is in `LMHead`.
+            elif spec.kind == "embedding":
+                module.forward = partial(self._vocab_parallel_embedding, module)
+            elif spec.tp == "rowwise":
+                module.forward = partial(self._rowwise_linear, module)
+            elif spec.kind == "linear":
+                readers[path.rpartition(".")[0]].append(module)
+        for siblings in readers.values():
+            hook = _SharedInput(self, siblings[-1])
+            for module in siblings:
+                module.register_forward_pre_hook(hook)
+
+    def sync_replicated_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """Sums the partial ones, and gives all ranks the first rank's of the rest, so that none drifts."""
+        whole = {name: each for name, each in gradients.items() if self.plan.shard_dim(name) is None}
+        if not whole:
+            return
+        parts = [
+            each.flatten()
+            if self.rank == 0 or self.plan.modules[name.rpartition(".")[0]].tp == "partial_grad"
+            else each.new_zeros(each.numel())
+            for name, each in whole.items()
+        ]
+        sums = self.all_reduce(torch.cat(parts)).split([len(each) for each in parts])
+        for gradient, total in zip(whole.values(), sums, strict=True):
+            gradient.copy_(total.view_as(gradient))
 
     def softmax(self, vocabulary_size: int, finer: int) -> Softmax:
-        first = _own_range(vocabulary_size, self.rank, self.mesh.size()).start
-        return _SplitSoftmax(finer, split=self, size=vocabulary_size, first=first)
+        first = _local_range(vocabulary_size, self.rank, self.mesh.size()).start
+        return _VocabParallelSoftmax(finer, tensor=self, size=vocabulary_size, first=first)
 
     def dropout(self, dropout: Dropout) -> Dropout:
-        return _SplitDropout(**vars(dropout), rank=self.rank)
+        return _ShardedDropout(**vars(dropout), rank=self.rank)
 
-    def local_shard(self, name: str, whole: Tensor) -> Tensor:
-        if (dimension := shard_dim(name)) is None:
-            return whole
-        return distribute_tensor(whole, self.mesh, [Shard(dimension)], src_data_rank=None).to_local()
+    def local_shard(self, name: str, full: Tensor) -> Tensor:
+        if (dimension := self.plan.shard_dim(name)) is None:
+            return full
+        return distribute_tensor(full, self.mesh, [Shard(dimension)], src_data_rank=None).to_local()
 
-    def whole(self, name: str, part: Tensor, like: Tensor) -> Tensor:
-        dimension = shard_dim(name)
-        return part if dimension is None else self._joined(part, Shard(dimension), like, self.mesh.size() - 1)
+    def full_tensor(self, name: str, shard: Tensor, like: Tensor) -> Tensor:
+        if (dimension := self.plan.shard_dim(name)) is None:
+            return shard
+        return self._collect(shard, Shard(dimension), like, self.mesh.size() - 1)
 
-    def summed(self, part: Tensor) -> Tensor:
-        return self._joined(part, Partial(), part.contiguous(), 2 - 2 / self.mesh.size())
+    def all_reduce(self, local: Tensor) -> Tensor:
+        return self._collect(local, Partial(), local.contiguous(), 2 - 2 / self.mesh.size())
 
-    def stacked(self, own: Tensor) -> Tensor:
+    def all_gather(self, local: Tensor) -> Tensor:
         """[...] -> [ranks, ...]"""
-        like = torch.empty(self.mesh.size(), *own.shape, device="meta")
-        return self._joined(own[None], Shard(0), like, self.mesh.size() - 1)
+        like = torch.empty(self.mesh.size(), *local.shape, device="meta")
+        return self._collect(local[None], Shard(0), like, self.mesh.size() - 1)
 
-    def _joined(self, part: Tensor, placement: Placement, like: Tensor, copies_sent: float) -> Tensor:
-        self.meter.bytes_sent += part.nbytes * copies_sent
+    def _collect(self, local: Tensor, placement: Placement, like: Tensor, copies_sent: float) -> Tensor:
+        self.meter.bytes_sent += local.nbytes * copies_sent
         with self.meter.waiting(), torch.no_grad():
             return DTensor.from_local(
-                part.contiguous(), self.mesh, [placement], shape=like.shape, stride=like.stride()
+                local.contiguous(), self.mesh, [placement], shape=like.shape, stride=like.stride()
             ).full_tensor()
 
-    def _from_own_inputs(self, layer: nn.Linear, input: Tensor) -> Tensor:
-        output = _Sum.apply(linear(input, layer.weight), self)
+    def _rowwise_linear(self, layer: nn.Linear, input: Tensor) -> Tensor:
+        output = _AllReduce.apply(linear(input, layer.weight), self)
         return output if layer.bias is None else output + layer.bias.to(output.dtype)
 
-    def _from_own_rows(self, table: nn.Embedding, ids: Tensor) -> Tensor:
-        first = _own_range(table.num_embeddings, self.rank, self.mesh.size()).start
-        rows, is_own = _own_ids(ids, first, len(table.weight))
-        return _Sum.apply(functional.embedding(rows, table.weight) * is_own[:, None], self)
+    def _vocab_parallel_embedding(self, embedding: nn.Embedding, ids: Tensor) -> Tensor:
+        first = _local_range(embedding.num_embeddings, self.rank, self.mesh.size()).start
+        rows, is_local = _local_ids(ids, first, len(embedding.weight))
+        return _AllReduce.apply(functional.embedding(rows, embedding.weight) * is_local[:, None], self)
 
 
-def _own_ids(ids: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
-    """Each id's place among this rank's, or some place if it is not among them, and whether it is."""
-    places = (ids - first).clamp(0, count - 1)
-    return places, places == ids - first
+def _local_range(length: int, rank: int, ranks: int) -> range:
+    full = -(-length // ranks)
+    return range(length)[rank * full : (rank + 1) * full]
 
 
-class _Sum(torch.autograd.Function):
+def _local_ids(ids: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
+    """Each id's index in this rank's shard, or any valid index if it is not there, and whether it is."""
+    indices = (ids - first).clamp(0, count - 1)
+    return indices, indices == ids - first
+
+
+class _SharedInput:
+    """A pre-hook that all-reduces the gradient of a column-parallel layer's input.
+
+    It sits on the layers, not on what feeds them, since a residual or a router may read that tensor too.
+    Siblings that read one tensor, as queries, keys and values do, share one all-reduce.
+    """
+
+    def __init__(self, tensor: TensorParallel, last: nn.Module) -> None:
+        self._tensor = tensor
+        self._last = last
+        self._seen: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, module: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+        (input,), seen = arguments, self._seen
+        if seen is None or seen[0] is not input:
+            seen = input, _AllReduceGradient.apply(input, self._tensor)
+        self._seen = None if module is self._last else seen  # Holding on would keep the graph alive.
+        return (seen[1],)
+
+
+class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(_context: Any, part: Tensor, split: TensorParallel) -> Tensor:
-        return split.summed(part)
+    def forward(_context: Any, local: Tensor, tensor: TensorParallel) -> Tensor:
+        return tensor.all_reduce(local)
 
     @staticmethod
     def backward(_context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
-class _SumOfGradients(torch.autograd.Function):
+class _AllReduceGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, whole: Tensor, split: TensorParallel) -> Tensor:
-        context.split = split
-        return whole.view_as(whole)
+    def forward(context: Any, replicated: Tensor, tensor: TensorParallel) -> Tensor:
+        context.tensor = tensor
+        return replicated.view_as(replicated)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.split.summed(gradient), None
+        return context.tensor.all_reduce(gradient), None
 
 
 @dataclass(frozen=True)
-class _SplitDropout(Dropout):
-    """What all ranks hold gets one mask on all. Heads and feed-forward units get masks of their own."""
+class _ShardedDropout(Dropout):
+    """Replicated activations get one mask on all ranks. Heads and feed-forward units get a rank's own."""
 
     rank: int = 0
 
@@ -174,38 +218,47 @@ class _SplitDropout(Dropout):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SplitSoftmax(Softmax):
-    """The logits stay where they are: ranks exchange `SOFTMAX_NUMBERS` numbers for each token."""
+class _VocabParallelSoftmax(Softmax):
+    """Logits are never gathered: ranks exchange `SOFTMAX_NUMBERS` numbers for each token."""
 
-    split: TensorParallel
+    is_sharded = True
+
+    tensor: TensorParallel
     size: int
     first: int
 
+    def enter(self, hidden: Tensor) -> Tensor:
+        return _AllReduceGradient.apply(hidden, self.tensor)
+
     def vocabulary_size(self, columns: int) -> int:
         return self.size
+
+    def row_scores(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        indices, is_local = _local_ids(labels, self.first, logits.shape[1])
+        at_label = logits.gather(1, indices[:, None])[:, 0].where(is_local, 0.0)
+        is_best = (is_local & (argmax_rows(logits) == indices)).to(logits.dtype)
+        local = torch.stack([logits.logsumexp(1), at_label, logits.sum(1), logits.amax(1), is_best])
+        totals, at_labels, sums, highest, are_best = self.tensor.all_gather(local).unbind(1)
+        correct = are_best.gather(0, highest.argmax(0)[None]).sum()
+        return totals.logsumexp(0), at_labels.sum(0), sums.sum(0), correct
 
     def score(
         self, logits: Tensor, labels: Tensor, dtype: torch.dtype, smoothing: float
     ) -> tuple[Tensor, Tensor]:
         logits = logits.to(dtype)
-        places, is_own = _own_ids(labels, self.first, logits.shape[1])
-        at_label = logits.gather(1, places[:, None])[:, 0].where(is_own, 0.0)
-        is_best = (is_own & (argmax_rows(logits) == places)).to(dtype)
-        own = torch.stack([logits.logsumexp(1), at_label, logits.sum(1), logits.amax(1), is_best])
-        totals, at_labels, sums, highest, are_best = self.split.stacked(own).unbind(1)
-        total = totals.logsumexp(0)
-        nll, on_all = (total - at_labels.sum(0)).sum(), (self.size * total - sums.sum(0)).sum()
-        correct = are_best.gather(0, highest.argmax(0)[None]).sum()
-        sums = self.smoothed(nll, on_all, correct, smoothing, logits.shape[1])
-        return logits.sub_(total[:, None]).exp_(), sums
+        total, at_label, sums, correct = self.row_scores(logits, labels)
+        nll, on_all = (total - at_label).sum(), (self.size * total - sums).sum()
+        smoothed = self.smoothed(nll, on_all, correct, smoothing, logits.shape[1])
+        return logits.sub_(total[:, None]).exp_(), smoothed
 
-    def own_columns(self, whole: Tensor, columns: int) -> Tensor:
-        return whole[:, self.first : self.first + columns]
+    def local_columns(self, full: Tensor, columns: int) -> Tensor:
+        return full[:, self.first : self.first + columns]
 
     def total_and_mean(self, logits: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        totals, means = self.split.stacked(torch.stack(super().total_and_mean(logits, weights))).unbind(1)
+        local = torch.stack(super().total_and_mean(logits, weights))
+        totals, means = self.tensor.all_gather(local).unbind(1)
         return totals.logsumexp(0), means.sum(0)
 
-    def lowered(self, values: Tensor, labels: Tensor, amount: float) -> Tensor:
-        places, is_own = _own_ids(labels, self.first, values.shape[1])
-        return values.scatter_add_(1, places[:, None], is_own[:, None].to(values.dtype) * -amount)
+    def subtract_at_labels(self, values: Tensor, labels: Tensor, amount: float) -> Tensor:
+        indices, is_local = _local_ids(labels, self.first, values.shape[1])
+        return values.scatter_add_(1, indices[:, None], is_local[:, None].to(values.dtype) * -amount)

@@ -5,12 +5,10 @@ from torch import Tensor
 
 from trainkit.kernels.quantized import QuantGrid, min_max, split_into_groups
 from trainkit.quantization.calibration import CalibratedBlock, InputStats
-from trainkit.quantization.sites import Site
+from trainkit.specs.block import Site
 from trainkit.specs.quantization import Scheme
 
-# Narrows each group's grid where finer steps gain more than its clipped extremes lose.
-
-
+_EXPONENTS = tuple(step / 20 for step in range(1, 20))
 _SHARES = tuple(1 - 0.05 * step for step in range(1, 10))
 # Rows are taken in parts of about this many values, which stay in the cache.
 _PART_VALUES = 2**18
@@ -58,16 +56,13 @@ def _best_range(
     return best[0], best[1]
 
 
-_EXPONENTS = tuple(step / 20 for step in range(1, 20))
-
-
 def smooth(stop: CalibratedBlock, site: Site, inputs: InputStats, scheme: Scheme) -> None:
     """Changes the block's weights and `inputs`, but not what the block computes."""
     if site.feeder is None:
         return
     feeder, weights = stop.block.get_submodule(site.feeder), stop.weights(site)
     channels = torch.arange(len(inputs.sizes), device=inputs.sizes.device)
-    if site.feeder.endswith("linear_values"):
+    if site.per_kv_head:
         # Grouped heads read the same values, and so must share their scales.
         config = stop.config
         shape = (config.key_heads, config.heads // config.key_heads, config.head_width)

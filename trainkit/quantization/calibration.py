@@ -11,11 +11,12 @@ from trainkit.adapters import LoraEmbedding
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.weights import Weights, canonical_name, is_finite
+from trainkit.models.base import NO_DROPOUT, StackInputs
 from trainkit.models.block import EncoderOutput
-from trainkit.models.transformer import NO_DROPOUT, NativeModel, Stack, StackInputs
-from trainkit.quantization.sites import Site, block_sites
+from trainkit.models.transformer import NativeModel, Stack, encoder_output
 from trainkit.records import Batch
 from trainkit.resources import return_free_pages
+from trainkit.specs.block import Site
 from trainkit.specs.model import StackConfig
 
 
@@ -101,7 +102,7 @@ def calibrate_blocks(
     architecture = description.architecture
     model = _Hollow(architecture, *description.codec.sizes).requires_grad_(False)
     model.place = device
-    feeds, states = [model.feed(each) for each in batches], list[Tensor | None]([None] * len(batches))
+    feeds, states = [model.inputs(each) for each in batches], list[Tensor | None]([None] * len(batches))
     for name in architecture.stacks:
         stack: Stack = getattr(model, name)
         stack.embeddings = LoraEmbedding(stack.embeddings, torch.float32)  # type: ignore[assignment]
@@ -111,7 +112,7 @@ def calibrate_blocks(
             stack.get_submodule(table).weight = nn.Parameter(stored.to(device), requires_grad=False)
         tokens = [feed.source if name == "encoder" and feed.source else feed.target for feed in feeds]
         flows = [
-            _Flow(own, stack.embed(own, NO_DROPOUT), feed.memory(state))
+            _Flow(own, stack.embed(own, NO_DROPOUT), encoder_output(state, feed))
             for own, feed, state in zip(tokens, feeds, states, strict=True)
         ]
         del stored
@@ -119,7 +120,14 @@ def calibrate_blocks(
             stack.get_submodule(table).to("meta")
         for layer, block in enumerate(stack.layers):
             _load(block, f"{name}.layers.{layer}", weights, device)
-            yield (stop := CalibratedBlock(stack, layer, block_sites(architecture, name, layer), flows))
+            yield (
+                stop := CalibratedBlock(
+                    stack,
+                    layer,
+                    architecture.blocks(name)[layer].quant_sites(f"{name}.layers.{layer}"),
+                    flows,
+                )
+            )
             for flow in flows:
                 flow.hidden = stop.output(flow)
             block.to("meta")

@@ -26,9 +26,9 @@ from trainkit.quantization.calibration import CalibratedBlock, InputStats, calib
 from trainkit.quantization.gptq import error_feedback, gptq_codes, is_singular
 from trainkit.quantization.schemes import first_schemes, sensitivities, stored_bits, within_target
 from trainkit.quantization.settings import QuantizeSettings
-from trainkit.quantization.sites import Site, all_sites
 from trainkit.records import Batch
 from trainkit.resources import return_free_pages
+from trainkit.specs.block import Site
 from trainkit.specs.quantization import Quantization, Scheme
 from trainkit.storage import write_json
 
@@ -127,7 +127,7 @@ class Quantizer:
         usual = Counter(each.dtype for each in stored.values()).most_common(1)[0][0]
         self._dtype = dtype or usual
         self._scale_type = torch.float16 if settings.layout.startswith("awq") else self._dtype
-        self._sites = all_sites(self._description.architecture)
+        self._sites = self._description.architecture.quant_sites()
         modules = [module for site in self._sites for module in site.modules]
         self._shapes = {each: self._weights.meta_tensors[f"{each}.weight"].shape for each in modules}
         self._schemes = first_schemes(settings, self._shapes)

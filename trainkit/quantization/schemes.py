@@ -12,7 +12,7 @@ from trainkit.errors import UserError
 from trainkit.kernels.quantized import GroupQuantized
 from trainkit.quantization.calibration import CalibratedBlock
 from trainkit.quantization.settings import QuantizeSettings
-from trainkit.quantization.sites import Site
+from trainkit.specs.block import Site
 from trainkit.specs.quantization import Scheme, fitting_group
 
 logger = logging.getLogger(__name__)

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 from trainkit.options import MAX_LAYERS, Count, Diagnostic, Positive, Section, option
+from trainkit.specs.block import AttentionSpec, BlockSpec, MLPSpec, NormSpec, Site
 
 Activation = Literal["relu", "gelu", "gelu-tanh", "silu", "gated-gelu", "gated-silu"]
 PositionEncoding = Literal["SinusoidalInterleaved", "SinusoidalConcat", "Learned", "Rotary"]
@@ -95,10 +97,33 @@ class StackConfig(Section):
     def rotary_width(self) -> int:
         return self.rope_config.rotary_dim or self.head_width
 
-    def block_weights(self) -> int:
-        """In the matrices of self-attention and the feed-forward layer."""
-        inner = self.transformer_ff * (3 if "gated" in self.mlp_activation_fn else 2)
-        return self.hidden_size * (2 * (self.heads + self.key_heads) * self.head_width + inner)
+    def block(self, *, causal: bool, encoder_width: int | None = None) -> BlockSpec:
+        """With an `encoder_width`, it has cross-attention."""
+        head_norm = NormSpec(self.layer_norm, self.head_width, self.norm_eps)
+        attention = AttentionSpec(
+            width=self.hidden_size,
+            heads=self.heads,
+            kv_heads=self.key_heads,
+            head_dim=self.head_width,
+            qkv_bias=self.add_qkvbias,
+            output_bias=self.add_final_linear_bias,
+            query_norm=head_norm if self.query_norm else None,
+            key_norm=head_norm if self.key_norm else None,
+            causal=causal,
+            window=self.sliding_window,
+        )
+        cross = (
+            replace(attention, causal=False, window=0, encoder_width=encoder_width) if encoder_width else None
+        )
+        activation = self.mlp_activation_fn.removeprefix("gated-")
+        mlp = MLPSpec(
+            self.hidden_size,
+            self.transformer_ff,
+            activation,
+            activation != self.mlp_activation_fn,
+            self.add_ffnbias,
+        )
+        return BlockSpec(attention, cross, mlp, replace(head_norm, width=self.hidden_size))
 
 
 class ModelSpec(Section):
@@ -109,8 +134,10 @@ class ModelSpec(Section):
     position_encoding_type: PositionEncoding = option(..., "How positions are encoded.")
     n_positions: Positive | None = option(None, "The longest sequence the model takes.")
     position_shift: Count = option(0, "The position of a sequence's first token, in sinusoidal encodings.")
-    share_embeddings: bool = option(False, "Whether source and target use one table.")
-    share_decoder_embeddings: bool = option(False, "Whether the output layer uses the target table.")
+    share_embeddings: bool = option(False, "Whether source and target share an embedding.")
+    share_decoder_embeddings: bool = option(
+        False, "Whether the output layer is tied to the target embedding."
+    )
     generator_bias: bool = option(True, "Whether the output layer has a bias.")
     add_estimator: bool = option(False, "Whether it has a head that estimates quality.")
 
@@ -120,6 +147,20 @@ class ModelSpec(Section):
         return (
             {"encoder": self.encoder, "decoder": self.decoder} if self.encoder else {"decoder": self.decoder}
         )
+
+    def blocks(self, stack: str) -> list[BlockSpec]:
+        """One for each layer of that stack."""
+        config, is_decoder = self.stacks[stack], stack == "decoder"
+        encoder_width = self.encoder.hidden_size if self.encoder and is_decoder else None
+        return [config.block(causal=is_decoder, encoder_width=encoder_width)] * config.layers
+
+    def quant_sites(self) -> list[Site]:
+        blocks = (
+            (stack, layer, block) for stack in self.stacks for layer, block in enumerate(self.blocks(stack))
+        )
+        return [
+            site for stack, layer, block in blocks for site in block.quant_sites(f"{stack}.layers.{layer}")
+        ]
 
     @property
     def without_estimator(self) -> "ModelSpec":

@@ -1,17 +1,15 @@
 """The modules of a transformer that hold weights, and the names by which a recipe picks them."""
 
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Iterable
 
 from trainkit.options import did_you_mean
-from trainkit.specs.model import ModelSpec, StackConfig
-
-Kind = Literal["linear", "table", "norm"]
+from trainkit.records import TokenKind
+from trainkit.specs.block import Kind, ModuleSpec
+from trainkit.specs.model import ModelSpec
 
 ALL_LINEAR = "all-linear"
 GENERATOR = "generator"
 
-_ATTENTION = ("linear_query", "linear_keys", "linear_values", "final_linear")
 # Our name for a part of a module's path, and what the Hugging Face families call it.
 _HF_NAMES = {
     "linear_query": "q_proj c_attn",
@@ -35,31 +33,35 @@ _HF_NAMES = {
 }
 
 
-def modules_of(architecture: ModelSpec) -> dict[str, Kind]:
-    """By their paths in the model."""
-    modules: dict[str, Kind] = {}
-    for name, stack in architecture.stacks.items():
-        modules[f"{name}.embeddings"] = "table"
+def module_specs(architecture: ModelSpec, *, with_estimator: bool = False) -> dict[str, ModuleSpec]:
+    """By their paths, in the model's order. A recipe cannot name the estimator's."""
+    modules: dict[str, ModuleSpec] = {}
+    for stack in architecture.stacks:
+        modules[f"{stack}.embeddings"] = ModuleSpec("embedding", "colwise")
         if architecture.position_encoding_type == "Learned":
-            modules[f"{name}.position_embeddings"] = "table"
-        block = list(_block(stack, crosses=name == "decoder" and architecture.encoder is not None))
+            modules[f"{stack}.position_embeddings"] = ModuleSpec("embedding", "replicated")
+        for layer, block in enumerate(architecture.blocks(stack)):
+            modules |= {f"{stack}.layers.{layer}.{path}": each for path, each in block.modules().items()}
+        modules[f"{stack}.final_norm"] = ModuleSpec("norm", "replicated")
+    modules[GENERATOR] = ModuleSpec("linear", "colwise")
+    if with_estimator and architecture.add_estimator:
         modules |= {
-            f"{name}.layers.{layer}.{path}": kind for layer in range(stack.layers) for path, kind in block
+            f"estimator.{each}": ModuleSpec("linear", "replicated") for each in ("first", "second", "output")
         }
-        modules[f"{name}.final_norm"] = "norm"
-    return modules | {GENERATOR: "linear"}
+    return modules
 
 
-def _block(stack: StackConfig, *, crosses: bool) -> Iterator[tuple[str, Kind]]:
-    for attention in ("self_attn", "context_attn")[: 1 + crosses]:
-        yield f"{attention}_norm", "norm"
-        yield from ((f"{attention}.{name}", "linear") for name in _ATTENTION)
-        yield from (
-            (f"{attention}.{name}", "norm") for name in ("query_norm", "key_norm") if getattr(stack, name)
-        )
-    yield "mlp_norm", "norm"
-    gated = ["up_proj"] if "gated" in stack.mlp_activation_fn else []
-    yield from ((f"mlp.{name}", "linear") for name in ("gate_up_proj", *gated, "down_proj"))
+def modules_of(architecture: ModelSpec) -> dict[str, Kind]:
+    return {path: each.kind for path, each in module_specs(architecture).items()}
+
+
+def tokens_read(architecture: ModelSpec) -> dict[str, TokenKind]:
+    """What the rows of each module's input are."""
+    kinds: dict[str, TokenKind] = {
+        path: "source" if each.reads_encoder or path.startswith("encoder.") else "target"
+        for path, each in module_specs(architecture, with_estimator=True).items()
+    }
+    return kinds | {GENERATOR: "supervised"}
 
 
 def tied_with(architecture: ModelSpec, module: str) -> list[str]:
@@ -88,8 +90,8 @@ def match_modules(names: Iterable[str], architecture: ModelSpec, kind: Kind | No
     names = list(names)
     return [
         path
-        for path, own_kind in modules_of(architecture).items()
-        if kind in (None, own_kind) and any(_picks(name, path, own_kind) for name in names)
+        for path, each in modules_of(architecture).items()
+        if kind in (None, each) and any(_picks(name, path, each) for name in names)
     ]
 
 

@@ -33,7 +33,7 @@ from trainkit.training.metrics.flops import FlopCounter
 from trainkit.training.metrics.profiler import Profiler, RunningProfiler
 from trainkit.training.metrics.reporter import RankUsage, Reporter
 from trainkit.training.metrics.writer import MetricsWriter, NullMetricsWriter, check_tensorboard
-from trainkit.training.model_setup import FrozenBase, parallelize_model, training_state
+from trainkit.training.model_setup import FrozenBase, build_objective, parallelize_model, training_state
 from trainkit.training.progress import Progress
 from trainkit.training.run.inheritance import KEEPS_STEP
 from trainkit.training.run.resolve import ResolvedRun
@@ -196,7 +196,16 @@ def _loop(
         metrics_writer, training.normalization, progress.step, min(filter(None, ends), default=None)
     )
     profiler = _profiler(resolved, passes, metrics_writer)
-    engine = Engine(state, passes, planner, training, learning_rate, world.control, compiles=compiles)
+    engine = Engine(
+        state,
+        passes,
+        build_objective(resolved, passes),
+        planner,
+        training,
+        learning_rate,
+        world.control,
+        compiles=compiles,
+    )
     return Loop(
         progress=progress,
         step_schedule=StepSchedule(resolved.recipe),

@@ -14,10 +14,11 @@ from trainkit.config.sections.training import TrainingConfig
 from trainkit.kernels.compile import compiling
 from trainkit.kernels.device import deterministic_kernels, using_tf32
 from trainkit.kernels.dropout import Dropout
-from trainkit.optim.schedules import LearningRate, LossScale, value_at
+from trainkit.objectives.base import Objective
+from trainkit.optim.schedules import LearningRate, LossScale
 from trainkit.options import format_size
 from trainkit.parallel.activation_checkpoint import BlockCheckpoints
-from trainkit.parallel.step_runner import StepRunner
+from trainkit.parallel.step_runner import LossFunction, StepRunner
 from trainkit.records import Batch, Step, Totals
 from trainkit.resources import return_large_blocks
 from trainkit.training.memory.planner import MemoryPlanner, StepPlan
@@ -25,14 +26,14 @@ from trainkit.training.progress import Update
 
 logger = logging.getLogger(__name__)
 
-# Runs each step's passes as they fit, and again in smaller ones if the device runs out after all.
-
-
 _LEAST_MAPPED_BYTES = 2**17
 
 
 class MemoryFittedRunner:
-    """All ranks call it, with equal fitters."""
+    """Runs a step's passes as they fit, and again in smaller ones if the device runs out of memory after all.
+
+    All ranks call it, with equal planners.
+    """
 
     def __init__(self, passes: StepRunner, planner: MemoryPlanner, comm: Comm) -> None:
         self.planner = planner
@@ -41,13 +42,15 @@ class MemoryFittedRunner:
         self._checkpoints = BlockCheckpoints(passes.model)
         self._has_warned = False
 
-    def run(self, batches: Sequence[Batch], dropouts: Sequence[Dropout], *weights: float) -> Totals:
+    def run(
+        self, batches: Sequence[Batch], dropouts: Sequence[Dropout], loss: LossFunction, weight: float
+    ) -> Totals:
         """As `StepRunner.run`."""
         layout = self._passes.layout
         while True:
             plan = None if self.planner.has_ample_room(batches) else self.planner.plan(batches)
             try:
-                totals = self._passes.run(*self._arranged(plan, batches, dropouts), *weights)
+                totals = self._passes.run(*self._arranged(plan, batches, dropouts), loss, weight)
                 break
             except torch.OutOfMemoryError:
                 smaller = self.planner.smaller_than(plan or self.planner.plan(batches), batches)
@@ -107,6 +110,7 @@ class Engine:
         self,
         state: TrainingState,
         passes: StepRunner,
+        objective: Objective,
         planner: MemoryPlanner,
         config: TrainingConfig,
         learning_rate: LearningRate,
@@ -115,6 +119,7 @@ class Engine:
         compiles: bool,
     ) -> None:
         self._state = state
+        self._objective = objective
         self._passes = passes
         self.fitted = MemoryFittedRunner(passes, planner, comm)
         self._config = config
@@ -124,11 +129,7 @@ class Engine:
 
     def forward_backward(self, step: Step, dropout: Dropout, scale: LossScale | None) -> Totals:
         """Leaves the gradient of the whole step's loss on the parameters, times the loss scale."""
-        # The only division of the loss: by the whole step's count, however it falls to ranks and batches.
-        count = step.tokens if self._config.normalization == "tokens" else step.rows
-        weight = (scale.value if scale else 1.0) / count
-        # The estimator's errors are averaged over the scored sequences instead.
-        share = value_at(step.number, self._config.estim_loss_lambda, self._config.estim_loss_lambda_steps)
+        loss, weight = self._objective.for_step(step, scale.value if scale else 1.0)
         dropouts = [dropout.at(index) for index in step.indices]
         device, config = self._state.model.device, self._config
         with (
@@ -136,7 +137,7 @@ class Engine:
             using_tf32(config.allow_tf32, device),
             compiling(self._compiles),
         ):
-            totals = self.fitted.run(step.batches, dropouts, weight, share * count / max(1, step.scored))
+            totals = self.fitted.run(step.batches, dropouts, loss, weight)
         return totals.over(self._comm)
 
     def apply(self, step: int, scale: LossScale | None) -> Update:

@@ -20,6 +20,7 @@ from trainkit.adapters import (
 from trainkit.checkpoint.state import TrainingState
 from trainkit.config.checks.model import frozen_modules
 from trainkit.config.recipe import Recipe
+from trainkit.config.sections.objective import objective_class
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel, base_weights
@@ -28,6 +29,7 @@ from trainkit.kernels.device import allocate, training_device
 from trainkit.kernels.linear import matmul_nt
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.transformer import NativeModel, init_weights
+from trainkit.objectives.base import Objective
 from trainkit.optim.muon import MatrixWork
 from trainkit.optim.optimizer import Optimizer, WeightAverage
 from trainkit.parallel.activation_checkpoint import checkpoint_modules
@@ -217,8 +219,14 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
         )
         passes = StepRunner(model, layout, training)
     passes.adapter_dropout = adapter_dropout
-    passes.teacher = load_teacher(training, description, device)
     return passes, frozen
+
+
+def build_objective(resolved: ResolvedRun, runner: StepRunner) -> Objective:
+    config, training = resolved.recipe.objective, resolved.recipe.training
+    teacher = load_teacher(training, resolved.description, runner.model.device)
+    sequence_ranks = runner.sequence.line if runner.sequence else None
+    return objective_class(config.type)(config.options, training, runner.model, teacher, sequence_ranks)
 
 
 def _with_base(resolved: ResolvedRun, model: NativeModel, base: FrozenBase, device: torch.device) -> Frozen:

@@ -11,7 +11,7 @@ from trainkit.formats.opening import StoredModel, open_model
 if TYPE_CHECKING:
     import torch
 
-    from trainkit.objectives.sft import Teacher
+    from trainkit.objectives.base import Teacher
 
 
 def with_pinned_teacher(recipe: Recipe) -> Recipe:
@@ -62,7 +62,7 @@ def load_teacher(
     import torch
 
     from trainkit.formats.model_folder import read_model
-    from trainkit.objectives.sft import Teacher
+    from trainkit.objectives.base import Teacher
 
     if (stored := open_teacher(training, description)) is None:
         return None

@@ -91,7 +91,7 @@ class Validator:
         data_rank = DataRank(
             next(number for number, each in enumerate(groups) if comm.rank in each), len(groups)
         )
-        feed = partial(sequence.feed, trains=False) if sequence else NativeModel.feed
+        feed = partial(sequence.feed, trains=False) if sequence else NativeModel.inputs
         eval_ranks = EvalRanks(
             comm, data_rank, feed, loan.settle, is_stopped, in_lockstep=sequence is not None
         )

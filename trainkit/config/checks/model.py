@@ -91,7 +91,7 @@ def _frozen_by_key(model: ModelConfig, training: TrainingConfig) -> dict[str, li
     modules = modules_of(model.resolved())
 
     def stack(name: str) -> list[str]:
-        return [path for path, kind in modules.items() if path.startswith(name) and kind != "table"]
+        return [path for path, kind in modules.items() if path.startswith(name) and kind != "embedding"]
 
     keys = {
         "training.freeze_encoder": (training.freeze_encoder, stack("encoder")),

@@ -1,9 +1,11 @@
 """The conflicts and unused keys across a recipe's corpora, transforms and model."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from trainkit.config.checks.model import EntropyLayers, weight_conflicts, weight_warnings
 from trainkit.config.sections.data import CorpusConfig, is_validation
+from trainkit.config.sections.objective import DEFAULT_OBJECTIVE, LOSS_KEYS, objective_class
 from trainkit.config.sections.root import RecipeKeys
 from trainkit.config.sections.tokenizers import MODEL_KEYS, OnmtTokenizeConfig, SpecialTokens, SubwordConfig
 from trainkit.config.sections.transform_options import AMENDED
@@ -133,9 +135,22 @@ def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield from _model_conflicts(recipe)
 
 
+def _objective_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    if (name := recipe.objective.type) == DEFAULT_OBJECTIVE:
+        return
+    objective, basis = objective_class(name), ("objective.type",)
+    for key, off in LOSS_KEYS.items():
+        if attrgetter(key)(recipe) and key not in objective.reads:
+            yield Diagnostic(key, f"does not apply to the objective {name}; set it to {off}", basis)
+    if recipe.training.sequence_parallel_size > 1 and not objective.is_per_token:
+        message = f"must be 1, as the objective {name} needs whole sequences"
+        yield Diagnostic("training.sequence_parallel_size", message, basis)
+
+
 def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     yield from _corpus_conflicts(recipe)
     yield from _hf_conflicts(recipe)
+    yield from _objective_conflicts(recipe)
     yield from recipe.fit.conflicts()
     yield from EntropyLayers(recipe.training, recipe.model.resolved()).conflicts()
     yield from weight_conflicts(recipe.model, recipe.training, recipe.tokenizer)

@@ -10,6 +10,7 @@ from trainkit.config.checks.parallelism import ParallelismCheck
 from trainkit.config.sections.data import CorpusConfig, Side, is_validation
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.config.sections.model import ModelConfig
+from trainkit.config.sections.objective import ObjectiveConfig
 from trainkit.config.sections.tokenizers import SpecialTokens, SubwordConfig
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.config.sections.transforms import (
@@ -81,6 +82,7 @@ class RecipeKeys(SpecialTokens):
     transforms_configs: TransformsConfig = option(TransformsConfig.model_construct(), "Transform options.")
     data: dict[str, CorpusConfig] = option({}, "Corpora by name. `valid` and `valid_*` are validation sets.")
     model: ModelConfig = option(ModelConfig.model_construct(), "The transformer.")
+    objective: ObjectiveConfig = option(ObjectiveConfig.model_construct(), "What training minimises.")
     training: TrainingConfig = option(TrainingConfig.model_construct(), "How it is trained.")
     inference: InferenceConfig = option(InferenceConfig.model_construct(), "How it decodes.")
 

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from trainkit.config.sections.distributed import SequenceParallelConfig
-from trainkit.models.transformer import ModelInputs, NativeModel, StackInputs
+from trainkit.models.base import ModelInputs, StackInputs
+from trainkit.models.transformer import NativeModel
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.sequence.attention import SplitAttention
 from trainkit.parallel.sequence.partition import KeyRanges, SequencePartition, Work, split
@@ -44,7 +45,8 @@ def partition_batch(
 
 def _token_cost(stack: StackConfig) -> int:
     """In query-key pairs, each of which takes two products of the heads' width."""
-    return stack.block_weights() // (2 * stack.heads * stack.head_width)
+    block = stack.block(causal=False)
+    return sum(each.cost().per_token for each in block.layers.values()) // block.attention.cost().per_pair
 
 
 def ulysses_size(

@@ -12,17 +12,13 @@ from torch import nn
 from trainkit.adapters import LoraLinear
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.kernels.attention import has_fused_kernel, is_banded
+from trainkit.kernels.cross_entropy import chunk_rows
 from trainkit.kernels.padded_groups import group_by_length
 from trainkit.models.block import Attention, Block
 from trainkit.models.transformer import NativeModel
-from trainkit.objectives.cross_entropy import chunk_rows
 from trainkit.parallel.stages import Part, Stage
 from trainkit.records import Integers
-from trainkit.specs.model import StackConfig
-
-# The bytes that each layer keeps for its backward pass, and needs while that runs.
-#
-# These follow what the kernels save, tensor by tensor. The tests compare them with the real allocations.
+from trainkit.specs.block import AttentionSpec, NormSpec
 
 
 @dataclass(frozen=True)
@@ -66,7 +62,10 @@ class BlockCost:
 
 @dataclass(frozen=True)
 class LayerCosts:
-    """On one rank, whose share of the heads and of the tokens a tensor or a sequence split sets."""
+    """The bytes that each layer saves for its backward pass on one rank, and needs while that runs.
+
+    They follow what the kernels save, tensor by tensor. The tests compare them with real allocations.
+    """
 
     training: TrainingConfig
     device: torch.device
@@ -94,17 +93,17 @@ class LayerCosts:
     def tokens(self, lengths: Integers) -> float:
         return int(lengths.sum()) / self.sequence_ranks
 
-    def block(self, block: Block, stack: str, config: StackConfig, lengths: Lengths) -> BlockCost:
-        own, again = lengths.of(stack), self.training.recomputed(self.sequence_ranks)
-        parts = [("mha", self._attention(block.self_attn, config, own, None, causal=stack == "decoder"))]
-        if stack == "decoder" and lengths.source is not None:
-            parts.append(
-                ("mha", self._attention(block.context_attn, config, own, lengths.source, causal=False))
-            )
-        parts.append(("ffn", self._feed_forward(block, config, self.tokens(own))))
-        stream = self.tokens(own) * config.hidden_size * self.stored
+    def block(self, block: Block, stack: str, lengths: Lengths) -> BlockCost:
+        spec, queries = block.spec, lengths.of(stack)
+        again = self.training.recomputed(self.sequence_ranks)
+        parts = [("mha", self._attention(block.self_attn, spec.attention, queries, queries))]
+        if spec.cross_attention:
+            keys = lengths.of("encoder")
+            parts.append(("mha", self._attention(block.context_attn, spec.cross_attention, queries, keys)))
+        parts.append(("ffn", self._feed_forward(block, self.tokens(queries))))
+        stream = self.tokens(queries) * spec.norm.width * self.stored
         # Each sublayer's norm keeps its input, and its output's dropout a mask.
-        around = len(parts) * stream * (self._norm_copies(config) + self.mask / self.stored)
+        around = len(parts) * stream * (self._norm_copies(spec.norm) + self.mask / self.stored)
         kept = around + sum(stream if kind in again else each.kept for kind, each in parts)
         peak = kept + 2 * stream + max(each.scratch + each.kept * (kind in again) for kind, each in parts)
         return BlockCost(stream, stream if "block" in again else kept, peak)
@@ -122,16 +121,17 @@ class LayerCosts:
         casts = (rows * width + weights) * narrow * (self.stored == 4) + weights * narrow
         return states + gradients + max(gradients, casts + logits * (8 + narrow))
 
-    def _norm_copies(self, config: StackConfig) -> int:
+    def _norm_copies(self, norm: NormSpec) -> int:
         """Without a kernel of its own, a 16-bit RMS norm keeps two fp32 tensors and one more."""
-        return 5 if config.layer_norm == "rms" and self.stored < 4 and self.device.type == "cpu" else 1
+        return 5 if norm.kind == "rms" and self.stored < 4 and self.device.type == "cpu" else 1
 
-    def _feed_forward(self, block: Block, config: StackConfig, tokens: float) -> Cost:
-        mlp, inner = block.mlp, tokens * config.transformer_ff / self.tensor_ranks
+    def _feed_forward(self, block: Block, tokens: float) -> Cost:
+        mlp, spec = block.mlp, block.spec.ffn
+        inner = tokens * spec.inner_width / self.tensor_ranks
         entries = [mlp.gate_up_proj] if mlp.up_proj is None else [mlp.gate_up_proj, mlp.up_proj]
-        kept = self._linears(entries, tokens * config.hidden_size, self.stored)
+        kept = self._linears(entries, tokens * spec.width, self.stored)
         output = self._linears([mlp.down_proj], inner, self.computed)
-        if config.mlp_activation_fn == "relu":
+        if spec.activation == "relu" and not spec.gated:
             return Cost(kept + max(output, inner * self.computed), 2 * inner * self.computed)
         kept += output + inner * (len(entries) * self.computed + self.activation_mask)
         # The activation's backward pass runs when the last layer has let go of its input.
@@ -143,39 +143,32 @@ class LayerCosts:
             ),
         )
 
-    def _attention(
-        self, layer: Attention, config: StackConfig, own: Integers, source: Integers | None, *, causal: bool
-    ) -> Cost:
-        keys, entries = own if source is None else source, [layer.linear_keys, layer.linear_values]
-        normed, inner = (
-            self.tokens(own) * config.hidden_size,
-            self.tokens(own) * self._width(config.heads, config),
-        )
-        if source is None:
+    def _attention(self, layer: Attention, spec: AttentionSpec, queries: Integers, keys: Integers) -> Cost:
+        entries, normed = [layer.linear_keys, layer.linear_values], self.tokens(queries) * spec.width
+        inner = self.tokens(queries) * self._width(spec.heads, spec)
+        if spec.encoder_width is None:
             kept = self._linears([layer.linear_query, *entries], normed, self.stored)
         else:
             # The encoder's output is there anyway, so only copies of it count.
-            memory = self.tokens(keys) * layer.linear_keys.in_features
             kept = self._linears([layer.linear_query], normed, self.stored)
-            kept += self._linears(entries, memory, self.stored, is_kept=True)
-        kept += self.stored * inner * (config.query_norm + config.key_norm * config.key_heads / config.heads)
-        core, keeps_output = self._attend(
-            config, own, keys, causal, 0 if source is not None else config.sliding_window
+            kept += self._linears(entries, self.tokens(keys) * spec.encoder_width, self.stored, is_kept=True)
+        kept += (
+            self.stored * inner * (bool(spec.query_norm) + bool(spec.key_norm) * spec.kv_heads / spec.heads)
         )
+        core, keeps_output = self._attend(spec, queries, keys)
         kept += core.kept + self._linears([layer.final_linear], inner, self.computed, is_kept=keeps_output)
         return Cost(kept, core.scratch)
 
-    def _attend(
-        self, config: StackConfig, queries: Integers, keys: Integers, causal: bool, window: int
-    ) -> tuple[Cost, bool]:
+    def _attend(self, spec: AttentionSpec, queries: Integers, keys: Integers) -> tuple[Cost, bool]:
         """Also whether the kernel keeps the very tensor that it returns."""
+        causal, window = spec.causal, spec.window
         training, size, is_cpu = self.training, self.computed, self.device.type == "cpu"
-        width, key_width = (self._width(each, config) for each in (config.heads, config.key_heads))
+        width, key_width = (self._width(each, spec) for each in (spec.heads, spec.kv_heads))
         is_written_out = any(training.attention_dropout)
         is_fused = (
             training.self_attn_backend == "flash"
             and not is_written_out
-            and has_fused_kernel(self.device, training.torch_compute_dtype, config.head_width)
+            and has_fused_kernel(self.device, training.torch_compute_dtype, spec.head_dim)
         )
         if is_fused or self.sequence_ranks > 1:
             kept = (
@@ -190,7 +183,7 @@ class LayerCosts:
         rows, high, wide = np.array(rectangles, float).T
         query_slots, key_slots = rows @ high, rows @ wide
         if is_written_out:
-            scores = rows * high * wide * config.heads / self.tensor_ranks
+            scores = rows * high * wide * spec.heads / self.tensor_ranks
             tensors = size * (query_slots * width + 2 * key_slots * key_width)
             # The softmax in fp32, the mask, and the weights after it.
             return Cost(tensors + scores.sum() * (5 + size), tensors + scores.max() * (8 - size)), False
@@ -201,8 +194,8 @@ class LayerCosts:
         is_whole = is_whole and not (causal and is_banded(self.device, int(high[0])))
         return Cost(tensors + size * windows, tensors), is_whole
 
-    def _width(self, heads: int, config: StackConfig) -> float:
-        return heads * config.head_width / self.tensor_ranks
+    def _width(self, heads: int, spec: AttentionSpec) -> float:
+        return heads * spec.head_dim / self.tensor_ranks
 
     def _linears(
         self, layers: Iterable[nn.Module], values: float, size: int, *, is_kept: bool = False
@@ -261,13 +254,13 @@ class Activations:
         if self.frees_gradients and passes == 1:
             absent = np.cumsum([0, *self._block_gradients])
             running, last = (
-                np.append(running, loss - self._table_bytes) - absent,
-                self._table_bytes * self._is_tied,
+                np.append(running, loss - self._embedding_bytes) - absent,
+                self._embedding_bytes * self._is_tied,
             )
         else:
-            # A tied table's gradient from the loss waits for the one from the embedding.
-            waiting = self._table_bytes * self._is_tied
-            running, last = np.append(running + waiting, loss), waiting + self._table_bytes
+            # A tied embedding's gradient from the loss waits for the one from the embedding.
+            waiting = self._embedding_bytes * self._is_tied
+            running, last = np.append(running + waiting, loss), waiting + self._embedding_bytes
         others = below[:, -1] * (min(passes, self.in_flight) - 1)
         return (
             self._around_blocks(lengths, passes)
@@ -283,8 +276,8 @@ class Activations:
     def _block_costs(self, lengths: Lengths) -> dict[str, BlockCost]:
         """A stack's last block stands for all."""
         return {
-            name: self.layers.block(getattr(self.model, name).layers[-1], name, config, lengths)
-            for name, config in self.model.architecture.stacks.items()
+            name: self.layers.block(getattr(self.model, name).layers[-1], name, lengths)
+            for name in self.model.architecture.stacks
         }
 
     def _around_blocks(self, lengths: Lengths, passes: int) -> float:
@@ -315,9 +308,11 @@ class Activations:
         return next((number for number, each in enumerate(self._block_gradients) if each), len(self.blocks))
 
     @cached_property
-    def _table_bytes(self) -> float:
-        table = self.model.decoder.embeddings
-        return table.weight.numel() * self.layers.stored * is_trained(table) / self.layers.tensor_ranks
+    def _embedding_bytes(self) -> float:
+        embedding = self.model.decoder.embeddings
+        return (
+            embedding.weight.numel() * self.layers.stored * is_trained(embedding) / self.layers.tensor_ranks
+        )
 
     @cached_property
     def _update_bytes(self) -> float:

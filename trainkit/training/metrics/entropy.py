@@ -75,7 +75,7 @@ class EntropyProbe:
     @torch.no_grad()
     def _measure(self, model: NativeModel, batch: Batch) -> float:
         # The run's own model knows the device. The copy may have no weight to tell it by until a block runs.
-        feed = self._state.model.feed(batch_prefix(batch, PROBE_TOKENS))
+        feed = self._state.model.inputs(batch_prefix(batch, PROBE_TOKENS))
         watched = {"self": self._watch("self", feed.target.attend)}
         if feed.attend_to_source:
             watched["context"] = self._watch("context", feed.attend_to_source)

@@ -11,7 +11,8 @@ from trainkit.adapters import LoraLinear
 from trainkit.kernels.linear import matmul_nt
 from trainkit.models.transformer import NativeModel
 from trainkit.records import Batch, Integers
-from trainkit.specs.model import StackConfig
+from trainkit.specs.block import AttentionSpec
+from trainkit.specs.modules import tokens_read
 
 _CPU_SIDES, _ACCELERATOR_SIDES = (256, 512, 1024, 2048), (1024, 4096, 8192)
 _TRIALS = 5
@@ -26,30 +27,28 @@ class FlopCounter:
     """
 
     def __init__(self, model: NativeModel) -> None:
-        self._architecture = model.architecture
+        architecture = model.architecture
+        self._blocks = Counter(
+            (stack, each) for stack in architecture.stacks for each in architecture.blocks(stack)
+        )
         self._for_each: Counter[str] = Counter()
+        kinds = tokens_read(architecture)
         for path, module in model.named_modules():
             if isinstance(module, nn.Linear | LoraLinear) and not path.startswith("estimator"):
-                self._for_each[_tokens_through(path)] += _for_each_token(module)
+                self._for_each[kinds[path]] += _for_each_token(module)
 
     def of(self, batch: Batch) -> int:
-        encoder, decoder = self._architecture.encoder, self._architecture.decoder
-        targets, sources = batch.target_lengths.astype(np.int64), batch.source_lengths
-        total = self._for_each["target"] * len(batch.inputs)
+        targets = batch.target_lengths.astype(np.int64)
+        sources = targets[:0] if batch.source_lengths is None else batch.source_lengths.astype(np.int64)
+        total = self._for_each["target"] * len(batch.inputs) + self._for_each["source"] * int(sources.sum())
         total += self._for_each["supervised"] * batch.supervised_tokens
-        total += _attending(decoder, _pairs_up_to_self(targets, decoder.sliding_window))
-        if encoder and sources is not None:
-            tokens = int(sources.sum())
-            total += self._for_each["source"] * tokens + _attending(decoder, int(targets @ sources))
-            total += _attending(encoder, 2 * _pairs_up_to_self(sources, encoder.sliding_window) - tokens)
+        for (stack, block), count in self._blocks.items():
+            pairs = _visible_pairs(block.attention, targets if stack == "decoder" else sources)
+            products = block.attention.cost().per_pair * pairs
+            if block.cross_attention:
+                products += block.cross_attention.cost().per_pair * int(targets @ sources)
+            total += 6 * count * products
         return total
-
-
-def _tokens_through(path: str) -> str:
-    reads_source = path.endswith(("context_attn.linear_keys", "context_attn.linear_values"))
-    if reads_source or path.startswith("encoder"):
-        return "source"
-    return "supervised" if path == "generator" else "target"
 
 
 def _for_each_token(layer: nn.Linear | LoraLinear) -> int:
@@ -60,14 +59,10 @@ def _for_each_token(layer: nn.Linear | LoraLinear) -> int:
     return total
 
 
-def _attending(stack: StackConfig, pairs: int) -> int:
-    return 12 * stack.layers * stack.heads * stack.head_width * pairs
-
-
-def _pairs_up_to_self(lengths: Integers, window: int) -> int:
-    lengths = lengths.astype(np.int64)
-    reach = np.minimum(lengths, window) if window else lengths
-    return int((reach * (reach + 1) // 2 + (lengths - reach) * reach).sum())
+def _visible_pairs(attention: AttentionSpec, lengths: Integers) -> int:
+    reach = np.minimum(lengths, attention.window) if attention.window else lengths
+    up_to_self = int((reach * (reach + 1) // 2 + (lengths - reach) * reach).sum())
+    return up_to_self if attention.causal else 2 * up_to_self - int(lengths.sum())
 
 
 def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -16,7 +16,6 @@ from trainkit.optim.optimizer import factory_for
 from trainkit.parallel.costs import ModelParallelCosts
 from trainkit.parallel.sequence.sharder import ulysses_size
 from trainkit.parallel.stages import holders_of
-from trainkit.parallel.tensor import shard_shape
 from trainkit.records import Batch
 from trainkit.resources import usable_cores
 from trainkit.training.memory.fit import Describe, largest_step, summary
@@ -51,7 +50,10 @@ def _shards(splits: ModelParallelCosts) -> dict[str, dict[str, Any]]:
     holders = holders_of(splits.model, splits.stages, grid.pipeline)
     shards = splits.recipe.training.shards(grid.holders)
     for name, parameter in splits.model.named_parameters():
-        cuts = [shard_shape(name, parameter.shape, place, grid.tensor) for place in range(grid.tensor)]
+        cuts = [
+            splits.tensor_plan.shard_shape(name, parameter.shape, place, grid.tensor)
+            for place in range(grid.tensor)
+        ]
         found[name] = {
             "shape": list(parameter.shape),
             "pipeline": holders[name],

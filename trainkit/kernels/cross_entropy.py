@@ -1,0 +1,287 @@
+"""Cross-entropy and log-probabilities, fused with the output layer in chunks: full logits never exist."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainkit.kernels.linear import add_weight_gradient, matmul_nt, weight_gradient
+
+# Logits in one chunk. On the CPU they should stay in cache; an accelerator wants few, large kernels.
+CPU_CHUNK_LOGITS = 2**22
+ACCELERATOR_CHUNK_LOGITS = 2**26
+_LEAST_CHUNK_ROWS = 128
+
+
+def chunk_rows(vocabulary_size: int, device: torch.device) -> int:
+    budget = CPU_CHUNK_LOGITS if device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
+    return max(_LEAST_CHUNK_ROWS, budget // vocabulary_size)
+
+
+class Projection(NamedTuple):
+    """logits = hidden @ weight.T + bias, and with LoRA + low @ up.T. The products are computed in `dtype`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    low: Tensor | None
+    up: Tensor | None
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Scores chunks of logits that cover the whole vocabulary. Tensor parallelism has a subclass for shards.
+
+    There are `finer` times the usual number of chunks. Guessing `never_right`, the unknown token, is wrong.
+    """
+
+    is_sharded: ClassVar[bool] = False
+
+    finer: int = 1
+    never_right: int | None = field(default=None, kw_only=True)
+
+    def chunks(self, tokens: int, weight: Tensor) -> Iterator[slice]:
+        rows = chunk_rows(self.vocabulary_size(len(weight)), weight.device) // self.finer
+        return (slice(start, start + rows) for start in range(0, tokens, rows))
+
+    def enter(self, hidden: Tensor) -> Tensor:
+        """The output layer's input, [tokens, hidden], with any exchange that its gradient needs."""
+        return hidden
+
+    def vocabulary_size(self, columns: int) -> int:
+        return columns
+
+    def score(
+        self, logits: Tensor, labels: Tensor, dtype: torch.dtype, smoothing: float
+    ) -> tuple[Tensor, Tensor]:
+        """logits: [rows, columns]. Returns their probabilities, and the sums of `smoothed`."""
+        logits, columns = logits.to(dtype), logits.shape[1]
+        probabilities, best = logits.softmax(1), argmax_rows(logits)[:, None]
+        # The likeliest token's probability cannot underflow, so all log-probabilities follow from its.
+        highest, on_best = logits.gather(1, best)[:, 0], -probabilities.gather(1, best)[:, 0].log()
+        nll = (highest - logits.gather(1, labels[:, None])[:, 0] + on_best).sum()
+        on_all = (highest - logits.mean(1) + on_best).sum() * columns if smoothing else nll
+        return probabilities, self.smoothed(
+            nll, on_all, self._correct(best[:, 0], labels), smoothing, columns
+        )
+
+    def row_scores(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each row's log-sum-exp, its label's logit and its sum, all [rows], and the right guesses."""
+        at_label = logits.gather(1, labels[:, None])[:, 0]
+        return logits.logsumexp(1), at_label, logits.sum(1), self._correct(argmax_rows(logits), labels)
+
+    def _correct(self, best: Tensor, labels: Tensor) -> Tensor:
+        is_right = best == labels
+        return (is_right if self.never_right is None else is_right & (labels != self.never_right)).sum()
+
+    def smoothed(
+        self, nll: Tensor, on_all: Tensor, correct: Tensor, smoothing: float, columns: int
+    ) -> Tensor:
+        """The loss, the plain log loss and the right guesses. `on_all` is the log loss of every token."""
+        on_each_other = smoothing / (self.vocabulary_size(columns) - 1)
+        loss = (1 - smoothing) * nll + on_each_other * (on_all - nll) if smoothing else nll
+        return torch.stack([loss, nll, correct.to(nll.dtype)])
+
+    def gradient(self, probabilities: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        """Predicted less wanted probabilities, as [rows, columns]. It reuses `probabilities`."""
+        on_each_other = smoothing / (self.vocabulary_size(probabilities.shape[1]) - 1)
+        if smoothing:
+            probabilities -= on_each_other
+        return self.subtract_at_labels(probabilities, labels, 1 - smoothing - on_each_other)
+
+    def local_columns(self, full: Tensor, columns: int) -> Tensor:
+        return full
+
+    def total_and_mean(self, logits: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's log-sum-exp, and its sum under `weights`. [rows, columns] -> [rows]"""
+        return logits.logsumexp(1), (logits * weights).sum(1)
+
+    def subtract_at_labels(self, values: Tensor, labels: Tensor, amount: float) -> Tensor:
+        """Subtracts `amount` at each row's label, in place."""
+        return values.scatter_(1, labels[:, None], values.gather(1, labels[:, None]) - amount)
+
+
+@dataclass(frozen=True)
+class TeacherKL:
+    """Adds weight x temperature^2 x KL(q || p) to the loss, where q comes from `logits(states)`.
+
+    states: [supervised tokens, width]. `logits` gives the whole vocabulary, also under tensor parallelism.
+    """
+
+    states: Tensor
+    logits: Callable[[Tensor], Tensor]
+    weight: float
+    temperature: float
+
+    def on(self, chunk: slice, logits: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
+        """logits: [rows, columns]. Returns the summed term, and its gradient with respect to them."""
+        log_wanted = (self.logits(self.states[chunk]) / self.temperature).log_softmax(1, logits.dtype)
+        wanted, scaled = log_wanted.exp(), logits / self.temperature
+        local = softmax.local_columns(wanted, logits.shape[1])
+        total, mean = softmax.total_and_mean(scaled, local)
+        divergence = ((wanted * log_wanted).sum(1) + (total - mean)).sum()
+        factor = self.weight * self.temperature
+        gradient = scaled.sub_(total[:, None]).exp_().sub_(local).mul_(factor)
+        return factor * self.temperature * divergence, gradient
+
+
+def argmax_rows(scores: Tensor) -> Tensor:
+    # numpy's argmax is vectorised, and several times as fast as torch's on the CPU.
+    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+
+
+def chunked_cross_entropy(
+    projection: Projection,
+    labels: Tensor,
+    softmax: Softmax,
+    teacher: TeacherKL | None,
+    smoothing: float,
+    loss_weight: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """labels: [tokens]. Returns the summed loss, the summed log loss and the right guesses."""
+    scale = loss_weight if projection.dtype == torch.float16 else 1.0
+    with torch.autocast(labels.device.type, enabled=False):
+        return _CrossEntropy.apply(
+            *projection, labels, softmax, teacher, smoothing, scale, torch.is_grad_enabled()
+        )
+
+
+def chunked_logprobs(projection: Projection, labels: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
+    """labels: [tokens]. Returns their log-probabilities, [tokens], and the number of right guesses."""
+    with torch.autocast(labels.device.type, enabled=False):
+        return _Logprobs.apply(*projection, labels, softmax)
+
+
+class _Product:
+    """inputs @ weight.T in chunks of rows, and the gradients of both, which are summed in at least fp32."""
+
+    def __init__(
+        self, inputs: Tensor, weight: Tensor, dtype: torch.dtype, for_inputs: bool, for_weight: bool
+    ) -> None:
+        self._wide = torch.promote_types(dtype, torch.float32)
+        self._inputs, self._weight = inputs.to(dtype), weight.to(dtype)
+        self._input_gradient = torch.empty_like(inputs, dtype=self._wide) if for_inputs else None
+        self._for_weight = for_weight
+        self._weight_sum: Tensor | None = None
+
+    def logits(self, chunk: slice, bias: Tensor | None = None) -> Tensor:
+        return matmul_nt(self._inputs[chunk], self._weight, bias)
+
+    def add_gradients(self, chunk: slice, gradient: Tensor) -> None:
+        if self._input_gradient is not None:
+            self._input_gradient[chunk] = matmul_nt(gradient, self._weight.T)
+        if self._weight_sum is not None:
+            add_weight_gradient(self._weight_sum, gradient, self._inputs[chunk])
+        elif self._for_weight:
+            self._weight_sum = weight_gradient(gradient, self._inputs[chunk]).to(self._wide)
+
+    def gradients(self) -> tuple[Tensor | None, Tensor | None]:
+        if self._for_weight and self._weight_sum is None:
+            return self._input_gradient, torch.zeros_like(self._weight, dtype=self._wide)
+        return self._input_gradient, self._weight_sum
+
+
+class _ChunkedLogits:
+    """A projection's logits, chunk by chunk, and the gradients of those of its tensors that need one."""
+
+    def __init__(self, projection: Projection, needs: Sequence[bool]) -> None:
+        hidden, weight, bias, low, up, dtype = projection
+        self.wide = torch.promote_types(dtype, torch.float32)
+        self._dtype = dtype
+        self._main = _Product(hidden, weight, dtype, *needs[:2])
+        self._lora = None if low is None or up is None else _Product(low, up, dtype, *needs[3:5])
+        self._bias = None if bias is None else bias.to(dtype)
+        self._bias_sum = weight.new_zeros(len(weight), dtype=self.wide) if needs[2] else None
+
+    def __getitem__(self, chunk: slice) -> Tensor:
+        logits = self._main.logits(chunk, self._bias)
+        return logits.add_(self._lora.logits(chunk)) if self._lora else logits
+
+    def add_gradients(self, chunk: slice, gradient: Tensor) -> None:
+        """gradient: [rows, columns], with respect to that chunk's logits."""
+        if self._bias_sum is not None:
+            self._bias_sum += gradient.sum(0)
+        gradient = gradient.to(self._dtype)
+        for product in filter(None, (self._main, self._lora)):
+            product.add_gradients(chunk, gradient)
+
+    def gradients(self) -> tuple[Tensor | None, ...]:
+        return (
+            *self._main.gradients(),
+            self._bias_sum,
+            *(self._lora.gradients() if self._lora else (None, None)),
+        )
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Computes each chunk's gradients while its logits are at hand. The backward pass only scales them."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        projection = Projection(*arguments[:6])
+        labels, softmax, teacher, smoothing, context.scale, with_gradients = arguments[6:]
+        needs = [with_gradients and need for need in context.needs_input_grad[:5]]
+        chunks = _ChunkedLogits(projection, needs)
+        sums = projection.hidden.new_zeros(3, dtype=chunks.wide)
+        for chunk in softmax.chunks(len(labels), projection.weight):
+            logits = chunks[chunk]
+            kl = teacher.on(chunk, logits.to(chunks.wide), softmax) if teacher else None
+            probabilities, chunk_sums = softmax.score(logits, labels[chunk], chunks.wide, smoothing)
+            del logits
+            sums += chunk_sums
+            if kl:
+                sums[0] += kl[0]
+            if not any(needs):
+                continue
+            gradient = softmax.gradient(probabilities, labels[chunk], smoothing)
+            if kl:
+                gradient += kl[1]
+            if context.scale != 1:
+                gradient *= context.scale
+            chunks.add_gradients(chunk, gradient)
+            del probabilities, gradient  # They would lie beside the next chunk's.
+        context.save_for_backward(*chunks.gradients())
+        loss, nll, correct = (each.clone() for each in sums)
+        context.mark_non_differentiable(nll, correct)
+        return loss, nll, correct
+
+    @staticmethod
+    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        scale = output_gradients[0] / context.scale
+        gradients = (None if each is None else each.contiguous() * scale for each in context.saved_tensors)
+        return *gradients, *[None] * 7
+
+
+class _Logprobs(torch.autograd.Function):
+    """Keeps each row's log-sum-exp, and computes each chunk's logits again in the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        projection, (labels, softmax) = Projection(*arguments[:6]), arguments[6:]
+        chunks = _ChunkedLogits(projection, [False] * 5)
+        totals, logprobs = (labels.new_empty(len(labels), dtype=chunks.wide) for _ in range(2))
+        correct = totals.new_zeros(())
+        for chunk in softmax.chunks(len(labels), projection.weight):
+            totals[chunk], at_label, _, right = softmax.row_scores(
+                chunks[chunk].to(chunks.wide), labels[chunk]
+            )
+            logprobs[chunk] = at_label - totals[chunk]
+            correct += right
+        context.save_for_backward(*projection[:5], labels, totals)
+        context.dtype, context.softmax = projection.dtype, softmax
+        context.mark_non_differentiable(correct)
+        return logprobs, correct
+
+    @staticmethod
+    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, low, up, labels, totals = context.saved_tensors
+        projection = Projection(hidden, weight, bias, low, up, context.dtype)
+        chunks, softmax = _ChunkedLogits(projection, context.needs_input_grad), context.softmax
+        for chunk in softmax.chunks(len(labels), weight):
+            probabilities = chunks[chunk].to(chunks.wide).sub_(totals[chunk, None]).exp_()
+            gradient = softmax.subtract_at_labels(probabilities, labels[chunk], 1.0)
+            chunks.add_gradients(chunk, gradient.mul_(-output_gradients[0][chunk, None]))
+        return *(None if each is None else each.contiguous() for each in chunks.gradients()), None, None, None

@@ -1,0 +1,87 @@
+"""The output layer: the only code that projects hidden states to logits."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.kernels.cross_entropy import (
+    Projection,
+    Softmax,
+    TeacherKL,
+    chunked_cross_entropy,
+    chunked_logprobs,
+)
+from trainkit.kernels.device import to_device
+from trainkit.records import IGNORED, Integers, Totals
+
+
+@dataclass(frozen=True)
+class TokenMetrics:
+    """Sums over a pass's supervised tokens, still on the device: the log loss and the right guesses."""
+
+    nll: Tensor
+    correct: Tensor
+    tokens: int
+
+    def totals(self, loss: Tensor, rows: int) -> Totals:
+        """Waits for the device."""
+        return Totals(loss.item(), self.nll.item(), int(self.correct.item()), self.tokens, rows)
+
+
+@dataclass(frozen=True)
+class LMHead:
+    """`layer` is the model's `generator`: a linear layer, with or without LoRA.
+
+    Under tensor parallelism it holds a shard of the vocabulary, and `softmax` does the exchanges.
+    `loss_weight` is what the loss will be multiplied by. It changes no value, but fp16 gradients are computed
+    at that scale, so that loss scaling keeps them in range.
+    """
+
+    layer: Any
+    softmax: Softmax = field(default_factory=Softmax)
+    loss_weight: float = 1.0
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, vocabulary], for a model that is not sharded."""
+        if self.softmax.is_sharded:
+            raise NotImplementedError("tensor parallelism never gathers logits; use token_logprobs")
+        return self.layer(hidden)
+
+    def cross_entropy(
+        self, hidden: Tensor, labels: Integers, smoothing: float = 0.0, teacher: TeacherKL | None = None
+    ) -> tuple[Tensor, TokenMetrics]:
+        """The loss, summed over the supervised tokens. hidden: [tokens, hidden]. labels: [tokens].
+
+        `smoothing` is spread evenly over all tokens but the right one. The gradients are computed at once, so
+        this is quicker than `token_logprobs`, but no token can be weighted afterwards.
+        """
+        weights, ids = self._supervised(hidden, labels)
+        loss, nll, correct = chunked_cross_entropy(
+            weights, ids, self.softmax, teacher, smoothing, self.loss_weight
+        )
+        return loss, TokenMetrics(nll, correct, len(ids))
+
+    def token_logprobs(self, hidden: Tensor, labels: Integers) -> tuple[Tensor, TokenMetrics]:
+        """Each label's log-probability, as [supervised tokens] in at least fp32, with a gradient.
+
+        hidden: [tokens, hidden]. labels: [tokens]. Those that are `IGNORED` are left out.
+        """
+        weights, ids = self._supervised(hidden, labels)
+        logprobs, correct = chunked_logprobs(weights, ids, self.softmax)
+        return logprobs, TokenMetrics(-logprobs.detach().sum(), correct, len(ids))
+
+    def _supervised(self, hidden: Tensor, labels: Integers) -> tuple[Projection, Tensor]:
+        hidden = self.softmax.enter(hidden)
+        supervised = np.flatnonzero(labels != IGNORED)
+        if len(supervised) < len(labels):
+            hidden = hidden.index_select(0, to_device(supervised, hidden.device))
+        ids, kind = to_device(labels[supervised], hidden.device).long(), hidden.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+        # A quantized weight is unpacked here.
+        weight = self.layer.weight if isinstance(self.layer.weight, Tensor) else self.layer.weight.to(dtype)
+        lora = self.layer.low_rank_term(hidden) if hasattr(self.layer, "low_rank_term") else None
+        low, up = lora or (None, None)
+        return Projection(hidden, weight, self.layer.bias, low, up, dtype), ids

@@ -1,0 +1,174 @@
+"""The layers of a transformer block, as plain data.
+
+Each layer declares its modules, how tensor parallelism shards them, its quantization sites and its cost.
+Other packages ask these specs, and spell no module's name themselves.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+Kind = Literal["linear", "embedding", "norm"]
+
+Sharding = Literal["colwise", "rowwise", "replicated", "partial_grad"]
+"""How tensor parallelism treats a module.
+
+colwise: sharded by outputs (an embedding, by tokens). The gradient of its input is all-reduced.
+rowwise: sharded by inputs. Its output is all-reduced.
+replicated: whole on every rank, and used on activations that every rank holds whole.
+partial_grad: whole on every rank, but used on the rank's own shard, so its gradients are all-reduced.
+"""
+
+
+@dataclass(frozen=True)
+class ModuleSpec:
+    """A module that holds weights. `reads_encoder` marks one whose input is the encoder's output."""
+
+    kind: Kind
+    tp: Sharding
+    reads_encoder: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """Linear layers that read one input, which quantization treats as one taller matrix.
+
+    Paths are relative to `block`. Scaling the outputs of `feeder` scales this input alike and changes nothing
+    else, which AWQ needs. With `per_kv_head`, the query heads of a group read the same outputs of it.
+    """
+
+    layers: tuple[str, ...]
+    feeder: str | None
+    per_kv_head: bool = False
+    block: str = ""
+
+    @property
+    def modules(self) -> list[str]:
+        return [f"{self.block}.{each}" for each in self.layers]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The multiplications of a forward pass: for each token, and for each query-key pair."""
+
+    per_token: int
+    per_pair: int = 0
+
+
+class LayerSpec(Protocol):
+    """A sublayer of a block: attention or a feed-forward layer."""
+
+    def modules(self) -> dict[str, ModuleSpec]:
+        """By their paths in the layer, in the order in which they compute."""
+
+    def quant_sites(self, path: str, norm: str | None) -> list[Site]:
+        """`path` is the layer's own in its block. `norm` is the module that makes its input, if one does."""
+
+    def cost(self) -> Cost: ...
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    kind: Literal["standard", "rms"]
+    width: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """`encoder_width` makes it cross-attention. A query sees keys nearer than `window`; 0 is no limit."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qkv_bias: bool
+    output_bias: bool
+    query_norm: NormSpec | None
+    key_norm: NormSpec | None
+    causal: bool
+    window: int
+    encoder_width: int | None = None
+
+    def modules(self) -> dict[str, ModuleSpec]:
+        key_value = ModuleSpec("linear", "colwise", reads_encoder=self.encoder_width is not None)
+        norms = {"query_norm": self.query_norm, "key_norm": self.key_norm}
+        return {
+            "linear_query": ModuleSpec("linear", "colwise"),
+            "linear_keys": key_value,
+            "linear_values": key_value,
+            "final_linear": ModuleSpec("linear", "rowwise"),
+            **{name: ModuleSpec("norm", "partial_grad") for name, norm in norms.items() if norm},
+        }
+
+    def quant_sites(self, path: str, norm: str | None) -> list[Site]:
+        query, key, value = (f"{path}.linear_{each}" for each in ("query", "keys", "values"))
+        output = Site((f"{path}.final_linear",), value, per_kv_head=True)
+        if self.encoder_width is None:
+            return [Site((query, key, value), norm), output]
+        return [Site((query,), norm), Site((key, value), None), output]
+
+    def cost(self) -> Cost:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return Cost(2 * queries * self.width + 2 * keys * (self.encoder_width or self.width), 2 * queries)
+
+
+@dataclass(frozen=True)
+class MLPSpec:
+    """`gate_up_proj` is the first matrix of a plain layer, and the gate alone of a gated one."""
+
+    width: int
+    inner_width: int
+    activation: str
+    gated: bool
+    bias: bool
+
+    @property
+    def _first(self) -> tuple[str, ...]:
+        return ("gate_up_proj", "up_proj") if self.gated else ("gate_up_proj",)
+
+    def modules(self) -> dict[str, ModuleSpec]:
+        first = dict.fromkeys(self._first, ModuleSpec("linear", "colwise"))
+        return first | {"down_proj": ModuleSpec("linear", "rowwise")}
+
+    def quant_sites(self, path: str, norm: str | None) -> list[Site]:
+        first = tuple(f"{path}.{each}" for each in self._first)
+        # A scale passes through the ungated half. Of the activations, only ReLU lets one through.
+        feeder = first[-1] if self.gated or self.activation == "relu" else None
+        return [Site(first, norm), Site((f"{path}.down_proj",), feeder)]
+
+    def cost(self) -> Cost:
+        return Cost((len(self._first) + 1) * self.width * self.inner_width)
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """Self-attention, optional cross-attention and a feed-forward layer, each behind a norm of its own."""
+
+    attention: AttentionSpec
+    cross_attention: AttentionSpec | None
+    ffn: MLPSpec
+    norm: NormSpec
+
+    @property
+    def layers(self) -> dict[str, LayerSpec]:
+        """By their paths in the block."""
+        layers: dict[str, LayerSpec | None] = {
+            "self_attn": self.attention,
+            "context_attn": self.cross_attention,
+            "mlp": self.ffn,
+        }
+        return {path: layer for path, layer in layers.items() if layer}
+
+    def modules(self) -> dict[str, ModuleSpec]:
+        modules: dict[str, ModuleSpec] = {}
+        for path, layer in self.layers.items():
+            modules[f"{path}_norm"] = ModuleSpec("norm", "replicated")
+            modules |= {f"{path}.{name}": module for name, module in layer.modules().items()}
+        return modules
+
+    def quant_sites(self, block: str) -> list[Site]:
+        """`block` is its path in the model."""
+        sites = (
+            site for path, layer in self.layers.items() for site in layer.quant_sites(path, f"{path}_norm")
+        )
+        return [replace(site, block=block) for site in sites]
