@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import threading
 import time
 from collections import Counter
@@ -13,12 +14,12 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import _tree_cache, constants, hf_api
 
 TOKEN = "hf_accepted"
 
 _INFO = re.compile(r"/api/(?:models/)?(?P<name>.+?)(?:/revision/(?P<revision>.+))?")
-_TREE = re.compile(r"/api/(?P<name>datasets/.+?)/tree/(?P<revision>[^/]+)")
+_TREE = re.compile(r"/api/(?:models/)?(?P<name>.+?)/tree/(?P<revision>[^/]+)")
 _FILE = re.compile(r"/(?P<name>.+?)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 
 
@@ -31,6 +32,12 @@ def serving(home):
             yield hub
         finally:
             hub.stop()
+
+
+def forget_listings(repository):
+    """Leaves a repository's cache as a program that downloads file by file would have filled it."""
+    shutil.rmtree(repository / "trees")
+    _tree_cache._IN_MEMORY_TREE_CACHE.clear()
 
 
 class Hub:

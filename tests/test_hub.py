@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from tests.hub import TOKEN, serving
+from tests.hub import TOKEN, forget_listings, serving
 from trainkit.errors import UserError
-from trainkit.hub import models
+from trainkit.hub import client
 from trainkit.hub.models import fetch_model, is_hub_name
 
 SMALL = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"}
@@ -102,7 +102,7 @@ def test_a_cached_model_needs_no_hub_and_half_of_one_is_refused(hub, publish, cu
     publish(SMALL | {INDEX, *SHARDS})
     model = fetch_model("org/model", weights=True)
     if by_another_program:
-        shutil.rmtree(model.folder.parents[1] / "trainkit")
+        forget_listings(model.folder.parents[1])
     getattr(hub, cut)()
     assert (
         fetch_model("org/model", weights=True)
@@ -128,7 +128,7 @@ def test_a_lost_small_file_is_not_taken_for_one_that_the_model_lacks(hub, publis
 def test_a_silent_hub_does_not_hold_up_a_cached_model(hub, publish, monkeypatch, caplog):
     publish(SMALL)
     model = fetch_model("org/model", weights=False)
-    monkeypatch.setattr(models, "PATIENCE_IF_CACHED", 0.1)
+    monkeypatch.setattr(client, "TIMEOUT_IF_CACHED", 0.1)
     monkeypatch.setattr(hub, "answer", lambda *_: time.sleep(60))
     assert fetch_model("org/model", weights=False) == model
     assert "using the cached commit" in caplog.text

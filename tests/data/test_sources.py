@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import trainkit
-from tests.hub import TOKEN, serving
+from tests.hub import TOKEN, forget_listings, serving
 from tests.saving import PACKERS
 from tests.support import sentence_pairs, write_lines
 from trainkit.cli.predict import predict_files
@@ -85,7 +85,7 @@ def test_cached_files_need_no_hub_and_some_never_pass_for_all(hub, publish, cut)
     assert local_files([f"{SET}/a*"]) == cached
     with pytest.raises(UserError, match="b is not in the hub cache"):
         local_files([f"{SET}/*"])
-    shutil.rmtree(hub.cache / "datasets--org--set" / "trainkit")
+    forget_listings(hub.cache / "datasets--org--set")
     assert contents(f"{SET}/a1") == ["1"]
     with pytest.raises(UserError, match="not in the hub cache"):
         local_files([f"{SET}/*"])
@@ -126,6 +126,7 @@ def test_a_run_records_its_commit_and_keeps_it_when_the_data_set_moves_on(projec
     recorded = yaml.safe_load((project.run / "recipe.yaml").read_text())["data"]["main"]["path_src"]
     assert recorded == [f"{SET}@{revision}{':' * bool(revision)}{commit}/train.src"]
     publish(pair_files(project, "valid"), revision or "main")
+    forget_listings(hub.cache / "datasets--org--set")
     shutil.rmtree(hub.cache)
     project.train(*remote)
     project.train("training.train_steps=2", run="local")

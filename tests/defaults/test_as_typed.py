@@ -142,4 +142,5 @@ def test_ranks_that_start_together_ask_the_hub_once(tuning):
         for each in ranks:
             each.communicate(b"\n")
         assert [each.returncode for each in ranks] == [0, 0]
-        assert sum("/api/" in each for each in served.requests) == 1
+        asked = [each for each in served.requests if "/api/" in each]
+        assert len(asked) == len(set(asked)) == 2  # For the commit, and for its list of files.

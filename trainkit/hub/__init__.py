@@ -1,1 +1,1 @@
-"""Downloads models and data sets from the Hugging Face hub."""
+"""Downloads models and data sets from the Hugging Face Hub."""

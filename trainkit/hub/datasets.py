@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -14,8 +13,7 @@ from urllib.parse import quote, unquote
 import yaml
 
 from trainkit.errors import UserError
-from trainkit.hub.client import CachedRepository, is_commit, once_per_job, with_retries
-from trainkit.hub.models import LOG_IN, PATIENCE, PATIENCE_IF_CACHED, is_hub_name, is_offline, why_no_answer
+from trainkit.hub.client import LOG_IN, Snapshot, describe_failure, is_commit, is_hub_name, is_offline
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +21,15 @@ SCHEME = "hf://"
 PREFIX = f"{SCHEME}datasets/"
 FORM = f"{PREFIX}ORG/NAME[@REVISION]/FILES"
 
-# The hub's own references may be written with their slashes. Any other slash in a revision is `%2F`.
+# The Hub's special references may be written with their slashes. Any other slash in a revision is `%2F`.
 _SPECIAL_REVISION = r"refs/(?:convert/[\w.-]+|pr/\d+)"
 _ADDRESS = re.compile(
     rf"{PREFIX}(?P<repository>[^/@]+/[^/@]+)"
     rf"(?:@(?P<revision>{_SPECIAL_REVISION}|[^/:]+)(?::(?P<commit>[0-9a-f]{{40}}))?)?(?:/(?P<path>.*))?"
 )
 _FILES_SHOWN = 8
+# Any other key of a card's config is an option of `datasets`, such as a delimiter, that changes the rows.
+_PLAIN_KEYS = {"config_name", "data_files", "default", "description", "version"}
 
 
 @dataclass(frozen=True)
@@ -76,117 +76,54 @@ class NoSuchFiles(UserError):
 
 
 def fetch_files(address: Address) -> Fetched:
-    """Asks the hub nothing if the address names a commit whose files are here."""
-    fetch = _Fetch(address, CachedRepository(address.repository, "dataset"))
-    commit = address.commit or fetch.current_commit()
-    files = fetch.downloaded(commit, fetch.named_files(commit))
+    """Downloads the matching files. An address with a commit whose files are cached needs no network."""
+    snapshot, path = _DatasetSnapshot(address), address.path
     if not address.commit:
-        fetch.cached.remember_revision(fetch.revision, commit)
-    return Fetched(replace(address, commit=commit), files)
+        snapshot.resolve()
+        snapshot.warn_if_stale(address)
+    # A cached file needs no list. For a folder or a glob, only the list shows that none is missing.
+    is_lone_file = snapshot.cached_files is None and (snapshot.folder / path).is_file()
+    files = [path] if is_lone_file else snapshot.files()
+    # An entire data set would mix its splits, and its description.
+    if not path or not (names := _matches(files, path)):
+        files = [name for name in files if not name.startswith(".")]
+        shown = ", ".join(files[:_FILES_SHOWN]) + ", ..." * (len(files) > _FILES_SHOWN)
+        fault = "matches no file" if path else "needs a file, a folder or a glob after the name"
+        raise NoSuchFiles(f"{address}: {fault}; the data set has {shown or 'none'}")
+    if (missing := snapshot.missing(names)) and not (snapshot.failure or is_offline()):
+        logger.info("Downloading %d file(s) of %s", len(missing), address)
+    snapshot.download(names)
+    snapshot.save_ref()
+    return Fetched(replace(address, commit=snapshot.commit), [snapshot.folder / name for name in names])
 
 
-@dataclass
-class _Fetch:
-    """`failure` is why the hub did not answer. Each later request would be retried for half a minute."""
+class _DatasetSnapshot(Snapshot):
+    repo_type = "dataset"
 
-    address: Address
-    cached: CachedRepository
-    failure: Exception | None = None
+    def __init__(self, address: Address) -> None:
+        super().__init__(address.repository, address.commit or address.revision or "main")
+        self.address = address
 
-    @property
-    def revision(self) -> str:
-        return self.address.revision or "main"
-
-    def current_commit(self) -> str:
-        from huggingface_hub import HfApi
-
-        known = self.cached.commit_of(self.revision)
-
-        def ask() -> str | None:
-            timeout = PATIENCE_IF_CACHED if known else PATIENCE
-            return HfApi().dataset_info(self.cached.name, revision=self.revision, timeout=timeout).sha
-
-        try:
-            commit: str | None = once_per_job(
-                self.cached.answer_file(self.revision), ask if known else partial(with_retries, ask)
-            )
-            if not commit or not is_commit(commit):
-                raise ValueError("its answer names no commit")
-        except Exception as error:  # The HTTP client, and so its errors, change with the library's version.
-            if known is None:
-                raise self._refusal(error) from error
-            if not is_offline():
-                message = "%s: using the cached commit %.7s, since %s"
-                logger.warning(message, self.address, known, why_no_answer(error))
-            self.failure = error
-            return known
-        return commit
-
-    def named_files(self, commit: str) -> list[str]:
-        path, listing = self.address.path, self.cached.listing(commit)
-        if listing is None and (self.cached.snapshot(commit) / path).is_file():
-            return [path]  # Another program cached it. For a folder or a glob, files might be missing.
-        listing = self._listed(commit) if listing is None else listing
-        # A whole data set would mix its splits, and its description.
-        if not path or not (names := _matches(listing, path)):
-            files = [name for name in listing if not name.startswith(".")]
-            shown = ", ".join(files[:_FILES_SHOWN]) + ", ..." * (len(files) > _FILES_SHOWN)
-            fault = "matches no file" if path else "needs a file, a folder or a glob after the name"
-            raise NoSuchFiles(f"{self.address}: {fault}; the data set has {shown or 'none'}")
-        return names
-
-    def _listed(self, commit: str) -> list[str]:
-        from huggingface_hub import HfApi
-
-        if self.failure:
-            raise self._refusal(self.failure) from self.failure
-        try:
-            ask = partial(HfApi().list_repo_files, self.cached.name, revision=commit, repo_type="dataset")
-            listing = sorted(with_retries(ask))
-        except Exception as error:
-            raise self._refusal(error) from error
-        self.cached.remember_listing(commit, listing)
-        return listing
-
-    def downloaded(self, commit: str, names: list[str]) -> list[Path]:
-        """The library locks each file, so processes that share a cache download it once."""
-        from huggingface_hub import hf_hub_download
-
-        folder = self.cached.snapshot(commit)
-        missing = [name for name in names if not (folder / name).is_file()]
-        if missing and self.failure:
-            raise self._refusal(self.failure, missing[0]) from self.failure
-        if missing and not is_offline():
-            logger.info("Downloading %d file(s) of %s", len(missing), self.address)
-        download = partial(hf_hub_download, self.cached.name, repo_type="dataset", revision=commit)
-        for name in missing:
-            try:
-                with_retries(partial(download, name, cache_dir=self.cached.cache))
-            except Exception as error:
-                raise self._refusal(error, name) from error
-        return [folder / name for name in names]
-
-    def _refusal(self, error: Exception, file: str | None = None) -> UserError:
+    def error(self, cause: Exception, missing: list[str]) -> UserError:
         from huggingface_hub import constants, errors
 
-        page = f"{constants.ENDPOINT}/datasets/{self.cached.name}"
-        if isinstance(error, errors.GatedRepoError):
-            fault = f"is in a gated data set. Accept its terms at {page}, then {LOG_IN}"
-        elif isinstance(error, errors.RevisionNotFoundError):
-            fault = f"the data set has no revision `{self.address.commit or self.revision}`; see {page}"
-        elif isinstance(error, errors.RepositoryNotFoundError):
+        url, file = f"{constants.ENDPOINT}/datasets/{self.repo_id}", next(iter(missing), "")
+        if isinstance(cause, errors.GatedRepoError):
+            fault = f"is in a gated data set. Accept its terms at {url}, then {LOG_IN}"
+        elif isinstance(cause, errors.RevisionNotFoundError):
+            fault = f"the data set has no revision `{self.revision}`; see {url}"
+        elif isinstance(cause, errors.RepositoryNotFoundError):
             fault = f"there is no such data set on the hub. Check the name; if it is private, {LOG_IN}"
-        elif file and isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            hint = "set HF_HUB_CACHE to a writable folder with room"
-            fault = f"cannot store {file} in {self.cached.cache}: {error.strerror}; {hint}"
         else:
-            lack = f"{file or 'it'} is not in the hub cache"
-            fault = f"{lack}, and {why_no_answer(error)}. Run this again when the hub answers"
+            lack = f"{file or 'it'} is not in the hub cache, and {describe_failure(cause)}"
+            fault = (
+                file and self.storage_fault(cause, file)
+            ) or f"{lack}. Run this again when the hub answers"
         return UserError(f"{self.address}: {fault}")
 
 
 def _matches(listing: list[str], pattern: str) -> list[str]:
-    """As on a disk: a file's or folder's own name comes before a glob, which passes over hidden files."""
+    """As on a disk: an exact file or folder name wins over a glob, and a glob skips hidden files."""
     if pattern in listing:
         return [pattern]
     if any(name.startswith(f"{pattern}/") for name in listing):
@@ -204,15 +141,10 @@ def _fits(parts: Sequence[str], patterns: Sequence[str]) -> bool:
     return fnmatchcase(parts[0], patterns[0]) and _fits(parts[1:], patterns[1:])
 
 
-# eole's `hf://ORG/NAME[/CONFIG]/COLUMN`: a column of the training split that a data set's card describes.
-
-
-# Any other key is an option of the `datasets` library, such as a delimiter, that would change the rows.
-_PLAIN_KEYS = {"config_name", "data_files", "default", "description", "version"}
-
-
 @dataclass(frozen=True)
 class ColumnAddress:
+    """eole's `hf://ORG/NAME[/CONFIG]/COLUMN`: a column of the training split in a data set's card."""
+
     repository: str
     config: str | None
     column: str
@@ -231,12 +163,14 @@ class ColumnAddress:
 
         try:
             card = fetch_files(Address(self.repository, None, commit, "README.md"))
-            patterns = _training_patterns(self._chosen((metadata_load(card.files[0]) or {})["configs"]))
+            patterns = _training_patterns(
+                self._select_config((metadata_load(card.files[0]) or {})["configs"])
+            )
             return [replace(card.address, path=pattern.removeprefix("./")) for pattern in patterns]
         except (NoSuchFiles, yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError):
             return []
 
-    def _chosen(self, configs: list[dict[str, Any]]) -> dict[str, Any]:
+    def _select_config(self, configs: list[dict[str, Any]]) -> dict[str, Any]:
         """Raises a ValueError unless exactly one fits."""
         if self.config:
             configs = [each for each in configs if each["config_name"] == self.config]
@@ -252,10 +186,10 @@ def is_column_address(text: str) -> bool:
 
 def _training_patterns(config: dict[str, Any]) -> list[str]:
     """Files that are listed under no split are for training."""
-    entries = _listed(config["data_files"]) if config.keys() <= _PLAIN_KEYS else []
+    entries = _as_list(config["data_files"]) if config.keys() <= _PLAIN_KEYS else []
     paths = [each["path"] for each in entries if isinstance(each, dict) and each["split"] == "train"]
-    return [pattern for each in paths or entries for pattern in _listed(each) if isinstance(pattern, str)]
+    return [pattern for each in paths or entries for pattern in _as_list(each) if isinstance(pattern, str)]
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

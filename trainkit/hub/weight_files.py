@@ -6,10 +6,14 @@ from pathlib import Path, PurePosixPath
 from trainkit.errors import UserError
 from trainkit.storage import read_whole
 
-# The bound on a safetensors file's header, which is parsed whole before any tensor is read.
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""In transformers' order of preference: the first that exists is the one that is read."""
 
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 MAX_HEADER_BYTES = 32 * 2**20
+"""A safetensors header is parsed in full before any tensor is read."""
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -23,13 +27,6 @@ def check_header(path: Path) -> None:
     if path.suffix == ".safetensors" and int.from_bytes(start[:8], "little") > MAX_HEADER_BYTES:
         fault = f"its header is over {MAX_HEADER_BYTES >> 20} MiB, so it is damaged or not in safetensors"
         raise UserError(f"{path}: cannot read these weights: {fault}; copy or download the file again")
-
-
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
-"""In transformers' order of choice: the first that exists is the one that counts."""
-
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def is_index(name: str) -> bool:
