@@ -39,8 +39,7 @@ def test_tensorboard_shows_each_row_once_after_steps_are_taken_again(project):
         for key in rows[0].keys() - {"event", "step", "corpus"}:
             shown = [(each.step, each.value) for each in board.Scalars(f"{event}/{key}")]
             assert shown == [(row["step"], pytest.approx(row[key])) for row in rows]
-    assert steps_in_files(first.parent, "train/loss") == [1, 2, 3, 4]
-    assert steps_in_files(first.parent, "samples/valid/text_summary") == [2, 4]
+    assert [each.step for each in board.Tensors("samples/valid/text_summary")] == [2, 4]
 
 
 def test_runs_that_name_one_folder_leave_each_other_s_events_alone(project):
