@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
+from queue import SimpleQueue
 from typing import Self
 
 from trainkit.comm import SINGLE_PROCESS, Comm, DataRank
@@ -37,75 +38,7 @@ from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
-# Prepares steps ahead of the loop that uses them.
-
-
-MAX_BYTES = 256 * 2**20
-
-
-def prefetched(steps: Iterator[Step], micro_batches: int) -> Generator[Step, None, None]:
-    """The same steps, made by a thread that keeps about `micro_batches` ready, within `MAX_BYTES`.
-
-    Each step carries its own cursor, so running ahead changes nothing that a checkpoint stores.
-    """
-    shelf = _Shelf(micro_batches)
-    threading.Thread(target=shelf.fill, args=(steps,), name="trainkit-prefetch", daemon=True).start()
-    try:
-        while (step := shelf.take()) is not None:
-            yield step
-    finally:
-        shelf.close()
-
-
-class _Shelf:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._ready: deque[Step] = deque()
-        self._batches = self._bytes = 0
-        self._changed = threading.Condition()
-        self._closed = False
-        self._error: BaseException | None = None
-
-    def fill(self, steps: Iterator[Step]) -> None:
-        try:
-            for step in steps:
-                with self._changed:
-                    self._ready.append(step)
-                    self._account(step, +1)
-                    self._changed.wait_for(lambda: self._closed or self._has_room())
-                    if self._closed:
-                        return
-        except BaseException as error:
-            self._error = error  # Raised by `take`, after the steps that came before it.
-        finally:
-            self.close()
-
-    def take(self) -> Step | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._closed)
-            if self._ready:
-                step = self._ready.popleft()
-                self._account(step, -1)
-                return step
-        if self._error:
-            raise self._error
-        return None
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-    def _has_room(self) -> bool:
-        return self._batches < self._capacity and self._bytes < MAX_BYTES
-
-    def _account(self, step: Step, sign: int) -> None:
-        self._batches += sign * len(step.batches)
-        for batch in step.batches:
-            self._bytes += sign * (
-                2 * batch.labels.nbytes + (0 if batch.source is None else batch.source.nbytes)
-            )
-        self._changed.notify_all()
+_MAX_PREFETCH_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -369,3 +302,46 @@ class DataStream:
             ALL_PROMPT: "dropped, as the length limit would leave nothing of its reply",
         }
         return explanations.get(reason, f"dropped by {reason}")
+
+
+def prefetched(steps: Iterator[Step], micro_batches: int) -> Generator[Step, None, None]:
+    """The same steps, from a thread that keeps about `micro_batches` ready, within `_MAX_PREFETCH_BYTES`.
+
+    Each step carries its cursor, so prefetching changes nothing that a checkpoint stores. The thread is a
+    daemon, unlike an executor's, so that a rank can exit while it is blocked in an all-gather.
+    """
+    ready: SimpleQueue[Step | BaseException | None] = SimpleQueue()
+    taken, closed = threading.Semaphore(0), threading.Event()
+
+    def produce() -> None:
+        sizes: deque[tuple[int, int]] = deque()
+        batches = size = 0
+        try:
+            for step in steps:
+                sizes.append((len(step.batches), sum(map(_batch_bytes, step.batches))))
+                batches, size = batches + sizes[-1][0], size + sizes[-1][1]
+                ready.put(step)
+                while (batches >= micro_batches or size >= _MAX_PREFETCH_BYTES) and not closed.is_set():
+                    taken.acquire()
+                    oldest = sizes.popleft()
+                    batches, size = batches - oldest[0], size - oldest[1]
+                if closed.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    threading.Thread(target=produce, name="trainkit-prefetch", daemon=True).start()
+    try:
+        while (item := ready.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            taken.release()
+            yield item
+    finally:
+        closed.set()
+        taken.release()
+
+
+def _batch_bytes(batch: Batch) -> int:
+    return 2 * batch.labels.nbytes + (0 if batch.source is None else batch.source.nbytes)
