@@ -1,5 +1,6 @@
 import json
 import pickle
+import sys
 
 import pytest
 from transformers import AutoTokenizer
@@ -142,7 +143,7 @@ def test_it_outlives_its_files_and_writes_the_same_bytes(tmp_path, kind):
     folder.rename(tmp_path / "moved")
     first = contents(written(tokenizer, tmp_path / "first"))
     assert first == contents(written(pickle.loads(pickle.dumps(tokenizer)), tmp_path / "second"))
-    edit(tmp_path / "first" / "config.json", model_type="trainkit")
+    edit(tmp_path / "first" / "config.json", format="trainkit")
     assert first == contents(written(HFTokenizer.load(tmp_path / "first"), tmp_path / "third"))
     assert not {"config.json", "generation_config.json"} & set(first)
     assert not any(str(tmp_path).encode() in content for content in first.values())
@@ -272,7 +273,7 @@ def test_a_tokenizer_json_alone_needs_one_usual_end_token(tmp_path):
     [
         ("tokenizer.json", None, "has no tokenizer.json.*save_pretrained"),
         ("tokenizer.json", "version https://", "tokenizer.json:1: is not JSON"),
-        ("tokenizer.json", "{}", "lacks an entry"),
+        ("tokenizer.json", "{}", "is not a valid tokenizer"),
         ("tokenizer.json", '{"model": {"vocab": {}, "merges": ["a b"]}}', "is not a valid tokenizer"),
         ("tokenizer_config.json", "[]", "must hold a JSON object"),
         ("added_tokens.json", '{"<a>": 900}', "'<a>' is listed with id 900"),
@@ -283,6 +284,48 @@ def test_broken_files_are_refused(tmp_path, name, content, message):
     (folder / name).unlink() if content is None else (folder / name).write_text(content)
     with pytest.raises(UserError, match=message):
         HFTokenizer.load(folder)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_a_first_opening_needs_transformers(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folder = folder_of(tmp_path, kind)
+    first = HFTokenizer.load(folder)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert HFTokenizer.load(folder).fingerprint == first.fingerprint
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    edit(written(first, tmp_path / "saved") / "config.json", format="trainkit")
+    assert HFTokenizer.load(tmp_path / "saved").fingerprint == first.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type", "digest"),
+    [
+        ("bytes", "gpt2", "9f11143e19f024cf"),
+        ("bytes", "qwen2", "6089de1f7edeca6c"),
+        ("pieces", "llama", "56e808f6588f869e"),
+        ("pieces", "mistral", "ef11a6a19460c1af"),
+    ],
+)
+def test_a_fingerprint_is_the_one_that_saved_runs_hold(tmp_path, kind, model_type, digest):
+    assert HFTokenizer.load(folder_of(tmp_path, kind, model_type)).fingerprint.startswith(digest)
+
+
+def test_remote_code_beside_a_tokenizer_json_is_not_run(tmp_path):
+    folder = folder_of(tmp_path, "bytes", "llama")
+    expected = HFTokenizer.load(folder).encode("the dog")
+    (folder / "code.py").write_text("raise SystemExit")
+    remote = {"AutoTokenizer": ["code.Remote", None]}
+    edit(folder / "tokenizer_config.json", tokenizer_class="Remote", auto_map=remote)
+    assert HFTokenizer.load(folder).encode("the dog") == expected
+
+
+def test_a_class_that_ignores_the_vocabulary_files_is_refused(tmp_path):
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    edit(tmp_path / "vocab.json", a=0, b=1, ab=2)
+    (tmp_path / "merges.txt").write_text("a b\n")
+    with pytest.raises(UserError, match="does not read"):
+        HFTokenizer.load(tmp_path)
 
 
 def test_remote_code_is_refused(tmp_path):

@@ -1,37 +1,42 @@
-"""The tokenizer of a Hugging Face folder, with the ids that transformers' AutoTokenizer gives."""
+"""The tokenizer of a Hugging Face folder, with the ids that transformers' AutoTokenizer gives.
 
+Most tokenizer classes rebuild the pipeline in tokenizer.json, so AutoTokenizer converts a folder the first
+time that it is opened, and the result is cached. trainkit's folders hold the converted pipeline, so they
+and the data workers need only `tokenizers`.
+"""
+
+import codecs
 import hashlib
 import json
+import os
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
+from trainkit.storage import write_text
 from trainkit.tokenization.chat.templates import check_variables_are_read, with_variables
-from trainkit.tokenization.hf_pipeline import (
-    PIPELINE_FILE,
-    TokenizerPipeline,
-    build_pipeline,
-    describe_tables,
-)
+from trainkit.tokenization.hf_pipeline import PIPELINE_FILE, TokenizerPipeline, invalid_tokenizer
 from trainkit.tokenization.hf_settings import (
     GENERIC,
-    GPT2,
     M2M100,
     NLLB,
-    QWEN2,
     ROLES,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
     TOKENIZER_CONFIG_FILE,
     AddedToken,
     TokenizerSettings,
-    added_tokens_table,
     json_bytes,
+    read_bytes,
     read_json,
+    read_optional_json,
     read_settings,
 )
 from trainkit.tokenization.m2m100 import PIECES_FILE, NumberedPieces
@@ -44,11 +49,17 @@ _UNWRITTEN_OPTION = re.compile(
     r"|chat_template|added_tokens_decoder|additional_special_tokens|(extra|model_specific)_special_tokens"
 )
 _USUAL_INPUTS = ["input_ids", "attention_mask"]
+_BPE_FILES = ("vocab.json", "merges.txt")
+_LEGACY_FILES = ("special_tokens_map.json", "added_tokens.json")
+# The keys of config.json by which AutoTokenizer chooses and patches a tokenizer.
+_MODEL_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HFTokenizer:
-    _splitter: TokenizerPipeline | NumberedPieces
+    """A tokenizer with its special tokens and chat templates. It is immutable, and cheap to pickle."""
+
+    _backend: TokenizerPipeline | NumberedPieces
     _settings: TokenizerSettings
 
     @classmethod
@@ -58,19 +69,17 @@ class HFTokenizer:
             raise UserError(f"{path}: does not exist; name a model's folder or a {PIPELINE_FILE}")
         folder, source = (path, path / PIPELINE_FILE) if path.is_dir() else (path.parent, path)
         try:
-            description = read_json(source) if source.exists() else None
-            settings = read_settings(folder, description)
-            splitter = _build_splitter(source, description, settings)
+            backend, settings = _load_backend(source)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{path}: a file of this tokenizer lacks an entry, or has one of the wrong kind "
                 f"({type(error).__name__}: {error}); fetch {source.name} and {TOKENIZER_CONFIG_FILE} again"
             ) from error
-        return cls(splitter, _with_end_token(folder, settings, splitter.added))
+        return cls(backend, _with_end_token(folder, settings, backend.added))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The cached tables are large, and quick to build again.
-        return HFTokenizer, (self._splitter, self._settings)
+        # The cached lookups are large, and quick to build again.
+        return HFTokenizer, (self._backend, self._settings)
 
     def write(self, folder: Path) -> None:
         """Writes into an existing folder, and removes the chat templates that another tokenizer left."""
@@ -84,11 +93,11 @@ class HFTokenizer:
             (folder / name).write_bytes(content)
 
     def files(self) -> dict[str, bytes]:
-        """Those that split the text, by name."""
-        return self._splitter.files()
+        """The files that define the tokenization, by name."""
+        return self._backend.files()
 
     def with_tokens(self, tokens: Sequence[str]) -> "HFTokenizer":
-        """Adds those that are not yet one token, at the next ids."""
+        """A copy with each text that is not yet one token added at the next id."""
         new: dict[int, AddedToken] = {}
         next_id = len(self.tokens)
         for token in dict.fromkeys(tokens):
@@ -102,7 +111,7 @@ class HFTokenizer:
                 )
             new[i] = AddedToken(token)
             next_id = max(next_id, i + 1)
-        return replace(self, _splitter=self._splitter.with_added(new)) if new else self
+        return replace(self, _backend=self._backend.with_added(new)) if new else self
 
     def with_template(self, text: str | None) -> "HFTokenizer":
         """`text` takes the place of all templates, the named ones too. None leaves it without any."""
@@ -115,12 +124,12 @@ class HFTokenizer:
         return replace(self, _settings=replace(self._settings, templates=templates)) if variables else self
 
     def encode(self, text: str) -> list[int]:
-        """Adds no special tokens."""
-        return self._splitter.encode(text)
+        """The ids of `text`, with no special tokens added."""
+        return self._backend.encode(text)
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and the characters of `text` that each comes from."""
-        return self._splitter.encode_with_offsets(text)
+        return self._backend.encode_with_offsets(text)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encodes text that follows other tokens, so without the space that may be put before a text."""
@@ -132,7 +141,7 @@ class HFTokenizer:
         return self.encode(text)
 
     def within(self, ids: list[int], rows: int) -> list[int]:
-        """Refuses a token that a model with so many rows lacks."""
+        """Returns `ids`, after checking that an embedding of `rows` rows has them all."""
         if (last := max(ids, default=0)) >= rows:
             fault = f"the tokenizer has the token {self.tokens[last]}, but the model has no row for it"
             raise UserError(f"{fault}; list it in added_tokens")
@@ -142,10 +151,10 @@ class HFTokenizer:
         """The text of `ids`, special tokens included, as the continuation of the prompt `after`."""
         known, prompt = self._known(ids), self._known(after)
         if self.special_ids.issuperset(prompt):
-            return self._splitter.decode(known)
+            return self._backend.decode(known)
         # Decoders drop the space that starts a text, so something must stand before the continuation.
-        anchor = self._splitter.decode([self.eos_id])
-        return self._splitter.decode([self.eos_id, *known])[len(anchor) :]
+        anchor = self._backend.decode([self.eos_id])
+        return self._backend.decode([self.eos_id, *known])[len(anchor) :]
 
     @cached_property
     def tokens(self) -> list[str | None]:
@@ -170,7 +179,7 @@ class HFTokenizer:
     @property
     def start_id(self) -> int | None:
         """The token that goes before a plain text, if this tokenizer puts one there."""
-        return None if self._settings.kind == NLLB else self._splitter.start_id
+        return None if self._settings.kind == NLLB else self._backend.start_id
 
     @property
     def eos_id(self) -> int:
@@ -190,22 +199,22 @@ class HFTokenizer:
 
     @cached_property
     def added_ids(self) -> frozenset[int]:
-        """The tokens that are matched whole in text, special or not."""
-        return frozenset(self._splitter.added)
+        """The tokens that are matched as a unit in text, special or not."""
+        return frozenset(self._backend.added)
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
         listed = [
             self._ids[token.content] for token in [*self._settings.named.values(), *self._settings.extra]
         ]
-        flagged = [i for i, token in self._splitter.added.items() if token.special]
+        flagged = [i for i, token in self._backend.added.items() if token.special]
         return frozenset([*listed, *flagged, *self.languages.values()])
 
     @cached_property
     def languages(self) -> dict[str, int]:
-        if isinstance(self._splitter, NumberedPieces):
-            return dict(self._splitter.languages)
-        added = self._splitter.added.items() if self._settings.kind == NLLB else ()
+        if isinstance(self._backend, NumberedPieces):
+            return dict(self._backend.languages)
+        added = self._backend.added.items() if self._settings.kind == NLLB else ()
         return {token.content: i for i, token in added if _NLLB_LANGUAGE.fullmatch(token.content)}
 
     @cached_property
@@ -213,14 +222,14 @@ class HFTokenizer:
         """A digest of all that decides the ids of plain text."""
         matching = [
             [i, token.normalized, token.lstrip, token.rstrip, token.single_word]
-            for i, token in self._splitter.added.items()
+            for i, token in self._backend.added.items()
         ]
-        facts = [self.tokens, matching, self._splitter.rules(), self.start_id, self.eos_id]
+        facts = [self.tokens, matching, self._backend.rules(), self.start_id, self.eos_id]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return self._splitter.vocabulary()
+        return self._backend.vocabulary()
 
     def _named_id(self, name: str) -> int | None:
         token = self._settings.named.get(name)
@@ -240,7 +249,7 @@ class HFTokenizer:
         options, roles = settings.options, {name: each for name, each in named.items() if name not in ROLES}
         return {
             # The generic class takes the written pipeline as it is. Only translation needs a class's code.
-            "tokenizer_class": settings.kind if settings.kind in (M2M100, NLLB) else GENERIC,
+            "tokenizer_class": settings.kind,
             # The generic class of transformers 4 would add token_type_ids, which `generate` refuses.
             "model_input_names": _USUAL_INPUTS,
             **{name: value for name, value in options.items() if not _UNWRITTEN_OPTION.fullmatch(name)},
@@ -250,27 +259,88 @@ class HFTokenizer:
             **dict.fromkeys(ROLES),
             **named,
             "additional_special_tokens": [token.content for token in settings.extra],
-            "added_tokens_decoder": added_tokens_table(self._splitter.added),
+            "added_tokens_decoder": {str(i): asdict(token) for i, token in self._backend.added.items()},
         }
 
 
-def _build_splitter(
-    source: Path, description: dict[str, Any] | None, settings: TokenizerSettings
-) -> TokenizerPipeline | NumberedPieces:
-    folder = source.parent
-    has_table = (folder / "vocab.json").exists() and "auto_map" not in settings.options
-    if settings.kind == M2M100 and has_table and (folder / PIECES_FILE).exists():
-        return NumberedPieces.load(folder, settings)
-    if description is not None:
-        # With no M2M100 files beside it, a tokenizer.json can only be taken as it stands.
-        return build_pipeline(source, description, settings)
-    if settings.kind in (GPT2, QWEN2) and has_table and (folder / "merges.txt").exists():
-        return build_pipeline(folder / "vocab.json", describe_tables(folder, settings), settings)
-    reason = "its tokenizer is remote code, which is never run" if "auto_map" in settings.options else ""
-    raise UserError(
-        f"{folder}: has no {PIPELINE_FILE}, and {reason or 'no other tokenizer that trainkit can read'}; "
-        "write one with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
-    )
+def _load_backend(source: Path) -> tuple[TokenizerPipeline | NumberedPieces, TokenizerSettings]:
+    """`source` is the folder's tokenizer.json, which may be absent."""
+    folder, description = source.parent, read_json(source) if source.exists() else None
+    settings = read_settings(folder, description)
+    is_remote = "auto_map" in settings.options
+    vocabulary_files = ("vocab.json", PIECES_FILE) if settings.kind == M2M100 else _BPE_FILES
+    has_vocabulary = not is_remote and all((folder / name).exists() for name in vocabulary_files)
+    if settings.kind == M2M100 and has_vocabulary:
+        return NumberedPieces.load(folder, settings), settings
+    if description is None and not has_vocabulary:
+        # Given no vocabulary, AutoTokenizer would return an empty tokenizer.
+        reason = "its tokenizer is remote code, which is never run" if is_remote else ""
+        raise UserError(
+            f"{folder}: has no {PIPELINE_FILE}, and {reason or 'no other tokenizer that trainkit can read'}; "
+            "write one with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+        )
+    model = read_optional_json(folder / "config.json")
+    is_generic = settings.options.get("tokenizer_class") in (None, GENERIC) and not model.get("model_type")
+    if description is not None and (
+        is_generic or model.get("format") == "trainkit" or settings.kind == M2M100
+    ):
+        return TokenizerPipeline.build(source, description, settings, add_tokens=True), settings
+    # transformers gets only these files, so that it runs no remote code and they alone decide the result.
+    options = read_optional_json(folder / TOKENIZER_CONFIG_FILE)
+    files = {
+        "config.json": json_bytes({key: model[key] for key in _MODEL_KEYS if key in model}),
+        TOKENIZER_CONFIG_FILE: json_bytes({key: each for key, each in options.items() if key != "auto_map"}),
+        **{name: json_bytes(read_json(folder / name)) for name in _LEGACY_FILES if (folder / name).exists()},
+    }
+    if description is None:
+        source, files = (
+            folder / "vocab.json",
+            files | {name: read_bytes(folder / name) for name in _BPE_FILES},
+        )
+    else:
+        files[PIPELINE_FILE] = read_bytes(source).removeprefix(codecs.BOM_UTF8)
+    converted = _cached_conversion(source, files)
+    settings = settings.with_options(converted["options"])
+    return TokenizerPipeline.build(source, converted["pipeline"], settings, add_tokens=False), settings
+
+
+def _cached_conversion(source: Path, files: dict[str, bytes]) -> dict[str, Any]:
+    """`_convert`, through the user's cache: importing transformers takes seconds, and loads torch."""
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    key = hashlib.sha256(json.dumps([version("transformers"), version("tokenizers"), digests]).encode())
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainkit")  # noqa: PTH111
+    entry = root / "tokenizers-1" / f"{key.hexdigest()}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(entry.read_bytes())
+    converted = _convert(source, files)
+    with suppress(OSError):  # The home folder may be read-only.
+        if root.is_absolute():
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            write_text(entry, json.dumps(converted))
+    return converted
+
+
+def _convert(source: Path, files: dict[str, bytes]) -> dict[str, Any]:
+    """The pipeline that AutoTokenizer builds from `files`, and the options that its class fills in."""
+    from transformers import AutoTokenizer, logging
+
+    verbosity = logging.get_verbosity()
+    with tempfile.TemporaryDirectory(prefix="trainkit-tokenizer-") as folder:
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        try:
+            logging.set_verbosity_error()  # Its advice names a temporary folder, and arguments of its API.
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
+            if "vocab.json" in files and not json.loads(files["vocab.json"]).keys() <= tokenizer.vocab.keys():
+                raise ValueError(f"its class, {type(tokenizer).__name__}, does not read this file")
+        except Exception as error:  # `tokenizers` raises no narrower class.
+            raise invalid_tokenizer(source, error) from error
+        finally:
+            logging.set_verbosity(verbosity)
+    options = {role: tokenizer.special_tokens_map.get(role) for role in ROLES}
+    options |= {"padding_side": "left"} if tokenizer.padding_side == "left" else {}
+    return {"pipeline": pipeline, "options": options}
 
 
 def _with_end_token(

@@ -1,7 +1,7 @@
-"""What the files around a published vocabulary say: its class, its special tokens and its chat templates."""
+"""Reads the files beside a tokenizer.json: the class, the special tokens and the chat templates."""
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +13,18 @@ TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 GENERIC = "PreTrainedTokenizerFast"
 """The class that takes a tokenizer.json as it stands."""
-GPT2, LLAMA, QWEN2 = "GPT2Tokenizer", "LlamaTokenizer", "Qwen2Tokenizer"
 M2M100, NLLB = "M2M100Tokenizer", "NllbTokenizer"
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 """In the order in which transformers numbers those that the vocabulary lacks."""
 
 _SIDE_FILES = ("tokenizer.model", "*processor_config.json")
-_END_OF_TEXT = "<|endoftext|>"
-_PIECES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-_TRANSLATION = {**_PIECES, "sep_token": "</s>", "pad_token": "<pad>"}
-_CLASS_DEFAULTS: dict[str, dict[str, str]] = {
-    GPT2: dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
-    QWEN2: dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
-    LLAMA: {**_PIECES, "padding_side": "left"},
-    M2M100: _TRANSLATION,
-    NLLB: {**_TRANSLATION, "cls_token": "<s>", "mask_token": "<mask>"},
-}
-_CLASS_OF_MODEL = {"gpt2": GPT2, "qwen2": QWEN2, "qwen3": QWEN2, "m2m_100": M2M100}
+_M2M100_DEFAULTS = dict(zip(ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>"), strict=False))
 
 
 @dataclass(frozen=True)
 class AddedToken:
-    """A token that is matched whole in text, before the rest is split."""
+    """A token that is matched as a unit, before the rest is split."""
 
     content: str
     special: bool = False
@@ -56,7 +45,7 @@ class AddedToken:
 @dataclass(frozen=True)
 class TokenizerSettings:
     kind: str
-    """The transformers class whose ids are to be matched."""
+    """The transformers class to save it under: `M2M100`, `NLLB` or `GENERIC`."""
     options: dict[str, Any]
     added: dict[int, AddedToken]
     named: dict[str, AddedToken]
@@ -65,6 +54,10 @@ class TokenizerSettings:
     templates: dict[str, str]
     side_files: dict[str, bytes]
     """Those that only other tools read, by name."""
+
+    def with_options(self, changes: dict[str, Any]) -> "TokenizerSettings":
+        options = self.options | changes
+        return replace(self, options=options, named=_named_tokens(options))
 
     def unnumbered(self) -> list[AddedToken]:
         """The special tokens for which no file gives an id."""
@@ -77,25 +70,24 @@ class TokenizerSettings:
 
 def read_settings(folder: Path, pipeline: dict[str, Any] | None) -> TokenizerSettings:
     """`pipeline` is the content of tokenizer.json, if there is one."""
-    options = _read_if_present(folder / TOKENIZER_CONFIG_FILE)
-    kind = _choose_class(options, _read_if_present(folder / "config.json"), pipeline)
-    # transformers looks at the older files only where this table is absent.
+    options = read_optional_json(folder / TOKENIZER_CONFIG_FILE)
+    model = read_optional_json(folder / "config.json")
+    declared = str(options.get("tokenizer_class") or model.get("tokenizer_class") or "").removesuffix("Fast")
+    declared = declared or (M2M100 if model.get("model_type") == "m2m_100" else GENERIC)
+    kind = declared if declared in (M2M100, NLLB) else GENERIC
+    # transformers looks at the legacy files only where this table is absent.
     has_table = "added_tokens_decoder" in options
     if not has_table:
-        options |= _read_if_present(folder / "special_tokens_map.json")
-    options = _CLASS_DEFAULTS.get(kind, {}) | options
-    named, extra = _named_tokens(options, kind), _extra_tokens(options)
+        options |= read_optional_json(folder / "special_tokens_map.json")
+    options = (_M2M100_DEFAULTS if kind == M2M100 else {}) | options
+    named, extra = _named_tokens(options), _extra_tokens(options)
     if has_table:
         added = {int(i): AddedToken.parse(entry) for i, entry in options["added_tokens_decoder"].items()}
     else:
-        added = _older_added_tokens(folder, pipeline, {token.content for token in [*named.values(), *extra]})
+        added = _legacy_added_tokens(folder, pipeline, {token.content for token in [*named.values(), *extra]})
     side_files = {path.name: read_bytes(path) for pattern in _SIDE_FILES for path in folder.glob(pattern)}
     templates = _templates(folder, options)
     return TokenizerSettings(kind, options, dict(sorted(added.items())), named, extra, templates, side_files)
-
-
-def added_tokens_table(added: dict[int, AddedToken]) -> dict[str, Any]:
-    return {str(i): asdict(token) for i, token in sorted(added.items())}
 
 
 def read_bytes(path: Path) -> bytes:
@@ -128,39 +120,19 @@ def json_bytes(content: Any) -> bytes:
     return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
 
 
-def _read_if_present(path: Path) -> dict[str, Any]:
+def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _choose_class(options: dict[str, Any], model: dict[str, Any], pipeline: dict[str, Any] | None) -> str:
-    """AutoTokenizer's choice, which for some model types overrules the class that the files name."""
-    model_type = str(model.get("model_type"))
-    declared = (options.get("tokenizer_class") or model.get("tokenizer_class") or "").removesuffix("Fast")
-    if model_type == "mistral":
-        return GENERIC
-    if model_type == "qwen2" or not declared:
-        return _CLASS_OF_MODEL.get(model_type, GENERIC)
-    if declared == LLAMA and pipeline and _is_byte_level(pipeline):
-        return GENERIC
-    return declared if declared in _CLASS_DEFAULTS else GENERIC
-
-
-def _is_byte_level(pipeline: dict[str, Any]) -> bool:
-    return '"ByteLevel"' in json.dumps([part for name, part in pipeline.items() if name != "model"])
-
-
-def _named_tokens(options: dict[str, Any], kind: str) -> dict[str, AddedToken]:
+def _named_tokens(options: dict[str, Any]) -> dict[str, AddedToken]:
     entries = dict.fromkeys(ROLES) | {key: entry for key, entry in options.items() if key.endswith("_token")}
     if isinstance(options.get("extra_special_tokens"), dict):
         entries |= options["extra_special_tokens"]
-    named = {
+    return {
         name: AddedToken.parse(entry, special=True)
         for name, entry in entries.items()
         if entry and isinstance(entry, str | dict)
     }
-    if kind == NLLB and isinstance(entries["mask_token"], str):
-        named["mask_token"] = replace(named["mask_token"], normalized=True, lstrip=True)
-    return named
 
 
 def _extra_tokens(options: dict[str, Any]) -> list[AddedToken]:
@@ -168,10 +140,10 @@ def _extra_tokens(options: dict[str, Any]) -> list[AddedToken]:
     return [AddedToken.parse(entry, special=True) for entry in entries] if isinstance(entries, list) else []
 
 
-def _older_added_tokens(
+def _legacy_added_tokens(
     folder: Path, pipeline: dict[str, Any] | None, specials: set[str]
 ) -> dict[int, AddedToken]:
-    listed = _read_if_present(folder / "added_tokens.json")
+    listed = read_optional_json(folder / "added_tokens.json")
     added = {i: AddedToken.parse(content, special=content in specials) for content, i in listed.items()}
     return added | {
         entry["id"]: AddedToken.parse(entry) for entry in (pipeline or {}).get("added_tokens", [])
