@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from typer.main import get_command
 
 import trainkit
 from tests.support import LANGUAGE_MODEL, SUBWORDS, write_lines
+from trainkit.cli.commands import app
 from trainkit.cli.main import run
 from trainkit.config.sections.inference import InferenceConfig
 
@@ -186,7 +188,7 @@ def test_predict_takes_eoles_inference_file_and_flags(trained, cli, tmp_path):
         assert status == 2 and message in errors
 
 
-@pytest.mark.parametrize("command", ["", "train", "predict", "merge", "report"])
+@pytest.mark.parametrize("command", ["", *get_command(app).commands])
 def test_help_shows_no_value_for_a_switch_and_no_dots_twice(cli, command):
     status, output, _ = cli(*command.split(), "--help")
     assert status == 0 and "<bool>" not in output

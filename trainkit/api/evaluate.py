@@ -1,4 +1,4 @@
-"""`evaluate`, and the files on which a stored model is scored or calibrated."""
+"""`evaluate`, and opening the files on which a stored model is scored or calibrated."""
 
 import logging
 import math
@@ -34,14 +34,12 @@ from trainkit.readers.words import NEWLINE
 
 logger = logging.getLogger(__name__)
 
-# The files on which a stored model is scored or calibrated.
-
-
-_USUAL_WINDOW = 512
+_DEFAULT_WINDOW = 512
+_METRICS = ("bleu", "chrf", "ter")
 
 
 def default_window(description: ModelDescription) -> int:
-    return min(_USUAL_WINDOW, description.architecture.n_positions or _USUAL_WINDOW)
+    return min(_DEFAULT_WINDOW, description.architecture.n_positions or _DEFAULT_WINDOW)
 
 
 def check_windows(description: ModelDescription, window: int | None, windows: int | None) -> None:
@@ -91,6 +89,7 @@ def named_corpus(
 def as_scored(
     description: ModelDescription, config: InferenceConfig, corpus: Corpus, window: int | None
 ) -> ModelDescription:
+    """The description with the caller's decoding options and window applied to its codec."""
     codec = description.codec.settled(config)
     if config.chat and codec.chat is None:
         raise UserError("this model has no chat template; leave out --chat")
@@ -100,16 +99,13 @@ def as_scored(
 
 
 def make_eval_set(
-    description: ModelDescription, config: InferenceConfig, corpus: Corpus, most_tokens: int | None
+    description: ModelDescription, config: InferenceConfig, corpus: Corpus, max_tokens: int | None
 ) -> EvalSet:
-    """`description` is what `as_scored` gave."""
+    """`description` must come from `as_scored`."""
     rule, masks = BatchRule(config.batch_size, config.batch_unit), description.reading.masks_prompts
-    eval_set = EvalSet(corpus, description.codec, description.context_length, rule, masks, most_tokens)
+    eval_set = EvalSet(corpus, description.codec, description.context_length, rule, masks, max_tokens)
     eval_set.check_not_empty()
     return eval_set
-
-
-_METRICS = ("bleu", "chrf", "ter")
 
 
 def evaluate(
@@ -126,13 +122,13 @@ def evaluate(
     compute_dtype: str = "auto",
     **decoding: Any,
 ) -> dict[str, Any]:
-    """Scores a model as validation does, and returns the keys of a `"valid"` row.
+    """Score a model as validation does, and return the keys of a `"valid"` row.
 
     A translation model needs `tgt` or a table of pairs, and gets all of BLEU, chrF and TER unless `metrics`
     names fewer. A language model scores each line as one sequence or, given `window`, the file as running
     text in windows of that many tokens; its row has a `note` on which tokens count. A FASTA record counts as
     a line or, given `window`, as a document. `fields` names a table's columns, and `base` an adapter's base.
-    `windows` scores only so many, and `compute_dtype` is as in `predict`.
+    `windows` limits the number of windows, and `compute_dtype` is as in `predict`.
     """
     stored = open_model(model, base)
     description, config = stored.description, decoding_config(stored.description, decoding)
@@ -141,7 +137,7 @@ def evaluate(
     chosen = _chosen_metrics(description, metrics, window)
     check_windows(description, window, windows)
     corpus = named_corpus(description, config, fspath(src), fspath(tgt) if tgt else None, window, fields)
-    _warn_of_idle(decoding, decodes=bool(chosen), chats=corpus.layout == "prompts")
+    _warn_of_unused(decoding, decodes=bool(chosen), chats=corpus.layout == "prompts")
     if description.knows_running_text and corpus.layout == "lines":
         hint = f"--window {description.context_length} scores a file as its validation did"
         logger.warning("This model was trained on running text, but each line is scored alone; %s", hint)
@@ -149,10 +145,10 @@ def evaluate(
     eval_set = make_eval_set(description, config, corpus, window and windows and window * windows)
     from trainkit.evaluation import score
 
-    ready, name = load_model(stored, device, compute_dtype), fspath(src) if chosen else None
-    scores = score(ready, description, eval_set, chosen, config, name=name)
+    loaded, name = load_model(stored, device, compute_dtype), fspath(src) if chosen else None
+    scores = score(loaded, description, eval_set, chosen, config, name=name)
     if not math.isfinite(scores.figures["perplexity"]):
-        raise RunError(f"{stored.name} has no finite perplexity on {fspath(src)}: {overflow_cause(ready)}")
+        raise RunError(f"{stored.name} has no finite perplexity on {fspath(src)}: {overflow_cause(loaded)}")
     row = {"event": "valid", "step": description.step, **scores.figures}
     return row if description.codec.translates else row | {"note": _scoring_note(description, corpus)}
 
@@ -160,7 +156,7 @@ def evaluate(
 def _chosen_metrics(
     description: ModelDescription, metrics: Sequence[str] | None, window: int | None
 ) -> list[str]:
-    """Refuses the arguments that do not suit this kind of model."""
+    """The metrics to compute, after checking that the arguments suit this kind of model."""
     translates = description.codec.translates
     if translates and window is not None:
         raise UserError("--window is for language models")
@@ -172,14 +168,14 @@ def _chosen_metrics(
     return chosen
 
 
-def _warn_of_idle(decoding: Mapping[str, Any], *, decodes: bool, chats: bool) -> None:
-    def acts(key: str) -> bool:
+def _warn_of_unused(decoding: Mapping[str, Any], *, decodes: bool, chats: bool) -> None:
+    def has_effect(key: str) -> bool:
         if key in ("chat", "n_best", "with_score", "system_prompt"):
             return key == "chat" and chats
         return decodes or "batch" in key or key.endswith(("_lang", "_prefix", "_suffix"))
 
-    if idle := [key for key in decoding if not acts(key)]:
-        logger.warning("%s has no effect on these scores", ", ".join(idle))
+    if unused := [key for key in decoding if not has_effect(key)]:
+        logger.warning("%s has no effect on these scores", ", ".join(unused))
 
 
 def _scoring_note(description: ModelDescription, corpus: Corpus) -> str:
@@ -190,9 +186,9 @@ def _scoring_note(description: ModelDescription, corpus: Corpus) -> str:
         ends = "each record's end token is scored" if corpus.fasta_files or corpus.config.path else ends
         opening = "opens with an unscored start token" if has_start else "reads on from the token before it"
         return f"Running text in windows of {description.context_length} tokens: each {opening}; {ends}."
-    is_exchange = corpus.layout in ("prompts", "conversations")
-    if corpus.layout != "lines" and (is_exchange if masks is None else masks):
-        form = "in the chat template" if is_exchange and codec.chat else "as plain text"
+    is_dialogue = corpus.layout in ("prompts", "conversations")
+    if corpus.layout != "lines" and (is_dialogue if masks is None else masks):
+        form = "in the chat template" if is_dialogue and codec.chat else "as plain text"
         return f"Each example is one sequence, {form}: only the replies and their end tokens are scored."
     if PROMPT_END in corpus.transforms:
         return (

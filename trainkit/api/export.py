@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export`: a stored model in another tool's format."""
 
 import logging
 from os import PathLike
@@ -12,7 +12,7 @@ from trainkit.storage import check_not_existing, replacing, replacing_folder
 
 logger = logging.getLogger(__name__)
 
-# Each format's own names for the types that it takes.
+# Each format's names for the dtypes that it supports.
 _TYPES = {
     "hf": TYPES,
     "peft": TYPES,
@@ -32,12 +32,12 @@ def export(
     original_base: bool = False,
     force: bool = False,
 ) -> Path:
-    """Writes a model for `transformers` (`hf`), llama.cpp (`gguf`, a file) or `ctranslate2`, with any adapter
-    folded in, or the adapter alone for PEFT (`peft`).
+    """Export a model for `transformers` (`hf`), llama.cpp (`gguf`, a file) or `ctranslate2`.
 
-    `dtype` is fp32, bf16 or fp16, for GGUF also q8_0 or q4_0, and for CTranslate2 int8. Unset, GGUF comes in
-    fp16, a published model keeps its types in `hf`, and all else comes in fp32. `base` says where an
-    adapter's base is. `original_base` folds a QLoRA adapter into the unquantized weights.
+    Any adapter is merged in. `peft` exports the adapter alone. `dtype` is fp32, bf16 or fp16, for GGUF also
+    q8_0 or q4_0, and for CTranslate2 int8. Unset, GGUF is fp16, a Hugging Face model keeps its dtypes in
+    `hf`, and all else is fp32. `base` says where an adapter's base is. `original_base` merges a QLoRA adapter
+    into the unquantized weights.
     """
     if format not in _TYPES:
         raise UserError(f"`{format}` is not a format; choose from {', '.join(_TYPES)}")

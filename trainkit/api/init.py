@@ -9,9 +9,6 @@ from trainkit.errors import UserError
 from trainkit.options import did_you_mean
 from trainkit.storage import check_not_existing, write_text
 
-# The quickstart's corpus: numbers in digits, and the same numbers in English words.
-
-
 _SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
     sixteen seventeen eighteen nineteen"""
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -22,7 +19,7 @@ _NUMBERS_BY_DIGITS = {3: 900, 4: 5000, 5: 8000, 6: 10000}
 
 
 def spell(number: int) -> str:
-    """The words of a number below a million."""
+    """Spell a number below a million in English words."""
     if number < 20:
         return _SMALL.split()[number]
     if number < 100:
@@ -35,7 +32,7 @@ def spell(number: int) -> str:
 
 
 def numbers_corpus() -> dict[str, str]:
-    """File names and their text. No validation number is among the training numbers."""
+    """The quickstart's corpus, digits to words, by file name. No validation number is trained on."""
     random = Random(0)
     numbers = [
         n
@@ -43,20 +40,20 @@ def numbers_corpus() -> dict[str, str]:
         for n in random.sample(range(10 ** (digits - 1), 10**digits), count)
     ]
     random.shuffle(numbers)
-    # The hundred shortest are too few to be learnt from one sighting an epoch.
+    # The hundred smallest are too few to learn from one occurrence per epoch.
     parts = {
         "valid": numbers[:_VALIDATION_SIZE],
         "train": [*numbers[_VALIDATION_SIZE:], *list(range(100)) * 8],
     }
     return {
-        f"{part}.{side}": "".join(f"{write(number)}\n" for number in own)
-        for part, own in parts.items()
+        f"{part}.{side}": "".join(f"{write(number)}\n" for number in subset)
+        for part, subset in parts.items()
         for side, write in (("digits", str), ("words", spell))
     }
 
 
 def templates() -> dict[str, str]:
-    """Each shipped template's name, with the comment that heads it."""
+    """Each shipped recipe's name, with its first comment."""
     return {name: _heading(path) for name, path in _main_files().items()}
 
 
@@ -72,7 +69,7 @@ def _heading(path: Path) -> str:
 
 
 def init(template: str, folder: str | PathLike[str] | None = None, *, force: bool = False) -> Path:
-    """Copies a shipped recipe into `folder` (by default, its own name). Returns its main file."""
+    """Copy a shipped recipe into `folder`, by default named after it. Returns its main file."""
     known = _main_files()
     if template not in known:
         hint = did_you_mean(template, known) or f"choose from {', '.join(known)}"

@@ -1,4 +1,4 @@
-"""`merge`."""
+"""`merge`: turns flags or a file into a merge recipe and runs it, or extracts a LoRA adapter."""
 
 import logging
 import math
@@ -13,70 +13,22 @@ from trainkit.api.models import check_disk_space, check_output, dtype_name, pars
 from trainkit.config.merge import MergeRequest
 from trainkit.console import quiet
 from trainkit.errors import RunError, UserError
+from trainkit.formats.opening import StoredModel, open_model
 from trainkit.merging.methods import METHODS, why_no_method
 from trainkit.runs.folder import RunFolder
 from trainkit.storage import replacing_folder, scratch_beside
 
 if TYPE_CHECKING:
+    import torch
+
     from trainkit.merging.engine import Output
     from trainkit.merging.plan import Entry
 
 logger = logging.getLogger(__name__)
 
-# Turns the command's flags into a recipe.
-
-
-def recipe_of(
-    models: Sequence[str], name: str, base: str | None, parameters: Mapping[str, Any]
-) -> dict[str, Any]:
-    """A list among `parameters` has a value for each model. Weights are 1 unless given."""
-    if name not in METHODS:
-        raise UserError(why_no_method(name))
-    method = METHODS[name]
-    if base and method.base == "unused":
-        raise UserError(f"{name} has no base; leave out --base, or choose a method such as task_arithmetic")
-    if base is None and method.base == "needed" and method.models == (1, 1) and len(models) == 2:
-        base = models[0]
-    shared: dict[str, Any] = {"weight": 1} if "weight" in method.parameters else {}
-    shared |= {"t": 0.5} if name == "slerp" else {}
-    entries: list[dict[str, Any]] = [{"model": each} for each in models]
-    for key, value in parameters.items():
-        values = list(value) if isinstance(value, list | tuple) else [value]
-        is_shared = len(values) == 1 and (key != "weight" or not isinstance(value, list | tuple))
-        # A parameter that the method lacks is refused later for that, and not here for its count.
-        if is_shared or (values and key not in method.parameters):
-            shared[key] = values[0]
-            continue
-        # The base takes no value, even if it is named among the models.
-        takers = [each for each in entries if not (base and _is_same(each["model"], base))]
-        if len(values) != len(takers):
-            raise UserError(f"{key} has {len(values)} value(s) for {len(takers)} model(s); give one for each")
-        shared.pop(key, None)
-        for entry, own in zip(takers, values, strict=True):
-            entry.setdefault("parameters", {})[key] = own
-    return {"merge_method": name, "base_model": base, "models": entries, "parameters": shared or None}
-
-
-def _is_same(one: str, other: str) -> bool:
-    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
-
-
-def last_steps(models: Sequence[str], count: int) -> list[str]:
-    """A run's last checkpoints, oldest first."""
-    if len(models) != 1:
-        raise UserError("--last takes one run folder")
-    run = RunFolder(Path(models[0]).expanduser())
-    if not (steps := run.steps()):
-        raise UserError(f"{run.path} is no run folder with checkpoints, which --last needs")
-    if not 0 < count <= len(steps):
-        has = f"{run.path} has {len(steps)} checkpoint(s), of steps {', '.join(map(str, steps[-20:]))}"
-        raise UserError(f"--last is {count}, but {has}; training.keep_checkpoint says how many are kept")
-    return [str(run.step_folder(step)) for step in steps[-count:]]
-
-
 Name = str | PathLike[str]
 
-_USUAL_BUDGET = 20
+_DEFAULT_BUDGET = 20
 
 
 def merge(
@@ -106,44 +58,47 @@ def merge(
     dry_run: bool = False,
     force: bool = False,
 ) -> dict[str, Any]:
-    """Merges `models` by `method` (linear unless named), or as the YAML file `config` says, into `output`.
+    """Merge `models` by `method` (linear by default), or as the YAML file `config` says, into `output`.
 
-    `parameters` are the method's others; a list has a value for each model. `last` stands for a run's last
-    checkpoints. `extract_lora` makes an adapter of that rank from one model and its `base`. `search` tries up
-    to `budget` merges, and keeps the one of least loss on `src` and `tgt`, read as `evaluate` reads them.
+    `parameters` are the method's other parameters; a list has a value for each model. `last` takes a run's
+    last checkpoints. `extract_lora` makes an adapter of that rank from one model and its `base`. `search`
+    tries up to `budget` merges, and keeps the one with the lowest loss on `src` and `tgt`, read as `evaluate`
+    does.
 
     Returns `output`, `layout`, `bytes`, the `recipe`, and `tensors`: each one's `name`, `shape`, `dtype`, and
     the `models`, `base` and `parameters` that it is made from. A search adds its `trials`, each with its
-    `loss`. An extraction gives `output`, `layout`, and the share of the difference that it `kept`.
+    `loss`. An extraction gives `output`, `layout`, and the fraction of the difference that it `kept`.
     """
-    names, base = _listed(models), None if base is None else fspath(base)
+    names, base = _as_list(models), None if base is None else fspath(base)
     values = dict(parameters or {}) | _given(weight=weights, density=density)
-    scoring = _given(src=_listed(src), tgt=_listed(tgt), budget=budget, fields=fields, window=window)
+    scoring = _given(src=_as_list(src), tgt=_as_list(tgt), budget=budget, fields=fields, window=window)
     choices = _given(
         out_dtype=dtype_name(dtype), tokenizer_source=tokenizer, chat_template=chat_template, seed=seed
     ) | _given(allow_mismatch=allow_mismatch)
     if output is None and (search or not dry_run):
         raise UserError("name the folder to write with --output")
     if extract_lora is not None:
-        from trainkit.api.extract_lora import extract_adapter
-
         others = _given(method=method, config=config, last=last, search=search, dry_run=dry_run)
-        _refuse(others | values | scoring | _without(choices, "out_dtype"), "with --extract-lora")
+        choices.pop("out_dtype", None)
+        _check_not_given(others | values | scoring | choices, "with --extract-lora")
         assert output is not None
-        return extract_adapter(names, base, extract_lora, Path(output), dtype, device, force)
-    _refuse({} if search else scoring, "without --search")
-    _refuse(_given(dry_run=dry_run and search), "with --search")
+        return _extract_adapter(names, base, extract_lora, Path(output), dtype, device, force)
+    _check_not_given({} if search else scoring, "without --search")
+    _check_not_given(_given(dry_run=dry_run and search), "with --search")
     if config is not None:
         flags = _given(MODEL=names, method=method, base=base, last=last) | values
-        _refuse(flags, "with -c, as the file says what to merge")
+        _check_not_given(flags, "with -c, as the file says what to merge")
         request = MergeRequest.read(Path(config), choices)
+    elif not names:
+        raise UserError("name the models to merge, or a merge recipe with -c")
     else:
-        request = MergeRequest.of(_recipe_of_flags(names, method, base, values, last) | choices)
-    job = _Job(None if output is None else Path(output), device, force, dry_run)
-    return job.run(request, _Scoring(**scoring) if search else None)
+        names = names if last is None else _last_steps(names, last)
+        request = MergeRequest.of(_recipe_from_flags(names, method or "linear", base, values) | choices)
+    job = _MergeJob(None if output is None else Path(output), device, force, dry_run)
+    return job.run(request, _SearchData(**scoring) if search else None)
 
 
-def _listed(names: Name | Sequence[Name]) -> list[str]:
+def _as_list(names: Name | Sequence[Name]) -> list[str]:
     return [fspath(names)] if isinstance(names, str | PathLike) else [fspath(each) for each in names]
 
 
@@ -153,30 +108,65 @@ def _given(**options: Any) -> dict[str, Any]:
     }
 
 
-def _without(options: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return {name: each for name, each in options.items() if name != key}
-
-
-def _refuse(options: Mapping[str, Any], reason: str) -> None:
+def _check_not_given(options: Mapping[str, Any], reason: str) -> None:
     if options:
         name = next(iter(options)).removesuffix("_source").replace("_", "-")
         raise UserError(f"{name} has no effect {reason}; leave it out")
 
 
-def _recipe_of_flags(
-    names: list[str], method: str | None, base: str | None, values: Mapping[str, Any], last: int | None
+def _recipe_from_flags(
+    models: Sequence[str], name: str, base: str | None, parameters: Mapping[str, Any]
 ) -> dict[str, Any]:
-    if not names:
-        raise UserError("name the models to merge, or a merge recipe with -c")
+    """A list among `parameters` has a value for each model. Weights are 1 unless given."""
+    if name not in METHODS:
+        raise UserError(why_no_method(name))
+    method = METHODS[name]
+    if base and method.base == "unused":
+        raise UserError(f"{name} has no base; leave out --base, or choose a method such as task_arithmetic")
+    if base is None and method.base == "needed" and method.models == (1, 1) and len(models) == 2:
+        base = models[0]
+    shared: dict[str, Any] = {"weight": 1} if "weight" in method.parameters else {}
+    shared |= {"t": 0.5} if name == "slerp" else {}
+    entries: list[dict[str, Any]] = [{"model": each} for each in models]
+    for key, value in parameters.items():
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        is_shared = len(values) == 1 and (key != "weight" or not isinstance(value, list | tuple))
+        # A parameter that the method lacks is reported later as unknown, not here for its count.
+        if is_shared or (values and key not in method.parameters):
+            shared[key] = values[0]
+            continue
+        # The base takes no value, even if it is named among the models.
+        merged = [each for each in entries if not (base and _is_same(each["model"], base))]
+        if len(values) != len(merged):
+            raise UserError(f"{key} has {len(values)} value(s) for {len(merged)} model(s); give one for each")
+        shared.pop(key, None)
+        for entry, item in zip(merged, values, strict=True):
+            entry.setdefault("parameters", {})[key] = item
+    return {"merge_method": name, "base_model": base, "models": entries, "parameters": shared or None}
 
-    return recipe_of(names if last is None else last_steps(names, last), method or "linear", base, values)
+
+def _is_same(one: str, other: str) -> bool:
+    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
+
+
+def _last_steps(models: Sequence[str], count: int) -> list[str]:
+    """A run's last checkpoints, oldest first."""
+    if len(models) != 1:
+        raise UserError("--last takes one run folder")
+    run = RunFolder(Path(models[0]).expanduser())
+    if not (steps := run.steps()):
+        raise UserError(f"{run.path} is no run folder with checkpoints, which --last needs")
+    if not 0 < count <= len(steps):
+        has = f"{run.path} has {len(steps)} checkpoint(s), of steps {', '.join(map(str, steps[-20:]))}"
+        raise UserError(f"--last is {count}, but {has}; training.keep_checkpoint says how many are kept")
+    return [str(run.step_folder(step)) for step in steps[-count:]]
 
 
 @dataclass(frozen=True)
-class _Scoring:
+class _SearchData:
     src: Sequence[str] = ()
     tgt: Sequence[str] = ()
-    budget: int = _USUAL_BUDGET
+    budget: int = _DEFAULT_BUDGET
     fields: Mapping[str, str] | None = None
     window: int | None = None
 
@@ -187,7 +177,7 @@ class _Scoring:
             raise UserError("--budget is the number of merges to try, and must be at least 2")
 
     def loss(self, model: Path, device: str) -> float:
-        """Per token, over all the files. In fp32, so that rounding picks no other trial on another device."""
+        """The loss per token over all files. In fp32, so that every device picks the same trial."""
         from trainkit.api.evaluate import evaluate
 
         targets: Sequence[str | None] = self.tgt or [None] * len(self.src)
@@ -202,13 +192,13 @@ class _Scoring:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _MergeJob:
     folder: Path | None
     device: str
     force: bool
     dry_run: bool
 
-    def run(self, request: MergeRequest, scoring: _Scoring | None) -> dict[str, Any]:
+    def run(self, request: MergeRequest, scoring: _SearchData | None) -> dict[str, Any]:
         from trainkit.merging.prepare import prepare
 
         device = parse_device(self.device)
@@ -219,7 +209,7 @@ class _Job:
             check_output(self.folder, [*output.plan.inputs.folders, *named], self.force)
             check_disk_space(self.folder, output.nbytes)
         if scoring:
-            output, trials = self._searched(output, scoring)
+            output, trials = self._search(output, scoring)
         if self.folder and not self.dry_run:
             with replacing_folder(self.folder) as draft:
                 output.write(draft, device)
@@ -228,11 +218,11 @@ class _Job:
             "layout": "hf" if output.is_hf else "trainkit",
             "bytes": output.nbytes,
             "recipe": output.plan.request.values(),
-            "tensors": [_described(each) for each in output.plan.entries],
+            "tensors": [_describe(each) for each in output.plan.entries],
             **trials,
         }
 
-    def _searched(self, first: "Output", scoring: _Scoring) -> tuple["Output", dict[str, Any]]:
+    def _search(self, first: "Output", scoring: _SearchData) -> tuple["Output", dict[str, Any]]:
         from trainkit.merging.prepare import Point, search, search_variables, varied
 
         plan, folder = first.plan, self.folder
@@ -260,7 +250,7 @@ class _Job:
         return output_at(min(losses, key=losses.__getitem__)), {"trials": trials}
 
 
-def _described(entry: "Entry") -> dict[str, Any]:
+def _describe(entry: "Entry") -> dict[str, Any]:
     def origin(ingredient: Any) -> dict[str, str]:
         return {"model": ingredient.source.label, "tensor": ingredient.name}
 
@@ -272,3 +262,47 @@ def _described(entry: "Entry") -> dict[str, Any]:
         "base": entry.base and origin(entry.base),
         "parameters": entry.values,
     }
+
+
+def _extract_adapter(
+    names: Sequence[str],
+    base: str | None,
+    rank: int,
+    folder: Path,
+    dtype: str | None,
+    device: str,
+    force: bool,
+) -> dict[str, Any]:
+    """Write a PEFT adapter for a Hugging Face base, and a native one for any other."""
+    if len(names) != 1 or not base:
+        raise UserError("--extract-lora takes one model, and the --base that it was trained from")
+    if rank < 1:
+        raise UserError("--extract-lora takes the adapter's rank, which must be at least 1")
+    import torch
+
+    from trainkit.exporting.peft import write_peft_adapter
+    from trainkit.merging.extraction import extract
+
+    torch_dtype = getattr(torch, dtype_name(dtype) or "float32")
+    model, frozen = open_model(names[0]), open_model(base)
+    check_output(folder, [*model.folders, *frozen.folders], force)
+    extraction = extract(model, frozen, rank, parse_device(device))
+    meta_tensors = extraction.adapter.native_weights().meta_tensors
+    check_disk_space(folder, sum(each.to(torch_dtype).nbytes for each in meta_tensors.values()))
+    write = write_peft_adapter if frozen.is_hf else _write_native_adapter
+    with replacing_folder(folder) as draft:
+        write(extraction.adapter, draft, torch_dtype)
+    logger.info("Rank %d keeps %.1f%% of the linear layers' squared difference", rank, 100 * extraction.kept)
+    return {"output": str(folder), "layout": "peft" if frozen.is_hf else "trainkit", "kept": extraction.kept}
+
+
+def _write_native_adapter(adapter: StoredModel, folder: Path, dtype: "torch.dtype") -> None:
+    from trainkit.exporting.hf import checked_cast
+    from trainkit.formats.tensor_files import write_streamed
+    from trainkit.formats.weights import ADAPTER_FILE
+
+    weights = adapter.native_weights()
+    meta_tensors = {name: each.to(dtype) for name, each in weights.meta_tensors.items()}
+    read = checked_cast(weights.read, dtype)
+    write_streamed(folder / ADAPTER_FILE, meta_tensors, (read(name).to(dtype) for name in meta_tensors))
+    adapter.description.write(folder)

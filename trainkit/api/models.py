@@ -33,11 +33,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Where a command may put a model folder, and in which type.
-
-
 _SIDE_FILE_BYTES = 32 * 2**20
-# All that an output may hold. Any other file is the user's own.
+# Every file that an output may hold. Any other belongs to the user.
 _MODEL_FILES = (
     *(CONFIG_FILE, ADAPTER_CONFIG_FILE, MERGE_FILE, *SIDE_FILES, *WEIGHT_FILES, *ADAPTER_FILES),
     *("*.safetensors", "pytorch_model-*.bin", "*.model", "*.codes", "*.tiktoken"),
@@ -53,15 +50,15 @@ def dtype_name(name: str | None) -> str | None:
 
 
 def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
-    """The whole folder is replaced, lest old and new weights mix. So it must be an earlier output."""
-    place = folder.resolve()
-    if any(each.is_relative_to(place) or place.is_relative_to(each) for each in _with_link_targets(inputs)):
+    """Check that `folder` is new or an earlier output: all of it is replaced, so that no old weights stay."""
+    path = folder.resolve()
+    if any(each.is_relative_to(path) or path.is_relative_to(each) for each in _with_link_targets(inputs)):
         raise UserError(f"{folder} holds an input or its base, or lies within them; choose another --output")
-    if re.fullmatch(r"step_\d+|best", place.name) and RunFolder(place.parent).steps():
+    if re.fullmatch(r"step_\d+|best", path.name) and RunFolder(path.parent).steps():
         raise UserError(f"{folder} would be taken for a checkpoint of its run; choose another --output")
     if folder.is_file():
         raise UserError(f"{folder} is a file; --output takes a folder")
-    for draft in drafts_of(place):
+    for draft in drafts_of(path):
         logger.warning("%s is from a command that was killed, unless it still runs; delete it", draft)
     if not folder.exists() or not any(folder.iterdir()):
         return
@@ -70,7 +67,7 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
     is_model = any((folder / name).is_file() for name in (CONFIG_FILE, ADAPTER_CONFIG_FILE))
     known = model_files(folder)
     others = sorted(each for each in folder.rglob("*") if each.is_file() and each not in known)
-    if others or not is_model or (place.parent / MANIFEST_FILE).exists():
+    if others or not is_model or (path.parent / MANIFEST_FILE).exists():
         what = f"holds {others[0].name}, which is no part of a model" if others else "is no earlier output"
         raise UserError(f"{folder} {what}, so even --force leaves it alone; choose another --output")
 
@@ -80,22 +77,22 @@ def model_files(folder: Path) -> set[Path]:
 
 
 def _with_link_targets(inputs: Iterable[Path]) -> Iterator[Path]:
-    """A model's files may be links, and replacing what they point at would change the model."""
-    for place in inputs:
-        yield place
-        yield from (each.resolve() for each in place.glob("*") if each.is_symlink() and each.is_file())
+    """Also yield the targets of symlinks, since replacing one would change the model."""
+    for path in inputs:
+        yield path
+        yield from (each.resolve() for each in path.glob("*") if each.is_symlink() and each.is_file())
 
 
 def check_disk_space(output: Path, weight_bytes: int) -> None:
-    place = next(each for each in output.resolve().parents if each.exists())
+    path = next(each for each in output.resolve().parents if each.exists())
     needed = weight_bytes + _SIDE_FILE_BYTES
-    if (free := shutil.disk_usage(place).free) < needed:
-        sizes = f"the output needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free in {place}"
+    if (free := shutil.disk_usage(path).free) < needed:
+        sizes = f"the output needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free in {path}"
         raise UserError(f"too little disk: {sizes}; make room, or choose another --output")
 
 
 def warn_of_lost_transforms(codec: TextCodec) -> None:
-    """Other tools run a tokenizer and nothing else."""
+    """Warn of the transforms that an export loses, since other tools run only the tokenizer."""
     if lost := [name for name in codec.transforms if name != codec.tokenizer_name]:
         logger.warning("The output does without these transforms of the model: %s", ", ".join(lost))
 
@@ -114,9 +111,9 @@ def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> I
 def table_fields(
     path: Path, description: ModelDescription, fields: Mapping[str, str] | None
 ) -> dict[str, str] | None:
-    """The columns by role if the file is to be read as a table; empty if their names are to tell.
+    """The columns by role if the file is to be read as a table, else None. Empty means by their names.
 
-    To a model that has only known lines of text, a file is lines by any name, unless given `fields`.
+    For a model trained only on lines of text, any file is lines, unless `fields` is given.
     """
     if fields:
         return dict(fields)
@@ -131,7 +128,7 @@ def table_fields(
 
 
 def warn_of_table_as_text(path: Path) -> None:
-    """For a file to which `table_fields` gave no columns."""
+    """Warn if a file for which `table_fields` gave None looks like a table."""
     if table_kind(path):
         logger.warning(
             "%s is read as plain text; to read it as a table, name its columns with --fields", path
@@ -153,16 +150,17 @@ def overflow_cause(model: "NativeModel") -> str:
 
 
 def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> "NativeModel":
-    """Under `int8`, which is for the weights, the activations are as under `auto`."""
+    """Load a model for inference. `int8` quantizes the weights, and leaves the activations as `auto`."""
     kinds = ("auto", *TYPES, "int8")
     if compute_dtype not in kinds:
         raise UserError(f"`{compute_dtype}` is not a type to compute in; choose from {', '.join(kinds)}")
-    place = parse_device(device)
+    torch_device = parse_device(device)
     import torch
 
     from trainkit.formats.model_folder import auto_compute_type, read_model
 
-    dtype = (
-        getattr(torch, TYPES[compute_dtype]) if compute_dtype in TYPES else auto_compute_type(model, place)
-    )
-    return read_model(model, place, dtype, in_int8=compute_dtype == "int8")
+    if compute_dtype in TYPES:
+        dtype = getattr(torch, TYPES[compute_dtype])
+    else:
+        dtype = auto_compute_type(model, torch_device)
+    return read_model(model, torch_device, dtype, in_int8=compute_dtype == "int8")

@@ -1,4 +1,4 @@
-"""`quantize`."""
+"""`quantize`: checks the options, reads the calibration data, and compares the result with the original."""
 
 import logging
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 Name = str | PathLike[str]
 
-_USUAL_WINDOWS = 32
+_DEFAULT_WINDOWS = 32
 _IN_VLLM = {
     "awq_gemv": "does not load this layout",
     **dict.fromkeys(("nf4", "fp4", "int8"), "needs a plugin for bitsandbytes' layouts"),
@@ -80,14 +80,14 @@ def quantize(
     device: str = "auto",
     force: bool = False,
 ) -> dict[str, Any]:
-    """Writes `model` with its blocks' linear layers quantized, and any adapter folded in first.
+    """Write `model` with its blocks' linear layers quantized, after merging any adapter.
 
     `method` is nf4, fp4, int8, rtn, gptq, awq, awq_gemm or awq_gemv. The last four, and `target_bits`, read
     `windows` x `window` tokens of `calibration`, or else of the run's training data. `eval` compares both
-    models on as many. Each `_tgt` is the other side of its file, and each `_lang` is for a multilingual
-    model. `dtype` is that of what stays unquantized.
+    models on as many. Each `_tgt` is the target side of its file, and each `_lang` is for a multilingual
+    model. `dtype` is that of the unquantized weights.
 
-    Returns `output`, `layout`, `method`, `bytes_before`, `bytes_after`, `bits_before` and `bits_after` (a
+    Returns `output`, `layout`, `method`, `bytes_before`, `bytes_after`, `bits_before` and `bits_after` (per
     weight), and the `layer_bits` of the quantized layers alone. If asked for, `eval` has `tokens`,
     `perplexity_before`, `perplexity_after`, `divergence`, `agreement`, and for translation `bleu_before` and
     `bleu_after`.
@@ -114,30 +114,30 @@ def quantize(
         _warn_if_given("no --calibration or --eval file is read", **languages)
     if not (unpaired := [fspath(src) for src, tgt in read if src and not tgt]):
         _warn_if_given("no --calibration or --eval table is read", fields=fields)
-    reader = _Reader(
+    reader = _DataReader(
         stored,
         _fields_by_file(unpaired, fields),
         languages,
         window or default_window(stored.description),
-        windows or _USUAL_WINDOWS,
+        windows or _DEFAULT_WINDOWS,
     )
-    scoring = reader.named(eval, eval_tgt, "--eval", whole=translates) if eval else None
+    scoring = reader.read_file(eval, eval_tgt, "--eval", unlimited=translates) if eval else None
     batches = reader.calibration(calibration, calibration_tgt) if calibrates else []
     import torch
 
     from trainkit.quantization.quantizer import Quantizer
 
-    job = Quantizer(stored, settings, getattr(torch, dtype) if dtype else None, parse_device(device))
-    job.meet_target(batches)
-    check_disk_space(folder, job.expected_bytes)
+    quantizer = Quantizer(stored, settings, getattr(torch, dtype) if dtype else None, parse_device(device))
+    quantizer.meet_target(batches)
+    check_disk_space(folder, quantizer.expected_bytes)
     with replacing_folder(folder) as draft:
-        job.write(draft, batches)
-    if job.is_hf:
+        quantizer.write(draft, batches)
+    if quantizer.is_hf:
         warn_of_lost_transforms(stored.description.codec)
         if method in _IN_VLLM:
             logger.info("vLLM %s; it documents the layouts of rtn, gptq, awq and awq_gemm", _IN_VLLM[method])
-    report = _sizes(job, folder) | {"method": method}
-    return report | ({"eval": _compared(stored, open_model(folder), *scoring, device)} if scoring else {})
+    report = _sizes(quantizer, folder) | {"method": method}
+    return report | ({"eval": _compare(stored, open_model(folder), *scoring, device)} if scoring else {})
 
 
 def _warn_if_given(reason: str, **options: object) -> None:
@@ -146,14 +146,16 @@ def _warn_if_given(reason: str, **options: object) -> None:
 
 
 def _fields_by_file(names: list[str], fields: Mapping[str, str] | None) -> dict[str, Mapping[str, str]]:
-    """One file may be a table and the other text. If neither is a table, reading them refuses the fields."""
+    """One file may be a table and the other text. If neither is a table, reading them rejects `fields`."""
     if not fields:
         return {}
     return dict.fromkeys([each for each in names if table_kind(first_file(each))] or names, fields)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _DataReader:
+    """Reads the calibration and evaluation data."""
+
     model: StoredModel
     fields: Mapping[str, Mapping[str, str]]
     languages: dict[str, str]
@@ -164,10 +166,10 @@ class _Reader:
     def _config(self) -> InferenceConfig:
         return decoding_config(self.model.description, self.languages | _BATCHES)
 
-    def named(
-        self, src: Name, tgt: Name | None, flag: str, *, whole: bool = False
+    def read_file(
+        self, src: Name, tgt: Name | None, flag: str, *, unlimited: bool = False
     ) -> tuple[ModelDescription, EvalSet]:
-        """Plain text is running text, unless the model knows only lines."""
+        """Plain text is read as running text, unless the model was trained only on lines."""
         description, src = self.model.description, fspath(src)
         codec, config, fields = description.codec, self._config, None if tgt else self.fields.get(src)
         is_text = not tgt and table_fields(first_file(src), description, fields) is None
@@ -175,11 +177,11 @@ class _Reader:
             raise UserError(
                 f"a translation model reads pairs; add {flag}-tgt, or give {flag} a table of them"
             )
-        runs = is_text and (isinstance(codec, HFCodec) or description.knows_running_text)
-        window = self.window if runs else None
+        is_running_text = is_text and (isinstance(codec, HFCodec) or description.knows_running_text)
+        window = self.window if is_running_text else None
         try:
             corpus = named_corpus(description, config, src, fspath(tgt) if tgt else None, window, fields)
-            description, data = self._of(corpus, None if whole else self.window * self.windows)
+            description, data = self._eval_set(corpus, None if unlimited else self.window * self.windows)
             # In running text, line breaks alone would pass for data.
             if window and not any(text.strip() for each in data.records() for text in each.texts.values()):
                 raise UserError(f"{src} holds only empty lines")
@@ -187,19 +189,19 @@ class _Reader:
         except UserError as error:
             raise UserError(f"{flag}: {error}") from error
 
-    def _of(self, corpus: Corpus, most_tokens: int | None) -> tuple[ModelDescription, EvalSet]:
-        description = as_scored(self.model.description, self._config, corpus, most_tokens and self.window)
-        return description, make_eval_set(description, self._config, corpus, most_tokens)
+    def _eval_set(self, corpus: Corpus, max_tokens: int | None) -> tuple[ModelDescription, EvalSet]:
+        description = as_scored(self.model.description, self._config, corpus, max_tokens and self.window)
+        return description, make_eval_set(description, self._config, corpus, max_tokens)
 
     def calibration(self, src: Name | None, tgt: Name | None) -> list[Batch]:
-        sets = [self.named(src, tgt, "--calibration")[1]] if src else self._training_sets()
+        sets = [self.read_file(src, tgt, "--calibration")[1]] if src else self._training_sets()
         batches, wanted = [batch for each in sets for batch in each.batches()], self.window * self.windows
         if (tokens := sum(len(each.inputs) for each in batches)) < wanted - len(sets):
             logger.warning("The calibration data has %d tokens, fewer than the %d asked for", tokens, wanted)
         return batches
 
     def _training_sets(self) -> list[EvalSet]:
-        """The start of each training corpus, in the shares of their weights."""
+        """The start of each training corpus, in proportion to its weight."""
         if not self.model.step_folder:
             raise UserError(
                 f"{self.model.name} is no run, so it has no data of its own; pass --calibration FILE"
@@ -217,37 +219,36 @@ class _Reader:
                 open_corpus(name, each, recipe.acting_transforms(each), cache_folder(recipe.cache_dir))
                 for name, each in configs.items()
             )
-            return [self._of(each, max(int(share * each.config.weight), 1))[1] for each in corpora]
+            return [self._eval_set(each, max(int(share * each.config.weight), 1))[1] for each in corpora]
         except UserError as error:
             raise UserError(
                 f"cannot read the run's training data: {error}\nPass --calibration FILE"
             ) from error
 
 
-def _sizes(job: "Quantizer", folder: Path) -> dict[str, Any]:
+def _sizes(quantizer: "Quantizer", folder: Path) -> dict[str, Any]:
     after = sum(each.stat().st_size for each in folder.glob("*.safetensors"))
     return {
         "output": str(folder),
-        "layout": "hf" if job.is_hf else "trainkit",
-        "bytes_before": job.bytes_before,
+        "layout": "hf" if quantizer.is_hf else "trainkit",
+        "bytes_before": quantizer.bytes_before,
         "bytes_after": after,
-        "bits_before": 8 * job.bytes_before / job.parameters,
-        "bits_after": 8 * after / job.parameters,
-        "layer_bits": 8 * job.quantized_bytes / job.quantized_parameters,
+        "bits_before": 8 * quantizer.bytes_before / quantizer.parameters,
+        "bits_after": 8 * after / quantizer.parameters,
+        "layer_bits": 8 * quantizer.quantized_bytes / quantizer.quantized_parameters,
     }
 
 
-def _compared(
+def _compare(
     before: StoredModel, after: StoredModel, description: ModelDescription, data: EvalSet, device: str
 ) -> dict[str, float]:
     from trainkit.evaluation import compare, score
 
     logger.info("Comparing %s with the original", after.name)
-    # In 16 bits, the products' own rounding would count as the quantization's.
+    # In 16 bits, the matmuls' rounding would count as quantization error.
     models = {"before": load_model(before, device, "fp32"), "after": load_model(after, device, "fp32")}
-    figures = compare(models["before"], models["after"], data.batches())
+    metrics = compare(models["before"], models["after"], data.batches())
     for name, model in models.items() if description.codec.translates else ():
-        figures[f"bleu_{name}"] = score(model, description, data, ["bleu"], description.inference).figures[
-            "bleu"
-        ]
-    return figures
+        scores = score(model, description, data, ["bleu"], description.inference)
+        metrics[f"bleu_{name}"] = scores.figures["bleu"]
+    return metrics

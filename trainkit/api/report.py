@@ -1,4 +1,4 @@
-"""`report`: runs as one page."""
+"""`report`: one HTML page for one or more runs."""
 
 from collections.abc import Iterable
 from os import PathLike
@@ -16,15 +16,15 @@ def report(
     *,
     force: bool = False,
 ) -> Path:
-    """Writes one page that opens offline, of a run folder or of several laid over each other.
+    """Write an offline HTML report of a run folder, or one that compares several.
 
-    A run may still be going, and is only read. It needs the `report` extra. Returns the page's path.
+    A run may still be in progress, and is only read. This needs the `report` extra. Returns the page's path.
     """
     paths = [Path(runs)] if isinstance(runs, str | PathLike) else [Path(each) for each in runs]
     if not paths:
         raise UserError("no run is named; name one or more run folders")
     target = Path(output)
-    # The ending also keeps --force from replacing a file of the run.
+    # The suffix also keeps --force from replacing a file of the run.
     if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{target} is no place for a page; --output takes a file whose name ends in .html")
     if not force:

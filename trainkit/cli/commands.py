@@ -30,10 +30,16 @@ from trainkit.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# What trainkit's commands do otherwise than typer's.
+_KEYS_AS_FLAGS = {"ignore_unknown_options": True}
+
+RecipeFile = Annotated[Path, typer.Option("--config", "-c", metavar="RECIPE", help="The recipe's YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="KEY=VALUE", help="Overrides, as in training.train_steps=50."),
+]
 
 
-def _with_bare_switches(parameters: list[Any]) -> list[Any]:
+def _hide_switch_metavars(parameters: list[Any]) -> list[Any]:
     """`--help` would show a switch as `--force <bool>`, as if it took a value."""
     for parameter in parameters:
         if getattr(parameter, "is_flag", False):
@@ -41,9 +47,9 @@ def _with_bare_switches(parameters: list[Any]) -> list[Any]:
     return parameters
 
 
-class Command(TyperCommand):
+class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Of two models or files, the first would be dropped without a word."""
+        """Reject a model or file flag that is repeated, whose first value typer would silently drop."""
         flags = [each.partition("=")[0] for each in args]
         for parameter in self.params:
             names_file = (
@@ -54,55 +60,20 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def get_params(self, ctx: Any) -> list[Any]:
-        return _with_bare_switches(super().get_params(ctx))
+        return _hide_switch_metavars(super().get_params(ctx))
 
 
-class Commands(TyperGroup):
+class _Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
-        return _with_bare_switches(super().get_params(ctx))
-
-
-# The `train` command, and the arguments of every command that reads a recipe.
-
-
-RecipeFile = Annotated[Path, typer.Option("--config", "-c", metavar="RECIPE", help="The recipe's YAML file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="KEY=VALUE", help="Overrides, as in training.train_steps=50."),
-]
-
-
-def train(
-    config: RecipeFile,
-    overrides: Overrides = None,
-    profile: Annotated[
-        bool, typer.Option("--profile", help="At the end, show where a step's time went.")
-    ] = False,
-    profile_layers: Annotated[
-        bool, typer.Option("--profile-layers", help="As --profile, and for each layer.")
-    ] = False,
-    profile_trace: Annotated[
-        int, typer.Option(metavar="N", min=0, help="As --profile, and save a Chrome trace of N steps.")
-    ] = 0,
-) -> None:
-    """Train a recipe. The same command again resumes it."""
-    asked = {
-        "profile": profile or bool(profile_trace),
-        "profile_layers": profile_layers,
-        "profile_trace_steps": profile_trace,
-    }
-    profiling = [f"training.{key}={value}" for key, value in asked.items() if value]
-    trainkit.train(config, [*as_overrides(overrides), *profiling])
+        return _hide_switch_metavars(super().get_params(ctx))
 
 
 app = typer.Typer(
-    cls=Commands,
+    cls=_Group,
     help="Train transformers from a YAML recipe: one recipe, any hardware, the same model.",
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-_KEYS_AS_FLAGS = {"ignore_unknown_options": True}
 
 
 def _show_version(is_asked: bool) -> None:
@@ -122,7 +93,28 @@ def _before_any_command(
     pass
 
 
-app.command(context_settings=_KEYS_AS_FLAGS)(train)
+@app.command(context_settings=_KEYS_AS_FLAGS)
+def train(
+    config: RecipeFile,
+    overrides: Overrides = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="At the end, show where a step's time went.")
+    ] = False,
+    profile_layers: Annotated[
+        bool, typer.Option("--profile-layers", help="As --profile, and for each layer.")
+    ] = False,
+    profile_trace: Annotated[
+        int, typer.Option(metavar="N", min=0, help="As --profile, and save a Chrome trace of N steps.")
+    ] = 0,
+) -> None:
+    """Train a recipe. Run the same command again to resume it."""
+    asked = {
+        "profile": profile or bool(profile_trace),
+        "profile_layers": profile_layers,
+        "profile_trace_steps": profile_trace,
+    }
+    profiling = [f"training.{key}={value}" for key, value in asked.items() if value]
+    trainkit.train(config, [*as_overrides(overrides), *profiling])
 
 
 @app.command()
@@ -132,7 +124,7 @@ def rendezvous(
         str, typer.Option(metavar="ADDRESS", help="The address at which the nodes reach this machine.")
     ] = "127.0.0.1",
 ) -> None:
-    """Serve the meeting point of an elastic job, so that any node may die."""
+    """Serve the rendezvous of an elastic job, so that it survives the loss of any node."""
     trainkit.serve_rendezvous(port, host=host)
 
 
@@ -164,7 +156,7 @@ def build_vocab(
     force: Force = False,
     num_threads: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Train a missing SentencePiece model, and count the vocabulary."""
+    """Train a missing SentencePiece model, and build the vocabulary."""
     if num_threads is not None:
         logger.warning("num_threads has no effect: training.num_workers processes count the tokens")
     sample = [] if n_sample is None else [f"n_sample={n_sample}"]
@@ -193,7 +185,7 @@ def predict(
     gpu: Annotated[int | None, typer.Option(hidden=True)] = None,
     **decoding: Any,
 ) -> None:
-    """Translate, continue or answer each line or row: one line out for each."""
+    """Translate, continue or answer each line or row of the input."""
     from trainkit.cli.predict import predict_files
 
     models = [*takewhile(lambda each: not each.startswith("-"), arguments or ())]
@@ -203,9 +195,9 @@ def predict(
         named = " and ".join(f"`{each}`" for each in models)
         hint = "name one, as ensembles are not offered. The input comes from --src FILE or standard input"
         raise UserError(f"{named} are named as the model; {hint}")
-    places = {"model_path": next(iter(models), None), "src": src, "output": output, "base": base}
+    paths = {"model_path": next(iter(models), None), "src": src, "output": output, "base": base}
     flags = {
-        **places,
+        **paths,
         "device": device,
         "compute_dtype": compute_dtype,
         "fields": columns(fields),
@@ -264,7 +256,7 @@ def export(
     format: Annotated[
         str,
         typer.Option(
-            metavar="NAME", help="hf, gguf or ctranslate2: the whole model. peft: the adapter alone."
+            metavar="NAME", help="hf, gguf or ctranslate2: the full model. peft: the adapter alone."
         ),
     ] = "hf",
     dtype: Annotated[
@@ -275,7 +267,7 @@ def export(
     ] = None,
     base: Base = None,
     original_base: Annotated[
-        bool, typer.Option("--original-base", help="Fold a QLoRA adapter into the unquantized weights.")
+        bool, typer.Option("--original-base", help="Merge a QLoRA adapter into the unquantized weights.")
     ] = False,
     force: Force = False,
 ) -> None:
@@ -292,7 +284,7 @@ def report(
     ] = Path("report.html"),
     force: Force = False,
 ) -> None:
-    """Write a page of a run's curves, data and samples, or lay several runs over each other."""
+    """Write an HTML report of a run's curves, data and samples, or compare several runs."""
     rendering.show([str(trainkit.report(runs, output, force=force))])
 
 
@@ -302,7 +294,7 @@ def init(
         str | None, typer.Argument(metavar="NAME", help="A shipped recipe. Without one, they are listed.")
     ] = None,
     folder: Annotated[
-        Path | None, typer.Argument(metavar="FOLDER", help="Where to put it. Default: its own name.")
+        Path | None, typer.Argument(metavar="FOLDER", help="Where to put it. Default: the recipe's name.")
     ] = None,
     force: Force = False,
 ) -> None:
@@ -322,4 +314,4 @@ def schema() -> None:
 
 
 for _registered in app.registered_commands:
-    _registered.cls = Command
+    _registered.cls = _Command

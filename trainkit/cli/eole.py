@@ -1,4 +1,4 @@
-"""eole's ways to give a command its options: recipe keys as flags, and the keys of its inference files."""
+"""eole's ways to pass options: recipe keys as flags, and the keys of its inference files."""
 
 import logging
 from collections.abc import Sequence
@@ -9,19 +9,7 @@ from trainkit.formats.opening import StoredModel, open_model
 
 logger = logging.getLogger(__name__)
 
-# Opens a model to check a command's options against it, before the command opens it for its work.
-
-
-def open_quietly(model: str, base: str | None) -> StoredModel:
-    """Quietly, as the second opening says all that there is to say."""
-    logging.disable(logging.WARNING)
-    try:
-        return open_model(model, base)
-    finally:
-        logging.disable(logging.NOTSET)
-
-
-# They say how eole computes or reports an output, not what it is.
+# These keys affect how eole computes or reports an output, not the output itself.
 IDLE_IN_PREDICTION = {
     "self_attn_backend": "prediction picks its own kernel",
     "report_time": "prediction prints its outputs alone",
@@ -30,6 +18,15 @@ IDLE_IN_PREDICTION = {
     "share_vocab": "the vocabulary comes with the model",
 }
 _ONE_DEVICE = "prediction uses one device; CUDA_VISIBLE_DEVICES picks which GPU that is"
+
+
+def open_quietly(model: str, base: str | None) -> StoredModel:
+    """Open a model to check options against it. It logs nothing, since the command opens it again."""
+    logging.disable(logging.WARNING)
+    try:
+        return open_model(model, base)
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def as_overrides(arguments: Sequence[str] | None) -> list[str]:
@@ -53,7 +50,7 @@ def as_overrides(arguments: Sequence[str] | None) -> list[str]:
 
 
 def take_device_keys(options: dict[str, Any], flags: dict[str, Any]) -> None:
-    """Replaces `gpu`, `gpu_ranks` and `world_size` by the `device` that they ask for."""
+    """Replace `gpu`, `gpu_ranks` and `world_size` with the `device` that they ask for."""
     size, gpu, ranks = (options.pop(key, None) for key in ("world_size", "gpu", "gpu_ranks"))
     if str(size or 1) != "1":
         raise UserError(f"world_size is {size}, but {_ONE_DEVICE}")
@@ -79,13 +76,13 @@ def unlist_model_path(options: dict[str, Any]) -> None:
 
 
 def take_transforms(options: dict[str, Any]) -> list[str] | None:
-    """Turns the affixes into decoding keys. Returns the transforms that the file lists, if it does."""
+    """Turn prefixes and suffixes into decoding keys. Return the file's list of transforms, if any."""
     configs, names = options.pop("transforms_configs", {}), options.pop("transforms", None)
     if not isinstance(configs, dict) or not all(isinstance(each, dict) for each in configs.values()):
         raise UserError("transforms_configs must hold a mapping of options for each transform")
-    for name, own in configs.items():
+    for name, values in configs.items():
         if name in ("prefix", "suffix"):
-            options |= own
+            options |= values
         else:
             logger.warning("transforms_configs.%s has no effect: the model brings its own", name)
     options.pop("tgt_file_prefix", None)  # A target's prefix is always forced.
@@ -93,10 +90,12 @@ def take_transforms(options: dict[str, Any]) -> list[str] | None:
 
 
 def check_same_transforms(model: str, listed: list[str], base: str | None) -> None:
-    """eole would apply the list in place of the model's, which trainkit never does."""
+    """eole would apply the list instead of the model's. trainkit never does, so the two must match."""
     from trainkit.config.sections.transforms import acts_outside_training
 
-    own = open_quietly(model, base).description.codec.transforms
-    if set(filter(acts_outside_training, listed)) != set(own):
-        fault = f"transforms lists [{', '.join(listed)}], but {model} reads its input with [{', '.join(own)}]"
-        raise UserError(f"{fault}; leave it out, and give the model what those take")
+    saved = open_quietly(model, base).description.codec.transforms
+    if set(filter(acts_outside_training, listed)) != set(saved):
+        problem = (
+            f"transforms lists [{', '.join(listed)}], but {model} reads its input with [{', '.join(saved)}]"
+        )
+        raise UserError(f"{problem}; leave it out, and give the model what those take")

@@ -10,25 +10,50 @@ import typer
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.errors import UserError
 
-# Gives a command one flag for each key of `inference:`, so that the two cannot drift apart.
-
-
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _SPELLINGS = {"chat": ["--chat/--raw"]}
 _METAVARS = {"max_length": "N", "max_length_ratio": "X"}
+_FIELDS_KEY = re.compile(r"`fields: \{(.*?)\}`")
+_ROLE_AND_COLUMN = re.compile(r'(\w+): ("(?:[^"\\]|\\.)*"|[^,]+)')
+
+MODEL_HELP = "A run (its latest step), step or model folder, also eole's or Hugging Face's, or a hub name."
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace existing files.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="auto (the default), cpu, cuda, xpu or mps.")
+]
+Base = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="An adapter's base model, if not the one that it names.")
+]
+ComputeType = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="auto (the default: fp32 on the CPU, else the model's dtype), fp32, bf16, fp16, or int8, which"
+        " quantizes the weights.",
+    ),
+]
+Fields = Annotated[
+    str | None,
+    typer.Option(metavar="LIST", help="A table's columns by role, as in prompt=question,response=answer."),
+]
 
 
 def with_decoding_flags(command: Command) -> Command:
-    """The flags arrive in the command's `**` parameter, as text for the schema to type, or as None."""
+    """Give a command one flag for each key of `inference:`, so that the two cannot drift apart.
+
+    The flags arrive in the command's `**` parameter, as text for the schema to validate, or as None.
+    """
     signature = inspect.signature(command)
-    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    declared = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     flags = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name, field))
         for name, field in InferenceConfig.model_fields.items()
     ]
-    command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in [*own, *flags]}
+    command.__signature__ = signature.replace(parameters=[*declared, *flags])  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in [*declared, *flags]}
     return command
 
 
@@ -57,32 +82,6 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-MODEL_HELP = "A run (its latest step), step or model folder, also eole's or Hugging Face's, or a hub name."
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace existing files.")]
-Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="auto (the default), cpu, cuda, xpu or mps.")
-]
-Base = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it is not where the adapter says.")
-]
-ComputeType = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="auto (the default: fp32 on the CPU, else the model's own), fp32, bf16, fp16, or int8, which"
-        " quantizes the weights.",
-    ),
-]
-Fields = Annotated[
-    str | None,
-    typer.Option(metavar="LIST", help="A table's columns by role, as in prompt=question,response=answer."),
-]
-_FIELDS_KEY = re.compile(r"`fields: \{(.*?)\}`")
-_ROLE_AND_COLUMN = re.compile(r'(\w+): ("(?:[^"\\]|\\.)*"|[^,]+)')
-
-
 def option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text)
 
@@ -98,7 +97,7 @@ def columns(fields: str | None) -> dict[str, str] | None:
 
 
 def with_fields_flag(message: str) -> str:
-    """Respells a recipe's `fields: {text: body}` as `--fields text=body`."""
+    """Rewrite a recipe's `fields: {text: body}` in a message as `--fields text=body`."""
 
     def as_flag(key: re.Match[str]) -> str:
         return f"`--fields {','.join(map('='.join, _ROLE_AND_COLUMN.findall(key[1])))}`"

@@ -1,4 +1,4 @@
-"""The entry point: spellings, logging and exit status."""
+"""The entry point: flag spellings, logging, signals and the exit status."""
 
 import gc
 import logging
@@ -14,15 +14,21 @@ from trainkit.console import StandardError, say
 from trainkit.errors import LESS_MEMORY_TO_TRAIN, Interrupted, UserError, explain_error
 
 _LONG_FLAG = re.compile(r"--?([a-z][a-z_-]+)(=.*)?", re.DOTALL)
-_SMALLER_SEARCH = "lower --batch-size, --beam-size or --max-length, or choose a --device with more memory"
-_LESS_MEMORY = {"train": LESS_MEMORY_TO_TRAIN, "predict": _SMALLER_SEARCH, "evaluate": _SMALLER_SEARCH}
+_DECODING_MEMORY_HINT = (
+    "lower --batch-size, --beam-size or --max-length, or choose a --device with more memory"
+)
+_MEMORY_HINTS = {
+    "train": LESS_MEMORY_TO_TRAIN,
+    "predict": _DECODING_MEMORY_HINT,
+    "evaluate": _DECODING_MEMORY_HINT,
+}
 _TAKE_FIELDS = ("predict", "evaluate", "merge", "quantize")
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
-_MORE_MEMORY = "free some, or run the command where there is more"
+_DEFAULT_MEMORY_HINT = "free some, or run the command where there is more"
 
 
 def main() -> None:
-    # Searching torch's objects for cycles, as it loads and again at the exit, would cost a second.
+    # Scanning torch's objects for cycles, during import and again at exit, would cost a second.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = run(sys.argv[1:])
     gc.freeze()
@@ -34,26 +40,26 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    """Runs one command, and returns its exit status."""
+    """Run one command, and return its exit status."""
     package, handler = logging.getLogger("trainkit"), StandardError()
     package.setLevel(logging.INFO)
     package.addHandler(handler)
     previous = {number: signal.signal(number, _interrupt) for number in (signal.SIGTERM, signal.SIGINT)}
     command = arguments[0] if arguments else ""
     try:
-        app([_usual_spelling(each) for each in arguments] or ["--help"], prog_name="trainkit")
-    except SystemExit as ending:
-        return int(ending.code or 0)
+        app([_normalize_flag(each) for each in arguments] or ["--help"], prog_name="trainkit")
+    except SystemExit as system_exit:
+        return int(system_exit.code or 0)
     except Interrupted as interruption:
         say(
             f"trainkit: {interruption}" + ("; the same command resumes the run" if command == "train" else "")
         )
         return 128 + interruption.signal_number
     except Exception as error:
-        if (fault := explain_error(error, _LESS_MEMORY.get(command, _MORE_MEMORY))) is None:
+        if (failure := explain_error(error, _MEMORY_HINTS.get(command, _DEFAULT_MEMORY_HINT))) is None:
             raise
-        say(f"error: {with_fields_flag(str(fault)) if command in _TAKE_FIELDS else fault}")
-        return 2 if isinstance(fault, UserError) else 1
+        say(f"error: {with_fields_flag(str(failure)) if command in _TAKE_FIELDS else failure}")
+        return 2 if isinstance(failure, UserError) else 1
     finally:
         package.removeHandler(handler)
         for number, earlier in previous.items():
@@ -61,8 +67,8 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _usual_spelling(argument: str) -> str:
-    """eole writes `-model_path` and `--beam_size`."""
+def _normalize_flag(argument: str) -> str:
+    """Accept eole's `-model_path` and `--beam_size`."""
     flag = _LONG_FLAG.fullmatch(argument)
     return f"--{flag[1].replace('_', '-')}{flag[2] or ''}" if flag else argument
 

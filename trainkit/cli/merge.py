@@ -21,17 +21,17 @@ def merge(
     config: Annotated[
         Path | None, option("FILE", "A merge recipe, in mergekit's YAML.", "--config", "-c")
     ] = None,
-    base: Annotated[str | None, option("MODEL", "The model that the others were trained from.")] = None,
+    base: Annotated[str | None, option("MODEL", "The model that the others were fine-tuned from.")] = None,
     weights: Annotated[str | None, option("LIST", "One for each model, as in 1,2. Default: 1 each.")] = None,
     density: Annotated[
-        str | None, option("LIST", "The share of each difference to keep: one for all, or one for each.")
+        str | None, option("LIST", "The fraction of each task vector to keep: one value, or one per model.")
     ] = None,
     t: Annotated[float | None, option("X", "slerp: 0 is the base and 1 the other model.", "--t")] = None,
     normalize: Annotated[bool | None, typer.Option(help="Divide by the sum of the weights.")] = None,
     parameter: Annotated[
         list[str] | None, option("NAME=LIST", "Another parameter, as in lambda=0.8.", "--parameter", "-p")
     ] = None,
-    last: Annotated[int | None, option("N", "Merge the last N checkpoints of a run.")] = None,
+    last: Annotated[int | None, option("N", "Average the last N checkpoints of a run.")] = None,
     extract_lora: Annotated[
         int | None, option("RANK", "Write the model's difference from --base as an adapter.")
     ] = None,
@@ -47,7 +47,7 @@ def merge(
     window: Annotated[int | None, option("N", "Score --src as running text, in windows of N tokens.")] = None,
     dtype: Annotated[str | None, option("NAME", "fp32, bf16 or fp16. Default: the inputs' widest.")] = None,
     tokenizer: Annotated[
-        str | None, option("SOURCE", "Align rows by token, to the tokens of: union, base or a model.")
+        str | None, option("SOURCE", "Align embeddings to the vocabulary of: union, base or a model.")
     ] = None,
     chat_template: Annotated[
         str | None, option("NAME", "auto, alpaca, chatml, exaone, llama3, mistral, or Jinja text.")
@@ -58,12 +58,12 @@ def merge(
     ] = False,
     device: Device = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check all, and print what each tensor would be made from.")
+        bool, typer.Option("--dry-run", help="Check everything, and print the sources of each tensor.")
     ] = False,
     as_json: AsJson = False,
     force: Force = False,
 ) -> None:
-    """Combine models into one, average a run's checkpoints, or extract an adapter."""
+    """Merge models, average a run's checkpoints, or extract a LoRA adapter."""
     listed = {"weight": weights, "density": density}
     pairs = [f"{name}={text}" for name, text in listed.items() if text is not None]
     pairs += [f"{name}={value}" for name, value in (("t", t), ("normalize", normalize)) if value is not None]
@@ -111,12 +111,12 @@ def _plan_lines(report: dict[str, Any]) -> Iterator[str]:
         values = tensor["parameters"]
         how = "a copy" if values is None else report["recipe"]["merge_method"]
         shared = {name: each for name, each in (values or {}).items() if not isinstance(each, list)}
-        yield f"{tensor['name']} {tensor['shape']} {tensor['dtype']}: {how}{_shown(shared)}"
+        yield f"{tensor['name']} {tensor['shape']} {tensor['dtype']}: {how}{_format_parameters(shared)}"
         if tensor["base"]:
             yield f"  base {_origin(tensor['base'], tensor)}"
         for place, model in enumerate(tensor["models"]):
-            own = {name: each[place] for name, each in (values or {}).items() if isinstance(each, list)}
-            yield f"  from {_origin(model, tensor)}{_shown(own)}"
+            per_model = {name: each[place] for name, each in (values or {}).items() if isinstance(each, list)}
+            yield f"  from {_origin(model, tensor)}{_format_parameters(per_model)}"
     layout = "Hugging Face" if report["layout"] == "hf" else "trainkit"
     size = f"{len(report['tensors'])} tensors, {report['bytes'] / 1e6:,.1f} MB"
     yield f"# A {layout} model of {size}. Nothing was written."
@@ -126,6 +126,6 @@ def _origin(origin: dict[str, str], tensor: dict[str, Any]) -> str:
     return origin["model"] + ("" if origin["tensor"] == tensor["name"] else f" ({origin['tensor']})")
 
 
-def _shown(values: dict[str, Any]) -> str:
+def _format_parameters(values: dict[str, Any]) -> str:
     texts = (str(each).lower() if isinstance(each, bool) else f"{each:g}" for each in values.values())
     return "".join(f", {name} {text}" for name, text in zip(values, texts, strict=True))

@@ -19,17 +19,17 @@ def quantize(
     output: Annotated[Path, option("OUT", "The folder to write.", "--output", "-o")],
     bits: Annotated[int | None, option("N", "4 (the default) or 8, for rtn, gptq and awq.")] = None,
     group_size: Annotated[
-        int | None, option("N", "Inputs that share a scale. Default: 128. 0: a whole row.")
+        int | None, option("N", "Weights that share a scale. Default: 128. 0: per output channel.")
     ] = None,
     symmetric: Annotated[bool, typer.Option("--symmetric", help="Store no zero points.")] = False,
     double_quantize: Annotated[
         bool, typer.Option("--double-quantize", help="Quantize the scales of nf4 or fp4 too.")
     ] = False,
     target_bits: Annotated[
-        float | None, option("X", "Give the most sensitive layers 8 bits, up to this mean with the scales.")
+        float | None, option("X", "Mean bits per weight, scales included. The most sensitive layers get 8.")
     ] = None,
     calibration: Annotated[
-        str | None, option("FILE", "Text or a table. Default: a run's training data.")
+        str | None, option("FILE", "Calibration text or a table. Default: a run's training data.")
     ] = None,
     calibration_tgt: Annotated[
         str | None, option("FILE", "The translations or replies of --calibration.")
@@ -44,16 +44,16 @@ def quantize(
     ] = None,
     tgt_lang: Annotated[str | None, option("NAME", "The translations' language.")] = None,
     window: Annotated[int | None, option("N", "Tokens in a window of either file. Default: 512.")] = None,
-    windows: Annotated[int | None, option("N", "How many windows' tokens are read. Default: 32.")] = None,
+    windows: Annotated[int | None, option("N", "The number of windows to read. Default: 32.")] = None,
     dtype: Annotated[
-        str | None, option("NAME", "Of what stays unquantized. Default: as it is stored.")
+        str | None, option("NAME", "The dtype of unquantized weights. Default: as it is stored.")
     ] = None,
     base: Base = None,
     device: Device = None,
     as_json: AsJson = False,
     force: Force = False,
 ) -> None:
-    """Make a model small, and show what that costs."""
+    """Quantize a model's weights, and report the change in size and quality."""
     report = trainkit.quantize(
         model,
         output,

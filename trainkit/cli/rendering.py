@@ -15,7 +15,7 @@ from trainkit.storage import writing
 
 
 def show(lines: Iterable[str], *, flush: bool = False) -> None:
-    """Writes UTF-8 whatever the locale, as all of our files are. A file or a pipe gets the very text."""
+    """Print lines as UTF-8, whatever the locale. Control characters are escaped only on a terminal."""
     with writing("standard output"):
         sys.stdout.flush()
         for line in map(escape_controls, lines) if sys.stdout.isatty() else lines:
@@ -75,7 +75,7 @@ def _segment_lines(segments: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
-    """The resolved recipe, and then the plan as comments, so that the whole is itself a recipe."""
+    """The resolved recipe, then the plan as comments, so that the output is itself a recipe."""
     from trainkit.config.loading.resolved import to_yaml
 
     yield to_yaml(plan["recipe"])
@@ -121,7 +121,7 @@ def _fit_rows(fit: Mapping[str, Any], *, is_set: bool) -> dict[str, str]:
 
 
 def _layout_rows(plan: Mapping[str, Any], bound: str) -> dict[str, str]:
-    def summed(sizes: dict[str, int]) -> str:
+    def breakdown(sizes: dict[str, int]) -> str:
         parts = " + ".join(
             f"{name.replace('_', ' ')} {size / 2**20:,.1f}" for name, size in sizes.items() if size
         )
@@ -129,13 +129,13 @@ def _layout_rows(plan: Mapping[str, Any], bound: str) -> dict[str, str]:
 
     layout = plan["layout"]
     if layout["ranks"] == 1:
-        return {"Memory": summed(plan["memory_bytes"])}
+        return {"Memory": breakdown(plan["memory_bytes"])}
     partition = f"{layout['replicas']} replica(s) of {layout['shards']} shard(s)"
     rows = {"Layout": f"{layout['ranks']} ranks at ZeRO stage {layout['zero_stage']}: {partition}"}
     if layout["data"] == layout["ranks"]:
         return rows | {
-            "Memory of a rank": summed(plan["memory_bytes"]),
-            "Sent by a rank each step": summed(plan["bytes_sent_per_step"]),
+            "Memory of a rank": breakdown(plan["memory_bytes"]),
+            "Sent by a rank each step": breakdown(plan["bytes_sent_per_step"]),
         }
     zero = f"ZeRO stage {layout['zero_stage']}" + f" in {layout['shards']} shards" * (layout["shards"] > 1)
     rows["Layout"] = (
@@ -145,10 +145,10 @@ def _layout_rows(plan: Mapping[str, Any], bound: str) -> dict[str, str]:
         rows |= {f"Stage {number}": parts for number, parts in enumerate(layout["stages"])}
         rows["Pipeline bubble"] = f"{layout['pipeline_bubble']:.0%} of each step"
     for title, key in (("Memory of", "memory_bytes"), ("Sent each step by", "bytes_sent_per_step")):
-        alike: dict[str, list[int]] = {}
+        ranks_by_text: dict[str, list[int]] = {}
         for rank in plan["ranks"]:
-            alike.setdefault(summed(rank[key]), []).append(rank["rank"])
-        rows |= {f"{title} {_ranks(ranks)}": text for text, ranks in alike.items()}
+            ranks_by_text.setdefault(breakdown(rank[key]), []).append(rank["rank"])
+        rows |= {f"{title} {_ranks(ranks)}": text for text, ranks in ranks_by_text.items()}
     return rows
 
 

@@ -1,1 +1,1 @@
-"""Turns runs into one page that opens offline."""
+"""The HTML report of one or more runs."""

@@ -1,4 +1,4 @@
-"""Fills the page with its tables, its plots and all that it needs to open offline."""
+"""Renders the report: its tables, its plots, and the scripts that it needs to open offline."""
 
 import base64
 import hashlib
@@ -19,16 +19,13 @@ from trainkit.errors import UserError
 from trainkit.reporting.plots import colour_of, plots
 from trainkit.reporting.run import Profile, RankUsage, Run
 
-# The report's tables, as rows of plain text.
-
-
 _ABSENT = "–"
 _SCORE_NAMES = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER"}
 
 
 @dataclass(frozen=True)
 class Table:
-    """`numeric` holds the places of the columns that are aligned to the right."""
+    """Rows of plain text. `numeric` holds the indices of the right-aligned columns."""
 
     title: str
     columns: list[str]
@@ -61,15 +58,15 @@ def summary(run: Run) -> dict[str, str]:
 
 
 def differences(runs: Sequence[Run]) -> Table | None:
-    """Among the runs that have a recipe. Their folders always differ, so that key is left out."""
+    """The keys in which the runs' recipes differ, apart from their folders, which always do."""
     known = [(run.name, run.settings) for run in runs if run.recipe]
     if len(known) < 2:
         return None
-    keys = dict.fromkeys(key for _, own in known for key in own if key != "training.model_path")
+    keys = dict.fromkeys(key for _, settings in known for key in settings if key != "training.model_path")
     rows = [
-        [key, *(_setting(own.get(key)) for _, own in known)]
+        [key, *(_setting(settings.get(key)) for _, settings in known)]
         for key in keys
-        if any(own.get(key) != known[0][1].get(key) for _, own in known)
+        if any(settings.get(key) != known[0][1].get(key) for _, settings in known)
     ]
     note = "" if rows else "The recipes are the same."
     return Table("Where the recipes differ", ["Key", *(name for name, _ in known)], rows, note=note)
@@ -138,7 +135,7 @@ def _rank_row(usage: RankUsage) -> list[str]:
         usage.host,
         *map(_size, sizes),
         *(_ABSENT if seconds is None else _duration(seconds) for seconds in times),
-        ", ".join(f"{axis} {place}" for axis, place in usage.place.items()),
+        ", ".join(f"{axis} {index}" for axis, index in usage.place.items()),
     ]
 
 
@@ -187,11 +184,11 @@ def page(runs: Sequence[Run], library: str) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=_visible,
+        finalize=_escape_text,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    # A browser reads any line end as a line feed, and hashes what it has read.
+    # A browser normalizes line ends before it hashes a script for the content security policy.
     scripts = [each.replace("\r\n", "\n") for each in (library, _asset("page.js"))]
     return environment.from_string(_asset("page.html")).render(
         runs=[_view(run, colour_of(number)) for number, run in enumerate(runs)],
@@ -214,7 +211,7 @@ def _view(run: Run, colour: str) -> dict[str, Any]:
     }
 
 
-def _visible(value: Any) -> Any:
+def _escape_text(value: Any) -> Any:
     return escape_controls(value) if type(value) is str else value
 
 

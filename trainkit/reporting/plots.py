@@ -10,13 +10,13 @@ import numpy as np
 from trainkit.console import escape_line
 from trainkit.reporting.run import VALIDATION_FIGURES, Run, Series
 
-# Told apart with the common kinds of colour blindness, on a light page and on a dark one.
+# Distinct under the common kinds of colour blindness, on a light page and on a dark one.
 _COLOURS = ("#2f7ed8", "#e8832a", "#1fa187", "#cc5f9f", "#8c6bd8", "#b09a1e", "#5ab4d6", "#8a8f98")
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _GRID = "rgba(128, 134, 146, 0.18)"
-_MOST_MARKERS = 60
-_MOST_RESTARTS = 100
-_LONGEST_LABEL = 60
+_MAX_MARKERS = 60
+_MAX_RESTARTS = 100
+_MAX_LABEL_LENGTH = 60
 
 TITLES = {
     "loss": "Training loss",
@@ -33,8 +33,8 @@ _MAY_BE_LOGARITHMIC = ("loss", "perplexity", "grad_norm")
 
 
 @dataclass(frozen=True)
-class Curve:
-    """`best_step` gets a star."""
+class _Curve:
+    """One line of a plot. `best_step` is marked with a star."""
 
     label: str
     series: Series
@@ -48,7 +48,7 @@ def colour_of(number: int) -> str:
 
 
 def plots(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
-    """One for each figure that any run has."""
+    """One Plotly figure for each metric that any run has."""
     restarts = [shape for number, run in enumerate(runs) for shape in _restart_lines(run, colour_of(number))]
     first_steps = (run.history.training.series("loss").steps[:1] for run in runs)
     steps = [*(int(step) for each in first_steps for step in each), *(run.last_step for run in runs)]
@@ -63,35 +63,35 @@ def plots(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
             yield {"key": key, "title": title, "data": traces, "layout": layout}
 
 
-def _training_curves(runs: Sequence[Run], key: str) -> Iterator[Curve]:
+def _training_curves(runs: Sequence[Run], key: str) -> Iterator[_Curve]:
     for number, run in enumerate(runs):
         if run.history.training:
             dash = _DASHES[number // len(_COLOURS) % len(_DASHES)]
-            yield Curve(run.name, run.history.training.series(key), colour_of(number), dash)
+            yield _Curve(run.name, run.history.training.series(key), colour_of(number), dash)
 
 
-def _validation_curves(runs: Sequence[Run], key: str) -> Iterator[Curve]:
-    """Colours tell runs apart, and dashes their corpora. A lone run's corpora get the colours."""
+def _validation_curves(runs: Sequence[Run], key: str) -> Iterator[_Curve]:
+    """Colours distinguish runs, and dashes their corpora. With one run, its corpora get the colours."""
     corpora = list(dict.fromkeys(corpus for run in runs for corpus in run.history.validation))
     for number, run in enumerate(runs):
         best = run.best()
-        for corpus, figures in run.history.validation.items():
-            series, place = figures.series(key), corpora.index(corpus)
+        for corpus, columns in run.history.validation.items():
+            series, index = columns.series(key), corpora.index(corpus)
             if not series.finite() and key != "perplexity":
                 continue  # The recipe does not ask for this score.
             best_step = best.step if best and corpus == run.primary_valid else None
             if len(runs) == 1:
-                yield Curve(corpus, series, colour_of(place), best_step=best_step)
+                yield _Curve(corpus, series, colour_of(index), best_step=best_step)
             else:
                 label = f"{run.name}: {corpus}" if corpora[1:] else run.name
-                yield Curve(label, series, colour_of(number), _DASHES[place % len(_DASHES)], best_step)
+                yield _Curve(label, series, colour_of(number), _DASHES[index % len(_DASHES)], best_step)
 
 
-def _traces(curve: Curve, group: str) -> Iterator[dict[str, Any]]:
+def _traces(curve: _Curve, group: str) -> Iterator[dict[str, Any]]:
     finite, failures = curve.series.finite(), curve.series.failures()
     shared = {"type": "scatter", "name": _label(curve.label), "legendgroup": group, "showlegend": False}
     line = {"color": curve.colour, "dash": curve.dash, "width": 1.8}
-    mode = "lines+markers" if len(finite) <= _MOST_MARKERS else "lines"
+    mode = "lines+markers" if len(finite) <= _MAX_MARKERS else "lines"
     if finite.is_dense:
         faint = {"line": line | {"width": 1, "dash": "solid"}, "opacity": 0.35}
         yield (
@@ -102,7 +102,7 @@ def _traces(curve: Curve, group: str) -> Iterator[dict[str, Any]]:
     main = _points(finite.medians() if finite.is_dense else finite)
     yield shared | main | {"mode": mode, "line": line, "marker": {"size": 4}, "showlegend": True}
     if failures:
-        # On an axis of their own, along the top. A gap in the line would hide a spike between two of them.
+        # On a second axis, along the top. A gap in the line would hide a spike between two of them.
         along_the_top = _points(Series(failures.steps, np.ones(len(failures)))) | {"yaxis": "y2"}
         cross = {"symbol": "x", "size": 8, "color": curve.colour}
         yield shared | along_the_top | {"mode": "markers", "marker": cross, "hovertemplate": "not finite"}
@@ -117,20 +117,22 @@ def _points(series: Series) -> dict[str, list[Any]]:
 
 
 def _label(name: str) -> str:
-    """Plotly reads tags and entities in a label."""
+    """Shorten and escape a label, since Plotly interprets tags and entities."""
     name = escape_line(name)
-    half = _LONGEST_LABEL // 2
-    return html.escape(name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}", quote=False)
+    half = _MAX_LABEL_LENGTH // 2
+    return html.escape(
+        name if len(name) <= _MAX_LABEL_LENGTH else f"{name[:half]}…{name[-half:]}", quote=False
+    )
 
 
 def _restart_lines(run: Run, colour: str) -> Iterator[dict[str, Any]]:
     style = {"line": {"color": colour, "width": 1, "dash": "dot"}, "layer": "below", "opacity": 0.8}
-    for step in sorted({each.step for each in run.history.restarts})[-_MOST_RESTARTS:]:
+    for step in sorted({each.step for each in run.history.restarts})[-_MAX_RESTARTS:]:
         yield {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1, **style}
 
 
-def _layout(key: str, curves: Sequence[Curve], steps: list[int]) -> dict[str, Any]:
-    """Every plot takes in the same `steps`, so that they can be read against each other."""
+def _layout(key: str, curves: Sequence[_Curve], steps: list[int]) -> dict[str, Any]:
+    """Every plot spans the same `steps`, so that they can be compared."""
     values = np.concatenate([curve.series.finite().values for curve in curves])
     is_wide = key in _MAY_BE_LOGARITHMIC and len(values) and 0 < 20 * values.min() < values.max()
     axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True}

@@ -1,4 +1,4 @@
-"""All that a report knows of a run: its metrics, its recipe and its newest manifest."""
+"""Reads what a report shows of a run: its metrics, its recipe and its newest manifest."""
 
 import codecs
 import logging
@@ -27,16 +27,15 @@ from trainkit.runs.metrics import LOWER_IS_BETTER
 
 logger = logging.getLogger(__name__)
 
-# One figure over the steps, and how it is thinned to what a plot can show.
-
-
 BUCKETS = 1000
-"""About the pixels across a plot."""
+"""The buckets to which a long series is downsampled: about a plot's width in pixels."""
+TRAINING_FIGURES = ("loss", "learning_rate", "grad_norm", "tokens_per_second", "tokens")
+VALIDATION_FIGURES = ("perplexity", "accuracy", "bleu", "chrf", "ter")
 
 
 @dataclass(frozen=True)
 class Series:
-    """steps: [points], in order. values: [points], with NaN for a figure that was not finite."""
+    """One metric over the steps. steps: [points], ascending. values: [points], NaN where not finite."""
 
     steps: NDArray[np.float64]
     values: NDArray[np.float64]
@@ -52,7 +51,7 @@ class Series:
         return self._at(np.isfinite(self.values))
 
     def failures(self) -> "Series":
-        """The points that are not finite. Of very many, the first in each stretch of steps."""
+        """The points that are not finite. If there are very many, the first in each bucket."""
         failed = self._at(~np.isfinite(self.values))
         if not failed.is_dense:
             return failed
@@ -82,13 +81,6 @@ class Series:
 
     def _at(self, chosen: NDArray[np.bool_] | NDArray[np.int64]) -> "Series":
         return Series(self.steps[chosen], self.values[chosen])
-
-
-# Reads a run's `metrics.jsonl` in one pass, and keeps what a report shows.
-
-
-TRAINING_FIGURES = ("loss", "learning_rate", "grad_norm", "tokens_per_second", "tokens")
-VALIDATION_FIGURES = ("perplexity", "accuracy", "bleu", "chrf", "ter")
 
 
 class _Row(BaseModel):
@@ -127,7 +119,7 @@ class Profile(_Row):
 
 
 class Columns:
-    """Rows of numbers, at eight bytes each: a million dictionaries would take a gigabyte."""
+    """Rows of numbers in one array, since a million dictionaries would take a gigabyte."""
 
     def __init__(self, keys: tuple[str, ...]) -> None:
         self._keys = ("step", *keys)
@@ -151,9 +143,10 @@ class Columns:
 
 
 class History:
-    """`validation` and `samples` are by corpus, and `ranks` and `profiles` by rank.
+    """A run's `metrics.jsonl`, read in one pass.
 
-    Of the samples, the ranks and the profiles, it holds the latest.
+    `validation` and `samples` are by corpus, and `ranks` and `profiles` by rank. The last three hold only the
+    latest rows.
     """
 
     def __init__(self) -> None:
@@ -178,13 +171,13 @@ class History:
         if damaged := history.damaged_lines:
             if not rows:
                 form = "a JSON object a line, in UTF-8, with a whole number as its step"
-                fault = f"is not a row as trainkit writes them ({form})"
-                raise UserError(f"{path}:{damaged[0]}: {fault}; copy the run's own file again")
+                problem = f"is not a row as trainkit writes them ({form})"
+                raise UserError(f"{path}:{damaged[0]}: {problem}; copy the run's own file again")
             logger.warning("%s:%d: damaged; %d such line(s) are left out", path, damaged[0], len(damaged))
         return history
 
     def _add_lines(self, lines: Iterable[bytes]) -> int:
-        """Returns the number of sound rows."""
+        """Add the rows, and return the number of valid ones."""
         rows = 0
         for number, line in enumerate(lines, start=1):
             try:
@@ -203,7 +196,7 @@ class History:
         if event == "train":
             self.training.add(row)
         elif event == "valid":
-            self._figures_of(row["corpus"]).add(row)
+            self._columns_of(row["corpus"]).add(row)
         elif event == "samples":
             samples = Samples.model_validate(row)
             self.samples[samples.corpus] = samples
@@ -218,7 +211,7 @@ class History:
         if step > self.last_step:
             self.last_step = step
 
-    def _figures_of(self, corpus: Any) -> Columns:
+    def _columns_of(self, corpus: Any) -> Columns:
         if not isinstance(corpus, str):
             raise TypeError("a corpus has a name")
         if corpus not in self.validation:
@@ -227,7 +220,7 @@ class History:
 
 
 def _with_latest(rows: dict[int, Any], row: RankUsage | Profile) -> dict[int, Any]:
-    """A later step starts the table afresh, as the job may have fewer ranks by then."""
+    """Add a rank's row. A later step clears the table, as the job may have fewer ranks by then."""
     if rows and next(iter(rows.values())).step != row.step:
         rows = {}
     rows[row.rank] = row
@@ -243,7 +236,7 @@ class Best:
 
 @dataclass(frozen=True)
 class Run:
-    """`recipe` is unchecked: another version of trainkit may have written it.
+    """A run. `recipe` is not validated, since another version of trainkit may have written it.
 
     `manifest` is None until the first checkpoint.
     """
@@ -268,7 +261,7 @@ class Run:
         return min(self.history.validation, key=lambda name: name != "valid", default=None)
 
     def best(self) -> Best | None:
-        """The trainer's own verdict, which starts afresh with a new validation set. Else the metrics'."""
+        """The best step by the manifest, which resets with a new validation set. Else by the metrics."""
         if self.manifest and (ranking := self.manifest.progress.get("ranking", {})).get("best_step"):
             return Best(ranking["best_step"], _criterion(self.manifest.recipe), ranking["best_score"])
         criterion = _criterion(self.recipe)
@@ -285,10 +278,10 @@ def open_runs(paths: Sequence[Path]) -> list[Run]:
     for path in paths:
         _check_is_run(path)
     runs = [_open(RunFolder(path), name) for path, name in zip(paths, _names(paths), strict=True)]
-    # A page is passed around, and should not tell how its author's machine is laid out.
+    # A report is shared, and should not reveal the paths on its author's machine.
     places = list({each for run in runs for each in _absolute_paths(run.recipe)})
-    endings = dict(zip(places, _endings([Path(each).parts for each in places]), strict=True))
-    return [replace(run, recipe=_with_endings(run.recipe, endings)) for run in runs]
+    suffixes = dict(zip(places, _unique_suffixes([Path(each).parts for each in places]), strict=True))
+    return [replace(run, recipe=_shorten_paths(run.recipe, suffixes)) for run in runs]
 
 
 def _absolute_paths(value: Any) -> Iterator[str]:
@@ -299,12 +292,12 @@ def _absolute_paths(value: Any) -> Iterator[str]:
         yield value
 
 
-def _with_endings(value: Any, endings: dict[str, str]) -> Any:
+def _shorten_paths(value: Any, suffixes: dict[str, str]) -> Any:
     if isinstance(value, dict):
-        return {key: _with_endings(each, endings) for key, each in value.items()}
+        return {key: _shorten_paths(each, suffixes) for key, each in value.items()}
     if isinstance(value, list):
-        return [_with_endings(each, endings) for each in value]
-    return f".../{endings[value]}" if isinstance(value, str) and value in endings else value
+        return [_shorten_paths(each, suffixes) for each in value]
+    return f".../{suffixes[value]}" if isinstance(value, str) and value in suffixes else value
 
 
 def _check_is_run(path: Path) -> None:
@@ -322,11 +315,11 @@ def _names(paths: Sequence[Path]) -> list[str]:
     for path, place in zip(paths, places, strict=True):
         if places.count(place) > 1:
             raise UserError(f"the run {path} is named twice; name each run once")
-    return _endings([Path(os.path.normpath(path.absolute())).parts for path in paths])
+    return _unique_suffixes([Path(os.path.normpath(path.absolute())).parts for path in paths])
 
 
-def _endings(paths: Sequence[tuple[str, ...]]) -> list[str]:
-    """The shortest that tell the paths apart."""
+def _unique_suffixes(paths: Sequence[tuple[str, ...]]) -> list[str]:
+    """The shortest suffixes that distinguish the paths."""
     names: list[str] = []
     for length in range(1, max(map(len, paths), default=0) + 1):
         if len(set(names := [str(Path(*each[-length:])) for each in paths])) == len(set(paths)):

@@ -214,7 +214,7 @@ class ShardingConfig(Section):
     )
     shard_size: Positive | None = option(
         None,
-        "Hybrid sharding: shard within groups of at most this size, and replicate across them. Unset: all ranks.",
+        "Hybrid sharding: the most ranks in a shard group. Groups are replicas. Unset: all ranks.",
     )
     gradient_bucket_size_mb: float = option(25.0, "MiB of gradients in each all-reduce bucket.", gt=0)
     overlap_comm_compute: bool = option(True, "Overlap communication with computation.")
