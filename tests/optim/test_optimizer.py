@@ -101,7 +101,7 @@ def test_16_bit_weights_are_updated_in_bounded_rounds_as_if_one_by_one(monkeypat
     config = OptimizerConfig(optim=name, weight_decay=0.1)
     wide = {key: nn.Parameter(each.detach().float()) for key, each in weights.items()}
     together, alone = Optimizer(weights, config), {key: Optimizer({key: wide[key]}, config) for key in wide}
-    widened, (rule,) = [], together._rules
+    widened, (rule,) = [], together._factories
     rule.optimizer.register_step_pre_hook(
         lambda *_: widened.append(sum(each.numel() for each in together._stepped.values()))
     )

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from trainkit.config.sections.optimizer import OptimizerConfig
+from trainkit.config.sections.optimizer import SCHEDULES, OptimizerConfig
 from trainkit.optim.schedules import LearningRate, value_at
 
 W, T, D = 10, 50, 64
@@ -39,7 +39,7 @@ def rates(method, **keys):
     return [rate(t) for t in range(1, T + 1)]
 
 
-@pytest.mark.parametrize("method", FORMULAS)
+@pytest.mark.parametrize("method", SCHEDULES)
 def test_each_schedule_equals_its_formula(method):
     expected = pytest.approx([2.0 * FORMULAS[method](t) for t in range(1, T + 1)], rel=1e-12, abs=1e-15)
     assert rates(method) == expected
@@ -47,7 +47,7 @@ def test_each_schedule_equals_its_formula(method):
 
 
 @pytest.mark.parametrize("warmup", [0, T, T + 5])
-@pytest.mark.parametrize("method", FORMULAS)
+@pytest.mark.parametrize("method", SCHEDULES)
 def test_each_schedule_is_defined_for_any_warm_up(method, warmup):
     found = rates(method, warmup_steps=warmup)
     assert all(0 <= rate <= 2 for rate in found)

@@ -18,7 +18,7 @@ from trainkit.kernels.device import deterministic_kernels
 from trainkit.kernels.dropout import Dropout
 from trainkit.parallel.sequence import cuda, tiles
 from trainkit.parallel.sequence.partition import KeyRanges, Work, split
-from trainkit.parallel.sequence.tiles import AttentionOptions, Tiles, finished, no_result
+from trainkit.parallel.sequence.tiles import AttentionOptions, Tiles, empty_result, split_result
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -123,12 +123,12 @@ def in_turn(rules, query, key, value, gradient, checked=nullcontext):
     for queries in query_shares:
         rows = torch.tensor(queries).to(query.device)
         visits = [(Tiles(rules, queries, keys), torch.tensor(keys).to(query.device)) for keys in key_shares]
-        own, result = query[rows], no_result(query[rows], pairs)
+        own, result = query[rows], empty_result(query[rows], pairs)
         for visit, columns in visits:
             with checked():
                 visit.attend(own, pairs[columns], result)
         outcome, own_gradient = (
-            (gradient[rows], *finished(result, query.dtype)),
+            (gradient[rows], *split_result(result, query.dtype)),
             torch.zeros_like(own.float()),
         )
         for visit, columns in visits:

@@ -23,7 +23,7 @@ def member(host="a", address="127.0.0.1", own_cores=range(64)):
 
 def join_with_gpus(shown, variable=None):
     """`shown` are the GPUs that each rank sees. They are mocked, and the ranks talk through gloo."""
-    place, start = rank_env(), init_module._start_default_group
+    place, start = rank_env(), init_module._init_default_group
     own = shown[place.rank]
     if variable:
         os.environ["CUDA_VISIBLE_DEVICES"] = variable.format(place.rank)
@@ -36,7 +36,7 @@ def join_with_gpus(shown, variable=None):
         torch.accelerator.current_accelerator = real
         start(store, place, config, torch.device("cpu"))
 
-    init_module._start_default_group, init_module.time_on = start_on_cpu, lambda *_: None
+    init_module._init_default_group, init_module.time_on = start_on_cpu, lambda *_: None
     init_module.init_distributed(place, RendezvousConfig(), init_module.JoinOptions(60))
     distributed.barrier()
     return os.environ["NCCL_SOCKET_IFNAME"]

@@ -1,4 +1,4 @@
-"""`MultiNodeTrainer`: the engine of `trainkit train`, for your own module, optimizer and loop."""
+"""`MultiNodeTrainer`: the data parallelism of `trainkit train`, for your own module, optimizer and loop."""
 
 import atexit
 import sys
@@ -33,39 +33,39 @@ _SIZES = ("parameter_bytes", "gradient_bytes", "optimizer_bytes", "peak_bytes")
 
 
 class MultiNodeTrainer:
-    """Averages gradients over the ranks of a job, and shards state as `config` says.
+    """Averages gradients across the ranks of a job, and shards state (ZeRO) as `config` says.
 
-    All ranks make the same calls in the same order. The two `get_` methods are free for any rank alone.
+    All ranks must make the same calls in the same order. Any rank may call the two `get_` methods alone.
     """
 
     def __init__(self, config: MultiNodeConfig, optimizer: torch.optim.Optimizer) -> None:
         self.config = config
         self.optimizer = optimizer
         self.steps = 0
-        self._joined: DistContext | None = None
+        self._context: DistContext | None = None
         self._registered: tuple[WrappedModule, GradientTracker] | None = None
-        self._savers: Comm | None = None
+        self._save_comm: Comm | None = None
         self._memory: list[dict[str, Any]] = []
         self._stopwatch = Stopwatch(Meter())
         self._is_applying = False
 
     def initialize_environment(self) -> None:
-        """Joins the job of torchrun, mpirun or srun, or the process group that is already set up.
+        """Join the job of torchrun, mpirun or srun, or the process group that is already initialized.
 
         With neither, this process is the only rank.
         """
-        if self._joined:
+        if self._context:
             return
         if distributed.is_initialized():
-            self._joined = from_default_group()
+            self._context = from_default_group()
             if self.device.type != "cpu":
                 torch.accelerator.set_device_index(self.device.index)
-            time_on(self.device, self._joined.meter)
-        elif place := rank_env():
-            self._joined, watch = init_distributed(place, self.config, JoinOptions(self.config.timeout))
-            atexit.register(_leave, watch)
+            time_on(self.device, self._context.meter)
+        elif env := rank_env():
+            self._context, heartbeat = init_distributed(env, self.config, JoinOptions(self.config.timeout))
+            atexit.register(_at_exit, heartbeat)
         else:
-            self._joined = DistContext()
+            self._context = DistContext()
 
     @property
     def rank(self) -> int:
@@ -80,9 +80,10 @@ class MultiNodeTrainer:
         return pick_device(self.config.device, index=self._world.local_rank, hint='device="cpu"')
 
     def register_parameters(self, parameters: nn.Module | Mapping[str, Tensor]) -> None:
-        """Takes a module, which is changed in place and called as before, or tensors by name.
+        """Register a module, which is changed in place and called as before, or tensors by name.
 
-        Every rank gets rank 0's values. Bare tensors stay whole on each rank, so for them stage 3 is stage 2.
+        Rank 0's values are broadcast. Bare tensors stay unsharded on each rank, so for them stage 3 is stage
+        2.
         """
         if self._registered:
             raise UserError("parameters are already registered; register them all in one call")
@@ -92,40 +93,40 @@ class MultiNodeTrainer:
         dp_comm = DataParallelComm(self.config, world.meter, averages=True)
         wrapped = WrappedModule(parameters, self.optimizer, self.device, world, dp_comm)
         self._registered = wrapped, GradientTracker(wrapped, world.control)
-        self.optimizer.register_step_pre_hook(self._check_not_own_step)
+        self.optimizer.register_step_pre_hook(self._check_no_direct_step)
         group = new_subgroup([range(shards)], "gloo") if shards > 1 else None
         if self.rank < shards:
-            self._savers = GlooComm(group, world.meter) if group else SINGLE_PROCESS
-        self._note_memory()
+            self._save_comm = GlooComm(group, world.meter) if group else SINGLE_PROCESS
+        self._record_memory()
         self._stopwatch = Stopwatch(world.meter)
 
     def backward(self, loss: Callable[[], Tensor], *, last: bool = False) -> Tensor:
-        """Calls `loss`, and accumulates its gradient as `loss().backward()` would. Returns the loss.
+        """Call `loss`, and accumulate its gradient as `loss().backward()` would. Returns the loss.
 
-        Told of a step's `last` micro-batch, it exchanges gradients while that pass is still running.
+        On a step's `last` micro-batch, gradients are reduced while the backward pass is still running.
         """
         if not callable(loss):
             raise UserError("backward takes a function that computes the loss, as in `lambda: model(batch)`")
         return self._gradient_tracker.accumulate(loss, last=last)
 
     def update_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
-        """Adds this rank's gradients to the step. Each replaces what backward passes left in `.grad`."""
+        """Add this rank's gradients to the step. Each replaces what backward passes left in `.grad`."""
         if not isinstance(gradients, Mapping):
             raise UserError(f"gradients must be a dict of tensors by name, not {type(gradients).__name__}")
         self._gradient_tracker.take(gradients)
 
     def synchronize_gradients(self) -> None:
-        """Leaves the mean over the ranks in each parameter's `.grad`, ready for clipping."""
+        """Put the mean across ranks in each parameter's `.grad`, ready for clipping."""
         self._gradient_tracker.combine()
         self._wrapped.layout.release()
-        self._gradient_tracker.show_means()
+        self._gradient_tracker.expose_gradients()
 
     def apply_gradients(self, accumulation_steps: int = 1) -> None:
-        """Divides the gradients by `accumulation_steps`, steps the optimizer, and clears them."""
+        """Divide the gradients by `accumulation_steps`, step the optimizer, and clear them."""
         if accumulation_steps < 1:
             raise UserError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
         wrapped = self._wrapped
-        # It sends nothing twice, and no rank can ever step on its own gradient.
+        # This sends nothing twice, and keeps any rank from stepping on its local gradient.
         self._gradient_tracker.combine()
         wrapped.settle()
         for parameter in wrapped.parameters.values():
@@ -137,7 +138,7 @@ class MultiNodeTrainer:
         finally:
             self._is_applying = False
         wrapped.refresh_mirrors()
-        self._note_memory()
+        self._record_memory()
         self._gradient_tracker.clear()
         self.steps += 1
         self._stopwatch.lap()
@@ -145,7 +146,7 @@ class MultiNodeTrainer:
     def optimizer_step(
         self, gradients: Mapping[str, Tensor | None] | None = None, accumulation_steps: int = 1
     ) -> None:
-        """A whole step: `update_gradients`, `synchronize_gradients` and `apply_gradients`."""
+        """A full step: `update_gradients`, `synchronize_gradients` and `apply_gradients`."""
         self.update_gradients({} if gradients is None else gradients)
         self.apply_gradients(accumulation_steps)
 
@@ -179,19 +180,19 @@ class MultiNodeTrainer:
         return self.rank < self.config.shards(self.world_size)
 
     def save_checkpoint(self, folder: str | PathLike[str], extra: Any = None) -> None:
-        """Writes a new folder that any layout can load, with any JSON `extra`. Other ranks may call it."""
+        """Write a new folder that any layout can load, with any JSON `extra`. Other ranks may call it too."""
         wrapped = self._wrapped
-        if self._savers:
-            save_wrapped(Path(folder), wrapped, self.steps, extra, self._savers)
+        if self._save_comm:
+            save_wrapped(Path(folder), wrapped, self.steps, extra, self._save_comm)
 
     def load_checkpoint(self, folder: str | PathLike[str]) -> Any:
-        """Restores the weights, buffers, optimizer and `steps`, and drops any gradients. Returns `extra`."""
+        """Restore the weights, buffers, optimizer and `steps`, and drop any gradients. Returns `extra`."""
         self.steps, extra = load_wrapped(Path(folder), self._wrapped, self._world.control)
         self._gradient_tracker.discard()
         return extra
 
     def full_parameters(self) -> dict[str, Tensor]:
-        """Whole copies of the parameters by name, on the CPU of every rank."""
+        """All-gather copies of the parameters, by name, to the CPU of every rank."""
         layout = self._wrapped.layout
         self._wrapped.settle()
         return {
@@ -201,9 +202,9 @@ class MultiNodeTrainer:
 
     @property
     def _world(self) -> DistContext:
-        if self._joined is None:
+        if self._context is None:
             raise UserError("call initialize_environment() first")
-        return self._joined
+        return self._context
 
     def _check_parameters(self) -> tuple[WrappedModule, GradientTracker]:
         if self._registered is None:
@@ -218,16 +219,19 @@ class MultiNodeTrainer:
     def _gradient_tracker(self) -> GradientTracker:
         return self._check_parameters()[1]
 
-    def _check_not_own_step(self, *_: object) -> None:
+    def _check_no_direct_step(self, *_: object) -> None:
         if not self._is_applying:
             raise UserError(
                 "optimizer.step() would use this rank's gradients alone; call the trainer's optimizer_step()"
             )
 
-    def _note_memory(self) -> None:
+    def _record_memory(self) -> None:
         world, parameters = self._world, self._wrapped.parameters.values()
         state = (
-            each for own in self.optimizer.state.values() for each in own.values() if isinstance(each, Tensor)
+            each
+            for values in self.optimizer.state.values()
+            for each in values.values()
+            if isinstance(each, Tensor)
         )
         sizes = (
             bytes_of([*parameters, *self._wrapped.mirrors.values()]),
@@ -235,15 +239,15 @@ class MultiNodeTrainer:
             bytes_of(state),
             peak_bytes(self.device),
         )
-        who = {"rank": world.rank, "node": world.nodes[world.rank], "host": world.hosts[world.rank]}
-        self._memory = world.control.gather(who | dict(zip(_SIZES, sizes, strict=True)))
+        identity = {"rank": world.rank, "node": world.nodes[world.rank], "host": world.hosts[world.rank]}
+        self._memory = world.control.gather(identity | dict(zip(_SIZES, sizes, strict=True)))
 
 
-def _leave(watch: Heartbeat) -> None:
-    """An uncaught exception ends the whole job. Otherwise the other ranks finish in their own time."""
+def _at_exit(heartbeat: Heartbeat) -> None:
+    """End the job on an uncaught exception. Otherwise let the other ranks finish in their own time."""
     if error := getattr(sys, "last_value", None):
-        watch.report(error)
+        heartbeat.report(error)
     else:
-        watch.dismiss_all()
+        heartbeat.dismiss_all()
         if distributed.is_initialized():
             distributed.destroy_process_group()

@@ -1,4 +1,4 @@
-"""`SequenceParallelism`: the sequence split of `trainkit train`, for your own model."""
+"""`SequenceParallelism`: the sequence parallelism of `trainkit train`, for your own model."""
 
 import logging
 import socket
@@ -27,15 +27,16 @@ logger = logging.getLogger(__name__)
 
 Layer = Callable[[Any], Any]
 
-# For `dynamic`, which cannot see your model: a token's projections, in query-key pairs, at a width of 1,024.
+# For `dynamic`, which cannot see the model: the cost of a token's projections, in query-key pairs, at a
+# hidden size of 1,024.
 _TOKEN_COST = 6 * 1024
 
 
 @dataclass(frozen=True, eq=False)
 class SequenceChunk:
-    """A rank's tokens. `positions` are their places in the whole sequence, rising but not always adjacent.
+    """A rank's tokens. `positions` are their indices in the full sequence, ascending but not always adjacent.
 
-    `overlap` holds the places whose keys it borrows under `point_to_point`, and is otherwise empty.
+    `overlap` holds the positions whose keys it fetches under `point_to_point`, and is otherwise empty.
     """
 
     id: int
@@ -45,11 +46,11 @@ class SequenceChunk:
 
 
 class SequenceParallelism:
-    """Spreads a sequence over the ranks of `group`, which is torch's default group if it is None.
+    """Shards a sequence across the ranks of `group`, or of torch's default group if it is None.
 
-    `attention` is your layer, or a whole model: any function of a chunk's input that attends through
-    `scaled_dot_product_attention` or `nn.MultiheadAttention`. All ranks call `split_sequence`,
-    `forward_chunk` and `synchronize_gradients` alike.
+    `attention` is your layer, or an entire model: any function of a chunk's input that attends through
+    `scaled_dot_product_attention` or `nn.MultiheadAttention`. All ranks must make the same calls to
+    `split_sequence`, `forward_chunk` and `synchronize_gradients`.
     """
 
     def __init__(
@@ -70,13 +71,13 @@ class SequenceParallelism:
             and world_size % config.group_size
         ):
             raise UserError(f"group_size ({config.group_size}) must divide world_size ({world_size})")
-        for notice in config.warnings() if rank == 0 else ():
-            logger.warning("%s %s", notice.key, notice.message)
+        for warning in config.warnings() if rank == 0 else ():
+            logger.warning("%s %s", warning.key, warning.message)
         self.config, self.rank, self.world_size, self.attention = config, rank, world_size, attention
         self._group = group
         self._meter = Meter()
-        self._sums = SequenceGradients()
-        self._has_split_anew = False
+        self._gradients = SequenceGradients()
+        self._partition_changed = False
         self._connection: tuple[ActivationComm, int] | None = None
         self._partition: SequencePartition | None = None
         self._chunks: list[SequenceChunk] = []
@@ -85,10 +86,11 @@ class SequenceParallelism:
     def split_sequence(
         self, length: int, *, documents: Sequence[int] | None = None, causal: bool = True, window: int = 0
     ) -> list[SequenceChunk]:
-        """One chunk for each rank. They hold until the next call, and need no talk among the ranks.
+        """Return one chunk for each rank. They are valid until the next call, and need no communication.
 
-        `documents` are the lengths of packed sequences, which then cannot see each other. With a `window`,
-        tokens see only those that are nearer than that. `causal` only tells the strategy what work to expect.
+        `documents` are the lengths of packed sequences, which then cannot attend to each other. `window` is a
+        sliding window: tokens see only those nearer than that. `causal` only tells the strategy what load to
+        expect.
         """
         lengths = np.array([length] if documents is None else documents)
         if (
@@ -106,14 +108,14 @@ class SequenceParallelism:
                 f"window is {window}: it must be 0 or more, and fit any halo (overlap_size: {overlap})"
             )
         key_ranges = KeyRanges(lengths.astype(np.int64), causal, window)
-        shares = split(Work(key_ranges, _TOKEN_COST), self.world_size, self.config)
-        partition = SequencePartition(key_ranges, shares, shares)
-        self._has_split_anew |= self._partition is not None and not partition.is_like(self._partition)
+        shards = split(Work(key_ranges, _TOKEN_COST), self.world_size, self.config)
+        partition = SequencePartition(key_ranges, shards, shards)
+        self._partition_changed |= self._partition is not None and not partition.is_like(self._partition)
         self._partition = partition
-        halos = self._partition.with_halos(overlap) if has_halo else shares
+        halos = self._partition.with_halos(overlap) if has_halo else shards
         self._chunks = [
-            SequenceChunk(rank, rank, torch.tensor(own), torch.tensor(np.setdiff1d(halo, own)))
-            for rank, (own, halo) in enumerate(zip(shares, halos, strict=True))
+            SequenceChunk(rank, rank, torch.tensor(local), torch.tensor(np.setdiff1d(halo, local)))
+            for rank, (local, halo) in enumerate(zip(shards, halos, strict=True))
         ]
         return list(self._chunks)
 
@@ -129,17 +131,17 @@ class SequenceParallelism:
     def forward_chunk(
         self, id: int, input: Any, attention_mask: Tensor | None = None, *, attention: Layer | None = None
     ) -> Any:
-        """Calls `attention`, by default the constructor's, on this rank's chunk, as if it saw all chunks.
+        """Call `attention`, by default the constructor's, on this rank's chunk, as if it saw all chunks.
 
-        `attention_mask` covers the whole sequence: [batch, keys], [queries, keys], or
-        [batch, heads, queries, keys]. True or 1 means visible, and floats are added to the scores.
+        `attention_mask` covers the full sequence: [batch, keys], [queries, keys], or [batch, heads, queries,
+        keys]. True or 1 means visible, and floats are added to the scores.
         """
-        if self._has_split_anew and torch._C._current_graph_task_id() != -1:
+        if self._partition_changed and torch._C._current_graph_task_id() != -1:
             raise UserError(
                 "a checkpoint runs forward_chunk again, and split_sequence may have changed the split since;"
                 " use memory_optimization: high instead, or one SequenceParallelism for each split"
             )
-        if (owner := self._known(id).rank) != self.rank:
+        if (owner := self._require_chunk(id).rank) != self.rank:
             raise UserError(f"chunk {id} belongs to rank {owner}; rank {self.rank} runs its local_chunks")
         if (layer := self.attention if attention is None else attention) is None:
             raise UserError("there is no layer to run; pass attention=your_layer here, or to the constructor")
@@ -153,10 +155,10 @@ class SequenceParallelism:
     def synchronize_gradients(
         self, gradients: Mapping[str, Tensor | None], *, last: bool | None = None
     ) -> Mapping[str, Tensor | None]:
-        """Sums them over the ranks in place, and returns them. With `sync_gradients` off, it leaves them.
+        """All-reduce (sum) the gradients in place, and return them. Does nothing with `sync_gradients` off.
 
-        Where gradients accumulate, call it after each micro-batch and say which is the `last`. After that
-        one they are the step's sums, whether `sync_gradients` is on or off.
+        With gradient accumulation, call it after each micro-batch and say which is the `last`. After that one
+        they are the step's sums, whether `sync_gradients` is on or off.
         """
         if not isinstance(gradients, Mapping) or any(
             each is not None and (not isinstance(each, Tensor) or each.requires_grad)
@@ -168,20 +170,20 @@ class SequenceParallelism:
         if self.world_size == 1 or not (self.config.sync_gradients or last):
             return gradients
         present = {name: each for name in sorted(gradients) if (each := gradients[name]) is not None}
-        line = self._connected(next(iter(present.values()), torch.empty(0)).device)[0]
-        self._sums.add_up(present, line, last)
+        comm = self._connect(next(iter(present.values()), torch.empty(0)).device)[0]
+        self._gradients.all_reduce(present, comm, last)
         return gradients
 
     def update_memory_usage(self, id: int, bytes: int) -> None:
-        """Records what you have measured for a chunk. `get_statistics` gives the latest and the most."""
-        self._known(id)
+        """Record the memory that you measured for a chunk. `get_statistics` gives the latest and the peak."""
+        self._require_chunk(id)
         if bytes < 0:
             raise UserError(f"a chunk cannot use {bytes} bytes")
         before = self._memory.get(id, {}).get("peak_bytes", 0)
         self._memory[id] = {"current_bytes": bytes, "peak_bytes": max(before, bytes)}
 
     def get_statistics(self) -> dict[str, Any]:
-        """All ranks' tokens, and pairs before any mask. Traffic and times are this rank's, all told."""
+        """All ranks' tokens and attention pairs before any mask, and this rank's total traffic and times."""
         self._meter.timer.collect(wait=True)
         tokens = [len(chunk.positions) for chunk in self._chunks]
         pairs = self._partition.pairs() if self._partition else []
@@ -198,17 +200,17 @@ class SequenceParallelism:
             "memory": {chunk.id: dict(self._memory.get(chunk.id, unmeasured)) for chunk in self._chunks},
         }
 
-    def _known(self, id: int) -> SequenceChunk:
+    def _require_chunk(self, id: int) -> SequenceChunk:
         if (chunk := self.get_chunk(id)) is None:
             raise UserError(f"there is no chunk {id}; split_sequence() has made {len(self._chunks)}")
         return chunk
 
-    def _connected(self, device: torch.device) -> tuple[ActivationComm, int]:
-        """The line to the other ranks, and the fewest of them on one host."""
+    def _connect(self, device: torch.device) -> tuple[ActivationComm, int]:
+        """The communicator, made on first use, and the smallest number of ranks on one host."""
         if self._connection is None:
             time_on(device, self._meter)
-            line = ActivationComm(self._checked_group() if self.world_size > 1 else None, self._meter, device)
-            self._connection = line, min(Counter(line.numbers(derive_seed(socket.gethostname()))).values())
+            comm = ActivationComm(self._checked_group() if self.world_size > 1 else None, self._meter, device)
+            self._connection = comm, min(Counter(comm.numbers(derive_seed(socket.gethostname()))).values())
         return self._connection
 
     def _checked_group(self) -> Any:
@@ -220,19 +222,19 @@ class SequenceParallelism:
         if group == distributed.GroupMember.NON_GROUP_MEMBER:
             raise UserError("this process is not in `group`")
         if (group.rank(), group.size()) != (self.rank, self.world_size):
-            real = f"this process is rank {group.rank()} of {group.size()} in the group"
-            raise UserError(f"rank {self.rank} of {self.world_size} was given, but {real}")
+            actual = f"this process is rank {group.rank()} of {group.size()} in the group"
+            raise UserError(f"rank {self.rank} of {self.world_size} was given, but {actual}")
         return group
 
     def _run(self, layer: Layer, partition: SequencePartition, mask: Tensor | None, input: Any) -> Any:
-        stand_in = SequenceParallelSDPA(self.config, partition, self.rank, mask, self._connected)
-        with Interception(stand_in):
+        sdpa = SequenceParallelSDPA(self.config, partition, self.rank, mask, self._connect)
+        with Interception(sdpa):
             output = layer(input)
-        if stand_in.used is None:
+        if sdpa.used is None:
             raise UserError(
                 "the layer called neither scaled_dot_product_attention nor nn.MultiheadAttention,"
                 " so it saw this rank's tokens alone"
             )
         if partition is self._partition:
-            self._partition = stand_in.used  # Whether it is causal is now known.
+            self._partition = sdpa.used  # Whether it is causal is now known.
         return output

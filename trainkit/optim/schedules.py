@@ -7,20 +7,18 @@ from typing import TypeVar
 
 from trainkit.config.sections.optimizer import ScheduleContext
 
-# Dynamic loss scaling, which keeps fp16 gradients from rounding to zero.
-#
-# torch's GradScaler refuses gradients that are themselves 16-bit, and hides its state in device tensors.
-
-
-FIRST_SCALE = 2.0**16
+_INITIAL_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
 
 
 @dataclass(frozen=True)
 class LossScale:
-    """What the loss is multiplied by, and the updates since that last changed."""
+    """Dynamic loss scaling for fp16: the scale, and the updates since it last changed.
 
-    value: float = FIRST_SCALE
+    torch's GradScaler rejects gradients that are themselves 16-bit, and hides its state in device tensors.
+    """
+
+    value: float = _INITIAL_SCALE
     steady_steps: int = 0
 
     def after(self, *, overflowed: bool) -> "LossScale":

@@ -1,4 +1,4 @@
-"""Picks the layout that a config asks for, and applies it to a finished module from outside."""
+"""Applies DDP or FSDP to a built module, as the config asks."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,10 +20,10 @@ def apply_data_parallel(
     *,
     ranks_use_the_same: bool = False,
 ) -> ParallelState:
-    """`holders` are the job's ranks, in groups that have the same module.
+    """Wrap `module` in FSDP, DDP or neither. `holders` are the job's data-parallel groups.
 
-    `allocate` gives memory to the parts of a module that is still on the meta device. `ranks_use_the_same`
-    promises that a group's ranks use the same parameters in each pass, so that idle ones need not be sent.
+    `allocate` materializes the parts of a module that is still on the meta device. `ranks_use_the_same`
+    promises that a group's ranks use the same parameters in each pass, so that unused ones need not be sent.
     """
     ranks = len(holders[0])
     # Imported late, because one process needs neither and they take a second to load.
@@ -42,26 +42,27 @@ def apply_data_parallel(
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
-    """The units that are gathered one at a time: the members of the outermost lists and sequences.
+    """The FSDP units: the members of the outermost `ModuleList`s and `Sequential`s.
 
     A member that shares a weight with another part stays with the root, where the two remain tied.
     """
-    uses = _uses(module)
+    uses = _parameter_uses(module)
     return [
         block
-        for block in _listed(module)
-        if (own := _uses(block)) and all(uses[parameter] == count for parameter, count in own.items())
+        for block in _list_members(module)
+        if (block_uses := _parameter_uses(block))
+        and all(uses[parameter] == count for parameter, count in block_uses.items())
     ]
 
 
-def _listed(module: nn.Module) -> list[nn.Module]:
+def _list_members(module: nn.Module) -> list[nn.Module]:
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     found = []
     for child in module.children():
         is_callable = type(child).forward is not nn.Module.forward
-        found += [child] if is_list and is_callable else _listed(child)
+        found += [child] if is_list and is_callable else _list_members(child)
     return found
 
 
-def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+def _parameter_uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))

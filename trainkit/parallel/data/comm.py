@@ -1,4 +1,4 @@
-"""The collectives on weights and gradients, metered and perhaps compressed, and their cost by formula."""
+"""Data-parallel collectives on weights and gradients, with metering, compression and cost formulas."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,20 +12,20 @@ from torch.futures import Future
 from trainkit.comm import Meter
 from trainkit.config.sections.distributed import ShardingConfig
 
-# What a layout holds on each rank, and what it sends. This is arithmetic on shapes.
-
-
 Shapes = Sequence[Sequence[int]]
 
 POWERSGD_RANK = 4
+_COMPRESSED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class DataParallelCosts:
-    """`blocks` and `root` are the shapes of the parameters in each block, and outside all blocks.
+    """The memory and traffic of a data-parallel rank, computed from shapes.
 
-    `passes` is the micro-batches that each rank computes in a step. `stored` is a weight's bytes. A rank
-    with several pipeline `stages` gathers the root for each, and scatters what each uses: `root_by_stage`.
+    blocks, root: the shapes of the parameters in each block, and outside all blocks.
+    passes: the micro-batches that each rank computes in a step. stored: the bytes per weight.
+    stages: the rank's pipeline stages. It all-gathers the root for each of them.
+    root_by_stage: the root's parameters that each stage uses, and so reduce-scatters.
     """
 
     config: ShardingConfig
@@ -43,11 +43,11 @@ class DataParallelCosts:
 
     @property
     def own_elements(self) -> int:
-        """On the rank that has most."""
+        """The local parameter elements of the rank that has most."""
         return sum(self.part(shapes) for shapes in (*self.blocks, self.root))
 
     def gathered_bytes(self) -> int:
-        """Whole weights and gradients that exist beside the shards, and their buffers, at the most."""
+        """The peak bytes of unsharded weights and gradients, and their buffers, on top of the shards."""
         if self.shards == 1:
             return 0
         blocks, root = (
@@ -55,13 +55,13 @@ class DataParallelCosts:
             self.shards * self.part(self.root),
         )
         largest = max(blocks, default=0)
-        # At stage 3 one block computes while the next arrives.
+        # At stage 3 one block computes while the next is prefetched.
         weights = root + (2 * largest if self.config.zero_stage == 3 else sum(blocks))
         gradients = root + (sum(blocks) if self.config.zero_stage == 1 and self.passes > 1 else largest)
         return (weights + gradients + 2 * max(root, largest)) * self.stored
 
     def traffic_bytes(self) -> dict[str, int]:
-        """What each rank sends in a step: within its group of shards, and to its replicas."""
+        """The bytes that each rank sends in a step: within its shard group, and to its replicas."""
         stage, replicas = self.config.zero_stage, self.ranks // self.shards
         blocks, root = sum(map(self.part, self.blocks)), self.part(self.root)
         gathered = self.passes * (2 * blocks + self.stages * root) if stage == 3 else blocks + root
@@ -69,45 +69,42 @@ class DataParallelCosts:
         is_low_rank = self.config.gradient_compression == "powersgd"
         return {
             "weights": gathered * self.stored * (self.shards - 1),
-            "gradient_shards": scattered * self._sent * (self.shards - 1),
+            "gradient_shards": scattered * self._sent_itemsize * (self.shards - 1),
             "replicas": self.summing(replicas, self._low_rank_elements() if is_low_rank else None),
         }
 
     def summing(self, ranks: int, elements: int | None = None) -> int:
-        """The bytes that each of `ranks` sends to sum its gradients, or that many numbers, with the rest."""
-        return round(2 * (elements or self.own_elements) * self._sent * (ranks - 1) / ranks)
+        """The bytes that each of `ranks` sends to all-reduce its gradients, or that many elements."""
+        return round(2 * (elements or self.own_elements) * self._sent_itemsize * (ranks - 1) / ranks)
 
     @property
-    def _sent(self) -> int:
+    def _sent_itemsize(self) -> int:
         return 2 if self.config.gradient_compression in ("bf16", "fp16") else 4
 
     def part(self, shapes: Shapes) -> int:
         return sum(-(-rows // self.shards) * math.prod(rest) for rows, *rest in shapes)
 
     def _low_rank_elements(self) -> int:
-        """A matrix travels as two thin ones, where that saves more than half."""
+        """PowerSGD sends a matrix as two low-rank factors, where that saves more than half."""
         sizes = [(rows, math.prod(rest)) for shapes in (*self.blocks, self.root) for rows, *rest in shapes]
-        thin = [(rows + columns) * min(rows, columns, POWERSGD_RANK) for rows, columns in sizes]
+        factored = [(rows + columns) * min(rows, columns, POWERSGD_RANK) for rows, columns in sizes]
         return sum(
-            less if 2 * less < math.prod(size) else math.prod(size)
-            for less, size in zip(thin, sizes, strict=True)
+            small if 2 * small < math.prod(size) else math.prod(size)
+            for small, size in zip(factored, sizes, strict=True)
         )
-
-
-_COMPRESSED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class DataParallelComm:
-    """Gradients are summed over a group's ranks or, with `averages`, averaged."""
+    """The collectives of DDP and FSDP. Gradients are summed or, with `averages`, averaged."""
 
     config: ShardingConfig
     meter: Meter
     averages: bool = False
 
     def all_reduce(self, gradients: Tensor, group: Any) -> Future[Tensor]:
-        """Starts to combine `gradients` in place."""
-        sent = self._outgoing(gradients, group.size(), passes=2)
+        """Start an asynchronous all-reduce of `gradients`, in place."""
+        sent = self._prepare_send(gradients, group.size(), passes=2)
 
         def finish(done: Future[Any]) -> Tensor:
             done.value()  # Raises if the exchange failed.
@@ -116,7 +113,7 @@ class DataParallelComm:
         return distributed.all_reduce(sent, group=group, async_op=True).get_future().then(finish)
 
     def all_reduce_each(self, gradients: Sequence[Tensor], group: Any) -> None:
-        """Combines them in place, a bucket at a time."""
+        """All-reduce them in place, a bucket at a time."""
         with self.meter.waiting():
             for bucket in self._buckets(gradients):
                 flat = torch.cat([each.flatten() for each in bucket])
@@ -127,7 +124,7 @@ class DataParallelComm:
                     gradient.copy_(combined.view_as(gradient))
 
     def sum_so_far(self, gradients: Sequence[Tensor], group: Any) -> None:
-        """Sums gradients that will grow further. Each rank keeps an equal part, so the last sum is right."""
+        """All-reduce gradients that are still accumulating. Each rank keeps 1/N, so the last sum is right."""
         self.all_reduce_each(gradients, group)
         for gradient in gradients:
             gradient.div_(group.size())
@@ -144,51 +141,53 @@ class DataParallelComm:
             yield bucket
 
     def reduce_scatter(self, local_shard: Tensor, gradients: Tensor, group: Any) -> None:
-        """gradients: [ranks x n], and own_part: [n]."""
+        """gradients: [ranks x n], and local_shard: [n]."""
         with self.meter.waiting():
-            sent = self._outgoing(gradients, group.size(), passes=1)
+            sent = self._prepare_send(gradients, group.size(), passes=1)
             if sent.is_cpu:
                 # gloo's reduce-scatter is an all-reduce underneath, which would send twice the bytes.
                 received = torch.empty_like(sent)
                 distributed.all_to_all_single(received, sent, group=group)
-                local_shard.copy_(received.view(group.size(), -1).sum(0, dtype=_wide(local_shard.dtype)))
+                local_shard.copy_(
+                    received.view(group.size(), -1).sum(0, dtype=_at_least_fp32(local_shard.dtype))
+                )
             else:
                 received = torch.empty_like(local_shard, dtype=sent.dtype)
                 distributed.reduce_scatter(received, list(sent.chunk(group.size())), group=group)
                 local_shard.copy_(received)
-            self._settle(local_shard)
+            self._sync_unless_overlapping(local_shard)
 
-    def all_gather(self, whole: Tensor, local_shard: Tensor, group: Any) -> None:
-        """own_part: [n], and whole: [ranks x n]."""
+    def all_gather(self, full: Tensor, local_shard: Tensor, group: Any) -> None:
+        """local_shard: [n], and full: [ranks x n]."""
         self.meter.bytes_sent += local_shard.nbytes * (group.size() - 1)
         # torch 2.13 renamed it.
         gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
         with self.meter.waiting():
-            gather(whole, local_shard, group=group)
-            self._settle(whole)
+            gather(full, local_shard, group=group)
+            self._sync_unless_overlapping(full)
 
     def count_gradients(self, sent_bytes: float, plain_bytes: float, ranks: int, passes: int) -> None:
-        """A ring passes all but one rank's part of a tensor on: once to scatter it, and once to gather it."""
-        share = passes * (ranks - 1) / ranks
-        self.meter.bytes_sent += share * sent_bytes
-        self.meter.gradient_bytes += share * sent_bytes
-        self.meter.uncompressed_gradient_bytes += share * plain_bytes
+        """Meter a ring collective: each of its `passes` sends all but one rank's part of the tensor."""
+        fraction = passes * (ranks - 1) / ranks
+        self.meter.bytes_sent += fraction * sent_bytes
+        self.meter.gradient_bytes += fraction * sent_bytes
+        self.meter.uncompressed_gradient_bytes += fraction * plain_bytes
 
-    def _outgoing(self, gradients: Tensor, ranks: int, passes: int) -> Tensor:
-        """Unless they are compressed, even 16-bit gradients are summed in fp32."""
-        wide = _wide(gradients.dtype)
+    def _prepare_send(self, gradients: Tensor, ranks: int, passes: int) -> Tensor:
+        """Scale, cast and meter gradients. Unless compressed, even 16-bit ones are reduced in fp32."""
+        wide = _at_least_fp32(gradients.dtype)
         if self.averages:
             gradients.div_(ranks)
         sent = gradients.to(_COMPRESSED.get(self.config.gradient_compression, wide))
         self.count_gradients(sent.nbytes, sent.numel() * wide.itemsize, ranks, passes)
         return sent
 
-    def _settle(self, result: Tensor) -> None:
+    def _sync_unless_overlapping(self, result: Tensor) -> None:
         if not (self.config.overlap_comm_compute or result.is_cpu):
             torch.accelerator.synchronize()
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 

@@ -1,4 +1,4 @@
-"""ZeRO stage 0: every rank holds everything, and DDP combines the gradients."""
+"""ZeRO stage 0: every rank holds a replica, and DDP all-reduces the gradients."""
 
 import inspect
 from collections.abc import Mapping
@@ -17,21 +17,21 @@ from trainkit.parallel.state import Loss, ParallelState
 from trainkit.seeds import derive_seed
 
 POWERSGD_EXACT_STEPS = 2
-_MEMORIES = ("error_dict", "p_memory_dict", "q_memory_dict")
+_POWERSGD_BUFFERS = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
 class DDPState(ParallelState):
-    """The ranks must already hold equal weights."""
+    """DDP, with optional gradient compression. The ranks must already hold equal weights."""
 
     def __init__(self, module: nn.Module, dp_comm: DataParallelComm, group: Any) -> None:
         super().__init__(module)
         self.replica, self.replicas = group.rank(), group.size()
         self.axes = [Axis.of(group, dp_comm.meter)]
         self._group = group
-        self._is_exchanging = False
+        self._is_reducing = False
         self._dp_comm = dp_comm
-        self._low_rank: Any = (
-            _low_rank_state(group) if dp_comm.config.gradient_compression == "powersgd" else None
+        self._powersgd: Any = (
+            _powersgd_state(group) if dp_comm.config.gradient_compression == "powersgd" else None
         )
         shapes = [(each.shape, each.dtype) for each in self.parameters.values() if each.requires_grad]
         ranks = distributed.get_rank(), distributed.get_world_size(), self.replicas
@@ -40,33 +40,33 @@ class DDPState(ParallelState):
         )
         # torch 2.13 renamed it.
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
-        self._wrapped = DistributedDataParallel(
+        no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+        self._ddp = DistributedDataParallel(
             _Caller(module),
             process_group=group,
             bucket_cap_mb=dp_comm.config.gradient_bucket_size_mb,
             gradient_as_bucket_view=True,
             init_sync=False,
-            # Otherwise DDP re-forms its buckets after a step, and a resumed run sums in another order.
+            # Otherwise DDP rebuilds its buckets after a step, and a resumed run sums in another order.
             find_unused_parameters=True,
-            **own_buffers,
+            **no_buffer_sync,
         )
-        self._wrapped.register_comm_hook(None, self._exchange)
+        self._ddp.register_comm_hook(None, self._comm_hook)
 
     def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
-        with nullcontext() if last else self._wrapped.no_sync():
-            value = self._wrapped(loss)
-            self._is_exchanging = last
+        with nullcontext() if last else self._ddp.no_sync():
+            value = self._ddp(loss)
+            self._is_reducing = last
             value.backward()
-        self._is_exchanging = False
+        self._is_reducing = False
         return value.detach()
 
     @property
     def can_restart_step(self) -> bool:
-        return not self._is_exchanging
+        return not self._is_reducing
 
     def combine(self, names: list[str]) -> None:
-        # DDP exchanges during a backward pass alone, so it gets one that adds nothing.
+        # DDP all-reduces only during a backward pass, so it gets one that adds nothing.
         if names:
             self.accumulate(
                 lambda: 0 * torch.stack([self.parameters[name].sum().float() for name in names]).sum(),
@@ -77,36 +77,38 @@ class DDPState(ParallelState):
         # In place: they live in DDP's buckets, and new ones would accumulate beside those.
         if gradients := [each.grad for each in self.parameters.values() if each.grad is not None]:
             torch._foreach_zero_(gradients)
-        if self._low_rank and not were_finite:
-            self._low_rank = _low_rank_state(self._group)  # Its memory of past errors would stay infinite.
+        if self._powersgd and not were_finite:
+            self._powersgd = _powersgd_state(self._group)  # Its error feedback would stay infinite.
 
     def exchange_state(self) -> dict[str, Tensor]:
-        if not (state := self._low_rank):
+        if not (state := self._powersgd):
             return {}
         kept = {
-            f"{kind}.{bucket}": each for kind in _MEMORIES for bucket, each in getattr(state, kind).items()
+            f"{kind}.{bucket}": each
+            for kind in _POWERSGD_BUFFERS
+            for bucket, each in getattr(state, kind).items()
         }
         return kept | {"iter": torch.tensor(state.iter)}
 
     def restore_exchange(self, state: Mapping[str, Tensor]) -> None:
-        if not (self._low_rank and state):
+        if not (self._powersgd and state):
             return
-        self._low_rank.iter, device = int(state["iter"]), next(iter(self.parameters.values())).device
+        self._powersgd.iter, device = int(state["iter"]), next(iter(self.parameters.values())).device
         for key in state.keys() - {"iter"}:
             kind, bucket = key.split(".")
-            getattr(self._low_rank, kind)[int(bucket)] = state[key].to(device)
+            getattr(self._powersgd, kind)[int(bucket)] = state[key].to(device)
 
-    def _exchange(self, _state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
-        if self._low_rank:
-            return self._exchange_low_rank(self._low_rank, bucket)
+    def _comm_hook(self, _state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
+        if self._powersgd:
+            return self._powersgd_hook(self._powersgd, bucket)
         future = self._dp_comm.all_reduce(bucket.buffer(), self._group)
         if bucket.is_last() or not self._dp_comm.config.overlap_comm_compute:
             with self._dp_comm.meter.waiting():
                 future.wait()
         return future
 
-    def _exchange_low_rank(self, state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
-        """One bucket at a time: its chain of exchanges must not interleave with another's."""
+    def _powersgd_hook(self, state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
+        """One bucket at a time: its chain of all-reduces must not interleave with another's."""
         buffer, sent_before, is_exact = (
             bucket.buffer(),
             state.total_numel_after_compression,
@@ -137,7 +139,7 @@ class _Caller(nn.Module):
         return function()
 
 
-def _low_rank_state(group: Any) -> Any:
+def _powersgd_state(group: Any) -> Any:
     return powerSGD_hook.PowerSGDState(
         group, POWERSGD_RANK, start_powerSGD_iter=POWERSGD_EXACT_STEPS, orthogonalization_epsilon=1e-8
     )

@@ -1,4 +1,4 @@
-"""ZeRO stages 1 to 3, on FSDP2. Each parameter is divided by rows among the ranks of a group."""
+"""ZeRO stages 1 to 3, on FSDP2. Each parameter is sharded by rows across the ranks of a group."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,11 +20,11 @@ _CALL = "_trainkit_call"
 
 
 class FSDPState(ParallelState):
-    """The stages differ in what is kept between the backward passes of a step.
+    """FSDP2. The ZeRO stages differ in what is kept between the backward passes of a step.
 
-    1: gathered weights and whole gradients. 2: gathered weights. 3: neither, and each of `blocks` is gathered
-    only while it computes. `allocate` gives a block its memory just before it is divided. For the rest, see
-    `arrange`.
+    1: gathered weights and unsharded gradients. 2: gathered weights. 3: neither, and each of `blocks` is
+    all-gathered only while it computes. `allocate` materializes a block just before it is sharded. For the
+    other arguments, see `apply_data_parallel`.
     """
 
     runs_alone = False
@@ -49,7 +49,7 @@ class FSDPState(ParallelState):
         for unit in self._units:
             allocate(unit)
             fully_shard(unit, mesh=self._mesh, reshard_after_forward=self._stage == 3 and unit is not module)
-            # The wire alone decides between sum and mean.
+            # `dp_comm` alone decides between sum and mean.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_custom_all_gather(FsdpAllGather(dp_comm))
@@ -61,11 +61,11 @@ class FSDPState(ParallelState):
         register_fsdp_forward_method(module, _CALL)
         super().__init__(module)
         self.local = {name: local_tensor(each) for name, each in self.parameters.items()}
-        self._expect(last=False)
+        self._set_sync(last=False)
 
     def _make_groups(self, device: torch.device, holders: Sequence[Sequence[int]]) -> None:
-        own = next(each for each in holders if distributed.get_rank() in each)
-        rank, size = own.index(distributed.get_rank()), len(own)
+        group = next(each for each in holders if distributed.get_rank() in each)
+        rank, size = group.index(distributed.get_rank()), len(group)
         shards = self._dp_comm.config.shards(size)
         if size % shards:
             raise UserError(f"shard_size ({shards}) must divide the number of ranks ({size})")
@@ -73,17 +73,17 @@ class FSDPState(ParallelState):
         self.shard_group = new_subgroup(
             [each[first : first + shards] for each in holders for first in range(0, size, shards)]
         )
-        self._copies = (
+        self._replica_group = (
             new_subgroup([each[first::shards] for each in holders for first in range(shards)])
             if self.replicas > 1
             else None
         )
-        copies = [Axis.of(self._copies, self._dp_comm.meter)] if self._copies else []
-        self.axes = [*copies, Axis.of(self.shard_group, self._dp_comm.meter, by_rows)]
+        replicas = [Axis.of(self._replica_group, self._dp_comm.meter)] if self._replica_group else []
+        self.axes = [*replicas, Axis.of(self.shard_group, self._dp_comm.meter, by_rows)]
         self._mesh = DeviceMesh.from_group(self.shard_group, device.type)
 
     def run_apart(self, runs: Sequence[Sequence[Any]]) -> None:
-        # FSDP would fetch ahead whatever ran forward before, which may be another run's last block.
+        # FSDP would prefetch whatever ran forward before, which may be another stage's last block.
         self._units[-1].set_modules_to_backward_prefetch(self._units[-1:])
         for run in runs:
             for number, block in enumerate(run):
@@ -93,7 +93,7 @@ class FSDPState(ParallelState):
         return getattr(self.module, _CALL)(function)
 
     def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
-        self._expect(last=last)
+        self._set_sync(last=last)
         value = super().accumulate(lambda: self.forward(loss), last=last)
         if last:
             self._finish_step()
@@ -101,37 +101,37 @@ class FSDPState(ParallelState):
 
     def combine(self, names: list[str]) -> None:
         if self.keeps_whole_gradients:
-            # At the end of any backward pass through the root, FSDP scatters what each block has kept.
+            # At the end of any backward pass through the root, FSDP reduce-scatters what each block kept.
             self.accumulate(
                 lambda: torch.zeros((), device=self._mesh.device_type, requires_grad=True) * 1, last=True
             )
         else:
             self._finish_step()
 
-    def _expect(self, *, last: bool) -> None:
+    def _set_sync(self, *, last: bool) -> None:
         self._units[-1].set_requires_gradient_sync(last or self._stage > 1)
         self._units[-1].set_reshard_after_backward(last or self._stage == 3)
 
     def _finish_step(self) -> None:
-        self._expect(last=False)
+        self._set_sync(last=False)
         self.release()
         for name, parameter in self.parameters.items():
-            # Pointed anew, because FSDP is free to move a shard when it first runs.
+            # Rebound, because FSDP may move a shard when it first runs.
             self.local[name].data = local_tensor(parameter)
             self.local[name].grad = None if parameter.grad is None else local_tensor(parameter.grad)
-        if self._copies:
+        if self._replica_group:
             # Once a step, however many micro-batches it has: this is the traffic that leaves a node.
             gradients = [each.grad for each in self.local.values() if each.grad is not None]
-            self._dp_comm.all_reduce_each(gradients, self._copies)
+            self._dp_comm.all_reduce_each(gradients, self._replica_group)
 
-    def add_gradient(self, name: str, whole: Tensor) -> None:
-        rows, parameter = self._rows(len(whole)), self.parameters[name]
-        part = whole.new_empty(rows, *whole.shape[1:])
+    def add_gradient(self, name: str, full: Tensor) -> None:
+        rows, parameter = self._rows(len(full)), self.parameters[name]
+        shard = full.new_empty(rows, *full.shape[1:])
         self._dp_comm.reduce_scatter(
-            part.view(-1), _padded(whole, rows * self.shard_group.size()).view(-1), self.shard_group
+            shard.view(-1), _padded(full, rows * self.shard_group.size()).view(-1), self.shard_group
         )
-        own = self.placed(name, part[: len(self.local[name])])
-        parameter.grad = own if parameter.grad is None else parameter.grad.add_(own)
+        gradient = self.placed(name, shard[: len(self.local[name])])
+        parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
     def zero_gradients(self, *, were_finite: bool = True) -> None:
         for each in (*self.parameters.values(), *self.local.values()):
@@ -141,16 +141,16 @@ class FSDPState(ParallelState):
         for unit in self._units:
             unit.reshard()
 
-    def local_shard(self, whole: Tensor) -> Tensor:
-        rows, index = self._rows(len(whole)), self.shard_group.rank()
-        return whole[index * rows : (index + 1) * rows]
+    def local_shard(self, full: Tensor) -> Tensor:
+        rows, index = self._rows(len(full)), self.shard_group.rank()
+        return full[index * rows : (index + 1) * rows]
 
     def whole(self, name: str, part: Tensor | None) -> Tensor:
         assert part is not None
         length = len(self.parameters[name])
-        whole = part.new_empty(self._rows(length) * self.shard_group.size(), *part.shape[1:])
-        self._dp_comm.all_gather(whole.view(-1), _padded(part, self._rows(length)).view(-1), self.shard_group)
-        return whole[:length]
+        full = part.new_empty(self._rows(length) * self.shard_group.size(), *part.shape[1:])
+        self._dp_comm.all_gather(full.view(-1), _padded(part, self._rows(length)).view(-1), self.shard_group)
+        return full[:length]
 
     def placed(self, name: str, part: Tensor) -> Tensor:
         like = self.parameters[name]

@@ -1,4 +1,4 @@
-"""Keeps track of the gradients that a caller's own loop makes, until they are combined."""
+"""Tracks the gradients that a user's loop produces, until they are reduced across ranks."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -17,35 +17,38 @@ from trainkit.parallel.data.comm import DataParallelComm
 from trainkit.parallel.external.wrapped_module import WrappedModule
 from trainkit.parallel.state import Loss, is_shard, local_tensor
 
-# Sums a user's gradients over the ranks of a sequence split.
-
 
 class SequenceGradients:
+    """All-reduces a user's gradients across the sequence-parallel ranks."""
+
     def __init__(self) -> None:
         self._versions = WeakTensorKeyDictionary()
 
-    def add_up(self, gradients: Mapping[str, Tensor], line: ActivationComm, last: bool | None) -> None:
-        """In place. `last` is None where the caller has not said whether more micro-batches follow."""
-        if not line.all_say(repr([(name, each.shape, each.dtype) for name, each in gradients.items()])):
+    def all_reduce(self, gradients: Mapping[str, Tensor], comm: ActivationComm, last: bool | None) -> None:
+        """Sum in place. `last` is None if the caller has not said whether more micro-batches follow."""
+        if not comm.all_say(repr([(name, each.shape, each.dtype) for name, each in gradients.items()])):
             raise UserError("the ranks passed gradients of different names or shapes")
         if last is None and (stale := [name for name, each in gradients.items() if self._holds_a_sum(each)]):
             raise UserError(
                 f"the gradient of {stale[0]} still holds an earlier sum, which would count once for each"
                 " rank; where gradients accumulate, pass last=False, and last=True after the last micro-batch"
             )
-        dp_comm = DataParallelComm(ShardingConfig(), line.meter)
+        dp_comm = DataParallelComm(ShardingConfig(), comm.meter)
         distinct = list(dict.fromkeys(gradients.values()))  # A tied weight's may come under two names.
-        (dp_comm.sum_so_far if last is False else dp_comm.all_reduce_each)(distinct, line.group)
+        (dp_comm.sum_so_far if last is False else dp_comm.all_reduce_each)(distinct, comm.group)
         for each in distinct:
             self._versions[each] = each._version
 
     def _holds_a_sum(self, gradient: Tensor) -> bool:
-        """Zeroing it and filling it anew would have been two changes."""
+        """Whether it is still an earlier all-reduce's result. Zeroing and refilling are two changes."""
         return gradient in self._versions and gradient._version - self._versions[gradient] < 2
 
 
 class GradientTracker:
-    """A parameter that no rank used keeps no gradient, so the optimizer skips it as it would alone."""
+    """Collects a user's gradients, from backward passes or passed by name, and reduces each once.
+
+    A parameter that no rank used keeps no gradient, so the optimizer skips it as it would in one process.
+    """
 
     def __init__(self, wrapped: WrappedModule, comm: Comm) -> None:
         self._wrapped = wrapped
@@ -53,9 +56,9 @@ class GradientTracker:
         self._watched: dict[str, Tensor] = {}
         self._touched: set[str] = set()
         self._used: set[str] = set()
-        self._whole: dict[str, Tensor] = {}
+        self._full: dict[str, Tensor] = {}
         self._shards: dict[str, Tensor] = {}
-        self._shown: dict[str, Tensor] = {}
+        self._exposed: dict[str, Tensor] = {}
         self._versions: dict[str, int] = {}
         self._frozen = [name for name, each in wrapped.parameters.items() if not each.requires_grad]
         for owner in (wrapped.optimizer, *([wrapped.module] if wrapped.is_sharded else [])):
@@ -69,34 +72,34 @@ class GradientTracker:
             self._watch(wrapped.mirrors or wrapped.parameters)
         for mirror in wrapped.mirrors.values():
             if mirror.requires_grad:
-                mirror.register_hook(lambda _: self._hide_means())
+                mirror.register_hook(lambda _: self._hide_gradients())
 
     def take(self, gradients: Mapping[str, Tensor | None]) -> None:
-        """Each stands in for what backward passes left on its parameter, so passing that counts it once."""
+        """Add gradients. Each replaces what backward left on its parameter, so `.grad` counts only once."""
         given = {
             name: gradient
             for name, gradient in gradients.items()
-            if gradient is not None and not self._is_combined(name, gradient)
+            if gradient is not None and not self._is_reduced(name, gradient)
         }
         for name, gradient in given.items():
             self._check(name, gradient)
-        self._hide_means()
+        self._hide_gradients()
         for name, gradient in given.items():
             parameter = self._wrapped.parameters[name]
-            account = self._shards if is_shard(gradient) else self._whole
+            pending = self._shards if is_shard(gradient) else self._full
             value = gradient.detach().to(parameter.dtype)
-            account[name] = account[name] + value if name in account else value.clone()
+            pending[name] = pending[name] + value if name in pending else value.clone()
             if is_shard(gradient):
                 parameter.grad = None
-            elif self._stands_in(name, gradient):
+            elif self._replaces_grad(name, gradient):
                 self._watched[name].grad = None
 
-    def _is_combined(self, name: str, gradient: Tensor) -> bool:
+    def _is_reduced(self, name: str, gradient: Tensor) -> bool:
         is_settled = name in self._used and name in self._watched and name not in self._touched
         return is_settled and gradient is self._watched[name].grad
 
-    def _stands_in(self, name: str, gradient: Tensor) -> bool:
-        """A pass may have spared a parameter, whose `.grad` is handed in all the same."""
+    def _replaces_grad(self, name: str, gradient: Tensor) -> bool:
+        """Whether `gradient` replaces `.grad`, which may be passed in even if no pass touched it."""
         if name in self._touched:
             return True
         left = self._watched[name].grad if self._touched and name in self._watched else None
@@ -109,15 +112,15 @@ class GradientTracker:
         self._check_still_frozen()
         value = self._wrapped.layout.accumulate(loss, last=last)
         if last:
-            self._close(self._on_any_rank(self._touched))
+            self._mark_reduced(self._on_any_rank(self._touched))
         return value
 
     def combine(self) -> None:
-        """Averages over the ranks all that is new since the last call."""
+        """Average across the ranks everything that is new since the last call."""
         wrapped, layout = self._wrapped, self._wrapped.layout
         self._check_still_frozen()
         self._check_copies_unchanged()
-        self._hide_means()
+        self._hide_gradients()
         # A gradient that was assigned by hand has fired no hook.
         self._touched |= {
             name
@@ -131,55 +134,55 @@ class GradientTracker:
             parameter.grad = shard if parameter.grad is None else parameter.grad + shard
         self._shards.clear()
         # Shards are no sign of use: FSDP leaves zeros on a parameter that no rank used.
-        fresh = self._on_any_rank({*self._touched, *self._whole})
+        fresh = self._on_any_rank({*self._touched, *self._full})
         if not fresh:
             return
-        for name in self._on_any_rank(set(self._whole)):
+        for name in self._on_any_rank(set(self._full)):
             parameter = wrapped.parameters[name]
-            nothing = partial(torch.zeros, parameter.shape, dtype=parameter.dtype, device=parameter.device)
-            layout.add_gradient(wrapped.keys[name], self._whole[name] if name in self._whole else nothing())
+            zeros = partial(torch.zeros, parameter.shape, dtype=parameter.dtype, device=parameter.device)
+            layout.add_gradient(wrapped.keys[name], self._full[name] if name in self._full else zeros())
         layout.combine([wrapped.keys[name] for name in fresh])
-        self._whole.clear()
-        self._close(fresh)
+        self._full.clear()
+        self._mark_reduced(fresh)
 
-    def show_means(self) -> None:
-        """Gives each mirror its whole combined gradient, of which the shard's is then a view."""
+    def expose_gradients(self) -> None:
+        """Give each mirror its full reduced gradient, of which the shard's is then a view."""
         wrapped, layout = self._wrapped, self._wrapped.layout
         for name, mirror in wrapped.mirrors.items():
             if (shard := wrapped.parameters[name].grad) is not None:
-                whole = layout.whole(wrapped.keys[name], local_tensor(shard))
-                mirror.grad = self._shown[name] = whole
-                self._share_memory(name, whole)
+                full = layout.whole(wrapped.keys[name], local_tensor(shard))
+                mirror.grad = self._exposed[name] = full
+                self._share_memory(name, full)
 
-    def _hide_means(self) -> None:
-        """The shards keep them, so a mirror is free to collect new gradients."""
-        while self._shown:
-            name, shown = self._shown.popitem()
+    def _hide_gradients(self) -> None:
+        """Clear the mirrors' gradients for new ones. The shards keep the reduced values."""
+        while self._exposed:
+            name, exposed = self._exposed.popitem()
             mirror = self._wrapped.mirrors[name]
-            if mirror.grad is not shown:
+            if mirror.grad is not exposed:
                 self._share_memory(name, mirror.grad)
             mirror.grad = None
 
-    def _share_memory(self, name: str, whole: Tensor | None) -> None:
+    def _share_memory(self, name: str, full: Tensor | None) -> None:
         layout, key = self._wrapped.layout, self._wrapped.keys[name]
-        layout.parameters[key].grad = None if whole is None else layout.placed(key, layout.local_shard(whole))
+        layout.parameters[key].grad = None if full is None else layout.placed(key, layout.local_shard(full))
 
     def clear(self) -> None:
-        self._hide_means()
+        self._hide_gradients()
         self._wrapped.layout.zero_gradients()
         for parameter in self._wrapped.parameters.values():
             parameter.grad = None
         self._used.clear()
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
-        """Stands in for `zero_grad`, which alone would miss either the shards or the gathered copies."""
+        """Replaces `zero_grad`, which would miss either the shards or the gathered copies."""
         for tensor in self._watched.values():
             tensor.grad = None
         self._touched.clear()
         self.clear()
 
     def discard(self) -> None:
-        self._whole.clear()
+        self._full.clear()
         self._shards.clear()
         self._zero_grad()
 
@@ -193,13 +196,13 @@ class GradientTracker:
 
     def _check_still_frozen(self) -> None:
         tensors = self._wrapped.mirrors or self._wrapped.parameters
-        if thawed := next((name for name in self._frozen if tensors[name].requires_grad), None):
+        if unfrozen := next((name for name in self._frozen if tensors[name].requires_grad), None):
             hint = "register it unfrozen, and freeze it afterwards for as long as it should rest"
             raise UserError(
-                f"{thawed} was frozen when it was registered, so no rank would share its gradient; {hint}"
+                f"{unfrozen} was frozen when it was registered, so no rank would share its gradient; {hint}"
             )
 
-    def _close(self, fresh: list[str]) -> None:
+    def _mark_reduced(self, fresh: list[str]) -> None:
         self._used.update(fresh)
         self._touched.clear()
         for name, parameter in self._wrapped.parameters.items():

@@ -1,4 +1,7 @@
-"""Sequence-parallel attention in place of a layer's calls to `scaled_dot_product_attention`."""
+"""Sequence-parallel attention in place of a layer's calls to `scaled_dot_product_attention`.
+
+A user's attention mask covers the full sequence, and is the same on every rank.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,11 +22,12 @@ from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.sequence.attention import SplitAttention
 from trainkit.parallel.sequence.partition import KeyRanges, SequencePartition
 
-# Sends the attention calls of a layer that knows nothing of ranks to another function.
+# Adding this, or less, leaves a score no weight in any precision.
+_MASKED = -1e4
 
 
 class Interception(TorchFunctionMode):
-    """Within the block, `attend` stands in for `scaled_dot_product_attention`."""
+    """Within the block, `attend` replaces `scaled_dot_product_attention`."""
 
     def __init__(self, attend: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -39,12 +43,12 @@ class Interception(TorchFunctionMode):
         if function is functional.multi_head_attention_forward:
             if options.get("is_causal") and options.get("attn_mask") is not None:
                 _check_plainly_causal(options["attn_mask"])
-            # No rank has whole rows of weights to return.
+            # No rank has full rows of attention weights to return.
             return self._multi_head()(*args, **options | {"need_weights": False})
         return function(*args, **options)
 
     def _multi_head(self) -> Callable[..., Any]:
-        """A mode sees no call inside a function that it handles, so this is a copy that calls ours."""
+        """A copy of the function that calls ours, since a mode sees no call inside one that it handles."""
         original: Any = functional.multi_head_attention_forward
         names = original.__globals__ | {"scaled_dot_product_attention": self._attend}
         names[original.__name__] = FunctionType(original.__code__, names, argdefs=original.__defaults__)
@@ -52,7 +56,7 @@ class Interception(TorchFunctionMode):
 
 
 def _check_plainly_causal(mask: Tensor) -> None:
-    """Told that a mask is causal, `nn.MultiheadAttention` drops it, with whatever else it holds."""
+    """With `is_causal`, `nn.MultiheadAttention` drops the mask, so it must hold nothing else."""
     is_future = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).triu(1)
     if ((mask != 0) != is_future).any():
         raise UserError(
@@ -60,15 +64,8 @@ def _check_plainly_causal(mask: Tensor) -> None:
         )
 
 
-# Users' attention masks. Each covers the whole sequence, and is the same on every rank.
-
-
-# Adding this, or less, leaves a score no weight in any precision.
-_HIDING = -1e4
-
-
-def as_four_dimensions(mask: Tensor, batch: int, heads: int, length: int) -> Tensor:
-    """[batch or 1, heads or 1, length or 1, length], boolean or to be added to the scores."""
+def _as_4d(mask: Tensor, batch: int, heads: int, length: int) -> Tensor:
+    """Reshape to [batch or 1, heads or 1, length or 1, length], boolean or additive."""
     if mask.requires_grad:
         raise UserError("attention_mask gets no gradient here, so it cannot be a learnt bias")
     given = list(mask.shape)
@@ -88,41 +85,42 @@ def as_four_dimensions(mask: Tensor, batch: int, heads: int, length: int) -> Ten
     return mask
 
 
-def check_mask_rows(mask: Tensor, key_ranges: KeyRanges) -> None:
-    """Where a large finite number hides all of a query's keys, rounding alone decides what it attends to."""
-    if mask.dtype == torch.bool or not (mask.isfinite() & (mask <= _HIDING)).any():
+def _check_mask_rows(mask: Tensor, key_ranges: KeyRanges) -> None:
+    """Reject a query whose keys are all masked by a large finite number: rounding would decide its result."""
+    if mask.dtype == torch.bool or not (mask.isfinite() & (mask <= _MASKED)).any():
         return
     bounds = to_device(np.stack([key_ranges.first, key_ranges.stop], -1), mask.device)
 
-    def any_in_sight(keys: Tensor) -> Tensor:
+    def any_visible(keys: Tensor) -> Tensor:
         before = functional.pad(keys.cumsum(-1, dtype=torch.int32), (1, 0)).expand(-1, -1, len(bounds), -1)
         return before.gather(-1, bounds.expand(*before.shape[:2], -1, -1)).diff() > 0
 
-    if (any_in_sight(mask.isfinite()) & ~any_in_sight(mask > _HIDING)).any():
+    if (any_visible(mask.isfinite()) & ~any_visible(mask > _MASKED)).any():
         raise UserError(
             "attention_mask hides all keys of some query with a large finite number, which leaves its result"
             " to rounding; pass a boolean mask, or -inf, under which such a query gets zeros"
         )
 
 
-def stays_within(mask: Tensor, reach: int, *, causal: bool) -> bool:
+def _stays_within(mask: Tensor, reach: int, *, causal: bool) -> bool:
     """Whether no query sees a key that is more than `reach` tokens away."""
-    visible = (mask if mask.dtype == torch.bool else mask > _HIDING).flatten(0, 1).any(0)
+    visible = (mask if mask.dtype == torch.bool else mask > _MASKED).flatten(0, 1).any(0)
     if len(visible) == 1:  # It hides keys from all queries alike, and so is no window.
         return False
     return not (visible.tril(-reach - 1).any() or (not causal and visible.triu(reach + 1).any()))
 
 
 def _in_autograd_function() -> bool:
-    """As a reentrant checkpoint is. Unlike `no_grad`, such a function turns forward gradients off too."""
+    """True inside a reentrant checkpoint, say. Unlike `no_grad`, it also turns forward-mode AD off."""
     return not torch._C._is_fwd_grad_enabled()
 
 
 @dataclass
 class SequenceParallelSDPA:
-    """`connect` gives the line for a device, and the fewest of its ranks on one host.
+    """A drop-in `scaled_dot_product_attention` over a sharded sequence.
 
-    `used` is the division of the last call, or None before the first.
+    connect: returns the communicator for a device, and the smallest number of its ranks on one host.
+    used: the partition of the last call, or None before the first.
     """
 
     config: SequenceParallelConfig
@@ -145,7 +143,7 @@ class SequenceParallelSDPA:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        """[batch, heads, own tokens, width], where the heads, or they and the batch, may be left out."""
+        """Tensors are [batch, heads, local tokens, dim]. The heads, or they and the batch, may be absent."""
         if attn_mask is not None:
             raise UserError(
                 "the layer's own mask covers its chunk alone; pass one for the whole sequence as"
@@ -162,40 +160,40 @@ class SequenceParallelSDPA:
             return self(query, key, value, None, dropout_p, is_causal, scale=scale).squeeze(-3)
         key_ranges, mask = replace(self.partition.key_ranges, causal=is_causal), self.mask
         if mask is not None:
-            mask = as_four_dimensions(mask, len(query), query.shape[1], len(key_ranges.first))
-            check_mask_rows(mask, key_ranges)
+            mask = _as_4d(mask, len(query), query.shape[1], len(key_ranges.first))
+            _check_mask_rows(mask, key_ranges)
         self._check_reach(key_ranges, mask)
         if self.used is None:
             self._check_agreement(key_ranges, query, key)
         self.used = replace(self.partition, key_ranges=key_ranges)
         attention = self._attention(self.used, query, key)
-        # Drawn from torch's generator, so that `manual_seed` and recomputation govern it.
+        # Drawn from torch's generator, so that `manual_seed` and activation checkpointing govern it.
         dropout = Dropout(0.0, dropout_p, (int(torch.randint(2**62, ())), self.rank) if dropout_p else ())
         query, key, value = (
-            each.to(_computed_type(each)).permute(2, 0, 1, 3) for each in (query, key, value)
+            each.to(_compute_dtype(each)).permute(2, 0, 1, 3) for each in (query, key, value)
         )
         return attention.batched(query, key, value, dropout, scale, mask).permute(1, 2, 0, 3).contiguous()
 
     def _attention(self, partition: SequencePartition, query: Tensor, key: Tensor) -> SplitAttention:
-        (line, node_ranks), heads, key_heads = self.connect(query.device), query.shape[1], key.shape[1]
-        ulysses_size = self.config.ulysses_size(line.size, node_ranks, [(heads, key_heads)])
+        (comm, node_ranks), heads, key_heads = self.connect(query.device), query.shape[1], key.shape[1]
+        ulysses_size = self.config.ulysses_size(comm.size, node_ranks, [(heads, key_heads)])
         if not can_shard_heads(ulysses_size, heads, key_heads):
             raise UserError(
                 f"{self.config.communication_pattern} swaps tokens for heads, but {ulysses_size} ranks cannot"
                 f" divide {heads} heads with {key_heads} key head(s); `ring` takes any heads"
             )
-        return SplitAttention(line, self.config, partition, ulysses_size)
+        return SplitAttention(comm, self.config, partition, ulysses_size)
 
     def _check_agreement(self, key_ranges: KeyRanges, query: Tensor, key: Tensor) -> None:
-        """Otherwise the ranks would wait for ever, or mistake each other's keys."""
-        shares = [len(each) for each in self.partition.queries]
+        """Check that the ranks agree. Otherwise they would hang, or misread each other's keys."""
+        shard_lengths = [len(each) for each in self.partition.queries]
         shapes = query.shape[:2], key.shape[1], key.shape[3], query.dtype
         facts = (
             self.config.model_dump(),
             key_ranges.lengths.tolist(),
             key_ranges.causal,
             key_ranges.window,
-            shares,
+            shard_lengths,
             shapes,
         )
         if not self.connect(query.device)[0].all_say(repr(facts)):
@@ -207,7 +205,7 @@ class SequenceParallelSDPA:
         overlap, has_halo = self.config.overlap_size, self.config.communication_pattern == "point_to_point"
         if not has_halo or key_ranges.window or key_ranges.lengths.max() <= overlap + 1:
             return
-        if mask is None or not stays_within(mask, overlap, causal=key_ranges.causal):
+        if mask is None or not _stays_within(mask, overlap, causal=key_ranges.causal):
             raise UserError(
                 f"point_to_point sees {overlap} tokens beyond a chunk (overlap_size); pass such a `window` to"
                 " split_sequence, or an attention_mask that hides all further tokens, or use `ring`"
@@ -227,6 +225,6 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, tokens: int, enable
         raise UserError(f"queries, keys and values do not fit each other: {shapes}")
 
 
-def _computed_type(tensor: Tensor) -> torch.dtype:
+def _compute_dtype(tensor: Tensor) -> torch.dtype:
     is_cast = torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64
     return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype

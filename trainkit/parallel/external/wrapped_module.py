@@ -1,4 +1,7 @@
-"""Puts someone else's module, or bare tensors, and their ready-built optimizer under a layout."""
+"""Applies data parallelism to a user's module or bare tensors, and to their existing optimizer.
+
+The checks reject any use that would give a different model on a different layout.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -14,14 +17,11 @@ from trainkit.errors import UserError
 from trainkit.parallel.data.apply import apply_data_parallel, blocks_of
 from trainkit.parallel.data.comm import DataParallelComm
 
-# Refuses the uses of someone else's module and optimizer that would give another model on another layout.
-
-
-# These need a whole tensor, or a sparse one, to compute an update.
+# These need a full tensor, or a sparse one, to compute an update.
 _UNSHARDABLE = {"LBFGS", "Adafactor", "Muon", "SparseAdam"}
 
 
-def check_tensors(
+def _check_tensors(
     given: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, device: torch.device, *, is_sharded: bool
 ) -> None:
     known = set(given.values())
@@ -40,8 +40,8 @@ def check_tensors(
         raise UserError(f"{type(optimizer).__name__} cannot work on shards; use zero_stage 0")
 
 
-def check_embeddings(module: nn.Module) -> None:
-    """For more than one rank."""
+def _check_embeddings(module: nn.Module) -> None:
+    """Reject the embedding options that do not work on more than one rank."""
     for name, each in module.named_modules():
         if isinstance(each, nn.Embedding | nn.EmbeddingBag):
             if each.max_norm is not None:
@@ -50,15 +50,15 @@ def check_embeddings(module: nn.Module) -> None:
                 raise UserError(f"{name} has sparse gradients, but ranks exchange dense ones; unset sparse")
 
 
-def check_same_model(given: Mapping[str, Tensor], config: ShardingConfig, world: DistContext) -> None:
+def _check_same_model(given: Mapping[str, Tensor], config: ShardingConfig, world: DistContext) -> None:
     facts = [f"{key}={getattr(config, key)}" for key in ShardingConfig.model_fields]
     facts += [
         f"{name} as {'trained' if each.requires_grad else 'frozen'} {each.dtype} {list(each.shape)}"
         for name, each in given.items()
     ]
     first, *others = world.control.gather([*facts, "no more parameters"])
-    for rank, own in enumerate(others, 1):
-        for right, wrong in zip(first, own, strict=False):
+    for rank, other in enumerate(others, 1):
+        for right, wrong in zip(first, other, strict=False):
             if right != wrong:
                 raise UserError(
                     f"{name_ranks([rank], world.hosts)} has {wrong}, where rank 0 has {right};"
@@ -67,7 +67,7 @@ def check_same_model(given: Mapping[str, Tensor], config: ShardingConfig, world:
 
 
 class _Replaced(nn.Parameter):
-    """A parameter whose place a shard has taken. Clipping or changing it would quietly do nothing."""
+    """A parameter that a shard has replaced. Clipping or changing it would silently do nothing."""
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
@@ -80,16 +80,17 @@ class _Replaced(nn.Parameter):
         return "<a parameter that sharding has replaced>"
 
 
-def retire(parameters: Iterable[Tensor]) -> None:
+def _invalidate(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         parameter.grad, parameter.data = None, parameter.new_empty(0)
         parameter.__class__ = _Replaced
 
 
 class WrappedModule:
-    """Every rank starts from rank 0's values. `parameters` are what the optimizer now updates, by name.
+    """A user's module under DDP or FSDP, starting from rank 0's values.
 
-    Nothing can gather a bare tensor just in time, so under sharding the caller's own stay whole as `mirrors`.
+    `parameters` are what the optimizer now updates, by name. Nothing can all-gather a bare tensor just in
+    time, so under sharding the user's tensors stay unsharded, as `mirrors`.
     """
 
     def __init__(
@@ -102,11 +103,11 @@ class WrappedModule:
     ) -> None:
         self.is_sharded = dp_comm.config.shards(world.size) > 1
         given = dict(source.to(device).named_parameters() if isinstance(source, nn.Module) else source)
-        check_same_model(given, dp_comm.config, world)
-        check_tensors(given, optimizer, device, is_sharded=self.is_sharded)
-        self.module = source if isinstance(source, nn.Module) else _holder(given)
+        _check_same_model(given, dp_comm.config, world)
+        _check_tensors(given, optimizer, device, is_sharded=self.is_sharded)
+        self.module = source if isinstance(source, nn.Module) else _as_module(given)
         if world.size > 1:
-            check_embeddings(self.module)
+            _check_embeddings(self.module)
             for tensor in (*self.module.parameters(), *self.module.buffers()):
                 distributed.broadcast(tensor.detach(), 0)
         self.mirrors = given if self.is_sharded and self.module is not source else {}
@@ -122,11 +123,11 @@ class WrappedModule:
         if self.is_sharded:
             self._rebind({tensor: name for name, tensor in given.items()})
         if self.is_sharded and not self.mirrors:
-            retire(given.values())
+            _invalidate(given.values())
             self.module.register_forward_hook(self._after_forward)
 
     def settle(self) -> None:
-        """Makes `parameters` the only weights, with any change that the caller has made to a mirror."""
+        """Reshard, and copy into `parameters` any change that the user has made to a mirror."""
         self.layout.release()
         for name, mirror in self.mirrors.items():
             self.layout.local[self.keys[name]].copy_(self.layout.local_shard(mirror.detach()))
@@ -136,12 +137,12 @@ class WrappedModule:
             mirror.detach().copy_(self.layout.whole(self.keys[name], self.layout.local[self.keys[name]]))
 
     def _after_forward(self, *_: object) -> None:
-        """No backward pass will put the shards back, and the caller must not clip or change a copy."""
+        """Reshard after a pass that has no backward, so that the user cannot clip or change a copy."""
         if not torch.is_grad_enabled():
             self.layout.release()
 
     def _rebind(self, names: Mapping[Tensor, str]) -> None:
-        """Sharding made new parameters. The optimizer follows, with its share of any state that it has."""
+        """Point the optimizer at the sharded parameters, and shard any state that it already has."""
         layout, optimizer = self.layout, self.optimizer
         for group in optimizer.param_groups:
             group["params"] = [self.parameters[names[old]] for old in group["params"]]
@@ -155,7 +156,7 @@ class WrappedModule:
             }
 
 
-def _holder(tensors: Mapping[str, Tensor]) -> nn.Module:
+def _as_module(tensors: Mapping[str, Tensor]) -> nn.Module:
     holder = nn.Module()
     # Set directly, because `register_parameter` would take copies of plain tensors, or refuse them.
     holder._parameters.update(
@@ -175,7 +176,7 @@ def _make_shardable(module: nn.Module) -> None:
 
 
 def _without_views(_unit: nn.Module, _inputs: object, output: Any) -> Any:
-    """FSDP hangs its backward pass on a block's outputs, and an in-place change to a view drops that hook."""
+    """Clone views: FSDP hooks a block's outputs for backward, and an in-place op on a view drops the hook."""
 
     def is_view(value: Any) -> bool:
         return isinstance(value, Tensor) and value.requires_grad and value._is_view()

@@ -1,1 +1,1 @@
-"""Forms a job's process groups, and ends every rank when one fails."""
+"""Initializes a job's process groups, and ends every rank when one fails."""

@@ -1,4 +1,4 @@
-"""Why a job ended early, in a form that can pass between processes, and a rank's end with its launcher."""
+"""A job's failure, in a form that can pass between processes, and ending a rank with its launcher."""
 
 import json
 import os
@@ -11,14 +11,11 @@ from pathlib import Path
 
 from trainkit.errors import Interrupted, RunError, UserError, explain_error
 
-# Ties a rank's life to its launcher's.
-
-
 _PERIOD_SECONDS = 0.1
 
 
 def die_with(launcher_pid: int, pulse: Path | None = None) -> None:
-    """Ends this process once it is an orphan. Until then it keeps touching `pulse`, as a sign of life."""
+    """End this process once its launcher is gone. Until then keep touching `pulse`, as a sign of life."""
 
     def follow() -> None:
         while os.getppid() == launcher_pid:
@@ -32,12 +29,12 @@ def die_with(launcher_pid: int, pulse: Path | None = None) -> None:
 
 
 class RendezvousTimeout(RunError):
-    """A rank or the store did not turn up in time."""
+    """A rank or the store did not appear in time."""
 
 
 @dataclass(frozen=True)
 class Failure:
-    """`status` is the exit status. `may_pass` says that a restart could get beyond it."""
+    """Why a job ended early. `status` is the exit status, and `may_pass` says that a restart could help."""
 
     message: str
     status: int = 1
@@ -50,10 +47,10 @@ class Failure:
             return cls(f"{who} was {error}", 128 + error.signal_number)
         if isinstance(error, UserError | RunError):
             status = 2 if isinstance(error, UserError) else 1
-            is_absence = isinstance(error, RendezvousTimeout)
-            return cls(f"{who}: {error}" if rank and not is_absence else str(error), status, is_absence)
-        if fault := explain_error(error):
-            return cls(f"{who}: {fault}", 2 if isinstance(fault, UserError) else 1)
+            is_timeout = isinstance(error, RendezvousTimeout)
+            return cls(f"{who}: {error}" if rank and not is_timeout else str(error), status, is_timeout)
+        if explained := explain_error(error):
+            return cls(f"{who}: {explained}", 2 if isinstance(explained, UserError) else 1)
         details = "".join(traceback.format_exception(error)).rstrip()
         return cls(f"{who} failed: {type(error).__name__}: {str(error).partition(chr(10))[0]}\n{details}")
 

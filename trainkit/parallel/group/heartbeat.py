@@ -1,4 +1,4 @@
-"""Heartbeats. They tell a dead rank from a slow one, and end every rank when one fails."""
+"""Heartbeats, which distinguish a dead rank from a slow one, and end every rank when one fails."""
 
 import os
 import threading
@@ -12,16 +12,16 @@ from trainkit.comm import name_ranks
 from trainkit.parallel.group.failure import Failure
 
 BEAT_SECONDS = 0.25
-_VERDICT, _ALL_IS_WELL = "verdict", b"over"
-_NEWEST = "newest forming"
+_VERDICT_KEY, _FINISHED = "verdict", b"over"
+_LATEST_ROUND_KEY = "newest forming"
 _NETWORK_WORDS = ("gloo", "nccl", "connection")
 
 
 class Heartbeat:
-    """Each rank counts up its own key, and listens to the next rank's, so the load is one ring.
+    """Each rank increments its key in the store and monitors the next rank's, so the load is one ring.
 
-    The first failure that anyone posts is the job's verdict. A rank may be stuck in a collective for good,
-    so a thread hands the verdict to `announce`, and then ends the process.
+    The first failure that any rank posts is the job's verdict. A rank may be stuck in a collective for good,
+    so a thread passes the verdict to `announce`, and then ends the process.
     """
 
     def __init__(
@@ -39,73 +39,76 @@ class Heartbeat:
         self._store_name = store_name
         self._silence = silence
         self._announce = announce
-        self._answers = 0
-        self._own: Failure | None = None
+        self._store_replies = 0
+        self._local_failure: Failure | None = None
         self._ending = threading.Lock()
         self._stopped = threading.Event()
         self._beating = threading.Thread(target=self._beat, name="trainkit-heartbeat", daemon=True)
         self._beating.start()
-        threading.Thread(target=self._mind_the_store, name="trainkit-watch", daemon=True).start()
+        threading.Thread(target=self._monitor_store, name="trainkit-watch", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._beating.join(self._silence)
 
     def dismiss_all(self) -> None:
-        """Ends the watch on every rank, for a rank that leaves in peace while others may go on."""
+        """Stop the monitoring on every rank, for a rank that exits normally while others may go on."""
         with suppress(distributed.DistError):
-            self._store.compare_set(_VERDICT, "", _ALL_IS_WELL.decode())
+            self._store.compare_set(_VERDICT_KEY, "", _FINISHED.decode())
         self.stop()
-        _linger()
+        _wait_for_readers()
 
     def report(self, error: BaseException) -> None:
-        """Posts this rank's error. Returns only if it is the job's first, for the caller to raise."""
-        own = Failure.of(error, self._rank, self._hosts[self._rank])
+        """Post this rank's error. Returns only if it is the job's first, for the caller to raise."""
+        local = Failure.of(error, self._rank, self._hosts[self._rank])
         is_network = isinstance(error, RuntimeError) and any(
             word in str(error).lower() for word in _NETWORK_WORDS
         )
         cause = (
             self._missing_rank() if is_network or isinstance(error, distributed.DistError) else None
-        ) or own
-        self._own = own
+        ) or local
+        self._local_failure = local
         verdict = self._post(cause)
-        if verdict != own:
-            self._end(verdict)
+        if verdict != local:
+            self._exit_process(verdict)
         self._stopped.set()
-        _linger()
+        _wait_for_readers()
 
     def _beat(self) -> None:
-        following, last_heard, silent_beats = (self._rank + 1) % len(self._hosts), 0, 0
+        next_rank, last_heard, silent_beats = (self._rank + 1) % len(self._hosts), 0, 0
         try:
-            # Silence is counted in beats, not by the clock: a job that is suspended whole has lost no rank.
+            # Count silence in beats, not by the clock: a job that is suspended entirely has lost no rank.
             while not self._stopped.wait(BEAT_SECONDS):
                 self._store.add(f"beat/{self._rank}", 1)
-                heard = self._store.add(f"beat/{following}", 0)
+                heard = self._store.add(f"beat/{next_rank}", 0)
                 silent_beats, last_heard = (silent_beats + 1 if heard == last_heard else 0), heard
-                self._answers += 1
+                self._store_replies += 1
                 if silent_beats * BEAT_SECONDS > self._silence:
-                    self._post(self._silent(name_ranks([following], self._hosts)))
-                if self._store.check([_VERDICT]):
-                    self._obey(self._store.get(_VERDICT))
+                    self._post(self._silent(name_ranks([next_rank], self._hosts)))
+                if self._store.check([_VERDICT_KEY]):
+                    self._handle_verdict(self._store.get(_VERDICT_KEY))
         except distributed.DistError:
-            self._end(self._lost_store())
+            self._exit_process(self._lost_store())
 
-    def _obey(self, verdict: bytes) -> None:
-        if verdict == _ALL_IS_WELL:
+    def _handle_verdict(self, verdict: bytes) -> None:
+        if verdict == _FINISHED:
             self._stopped.set()
-        elif (failure := Failure.from_json(verdict)) != self._own:
-            self._end(failure)
+        elif (failure := Failure.from_json(verdict)) != self._local_failure:
+            self._exit_process(failure)
 
-    def _mind_the_store(self) -> None:
-        """A frozen store blocks the beating thread, so another must notice."""
-        answers, silent_beats = 0, 0
+    def _monitor_store(self) -> None:
+        """A frozen store blocks the heartbeat thread, so another must notice."""
+        replies, silent_beats = 0, 0
         while not self._stopped.wait(BEAT_SECONDS):
-            silent_beats, answers = (silent_beats + 1 if answers == self._answers else 0), self._answers
+            silent_beats, replies = (
+                (silent_beats + 1 if replies == self._store_replies else 0),
+                self._store_replies,
+            )
             if silent_beats * BEAT_SECONDS > self._silence:
-                self._end(self._silent(self._store_name))
+                self._exit_process(self._silent(self._store_name))
 
     def _missing_rank(self) -> Failure | None:
-        """A broken connection is only the echo of a death. The dead rank is the one that stops beating."""
+        """Find the rank behind a broken connection: the one whose heartbeat has stopped."""
         keys = [f"beat/{rank}" for rank in range(len(self._hosts))]
         try:
             before = [self._store.add(key, 0) for key in keys]
@@ -123,44 +126,44 @@ class Heartbeat:
 
     def _post(self, failure: Failure) -> Failure:
         try:
-            first = self._store.compare_set(_VERDICT, "", failure.to_json())
+            first = self._store.compare_set(_VERDICT_KEY, "", failure.to_json())
         except distributed.DistError:
             return failure
-        return failure if first == _ALL_IS_WELL else Failure.from_json(first)
+        return failure if first == _FINISHED else Failure.from_json(first)
 
-    def _end(self, failure: Failure) -> None:
+    def _exit_process(self, failure: Failure) -> None:
         if self._stopped.is_set():
             return
         self._ending.acquire()
         try:
             self._announce(failure)
-            _linger()
+            _wait_for_readers()
         finally:
             os._exit(failure.status)
 
 
 def heartbeat_store(store: distributed.Store, prefix: str) -> distributed.Store:
-    """The keys of the heartbeats of the forming that has this prefix."""
+    """The heartbeat keys of the rendezvous round that has this prefix."""
     return distributed.PrefixStore(f"{prefix}/watch", store)
 
 
 def supersede(store: distributed.Store, prefix: str) -> None:
-    """Ends the last forming of an elastic job, whose ranks may run on if their launcher alone was lost."""
-    if store.check([_NEWEST]):
+    """End an elastic job's previous round, whose ranks may still run if only their launcher was lost."""
+    if store.check([_LATEST_ROUND_KEY]):
         verdict = Failure("the job has re-formed without this node").to_json()
-        heartbeat_store(store, store.get(_NEWEST).decode()).compare_set(_VERDICT, "", verdict)
-    store.set(_NEWEST, prefix)
+        heartbeat_store(store, store.get(_LATEST_ROUND_KEY).decode()).compare_set(_VERDICT_KEY, "", verdict)
+    store.set(_LATEST_ROUND_KEY, prefix)
 
 
 def job_is_running(store: distributed.Store) -> bool:
-    if not store.check([_NEWEST]):
+    if not store.check([_LATEST_ROUND_KEY]):
         return False
-    line = heartbeat_store(store, store.get(_NEWEST).decode())
-    before = line.add("beat/0", 0)
+    beats = heartbeat_store(store, store.get(_LATEST_ROUND_KEY).decode())
+    before = beats.add("beat/0", 0)
     time.sleep(8 * BEAT_SECONDS)
-    return line.add("beat/0", 0) > before
+    return beats.add("beat/0", 0) > before
 
 
-def _linger() -> None:
-    """The store may go with this process or its launcher, and the others have yet to read it."""
+def _wait_for_readers() -> None:
+    """The store may end with this process or its launcher, and the other ranks have yet to read it."""
     time.sleep(3 * BEAT_SECONDS)

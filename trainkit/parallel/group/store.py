@@ -1,4 +1,4 @@
-"""How ranks find each other at a store, and learn who is missing."""
+"""The rendezvous: ranks find each other through a TCP store, and learn which are missing."""
 
 import ipaddress
 import json
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Member:
-    """`address` is its own end of the way to the store. `cores` are the ones that it may run on."""
+    """A rank's details. `address` is its end of the route to the store, and `cores` its CPU affinity."""
 
     host: str
     address: str
@@ -41,30 +41,30 @@ class Member:
 
 @cache
 def serve_store(address: Address) -> distributed.TCPStore:
-    """A store that lives as long as this process. A loopback address keeps it off the network."""
+    """Serve a store for the life of this process. A loopback address keeps it off the network."""
     host, port = address
     try:
         if host == "localhost" or host.startswith("127."):
             listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
         else:
-            both = socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
+            dual_stack = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if dual_stack else socket.AF_INET
             listener = socket.create_server(
-                ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+                ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual_stack
             )
     except OSError as error:
         raise UserError(
             f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose another"
         ) from error
     port = listener.getsockname()[1]
-    near = host if host.startswith("127.") else LOOPBACK
+    local_host = host if host.startswith("127.") else LOOPBACK
     return distributed.TCPStore(
-        near, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        local_host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
 def connect_to_store(address: Address, timeout: float, served_by: str) -> distributed.TCPStore:
-    """Waits for the port by itself, because torch's own retries are noisy and overrun their limit."""
+    """Connect, polling the port first, because torch's retries are noisy and overrun their timeout."""
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -79,37 +79,41 @@ def connect_to_store(address: Address, timeout: float, served_by: str) -> distri
 
 
 def exchange_members(
-    store: distributed.Store, place: RankEnv, address: Address, timeout: float
+    store: distributed.Store, env: RankEnv, address: Address, timeout: float
 ) -> tuple[str, list[Member]]:
-    """Returns a key prefix that is this job's alone, and every rank's details.
+    """Return a key prefix that is unique to this job, and every rank's details.
 
     A store may outlive a job and keep its keys. Each rank is therefore admitted by a fresh ticket.
     """
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    own = Member(
+    local = Member(
         socket.gethostname(),
         route_to(address[0]),
-        place.size,
-        list(place.node_ranks),
+        env.size,
+        list(env.node_ranks),
         cores,
         secrets.token_hex(8),
     )
-    store.set(f"hello/{place.rank}", json.dumps(asdict(own)))
-    if place.rank == 0:
-        prefix = own.ticket
-        _call_roll(store, prefix, place.size, timeout)
+    store.set(f"hello/{env.rank}", json.dumps(asdict(local)))
+    if env.rank == 0:
+        prefix = local.ticket
+        _collect_members(store, prefix, env.size, timeout)
     else:
-        prefix = _await(store, f"welcome/{own.ticket}", timeout, f"rank 0 on {address[0]} never joined")
-        store.set(f"{prefix}/here/{place.rank}", json.dumps(asdict(own)))
-    roll = json.loads(_await(store, f"{prefix}/roll", timeout + 5, f"rank 0 on {address[0]} went silent"))
-    if "members" in roll:
-        return prefix, [Member(**each) for each in roll["members"]]
-    if place.rank == 0:
+        prefix = _wait_for_key(
+            store, f"welcome/{local.ticket}", timeout, f"rank 0 on {address[0]} never joined"
+        )
+        store.set(f"{prefix}/here/{env.rank}", json.dumps(asdict(local)))
+    roster = json.loads(
+        _wait_for_key(store, f"{prefix}/roll", timeout + 5, f"rank 0 on {address[0]} went silent")
+    )
+    if "members" in roster:
+        return prefix, [Member(**each) for each in roster["members"]]
+    if env.rank == 0:
         time.sleep(10 * _POLL_SECONDS)  # The others must read the reason before the store goes.
-    raise (UserError if roll["is_wrong"] else RendezvousTimeout)(roll["reason"])
+    raise (UserError if roster["is_wrong"] else RendezvousTimeout)(roster["reason"])
 
 
-def _call_roll(store: distributed.Store, prefix: str, size: int, timeout: float) -> None:
+def _collect_members(store: distributed.Store, prefix: str, size: int, timeout: float) -> None:
     members = {0: json.loads(store.get("hello/0"))}
     deadline = time.monotonic() + timeout
     while (missing := [rank for rank in range(size) if rank not in members]) and time.monotonic() < deadline:
@@ -119,34 +123,33 @@ def _call_roll(store: distributed.Store, prefix: str, size: int, timeout: float)
             elif store.check([f"hello/{rank}"]):
                 store.set(f"welcome/{json.loads(store.get(f'hello/{rank}'))['ticket']}", prefix)
         time.sleep(_POLL_SECONDS)
-    known = {rank: each["host"] for own, each in members.items() for rank in (own, *each["node_ranks"])}
+    known = {rank: each["host"] for key, each in members.items() for rank in (key, *each["node_ranks"])}
     hosts = [known.get(rank) for rank in range(size)]
-    if odd := [rank for rank, each in members.items() if each["size"] != size]:
-        reason = (
-            f"{name_ranks(odd, hosts)}: world_size is {members[odd[0]]['size']}, but on rank 0 it is {size}"
-        )
-        roll = {"reason": reason, "is_wrong": True}
+    if mismatched := [rank for rank, each in members.items() if each["size"] != size]:
+        other_size = members[mismatched[0]]["size"]
+        reason = f"{name_ranks(mismatched, hosts)}: world_size is {other_size}, but on rank 0 it is {size}"
+        roster = {"reason": reason, "is_wrong": True}
     elif missing:
         present = ", ".join(dict.fromkeys(each["host"] for each in members.values()))
         reason = f"{name_ranks(missing, hosts)} never joined within {timeout:g} s (training.timeout)"
-        roll = {"reason": f"{reason}; the ranks that did are on {present}", "is_wrong": False}
+        roster = {"reason": f"{reason}; the ranks that did are on {present}", "is_wrong": False}
     else:
-        roll = {"members": [members[rank] for rank in range(size)]}
-    store.set(f"{prefix}/roll", json.dumps(roll))
+        roster = {"members": [members[rank] for rank in range(size)]}
+    store.set(f"{prefix}/roll", json.dumps(roster))
 
 
-def _await(store: distributed.Store, key: str, timeout: float, otherwise: str) -> str:
+def _wait_for_key(store: distributed.Store, key: str, timeout: float, message: str) -> str:
     deadline = time.monotonic() + timeout
     with suppress(distributed.DistError):
         while time.monotonic() < deadline:
             if store.check([key]):
                 return store.get(key).decode()
             time.sleep(_POLL_SECONDS)
-    raise RendezvousTimeout(f"{otherwise} within {timeout:g} s (training.timeout)")
+    raise RendezvousTimeout(f"{message} within {timeout:g} s (training.timeout)")
 
 
 def route_to(host: str) -> str:
-    """This machine's address on the way to `host`. Connecting a datagram socket sends nothing."""
+    """This machine's address on the route to `host`. Connecting a datagram socket sends nothing."""
     *_, (family, kind, _, _, target) = sorted(
         socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda each: each[0] == socket.AF_INET
     )
@@ -160,12 +163,12 @@ def interface_for(rank: int, members: Sequence[Member]) -> str | None:
 
     gloo would go by the host's name, which many systems resolve to a loopback address.
     """
-    outer = [
+    external = [
         each.address
         for each in (members[rank], *members)
         if not ipaddress.ip_address(each.address).is_loopback
     ]
-    return interface_with(route_to(outer[0]) if outer else LOOPBACK)
+    return interface_with(route_to(external[0]) if external else LOOPBACK)
 
 
 def interface_with(address: str) -> str | None:
@@ -174,5 +177,5 @@ def interface_with(address: str) -> str | None:
 
 
 def is_one_node(members: Sequence[Member]) -> bool:
-    """By their addresses too: machines, and containers with networks of their own, may have one name."""
+    """Compare addresses too: different machines, or containers with separate networks, may share a name."""
     return len({(each.host, each.address) for each in members}) == 1

@@ -1,1 +1,1 @@
-"""Exact attention over tokens that lie on several ranks. Tensors here are [tokens, batch, heads, width]."""
+"""Sequence parallelism: exact attention across ranks. Tensors are [tokens, batch, heads, head dim]."""

@@ -1,4 +1,4 @@
-"""Which keys each query sees, and the strategies that give each token its rank."""
+"""Which keys each query sees, and the splitting strategies that assign each token to a rank."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -11,12 +11,14 @@ from trainkit.config.sections.distributed import SequenceParallelConfig
 from trainkit.errors import UserError
 from trainkit.records import Integers
 
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
 
 @dataclass(frozen=True)
 class KeyRanges:
-    """Attention within sequences that are laid end to end. With `key_lengths`, it is cross-attention.
+    """The attention mask of packed sequences, as ranges. With `key_lengths`, it is cross-attention.
 
-    Query i sees the keys from `first[i]` to just before `stop[i]`. Neither ever falls as i rises.
+    Query i sees the keys from `first[i]` to just before `stop[i]`. Both are non-decreasing in i.
     """
 
     lengths: Integers
@@ -34,22 +36,25 @@ class KeyRanges:
 
     @property
     def pairs(self) -> Integers:
-        """[queries]"""
+        """The number of keys that each query sees: [queries]."""
         return self.stop - self.first
 
     @cached_property
     def positions(self) -> Integers:
-        """Each query's place in its own sequence."""
+        """Each query's position in its sequence."""
         return np.arange(self.lengths.sum()) - np.repeat(np.cumsum(self.lengths) - self.lengths, self.lengths)
 
     @cached_property
     def _bounds(self) -> tuple[Integers, Integers]:
         keys = self.lengths if self.key_lengths is None else self.key_lengths
         first, stop = (np.repeat(each, self.lengths) for each in (np.cumsum(keys) - keys, np.cumsum(keys)))
-        own = np.arange(len(first))
+        indices = np.arange(len(first))
         if self.window:
-            first, stop = np.maximum(first, own - self.window + 1), np.minimum(stop, own + self.window)
-        return first, own + 1 if self.causal else stop
+            first, stop = (
+                np.maximum(first, indices - self.window + 1),
+                np.minimum(stop, indices + self.window),
+            )
+        return first, indices + 1 if self.causal else stop
 
     def within(self, queries: Integers, overlap: int) -> Integers:
         """The keys that `queries` would see, if each reached `overlap` tokens far."""
@@ -60,7 +65,7 @@ class KeyRanges:
 
 @dataclass(frozen=True)
 class SequencePartition:
-    """One attention's tokens on the ranks. queries, keys: for each rank, its tokens in rising order."""
+    """How one attention's tokens are sharded. queries, keys: each rank's token indices, ascending."""
 
     key_ranges: KeyRanges
     queries: list[Integers]
@@ -69,37 +74,31 @@ class SequencePartition:
     def pairs(self) -> list[int]:
         """The unmasked pairs of each rank's queries."""
         pairs = self.key_ranges.pairs
-        return [int(pairs[own].sum()) for own in self.queries]
+        return [int(pairs[indices].sum()) for indices in self.queries]
 
     def is_like(self, other: "SequencePartition") -> bool:
         """Whether both put the same sequences on the same ranks."""
-        own, others = ([each.key_ranges.lengths, *each.queries] for each in (self, other))
-        return self.key_ranges.window == other.key_ranges.window and all(map(np.array_equal, own, others))
+        indices, others = ([each.key_ranges.lengths, *each.queries] for each in (self, other))
+        return self.key_ranges.window == other.key_ranges.window and all(map(np.array_equal, indices, others))
 
     def grouped(self, size: int) -> "SequencePartition":
-        """The tokens of each run of `size` ranks."""
+        """The partition in which each group of `size` consecutive ranks counts as one."""
 
-        def joined(shares: list[Integers]) -> list[Integers]:
-            return [np.sort(np.concatenate(shares[at : at + size])) for at in range(0, len(shares), size)]
+        def joined(shards: list[Integers]) -> list[Integers]:
+            return [np.sort(np.concatenate(shards[at : at + size])) for at in range(0, len(shards), size)]
 
         return (
             self if size == 1 else SequencePartition(self.key_ranges, joined(self.queries), joined(self.keys))
         )
 
     def with_halos(self, overlap: int) -> list[Integers]:
-        """For each rank, its own keys and those that it borrows."""
-        return [self.key_ranges.within(own, overlap) for own in self.queries]
+        """For each rank, its local keys and those that it fetches from its neighbours."""
+        return [self.key_ranges.within(indices, overlap) for indices in self.queries]
 
 
 def imbalance(loads: list[int]) -> float:
-    """By what share of the mean the heaviest load exceeds the lightest."""
+    """The heaviest load minus the lightest, as a fraction of the mean."""
     return (max(loads) - min(loads)) * len(loads) / sum(loads) if any(loads) else 0.0
-
-
-# The splitting strategies. Each is a pure function that names the rank of every token.
-
-
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Work:
 
     @cached_property
     def pairs(self) -> Integers:
-        """[tokens]"""
+        """The query-key pairs of each token: [tokens]."""
         return self.key_ranges.pairs + (self.cross_ranges.pairs if self.cross_ranges else 0)
 
 
@@ -121,9 +120,9 @@ def equal_chunks(work: Work, ranks: int) -> Integers:
 
 
 def attention_based(work: Work, ranks: int) -> Integers:
-    """Of each sequence's 2N pieces, rank r holds r and 2N-1-r: one that sees little, one that sees much."""
+    """Zigzag: of each sequence's 2N pieces, rank r holds r and 2N-1-r, a cheap and a costly one."""
     lengths = work.key_ranges.lengths
-    # Each sequence rounds its cuts another way, so that many short ones do not all favour one rank.
+    # Each sequence rounds its splits differently, so that many short ones do not all favour one rank.
     shifts = np.repeat((0.5 + _GOLDEN_RATIO * np.arange(len(lengths))) % 1, lengths)
     pieces = ((work.key_ranges.positions + shifts) * 2 * ranks / np.repeat(lengths, lengths)).astype(np.int64)
     return np.minimum(pieces, 2 * ranks - 1 - pieces)
@@ -135,12 +134,12 @@ def complexity_based(work: Work, ranks: int) -> Integers:
 
 
 def semantic_boundaries(work: Work, ranks: int) -> Integers:
-    """A cut moves by less than half a share, or a long sequence would fall to one rank."""
+    """Split at sequence boundaries, but move by under half a shard, or one rank gets a long sequence."""
     tokens, bounds = len(work.pairs), np.cumsum([0, *work.key_ranges.lengths])
-    cuts = -(-np.arange(1, ranks) * tokens // ranks)
-    after = np.searchsorted(bounds, cuts)
-    nearest = np.where(cuts - bounds[after - 1] <= bounds[after] - cuts, bounds[after - 1], bounds[after])
-    moved = np.where(2 * ranks * abs(nearest - cuts) < tokens, nearest, cuts)
+    splits = -(-np.arange(1, ranks) * tokens // ranks)
+    after = np.searchsorted(bounds, splits)
+    nearest = np.where(splits - bounds[after - 1] <= bounds[after] - splits, bounds[after - 1], bounds[after])
+    moved = np.where(2 * ranks * abs(nearest - splits) < tokens, nearest, splits)
     return np.searchsorted(np.sort(moved), np.arange(tokens), side="right")
 
 
@@ -150,7 +149,7 @@ STRATEGIES: dict[str, Callable[[Work, int], Integers]] = {
 
 
 def split(work: Work, ranks: int, config: SequenceParallelConfig, *, limited: bool = True) -> list[Integers]:
-    """Each rank's tokens, in rising order. If `limited`, too long a share is refused."""
+    """Each rank's token indices, ascending. If `limited`, a shard that is too long is an error."""
     owners, limit = _owners(work, ranks, config), config.max_sequence_length_per_device
     if limited and _longest(owners) > limit:
         raise UserError(
@@ -158,7 +157,7 @@ def split(work: Work, ranks: int, config: SequenceParallelConfig, *, limited: bo
             f" max_sequence_length_per_device is {limit:,}; raise it, or use a sequence_parallel_size of"
             f" {_ranks_that_fit(work, ranks, config)}"
         )
-    return _shares(owners, ranks)
+    return _shards(owners, ranks)
 
 
 def _owners(work: Work, ranks: int, config: SequenceParallelConfig) -> Integers:
@@ -174,15 +173,16 @@ def _owners(work: Work, ranks: int, config: SequenceParallelConfig) -> Integers:
 
 
 def _cost(work: Work, owners: Integers, ranks: int, config: SequenceParallelConfig) -> float:
-    """That of the busiest rank, for which all wait. A borrowed token counts as half of an own one."""
+    """The cost of the busiest rank, for which all wait. A fetched token counts as half a local one."""
     costs = np.bincount(owners, minlength=ranks) * float(work.token_cost)
     if config.communication_pattern != "all_to_all":  # There each rank has all pairs of its heads.
         costs += np.bincount(owners, work.pairs, minlength=ranks)
     if config.communication_pattern == "point_to_point":
-        borrowed = [
-            len(work.key_ranges.within(own, config.overlap_size)) - len(own) for own in _shares(owners, ranks)
+        fetched = [
+            len(work.key_ranges.within(indices, config.overlap_size)) - len(indices)
+            for indices in _shards(owners, ranks)
         ]
-        costs += np.array(borrowed) * work.token_cost / 2
+        costs += np.array(fetched) * work.token_cost / 2
     return float(costs.max())
 
 
@@ -200,5 +200,5 @@ def _longest(owners: Integers) -> int:
     return int(np.unique(owners, return_counts=True)[1].max())
 
 
-def _shares(owners: Integers, ranks: int) -> list[Integers]:
+def _shards(owners: Integers, ranks: int) -> list[Integers]:
     return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=ranks))[:-1])

@@ -1,4 +1,4 @@
-"""Gives each rank its tokens of a micro-batch, with their positions in the whole."""
+"""Shards a micro-batch's tokens across the ranks, and keeps their positions in the full sequences."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -21,21 +21,21 @@ def partition_batch(
     *,
     limited: bool = True,
 ) -> dict[str, SequencePartition]:
-    """The attention of the `decoder`, and with a source also of the `encoder`, and `cross` between them."""
+    """Partition the `decoder`'s attention, and with a source also the `encoder`'s and `cross`."""
 
-    def divided(
+    def partition(
         key_ranges: KeyRanges, stack: StackConfig, cross_ranges: KeyRanges | None = None
     ) -> SequencePartition:
-        shares = split(Work(key_ranges, _token_cost(stack), cross_ranges), ranks, config, limited=limited)
-        return SequencePartition(key_ranges, shares, shares)
+        shards = split(Work(key_ranges, _token_cost(stack), cross_ranges), ranks, config, limited=limited)
+        return SequencePartition(key_ranges, shards, shards)
 
     encoder, decoder = architecture.encoder, architecture.decoder
     causal = KeyRanges(batch.target_lengths, causal=True, window=decoder.sliding_window)
     if encoder is None or batch.source_lengths is None:
-        return {"decoder": divided(causal, decoder)}
+        return {"decoder": partition(causal, decoder)}
     crossing = KeyRanges(batch.target_lengths, key_lengths=batch.source_lengths)
-    source = divided(KeyRanges(batch.source_lengths, window=encoder.sliding_window), encoder)
-    target = divided(causal, decoder, crossing)
+    source = partition(KeyRanges(batch.source_lengths, window=encoder.sliding_window), encoder)
+    target = partition(causal, decoder, crossing)
     return {
         "encoder": source,
         "decoder": target,
@@ -44,7 +44,7 @@ def partition_batch(
 
 
 def _token_cost(stack: StackConfig) -> int:
-    """In query-key pairs, each of which takes two products of the heads' width."""
+    """The cost of a token's projections, in query-key pairs."""
     block = stack.block(causal=False)
     return sum(each.cost().per_token for each in block.layers.values()) // block.attention.cost().per_pair
 
@@ -59,7 +59,7 @@ def ulysses_size(
 
 @dataclass(frozen=True)
 class SequenceSharder:
-    """`work` counts the tokens that this rank has trained on, and the unmasked pairs of their queries."""
+    """Builds a rank's model inputs. `work` counts the tokens and unmasked pairs that it has trained on."""
 
     line: ActivationComm
     config: SequenceParallelConfig
@@ -67,26 +67,26 @@ class SequenceSharder:
     work: Counter[str] = field(default_factory=Counter)
 
     def feed(self, model: NativeModel, batch: Batch, *, trains: bool = True) -> ModelInputs:
-        """Only training keeps activations, so only there is a share's length limited."""
+        """This rank's shard of `batch`. Only training saves activations, so only it limits the length."""
         rank = self.line.rank
-        divisions = partition_batch(batch, model.architecture, self.config, self.line.size, limited=trains)
+        partitions = partition_batch(batch, model.architecture, self.config, self.line.size, limited=trains)
         attends = {
             name: SplitAttention(self.line, self.config, each, self.ulysses_size, model.allow_fused_attention)
-            for name, each in divisions.items()
+            for name, each in partitions.items()
         }
 
         def tokens(name: str, ids: Integers) -> StackInputs:
-            own = divisions[name].queries[rank]
+            local = partitions[name].queries[rank]
             return StackInputs(
-                model.ids(ids[own]), model.ids(divisions[name].key_ranges.positions[own]), attends[name]
+                model.ids(ids[local]), model.ids(partitions[name].key_ranges.positions[local]), attends[name]
             )
 
         source = None if batch.source is None else tokens("encoder", batch.source)
         target = tokens("decoder", batch.inputs)
         if trains and batch.rows:
             self.work["tokens"] += sum(len(each.ids) for each in (source, target) if each)
-            self.work["attention_pairs"] += sum(each.pairs()[rank] for each in divisions.values())
-        places = divisions["decoder"].queries[rank]
+            self.work["attention_pairs"] += sum(each.pairs()[rank] for each in partitions.values())
+        positions = partitions["decoder"].queries[rank]
         return ModelInputs(
-            source, target, attends.get("cross"), batch, places, batch.rows if rank == 0 else 0
+            source, target, attends.get("cross"), batch, positions, batch.rows if rank == 0 else 0
         )
