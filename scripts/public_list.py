@@ -1,6 +1,7 @@
 """Adds what is newly public to tests/public.txt. It removes nothing: what stands there must keep working."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args, get_type_hints, is_typeddict
@@ -18,12 +19,18 @@ from trainkit.merging.methods import METHODS
 
 LIST = Path(__file__).resolve().parents[1] / "tests" / "public.txt"
 COMMAND = "python scripts/public_list.py"
+# Parts of public classes that only trainkit uses, and that the manual does not show.
+PRIVATE = re.compile(
+    r"Batch(\(|\.(filler|scores|supervised_tokens)\b)"
+    r"|(Text|Token)Transform\.(overrides|acts_outside_training|takes_text)\b"
+)
 
 
 def public() -> set[str]:
     """One line for each thing on which a user may rely."""
+    python = (each for name in trainkit.__all__ for each in _python(name, getattr(trainkit, name)))
     return {
-        *(f"python {each}" for name in trainkit.__all__ for each in _python(name, getattr(trainkit, name))),
+        *(f"python {each}" for each in python if not PRIVATE.match(each)),
         *(f"command {each}" for each in _commands("trainkit", typer.main.get_command(app))),
         *(f"recipe {each}" for each in _keys(trainkit.schema())),
         *(f"predict-file {each}" for each in _keys(PredictConfig.model_json_schema())),
