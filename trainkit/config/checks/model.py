@@ -1,4 +1,4 @@
-"""The checks that span `model:` and `training:`: frozen weights, word vectors and the entropy's layers."""
+"""The checks that span `model:` and `training:`: frozen weights, word vectors and attention entropy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,22 +9,22 @@ from trainkit.options import Diagnostic
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.modules import GENERATOR, match_modules, modules_of, with_ties
 
-# Which of the decoder's attentions the reported entropy is made of.
-
-
-TYPES = ("self", "context", "std")
+_ENTROPY_TYPES = ("self", "context", "std")
 
 _TYPES_KEY, _LAYERS_KEY = "training.attention_entropy_types", "training.attention_entropy_layers"
+_SOURCE_EMBEDDING, _TARGET_EMBEDDING = "encoder.embeddings", "decoder.embeddings"
 
 
 @dataclass(frozen=True)
 class EntropyLayers:
+    """The decoder's attention layers whose entropy is reported."""
+
     training: TrainingConfig
     architecture: ModelSpec
 
     @property
     def sites(self) -> list[tuple[str, int]]:
-        """`self` or `context`, and a layer, for each number that is combined. `std` repeats one of them."""
+        """(`self` or `context`, layer) for each entropy that is combined. `std` repeats one of them."""
         kinds = ["self", "context"] if self.architecture.encoder else ["self"]
         every_layer = range(self.architecture.decoder.layers)
         by_type = {kind: [(kind, layer) for layer in every_layer] for kind in kinds}
@@ -32,8 +32,8 @@ class EntropyLayers:
         types, layers = self.training.attention_entropy_types, self.training.attention_entropy_layers
         return [
             (kind, layer)
-            for name, own in by_type.items()
-            for kind, layer in own
+            for name, members in by_type.items()
+            for kind, layer in members
             if (types is None or name in types) and (layers is None or layer in layers)
         ]
 
@@ -42,11 +42,11 @@ class EntropyLayers:
             return
         types, layers = self.training.attention_entropy_types, self.training.attention_entropy_layers
         last = self.architecture.decoder.layers - 1
-        unknown = [name for name in types or () if name not in TYPES]
+        unknown = [name for name in types or () if name not in _ENTROPY_TYPES]
         beyond = [layer for layer in layers or () if layer > last]
         if unknown:
             yield Diagnostic(
-                _TYPES_KEY, f"`{unknown[0]}` is no type of attention; choose from {', '.join(TYPES)}"
+                _TYPES_KEY, f"`{unknown[0]}` is no type of attention; choose from {', '.join(_ENTROPY_TYPES)}"
             )
         if beyond:
             message = f"the decoder has no layer {beyond[0]}; its layers are numbered from 0 to {last}"
@@ -78,28 +78,26 @@ class EntropyLayers:
             )
 
 
-_SOURCE_TABLE, _TARGET_TABLE = "encoder.embeddings", "decoder.embeddings"
-
-
 def frozen_modules(model: ModelConfig, training: TrainingConfig) -> set[str]:
-    """A weight that one of them shares with another module is frozen there too."""
-    return {module for own in _frozen_by_key(model, training).values() for module in own}
+    """The modules that the recipe freezes. A weight tied to one of them is frozen too."""
+    return {module for members in _frozen_by_key(model, training).values() for module in members}
 
 
 def _frozen_by_key(model: ModelConfig, training: TrainingConfig) -> dict[str, list[str]]:
-    """For the keys that are on."""
+    """The modules that each enabled freezing key names."""
     modules = modules_of(model.resolved())
 
     def stack(name: str) -> list[str]:
         return [path for path, kind in modules.items() if path.startswith(name) and kind != "embedding"]
 
+    embeddings = model.embeddings
     keys = {
         "training.freeze_encoder": (training.freeze_encoder, stack("encoder")),
         "training.freeze_decoder": (training.freeze_decoder, [*stack("decoder"), GENERATOR]),
-        "model.embeddings.freeze_word_vecs_enc": (model.embeddings.freeze_word_vecs_enc, [_SOURCE_TABLE]),
-        "model.embeddings.freeze_word_vecs_dec": (model.embeddings.freeze_word_vecs_dec, [_TARGET_TABLE]),
+        "model.embeddings.freeze_word_vecs_enc": (embeddings.freeze_word_vecs_enc, [_SOURCE_EMBEDDING]),
+        "model.embeddings.freeze_word_vecs_dec": (embeddings.freeze_word_vecs_dec, [_TARGET_EMBEDDING]),
     }
-    return {key: [each for each in own if each in modules] for key, (is_on, own) in keys.items() if is_on}
+    return {key: [each for each in paths if each in modules] for key, (is_on, paths) in keys.items() if is_on}
 
 
 def weight_conflicts(
@@ -126,15 +124,15 @@ def _freezing_conflicts(model: ModelConfig, training: TrainingConfig) -> Iterato
     architecture, frozen = model.resolved(), frozen_modules(model, training)
     if not frozen:
         return
-    key = [key for key, own in _frozen_by_key(model, training).items() if own][-1]
+    key = [key for key, members in _frozen_by_key(model, training).items() if members][-1]
     fixed = with_ties(architecture, frozen)
     if training.adapts:
         adaptation = training.adaptation(architecture, frozen=frozen)
-        moving = bool(adaptation.low_ranks or adaptation.trained)
+        is_trainable = bool(adaptation.low_ranks or adaptation.trained)
     else:
         has_bias = architecture.generator_bias and GENERATOR not in frozen
-        moving = bool(modules_of(architecture).keys() - fixed) or has_bias or model.add_estimator
-    if not moving:
+        is_trainable = bool(modules_of(architecture).keys() - fixed) or has_bias or model.add_estimator
+    if not is_trainable:
         yield Diagnostic(key, "leaves no weight to train", ("model", "training"))
     named = match_modules(training.modules_to_save if training.has_lora else [], architecture)
     if both := [each for each in named if each in fixed]:
@@ -143,10 +141,10 @@ def _freezing_conflicts(model: ModelConfig, training: TrainingConfig) -> Iterato
 
 def weight_warnings(model: ModelConfig, training: TrainingConfig) -> Iterator[Diagnostic]:
     architecture, frozen = model.resolved(), frozen_modules(model, training)
-    for key, own in _frozen_by_key(model, training).items():
-        if not own:
+    for key, members in _frozen_by_key(model, training).items():
+        if not members:
             yield Diagnostic(key, "has no effect in a language model")
-        elif tied := sorted(with_ties(architecture, own) - frozen):
+        elif tied := sorted(with_ties(architecture, members) - frozen):
             yield Diagnostic(key, f"also freezes the weight of {' and '.join(tied)}, which is tied to it")
     for key in ("pre_word_vecs_enc", "pre_word_vecs_dec"):
         if getattr(training, key) and training.train_from:

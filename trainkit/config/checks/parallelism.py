@@ -1,4 +1,4 @@
-"""Whether a model can be split as a recipe asks, and which layouts would do instead."""
+"""Checks that a model can be parallelized as a recipe asks, and suggests layouts that would work."""
 
 import math
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from trainkit.errors import UserError
 from trainkit.options import Diagnostic
 from trainkit.specs.model import ModelSpec
 
-_SUGGESTIONS = 4
-_SIZED = ("tensor", "pipeline", "sequence")
+_MAX_SUGGESTIONS = 4
+_MODEL_AXES = ("tensor", "pipeline", "sequence")
 _PATTERN = "sequence_parallel.communication_pattern"
 
 Problem = tuple[str, str]
@@ -21,14 +21,14 @@ Problem = tuple[str, str]
 
 @dataclass(frozen=True)
 class ParallelismCheck:
-    """`most_tokens` is the size of a full micro-batch, or 0 if only the data can tell."""
+    """The checks on a layout. `most_tokens` is a full micro-batch's size, or 0 if it depends on the data."""
 
     training: TrainingConfig
     architecture: ModelSpec
     most_tokens: int = 0
 
     def conflicts(self) -> Iterator[Diagnostic]:
-        """Without `world_size`, a launcher may yet bring the ranks, and `require` has the last word."""
+        """Without `world_size`, a launcher may still provide the ranks, so their number is checked later."""
         training = self.training
         return self._diagnostics(training.world_size if training.given("world_size") else None)
 
@@ -37,47 +37,47 @@ class ParallelismCheck:
             raise UserError("\n".join(f"{each.key}: {each.message}" for each in found))
 
     def _diagnostics(self, ranks: int | None) -> Iterator[Diagnostic]:
-        grid = self.training.grid(ranks or 1)
-        yield from self._shard_diagnostics(grid)
-        problems = [*self._rank_problems(grid, ranks or grid.ranks), *self._problems(grid)]
+        dims = self.training.grid(ranks or 1)
+        yield from self._shard_diagnostics(dims)
+        problems = [*self._rank_problems(dims, ranks or dims.ranks), *self._problems(dims)]
         for number, (key, message) in enumerate(problems, start=1):
-            ending = f". {self._advice(grid, ranks or grid.ranks)}" if number == len(problems) else ""
+            ending = f". {self._advice(dims, ranks or dims.ranks)}" if number == len(problems) else ""
             yield Diagnostic(f"training.{key}", message + ending, ("model", "training.world_size"))
 
-    def _shard_diagnostics(self, grid: ParallelDims) -> Iterator[Diagnostic]:
-        # Such an optimizer rules a tensor split out too, whose ranks would then take shards.
-        shards = self.training.shards(grid.holders * grid.tensor)
+    def _shard_diagnostics(self, dims: ParallelDims) -> Iterator[Diagnostic]:
+        # Such an optimizer rules out tensor parallelism too, whose ranks would then be ZeRO shards.
+        shards = self.training.shards(dims.holders * dims.tensor)
         if shards > 1 and (reason := self.training.needs_whole_tensors):
             hint = "zero_stage=0 would work, and so would optim=adamw"
             message = f"divides each tensor among the ranks, but {reason}; {hint}"
             yield Diagnostic("training.zero_stage", message, ("training.optim", "training.world_size"))
 
-    def _rank_problems(self, grid: ParallelDims, ranks: int) -> Iterator[Problem]:
-        split, elastic = replace(grid, data=1), self.training.elastic
+    def _rank_problems(self, dims: ParallelDims, ranks: int) -> Iterator[Problem]:
+        split, elastic = replace(dims, data=1), self.training.elastic
         if ranks % split.ranks:
             yield "world_size", f"must be a multiple of {split.ranks} for {split}, but is {ranks}"
         elif elastic and elastic.min_nodes < elastic.max_nodes and self.training.node_size % split.ranks:
             reason = f"{split} takes {split.ranks} ranks, and a node has {self.training.node_size}"
             yield "elastic", f"cannot go on without a node: {reason}; make min_nodes equal max_nodes"
 
-    def _problems(self, grid: ParallelDims) -> Iterator[Problem]:
-        yield from self._adapter_problems(grid)
-        if grid.tensor > 1 and (reason := self.training.needs_whole_tensors):
+    def _problems(self, dims: ParallelDims) -> Iterator[Problem]:
+        yield from self._adapter_problems(dims)
+        if dims.tensor > 1 and (reason := self.training.needs_whole_tensors):
             yield self._tensor_key, f"divides each matrix among the ranks, but {reason}"
-        yield from dict.fromkeys(self._tensor_problems(grid.tensor))
+        yield from dict.fromkeys(self._tensor_problems(dims.tensor))
         layers = sum(stack.layers for stack in self.architecture.stacks.values())
-        if (stages := self.training.stages(grid.pipeline)) > layers:
-            twice = " (`interleaved` gives each rank two, and `1f1b` one)" if stages > grid.pipeline else ""
+        if (stages := self.training.stages(dims.pipeline)) > layers:
+            twice = " (`interleaved` gives each rank two, and `1f1b` one)" if stages > dims.pipeline else ""
             yield "pipeline_parallel_size", f"{stages} stages{twice} are more than the {layers} layer(s)"
-        if grid.sequence > 1:
-            yield from dict.fromkeys(self._sequence_problems(grid))
+        if dims.sequence > 1:
+            yield from dict.fromkeys(self._sequence_problems(dims))
 
     @property
     def _tensor_key(self) -> str:
         return "parallel_mode" if self.training.parallel_mode == "tensor_parallel" else "tensor_parallel_size"
 
-    def _adapter_problems(self, grid: ParallelDims) -> Iterator[Problem]:
-        for key, size in ((self._tensor_key, grid.tensor), ("pipeline_parallel_size", grid.pipeline)):
+    def _adapter_problems(self, dims: ParallelDims) -> Iterator[Problem]:
+        for key, size in ((self._tensor_key, dims.tensor), ("pipeline_parallel_size", dims.pipeline)):
             if self.training.adapts and size > 1:
                 yield (
                     key,
@@ -97,8 +97,8 @@ class ParallelismCheck:
                     f"a transformer_ff of {stack.transformer_ff} leaves the last of {ranks} ranks no unit",
                 )
 
-    def _sequence_problems(self, grid: ParallelDims) -> Iterator[Problem]:
-        config, ranks = self.training.sequence_parallel, grid.sequence
+    def _sequence_problems(self, dims: ParallelDims) -> Iterator[Problem]:
+        config, ranks = self.training.sequence_parallel, dims.sequence
         limit, pattern = config.max_sequence_length_per_device, config.communication_pattern
         if self.most_tokens > ranks * limit:
             share = f"a rank would hold {-(-self.most_tokens // ranks):,} of a micro-batch's tokens"
@@ -108,7 +108,7 @@ class ParallelismCheck:
         if ranks % size:
             yield "sequence_parallel.group_size", f"must divide sequence_parallel_size ({ranks})"
         for stack in self.architecture.stacks.values():
-            heads, key_heads = (max(1, each // grid.tensor) for each in (stack.heads, stack.key_heads))
+            heads, key_heads = (max(1, each // dims.tensor) for each in (stack.heads, stack.key_heads))
             if not can_shard_heads(size, heads, key_heads):
                 reason = f"{size} ranks cannot divide {heads} heads with {key_heads} key head(s)"
                 yield _PATTERN, f"`{pattern}` swaps tokens for heads, but {reason}; `ring` takes any heads"
@@ -122,32 +122,34 @@ class ParallelismCheck:
         if ranks == 1 and not any(self._problems(asked)):
             return f"training.world_size={asked.ranks} would work"
 
-        def distance(grid: ParallelDims) -> list[float]:
-            apart = [abs(math.log(getattr(grid, axis) / getattr(asked, axis))) for axis in _SIZED]
-            return [abs(math.log(grid.data / asked.data)) + sum(apart), *astuple(grid)]
+        def distance(dims: ParallelDims) -> list[float]:
+            apart = [abs(math.log(getattr(dims, axis) / getattr(asked, axis))) for axis in _MODEL_AXES]
+            return [abs(math.log(dims.data / asked.data)) + sum(apart), *astuple(dims)]
 
         divisors = [each for each in range(1, ranks + 1) if ranks % each == 0]
-        grids = (
+        layouts = (
             ParallelDims(pipeline, ranks // (tensor * pipeline * sequence), sequence, tensor)
             for tensor, pipeline, sequence in product(divisors, repeat=3)
             if ranks % (tensor * pipeline * sequence) == 0
         )
         working = [
-            grid for grid in grids if not any([*self._rank_problems(grid, ranks), *self._problems(grid)])
+            dims for dims in layouts if not any([*self._rank_problems(dims, ranks), *self._problems(dims)])
         ]
         nearest = "; ".join(
-            self._changes(asked, grid) for grid in sorted(working, key=distance)[:_SUGGESTIONS]
+            self._changes(asked, dims) for dims in sorted(working, key=distance)[:_MAX_SUGGESTIONS]
         )
         return f"On {ranks} rank(s), these would work: {nearest}"
 
-    def _changes(self, asked: ParallelDims, grid: ParallelDims) -> str:
-        """Every key that has to change."""
+    def _changes(self, asked: ParallelDims, dims: ParallelDims) -> str:
+        """The overrides that turn `asked` into `dims`."""
         takes_all = self.training.parallel_mode == "tensor_parallel"
-        sizes = {axis: getattr(grid, axis) for axis in _SIZED if getattr(grid, axis) != getattr(asked, axis)}
+        sizes = {
+            axis: getattr(dims, axis) for axis in _MODEL_AXES if getattr(dims, axis) != getattr(asked, axis)
+        }
         keys = [f"{axis}_parallel_size={size}" for axis, size in sizes.items()]
         return " with ".join(["parallel_mode=data_parallel"] * takes_all + keys)
 
 
 def every_rank_gets_a_shard(length: int, ranks: int) -> bool:
-    """Whether the last rank gets anything. All before it take a full part."""
+    """Whether the last rank's shard is not empty, when all before it take a full one."""
     return (ranks - 1) * -(-length // ranks) < length

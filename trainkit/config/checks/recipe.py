@@ -1,4 +1,4 @@
-"""The conflicts and unused keys across a recipe's corpora, transforms and model."""
+"""The checks across a recipe's sections. `recipe_conflicts` and `recipe_warnings` run them all."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -18,13 +18,49 @@ from trainkit.config.sections.transforms import (
 )
 from trainkit.options import Diagnostic, Section, under
 
-# The checks on transforms that need the whole recipe.
+_TRANSFORM_KEYS = ("transforms", "data")
 
 
-_BASIS = ("transforms", "data")
+def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    yield from transform_conflicts(recipe.transforms)
+    yield from _transform_option_conflicts(recipe)
+    if not recipe.training_corpora:
+        yield Diagnostic(
+            "data", "needs a training corpus, such as `corpus_1: {path_src: ..., path_tgt: ...}`"
+        )
+    if recipe.training.early_stopping and not recipe.validates:
+        message = "needs a corpus named `valid`, or one with valid_fraction"
+        yield Diagnostic("training.early_stopping", message, ("data",))
+    for side in recipe.sides:
+        if getattr(recipe, f"{side}_vocab_size") <= len(recipe.special_tokens()):
+            yield Diagnostic(f"{side}_vocab_size", "leaves no room beside the special tokens")
+    if not recipe.awaits_model:
+        yield from _model_conflicts(recipe)
 
 
-def option_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    if not recipe.tensorboard:
+        yield from recipe.idle("without tensorboard", "tensorboard_log_dir")
+    yield from _transform_warnings(recipe)
+    yield from _data_warnings(recipe)
+    yield from _inheritance_warnings(recipe)
+    yield from _score_warnings(recipe)
+    if not recipe.awaits_model:
+        yield from weight_warnings(recipe.model, recipe.training)
+        yield from EntropyLayers(recipe.training, recipe.model.resolved()).warnings()
+    if not recipe.n_sample:
+        yield from recipe.idle("without n_sample", "save_data")
+    if recipe.share_vocab or not recipe.model.has_encoder:
+        names = ("tgt_vocab", "tgt_vocab_size", "tgt_words_min_frequency")
+        differing = [name for name in names if getattr(recipe, name) != getattr(recipe, f"src{name[3:]}")]
+        yield from recipe.idle("with one vocabulary; the src_ key decides", *differing)
+    if not recipe.validates:
+        yield from recipe.idle("without a validation set", "valid_metrics")
+        names = ("valid_steps", "valid_batch_size", "early_stopping_criteria")
+        yield from under("training", recipe.training.idle("without a validation set", *names))
+
+
+def _transform_option_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     yield from _second_tokenizer(recipe)
     yield from _missing_model(recipe)
     configs = recipe.transforms_configs
@@ -35,10 +71,10 @@ def option_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 
 
 def _second_tokenizer(recipe: RecipeKeys) -> Iterator[Diagnostic]:
-    """Prediction has no corpus to ask, so all corpora must split their text in one way."""
+    """Prediction has no corpus, so all corpora must use the same tokenizer."""
     users: dict[str, str] = {}
     for name, corpus in recipe.data.items():
-        # A list with two of them is reported where it stands.
+        # A list with two tokenizers is reported at that list.
         if len(listed := tokenizers_among(recipe.transforms_of(corpus))) == 1:
             users.setdefault(listed[0], name)
     if len(users) > 1:
@@ -56,10 +92,10 @@ def _missing_model(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     ):
         maker = "`subword-nmt learn-bpe`" if options.kind(side) == "bpe" else "SentencePiece"
         key = f"transforms_configs.{recipe.tokenizer}.{side}_subword_model"
-        yield Diagnostic(key, f"is missing; name the file that {maker} wrote", _BASIS)
+        yield Diagnostic(key, f"is missing; name the file that {maker} wrote", _TRANSFORM_KEYS)
 
 
-def transform_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+def _transform_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     for name, options in recipe.transforms_configs:
         for diagnostic in _option_warnings(recipe, name, options) if options is not None else ():
             yield Diagnostic(
@@ -118,33 +154,16 @@ def _list_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield Diagnostic("transforms_configs.onmt_tokenize", f"makes each line one token; {hint}")
 
 
-def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
-    yield from transform_conflicts(recipe.transforms)
-    yield from option_conflicts(recipe)
-    if not recipe.training_corpora:
-        yield Diagnostic(
-            "data", "needs a training corpus, such as `corpus_1: {path_src: ..., path_tgt: ...}`"
-        )
-    if recipe.training.early_stopping and not recipe.validates:
-        message = "needs a corpus named `valid`, or one with valid_fraction"
-        yield Diagnostic("training.early_stopping", message, ("data",))
-    for side in recipe.sides:
-        if getattr(recipe, f"{side}_vocab_size") <= len(recipe.special_tokens()):
-            yield Diagnostic(f"{side}_vocab_size", "leaves no room beside the special tokens")
-    if not recipe.awaits_model:
-        yield from _model_conflicts(recipe)
-
-
 def _objective_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if (name := recipe.objective.type) == DEFAULT_OBJECTIVE:
         return
-    objective, basis = objective_class(name), ("objective.type",)
+    objective, related = objective_class(name), ("objective.type",)
     for key, off in LOSS_KEYS.items():
         if attrgetter(key)(recipe) and key not in objective.reads:
-            yield Diagnostic(key, f"does not apply to the objective {name}; set it to {off}", basis)
+            yield Diagnostic(key, f"does not apply to the objective {name}; set it to {off}", related)
     if recipe.training.sequence_parallel_size > 1 and not objective.is_per_token:
         message = f"must be 1, as the objective {name} needs whole sequences"
-        yield Diagnostic("training.sequence_parallel_size", message, basis)
+        yield Diagnostic("training.sequence_parallel_size", message, related)
 
 
 def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
@@ -167,7 +186,7 @@ def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if recipe.metrics and not recipe.model.has_encoder:
         key = "valid_metrics" if recipe.valid_metrics else "training.early_stopping_criteria"
         yield Diagnostic(key, "BLEU, chrF and TER need a translation model", architecture)
-    # A packed window holds pieces of documents, which no score is about.
+    # A packed window holds pieces of documents, to which no score applies.
     scored = [each for each in recipe.training_corpora.values() if each.has_scores]
     if recipe.model.add_estimator and all("text" in each.fields for each in scored):
         hint = "give a training corpus of lines or pairs a path_sco, or a `score` among its fields"
@@ -178,17 +197,19 @@ def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 
 
 def _hf_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
-    basis, options = ("transforms", "data"), recipe.transforms_configs.huggingface_tokenize
+    related, options = ("transforms", "data"), recipe.transforms_configs.huggingface_tokenize
     if recipe.tokenizer != "huggingface_tokenize":
         message = "needs a Hugging Face tokenizer: train_from a published model, or huggingface_tokenize"
         yield from (
-            Diagnostic(key, message, basis)
+            Diagnostic(key, message, related)
             for key in ("added_tokens", "chat_template", "chat_template_kwargs")
             if getattr(recipe, key)
         )
         return
     if not recipe.training.train_from and not (options and (options.path or options.huggingface_model)):
-        yield Diagnostic("transforms_configs.huggingface_tokenize", "needs path or huggingface_model", basis)
+        yield Diagnostic(
+            "transforms_configs.huggingface_tokenize", "needs path or huggingface_model", related
+        )
     for name, corpus in recipe.data.items():
         if not tokenizers_among(recipe.transforms_of(corpus)):
             yield Diagnostic(("data", name, "transforms"), "must list huggingface_tokenize, as the others do")
@@ -209,28 +230,6 @@ def _corpus_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if recipe.packs_text and training.batch_type == "tokens" and training.batch_size < recipe.context_length:
         message = f"holds no window of {recipe.context_length} tokens; raise it, or lower context_length"
         yield Diagnostic("training.batch_size", message, ("training.context_length",))
-
-
-def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
-    if not recipe.tensorboard:
-        yield from recipe.idle("without tensorboard", "tensorboard_log_dir")
-    yield from transform_warnings(recipe)
-    yield from _data_warnings(recipe)
-    yield from _inheritance_warnings(recipe)
-    yield from _score_warnings(recipe)
-    if not recipe.awaits_model:
-        yield from weight_warnings(recipe.model, recipe.training)
-        yield from EntropyLayers(recipe.training, recipe.model.resolved()).warnings()
-    if not recipe.n_sample:
-        yield from recipe.idle("without n_sample", "save_data")
-    if recipe.share_vocab or not recipe.model.has_encoder:
-        names = ("tgt_vocab", "tgt_vocab_size", "tgt_words_min_frequency")
-        differing = [name for name in names if getattr(recipe, name) != getattr(recipe, f"src{name[3:]}")]
-        yield from recipe.idle("with one vocabulary; the src_ key decides", *differing)
-    if not recipe.validates:
-        yield from recipe.idle("without a validation set", "valid_metrics")
-        names = ("valid_steps", "valid_batch_size", "early_stopping_criteria")
-        yield from under("training", recipe.training.idle("without a validation set", *names))
 
 
 def _score_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:

@@ -1,4 +1,4 @@
-"""The `training:` section. It is flat in the file, and layered here by subject."""
+"""The `training:` section. It is flat in the file, and split here into one class for each subject."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -11,30 +11,38 @@ from trainkit.config.sections.optimizer import OptimizerConfig
 from trainkit.config.sections.runtime import RuntimeConfig
 from trainkit.options import Count, Diagnostic, OneOrMore, Positive, Rate, Section, Text, Whole, option
 
+# Each key that changes over a run, and the key that lists the steps at which it does.
+_SCHEDULES = {
+    "accum_count": "accum_steps",
+    "dropout": "dropout_steps",
+    "attention_dropout": "dropout_steps",
+    "estim_loss_lambda": "estim_loss_lambda_steps",
+}
+
 
 class BatchingConfig(Section):
     """How examples become micro-batches."""
 
-    data_type: str | None = option("text", "The kind of data. Only `text` is offered.")
+    data_type: str | None = option("text", "The kind of data. Only `text` is supported.")
     batch_size: Positive = option(64, "The size of a micro-batch, in the unit of `batch_type`.")
     batch_type: Literal["sents", "tokens"] = option(
-        "sents", "Count examples, or the real tokens on a micro-batch's longer side."
+        "sents", "Count examples, or the unpadded tokens on a micro-batch's longer side."
     )
     batch_size_multiple: Positive = option(1, "Rounds a micro-batch's rows down to a multiple of this.")
     valid_batch_size: Positive = option(32, "The size of a validation batch, in the unit of `batch_type`.")
     bucket_size: Positive = option(
-        262144, "Lines that are read together, sorted by length and cut up. Unset: at most 64 MiB of them."
+        262144, "Lines that are read together, sorted by length and batched. Unset: at most 64 MiB of them."
     )
     bucket_size_init: Whole = option(-1, "If positive, the size of the first bucket.")
     bucket_size_increment: Count = option(0, "Growth of each bucket from `bucket_size_init` on.")
     context_length: Positive | None = option(
-        None, "The longest sequence, and the window of running text. Unset: the model's limit, else 512."
+        None, "The maximum sequence length, and the packing window. Unset: the model's limit, else 512."
     )
     overlong: Literal["drop", "truncate"] = option(
         "drop", "What happens to an example longer than `context_length` or the token budget."
     )
-    num_workers: Count = option(2, "Processes that tokenize. With 0, the training process does.")
-    prefetch_factor: Positive = option(200, "Micro-batches held ready by the workers, up to 256 MiB.")
+    num_workers: Count = option(2, "Data-loading processes. With 0, the training process tokenizes.")
+    prefetch_factor: Positive = option(200, "Micro-batches that the workers prefetch, up to 256 MiB.")
 
     def conflicts(self) -> Iterator[Diagnostic]:
         yield from super().conflicts()
@@ -53,23 +61,25 @@ class BatchingConfig(Section):
 
 
 class LossConfig(Section):
-    """What is optimised."""
+    """The loss."""
 
     normalization: Literal["sents", "tokens"] = option(
         "sents", "Divide the summed loss by the step's examples, or by its supervised tokens."
     )
-    label_smoothing: Rate = option(0.0, "The share of each label that is spread over all other tokens.")
+    label_smoothing: Rate = option(0.0, "The probability mass that is spread over all other tokens.")
     zero_out_prompt_loss: bool = option(
         False,
-        "Leave prompt tokens out of the loss. Unset, that holds for prompts and conversations, not pairs.",
+        "Mask prompt tokens in the loss, as in SFT. Unset: on for prompts and conversations, not pairs.",
     )
-    lm_prior_model: str | None = option(None, "A frozen language model that the output is pulled to.")
+    lm_prior_model: str | None = option(None, "A frozen language model, as a KL prior on the output.")
     lm_prior_lambda: float = option(0.0, "The weight of the language-model prior.", ge=0)
     lm_prior_tau: float = option(1.0, "The temperature of the language-model prior.", gt=0)
     estim_loss_lambda: OneOrMore[Annotated[float, Field(ge=0)]] = option(
         [1.0], "The weights of the estimator's loss."
     )
-    estim_loss_lambda_steps: OneOrMore[Count] = option([0], "Steps after which each estimator weight holds.")
+    estim_loss_lambda_steps: OneOrMore[Count] = option(
+        [0], "Steps after which each estimator weight applies."
+    )
     score_threshold: float = option(0.68, "Keep examples whose `path_sco` score is at least this.")
     log_attention_entropy: bool = option(True, "Report the entropy of attention.")
     attention_entropy_types: list[str] | None = option(None, "The kinds of attention to report on.")
@@ -95,34 +105,36 @@ class LossConfig(Section):
 
 
 class WeightsConfig(Section):
-    """Where the weights start, and which of them move."""
+    """Initialization, freezing, activation checkpointing and weight averaging."""
 
     param_init_method: Literal["xavier_uniform", "uniform", "normal"] = option(
-        "uniform", "How the first weights are drawn. Norm layers always start as the identity."
+        "uniform", "How weights are initialized. Norm layers always start as the identity."
     )
     param_init: float = option(
-        0.1, "The bound of `uniform`, or the deviation of `normal`. 0 keeps each layer's own rule.", ge=0
+        0.1,
+        "The bound of `uniform`, or the standard deviation of `normal`. 0 keeps each layer's default.",
+        ge=0,
     )
     train_from: str | None = option(
-        None, "Start from another model: a run, a model folder, a Hugging Face folder or `hub/name@revision`."
+        None, "The model to fine-tune: a run, a model folder, a Hugging Face folder or `hub/name@revision`."
     )
     update_vocab: bool = option(False, "Give the `train_from` model the recipe's vocabulary.")
     allow_unknown_characters: bool = option(
-        False, "Train on text that `train_from`'s tokenizer cannot spell."
+        False, "Train on text that `train_from`'s tokenizer maps to its unknown token."
     )
-    freeze_encoder: bool = option(False, "Keep the encoder's weights fixed.")
-    freeze_decoder: bool = option(False, "Keep the decoder's and the output layer's weights fixed.")
+    freeze_encoder: bool = option(False, "Freeze the encoder.")
+    freeze_decoder: bool = option(False, "Freeze the decoder and the LM head.")
     pre_word_vecs_enc: str | None = option(
-        None, "First source embeddings: GloVe or word2vec text, or a matrix in the vocabulary's order."
+        None, "Initial source embeddings: GloVe or word2vec text, or a matrix in the vocabulary's order."
     )
     pre_word_vecs_dec: str | None = option(None, "`pre_word_vecs_enc` for the target, or a language model.")
     use_ckpting: OneOrMore[Literal["mha", "ffn", "lora", "block"]] = option(
-        [], "Sub-blocks to recompute in the backward pass."
+        [], "Activation checkpointing: what to recompute in the backward pass."
     )
     average_decay: float = option(
-        0.0, "The least share of the newest weights in their running average. 0 is off.", ge=0, le=1
+        0.0, "Weight averaging (EMA): the newest weights' minimum share. 0 is off.", ge=0, le=1
     )
-    average_every: Positive = option(1, "Updates between two changes of the running average.")
+    average_every: Positive = option(1, "Updates between two changes of the weight average.")
 
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
@@ -138,13 +150,6 @@ def _criterion(value: Any) -> Any:
 
 Criterion = Annotated[Literal["ppl", "accuracy", "bleu", "chrf", "ter"], BeforeValidator(_criterion)]
 
-_SCHEDULES = {
-    "accum_count": "accum_steps",
-    "dropout": "dropout_steps",
-    "attention_dropout": "dropout_steps",
-    "estim_loss_lambda": "estim_loss_lambda_steps",
-}
-
 
 class TrainingConfig(
     RuntimeConfig, OptimizerConfig, AdapterConfig, BatchingConfig, LossConfig, WeightsConfig
@@ -159,17 +164,17 @@ class TrainingConfig(
     micro_batches_per_step: OneOrMore[Positive] | None = option(
         None, "Micro-batches in an update, on any number of ranks. It pairs with `accum_steps`."
     )
-    accum_count: OneOrMore[Positive] = option([1], "Micro-batches in an update, for each data rank.")
-    accum_steps: OneOrMore[Count] = option([0], "Steps after which each size of an update holds.")
+    accum_count: OneOrMore[Positive] = option([1], "Gradient accumulation steps, per data-parallel rank.")
+    accum_steps: OneOrMore[Count] = option([0], "Steps after which each accumulation count applies.")
     dropout: OneOrMore[Rate] = option(
-        [0.3], "Dropout on the embeddings, and on the outputs of attention and the feed-forward layer."
+        [0.3], "Dropout on the embeddings, and on the outputs of attention and the MLP."
     )
     activation_dropout: Rate | None = option(
-        None, "Dropout on the feed-forward's hidden layer. Unset: a published model's own, else `dropout`."
+        None, "Dropout on the MLP's hidden layer. Unset: a Hugging Face model's, else `dropout`."
     )
     attention_dropout: OneOrMore[Rate] = option([0.1], "Dropout on attention weights.")
-    dropout_steps: OneOrMore[Count] = option([0], "Steps after which each pair of dropout rates holds.")
-    max_grad_norm: float = option(5, "The limit on the gradient's global L2 norm. 0 is off.", ge=0)
+    dropout_steps: OneOrMore[Count] = option([0], "Steps after which each pair of dropout rates applies.")
+    max_grad_norm: float = option(5, "Gradient clipping: the maximum global L2 norm. 0 is off.", ge=0)
     valid_steps: Count = option(10000, "Updates between validations. The last step is always validated.")
     early_stopping: Count = option(0, "Stop after this many validations with no better score. 0 is off.")
     early_stopping_criteria: Criterion | None = option(
@@ -194,12 +199,12 @@ class TrainingConfig(
 
     @property
     def passes(self) -> int | None:
-        """How often each corpus is read, or None if only `train_steps` ends the run."""
+        """The number of epochs, or None if only `train_steps` ends the run."""
         return 1 if self.single_pass else self.epochs
 
     @property
     def has_eoles_cosine(self) -> bool:
-        """Whether only eole's keys describe it, so that eole's formula holds to the last step."""
+        """Whether this is a cosine schedule set by eole's keys alone, so that its formula applies."""
         return self.decay_method == "cosine" and self.warmup_ratio is None and not self.passes
 
     @property
@@ -227,7 +232,7 @@ class TrainingConfig(
             )
 
     def recomputed(self, sequence_ranks: int) -> frozenset[str]:
-        """What the backward pass computes again, in the words of `use_ckpting`."""
+        """The parts under activation checkpointing, by their names in `use_ckpting`."""
         by_level = {"feed_forward": ["ffn"], "block": ["block"], None: []}[self.sequence_parallel.recomputes]
         parts = frozenset([*self.use_ckpting, *(by_level if sequence_ranks > 1 else [])])
         return frozenset(["block"]) if "block" in parts else parts
