@@ -31,7 +31,7 @@ class BeamSearch(Search):
         )
         return [choices // vocabulary_size, choices % vocabulary_size, logprobs.take(choices), totals]
 
-    def accept(self, proposal: list[NDArray[Any]]) -> list[Delta]:
+    def accept(self, proposal: list[NDArray[Any]], *, streams: bool) -> list[Delta]:
         parents, tokens, logprobs, totals = proposal
         beam_size = self._params.beam_size
         ends = self._ends(parents, tokens)

@@ -61,8 +61,11 @@ class Generator:
         self._running = {params: search for params, search in self._running.items() if search.states}
 
     @torch.no_grad()
-    def step(self) -> list[Delta]:
-        """Extends every request by one token, and waits for the device once."""
+    def step(self, *, streams: bool = True) -> list[Delta]:
+        """Extends every request by one token, and waits for the device once.
+
+        Unless it `streams`, a request gets only its last delta.
+        """
         searches, proposals = list(self._running.items()), list[list[Tensor]]()
         if running := list(self._running.values()):
             logits = self._runner.decode(
@@ -81,7 +84,7 @@ class Generator:
 
         deltas, self._running = list[Delta](), {}
         for (params, search), proposal in zip(searches, _to_host(proposals), strict=True):
-            deltas += search.accept(proposal)
+            deltas += search.accept(proposal, streams=streams)
             if search.states and self._running.setdefault(params, search) is not search:
                 self._running[params].merge(search)
         return deltas
@@ -92,7 +95,8 @@ class Generator:
             raise RuntimeError("`generate` would lose the deltas of the requests that are running")
         ids, completions = [self.add(each) for each in requests], dict[int, Completion]()
         while self.has_requests:
-            completions |= {each.request_id: each.completion for each in self.step() if each.completion}
+            deltas = self.step(streams=False)
+            completions |= {each.request_id: each.completion for each in deltas if each.completion}
         return [completions[each] for each in ids]
 
 

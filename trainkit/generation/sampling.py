@@ -25,15 +25,15 @@ class Sampling(Search):
             tokens = _draw(_sampling_weights(logprobs, self._params), to_device(draws, logprobs.device))
         return [tokens, logprobs.gather(1, tokens)]
 
-    def accept(self, proposal: list[NDArray[Any]]) -> list[Delta]:
+    def accept(self, proposal: list[NDArray[Any]], *, streams: bool) -> list[Delta]:
         tokens, logprobs = proposal
         totals = self._scores + logprobs[:, 0]
         ends = self._ends(np.arange(len(tokens))[:, None], tokens)[:, 0]
-        deltas = list(map(Delta, [each.id for each in self.states], tokens.tolist(), logprobs.tolist()))
-        for row in np.flatnonzero(ends).tolist():
-            deltas[row].completion = self._complete(
-                row, tokens.item(row), logprobs.item(row), totals.item(row)
-            )
+        deltas = []
+        for row in range(len(ends)) if streams else ends.nonzero()[0].tolist():
+            token, logprob = tokens.item(row), logprobs.item(row)
+            completion = self._complete(row, token, logprob, totals.item(row)) if ends[row] else None
+            deltas.append(Delta(self.states[row].id, [token], [logprob], completion))
         self._append(tokens, logprobs, totals)
         self.keep(~ends)
         return deltas

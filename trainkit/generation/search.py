@@ -60,8 +60,11 @@ class Search(ABC):
         """Picks next tokens on the device, without waiting for it. Overwrites logits: [rows, vocabulary]."""
 
     @abstractmethod
-    def accept(self, proposal: list[NDArray[Any]]) -> list[Delta]:
-        """Extends the outputs by what `propose` returned, now on the host, and drops finished requests."""
+    def accept(self, proposal: list[NDArray[Any]], *, streams: bool) -> list[Delta]:
+        """Extends the outputs by what `propose` returned, now on the host, and drops finished requests.
+
+        Unless it `streams`, only those get a delta.
+        """
 
     @property
     def last_tokens(self) -> Integers:
@@ -97,17 +100,18 @@ class Search(ABC):
             if len(kept) == len(running):
                 return kept
             parents = np.arange(len(self._scores)).reshape(len(running), -1)
-        kept[~running[: len(kept)]] = len(kept) + np.flatnonzero(running[len(kept) :])
+        if has_gaps := len(kept) < len(running):
+            kept[~running[: len(kept)]] = len(kept) + np.flatnonzero(running[len(kept) :])
+            self._lengths, self._limits = self._lengths[kept], self._limits[kept]
+            self.states = [self.states[index] for index in kept.tolist()]
         rows = parents[kept].ravel()
         self._tokens, self._logprobs, self._scores = (
             self._tokens[rows],
             self._logprobs[rows],
             self._scores[rows],
         )
-        self._lengths, self._limits = self._lengths[kept], self._limits[kept]
-        self.states = [self.states[index] for index in kept.tolist()]
         if self.states:
-            self.cache.select(rows, kept if len(kept) < len(running) else None)
+            self.cache.select(rows, kept if has_gaps else None)
         return kept
 
     def _append(self, tokens: Integers, logprobs: NDArray[Any], scores: NDArray[Any]) -> None:
@@ -161,28 +165,37 @@ class Search(ABC):
                 _penalize_repetition(logprobs, seen, params.repetition_penalty, offset)
             if self._has_sequence_rules:
                 _apply_token_rules(logprobs, outputs, params.token_rules)
-        self._ban_tokens(logprobs)
+        if 0 < params.block_ngram_repeat <= self._tokens.shape[1]:
+            self._ban_repeated_ngrams(logprobs, params.block_ngram_repeat)
+        else:
+            self._ban_tokens(logprobs)
         return logprobs
 
     def _ban_tokens(self, logprobs: Tensor) -> None:
-        """In place: the tokens that are always banned, an end before `min_length`, and repeated n-grams."""
-        size, vocabulary_size = self._params.block_ngram_repeat, logprobs.shape[1]
-        lengths = self._lengths.repeat(len(logprobs) // len(self._lengths))
-        end = logprobs[:, self._params.end_ids[0]]
-        end_before_bans = end.clone() if 0 < size <= self._tokens.shape[1] else None
+        """In place: the tokens that are always banned, and an end before `min_length`."""
         logprobs.index_fill_(1, self._banned_ids, -torch.inf)
-        if len(too_short := np.flatnonzero(lengths < self._params.min_length)):
-            _ban(logprobs, (too_short[:, None] * vocabulary_size + self._end_ids).ravel())
-        if end_before_bans is not None:
-            ngrams = sliding_window_view(self._tokens, size, axis=1)
-            would_repeat = ngrams[:, :, 0] != _PADDING
-            for place in range(size - 1):
-                would_repeat &= ngrams[:, :, place] == ngrams[:, -1:, place + 1]
-            rows, starts = would_repeat.nonzero()
-            _ban(logprobs, rows * vocabulary_size + ngrams[rows, starts, -1])
-            # When every token would repeat, ending early is the only way out.
-            stuck = (logprobs.amax(1) == -torch.inf) & to_device(lengths >= size, logprobs.device)
-            end.copy_(end_before_bans.where(stuck, end))
+        if self._params.min_length and len(
+            rows := np.flatnonzero(self._row_lengths < self._params.min_length)
+        ):
+            _ban(logprobs, (rows[:, None] * logprobs.shape[1] + self._end_ids).ravel())
+
+    def _ban_repeated_ngrams(self, logprobs: Tensor, size: int) -> None:
+        """In place, along with `_ban_tokens`. When no token is left, ending early is the only way out."""
+        end = logprobs[:, self._params.end_ids[0]]
+        end_before_bans = end.clone()
+        self._ban_tokens(logprobs)
+        ngrams = sliding_window_view(self._tokens, size, axis=1)
+        would_repeat = ngrams[:, :, 0] != _PADDING
+        for place in range(size - 1):
+            would_repeat &= ngrams[:, :, place] == ngrams[:, -1:, place + 1]
+        rows, starts = would_repeat.nonzero()
+        _ban(logprobs, rows * logprobs.shape[1] + ngrams[rows, starts, -1])
+        stuck = (logprobs.amax(1) == -torch.inf) & to_device(self._row_lengths >= size, logprobs.device)
+        end.copy_(end_before_bans.where(stuck, end))
+
+    @property
+    def _row_lengths(self) -> Integers:
+        return self._lengths.repeat(len(self._scores) // len(self._lengths))
 
 
 def _ban(logprobs: Tensor, flat_indices: Integers) -> None:

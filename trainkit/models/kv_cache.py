@@ -183,8 +183,11 @@ class SelfAttentionCache(_AttentionCache):
     def advance(self) -> Integers:
         """Makes room for one more token in each row, and returns those tokens' positions: [rows]."""
         requests, hypotheses, used = self._mask.shape
-        new_slots = self._mask.new_full((hypotheses, hypotheses), -torch.inf).fill_diagonal_(0)
-        self._set_mask(torch.cat([self._mask, new_slots.expand(requests, -1, -1)], dim=2))
+        if hypotheses == 1:
+            self._set_mask(functional.pad(self._mask, (0, 1)))
+        else:
+            new_slots = self._mask.new_full((hypotheses, hypotheses), -torch.inf).fill_diagonal_(0)
+            self._set_mask(torch.cat([self._mask, new_slots.expand(requests, -1, -1)], dim=2))
         self._reserve(used, hypotheses)
         self._output_lengths += 1
         if self._window:
