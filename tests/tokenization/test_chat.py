@@ -85,7 +85,7 @@ def trained(tmp_path):
         oracle = partial(AutoTokenizer.from_pretrained(tmp_path).apply_chat_template, tools=tools)
         plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
         found = chat.encode(messages, tools)
-        assert len(found) == sequences and chat.whole(messages, tools) == oracle(plain)["input_ids"]
+        assert len(found) == sequences and chat.encode_unmasked(messages, tools) == oracle(plain)["input_ids"]
         assert sequences > 1 or found[0][0] == oracle(plain)["input_ids"]
         assert (
             chat.prompt(messages[:-1], tools) == oracle(plain[:-1], add_generation_prompt=True)["input_ids"]
@@ -277,7 +277,7 @@ def test_where_nothing_closes_a_turn_the_next_ones_token_ends_a_reply(chat_of, t
 )
 def test_a_result_may_be_an_object(chat_of, writing, expected):
     chat = chat_of(TURNS.replace("m.content", f"({writing} if m.role == 'tool' else m.content)") + PROMPT)
-    ids = chat.whole([user("one"), {"role": "tool", "content": {"a": 1}}, assistant("two")])
+    ids = chat.encode_unmasked([user("one"), {"role": "tool", "content": {"a": 1}}, assistant("two")])
     assert f"tool\n{expected}{END}" in chat.tokenizer.decode(ids)
 
 

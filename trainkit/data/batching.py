@@ -1,4 +1,4 @@
-"""From encoded spans to batches: all-gathering them, packing running text, and cutting by length."""
+"""From encoded spans to batches: all-gathering them, packing running text, and batching by length."""
 
 import json
 from collections import Counter
@@ -16,14 +16,58 @@ from trainkit.data.encoding import Drops, Encoded
 from trainkit.data.rows import Ragged, Rows, unmask_tokens
 from trainkit.records import Integers
 
-# Lets ranks pool the spans that each has encoded, so that a job tokenizes every line once.
+
+@dataclass(frozen=True)
+class Bucket:
+    """The rows of all corpora, corpus after corpus, with each corpus's number of rows and its drops."""
+
+    rows: Rows
+    sizes: dict[str, int]
+    drops: dict[str, Drops]
+
+    def unknown_warnings(self, codec: TextCodec) -> Iterator[tuple[str, str]]:
+        """Each side of a corpus in which many tokens are unknown, with its warning."""
+        sides = {
+            "source": (self.rows.source, codec.vocabularies["src"]),
+            "target": (self.rows.labels, codec.output_vocabulary),
+        }
+        first = 0
+        for name, size in self.sizes.items():
+            for side, (ids, vocabulary) in sides.items():
+                start, stop = ids.lengths[:first].sum(), ids.lengths[: first + size].sum()
+                if warning := vocabulary.alarm(unmask_tokens(ids.values[start:stop])):
+                    yield f"corpus {name}, {side} side" if codec.translates else f"corpus {name}", warning
+            first += size
 
 
-def all_gather_spans(own: Iterable[Encoded], comm: Comm) -> Iterable[Encoded]:
-    """`own` is this rank's share of some spans. Returns all of them, in their order."""
+def build_bucket(
+    encoded: Iterable[Encoded],
+    corpora: Mapping[str, Corpus],
+    window: int,
+    codec: TextCodec,
+    first_line: int = 0,
+) -> Bucket:
+    """Joins encoded spans, and packs running text into windows. See `pack_windows` for `first_line`."""
+    parts: dict[str, list[Encoded]] = {}
+    drops: dict[str, Drops] = {}
+    for part in encoded:
+        parts.setdefault(part.corpus, []).append(part)
+        drops.setdefault(part.corpus, Drops()).update(part.drops)
+    rows = {
+        name: [pack_windows(group, window, codec, first_line)]
+        if corpora[name].is_running_text
+        else [part.rows for part in group]
+        for name, group in parts.items()
+    }
+    sizes = {name: sum(map(len, group)) for name, group in rows.items()}
+    return Bucket(Rows.joined([each for group in rows.values() for each in group]), sizes, drops)
+
+
+def all_gather_spans(local: Iterable[Encoded], comm: Comm) -> Iterable[Encoded]:
+    """Gathers every rank's share of the spans, in order, so that a job tokenizes each line once."""
     if comm.size == 1:
-        return own
-    return interleave([list(_unpacked(payload)) for payload in comm.exchange(_packed(list(own)))])
+        return local
+    return interleave([list(_deserialize(payload)) for payload in comm.exchange(_serialize(list(local)))])
 
 
 def _arrays(part: Encoded) -> list[NDArray[Any]]:
@@ -31,7 +75,7 @@ def _arrays(part: Encoded) -> list[NDArray[Any]]:
     return [part.records, part.rows.scores, *lists]
 
 
-def _packed(parts: list[Encoded]) -> bytes:
+def _serialize(parts: list[Encoded]) -> bytes:
     """A line of JSON, and then the bytes of the arrays that it describes."""
     header = [
         (
@@ -47,7 +91,7 @@ def _packed(parts: list[Encoded]) -> bytes:
     )
 
 
-def _unpacked(payload: bytes) -> Iterator[Encoded]:
+def _deserialize(payload: bytes) -> Iterator[Encoded]:
     offset = payload.index(b"\n") + 1
     for corpus, epoch, drops, layout in json.loads(payload[:offset]):
         arrays = []
@@ -59,15 +103,12 @@ def _unpacked(payload: bytes) -> Iterator[Encoded]:
         yield Encoded(corpus, epoch, arrays[0], rows, Drops(**drops | {"counts": Counter(drops["counts"])}))
 
 
-# Packs lines of running text into full windows.
-
-
 def pack_windows(parts: Sequence[Encoded], window: int, codec: TextCodec, first_line: int = 0) -> Rows:
-    """Joins the lines in their corpus's order, and cuts them into windows; only the last may be short.
+    """Joins the lines in their corpus's order, and splits them into windows; only the last may be short.
 
     A new sequence starts with each window, after a document's end token, and wherever the next line is
     not the next in the corpus. Packing begins at `first_line` (modulo their number) and wraps around,
-    which lets each epoch cut in other places.
+    which lets each epoch split in other places.
 
     A sequence opens with the start token; without one, with the token before it, or else the end token.
     """
@@ -88,8 +129,8 @@ def pack_windows(parts: Sequence[Encoded], window: int, codec: TextCodec, first_
         len(sequence_starts), codec.end_id if codec.start_id is None else codec.start_id, np.int32
     )
     if codec.start_id is None:
-        goes_on = ~np.isin(sequence_starts, np.append(breaks, 0))
-        openers[goes_on] = lines.values[sequence_starts[goes_on] - 1]
+        continues = ~np.isin(sequence_starts, np.append(breaks, 0))
+        openers[continues] = lines.values[sequence_starts[continues] - 1]
     counts = np.bincount(sequence_starts // window)
     return Rows(
         source=Ragged.of([[]] * len(window_starts)),
@@ -147,52 +188,3 @@ def largest_of(batches: list[Integers], rows: Rows) -> list[Integers]:
     sizes = [np.add.reduceat(each[order], starts) for each in (sources + rows.labels.lengths, pairs)]
     sizes.append(np.maximum.reduceat(longest[order], starts))
     return [batches[number] for number in dict.fromkeys(int(each.argmax()) for each in sizes)]
-
-
-# Gathers encoded spans into one set of rows.
-
-
-@dataclass(frozen=True)
-class Bucket:
-    """The rows of all corpora, corpus after corpus, with each corpus's number of rows and its drops."""
-
-    rows: Rows
-    sizes: dict[str, int]
-    drops: dict[str, Drops]
-
-    def alarms(self, codec: TextCodec) -> Iterator[tuple[str, str]]:
-        """Each side of a corpus in which many tokens are unknown, with what to say of it."""
-        sides = {
-            "source": (self.rows.source, codec.vocabularies["src"]),
-            "target": (self.rows.labels, codec.output_vocabulary),
-        }
-        first = 0
-        for name, size in self.sizes.items():
-            for side, (ids, vocabulary) in sides.items():
-                start, stop = ids.lengths[:first].sum(), ids.lengths[: first + size].sum()
-                if alarm := vocabulary.alarm(unmask_tokens(ids.values[start:stop])):
-                    yield f"corpus {name}, {side} side" if codec.translates else f"corpus {name}", alarm
-            first += size
-
-
-def build_bucket(
-    encoded: Iterable[Encoded],
-    corpora: Mapping[str, Corpus],
-    window: int,
-    codec: TextCodec,
-    first_line: int = 0,
-) -> Bucket:
-    """Running text is packed into windows here; `pack_windows` explains `first_line`."""
-    parts: dict[str, list[Encoded]] = {}
-    drops: dict[str, Drops] = {}
-    for part in encoded:
-        parts.setdefault(part.corpus, []).append(part)
-        drops.setdefault(part.corpus, Drops()).update(part.drops)
-    rows = {
-        name: [pack_windows(own, window, codec, first_line)]
-        if corpora[name].is_running_text
-        else [part.rows for part in own]
-        for name, own in parts.items()
-    }
-    sizes = {name: sum(map(len, own)) for name, own in rows.items()}
-    return Bucket(Rows.joined([each for own in rows.values() for each in own]), sizes, drops)

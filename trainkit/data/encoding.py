@@ -24,77 +24,14 @@ from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
-# Refuses a corpus that a model cannot read, before any of it is encoded.
-
-
-def no_template(codec: TextCodec) -> str:
-    """Only a Hugging Face tokenizer takes a recipe's `chat_template`, so the mend depends on the codec."""
-    if isinstance(codec, HFCodec):
-        return "this model has no chat template; give one with the recipe's chat_template"
-    return (
-        "this model has no chat template, and only a Hugging Face tokenizer can be given one; use a table of"
-        " prompts and responses alone, or a model that is published or was trained with huggingface_tokenize"
-    )
-
-
-def check_corpus_kind(corpus: Corpus, codec: TextCodec) -> None:
-    where, config = f"corpus {corpus.name}", corpus.config
-    if codec.translates and corpus.layout not in ("pairs", "prompts"):
-        fault = f"{corpus.describe_files()} holds {corpus.layout}, but a translation model needs pairs"
-        raise UserError(f"{where}: {fault}; name their columns with `fields: {{src: ..., tgt: ...}}`")
-    if corpus.layout == "conversations" and codec.chat is None:
-        raise UserError(f"{where}: {corpus.describe_files()} holds conversations, but {no_template(codec)}")
-    if codec.languages or "normalize" not in corpus.transforms:
-        languages = {f"data.{corpus.name}.{key}": getattr(config, key) for key in ("src_lang", "tgt_lang")}
-        check_languages(codec, languages)
-    if codec.chat and corpus.layout in ("prompts", "conversations"):
-        for name in codec.pipeline(corpus.transforms, config).beyond_objection:
-            logger.warning("%s: %s has no effect on what goes through the chat template", where, name)
-
-
-def _check_language_is_used(key: str, codec: TextCodec) -> None:
-    """A corpus's language still tells how it is scored. A flag's would be taken for a choice."""
-    if key.startswith("--"):
-        hint = (
-            "choose by its tag, with --src-prefix or --tgt-prefix"
-            if "prefix" in codec.transforms
-            else "leave it out"
-        )
-        raise UserError(f"{key} cannot act, as this model has no language tokens; {hint}")
-    if not (codec.translates and key.endswith("tgt_lang")):
-        logger.warning("%s has no effect: this model has no language tokens", key)
-
-
-def check_languages(codec: TextCodec, languages: dict[str, str | None]) -> None:
-    """`languages` go by the name under which the user gives each."""
-    known = codec.languages
-    for key, language in languages.items():
-        if language and not known:
-            _check_language_is_used(key, codec)
-        elif known and language not in known:
-            fault = (
-                f"is `{language}`, which this model lacks"
-                if language
-                else "is needed by this multilingual model"
-            )
-            begun = [each for each in known if language and each.lower().startswith(language.lower()[:3])]
-            some = f"its languages are spelt as in {', '.join((begun or list(known))[:4])}"
-            raise UserError(f"{key} {fault}; {(language and did_you_mean(language, known)) or some}")
-
-
-EMPTY, OVERLONG, TRUNCATED, ALL_PROMPT, MAX_LENGTH = (
-    "empty",
-    "overlong",
-    "truncated",
-    "all_prompt",
-    "max_length",
-)
-LOW_SCORE, NO_RESPONSE = "score_threshold", "no_response"
+# The reasons for which an example is dropped or truncated.
+EMPTY, OVERLONG, TRUNCATED, ALL_PROMPT = "empty", "overlong", "truncated", "all_prompt"
+MAX_LENGTH, LOW_SCORE, NO_RESPONSE = "max_length", "score_threshold", "no_response"
 
 
 @dataclass
 class Drops:
-    """How many examples were dropped or cut short for each reason, and where the first one stands.
+    """How many examples were dropped or truncated for each reason, and where the first one stands.
 
     `faults` are those of the bad rows, and `lengths` those of the overlong examples.
     """
@@ -151,17 +88,17 @@ class _Example:
 
     source: list[int]
     ids: list[int]
-    objection: str | None
+    rejection: str | None
 
 
 class Encoder:
-    """Holds no corpus, only what is needed to encode their spans, so it is cheap to send to a worker."""
+    """Encodes spans. It holds no corpus, so it is cheap to send to a worker."""
 
     def __init__(self, codec: TextCodec, corpora: Iterable[Corpus], rules: EncodingRules) -> None:
         self.codec = codec
         self.rules = rules
         for corpus in corpora:
-            check_corpus_kind(corpus, codec)
+            _check_corpus_kind(corpus, codec)
         self._pipelines = {
             corpus.name: codec.pipeline(corpus.transforms, corpus.config) for corpus in corpora
         }
@@ -214,7 +151,7 @@ class Encoder:
         return Row([], self.codec.end_id, [*vocabulary.ids_of(tokens), *ending])
 
     def _joined_lines(self, codec: HFCodec, span: Span, records: list[Record]) -> Iterator[Row]:
-        """Such tokenizers merge across line ends, so they get whole text. A token goes to its first line."""
+        """Such tokenizers merge across line ends, so they get joined text. A token goes to its first line."""
         pipeline, vocabulary = self._pipelines[span.corpus], codec.output_vocabulary
         randoms, lines = [self._random(span, record) for record in records], []
         for record, random in zip(records, randoms, strict=True):
@@ -224,14 +161,14 @@ class Encoder:
             lines.append(texts["src"].replace(NEWLINE, "\n") + "\n" * (not record.ends_document))
         ids, offsets = codec.tokenizer.encode_with_offsets("".join(lines))
         starts = np.maximum.accumulate([0, *(start for start, _ in offsets)])[1:]
-        cuts = [0, *np.searchsorted(starts, list(accumulate(map(len, lines[:-1])))).tolist(), len(ids)]
-        for record, random, first, stop in zip(records, randoms, cuts, cuts[1:], strict=False):
-            own = ids[first:stop]
+        bounds = [0, *np.searchsorted(starts, list(accumulate(map(len, lines[:-1])))).tolist(), len(ids)]
+        for record, random, first, stop in zip(records, randoms, bounds, bounds[1:], strict=False):
+            line = ids[first:stop]
             if pipeline.alters_tokens and not is_blank(record.texts["src"]):
-                own = vocabulary.ids_of(
-                    pipeline.retouch({"src": vocabulary.tokens_of(own)}, random)[0]["src"]
+                line = vocabulary.ids_of(
+                    pipeline.apply_to_tokens({"src": vocabulary.tokens_of(line)}, random)[0]["src"]
                 )
-            yield Row([], codec.end_id, own + [codec.end_id] * record.ends_document)
+            yield Row([], codec.end_id, line + [codec.end_id] * record.ends_document)
 
     def _drop_empty(self, span: Span, record: Record, side: Side, drops: Drops) -> None:
         if self.rules.refuses_empty:
@@ -254,17 +191,17 @@ class Encoder:
             except UserError as error:
                 drops.add_bad(span.where(record), str(error))
                 return []
-        objection = next((each.objection for each in examples if each.objection), None)
-        if objection and (self.rules.seed is not None or objection == NO_RESPONSE):
-            drops.add(objection, span.where(record))
+        rejection = next((each.rejection for each in examples if each.rejection), None)
+        if rejection and (self.rules.seed is not None or rejection == NO_RESPONSE):
+            drops.add(rejection, span.where(record))
             return []
-        return [self._fitted(each, span, record, drops) for each in examples]
+        return [self._fit_to_limit(each, span, record, drops) for each in examples]
 
     def _conversation(self, span: Span, record: Record) -> Iterator[_Example]:
         chat = self.codec.chat
         assert chat and record.conversation
         if self.rules.masks_prompts is False:
-            ids = chat.whole(*record.conversation)
+            ids = chat.encode_unmasked(*record.conversation)
             sequences = [(ids, [True] * len(ids))]
         else:
             sequences = chat.encode(*record.conversation)
@@ -274,33 +211,33 @@ class Encoder:
                 each if is_reply else mask_token(each)
                 for each, is_reply in zip(ids, are_replies, strict=True)
             ]
-            yield _Example([], marked, self._pipelines[span.corpus].objection({"src": tokens}))
+            yield _Example([], marked, self._pipelines[span.corpus].rejection({"src": tokens}))
 
     def _plain(self, span: Span, record: Record) -> _Example | Side:
-        """Or else the side that the transforms have left no token of."""
+        """The example without a chat template, or else the side that the transforms have left empty."""
         codec, pipeline, random = self.codec, self._pipelines[span.corpus], self._random(span, record)
         if part := record.conversation and record.conversation.beyond_plain_text:
-            raise UserError(f"{span.where(record)}: this row has {part}, but {no_template(codec)}")
+            raise UserError(f"{span.where(record)}: this row has {part}, but {_no_template_hint(codec)}")
         # A prompt is split apart from its reply, so that it has the same ids here as when it is continued.
-        tokens, objection, prompt_length = pipeline.apply(record.texts, random)
-        if empty_side := next((side for side, own in tokens.items() if not own), None):
+        tokens, rejection, prompt_length = pipeline.apply(record.texts, random)
+        if empty_side := next((side for side, each in tokens.items() if not each), None):
             return empty_side
         first = codec.vocabularies["src"].ids_of(tokens["src"]) if "tgt" in tokens else []
         text = [*codec.output_vocabulary.ids_of(tokens.get("tgt", tokens["src"])), codec.end_id]
         opening = codec.opening(self._configs[span.corpus].tgt_lang)
         if codec.translates:
-            return _Example(first, [*opening, *text], objection)
+            return _Example(first, [*opening, *text], rejection)
         if pipeline.marks_prompts and "tgt" not in tokens:
-            # Trained whole, a line with no marked end would teach the model its prompt.
+            # Trained in full, a line with no marked end would teach the model its prompt.
             first, text = text[: prompt_length or 0], text[prompt_length or 0 :]
-            objection = NO_RESPONSE if prompt_length is None else objection
+            rejection = NO_RESPONSE if prompt_length is None else rejection
         masks = (
             record.conversation is not None if self.rules.masks_prompts is None else self.rules.masks_prompts
         )
-        return _Example([], [*opening, *(map(mask_token, first) if masks else first), *text], objection)
+        return _Example([], [*opening, *(map(mask_token, first) if masks else first), *text], rejection)
 
-    def _fitted(self, example: _Example, span: Span, record: Record, drops: Drops) -> Row | None:
-        """A text that is cut short did not end there, so it loses its end token too."""
+    def _fit_to_limit(self, example: _Example, span: Span, record: Record, drops: Drops) -> Row | None:
+        """Applies the length limit. A truncated text did not end there, so it loses its end token too."""
         codec, rules, language = self.codec, self.rules, self._configs[span.corpus].src_lang
         options = codec.options.huggingface_tokenize if isinstance(codec, HFCodec) else None
         asked = options.max_length if options and rules.seed is not None else None
@@ -322,3 +259,61 @@ class Encoder:
             return None
         source = codec.framed_source(example.source, language, limit) if codec.translates else []
         return Row(source, row.opener, row.labels[:limit])
+
+
+def _no_template_hint(codec: TextCodec) -> str:
+    """Only a Hugging Face tokenizer takes a recipe's `chat_template`, so the fix depends on the codec."""
+    if isinstance(codec, HFCodec):
+        return "this model has no chat template; give one with the recipe's chat_template"
+    return (
+        "this model has no chat template, and only a Hugging Face tokenizer can be given one; use a table of"
+        " prompts and responses alone, or a model that is published or was trained with huggingface_tokenize"
+    )
+
+
+def _check_corpus_kind(corpus: Corpus, codec: TextCodec) -> None:
+    """Refuses a corpus that the model cannot read, before any of it is encoded."""
+    where, config = f"corpus {corpus.name}", corpus.config
+    if codec.translates and corpus.layout not in ("pairs", "prompts"):
+        fault = f"{corpus.describe_files()} holds {corpus.layout}, but a translation model needs pairs"
+        raise UserError(f"{where}: {fault}; name their columns with `fields: {{src: ..., tgt: ...}}`")
+    if corpus.layout == "conversations" and codec.chat is None:
+        raise UserError(
+            f"{where}: {corpus.describe_files()} holds conversations, but {_no_template_hint(codec)}"
+        )
+    if codec.languages or "normalize" not in corpus.transforms:
+        languages = {f"data.{corpus.name}.{key}": getattr(config, key) for key in ("src_lang", "tgt_lang")}
+        check_languages(codec, languages)
+    if codec.chat and corpus.layout in ("prompts", "conversations"):
+        for name in codec.pipeline(corpus.transforms, config).non_filters:
+            logger.warning("%s: %s has no effect on what goes through the chat template", where, name)
+
+
+def _check_language_is_used(key: str, codec: TextCodec) -> None:
+    """A corpus's language still decides how it is scored. A flag's would be taken for a choice."""
+    if key.startswith("--"):
+        hint = (
+            "choose by its tag, with --src-prefix or --tgt-prefix"
+            if "prefix" in codec.transforms
+            else "leave it out"
+        )
+        raise UserError(f"{key} cannot act, as this model has no language tokens; {hint}")
+    if not (codec.translates and key.endswith("tgt_lang")):
+        logger.warning("%s has no effect: this model has no language tokens", key)
+
+
+def check_languages(codec: TextCodec, languages: dict[str, str | None]) -> None:
+    """Checks languages against the model's. Each is keyed by the option or flag that gave it."""
+    known = codec.languages
+    for key, language in languages.items():
+        if language and not known:
+            _check_language_is_used(key, codec)
+        elif known and language not in known:
+            fault = (
+                f"is `{language}`, which this model lacks"
+                if language
+                else "is needed by this multilingual model"
+            )
+            begun = [each for each in known if language and each.lower().startswith(language.lower()[:3])]
+            some = f"its languages are spelt as in {', '.join((begun or list(known))[:4])}"
+            raise UserError(f"{key} {fault}; {(language and did_you_mean(language, known)) or some}")

@@ -1,4 +1,4 @@
-"""A corpus as validation and `evaluate` read it: whole, in order, with no sampling and no filters."""
+"""A corpus as validation and `evaluate` read it: in full, in order, with no sampling and no filters."""
 
 import logging
 import math
@@ -22,9 +22,9 @@ _SPANS_AT_ONCE = 64
 
 
 class EvalSet:
-    """With `most_tokens`, it ends with the row that reaches that many target tokens.
+    """An evaluation corpus. With `most_tokens`, it ends with the row that reaches that many target tokens.
 
-    `divide` may be set to cut each batch into parts that fit in memory.
+    `divide` may be set to split each batch into parts that fit in memory.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class EvalSet:
         masks_prompts: bool | None = None,
         most_tokens: int | None = None,
     ) -> None:
-        self._most_tokens = most_tokens or math.inf
+        self._max_tokens = most_tokens or math.inf
         self.corpus = corpus
         self._encoder = Encoder(codec, [corpus], EncodingRules(context_length, masks_prompts=masks_prompts))
         self._rule = rule
@@ -62,29 +62,29 @@ class EvalSet:
         )
 
     def batches(self, comm: Comm = SINGLE_PROCESS, data_rank: DataRank = SINGLE_PROCESS) -> Iterator[Batch]:
-        """Those that fall to `data_rank`. `comm` divide the tokenizing, which changes no batch."""
+        """The batches of `data_rank`. The ranks of `comm` share the tokenizing, which changes no batch."""
         codec, name, window = self._encoder.codec, self.corpus.name, self._encoder.rules.length_limit
-        spans, drops, alarms = self.corpus.in_order("valid"), Drops(), dict[str, str]()
-        room = self._most_tokens
-        while room > 0 and (some := list(islice(spans, _SPANS_AT_ONCE))):
+        spans, drops, warnings = self.corpus.in_order("valid"), Drops(), dict[str, str]()
+        tokens_left = self._max_tokens
+        while tokens_left > 0 and (some := list(islice(spans, _SPANS_AT_ONCE))):
             encoded = all_gather_spans(map(self._encoder.encode, comm.share(some)), comm)
             bucket = build_bucket(encoded, {name: self.corpus}, window, codec)
             drops.update(bucket.drops[name])
             self._encoder.check_bad_rows(name, drops)
-            alarms.update(bucket.alarms(codec))
+            warnings.update(bucket.unknown_warnings(codec))
             sources, targets = bucket.rows.source.lengths, bucket.rows.labels.lengths
-            rows = int((targets.cumsum() - targets < room).sum())
-            room -= int(targets.sum())
+            rows = int((targets.cumsum() - targets < tokens_left).sum())
+            tokens_left -= int(targets.sum())
             for indices in data_rank.share(cut_batches(sources[:rows], targets[:rows], self._rule)):
                 yield from self.divide(bucket.rows.batch(indices))
         if not self._has_warned:
             self._has_warned = True
-            self._warn(drops, alarms)
+            self._warn(drops, warnings)
 
-    def _warn(self, drops: Drops, alarms: dict[str, str]) -> None:
+    def _warn(self, drops: Drops, warnings: dict[str, str]) -> None:
         window = self._encoder.rules.length_limit
-        for where, alarm in alarms.items():
-            logger.warning("%s: %s", where, alarm)
+        for where, warning in warnings.items():
+            logger.warning("%s: %s", where, warning)
         fates = {
             BAD: "leaves out {} in bad rows",
             EMPTY: "leaves out {} with an empty line",

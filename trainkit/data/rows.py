@@ -41,7 +41,7 @@ class Ragged:
 
 
 def mask_token(token: int) -> int:
-    """How a row keeps a token that is read but carries no loss: as a negative number."""
+    """Marks a token as carrying no loss, by storing it as a negative number."""
     return ~token
 
 

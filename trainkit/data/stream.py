@@ -52,7 +52,7 @@ class CutBucket:
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _MicroBatch:
     """A micro-batch's counts and the cursor after it. Only the rank that computes it builds `batch`."""
 
     batch: Batch | None
@@ -66,7 +66,7 @@ class _Slot:
 class DataStream:
     """Every step's batches, as a pure function of the recipe, the data and a cursor.
 
-    `comm` divide the tokenizing, which changes nothing in the stream.
+    The ranks of `comm` share the tokenizing, which changes nothing in the stream.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class DataStream:
         )
         self._encoder = Encoder(codec, corpora, rules)
         self._workers = Workers(self._encoder, training.num_workers)
-        self._announced: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()
         self._peeked: list[CutBucket] = []
 
     def __enter__(self) -> Self:
@@ -108,7 +108,7 @@ class DataStream:
 
     @property
     def fingerprint(self) -> str:
-        """Covers all that decides a bucket's batches. While it holds, a cursor's offset keeps its meaning."""
+        """A digest of all that decides a bucket's batches. A cursor's offset is valid while it holds."""
         training, options = self._recipe.training, self._recipe.transforms_configs
         corpora = [
             (
@@ -120,20 +120,20 @@ class DataStream:
             )
             for name, corpus in self._corpora.items()
         ]
-        rope = (self._mix.weights, training.passes is None) if len(corpora) > 1 else None
+        mixing = (self._mix.weights, training.passes is None) if len(corpora) > 1 else None
         buckets = self._mix.bucket_size, training.bucket_size_init, training.bucket_size_increment
         rules = self._encoder.rules
-        cutting = self._rule.size, self._rule.unit, self._rule.multiple, rules.length_limit, rules.truncates
+        batching = self._rule.size, self._rule.unit, self._rule.multiple, rules.length_limit, rules.truncates
         transforms = [options.sentencepiece.sampling(side) for side in self._recipe.sides]
         transforms.append((options.filtertoolong.src_seq_length, options.filtertoolong.tgt_seq_length))
-        parts = corpora, rope, buckets, cutting, transforms, rules.seed, self._recipe.context_length
+        parts = corpora, mixing, buckets, batching, transforms, rules.seed, self._recipe.context_length
         thresholds = [rules.score_threshold for each in self._corpora.values() if each.config.has_scores]
         settings = (options.settings(each.transforms, each.config) for each in self._corpora.values())
         later = *self._framing(), *thresholds, *filter(None, settings)
         return hashlib.sha256(repr((*parts, *later)).encode()).hexdigest()
 
     def _framing(self) -> list[object]:
-        """Empty for a run that has none of this, whose stored fingerprint must go on matching."""
+        """The chat settings. Empty for a run without any, whose stored fingerprint must still match."""
         codec, options = self._codec, self._recipe.transforms_configs.huggingface_tokenize
         masks = [self._encoder.rules.masks_prompts] if self._recipe.reads_prompts else []
         if not isinstance(codec, HFCodec):
@@ -165,7 +165,7 @@ class DataStream:
                 )
 
     def account_for_drops(self, cursor: Cursor) -> None:
-        """Those of the open bucket, which is kept for the next reader."""
+        """Reports the drops of the cursor's bucket, which is kept for the next reader."""
         if bucket := next(self.buckets(cursor), None):
             self._peeked, read = [bucket], Counter(bucket.end.read) - Counter(cursor.read)
             limit = self._encoder.rules.length_limit
@@ -178,7 +178,7 @@ class DataStream:
         """From the cursor's open bucket on, until the data ends."""
         while shares := self._mix.shares(cursor.bucket, cursor.read):
             is_peeked = self._peeked and self._peeked[0].start == cursor
-            bucket = self._peeked.pop() if is_peeked else self._cut(cursor, shares)
+            bucket = self._peeked.pop() if is_peeked else self._build_bucket(cursor, shares)
             cursor = bucket.end
             yield bucket
             del bucket  # Two buckets at once would double the stream's memory.
@@ -207,8 +207,8 @@ class DataStream:
         """Step n is the next `size_at(n)` micro-batches. Only the data's last step may have fewer."""
         filler = Batch.filler(has_source=self._codec.translates)
         places = (place for number in count(first_number) for place in range(size_at(number)))
-        slots = self._slots(cursor, (place % data_rank.size == data_rank.rank for place in places))
-        # Looking one ahead tells whether the data ends, and is skipped when it cannot.
+        slots = self._micro_batches(cursor, (place % data_rank.size == data_rank.rank for place in places))
+        # Looking one ahead shows whether the data ends, and is skipped when it cannot.
         looks_ahead = self._recipe.training.passes is not None
         upcoming = list(islice(slots, int(looks_ahead)))
         for number in count(first_number):
@@ -217,10 +217,10 @@ class DataStream:
             if not taken:
                 return
             indices = range(data_rank.rank, -(-len(taken) // data_rank.size) * data_rank.size, data_rank.size)
-            own = [slot.batch for slot in taken if slot.batch]
+            local = [slot.batch for slot in taken if slot.batch]
             yield Step(
                 number,
-                own + [filler] * (len(indices) - len(own)),
+                local + [filler] * (len(indices) - len(local)),
                 indices,
                 sum(slot.tokens for slot in taken),
                 sum(slot.rows for slot in taken),
@@ -239,17 +239,17 @@ class DataStream:
             left -= size_at(number)
         return number
 
-    def _slots(self, cursor: Cursor, is_own: Iterator[bool]) -> Iterator[_Slot]:
+    def _micro_batches(self, cursor: Cursor, is_local: Iterator[bool]) -> Iterator[_MicroBatch]:
         for bucket in self.buckets(cursor):
             rows = bucket.content.rows
             for offset, indices in enumerate(bucket.batches[bucket.start.offset :], bucket.start.offset + 1):
                 after = bucket.end if offset == len(bucket.batches) else replace(bucket.start, offset=offset)
-                batch = rows.batch(indices) if next(is_own) else None
+                batch = rows.batch(indices) if next(is_local) else None
                 counts = rows.supervised_tokens(indices), len(indices), rows.scored_sequences(indices)
-                yield _Slot(batch, *counts, after, bucket.end.dropped)
+                yield _MicroBatch(batch, *counts, after, bucket.end.dropped)
             del bucket, rows
 
-    def _cut(self, cursor: Cursor, shares: dict[str, int]) -> CutBucket:
+    def _build_bucket(self, cursor: Cursor, shares: dict[str, int]) -> CutBucket:
         seed, read = self._recipe.seed, Counter(cursor.read)
         spans = (
             span
@@ -262,7 +262,7 @@ class DataStream:
         bucket = build_bucket(encoded, self._corpora, self._recipe.context_length, self._codec, first_line)
         for name, drops in bucket.drops.items():
             self._encoder.check_bad_rows(name, drops)
-        self._announce(bucket)
+        self._warn_once(bucket)
         rows = bucket.rows
         ties = permutation(len(rows), seed, "ties", cursor.bucket)
         batches = cut_batches(rows.source.lengths, rows.labels.lengths, self._rule, ties)
@@ -274,18 +274,18 @@ class DataStream:
         end = Cursor(cursor.bucket + 1, 0, dict(read + Counter(shares)), dropped)
         return CutBucket(bucket, batches, cursor, end)
 
-    def _announce(self, bucket: Bucket) -> None:
-        """Says once for each corpus and reason that text is lost, with the first case."""
-        for where, alarm in bucket.alarms(self._codec):
-            if (where, "unknown") not in self._announced:
-                self._announced.add((where, "unknown"))
-                logger.warning("%s: %s", where, alarm)
-        for name, own in bucket.drops.items():
-            for reason, where in own.firsts.items():
+    def _warn_once(self, bucket: Bucket) -> None:
+        """Warns once for each corpus and reason that text is lost, with the first case."""
+        for where, warning in bucket.unknown_warnings(self._codec):
+            if (where, "unknown") not in self._warned:
+                self._warned.add((where, "unknown"))
+                logger.warning("%s: %s", where, warning)
+        for name, drops in bucket.drops.items():
+            for reason, where in drops.firsts.items():
                 is_silenced = reason == EMPTY and self._recipe.skip_empty_level == "silent"
-                if not is_silenced and (name, reason) not in self._announced:
-                    self._announced.add((name, reason))
-                    where = own.faults[0] if reason == BAD else where
+                if not is_silenced and (name, reason) not in self._warned:
+                    self._warned.add((name, reason))
+                    where = drops.faults[0] if reason == BAD else where
                     logger.warning("%s: this example, and any like it, is %s", where, self._explain(reason))
 
     def _explain(self, reason: str) -> str:

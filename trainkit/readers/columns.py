@@ -1,4 +1,4 @@
-"""Finds a row's columns by name, and their roles: as `fields` says, or as their names show."""
+"""Looks up a row's columns by name, and assigns their roles, from `fields` or from known layouts."""
 
 import json
 import unicodedata
@@ -10,15 +10,50 @@ from trainkit.errors import UserError
 from trainkit.options import did_you_mean
 from trainkit.readers.json import as_text
 
-# Finding a row's column by the name that a person would write for it.
-
-
 _ABSENT = object()
 _NAMES_SHOWN = 30
+
+ROLES = ("src", "tgt", "text", "prompt", "response", "messages")
+OPTIONAL_ROLES = ("system", "tools", "score", "reasoning", "history")
+KNOWN_COLUMNS = (*ROLES, "conversations", "conversation", "instruction", "output", "completion")
+"""The column names of the layouts that `detect_roles` knows."""
+
+ColumnRoles = Mapping[str, str]
+"""Columns by role. A detected layout may also have Alpaca's `input`, and an `unread_input`."""
+
+_COMPANIONS = {
+    "messages": {"system", "tools", "reasoning"},
+    "prompt": {"response", "system", "tools", "reasoning", "history"},
+    "src": {"tgt"},
+    "text": set(),
+}
+_REPLIES = ("output", "response", "completion", "answer")
+# The values by which a column says that a row must not be trained on.
+_DO_NOT_TRAIN = {
+    **dict.fromkeys(("train", "trainable", "loss"), ("false", "0", "0.0")),
+    **dict.fromkeys(("weight", "loss_weight", "sample_weight"), ("false", "0", "0.0")),
+    **dict.fromkeys(("mask", "masked"), ("true", "1")),
+    "label": ("false",),
+}
+_ATTACHMENTS = (
+    "image",
+    "images",
+    "audio",
+    "audios",
+    "video",
+    "videos",
+    "documents",
+    "chat_template_kwargs",
+    "loss_mask",
+)
+_EMPTY_CELLS = ("none", "", "nan", "null", "[]", "{}")
+_OTHER_NAMES_OF_TGT = ("target", "trg", "tar", "ref", "reference", "translation")
 
 
 @dataclass(frozen=True)
 class Row:
+    """A table's row. Names match in any letter case, and `a.b` reaches into an object."""
+
     cells: dict[str, Any]
     where: str
 
@@ -80,43 +115,6 @@ def _names(cells: dict[str, Any]) -> Iterator[str]:
             yield name
 
 
-ROLES = ("src", "tgt", "text", "prompt", "response", "messages")
-OPTIONAL_ROLES = ("system", "tools", "score", "reasoning", "history")
-KNOWN_COLUMNS = (*ROLES, "conversations", "conversation", "instruction", "output", "completion")
-"""The names by which `recognise` knows a layout."""
-
-ColumnRoles = Mapping[str, str]
-"""Columns by role. A recognised layout may also have Alpaca's `input`, and an `unread_input`."""
-
-_COMPANIONS = {
-    "messages": {"system", "tools", "reasoning"},
-    "prompt": {"response", "system", "tools", "reasoning", "history"},
-    "src": {"tgt"},
-    "text": set(),
-}
-_REPLIES = ("output", "response", "completion", "answer")
-# The values by which a column says that a row is no example to follow.
-_SAYS_NO = {
-    **dict.fromkeys(("train", "trainable", "loss"), ("false", "0", "0.0")),
-    **dict.fromkeys(("weight", "loss_weight", "sample_weight"), ("false", "0", "0.0")),
-    **dict.fromkeys(("mask", "masked"), ("true", "1")),
-    "label": ("false",),
-}
-_ATTACHMENTS = (
-    "image",
-    "images",
-    "audio",
-    "audios",
-    "video",
-    "videos",
-    "documents",
-    "chat_template_kwargs",
-    "loss_mask",
-)
-_EMPTY_CELLS = ("none", "", "nan", "null", "[]", "{}")
-_OTHER_NAMES_OF_TGT = ("target", "trg", "tar", "ref", "reference", "translation")
-
-
 def check_fields(fields: ColumnRoles, where: str, *, needs_reply: bool) -> None:
     known = ROLES + OPTIONAL_ROLES
     for role in fields:
@@ -130,8 +128,8 @@ def check_fields(fields: ColumnRoles, where: str, *, needs_reply: bool) -> None:
         raise UserError(f"{where}: the roles in `fields` ({', '.join(fields)}) make no example; {hint}")
 
 
-def recognise(row: Row, *, needs_reply: bool) -> ColumnRoles:
-    """Looks at the columns' names alone. `text` is often a rendering of the others, so it yields to them."""
+def detect_roles(row: Row, *, needs_reply: bool) -> ColumnRoles:
+    """Assigns roles by column names alone. `text` often renders the others, so they win over it."""
     if messages := _first(row, "messages", "conversations", "conversation"):
         return {"messages": messages, **_chat_columns(row)}
     if row.has("instruction") and row.has("output"):
@@ -153,7 +151,7 @@ def recognise(row: Row, *, needs_reply: bool) -> ColumnRoles:
         return {"text": "text"}
     if row.has("src") and not (needs_reply and _first(row, "text", *_OTHER_NAMES_OF_TGT)):
         return {"src": "src"}
-    raise _unrecognised(row)
+    raise _unknown_layout_error(row)
 
 
 def _first(row: Row, *names: str) -> str | None:
@@ -185,7 +183,7 @@ def _alpaca(row: Row) -> ColumnRoles:
     return {"prompt": "instruction", "input": _input_column(row), "response": reply, **_chat_columns(row)}
 
 
-def _unrecognised(row: Row) -> UserError:
+def _unknown_layout_error(row: Row) -> UserError:
     (name, value), *others = row.cells.items()
     if not others and isinstance(value, list) and value and isinstance(value[0], dict):
         hint = (
@@ -193,11 +191,11 @@ def _unrecognised(row: Row) -> UserError:
         )
         return UserError(f"{row.where}: the only column, `{name}`, is a list of objects; {hint}")
     found = f"the columns {row.listing()} fit no known layout"
-    return UserError(f"{row.where}: {found}; {_suggestion(row)}")
+    return UserError(f"{row.where}: {found}; {_suggest_fields(row)}")
 
 
-def _suggestion(row: Row) -> str:
-    """It leaves out no column of text, which whoever copies it would lose unawares."""
+def _suggest_fields(row: Row) -> str:
+    """A hint for `fields`. It omits no text column, which a user who copies it would silently lose."""
     names = [name for name in row.names() if name.strip()]
     texts = [name for name in names if isinstance(row.get(name), str) and not _is_identifier(name)] or names
     system = next((name for name in texts if normalize_column_name(name).startswith("system")), None)
@@ -233,11 +231,11 @@ def unread_columns(row: Row, layout: ColumnRoles) -> list[str]:
 
 
 def check_unread_columns(row: Row, columns: list[str]) -> None:
-    """For the unread `columns` of a prompt or a conversation."""
+    """Refuses a prompt or conversation whose unread `columns` change what it means."""
     for name in columns:
         value, key = row.cells[name], normalize_column_name(name)
         text = str(value).strip().lower()
-        if text not in _EMPTY_CELLS and (key in _ATTACHMENTS or text in _SAYS_NO.get(key, ())):
+        if text not in _EMPTY_CELLS and (key in _ATTACHMENTS or text in _DO_NOT_TRAIN.get(key, ())):
             hint = "remove such rows, or name the columns in `fields` to train on them without it"
             raise UserError(f"{row.where}: its `{name}` changes what this row means, and is not read; {hint}")
 

@@ -1,4 +1,4 @@
-"""Messages and tools, from the spellings of data sets to the one that chat templates take."""
+"""Normalizes data sets' messages and tools to the OpenAI format that chat templates take."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ _UNTRAINED_HINT = "use `weight: 0` to leave a whole turn untrained, or remove it
 
 
 def conversation(value: Any, where: str) -> list[Message]:
-    """Normalises a list of messages, or its JSON, into new ones. It need not hold a reply."""
+    """Returns normalized copies of a list of messages, or of its JSON. It need not hold a reply."""
     turns = parse_json_cell(value, where, "the list of messages")
     if not isinstance(turns, list | tuple) or not turns:
         found = "empty" if isinstance(turns, list | tuple) else describe_value(turns)
@@ -54,7 +54,7 @@ def is_trained(message: Message) -> bool:
 
 
 def tool_schemas(value: Any, where: str) -> list[dict[str, Any]]:
-    """Normalises a list of tools, or its JSON."""
+    """Normalizes a list of tools, or its JSON."""
     tools = [_tool_schema(tool, where) for tool in _objects(value, where, "`tools`")]
     check_storable(tools, where)
     return tools
@@ -127,7 +127,7 @@ def _check_part_flags(content: Any, role: str, trains: bool, where: str) -> None
 
 
 def _is_object(content: Any) -> bool:
-    """As opposed to text, or a list of its parts."""
+    """Whether it is structured data, as opposed to text or a list of content parts."""
     if not isinstance(content, list):
         return isinstance(content, dict)
     kinds = (each.get("type") if isinstance(each, dict) else None for each in content)

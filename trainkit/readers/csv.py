@@ -17,24 +17,52 @@ from trainkit.readers.lines import read_lines
 
 logger = logging.getLogger(__name__)
 
-# Finds the header of a CSV or TSV file, which may stand below a title, and the delimiter that it uses.
-
 
 MAX_TITLE_LINES = 30
 
-QUOTED = r'"(?:[^"]++|"")*+"'
-QUOTED_CELL = re.compile(QUOTED)
+_QUOTED = r'"(?:[^"]++|"")*+"'
+QUOTED_CELL = re.compile(_QUOTED)
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _USUAL_DELIMITERS = (",", ";", "\t")
 _DELIMITERS = (*_USUAL_DELIMITERS, "|")
-# In a table of one column, nothing but its name tells the header from a row. It is not sought far down.
-_MOST_TITLES_OVER_ONE_COLUMN = 2
+# In a table of one column, only its name marks the header, so the search stops early.
+_MAX_TITLES_OVER_ONE_COLUMN = 2
+
+# `csv` lets a quote stand in an unquoted cell, but a program that quotes its cells never writes one.
+_QUOTED_TSV_ROW = re.compile(rf'(?:{_QUOTED}|[^"\t]*+)(?:\t(?:{_QUOTED}|[^"\t]*+))*+[\r\n]*')
+_LONE_CR = "a lone CR stands in this line; save the file with LF or CRLF line ends"
+# A title or a header is short. This much of each line is enough to tell them apart.
+_OPENING_CHARACTERS = 2**16
+
+Lines = Iterator[tuple[int, str]]
+Records = Iterator[tuple[int, list[str]]]
+Rows = Iterator[tuple[int, dict[str, str] | UserError]]
+
+
+def read_delimited(path: Path, sought: Collection[str], *, is_tsv: bool) -> Rows:
+    """Yields (line, row), or a broken row's error. `sought` has names that the header may hold."""
+    # The limit is process-wide, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    filled = ((number, line[:_OPENING_CHARACTERS]) for number, line in _lines(path) if line.strip(" \t,;"))
+    header = _find_header(list(islice(filled, MAX_TITLE_LINES + 1)), sought, str(path), is_tsv=is_tsv)
+    if header is None:
+        return
+    if header.title_line:
+        logger.info("%s:%d: taking this line for the header, and those above for a title", path, header.line)
+    if header.is_hinted or not is_tsv or header.delimiter != "\t":
+        yield from _csv(path, header)
+    elif _tsv_is_quoted(path, header.line):
+        yield from _quoted_tsv(path, header.line)
+    else:
+        yield from _named_rows(
+            path, _raw_records(path, header.line), "remove tabs and line breaks from inside cells"
+        )
 
 
 @dataclass(frozen=True)
-class Header:
-    """`is_hinted` says that a `sep=` line named the delimiter. `title_line` is 0 if there is no title."""
+class _Header:
+    """The header line. `is_hinted`: a `sep=` line named the delimiter. `title_line` is 0 with no title."""
 
     line: int
     text: str
@@ -58,9 +86,9 @@ class _Line:
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def find_header(
+def _find_header(
     opening: Sequence[tuple[int, str]], sought: Collection[str], name: str, *, is_tsv: bool
-) -> Header | None:
+) -> _Header | None:
     """`opening` has the file's first lines that are not blank, by number. None if there are no cells.
 
     The header is the first line, unless that looks like a title and a later one names more `sought` columns.
@@ -81,7 +109,7 @@ def find_header(
         if not hint and not is_tsv:
             _check_delimiter(chosen.text, f"{name}:{chosen.number}")
     title_line = 0 if chosen is lines[0] else lines[0].number
-    return Header(chosen.number, chosen.text, chosen.delimiter, bool(hint), title_line)
+    return _Header(chosen.number, chosen.text, chosen.delimiter, bool(hint), title_line)
 
 
 def _candidates(lines: list[_Line]) -> Iterator[_Line]:
@@ -92,20 +120,20 @@ def _candidates(lines: list[_Line]) -> Iterator[_Line]:
         if (above.known and above.filled > 1) or above.text.count('"') % 2:
             return
         stands_apart = line.number > above.number + 1 or (
-            widest == 1 and place <= _MOST_TITLES_OVER_ONE_COLUMN
+            widest == 1 and place <= _MAX_TITLES_OVER_ONE_COLUMN
         )
         if line.filled > widest or (line.filled == widest and stands_apart):
             yield line
 
 
 def _delimiters(text: str, is_tsv: bool) -> list[str]:
-    """The likeliest first."""
+    """The candidate delimiters, the likeliest first."""
     ranked = sorted(_USUAL_DELIMITERS, key=QUOTED_CELL.sub("", text).count, reverse=True)
     return list(dict.fromkeys([*(["\t"] if is_tsv else []), *ranked, *_DELIMITERS]))
 
 
 def _split(number: int, text: str, delimiters: list[str], names: set[str]) -> _Line:
-    """At the delimiter that gives most of the sought names, or else at the first."""
+    """Splits at the delimiter that gives most of the sought names, or else at the first."""
     ways = []
     for delimiter in delimiters:
         cells = next(csv.reader([text.replace("\r", " ")], delimiter=delimiter, skipinitialspace=True))
@@ -123,47 +151,16 @@ def _check_delimiter(header: str, where: str) -> None:
         raise UserError(f"{where}: the header may be split at {best!r} or at {second!r}; {hint}")
 
 
-# `csv` lets a quote stand in an unquoted cell, but a program that quotes its cells never writes one.
-_QUOTED_TSV_ROW = re.compile(rf'(?:{QUOTED}|[^"\t]*+)(?:\t(?:{QUOTED}|[^"\t]*+))*+[\r\n]*')
-_LONE_CR = "a lone CR stands in this line; save the file with LF or CRLF line ends"
-# A title or a header is short. This much of each line is enough to tell them apart.
-_OPENING_CHARACTERS = 2**16
-
-Lines = Iterator[tuple[int, str]]
-Records = Iterator[tuple[int, list[str]]]
-Rows = Iterator[tuple[int, dict[str, str] | UserError]]
-
-
-def read_delimited(path: Path, sought: Collection[str], *, is_tsv: bool) -> Rows:
-    """`sought` has names that the header may hold."""
-    # The limit is the whole process's, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    filled = ((number, line[:_OPENING_CHARACTERS]) for number, line in _lines(path) if line.strip(" \t,;"))
-    header = find_header(list(islice(filled, MAX_TITLE_LINES + 1)), sought, str(path), is_tsv=is_tsv)
-    if header is None:
-        return
-    if header.title_line:
-        logger.info("%s:%d: taking this line for the header, and those above for a title", path, header.line)
-    if header.is_hinted or not is_tsv or header.delimiter != "\t":
-        yield from _csv(path, header)
-    elif _tsv_is_quoted(path, header.line):
-        yield from _quoted_tsv(path, header.line)
-    else:
-        yield from _named(
-            path, _raw_records(path, header.line), "remove tabs and line breaks from inside cells"
-        )
-
-
 def _lines(path: Path, first: int = 1) -> Lines:
     return islice(enumerate(read_lines(path, keep_marks=True), start=1), first - 1, None)
 
 
-def _csv(path: Path, header: Header) -> Rows:
+def _csv(path: Path, header: _Header) -> Rows:
     text, delimiter = header.text, header.delimiter
     # A header typed as `a, b` shows that the space belongs to the delimiter.
     is_spaced = not header.is_hinted and text.count(delimiter + " ") == text.count(delimiter) > 0
     records = _quoted_records(path, _lines(path, header.line), delimiter, is_spaced=is_spaced)
-    return _named(path, records, "put quotes around a cell that holds the delimiter or a line break")
+    return _named_rows(path, records, "put quotes around a cell that holds the delimiter or a line break")
 
 
 def _raw_records(path: Path, first: int) -> Records:
@@ -172,7 +169,7 @@ def _raw_records(path: Path, first: int) -> Records:
 
 def _quoted_tsv(path: Path, first: int) -> Rows:
     records = _quoted_records(path, _lines(path, first), "\t", shape=_QUOTED_TSV_ROW)
-    return _named(path, records, "put quotes around a cell that holds a tab or a line break")
+    return _named_rows(path, records, "put quotes around a cell that holds a tab or a line break")
 
 
 def _quoted_records(
@@ -211,12 +208,12 @@ def _quoting_fault(error: csv.Error) -> str:
     return f'{found}; put the whole cell in quotes, and write a quote inside it as ""'
 
 
-def _filled(records: Records) -> Records:
+def _non_blank(records: Records) -> Records:
     return ((number, cells) for number, cells in records if any(cell.strip() for cell in cells))
 
 
-def _named(path: Path, records: Records, hint: str) -> Rows:
-    records = _filled(records)
+def _named_rows(path: Path, records: Records, hint: str) -> Rows:
+    records = _non_blank(records)
     header_line, header = next(records, (0, []))
     names = _column_names(header, f"{path}:{header_line}")
     for number, cells in records:
@@ -251,7 +248,7 @@ def _column_names(header: list[str], where: str) -> list[str]:
 
 def _tsv_is_quoted(path: Path, first: int) -> bool:
     """Whether quotes wrap cells or are part of the text. Any row may settle it, so all are read."""
-    records = _filled(_raw_records(path, first))
+    records = _non_blank(_raw_records(path, first))
     _, header = next(records, (0, []))
     if any(map(QUOTED_CELL.fullmatch, header)):
         return True

@@ -1,4 +1,4 @@
-"""The examples in a table, in one form whatever its format and columns."""
+"""Reads a table's rows as examples, in one form whatever its file format and columns."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from trainkit.readers.columns import (
     check_fields,
     check_unread_columns,
     check_unread_replies,
-    recognise,
+    detect_roles,
     unread_columns,
 )
 from trainkit.readers.conversations import REASONING_KEYS, Message, conversation, is_trained, tool_schemas
@@ -25,30 +25,10 @@ from trainkit.readers.json import as_text, parse_json_cell, read_json
 from trainkit.readers.lines import inner_suffix
 from trainkit.readers.parquet import read_parquet
 
-# An example's score, as a line of `path_sco` or a table's cell holds it.
-
-
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 # Batches hold scores in fp32.
-_LARGEST = 3.4e38
-
-
-def read_score(value: Any, where: str) -> float:
-    """A decimal comma counts as a point, unless it could as well set off thousands."""
-    text = "" if value is None else str(value).strip().replace("\N{MINUS SIGN}", "-")
-    if not text:
-        raise UserError(f"{where}: the score is missing; write a number there, or remove the example")
-    if _THOUSANDS.fullmatch(text):
-        raise UserError(f"{where}: the comma in `{text}` may mark decimals or thousands; use a point or none")
-    is_number = isinstance(value, str | int | float | Decimal) and _NUMBER.fullmatch(text)
-    if not is_number or abs(score := float(text.replace(",", "."))) > _LARGEST:
-        raise UserError(f"{where}: a score must be one finite number, such as 0.85, not {text[:60]!r}")
-    return score
-
-
-# Files of rows with named columns: which kind a file is, and its rows.
-
+_MAX_SCORE = 3.4e38
 
 _KINDS = {
     ".jsonl": "jsonl",
@@ -59,16 +39,54 @@ _KINDS = {
     ".parquet": "parquet",
 }
 
+Example = dict[str, Any]
+
+BAD = "bad_row"
+_FAULTS_SHOWN = 50
+_MAX_LEADING_FAULTS = 100
+
+# Python's single quotes match too, so that such a cell is refused and not trained as plain text.
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:""", re.DOTALL)
+
+
+def read_examples(
+    path: Path, fields: Mapping[str, str], *, needs_reply: bool = True, skips: bool = False
+) -> Iterator[tuple[int, Example]]:
+    """Yields (line, example). Without `needs_reply`, a reply that a row lacks is left out.
+
+    Bad rows are all named at the end. With `skips`, each gives `{BAD: its fault}` instead.
+    """
+    if fields:
+        check_fields(fields, str(path), needs_reply=needs_reply)
+    reader, faults = _Reader(fields, needs_reply), list[str]()
+    try:
+        for line, cells in read_rows(path, fields.values()):
+            example = reader.example(cells, path, line)
+            if BAD in example:
+                faults.append(example[BAD])
+            if skips or not faults:
+                yield line, example
+            # So many at a file's start are not bad rows, but the wrong columns or format.
+            if len(faults) >= _MAX_LEADING_FAULTS and not reader.first_line:
+                break
+    except UserError as error:
+        raise UserError("\n".join([*faults[:_FAULTS_SHOWN], str(error)])) from error
+    if faults and not reader.first_line:
+        raise UserError(faults[0])
+    if faults and not skips:
+        raise bad_rows(faults, may_skip=needs_reply)
+    reader.check_optional_columns()
+
 
 def table_kind(path: Path) -> str | None:
     return _KINDS.get(inner_suffix(path))
 
 
 def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[int, dict[str, Any] | UserError]]:
-    """Each row that holds anything, after the line on which it begins (in Parquet, the row's number).
+    """Yields (line, row) for each row that is not blank. In Parquet, the line is the row's number.
 
-    A broken row that the next can be found after is given as its fault.
-    A header is told from a title above it by `columns`, or else by the names of the known layouts.
+    A broken row is yielded as its error, if reading can go on after it.
+    A header is distinguished from a title above it by `columns`, or else by the names of the known layouts.
     """
     kind = table_kind(path)
     if kind is None:
@@ -90,43 +108,17 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-Example = dict[str, Any]
-
-BAD = "bad_row"
-_FAULTS_SHOWN = 50
-_HOPELESS = 100
-
-# Python's single quotes match too, so that such a cell is refused and not trained as plain text.
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:""", re.DOTALL)
-
-
-def read_examples(
-    path: Path, fields: Mapping[str, str], *, needs_reply: bool = True, skips: bool = False
-) -> Iterator[tuple[int, Example]]:
-    """Each example after its line. Without `needs_reply`, a reply that a row lacks is left out.
-
-    Bad rows are all named at the end. With `skips`, each gives `{BAD: its fault}` instead.
-    """
-    if fields:
-        check_fields(fields, str(path), needs_reply=needs_reply)
-    reader, faults = _Reader(fields, needs_reply), list[str]()
-    try:
-        for line, cells in read_rows(path, fields.values()):
-            example = reader.example(cells, path, line)
-            if BAD in example:
-                faults.append(example[BAD])
-            if skips or not faults:
-                yield line, example
-            # So many at a file's start are no bad rows, but the wrong columns or format.
-            if len(faults) >= _HOPELESS and not reader.first_line:
-                break
-    except UserError as error:
-        raise UserError("\n".join([*faults[:_FAULTS_SHOWN], str(error)])) from error
-    if faults and not reader.first_line:
-        raise UserError(faults[0])
-    if faults and not skips:
-        raise bad_rows(faults, may_skip=needs_reply)
-    reader.check_optional_columns()
+def read_score(value: Any, where: str) -> float:
+    """Parses a score. A comma is a decimal point, unless it could also separate thousands."""
+    text = "" if value is None else str(value).strip().replace("\N{MINUS SIGN}", "-")
+    if not text:
+        raise UserError(f"{where}: the score is missing; write a number there, or remove the example")
+    if _THOUSANDS.fullmatch(text):
+        raise UserError(f"{where}: the comma in `{text}` may mark decimals or thousands; use a point or none")
+    is_number = isinstance(value, str | int | float | Decimal) and _NUMBER.fullmatch(text)
+    if not is_number or abs(score := float(text.replace(",", "."))) > _MAX_SCORE:
+        raise UserError(f"{where}: a score must be one finite number, such as 0.85, not {text[:60]!r}")
+    return score
 
 
 def bad_rows(faults: Sequence[str], *, may_skip: bool = True) -> UserError:
@@ -138,15 +130,17 @@ def bad_rows(faults: Sequence[str], *, may_skip: bool = True) -> UserError:
 
 
 def first_unread_columns(path: Path) -> list[str]:
-    """Those of the first row, when its columns are recognised by name."""
+    """The first row's columns that have no role, when roles are detected by name."""
     with suppress(UserError):
         for _, cells in read_rows(path):
             if isinstance(cells, dict):
-                return unread_columns(row := Row(cells, str(path)), recognise(row, needs_reply=True))
+                return unread_columns(row := Row(cells, str(path)), detect_roles(row, needs_reply=True))
     return []
 
 
 class _Reader:
+    """Turns rows into examples, and checks that all have the first one's layout."""
+
     def __init__(self, fields: ColumnRoles, needs_reply: bool) -> None:
         self._fields = self._layout = fields
         self._needs_reply = needs_reply
@@ -175,7 +169,7 @@ class _Reader:
         fields, needs_reply, self._first = self._fields, self._needs_reply, self._first or row
         self._unseen = [name for name in self._unseen if not row.has(name)]
         if not fields.keys() - {"score"} and row.cells.keys() != self._columns:
-            self._layout, self._columns = recognise(row, needs_reply=needs_reply), row.cells.keys()
+            self._layout, self._columns = detect_roles(row, needs_reply=needs_reply), row.cells.keys()
             is_chat = needs_reply and {"messages", "prompt"} & self._layout.keys()
             self._unread = unread_columns(row, {**self._layout, **fields}) if is_chat else []
         check_unread_columns(row, self._unread)

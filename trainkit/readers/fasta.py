@@ -1,4 +1,4 @@
-"""FASTA files: telling them from text, and joining each record's lines into one sequence."""
+"""FASTA files: detecting them, and joining each record's lines into one sequence."""
 
 import codecs
 import re
@@ -22,7 +22,7 @@ _SEQUENCE_LIKE = re.compile(rb"[A-Za-z*.-][!-~]*|[ACGTUNacgtun \t]+|(?:[A-Za-z]{
 _LONGER_THAN_WORDS = re.compile(rb"[A-Za-z]{40,}")
 
 Sequences = Iterator[tuple[int, bytes]]
-"""Each record's sequence, after the number of its header's line."""
+"""For each record, its header's line number and its sequence."""
 
 
 def fasta_suffix(path: Path) -> str | None:
@@ -62,7 +62,7 @@ def _looks_like_fasta(opening: list[bytes], suffix: str) -> bool:
     if not has_header or suffix not in _TEXT_SUFFIXES:
         return has_header
     body = [line for line in lines if not line.startswith(_HEADER)]
-    # With stray text before the first header, it takes more to tell damaged FASTA from a list of words.
+    # With stray text before the first header, damaged FASTA is harder to distinguish from a word list.
     pattern = _SEQUENCE_LIKE if lines[0].startswith(_HEADER) else _LONGER_THAN_WORDS
     return 2 * sum(pattern.fullmatch(line) is not None for line in body) > len(body)
 

@@ -11,16 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.readers.lines import ChunkReader, inner_suffix
-
-# JSON values, without the leniencies of `json` that would lose or damage text.
-
+from trainkit.readers.lines import LineReader, inner_suffix
 
 MAX_DEPTH = 64
-TOO_DEEP = f"lists and objects are nested over {MAX_DEPTH} levels deep here; flatten them, or remove the row"
+_TOO_DEEP = f"lists and objects are nested over {MAX_DEPTH} levels deep here; flatten them, or remove the row"
+
+MAX_ROW_CHARACTERS = 32 * 2**20
+
+# Files that were joined end to end keep their byte-order marks in the middle.
+_CONTENT = re.compile(r"[^\s\ufeff]")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+# When the buffer ends inside `-Infinity` or a pair of `\u` escapes, the fault is placed at their start.
+_LONGEST_TOKEN = 12
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
         if key in result:
@@ -38,7 +43,22 @@ class _Float(float):
         self.text = text
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_Float)
+DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=_Float)
+
+
+def read_json(path: Path) -> Iterator[tuple[int, dict[str, Any] | UserError]]:
+    """Yields (line, row). While each row has had one line, a broken one is yielded as its error."""
+    cursor, is_by_line = _Cursor(path), None
+    while character := cursor.peek():
+        line = cursor.line
+        try:
+            yield from _array(cursor) if character == "[" else [cursor.row()]
+            is_by_line = is_by_line is not False and cursor.line == line
+        except _BadRow as fault:
+            if not (is_by_line or (is_by_line is None and inner_suffix(path) != ".json")) or character == "[":
+                raise
+            yield line, fault
+            cursor.skip_line()
 
 
 def parse_json_cell(value: Any, where: str, what: str) -> Any:
@@ -48,23 +68,23 @@ def parse_json_cell(value: Any, where: str, what: str) -> Any:
     try:
         result = DECODER.decode(value)
     except RecursionError as error:
-        raise UserError(f"{where}: {TOO_DEEP}") from error
+        raise UserError(f"{where}: {_TOO_DEEP}") from error
     except ValueError as error:
         hint = "write it as json.dumps does, with double quotes"
         raise UserError(f"{where}: {what} is not valid JSON ({error}); {hint}") from error
-    check_depth(result, where)
+    _check_depth(result, where)
     check_storable(result, where)
     return result
 
 
-def check_depth(value: Any, where: str) -> None:
+def _check_depth(value: Any, where: str) -> None:
     """Templates and encoders recurse, and would fail far from the row that is to blame."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if not (holders := [each for each in level if isinstance(each, dict | list)]):
             return
         level = [item for each in holders for item in (each.values() if isinstance(each, dict) else each)]
-    raise UserError(f"{where}: {TOO_DEEP}")
+    raise UserError(f"{where}: {_TOO_DEEP}")
 
 
 def check_storable(value: Any, where: str) -> None:
@@ -103,32 +123,8 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, Decimal) or (isinstance(value, float) and math.isfinite(value))
 
 
-MAX_ROW_CHARACTERS = 32 * 2**20
-
-# Files that were joined end to end keep their byte-order marks in the middle.
-_CONTENT = re.compile(r"[^\s\ufeff]")
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-# When the buffer ends inside `-Infinity` or a pair of `\u` escapes, the fault is placed at their start.
-_LONGEST_TOKEN = 12
-
-
 class _BadRow(UserError):
     """The fault is in this row alone, and the reader is still at its start."""
-
-
-def read_json(path: Path) -> Iterator[tuple[int, dict[str, Any] | UserError]]:
-    """While rows have had a line each, a broken one is given as its fault."""
-    cursor, is_by_line = _Cursor(path), None
-    while character := cursor.peek():
-        line = cursor.line
-        try:
-            yield from _array(cursor) if character == "[" else [cursor.row()]
-            is_by_line = is_by_line is not False and cursor.line == line
-        except _BadRow as fault:
-            if not (is_by_line or (is_by_line is None and inner_suffix(path) != ".json")) or character == "[":
-                raise
-            yield line, fault
-            cursor.skip_line()
 
 
 def _array(cursor: "_Cursor") -> Iterator[tuple[int, dict[str, Any]]]:
@@ -146,7 +142,7 @@ def _array(cursor: "_Cursor") -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 class _Cursor:
-    """A place in a file, of which only the row at hand and a little more is in memory."""
+    """A position in a file, of which little more than the current row is in memory."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -183,7 +179,7 @@ class _Cursor:
         line = self.line
         row, end = self._decode()
         if self._buffer.count("{", self._at, end) + self._buffer.count("[", self._at, end) > MAX_DEPTH:
-            check_depth(row, f"{self._path}:{line}")
+            _check_depth(row, f"{self._path}:{line}")
         if _SURROGATE_ESCAPE.search(self._buffer, self._at, end):
             check_storable(row, f"{self._path}:{line}")
         self._move_to(end)
@@ -194,13 +190,13 @@ class _Cursor:
             try:
                 row, end = DECODER.raw_decode(self._buffer, self._at)
             except JSONDecodeError as error:
-                if not _may_be_cut_short(error):
+                if not _may_be_truncated(error):
                     raise self._invalid(error) from error
                 self._check_size(len(self._buffer))
                 if not self._read_more():
                     raise self._invalid(error) from error
             except RecursionError as error:
-                raise self.error(TOO_DEEP) from error
+                raise self.error(_TOO_DEEP) from error
             except ValueError as error:
                 raise self.error(f"{error}; mend this row or remove it", _BadRow) from error
             else:
@@ -235,14 +231,14 @@ class _Cursor:
         return size > 0
 
 
-def _may_be_cut_short(error: JSONDecodeError) -> bool:
+def _may_be_truncated(error: JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos <= _LONGEST_TOKEN
 
 
 def _decoded(path: Path) -> Iterator[str]:
     line = 1
     try:
-        for piece in codecs.iterdecode(ChunkReader(path).utf8(), "utf-8"):
+        for piece in codecs.iterdecode(LineReader(path).utf8_chunks(), "utf-8"):
             line += piece.count("\n")
             yield piece
     except UnicodeDecodeError as error:

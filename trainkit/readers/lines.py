@@ -1,4 +1,7 @@
-"""The one reader of text files: compression, encodings, line ends and limits."""
+"""Reads text files: decompression, encodings, line ends and limits.
+
+A compressed file is recognized by its first bytes, whatever its name.
+"""
 
 import bz2
 import codecs
@@ -16,65 +19,20 @@ from typing import IO, Any
 
 from trainkit.errors import UserError
 
-# Compressed files, which are known by their first bytes whatever their names.
-
-
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
-"""What unpacking raises for a file that is damaged or cut short."""
+_READ_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+"""What decompression raises for a damaged or truncated file."""
 
-Unpacker = Callable[[IO[bytes], int], Iterator[bytes]]
+_Decompress = Callable[[IO[bytes], int], Iterator[bytes]]
 """Gives the content of a stream in pieces of at most that many bytes."""
 
 _SUFFIXES = (".gz", ".gzip", ".bgz", ".bz2", ".xz", ".zst", ".zstd")
 # Large corpora are published with `zstd --long=31`, which the library refuses by default.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-
-
-def inner_suffix(path: Path) -> str:
-    """The extension before that of any compression, in lower case."""
-    name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in _SUFFIXES else name.suffix
-
-
-def unpacker_for(head: bytes) -> Unpacker | None:
-    return next((unpacker for magic, unpacker in _UNPACKERS.items() if re.match(magic, head)), None)
-
-
-def _gzip_members(stream: IO[bytes], size: int) -> Iterator[bytes]:
-    return iter(partial(gzip.open(stream).read, size), b"")
-
-
-def _joined_streams(make_decompressor: Callable[[], Any], stream: IO[bytes], size: int) -> Iterator[bytes]:
-    """`bz2.open` and `lzma.open` end in silence at a later stream that is damaged or follows padding."""
-    decompressor, packed = None, b""
-    while packed or (packed := stream.read(size)):
-        if decompressor is None and not (packed := packed.lstrip(b"\0")):
-            continue
-        decompressor = decompressor or make_decompressor()
-        yield decompressor.decompress(packed, size)
-        while not (decompressor.needs_input or decompressor.eof):
-            yield decompressor.decompress(b"", size)
-        decompressor, packed = (None, decompressor.unused_data) if decompressor.eof else (decompressor, b"")
-    if decompressor:
-        raise EOFError("the compressed data has no end")
-
-
-_UNPACKERS: dict[bytes, Unpacker] = {
-    rb"\x1f\x8b": _gzip_members,
-    # After the header comes a block, or the end of an empty stream.
-    rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)": partial(_joined_streams, bz2.BZ2Decompressor),
-    rb"\xfd7zXZ\x00": partial(_joined_streams, lzma.LZMADecompressor),
-    # A frame, or one of those that are skipped, with which `pzstd` opens a file.
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(
-        _joined_streams, partial(zstd.ZstdDecompressor, options=_ZSTD_OPTIONS)
-    ),
-}
-
 
 MAX_LINE_BYTES = 8 * 2**20
 _CHUNK_BYTES = 2**18
@@ -89,6 +47,20 @@ _WIDE_ENCODINGS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
+
+
+def read_lines(
+    source: Path | IO[bytes], name: str | None = None, *, keep_marks: bool = False
+) -> Iterator[str]:
+    """Yields decoded lines. With `keep_marks`, a byte-order mark stays at the start of a later line."""
+    reader = LineReader(source, name)
+    return decode_each(reader, reader.name, keep_marks=keep_marks)
+
+
+def inner_suffix(path: Path) -> str:
+    """The extension before that of any compression, in lower case."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in _SUFFIXES else name.suffix
 
 
 class OverlongLineError(UserError):
@@ -113,9 +85,13 @@ class LineReader:
     def __iter__(self) -> Iterator[bytes]:
         return chain.from_iterable(self._line_groups())
 
+    def utf8_chunks(self) -> Iterator[bytes]:
+        """The text in bounded chunks, for formats with very long lines. One may end inside a character."""
+        return self._with_lf(self._as_utf8(self.raw_chunks()))
+
     def _line_groups(self) -> Iterator[list[bytes]]:
         unfinished, count = b"", 0
-        for chunk in self._with_lf(self._as_utf8(self._chunks())):
+        for chunk in self.utf8_chunks():
             *lines, unfinished = (unfinished + chunk).split(b"\n")
             if len(lines[0] if lines else unfinished) > MAX_LINE_BYTES:
                 where, limit = f"{self.name}:{count + 1}", f"{MAX_LINE_BYTES >> 20} MiB"
@@ -125,25 +101,27 @@ class LineReader:
         if unfinished:
             yield [unfinished]
 
-    def _chunks(self) -> Iterator[bytes]:
+    def raw_chunks(self) -> Iterator[bytes]:
+        """The bytes, decompressed and otherwise untouched."""
         try:
             with ExitStack() as stack:
                 stream: Any = self._source
                 if isinstance(stream, Path):
                     stream = stack.enter_context(stream.open("rb"))
-                yield from self._unpacked(stream)
-        except DAMAGE as error:
+                yield from self._decompressed(stream)
+        except _READ_ERRORS as error:
             reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
             raise UserError(f"{self.name}: cannot read this file: {reason}") from error
 
-    def _unpacked(self, stream: Any) -> Iterator[bytes]:
+    def _decompressed(self, stream: Any) -> Iterator[bytes]:
         head = stream.peek(_HEAD_BYTES) if hasattr(stream, "peek") else b""
         for magic, fault in _UNREADABLE.items():
             if head.startswith(magic):
                 raise UserError(f"{self.name}: {fault}")
-        if unpack := unpacker_for(head):
-            self.start = None
-            return _full(unpack(stream, _CHUNK_BYTES))
+        for pattern, decompress in _DECOMPRESSORS.items():
+            if re.match(pattern, head):
+                self.start = None
+                return _full_chunks(decompress(stream, _CHUNK_BYTES))
         return iter(partial(stream.read, _CHUNK_BYTES), b"")
 
     def _as_utf8(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -181,8 +159,8 @@ class LineReader:
             yield chunk.replace(b"\r", b"\n")
 
 
-def _full(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Joins short pieces, since the first chunk must be enough to tell the encoding by."""
+def _full_chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Joins short pieces, since the first chunk must be enough to detect the encoding."""
     chunk = bytearray()
     for piece in pieces:
         chunk += piece
@@ -208,28 +186,38 @@ def decode_lines(joined: bytes, name: str, first_line: int = 1) -> list[str]:
     return lines
 
 
-def read_lines(
-    source: Path | IO[bytes], name: str | None = None, *, keep_marks: bool = False
-) -> Iterator[str]:
-    """With `keep_marks`, only the file's own byte-order mark is removed, and none that starts a line."""
-    reader = LineReader(source, name)
-    return decode_each(reader, reader.name, keep_marks=keep_marks)
-
-
 def decode_each(lines: Iterable[bytes], name: str, *, keep_marks: bool = False) -> Iterator[str]:
     for number, line in enumerate(lines, start=1):
         mark = "\ufeff" if keep_marks and line.startswith(codecs.BOM_UTF8) else ""
         yield mark + decode_lines(line, name, number)[0]
 
 
-# A file in pieces of a bounded size, for formats in which one line may be the whole file.
+def _gzip_members(stream: IO[bytes], size: int) -> Iterator[bytes]:
+    return iter(partial(gzip.open(stream).read, size), b"")
 
 
-class ChunkReader(LineReader):
-    def unpacked(self) -> Iterator[bytes]:
-        """The bytes, decompressed and otherwise untouched."""
-        return self._chunks()
+def _joined_streams(make_decompressor: Callable[[], Any], stream: IO[bytes], size: int) -> Iterator[bytes]:
+    """`bz2.open` and `lzma.open` stop silently at a later stream that is damaged or follows padding."""
+    decompressor, packed = None, b""
+    while packed or (packed := stream.read(size)):
+        if decompressor is None and not (packed := packed.lstrip(b"\0")):
+            continue
+        decompressor = decompressor or make_decompressor()
+        yield decompressor.decompress(packed, size)
+        while not (decompressor.needs_input or decompressor.eof):
+            yield decompressor.decompress(b"", size)
+        decompressor, packed = (None, decompressor.unused_data) if decompressor.eof else (decompressor, b"")
+    if decompressor:
+        raise EOFError("the compressed data has no end")
 
-    def utf8(self) -> Iterator[bytes]:
-        """The bytes of the lines with their ends. A piece may stop inside a character."""
-        return self._with_lf(self._as_utf8(self._chunks()))
+
+_DECOMPRESSORS: dict[bytes, _Decompress] = {
+    rb"\x1f\x8b": _gzip_members,
+    # After the header comes a block, or the end of an empty stream.
+    rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)": partial(_joined_streams, bz2.BZ2Decompressor),
+    rb"\xfd7zXZ\x00": partial(_joined_streams, lzma.LZMADecompressor),
+    # A frame, or one of those that are skipped, with which `pzstd` opens a file.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(
+        _joined_streams, partial(zstd.ZstdDecompressor, options=_ZSTD_OPTIONS)
+    ),
+}

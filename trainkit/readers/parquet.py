@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from trainkit.errors import UserError
 from trainkit.readers.json import DECODER
-from trainkit.readers.lines import ChunkReader
+from trainkit.readers.lines import LineReader
 
 _MAGIC = b"PAR1"
 _BATCH_ROWS = 256
@@ -24,8 +24,8 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         hint = "install trainkit's `parquet` extra (`pip install pyarrow`)"
         raise UserError(f"{path}: reading Parquet needs pyarrow; {hint}") from error
     try:
-        with _unpacked(path) as stream:
-            # Without a buffer size, a whole row group is read at once.
+        with _decompressed(path) as stream:
+            # Without a buffer size, an entire row group is read at once.
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
             _check_names(file.schema_arrow.names, path)
             batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
@@ -35,9 +35,9 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 @contextmanager
-def _unpacked(path: Path) -> Iterator[IO[bytes]]:
-    """Parquet is read from its end, so a compressed file is first unpacked into a temporary one."""
-    chunks = ChunkReader(path).unpacked()
+def _decompressed(path: Path) -> Iterator[IO[bytes]]:
+    """Parquet is read from its end, so a compressed file is first decompressed into a temporary one."""
+    chunks = LineReader(path).raw_chunks()
     first = next(chunks, b"")
     with path.open("rb") as file:
         if not first.startswith(_MAGIC) or file.read(len(_MAGIC)) == _MAGIC:

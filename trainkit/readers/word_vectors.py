@@ -18,7 +18,7 @@ def read_word_vectors(path: Path, wanted: Container[str], width: int) -> dict[st
     """The vector of each wanted word that the file has. Of a repeated word, the first counts."""
     vectors: dict[str, NDArray[np.float32]] = {}
     for where, line in _entries(path, width):
-        # Most lines are for other words, and splitting them whole would take most of the time.
+        # Most lines are for other words, and splitting them fully would take most of the time.
         word, *rest = _SEPARATOR.split(line, maxsplit=1)
         if word not in wanted or word in vectors:
             continue

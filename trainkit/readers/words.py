@@ -6,7 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 import regex
 
 NEWLINE = "｟newline｠"
-"""Stands for a line break in all line-based input and output. It is always a token of its own."""
+"""Stands for a line break in all line-based input and output. It is always a separate token."""
+
+SPACE, TAB = "｟space｠", "｟tab｠"
+"""A vocabulary file cannot hold these two as they are. No text splits into a name this long, so text
+that spells one out needs no escaping."""
+
+# A stray CR is a space, as it is between words: in the output it could pass for a line's end.
+_NAMES = {" ": SPACE, "\t": TAB, "\r": SPACE}
+_NAMED = {SPACE: " ", TAB: "\t"}
+
+_SENTENCE_END = regex.compile(
+    r"(?<=[.!?…।؟][\"'”’»)\]]*\s+)(?=[^\s\p{Ll}])|(?<=[。！？][」』”）]*)(?=[^」』”）])"
+)
+_CLAUSE_END = re.compile(r"[,;:]\s+|[，；、]")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}。！？，；、」』）]")
 
 
 def split_words(line: str) -> list[str]:
@@ -36,18 +50,8 @@ def split_at_newlines(tokens: list[str]) -> list[list[str]]:
     return parts
 
 
-# Cuts a text that is too long for a model into pieces that it can translate, and joins what comes back.
-
-
-_SENTENCE_END = regex.compile(
-    r"(?<=[.!?…।؟][\"'”’»)\]]*\s+)(?=[^\s\p{Ll}])|(?<=[。！？][」』”）]*)(?=[^」』”）])"
-)
-_CLAUSE_END = re.compile(r"[,;:]\s+|[，；、]")
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}。！？，；、」』）]")
-
-
 def split_sentences(text: str, fits: Callable[[str], bool]) -> list[str]:
-    """Its sentences, with any that is still too long cut further. A line break is a piece of its own."""
+    """Splits a text into sentences, and halves any that does not fit. A line break is a separate piece."""
     pieces: list[str] = []
     for line in text.replace("\n", NEWLINE).split(NEWLINE):
         pieces += (each for sentence in _SENTENCE_END.split(line) for each in _halved(sentence.strip(), fits))
@@ -72,20 +76,8 @@ def join_sentences(pieces: Sequence[str]) -> str:
     return text
 
 
-# Splitting text into characters, and joining it again.
-
-
-SPACE, TAB = "｟space｠", "｟tab｠"
-"""A vocabulary file cannot hold these two as they are. No text splits into a name this long, so text
-that spells one out needs no escaping."""
-
-# A stray CR is a space, as it is between words: in the output it could pass for a line's end.
-_NAMES = {" ": SPACE, "\t": TAB, "\r": SPACE}
-_NAMED = {SPACE: " ", TAB: "\t"}
-
-
 def split_characters(text: str) -> list[str]:
-    """One token for each code point, but `NEWLINE` stays whole."""
+    """One token for each code point, but `NEWLINE` is one token."""
     tokens: list[str] = []
     for line in text.split(NEWLINE):
         tokens += map(_NAMES.get, line, line)

@@ -1,6 +1,6 @@
 """Byte-pair encoding by a file of codes, as subword-nmt writes them.
 
-That library draws its dropout from the process's own generator, and then serves the dropped splits from its
+That library draws its dropout from the global random generator, and then serves the dropped splits from its
 cache, also outside training. So the merging is done here, and the tests compare the two.
 """
 
@@ -25,7 +25,7 @@ _CACHED_WORDS = 2**16
 
 
 class Merges:
-    """BPE codes. They travel to worker processes, and into model folders, as their bytes."""
+    """BPE codes. They are pickled and saved as their bytes."""
 
     def __init__(self, serialized: bytes) -> None:
         self.serialized = serialized
@@ -62,7 +62,7 @@ class Merges:
         return {tuple(line.split(" ")): rank for rank, line in reversed(list(enumerate(lines)))}
 
     def sample(self, word: str, dropout: float = 0.0, random: Random | None = None) -> tuple[str, ...]:
-        """The word's pieces. In each round, every possible merge sits out with chance `dropout`."""
+        """The word's pieces. In each round, every possible merge is skipped with probability `dropout`."""
         is_glued = self.serialized.startswith(b"#version: 0.2")
         pieces, ranks = [*word[:-1], word[-1] + _WORD_END] if is_glued else [*word, _WORD_END], self._ranks
         while merges := [

@@ -39,7 +39,7 @@ from trainkit.tokenization.hf_settings import (
     read_optional_json,
     read_settings,
 )
-from trainkit.tokenization.m2m100 import PIECES_FILE, NumberedPieces
+from trainkit.tokenization.m2m100 import PIECES_FILE, M2M100Backend
 
 _NLLB_LANGUAGE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 _USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
@@ -59,7 +59,7 @@ _MODEL_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_vers
 class HFTokenizer:
     """A tokenizer with its special tokens and chat templates. It is immutable, and cheap to pickle."""
 
-    _backend: TokenizerPipeline | NumberedPieces
+    _backend: TokenizerPipeline | M2M100Backend
     _settings: TokenizerSettings
 
     @classmethod
@@ -212,7 +212,7 @@ class HFTokenizer:
 
     @cached_property
     def languages(self) -> dict[str, int]:
-        if isinstance(self._backend, NumberedPieces):
+        if isinstance(self._backend, M2M100Backend):
             return dict(self._backend.languages)
         added = self._backend.added.items() if self._settings.kind == NLLB else ()
         return {token.content: i for i, token in added if _NLLB_LANGUAGE.fullmatch(token.content)}
@@ -263,7 +263,7 @@ class HFTokenizer:
         }
 
 
-def _load_backend(source: Path) -> tuple[TokenizerPipeline | NumberedPieces, TokenizerSettings]:
+def _load_backend(source: Path) -> tuple[TokenizerPipeline | M2M100Backend, TokenizerSettings]:
     """`source` is the folder's tokenizer.json, which may be absent."""
     folder, description = source.parent, read_json(source) if source.exists() else None
     settings = read_settings(folder, description)
@@ -271,7 +271,7 @@ def _load_backend(source: Path) -> tuple[TokenizerPipeline | NumberedPieces, Tok
     vocabulary_files = ("vocab.json", PIECES_FILE) if settings.kind == M2M100 else _BPE_FILES
     has_vocabulary = not is_remote and all((folder / name).exists() for name in vocabulary_files)
     if settings.kind == M2M100 and has_vocabulary:
-        return NumberedPieces.load(folder, settings), settings
+        return M2M100Backend.load(folder, settings), settings
     if description is None and not has_vocabulary:
         # Given no vocabulary, AutoTokenizer would return an empty tokenizer.
         reason = "its tokenizer is remote code, which is never run" if is_remote else ""

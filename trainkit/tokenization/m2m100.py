@@ -1,4 +1,4 @@
-"""M2M100's tokenizer: SentencePiece splits the text, and a table of its own numbers the pieces."""
+"""M2M100's tokenizer: SentencePiece splits the text, and vocab.json numbers the pieces."""
 
 import hashlib
 import re
@@ -23,30 +23,32 @@ _LANGUAGES = {
 }
 
 
-class NumberedPieces:
+class M2M100Backend:
+    """The counterpart of `TokenizerPipeline` for M2M100, which has no tokenizer.json."""
+
     start_id = None
 
     def __init__(
-        self, model: SubwordModel, table: dict[str, int], codes: str, added: dict[int, AddedToken], unk: str
+        self, model: SubwordModel, vocab: dict[str, int], codes: str, added: dict[int, AddedToken], unk: str
     ) -> None:
-        self._model, self._table, self._codes, self._unk = model, table, codes, unk
+        self._model, self._vocab, self._codes, self._unk = model, vocab, codes, unk
         self.added = dict(sorted(added.items()))
-        self.languages = {code: len(table) + i for i, code in enumerate(_LANGUAGES[codes].split())}
-        self._ids = table | {f"__{code}__": i for code, i in self.languages.items()}
+        self.languages = {code: len(vocab) + i for i, code in enumerate(_LANGUAGES[codes].split())}
+        self._ids = vocab | {f"__{code}__": i for code, i in self.languages.items()}
         self._ids |= {token.content: i for i, token in added.items()}
         self._tokens = {i: token for token, i in self._ids.items()}
         longest_first = sorted((token.content for token in added.values()), key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @classmethod
-    def load(cls, folder: Path, settings: TokenizerSettings) -> "NumberedPieces":
-        model, table = SubwordModel.load(folder / PIECES_FILE), read_json(folder / "vocab.json")
+    def load(cls, folder: Path, settings: TokenizerSettings) -> "M2M100Backend":
+        model, vocab = SubwordModel.load(folder / PIECES_FILE), read_json(folder / "vocab.json")
         added = dict(settings.added)
-        taken = table | {token.content: i for i, token in added.items()}
+        taken = vocab | {token.content: i for i, token in added.items()}
         for token in settings.unnumbered():
             added[taken.setdefault(token.content, len(taken))] = token
         codes = settings.options.get("language_codes", "m2m100")
-        pieces = cls(model, table, codes, added, settings.named["unk_token"].content)
+        pieces = cls(model, vocab, codes, added, settings.named["unk_token"].content)
         for code, i in pieces.languages.items():
             if pieces._ids[f"__{code}__"] != i or pieces._tokens[i] != f"__{code}__":
                 raise UserError(
@@ -71,11 +73,11 @@ class NumberedPieces:
     def decode(self, ids: list[int]) -> str:
         return "".join(self._tokens[i] for i in ids).replace(WORD_START, " ").removeprefix(" ")
 
-    def with_added(self, new: dict[int, AddedToken]) -> "NumberedPieces":
-        return NumberedPieces(self._model, self._table, self._codes, self.added | new, self._unk)
+    def with_added(self, new: dict[int, AddedToken]) -> "M2M100Backend":
+        return M2M100Backend(self._model, self._vocab, self._codes, self.added | new, self._unk)
 
     def files(self) -> dict[str, bytes]:
-        return {PIECES_FILE: self._model.serialized, "vocab.json": json_bytes(self._table)}
+        return {PIECES_FILE: self._model.serialized, "vocab.json": json_bytes(self._vocab)}
 
     def rules(self) -> Any:
         """All that decides how the text between added tokens is split."""

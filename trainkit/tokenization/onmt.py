@@ -53,7 +53,7 @@ class OnmtTokenizer:
         text = text.replace(NEWLINE, "\n") if self._takes_breaks else text
         if not self._spells_bytes:
             return self._tokens(text, random)
-        # As in eole, whose models must get their own tokens: two line breaks are never one token.
+        # As in eole, whose models must get the same tokens: two line breaks are never one token.
         tokens = self._tokens(_printable(text), random)
         return [each for token in tokens for each in (token if token == 2 * _PRINTED_BREAK else [token])]
 
@@ -89,7 +89,7 @@ def _decoded_bytes(pieces: re.Match[str]) -> str:
     return bytes.fromhex(pieces[0].replace("<0x", "").replace(">", "")).decode(errors="replace")
 
 
-@lru_cache(maxsize=4)  # Each corpus has a pipeline of its own, and all want the same two tokenizers.
+@lru_cache(maxsize=4)  # Each corpus has a separate pipeline, and all need the same two tokenizers.
 def _library_tokenizer(arguments: tuple[tuple[str, Any], ...], model: SubwordModel | Merges | None) -> Any:
     try:
         import pyonmttok

@@ -15,82 +15,22 @@ from typing import Any
 from trainkit.errors import UserError
 from trainkit.readers.words import NEWLINE
 
-# Random splits of a word into subwords, from a generator that the caller seeds.
-
-
 WORD_START = "▁"
 
 _Choices = tuple[list[str], list[float]]
-
-
-class Lattice:
-    """Draws a split with probability proportional to exp(alpha x the sum of its pieces' scores)."""
-
-    def __init__(self, scores: Mapping[str, float]) -> None:
-        self._scores = scores
-        self._longest = max(map(len, scores))
-        self._choices = lru_cache(maxsize=8192)(self._choices_at_each_end)
-
-    def sample(self, word: str, alpha: float, random: Random) -> list[str]:
-        choices = self._choices(word, alpha)
-        pieces, end = [], len(word)
-        while end:
-            candidates, cumulative = choices[end]
-            piece = candidates[bisect(cumulative, random.random() * cumulative[-1], hi=len(candidates) - 1)]
-            pieces.append(piece)
-            end -= len(piece)
-        return pieces[::-1]
-
-    def _choices_at_each_end(self, word: str, alpha: float) -> dict[int, _Choices]:
-        """For each prefix: the pieces that can end it, with the running sum of their weights."""
-        log_totals = {0: 0.0}
-        choices = {}
-        for end in range(1, len(word) + 1):
-            log_weights = {
-                word[start:end]: log_totals[start] + alpha * self._scores[word[start:end]]
-                for start in range(max(0, end - self._longest), end)
-                if start in log_totals and word[start:end] in self._scores
-            }
-            if log_weights:
-                top = max(log_weights.values())
-                cumulative = list(accumulate(math.exp(weight - top) for weight in log_weights.values()))
-                log_totals[end] = top + math.log(cumulative[-1])
-                choices[end] = (list(log_weights), cumulative)
-        return choices
-
-
-def drop_merges(word: str, scores: Mapping[str, float], dropout: float, random: Random) -> list[str]:
-    """Byte-pair encoding in which each merge, when its turn comes, is skipped with chance `dropout`."""
-    pieces = list(word)
-    skipped: set[tuple[int, int, int]] = set()
-    while True:
-        bounds = list(accumulate(map(len, pieces), initial=0))
-        merges = [
-            (scores[pieces[index] + pieces[index + 1]], -index)
-            for index in range(len(pieces) - 1)
-            if pieces[index] + pieces[index + 1] in scores and tuple(bounds[index : index + 3]) not in skipped
-        ]
-        if not merges:
-            return pieces
-        index = -max(merges)[1]
-        if random.random() < dropout:
-            skipped.add((bounds[index], bounds[index + 1], bounds[index + 2]))
-        else:
-            pieces[index : index + 2] = [pieces[index] + pieces[index + 1]]
-
 
 MAX_NBEST = 512
 """SentencePiece lists no more splits than this."""
 
 _LOSSLESS = "trainkit-lossless"
 # Below this, 256 pieces for bytes would leave too few for the text.
-_LEAST_SIZE_WITH_BYTES = 512
+_MIN_SIZE_WITH_BYTES = 512
 _TOO_FEW_PIECES = re.compile(r"smaller than required_chars\. (\d+) vs (\d+)")
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class SubwordModel:
-    """A SentencePiece model. It travels to worker processes, and into model folders, as its bytes."""
+    """A SentencePiece model. It is pickled and saved as its bytes."""
 
     def __init__(self, serialized: bytes) -> None:
         import sentencepiece
@@ -135,7 +75,7 @@ class SubwordModel:
     def split(self, text: str) -> list[str]:
         if WORD_START not in text or not self.is_lossless:
             return self._processor.encode(text, out_type=str)
-        # SentencePiece would take its own sign for a space.
+        # SentencePiece would take its `▁` for a space.
         first, *others = text.split(WORD_START)
         pieces = self.split(first) or [WORD_START] * self.marks_starts
         for part in others:
@@ -146,7 +86,7 @@ class SubwordModel:
         return pieces
 
     def join(self, pieces: Sequence[str]) -> str:
-        """The text of `pieces`. Unlike SentencePiece's own decoder, it keeps `<unk>` as it is spelt."""
+        """The text of `pieces`. Unlike SentencePiece's decoder, it keeps `<unk>` as it is spelt."""
         spelt = (
             bytes.fromhex(piece[3:5])
             if _BYTE_PIECE.fullmatch(piece)
@@ -157,14 +97,14 @@ class SubwordModel:
         return text.removeprefix(" ") if self.is_lossless and self.marks_starts else text
 
     def merges(self) -> list[tuple[str, str]]:
-        """A BPE model's, in their order: it joins whichever neighbours make the piece of the best score."""
+        """A BPE model's merges by priority: SentencePiece joins the pair that gives the best score."""
         scores = self._scores
-        cuts = (
+        splits = (
             (piece[:at], piece[at:])
             for piece in sorted(scores, key=lambda each: -scores[each])
             for at in range(len(piece) - 1, 0, -1)
         )
-        return [(left, right) for left, right in cuts if left in scores and right in scores]
+        return [(left, right) for left, right in splits if left in scores and right in scores]
 
     @cached_property
     def _midline(self) -> Any:
@@ -191,7 +131,7 @@ class SubwordModel:
         }
 
     def sample(self, text: str, nbest: int, alpha: float, random: Random) -> list[str]:
-        """A random split, drawn from `random` alone: SentencePiece's own sampler cannot be seeded."""
+        """A random split, drawn from `random` alone: SentencePiece's sampler cannot be seeded."""
         if self._is_unigram and nbest > 1 and WORD_START not in text:
             return self._sample_among_best(text, nbest, alpha, random)
         pieces = []
@@ -201,12 +141,12 @@ class SubwordModel:
             elif self._is_unigram:
                 pieces += self._lattice.sample(run, alpha, random)
             else:
-                pieces += drop_merges(run, self._scores, alpha, random)
+                pieces += _drop_merges(run, self._scores, alpha, random)
         return pieces
 
     def _sample_among_best(self, text: str, nbest: int, alpha: float, random: Random) -> list[str]:
         splits = self._processor.nbest_encode(text, nbest_size=nbest, out_type=str)
-        # Pieces with no score of their own (unknown, bytes, symbols) are the same in every split.
+        # Pieces with no score (unknown, bytes, symbols) are the same in every split.
         scores = [sum(self._scores.get(piece, 0.0) for piece in split) for split in splits]
         best = max(scores)
         return random.choices(splits, [math.exp(alpha * (score - best)) for score in scores])[0]
@@ -240,8 +180,8 @@ class SubwordModel:
         return not any(WORD_START in piece[1:] for piece in self._scores)
 
     @cached_property
-    def _lattice(self) -> Lattice:
-        return Lattice(self._scores)
+    def _lattice(self) -> "_Lattice":
+        return _Lattice(self._scores)
 
 
 def train_subword_model(
@@ -257,7 +197,7 @@ def train_subword_model(
     """Trains a model of at most `size` pieces. Raises ValueError with SentencePiece's reason."""
     import sentencepiece
 
-    has_bytes = size >= _LEAST_SIZE_WITH_BYTES if byte_fallback is None else byte_fallback
+    has_bytes = size >= _MIN_SIZE_WITH_BYTES if byte_fallback is None else byte_fallback
     model, is_lossless = io.BytesIO(), model_type != "word"
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -291,7 +231,63 @@ def train_subword_model(
 
 
 def _reason(message: str) -> str:
-    """SentencePiece's own advice on a size names a flag that trainkit lacks."""
+    """SentencePiece's advice on a size names a flag that trainkit lacks."""
     if sizes := _TOO_FEW_PIECES.search(message):
         return f"the text's characters and the special tokens need {sizes[2]} pieces, not {sizes[1]}"
     return message.rpartition("] ")[2].strip() or message
+
+
+class _Lattice:
+    """Samples a unigram split with probability proportional to exp(alpha x its pieces' total score)."""
+
+    def __init__(self, scores: Mapping[str, float]) -> None:
+        self._scores = scores
+        self._longest = max(map(len, scores))
+        self._choices = lru_cache(maxsize=8192)(self._choices_at_each_end)
+
+    def sample(self, word: str, alpha: float, random: Random) -> list[str]:
+        choices = self._choices(word, alpha)
+        pieces, end = [], len(word)
+        while end:
+            candidates, cumulative = choices[end]
+            piece = candidates[bisect(cumulative, random.random() * cumulative[-1], hi=len(candidates) - 1)]
+            pieces.append(piece)
+            end -= len(piece)
+        return pieces[::-1]
+
+    def _choices_at_each_end(self, word: str, alpha: float) -> dict[int, _Choices]:
+        """For each prefix: the pieces that can end it, with the running sum of their weights."""
+        log_totals = {0: 0.0}
+        choices = {}
+        for end in range(1, len(word) + 1):
+            log_weights = {
+                word[start:end]: log_totals[start] + alpha * self._scores[word[start:end]]
+                for start in range(max(0, end - self._longest), end)
+                if start in log_totals and word[start:end] in self._scores
+            }
+            if log_weights:
+                top = max(log_weights.values())
+                cumulative = list(accumulate(math.exp(weight - top) for weight in log_weights.values()))
+                log_totals[end] = top + math.log(cumulative[-1])
+                choices[end] = (list(log_weights), cumulative)
+        return choices
+
+
+def _drop_merges(word: str, scores: Mapping[str, float], dropout: float, random: Random) -> list[str]:
+    """Byte-pair encoding in which each merge, when its turn comes, is skipped with chance `dropout`."""
+    pieces = list(word)
+    skipped: set[tuple[int, int, int]] = set()
+    while True:
+        bounds = list(accumulate(map(len, pieces), initial=0))
+        merges = [
+            (scores[pieces[index] + pieces[index + 1]], -index)
+            for index in range(len(pieces) - 1)
+            if pieces[index] + pieces[index + 1] in scores and tuple(bounds[index : index + 3]) not in skipped
+        ]
+        if not merges:
+            return pieces
+        index = -max(merges)[1]
+        if random.random() < dropout:
+            skipped.add((bounds[index], bounds[index + 1], bounds[index + 2]))
+        else:
+            pieces[index : index + 2] = [pieces[index] + pieces[index + 1]]

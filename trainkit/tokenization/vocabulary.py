@@ -15,7 +15,7 @@ from trainkit.storage import write_text
 
 logger = logging.getLogger(__name__)
 
-_ALARMING_SHARE = 0.1
+_MAX_UNKNOWN_SHARE = 0.1
 _OPENING_LINES = MAX_TITLE_LINES + 20
 _FILLER = re.compile(r"｟unused\d+｠")
 _NUMBER = re.compile(r"[-+]?(?:\d++\.?+\d*+(?:[eE][-+]?\d+)?|inf)")
@@ -24,7 +24,7 @@ _HEADER = re.compile(r'"?(?:token|word|piece)s?"?[\t ,;]+"?(?:counts?|freq|frequ
 
 
 class Vocabulary:
-    """A fixed list of tokens. A token's id is its place in the list.
+    """A fixed list of tokens. A token's id is its index in the list.
 
     `unknown` is None for the list of a tokenizer that writes no other tokens.
     """
@@ -53,9 +53,9 @@ class Vocabulary:
         return [self.tokens[index] for index in ids]
 
     def alarm(self, ids: Integers) -> str | None:
-        """What to say if so many of `ids` are unknown that a model would learn or score little else."""
+        """A warning if so many of `ids` are unknown that a model would learn or score little else."""
         unknown = int((ids == self.unknown_id).sum())
-        if self.unknown_id is None or unknown <= _ALARMING_SHARE * len(ids):
+        if self.unknown_id is None or unknown <= _MAX_UNKNOWN_SHARE * len(ids):
             return None
         share = f"{unknown / len(ids):.0%} of the tokens are not in the vocabulary"
         return (
@@ -115,7 +115,7 @@ def read_counts(path: Path) -> dict[str, int | None]:
 
 
 def _unquoted(numbers: dict[str, float | None]) -> dict[str, float | None]:
-    """Between tabs, a quote is part of its token, unless the whole file shows that a spreadsheet added it."""
+    """Between tabs, a quote is part of its token, unless all quotes show that a spreadsheet added it."""
     quoted = [token for token in numbers if '"' in token]
     shows = len(quoted) == len(numbers) > 1 or '""""' in numbers or ('","' in numbers and "," not in numbers)
     if not shows or not all(map(QUOTED_CELL.fullmatch, quoted)):
@@ -192,5 +192,5 @@ def write_counts(path: Path, counts: Mapping[str, int]) -> None:
     """Writes the most frequent token first; ties go by spelling, so equal counts give equal files."""
     ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
     text = "".join(f"{token}\t{count}\n" for token, count in ranked)
-    # A reader takes the first mark for the file's own.
+    # A reader takes the first mark for the file's byte-order mark.
     write_text(path, "\ufeff" + text if text.startswith("\ufeff") else text)

@@ -11,8 +11,8 @@ from trainkit.tokenization.vocabulary import Vocabulary, filler
 SOUND = "the small dog sleeps", "der kleine Hund schläft"
 
 
-def objection(own, source, target=None):
-    return own.apply({"src": source} | ({"tgt": target} if target else {})).objection
+def rejection(own, source, target=None):
+    return own.apply({"src": source} | ({"tgt": target} if target else {})).rejection
 
 
 def text(own, source, generator=None):
@@ -26,7 +26,7 @@ def test_the_length_filters_keep_their_very_limits():
         filtertooshort={"src_seq_length": 2, "tgt_seq_length": 3},
         filtertoolong={"src_seq_length": 3, "tgt_seq_length": 4},
     )
-    verdicts = {(m, n): objection(own, "a " * m, "a " * n) for m in range(1, 6) for n in range(1, 6)}
+    verdicts = {(m, n): rejection(own, "a " * m, "a " * n) for m in range(1, 6) for n in range(1, 6)}
     assert [lengths for lengths, verdict in verdicts.items() if not verdict] == [
         (2, 3),
         (2, 4),
@@ -52,9 +52,9 @@ def test_the_length_filters_keep_their_very_limits():
     ],
 )
 def test_each_rule_of_clean_can_be_eased_for_all_or_for_a_corpus(source, target, rule, strict, lenient):
-    assert objection(pipeline("clean", clean={rule: strict}), source, target) == f"clean.{rule}"
-    assert objection(pipeline("clean", clean={rule: lenient}), source, target) is None
-    assert objection(pipeline("clean", clean={rule: strict}, keys={rule: lenient}), source, target) is None
+    assert rejection(pipeline("clean", clean={rule: strict}), source, target) == f"clean.{rule}"
+    assert rejection(pipeline("clean", clean={rule: lenient}), source, target) is None
+    assert rejection(pipeline("clean", clean={rule: strict}, keys={rule: lenient}), source, target) is None
 
 
 def test_what_clean_lets_pass():
@@ -65,10 +65,10 @@ def test_what_clean_lets_pass():
         "cafe\u0301 for dogs",
         "yes, sooo small!",
     ):
-        assert objection(pipeline("clean"), source, SOUND[1]) is None
+        assert rejection(pipeline("clean"), source, SOUND[1]) is None
     banning = pipeline("clean", clean={"scripts_ok": [], "scripts_nok": "Han"})
-    assert objection(banning, "small 猫猫 sleeps") == "clean.scripts_nok"
-    assert objection(banning, "собака спит") is None
+    assert rejection(banning, "small 猫猫 sleeps") == "clean.scripts_nok"
+    assert rejection(banning, "собака спит") is None
 
 
 def test_normalize_follows_each_sides_language():

@@ -26,23 +26,23 @@ if TYPE_CHECKING:
 class _UnknownCharacters:
     pipeline: TransformPipeline
     vocabularies: Mapping[Side, Vocabulary]
-    verdicts: dict[tuple[str, Side], bool] = field(default_factory=dict)
+    cache: dict[tuple[str, Side], bool] = field(default_factory=dict)
 
     def __call__(self, character: str, side: Side) -> bool:
-        if (character, side) not in self.verdicts:
+        if (character, side) not in self.cache:
             vocabulary = self.vocabularies[side]
             ids = vocabulary.ids_of(self.pipeline.split(character, side))
-            self.verdicts[character, side] = vocabulary.unknown_id in ids
-        return self.verdicts[character, side]
+            self.cache[character, side] = vocabulary.unknown_id in ids
+        return self.cache[character, side]
 
 
 @dataclass(frozen=True)
 class TextCodec(ABC):
     """Vocabularies and transforms by side. A language model has the `src` side alone.
 
-    `transforms` is the list that prediction uses, under `keys`; a corpus brings a list and keys of its own.
+    `transforms` is the list that prediction uses, under `keys`; a corpus brings its list and keys.
     `answers` says that a language model's input is a whole prompt, and not the start of a line.
-    `affix_choices` has the values of each affix that told its corpora apart, if none is the default.
+    `affix_choices` has the values of each affix that distinguished its corpora, if none is the default.
     """
 
     vocabularies: Mapping[Side, Vocabulary]
@@ -80,16 +80,16 @@ class TextCodec(ABC):
     @property
     @abstractmethod
     def start_id(self) -> int | None:
-        """What the decoder reads first. With None, it starts at the text's first token."""
+        """The decoder's first input. With None, it starts at the text's first token."""
 
     @property
     @abstractmethod
     def end_id(self) -> int:
-        """What follows a text."""
+        """The token that ends a text."""
 
     @property
     def end_ids(self) -> Sequence[int]:
-        """All that end an output, `end_id` first."""
+        """All tokens that end an output, `end_id` first."""
         return [self.end_id]
 
     @property
@@ -107,7 +107,7 @@ class TextCodec(ABC):
 
     @property
     def fingerprint(self) -> str:
-        """Of all that gives an id its meaning."""
+        """A digest of all that gives an id its meaning."""
         return hashlib.sha256(ascii(self._identity()).encode()).hexdigest()[:16]
 
     @abstractmethod
@@ -129,7 +129,7 @@ class TextCodec(ABC):
     def pipeline(
         self, transforms: Sequence[str] | None = None, keys: TransformKeys | None = None
     ) -> TransformPipeline:
-        """A corpus's, or else that of prediction."""
+        """The pipeline of a corpus's transforms, or else that of prediction."""
         if transforms is None:
             transforms, keys = self.transforms, self.keys
         return TransformPipeline(transforms, replace(self.context, keys=keys))
@@ -144,7 +144,7 @@ class TextCodec(ABC):
                 )
 
     def settled(self, choices: InferenceConfig) -> Self:
-        """With `keys`, and over them the affixes among `choices`, as the options that any input gets."""
+        """A copy whose options include `keys`, and over them the affixes among `choices`."""
         options = {name: self.options.of(name, self.keys) for name in AMENDED if name in self.transforms}
         for key, affix in choices.model_dump(include=set(AFFIX_KEYS), exclude_none=True).items():
             if (name := key[len("src_") :]) not in options:
@@ -173,7 +173,7 @@ class TextCodec(ABC):
         return _UnknownCharacters(self.pipeline().only(), self.vocabularies)
 
     def forced_ids(self, pipeline: TransformPipeline) -> list[int]:
-        """The target's prefix. A model is given it, as nothing else may tell which one is meant."""
+        """The target's prefix. A model is given it, as nothing else may show which one is meant."""
         if self.continues_lines:
             return []
         return self.output_vocabulary.ids_of(pipeline.only("prefix").apply({"tgt": ""}).tokens["tgt"])
@@ -181,7 +181,7 @@ class TextCodec(ABC):
     def decode_output(
         self, ids: Sequence[int], pipeline: TransformPipeline, after: Sequence[int] = ()
     ) -> str:
-        """As one line. `after` are the ids of the text that it continues."""
+        """The text of `ids`, as one line. `after` are the ids of the text that it continues."""
         return pipeline.restore(
             self.output_vocabulary.tokens_of(ids), "src" if self.continues_lines else "tgt"
         )
@@ -222,7 +222,7 @@ class NativeCodec(TextCodec):
     def _identity(self) -> tuple[object, ...]:
         tokens = [each.tokens for each in self.vocabularies.values()]
         subwords = [each.serialized for each in self.subwords.values()]
-        # Words and characters can share a vocabulary file, so the tokens alone do not tell them apart.
+        # Words and characters can share a vocabulary file, so the tokens alone do not distinguish them.
         splitting: list[object] = [name for name in ("characters", "bpe") if name in self.transforms]
         if "onmt_tokenize" in self.transforms:
             splitting.append(self.options.of("onmt_tokenize").splitting)

@@ -33,14 +33,16 @@ from trainkit.tokenization.vocabulary import write_counts
 
 logger = logging.getLogger(__name__)
 
-# Samples of the training corpora, from which tokenizers and vocabularies are built.
-
 
 MAX_RECORDS = 200_000
 MAX_CHARACTERS = 32_000_000
 
 # The same for every run, so that a vocabulary depends on the data alone.
 _SEED = 0
+
+# SentencePiece skips sentences of more than 4,192 bytes.
+_SENTENCE_CHARACTERS = 1000
+_STAMP_FILE = "built-from.json"
 
 
 def sample_spans(corpora: Sequence[Corpus], lines: int | None) -> Iterator[Span]:
@@ -68,57 +70,6 @@ def _bounded(corpora: Sequence[Corpus]) -> Iterator[Span]:
                 break
 
 
-# Writes the transformed sample that `n_sample` and `save_data` ask for.
-
-
-def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -> None:
-    """`<save_data>/<corpus>.<side>` gets the tokens of each sampled line that the filters keep."""
-    if recipe.n_sample and not recipe.save_data:
-        logger.warning("n_sample has no effect on train without save_data")
-    if not (recipe.n_sample and recipe.save_data):
-        return
-    for corpus in corpora:
-        paths = {side: recipe.sample_path(corpus.name, side) for side in recipe.sides}
-        pipeline = codec.pipeline(corpus.transforms, corpus.config)
-        with ExitStack() as stack:
-            drafts = {side: stack.enter_context(replacing(path)) for side, path in paths.items()}
-            files = {
-                side: stack.enter_context(draft.open("w", encoding="utf-8")) for side, draft in drafts.items()
-            }
-            for record in (
-                each for span in sample_spans([corpus], recipe.n_sample) for each in span.records()
-            ):
-                tokens, objection = _kept_tokens(record, codec, pipeline)
-                is_low = record.scores_below(recipe.training.score_threshold)
-                if not is_low and (corpus.is_running_text or not objection):
-                    for side, file in files.items():
-                        file.write(" ".join(tokens[side]) + "\n")
-            for side, path in paths.items():
-                files[side].flush()
-                # The very same sample is what an earlier start, cut short, has left.
-                if not (
-                    recipe.overwrite or (path.is_file() and filecmp.cmp(path, drafts[side], shallow=False))
-                ):
-                    check_not_existing(path, "set overwrite: true to replace it")
-        logger.info("Wrote a sample of corpus %s to %s", corpus.name, recipe.save_data)
-
-
-def _kept_tokens(record: Record, codec: TextCodec, pipeline: TransformPipeline) -> tuple[Tokens, str | None]:
-    """A language model has one side, on which a reply follows its prompt."""
-    if codec.chat and record.conversation:
-        tokens: Tokens = {"src": codec.output_vocabulary.tokens_of(codec.chat.whole(*record.conversation))}
-        return tokens, pipeline.objection(tokens)
-    tokens, objection, _ = pipeline.apply(record.texts)
-    return tokens if codec.translates else {
-        "src": [each for own in tokens.values() for each in own]
-    }, objection
-
-
-# SentencePiece passes over sentences of more than 4,192 bytes.
-_SENTENCE_CHARACTERS = 1000
-_STAMP_FILE = "built-from.json"
-
-
 def subword_files(recipe: Recipe) -> dict[Path, list[Side]]:
     """Each SentencePiece model of the recipe, with the sides that it serves."""
     is_built = recipe.builds_tokenizer and recipe.uses("sentencepiece")
@@ -140,15 +91,15 @@ def needs_building(recipe: Recipe, corpora: Sequence[Corpus]) -> list[Path]:
 
 
 def discard_outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> None:
-    """Removes the run folder's own tokenizer files if other data or options made them."""
+    """Removes the tokenizer files generated in the run folder if other data or options made them."""
     for path in _outdated(recipe, corpora):
         path.unlink(missing_ok=True)
-    if any(not path.exists() for path in _own_files(recipe)):
-        write_text(recipe.tokenizer_folder / _STAMP_FILE, _ingredients(recipe, corpora))
+    if any(not path.exists() for path in _generated_files(recipe)):
+        write_text(recipe.tokenizer_folder / _STAMP_FILE, _build_stamp(recipe, corpora))
 
 
 def check_vocabulary_is_unused(recipe: Recipe) -> None:
-    """A vocabulary is settled once a checkpoint uses it."""
+    """Refuses to replace a vocabulary once a checkpoint uses it."""
     run = RunFolder(Path(recipe.training.model_path))
     if run.steps() and (used := [path for path in vocabulary_files(recipe) if path.exists()]):
         hint = "name another file with src_vocab, or choose another training.model_path"
@@ -160,13 +111,13 @@ def _outdated(recipe: Recipe, corpora: Sequence[Corpus]) -> list[Path]:
     stamp = recipe.tokenizer_folder / _STAMP_FILE
     if RunFolder(Path(recipe.training.model_path)).steps() or not stamp.exists():
         return []
-    if stamp.read_text() == _ingredients(recipe, corpora):
+    if stamp.read_text() == _build_stamp(recipe, corpora):
         return []
-    return [*_own_files(recipe), *_idle_vocabularies(recipe)]
+    return [*_generated_files(recipe), *_unused_vocabularies(recipe)]
 
 
-def _idle_vocabularies(recipe: Recipe) -> list[Path]:
-    """Counted for an earlier recipe. Left in place, they would pass for what the new stamp describes."""
+def _unused_vocabularies(recipe: Recipe) -> list[Path]:
+    """Those counted for an earlier recipe, which would otherwise pass for what the new stamp describes."""
     in_use = {path.resolve() for path in _all_files(recipe)}
     counted = (recipe.tokenizer_folder / f"{side}.vocab" for side in get_args(Side))
     return [path for path in counted if path.resolve() not in in_use]
@@ -176,17 +127,17 @@ def _all_files(recipe: Recipe) -> list[Path]:
     return [*subword_files(recipe), *vocabulary_files(recipe)]
 
 
-def _own_files(recipe: Recipe) -> list[Path]:
+def _generated_files(recipe: Recipe) -> list[Path]:
     options = recipe.transforms_configs.sentencepiece
     named = (recipe.src_vocab, recipe.tgt_vocab, options.src_subword_model, options.tgt_subword_model)
     return [path for path in _all_files(recipe) if path not in map(Path, filter(None, named))]
 
 
-def _ingredients(recipe: Recipe, corpora: Sequence[Corpus]) -> str:
+def _build_stamp(recipe: Recipe, corpora: Sequence[Corpus]) -> str:
     options = recipe.transforms_configs.sentencepiece
     spelt_out = ["characters" in each.transforms for each in corpora]
     settings = [
-        recipe.transforms_configs.settings(_shaping(each.transforms), each.config) for each in corpora
+        recipe.transforms_configs.settings(_token_shaping(each.transforms), each.config) for each in corpora
     ]
     return json.dumps(
         {
@@ -202,8 +153,8 @@ def _ingredients(recipe: Recipe, corpora: Sequence[Corpus]) -> str:
     )
 
 
-def _shaping(transforms: Sequence[str]) -> list[str]:
-    """Those that decide which tokens there are."""
+def _token_shaping(transforms: Sequence[str]) -> list[str]:
+    """The transforms that decide which tokens there are."""
     return [name for name in transforms if name not in (*FILTERS, *NOISE)]
 
 
@@ -257,7 +208,7 @@ def _sentences(
     """The text as the transforms before `sentencepiece` leave it."""
     pipelines = {
         each.name: TransformPipeline(
-            _shaping(each.transforms[: each.transforms.index("sentencepiece")]),
+            _token_shaping(each.transforms[: each.transforms.index("sentencepiece")]),
             native_context(recipe, {}, each.config),
         )
         for each in corpora
@@ -297,7 +248,7 @@ def build_vocabularies(
     counter = _TokenCounter(
         {
             corpus.name: TransformPipeline(
-                _shaping(corpus.transforms), native_context(recipe, subwords, corpus.config)
+                _token_shaping(corpus.transforms), native_context(recipe, subwords, corpus.config)
             )
             for corpus in corpora
         },
@@ -341,7 +292,9 @@ class _TokenCounter:
     def count(self, span: Span) -> dict[Side, Counter[str]]:
         counts = self._counts(span, at_random=False)
         if self.samples and self.pipelines[span.corpus].is_random:
-            counts = {side: counts[side] | own for side, own in self._counts(span, at_random=True).items()}
+            counts = {
+                side: counts[side] | sampled for side, sampled in self._counts(span, at_random=True).items()
+            }
         if span.corpus in self.running_text and not span.holds_documents:
             counts["src"][NEWLINE] += len(span.rows)
         return counts
@@ -354,3 +307,48 @@ class _TokenCounter:
             ).items():
                 counts[side if side in counts else "src"].update(tokens)
         return counts
+
+
+def write_samples(recipe: Recipe, corpora: Sequence[Corpus], codec: TextCodec) -> None:
+    """Writes the tokens of `n_sample` lines, if the filters keep them, to `<save_data>/<corpus>.<side>`."""
+    if recipe.n_sample and not recipe.save_data:
+        logger.warning("n_sample has no effect on train without save_data")
+    if not (recipe.n_sample and recipe.save_data):
+        return
+    for corpus in corpora:
+        paths = {side: recipe.sample_path(corpus.name, side) for side in recipe.sides}
+        pipeline = codec.pipeline(corpus.transforms, corpus.config)
+        with ExitStack() as stack:
+            drafts = {side: stack.enter_context(replacing(path)) for side, path in paths.items()}
+            files = {
+                side: stack.enter_context(draft.open("w", encoding="utf-8")) for side, draft in drafts.items()
+            }
+            for record in (
+                each for span in sample_spans([corpus], recipe.n_sample) for each in span.records()
+            ):
+                tokens, rejection = _kept_tokens(record, codec, pipeline)
+                is_low = record.scores_below(recipe.training.score_threshold)
+                if not is_low and (corpus.is_running_text or not rejection):
+                    for side, file in files.items():
+                        file.write(" ".join(tokens[side]) + "\n")
+            for side, path in paths.items():
+                files[side].flush()
+                # The very same sample is what an interrupted start has left.
+                if not (
+                    recipe.overwrite or (path.is_file() and filecmp.cmp(path, drafts[side], shallow=False))
+                ):
+                    check_not_existing(path, "set overwrite: true to replace it")
+        logger.info("Wrote a sample of corpus %s to %s", corpus.name, recipe.save_data)
+
+
+def _kept_tokens(record: Record, codec: TextCodec, pipeline: TransformPipeline) -> tuple[Tokens, str | None]:
+    """A language model has one side, on which a reply follows its prompt."""
+    if codec.chat and record.conversation:
+        tokens: Tokens = {
+            "src": codec.output_vocabulary.tokens_of(codec.chat.encode_unmasked(*record.conversation))
+        }
+        return tokens, pipeline.rejection(tokens)
+    tokens, rejection, _ = pipeline.apply(record.texts)
+    return tokens if codec.translates else {
+        "src": [each for side in tokens.values() for each in side]
+    }, rejection

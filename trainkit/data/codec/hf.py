@@ -19,10 +19,10 @@ _CONTEXT_TOKENS = 8
 
 @dataclass(frozen=True)
 class Framing:
-    """What a model knows beside its tokenizer.
+    """The settings that a Hugging Face model adds to its tokenizer.
 
     stop_ids: the end tokens of its generation settings. decoder_start_id: that of a translation model.
-    today: the date that its chat template is told. None is the real one.
+    today: the date that its chat template sees. None is the real one.
     """
 
     stop_ids: tuple[int, ...] = ()
@@ -37,7 +37,7 @@ class HFCodec(TextCodec):
 
     @classmethod
     def of(cls, tokenizer: HFTokenizer, rows: int, framing: Framing, *, translates: bool) -> "HFCodec":
-        """The vocabulary has `rows` tokens. Models often have more rows than their tokenizers fill."""
+        """A codec for an embedding of `rows` rows, which is often more than the tokenizer has tokens."""
         tokens = [*tokenizer.tokens[:rows], *[None] * (rows - len(tokenizer.tokens))]
         named = [filler(index) if token is None else token for index, token in enumerate(tokens)]
         # GPT-2's unknown token is its end token: such a tokenizer has a token for every byte.
@@ -49,7 +49,7 @@ class HFCodec(TextCodec):
         )
 
     def amended(self, added: Sequence[str], template: str | None, today: date | None) -> "HFCodec":
-        """With those tokens, for which the vocabulary grows if it must, and that chat template."""
+        """A copy with the `added` tokens, for which the vocabulary grows if it must, and `template`."""
         tokenizer = self.tokenizer.with_tokens(added)
         if template != tokenizer.chat_template:
             tokenizer = tokenizer.with_template(template)
@@ -118,5 +118,5 @@ class HFCodec(TextCodec):
 
 
 def _ids_of(tokenizer: HFTokenizer, tokens: Sequence[str]) -> list[int]:
-    """Of texts that are each one token. A tokenizer may put a space of its own before that."""
+    """The ids of texts that are each one token. A tokenizer may put a space token before that."""
     return sorted({tokenizer.encode(each)[-1] for each in tokens})

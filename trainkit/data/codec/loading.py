@@ -36,105 +36,20 @@ from trainkit.tokenization.vocabulary import Vocabulary, complete, most_frequent
 
 logger = logging.getLogger(__name__)
 
-# Puts a line break between a plain prompt and its reply, where they would otherwise run together.
 
-
-def separate_prompts(corpora: Corpora, codec: TextCodec) -> None:
-    """By the `suffix` transform, so that the model is saved with it and prediction adds it too."""
-    if codec.translates or codec.separates_texts:
-        return
-    everything = dict.fromkeys([*corpora.training, *corpora.validation])
-    plain = [
-        each for each in everything if each.layout == "pairs" or (each.layout == "prompts" and not codec.chat)
-    ]
-    own_form = {"prefix", "suffix", PROMPT_END}
-    if any(own_form & set(each.transforms) for each in plain) or not any(map(_runs_together, plain)):
-        return
-    if NEWLINE in codec.output_vocabulary or codec.tokenizer_name == "huggingface_tokenize":
-        logger.info(
-            "A line break separates each prompt from its reply; the suffix transform sets another text"
+def load_codec(recipe: Recipe, inherited: TextCodec | None = None) -> TextCodec:
+    """The recipe's codec, with the tokenizer as its only transform. `inherited` is `train_from`'s."""
+    if inherited:
+        inherited = replace(
+            inherited, transforms=tokenizers_among(inherited.transforms), keys=TransformKeys()
         )
-        for corpus in plain:
-            corpus.transforms = ["suffix", *corpus.transforms]
-            corpus.config = corpus.config.model_copy(update={"src_suffix": NEWLINE})
-
-
-def _runs_together(corpus: Corpus) -> bool:
-    """A completion that goes on with its prompt's sentence brings its own space."""
-    span = next(corpus.shuffled(0, len(corpus), 0))
-    pairs = [(each.texts["src"], each.texts["tgt"]) for each in span.records() if "tgt" in each.texts]
-    joints = (
-        prompt.replace(NEWLINE, "\n")[-1:] + reply.replace(NEWLINE, "\n")[:1] for prompt, reply in pairs
-    )
-    return 2 * sum(not any(map(str.isspace, each)) for each in joints) > len(pairs)
-
-
-# Chooses the transforms that a model is saved with, and that `predict` and `evaluate` then apply.
-
-
-def for_prediction(codec: TextCodec, recipe: Recipe, corpora: Sequence[Corpus]) -> TextCodec:
-    """Prediction treats its input as one corpus is treated: `valid` if it can, as that stands for the task.
-
-    A corpus that comes already split says nothing about raw text.
-    """
-    tokenizer = codec.tokenizer_name
-    choices = _open_choices(recipe, corpora)
-    affixes = {key.partition("_")[2] for key in choices}
-    chosen = min(
-        corpora,
-        key=lambda each: (
-            tokenizer is not None and tokenizer not in each.transforms,
-            each.name != "valid",
-            not is_validation(each.name),
-            not affixes <= set(each.transforms),
-        ),
-    )
-    names = _lasting(chosen, tokenizer)
-    keys = {
-        key: getattr(chosen.config, key)
-        for name in _by_corpus(names, recipe)
-        for key in AMENDED[name].model_fields
-    }
-    if not choices and any(_treatment(each, recipe) != _treatment(chosen, recipe) for each in corpora):
-        logger.info(
-            "The corpora are transformed in different ways. Prediction follows corpus %s", chosen.name
-        )
-    answers = chosen.layout in ("pairs", "prompts", "conversations")
-    return replace(
-        codec, transforms=names, keys=TransformKeys(**keys), answers=answers, affix_choices=choices
-    )
-
-
-def _open_choices(recipe: Recipe, corpora: Sequence[Corpus]) -> dict[str, list[str]]:
-    """The affixes that tell the training corpora apart, unless something says which one an input gets."""
-    if any(is_validation(each.name) for each in corpora):
-        return {}
-    choices = {}
-    for key in AFFIX_KEYS:
-        name = key.partition("_")[2]
-        found = {getattr(each.config, key) if name in each.transforms else "" for each in corpora}
-        if len(found) > 1 and name in _by_corpus([name], recipe):
-            choices[key] = sorted(found)
-    return choices
-
-
-def _lasting(corpus: Corpus, tokenizer: str | None) -> list[str]:
-    names = with_tokenizer(corpus.transforms, tokenizer) if tokenizer else corpus.transforms
-    return list(filter(acts_outside_training, names))
-
-
-def _by_corpus(names: Sequence[str], recipe: Recipe) -> list[str]:
-    """As in eole, an affix under `transforms_configs` is the one meant for prediction."""
-    return [
-        name
-        for name in names
-        if name == "normalize" or (name in AMENDED and recipe.transforms_configs.of(name) == AMENDED[name]())
-    ]
-
-
-def _treatment(corpus: Corpus, recipe: Recipe) -> list[object]:
-    own = [name for name in _lasting(corpus, None) if name not in TOKENIZERS]
-    return [own, recipe.transforms_configs.settings(_by_corpus(own, recipe), corpus.config)]
+    if isinstance(inherited, NativeCodec):
+        for side, model in sentencepiece_models(recipe, inherited.subwords).items():
+            _check_sampling(recipe, side, model)
+        return replace(inherited, options=_inherited_options(recipe, inherited))
+    if isinstance(inherited, HFCodec) or recipe.tokenizer == "huggingface_tokenize":
+        return _amended(inherited if isinstance(inherited, HFCodec) else _named_codec(recipe), recipe)
+    return _built_codec(recipe)
 
 
 def load_subword_model(path: Path, kind: SubwordKind) -> SubwordModel | Merges:
@@ -153,7 +68,7 @@ def load_subwords(recipe: Recipe) -> Subwords:
 
 
 def native_context(recipe: Recipe, subwords: Subwords, keys: TransformKeys | None = None) -> TransformContext:
-    """For the pipelines that come before a vocabulary."""
+    """The context of the pipelines that run before a vocabulary exists."""
     return TransformContext(
         recipe.transforms_configs,
         subwords,
@@ -164,23 +79,8 @@ def native_context(recipe: Recipe, subwords: Subwords, keys: TransformKeys | Non
     )
 
 
-def load_codec(recipe: Recipe, inherited: TextCodec | None = None) -> TextCodec:
-    """`inherited` is the codec of `train_from`. Of the recipe's transforms it lists only the tokenizer."""
-    if inherited:
-        inherited = replace(
-            inherited, transforms=tokenizers_among(inherited.transforms), keys=TransformKeys()
-        )
-    if isinstance(inherited, NativeCodec):
-        for side, model in sentencepiece_models(recipe, inherited.subwords).items():
-            _check_sampling(recipe, side, model)
-        return replace(inherited, options=_inherited_options(recipe, inherited))
-    if isinstance(inherited, HFCodec) or recipe.tokenizer == "huggingface_tokenize":
-        return _amended(inherited if isinstance(inherited, HFCodec) else _named_codec(recipe), recipe)
-    return _built_codec(recipe)
-
-
 def sentencepiece_models(recipe: Recipe, subwords: Subwords) -> dict[Side, SubwordModel]:
-    """Those whose pieces are the very tokens: `onmt_tokenize` marks them in its own way."""
+    """The models whose pieces are the vocabulary's tokens. `onmt_tokenize` marks pieces differently."""
     models = {side: each for side, each in subwords.items() if isinstance(each, SubwordModel)}
     return {} if recipe.tokenizer == "onmt_tokenize" else models
 
@@ -190,9 +90,9 @@ def _inherited_options(recipe: Recipe, inherited: NativeCodec) -> TransformsConf
     options = recipe.transforms_configs
     if inherited.tokenizer_name != "onmt_tokenize":
         return options
-    own, theirs = options.of("onmt_tokenize"), inherited.options.of("onmt_tokenize")
-    merged = theirs.model_copy(update={key: getattr(own, key) for key in SAMPLING_KEYS})
-    if any(own.rules(side) != theirs.rules(side) for side in recipe.sides):
+    given, saved = options.of("onmt_tokenize"), inherited.options.of("onmt_tokenize")
+    merged = saved.model_copy(update={key: getattr(given, key) for key in SAMPLING_KEYS})
+    if any(given.rules(side) != saved.rules(side) for side in recipe.sides):
         logger.warning("onmt_tokenize splits text as train_from's model does, not as this recipe says")
     return options.model_copy(update={"onmt_tokenize": merged})
 
@@ -231,10 +131,10 @@ def _built_codec(recipe: Recipe) -> NativeCodec:
     models = sentencepiece_models(recipe, subwords)
     for side, model in models.items():
         _check_sampling(recipe, side, model)
-    for notice in dict.fromkeys(
-        text for side in models for text in _idle_options(recipe, side, models[side])
+    for warning in dict.fromkeys(
+        text for side in models for text in _ignored_options(recipe, side, models[side])
     ):
-        logger.warning("%s", notice)
+        logger.warning("%s", warning)
     owners = {side: recipe.vocabulary_side(side) for side in recipe.sides}
     added = _added_tokens(recipe, subwords)
     vocabularies = {
@@ -307,7 +207,7 @@ def _vocabulary(
 
 
 def _are_mostly_words(tokens: Sequence[str], specials: Sequence[str]) -> bool:
-    """A large list of words holds most letters too, so the share of unknown tokens would not tell."""
+    """A large list of words holds most letters too, so the share of unknown tokens would not show it."""
     ordinary = set(tokens) - {*specials, NEWLINE, SPACE, TAB}
     return 2 * sum(len(token) > 1 for token in ordinary) > len(ordinary)
 
@@ -326,7 +226,7 @@ def _check_sampling(recipe: Recipe, side: Side, model: SubwordModel) -> None:
         raise UserError(f"{key}_nbest: is more than {MAX_NBEST}; -1 samples among all splits")
 
 
-def _idle_options(recipe: Recipe, side: Side, model: SubwordModel) -> list[str]:
+def _ignored_options(recipe: Recipe, side: Side, model: SubwordModel) -> list[str]:
     """The training options that the recipe changes, but that the existing model was not trained with."""
     options, path = recipe.transforms_configs.sentencepiece, recipe.subword_model_path(side)
     changed = [
@@ -340,3 +240,102 @@ def _idle_options(recipe: Recipe, side: Side, model: SubwordModel) -> list[str]:
         for name in changed
         if trained_with[name] != getattr(options, name)
     ]
+
+
+def separate_prompts(corpora: Corpora, codec: TextCodec) -> None:
+    """Puts a line break between a plain prompt and its reply, where they would run together.
+
+    It uses the `suffix` transform, so that the model is saved with it and prediction adds it too.
+    """
+    if codec.translates or codec.separates_texts:
+        return
+    everything = dict.fromkeys([*corpora.training, *corpora.validation])
+    plain = [
+        each for each in everything if each.layout == "pairs" or (each.layout == "prompts" and not codec.chat)
+    ]
+    separators = {"prefix", "suffix", PROMPT_END}
+    if any(separators & set(each.transforms) for each in plain) or not any(map(_runs_together, plain)):
+        return
+    if NEWLINE in codec.output_vocabulary or codec.tokenizer_name == "huggingface_tokenize":
+        logger.info(
+            "A line break separates each prompt from its reply; the suffix transform sets another text"
+        )
+        for corpus in plain:
+            corpus.transforms = ["suffix", *corpus.transforms]
+            corpus.config = corpus.config.model_copy(update={"src_suffix": NEWLINE})
+
+
+def _runs_together(corpus: Corpus) -> bool:
+    """A completion that goes on with its prompt's sentence brings its own space."""
+    span = next(corpus.shuffled(0, len(corpus), 0))
+    pairs = [(each.texts["src"], each.texts["tgt"]) for each in span.records() if "tgt" in each.texts]
+    joints = (
+        prompt.replace(NEWLINE, "\n")[-1:] + reply.replace(NEWLINE, "\n")[:1] for prompt, reply in pairs
+    )
+    return 2 * sum(not any(map(str.isspace, each)) for each in joints) > len(pairs)
+
+
+def for_prediction(codec: TextCodec, recipe: Recipe, corpora: Sequence[Corpus]) -> TextCodec:
+    """The codec with the transforms that the model is saved with, for `predict` and `evaluate`.
+
+    They are one corpus's: `valid` if possible, as that stands for the task. A corpus that is already
+    tokenized says nothing about raw text.
+    """
+    tokenizer = codec.tokenizer_name
+    choices = _ambiguous_affixes(recipe, corpora)
+    affixes = {key.partition("_")[2] for key in choices}
+    chosen = min(
+        corpora,
+        key=lambda each: (
+            tokenizer is not None and tokenizer not in each.transforms,
+            each.name != "valid",
+            not is_validation(each.name),
+            not affixes <= set(each.transforms),
+        ),
+    )
+    names = _inference_transforms(chosen, tokenizer)
+    keys = {
+        key: getattr(chosen.config, key)
+        for name in _by_corpus(names, recipe)
+        for key in AMENDED[name].model_fields
+    }
+    if not choices and any(_treatment(each, recipe) != _treatment(chosen, recipe) for each in corpora):
+        logger.info(
+            "The corpora are transformed in different ways. Prediction follows corpus %s", chosen.name
+        )
+    answers = chosen.layout in ("pairs", "prompts", "conversations")
+    return replace(
+        codec, transforms=names, keys=TransformKeys(**keys), answers=answers, affix_choices=choices
+    )
+
+
+def _ambiguous_affixes(recipe: Recipe, corpora: Sequence[Corpus]) -> dict[str, list[str]]:
+    """The affixes that distinguish the training corpora, unless something says which one an input gets."""
+    if any(is_validation(each.name) for each in corpora):
+        return {}
+    choices = {}
+    for key in AFFIX_KEYS:
+        name = key.partition("_")[2]
+        found = {getattr(each.config, key) if name in each.transforms else "" for each in corpora}
+        if len(found) > 1 and name in _by_corpus([name], recipe):
+            choices[key] = sorted(found)
+    return choices
+
+
+def _inference_transforms(corpus: Corpus, tokenizer: str | None) -> list[str]:
+    names = with_tokenizer(corpus.transforms, tokenizer) if tokenizer else corpus.transforms
+    return list(filter(acts_outside_training, names))
+
+
+def _by_corpus(names: Sequence[str], recipe: Recipe) -> list[str]:
+    """As in eole, an affix under `transforms_configs` is the one meant for prediction."""
+    return [
+        name
+        for name in names
+        if name == "normalize" or (name in AMENDED and recipe.transforms_configs.of(name) == AMENDED[name]())
+    ]
+
+
+def _treatment(corpus: Corpus, recipe: Recipe) -> list[object]:
+    names = [name for name in _inference_transforms(corpus, None) if name not in TOKENIZERS]
+    return [names, recipe.transforms_configs.settings(_by_corpus(names, recipe), corpus.config)]

@@ -26,70 +26,16 @@ from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
-# A shuffle that stays the same in every release of numpy.
-
-
-def permutation(count: int, *seed: int | str) -> Integers:
-    # numpy promises a fixed stream for its bit generators, but not for the methods built on them.
-    return np.argsort(np.random.PCG64(derive_seed(*seed)).random_raw(count), kind="stable")
-
-
-# Pairs a corpus's files with each other, and has them indexed.
-
-
 # Blocks are the unit of shuffling. Small ones mix examples well; running text needs long stretches.
 EXAMPLE_BLOCK_LINES = 256
 RUNNING_TEXT_BLOCK_LINES = 4096
 
 _WORTH_WORKERS_BYTES = 32 * 2**20
 
-
-def _warn_of_crossed_pairs(sources: list[Path], targets: list[Path]) -> None:
-    """Files whose names match but for each side's common ending are most likely meant for each other."""
-
-    def stems(paths: list[Path]) -> list[str]:
-        ending = len(os.path.commonprefix([path.name[::-1] for path in paths]))  # noqa: RUF071
-        return [path.name[: len(path.name) - ending] for path in paths]
-
-    target_stems = stems(targets)
-    namesakes = dict(zip(target_stems, targets, strict=True))
-    for source, target, stem, paired in zip(sources, targets, stems(sources), target_stems, strict=True):
-        if stem != paired and stem in namesakes:
-            logger.warning(
-                "%s is paired with %s, not with %s; check both lists", source, target, namesakes[stem]
-            )
-            return
-
-
-def paired_files(corpus: str, sources: list[Path], patterns: Sequence[str], kind: str) -> list[Path]:
-    paths = local_files(patterns)
-    if len(paths) != len(sources):
-        counts = f"{len(sources)} source file(s), but {len(paths)} {kind} file(s)"
-        raise UserError(f"corpus {corpus} has {counts}; files are paired in sorted order")
-    _warn_of_crossed_pairs(sources, paths)
-    return paths
-
-
-def index_cache(config: CorpusConfig, folder: Path) -> IndexCache:
-    fields = {str(role): column for role, column in config.fields.items()} if config.path else None
-    lines = RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES
-    return IndexCache(folder, lines, fields, config.on_bad_row == "skip")
-
-
-def index_files(paths: list[Path], cache: IndexCache, worker_count: int) -> dict[Path, FileIndex]:
-    known = {path: index for path in paths if (index := cache.lookup(path))}
-    missing = list(dict.fromkeys(path for path in paths if path not in known))
-    is_large = sum(path.stat().st_size for path in missing) > _WORTH_WORKERS_BYTES
-    if is_large:
-        logger.info("Indexing %d file(s), from %s on", len(missing), missing[0])
-    with Workers(cache, min(worker_count, len(missing)) if is_large else 0) as workers:
-        return known | dict(zip(missing, workers.map(IndexCache.build, missing), strict=True))
-
-
 Part = Literal["train", "valid"]
 CorpusKind = Literal["lines", "pairs", "running text", "documents", "prompts", "conversations"]
 
-# By the key that tells a table's example from those further down.
+# By the key that distinguishes a table's example from those further down.
 _TABLE_LAYOUTS: dict[str, CorpusKind] = {
     "messages": "conversations",
     "prompt": "prompts",
@@ -100,7 +46,7 @@ _TABLE_LAYOUTS: dict[str, CorpusKind] = {
 
 
 class Corpus:
-    """Holds a few numbers for each block, and no text."""
+    """Indexed files as one sequence of records. It holds a few numbers for each block, and no text."""
 
     def __init__(
         self,
@@ -224,61 +170,6 @@ class Corpus:
         return (records + 1) * count // total > records * count // total
 
 
-def _check_lengths(sources: Sequence[FileIndex], others: Sequence[FileIndex], rule: str) -> None:
-    for source, target in zip(sources, others or sources, strict=True):
-        if source.lines != target.lines:
-            counts = f"{source.path} has {source.lines} {_unit(source)}, but {target.path} has {target.lines}"
-            counts += f" {_unit(target)}" if _unit(target) != _unit(source) else ""
-            raise UserError(f"{counts}; {rule}")
-
-
-def _unit(index: FileIndex) -> str:
-    return f"{UNITS[index.kind]}s"
-
-
-def warn_of_unsplit_fasta(name: str, transforms: Sequence[str]) -> None:
-    if not tokenizers_among(transforms):
-        hint = "train with `transforms: [characters]` or `[sentencepiece]`"
-        logger.warning("%s: with no tokenizer, each FASTA record is one giant word; %s", name, hint)
-
-
-def open_corpus(
-    name: str, config: CorpusConfig, transforms: Sequence[str], folder: Path, worker_count: int = 0
-) -> Corpus:
-    paths: dict[Side, list[Path]] = {
-        "src": local_files(config.path or config.path_txt or config.path_src or [])
-    }
-    if config.path_tgt:
-        paths["tgt"] = paired_files(name, paths["src"], config.path_tgt, "target")
-    score_paths = paired_files(name, paths["src"], config.path_sco, "score") if config.path_sco else []
-    known = index_files(
-        [path for side in paths.values() for path in side], index_cache(config, folder), worker_count
-    )
-    scores = index_files(score_paths, IndexCache(folder, EXAMPLE_BLOCK_LINES), worker_count)
-    columns = [[known[path] for path in own] for own in paths.values()]
-    columns += [[scores[path] for path in score_paths]] if score_paths else []
-    columns = [list(own) for own in zip(*map(trim_blank_ends, zip(*columns, strict=True)), strict=True)]
-    score_files = columns.pop() if score_paths else []
-    for index in score_files:
-        check_scores(index, folder)
-    corpus = Corpus(name, config, transforms, dict(zip(paths, columns, strict=True)), score_files)
-    if config.path and not config.fields and (unread := first_unread_columns(paths["src"][0])):
-        logger.info("corpus %s: these columns are not read: %s", name, ", ".join(unread))
-    if corpus.fasta_files:
-        warn_of_unsplit_fasta(str(corpus.fasta_files[0]), transforms)
-    return corpus
-
-
-def index_part(recipe: Recipe, part: int, parts: int) -> None:
-    """Indexes one of `parts` parts of the files, so that processes with one cache can divide the work."""
-    for config in recipe.data.values():
-        with suppress(UserError):  # `Corpora.open` meets it again, and lists it with the others.
-            texts = (patterns for key, patterns in config.paths.items() if key != "path_sco")
-            files = [path for patterns in texts for path in local_files(patterns)]
-            cache = index_cache(config, cache_folder(recipe.cache_dir))
-            index_files(files[part::parts], cache, recipe.training.num_workers)
-
-
 @dataclass(frozen=True)
 class Corpora:
     """A recipe's corpora. One with `valid_fraction` is in both lists."""
@@ -306,3 +197,106 @@ class Corpora:
     def primary_valid(self) -> Corpus | None:
         """The validation set that picks the best step: `valid`, or else the first."""
         return min(self.validation, key=lambda corpus: corpus.name != "valid", default=None)
+
+
+def _check_lengths(sources: Sequence[FileIndex], others: Sequence[FileIndex], rule: str) -> None:
+    for source, target in zip(sources, others or sources, strict=True):
+        if source.lines != target.lines:
+            counts = f"{source.path} has {source.lines} {_unit(source)}, but {target.path} has {target.lines}"
+            counts += f" {_unit(target)}" if _unit(target) != _unit(source) else ""
+            raise UserError(f"{counts}; {rule}")
+
+
+def _unit(index: FileIndex) -> str:
+    return f"{UNITS[index.kind]}s"
+
+
+def warn_of_unsplit_fasta(name: str, transforms: Sequence[str]) -> None:
+    if not tokenizers_among(transforms):
+        hint = "train with `transforms: [characters]` or `[sentencepiece]`"
+        logger.warning("%s: with no tokenizer, each FASTA record is one giant word; %s", name, hint)
+
+
+def open_corpus(
+    name: str, config: CorpusConfig, transforms: Sequence[str], folder: Path, worker_count: int = 0
+) -> Corpus:
+    paths: dict[Side, list[Path]] = {
+        "src": local_files(config.path or config.path_txt or config.path_src or [])
+    }
+    if config.path_tgt:
+        paths["tgt"] = _paired_files(name, paths["src"], config.path_tgt, "target")
+    score_paths = _paired_files(name, paths["src"], config.path_sco, "score") if config.path_sco else []
+    known = _index_files(
+        [path for side in paths.values() for path in side], _index_cache(config, folder), worker_count
+    )
+    scores = _index_files(score_paths, IndexCache(folder, EXAMPLE_BLOCK_LINES), worker_count)
+    columns = [[known[path] for path in files] for files in paths.values()]
+    columns += [[scores[path] for path in score_paths]] if score_paths else []
+    columns = [list(files) for files in zip(*map(trim_blank_ends, zip(*columns, strict=True)), strict=True)]
+    score_files = columns.pop() if score_paths else []
+    for index in score_files:
+        check_scores(index, folder)
+    corpus = Corpus(name, config, transforms, dict(zip(paths, columns, strict=True)), score_files)
+    if config.path and not config.fields and (unread := first_unread_columns(paths["src"][0])):
+        logger.info("corpus %s: these columns are not read: %s", name, ", ".join(unread))
+    if corpus.fasta_files:
+        warn_of_unsplit_fasta(str(corpus.fasta_files[0]), transforms)
+    return corpus
+
+
+def index_part(recipe: Recipe, part: int, parts: int) -> None:
+    """Indexes one of `parts` parts of the files, so that processes with one cache can divide the work."""
+    for config in recipe.data.values():
+        with suppress(UserError):  # `Corpora.open` meets it again, and lists it with the others.
+            texts = (patterns for key, patterns in config.paths.items() if key != "path_sco")
+            files = [path for patterns in texts for path in local_files(patterns)]
+            cache = _index_cache(config, cache_folder(recipe.cache_dir))
+            _index_files(files[part::parts], cache, recipe.training.num_workers)
+
+
+def permutation(count: int, *seed: int | str) -> Integers:
+    """A seeded shuffle that is the same in every release of numpy."""
+    # numpy promises a fixed stream for its bit generators, but not for the methods built on them.
+    return np.argsort(np.random.PCG64(derive_seed(*seed)).random_raw(count), kind="stable")
+
+
+def _warn_of_crossed_pairs(sources: list[Path], targets: list[Path]) -> None:
+    """Files whose names match but for each side's common ending are most likely meant for each other."""
+
+    def stems(paths: list[Path]) -> list[str]:
+        ending = len(os.path.commonprefix([path.name[::-1] for path in paths]))  # noqa: RUF071
+        return [path.name[: len(path.name) - ending] for path in paths]
+
+    target_stems = stems(targets)
+    namesakes = dict(zip(target_stems, targets, strict=True))
+    for source, target, stem, paired in zip(sources, targets, stems(sources), target_stems, strict=True):
+        if stem != paired and stem in namesakes:
+            logger.warning(
+                "%s is paired with %s, not with %s; check both lists", source, target, namesakes[stem]
+            )
+            return
+
+
+def _paired_files(corpus: str, sources: list[Path], patterns: Sequence[str], kind: str) -> list[Path]:
+    paths = local_files(patterns)
+    if len(paths) != len(sources):
+        counts = f"{len(sources)} source file(s), but {len(paths)} {kind} file(s)"
+        raise UserError(f"corpus {corpus} has {counts}; files are paired in sorted order")
+    _warn_of_crossed_pairs(sources, paths)
+    return paths
+
+
+def _index_cache(config: CorpusConfig, folder: Path) -> IndexCache:
+    fields = {str(role): column for role, column in config.fields.items()} if config.path else None
+    lines = RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES
+    return IndexCache(folder, lines, fields, config.on_bad_row == "skip")
+
+
+def _index_files(paths: list[Path], cache: IndexCache, worker_count: int) -> dict[Path, FileIndex]:
+    known = {path: index for path in paths if (index := cache.lookup(path))}
+    missing = list(dict.fromkeys(path for path in paths if path not in known))
+    is_large = sum(path.stat().st_size for path in missing) > _WORTH_WORKERS_BYTES
+    if is_large:
+        logger.info("Indexing %d file(s), from %s on", len(missing), missing[0])
+    with Workers(cache, min(worker_count, len(missing)) if is_large else 0) as workers:
+        return known | dict(zip(missing, workers.map(IndexCache.build, missing), strict=True))

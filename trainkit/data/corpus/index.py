@@ -69,7 +69,7 @@ def _record_blocks(records: Iterable[tuple[int, bytes]], size: int) -> Iterator[
 class Extent:
     """Where one block's bytes lie: in `path` itself, or compressed in the cache's `repacked` file.
 
-    `lines` leaves out a blank end that `trim_blank_ends` has cut.
+    `lines` leaves out a blank end that `trim_blank_ends` has removed.
     """
 
     path: Path
@@ -243,7 +243,7 @@ class IndexCache:
 
 
 def _stored(example: Example, path: Path) -> bytes:
-    # A fault is kept without its place, or moving the file would change its fingerprint.
+    # A fault is kept without its location, or moving the file would change its fingerprint.
     kept = {BAD: example[BAD].removeprefix(f"{path}:").partition(": ")[2]} if BAD in example else example
     return json.dumps(kept, ensure_ascii=False).encode(errors="replace")
 

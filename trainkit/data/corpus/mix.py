@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trainkit.config.sections.training import TrainingConfig
 
 # Enough for a few full batches, when one pass of a tiny corpus would leave a mixed bucket almost empty.
-_LEAST_BATCHES = 8
+_MIN_BATCHES = 8
 _DEFAULT_BUCKET_BYTES = 64 * 2**20
 
 
@@ -24,7 +24,7 @@ class Mix:
 
     @property
     def bucket_size(self) -> int:
-        """The default counts on short lines. With long ones, it would hold a large corpus whole."""
+        """In records. The default assumes short lines, and is lowered for long ones to bound memory."""
         if self.training.given("bucket_size"):
             return self.training.bucket_size
         return min(self.training.bucket_size, max(1, int(_DEFAULT_BUCKET_BYTES / self.record_bytes)))
@@ -51,7 +51,7 @@ class Mix:
         """A bucket's size before a corpus repeats in it: sorting would put the copies in one batch."""
         turn, training = sum(self.weights.values()), self.training
         passes = [length * turn // self.weights[name] for name, length in self.lengths.items()]
-        full_batches = training.batch_size * (_LEAST_BATCHES if training.batch_type == "sents" else 1)
+        full_batches = training.batch_size * (_MIN_BATCHES if training.batch_type == "sents" else 1)
         return max(min(passes), min(full_batches, max(passes)))
 
     def _within_epoch(self, left: Mapping[str, int], place: int, size: int) -> dict[str, int]:

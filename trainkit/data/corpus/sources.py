@@ -1,4 +1,4 @@
-"""Where a corpus's files are: on this machine, or on the hub at a commit that the run records."""
+"""Where a corpus's files are: on this machine, or on the Hub at a commit that the run records."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ _Commits = dict[tuple[str, str | None], str | None]
 
 
 def local_files(patterns: Iterable[str]) -> list[Path]:
-    """The files behind paths and `hf://` addresses, in the list's order. Those on the hub are downloaded."""
+    """The files behind paths and `hf://` addresses, in the list's order. Those on the Hub are downloaded."""
     return [
         path
         for each in patterns
@@ -38,7 +38,7 @@ def local_file(name: str) -> Path:
 
 
 def with_hub_files(recipe: Recipe) -> Recipe:
-    """Downloads the corpora that are on the hub, and writes the commit into each address.
+    """Downloads the corpora that are on the Hub, and writes the commit into each address.
 
     A resumed run keeps the commits that it recorded, so a data set that moves on does not change it.
     """
@@ -49,7 +49,9 @@ def with_hub_files(recipe: Recipe) -> Recipe:
     for name in remote:
         try:
             corpus = _as_table(data[name], commits)
-            paths = {key: [_pinned(each, commits) for each in own] for key, own in corpus.paths.items()}
+            paths = {
+                key: [_pinned(each, commits) for each in patterns] for key, patterns in corpus.paths.items()
+            }
             data[name] = corpus.model_copy(update=paths)
         except UserError as error:
             problems.append(f"corpus {name}: {error}")
@@ -65,7 +67,7 @@ def _patterns(corpus: Mapping[str, Any]) -> list[str]:
 def _recorded_commits(recipe: Recipe) -> _Commits:
     saved = RunFolder(Path(recipe.training.model_path)).newest_manifest()
     corpora = saved.manifest.recipe["data"].values() if saved else ()
-    addresses = (Address.parse(each) for own in corpora for each in _patterns(own) if is_on_hub(each))
+    addresses = (Address.parse(each) for corpus in corpora for each in _patterns(corpus) if is_on_hub(each))
     return {(each.repository, each.revision): each.commit for each in addresses}
 
 
@@ -88,7 +90,9 @@ def _as_table(corpus: CorpusConfig, commits: _Commits) -> CorpusConfig:
         return corpus
     if corpus.paths.keys() - _ROLES_OF_KEYS.keys() or len(patterns) > len(corpus.paths):
         Address.parse(next(filter(is_column_address, patterns)))  # Says how an address is written.
-    columns = {_ROLES_OF_KEYS[key]: ColumnAddress.parse(own[0]) for key, own in corpus.paths.items()}
+    columns = {
+        _ROLES_OF_KEYS[key]: ColumnAddress.parse(addresses[0]) for key, addresses in corpus.paths.items()
+    }
     source = columns["src"]
     if any((each.repository, each.config) != (source.repository, source.config) for each in columns.values()):
         hint = f"name columns of one data set, or files as {PREFIX}ORG/NAME/FILES"

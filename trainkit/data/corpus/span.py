@@ -12,10 +12,14 @@ from trainkit.data.corpus.index import Extent, FileIndex, Kind
 from trainkit.readers.examples import BAD, read_score
 from trainkit.records import Integers
 
-# A table's example as a chat template takes it, and as plain text.
+_CHECKED_FOLDER = "scores-1"
+
+UNITS: dict[Kind, str] = {"text": "line", "fasta": "record", "table": "row"}
 
 
 class Conversation(NamedTuple):
+    """A table's example as a chat template takes it."""
+
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
 
@@ -68,32 +72,6 @@ def texts_of(example: dict[str, Any]) -> dict[Side, str]:
     return {"src": " ".join(said)}
 
 
-# Reads the blocks of a `path_sco` file, and vets the whole file once.
-
-
-_VETTED_FOLDER = "scores-1"
-
-
-def read_scores(extent: Extent, rows: Iterable[int]) -> dict[int, float]:
-    block, name = extent.read(), str(extent.path)
-    return {row: read_score(block.texts[row], f"{name}:{block.lines[row]}") for row in rows}
-
-
-def check_scores(index: FileIndex, cache: Path) -> None:
-    """A bad score must stop a run at its start, not hours later. The cache remembers the sound files."""
-    mark = cache / _VETTED_FOLDER / f"{index.fingerprint}-{index.lines}"
-    if mark.exists():
-        return
-    for block, first in enumerate(range(0, index.lines, index.block_lines)):
-        read_scores(index.extent(block), range(min(index.block_lines, index.lines - first)))
-    with suppress(OSError):
-        mark.parent.mkdir(exist_ok=True)
-        mark.touch()
-
-
-UNITS: dict[Kind, str] = {"text": "line", "fasta": "record", "table": "row"}
-
-
 @dataclass(frozen=True)
 class Record:
     """A line, a FASTA record or a row of each side. `lines` has the number of its first line in each file.
@@ -135,7 +113,7 @@ class Span:
 
     @property
     def holds_documents(self) -> bool:
-        """Whether, as running text, each record is a document of its own."""
+        """Whether, as running text, each record is a separate document."""
         return self.extents["src"].kind != "text"
 
     def unit(self, side: Side) -> str:
@@ -144,7 +122,7 @@ class Span:
     def records(self) -> Iterator[Record]:
         blocks = {side: extent.read() for side, extent in self.extents.items()}
         is_fasta, is_table = self.is_fasta, self.extents["src"].kind == "table"
-        scores = read_scores(self.scores, self.rows.tolist()) if self.scores else {}
+        scores = _read_scores(self.scores, self.rows.tolist()) if self.scores else {}
         for row in self.rows.tolist():
             number, score = self.first_record + row, scores.get(row)
             texts = {side: block.texts[row] for side, block in blocks.items()}
@@ -161,3 +139,20 @@ class Span:
     def where(self, record: Record, side: Side = "src") -> str:
         side = side if side in self.extents else "src"
         return f"{self.extents[side].path}:{record.lines[side]}"
+
+
+def _read_scores(extent: Extent, rows: Iterable[int]) -> dict[int, float]:
+    block, name = extent.read(), str(extent.path)
+    return {row: read_score(block.texts[row], f"{name}:{block.lines[row]}") for row in rows}
+
+
+def check_scores(index: FileIndex, cache: Path) -> None:
+    """Parses a `path_sco` file once, so that a bad score stops a run at its start, not hours later."""
+    mark = cache / _CHECKED_FOLDER / f"{index.fingerprint}-{index.lines}"
+    if mark.exists():
+        return
+    for block, first in enumerate(range(0, index.lines, index.block_lines)):
+        _read_scores(index.extent(block), range(min(index.block_lines, index.lines - first)))
+    with suppress(OSError):
+        mark.parent.mkdir(exist_ok=True)
+        mark.touch()

@@ -1,4 +1,4 @@
-"""What a transform is. These are the base classes of users' own, too."""
+"""The base classes of built-in and plugin transforms."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,19 +12,25 @@ from trainkit.tokenization.hf import HFTokenizer
 from trainkit.tokenization.sentencepiece import SubwordModel
 from trainkit.tokenization.vocabulary import Vocabulary
 
-# What the built-in transforms are made from.
-
-
 Subwords: TypeAlias = Mapping[Side, SubwordModel | Merges]
+
+Form = TypeVar("Form", str, list[str])
+
+Texts: TypeAlias = dict[Side, str]
+Tokens: TypeAlias = dict[Side, list[str]]
+"""An example by side. A language model's line, and a line to translate, have `src` alone."""
 
 
 @dataclass(frozen=True)
 class TransformContext:
-    """`vocabularies` is empty while they are being built. `keys` are those of one corpus."""
+    """What the built-in transforms are made from.
+
+    `vocabularies` is empty while they are being built. `keys` are those of one corpus.
+    """
 
     options: TransformsConfig
     subwords: Subwords
-    published: HFTokenizer | None = None
+    hf_tokenizer: HFTokenizer | None = None
     vocabularies: Mapping[Side, Vocabulary] = field(default_factory=dict)
     specials: frozenset[str] = frozenset()
     end_token: str = "</s>"
@@ -37,13 +43,6 @@ class TransformContext:
     def owner(self, side: Side) -> Side:
         """The side whose tokenizer, vocabulary and limits serve. A language model has only one."""
         return side if self.translates else "src"
-
-
-Form = TypeVar("Form", str, list[str])
-
-Texts: TypeAlias = dict[Side, str]
-Tokens: TypeAlias = dict[Side, list[str]]
-"""An example by side. A language model's line, and a line to translate, have `src` alone."""
 
 
 class Transform(Generic[Form]):

@@ -31,9 +31,6 @@ from trainkit.data.transforms.tokenizers import TOKENIZERS, Tokenizer
 from trainkit.errors import UserError
 from trainkit.readers.words import NEWLINE, join_words, split_words
 
-# Makes a transform from its name.
-
-
 AFFIXES = ("prefix", "suffix")
 
 TRANSFORMS: dict[str, Callable[[Any, TransformContext], Transform[Any]]] = {
@@ -47,11 +44,14 @@ TRANSFORMS: dict[str, Callable[[Any, TransformContext], Transform[Any]]] = {
     "tokenmask": lambda options, context: TokenMask(options.tokenmask_temperature, context),
     PROMPT_END: lambda options, _: MarkPromptEnd(options.response_patterns),
 }
-"""Each takes its own options. Tokenizers have a table of their own."""
+"""The built-in transforms' factories by name. Tokenizers are in `TOKENIZERS`."""
+
+_WORDS = ""
+"""The name of the tokenizer in a list that has none."""
 
 
-def make_transform(name: str, context: TransformContext, *, is_split: bool) -> Transform[Any]:
-    """`is_split` says that it comes after the tokenizer."""
+def _make_transform(name: str, context: TransformContext, *, is_split: bool) -> Transform[Any]:
+    """Builds a transform by name. `is_split` says that it comes after the tokenizer."""
     options = context.options_of(name)
     if name in AFFIXES:
         affixes = {side: getattr(options, f"{side}_{name}") for side in SIDES}
@@ -59,23 +59,19 @@ def make_transform(name: str, context: TransformContext, *, is_split: bool) -> T
     return TRANSFORMS[name](options, context) if name in TRANSFORMS else load_plugin(name)(options)
 
 
-_WORDS = ""
-"""The name of the tokenizer in a list that has none."""
-
-
 class TransformResult(NamedTuple):
-    """`objection` names the first filter that would drop the example.
+    """`rejection` names the first filter that would drop the example.
 
     `prompt_length` counts the tokens of `src` before a marked prompt's end, if it has one.
     """
 
     tokens: Tokens
-    objection: str | None
+    rejection: str | None
     prompt_length: int | None = None
 
 
-class _NoChance(Random):
-    """What a transform gets that has not declared itself random, and so has no seed."""
+class _NoRandom(Random):
+    """The generator of a transform that has not set `is_random`. Drawing from it is an error."""
 
     def random(self) -> NoReturn:
         raise UserError("a transform that draws from `random` must set is_random = True")
@@ -84,7 +80,7 @@ class _NoChance(Random):
         self.random()
 
 
-_NO_CHANCE = _NoChance()
+_NO_RANDOM = _NoRandom()
 
 
 class _Step:
@@ -97,7 +93,7 @@ class _Step:
 
     def apply(self, example: dict[Side, Any], random: Random | None) -> dict[Side, Any]:
         sides = set(example)
-        result = self.transform.apply(example, random if random and self.transform.is_random else _NO_CHANCE)
+        result = self.transform.apply(example, random if random and self.transform.is_random else _NO_RANDOM)
         form = str if self.transform.takes_text else list
         if self.name not in BUILT_IN and not (
             isinstance(result, dict)
@@ -110,17 +106,19 @@ class _Step:
 
 
 class TransformPipeline:
-    """It is made anew in each process that it is sent to, so no transform needs to survive pickling."""
+    """Applies transforms in order. It is rebuilt when unpickled, so no transform needs to be picklable."""
 
     def __init__(self, names: Sequence[str], context: TransformContext) -> None:
         self._names, self._context = list(names), context
         tokenizer = next(iter(tokenizers_among(names)), _WORDS)
         listed = with_tokenizer(names, tokenizer)
         place = listed.index(tokenizer)
-        self._before = [_Step(name, make_transform(name, context, is_split=False)) for name in listed[:place]]
+        self._before = [
+            _Step(name, _make_transform(name, context, is_split=False)) for name in listed[:place]
+        ]
         self._tokenizer = TOKENIZERS.get(tokenizer, Tokenizer)(context)
         self._after = [
-            _Step(name, make_transform(name, context, is_split=True)) for name in listed[place + 1 :]
+            _Step(name, _make_transform(name, context, is_split=True)) for name in listed[place + 1 :]
         ]
         self.marks_prompts = PROMPT_END in names
         self.alters_tokens = any(step.alters for step in self._after)
@@ -145,49 +143,49 @@ class TransformPipeline:
 
     def added_tokens(self, side: Side) -> list[str]:
         """What the vocabulary must hold, whatever the text."""
-        own = self._tokenizer.added_tokens(self._context.owner(side))
-        return [*own, *(token for step in self._after for token in _added_tokens(step, side))]
+        tokens = self._tokenizer.added_tokens(self._context.owner(side))
+        return [*tokens, *(token for step in self._after for token in _added_tokens(step, side))]
 
     def _check_added_tokens(self) -> None:
         for side in ("src", "tgt"):
             vocabulary = self._context.vocabularies[self._context.owner(side)]
             for step in self._after:
                 if lacking := [token for token in _added_tokens(step, side) if token not in vocabulary]:
-                    key = "added_tokens" if self._context.published else "training.update_vocab"
+                    key = "added_tokens" if self._context.hf_tokenizer else "training.update_vocab"
                     fault = (
                         f"{step.name} brings in the token {lacking[0]}, which the model's vocabulary lacks"
                     )
                     raise UserError(f"the transform {fault}; check its spelling, or train with {key}")
 
     def apply(self, texts: Mapping[Side, str], random: Random | None = None) -> TransformResult:
-        """`random` is the only source of chance, and is None outside training."""
-        texts, objection = self.rewrite(texts, random)
+        """Runs all transforms. `random` is the only source of randomness, and is None outside training."""
+        texts, rejection = self.rewrite(texts, random)
         tokens = {side: self._split(text, side, random) for side, text in texts.items()}
-        tokens, later_objection = self.retouch(tokens, random)
+        tokens, later_rejection = self.apply_to_tokens(tokens, random)
         if self.marks_prompts and PROMPT_MARK in tokens["src"]:
             return TransformResult(
-                _unmarked(tokens), objection or later_objection, tokens["src"].index(PROMPT_MARK)
+                _unmarked(tokens), rejection or later_rejection, tokens["src"].index(PROMPT_MARK)
             )
-        return TransformResult(tokens, objection or later_objection)
+        return TransformResult(tokens, rejection or later_rejection)
 
     def rewrite(self, texts: Mapping[Side, str], random: Random | None) -> tuple[Texts, str | None]:
-        """The part before the tokenizer."""
-        result, objection = {side: text.replace("\n", NEWLINE) for side, text in texts.items()}, None
+        """Runs the transforms before the tokenizer."""
+        result, rejection = {side: text.replace("\n", NEWLINE) for side, text in texts.items()}, None
         for step in self._before:
             is_text = step.transform.takes_text
             example: dict[Side, Any] = (
                 result if is_text else {side: split_words(result[side]) for side in result}
             )
-            if objection is None and step.filters and not step.transform.keeps(example):
+            if rejection is None and step.filters and not step.transform.keeps(example):
                 rule = step.transform.broken_rule(example) if isinstance(step.transform, Clean) else None
-                objection = f"{step.name}.{rule}" if rule else step.name
+                rejection = f"{step.name}.{rule}" if rule else step.name
             if step.runs(random):
                 example = step.apply(example, random)
                 result = example if is_text else {side: join_words(example[side]) for side in example}
-        return result, objection
+        return result, rejection
 
     def split(self, text: str, side: Side) -> list[str]:
-        """By the tokenizer alone."""
+        """Runs the tokenizer alone."""
         return self._tokenizer.split(text, self._context.owner(side), None)
 
     def _split(self, text: str, side: Side, random: Random | None) -> list[str]:
@@ -202,24 +200,24 @@ class TransformPipeline:
             *split(reply, owner, random),
         ]
 
-    def retouch(self, tokens: Tokens, random: Random | None) -> tuple[Tokens, str | None]:
-        """The part after the tokenizer."""
-        objection = None
+    def apply_to_tokens(self, tokens: Tokens, random: Random | None) -> tuple[Tokens, str | None]:
+        """Runs the transforms after the tokenizer."""
+        rejection = None
         for step in self._after:
-            if objection is None and step.filters:
+            if rejection is None and step.filters:
                 is_kept = step.transform.keeps(_unmarked(tokens) if self.marks_prompts else tokens)
-                objection = None if is_kept else step.name
+                rejection = None if is_kept else step.name
             tokens = step.apply(tokens, random) if step.runs(random) else tokens
-        return tokens, objection
+        return tokens, rejection
 
-    def objection(self, tokens: Tokens) -> str | None:
-        """The first filter that objects to tokens that were made by other means."""
+    def rejection(self, tokens: Tokens) -> str | None:
+        """The first filter that rejects tokens that were made by other means."""
         steps = (step for step in self._steps if not step.transform.takes_text)
         return next((step.name for step in steps if not step.transform.keeps(tokens)), None)
 
     @property
-    def beyond_objection(self) -> list[str]:
-        """The transforms that do nothing, or not all that they would, where `objection` alone is asked."""
+    def non_filters(self) -> list[str]:
+        """The transforms that do nothing, or not all that they would, where `rejection` alone is asked."""
         return [step.name for step in self._steps if step.alters or step.transform.takes_text]
 
     def restore(self, tokens: list[str], side: Side) -> str:
@@ -249,7 +247,7 @@ def _added_tokens(step: _Step, side: Side) -> list[str]:
 
 
 def _unmarked(tokens: Tokens) -> Tokens:
-    return {side: [token for token in own if token != PROMPT_MARK] for side, own in tokens.items()}
+    return {side: [token for token in each if token != PROMPT_MARK] for side, each in tokens.items()}
 
 
 def _one_line(text: str) -> str:

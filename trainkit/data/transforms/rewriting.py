@@ -17,6 +17,8 @@ from trainkit.readers.words import NEWLINE, split_words
 PROMPT_MARK = "｟_mask_before_｠"
 """Stands at a prompt's end while a pipeline runs. The model never sees it."""
 
+MASK = "<mask>"
+
 
 class Normalize(TextTransform):
     def __init__(self, options: NormalizeConfig) -> None:
@@ -64,7 +66,7 @@ def _capital(character: str) -> str:
 
 
 class MarkPromptEnd(TextTransform):
-    """At the last match, so that no prompt of a conversation in one line is ever trained on."""
+    """Marks the prompt's end at the last match, so that no prompt in a multi-turn line is trained on."""
 
     def __init__(self, patterns: list[str]) -> None:
         self._patterns = [pattern.replace("\n", NEWLINE) for pattern in patterns]
@@ -77,10 +79,9 @@ class MarkPromptEnd(TextTransform):
         return {"src": text[: max(ends)] + PROMPT_MARK + text[max(ends) :]}
 
 
-# `prefix` and `suffix`: text before the tokenizer, and whole tokens after it.
-
-
 class TextAffix(TextTransform):
+    """`prefix` or `suffix` before the tokenizer, as text."""
+
     def __init__(self, affixes: Texts, *, is_prefix: bool) -> None:
         self._affixes = {side: text.replace("\n", NEWLINE).strip(" ") for side, text in affixes.items()}
         self._is_prefix = is_prefix
@@ -104,6 +105,8 @@ class TextAffix(TextTransform):
 
 
 class TokenAffix(TokenTransform):
+    """`prefix` or `suffix` after the tokenizer, as tokens."""
+
     def __init__(self, affixes: Texts, *, is_prefix: bool) -> None:
         self._affixes = {side: split_words(text) for side, text in affixes.items()}
         self._is_prefix = is_prefix
@@ -125,22 +128,18 @@ class TokenAffix(TokenTransform):
         return self._affixes[side]
 
 
-# The transforms that corrupt a few tokens of each training example.
-
-
-MASK = "<mask>"
-
-
-def chosen_places(tokens: list[str], temperature: float, random: Random) -> list[int]:
-    """k of n places, with P(k) proportional to exp(-k x temperature). As k < n, one token always stays."""
-    places = [place for place, token in enumerate(tokens) if token != PROMPT_MARK]
-    if not places:
+def _sample_positions(tokens: list[str], temperature: float, random: Random) -> list[int]:
+    """k of n positions, with P(k) proportional to exp(-k x temperature). As k < n, one token always stays."""
+    positions = [place for place, token in enumerate(tokens) if token != PROMPT_MARK]
+    if not positions:
         return []
-    weights = [math.exp(-count * temperature) for count in range(len(places))]
-    return random.sample(places, random.choices(range(len(places)), weights)[0])
+    weights = [math.exp(-count * temperature) for count in range(len(positions))]
+    return random.sample(positions, random.choices(range(len(positions)), weights)[0])
 
 
 class _Noise(TokenTransform):
+    """The base of the transforms that corrupt a few tokens of each training example."""
+
     is_random = True
 
     def __init__(self, temperature: float, context: TransformContext) -> None:
@@ -154,7 +153,7 @@ class SwitchOut(_Noise):
 
     def _switched(self, tokens: list[str], side: Side, random: Random) -> list[str]:
         choices = self._ordinary[self._context.owner(side)]
-        for place in chosen_places(tokens, self._temperature, random):
+        for place in _sample_positions(tokens, self._temperature, random):
             two = random.sample(choices, min(2, len(choices)))
             tokens[place] = next((token for token in two if token != tokens[place]), tokens[place])
         return tokens
@@ -174,13 +173,13 @@ class TokenDrop(_Noise):
         return {side: self._thinned(tokens, random) for side, tokens in example.items()}
 
     def _thinned(self, tokens: list[str], random: Random) -> list[str]:
-        dropped = set(chosen_places(tokens, self._temperature, random))
+        dropped = set(_sample_positions(tokens, self._temperature, random))
         return [token for place, token in enumerate(tokens) if place not in dropped]
 
 
 class TokenMask(_Noise):
     def apply(self, example: Tokens, random: Random) -> Tokens:
-        masked = set(chosen_places(example["src"], self._temperature, random))
+        masked = set(_sample_positions(example["src"], self._temperature, random))
         return example | {"src": [MASK if at in masked else token for at, token in enumerate(example["src"])]}
 
     def added_tokens(self, side: Side) -> Iterable[str]:

@@ -100,14 +100,14 @@ class OnmtTokenize(Tokenizer):
         sides = dict.fromkeys(map(context.owner, SIDES))
         self._tokenizers = {side: OnmtTokenizer(options, side, context.subwords.get(side)) for side in sides}
         self._by_placeholder = {placeholder: token for token, placeholder in options.mapped_tokens}
-        whole = [*(token for token, _ in options.mapped_tokens), context.end_token]
-        self._whole = re.compile(f"({'|'.join(map(re.escape, whole))})")
+        protected = [*(token for token, _ in options.mapped_tokens), context.end_token]
+        self._protected = re.compile(f"({'|'.join(map(re.escape, protected))})")
         self.samples = any(map(options.samples, sides))
 
     def split(self, text: str, side: Side, random: Random | None) -> list[str]:
         tokens: list[str] = []
         for place, part in enumerate(
-            [] if is_blank(text) else self._whole.split(text.replace("\n", NEWLINE))
+            [] if is_blank(text) else self._protected.split(text.replace("\n", NEWLINE))
         ):
             if part:
                 tokens += [part] if place % 2 else self._tokenizers[side].split(part, random)
@@ -133,8 +133,8 @@ class HuggingFaceTokenize(Tokenizer):
     """Its inverse is the codec's, which also knows the text that an output continues."""
 
     def __init__(self, context: TransformContext) -> None:
-        assert context.published
-        self._tokenizer, self._vocabulary = context.published, context.vocabularies["src"]
+        assert context.hf_tokenizer
+        self._tokenizer, self._vocabulary = context.hf_tokenizer, context.vocabularies["src"]
 
     def split(self, text: str, side: Side, random: Random | None) -> list[str]:
         ids = [] if is_blank(text) else self._tokenizer.encode(text.replace(NEWLINE, "\n"))

@@ -1,4 +1,4 @@
-"""Ends a chat template that would run for minutes, or fill the memory. It comes with a model, from anyone."""
+"""Limits the time and memory of a chat template, which is untrusted code that comes with a model."""
 
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Budget:
 
 
 class MeteredEnvironment(sandbox.ImmutableSandboxedEnvironment):
-    """For templates that have been `metered`."""
+    """A sandbox that charges calls and arithmetic to the `Budget`, for `metered` templates."""
 
     intercepted_binops = frozenset(["*", "**"])
 

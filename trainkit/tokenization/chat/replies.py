@@ -1,4 +1,4 @@
-"""Finds each reply in a rendered conversation, with what the model has before it when it writes it.
+"""Finds each reply in a rendered conversation, with the prompt that the model has when it writes it.
 
 Templates may render a reply otherwise once it is history: without its reasoning, say, or with another end
 token. So each is taken from the conversation as far as that reply.
@@ -15,9 +15,6 @@ from trainkit.readers.conversations import REASONING_KEYS
 from trainkit.tokenization.chat.templates import ChatTemplate, Message, Tools
 from trainkit.tokenization.hf import HFTokenizer
 
-# Learns what a chat template writes around an assistant's turn, from conversations made of markers.
-
-
 _QUESTION, _REPLY, _NEXT = "Qx7question", "Qx7reply", "Qx7next"
 _CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []}
@@ -25,21 +22,109 @@ SAMPLE_TOOLS = [
     {"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}
 ]
 
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`text` runs from the conversation's start through the end token. The model writes it from `start`."""
+
+    text: str
+    start: int
+
+
+class ReplyFinder:
+    """Locates replies under one template. `sample_tools` stand in for the conversations' tools."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: HFTokenizer, sample_tools: Tools) -> None:
+        self.template, self._tokenizer, self._sample_tools = template, tokenizer, sample_tools
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The tokens that end a reply. Empty if the template has none."""
+        ids = [] if isinstance(self._markers, UserError) else self._markers.end_ids
+        for reply in (plain_reply("r"), _calling_reply("f")):
+            with suppress(UserError):
+                found = self.last([{"role": "user", "content": "q"}, reply], self._sample_tools)
+                ids = [*ids, self._tokenizer.encode(found.text)[-1]]
+        return list(dict.fromkeys(ids))
+
+    def last(self, messages: Sequence[Message], tools: Tools) -> Reply:
+        conversation, prompt = RenderedConversation(self.template, messages, tools), None
+        with suppress(UserError):  # Not every template renders a conversation's first turns alone.
+            prompt = (
+                self.template.render(messages[:-1], tools, asks_for_reply=True) if messages[:-1] else None
+            )
+        reply = self._in_known_frame(conversation, prompt) or self._after_prompt(conversation, prompt)
+        if reply is None and isinstance(self._markers, UserError):
+            raise UserError(str(self._markers))
+        if reply is None:
+            raise UserError(
+                f"cannot tell for certain where the chat template puts message {len(messages)} (assistant); "
+                "use a template that writes each reply once, after its generation prompt, and ends it "
+                "with {{ eos_token }}"
+            )
+        return _after_full_prompt(_with_reasoning(reply, messages, prompt), messages[-1], prompt)
+
+    @cached_property
+    def _markers(self) -> "TurnMarkers | UserError":
+        try:
+            return _learn_turn_markers(self.template, self._tokenizer, self._sample_tools)
+        except UserError as error:
+            return error
+
+    def _in_known_frame(self, conversation: "RenderedConversation", prompt: str | None) -> Reply | None:
+        if isinstance(self._markers, UserError):
+            return None
+        span = conversation.last_span(self._markers)
+        if span is None:
+            return None
+        head, written = conversation.text[: span.start], conversation.text[span.start : span.end]
+        # With a reply after it, a template may render the last question otherwise than the model saw it.
+        if prompt and not (prompt.startswith(head.rstrip()) or head.startswith(prompt)):
+            header = head[len(head.rstrip()) - 1 :]
+            head = prompt if prompt.endswith(header) else head
+        return Reply(head + written, len(head))
+
+    def _after_prompt(self, conversation: "RenderedConversation", prompt: str | None) -> Reply | None:
+        """For a template whose turns have no fixed frame: all that follows its generation prompt."""
+        *history, reply = conversation.messages
+        text, tools, marker = conversation.text, conversation.tools, conversation.marker
+        if not prompt or prompt == self.template.render(history, tools):
+            return None
+        head = prompt if text.startswith(prompt) else prompt.rstrip().removesuffix(THINK)
+        if not text.startswith(head):
+            return None
+        closing = self.template.render([*history, plain_reply(marker)], tools).rpartition(marker)[2]
+        if _added_tokens_in(self._tokenizer, closing):
+            ends = _added_tokens_in(self._tokenizer, text[len(head) :])
+            return Reply(text[: len(head) + ends[-1][1]], len(head)) if ends else None
+        # Nothing closes a turn, so the model stops by opening the next one.
+        following = _call_result(_NEXT) if reply.get("tool_calls") else {"role": "user", "content": _NEXT}
+        stand_in = _calling_reply(marker) if reply.get("tool_calls") else plain_reply(marker)
+        alone, followed = (
+            self.template.render([*history, stand_in, *more], tools).rpartition(marker)[2]
+            for more in ([], [following])
+        )
+        opening = followed.removeprefix(alone).partition(_NEXT)[0]
+        ends = _added_tokens_in(self._tokenizer, opening) if followed.startswith(alone) else []
+        return Reply(text + opening[: ends[0][1]], len(head)) if ends else None
+
 
 def plain_reply(text: str) -> dict[str, Any]:
     return {"role": "assistant", "content": text}
 
 
-def calling_reply(name: str) -> dict[str, Any]:
+def _calling_reply(name: str) -> dict[str, Any]:
     call = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"x": "y"}}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def call_result(text: str) -> dict[str, Any]:
+def _call_result(text: str) -> dict[str, Any]:
     return {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": text}
 
 
-def common_start(first: str, second: str) -> str:
+def _common_prefix(first: str, second: str) -> str:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return first[: next(differences, len(second))]
 
@@ -77,17 +162,19 @@ class TurnMarkers:
         return [frame.end_id for frame in (self.plain, self.calling) if frame]
 
 
-def learn_turn_markers(template: ChatTemplate, tokenizer: HFTokenizer, tools: Tools) -> TurnMarkers:
+def _learn_turn_markers(template: ChatTemplate, tokenizer: HFTokenizer, tools: Tools) -> TurnMarkers:
     try:
-        return _Study(template, tokenizer, tools, []).layout()
+        return _TemplateProbe(template, tokenizer, tools, []).markers()
     except UserError as error:
         # Some templates insist on a system turn.
         with suppress(UserError):
-            return _Study(template, tokenizer, tools, [{"role": "system", "content": "s"}]).layout()
+            return _TemplateProbe(template, tokenizer, tools, [{"role": "system", "content": "s"}]).markers()
         raise error
 
 
-class _Study:
+class _TemplateProbe:
+    """Learns what a template writes around an assistant's turn, by rendering sample conversations."""
+
     def __init__(
         self, template: ChatTemplate, tokenizer: HFTokenizer, tools: Tools, system: list[Message]
     ) -> None:
@@ -99,7 +186,7 @@ class _Study:
         self._before_last, self._after_last = self._around(plain_reply(_REPLY))
         self._before_earlier, self._after_earlier = self._around(plain_reply(_REPLY), *self._exchange)
 
-    def layout(self) -> TurnMarkers:
+    def markers(self) -> TurnMarkers:
         plain = self._plain_frame()
         try:
             return TurnMarkers(plain, self._calling_frame(plain))
@@ -117,8 +204,8 @@ class _Study:
         return before.rpartition(_QUESTION)[2], after.partition(_NEXT)[0]
 
     def _plain_frame(self) -> Frame:
-        shared = self._added_tokens(common_start(self._after_last, self._after_earlier))
-        candidates = shared or self._added_tokens(self._after_last)
+        shared = _added_tokens_in(self._tokenizer, _common_prefix(self._after_last, self._after_earlier))
+        candidates = shared or _added_tokens_in(self._tokenizer, self._after_last)
         end_id, end = self._choose_end(candidates)
         openings = self._openings(self._before_last, self._before_earlier)
         if self._prompt == self._unprompted:
@@ -140,19 +227,19 @@ class _Study:
         return candidates[0]
 
     def _calling_frame(self, plain: Frame) -> Frame | None:
-        before_last, after = self._around(calling_reply(_REPLY))
-        result, befores = call_result(_NEXT), [before_last]
+        before_last, after = self._around(_calling_reply(_REPLY))
+        result, befores = _call_result(_NEXT), [before_last]
         with suppress(UserError):
-            befores.append(self._around(calling_reply(_REPLY), result, plain_reply("r"), *self._exchange)[0])
+            befores.append(self._around(_calling_reply(_REPLY), result, plain_reply("r"), *self._exchange)[0])
         closing = after.removesuffix(self._after_last[len(plain.closing) :])
-        end_id, end = (self._added_tokens(closing) or [(-1, -1)])[-1]
+        end_id, end = (_added_tokens_in(self._tokenizer, closing) or [(-1, -1)])[-1]
         if end != len(closing) or end_id not in {plain.end_id, *self._tokenizer.special_ids}:
             return None
         return Frame(self._openings(*befores), closing, end_id, self._tokenizer.tokens[end_id] or "")
 
     def _openings(self, *befores: str) -> list[Opening]:
         # What closes the user's turn is left out, since a reply may follow a turn of another role.
-        closed = len(common_start(self._prompt, self._unprompted))
+        closed = len(_common_prefix(self._prompt, self._unprompted))
         has_prompt = self._prompt != self._unprompted
         openings = []
         for before in befores:
@@ -163,7 +250,7 @@ class _Study:
         return sorted(openings, key=lambda opening: -len(opening.header + opening.generated))
 
     def _heads(self) -> list[str]:
-        """The texts after a question at whose end the model's own writing may begin, the longest first."""
+        """The texts after a question at whose end the model's output may begin, the longest first."""
         prompt, before = self._prompt, self._before_earlier
         if prompt != self._unprompted:
             return [prompt, before] if prompt.startswith(before) else [prompt]
@@ -172,12 +259,9 @@ class _Study:
         # The template ignores the request for a generation prompt, so what is left is the role's header.
         return [before.rstrip(" ")]
 
-    def _added_tokens(self, text: str) -> list[tuple[int, int]]:
-        return added_tokens_in(self._tokenizer, text)
 
-
-def added_tokens_in(tokenizer: HFTokenizer, text: str) -> list[tuple[int, int]]:
-    """The id of each token that is matched whole in `text`, and where it ends."""
+def _added_tokens_in(tokenizer: HFTokenizer, text: str) -> list[tuple[int, int]]:
+    """The id of each added token in `text`, and where it ends."""
     found = []
     for i, (start, _) in zip(*tokenizer.encode_with_offsets(text), strict=True):
         token = tokenizer.tokens[i] or ""
@@ -187,13 +271,6 @@ def added_tokens_in(tokenizer: HFTokenizer, text: str) -> list[tuple[int, int]]:
     return found
 
 
-# Finds the characters of the reply that ends a rendered conversation.
-#
-# The whole conversation is rendered again with a marker in place of that turn. The two texts must agree up to
-# the turn's header and from its end token on, and what lies between is the turn. So nothing is searched for
-# in what people wrote, and a template may render a conversation's beginning otherwise when it stands alone.
-
-
 @dataclass(frozen=True)
 class Span:
     start: int
@@ -201,6 +278,13 @@ class Span:
 
 
 class RenderedConversation:
+    """A conversation's text, in which the last reply can be located.
+
+    It is rendered again with a marker in place of that turn. The two texts must agree up to the turn's
+    header and from its end token on, and what lies between is the turn. So users' text is never searched,
+    and a template may render a conversation's beginning differently when it stands alone.
+    """
+
     def __init__(self, template: ChatTemplate, messages: Sequence[Message], tools: Tools) -> None:
         self.template, self.messages, self.tools = template, messages, tools
         self.text = template.render(messages, tools)
@@ -208,12 +292,12 @@ class RenderedConversation:
         while self.marker in self.text:
             self.marker += "z"
 
-    def last_span(self, layout: TurnMarkers) -> Span | None:
+    def last_span(self, markers: TurnMarkers) -> Span | None:
         """Where the last message is, with its end token; None if that is not certain."""
         # A call stands in for a call, since some templates count only the other turns when roles alternate.
-        is_call = layout.calling is not None and self.messages[-1].get("tool_calls")
-        span = self._span(calling_reply, layout.calling) if is_call and layout.calling else None
-        return span or self._span(plain_reply, layout.plain)
+        is_call = markers.calling is not None and self.messages[-1].get("tool_calls")
+        span = self._span(_calling_reply, markers.calling) if is_call and markers.calling else None
+        return span or self._span(plain_reply, markers.plain)
 
     def _span(self, stand_in: Callable[[str], Message], frame: Frame) -> Span | None:
         try:
@@ -249,99 +333,10 @@ class RenderedConversation:
         words = head.rstrip()
         if not self.text.startswith(words):
             return None
-        return len(words) + len(common_start(head[len(words) :], self.text[len(words) : len(head)]))
+        return len(words) + len(_common_prefix(head[len(words) :], self.text[len(words) : len(head)]))
 
 
-THINK, END_THINK = "<think>", "</think>"
-
-
-@dataclass(frozen=True)
-class Reply:
-    """`text` runs from the conversation's start through the end token. The model writes it from `start`."""
-
-    text: str
-    start: int
-
-
-class Replies:
-    """Those of conversations under one template. `sample_tools` stand for theirs, if they have any."""
-
-    def __init__(self, template: ChatTemplate, tokenizer: HFTokenizer, sample_tools: Tools) -> None:
-        self.template, self._tokenizer, self._sample_tools = template, tokenizer, sample_tools
-
-    @cached_property
-    def end_ids(self) -> list[int]:
-        """The tokens that end a reply. Empty if the template has none."""
-        ids = [] if isinstance(self._layout, UserError) else self._layout.end_ids
-        for reply in (plain_reply("r"), calling_reply("f")):
-            with suppress(UserError):
-                found = self.last([{"role": "user", "content": "q"}, reply], self._sample_tools)
-                ids = [*ids, self._tokenizer.encode(found.text)[-1]]
-        return list(dict.fromkeys(ids))
-
-    def last(self, messages: Sequence[Message], tools: Tools) -> Reply:
-        conversation, prompt = RenderedConversation(self.template, messages, tools), None
-        with suppress(UserError):  # Not every template renders a conversation's first turns alone.
-            prompt = (
-                self.template.render(messages[:-1], tools, asks_for_reply=True) if messages[:-1] else None
-            )
-        reply = self._in_known_frame(conversation, prompt) or self._after_prompt(conversation, prompt)
-        if reply is None and isinstance(self._layout, UserError):
-            raise UserError(str(self._layout))
-        if reply is None:
-            raise UserError(
-                f"cannot tell for certain where the chat template puts message {len(messages)} (assistant); "
-                "use a template that writes each reply once, after its generation prompt, and ends it "
-                "with {{ eos_token }}"
-            )
-        return _after_whole_prompt(_with_thought(reply, messages, prompt), messages[-1], prompt)
-
-    @cached_property
-    def _layout(self) -> TurnMarkers | UserError:
-        try:
-            return learn_turn_markers(self.template, self._tokenizer, self._sample_tools)
-        except UserError as error:
-            return error
-
-    def _in_known_frame(self, conversation: RenderedConversation, prompt: str | None) -> Reply | None:
-        if isinstance(self._layout, UserError):
-            return None
-        span = conversation.last_span(self._layout)
-        if span is None:
-            return None
-        head, written = conversation.text[: span.start], conversation.text[span.start : span.end]
-        # With a reply after it, a template may render the last question otherwise than the model saw it.
-        if prompt and not (prompt.startswith(head.rstrip()) or head.startswith(prompt)):
-            header = head[len(head.rstrip()) - 1 :]
-            head = prompt if prompt.endswith(header) else head
-        return Reply(head + written, len(head))
-
-    def _after_prompt(self, conversation: RenderedConversation, prompt: str | None) -> Reply | None:
-        """For a template whose turns have no fixed frame: all that follows its generation prompt."""
-        *history, reply = conversation.messages
-        text, tools, marker = conversation.text, conversation.tools, conversation.marker
-        if not prompt or prompt == self.template.render(history, tools):
-            return None
-        head = prompt if text.startswith(prompt) else prompt.rstrip().removesuffix(THINK)
-        if not text.startswith(head):
-            return None
-        closing = self.template.render([*history, plain_reply(marker)], tools).rpartition(marker)[2]
-        if added_tokens_in(self._tokenizer, closing):
-            ends = added_tokens_in(self._tokenizer, text[len(head) :])
-            return Reply(text[: len(head) + ends[-1][1]], len(head)) if ends else None
-        # Nothing closes a turn, so the model stops by opening the next one.
-        following = call_result(_NEXT) if reply.get("tool_calls") else {"role": "user", "content": _NEXT}
-        stand_in = calling_reply(marker) if reply.get("tool_calls") else plain_reply(marker)
-        alone, followed = (
-            self.template.render([*history, stand_in, *more], tools).rpartition(marker)[2]
-            for more in ([], [following])
-        )
-        opening = followed.removeprefix(alone).partition(_NEXT)[0]
-        ends = added_tokens_in(self._tokenizer, opening) if followed.startswith(alone) else []
-        return Reply(text + opening[: ends[0][1]], len(head)) if ends else None
-
-
-def _after_whole_prompt(reply: Reply, message: Message, prompt: str | None) -> Reply:
+def _after_full_prompt(reply: Reply, message: Message, prompt: str | None) -> Reply:
     """A generation prompt may open or close a thought, which the template omits from a reply without one."""
     head, written = reply.text[: reply.start], reply.text[reply.start :]
     thinks = END_THINK in str(message.get("content")) or any(map(message.get, REASONING_KEYS))
@@ -353,8 +348,8 @@ def _after_whole_prompt(reply: Reply, message: Message, prompt: str | None) -> R
     return Reply(prompt + answer, len(prompt))
 
 
-def _with_thought(reply: Reply, messages: Sequence[Message], prompt: str | None) -> Reply:
-    """Some templates cut the reasoning out of every reply, as they only expect to render history."""
+def _with_reasoning(reply: Reply, messages: Sequence[Message], prompt: str | None) -> Reply:
+    """Some templates strip the reasoning from every reply, as they only expect to render history."""
     content, written = messages[-1].get("content"), reply.text[reply.start :]
     thought, closed, answer = content.rpartition(END_THINK) if isinstance(content, str) else ("", "", "")
     opening = (prompt or reply.text[: reply.start]).rstrip()

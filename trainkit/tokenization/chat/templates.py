@@ -1,4 +1,4 @@
-"""Renders chat templates in jinja2's sandbox as transformers does, and has those that a recipe can name."""
+"""Renders chat templates in jinja2's sandbox as transformers does, and defines the built-in ones."""
 
 import datetime
 import json
@@ -10,15 +10,16 @@ from typing import Any, NoReturn
 from trainkit.errors import UserError
 from trainkit.readers.conversations import REASONING_KEYS
 
-# The chat templates that a recipe can name, and the variables that it gives any template.
+Message = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]] | None
 
 
-def _turns(opening: str, turn: str, invitation: str) -> str:
+def _turns(opening: str, turn: str, generation_prompt: str) -> str:
     """Each argument is a Jinja expression. `turn` may use `role` and `text`."""
     return (
         "{{ " + opening + " }}{% for message in messages %}"
         "{% set role, text = message['role'], message['content'] %}{{ " + turn + " }}{% endfor %}"
-        "{% if add_generation_prompt %}{{ " + invitation + " }}{% endif %}"
+        "{% if add_generation_prompt %}{{ " + generation_prompt + " }}{% endif %}"
     )
 
 
@@ -59,7 +60,7 @@ def markers_of(name: str) -> list[str]:
 
 
 def with_variables(template: str, variables: Mapping[str, Any]) -> str:
-    """They become the template's own defaults, so that every tool which renders it gets the same text."""
+    """Makes `variables` the template's defaults, so that every tool that renders it gets the same text."""
     settings = (
         f"{{% if {name} is not defined %}}{{% set {name} = {_typed(value)!r} %}}{{% endif %}}"
         for name, value in variables.items()
@@ -86,11 +87,9 @@ def _typed(value: Any) -> Any:
     return value
 
 
-Message = Mapping[str, Any]
-Tools = Sequence[Mapping[str, Any]] | None
-
-
 class ChatTemplate:
+    """A compiled chat template, with the filters and globals that transformers provides."""
+
     def __init__(self, text: str, named_tokens: dict[str, str], today: datetime.date) -> None:
         import jinja2
 
@@ -110,7 +109,7 @@ class ChatTemplate:
 
         try:
             return self._template.render(
-                messages=[_as_templates_expect(message) for message in messages],
+                messages=[_normalized(message) for message in messages],
                 tools=tools,
                 documents=None,
                 add_generation_prompt=asks_for_reply,
@@ -121,7 +120,7 @@ class ChatTemplate:
             raise UserError(f"the chat template refuses this conversation: {error}") from error
 
 
-def _as_templates_expect(message: Message) -> Message:
+def _normalized(message: Message) -> Message:
     """Templates test whether a key is there, and differ in the key under which they look for reasoning."""
     message = {key: value for key, value in message.items() if value is not None}
     for key in REASONING_KEYS:
