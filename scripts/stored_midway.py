@@ -1,6 +1,6 @@
 """Writes tiny runs that were stopped midway into a new folder, with the rest of the course that each took.
 
-    python scripts/stored_midway.py tests/stored/NAME/midway
+    python scripts/stored_midway.py tests/stored/NAME/midway [RUN]...
 
 They leave alone the defaults that a release may change: the tokenizer, the schedule's end and decoding.
 Run it with the release whose files are to be kept.
@@ -45,6 +45,20 @@ _RECIPES: dict[str, dict[str, Any]] = {
         "training": _TRAINING | {"decay_method": "wsd", "context_length": 16, "batch_size": 2},
         "inference": {"max_length": 8},
     },
+    # It stops within a bucket, its transforms have options, and its data ends before `train_steps`.
+    "mixed": {
+        "share_vocab": True,
+        "transforms": ["normalize", "clean", "sentencepiece", "tokendrop", "filtertoolong"],
+        "transforms_configs": {"clean": {"same_word": False}, "tokendrop": {"tokendrop_temperature": 3}},
+        "data": {
+            "main": {"path_src": "train.src", "path_tgt": "train.tgt", "weight": 2, "penn": False},
+            "back": {"path_src": "train.tgt", "path_tgt": "train.src"},
+            "valid": {"path_src": "valid.src", "path_tgt": "valid.tgt"},
+        },
+        "model": MODEL,
+        "training": _TRAINING | {"decay_method": "linear", "epochs": 21, "early_stopping_criteria": "bleu"},
+        "inference": {"beam_size": 2, "max_length": 20},
+    },
 }
 
 
@@ -64,8 +78,8 @@ def train(name: str) -> dict[str, Any]:
     Path(f"{name}.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
     result = trainkit.train(f"{name}.yaml")
     rows = list(map(json.loads, Path(name, "metrics.jsonl").read_text("utf-8").splitlines()))
-    inputs = Path("valid.src" if name == "bleu" else "valid.tgt").read_text("utf-8").splitlines()
-    predictions = list(trainkit.predict(f"{name}/step_{LAST_STEP}", inputs, device="cpu", max_length=12))
+    inputs = Path("valid.tgt" if name == "text" else "valid.src").read_text("utf-8").splitlines()
+    predictions = list(trainkit.predict(f"{name}/step_{result.step}", inputs, device="cpu", max_length=12))
     for folder in set(Path(name).glob("step_*")) - {Path(name, f"step_{STOPPED_AT}")}:
         shutil.rmtree(folder)
     kept = "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= STOPPED_AT)
@@ -75,19 +89,19 @@ def train(name: str) -> dict[str, Any]:
     return {"rows": later, "best_step": result.best_step, "inputs": inputs, "predictions": predictions}
 
 
-def main(output: Path) -> None:
+def main(output: Path, names: list[str]) -> None:
     if output.exists():
         sys.exit(f"{output} exists; samples are never replaced, so name a new folder")
     with TemporaryDirectory() as home, chdir(home):
         write_untidy_corpus("train", 50)
         write_untidy_corpus("valid", 6)
-        expected = {name: train(name) for name in _RECIPES}
+        expected = {name: train(name) for name in names or _RECIPES}
         shutil.copytree(home, output, ignore=LEFT_OUT)
         disown(output, Path.cwd())
     (output / "expected.json").write_text(json.dumps(expected, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:])

@@ -16,6 +16,11 @@ from trainkit.cli.main import run
 from trainkit.runs.manifest import Manifest, describe_files
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
+MIDWAY = [
+    pytest.param(path.parent, name, id=f"{path.parts[-3]}-{name}")
+    for path in sorted(Path(__file__).parent.glob("*/midway/expected.json"))
+    for name in json.loads(path.read_bytes())
+]
 RUNS = ("run", "sharded", "adapter")
 LORA = "training={reset_optim: all, lora_layers: all-linear, lora_rank: 2, train_steps: 20, model_path: new}"
 
@@ -127,9 +132,9 @@ def test_an_index_that_cannot_be_read_is_built_again(expected):
     assert entries and entries == {path: path.read_bytes() for path in entries}
 
 
-@pytest.mark.parametrize("name", ["bleu", "text"])
-def test_a_run_stopped_midway_ends_on_the_course_that_it_began(expected, name, monkeypatch, caplog):
-    monkeypatch.chdir("midway")
+@pytest.mark.parametrize(("folder", "name"), MIDWAY)
+def test_a_run_stopped_midway_ends_on_the_course_that_it_began(folder, name, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "samples"))
     wanted = json.loads(Path("expected.json").read_text("utf-8"))[name]
     metrics = Path(name, "metrics.jsonl")
     known = len(metrics.read_text().splitlines())
@@ -138,6 +143,7 @@ def test_a_run_stopped_midway_ends_on_the_course_that_it_began(expected, name, m
     for row, figures in zip(rows, wanted["rows"], strict=True):
         assert {key: row[key] for key in figures} == pytest.approx(figures, abs=1e-4)
     assert result.best_step == wanted["best_step"] and "anew" not in caplog.text
+    assert "open bucket" not in caplog.text
     predictions = trainkit.predict(
         f"{name}/step_{result.step}", wanted["inputs"], device="cpu", max_length=12
     )
