@@ -76,8 +76,8 @@ def test_predict_skips_a_damaged_latest_step_but_not_one_that_is_named(project, 
 def test_a_newer_format_is_refused_not_skipped(project):
     project.train(OFTEN)
     path = project.run / "step_6" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
         project.train(OFTEN)
 
 

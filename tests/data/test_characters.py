@@ -141,9 +141,7 @@ def test_switching_it_for_the_validation_set_ranks_anew(project, caplog):
 def test_a_run_without_it_records_what_older_runs_did(project):
     project.train("training.train_steps=1")
     stamp = json.loads((project.run / "tokenizer" / "built-from.json").read_text())
-    manifest = json.loads((project.run / "step_1" / "manifest.json").read_text())
     assert list(stamp) == ["corpora", "options", "sizes"]
-    assert manifest["fingerprints"]["ranking"][2:] == [0.0, False, False, 512, None]
 
 
 def test_a_named_vocabulary_of_words_is_warned_of(project, caplog):

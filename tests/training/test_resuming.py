@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import trainkit
-from tests.support import RUNNING_TEXT, SAMPLED_SUBWORDS, sentence_pairs, write_lines
+from tests.support import RUNNING_TEXT, SAMPLED_SUBWORDS, SUBWORDS, sentence_pairs, write_lines
 from trainkit.errors import Interrupted, UserError
 from trainkit.runs.folder import RunFolder
 from trainkit.training.engine import Engine
@@ -113,6 +113,13 @@ def test_any_other_change_takes_effect_and_is_reported(project, caplog):
     last = project.rows("train")[-1]
     assert (last["learning_rate"], last["tokens"] > 4 * 64) == (0.5, True)
     assert {name.partition(".")[0] for name in project.tensors()} == {"weights", "average"}
+
+
+def test_a_change_that_cannot_act_says_so(project, caplog):
+    project.train(*SUBWORDS)
+    project.train(*SUBWORDS, "src_vocab_size=64", "training.train_steps=7")
+    assert "src_vocab_size: 48 -> 64, which has no effect: a run keeps its vocabulary" in caplog.text
+    assert "train_steps: 6 -> 7\n" in caplog.text
 
 
 def test_in_a_new_mix_known_corpora_go_on_and_a_new_one_starts_at_0(project):

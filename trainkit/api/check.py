@@ -1,12 +1,10 @@
-"""`check`, `preview` and `schema`, and the keys of their results. They write nothing to the run."""
+"""`check`, `preview` and `schema`, which write nothing. Their results are plain JSON values."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from trainkit.api.train import RecipeSource, as_recipe
 from trainkit.errors import UserError
-
-# The keys of what `check` and `preview` return. At run time these are plain dicts, which JSON can hold.
 
 
 class CorpusPlan(TypedDict):
@@ -19,15 +17,15 @@ class CorpusPlan(TypedDict):
 
 
 class BatchPlan(TypedDict):
-    """`rows` and the tokens are a micro-batch's means. They are None until the tokenizer exists."""
+    """`rows` and the tokens are a micro-batch's means. They are measured on the first bucket."""
 
     set_by: str
     micro_batches_per_step: list[int]
-    rows: float | None
-    source_tokens: float | None
-    target_tokens: float | None
-    supervised_tokens: float | None
-    steps_per_epoch: float | None
+    rows: float
+    source_tokens: float
+    target_tokens: float
+    supervised_tokens: float
+    steps_per_epoch: float
 
 
 class LayoutPlan(TypedDict):
@@ -68,9 +66,9 @@ class RankPlan(TypedDict):
 
 
 class ParameterShards(TypedDict):
-    """`pipeline` lists the places that hold it, and `cuts` its shape at each place of the tensor split.
+    """`pipeline` lists the places that hold it, and `cuts` its shape on each tensor-parallel rank.
 
-    ZeRO's shard s of cut t is its rows from s * n up to (s + 1) * n or its end, where n is `shard_rows[t]`.
+    ZeRO's shard s of `cuts[t]` is its rows from s * n to (s + 1) * n or its end, where n is `shard_rows[t]`.
     """
 
     shape: list[int]
@@ -101,7 +99,7 @@ class Plan(TypedDict):
     memory_bytes, bytes_sent_per_step: those of the rank that has most.
     shards: by parameter, but for an adapter's frozen base.
     pipeline_actions: for each place of the pipeline, its passes in order. Empty without a pipeline.
-    ring_schedule: for each hop of one attention's tour, what travels at once. Empty without a ring.
+    ring_schedule: for each hop of ring attention, the transfers that happen at once. Empty without a ring.
     """
 
     recipe: dict[str, Any]
@@ -157,7 +155,10 @@ class Preview(TypedDict):
 
 
 def check(recipe: RecipeSource, overrides: Sequence[str] = ()) -> Plan:
-    """Makes every check that `train` would, and returns the plan of the run as plain data."""
+    """Makes every check that `train` would, and returns the plan of the run as plain data.
+
+    A tokenizer that does not exist yet is built in a temporary folder, so that the plan is the real one.
+    """
     recipe = as_recipe(recipe, overrides)
     from trainkit.training.plan.check import plan_run
 

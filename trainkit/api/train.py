@@ -27,9 +27,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# How the public functions take a recipe.
-
-
 RecipeSource: TypeAlias = Recipe | str | PathLike[str]
 
 
@@ -44,48 +41,6 @@ def load_recipe(path: str | PathLike[str], overrides: Sequence[str] = ()) -> Rec
     document = read_recipe(path, overrides)
     _inherit(document)
     return typed_recipe(document)
-
-
-def as_recipe(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
-    """Checked, and with its `hf://` corpora downloaded."""
-    return with_hub_files(_checked(source, overrides))
-
-
-def _checked(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
-    if not isinstance(source, Recipe):
-        if not isinstance(source, str | PathLike):
-            hint = "a dict becomes one with trainkit.Recipe.model_validate"
-            raise UserError(f"a recipe is a file's path or a Recipe, not {type(source).__name__}; {hint}")
-        return load_recipe(source, overrides)
-    if overrides:
-        raise UserError(
-            "overrides apply to a recipe's file; give them to load_recipe, which makes the Recipe"
-        )
-    document = Document(Origin(), source.model_dump(exclude_unset=True, exclude_none=True))
-    if _inherit(document):
-        return typed_recipe(document)
-    check_recipe(source)
-    return source
-
-
-def _holders_of_transforms(recipe: dict[str, Any]) -> list[dict[str, Any]]:
-    return [recipe, *recipe["data"].values()]
-
-
-def _inherit(document: Document) -> bool:
-    """Returns whether the recipe, or the run that it resumes, starts from another model."""
-    path: Any = document.get(("training", "model_path")) or TrainingConfig.model_fields["model_path"].default
-    saved = RunFolder(Path(path)).newest_manifest() if isinstance(path, str) else None
-    if not (saved and saved.manifest.defaults == 1):
-        drop_displaced_keys(document)
-    elif any("clean" in each.get("transforms", ()) for each in _holders_of_transforms(saved.manifest.recipe)):
-        document.underlay({"transforms_configs": {"clean": FIRST_CLEAN_DEFAULTS}})
-    if not (document.get(TRAIN_FROM) or (saved and saved.manifest.fingerprints.get("legacy"))):
-        return False
-    from trainkit.training.run.inheritance import inherit
-
-    inherit(document, saved)
-    return True
 
 
 def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
@@ -104,7 +59,7 @@ def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
 
 
 def serve_rendezvous(port: int = RENDEZVOUS_PORT, *, host: str = "127.0.0.1") -> None:
-    """Serves the meeting point of one elastic job, until a signal stops it. Port 0 finds a free one.
+    """Serves the rendezvous of one elastic job, until a signal stops it. Port 0 finds a free one.
 
     It listens on `host` alone, and lets in only nodes that have its secret.
     """
@@ -145,3 +100,43 @@ def build_vocab(recipe: RecipeSource, overrides: Sequence[str] = (), *, force: b
     elif not written:
         logger.info("Nothing to build: the SentencePiece model exists, and its pieces are the vocabulary")
     return written
+
+
+def as_recipe(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
+    """The recipe that a public function was given, checked, and with its `hf://` corpora downloaded."""
+    return with_hub_files(_checked(source, overrides))
+
+
+def _checked(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
+    if not isinstance(source, Recipe):
+        if not isinstance(source, str | PathLike):
+            hint = "a dict becomes one with trainkit.Recipe.model_validate"
+            raise UserError(f"a recipe is a file's path or a Recipe, not {type(source).__name__}; {hint}")
+        return load_recipe(source, overrides)
+    if overrides:
+        raise UserError(
+            "overrides apply to a recipe's file; give them to load_recipe, which makes the Recipe"
+        )
+    document = Document(Origin(), source.model_dump(exclude_unset=True, exclude_none=True))
+    if _inherit(document):
+        return typed_recipe(document)
+    check_recipe(source)
+    return source
+
+
+def _inherit(document: Document) -> bool:
+    """Applies the run's edition of the defaults, and `train_from`'s settings. True if it has those."""
+    path: Any = document.get(("training", "model_path")) or TrainingConfig.model_fields["model_path"].default
+    saved = RunFolder(Path(path)).newest_manifest() if isinstance(path, str) else None
+    if not (saved and saved.manifest.defaults == 1):
+        drop_displaced_keys(document)
+    else:
+        sections = [saved.manifest.recipe, *saved.manifest.recipe["data"].values()]
+        if any("clean" in each.get("transforms", ()) for each in sections):
+            document.underlay({"transforms_configs": {"clean": FIRST_CLEAN_DEFAULTS}})
+    if not (document.get(TRAIN_FROM) or (saved and saved.manifest.inherited)):
+        return False
+    from trainkit.training.run.inheritance import inherit
+
+    inherit(document, saved)
+    return True

@@ -19,79 +19,9 @@ from trainkit.records import IGNORED, Batch, Integers, Step
 from trainkit.training.build import build_loop
 from trainkit.training.loop import Loop
 from trainkit.training.progress import Progress
-from trainkit.training.rank import prepared
+from trainkit.training.rank import open_run
 from trainkit.training.run.resolve import ResolvedRun
 from trainkit.training.signals import StopRequest
-
-# Checks batches that a caller has made, and makes a step of them.
-
-
-def step_from_batches(batches: Sequence[Batch], place: Step, resolved: ResolvedRun) -> Step:
-    """`place` gives the step's number and its position in the data. All ranks call it."""
-    # A refusal reaches every rank, so that a caller who catches it stays in step with the rest.
-    for rank, fault in enumerate(resolved.world.control.gather(_fault_among(batches, resolved))):
-        if fault:
-            raise UserError(f"rank {rank}: {fault}" if resolved.world.size > 1 else fault)
-    data_rank, scores = resolved.data_rank, [each.scores for each in batches if each.scores is not None]
-    counts = (
-        len(batches),
-        sum(each.supervised_tokens for each in batches),
-        sum(each.rows for each in batches),
-        sum(int(np.count_nonzero(~np.isnan(each))) for each in scores),
-    )
-    # Ranks that split a micro-batch share a seat, and it counts once.
-    by_data_rank: dict[int, list[int]] = {}
-    for number, *own in resolved.world.control.gather([data_rank.rank, *counts]):
-        if by_data_rank.setdefault(number, own) != own:
-            raise UserError("ranks that split a model or a sequence must be given the same batches")
-    if len({own[0] for own in by_data_rank.values()}) > 1:
-        raise UserError("all ranks must be given equally many batches")
-    total, tokens, rows, scored = map(sum, zip(*by_data_rank.values(), strict=True))
-    if not tokens:
-        raise UserError("a step needs at least one token that carries a loss")
-    indices = range(data_rank.rank, total, data_rank.size)
-    return replace(place, batches=list(batches), indices=indices, tokens=tokens, rows=rows, scored=scored)
-
-
-def _fault_among(batches: Sequence[Batch], resolved: ResolvedRun) -> str | None:
-    try:
-        for batch in batches:
-            _check(batch, resolved)
-    except UserError as error:
-        return str(error)
-    return None
-
-
-def _check(batch: Batch, resolved: ResolvedRun) -> None:
-    if not isinstance(batch, Batch):
-        raise UserError(f"a step takes trainkit.Batch objects, not {type(batch).__name__}; see Batch.of")
-    arrays = (each for name, each in vars(batch).items() if name != "rows" and each is not None)
-    if not all(isinstance(each, np.ndarray) for each in arrays):
-        raise UserError("a batch holds numpy arrays; Batch.of makes them from lists or tensors")
-    (sources, targets), longest = resolved.codec.sizes, resolved.recipe.context_length
-    if resolved.codec.translates != (batch.source is not None):
-        raise UserError(
-            f"this model's batches need {'sources' if resolved.codec.translates else 'no sources'}"
-        )
-    if batch.source is not None:
-        _check_side("sources", batch.source, batch.source_lengths, sources, longest)
-    _check_side("inputs", batch.inputs, batch.target_lengths, targets, longest)
-    labels = np.where(batch.labels == IGNORED, 0, batch.labels)
-    _check_side("labels", labels, batch.target_lengths, targets, longest)
-    sequences = len(batch.target_lengths)
-    if any(each is not None and len(each) != sequences for each in (batch.source_lengths, batch.scores)):
-        raise UserError("a batch's source_lengths and scores must have one entry for each sequence")
-    if not bool(batch.supervised_tokens) <= batch.rows <= sequences:
-        raise UserError(f"a batch's rows count its examples, so they must be from 1 to {sequences}")
-
-
-def _check_side(name: str, ids: Integers, lengths: Integers | None, size: int, longest: int) -> None:
-    if lengths is None or not len(lengths) or lengths.min() < 1 or ids.shape != (lengths.sum(),):
-        raise UserError(f"a batch's {name} must be sequences of at least one token, as long as their lengths")
-    if lengths.max() > longest:
-        raise UserError(f"a batch's {name} hold {lengths.max()} tokens, but context_length is {longest}")
-    if ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= size:
-        raise UserError(f"a batch's {name} must be token ids from 0 to {size - 1}")
 
 
 @dataclass(frozen=True)
@@ -131,8 +61,8 @@ class Trainer:
         if self._stack:
             raise UserError("this Trainer is already open")
         with ExitStack() as stack:
-            self._resolved, stream = stack.enter_context(prepared(self._recipe, self._world(stack)))
-            run = stack.enter_context(build_loop(self._resolved, stream))
+            self._resolved = stack.enter_context(open_run(self._recipe, self._world(stack)))
+            run = stack.enter_context(build_loop(self._resolved))
             if isinstance(run, Progress):
                 self._loop, self._first_step = None, run.step
             else:
@@ -173,11 +103,13 @@ class Trainer:
 
     def step(self, batches: Batch | Sequence[Batch]) -> StepResult:
         """Makes one update from these micro-batches: those of `batches`, or your own."""
-        loop = self._running()
+        loop = self._open_loop()
         if loop.is_over:
-            raise self._nothing_left()
+            raise self._finished_error()
         given = list(batches) if isinstance(batches, Sequence | Iterator) else [batches]
-        outcome = loop.take(step_from_batches(given, self._next_place(loop), self._resolved), StopRequest())
+        outcome = loop.train_step(
+            _step_from_batches(given, self._next_place(loop), self._resolved), StopRequest()
+        )
         totals, update, self._drawn = outcome.totals, outcome.update, None
         count = totals.tokens if self._recipe.training.normalization == "tokens" else totals.rows
         return StepResult(
@@ -192,7 +124,7 @@ class Trainer:
 
     def validate(self) -> list[dict[str, Any]]:
         """The figures of a `"valid"` row for each validation set. It leaves no trace in the run."""
-        return [dict(scores.figures) for scores in self._running().validate(lambda: False) or ()]
+        return [dict(scores.figures) for scores in self._open_loop().validate(lambda: False) or ()]
 
     def save(self) -> Path:
         """Saves the present step, unless it is saved, and returns its folder."""
@@ -224,7 +156,7 @@ class Trainer:
         if loop := self._loop:
             if self.step_number not in (self._first_step, loop.saver.saved_step):
                 loop.saver.save(loop.progress, is_last=True)
-            loop.saver.settle(loop.progress)
+            loop.saver.wait(loop.progress)
 
     def _finish(self, kind: type[BaseException] | None, *_: object) -> None:
         # After an error the weights may be halfway through an update.
@@ -236,12 +168,80 @@ class Trainer:
         if not self._stack:
             raise UserError("use the Trainer in a block: `with trainkit.Trainer(recipe) as trainer:`")
 
-    def _running(self) -> Loop:
+    def _open_loop(self) -> Loop:
         self._check_open()
         if self._loop is None:
-            raise self._nothing_left()
+            raise self._finished_error()
         return self._loop
 
-    def _nothing_left(self) -> UserError:
+    def _finished_error(self) -> UserError:
         hint = "raise training.train_steps or epochs to go on, or score it with trainkit.evaluate"
         return UserError(f"the run is finished at step {self.step_number}; {hint}")
+
+
+def _step_from_batches(batches: Sequence[Batch], place: Step, resolved: ResolvedRun) -> Step:
+    """A caller's batches, checked, as a step with `place`'s number and cursor. All ranks call it."""
+    # An error reaches every rank, so that a caller who catches it stays in step with the rest.
+    for rank, fault in enumerate(resolved.world.control.gather(_first_error(batches, resolved))):
+        if fault:
+            raise UserError(f"rank {rank}: {fault}" if resolved.world.size > 1 else fault)
+    data_rank, scores = resolved.data_rank, [each.scores for each in batches if each.scores is not None]
+    counts = (
+        len(batches),
+        sum(each.supervised_tokens for each in batches),
+        sum(each.rows for each in batches),
+        sum(int(np.count_nonzero(~np.isnan(each))) for each in scores),
+    )
+    # Model-parallel ranks share a data rank, which counts once.
+    by_data_rank: dict[int, list[int]] = {}
+    for number, *sizes in resolved.world.control.gather([data_rank.rank, *counts]):
+        if by_data_rank.setdefault(number, sizes) != sizes:
+            raise UserError("ranks that split a model or a sequence must be given the same batches")
+    if len({sizes[0] for sizes in by_data_rank.values()}) > 1:
+        raise UserError("all ranks must be given equally many batches")
+    total, tokens, rows, scored = map(sum, zip(*by_data_rank.values(), strict=True))
+    if not tokens:
+        raise UserError("a step needs at least one token that carries a loss")
+    indices = range(data_rank.rank, total, data_rank.size)
+    return replace(place, batches=list(batches), indices=indices, tokens=tokens, rows=rows, scored=scored)
+
+
+def _first_error(batches: Sequence[Batch], resolved: ResolvedRun) -> str | None:
+    try:
+        for batch in batches:
+            _check_batch(batch, resolved)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _check_batch(batch: Batch, resolved: ResolvedRun) -> None:
+    if not isinstance(batch, Batch):
+        raise UserError(f"a step takes trainkit.Batch objects, not {type(batch).__name__}; see Batch.of")
+    arrays = (each for name, each in vars(batch).items() if name != "rows" and each is not None)
+    if not all(isinstance(each, np.ndarray) for each in arrays):
+        raise UserError("a batch holds numpy arrays; Batch.of makes them from lists or tensors")
+    (sources, targets), longest = resolved.codec.sizes, resolved.recipe.context_length
+    if resolved.codec.translates != (batch.source is not None):
+        raise UserError(
+            f"this model's batches need {'sources' if resolved.codec.translates else 'no sources'}"
+        )
+    if batch.source is not None:
+        _check_side("sources", batch.source, batch.source_lengths, sources, longest)
+    _check_side("inputs", batch.inputs, batch.target_lengths, targets, longest)
+    labels = np.where(batch.labels == IGNORED, 0, batch.labels)
+    _check_side("labels", labels, batch.target_lengths, targets, longest)
+    sequences = len(batch.target_lengths)
+    if any(each is not None and len(each) != sequences for each in (batch.source_lengths, batch.scores)):
+        raise UserError("a batch's source_lengths and scores must have one entry for each sequence")
+    if not bool(batch.supervised_tokens) <= batch.rows <= sequences:
+        raise UserError(f"a batch's rows count its examples, so they must be from 1 to {sequences}")
+
+
+def _check_side(name: str, ids: Integers, lengths: Integers | None, size: int, longest: int) -> None:
+    if lengths is None or not len(lengths) or lengths.min() < 1 or ids.shape != (lengths.sum(),):
+        raise UserError(f"a batch's {name} must be sequences of at least one token, as long as their lengths")
+    if lengths.max() > longest:
+        raise UserError(f"a batch's {name} hold {lengths.max()} tokens, but context_length is {longest}")
+    if ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= size:
+        raise UserError(f"a batch's {name} must be token ids from 0 to {size - 1}")

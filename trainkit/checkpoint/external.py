@@ -1,4 +1,4 @@
-"""Checkpoints of someone else's module and optimizer, in the format of a run's state."""
+"""`MultiNodeTrainer`'s checkpoints: a user's module and optimizer, in the format of a run's state."""
 
 import json
 from pathlib import Path
@@ -40,14 +40,14 @@ def save_wrapped(folder: Path, wrapped: WrappedModule, step: int, extra: Any, sa
     savers.barrier()
     # Buffers may differ from rank to rank, and only one rank's belong together.
     buffers = {name: tensors.pop(name) for name in list(tensors) if name.startswith("buffers.")}
-    own = tensors_to_write(tensors, savers, savers.size) | (buffers if savers.is_leader else {})
-    commit(folder, own, Manifest(step, {}, {}, content, {}), savers)
+    local = tensors_to_write(tensors, savers, savers.size) | (buffers if savers.is_leader else {})
+    commit(folder, local, Manifest(step, {}, {}, content, {}), savers)
     savers.barrier()
 
 
 def load_wrapped(folder: Path, wrapped: WrappedModule, comm: Comm) -> tuple[int, Any]:
-    """Returns the step and the caller's `extra`. It changes nothing unless everything fits."""
-    manifest = _sound_manifest(folder, comm)
+    """Loads a checkpoint, and returns its step and `extra`. It changes nothing unless everything fits."""
+    manifest = _verified_manifest(folder, comm)
     stored, tensors, content = (
         CheckpointReader(folder / STATE_FOLDER),
         _module_tensors(wrapped),
@@ -56,20 +56,22 @@ def load_wrapped(folder: Path, wrapped: WrappedModule, comm: Comm) -> tuple[int,
     _check_fit(folder, stored, tensors, content, wrapped)
     optimizer = wrapped.optimizer
     optimizer.state.clear()
-    for name, own in content["state"].items():
-        optimizer.state[wrapped.parameters[name]].update(own)
-    for key, outline in stored.meta_tensors.items():
+    for name, values in content["state"].items():
+        optimizer.state[wrapped.parameters[name]].update(values)
+    for key, meta in stored.meta_tensors.items():
         if key.startswith("optimizer."):
             name, _, kind = key.removeprefix("optimizer.").rpartition(".")
-            tensors[key] = optimizer.state[wrapped.parameters[name]][kind] = _room_for(outline, wrapped, name)
+            tensors[key] = optimizer.state[wrapped.parameters[name]][kind] = _empty_state(meta, wrapped, name)
     stored.fill(tensors)
     for group, saved in zip(optimizer.param_groups, content["groups"], strict=True):
-        group.update({key: _like(group.get(key), value) for key, value in saved.items() if key != "params"})
+        group.update(
+            {key: _from_json(group.get(key), value) for key, value in saved.items() if key != "params"}
+        )
     wrapped.refresh_mirrors()
     return manifest.step, content["extra"]
 
 
-def _sound_manifest(folder: Path, comm: Comm) -> Manifest:
+def _verified_manifest(folder: Path, comm: Comm) -> Manifest:
     comm.barrier()  # Some ranks may still be saving it.
     if not folder.is_dir():
         raise UserError(f"{folder} is not a checkpoint's folder")
@@ -119,9 +121,9 @@ def _module_tensors(wrapped: WrappedModule) -> dict[str, Tensor]:
     wrapped.settle()
     weights = {f"weights.{name}": each.detach() for name, each in wrapped.parameters.items()}
     # The state dict leaves out buffers that are only caches.
-    lasting = wrapped.module.state_dict().keys()
+    persistent = wrapped.module.state_dict().keys()
     return weights | {
-        f"buffers.{name}": each for name, each in wrapped.module.named_buffers() if name in lasting
+        f"buffers.{name}": each for name, each in wrapped.module.named_buffers() if name in persistent
     }
 
 
@@ -134,17 +136,17 @@ def _groups(wrapped: WrappedModule) -> list[dict[str, Any]]:
     ]
 
 
-def _room_for(outline: Tensor, wrapped: WrappedModule, name: str) -> Tensor:
+def _empty_state(meta: Tensor, wrapped: WrappedModule, name: str) -> Tensor:
     parameter, defaults = wrapped.parameters[name], wrapped.optimizer.defaults
-    if outline.shape == parameter.shape:
-        return torch.zeros_like(parameter, dtype=outline.dtype)
+    if meta.shape == parameter.shape:
+        return torch.zeros_like(parameter, dtype=meta.dtype)
     # torch keeps a step's count on the CPU, unless a kernel has to read it.
-    on_device = outline.ndim or defaults.get("fused") or defaults.get("capturable")
-    return torch.zeros_like(outline, device=parameter.device if on_device else "cpu")
+    on_device = meta.ndim or defaults.get("fused") or defaults.get("capturable")
+    return torch.zeros_like(meta, device=parameter.device if on_device else "cpu")
 
 
-def _like(old: Any, value: Any) -> Any:
-    """JSON has neither tuples nor tensors."""
+def _from_json(old: Any, value: Any) -> Any:
+    """`value` in the type of `old`, as JSON has neither tuples nor tensors."""
     if isinstance(old, Tensor):
         return old.fill_(value)
     return tuple(value) if isinstance(old, tuple) else value

@@ -1,4 +1,4 @@
-"""The tensors of a run in progress, under names that no layout of ranks changes."""
+"""`TrainingState`: a run's weights, optimizer state and average, under names that no parallelism changes."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ _EXCHANGE = "exchange"
 
 @dataclass(frozen=True)
 class TrainingState:
-    """The optimizer and the average work on `layout.trained`, and know nothing of ranks.
+    """A rank's training tensors. The optimizer and the average work on `layout.trained`, unaware of ranks.
 
     No frozen weight is saved, whether the layout has it or it is among `frozen`.
     """
@@ -41,7 +41,7 @@ class TrainingState:
 
     @property
     def model_weights(self) -> Mapping[str, Tensor]:
-        """This rank's part of that group, as the model folder stores it."""
+        """This rank's shards of that group, as the model folder stores it."""
         return {
             name: self.average.tensors.get(name, each).to(each.dtype)
             for name, each in self.layout.local.items()
@@ -49,23 +49,23 @@ class TrainingState:
 
     def weights_are_finite(self) -> bool:
         weights = list(self.layout.trained.values())
-        # Finite norms settle it in one wait for the device. An infinite one may only have overflowed.
+        # Finite norms decide it in one device synchronization. An infinite one may only have overflowed.
         pairs = zip(weights, l2_norms(weights), strict=True)
         return all(math.isfinite(norm) or each.isfinite().all() for each, norm in pairs)
 
     def restore(self, folder: Path, groups: Sequence[str] = ("weights", "optimizer", "average")) -> None:
-        """State that the checkpoint lacks, because the recipe has since turned it on, starts afresh."""
+        """Loads those groups of tensors. State that the recipe has turned on since the save starts afresh."""
         stored = CheckpointReader(folder)
         tensors = {key: each for key, _, each in self._entries() if key.partition(".")[0] in groups}
-        lacking = {
+        missing = {
             key for key in tensors.keys() - stored.meta_tensors.keys() if not key.startswith("weights.")
         }
-        # Another optimizer's count of updates would pass fresh moments off as seasoned ones.
-        lacking |= {f"{key.rpartition('.')[0]}.{STEP}" for key in lacking if _is_moment(key)}
-        self._fill(stored, {key: each for key, each in tensors.items() if key not in lacking})
+        # With another optimizer's step count, fresh moments would get the wrong bias correction.
+        missing |= {f"{key.rpartition('.')[0]}.{STEP}" for key in missing if _is_moment(key)}
+        self._fill(stored, {key: each for key, each in tensors.items() if key not in missing})
         if "optimizer" in groups:
             self.layout.restore_exchange(stored.group(f"{_EXCHANGE}.{self.layout.exchange_place}."))
-        fresh = {key.partition(".")[0] for key in lacking}
+        fresh = {key.partition(".")[0] for key in missing}
         if "average" in fresh:
             logger.warning("The checkpoint has no averaged weights, so the average starts from its weights")
         if "average" in fresh or "average" not in groups:
@@ -81,11 +81,11 @@ class TrainingState:
             if filled.data_ptr() != live.data_ptr():
                 live.copy_(filled)
 
-    def own_tensors(self) -> dict[str, Tensor]:
+    def local_tensors(self) -> dict[str, Tensor]:
         """The live tensors that this rank writes. Over all ranks, each value is among them once."""
         layout, group = self.layout, self.layout.shard_group
         shard, shards = (group.rank(), group.size()) if group else (0, 1)
-        spoken_for = {
+        owned = {
             key: each
             for key, name, each in self._entries()
             if layout.speaks_for(name, as_a_whole=not each.ndim)
@@ -95,10 +95,10 @@ class TrainingState:
             f"{_EXCHANGE}.{layout.exchange_place}.{key}": each
             for key, each in layout.exchange_state().items()
         }
-        return tensors_to_write(spoken_for, data_rank, shards) | exchange
+        return tensors_to_write(owned, data_rank, shards) | exchange
 
     def _entries(self) -> list[tuple[str, str, Tensor]]:
-        """Each tensor with its key and its parameter's name. A shard knows its place in the whole."""
+        """Each tensor with its key and its parameter's name. A shard comes as a DTensor."""
         entries = [
             *((f"weights.{name}", name, each) for name, each in self.layout.trained.items()),
             *(

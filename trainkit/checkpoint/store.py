@@ -1,4 +1,4 @@
-"""A run's checkpoints: saving them beside the loop, linking and pruning them."""
+"""`CheckpointStore`: saves a run's checkpoints, in the background if asked, and links and prunes them."""
 
 import logging
 import threading
@@ -25,21 +25,6 @@ from trainkit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
-# `save_format: pytorch`: a copy of a model folder's weights for `torch.load`. trainkit never reads it.
-
-
-def write_state_dict(weights: Path) -> None:
-    """Beside the safetensors file `weights`, with its names. That file is mapped, not read into memory."""
-    tensors = load_file(weights)
-    with weights.with_suffix(".pt").open("wb") as file:
-        try:
-            torch.save(tensors, file)
-        except RuntimeError as error:
-            # After a failed write torch still closes its archive, and that error hides the full disk.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
-
 
 @dataclass(frozen=True)
 class Retention:
@@ -48,14 +33,17 @@ class Retention:
     newest: int
     every: int
 
-    def spare(self, steps: list[int], best_step: int | None) -> list[int]:
+    def prunable(self, steps: list[int], best_step: int | None) -> list[int]:
         older = steps[: -self.newest] if self.newest > 0 else []
         return [step for step in older if step != best_step and not (self.every and step % self.every == 0)]
 
 
 @dataclass
 class CheckpointStore:
-    """`recipe` and `fingerprints` go into each manifest. Only the leader renames, links and removes."""
+    """A run's checkpoints. `recipe` and `fingerprints` go into each manifest.
+
+    Only the leader renames, links and removes.
+    """
 
     run: RunFolder
     description: ModelDescription
@@ -69,12 +57,12 @@ class CheckpointStore:
     _writing: threading.Thread | None = None
     _error: BaseException | None = None
 
-    def tidy(self, step: int, best_step: int | None) -> None:
-        """Readies the folder to go on from `step`. Later checkpoints are damaged, and move aside."""
+    def clean_up(self, step: int, best_step: int | None) -> None:
+        """Removes what a killed save has left. Checkpoints after `step` are damaged, and are moved aside."""
         self._best_step = best_step
         if self.comm.is_leader:
-            for debris in self.run.drafts():
-                remove(debris)
+            for leftover in self.run.temporary_files():
+                remove(leftover)
             for damaged in (self.run.step_folder(each) for each in self.run.steps() if each > step):
                 names = (damaged.with_name(f"damaged_{number}_{damaged.name}") for number in count(1))
                 aside = damaged.rename(next(name for name in names if not name.exists()))
@@ -91,21 +79,22 @@ class CheckpointStore:
         *,
         in_background: bool,
     ) -> None:
-        """In the background it writes a copy of this rank's share, so that training may go on at once."""
+        """Saves a step. In the background it writes a copy of the tensors, so that training goes on."""
         self.wait()
-        own = state.own_tensors()
+        tensors = state.local_tensors()
         manifest = Manifest(step, self.recipe, self.fingerprints, progress, {})
         if not in_background:
-            self._write(state, own, manifest, best_step)
+            self._write(state, tensors, manifest, best_step)
             return
-        own = {name: each.to("cpu", copy=True) for name, each in own.items()}
-        work = partial(self._write, state, own, manifest, best_step)
+        tensors = {name: each.to("cpu", copy=True) for name, each in tensors.items()}
+        work = partial(self._write, state, tensors, manifest, best_step)
         self._writing = threading.Thread(
-            target=self._keeping_errors, args=(work,), name="trainkit-save", daemon=True
+            target=self._run_catching, args=(work,), name="trainkit-save", daemon=True
         )
         self._writing.start()
 
     def amend(self, step: int, progress: dict[str, Any], best_step: int | None) -> None:
+        """Updates a saved manifest with a late validation's `progress`."""
         self._best_step = best_step
         if self.comm.is_leader:
             saved = Manifest.read(folder := self.run.step_folder(step))
@@ -114,7 +103,7 @@ class CheckpointStore:
             self._link(step)
 
     def wait(self) -> None:
-        """Until this rank's part of the last save is done. Raises what went wrong in it."""
+        """Waits for this rank's part of the last save, and raises any error from it."""
         if self._writing:
             self._writing.join()
             self._writing = None
@@ -122,13 +111,15 @@ class CheckpointStore:
             raise self._error
 
     def prune(self) -> None:
-        """Costs nothing when nothing was saved since the last call, and waits for no save."""
+        """Removes old checkpoints. It is free if nothing was saved since the last call, and never waits."""
         if self._writing and self._writing.is_alive():
             return
         self.wait()
         if self.comm.is_leader and not self._is_pruned:
             self._is_pruned = True
-            for folder in map(self.run.step_folder, self.retention.spare(self.run.steps(), self._best_step)):
+            for folder in map(
+                self.run.step_folder, self.retention.prunable(self.run.steps(), self._best_step)
+            ):
                 self._discard(folder)
 
     def _discard(self, folder: Path) -> None:
@@ -141,33 +132,33 @@ class CheckpointStore:
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
         remove(folder.rename(temp_path(folder)))
 
-    def _keeping_errors(self, work: Callable[[], None]) -> None:
+    def _run_catching(self, work: Callable[[], None]) -> None:
         try:
             work()
         except BaseException as error:
             self._error = error
 
     def _write(
-        self, state: TrainingState, own: dict[str, Tensor], manifest: Manifest, best_step: int | None
+        self, state: TrainingState, tensors: dict[str, Tensor], manifest: Manifest, best_step: int | None
     ) -> None:
         final = self.run.step_folder(manifest.step)
-        commit(final, own, manifest, self.comm, partial(self._add_model, state, manifest.step))
+        commit(final, tensors, manifest, self.comm, partial(self._add_model, state, manifest.step))
         self._best_step, self._is_pruned = best_step, False
         if self.comm.is_leader:
             self._link(manifest.step)
             logger.info("Saved %s", final)
 
     def _add_model(self, state: TrainingState, step: int, draft: Path) -> list[Path]:
-        """Built from the ranks' files, a tensor at a time, so that no rank holds the whole model."""
+        """Writes the model folder from the ranks' files, a tensor at a time, so that no rank holds it all."""
         stored, group = CheckpointReader(draft / STATE_FOLDER), state.model_group
         dtype = next(iter(state.layout.trained.values())).dtype
         frozen = state.layout.local.keys() - state.layout.trained.keys()
         names = [name for name in state.layout.all_names if name not in frozen]
         meta_tensors = {name: stored.meta_tensors[f"{group}.{name}"].to(dtype) for name in names}
-        weights = (stored.whole(f"{group}.{name}", each.dtype) for name, each in meta_tensors.items())
+        weights = (stored.full_tensor(f"{group}.{name}", each.dtype) for name, each in meta_tensors.items())
         write_model(draft / MODEL_FOLDER, replace(self.description, step=step), meta_tensors, weights)
         if self.recipe["training"]["save_format"] == "pytorch":
-            write_state_dict(draft / MODEL_FOLDER / weights_file(self.description))
+            _write_state_dict(draft / MODEL_FOLDER / weights_file(self.description))
         return sorted(each for each in (draft / MODEL_FOLDER).rglob("*") if each.is_file())
 
     def _link(self, step: int) -> None:
@@ -179,3 +170,16 @@ class CheckpointStore:
                     temp_path(link).replace(link)
                 elif link.is_symlink():
                     link.unlink()
+
+
+def _write_state_dict(weights: Path) -> None:
+    """For `save_format: pytorch`: copies the memory-mapped weights to a file for `torch.load`."""
+    tensors = load_file(weights)
+    with weights.with_suffix(".pt").open("wb") as file:
+        try:
+            torch.save(tensors, file)
+        except RuntimeError as error:
+            # After a failed write torch still closes its archive, and that error hides the full disk.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise

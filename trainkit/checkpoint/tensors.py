@@ -1,4 +1,4 @@
-"""Writes and reads sharded tensors, and commits a checkpoint by rename: a kill leaves only whole ones."""
+"""Writes and reads sharded tensors. A checkpoint is committed by rename, so a kill leaves no partial one."""
 
 import shutil
 import time
@@ -25,33 +25,63 @@ from trainkit.storage import sync
 
 _LEAST_FILE_BYTES = 16 * 2**20
 _MOST_FILES = 32
+_LISTED_WITHIN_SECONDS = 90
+
+
+def commit(
+    final: Path,
+    tensors: Mapping[str, Tensor],
+    manifest: Manifest,
+    comm: Comm,
+    add_files: Callable[[Path], list[Path]] = lambda _: [],
+) -> None:
+    """Saves a checkpoint. Each rank writes its tensors. Then the leader calls `add_files` and renames."""
+    draft = temp_path(final)
+    try:
+        (draft / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+        local_files = _sync_and_describe(draft, save_tensors(draft / STATE_FOLDER, tensors, comm.rank))
+        files = {name: each for written in comm.gather(local_files) for name, each in written.items()}
+        if not comm.is_leader:
+            return
+        _await_listing(draft / STATE_FOLDER, {Path(name).name for name in files})
+        replace(manifest, files=files | _sync_and_describe(draft, add_files(draft))).write(draft)
+        for path in [draft / MANIFEST_FILE, *(each for each in draft.iterdir() if each.is_dir()), draft]:
+            sync(path)
+        draft.rename(final)
+        sync(final.parent)
+    except (OSError, SafetensorError) as error:
+        if comm.size == 1:  # Other ranks may still be writing. The next start clears up after them.
+            remove(draft)
+        reason = error if isinstance(error, OSError) else OSError(str(error))
+        fault = f"cannot save {final}: {reason.strerror or reason}; {hint_for(reason)}"
+        raise RunError(f"{fault}. The checkpoints before it are whole") from error
 
 
 def tensors_to_write(
     tensors: Mapping[str, Tensor], data_rank: DataRank, shard_count: int
 ) -> dict[str, Tensor]:
-    """What this rank writes. Where several ranks hold the same values, the least loaded takes them.
+    """The tensors that this rank writes. Of the replicas of each, the least loaded rank writes its own.
 
-    `data_rank` is among the ranks that have these tensors. Runs of `shard_count` of them divide each DTensor.
+    `data_rank` is among the ranks that have these tensors. Each `shard_count` in a row shard a DTensor.
     """
     loads: dict[int, list[int]] = {}
-    own = {}
+    local = {}
     for name, tensor in tensors.items():
         shards = shard_count if is_shard(tensor) else 1
         load = loads.setdefault(shards, [0] * (data_rank.size // shards))
-        copy = load.index(min(load))
-        load[copy] += tensor.numel()
-        if copy == data_rank.rank // shards and (shards == 1 or local_tensor(tensor).numel()):
-            own[name] = tensor
-    return own
+        replica = load.index(min(load))
+        load[replica] += tensor.numel()
+        if replica == data_rank.rank // shards and (shards == 1 or local_tensor(tensor).numel()):
+            local[name] = tensor
+    return local
 
 
 def save_tensors(folder: Path, tensors: Mapping[str, Tensor], rank: int = 0) -> list[Path]:
-    """Writes one rank's tensors, or its shards of them, with no word to other ranks. Returns its files."""
+    """Writes one rank's tensors, or its shards of them, without any collective. Returns its files."""
     # The writer takes other values too, but then leaves a file that none can read.
     assert all(isinstance(each, Tensor) for each in tensors.values())
     if tensors:
-        with _alone():
+        with _single_process():
             checkpoint.save(
                 dict(tensors),
                 storage_writer=_RankWriter(folder, _file_numbers(tensors), rank),
@@ -111,7 +141,7 @@ class CheckpointReader(checkpoint.HuggingFaceStorageReader):
 
     @cached_property
     def meta_tensors(self) -> dict[str, Tensor]:
-        """Each tensor's whole shape and type, on the meta device."""
+        """Each tensor's full shape and dtype, on the meta device."""
         return {
             name: torch.empty(each.size, dtype=each.properties.dtype, device="meta")
             for name, each in self._metadata.state_dict_metadata.items()
@@ -119,23 +149,25 @@ class CheckpointReader(checkpoint.HuggingFaceStorageReader):
         }
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
-        """In place, converting to the type of each."""
-        with _alone():
+        """Loads into `tensors` in place, converting to the dtype of each."""
+        with _single_process():
             checkpoint.load(dict(tensors), storage_reader=self, no_dist=True)
 
     def group(self, prefix: str) -> dict[str, Tensor]:
-        """The tensors whose names start so, by the rest of their names."""
+        """The tensors whose names start with `prefix`, by the rest of their names."""
         names = (name for name in self.meta_tensors if name.startswith(prefix))
-        return {name.removeprefix(prefix): self.whole(name, self.meta_tensors[name].dtype) for name in names}
+        return {
+            name.removeprefix(prefix): self.full_tensor(name, self.meta_tensors[name].dtype) for name in names
+        }
 
-    def whole(self, name: str, dtype: torch.dtype) -> Tensor:
+    def full_tensor(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty_like(self.meta_tensors[name], dtype=dtype, device="cpu")
         self.fill({name: tensor})
         return tensor
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def _single_process() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:
@@ -143,41 +175,6 @@ def _alone() -> Iterator[None]:
         except checkpoint.CheckpointException as wrapper:
             # The wrapper is no Exception, and would slip past every handler of the real error.
             raise next(iter(wrapper.failures.values()))[0] from None
-
-
-# Commits a checkpoint by rename. A kill at any moment, of any rank, leaves only whole ones.
-
-
-_LISTED_WITHIN_SECONDS = 90
-
-
-def commit(
-    final: Path,
-    own_tensors: Mapping[str, Tensor],
-    manifest: Manifest,
-    comm: Comm,
-    add_files: Callable[[Path], list[Path]] = lambda _: [],
-) -> None:
-    """Each of `comm` writes its tensors. Once all have, the leader calls `add_files` and commits."""
-    draft = temp_path(final)
-    try:
-        (draft / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
-        own_files = _settled(draft, save_tensors(draft / STATE_FOLDER, own_tensors, comm.rank))
-        files = {name: each for written in comm.gather(own_files) for name, each in written.items()}
-        if not comm.is_leader:
-            return
-        _await_listing(draft / STATE_FOLDER, {Path(name).name for name in files})
-        replace(manifest, files=files | _settled(draft, add_files(draft))).write(draft)
-        for path in [draft / MANIFEST_FILE, *(each for each in draft.iterdir() if each.is_dir()), draft]:
-            sync(path)
-        draft.rename(final)
-        sync(final.parent)
-    except (OSError, SafetensorError) as error:
-        if comm.size == 1:  # Other ranks may still be writing. The next start clears up after them.
-            remove(draft)
-        reason = error if isinstance(error, OSError) else OSError(str(error))
-        fault = f"cannot save {final}: {reason.strerror or reason}; {hint_for(reason)}"
-        raise RunError(f"{fault}. The checkpoints before it are whole") from error
 
 
 def _await_listing(folder: Path, names: set[str]) -> None:
@@ -189,7 +186,7 @@ def _await_listing(folder: Path, names: set[str]) -> None:
         time.sleep(0.1)
 
 
-def _settled(draft: Path, files: list[Path]) -> dict[str, dict[str, object]]:
+def _sync_and_describe(draft: Path, files: list[Path]) -> dict[str, dict[str, object]]:
     for path in files:
         sync(path)
     return describe_files(draft, files)

@@ -1,4 +1,4 @@
-"""All of a model folder but its weights: `config.json`, and the tokenizer's files."""
+"""`ModelDescription`: a model folder's `config.json` and tokenizer, which is all but its weights."""
 
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
@@ -15,6 +15,7 @@ from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import Framing, HFCodec
 from trainkit.errors import UserError
 from trainkit.formats.hf.generation import with_acting_settings
+from trainkit.formats.migrations import migrate_config
 from trainkit.options import MAX_VOCABULARY
 from trainkit.runs.manifest import check_format_version
 from trainkit.specs.model import ModelSpec
@@ -25,99 +26,17 @@ from trainkit.tokenization.hf import HFTokenizer
 from trainkit.tokenization.sentencepiece import SubwordModel
 from trainkit.tokenization.vocabulary import Vocabulary
 
-# A codec in a model folder: its files, and its keys of `config.json`.
-
-
+# What older versions lack is in `migrations.py`.
+FORMAT_VERSION = 2
+CONFIG_FILE = "config.json"
 VOCABULARY_FILE = "vocab.json"
 
 _CODES_SUFFIX = ".codes"
 
 
-def write_codec(folder: Path, codec: TextCodec) -> dict[str, Any]:
-    """Returns its keys of config.json."""
-    # The folder has its own copies of files, and must not point at the machine that it was trained on.
-    unsaved = dict.fromkeys(TOKENIZERS, FILE_KEYS) | dict.fromkeys(codec.options.plugins, True)
-    options = codec.options.model_dump(exclude=unsaved, exclude_defaults=True)
-    # With their defaults, which a later release of their package may change.
-    plugins = {
-        name: codec.options.of(name).model_dump(mode="json") for name in filter(is_plugin, codec.transforms)
-    }
-    return {
-        **_write_tokenizer(folder, codec),
-        "transforms": list(codec.transforms),
-        "transforms_configs": options | plugins,
-        "corpus_keys": codec.keys.model_dump(exclude_defaults=True),
-        "answers": codec.answers,
-        "affix_choices": codec.affix_choices,
-    }
-
-
-def _write_tokenizer(folder: Path, codec: TextCodec) -> dict[str, Any]:
-    if isinstance(codec, HFCodec):
-        codec.tokenizer.write(folder)
-        today = codec.framing.today and codec.framing.today.isoformat()
-        return {"published_tokenizer": asdict(codec.framing) | {"rows": codec.sizes[0], "today": today}}
-    assert isinstance(codec, NativeCodec)
-    files: dict[bytes, str] = {}
-    for side, model in codec.subwords.items():
-        own_name = (
-            f"bpe.{side}{_CODES_SUFFIX}" if isinstance(model, Merges) else f"sentencepiece.{side}.model"
-        )
-        (folder / files.setdefault(model.serialized, own_name)).write_bytes(model.serialized)
-    write_json(folder / VOCABULARY_FILE, {side: each.tokens for side, each in codec.vocabularies.items()})
-    return {
-        "special_tokens": codec.specials.model_dump(),
-        "subword_models": {side: files[model.serialized] for side, model in codec.subwords.items()},
-    }
-
-
-def read_codec(folder: Path, config: dict[str, Any], *, translates: bool) -> TextCodec:
-    for name in config["transforms"]:
-        if name not in BUILT_IN and not is_plugin(name):
-            raise UserError(
-                f"{folder}: this model needs the transform {name}; install the package that offers it"
-            )
-    return replace(
-        _read_tokenizer(folder, config, translates=translates),
-        transforms=config["transforms"],
-        options=TransformsConfig.model_validate(config["transforms_configs"]),
-        keys=TransformKeys.model_validate(config.get("corpus_keys", {})),
-        answers=config.get("answers", False),
-        affix_choices=config.get("affix_choices", {}),
-    )
-
-
-def _read_tokenizer(folder: Path, config: dict[str, Any], *, translates: bool) -> TextCodec:
-    if own := config.get("published_tokenizer"):
-        if own["rows"] > MAX_VOCABULARY:
-            raise ValueError(f"it has over {MAX_VOCABULARY:,} tokens")
-        today = own["today"] and date.fromisoformat(own["today"])
-        framing = Framing(tuple(own["stop_ids"]), own["decoder_start_id"], today)
-        return HFCodec.of(HFTokenizer.load(folder), own["rows"], framing, translates=translates)
-    specials = SpecialTokens.model_validate(config["special_tokens"])
-    tokens: dict[Side, list[str]] = read_json(folder / VOCABULARY_FILE)
-    return NativeCodec(
-        vocabularies={side: Vocabulary(own, specials.unk_token) for side, own in tokens.items()},
-        subwords={
-            side: (Merges if name.endswith(_CODES_SUFFIX) else SubwordModel).load(folder / Path(name).name)
-            for side, name in config["subword_models"].items()
-        },
-        specials=specials,
-        transforms=[],
-        options=TransformsConfig(),
-    )
-
-
-# Version 2 only adds keys: a published tokenizer, the lineage, an adapter, quantization and how
-# tables were read.
-FORMAT_VERSION = 2
-
-CONFIG_FILE = "config.json"
-
-
 @dataclass(frozen=True)
 class HFOrigin:
-    """The config.json and the generation settings of the published model that this one is, or comes from.
+    """The config.json and the generation settings of the Hugging Face model that this one is, or comes from.
 
     `lacking` are the generation settings that trainkit does without, and `notices` say what training does.
     """
@@ -130,7 +49,10 @@ class HFOrigin:
 
 @dataclass(frozen=True)
 class Adapter:
-    """`base` is a folder or `hub/name@commit`. Only an adapter from elsewhere lacks its fingerprint."""
+    """An adapter's shape and base. `base` is a folder or `hub/name@commit`.
+
+    Only an adapter that another tool wrote lacks the fingerprint.
+    """
 
     adaptation: AdapterSpec
     base: str
@@ -147,8 +69,9 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class ModelDescription:
-    """`dropout` has the last rates that the model was trained with, by recipe key, if they are known.
+    """A model without its weights.
 
+    `dropout` has the last rates that the model was trained with, by recipe key, if they are known.
     `quantization` is that of the stored weights: under an adapter, of its base's.
     """
 
@@ -165,13 +88,13 @@ class ModelDescription:
     quantization: Quantization | None = None
 
     def scheme_of(self, weight: str) -> Scheme | None:
-        """None for a weight that is stored as plain numbers."""
+        """How a weight is quantized, or None if it is not."""
         module, _, kind = weight.rpartition(".")
         return self.quantization.schemes.get(module) if self.quantization and kind == "weight" else None
 
     @property
     def folded(self) -> "ModelDescription":
-        """Of the plain model that results when the adapter is folded into its base, and all is unpacked."""
+        """The plain model that results from merging the adapter into its base, and dequantizing."""
         architecture = (
             self.adapter.adaptation.folded(self.architecture) if self.adapter else self.architecture
         )
@@ -201,8 +124,9 @@ class ModelDescription:
         config = read_json(folder / CONFIG_FILE)
         try:
             check_format_version(config["format_version"], FORMAT_VERSION, folder)
+            config = migrate_config(config)
             architecture = ModelSpec.model_validate(config["architecture"])
-            lineage, adapter = config.get("lineage"), config.get("adapter")
+            lineage, adapter = config["lineage"], config["adapter"]
             inference = config["inference"]
             if lineage:
                 inference, lineage["lacking"] = with_acting_settings(
@@ -210,18 +134,91 @@ class ModelDescription:
                 )
             return cls(
                 architecture,
-                read_codec(folder, config, translates=architecture.encoder is not None),
+                _read_codec(folder, config, translates=architecture.encoder is not None),
                 config["context_length"],
                 InferenceConfig.model_validate(inference),
                 config["step"],
-                config.get("running_text", False),
-                config.get("dropout", {}),
-                DataSettings(**config.get("reading", {})),
+                config["running_text"],
+                config["dropout"],
+                DataSettings(**config["reading"]),
                 lineage and HFOrigin(**lineage),
                 adapter
                 and Adapter(**adapter | {"adaptation": AdapterSpec.model_validate(adapter["adaptation"])}),
-                Quantization.model_validate(config["quantization"]) if config.get("quantization") else None,
+                Quantization.model_validate(config["quantization"]) if config["quantization"] else None,
             )
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
             raise UserError(f"{folder}: {CONFIG_FILE} or {VOCABULARY_FILE} is damaged: {reason}") from error
+
+
+def write_codec(folder: Path, codec: TextCodec) -> dict[str, Any]:
+    """Writes the tokenizer's files, and returns the codec's keys of config.json."""
+    # The folder holds copies of the files, and must not point at the machine that it was trained on.
+    unsaved = dict.fromkeys(TOKENIZERS, FILE_KEYS) | dict.fromkeys(codec.options.plugins, True)
+    options = codec.options.model_dump(exclude=unsaved, exclude_defaults=True)
+    # With their defaults, which a later release of their package may change.
+    plugins = {
+        name: codec.options.of(name).model_dump(mode="json") for name in filter(is_plugin, codec.transforms)
+    }
+    return {
+        **_write_tokenizer(folder, codec),
+        "transforms": list(codec.transforms),
+        "transforms_configs": options | plugins,
+        "corpus_keys": codec.keys.model_dump(exclude_defaults=True),
+        "answers": codec.answers,
+        "affix_choices": codec.affix_choices,
+    }
+
+
+def _write_tokenizer(folder: Path, codec: TextCodec) -> dict[str, Any]:
+    if isinstance(codec, HFCodec):
+        codec.tokenizer.write(folder)
+        today = codec.framing.today and codec.framing.today.isoformat()
+        return {"published_tokenizer": asdict(codec.framing) | {"rows": codec.sizes[0], "today": today}}
+    assert isinstance(codec, NativeCodec)
+    files: dict[bytes, str] = {}
+    for side, model in codec.subwords.items():
+        name = f"bpe.{side}{_CODES_SUFFIX}" if isinstance(model, Merges) else f"sentencepiece.{side}.model"
+        (folder / files.setdefault(model.serialized, name)).write_bytes(model.serialized)
+    write_json(folder / VOCABULARY_FILE, {side: each.tokens for side, each in codec.vocabularies.items()})
+    return {
+        "special_tokens": codec.specials.model_dump(),
+        "subword_models": {side: files[model.serialized] for side, model in codec.subwords.items()},
+    }
+
+
+def _read_codec(folder: Path, config: dict[str, Any], *, translates: bool) -> TextCodec:
+    for name in config["transforms"]:
+        if name not in BUILT_IN and not is_plugin(name):
+            raise UserError(
+                f"{folder}: this model needs the transform {name}; install the package that offers it"
+            )
+    return replace(
+        _read_tokenizer(folder, config, translates=translates),
+        transforms=config["transforms"],
+        options=TransformsConfig.model_validate(config["transforms_configs"]),
+        keys=TransformKeys.model_validate(config["corpus_keys"]),
+        answers=config["answers"],
+        affix_choices=config["affix_choices"],
+    )
+
+
+def _read_tokenizer(folder: Path, config: dict[str, Any], *, translates: bool) -> TextCodec:
+    if stored := config["published_tokenizer"]:
+        if stored["rows"] > MAX_VOCABULARY:
+            raise ValueError(f"it has over {MAX_VOCABULARY:,} tokens")
+        today = stored["today"] and date.fromisoformat(stored["today"])
+        framing = Framing(tuple(stored["stop_ids"]), stored["decoder_start_id"], today)
+        return HFCodec.of(HFTokenizer.load(folder), stored["rows"], framing, translates=translates)
+    specials = SpecialTokens.model_validate(config["special_tokens"])
+    tokens: dict[Side, list[str]] = read_json(folder / VOCABULARY_FILE)
+    return NativeCodec(
+        vocabularies={side: Vocabulary(each, specials.unk_token) for side, each in tokens.items()},
+        subwords={
+            side: (Merges if name.endswith(_CODES_SUFFIX) else SubwordModel).load(folder / Path(name).name)
+            for side, name in config["subword_models"].items()
+        },
+        specials=specials,
+        transforms=[],
+        options=TransformsConfig(),
+    )

@@ -19,103 +19,17 @@ from torch.distributed.elastic.agent.server import api as elastic
 from trainkit.config.launcher import RankEnv
 from trainkit.config.recipe import Recipe
 from trainkit.errors import LESS_MEMORY_TO_TRAIN, Interrupted, RunError
-from trainkit.launch.mailbox import JobOver, Mailbox, Outcome, WorkerArgs
-from trainkit.launch.rendezvous import StaticRendezvous, make_rendezvous
+from trainkit.launch.rendezvous import JobOver, StaticRendezvous, make_rendezvous
+from trainkit.launch.worker import Mailbox, Outcome, WorkerArgs
 from trainkit.parallel.group.failure import Failure
 from trainkit.training.rank import TrainResult
 from trainkit.training.signals import StopRequest
 
 logger = logging.getLogger(__name__)
 
-# The rank processes of one node, for one forming of a job.
-
-
-POLL_SECONDS = 0.1
-# Long enough for the surviving ranks to tell the other nodes what happened.
+_POLL_SECONDS = 0.1
+# Long enough for the surviving ranks to report the failure to the other nodes.
 _GRACE_SECONDS = 3
-
-
-@dataclass
-class _Rank:
-    number: int
-    mailbox: Mailbox
-    process: subprocess.Popen[bytes]
-    pulse: int = 0
-    silent_seconds: float = 0.0
-
-
-class RankProcesses:
-    def __init__(self, all_orders: Sequence[WorkerArgs]) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="trainkit-ranks-", ignore_cleanup_errors=True)
-        self._silence = all_orders[0].silence
-        self._failure: Failure | None = None
-        self._seconds_since_failure = 0.0
-        self._ranks = [self._start(orders) for orders in all_orders]
-
-    @property
-    def pids(self) -> list[int]:
-        return [rank.process.pid for rank in self._ranks]
-
-    def ask_to_stop(self) -> None:
-        for rank in self._ranks:
-            rank.process.terminate()
-
-    def poll(self) -> Outcome | None:
-        """Call it every `POLL_SECONDS`. Once it returns an outcome, no process is left."""
-        running = [rank for rank in self._ranks if rank.process.poll() is None]
-        for rank in self._ranks:
-            self._failure = self._failure or (self._frozen(rank) if rank in running else self._failed(rank))
-        if self._failure:
-            self._seconds_since_failure += POLL_SECONDS
-        if running and self._seconds_since_failure < _GRACE_SECONDS:
-            return None
-        outcome = self._failure or self._ranks[0].mailbox.outcome()
-        self.kill()
-        return outcome
-
-    def kill(self) -> None:
-        for rank in self._ranks:
-            rank.process.kill()
-        for rank in self._ranks:
-            rank.process.wait()
-        self._folder.cleanup()
-
-    def _start(self, orders: WorkerArgs) -> _Rank:
-        mailbox = Mailbox(Path(self._folder.name, str(orders.place.rank)))
-        mailbox.give(orders)
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "trainkit.launch.worker", str(mailbox.folder), str(os.getpid())],
-            stdin=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            # Ctrl-C reaches the launcher alone, which passes it on once.
-            start_new_session=True,
-        )
-        return _Rank(orders.place.rank, mailbox, process)
-
-    def _failed(self, rank: _Rank) -> Failure | None:
-        outcome, status = rank.mailbox.outcome(), rank.process.returncode
-        if outcome:
-            return outcome if isinstance(outcome, Failure) else None
-        if status == -signal.SIGKILL:
-            fault = f"{_name(rank)} was killed by SIGKILL, as happens when memory runs out"
-            return Failure(f"{fault}; if so, raise zero_stage, {LESS_MEMORY_TO_TRAIN}")
-        if status < 0:
-            message = f"{_name(rank)} was killed by {signal.Signals(-status).name}"
-            return Failure(message, 128 - status if status == -signal.SIGTERM else 1)
-        return Failure(f"{_name(rank)} exited with status {status}")
-
-    def _frozen(self, rank: _Rank) -> Failure | None:
-        """The ranks watch each other. This is for when all of a node's are frozen, or have yet to meet."""
-        pulse = rank.mailbox.pulse.stat().st_mtime_ns if rank.mailbox.pulse.exists() else 0
-        rank.silent_seconds = rank.silent_seconds + POLL_SECONDS if pulse == rank.pulse else 0.0
-        rank.pulse = pulse
-        if rank.silent_seconds <= self._silence + _GRACE_SECONDS:
-            return None
-        return Failure(f"{_name(rank)} has been silent for {self._silence:g} s: it is frozen")
-
-
-def _name(rank: _Rank) -> str:
-    return f"rank {rank.number} on {socket.gethostname()}"
 
 
 def launch(recipe: Recipe) -> TrainResult:
@@ -135,19 +49,104 @@ def launch(recipe: Recipe) -> TrainResult:
     )
 
 
+@dataclass
+class _Rank:
+    number: int
+    mailbox: Mailbox
+    process: subprocess.Popen[bytes]
+    heartbeat: int = 0
+    silent_seconds: float = 0.0
+
+
+class _RankProcesses:
+    """The rank processes of one node, for one rendezvous round."""
+
+    def __init__(self, all_args: Sequence[WorkerArgs]) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="trainkit-ranks-", ignore_cleanup_errors=True)
+        self._silence = all_args[0].silence
+        self._failure: Failure | None = None
+        self._seconds_since_failure = 0.0
+        self._ranks = [self._start(args) for args in all_args]
+
+    @property
+    def pids(self) -> list[int]:
+        return [rank.process.pid for rank in self._ranks]
+
+    def ask_to_stop(self) -> None:
+        for rank in self._ranks:
+            rank.process.terminate()
+
+    def poll(self) -> Outcome | None:
+        """Call it every `_POLL_SECONDS`. Once it returns an outcome, no process is left."""
+        running = [rank for rank in self._ranks if rank.process.poll() is None]
+        for rank in self._ranks:
+            self._failure = self._failure or (self._frozen(rank) if rank in running else self._failed(rank))
+        if self._failure:
+            self._seconds_since_failure += _POLL_SECONDS
+        if running and self._seconds_since_failure < _GRACE_SECONDS:
+            return None
+        outcome = self._failure or self._ranks[0].mailbox.outcome()
+        self.kill()
+        return outcome
+
+    def kill(self) -> None:
+        for rank in self._ranks:
+            rank.process.kill()
+        for rank in self._ranks:
+            rank.process.wait()
+        self._folder.cleanup()
+
+    def _start(self, args: WorkerArgs) -> _Rank:
+        mailbox = Mailbox(Path(self._folder.name, str(args.place.rank)))
+        mailbox.write_args(args)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "trainkit.launch.worker", str(mailbox.folder), str(os.getpid())],
+            stdin=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            # Ctrl-C reaches the launcher alone, which passes it on once.
+            start_new_session=True,
+        )
+        return _Rank(args.place.rank, mailbox, process)
+
+    def _failed(self, rank: _Rank) -> Failure | None:
+        outcome, status = rank.mailbox.outcome(), rank.process.returncode
+        if outcome:
+            return outcome if isinstance(outcome, Failure) else None
+        if status == -signal.SIGKILL:
+            fault = f"{_name(rank)} was killed by SIGKILL, as happens when memory runs out"
+            return Failure(f"{fault}; if so, raise zero_stage, {LESS_MEMORY_TO_TRAIN}")
+        if status < 0:
+            message = f"{_name(rank)} was killed by {signal.Signals(-status).name}"
+            return Failure(message, 128 - status if status == -signal.SIGTERM else 1)
+        return Failure(f"{_name(rank)} exited with status {status}")
+
+    def _frozen(self, rank: _Rank) -> Failure | None:
+        """Detects a frozen rank when its peers cannot: all of them are frozen, or have yet to connect."""
+        heartbeat = rank.mailbox.heartbeat.stat().st_mtime_ns if rank.mailbox.heartbeat.exists() else 0
+        rank.silent_seconds = rank.silent_seconds + _POLL_SECONDS if heartbeat == rank.heartbeat else 0.0
+        rank.heartbeat = heartbeat
+        if rank.silent_seconds <= self._silence + _GRACE_SECONDS:
+            return None
+        return Failure(f"{_name(rank)} has been silent for {self._silence:g} s: it is frozen")
+
+
+def _name(rank: _Rank) -> str:
+    return f"rank {rank.number} on {socket.gethostname()}"
+
+
 class _Agent(elastic.SimpleElasticAgent):
     def __init__(self, recipe: Recipe, rendezvous: StaticRendezvous, stop: StopRequest) -> None:
         self._recipe, self._config = recipe, recipe.training
         self._handler = rendezvous
         self._stop = stop
-        self._ranks: RankProcesses | None = None
+        self._ranks: _RankProcesses | None = None
         self._restarts = 0
         spec = elastic.WorkerSpec(
             "trainer",
             self._config.node_size,
             rendezvous,
             entrypoint=sys.executable,
-            monitor_interval=POLL_SECONDS,
+            monitor_interval=_POLL_SECONDS,
         )
         super().__init__(spec)
 
@@ -171,7 +170,7 @@ class _Agent(elastic.SimpleElasticAgent):
             for local_rank, rank in enumerate(numbers)
         ]
         self._stop.is_immediate = False
-        self._ranks = RankProcesses(
+        self._ranks = _RankProcesses(
             [WorkerArgs(values, place, silence, rendezvous.job, level) for place in places]
         )
         elsewhere = "" if 0 in numbers else "; rank 0's node shows the progress"
@@ -185,11 +184,11 @@ class _Agent(elastic.SimpleElasticAgent):
         if outcome := self._ranks.poll():
             self._ranks = None
             self._handle_outcome(outcome)
-            self._handler.must_reform = True
+            self._handler.needs_new_round = True
         return elastic.RunResult(elastic.WorkerState.HEALTHY)
 
     def _stop_workers(self, worker_group: elastic.WorkerGroup, *_: Any, **__: Any) -> None:
-        """Before a new round."""
+        """Stops the ranks before a new rendezvous round."""
         if self._ranks:
             logger.info("A node is joining, so the job saves and re-forms")
             self._handle_outcome(self._stop_ranks())
@@ -200,16 +199,16 @@ class _Agent(elastic.SimpleElasticAgent):
             self._ranks.kill()
 
     def _stop_ranks(self) -> Outcome:
-        """However long their step and their save take. A frozen rank still ends the wait."""
+        """Waits for the ranks to finish their step and save, however long. A frozen rank ends the wait."""
         assert self._ranks
         self._ranks.ask_to_stop()
         while not (outcome := self._ranks.poll()):
-            time.sleep(POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
         self._ranks = None
         return outcome
 
     def _handle_outcome(self, outcome: Outcome) -> None:
-        """Returns if the job goes on."""
+        """Raises `JobOver`, unless the job goes on."""
         limits = self._config.elastic
         if isinstance(outcome, TrainResult):
             self._handler.announce_end(outcome)

@@ -37,10 +37,10 @@ def secret_file() -> Path:
 
 
 def job_secret() -> bytes:
-    """The variable's, or else the user's own, which is drawn at its first use."""
+    """The secret in the environment, or else the one in the user's file, which is generated on first use."""
     if not (secret := os.fsencode(os.environ.get(SECRET_VARIABLE, "")).strip()):
         try:
-            secret = _own_secret(secret_file())
+            secret = _stored_secret(secret_file())
         except OSError as error:
             fault = f"cannot keep the job's secret in {secret_file()}: {error.strerror}"
             raise UserError(f"{fault}; set {SECRET_VARIABLE} instead") from error
@@ -50,7 +50,7 @@ def job_secret() -> bytes:
     return secret
 
 
-def _own_secret(path: Path) -> bytes:
+def _stored_secret(path: Path) -> bytes:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         # Linked into place, so that nodes which start at once all get the first one's.
@@ -65,7 +65,7 @@ def signature(secret: bytes, message: bytes) -> bytes:
 
 
 def open_gate(listener: socket.socket, store_port: int, secret: bytes) -> None:
-    """For the rest of this process, passes those who know the secret on to the store."""
+    """Relays clients that know the secret to the store, until this process ends."""
 
     async def admit(client: Stream) -> None:
         if await _shares_secret(client, secret, b"gate", b"node"):
@@ -90,17 +90,17 @@ def open_tunnel(gate: Address, secret: bytes, timeout: float) -> int:
 
 
 def _await_gate(gate: Address, secret: bytes, timeout: float) -> None:
-    async def knock() -> bool:
+    async def handshake() -> bool:
         server = await asyncio.wait_for(asyncio.open_connection(*gate), min(timeout, _HANDSHAKE_SECONDS))
         with closing(server[1]):
             return await _shares_secret(server, secret, b"node", b"gate")
 
     deadline, where = time.monotonic() + timeout, f"{gate[0]}:{gate[1]}"
-    # The caller's thread may run an event loop of its own, as a notebook's does.
+    # The caller's thread may run its own event loop, as a notebook's does.
     with ThreadPoolExecutor(1) as thread:
         while True:
             try:
-                if thread.submit(asyncio.run, knock()).result():
+                if thread.submit(asyncio.run, handshake()).result():
                     return
                 hint = f"set {SECRET_VARIABLE} to the same text there and on every node"
                 raise UserError(f"the rendezvous at {where} has another secret than this node; {hint}")
@@ -115,14 +115,14 @@ def _await_gate(gate: Address, secret: bytes, timeout: float) -> None:
 
 
 async def _shares_secret(stream: Stream, secret: bytes, role: bytes, other_role: bytes) -> bool:
-    """Each end signs both ends' nonces. Its role is signed too, so that no answer can be played back."""
-    (reader, writer), own = stream, secrets.token_bytes(_NONCE_BYTES)
+    """Mutual authentication. Each end signs both nonces and its role, so that no answer can be replayed."""
+    (reader, writer), nonce = stream, secrets.token_bytes(_NONCE_BYTES)
     async with asyncio.timeout(_HANDSHAKE_SECONDS):
-        writer.write(own)
-        theirs = await reader.readexactly(_NONCE_BYTES)
-        writer.write(signature(secret, role + own + theirs))
+        writer.write(nonce)
+        peer_nonce = await reader.readexactly(_NONCE_BYTES)
+        writer.write(signature(secret, role + nonce + peer_nonce))
         answer = await reader.readexactly(SIGNATURE_BYTES)
-    return hmac.compare_digest(answer, signature(secret, other_role + theirs + own))
+    return hmac.compare_digest(answer, signature(secret, other_role + peer_nonce + nonce))
 
 
 async def _relay(one: Stream, other: Stream) -> None:

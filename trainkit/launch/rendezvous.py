@@ -1,4 +1,4 @@
-"""How the launchers of a job's nodes agree on who is in it."""
+"""The rendezvous: how the agents of a job's nodes agree on who is in it."""
 
 import hmac
 import ipaddress
@@ -24,7 +24,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 from trainkit.config.sections.runtime import HardwareConfig
 from trainkit.errors import RunError, UserError
 from trainkit.launch import gate
-from trainkit.launch.mailbox import JobOver
+from trainkit.launch.worker import Outcome
 from trainkit.parallel.group.heartbeat import job_is_running
 from trainkit.parallel.group.store import LOOPBACK, Address, connect_to_store, serve_store
 from trainkit.training.rank import TrainResult
@@ -34,14 +34,21 @@ logger = logging.getLogger(__name__)
 _NAME = "trainkit"
 # How long a job that has enough nodes waits for more, before it starts without them.
 _LAST_CALL = timedelta(seconds=3)
-_SPARES_LOOK_WITHIN_SECONDS = 3
+_SPARES_POLL_WITHIN_SECONDS = 3
+
+
+class JobOver(Exception):
+    """Leaves the agent's loop. The ranks have agreed on their end, so its closing barrier is not needed."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
 
 
 class StaticRendezvous(rendezvous.RendezvousHandler):
-    """A job whose nodes are fixed. Its launchers need no word with each other, so each is a round of one.
+    """A job whose nodes are fixed. Its agents never communicate, so each is a round of one.
 
     address: the store at which the ranks meet. tunnel_port: the loopback port that leads there, if it is
-    behind a gate. must_reform: ask the agent for a new round.
+    behind a gate. needs_new_round: ask the agent for a new round.
     """
 
     tunnel_port: int | None = None
@@ -49,19 +56,19 @@ class StaticRendezvous(rendezvous.RendezvousHandler):
     def __init__(self, address: Address, job: str | None = None) -> None:
         self.address = address
         self.job = job
-        self.must_reform = False
+        self.needs_new_round = False
 
     def next_rendezvous(self) -> rendezvous.RendezvousInfo:
-        self.must_reform = False
+        self.needs_new_round = False
         return rendezvous.RendezvousInfo(
             distributed.HashStore(), 0, 1, rendezvous.RendezvousStoreInfo(*self.address)
         )
 
     def num_nodes_waiting(self) -> int:
-        return int(self.must_reform)
+        return int(self.needs_new_round)
 
     def announce_end(self, result: TrainResult) -> None:
-        """Tells the nodes that wait as spares."""
+        """Passes the result to the nodes that wait as spares."""
 
     def get_backend(self) -> str:
         return _NAME
@@ -81,7 +88,7 @@ class StaticRendezvous(rendezvous.RendezvousHandler):
 
 
 class SignedBackend(RendezvousBackend):
-    """torch unpickles the state that it finds, and any user of a node can reach the store."""
+    """Signs the rendezvous state: torch unpickles it, and any user of a node can reach the store."""
 
     def __init__(self, store: distributed.Store, job: str, secret: bytes) -> None:
         self._plain, self._job, self._secret = C10dRendezvousBackend(store, job), job, secret
@@ -126,7 +133,7 @@ class ElasticRendezvous(StaticRendezvous):
         # A node may die just after a round has counted it, and leave the rest waiting for its keys.
         store.set_timeout(timedelta(seconds=self._elastic.heartbeat_timeout))
         self._store, self._is_full = store, False
-        self._patience = config.timeout + self._elastic.heartbeat_timeout
+        self._join_timeout = config.timeout + self._elastic.heartbeat_timeout
         self._handler = DynamicRendezvousHandler.from_backend(
             job,
             store,
@@ -134,13 +141,13 @@ class ElasticRendezvous(StaticRendezvous):
             self._elastic.min_nodes,
             self._elastic.max_nodes,
             socket.gethostname(),
-            RendezvousTimeout(join=timedelta(seconds=self._patience), last_call=_LAST_CALL),
+            RendezvousTimeout(join=timedelta(seconds=self._join_timeout), last_call=_LAST_CALL),
             keep_alive_interval=1,
             keep_alive_max_attempt=self._elastic.heartbeat_timeout,
         )
 
     def next_rendezvous(self) -> rendezvous.RendezvousInfo:
-        self.must_reform = False
+        self.needs_new_round = False
         endpoint, most = self._elastic.endpoint, self._elastic.max_nodes
         logger.info(
             "Waiting for the job's nodes at %s; if it has %d already, this is a spare", endpoint, most
@@ -151,7 +158,7 @@ class ElasticRendezvous(StaticRendezvous):
                 if not job_is_running(self._store):
                     count = f"fewer than elastic.min_nodes ({self._elastic.min_nodes}) nodes joined"
                     raise RunError(
-                        f"{count} within {self._patience} s; start more, or raise training.timeout"
+                        f"{count} within {self._join_timeout} s; start more, or raise training.timeout"
                     )
         except (rendezvous.RendezvousClosedError, rendezvous.api.RendezvousGracefulExitError):
             logger.info("The job has finished on its other nodes")
@@ -166,7 +173,7 @@ class ElasticRendezvous(StaticRendezvous):
         return found
 
     def announce_end(self, result: TrainResult) -> None:
-        """The endpoint is then free for another job, which gets a name of its own."""
+        """Stores the result, and frees the endpoint for another job, which gets a new name."""
         assert self.job
         # The store may go with a node that finished first, and has said the same.
         with suppress(rendezvous.RendezvousError, distributed.DistError):
@@ -174,7 +181,7 @@ class ElasticRendezvous(StaticRendezvous):
             self._store.set(f"result/{self.job}", TypeAdapter(TrainResult).dump_json(result).decode())
             self._store.compare_set("job", self.job, secrets.token_hex(8))
             self._handler.set_closed()
-            time.sleep(_SPARES_LOOK_WITHIN_SECONDS if has_spares else 0)
+            time.sleep(_SPARES_POLL_WITHIN_SECONDS if has_spares else 0)
 
     def _try_to_join(self) -> rendezvous.RendezvousInfo | None:
         try:
@@ -184,16 +191,16 @@ class ElasticRendezvous(StaticRendezvous):
 
     def num_nodes_waiting(self) -> int:
         # torch leaves a node that missed a full round on the waiting list, which must not end that round.
-        if self.must_reform or self._is_full:
-            return int(self.must_reform)
+        if self.needs_new_round or self._is_full:
+            return int(self.needs_new_round)
         try:
             return self._handler.num_nodes_waiting()
         except rendezvous.RendezvousError:
-            return 0  # The store may go with a node that finished first. If not, the ranks will tell.
+            return 0  # The store may go with a node that finished first. If not, the ranks will fail.
 
 
 def make_rendezvous(config: HardwareConfig) -> StaticRendezvous:
-    """Serves the store too, if it belongs on this node."""
+    """The recipe's rendezvous. It serves the store too, if that belongs on this node."""
     if config.elastic and config.elastic.address:
         return ElasticRendezvous(config.elastic.address, config)
     if config.node_size < config.world_size:
@@ -206,7 +213,7 @@ def make_rendezvous(config: HardwareConfig) -> StaticRendezvous:
 
 
 def serve_gated(address: Address, secret: bytes) -> Address:
-    """An elastic job's store, on that address alone, for the rest of this process. Returns where it is."""
+    """Serves an elastic job's store on that address alone, until this process ends. Returns its address."""
     try:
         family, _, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(target, family=family, backlog=socket.SOMAXCONN)

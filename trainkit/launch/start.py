@@ -1,4 +1,4 @@
-"""Decides what this process is: a whole run, a rank that a launcher started, or a launcher itself."""
+"""Decides what this process is: a single-process run, a rank that a launcher started, or a launcher."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from trainkit.config.launcher import RankEnv, rank_env
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.errors import UserError
-from trainkit.training.rank import TrainResult, train_rank
+from trainkit.training.rank import TrainResult, train_rank, warn_if_oversubscribed
 
 logger = logging.getLogger(__name__)
 
@@ -38,15 +38,17 @@ def silence_torch_logs() -> None:
 
 
 def _check_devices(config: TrainingConfig) -> None:
-    """A missing device should not wait for a tokenizer's training."""
+    """Reports a missing device before any time is spent on a tokenizer."""
     if config.gpu_ranks or config.device != "auto" or config.node_size > 1:
         from trainkit.kernels.device import check_device_count, training_device
 
-        check_device_count(training_device(config), config.node_size)
+        check_device_count(device := training_device(config), config.node_size)
+        if device.type == "cpu":
+            warn_if_oversubscribed(config)
 
 
 def join_job(recipe: Recipe, place: RankEnv) -> AbstractContextManager[DistContext]:
-    """The team of the ranks that a launcher has started."""
+    """Joins the process group of the ranks that torchrun, srun or mpirun has started."""
     config = recipe.training
     if config.given("world_size") and config.world_size != place.size and not config.elastic:
         counts = (

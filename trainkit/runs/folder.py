@@ -1,4 +1,4 @@
-"""A run folder and its checkpoints, and how to tell it from a model folder or one of eole's."""
+"""A run folder and its checkpoints, and how to distinguish it from a model folder or one of eole's."""
 
 import logging
 import os
@@ -18,57 +18,16 @@ from trainkit.storage import read_json, replacing_folder, write_text
 
 logger = logging.getLogger(__name__)
 
-# Recognises the folders that eole writes. A run's own files are links into its last `step_N`.
-
-
+MODEL_FOLDER, STATE_FOLDER = "model", "state"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+# The files of a folder that eole wrote.
 CONFIG_FILE, VOCABULARY_FILE, OPTIMIZER_FILE = "config.json", "vocab.json", "optimizer.pt"
 WEIGHT_FILES = "model.*.safetensors"
 
-_EOLE_STEP_NAME = re.compile(r"step_(\d+)")
-
-
-def is_eole_config(config: Any) -> bool:
-    """transformers' has a `model_type`, and trainkit's a `format`."""
-    return (
-        isinstance(config, dict)
-        and isinstance(config.get("model"), dict)
-        and not {"model_type", "format"} & config.keys()
-    )
-
-
-def eole_step(folder: Path) -> int:
-    """0 if the folder's name does not tell."""
-    return int(match[1]) if (match := _EOLE_STEP_NAME.fullmatch(folder.name)) else 0
-
-
-def find_eole_folder(path: Path) -> Path | None:
-    """The folder that holds the files of the model at `path`, if eole wrote it.
-
-    eole writes a step's config.json last, and then links it. So that link names the last whole step.
-    """
-    if _holds_config(path):
-        linked = (path / CONFIG_FILE).resolve().parent
-        return linked if linked.parent == path.resolve() and eole_step(linked) else path
-    if (path / CONFIG_FILE).exists():
-        return None
-    steps = sorted(filter(eole_step, path.glob("step_*")), key=eole_step, reverse=True)
-    return next(filter(_holds_config, steps), None)
-
-
-def _holds_config(folder: Path) -> bool:
-    try:
-        return is_eole_config(read_json(folder / CONFIG_FILE))
-    except UserError:
-        # One that was cut short is still eole's, and whoever reads it says what is wrong.
-        return (folder / CONFIG_FILE).exists() and (folder / "model.00.safetensors").exists()
-
-
-MODEL_FOLDER, STATE_FOLDER = "model", "state"
-ADAPTER_CONFIG_FILE = "adapter_config.json"
-
 _HANDOVER_SECONDS = 2
 _STEP_NAME = re.compile(r"step_(0|[1-9]\d*)")
-_OWN_DRAFT = re.compile(
+_EOLE_STEP_NAME = re.compile(r"step_(\d+)")
+_TEMPORARY_NAME = re.compile(
     r"\.(step_\d+|latest|best|eole_state)\.tmp"
     r"|\.(recipe\.yaml|\.job|profile\.json|trace_rank\d+\.json|base_[0-9a-f]{32})\.[0-9a-f]{8}\.tmp"
 )
@@ -77,12 +36,16 @@ _RECIPE_HEADING = "# The resolved recipe of this run. trainkit writes it anew at
 
 @dataclass(frozen=True)
 class SavedStep:
+    """A checkpoint's folder and its manifest."""
+
     path: Path
     manifest: Manifest
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder that `training.model_path` names."""
+
     path: Path
 
     @property
@@ -110,14 +73,14 @@ class RunFolder:
         return self.path / f"base_{fingerprint}"
 
     def keep_base(self, model_folder: Path, fingerprint: str) -> None:
-        """As hard links where the disk allows them, which take no room."""
+        """Copies an adapter's base into the run, as hard links where the file system allows them."""
         if not (kept := self.kept_base(fingerprint)).exists():
             with replacing_folder(kept) as draft:
                 shutil.copytree(model_folder, draft, copy_function=_link_or_copy, dirs_exist_ok=True)
 
-    def drafts(self) -> list[Path]:
+    def temporary_files(self) -> list[Path]:
         """What a killed process of this run has left half written. Other hidden files are the user's."""
-        return [each for each in self.path.glob(".*.tmp") if _OWN_DRAFT.fullmatch(each.name)]
+        return [each for each in self.path.glob(".*.tmp") if _TEMPORARY_NAME.fullmatch(each.name)]
 
     def log_of(self, rank: int) -> Path:
         return self.path / "logs" / f"rank_{rank}.log"
@@ -146,7 +109,7 @@ class RunFolder:
         return None
 
     def newest_manifest(self) -> SavedStep | None:
-        """The newest checkpoint whose manifest is whole. Its other files are not looked at."""
+        """The newest checkpoint whose manifest is undamaged. Its other files are not verified."""
         for folder in map(self.step_folder, reversed(self.steps())):
             with suppress(DamagedCheckpoint):
                 return SavedStep(folder, Manifest.read(folder))
@@ -156,7 +119,7 @@ class RunFolder:
         write_text(self.recipe_file, _RECIPE_HEADING + text)
 
     def check_is_ours(self) -> None:
-        """A folder may hold other files, but none that a run would overwrite or be mistaken for."""
+        """Refuses a folder with files that a run would overwrite or be mistaken for. Others may stay."""
         hint = "choose another training.model_path"
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file, not a run folder; {hint}")
@@ -164,9 +127,9 @@ class RunFolder:
         if self._has_our_recipe or any(each.exists() for each in manifests):
             return
         if find_eole_folder(self.path):
-            going_on = f"to go on from it, also set training.train_from: {self.path}"
+            alternative = f"to go on from it, also set training.train_from: {self.path}"
             raise UserError(
-                f"{self.path} holds a model of eole, which is left as it is; {hint}, and {going_on}"
+                f"{self.path} holds a model of eole, which is left as it is; {hint}, and {alternative}"
             )
         for name in (
             self.recipe_file.name,
@@ -181,7 +144,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self, job: str | None = None) -> Iterator[None]:
-        """The system releases the lock when its process dies, so a killed run never blocks the next.
+        """Locks the run. The system releases the lock when its process dies, so a kill never blocks a resume.
 
         A frozen or lost node never releases it. The elastic `job` that has given that node up takes it over.
         """
@@ -212,18 +175,18 @@ class RunFolder:
             lock.release()
 
     @contextmanager
-    def noting_a_kill(self) -> Iterator[None]:
-        """For the holder of the lock. A lone process that is killed can't say why, so the next one does."""
-        mark = self.path / ".running"
-        if mark.exists():
+    def detecting_kills(self) -> Iterator[None]:
+        """Warns if the lock's last holder was killed, which a single process cannot report itself."""
+        marker = self.path / ".running"
+        if marker.exists():
             fault = "The last process on this run was killed outright, as happens when memory runs out"
             logger.warning("%s; if so, %s", fault, LESS_MEMORY_TO_TRAIN)
-        mark.touch()
+        marker.touch()
         try:
             yield
         finally:
             with suppress(OSError):
-                mark.unlink()
+                marker.unlink()
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -234,13 +197,13 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def foreign_files(step: Path) -> list[Path]:
-    """Those in a checkpoint that the user has put there. Hidden ones are a file manager's."""
+    """The files that the user has put in a checkpoint. Hidden ones are a file manager's."""
     try:
-        own = {*Manifest.read(step).files, MANIFEST_FILE}
+        listed = {*Manifest.read(step).files, MANIFEST_FILE}
     except DamagedCheckpoint:
-        own = set()
+        listed = set()
     found = (each for each in sorted(step.rglob("[!.]*")) if not each.is_dir())
-    return [each for each in found if each.relative_to(step).as_posix() not in own]
+    return [each for each in found if each.relative_to(step).as_posix() not in listed]
 
 
 def check_integrity(step: Path, part: str, other_hint: str = "") -> None:
@@ -253,7 +216,7 @@ def check_integrity(step: Path, part: str, other_hint: str = "") -> None:
 
 
 def _chosen_step(run: RunFolder, newest: SavedStep) -> Path:
-    """Under early stopping, the steps after the best are those that have overfitted."""
+    """The best step under early stopping, since the later ones have overfitted. Otherwise the newest."""
     manifest = newest.manifest
     is_ranked = manifest.recipe.get("training", {}).get("early_stopping")
     best = manifest.progress.get("ranking", {}).get("best_step") if is_ranked else None
@@ -285,3 +248,40 @@ def find_model_folder(path: Path) -> Path:
     if RunFolder(path).metrics_file.exists():
         raise UserError(f"the run in {path} has not saved a checkpoint yet")
     raise UserError(f"{path} holds no model: it has no config.json, and no step_N folder")
+
+
+def is_eole_config(config: Any) -> bool:
+    """Whether eole wrote this config.json. Hugging Face's has a `model_type`, and trainkit's a `format`."""
+    return (
+        isinstance(config, dict)
+        and isinstance(config.get("model"), dict)
+        and not {"model_type", "format"} & config.keys()
+    )
+
+
+def eole_step(folder: Path) -> int:
+    """The step in the folder's name, or 0."""
+    return int(match[1]) if (match := _EOLE_STEP_NAME.fullmatch(folder.name)) else 0
+
+
+def find_eole_folder(path: Path) -> Path | None:
+    """The folder that holds the files of the model at `path`, if eole wrote it.
+
+    eole writes a step's config.json last, and then links it from the run. So that link names the last
+    complete step.
+    """
+    if _holds_config(path):
+        linked = (path / CONFIG_FILE).resolve().parent
+        return linked if linked.parent == path.resolve() and eole_step(linked) else path
+    if (path / CONFIG_FILE).exists():
+        return None
+    steps = sorted(filter(eole_step, path.glob("step_*")), key=eole_step, reverse=True)
+    return next(filter(_holds_config, steps), None)
+
+
+def _holds_config(folder: Path) -> bool:
+    try:
+        return is_eole_config(read_json(folder / CONFIG_FILE))
+    except UserError:
+        # A truncated one is still eole's, and whoever reads it says what is wrong.
+        return (folder / CONFIG_FILE).exists() and (folder / "model.00.safetensors").exists()

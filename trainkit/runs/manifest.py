@@ -9,13 +9,15 @@ from typing import Any
 from trainkit.errors import UserError
 from trainkit.storage import write_text
 
-FORMAT_VERSION = 1
+# Version 2 has fingerprints by key, where version 1 had them by position.
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
-DEFAULTS = 2
-"""The edition of the defaults that shape a run's course. A run keeps that of its first start.
+DEFAULTS = 3
+"""The edition of the defaults that shape a run's updates and scores. A run keeps the one that it began with.
 
 In the first, a schedule's last step has the rate 0, a fragment's `epochs` and `warmup_ratio` overrule the
-recipe's own keys, and validation cuts translations at 250 tokens, or at twice their source plus 5.
+recipe's keys, and validation cuts translations at 250 tokens, or at twice their source plus 5.
+In the first two, the learning-rate schedule spans `train_steps` even if `epochs` ends the run sooner.
 """
 
 
@@ -36,6 +38,11 @@ class Manifest:
     @property
     def defaults(self) -> int:
         return int(self.fingerprints.get("defaults", 1))
+
+    @property
+    def inherited(self) -> dict[str, Any] | None:
+        """The settings that the run took over from `train_from`."""
+        return self.fingerprints.get("legacy")
 
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

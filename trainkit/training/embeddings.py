@@ -1,4 +1,4 @@
-"""Embedding rows that do not come as they are: word vectors, a new vocabulary, and untrained chat markers."""
+"""Special sources of embeddings: word vectors, remapping for `update_vocab`, and untrained chat markers."""
 
 import logging
 from dataclasses import dataclass
@@ -24,21 +24,23 @@ from trainkit.tokenization.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-# Finds the markers of a chat template that a base model has rows for, but has never been trained on.
-
-
-# Of the median row's length. Rows that never occur shrink to nothing, or all take the same steps.
+# As a share of the median row's norm. Rows that never occur shrink to nothing, or all take the same steps.
 # In SmolLM2-135M the markers are 0.02 from another row, and in its instruct model 0.13.
-_NEARLY = 0.05
+_NEGLIGIBLE_NORM = 0.05
 _MOST_COMPARED = 2048
+
+_NEW = -1
+_SPECIAL_ROLES = ("unk_token", "pad_token", "bos_token", "eos_token", "start_token")
+_TENSOR_SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
 
 
 def untrained_markers(base: StoredModel, codec: HFCodec) -> list[int]:
+    """The ids of the chat template's markers that the base has embeddings for, but never trained."""
     description, weights = base.description, base.native_weights()
     rows = description.codec.sizes[0]
     markers = [each for each in codec.chat.marker_ids if each < rows] if codec.chat else []
-    spare = sorted({*codec.tokenizer.added_ids, *codec.output_vocabulary.filler_ids()} & set(range(rows)))
-    others = sorted({*markers, *spare[-_MOST_COMPARED:]})
+    unused = sorted({*codec.tokenizer.added_ids, *codec.output_vocabulary.filler_ids()} & set(range(rows)))
+    others = sorted({*markers, *unused[-_MOST_COMPARED:]})
     names = {
         canonical_name(description.architecture, f"{each}.weight")
         for each in ("decoder.embeddings", "generator")
@@ -48,27 +50,22 @@ def untrained_markers(base: StoredModel, codec: HFCodec) -> list[int]:
     )
 
 
-def _untrained(table: Tensor, markers: list[int], others: list[int]) -> list[int]:
-    """table: [rows, width]"""
-    least = _NEARLY * table[:: max(1, len(table) // _MOST_COMPARED)].float().norm(dim=1).median()
-    own = table[markers].float()
-    twins = (torch.cdist(own, table[others].float()) < least).sum(1) > 1
+def _untrained(embedding: Tensor, markers: list[int], others: list[int]) -> list[int]:
+    """The markers whose row is near 0, or nearly equals another's. embedding: [vocabulary, width]."""
+    least = (
+        _NEGLIGIBLE_NORM * embedding[:: max(1, len(embedding) // _MOST_COMPARED)].float().norm(dim=1).median()
+    )
+    rows = embedding[markers].float()
+    has_duplicate = (torch.cdist(rows, embedding[others].float()) < least).sum(1) > 1
     return [
         each
-        for each, is_untrained in zip(markers, twins | (own.norm(dim=1) < least), strict=True)
+        for each, is_untrained in zip(markers, has_duplicate | (rows.norm(dim=1) < least), strict=True)
         if is_untrained
     ]
 
 
-# Carries a model's weights over to another vocabulary, for `update_vocab`.
-
-
-_NEW = -1
-_SPECIAL_ROLES = ("unk_token", "pad_token", "bos_token", "eos_token", "start_token")
-
-
 class RemappedVocabulary:
-    """A token keeps its rows wherever it now stands. A new one gets the mean row."""
+    """`Weights` for another vocabulary. A known token keeps its rows, and a new one gets the mean row."""
 
     def __init__(self, weights: Weights, before: TextCodec, now: TextCodec) -> None:
         self._weights = weights
@@ -114,22 +111,19 @@ def _old_ids(before: TextCodec, now: TextCodec, side: Side) -> Tensor:
     return torch.tensor([_NEW if place in fillers else each for place, each in enumerate(ids)])
 
 
-_TENSOR_SUFFIXES = (".pt", ".pth", ".npy", ".safetensors")
-
-
 @dataclass(frozen=True)
 class PretrainedRows:
-    """ids: [count]. values: [count, hidden]."""
+    """Word vectors for some rows of an embedding. ids: [count]. values: [count, hidden]."""
 
     ids: Tensor
     values: Tensor
 
-    def put_in(self, table: Tensor) -> Tensor:
-        return table.index_copy_(0, self.ids, self.values)
+    def put_in(self, embedding: Tensor) -> Tensor:
+        return embedding.index_copy_(0, self.ids, self.values)
 
 
 def pretrained_rows(training: TrainingConfig, description: ModelDescription) -> dict[str, PretrainedRows]:
-    """By the name of the table's weight."""
+    """The recipe's word vectors, by the name of the embedding's weight."""
     architecture, codec = description.architecture, description.codec
     sides: dict[str, Side] = {"encoder": "src", "decoder": codec.output_side}
     found: dict[str, PretrainedRows] = {}
@@ -138,18 +132,18 @@ def pretrained_rows(training: TrainingConfig, description: ModelDescription) -> 
         weight = f"{tied_with(architecture, f'{name}.embeddings')[0]}.weight"
         if (path := getattr(training, key)) and weight not in found and not training.train_from:
             try:
-                found[weight] = _read(Path(path), codec.vocabularies[sides[name]], stack.hidden_size)
+                found[weight] = _read_rows(Path(path), codec.vocabularies[sides[name]], stack.hidden_size)
             except UserError as error:
                 raise UserError(f"training.{key}: {error}") from error
     return found
 
 
-def _read(path: Path, vocabulary: Vocabulary, width: int) -> PretrainedRows:
+def _read_rows(path: Path, vocabulary: Vocabulary, width: int) -> PretrainedRows:
     if not path.is_file():
         raise UserError(f"no such file: {path}")
     tokens = len(vocabulary) - len(vocabulary.filler_ids())
     if path.suffix.lower() in _TENSOR_SUFFIXES:
-        matrix = _matrix(path)
+        matrix = _read_matrix(path)
         if matrix.shape not in ((tokens, width), (len(vocabulary), width)):
             need = f"{tokens} rows of {width}: one for each token in order, the special ones included"
             raise UserError(f"{path} has the shape {list(matrix.shape)}, but the model needs {need}")
@@ -162,12 +156,12 @@ def _read(path: Path, vocabulary: Vocabulary, width: int) -> PretrainedRows:
     )
 
 
-def _matrix(path: Path) -> Tensor:
+def _read_matrix(path: Path) -> Tensor:
     try:
-        stored = _loaded(path)
+        stored = _load_tensors(path)
     except MemoryError:
         raise
-    except Exception as error:  # torch's reader lets any kind of error out of a file that is not its own.
+    except Exception as error:  # torch's reader lets any kind of error out of a file that it did not write.
         raise UserError(
             f"{path} is damaged, or holds more than plain tensors; save the one matrix"
         ) from error
@@ -179,7 +173,7 @@ def _matrix(path: Path) -> Tensor:
     return matrix
 
 
-def _loaded(path: Path) -> Any:
+def _load_tensors(path: Path) -> Any:
     if path.suffix.lower() == ".npy":
         return torch.from_numpy(np.load(path))
     if path.suffix.lower() == ".safetensors":

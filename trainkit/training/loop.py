@@ -1,4 +1,4 @@
-"""The training loop, and what it does at which step. It knows no tensors."""
+"""The training loop: it steps, reports, validates and saves on schedule, and handles no tensors."""
 
 import math
 import time
@@ -18,67 +18,14 @@ from trainkit.records import Batch, Step, Totals
 from trainkit.training.engine import Engine
 from trainkit.training.metrics.profiler import Profiler
 from trainkit.training.metrics.reporter import RankUsage, Reporter
-from trainkit.training.progress import Progress, Update, check_gradients, diverged
+from trainkit.training.progress import Progress, Update, check_gradients, diverged, reason_to_end
 from trainkit.training.signals import StopRequest
-
-# Saves a run's checkpoints as the loop asks, and prunes them when that is safe.
-
-
-class Saver:
-    def __init__(
-        self, store: CheckpointStore, state: TrainingState, reporter: Reporter, comm: Comm, clock: PhaseTimer
-    ) -> None:
-        self._store = store
-        self._state = state
-        self._reporter = reporter
-        self._comm = comm
-        self._clock = clock
-        self._saved_at = time.monotonic()
-        self.saved_step: int | None = None
-
-    @property
-    def unsaved_seconds(self) -> float:
-        return time.monotonic() - self._saved_at
-
-    def save(self, progress: Progress, *, is_last: bool) -> None:
-        self._reporter.show_activity("Saving")
-        with self._clock.phase("saving"):
-            self.settle(progress)
-            if self._comm.max(not self._state.weights_are_finite())[0]:
-                fault = f"the weights at step {progress.step} are not finite, and were not saved"
-                raise diverged(fault, progress)
-            # The rows go first: a checkpoint must never be ahead of its metrics.
-            self._reporter.metrics_writer.sync()
-            # A lone process on the CPU has neither a core nor memory to spare for writing a copy.
-            in_background = not is_last and (self._comm.size > 1 or self._state.model.device.type != "cpu")
-            best_step = progress.ranking.best_step
-            self._store.save(
-                self._state, progress.step, progress.to_json(), best_step, in_background=in_background
-            )
-        self._saved_at, self.saved_step = time.monotonic(), progress.step
-
-    def amend(self, progress: Progress) -> None:
-        """Gives the newest checkpoint the verdict of the validation that it was saved without."""
-        self._reporter.metrics_writer.sync()
-        verdict = {key: progress.to_json()[key] for key in ("ranking", "owes_validation")}
-        self._store.amend(progress.step, verdict, progress.ranking.best_step)
-
-    def settle(self, progress: Progress) -> None:
-        """Waits for a save that is still being written."""
-        self._store.wait()
-        self.prune(progress)
-
-    def prune(self, progress: Progress) -> None:
-        # Older checkpoints go only once the newest has proved, by a finite step, that it can be trained on.
-        if not progress.non_finite_streak:
-            self._store.prune()
-
-
-# What happens at which step, and when a run is over.
 
 
 @dataclass(frozen=True)
 class StepSchedule:
+    """What the recipe asks for at each step."""
+
     recipe: Recipe
 
     def micro_batches_at(self, step: int) -> int:
@@ -109,22 +56,6 @@ class StepSchedule:
     def shows_ranks_at(self, step: int) -> bool:
         return self.recipe.training.gpu_verbose_level > 0 and self.reports_at(step)
 
-    def reason_to_end(self, progress: Progress) -> str | None:
-        training = self.recipe.training
-        if training.step_limit is not None and progress.step >= training.step_limit:
-            return f"train_steps is {training.step_limit}"
-        if progress.step == progress.data_ends_at:
-            return self.data_is_used_up
-        if training.early_stopping and progress.ranking.waited >= training.early_stopping:
-            return (
-                f"early stopping: no better {self.recipe.criterion} in {progress.ranking.waited} validations"
-            )
-        return None
-
-    @property
-    def data_is_used_up(self) -> str:
-        return f"the data has been read {self.recipe.training.passes} time(s)"
-
 
 def _is_due(step: int, interval: int) -> bool:
     return interval > 0 and step % interval == 0
@@ -139,12 +70,64 @@ class StepOutcome:
     seconds: float
 
 
+class Saver:
+    """Saves checkpoints when the loop asks, and prunes them when that is safe."""
+
+    def __init__(
+        self, store: CheckpointStore, state: TrainingState, reporter: Reporter, comm: Comm, clock: PhaseTimer
+    ) -> None:
+        self._store = store
+        self._state = state
+        self._reporter = reporter
+        self._comm = comm
+        self._clock = clock
+        self._saved_at = time.monotonic()
+        self.saved_step: int | None = None
+
+    @property
+    def unsaved_seconds(self) -> float:
+        return time.monotonic() - self._saved_at
+
+    def save(self, progress: Progress, *, is_last: bool) -> None:
+        self._reporter.show_activity("Saving")
+        with self._clock.phase("saving"):
+            self.wait(progress)
+            if self._comm.max(not self._state.weights_are_finite())[0]:
+                fault = f"the weights at step {progress.step} are not finite, and were not saved"
+                raise diverged(fault, progress)
+            # The rows go first: a checkpoint must never be ahead of its metrics.
+            self._reporter.metrics_writer.sync()
+            # A lone process on the CPU has neither a core nor memory to spare for writing a copy.
+            in_background = not is_last and (self._comm.size > 1 or self._state.model.device.type != "cpu")
+            best_step = progress.ranking.best_step
+            self._store.save(
+                self._state, progress.step, progress.to_json(), best_step, in_background=in_background
+            )
+        self._saved_at, self.saved_step = time.monotonic(), progress.step
+
+    def amend(self, progress: Progress) -> None:
+        """Adds to the newest checkpoint the result of the validation that it was saved without."""
+        self._reporter.metrics_writer.sync()
+        result = {key: progress.to_json()[key] for key in ("ranking", "owes_validation")}
+        self._store.amend(progress.step, result, progress.ranking.best_step)
+
+    def wait(self, progress: Progress) -> None:
+        """Waits for a save that is still being written."""
+        self._store.wait()
+        self.prune(progress)
+
+    def prune(self, progress: Progress) -> None:
+        # Older checkpoints go only once the newest has proved, by a finite step, that it can be trained on.
+        if not progress.non_finite_streak:
+            self._store.prune()
+
+
 @dataclass
 class Loop:
-    """`signal_number` is 0 unless the ranks have agreed to stop for a signal."""
+    """Runs the steps. `signal_number` is 0 unless the ranks have agreed to stop for a signal."""
 
     progress: Progress
-    step_schedule: StepSchedule
+    schedule: StepSchedule
     engine: Engine
     validate: Callable[[Callable[[], bool]], list[Scores] | None]
     probe: Callable[[Batch], dict[str, float]] | None
@@ -158,28 +141,28 @@ class Loop:
     def run(self, steps: Iterable[Step], stop: StopRequest) -> None:
         self.catch_up(stop)
         for step in () if self.is_stopping else self.timed(steps):
-            self.take(step, stop)
+            self.train_step(step, stop)
             if self.is_stopping:
                 break
         self.finish()
 
     def catch_up(self, stop: StopRequest) -> None:
-        """Makes up for a validation that the last start gave up, so as to save within its grace."""
+        """Runs a validation that the last process abandoned in order to save before it was killed."""
         if self.progress.owes_validation:
             self._record_validation(stop)
             self.saver.amend(self.progress)
             self.signal_number = int(self.comm.max(stop.signal_number or 0)[0])
 
-    def take(self, step: Step, stop: StopRequest) -> StepOutcome:
-        """One step, with all that is due after it."""
-        step_schedule, scale = self.step_schedule, self.progress.loss_scale
-        totals = self.engine.forward_backward(step, step_schedule.dropout_at(step.number), scale)
+    def train_step(self, step: Step, stop: StopRequest) -> StepOutcome:
+        """Takes one step, and then reports, validates and saves as scheduled."""
+        schedule, scale = self.schedule, self.progress.loss_scale
+        totals = self.engine.forward_backward(step, schedule.dropout_at(step.number), scale)
         outcome = StepOutcome(totals, self.engine.apply(step.number, scale), self.usage.end_step())
         self._record(step, outcome)
-        if step_schedule.validates_at(step.number) or self.is_over:
+        if schedule.validates_at(step.number) or self.is_over:
             self._record_validation(stop)
-        is_overdue = self._agree(stop)
-        if self.is_stopping or is_overdue or self.progress.is_best or step_schedule.saves_at(step.number):
+        is_overdue = self._sync_stop_and_save(stop)
+        if self.is_stopping or is_overdue or self.progress.is_best or schedule.saves_at(step.number):
             self.saver.save(self.progress, is_last=self.is_stopping)
         self.profiler.end_step(step)
         return outcome
@@ -188,14 +171,14 @@ class Loop:
         return self.usage.follow(self.profiler.follow(steps))
 
     def finish(self) -> None:
-        self.saver.settle(self.progress)
+        self.saver.wait(self.progress)
         self.profiler.finish()
         if self.signal_number:
             raise Interrupted(self.signal_number, is_agreed=True)
 
     @property
     def is_over(self) -> bool:
-        return bool(self.step_schedule.reason_to_end(self.progress))
+        return bool(reason_to_end(self.schedule.recipe, self.progress))
 
     @property
     def is_stopping(self) -> bool:
@@ -213,7 +196,7 @@ class Loop:
             raise diverged(f"the perplexity of the last step, {step.number}, is not finite", self.progress)
         self.saver.prune(self.progress)
         self.reporter.show_step(self.progress)
-        if self.is_over or self.step_schedule.reports_at(step.number):
+        if self.is_over or self.schedule.reports_at(step.number):
             probed = self.probe(step.batches[0]) if self.probe else {}
             self.progress = self.reporter.close_window(self.progress, outcome.update, probed)
 
@@ -222,20 +205,20 @@ class Loop:
         with self.profiler.clock.phase("validation"):
             all_scores = self.validate(lambda: bool(stop.signal_number))
         self.progress = replace(self.progress, owes_validation=all_scores is None)
-        step, criterion = self.progress.step, self.step_schedule.recipe.criterion
+        step, criterion = self.progress.step, self.schedule.recipe.criterion
         for scores in all_scores or ():
             if not math.isfinite(scores.figures["perplexity"]):
                 raise diverged(f"the validation perplexity at step {step} is not finite", self.progress)
             self.reporter.record_scores(step, scores)
         if all_scores:
-            score, scheduled = all_scores[0].figures[criterion], self.step_schedule.validates_at(step)
+            score, scheduled = all_scores[0].figures[criterion], self.schedule.validates_at(step)
             ranking = self.progress.ranking.after(step, criterion, score, scheduled=scheduled)
             self.progress = replace(self.progress, ranking=ranking)
 
-    def _agree(self, stop: StopRequest) -> bool:
-        """On signals and clocks, which differ from rank to rank. Returns whether a save is overdue."""
-        is_overdue = self.step_schedule.saves_after(self.saver.unsaved_seconds)
+    def _sync_stop_and_save(self, stop: StopRequest) -> bool:
+        """All-reduces signals and clocks, which differ among ranks. Returns whether a save is overdue."""
+        is_overdue = self.schedule.saves_after(self.saver.unsaved_seconds)
         self.signal_number, overdue = map(int, self.comm.max(stop.signal_number or 0, is_overdue))
-        if (self.is_stopping and self.comm.size > 1) or self.step_schedule.shows_ranks_at(self.progress.step):
+        if (self.is_stopping and self.comm.size > 1) or self.schedule.shows_ranks_at(self.progress.step):
             self.reporter.record_ranks(self.progress.step, self.usage.of_all_ranks())
         return bool(overdue)

@@ -1,4 +1,4 @@
-"""All that a run remembers between steps, besides tensors. A checkpoint's manifest stores it whole."""
+"""A run's state between steps, besides tensors, and when it ends. A checkpoint's manifest stores it."""
 
 import logging
 import math
@@ -7,12 +7,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from trainkit.config.recipe import Recipe
 from trainkit.errors import RunError
 from trainkit.optim.schedules import LossScale
 from trainkit.records import Cursor, DropCounts, Step, Totals
 from trainkit.runs.metrics import LOWER_IS_BETTER
 
 logger = logging.getLogger(__name__)
+
+_MAX_NON_FINITE_STREAK = 5
 
 
 @dataclass(frozen=True)
@@ -78,15 +81,18 @@ class PassLimit:
 
 @dataclass(frozen=True)
 class Progress:
-    """`data_ends_at` is the last step that the data allows, once it has been counted or reached.
+    """Where a run stands. The fields are stored JSON.
 
-    `owes_validation` says that a signal has cut this step's validation short.
+    data_ends_at: the last step that the data allows, once it has been counted or reached.
+    data_lasts_to: how far the data has been counted without reaching its end.
+    owes_validation: whether a signal interrupted this step's validation.
     """
 
     step: int = 0
     cursor: Cursor = field(default_factory=Cursor)
     dropped: DropCounts = field(default_factory=dict)
     data_ends_at: int | None = None
+    data_lasts_to: int = 0
     window: Window = field(default_factory=Window)
     ranking: BestScore = field(default_factory=BestScore)
     loss_scale: LossScale | None = None
@@ -100,7 +106,7 @@ class Progress:
 
     def after(self, step: Step, totals: Totals, update: Update, seconds: float) -> "Progress":
         applied, window, scale = update.was_applied, self.window, self.loss_scale
-        # While the loss scale can still fall, an overflow is its way to find its level, not a fault.
+        # While the loss scale can still fall, an overflow is how it finds its level, not a fault.
         is_excused = scale is not None and scale.value > 1 and math.isfinite(totals.loss)
         return replace(
             self,
@@ -125,14 +131,21 @@ class Progress:
         return TypeAdapter(cls).validate_python(content)
 
 
-# Ends a run whose numbers are no longer finite.
-
-
-MAX_NON_FINITE_STREAK = 5
+def reason_to_end(recipe: Recipe, progress: Progress) -> str | None:
+    """Why the run is finished, or None if it is not."""
+    training = recipe.training
+    if training.step_limit is not None and progress.step >= training.step_limit:
+        return f"train_steps is {training.step_limit}"
+    if progress.step == progress.data_ends_at:
+        return f"the data has been read {training.passes} time(s)"
+    if training.early_stopping and progress.ranking.waited >= training.early_stopping:
+        return f"early stopping: no better {recipe.criterion} in {progress.ranking.waited} validations"
+    return None
 
 
 def diverged(fault: str, progress: Progress) -> RunError:
-    # The first step whose weights have failed. A resume would take up a checkpoint of those.
+    """The error for a run whose numbers are no longer finite."""
+    # The first step with bad weights. A resume would load a checkpoint of those.
     step = progress.step - progress.non_finite_streak
     hint = f"lower the learning rate or set max_grad_norm, move any checkpoint from step_{step} on aside"
     return RunError(f"{fault}; the saved checkpoints stay. To go on, {hint}, and run the command again")
@@ -141,7 +154,7 @@ def diverged(fault: str, progress: Progress) -> RunError:
 def check_gradients(progress: Progress, *, is_last: bool) -> None:
     streak = progress.non_finite_streak
     # A run must not end as a success on weights that have just failed to give a gradient.
-    if streak >= MAX_NON_FINITE_STREAK or (streak > 1 and is_last):
+    if streak >= _MAX_NON_FINITE_STREAK or (streak > 1 and is_last):
         raise diverged(f"the gradient was not finite in the {streak} steps up to {progress.step}", progress)
     if streak:
         logger.warning("Step %d made no update: its gradient is not finite", progress.step)

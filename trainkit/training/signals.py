@@ -14,6 +14,10 @@ from trainkit.console import files_only, say
 from trainkit.errors import Interrupted
 from trainkit.records import Step
 
+LEAST_PATIENCE_SECONDS = 120.0
+_TIMES_THE_LONGEST_WAIT = 5
+_POLLS_PER_TIMEOUT = 20
+
 
 class StopRequest:
     """Within the block, `signal_number` is set by the first signal. A second Ctrl-C stops at once.
@@ -42,71 +46,66 @@ class StopRequest:
         if self.is_immediate or (self.signal_number and number == signal.SIGINT):
             raise Interrupted(number)
         if self._announces and not self.signal_number:
-            # Written directly: the signal may have cut into a log call that holds the stream.
+            # Written directly: the signal may have interrupted a log call that holds the stream.
             with suppress(OSError):  # Under `| tee`, the same Ctrl-C has closed the pipe.
                 os.write(2, b"\nSaving after this step. Ctrl-C again stops at once, without saving.\n")
         self.signal_number = self.signal_number or number
 
 
-# Names a rank whose data has stopped coming, as from a file system that hangs.
-
-
-LEAST_PATIENCE_SECONDS = 120.0
-_TIMES_THE_LONGEST_WAIT = 5
-_LOOKS_IN_A_PATIENCE = 20
-
-
 def watch_for_stalls(
     steps: Iterable[Step], stop: StopRequest, world: DistContext
 ) -> Generator[Step, None, None]:
-    """The same steps. While one is overdue, a signal ends the run at once: it would never get to save."""
-    watch = _Watch(stop, world)
-    threading.Thread(target=watch.look, name="trainkit-stalls", daemon=True).start()
+    """Yields the steps, and warns if the data stalls, as on a file system that hangs.
+
+    While a step is overdue, a signal ends the run at once: it would never get to save.
+    """
+    watchdog = _StallWatchdog(stop, world)
+    threading.Thread(target=watchdog.poll, name="trainkit-stalls", daemon=True).start()
     try:
         for step in steps:
-            watch.note_arrival()
+            watchdog.note_arrival()
             yield step
-            watch.asked_at = time.monotonic()
+            watchdog.asked_at = time.monotonic()
     finally:
-        watch.is_over.set()
+        watchdog.is_over.set()
 
 
-class _Watch:
+class _StallWatchdog:
     def __init__(self, stop: StopRequest, world: DistContext) -> None:
         self._stop, self._world = stop, world
         self._longest_wait: float | None = None
-        self._has_spoken = False
-        self._turn = threading.Lock()
+        self._has_warned = False
+        self._lock = threading.Lock()
         self.asked_at: float | None = time.monotonic()
         self.is_over = threading.Event()
 
     def note_arrival(self) -> None:
-        with self._turn:
+        with self._lock:
             assert self.asked_at is not None
             self._longest_wait = max(self._longest_wait or 0, time.monotonic() - self.asked_at)
-            self.asked_at, self._stop.is_immediate, self._has_spoken = None, False, False
+            self.asked_at, self._stop.is_immediate, self._has_warned = None, False, False
 
-    def look(self) -> None:
-        while not self.is_over.wait(LEAST_PATIENCE_SECONDS / _LOOKS_IN_A_PATIENCE):
-            with self._turn:
-                if self.asked_at and (waited := time.monotonic() - self.asked_at) > self._patience:
-                    self._raise_alarm(waited)
+    def poll(self) -> None:
+        while not self.is_over.wait(LEAST_PATIENCE_SECONDS / _POLLS_PER_TIMEOUT):
+            with self._lock:
+                if self.asked_at and (waited := time.monotonic() - self.asked_at) > self._timeout:
+                    self._report_stall(waited)
 
     @property
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         """The first step waits for a whole bucket, and there is no pace to go by yet."""
         usual = LEAST_PATIENCE_SECONDS if self._longest_wait is None else self._longest_wait
         return max(LEAST_PATIENCE_SECONDS, _TIMES_THE_LONGEST_WAIT * usual)
 
-    def _raise_alarm(self, waited: float) -> None:
+    def _report_stall(self, waited: float) -> None:
         # A rank that waits for another's share of the data is not the one at fault.
-        if not (self._has_spoken or self._world.data.is_waiting):
+        if not (self._has_warned or self._world.data.is_waiting):
             who = name_ranks([self._world.rank], self._world.hosts)
             fault = f"{who} has waited {waited:.0f} s for its data; check that its corpora can still be read"
             # Not through the logger, which is silent on every rank but the first.
             say(f"warning: {fault}")
             files_only.warning("%s", fault)
-            self._has_spoken = True
+            self._has_warned = True
         if not self._stop.is_immediate:
             self._stop.is_immediate = True
             if self._stop.signal_number:

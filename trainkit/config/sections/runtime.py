@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
+from pydantic_core import PydanticCustomError
 
 from trainkit.config.launcher import rank_env
 from trainkit.config.sections.distributed import (
@@ -49,7 +50,7 @@ DtypeName = Annotated[Literal["fp32", "fp16", "int8", "bf16"], BeforeValidator(_
 
 def _size(text: str) -> str:
     if not parse_size(text):
-        raise ValueError(f"must be a size with its unit, such as 16GiB or 500MB, not `{text}`")
+        raise PydanticCustomError("size", "must be a size with its unit, such as 16GiB or 500MB")
     return text
 
 

@@ -218,10 +218,13 @@ class TrainingConfig(
         grid, cost = self.grid(ranks), "avoids that, but trains another model"
         if size := next((size for size in self.step_sizes if size % grid.data), None):
             who = "data-parallel ranks" if grid.is_split else "ranks"
+            advice = f"A micro_batches_per_step that is a multiple of {grid.data} {cost}"
+            if (most := max(self.step_sizes)) < grid.data:
+                fewer = most * grid.ranks // grid.data
+                advice = f"A world_size of {fewer} trains the same model, and leaves no rank idle throughout"
             yield (
                 f"A step's {size} micro-batch(es) do not divide among {grid.data} {who}, so"
-                f" {-size % grid.data} will wait for the others. A micro_batches_per_step that is a"
-                f" multiple of {grid.data} {cost}"
+                f" {-size % grid.data} will wait for the others. {advice}"
             )
         shares = [-(-size // grid.data) for size in self.step_sizes]
         if own := next((share for share in shares if self.scheduled(share) > share), None):

@@ -1,4 +1,4 @@
-"""Each rank's memory, traffic and shards, and the order of a pipeline's passes and of a ring's hops."""
+"""The parts of a plan that need torch: each rank's memory, traffic and shards, and the schedules."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainkit.config.recipe import Recipe
@@ -26,50 +25,50 @@ from trainkit.training.progress import PassLimit
 
 logger = logging.getLogger(__name__)
 
-# Which rank holds which part of a parameter, and the order of a pipeline's passes and of a ring's hops.
+_NO_LIMIT = 2**60
 
 
 def parallel_plan(recipe: Recipe, model: NativeModel) -> dict[str, Any]:
-    """The plan's keys of these names. `model` may be on the meta device."""
-    splits = ModelParallelCosts(recipe, model)
-    places = range(splits.grid.pipeline if splits.grid.pipeline > 1 else 0)
+    """The shards, and the pipeline's and the ring's schedules. `model` may be on the meta device."""
+    costs = ModelParallelCosts(recipe, model)
+    places = range(costs.grid.pipeline if costs.grid.pipeline > 1 else 0)
     return {
-        "shards": _shards(splits),
-        "pipeline_actions": [_actions(splits, place) for place in places],
-        "ring_schedule": _ring_schedule(splits),
+        "shards": _shards(costs),
+        "pipeline_actions": [_actions(costs, place) for place in places],
+        "ring_schedule": _ring_schedule(costs),
     }
 
 
-def shard_at(place: dict[str, int], layout: dict[str, Any]) -> int:
-    """ZeRO divides among the data and sequence ranks together, in groups of neighbours."""
+def zero_shard_at(place: dict[str, int], layout: dict[str, Any]) -> int:
+    """The ZeRO shard at a place. ZeRO shards over the data and sequence axes, in contiguous groups."""
     return (place["data"] * layout["sequence"] + place["sequence"]) % layout["shards"]
 
 
-def _shards(splits: ModelParallelCosts) -> dict[str, dict[str, Any]]:
-    grid, found = splits.grid, {}
-    holders = holders_of(splits.model, splits.stages, grid.pipeline)
-    shards = splits.recipe.training.shards(grid.holders)
-    for name, parameter in splits.model.named_parameters():
-        cuts = [
-            splits.tensor_plan.shard_shape(name, parameter.shape, place, grid.tensor)
+def _shards(costs: ModelParallelCosts) -> dict[str, dict[str, Any]]:
+    grid, found = costs.grid, {}
+    holders = holders_of(costs.model, costs.stages, grid.pipeline)
+    shards = costs.recipe.training.shards(grid.holders)
+    for name, parameter in costs.model.named_parameters():
+        shapes = [
+            costs.tensor_plan.shard_shape(name, parameter.shape, place, grid.tensor)
             for place in range(grid.tensor)
         ]
         found[name] = {
             "shape": list(parameter.shape),
             "pipeline": holders[name],
-            "cuts": cuts,
-            "shard_rows": [-(-rows // shards) for rows, *_ in cuts],
+            "cuts": shapes,
+            "shard_rows": [-(-rows // shards) for rows, *_ in shapes],
         }
     return found
 
 
-def _actions(splits: ModelParallelCosts, place: int) -> list[dict[str, Any]]:
-    """Every schedule runs some forward passes ahead, and then takes one of each kind in turn.
+def _actions(costs: ModelParallelCosts, place: int) -> list[dict[str, Any]]:
+    """A pipeline rank's passes: some warm-up forward passes, and then one of each kind in turn.
 
     torch's own schedules need a process group, and a single-stage one has no list of its passes to read.
     """
-    ranks, count = splits.grid.pipeline, splits.passes
-    stages, later_ranks = range(place, len(splits.stages), ranks), ranks - 1 - place
+    ranks, count = costs.grid.pipeline, costs.passes
+    stages, later_ranks = range(place, len(costs.stages), ranks), ranks - 1 - place
 
     def passes(direction: str, order: range) -> list[dict[str, Any]]:
         # A rank with several stages turns to the next after as many micro-batches as there are ranks.
@@ -81,30 +80,31 @@ def _actions(splits: ModelParallelCosts, place: int) -> list[dict[str, Any]]:
         ]
 
     forward, backward = passes("forward", stages), passes("backward", stages[::-1])
-    lead = {"gpipe": count, "1f1b": later_ranks, "interleaved": (len(stages) - 1) * ranks + 2 * later_ranks}
-    ahead = min(lead[splits.recipe.training.pipeline_schedule], len(forward))
+    warmup = {"gpipe": count, "1f1b": later_ranks, "interleaved": (len(stages) - 1) * ranks + 2 * later_ranks}
+    ahead = min(warmup[costs.recipe.training.pipeline_schedule], len(forward))
     in_turn = [each for pair in zip(forward[ahead:], backward, strict=False) for each in pair]
     return [*forward[:ahead], *in_turn, *backward[len(forward) - ahead :]]
 
 
-def _ring_schedule(splits: ModelParallelCosts) -> list[list[dict[str, Any]]]:
-    """Runs of ranks that swap tokens for heads hold all of their chunks, and each passes on its own heads."""
-    grid, training = splits.grid, splits.recipe.training
+def _ring_schedule(costs: ModelParallelCosts) -> list[list[dict[str, Any]]]:
+    """Ring attention's transfers by hop. A rank sends its heads of its Ulysses group's chunks."""
+    grid, training = costs.grid, costs.recipe.training
     config, ranks = training.sequence_parallel, grid.sequence
     # Cross-attention has no halo, and takes the ring.
-    without_ring = ["tree_reduce"] if splits.model.encoder else ["tree_reduce", "point_to_point"]
+    without_ring = ["tree_reduce"] if costs.model.encoder else ["tree_reduce", "point_to_point"]
     if ranks == 1 or config.communication_pattern in without_ring:
         return []
-    run = ulysses_size(splits.model.architecture, config, ranks, grid.tensor, training.node_size)
+    group = ulysses_size(costs.model.architecture, config, ranks, grid.tensor, training.node_size)
 
     def transfer(sender: int, hop: int) -> dict[str, Any]:
-        first = (sender // run - hop) * run % ranks
-        return {"sender": sender, "receiver": (sender + run) % ranks, "chunks": [*range(first, first + run)]}
+        first = (sender // group - hop) * group % ranks
+        return {
+            "sender": sender,
+            "receiver": (sender + group) % ranks,
+            "chunks": [*range(first, first + group)],
+        }
 
-    return [[transfer(sender, hop) for sender in range(ranks)] for hop in range(ranks // run - 1)]
-
-
-_NO_LIMIT = 2**60
+    return [[transfer(sender, hop) for sender in range(ranks)] for hop in range(ranks // group - 1)]
 
 
 def estimate_memory(
@@ -114,27 +114,25 @@ def estimate_memory(
     earlier: PassLimit | None,
     describe: Describe | None,
 ) -> dict[str, Any]:
-    """At the largest size of a step. The totals are those of the rank that has most.
+    """Memory and traffic at the largest size of a step. The totals are those of the rank that has most.
 
-    `samples` are the run's first micro-batches, and `largest` the largest in sight, if they are known.
+    `samples` are the run's first micro-batches, and `largest` the largest in sight.
     """
     recipe, training = footprint.recipe, footprint.recipe.training
-    measures_entropy(training, training.world_size, footprint.outline())  # It says so if not.
-    # Running text fills its windows, so its micro-batches are known without a tokenizer.
-    are_real = bool(samples) or any(corpus.path_txt for corpus in recipe.training_corpora.values())
-    splits = replace(footprint.splits, samples=samples or [_full_batch(recipe)], are_real=are_real)
-    grid = splits.grid
-    for notice in training.idle_ranks(grid.ranks):
-        logger.warning("%s", notice)
-    traffic = dict(_traffic(footprint, splits))
+    measures_entropy(training, training.world_size, footprint.outline())  # Called for its log message.
+    costs = replace(footprint.splits, samples=samples, are_real=True)
+    grid = costs.grid
+    for warning in training.idle_ranks(grid.ranks):
+        logger.warning("%s", warning)
+    traffic = dict(_traffic(footprint, costs))
     memory = _memory(recipe, footprint.device)
     planner = MemoryPlanner.within(footprint, memory, earlier)
-    plan = largest_step(planner, largest or splits.samples, describe, are_real=are_real)
+    plan = largest_step(planner, largest, describe)
     held = {
         (pipeline, tensor): footprint.state(pipeline, tensor)
-        | {"activations": round(own.peaks(plan.largest, plan.passes)[: plan.checkpointed + 1][-1])}
+        | {"activations": round(stage.peaks(plan.largest, plan.passes)[: plan.checkpointed + 1][-1])}
         | {"heap": planner.heap_bytes(plan), "runtime": memory.runtime}
-        for (pipeline, own), tensor in product(enumerate(footprint.activations), range(grid.tensor))
+        for (pipeline, stage), tensor in product(enumerate(footprint.activations), range(grid.tensor))
     }
     ranks: list[dict[str, Any]] = [
         {
@@ -153,8 +151,8 @@ def estimate_memory(
             "shards": shards,
             "replicas": grid.holders // shards,
             **asdict(grid),
-            "stages": list(map(str, splits.stages)),
-            "pipeline_bubble": splits.bubble,
+            "stages": list(map(str, costs.stages)),
+            "pipeline_bubble": costs.bubble,
         },
         "fit": {"limit_bytes": None if memory.limit == _NO_LIMIT else memory.limit, **summary(planner, plan)},
         **{
@@ -166,37 +164,30 @@ def estimate_memory(
 
 
 def _memory(recipe: Recipe, device: torch.device) -> MemoryBudget:
-    """With more ranks than this machine has cores or GPUs, the job is for others, whose memory is unknown."""
+    """A rank's budget. With more ranks than cores or GPUs here, the job is for machines of unknown memory."""
     training = recipe.training
     places = usable_cores() if device.type == "cpu" else torch.accelerator.device_count()
     limit = training.memory_limit_bytes or (_NO_LIMIT if training.node_size > places else None)
     return MemoryBudget.of(device, limit, training.node_size)
 
 
-def _full_batch(recipe: Recipe) -> Batch:
-    """The largest that the recipe allows, in sequences as long as they may be."""
-    training, longest = recipe.training, recipe.context_length
-    tokens = training.batch_size * (1 if training.batch_type == "tokens" else longest)
-    lengths, ids = np.diff([*range(0, tokens, longest), tokens]), np.broadcast_to(0, tokens)
-    source, source_lengths = (ids, lengths) if recipe.model.has_encoder else (None, None)
-    return Batch(source, source_lengths, ids, ids, lengths, len(lengths))
-
-
 def _traffic(
-    footprint: Footprint, splits: ModelParallelCosts
+    footprint: Footprint, costs: ModelParallelCosts
 ) -> Iterator[tuple[tuple[int, ...], dict[str, int]]]:
-    """Each place on the grid, with what it sends in a step."""
-    grid, training, (derived, stepped) = splits.grid, splits.recipe.training, footprint.views(splits)
+    """The bytes sent in a step, for each place on the device mesh."""
+    grid, training, (derived, stepped) = costs.grid, costs.recipe.training, footprint.views(costs)
     for pipeline, tensor in product(range(grid.pipeline), range(grid.tensor)):
-        state, gradients = (each.state(pipeline, tensor) for each in (splits, derived))
+        state, gradients = (each.state(pipeline, tensor) for each in (costs, derived))
         moved = stepped.shapes_of(pipeline, tensor)
-        joined = [name for name, shape in moved.items() if factory_for(name, len(shape), training) is Muon]
+        muon_names = [
+            name for name, shape in moved.items() if factory_for(name, len(shape), training) is Muon
+        ]
         sent = gradients.traffic_bytes() | {"weights": state.traffic_bytes()["weights"]}
         if footprint.base:
             sent["weights"] += footprint.base.sent_bytes(state)
         traffic = derived.traffic(pipeline, tensor, gradients) if grid.is_split else {}
         for data, sequence in product(range(grid.data), range(grid.sequence)):
-            own = sent | {name: round(each[data, sequence]) for name, each in traffic.items()}
-            if joined:
-                own["updates"] = splits.wholes(data, sequence, tensor).sent_bytes(joined)
-            yield (pipeline, data, sequence, tensor), own
+            local = sent | {name: round(each[data, sequence]) for name, each in traffic.items()}
+            if muon_names:
+                local["updates"] = costs.wholes(data, sequence, tensor).sent_bytes(muon_names)
+            yield (pipeline, data, sequence, tensor), local

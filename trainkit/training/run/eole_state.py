@@ -1,4 +1,4 @@
-"""Finds the training state that comes with `train_from`. eole's is presented as a checkpoint of our own."""
+"""Locates the training state that comes with `train_from`. eole's is converted to a native checkpoint."""
 
 import logging
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from trainkit.comm import Comm
 from trainkit.formats.eole.weights import read_optimizer_state
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.tensor_files import write_streamed
-from trainkit.runs.folder import OPTIMIZER_FILE, STATE_FOLDER, SavedStep, check_integrity
+from trainkit.runs.folder import OPTIMIZER_FILE, STATE_FOLDER, SavedStep
 from trainkit.runs.manifest import Manifest
 from trainkit.storage import writing
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def as_saved_step(parent: StoredModel, seed: int) -> SavedStep:
-    """eole saves no place in the data, so this one is at its start, under the new run's `seed`."""
+    """eole's checkpoint as a `SavedStep`. eole saves no data position, so it is at the start of the data."""
     assert parent.eole
     step = read_optimizer_state(parent.eole).step
     fingerprints: dict[str, Any] = {"corpora": {}, "stream": None, "run_length": None, "ranking": None}
@@ -31,13 +31,8 @@ def as_saved_step(parent: StoredModel, seed: int) -> SavedStep:
 
 @contextmanager
 def state_folder(parent: StoredModel, kept: SavedStep, run: Path, comm: Comm) -> Iterator[Path]:
-    """Where the tensors of `kept` are. eole's are written into `run` for a moment, for any layout to read."""
+    """The folder with the tensors of `kept`. eole's are converted into `run`, and removed after the block."""
     if parent.eole is None:
-        if comm.is_leader:
-            check_integrity(
-                kept.path, STATE_FOLDER, "set training.reset_optim: all to take its model alone, "
-            )
-        comm.barrier()
         yield kept.path / STATE_FOLDER
         return
     folder = temp_path(run / "eole_state")

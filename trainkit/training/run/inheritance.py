@@ -1,4 +1,4 @@
-"""Lays under a recipe what its `train_from` model says, before the recipe is typed and checked."""
+"""Fills a recipe's unset keys from its `train_from` model, before the recipe is validated."""
 
 import logging
 from pathlib import Path
@@ -27,16 +27,51 @@ InheritedSettings = dict[str, Any]
 
 KEEPS_STEP = ("none", "states")
 _DROPOUT_KEYS = ("dropout", "attention_dropout")
-_STARTERS = "extend `lora`, `qlora` or `full-finetune`, or set them"
+_FRAGMENTS_HINT = "extend `lora`, `qlora` or `full-finetune`, or set them"
+
+
+def inherit(document: Document, saved: SavedStep | None) -> None:
+    """Adds the inherited keys, and pins `train_from` to one commit or step. Errors join `document.problems`.
+
+    `saved` is the run's newest checkpoint.
+    """
+    written, training = document.get(TRAIN_FROM), document.get(("training",))
+    recorded = saved and saved.manifest.inherited
+    if not isinstance(training, dict | None) or not isinstance(written, str | None):
+        return
+    training = document.values.setdefault("training", {})
+    adapts = any(_is_on(training.get(key)) for key in ("lora_layers", "lora_embedding", "quant_layers"))
+    try:
+        if saved:
+            inherited = recorded or inherited_settings(open_model(saved.path), adapts=adapts) | {
+                "optimizer": None
+            }
+            training["train_from"] = _resumed_train_from(written, saved, adapts=adapts)
+            _keep_recorded(document, saved)
+        else:
+            parent = open_model(str(written))
+            inherited, training["train_from"] = inherited_settings(parent, adapts=adapts), parent.name
+    except UserError as error:
+        document.problems.append(document.problem(TRAIN_FROM, str(error)))
+        return
+    _inherit_model(document, inherited["model"])
+    _check_task_tags(document, [] if saved else inherited["tags"])
+    _inherit_transforms(document, inherited)
+    if _is_on(training.get("update_vocab")) and not saved:
+        _check_subword_model(document, inherited["tokenizer"], parent.folder)
+    _inherit_dropout(training, inherited["dropout"])
+    if (rate := inherited.get("activation_dropout")) is not None:
+        training.setdefault("activation_dropout", rate)
+    _inherit_optimizer(document, inherited, resumes=saved is not None)
 
 
 def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSettings:
     description = parent.description if adapts else parent.description.folded
     codec, recipe = description.codec, parent.recipe
     training = recipe["training"] if recipe else {key: [rate] for key, rate in description.dropout.items()}
-    # The recipe's own list has the filters and the noise too, but its corpora may have replaced it.
-    is_whole = recipe and set(codec.transforms) - set(TOKENIZERS) <= set(recipe["transforms"])
-    transforms = recipe["transforms"] if recipe and is_whole else list(codec.transforms)
+    # The recipe's list has the filters and the noise too, but its corpora may have replaced it.
+    is_complete = recipe and set(codec.transforms) - set(TOKENIZERS) <= set(recipe["transforms"])
+    transforms = recipe["transforms"] if recipe and is_complete else list(codec.transforms)
     return {
         "model": _model_keys(description.architecture),
         "share_vocab": codec.translates
@@ -57,12 +92,12 @@ def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSetting
 
 
 def _tags(recipe: dict[str, Any]) -> list[str]:
-    """The prefixes that told its tasks apart."""
+    """The prefixes that distinguished the parent's tasks."""
     corpora = (each for name, each in recipe.get("data", {}).items() if not is_validation(name))
     return sorted({" ".join(filter(None, map(each.get, ("src_prefix", "tgt_prefix")))) for each in corpora})
 
 
-def _check_own_tag(document: Document, tags: list[str]) -> None:
+def _check_task_tags(document: Document, tags: list[str]) -> None:
     corpora = document.get(("data",))
     if (
         len(tags) < 2
@@ -93,8 +128,8 @@ def _model_keys(architecture: ModelSpec) -> dict[str, Any]:
 
 
 def _transform_options(codec: TextCodec, recorded: dict[str, Any]) -> dict[str, Any]:
-    """Those of prediction over the recipe's, without any that say how the tokenizer was made."""
-    options = {name: own for name, own in recorded.items() if name not in TOKENIZERS}
+    """The codec's transform options over the recorded ones, less those for building a tokenizer."""
+    options = {name: given for name, given in recorded.items() if name not in TOKENIZERS}
     for name in (each for each in codec.transforms if each not in TOKENIZERS):
         options[name] = codec.options.of(name, codec.keys).model_dump(mode="json")
     for name in SUBWORD_TOKENIZERS:
@@ -109,47 +144,12 @@ def _transform_options(codec: TextCodec, recorded: dict[str, Any]) -> dict[str, 
     return options
 
 
-def inherit(document: Document, saved: SavedStep | None) -> None:
-    """Also pins `train_from` to one commit or step. What goes wrong joins the document's problems.
-
-    `saved` is the run's newest checkpoint.
-    """
-    written, training = document.get(TRAIN_FROM), document.get(("training",))
-    recorded = saved and saved.manifest.fingerprints.get("legacy")
-    if not isinstance(training, dict | None) or not isinstance(written, str | None):
-        return
-    training = document.values.setdefault("training", {})
-    adapts = any(_is_on(training.get(key)) for key in ("lora_layers", "lora_embedding", "quant_layers"))
-    try:
-        if saved:
-            inherited = recorded or inherited_settings(open_model(saved.path), adapts=adapts) | {
-                "optimizer": None
-            }
-            training["train_from"] = _on_resuming(written, saved, adapts=adapts)
-            _keep_recorded(document, saved)
-        else:
-            parent = open_model(str(written))
-            inherited, training["train_from"] = inherited_settings(parent, adapts=adapts), parent.name
-    except UserError as error:
-        document.problems.append(document.problem(TRAIN_FROM, str(error)))
-        return
-    _inherit_model(document, inherited["model"])
-    _check_own_tag(document, [] if saved else inherited["tags"])
-    _inherit_transforms(document, inherited)
-    if _is_on(training.get("update_vocab")) and not saved:
-        _check_subword_model(document, inherited["tokenizer"], parent.folder)
-    _inherit_dropout(training, inherited["dropout"])
-    if (rate := inherited.get("activation_dropout")) is not None:
-        training.setdefault("activation_dropout", rate)
-    _inherit_optimizer(document, inherited, resumes=saved is not None)
-
-
 def _is_on(value: Any) -> bool:
     return bool(value) and str(value).lower() not in ("false", "no", "off", "0")
 
 
-def _on_resuming(written: str | None, saved: SavedStep, *, adapts: bool) -> str:
-    """The run's own record holds. Only an adapter's base may move, if its fingerprint still matches."""
+def _resumed_train_from(written: str | None, saved: SavedStep, *, adapts: bool) -> str:
+    """The `train_from` of a resumed run: the one recorded, unless an adapter's base has moved."""
     recorded = saved.manifest.recipe["training"].get("train_from")
     is_same = recorded and (
         written is None
@@ -175,11 +175,11 @@ def _keep_recorded(document: Document, saved: SavedStep) -> None:
 
 
 def _inherit_model(document: Document, keys: dict[str, Any]) -> None:
-    own = document.get(("model",))
-    if isinstance(own, dict):
+    given = document.get(("model",))
+    if isinstance(given, dict):
         # A key that the recipe sets for the whole model must not be hidden by an inherited one for a stack.
         for part in {"encoder", "decoder"} & keys.keys():
-            keys = keys | {part: {key: value for key, value in keys[part].items() if key not in own}}
+            keys = keys | {part: {key: value for key, value in keys[part].items() if key not in given}}
     document.underlay({"model": keys})
 
 
@@ -189,12 +189,14 @@ def _inherit_transforms(document: Document, inherited: InheritedSettings) -> Non
     document.underlay({key: inherited[key] for key in ("share_vocab", "transforms")})
     if takes_list:
         # An inherited affix would pass for the one that this recipe means for prediction.
-        replaced = _own_affixes(document)
-        options = {name: own for name, own in inherited["transforms_configs"].items() if name not in replaced}
+        replaced = _corpus_affixes(document)
+        options = {
+            name: given for name, given in inherited["transforms_configs"].items() if name not in replaced
+        }
         document.underlay({"transforms_configs": options})
     elif splitting := inherited["transforms_configs"].get("onmt_tokenize"):
-        own = {key: value for key, value in splitting.items() if key not in SAMPLING_KEYS}
-        document.underlay({"transforms_configs": {"onmt_tokenize": own}})
+        given = {key: value for key, value in splitting.items() if key not in SAMPLING_KEYS}
+        document.underlay({"transforms_configs": {"onmt_tokenize": given}})
     corpora = document.get(("data",))
     lists: list[KeyPath] = (
         [("data", name, "transforms") for name in corpora] if isinstance(corpora, dict) else []
@@ -213,7 +215,7 @@ def _inherit_transforms(document: Document, inherited: InheritedSettings) -> Non
             document.get(path[:-1])[path[-1]] = with_tokenizer(names, tokenizer)
 
 
-def _own_affixes(document: Document) -> set[str]:
+def _corpus_affixes(document: Document) -> set[str]:
     corpora = document.get(("data",))
     names = corpora if isinstance(corpora, dict) else ()
     return {
@@ -222,7 +224,7 @@ def _own_affixes(document: Document) -> set[str]:
 
 
 def _check_subword_model(document: Document, tokenizer: str | None, folder: Path) -> None:
-    """Left unnamed, a new one would be trained, where the user may well expect the old one."""
+    """`update_vocab` must name its subword model, or a new one would be trained where the old is expected."""
     key = ("transforms_configs", str(tokenizer), "src_subword_model")
     if tokenizer in ("sentencepiece", "bpe") and not document.get(key):
         other = "a new file to have it trained" if tokenizer == "sentencepiece" else "other codes"
@@ -259,7 +261,7 @@ def _inherit_optimizer(document: Document, inherited: InheritedSettings, *, resu
             message = (
                 f"needs {' and '.join(missing)}, as the default (SGD at 1.0) would wreck a trained model"
             )
-            document.problems.append(document.problem(TRAIN_FROM, f"{message}; {_STARTERS}"))
+            document.problems.append(document.problem(TRAIN_FROM, f"{message}; {_FRAGMENTS_HINT}"))
 
 
 def _equal(written: Any, value: Any) -> bool:

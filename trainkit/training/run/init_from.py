@@ -1,7 +1,8 @@
-"""Describes the model that a run trains, from its recipe and from the model that it starts from."""
+"""`InitFrom`: the model that a run starts from, and the description of the one that it trains."""
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from trainkit.config.checks.model import frozen_modules
@@ -17,7 +18,7 @@ from trainkit.data.drops import check_tokenizer_coverage
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter, DataSettings, ModelDescription
 from trainkit.formats.opening import StoredModel, open_model, open_native_model, with_base
-from trainkit.runs.folder import MODEL_FOLDER, SavedStep
+from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, SavedStep, check_integrity
 from trainkit.runs.manifest import Manifest
 from trainkit.specs.modules import short_names
 from trainkit.training.run.inheritance import InheritedSettings, inherited_settings
@@ -40,10 +41,11 @@ _ADAPTATION_KEYS = {
 
 @dataclass(frozen=True)
 class InitFrom:
-    """`parent` is the run's own checkpoint if it resumes, and otherwise `train_from`.
+    """Where a run's weights come from. It is empty for a run without `train_from`.
 
-    `state` is the checkpoint of `train_from`, if a new run keeps any of its training state. `markers`
-    are the tokens whose rows a new adapter trains because its base never did.
+    parent: the run's checkpoint if it resumes, and otherwise `train_from`.
+    state: the checkpoint of `train_from`, if a new run keeps any of its training state.
+    markers: the chat tokens whose embeddings a new adapter trains, because its base never did.
     """
 
     parent: StoredModel | None = None
@@ -58,19 +60,30 @@ class InitFrom:
         if not training.train_from:
             return cls()
         if saved:
-            return cls(
-                _resumed(training.train_from, saved), saved.manifest.fingerprints.get("legacy"), None, True
-            )
+            return cls(_resumed(training.train_from, saved), saved.manifest.inherited, None, True)
         parent = open_model(training.train_from)
         keeps = parent.has_training_state and training.reset_optim != "all"
         state = _training_state(parent, recipe.seed) if keeps else None
         return cls(parent, inherited_settings(parent, adapts=training.adapts), state)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether there is a parent whose weights need no download."""
+        return self.parent is not None and Path(self.parent.name).is_dir()
+
+    def check_state_integrity(self, recipe: Recipe) -> None:
+        """Verifies the training state that a new run would restore."""
+        if self.state and self.parent and not (self.parent.eole or recipe.training.update_vocab):
+            hint = "set training.reset_optim: all to take its model alone, "
+            check_integrity(self.state.path, STATE_FOLDER, hint)
+
     def codec(self, recipe: Recipe) -> TextCodec:
         is_inherited = self.resumes or not recipe.training.update_vocab
         return load_codec(recipe, self.parent.description.codec if self.parent and is_inherited else None)
 
-    def suit(self, recipe: Recipe, corpora: Corpora, codec: TextCodec, saved: SavedStep | None) -> None:
+    def adapt_corpora(
+        self, recipe: Recipe, corpora: Corpora, codec: TextCodec, saved: SavedStep | None
+    ) -> None:
         """Fits the corpora to the codec, and refuses those that a new run's model could not read."""
         if not (saved and saved.manifest.defaults == 1):
             separate_prompts(corpora, codec)
@@ -84,7 +97,7 @@ class InitFrom:
             )
 
     def untrained_markers(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> list[int]:
-        """It reads the base's tables. With such a row frozen, a model would never learn to stop."""
+        """Chat tokens whose embeddings the base never trained. Frozen, they keep a model from stopping."""
         chats = any(each.layout in ("prompts", "conversations") for each in corpora.training)
         is_new = self.parent and not self.parent.description.adapter and recipe.training.has_lora
         if not (chats and is_new and self.parent and isinstance(codec, HFCodec) and codec.chat):
@@ -97,7 +110,7 @@ class InitFrom:
         return markers
 
     def describe(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> ModelDescription:
-        """Refuses a recipe that does not fit the parent. A new adapter's base has no fingerprint yet."""
+        """The model to train, which must fit the parent. A new adapter's base has no fingerprint yet."""
         training, parent = recipe.training, self.parent
         tables = [corpus.config for corpus in corpora.training if corpus.config.path]
         fields = {str(role): column for role, column in tables[0].fields.items()} if tables else None
@@ -122,11 +135,11 @@ class InitFrom:
         if not self.resumes:
             _check_same_shape(parent, description)
         if not (self.resumes or training.update_vocab):
-            self._check_state_is_ours(parent, description)
+            self._check_state_fits(parent, description)
         return description
 
     def _inference(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> InferenceConfig:
-        """The recipe's keys, over what its data implies, over those of `train_from`."""
+        """Decoding defaults: the recipe's keys, over what its data implies, over `train_from`'s."""
         choices, first = recipe.inference.model_dump(exclude_unset=True), corpora.training[0].config
         implied: dict[str, Any] = {}
         if codec.chat:
@@ -150,8 +163,8 @@ class InitFrom:
             return None
         added = codec.added_ids(recipe.added_tokens) if isinstance(codec, HFCodec) else []
         earlier = [each for ids in before.adaptation.rows.values() for each in ids] if before else []
-        if isinstance(codec, HFCodec) and isinstance(theirs := parent.description.codec, HFCodec):
-            added += codec.tokenizer.added_ids - theirs.tokenizer.added_ids  # A named template's markers.
+        if isinstance(codec, HFCodec) and isinstance(inherited := parent.description.codec, HFCodec):
+            added += codec.tokenizer.added_ids - inherited.tokenizer.added_ids  # A named template's markers.
         frozen = frozen_modules(recipe.model, training)
         adaptation = training.adaptation(
             description.architecture, sorted({*added, *earlier, *self.markers}), frozen
@@ -177,10 +190,10 @@ class InitFrom:
             )
             has = f", which has {sizes} on {', '.join(short_names(before.low_ranks))}" if sizes else ""
             fault = f"the recipe's {'; '.join(changed)} does not fit the adapter in {parent.name}{has}"
-            fold = "or, for a new adapter on top of it, start from its `trainkit export --format hf`"
-            raise UserError(f"{fault}. Make them agree, {NEW_RUN if self.resumes else fold}")
+            merge = "or, for a new adapter on top of it, start from its `trainkit export --format hf`"
+            raise UserError(f"{fault}. Make them agree, {NEW_RUN if self.resumes else merge}")
 
-    def _check_state_is_ours(self, parent: StoredModel, description: ModelDescription) -> None:
+    def _check_state_fits(self, parent: StoredModel, description: ModelDescription) -> None:
         before, now = (
             (each.adapter is None, each.codec.sizes, each.architecture.add_estimator)
             for each in (parent.description, description)

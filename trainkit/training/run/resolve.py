@@ -1,152 +1,65 @@
-"""Settles what a run is, and where it starts, before any tensor exists."""
+"""`resolve_run`: the one set-up behind `train`, `check` and `preview`, so that they cannot disagree."""
 
 import json
-import secrets
-import time
+import logging
+import shutil
+import tempfile
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from trainkit.comm import DataRank, DistContext, name_ranks
 from trainkit.config.loading.document import read_file
-from trainkit.config.loading.resolved import differences, resolved_values
+from trainkit.config.loading.resolved import differences
 from trainkit.config.recipe import Recipe
-from trainkit.config.sections.data import PATH_KEYS
-from trainkit.config.sections.distributed import ParallelismConfig, ShardingConfig
-from trainkit.config.sections.runtime import HardwareConfig, ProfileConfig
+from trainkit.data.batching import BatchRule
 from trainkit.data.codec.base import TextCodec
-from trainkit.data.codec.building import build_subword_models, build_vocabularies, discard_outdated
+from trainkit.data.codec.building import (
+    build_subword_models,
+    build_vocabularies,
+    discard_outdated,
+    needs_building,
+)
 from trainkit.data.corpus.corpora import Corpora
+from trainkit.data.eval_set import EvalSet
+from trainkit.data.stream import DataStream
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.runs.folder import RunFolder, SavedStep
+from trainkit.optim.schedules import LossScale
+from trainkit.runs.folder import MODEL_FOLDER, RunFolder, SavedStep
 from trainkit.runs.manifest import DEFAULTS, Manifest
 from trainkit.seeds import derive_seed, draw_seed
-from trainkit.storage import write_text
+from trainkit.training.metrics.writer import check_tensorboard
+from trainkit.training.progress import Progress, reason_to_end
+from trainkit.training.run.fingerprints import fingerprints
+from trainkit.training.run.inheritance import KEEPS_STEP
 from trainkit.training.run.init_from import InitFrom
-from trainkit.training.run.resume import check_same_data, check_same_model, check_same_tokenizer
-from trainkit.training.teacher import with_pinned_teacher
+from trainkit.training.run.resume import (
+    check_same_data,
+    check_same_model,
+    check_same_tokenizer,
+    outdated_parts,
+    resumed_progress,
+)
+from trainkit.training.teacher import open_teacher, with_pinned_teacher
 
-# Checks that all ranks see the same recipe, run folder and data, and names those that do not.
+logger = logging.getLogger(__name__)
 
-
-# A network file system may take this long to show one node what another has written.
-_VISIBLE_WITHIN_SECONDS = 5
-
-# Nodes may keep the same files in other places. Their content is compared instead.
-_PATH_KEYS = {*PATH_KEYS, "src_vocab", "tgt_vocab", "src_subword_model", "tgt_subword_model"}
-_PATH_KEYS |= {
-    "model_path",
-    "cache_dir",
-    "save_data",
-    "log_file",
-    "tensorboard_log_dir",
-    "train_from",
-    "chat_template",
-}
-_NODE_KEYS = {*HardwareConfig.model_fields, "num_workers", "prefetch_factor"}
-_JOB_KEYS = {
-    *ShardingConfig.model_fields,
-    *ParallelismConfig.model_fields,
-    "parallel_mode",
-    "gpu_verbose_level",
-}
-_JOB_KEYS |= {*ProfileConfig.model_fields, "torch_compile"}
-
-
-def check_ranks_agree(world: DistContext, facts: dict[str, Any], hint: str) -> None:
-    """What most ranks see is taken for right, and in a tie what rank 0 sees."""
-    seen = [json.dumps(each) for each in world.control.gather(facts)]
-    usual = Counter(seen).most_common(1)[0][0]
-    if odd := [rank for rank, each in enumerate(seen) if each != usual]:
-        key, right, wrong = next(
-            differences(json.loads(usual), json.loads(seen[odd[0]])),
-            ("the order of corpora", "another", "one"),
-        )
-        other = name_ranks([seen.index(usual)], world.hosts)
-        _refuse(
-            world, f"{name_ranks(odd, world.hosts)}: {key} is {wrong}, but on {other} it is {right}; {hint}"
-        )
-
-
-def check_ranks_share_recipe(world: DistContext, recipe: Recipe) -> None:
-    values, training = resolved_values(recipe), recipe.training
-    together = training.model_dump(include=_JOB_KEYS)
-    values["training"] = {
-        key: each for key, each in values["training"].items() if key not in _NODE_KEYS
-    } | together
-    check_ranks_agree(world, _without_paths(values), "start every node with the same recipe")
-
-
-def _without_paths(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_paths(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if isinstance(value, dict) or key not in _PATH_KEYS
-    }
-
-
-def check_ranks_share_folder(world: DistContext, run: RunFolder) -> None:
-    """The leader, which holds the lock, leaves a mark that the others must find."""
-    if world.size == 1:
-        return
-    mark = run.path / f".{world.control.from_leader(secrets.token_hex(8))}.tmp"
-    if world.is_leader:
-        write_text(mark, "")
-    world.control.barrier()
-    deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
-    while not mark.exists() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    views = world.control.gather([mark.exists(), str(run.path)])
-    if world.is_leader:
-        with suppress(OSError):
-            mark.unlink()
-    if odd := [rank for rank, (found, _) in enumerate(views) if not found]:
-        mismatch = (
-            f"{views[odd[0]][1]} is not the folder that rank 0 on {world.hosts[0]} sees as {views[0][1]}"
-        )
-        hint = "put training.model_path on a file system that all nodes share"
-        _refuse(world, f"{name_ranks(odd, world.hosts)}: {mismatch}; {hint}")
-
-
-def _refuse(world: DistContext, message: str) -> None:
-    """The leader speaks for all. Its error ends the ranks that wait here."""
-    if world.is_leader:
-        raise UserError(message)
-    world.control.barrier()
-
-
-# Settles what `compute_dtype: auto` stands for.
-
-
-def with_compute_dtype(recipe: Recipe, saved: SavedStep | None, world: DistContext) -> Recipe:
-    """A run keeps the type that it began in, on any device. All ranks call it."""
-    training = recipe.training
-    if training.compute_dtype != "auto":
-        return recipe
-    if saved:
-        chosen = saved.manifest.recipe["training"]["compute_dtype"]
-    else:
-        is_possible = training.device != "cpu" and _has_bf16_gpu(recipe, world.local_rank)
-        chosen = "bf16" if all(world.control.gather(is_possible)) else "fp32"
-    return recipe.model_copy(update={"training": training.model_copy(update={"compute_dtype": chosen})})
-
-
-def _has_bf16_gpu(recipe: Recipe, local_rank: int) -> bool:
-    # Imported late, so that a run on the CPU still finds its errors before torch loads.
-    from trainkit.kernels.device import has_bf16_units, training_device
-
-    device = training_device(recipe.training, local_rank)
-    return device.type != "cpu" and has_bf16_units(device)
+Command = Literal["train", "check", "preview"]
 
 
 @dataclass(frozen=True)
 class ResolvedRun:
-    """`recipe` has a seed and a step size. `saved` is the checkpoint to resume from.
+    """What a run is and where it starts, before any tensor exists.
 
-    `accum_count` is what that size was worked out from, or None if the recipe gives the size itself.
+    recipe: with its seed, its step size and (except in a preview) its `compute_dtype` settled.
+    saved: the checkpoint to resume from.
+    eval_sets: the validation sets. The first picks the best step.
+    fingerprints: what each new manifest stores under that key.
     """
 
     recipe: Recipe
@@ -156,7 +69,10 @@ class ResolvedRun:
     init_from: InitFrom
     saved: SavedStep | None
     world: DistContext
-    accum_count: list[int] | None
+    stream: DataStream
+    eval_sets: list[EvalSet]
+    fingerprints: dict[str, Any]
+    progress: Progress
 
     @property
     def codec(self) -> TextCodec:
@@ -164,89 +80,116 @@ class ResolvedRun:
 
     @property
     def defaults(self) -> int:
-        return self.saved.manifest.defaults if self.saved else DEFAULTS
+        """The edition of the defaults with which the run began."""
+        return int(self.fingerprints["defaults"])
 
     @property
     def data_rank(self) -> DataRank:
-        """This rank's place among those to whom micro-batches are dealt."""
-        grid = self.recipe.training.grid(self.world.size)
-        return DataRank(grid.places()[self.world.rank]["data"], grid.data)
+        """This rank's place on the data-parallel axis."""
+        dims = self.recipe.training.grid(self.world.size)
+        return DataRank(dims.places()[self.world.rank]["data"], dims.data)
 
 
-def prepare(recipe: Recipe, run: RunFolder, corpora: Corpora, world: DistContext) -> ResolvedRun:
-    """The leader picks the checkpoint and the seed, and builds what the tokenizer lacks. The rest follow."""
-    training = recipe.training
-    seed, step = world.control.from_leader(world.is_leader and _lead(recipe, run, corpora))
-    saved = SavedStep(run.step_folder(step), Manifest.read(run.step_folder(step))) if step else None
-    recipe = with_step_size(recipe.model_copy(update={"seed": seed}), saved, _full_size(recipe, world))
-    recipe = with_pinned_teacher(recipe)
+@contextmanager
+def resolve_run(
+    recipe: Recipe, corpora: Corpora, world: DistContext, command: Command
+) -> Iterator[ResolvedRun]:
+    """Resolves a recipe against its run folder, `train_from` and data. The stream is open within the block.
+
+    All ranks call it. For `train`, the leader holds the run's lock and builds a missing tokenizer in place.
+    The other commands write nothing. `preview` also skips what only matters once a run starts, since it is
+    how one looks into dropped examples.
+
+    torch is loaded only to choose an `auto` dtype, and to read eole's optimizer or a base's chat markers.
+    """
+    run, written = RunFolder(Path(recipe.training.model_path)), recipe.training
+    recipe, saved = _find_checkpoint(recipe, run, corpora, world, command)
+    # Neither an elastic job's updates nor a plan may depend on how many ranks are there just now.
+    ranks = world.size if command == "train" and not written.elastic else written.world_size
+    recipe = with_pinned_teacher(_with_step_size(recipe, saved, ranks))
     init_from = InitFrom.of(recipe, saved)
-    codec, today = init_from.codec(recipe), world.control.from_leader(date.today().isoformat())
-    if codec.chat and codec.chat.uses_date and not recipe.chat_date:
-        recipe = recipe.model_copy(
-            update={"chat_date": (saved and saved.manifest.recipe.get("chat_date")) or today}
-        )
-        codec = init_from.codec(recipe)
-    if saved and world.is_leader:
-        check_same_tokenizer(recipe, codec, saved)
-    check_ranks_agree(
-        world,
-        {
-            "the tokenizer's fingerprint": codec.fingerprint,
-            "the chat template's": codec.chat and derive_seed(str(codec.chat.tokenizer.chat_template)),
-        },
-        "give every node the same files",
-    )
-    init_from.suit(recipe, corpora, codec, saved)
-    markers = world.control.from_leader(
-        world.is_leader and init_from.untrained_markers(recipe, codec, corpora)
-    )
-    init_from = replace(init_from, markers=tuple(markers))
+    recipe, codec = _resolve_codec(recipe, corpora, init_from, saved, world, command)
+    init_from.adapt_corpora(recipe, corpora, codec, saved)
+    # `check` downloads no weights.
+    if command == "train" or (command == "check" and init_from.is_local):
+        markers = world.is_leader and init_from.untrained_markers(recipe, codec, corpora)
+        init_from = replace(init_from, markers=tuple(world.control.from_leader(markers)))
     description = init_from.describe(recipe, codec, corpora)
-    return ResolvedRun(
-        with_compute_dtype(recipe, saved, world),
-        run,
-        corpora,
-        description,
-        init_from,
-        saved,
-        world,
-        None if training.micro_batches_per_step else training.accum_count,
-    )
+    open_teacher(recipe.training, description)
+    now = fingerprints(recipe, corpora, description.codec, saved.manifest.defaults if saved else DEFAULTS)
+    now["accum_count"] = None if written.micro_batches_per_step else written.accum_count
+    now |= {"legacy": init_from.inherited} if init_from.inherited else {}
+    with DataStream(recipe, corpora.training, description.codec, world.data) as stream:
+        if world.is_leader:
+            stream.check_corpora()
+        eval_sets = _eval_sets(recipe, corpora, description.codec)
+        for eval_set in world.control.share(eval_sets):
+            eval_set.check_not_empty()
+        progress = Progress()
+        if start := saved or (init_from.state if written.reset_optim in KEEPS_STEP else None):
+            outdated = outdated_parts(start, now, recipe, corpora, description.codec)
+            progress = resumed_progress(recipe, start, now, outdated, is_new_run=not saved)
+        if stream.has_ended(progress.cursor):
+            progress = replace(progress, data_ends_at=progress.step)
+        if start and not saved:
+            _check_not_finished(recipe, progress)
+        if command != "preview":
+            if world.is_leader:
+                check_tensorboard(recipe)
+                init_from.check_state_integrity(recipe)
+            if not saved:
+                stream.account_for_drops(progress.cursor)
+            recipe = _with_compute_dtype(recipe, saved, world)
+        scale = (progress.loss_scale or LossScale()) if recipe.training.compute_dtype == "fp16" else None
+        progress = replace(progress, loss_scale=scale)
+        yield ResolvedRun(
+            recipe, run, corpora, description, init_from, saved, world, stream, eval_sets, now, progress
+        )
 
 
-def _lead(recipe: Recipe, run: RunFolder, corpora: Corpora) -> tuple[int, int | None]:
-    """Refuses a recipe that does not fit the run's checkpoint. Returns the seed, and its step."""
-    saved = run.newest_sound_step()
-    recipe = with_seed(recipe, run, saved)
-    if saved:
-        check_same_model(recipe, saved)
-        check_same_data(recipe, corpora, saved)
-    discard_outdated(recipe, corpora.training)
-    build_subword_models(recipe, corpora.training)
-    build_vocabularies(recipe, corpora.training)
-    return recipe.seed, saved.manifest.step if saved else None
+def check_ranks_agree(world: DistContext, facts: dict[str, Any], hint: str) -> None:
+    """Names the ranks whose `facts` differ from the majority's, or in a tie from rank 0's."""
+    seen = [json.dumps(each) for each in world.control.gather(facts)]
+    usual = Counter(seen).most_common(1)[0][0]
+    if odd := [rank for rank, each in enumerate(seen) if each != usual]:
+        key, right, wrong = next(
+            differences(json.loads(usual), json.loads(seen[odd[0]])),
+            ("the order of corpora", "another", "one"),
+        )
+        other = name_ranks([seen.index(usual)], world.hosts)
+        raise_on_leader(
+            world, f"{name_ranks(odd, world.hosts)}: {key} is {wrong}, but on {other} it is {right}; {hint}"
+        )
 
 
-def _full_size(recipe: Recipe, world: DistContext) -> int:
-    """An elastic job's updates must not depend on how many nodes happen to be there at first."""
-    return recipe.training.world_size if recipe.training.elastic else world.size
+def raise_on_leader(world: DistContext, message: str) -> None:
+    """Reports an error once. The leader's exit ends the other ranks, which wait here."""
+    if world.is_leader:
+        raise UserError(message)
+    world.control.barrier()
 
 
-def with_step_size(recipe: Recipe, saved: SavedStep | None, ranks: int) -> Recipe:
-    """`accum_count` is for each data-parallel rank. The size that it first gave holds until it is edited."""
-    training = recipe.training
-    if training.micro_batches_per_step:
-        return recipe
-    sizes = [count * training.grid(ranks).data for count in training.accum_count]
-    if saved and saved.manifest.fingerprints["accum_count"] == training.accum_count:
-        sizes = saved.manifest.recipe["training"]["micro_batches_per_step"]
-    return recipe.model_copy(
-        update={"training": training.model_copy(update={"micro_batches_per_step": sizes})}
-    )
+def _find_checkpoint(
+    recipe: Recipe, run: RunFolder, corpora: Corpora, world: DistContext, command: Command
+) -> tuple[Recipe, SavedStep | None]:
+    """The recipe with its seed, and the checkpoint to resume from. The leader chooses both."""
+    saved = None
+    if world.is_leader:
+        saved = run.newest_sound_step(MODEL_FOLDER if command == "preview" else "")
+        recipe = _with_seed(recipe, run, saved)
+        if saved:
+            check_same_model(recipe, saved)
+            check_same_data(recipe, corpora, saved)
+        if command == "train":
+            discard_outdated(recipe, corpora.training)
+            build_subword_models(recipe, corpora.training)
+            build_vocabularies(recipe, corpora.training)
+    seed, step = world.control.from_leader([recipe.seed, saved and saved.manifest.step])
+    saved = SavedStep(run.step_folder(step), Manifest.read(run.step_folder(step))) if step else None
+    return recipe.model_copy(update={"seed": seed}), saved
 
 
-def with_seed(recipe: Recipe, run: RunFolder, saved: SavedStep | None = None) -> Recipe:
+def _with_seed(recipe: Recipe, run: RunFolder, saved: SavedStep | None) -> Recipe:
     """A recipe without a seed takes the one that its run recorded, or else a new one."""
     if recipe.seed >= 0:
         return recipe
@@ -255,3 +198,113 @@ def with_seed(recipe: Recipe, run: RunFolder, saved: SavedStep | None = None) ->
     else:
         recorded = str(read_file(run.recipe_file).values.get("seed")) if run.recipe_file.is_file() else ""
     return recipe.model_copy(update={"seed": int(recorded) if recorded.isdecimal() else draw_seed()})
+
+
+def _with_step_size(recipe: Recipe, saved: SavedStep | None, ranks: int) -> Recipe:
+    """`accum_count` is for each data-parallel rank. The size that it first gave holds until it is edited."""
+    training = recipe.training
+    if training.micro_batches_per_step:
+        return recipe
+    sizes = [count * training.grid(ranks).data for count in training.accum_count]
+    if saved and saved.manifest.fingerprints["accum_count"] == training.accum_count:
+        sizes = saved.manifest.recipe["training"]["micro_batches_per_step"]
+    return _with_training(recipe, micro_batches_per_step=sizes)
+
+
+def _with_compute_dtype(recipe: Recipe, saved: SavedStep | None, world: DistContext) -> Recipe:
+    """Settles `auto`. A run keeps the dtype that it began in, on any device."""
+    training, has_bf16 = recipe.training, False
+    if training.compute_dtype != "auto":
+        return recipe
+    if saved:
+        return _with_training(recipe, compute_dtype=saved.manifest.recipe["training"]["compute_dtype"])
+    if training.device != "cpu":
+        from trainkit.kernels.device import has_bf16_units, training_device
+
+        device = training_device(training, world.local_rank)
+        has_bf16 = device.type != "cpu" and has_bf16_units(device)
+    return _with_training(recipe, compute_dtype="bf16" if all(world.control.gather(has_bf16)) else "fp32")
+
+
+def _with_training(recipe: Recipe, **keys: Any) -> Recipe:
+    return recipe.model_copy(update={"training": recipe.training.model_copy(update=keys)})
+
+
+def _resolve_codec(
+    recipe: Recipe,
+    corpora: Corpora,
+    init_from: InitFrom,
+    saved: SavedStep | None,
+    world: DistContext,
+    command: Command,
+) -> tuple[Recipe, TextCodec]:
+    """The codec, and the recipe with the `chat_date` that its template needs."""
+    missing = needs_building(recipe, corpora.training) if command != "train" else []
+    codec = _temporary_codec(recipe, corpora, init_from, missing) if missing else init_from.codec(recipe)
+    today = world.control.from_leader(date.today().isoformat())
+    if codec.chat and codec.chat.uses_date and not recipe.chat_date:
+        recorded = saved and saved.manifest.recipe.get("chat_date")
+        recipe = recipe.model_copy(update={"chat_date": recorded or today})
+        codec = init_from.codec(recipe)
+    if saved and world.is_leader:
+        check_same_tokenizer(recipe, codec, saved)
+    facts = {
+        "the tokenizer's fingerprint": codec.fingerprint,
+        "the chat template's": codec.chat and derive_seed(str(codec.chat.tokenizer.chat_template)),
+    }
+    check_ranks_agree(world, facts, "give every node the same files")
+    return recipe, codec
+
+
+def _temporary_codec(recipe: Recipe, corpora: Corpora, init_from: InitFrom, missing: list[Path]) -> TextCodec:
+    """Builds the `missing` files as `train` would, but under a temporary root."""
+    logger.info("The tokenizer is not built yet, so a temporary one is built, just as `train` would build it")
+    with tempfile.TemporaryDirectory() as root:
+
+        def moved(path: str | Path) -> Path:
+            return Path(root, *Path(path).resolve().parts[1:])
+
+        def moved_keys(section: Any, *keys: str) -> dict[str, Any]:
+            named = {key: getattr(section, key) for key in keys}
+            return {key: str(moved(name)) for key, name in named.items() if name and Path(name) in missing}
+
+        options = recipe.transforms_configs.sentencepiece
+        options = options.model_copy(update=moved_keys(options, "src_subword_model", "tgt_subword_model"))
+        keys = moved_keys(recipe, "src_vocab", "tgt_vocab")
+        keys["transforms_configs"] = recipe.transforms_configs.model_copy(update={"sentencepiece": options})
+        trial = _with_training(
+            recipe.model_copy(update=keys), model_path=str(moved(recipe.training.model_path))
+        )
+        trial.tokenizer_folder.mkdir(parents=True)
+        for path in recipe.tokenizer_folder.glob("*"):
+            if path.is_file() and path not in missing:
+                shutil.copyfile(path, trial.tokenizer_folder / path.name)
+        try:
+            build_subword_models(trial, corpora.training)
+            build_vocabularies(trial, corpora.training)
+            return init_from.codec(trial)
+        except UserError as error:
+            raise UserError(str(error).replace(root, "")) from error
+
+
+def _eval_sets(recipe: Recipe, corpora: Corpora, codec: TextCodec) -> list[EvalSet]:
+    training = recipe.training
+    rule = BatchRule(training.valid_batch_size, training.batch_type)
+    return [
+        EvalSet(corpus, codec, recipe.context_length, rule, training.masks_prompts)
+        for corpus in sorted(corpora.validation, key=lambda corpus: corpus is not corpora.primary_valid)
+    ]
+
+
+def _check_not_finished(recipe: Recipe, progress: Progress) -> None:
+    """For a new run that takes its step from `train_from`."""
+    if reason := reason_to_end(recipe, progress):
+        hint = "lengthen the run, or set training.reset_optim: all to count from step 1"
+        raise UserError(
+            f"there is nothing to do: train_from is at step {progress.step}, and {reason}; {hint}"
+        )
+    logger.info(
+        "Going on from step %d of train_from, as reset_optim is %s",
+        progress.step,
+        recipe.training.reset_optim,
+    )

@@ -1,4 +1,4 @@
-"""Holds a recipe against the checkpoint that it resumes: what is refused, and what takes effect."""
+"""Compares a recipe with the checkpoint that it resumes: what is refused, and what is reset."""
 
 import logging
 from dataclasses import replace
@@ -8,18 +8,18 @@ from trainkit.config.loading.resolved import differences, is_default, resolved_v
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.data import PATH_KEYS
 from trainkit.config.sections.runtime import HardwareConfig
-from trainkit.config.sections.transforms import acts_outside_training
+from trainkit.config.sections.tokenizers import SentencePieceConfig
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.corpus.corpora import Corpora, Corpus
 from trainkit.data.corpus.sources import local_files
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.optim.schedules import LossScale
 from trainkit.records import Cursor
 from trainkit.runs.folder import MODEL_FOLDER, SavedStep
 from trainkit.runs.manifest import MANIFEST_FILE
 from trainkit.specs.model import ModelSpec
-from trainkit.training.progress import BestScore, Progress
+from trainkit.training.progress import BestScore, Progress, Window
+from trainkit.training.run.fingerprints_v1 import fingerprints_v1
 
 logger = logging.getLogger(__name__)
 
@@ -29,51 +29,15 @@ _FREE_MODEL_KEYS = ("sliding_window", "rope_config", "norm_eps", "n_positions")
 _HARDWARE_KEYS = tuple(f"training.{name}" for name in HardwareConfig.model_fields)
 _RECORDED_IF_SET = ("model.encoder.", "model.decoder.", "model.embeddings.", "inference.")
 _TOKEN_KEY_PARTS = ("vocab", "_token", "min_frequency", "subword_model", "transforms", "_prefix", "_suffix")
-
-
-def fingerprints(
-    recipe: Recipe, corpora: Corpora, stream_fingerprint: str, accum_count: list[int] | None
-) -> dict[str, Any]:
-    """What each part of `Progress` rests on. While a fingerprint holds, its part stays valid."""
-    training = recipe.training
-    return {
-        "corpora": {corpus.name: corpus.fingerprint for corpus in corpora.training},
-        "lines": {corpus.name: len(corpus) for corpus in corpora.training},
-        "stream": stream_fingerprint,
-        "run_length": [training.passes, training.step_sizes, training.accum_steps],
-        "accum_count": accum_count,
-        "ranking": corpora.primary_valid and _judging(recipe, corpora.primary_valid),
-    }
-
-
-def _judging(recipe: Recipe, primary_valid: Corpus) -> list[Any]:
-    """All that a validation score depends on, besides the weights."""
-    text = [primary_valid.fingerprint, primary_valid.config.valid_fraction, primary_valid.is_running_text]
-    # Manifests hold True for sentencepiece and False for words, and those must go on matching.
-    splitting = (
-        "characters"
-        if "characters" in primary_valid.transforms
-        else "sentencepiece" in primary_valid.transforms
-    )
-    decodes = recipe.criterion in recipe.metrics
-    decoding = recipe.inference.fingerprint() if decodes else None
-    # Only where they are set, for the same reason.
-    masks = recipe.training.masks_prompts if recipe.reads_prompts else None
-    framing = [
-        each
-        for each in (
-            recipe.chat_template,
-            recipe.chat_template_kwargs or None,
-            masks,
-            primary_valid.config.src_lang,
-            primary_valid.config.tgt_lang,
-        )
-        if each is not None
-    ]
-    settings = recipe.transforms_configs.settings(
-        list(filter(acts_outside_training, primary_valid.transforms)), primary_valid.config
-    )
-    return [recipe.criterion, *text, splitting, recipe.context_length, decoding, *framing, *settings]
+# Where one of these changes the vocabulary, the resume is refused. Otherwise it does nothing.
+_VOCABULARY_KEYS = {
+    *(f"{side}_{key}" for side in ("src", "tgt") for key in ("vocab_size", "words_min_frequency")),
+    *(f"transforms_configs.sentencepiece.{key}" for key in SentencePieceConfig.TRAINING_KEYS),
+    "vocab_size_multiple",
+}
+_INIT_KEYS = {
+    f"training.{key}" for key in ("param_init", "param_init_method", "pre_word_vecs_enc", "pre_word_vecs_dec")
+}
 
 
 def check_same_model(recipe: Recipe, saved: SavedStep) -> None:
@@ -95,7 +59,7 @@ def check_same_model(recipe: Recipe, saved: SavedStep) -> None:
 
 
 def fixed_shape(architecture: ModelSpec) -> dict[str, Any]:
-    """The keys that cannot change under trained weights."""
+    """The model's keys that cannot change under trained weights."""
     values = architecture.model_dump(exclude={"n_positions"})
     for name in ("encoder", "decoder"):
         if stack := getattr(architecture, name):
@@ -119,13 +83,13 @@ def check_same_tokenizer(recipe: Recipe, codec: TextCodec, saved: SavedStep) -> 
 
 
 def check_same_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> None:
-    """Other text under the same paths is more likely an accident than a wish."""
+    """Refuses other text under the same paths, which is most likely an accident."""
     for corpus in corpora.training:
         before = saved.manifest.fingerprints["corpora"].get(corpus.name, corpus.fingerprint)
         if before == corpus.fingerprint:
             continue
         # Such a run read fewer of a table's keys, so the same file may give other examples now.
-        if saved.manifest.defaults == 1 and corpus.config.path and _is_older(corpus, saved):
+        if saved.manifest.defaults == 1 and corpus.config.path and _predates(corpus, saved):
             continue
         recorded = saved.manifest.recipe["data"][corpus.name]
         paths = {key: recorded[key] for key in PATH_KEYS if recorded.get(key)}
@@ -136,33 +100,54 @@ def check_same_data(recipe: Recipe, corpora: Corpora, saved: SavedStep) -> None:
             )
 
 
-def _is_older(corpus: Corpus, saved: SavedStep) -> bool:
+def _predates(corpus: Corpus, saved: SavedStep) -> bool:
     saved_at = (saved.path / MANIFEST_FILE).stat().st_mtime
     return all(each.stat().st_mtime < saved_at for each in local_files(corpus.config.path or []))
 
 
 def report_changes(recipe: Recipe, saved: SavedStep) -> None:
+    """Logs each key that differs from the checkpoint's recipe."""
     for key, text in _changes(recipe, saved):
+        if key in _VOCABULARY_KEYS:
+            text += (
+                ", which has no effect: a run keeps its vocabulary. A new training.model_path gets a new one"
+            )
+        elif key in _INIT_KEYS:
+            text += ", which has no effect: the weights come from the checkpoint"
         # Other hardware is no cause for alarm: it changes no update.
         is_hardware = key.startswith(_HARDWARE_KEYS) and "compression" not in key
         level = logging.INFO if is_hardware else logging.WARNING
         logger.log(level, "Changed since step %d: %s", saved.manifest.step, text)
 
 
-def starting_progress(recipe: Recipe, saved: SavedStep | None, now: dict[str, Any]) -> Progress:
-    """The saved progress, less the parts whose fingerprints differ from `now`."""
-    progress = Progress.from_json(saved.manifest.progress) if saved else Progress()
-    scale = (progress.loss_scale or LossScale()) if recipe.training.compute_dtype == "fp16" else None
-    progress = replace(progress, loss_scale=scale)
-    if saved is None:
-        return progress
-    before = saved.manifest.fingerprints
-    if before["stream"] != now["stream"]:
-        cursor = _reopened(progress.cursor, recipe, saved, now)
-        progress = replace(progress, cursor=cursor, data_ends_at=None)
-    if before["run_length"] != now["run_length"]:
-        progress = replace(progress, data_ends_at=None)
-    if before["ranking"] != now["ranking"] and progress.ranking != BestScore():
+def outdated_parts(
+    saved: SavedStep, now: dict[str, Any], recipe: Recipe, corpora: Corpora, codec: TextCodec
+) -> set[str]:
+    """The fingerprints of `saved` that no longer hold. One that is no dict is positional, from version 1."""
+    stored = {part: saved.manifest.fingerprints[part] for part in ("stream", "run_length", "ranking")}
+    return {
+        part
+        for part, before in stored.items()
+        if before
+        != (fingerprints_v1(recipe, corpora, codec) if isinstance(before, str | list) else now)[part]
+    }
+
+
+def resumed_progress(
+    recipe: Recipe, saved: SavedStep, now: dict[str, Any], outdated: set[str], *, is_new_run: bool
+) -> Progress:
+    """The saved progress, with its `outdated` parts reset.
+
+    A new run takes `train_from`'s step and data position, but not its scores or unreported metrics.
+    """
+    progress = Progress.from_json(saved.manifest.progress)
+    if is_new_run:
+        progress = replace(progress, ranking=BestScore(), window=Window(), owes_validation=False)
+    if "stream" in outdated:
+        progress = replace(progress, cursor=_rewound(progress.cursor, recipe, saved, now))
+    if outdated & {"stream", "run_length"}:
+        progress = replace(progress, data_ends_at=None, data_lasts_to=0)
+    if "ranking" in outdated and progress.ranking != BestScore():
         logger.warning(
             "Validation scores can't be compared with the earlier ones, so the best is sought anew"
         )
@@ -171,17 +156,8 @@ def starting_progress(recipe: Recipe, saved: SavedStep | None, now: dict[str, An
     return progress
 
 
-def inherited_progress(recipe: Recipe, state: SavedStep, now: dict[str, Any]) -> Progress:
-    """The step and data position of `train_from`'s run, less what it had yet to report or rank."""
-    manifest = replace(
-        state.manifest,
-        progress=state.manifest.progress | {"ranking": {}, "window": {}, "owes_validation": False},
-    )
-    return starting_progress(recipe, SavedStep(state.path, manifest), now)
-
-
-def _reopened(cursor: Cursor, recipe: Recipe, saved: SavedStep, now: dict[str, Any]) -> Cursor:
-    """The open bucket's batches are other ones now, so it is cut anew: that repeats some, but skips none."""
+def _rewound(cursor: Cursor, recipe: Recipe, saved: SavedStep, now: dict[str, Any]) -> Cursor:
+    """Goes back to the start of the open bucket, whose batches have changed, so as to skip none."""
     if cursor.offset:
         logger.warning("The batches changed, so the data goes on from the start of the open bucket")
     before, lines, read = saved.manifest.fingerprints["corpora"], now["lines"], dict(cursor.read)

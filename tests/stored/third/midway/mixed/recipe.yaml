@@ -1,0 +1,191 @@
+# The resolved recipe of this run. trainkit writes it anew at each start.
+unk_token: <unk>
+pad_token: <blank>
+bos_token: <s>
+eos_token: </s>
+seed: 5
+report_every: 5
+tensorboard: false
+valid_metrics: []
+scoring_debug: false
+share_vocab: true
+src_vocab_size: 32
+tgt_vocab_size: 32768
+src_words_min_frequency: 0
+tgt_words_min_frequency: 0
+added_tokens: []
+chat_template_kwargs: {}
+vocab_size_multiple: 8
+overwrite: false
+n_sample: 0
+skip_empty_level: warning
+transforms: [normalize, clean, sentencepiece, tokendrop, filtertoolong]
+transforms_configs:
+  sentencepiece:
+    src_subword_nbest: 1
+    tgt_subword_nbest: 1
+    src_subword_alpha: 0.0
+    tgt_subword_alpha: 0.0
+    user_defined_symbols: []
+  filtertoolong:
+    src_seq_length: 192
+    tgt_seq_length: 192
+  clean:
+    src_eq_tgt: true
+    same_char: true
+    same_word: false
+    scripts_ok: []
+    scripts_nok: []
+    avg_tok_min: 0.0
+  tokendrop:
+    tokendrop_temperature: 3.0
+data:
+  main:
+    fields: {}
+    on_bad_row: error
+    path_src: [/samples/train.src]
+    path_tgt: [/samples/train.tgt]
+    weight: 2
+    valid_fraction: 0.0
+    src_prefix: ''
+    tgt_prefix: ''
+    src_suffix: ''
+    tgt_suffix: ''
+    penn: false
+  back:
+    fields: {}
+    on_bad_row: error
+    path_src: [/samples/train.tgt]
+    path_tgt: [/samples/train.src]
+    weight: 1
+    valid_fraction: 0.0
+    src_prefix: ''
+    tgt_prefix: ''
+    src_suffix: ''
+    tgt_suffix: ''
+  valid:
+    fields: {}
+    on_bad_row: error
+    path_src: [/samples/valid.src]
+    path_tgt: [/samples/valid.tgt]
+    weight: 1
+    valid_fraction: 0.0
+    src_prefix: ''
+    tgt_prefix: ''
+    src_suffix: ''
+    tgt_suffix: ''
+model:
+  position_encoding_type: SinusoidalInterleaved
+  layers: 1
+  hidden_size: 8
+  heads: 2
+  transformer_ff: 8
+  layer_norm: rms
+  norm_eps: 1.0e-05
+  mlp_activation_fn: gelu
+  add_qkvbias: false
+  add_final_linear_bias: false
+  add_ffnbias: false
+  query_norm: false
+  key_norm: false
+  sliding_window: 0
+  rope_config:
+    rotary_theta: 10000.0
+    rotary_interleave: true
+    rotary_dim: 0
+    scaling_factor: 8.0
+    low_freq_factor: 1.0
+    high_freq_factor: 4.0
+    original_max_position_embeddings: 8192
+  architecture: transformer
+  share_embeddings: false
+  share_decoder_embeddings: false
+  generator_bias: true
+  add_estimator: false
+  encoder: {}
+  decoder: {}
+  embeddings: {}
+training:
+  param_init_method: xavier_uniform
+  param_init: 0.1
+  update_vocab: false
+  allow_unknown_characters: false
+  freeze_encoder: false
+  freeze_decoder: false
+  use_ckpting: []
+  average_decay: 0.0
+  average_every: 1
+  normalization: tokens
+  label_smoothing: 0.0
+  lm_prior_lambda: 0.0
+  lm_prior_tau: 1.0
+  estim_loss_lambda: [1.0]
+  estim_loss_lambda_steps: [0]
+  score_threshold: 0.68
+  log_attention_entropy: false
+  attention_entropy_aggregation: mean
+  data_type: text
+  batch_size: 16
+  batch_type: sents
+  batch_size_multiple: 1
+  valid_batch_size: 32
+  bucket_size_init: -1
+  bucket_size_increment: 0
+  overlong: drop
+  num_workers: 0
+  prefetch_factor: 200
+  quant_layers: []
+  quant_type: ''
+  double_quantize: false
+  w_bit: 4
+  group_size: 128
+  lora_layers: []
+  lora_embedding: false
+  lora_rank: 2
+  lora_alpha: 1
+  lora_dropout: 0.0
+  lora_plus_ratio: 1.0
+  lora_rank_stabilized: false
+  modules_to_save: []
+  optim: adamw
+  adagrad_accumulator_init: 0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_eps: 0.001
+  muon_momentum: 0.95
+  muon_iterations: 5
+  weight_decay: 0.0
+  reset_optim: none
+  learning_rate: 0.02
+  min_learning_rate: 0.0
+  decay_method: linear
+  warmup_steps: 4
+  cooldown_ratio: 0.2
+  learning_rate_decay: 0.5
+  start_decay_steps: 50000
+  decay_steps: 10000
+  device: cpu
+  compute_dtype: fp32
+  use_amp: true
+  allow_tf32: false
+  train_steps: 80
+  epochs: 21
+  single_pass: false
+  micro_batches_per_step: [2]
+  accum_steps: [0]
+  dropout: [0.0]
+  attention_dropout: [0.0]
+  dropout_steps: [0]
+  max_grad_norm: 5
+  valid_steps: 10
+  early_stopping: 0
+  early_stopping_criteria: bleu
+  model_path: /samples/mixed
+  save_checkpoint_steps: 60
+  save_checkpoint_minutes: 0.0
+  keep_checkpoint_every: 0
+  keep_checkpoint: -1
+  save_format: safetensors
+inference:
+  beam_size: 2
+  max_length: 20
