@@ -17,7 +17,7 @@ WEIGHTS = [0.5, 1.2, -0.3]
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     """So that these tensors, too, are cut into several parts and a shorter last one."""
-    monkeypatch.setattr(operands, "PART_VALUES", 100)
+    monkeypatch.setattr(operands, "CHUNK_VALUES", 100)
 
 
 def drawn(count, shape=(13, 40), spread=0.3):
@@ -202,7 +202,7 @@ def test_a_gpu_gives_the_cpu_s_result(name, count, has_base, given, formula):
 
 @pytest.mark.parametrize(("name", "count", "has_base", "given", "formula"), CASES, ids=[c[0] for c in CASES])
 def test_a_fake_gpus_larger_parts_give_the_cpu_s_result(name, count, has_base, given, formula, monkeypatch):
-    monkeypatch.setattr(operands, "ACCELERATOR_PARTS", 4)
+    monkeypatch.setattr(operands, "ACCELERATOR_CHUNKS", 4)
     base, models = drawn(count)
     given = given | ({"density": 0.5} if name in RANDOM else {})
     with fake_cuda() as gpu:

@@ -1,4 +1,4 @@
-"""Writes a model folder for CTranslate2, through its own specifications."""
+"""Exports a model for CTranslate2, through that library's model specs."""
 
 import logging
 from collections.abc import Iterator
@@ -22,11 +22,11 @@ from trainkit.specs.model import ModelSpec, StackConfig
 logger = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu-tanh": "GELUTanh", "silu": "SWISH"}
-_LEAST_POSITIONS = 1024
+_MIN_POSITIONS = 1024
 
 
 def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, original_base: bool) -> None:
-    """`type_name` is CTranslate2's, such as float32 or int8. Its library holds the whole model in memory."""
+    """Writes the folder, with the full model in memory. `type_name` is CTranslate2's, such as int8."""
     try:
         from ctranslate2 import specs
     except ImportError as error:
@@ -35,16 +35,16 @@ def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, origi
         ) from error
     description = model.description.folded
     architecture = description.architecture
-    if lacking := list(dict.fromkeys(_lacking(description))):
-        raise UserError(f"CTranslate2 cannot run this model, as it lacks {'; '.join(lacking)}")
+    if unsupported := list(dict.fromkeys(_unsupported(description))):
+        raise UserError(f"CTranslate2 cannot run this model, as it lacks {'; '.join(unsupported)}")
     if architecture.add_estimator:
         logger.warning("CTranslate2 has no estimator, so the export leaves that head out")
     weights, dtype = model.weights(original_base=original_base), getattr(torch, type_name)
-    filler = _Filler(specs, architecture, weights, description.context_length, dtype)
-    decoder = filler.stack("decoder")
-    filler.linear(decoder.projection, "generator")
+    builder = _SpecBuilder(specs, architecture, weights, description.context_length, dtype)
+    decoder = builder.stack("decoder")
+    builder.linear(decoder.projection, "generator")
     if architecture.encoder:
-        spec = specs.TransformerSpec(filler.stack("encoder"), decoder)
+        spec = specs.TransformerSpec(builder.stack("encoder"), decoder)
     else:
         spec = specs.TransformerDecoderModelSpec(decoder)
     spec.config.layer_norm_epsilon = architecture.decoder.norm_eps
@@ -58,7 +58,8 @@ def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, origi
         (folder / VOCABULARY_FILE).unlink()
 
 
-def _lacking(description: ModelDescription) -> Iterator[str]:
+def _unsupported(description: ModelDescription) -> Iterator[str]:
+    """The model's features that CTranslate2 does not support."""
     architecture = description.architecture
     stacks, rotates = list(architecture.stacks.values()), architecture.position_encoding_type == "Rotary"
     if len({each.norm_eps for each in stacks}) > 1:
@@ -95,7 +96,9 @@ def _add_tokens(spec: Any, description: ModelDescription) -> None:
 
 
 @dataclass(frozen=True)
-class _Filler:
+class _SpecBuilder:
+    """Builds CTranslate2's layer specs, and fills them with the weights."""
+
     specs: Any
     architecture: ModelSpec
     weights: Weights
@@ -119,15 +122,17 @@ class _Filler:
         config, encoding = self.architecture.stacks[name], self.architecture.position_encoding_type
         spec = self._empty_stack(name, config)
         spec.scale_embeddings = encoding.startswith("Sinusoidal")
-        table = spec.embeddings[0] if name == "encoder" else spec.embeddings
-        table.weight = self._read(f"{name}.embeddings.weight")
+        embedding = spec.embeddings[0] if name == "encoder" else spec.embeddings
+        embedding.weight = self._read(f"{name}.embeddings.weight")
         if encoding == "Learned":
             spec.position_encodings.encodings = self._read(f"{name}.position_embeddings.weight")
         elif encoding != "Rotary":
-            count = self.architecture.n_positions or max(self.context_length, _LEAST_POSITIONS)
-            places = torch.arange(count) + self.architecture.position_shift
-            waves = sinusoids(places, config.hidden_size, interleaved=encoding == "SinusoidalInterleaved")
-            spec.position_encodings.encodings = waves
+            count = self.architecture.n_positions or max(self.context_length, _MIN_POSITIONS)
+            positions = torch.arange(count) + self.architecture.position_shift
+            encodings = sinusoids(
+                positions, config.hidden_size, interleaved=encoding == "SinusoidalInterleaved"
+            )
+            spec.position_encodings.encodings = encodings
         self._norm(spec.layer_norm, f"{name}.final_norm")
         for number, layer in enumerate(spec.layer):
             self._block(layer, f"{name}.layers.{number}", config)
@@ -156,24 +161,25 @@ class _Filler:
         return self.specs.TransformerDecoderSpec(config.layers, config.heads, **keys)
 
     def _block(self, spec: Any, path: str, config: StackConfig) -> None:
-        own, rope = f"{path}.self_attn", config.rope_config
-        self._norm(spec.self_attention.layer_norm, f"{own}_norm")
+        attention, rope = f"{path}.self_attn", config.rope_config
+        self._norm(spec.self_attention.layer_norm, f"{attention}_norm")
         self.linear(
-            spec.self_attention.linear[0], *(f"{own}.linear_{each}" for each in ("query", "keys", "values"))
+            spec.self_attention.linear[0],
+            *(f"{attention}.linear_{each}" for each in ("query", "keys", "values")),
         )
-        self.linear(spec.self_attention.linear[1], f"{own}.final_linear")
+        self.linear(spec.self_attention.linear[1], f"{attention}.final_linear")
         if config.query_norm:
-            self._norm(spec.self_attention.q_norm, f"{own}.query_norm")
-            self._norm(spec.self_attention.k_norm, f"{own}.key_norm")
+            self._norm(spec.self_attention.q_norm, f"{attention}.query_norm")
+            self._norm(spec.self_attention.k_norm, f"{attention}.key_norm")
         if rope.scaling_type == "llama3" and self.architecture.position_encoding_type == "Rotary":
             spec.self_attention.rotary_low_freq_factor = float(rope.low_freq_factor)
             spec.self_attention.rotary_high_freq_factor = float(rope.high_freq_factor)
         if f"{path}.context_attn_norm.weight" in self.weights.meta_tensors:
-            own = f"{path}.context_attn"
-            self._norm(spec.attention.layer_norm, f"{own}_norm")
-            self.linear(spec.attention.linear[0], f"{own}.linear_query")
-            self.linear(spec.attention.linear[1], f"{own}.linear_keys", f"{own}.linear_values")
-            self.linear(spec.attention.linear[2], f"{own}.final_linear")
+            attention = f"{path}.context_attn"
+            self._norm(spec.attention.layer_norm, f"{attention}_norm")
+            self.linear(spec.attention.linear[0], f"{attention}.linear_query")
+            self.linear(spec.attention.linear[1], f"{attention}.linear_keys", f"{attention}.linear_values")
+            self.linear(spec.attention.linear[2], f"{attention}.final_linear")
         self._norm(spec.ffn.layer_norm, f"{path}.mlp_norm")
         self.linear(spec.ffn.linear_0, f"{path}.mlp.gate_up_proj")
         self.linear(spec.ffn.linear_1, f"{path}.mlp.down_proj")

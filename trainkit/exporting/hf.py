@@ -1,4 +1,4 @@
-"""Writes a Hugging Face folder. An adapter is folded into its base."""
+"""Exports a Hugging Face folder. An adapter is merged into its base."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,21 +9,40 @@ from torch import Tensor
 
 from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE
-from trainkit.formats.hf.folder import hf_codec, hf_config, with_type, write_settings
+from trainkit.formats.hf.folder import hf_codec, hf_config, with_dtype, write_settings
 from trainkit.formats.hf.weights import write_hf_weights
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Weights, is_finite
 from trainkit.storage import write_json
 from trainkit.tokenization.hf import HFTokenizer
 
-# Published families rotate a head's two halves against each other, where ours may pair neighbours.
-
-
 _ROTATED = {"linear_query", "linear_keys", "query_norm", "key_norm"}
 
 
+def write_hf_model(
+    model: StoredModel, folder: Path, dtype: torch.dtype | None, *, original_base: bool
+) -> None:
+    """Writes the folder. With no `dtype`, a Hugging Face model is not cast, and a trained one is fp32."""
+    model = with_rotary_halves(model, original_base=original_base)
+    description, config = model.description.folded, hf_config(model.description)
+    weights = model.weights(original_base=original_base)
+    dtype = dtype or (None if model.is_hf else torch.float32)
+    types = {name: dtype or each.dtype for name, each in weights.meta_tensors.items()}
+    write_hf_weights(folder, config, checked_cast(weights.read, dtype), types.__getitem__)
+    write_json(folder / CONFIG_FILE, with_dtype(config, types.values()))
+    write_settings(folder, description)
+    if HFTokenizer.load(folder).fingerprint != hf_codec(description).tokenizer.fingerprint:
+        raise UserError(
+            f"transformers gives a {config['model_type']} model that family's way of splitting text, which is"
+            " not this tokenizer's, so the export would read other ids than the model was trained on"
+        )
+
+
 def with_rotary_halves(model: StoredModel, *, original_base: bool) -> StoredModel:
-    """The same function, as attention's scores do not change if queries and keys are reordered alike."""
+    """Converts interleaved RoPE to the layout of transformers, which pairs a head's two halves.
+
+    The model computes the same, as attention scores do not change if queries and keys are permuted alike.
+    """
     description = model.description.folded
     architecture, stack = description.architecture, description.architecture.decoder
     rotates = architecture.position_encoding_type == "Rotary" and stack.rotary_width == stack.head_width
@@ -34,12 +53,14 @@ def with_rotary_halves(model: StoredModel, *, original_base: bool) -> StoredMode
     return replace(
         model,
         description=replace(description, architecture=architecture),
-        native_weights=lambda: _Reordered(model.weights(original_base=original_base), stack.head_width),
+        native_weights=lambda: _DeinterleavedWeights(
+            model.weights(original_base=original_base), stack.head_width
+        ),
     )
 
 
 @dataclass(frozen=True)
-class _Reordered:
+class _DeinterleavedWeights:
     weights: Weights
     head_width: int
 
@@ -48,34 +69,15 @@ class _Reordered:
         return self.weights.meta_tensors
 
     def read(self, name: str) -> Tensor:
-        """Each head's even rows come first, and then its odd ones."""
+        """Puts each head's even rows first, and then its odd ones."""
         tensor = self.weights.read(name)
         if name.split(".")[-2] not in _ROTATED:
             return tensor
         return tensor.unflatten(0, (-1, self.head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
-def write_hf_model(
-    model: StoredModel, folder: Path, dtype: torch.dtype | None, *, original_base: bool
-) -> None:
-    """With no `dtype`, a published model keeps its types, and one that was trained comes in fp32."""
-    model = with_rotary_halves(model, original_base=original_base)
-    description, config = model.description.folded, hf_config(model.description)
-    weights = model.weights(original_base=original_base)
-    dtype = dtype or (None if model.is_hf else torch.float32)
-    types = {name: dtype or each.dtype for name, each in weights.meta_tensors.items()}
-    write_hf_weights(folder, config, checked_cast(weights.read, dtype), types.__getitem__)
-    write_json(folder / CONFIG_FILE, with_type(config, types.values()))
-    write_settings(folder, description)
-    if HFTokenizer.load(folder).fingerprint != hf_codec(description).tokenizer.fingerprint:
-        raise UserError(
-            f"transformers gives a {config['model_type']} model that family's way of splitting text, which is"
-            " not this tokenizer's, so the export would read other ids than the model was trained on"
-        )
-
-
 def checked_cast(read: Callable[[str], Tensor], dtype: torch.dtype | None) -> Callable[[str], Tensor]:
-    """Refuses a weight that is not finite, or would not be in `dtype`."""
+    """Wraps `read` to reject a weight that is not finite, or would overflow `dtype`. It casts nothing."""
 
     def checked(name: str) -> Tensor:
         if not is_finite(tensor := read(name)):

@@ -1,4 +1,4 @@
-"""Writes an adapter as PEFT loads it."""
+"""Exports a LoRA adapter for PEFT."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from trainkit.exporting.hf import checked_cast, with_rotary_halves
 from trainkit.families.registry import WeightMap, weight_maps
 from trainkit.formats.hf.folder import hf_config, write_settings
 from trainkit.formats.opening import StoredModel, base_weights
-from trainkit.formats.peft import OUR_METADATA, PREFIX, ROWS
+from trainkit.formats.peft import METADATA_KEY, PREFIX, ROWS
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import MergedLoraWeights, Weights
 from trainkit.hub.weight_files import ADAPTER_FILES
@@ -40,19 +40,19 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     _check_loadable_base(model, base)
     assert base.description.lineage
     frozen, fingerprint = base_weights(base, description, model.name)
-    own, links = model.native_weights(), _computing_weight_maps(base.description.lineage.config)
-    folded = MergedLoraWeights(frozen, own, description, quantizes=True)
-    plan = _Plan(links, base.description.architecture, adaptation, own, folded)
-    tensors = plan.tensors()
+    adapter, hf_modules = model.native_weights(), _active_modules(base.description.lineage.config)
+    merged = MergedLoraWeights(frozen, adapter, description, quantizes=True)
+    layout = _PeftLayout(hf_modules, base.description.architecture, adaptation, adapter, merged)
+    tensors = layout.tensors()
     read = checked_cast(tensors.__getitem__, dtype)
-    ours = {"base_fingerprint": fingerprint, "quantization": plan.quantization()}
+    recorded = {"base_fingerprint": fingerprint, "quantization": layout.quantization()}
     saved = {PREFIX + name: read(name).to(dtype or torch.float32).contiguous() for name in sorted(tensors)}
     # Not safetensors' `save_file`, whose file has the mode 0600 whatever the umask.
-    metadata = {"format": "pt", OUR_METADATA: json.dumps(ours)}
+    metadata = {"format": "pt", METADATA_KEY: json.dumps(recorded)}
     write_streamed(folder / ADAPTER_FILES[0], saved, saved.values(), metadata)
     name, _, commit = (base.name, "", None) if Path(base.name).is_absolute() else base.name.partition("@")
     write_json(
-        folder / ADAPTER_CONFIG_FILE, {"base_model_name_or_path": name, "revision": commit, **plan.config()}
+        folder / ADAPTER_CONFIG_FILE, {"base_model_name_or_path": name, "revision": commit, **layout.config()}
     )
     write_settings(folder, description)
     if adaptation.rows:
@@ -64,13 +64,13 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
         )
 
 
-def _computing_weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
-    """In a translation model, `shared` holds the table but never computes."""
+def _active_modules(config: Mapping[str, Any]) -> list[WeightMap]:
+    """The modules that run. A translation model's `shared` only holds the embedding's weight."""
     return [each for each in weight_maps(config) if not each.hf.endswith(".shared")]
 
 
 def _check_loadable_base(model: StoredModel, base: StoredModel) -> None:
-    """PEFT builds the model from the base's own folder, so that must be all there is to it."""
+    """PEFT builds the model from the base's folder, so that must describe it completely."""
     if not base.is_hf:
         problem = f"PEFT cannot load the base {base.name}, which is not a Hugging Face folder"
     elif model.description.architecture.stacks != base.description.architecture.stacks:
@@ -90,119 +90,141 @@ def _full_model_format(model: StoredModel) -> str:
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """What PEFT cannot express for a module is folded into it, and the module is saved whole."""
+class _PeftLayout:
+    """Maps a native adapter to PEFT's tensors and config.
 
-    links: list[WeightMap]
+    Where PEFT cannot express a module's update, that is merged into it, and it goes in `modules_to_save`.
+    """
+
+    hf_modules: list[WeightMap]
     architecture: ModelSpec
     adaptation: AdapterSpec
-    own: Weights
-    folded: Weights
+    adapter: Weights
+    merged: Weights
 
     @cached_property
-    def whole(self) -> list[WeightMap]:
-        return [link for link in self.links if any(map(self._is_saved_whole, link.native))]
+    def saved_in_full(self) -> list[WeightMap]:
+        return [
+            weight_map
+            for weight_map in self.hf_modules
+            if any(map(self._is_saved_in_full, weight_map.native))
+        ]
 
-    def _is_saved_whole(self, module: str) -> bool:
+    def _is_saved_in_full(self, module: str) -> bool:
         tied, adaptation = tied_with(self.architecture, module), self.adaptation
         has_rows, has_low_rank = (
             any(each in kind for each in tied) for kind in (adaptation.rows, adaptation.low_ranks)
         )
-        # PEFT's trainable tokens exclude LoRA on their table, and follow no tie in a translation model.
+        # PEFT's trainable tokens exclude LoRA on their embedding, and follow no tie in a translation model.
         clashes = has_rows and (has_low_rank or self.architecture.encoder is not None)
-        return clashes or any(f"{each}.weight" in self.own.meta_tensors for each in tied)
+        return clashes or any(f"{each}.weight" in self.adapter.meta_tensors for each in tied)
 
     @cached_property
     def with_bias(self) -> list[WeightMap]:
-        """Those of which the bias alone is trained."""
-        others = (link for link in self.links if link not in self.whole)
+        """The modules of which only the bias is trained."""
+        others = (weight_map for weight_map in self.hf_modules if weight_map not in self.saved_in_full)
         return [
-            link for link in others if any(f"{each}.bias" in self.own.meta_tensors for each in link.native)
+            weight_map
+            for weight_map in others
+            if any(f"{each}.bias" in self.adapter.meta_tensors for each in weight_map.native)
         ]
 
     @cached_property
     def sizes(self) -> dict[WeightMap, LoraRank]:
-        """A fused layer's adapters stand side by side, as one of their summed rank at the same scale."""
+        """Each module's LoRA. A fused layer's adapters become one, of their summed rank."""
         sizes = {}
-        for link in self.links:
-            adapted = [each for each in link.native if each in self.adaptation.low_ranks]
-            if adapted and link not in self.whole:
+        for weight_map in self.hf_modules:
+            adapted = [each for each in weight_map.native if each in self.adaptation.low_ranks]
+            if adapted and weight_map not in self.saved_in_full:
                 rank = sum(self.adaptation.low_ranks[each].rank for each in adapted)
                 first = self.adaptation.low_ranks[adapted[0]]
                 growth = (rank / first.rank) ** (0.5 if self.adaptation.rank_stabilized else 1)
-                sizes[link] = LoraRank(rank=rank, alpha=first.alpha * growth)
+                sizes[weight_map] = LoraRank(rank=rank, alpha=first.alpha * growth)
         return sizes
 
     @cached_property
     def with_rows(self) -> list[WeightMap]:
-        """PEFT carries a table's rows over to a tied head by itself."""
+        """The embeddings with trained token rows. PEFT carries those over to a tied head by itself."""
         firsts = (
-            each for each in self.links if tied_with(self.architecture, each.native[0])[0] == each.native[0]
+            each
+            for each in self.hf_modules
+            if tied_with(self.architecture, each.native[0])[0] == each.native[0]
         )
-        return [link for link in firsts if link.native[0] in self.adaptation.rows and link not in self.whole]
+        return [
+            weight_map
+            for weight_map in firsts
+            if weight_map.native[0] in self.adaptation.rows and weight_map not in self.saved_in_full
+        ]
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {f"{link.hf}.{ROWS}": self.own.read(f"{link.native[0]}.rows") for link in self.with_rows}
-        for link in self.sizes:
-            down, up = self._matrices(link)
-            ending = "embedding_{}" if link.native[0].endswith("embeddings") else "{}.weight"
+        tensors = {
+            f"{weight_map.hf}.{ROWS}": self.adapter.read(f"{weight_map.native[0]}.rows")
+            for weight_map in self.with_rows
+        }
+        for weight_map in self.sizes:
+            down, up = self._matrices(weight_map)
+            suffix = "embedding_{}" if weight_map.native[0].endswith("embeddings") else "{}.weight"
             tensors |= {
-                f"{link.hf}.lora_{ending.format(name)}": each for name, each in (("A", down), ("B", up))
+                f"{weight_map.hf}.lora_{suffix.format(name)}": each for name, each in (("A", down), ("B", up))
             }
-        for link in self.whole:
-            weight = torch.cat([self.folded.read(f"{each}.weight") for each in link.native])
-            tensors[f"{link.hf}.weight"] = weight.T if link.transposed else weight
-            if f"{link.native[0]}.bias" in self.folded.meta_tensors:
-                tensors[f"{link.hf}.bias"] = torch.cat(
-                    [self.folded.read(f"{each}.bias") for each in link.native]
+        for weight_map in self.saved_in_full:
+            weight = torch.cat([self.merged.read(f"{each}.weight") for each in weight_map.native])
+            tensors[f"{weight_map.hf}.weight"] = weight.T if weight_map.transposed else weight
+            if f"{weight_map.native[0]}.bias" in self.merged.meta_tensors:
+                tensors[f"{weight_map.hf}.bias"] = torch.cat(
+                    [self.merged.read(f"{each}.bias") for each in weight_map.native]
                 )
-        for link in self.with_bias:
-            name = f"{link.hf}{'.base_layer' * (link in self.sizes)}.bias"
-            tensors[name] = torch.cat([self.folded.read(f"{each}.bias") for each in link.native])
+        for weight_map in self.with_bias:
+            name = f"{weight_map.hf}{'.base_layer' * (weight_map in self.sizes)}.bias"
+            tensors[name] = torch.cat([self.merged.read(f"{each}.bias") for each in weight_map.native])
         return tensors
 
-    def _matrices(self, link: WeightMap) -> tuple[Tensor, Tensor]:
-        adapted = [each for each in link.native if each in self.adaptation.low_ranks]
-        ups = {each: self.own.read(f"{each}.lora_B").float() for each in adapted}
-        nothing = torch.zeros(len(ups[adapted[0]]), 0)
-        down = torch.cat([self.own.read(f"{each}.lora_A").float() for each in adapted])
-        return down, torch.block_diag(*(ups.get(each, nothing) for each in link.native))
+    def _matrices(self, weight_map: WeightMap) -> tuple[Tensor, Tensor]:
+        adapted = [each for each in weight_map.native if each in self.adaptation.low_ranks]
+        ups = {each: self.adapter.read(f"{each}.lora_B").float() for each in adapted}
+        empty = torch.zeros(len(ups[adapted[0]]), 0)
+        down = torch.cat([self.adapter.read(f"{each}.lora_A").float() for each in adapted])
+        return down, torch.block_diag(*(ups.get(each, empty) for each in weight_map.native))
 
     def quantization(self) -> dict[str, Any]:
-        whole = {module for link in self.whole for module in link.native}
-        quantized = [each for each in self.adaptation.quantized if each not in whole]
+        saved_in_full = {module for weight_map in self.saved_in_full for module in weight_map.native}
+        quantized = [each for each in self.adaptation.quantized if each not in saved_in_full]
         return self.adaptation.model_dump(include=set(QUANTIZING_KEYS)) | {"quantized": quantized}
 
     def config(self) -> dict[str, Any]:
         if not self.sizes:
             raise UserError("PEFT needs a layer with an adapter, and none is left here; use --format hf")
-        usual = Counter(self.sizes.values()).most_common(1)[0][0]
-        odd = {re.escape(link.hf): size for link, size in self.sizes.items() if size != usual}
+        default = Counter(self.sizes.values()).most_common(1)[0][0]
+        exceptions = {
+            re.escape(weight_map.hf): size for weight_map, size in self.sizes.items() if size != default
+        }
         return {
             "peft_type": "LORA",
             "task_type": "SEQ_2_SEQ_LM" if self.architecture.encoder else "CAUSAL_LM",
             "inference_mode": True,
-            "r": usual.rank,
-            "lora_alpha": _plain_number(usual.alpha),
+            "r": default.rank,
+            "lora_alpha": _plain_number(default.alpha),
             "lora_dropout": self.adaptation.dropout,
             "use_rslora": self.adaptation.rank_stabilized,
-            "rank_pattern": {path: size.rank for path, size in odd.items()},
-            "alpha_pattern": {path: _plain_number(size.alpha) for path, size in odd.items()},
-            "target_modules": self._shortest(list(self.sizes)),
-            "fan_in_fan_out": any(link.transposed for link in self.sizes),
+            "rank_pattern": {path: size.rank for path, size in exceptions.items()},
+            "alpha_pattern": {path: _plain_number(size.alpha) for path, size in exceptions.items()},
+            "target_modules": self._target_names(list(self.sizes)),
+            "fan_in_fan_out": any(weight_map.transposed for weight_map in self.sizes),
             "bias": "all" if self.with_bias else "none",
-            "modules_to_save": [link.hf for link in self.whole] or None,
+            "modules_to_save": [weight_map.hf for weight_map in self.saved_in_full] or None,
             "trainable_token_indices": {
-                link.hf: self.adaptation.rows[link.native[0]] for link in self.with_rows
+                weight_map.hf: self.adaptation.rows[weight_map.native[0]] for weight_map in self.with_rows
             }
             or None,
         }
 
-    def _shortest(self, chosen: list[WeightMap]) -> list[str]:
-        """A last name, such as `q_proj`, stands for its modules if it has no others."""
-        others = {link.hf.rpartition(".")[2] for link in self.links if link not in chosen}
-        names = ((link.hf, link.hf.rpartition(".")[2]) for link in chosen)
-        return list(dict.fromkeys(whole if last in others else last for whole, last in names))
+    def _target_names(self, chosen: list[WeightMap]) -> list[str]:
+        """Names for `target_modules`: a last part such as `q_proj`, if all that it matches is chosen."""
+        others = {
+            weight_map.hf.rpartition(".")[2] for weight_map in self.hf_modules if weight_map not in chosen
+        }
+        names = ((weight_map.hf, weight_map.hf.rpartition(".")[2]) for weight_map in chosen)
+        return list(dict.fromkeys(path if last in others else last for path, last in names))
 
 
 def _plain_number(value: float) -> float:

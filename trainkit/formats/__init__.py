@@ -1,1 +1,1 @@
-"""The one reader and the one writer of model folders."""
+"""Reads and writes model folders: trainkit's, Hugging Face's, PEFT's and eole's."""

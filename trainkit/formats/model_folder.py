@@ -1,6 +1,7 @@
-"""A model folder: a description and its weights. It can be moved, and is enough to predict.
+"""Writes a native model folder, and loads any stored model for inference.
 
-That of an adapter has the adapter's weights alone, and names its base.
+A folder holds a description and weights. It can be moved, and is enough to predict. An adapter's folder has
+only the adapter's weights, and names its base.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,49 +23,15 @@ from trainkit.kernels.device import has_bf16_units
 from trainkit.models.transformer import NativeModel
 from trainkit.specs.modules import ALL_LINEAR, match_modules
 
-# The type that a stored model computes in, unless the user names one.
-
-
-def auto_compute_type(stored: StoredModel, device: torch.device) -> torch.dtype:
-    """fp32 on the CPU. On an accelerator, the type that its run computed in, or else that of its matrices."""
-    if device.type == "cpu":
-        return torch.float32
-    trained_in = (stored.recipe or {}).get("training", {}).get("compute_dtype")
-    dtype = getattr(torch, TYPES[trained_in]) if trained_in in TYPES else _stored_type(stored)
-    # Not fp16 in bf16's place: a model that was trained in bf16 may overflow it.
-    is_fast = dtype == torch.float16 or (dtype == torch.bfloat16 and has_bf16_units(device))
-    return dtype if is_fast else torch.float32
-
-
-def _stored_type(stored: StoredModel) -> torch.dtype:
-    """What holds each unquantized matrix exactly. An adapter goes by its base."""
-    whole = stored.base() if stored.description.adapter else stored
-    meta_tensors = whole.native_weights().meta_tensors
-    types = {
-        each.dtype
-        for name, each in meta_tensors.items()
-        if each.ndim > 1 and not whole.description.scheme_of(name)
-    }
-    return reduce(torch.promote_types, types)
-
-
-def write_model(
-    folder: Path, description: ModelDescription, meta_tensors: Mapping[str, Tensor], weights: Iterable[Tensor]
-) -> None:
-    """`meta_tensors` describe `weights`, which come one by one. A tied tensor has its first name alone."""
-    folder.mkdir()
-    description.write(folder)
-    write_streamed(folder / weights_file(description), meta_tensors, weights)
-
 
 def read_model(
     stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32, *, in_int8: bool = False
 ) -> NativeModel:
-    """The model, computing in `dtype`. With `in_int8`, the blocks' linear layers are quantized as they load.
+    """Loads a model that computes in `dtype`. `in_int8` quantizes the blocks' linear layers as they load.
 
     Quantized weights stay packed. On an accelerator, 16-bit matrices stay 16-bit even if `dtype` is wider,
-    and are widened for one product at a time. An adapter is folded in only if the result is held in fp32, or
-    quantized anyway: 16 bits would round much of its change away.
+    and are upcast for one matmul at a time. An adapter is merged only if the result is held in fp32, or
+    quantized anyway: 16 bits would round much of its update away.
     """
     description, adapter = stored.description, stored.description.adapter
     is_packed = bool(description.quantization or (adapter and adapter.adaptation.quantized))
@@ -77,13 +44,13 @@ def read_model(
             base_weights(stored.base(), description, stored.name),
         )
         sources = [stored.native_weights(), base]
-        _hold_matrices(model, base, adapter.adaptation, device, dtype, stored.name)
+        _attach_matrices(model, base, adapter.adaptation, device, dtype, stored.name)
     else:
         model, sources = meta_model(description.folded), [stored.weights()]
         if is_packed or in_int8 or stays_narrow:
             layers = match_modules([ALL_LINEAR] * in_int8, model.architecture)
             apply_adapters(model, adaptation := AdapterSpec(quantized=layers, quant_type="bnb_8bit"), dtype)
-            _hold_matrices(model, sources[0], adaptation, device, dtype, stored.name)
+            _attach_matrices(model, sources[0], adaptation, device, dtype, stored.name)
     model.requires_grad_(True).materialise(device, dtype).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.copy_(next(each for each in sources if name in each.meta_tensors).read(name))
@@ -91,12 +58,48 @@ def read_model(
     return model
 
 
+def write_model(
+    folder: Path, description: ModelDescription, meta_tensors: Mapping[str, Tensor], weights: Iterable[Tensor]
+) -> None:
+    """Streams `weights`, which `meta_tensors` describe, into a new folder. Tied ones are stored once."""
+    folder.mkdir()
+    description.write(folder)
+    write_streamed(folder / weights_file(description), meta_tensors, weights)
+
+
+def auto_compute_type(stored: StoredModel, device: torch.device) -> torch.dtype:
+    """The dtype to compute in, unless the user names one.
+
+    It is fp32 on the CPU. On an accelerator it is the one that the model was trained in, or else that of its
+    matrices.
+    """
+    if device.type == "cpu":
+        return torch.float32
+    trained_in = (stored.recipe or {}).get("training", {}).get("compute_dtype")
+    dtype = getattr(torch, TYPES[trained_in]) if trained_in in TYPES else _stored_dtype(stored)
+    # Not fp16 in bf16's place: a model that was trained in bf16 may overflow it.
+    is_fast = dtype == torch.float16 or (dtype == torch.bfloat16 and has_bf16_units(device))
+    return dtype if is_fast else torch.float32
+
+
+def _stored_dtype(stored: StoredModel) -> torch.dtype:
+    """The narrowest dtype that holds each unquantized matrix exactly. An adapter goes by its base."""
+    model = stored.base() if stored.description.adapter else stored
+    meta_tensors = model.native_weights().meta_tensors
+    types = {
+        each.dtype
+        for name, each in meta_tensors.items()
+        if each.ndim > 1 and not model.description.scheme_of(name)
+    }
+    return reduce(torch.promote_types, types)
+
+
 def _has_narrower_matrices(stored: StoredModel, dtype: torch.dtype) -> bool:
     meta_tensors = (stored.base() if stored.description.adapter else stored).native_weights().meta_tensors
     return any(each.ndim > 1 and each.itemsize < dtype.itemsize for each in meta_tensors.values())
 
 
-def _hold_matrices(
+def _attach_matrices(
     model: NativeModel,
     weights: Weights,
     adaptation: AdapterSpec,
@@ -104,17 +107,17 @@ def _hold_matrices(
     dtype: torch.dtype,
     model_name: str,
 ) -> None:
-    """Each is packed, or in its stored type if that is narrower than `dtype`."""
-    held = {}
+    """Attaches each frozen matrix: packed, or in its stored dtype if that is narrower than `dtype`."""
+    matrices = {}
     for name in (name for name in frozen_names(model) if model.get_parameter(name).ndim > 1):
-        held[name] = weight = held_weight(weights, name, adaptation, device)
+        matrices[name] = weight = held_weight(weights, name, adaptation, device)
         if isinstance(weight, Tensor):
             _check_not_nan(weight, name, model_name)
-            held[name] = weight if weight.itemsize < dtype.itemsize else weight.to(dtype)
-    attach_frozen(model, held)
+            matrices[name] = weight if weight.itemsize < dtype.itemsize else weight.to(dtype)
+    attach_frozen(model, matrices)
 
 
 def _check_not_nan(weight: Tensor, name: str, model_name: str) -> None:
-    """Such a model would write its first token over and over, with no error."""
+    """A model with NaN weights would repeat its first token, with no error."""
     if weight.numel() and weight.max().isnan():
         raise UserError(f"{model_name}: {name} holds NaN, as its training diverged; name an earlier step")

@@ -1,4 +1,4 @@
-"""Opens any model that a user can name. Only the weights need torch, and they are read when asked for."""
+"""`open_model`, which opens any model that a user can name. Weights, and torch, are loaded on demand."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,10 +27,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """`name` finds this very model again: an absolute folder, or `hub/name@commit`.
+    """An opened model of any format.
 
-    `native_weights` are those in its folder, which for an adapter are the adapter's alone.
-    `eole` is set if eole wrote the folder.
+    `name` identifies it for good: an absolute folder, or `hub/name@commit`. `native_weights` opens the
+    weights in its folder, which for an adapter are only the adapter's. `eole` is set if eole wrote the
+    folder.
     """
 
     name: str
@@ -48,7 +49,7 @@ class StoredModel:
 
     @property
     def recipe(self) -> dict[str, Any] | None:
-        """That of the run which saved it. Of eole's, only the keys that a new run may take over."""
+        """The recipe of the run that saved it. Of an eole run, only the keys that a new run may inherit."""
         if self.eole:
             return self.eole.recipe
         return Manifest.read(self.step_folder).recipe if self.step_folder else None
@@ -59,18 +60,18 @@ class StoredModel:
 
     @property
     def lacking(self) -> list[str]:
-        """Its own decoding settings that trainkit does without."""
+        """Its decoding settings that trainkit does not support."""
         source = self.eole or self.description.lineage
         return source.lacking if source else []
 
     @property
     def is_quantized(self) -> bool:
-        """Whether its own files hold codes. An adapter's never do."""
+        """Whether its files hold quantized weights. An adapter's never do."""
         return self.description.quantization is not None and self.description.adapter is None
 
     @property
     def folders(self) -> list[Path]:
-        """Its own, and its base's."""
+        """Its folder, and that of its base."""
         return [self.folder, *([self.base().folder] if self.description.adapter else [])]
 
     def base(self) -> "StoredModel":
@@ -79,7 +80,7 @@ class StoredModel:
         return _open_base(adapter.base, self.name)
 
     def weights(self, *, original_base: bool = False) -> "Weights":
-        """Those of `description.folded`. A quantized base counts as quantized, unless `original_base`."""
+        """The weights with any adapter merged. QLoRA's base is quantized first, unless `original_base`."""
         from trainkit.formats.weights import MergedLoraWeights
 
         if self.description.adapter is None:
@@ -88,28 +89,17 @@ class StoredModel:
         return MergedLoraWeights(base, self.native_weights(), self.description, quantizes=not original_base)
 
 
-def base_weights(base: StoredModel, description: ModelDescription, adapter: str) -> tuple["Weights", str]:
-    """Fitted to that adapter's `description`, with their fingerprint. Refuses a wrong base."""
-    from trainkit.formats.weights import ResizedWeights, fingerprint
-
-    assert description.adapter
-    weights, wanted = base.native_weights(), description.adapter.base_fingerprint
-    found = fingerprint(weights)
-    if wanted not in (None, found):
-        fault = f"{base.name} is not the base that the adapter {adapter} was trained on"
-        raise UserError(f"{fault}: the fingerprint of its weights is {found}, not {wanted}")
-    return ResizedWeights(weights, base.description.architecture, description), found
-
-
 def open_model(name: str | PathLike[str], base: str | PathLike[str] | None = None) -> StoredModel:
-    """`base` says where an adapter's base is, in place of what the adapter has recorded."""
+    """Opens a folder, a run or a hub name. `base` overrides the base that an adapter has recorded."""
     found, folder, with_weights = locate(fspath(name))
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         from trainkit.formats.peft import PeftAdapter
 
         adapter = PeftAdapter(with_weights())
-        own_base = _open_base(fspath(base or adapter.base_name()), found)
-        description, weights = adapter.over(own_base.description, own_base.name, own_base.native_weights)
+        stored_base = _open_base(fspath(base or adapter.base_name()), found)
+        description, weights = adapter.on_base(
+            stored_base.description, stored_base.name, stored_base.native_weights
+        )
         return StoredModel(found, folder, description, lambda: weights)
     config = read_json(folder / CONFIG_FILE)
     if isinstance(config, dict) and config.get("format") == "trainkit":
@@ -119,6 +109,19 @@ def open_model(name: str | PathLike[str], base: str | PathLike[str] | None = Non
     else:
         model = _hf_model(describe_hf_folder(folder, config), found, folder, with_weights)
     return model if base is None else with_base(model, fspath(base))
+
+
+def base_weights(base: StoredModel, description: ModelDescription, adapter: str) -> tuple["Weights", str]:
+    """The base's weights, resized for an adapter's `description`, and their fingerprint, which must match."""
+    from trainkit.formats.weights import ResizedWeights, fingerprint
+
+    assert description.adapter
+    weights, wanted = base.native_weights(), description.adapter.base_fingerprint
+    found = fingerprint(weights)
+    if wanted not in (None, found):
+        problem = f"{base.name} is not the base that the adapter {adapter} was trained on"
+        raise UserError(f"{problem}: the fingerprint of its weights is {found}, not {wanted}")
+    return ResizedWeights(weights, base.description.architecture, description), found
 
 
 def _hf_model(
@@ -137,8 +140,8 @@ def _hf_model(
 
 
 def open_native_model(folder: Path, name: str) -> StoredModel:
-    """A model folder that trainkit has written."""
-    description = _over_kept_base(ModelDescription.read(folder), RunFolder(folder.parent.parent))
+    """Opens a model folder that trainkit has written."""
+    description = _with_kept_base(ModelDescription.read(folder), RunFolder(folder.parent.parent))
 
     def weights() -> "Weights":
         from trainkit.formats.hf.quantized_weights import QuantizedWeights
@@ -151,7 +154,8 @@ def open_native_model(folder: Path, name: str) -> StoredModel:
     return StoredModel(name, folder, description, weights)
 
 
-def _over_kept_base(description: ModelDescription, run: RunFolder) -> ModelDescription:
+def _with_kept_base(description: ModelDescription, run: RunFolder) -> ModelDescription:
+    """Points an adapter at the copy of its base that its run keeps, if there is one."""
     adapter = description.adapter
     if not (
         adapter and adapter.base_fingerprint and (kept := run.kept_base(adapter.base_fingerprint)).is_dir()
@@ -184,16 +188,16 @@ def _open_base(name: str, adapter: str) -> StoredModel:
         raise UserError(
             f"cannot open the base of the adapter {adapter}: {error}\n{hint.capitalize()}"
         ) from error
-    # Asked before opening, as an adapter may name itself.
+    # Checked before opening, as an adapter may name itself.
     if (folder / ADAPTER_CONFIG_FILE).is_file() or (base := open_model(found)).description.adapter:
         raise UserError(f"{name} is itself an adapter, so it is not the base of {adapter}")
     return base
 
 
 def locate(name: str) -> tuple[str, Path, Callable[[], Path]]:
-    """The model's lasting name, its folder, and a function that sees to it that the weights are there too."""
+    """The model's permanent name, its folder, and a function that downloads its weights if need be."""
     path = Path(name).expanduser()
-    # A missing `run/step_9` beside a folder `run` is a slip, not a hub name.
+    # A missing `run/step_9` beside a folder `run` is a typo, not a hub name.
     is_local = path.exists() or not is_hub_name(name) or (len(path.parts) > 1 and path.parent.is_dir())
     if is_local:
         folder = find_model_folder(path).resolve()

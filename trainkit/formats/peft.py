@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter that PEFT has saved, as an adapter of ours."""
+"""Reads a LoRA adapter that PEFT has saved, as a native adapter."""
 
 import json
 import re
@@ -29,70 +29,13 @@ from trainkit.specs.modules import modules_of, tied_with, untied
 from trainkit.storage import read_json
 from trainkit.tokenization.hf import HFTokenizer
 
-# Holds a PEFT adapter's tensors against its config. PEFT goes by the config, and trainkit by the tensors.
-
-
 _DOWN = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
 
-
-def disagreements(
-    config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], modules: Collection[str]
-) -> Iterator[str]:
-    """`shapes` are the adapter's, and `modules` the paths in its base that PEFT could give an adapter."""
-    ranks = {match[1]: shape[0] for name, shape in shapes.items() if (match := _DOWN.fullmatch(name))}
-    saved = config.get("modules_to_save") or []
-    for module, rank in ranks.items():
-        if not _is_target(config, module):
-            yield f"it has an adapter for {module}, which target_modules leaves out"
-        elif rank != (stated := by_pattern(config, "rank_pattern", module, config.get("r", 8))):
-            yield f"{module} has the rank {rank}, not {stated}"
-    # An adapter that was made on a model without its head lacks the first part of each path.
-    is_headless = not ranks.keys() & set(modules)
-    for module in (each.partition(".")[2] if is_headless else each for each in modules):
-        if _names(saved, module) and not any(name.startswith(f"{module}.") for name in shapes):
-            yield f"it lacks {module}, which modules_to_save names"
-        elif (
-            module not in ranks and _is_target(config, module, surely=True) and not _is_within(module, saved)
-        ):
-            yield f"it lacks an adapter for {module}, which target_modules names"
-
-
-def by_pattern(config: Mapping[str, Any], key: str, module: str, otherwise: Any) -> Any:
-    patterns = (config.get(key) or {}).items()
-    return next((value for each, value in patterns if re.fullmatch(rf"(.*\.)?({each})", module)), otherwise)
-
-
-def _is_within(module: str, names: list[str]) -> bool:
-    return any(f".{name}." in f".{module}." for name in names)
-
-
-def _is_target(config: Mapping[str, Any], module: str, *, surely: bool = False) -> bool:
-    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
-    if targets in (None, "all-linear"):  # PEFT works these out from the model's classes.
-        return not surely
-    if not _names(targets, module) or _names(config.get("exclude_modules") or [], module):
-        return False
-    if layers in (None, []) or isinstance(targets, str) or module in targets:
-        return True
-    number = re.search(r"\.(\d+)\.", module)
-    if config.get("layers_pattern") and surely:  # It may name one stack of several.
-        return False
-    return bool(number) and int(number[1] if number else 0) in (
-        layers if isinstance(layers, list) else [layers]
-    )
-
-
-def _names(names: str | list[str], module: str) -> bool:
-    if isinstance(names, str):
-        return re.fullmatch(names, module) is not None
-    return any(module == each or module.endswith(f".{each}") for each in names)
-
-
 PREFIX = "base_model.model."
-OUR_METADATA = "trainkit"
+METADATA_KEY = "trainkit"
 ROWS = "token_adapter.trainable_tokens_delta"
 
-# What may follow a module's path in a tensor's name, and our name for that tensor.
+# What may follow a module's path in a tensor's name, and the native name of that tensor.
 _KINDS = {
     "lora_A.weight": "lora_A",
     "lora_B.weight": "lora_B",
@@ -105,7 +48,7 @@ _KINDS = {
         for kind in ("weight", "bias")
     },
 }
-# Each of these is read here, is told by the tensors, or acts in training alone. Any other must be off.
+# Each of these is read here, follows from the tensors, or affects only training. Any other must be off.
 _KNOWN_KEYS = """peft_type peft_version task_type auto_mapping base_model_name_or_path revision r bias
     lora_alpha lora_dropout use_rslora rank_pattern alpha_pattern target_modules exclude_modules
     layers_pattern layers_to_transform fan_in_fan_out modules_to_save trainable_token_indices inference_mode
@@ -113,43 +56,46 @@ _KNOWN_KEYS = """peft_type peft_version task_type auto_mapping base_model_name_o
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
-    # The other ways of starting change the base too.
+    # The other initializations change the base too.
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
 }
 
 
 class PeftAdapter:
+    """A PEFT folder. Opening it rejects the features that go beyond plain LoRA."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._where = folder / ADAPTER_CONFIG_FILE
         self.config = read_json(self._where)
         if not isinstance(self.config, dict):
             raise UserError(f"{self._where}: must hold a JSON object")
-        if lacking := list(self._lacking()):
+        if unsupported := list(self._unsupported()):
             raise UserError(
-                f"{self._where}: trainkit reads plain LoRA adapters, and lacks {', '.join(lacking)}"
+                f"{self._where}: trainkit reads plain LoRA adapters, and lacks {', '.join(unsupported)}"
             )
         self.stored = TensorFiles(folder, ADAPTER_FILES)
 
-    def _lacking(self) -> Iterator[str]:
+    def _unsupported(self) -> Iterator[str]:
         for key, value in ({"peft_type": None} | self.config).items():
             if value not in _CHOICES[key] if key in _CHOICES else value and key not in _KNOWN_KEYS.split():
                 yield f"{key}: {json.dumps(value)[:60]}"
 
     @property
     def names(self) -> list[str]:
-        """After a resize, PEFT also saves the untrained table beside a trained one."""
+        """The stored tensors, less the untrained embedding that PEFT also saves after a resize."""
         return [each for each in self.stored.layouts if ".original_module." not in each]
 
     def check_against_config(self, modules: Collection[str]) -> None:
+        """PEFT goes by the config and trainkit by the tensors, so the two must agree."""
         shapes = {each.removeprefix(PREFIX): self.stored.layouts[each][0] for each in self.names}
         try:
-            fault = next(disagreements(self.config, shapes, modules), None)
+            problem = next(_disagreements(self.config, shapes, modules), None)
         except (TypeError, AttributeError, re.error) as error:
-            fault = repr(error)
-        if fault:
+            problem = repr(error)
+        if problem:
             raise UserError(
-                f"{self.stored.path} does not fit {ADAPTER_CONFIG_FILE}: {fault}; fetch both again"
+                f"{self.stored.path} does not fit {ADAPTER_CONFIG_FILE}: {problem}; fetch both again"
             )
 
     def base_name(self) -> str:
@@ -158,17 +104,20 @@ class PeftAdapter:
             raise UserError(f"{self._where}: base_model_name_or_path is empty; name the base with --base")
         return f"{name}@{revision}" if revision and not Path(name).exists() else name
 
-    def over(
+    def on_base(
         self, base: ModelDescription, base_name: str, base_weights: Callable[[], Weights]
     ) -> tuple[ModelDescription, InMemoryWeights]:
+        """The description and the native weights of this adapter on a given base."""
         if base.lineage is None:
             raise UserError(
                 f"{base_name} is not a Hugging Face model, so it is not the base of {self._folder}"
             )
         try:
-            links = weight_maps(base.lineage.config)
-            parts = self._without_frozen_copies(self._parts(links, base_name), links, base, base_weights)
-            description, tensors = self._translated(base, links, parts, base_name)
+            hf_modules = weight_maps(base.lineage.config)
+            parts = self._without_frozen_copies(
+                self._by_module(hf_modules, base_name), hf_modules, base, base_weights
+            )
+            description, tensors = self._to_native(base, hf_modules, parts, base_name)
             wanted = trainable_meta_tensors(meta_model(description))
         except (ValueError, LookupError, TypeError, AttributeError, re.error) as error:
             raise UserError(f"{self._where} does not fit {self.stored.path.name}: {error!r}") from error
@@ -177,33 +126,37 @@ class PeftAdapter:
                 raise UserError(
                     f"{base_name} is not the base of the adapter {self._folder}: {name} does not fit"
                 )
-        self.check_against_config([each.hf for each in links if not each.hf.endswith(".shared")])
+        self.check_against_config([each.hf for each in hf_modules if not each.hf.endswith(".shared")])
         return description, InMemoryWeights(tensors)
 
-    def _translated(
+    def _to_native(
         self,
         base: ModelDescription,
-        links: list[WeightMap],
+        hf_modules: list[WeightMap],
         parts: dict[str, dict[str, Tensor]],
         base_name: str,
     ) -> tuple[ModelDescription, dict[str, Tensor]]:
         copies = {
-            module for link in links if self._is_copied(link) for module in link.native if module in parts
+            module
+            for weight_map in hf_modules
+            if self._is_copied(weight_map)
+            for module in weight_map.native
+            if module in parts
         }
         architecture = self._architecture(base.architecture, parts, copies)
-        published = {module: link.hf for link in links for module in link.native}
-        ids = self._row_ids(base.architecture, parts, published, copies)
+        hf_names = {module: weight_map.hf for weight_map in hf_modules for module in weight_map.native}
+        ids = self._row_ids(base.architecture, parts, hf_names, copies)
         tensors = {
             f"{tied_with(architecture, module)[0] if kind in ('weight', 'rows') else module}.{kind}": tensor
-            for module, own in parts.items()
-            for kind, tensor in own.items()
+            for module, entry in parts.items()
+            for kind, tensor in entry.items()
         }
-        ours = self._our_metadata()
+        metadata = self._metadata()
         adaptation = AdapterSpec(
             low_ranks={
-                module: LoraRank(rank=len(own["lora_A"]), alpha=self.alpha(published[module]))
-                for module, own in parts.items()
-                if "lora_A" in own
+                module: LoraRank(rank=len(entry["lora_A"]), alpha=self.alpha(hf_names[module]))
+                for module, entry in parts.items()
+                if "lora_A" in entry
             },
             rank_stabilized=bool(self.config.get("use_rslora")),
             trained=[
@@ -212,56 +165,69 @@ class PeftAdapter:
                 if f"{tied_with(architecture, module)[0]}.weight" in tensors or f"{module}.bias" in tensors
             ],
             rows=ids,
-            **ours.get("quantization", {}),
+            **metadata.get("quantization", {}),
         )
-        tables = [
-            len(own["weight"])
-            for module, own in parts.items()
-            if module.endswith(".embeddings") and "weight" in own
+        embedding_sizes = [
+            len(entry["weight"])
+            for module, entry in parts.items()
+            if module.endswith(".embeddings") and "weight" in entry
         ]
-        rows = max([base.codec.sizes[0], *tables, *(own[-1] + 1 for own in ids.values())])
-        adapter = Adapter(adaptation, base_name, ours.get("base_fingerprint"))
-        return replace(self._with_own_files(base, rows), architecture=architecture, adapter=adapter), tensors
+        rows = max([base.codec.sizes[0], *embedding_sizes, *(entry[-1] + 1 for entry in ids.values())])
+        adapter = Adapter(adaptation, base_name, metadata.get("base_fingerprint"))
+        return replace(self._with_side_files(base, rows), architecture=architecture, adapter=adapter), tensors
 
-    def _parts(self, links: list[WeightMap], base_name: str) -> dict[str, dict[str, Tensor]]:
-        """The tensors by native module and kind. Those of a fused layer are divided."""
+    def _by_module(self, hf_modules: list[WeightMap], base_name: str) -> dict[str, dict[str, Tensor]]:
+        """The tensors by native module and kind. Those of a fused layer are split."""
         # An adapter made on a model without its head lacks the first part of each path.
-        by_path = {link.hf.partition(".")[2]: link for link in links} | {each.hf: each for each in links}
+        by_path = {weight_map.hf.partition(".")[2]: weight_map for weight_map in hf_modules} | {
+            each.hf: each for each in hf_modules
+        }
         parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name in self.names:
-            ending = next((each for each in _KINDS if name.endswith(f".{each}")), "")
-            link = by_path.get(name.removeprefix(PREFIX).removesuffix(f".{ending}"))
-            if link is None or not ending or (link.hf.endswith(".shared") and "lora" in ending):
+            suffix = next((each for each in _KINDS if name.endswith(f".{each}")), "")
+            weight_map = by_path.get(name.removeprefix(PREFIX).removesuffix(f".{suffix}"))
+            if weight_map is None or not suffix or (weight_map.hf.endswith(".shared") and "lora" in suffix):
                 raise UserError(
                     f"{base_name} is not the base of the adapter {self._folder}: it has no place for {name}"
                 )
-            kind, tensor = _KINDS[ending], self.stored.mapped(name)
-            tensor = tensor.T if link.transposed and kind == "weight" else tensor
-            shares = [tensor] * len(link.native) if kind == "lora_A" else tensor.chunk(len(link.native))
-            for module, share in zip(link.native, shares, strict=True):
-                parts[module][kind] = share.clone(memory_format=torch.contiguous_format)
+            kind, tensor = _KINDS[suffix], self.stored.mapped(name)
+            tensor = tensor.T if weight_map.transposed and kind == "weight" else tensor
+            chunks = (
+                [tensor] * len(weight_map.native)
+                if kind == "lora_A"
+                else tensor.chunk(len(weight_map.native))
+            )
+            for module, chunk in zip(weight_map.native, chunks, strict=True):
+                parts[module][kind] = chunk.clone(memory_format=torch.contiguous_format)
         return dict(parts)
 
     def _without_frozen_copies(
         self,
         parts: dict[str, dict[str, Tensor]],
-        links: list[WeightMap],
+        hf_modules: list[WeightMap],
         base: ModelDescription,
         base_weights: Callable[[], Weights],
     ) -> dict[str, dict[str, Tensor]]:
-        """PEFT saves the tables under an adapter in case they were resized. Mostly they are the base's."""
+        """Drops the unchanged embeddings, which PEFT saves in case they were resized."""
         named = tuple(self.config.get("modules_to_save") or ())
-        for module in (each for link in links if not link.hf.endswith(named) for each in link.native):
+        for module in (
+            each
+            for weight_map in hf_modules
+            if not weight_map.hf.endswith(named)
+            for each in weight_map.native
+        ):
             if (weight := parts.get(module, {}).get("weight")) is not None:
                 original = base_weights().read(f"{tied_with(base.architecture, module)[0]}.weight")
                 if weight.float().equal(original.float()):
                     del parts[module]["weight"]
-        return {module: own for module, own in parts.items() if own}
+        return {module: tensors for module, tensors in parts.items() if tensors}
 
-    def _is_copied(self, link: WeightMap) -> bool:
+    def _is_copied(self, weight_map: WeightMap) -> bool:
         """PEFT trains a copy of each of `modules_to_save`, which is no longer tied to anything."""
         names = self.config.get("modules_to_save") or []
-        return any(link.hf.endswith(name) for name in names) and not self.config.get("ensure_weight_tying")
+        return any(weight_map.hf.endswith(name) for name in names) and not self.config.get(
+            "ensure_weight_tying"
+        )
 
     def _architecture(
         self, base: ModelSpec, parts: dict[str, dict[str, Tensor]], copies: set[str]
@@ -276,32 +242,34 @@ class PeftAdapter:
         self,
         base: ModelSpec,
         parts: dict[str, dict[str, Tensor]],
-        published: dict[str, str],
+        hf_names: dict[str, str],
         copies: set[str],
     ) -> dict[str, list[int]]:
-        """Sorts the rows in `parts` by id, and gives them to the modules that are tied to theirs."""
+        """The ids of the trained token rows. Sorts the rows in `parts`, and shares them with tied modules."""
         listed, ids = self.config.get("trainable_token_indices"), {}
-        for module in [module for module, own in parts.items() if "rows" in own and module not in ids]:
+        for module in [
+            module for module, token_ids in parts.items() if "rows" in token_ids and module not in ids
+        ]:
             named = listed.items() if isinstance(listed, dict) else [("", listed)]
-            own = next((each for name, each in named if published[module].endswith(name)), None)
-            if own is None or module in ids:
+            token_ids = next((each for name, each in named if hf_names[module].endswith(name)), None)
+            if token_ids is None or module in ids:
                 continue
-            rows = parts[module]["rows"][torch.tensor(own).argsort()]
+            rows = parts[module]["rows"][torch.tensor(token_ids).argsort()]
             for each in set(tied_with(base, module)) - copies:
-                ids[each], parts.setdefault(each, {})["rows"] = sorted(own), rows
+                ids[each], parts.setdefault(each, {})["rows"] = sorted(token_ids), rows
         return ids
 
-    def alpha(self, published: str) -> float:
-        return float(by_pattern(self.config, "alpha_pattern", published, self.config.get("lora_alpha", 8)))
+    def alpha(self, module: str) -> float:
+        return float(_by_pattern(self.config, "alpha_pattern", module, self.config.get("lora_alpha", 8)))
 
-    def _our_metadata(self) -> dict[str, Any]:
+    def _metadata(self) -> dict[str, Any]:
         if self.stored.path.suffix != ".safetensors":
             return {}
         with safe_open(self.stored.path, framework="pt") as file:
-            return json.loads((file.metadata() or {}).get(OUR_METADATA, "{}"))
+            return json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
 
-    def _with_own_files(self, base: ModelDescription, rows: int) -> ModelDescription:
-        """A tokenizer or generation settings beside the adapter take the place of the base's."""
+    def _with_side_files(self, base: ModelDescription, rows: int) -> ModelDescription:
+        """The base's description, with any tokenizer or generation settings from the adapter's folder."""
         codec, lineage, inference = base.codec, base.lineage, base.inference
         assert isinstance(codec, HFCodec) and lineage
         tokenizer, framing = codec.tokenizer, codec.framing
@@ -314,3 +282,58 @@ class PeftAdapter:
             inference = InferenceConfig.model_validate(generation.inference)
         codec = HFCodec.of(tokenizer, rows, framing, translates=codec.translates)
         return replace(base, codec=codec, lineage=lineage, inference=inference)
+
+
+def _disagreements(
+    config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], modules: Collection[str]
+) -> Iterator[str]:
+    """How the tensors' `shapes` contradict the config. `modules` are the base's that PEFT could adapt."""
+    ranks = {match[1]: shape[0] for name, shape in shapes.items() if (match := _DOWN.fullmatch(name))}
+    saved = config.get("modules_to_save") or []
+    for module, rank in ranks.items():
+        if not _is_target(config, module):
+            yield f"it has an adapter for {module}, which target_modules leaves out"
+        elif rank != (stated := _by_pattern(config, "rank_pattern", module, config.get("r", 8))):
+            yield f"{module} has the rank {rank}, not {stated}"
+    # An adapter that was made on a model without its head lacks the first part of each path.
+    is_headless = not ranks.keys() & set(modules)
+    for module in (each.partition(".")[2] if is_headless else each for each in modules):
+        if _matches(saved, module) and not any(name.startswith(f"{module}.") for name in shapes):
+            yield f"it lacks {module}, which modules_to_save names"
+        elif (
+            module not in ranks and _is_target(config, module, surely=True) and not _is_within(module, saved)
+        ):
+            yield f"it lacks an adapter for {module}, which target_modules names"
+
+
+def _by_pattern(config: Mapping[str, Any], key: str, module: str, default: Any) -> Any:
+    """A module's value in `rank_pattern` or `alpha_pattern`."""
+    patterns = (config.get(key) or {}).items()
+    return next((value for each, value in patterns if re.fullmatch(rf"(.*\.)?({each})", module)), default)
+
+
+def _is_within(module: str, names: list[str]) -> bool:
+    return any(f".{name}." in f".{module}." for name in names)
+
+
+def _is_target(config: Mapping[str, Any], module: str, *, surely: bool = False) -> bool:
+    """Whether the config may target a module or, with `surely`, is certain to."""
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if targets in (None, "all-linear"):  # PEFT works these out from the model's classes.
+        return not surely
+    if not _matches(targets, module) or _matches(config.get("exclude_modules") or [], module):
+        return False
+    if layers in (None, []) or isinstance(targets, str) or module in targets:
+        return True
+    number = re.search(r"\.(\d+)\.", module)
+    if config.get("layers_pattern") and surely:  # It may name one stack of several.
+        return False
+    return bool(number) and int(number[1] if number else 0) in (
+        layers if isinstance(layers, list) else [layers]
+    )
+
+
+def _matches(names: str | list[str], module: str) -> bool:
+    if isinstance(names, str):
+        return re.fullmatch(names, module) is not None
+    return any(module == each or module.endswith(f".{each}") for each in names)

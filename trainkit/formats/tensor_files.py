@@ -1,4 +1,7 @@
-"""Reads tensors from a folder's weight files, and streams them into a safetensors file."""
+"""Reads tensors from a folder's weight files, and streams them into a safetensors file.
+
+The writers are written by hand because the library's needs every tensor in memory at once.
+"""
 
 import json
 import logging
@@ -18,9 +21,6 @@ from trainkit.storage import start_saving
 
 logger = logging.getLogger(__name__)
 
-# Writes a safetensors file from a stream of tensors. The library's own writer needs them all at once.
-
-
 TYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -33,66 +33,18 @@ TYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_HEADER_BYTES_A_TENSOR = 192
+_HEADER_BYTES_PER_TENSOR = 192
 
-
-def write_streamed(
-    path: Path,
-    meta_tensors: Mapping[str, Tensor],
-    tensors: Iterable[Tensor],
-    metadata: Mapping[str, str] | None = None,
-) -> None:
-    """`meta_tensors` give the names, shapes and types of `tensors`, in their order."""
-    with path.open("wb") as file:
-        file.write(_header(meta_tensors, metadata))
-        for outline, tensor in zip(meta_tensors.values(), tensors, strict=True):
-            assert (tensor.shape, tensor.dtype) == (outline.shape, outline.dtype)
-            start_saving(file, file.write(_bytes_of(tensor)))
-
-
-def write_with_late_header(path: Path, tensors: Iterable[tuple[str, Tensor]], most_tensors: int) -> None:
-    """For tensors whose shapes are not known ahead. The header is filled in last, in room that is left."""
-    room, meta_tensors, ragged = _HEADER_BYTES_A_TENSOR * (most_tensors + 1), {}, {}
-    with path.open("wb") as file:
-        file.seek(8 + room)
-        for name, tensor in tensors:
-            if tensor.nbytes % 8:
-                ragged[name] = tensor
-                continue
-            meta_tensors[name] = tensor.to("meta")
-            file.write(_bytes_of(tensor))
-        # These would put all after them out of alignment, so they come last, and the widest first.
-        for name in sorted(ragged, key=lambda name: -ragged[name].element_size()):
-            meta_tensors[name] = ragged[name]
-            file.write(_bytes_of(ragged[name]))
-        header = _header(meta_tensors, {"format": "pt"}, room)
-        assert len(header) == 8 + room
-        file.seek(0)
-        file.write(header)
-
-
-def _header(meta_tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None, room: int = 0) -> bytes:
-    header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
-    offset = 0
-    for name, outline in meta_tensors.items():
-        span = [offset, offset := offset + outline.nbytes]
-        header[name] = {"dtype": TYPE_NAMES[outline.dtype], "shape": outline.shape, "data_offsets": span}
-    text = json.dumps(header, separators=(",", ":")).encode().ljust(room)
-    text += b" " * (-len(text) % 8)  # The data that follows must be aligned.
-    return len(text).to_bytes(8, "little") + text
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.flatten().view(torch.uint8).numpy().data
-
-
-_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_TRAINABLE_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Pages that were read count as resident until their mapping goes, but each new mapping costs an unpickling.
 _MOST_MAPPED_BYTES = 64 * 2**20
 
 
 class TensorFiles:
-    """`layouts` has each tensor's shape and type. A type that trainkit cannot train is None."""
+    """Lazy access to a folder's safetensors or pickled weights, sharded or not.
+
+    `layouts` has each tensor's shape and dtype. A dtype that trainkit cannot train is None.
+    """
 
     def __init__(self, folder: Path, file_names: Sequence[str] = WEIGHT_FILES) -> None:
         self.path = _entry_file(folder, file_names)
@@ -103,17 +55,69 @@ class TensorFiles:
                 check_header(path)
                 file = _SafeFile(path) if path.suffix == ".safetensors" else _PickledFile(path)
                 layouts = file.layouts()
-            if twice := next((name for name in layouts if name in self._files), None):
-                other = self._files[twice].path.name
-                raise UserError(f"{path}: {twice} is also in {other}; the shards are not of one model")
+            if duplicate := next((name for name in layouts if name in self._files), None):
+                other = self._files[duplicate].path.name
+                raise UserError(f"{path}: {duplicate} is also in {other}; the shards are not of one model")
             self.layouts |= layouts
             self._files |= dict.fromkeys(layouts, file)
 
     def mapped(self, name: str) -> Tensor:
-        """It may be a view of its file, and then keeps that mapped. Copy what has to last."""
+        """A tensor that may be a view of its file, and then keeps it mapped. Copy what has to last."""
         file = self._files[name]
         with _reading(file.path):
             return file.mapped(name)
+
+
+def write_streamed(
+    path: Path,
+    meta_tensors: Mapping[str, Tensor],
+    tensors: Iterable[Tensor],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes `tensors` one at a time. `meta_tensors` give their names, shapes and dtypes, in order."""
+    with path.open("wb") as file:
+        file.write(_header(meta_tensors, metadata))
+        for meta, tensor in zip(meta_tensors.values(), tensors, strict=True):
+            assert (tensor.shape, tensor.dtype) == (meta.shape, meta.dtype)
+            start_saving(file, file.write(_bytes_of(tensor)))
+
+
+def write_with_late_header(path: Path, tensors: Iterable[tuple[str, Tensor]], max_tensors: int) -> None:
+    """Streams tensors whose shapes are not known ahead, and then fills in a reserved header."""
+    reserved, meta_tensors, unaligned = _HEADER_BYTES_PER_TENSOR * (max_tensors + 1), {}, {}
+    with path.open("wb") as file:
+        file.seek(8 + reserved)
+        for name, tensor in tensors:
+            if tensor.nbytes % 8:
+                unaligned[name] = tensor
+                continue
+            meta_tensors[name] = tensor.to("meta")
+            file.write(_bytes_of(tensor))
+        # These would put all after them out of alignment, so they come last, and the widest first.
+        for name in sorted(unaligned, key=lambda name: -unaligned[name].element_size()):
+            meta_tensors[name] = unaligned[name]
+            file.write(_bytes_of(unaligned[name]))
+        header = _header(meta_tensors, {"format": "pt"}, reserved)
+        assert len(header) == 8 + reserved
+        file.seek(0)
+        file.write(header)
+
+
+def _header(
+    meta_tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None, reserved: int = 0
+) -> bytes:
+    header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    offset = 0
+    for name, meta in meta_tensors.items():
+        span = [offset, offset := offset + meta.nbytes]
+        header[name] = {"dtype": TYPE_NAMES[meta.dtype], "shape": meta.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode().ljust(reserved)
+    text += b" " * (-len(text) % 8)  # The data that follows must be aligned.
+    return len(text).to_bytes(8, "little") + text
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data
 
 
 class _SafeFile:
@@ -124,7 +128,8 @@ class _SafeFile:
         with safe_open(self.path, framework="pt") as file:
             parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
             return {
-                name: (tuple(each.get_shape()), _TYPES.get(each.get_dtype())) for name, each in parts.items()
+                name: (tuple(each.get_shape()), _TRAINABLE_DTYPES.get(each.get_dtype()))
+                for name, each in parts.items()
             }
 
     def mapped(self, name: str) -> Tensor:
@@ -135,14 +140,14 @@ class _SafeFile:
 class _PickledFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # torch's format from before version 1.6 is no archive, and can only be read whole.
+        # torch's format from before version 1.6 is no archive, and cannot be memory-mapped.
         self._can_map = zipfile.is_zipfile(path)
         self._tensors = self._load()
         self._bytes_read = 0
 
     def layouts(self) -> dict[str, tuple[tuple[int, ...], torch.dtype | None]]:
         return {
-            name: (tuple(each.shape), each.dtype if each.dtype in _TYPES.values() else None)
+            name: (tuple(each.shape), each.dtype if each.dtype in _TRAINABLE_DTYPES.values() else None)
             for name, each in self._tensors.items()
         }
 

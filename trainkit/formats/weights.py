@@ -1,4 +1,4 @@
-"""A model's weights by their native names, read one tensor at a time, and views that derive others."""
+"""`Weights`, which reads a model's tensors one at a time by native name, and the views built on it."""
 
 import hashlib
 from collections.abc import Mapping
@@ -26,22 +26,22 @@ WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter.safetensors"
 class Weights(Protocol):
     @property
     def meta_tensors(self) -> Mapping[str, Tensor]:
-        """Each tensor's shape and type, on the meta device. A tied one has its first name alone."""
+        """Each tensor's shape and dtype, on the meta device. A tied one appears under its first name."""
 
     def read(self, name: str) -> Tensor: ...
 
 
 @runtime_checkable
-class HasCodes(Protocol):
+class HasPackedWeights(Protocol):
     def packed(self, name: str, device: torch.device) -> QuantizedWeight | None:
-        """A weight as it is stored, if that is quantized. `read` gives it unpacked."""
+        """The weight as it is stored, if that is quantized. `read` dequantizes it."""
 
 
 def held_weight(
     weights: Weights, name: str, adaptation: AdapterSpec, device: torch.device
 ) -> Tensor | QuantizedWeight:
-    """A frozen weight as it stays in memory: packed, if it is stored so or the adaptation says so."""
-    stored = weights.packed(name, device) if isinstance(weights, HasCodes) else None
+    """A frozen weight as it stays in memory: packed if it is stored so, or if the adapter asks for that."""
+    stored = weights.packed(name, device) if isinstance(weights, HasPackedWeights) else None
     return stored or frozen_weight(name, weights.read(name), adaptation, device)
 
 
@@ -64,11 +64,11 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def fingerprint(weights: Weights) -> str:
-    """Of names, types and values, so it holds however they are spread over files."""
+    """A hash of names, dtypes and values, which does not depend on how they are sharded."""
     digest = hashlib.sha256()
     for name in sorted(weights.meta_tensors):
-        # Devices may round differently as they unpack.
-        packed = weights.packed(name, torch.device("cpu")) if isinstance(weights, HasCodes) else None
+        # Devices may round differently as they dequantize.
+        packed = weights.packed(name, torch.device("cpu")) if isinstance(weights, HasPackedWeights) else None
         tensor = packed.values if packed else weights.read(name)
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
@@ -76,7 +76,7 @@ def fingerprint(weights: Weights) -> str:
 
 
 class NativeWeights:
-    """Those of a model folder. A missing, surplus or misshapen tensor is an error."""
+    """The weights of a native model folder. A missing, surplus or misshapen tensor is an error."""
 
     def __init__(self, folder: Path, description: ModelDescription) -> None:
         self._path = path = folder / weights_file(description)
@@ -84,19 +84,19 @@ class NativeWeights:
         try:
             check_header(path)
             with safe_open(path, framework="pt") as file:
-                if odd := sorted(set(file.keys()) ^ set(wanted)):
-                    how = "lacks" if odd[0] in wanted else "has a surplus"
-                    raise UserError(f"{path} does not fit config.json: it {how} tensor {odd[0]}")
+                if mismatched := sorted(set(file.keys()) ^ set(wanted)):
+                    how = "lacks" if mismatched[0] in wanted else "has a surplus"
+                    raise UserError(f"{path} does not fit config.json: it {how} tensor {mismatched[0]}")
                 self.meta_tensors = {name: file.get_tensor(name).to("meta") for name in wanted}
         except (OSError, SafetensorError) as error:
             raise UserError(f"{path}: cannot read these weights: {error}; copy the file again") from error
-        for name, outline in self.meta_tensors.items():
-            if outline.shape != wanted[name].shape:
-                shapes = f"{name} is {list(outline.shape)}, not {list(wanted[name].shape)}"
+        for name, meta in self.meta_tensors.items():
+            if meta.shape != wanted[name].shape:
+                shapes = f"{name} is {list(meta.shape)}, not {list(wanted[name].shape)}"
                 raise UserError(f"{path} does not fit config.json and vocab.json: {shapes}")
 
     def read(self, name: str) -> Tensor:
-        # Opened anew, as pages that were read count as resident for as long as the file is mapped.
+        # Reopened each time, as pages that were read count as resident for as long as the file is mapped.
         with safe_open(self._path, framework="pt") as file:
             return file.get_tensor(name).clone()
 
@@ -126,33 +126,29 @@ class ResizedWeights:
         self._weights = weights
         self._architecture = architecture
         self.meta_tensors: dict[str, Tensor] = {}
-        for name, outline in NativeModel(wanted.architecture, *wanted.codec.sizes).named_parameters():
+        for name, meta in NativeModel(wanted.architecture, *wanted.codec.sizes).named_parameters():
             stored = weights.meta_tensors.get(canonical_name(architecture, name))
             grows = name.startswith("generator.") or name.endswith(".embeddings.weight")
-            rows = stored is not None and (
-                len(stored) <= len(outline) if grows else len(stored) == len(outline)
-            )
-            if stored is None or not rows or stored.shape[1:] != outline.shape[1:]:
-                raise UserError(
-                    f"the base model does not fit: it has no {name} of shape {list(outline.shape)}"
-                )
-            self.meta_tensors[name] = outline.detach().to(stored.dtype)
+            fits = stored is not None and (len(stored) <= len(meta) if grows else len(stored) == len(meta))
+            if stored is None or not fits or stored.shape[1:] != meta.shape[1:]:
+                raise UserError(f"the base model does not fit: it has no {name} of shape {list(meta.shape)}")
+            self.meta_tensors[name] = meta.detach().to(stored.dtype)
 
     def packed(self, name: str, device: torch.device) -> QuantizedWeight | None:
-        packed = self._weights.packed(name, device) if isinstance(self._weights, HasCodes) else None
+        packed = self._weights.packed(name, device) if isinstance(self._weights, HasPackedWeights) else None
         return packed if packed and packed.shape == self.meta_tensors[name].shape else None
 
     def read(self, name: str) -> Tensor:
         stored = self._weights.read(canonical_name(self._architecture, name))
         if not (missing := len(self.meta_tensors[name]) - len(stored)):
             return stored
-        # In fp64, so that the number of threads does not show; in parts, to keep that copy small.
+        # In fp64, so that the number of threads does not matter; in chunks, to keep that copy small.
         mean = torch.stack([part.double().sum(0) for part in stored.split(4096)]).sum(0) / len(stored)
         return torch.cat([stored, mean.to(stored.dtype).expand(missing, *stored.shape[1:])])
 
 
 class MergedLoraWeights:
-    """A base with an adapter folded in. What the adapter changes comes in fp32."""
+    """A base's weights with a LoRA adapter merged in, in fp32."""
 
     def __init__(
         self, base: Weights, adapter: Weights, description: ModelDescription, *, quantizes: bool

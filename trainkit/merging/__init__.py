@@ -1,1 +1,1 @@
-"""Turns several models into one."""
+"""Model merging, with mergekit's methods and recipes."""

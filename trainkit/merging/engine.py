@@ -1,4 +1,4 @@
-"""Writes a plan's model. While one tensor is merged, the next is read and the last is written."""
+"""Computes and writes a plan's model. While one tensor is merged, the next is read and the last written."""
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -32,39 +32,84 @@ from trainkit.seeds import derive_seed
 from trainkit.storage import write_json
 from trainkit.tokenization.vocabulary import Vocabulary, filler
 
-# Computes a plan's tensors in order. While one is merged, the next is read and the last is written.
-
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def merged_tensors(plan: Plan, device: torch.device) -> Generator[Tensor]:
-    with closing(_ahead(partial(_read, plan), plan.entries)) as read:
-        yield from _ahead(partial(_merge, plan, device), read)
+class Output:
+    """A planned merge, ready to be written. The constructor checks that its config can be built."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.is_hf = isinstance(plan.first.metadata, HFFiles)
+        self.nbytes = sum(each.nbytes for each in plan.meta_tensors.values())
+        self._metadata: dict[str, Any] | ModelDescription = (
+            merged_config(plan) if self.is_hf else _description(plan)
+        )
+
+    def write(self, folder: Path, device: torch.device) -> None:
+        plan = self.plan
+        with (
+            progress_bar("Merging", self.nbytes) as advance,
+            closing(_merged_tensors(plan, device)) as tensors,
+        ):
+            if self.is_hf:
+                write_shards(folder, plan.meta_tensors, _with_progress(tensors, advance))
+            else:
+                write_streamed(folder / WEIGHTS_FILE, plan.meta_tensors, _with_progress(tensors, advance))
+        pinned = plan.request.renamed(lambda name: _relative_name(folder, plan.inputs.named[name].name))
+        (folder / MERGE_FILE).write_bytes(pinned.text().encode())
+        if isinstance(self._metadata, ModelDescription):
+            self._metadata.write(folder)
+            self._update_tokenizer(folder)
+            return
+        assert isinstance(plan.vocabulary.donor.metadata, HFFiles)
+        plan.vocabulary.donor.metadata.write_side_files(folder)
+        self._update_tokenizer(folder)
+        side_files.add_end_ids(folder, self._metadata, _end_ids(plan, "src"))
+        write_json(folder / CONFIG_FILE, self._metadata)
+
+    def _update_tokenizer(self, folder: Path) -> None:
+        plan, vocabulary = self.plan, self.plan.vocabulary
+        is_native = isinstance(self._metadata, ModelDescription) and not isinstance(
+            self._metadata.codec, HFCodec
+        )
+        if vocabulary.added and not is_native:
+            specials = {token for each in plan.inputs.named.values() for token in each.tokenizer.specials}
+            named = plan.request.recipe.tokens.tokens if plan.request.recipe.tokens else ()
+            pieces = vocabulary.pieces(plan.inputs.named.values(), named)
+            side_files.add_tokens(folder, vocabulary.added, specials, pieces)
+        if plan.chat_template and plan.chat_template != vocabulary.donor.tokenizer.chat_template:
+            side_files.set_template(folder, plan.chat_template)
 
 
-def _ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
-    """Like `map`, but a thread works on the next result while this one is used."""
+def _merged_tensors(plan: Plan, device: torch.device) -> Generator[Tensor]:
+    """The plan's tensors, in order."""
+    with closing(_prefetch(partial(_read, plan), plan.entries)) as read:
+        yield from _prefetch(partial(_merge, plan, device), read)
+
+
+def _prefetch(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
+    """Like `map`, but a thread computes the next result while this one is used."""
     results = map(function, items)
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(lambda: list(islice(results, 1)))
-        while ready := coming.result():
-            coming = thread.submit(lambda: list(islice(results, 1)))
+        future = thread.submit(lambda: list(islice(results, 1)))
+        while ready := future.result():
+            future = thread.submit(lambda: list(islice(results, 1)))
             # Taken out of its list, so that nothing here keeps a large tensor alive.
             yield ready.pop()
 
 
 def _read(plan: Plan, entry: Entry) -> tuple[Entry, list[Tensor]]:
-    tensors = [each.source.read(each.name) for each in entry.ingredients]
-    for each, tensor in zip(entry.ingredients, tensors, strict=True):
+    tensors = [each.source.read(each.name) for each in entry.input_tensors]
+    for each, tensor in zip(entry.input_tensors, tensors, strict=True):
         if not is_finite(tensor):
             hint = "if its training diverged, name an earlier step"
             raise UserError(f"{each.source.label}: {each.name} holds NaN or infinity; {hint}")
     if entry.side:
-        tables = [(each.source, tensor) for each, tensor in zip(entry.ingredients, tensors, strict=True)]
+        pairs = [(each.source, tensor) for each, tensor in zip(entry.input_tensors, tensors, strict=True)]
         base = entry.base.source if entry.base else plan.inputs.base
-        tensors = plan.vocabulary.aligned(entry.name, entry.side, tables, base)
+        tensors = plan.vocabulary.aligned(entry.name, entry.side, pairs, base)
     return entry, tensors
 
 
@@ -74,7 +119,7 @@ def _merge(plan: Plan, device: torch.device, read: tuple[Entry, list[Tensor]]) -
     if entry.values is None:
         result = tensors[0].to(dtype).contiguous()
     else:
-        seeds = [derive_seed(seed, "merge", place, entry.name) for place in range(count)]
+        seeds = [derive_seed(seed, "merge", index, entry.name) for index in range(count)]
         operands = Operands(tensors[:count], tensors[count] if entry.base else None, seeds, dtype, device)
         try:
             result = plan.method(operands, entry.values)
@@ -88,74 +133,29 @@ def _merge(plan: Plan, device: torch.device, read: tuple[Entry, list[Tensor]]) -
     return result
 
 
-class Output:
-    """Making one checks that the plan's model can be described."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.is_hf = isinstance(plan.first.form, HFFiles)
-        self.nbytes = sum(each.nbytes for each in plan.meta_tensors.values())
-        self._form: dict[str, Any] | ModelDescription = (
-            merged_config(plan) if self.is_hf else _description(plan)
-        )
-
-    def write(self, folder: Path, device: torch.device) -> None:
-        plan = self.plan
-        with (
-            progress_bar("Merging", self.nbytes) as advance,
-            closing(merged_tensors(plan, device)) as tensors,
-        ):
-            if self.is_hf:
-                write_shards(folder, plan.meta_tensors, _counted(tensors, advance))
-            else:
-                write_streamed(folder / WEIGHTS_FILE, plan.meta_tensors, _counted(tensors, advance))
-        pinned = plan.request.renamed(lambda name: _from(folder, plan.inputs.named[name].name))
-        (folder / MERGE_FILE).write_bytes(pinned.text().encode())
-        if isinstance(self._form, ModelDescription):
-            self._form.write(folder)
-            self._amend_tokenizer(folder)
-            return
-        assert isinstance(plan.vocabulary.donor.form, HFFiles)
-        plan.vocabulary.donor.form.write_side_files(folder)
-        self._amend_tokenizer(folder)
-        side_files.add_end_ids(folder, self._form, _end_ids(plan, "src"))
-        write_json(folder / CONFIG_FILE, self._form)
-
-    def _amend_tokenizer(self, folder: Path) -> None:
-        plan, vocabulary = self.plan, self.plan.vocabulary
-        is_own = isinstance(self._form, ModelDescription) and not isinstance(self._form.codec, HFCodec)
-        if vocabulary.added and not is_own:
-            specials = {token for each in plan.inputs.named.values() for token in each.language.specials}
-            named = plan.request.recipe.tokens.tokens if plan.request.recipe.tokens else ()
-            pieces = vocabulary.pieces(plan.inputs.named.values(), named)
-            side_files.add_tokens(folder, vocabulary.added, specials, pieces)
-        if plan.chat_template and plan.chat_template != vocabulary.donor.language.chat_template:
-            side_files.set_template(folder, plan.chat_template)
-
-
-def _from(folder: Path, name: str) -> str:
-    """A merge file's paths start at its own folder, so it need not tell where on the machine that is."""
+def _relative_name(folder: Path, name: str) -> str:
+    """A model's name relative to `folder`, so that the saved merge file holds no absolute path."""
     parts = split_adapter(name)
     return "+".join(os.path.relpath(each, folder) if Path(each).is_absolute() else each for each in parts)
 
 
-def _counted(tensors: Iterator[Tensor], advance: Callable[[int], None]) -> Iterator[Tensor]:
+def _with_progress(tensors: Iterator[Tensor], advance: Callable[[int], None]) -> Iterator[Tensor]:
     for tensor in tensors:
         advance(tensor.nbytes)
         yield tensor
 
 
 def _end_ids(plan: Plan, side: str) -> list[int]:
-    """A merged model may end its text as any of its parents does."""
+    """The EOS ids of all the inputs, since the merged model may end its text as any of them does."""
     tokens = plan.vocabulary.tokens[side]
     ends = dict.fromkeys(
-        token for each in (plan.vocabulary.donor, *plan.merged) for token in each.language.ends
+        token for each in (plan.vocabulary.donor, *plan.merged) for token in each.tokenizer.ends
     )
     return [tokens.index(each) for each in ends if each in tokens]
 
 
 def _description(plan: Plan) -> ModelDescription:
-    first, names = plan.first.form, plan.meta_tensors
+    first, names = plan.first.metadata, plan.meta_tensors
     assert isinstance(first, ModelDescription)
     stacks, origins = first.architecture.stacks, layer_origins(plan)
     changes: dict[str, Any] = {
@@ -168,20 +168,21 @@ def _description(plan: Plan) -> ModelDescription:
     description = replace(first, architecture=architecture, codec=_codec(plan), step=0)
     wanted = {name: each.shape for name, each in meta_model(description).named_parameters()}
     found = {name: each.shape for name, each in names.items()}
-    if odd := next((name for name in wanted | found if wanted.get(name) != found.get(name)), None):
-        raise UserError(
-            f"the merged {odd} would not fit the settings of {plan.first.label}, which the output takes"
-        )
+    if mismatched := next((name for name in wanted | found if wanted.get(name) != found.get(name)), None):
+        problem = f"the merged {mismatched} would not fit the settings of {plan.first.label}"
+        raise UserError(f"{problem}, which the output takes")
     return description
 
 
 def _codec(plan: Plan) -> TextCodec:
-    donor, tokens = plan.vocabulary.donor.form, plan.vocabulary.tokens
+    donor, tokens = plan.vocabulary.donor.metadata, plan.vocabulary.tokens
     assert isinstance(donor, ModelDescription)
     codec, vocabularies = donor.codec, {}
-    for side, own in codec.vocabularies.items():
+    for side, vocabulary in codec.vocabularies.items():
         named = [filler(index) if each is None else each for index, each in enumerate(tokens[side])]
-        vocabularies[side] = Vocabulary(named, None if own.unknown_id is None else own.tokens[own.unknown_id])
+        vocabularies[side] = Vocabulary(
+            named, None if vocabulary.unknown_id is None else vocabulary.tokens[vocabulary.unknown_id]
+        )
     if isinstance(codec, HFCodec):
         stop_ids = tuple(dict.fromkeys([*codec.framing.stop_ids, *_end_ids(plan, codec.output_side)]))
         codec = replace(codec, framing=replace(codec.framing, stop_ids=stop_ids))

@@ -1,4 +1,4 @@
-"""Turns the difference between a model and its base into an adapter."""
+"""Extracts a LoRA adapter from the difference between a model and its base."""
 
 import logging
 from collections.abc import Iterator
@@ -21,27 +21,30 @@ from trainkit.specs.modules import GENERATOR, modules_of, with_ties
 
 logger = logging.getLogger(__name__)
 
-# Beyond this width, a full decomposition takes minutes a matrix.
+# Beyond this width, an exact SVD takes minutes a matrix, so a randomized one is used.
 _EXACT_WIDTH = 1024
-_SPARE_DIRECTIONS, _POWER_ITERATIONS = 32, 6
+_OVERSAMPLING, _POWER_ITERATIONS = 32, 6
 
 
 @dataclass(frozen=True)
 class Extraction:
-    """`kept` is the share of the linear layers' squared difference that the low ranks hold."""
+    """An extracted adapter. `kept` is the fraction of the linear layers' squared difference that it holds."""
 
     adapter: StoredModel
     kept: float
 
 
 def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.device) -> Extraction:
-    """Linear layers get the nearest difference of that rank. Biases and other modules are kept whole."""
+    """Approximates each linear layer's difference by truncated SVD.
+
+    Biases and other modules are kept in full.
+    """
     _check_pair(model, base)
     description, tuned, frozen = model.description.folded, model.weights(), base.native_weights()
     before = ResizedWeights(frozen, base.description.architecture, description)
     kinds = modules_of(description.architecture)
     tensors: dict[str, Tensor] = {}
-    low_ranks, whole, biased, energy, kept = {}, set(), set(), 0.0, 0.0
+    low_ranks, in_full, biased, energy, kept = {}, set(), set(), 0.0, 0.0
     for name, delta in _differences(tuned, before):
         module, _, kind = name.rpartition(".")
         is_linear = kinds.get(module) == "linear" and module != GENERATOR
@@ -50,7 +53,7 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
         if is_linear and kind == "bias":
             biased.add(module)
         elif not is_linear:
-            whole.add(module)
+            in_full.add(module)
         else:
             up, down, values = _factors(delta.to(device), rank, name)
             tensors |= {f"{module}.lora_A": down, f"{module}.lora_B": up}
@@ -58,25 +61,27 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
             energy, kept = energy + float(delta.square().sum()), kept + float(values.square().sum())
     if not low_ranks:
         raise UserError(f"no linear layer of {model.name} differs from {base.name}, so there is no adapter")
-    whole = with_ties(description.architecture, whole)
+    in_full = with_ties(description.architecture, in_full)
     tensors |= {
-        name: tuned.read(name).float() for name in tuned.meta_tensors if name.rpartition(".")[0] in whole
+        name: tuned.read(name).float() for name in tuned.meta_tensors if name.rpartition(".")[0] in in_full
     }
     tensors |= {f"{module}.bias": tuned.read(f"{module}.bias").float() for module in biased}
-    # PEFT can hold a bias alone, and our own folder only all of a module.
+    # PEFT can hold a bias alone, and a native folder only a complete module.
     if not base.is_hf:
         tensors |= {f"{module}.weight": before.read(f"{module}.weight").float() for module in biased}
-    adaptation = AdapterSpec(low_ranks=low_ranks, trained=[each for each in kinds if each in whole | biased])
+    adaptation = AdapterSpec(
+        low_ranks=low_ranks, trained=[each for each in kinds if each in in_full | biased]
+    )
     description = replace(description, adapter=Adapter(adaptation, base.name, fingerprint(frozen)), step=0)
     adapter = StoredModel(model.name, model.folder, description, lambda: InMemoryWeights(tensors))
     return Extraction(adapter, min(kept / energy, 1.0))
 
 
 def _differences(tuned: Weights, before: Weights) -> Iterator[tuple[str, Tensor]]:
-    """Of the tensors that have changed, in fp32."""
+    """The difference of each tensor that has changed, in fp32."""
     with progress_bar("Extracting", sum(each.nbytes for each in tuned.meta_tensors.values())) as advance:
-        for name, outline in tuned.meta_tensors.items():
-            advance(outline.nbytes)
+        for name, meta in tuned.meta_tensors.items():
+            advance(meta.nbytes)
             if not is_finite(delta := tuned.read(name).float() - before.read(name)):
                 raise UserError(f"{name} holds NaN or infinity in one of the models; name an earlier step")
             if delta.any():
@@ -86,12 +91,12 @@ def _differences(tuned: Weights, before: Weights) -> Iterator[tuple[str, Tensor]
 def _check_pair(model: StoredModel, base: StoredModel) -> None:
     if base.description.adapter:
         raise UserError(f"{base.name} is itself an adapter, so it cannot be a base; merge or export it first")
-    ours, theirs = native_source(model, model.name), native_source(base, base.name)
-    compare_settings(theirs, ours, hint="An adapter cannot change its base's settings")
-    if ours.depths != theirs.depths:
+    tuned, original = native_source(model, model.name), native_source(base, base.name)
+    compare_settings(original, tuned, hint="An adapter cannot change its base's settings")
+    if tuned.depths != original.depths:
         raise UserError(f"{model.name} and {base.name} differ in their number of layers")
-    for side in theirs.language.tokens:
-        check_same_ids(theirs, ours, side, hint="an adapter needs its base's tokens under the same ids")
+    for side in original.tokenizer.tokens:
+        check_same_ids(original, tuned, side, hint="an adapter needs its base's tokens under the same ids")
 
 
 def _factors(delta: Tensor, rank: int, name: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,7 +106,7 @@ def _factors(delta: Tensor, rank: int, name: str) -> tuple[Tensor, Tensor, Tenso
         left, values, right = torch.linalg.svd(delta, full_matrices=False)
     else:
         generator = torch.Generator().manual_seed(derive_seed("extraction", name))
-        basis = torch.randn(len(delta), rank + _SPARE_DIRECTIONS, generator=generator).to(delta.device)
+        basis = torch.randn(len(delta), rank + _OVERSAMPLING, generator=generator).to(delta.device)
         for _ in range(_POWER_ITERATIONS):
             basis = torch.linalg.qr(delta @ torch.linalg.qr(delta.T @ basis).Q).Q
         left, values, right = torch.linalg.svd(basis.T @ delta, full_matrices=False)

@@ -5,13 +5,10 @@ from copy import deepcopy
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.formats.hf.folder import with_type
-from trainkit.merging.plan import Ingredient, Plan
+from trainkit.formats.hf.folder import with_dtype
+from trainkit.merging.plan import InputTensor, Plan
 from trainkit.merging.sources.base import HFFiles, Source, is_head, layer_of
-from trainkit.merging.sources.models import TIE, text_part
-
-# Keeps each layer's kind when slices renumber it. A config tells kinds by lists, thresholds and periods.
-
+from trainkit.merging.sources.models import TIE_KEY, text_part
 
 Origin = tuple[Mapping[str, Any], int]
 """The section of the config of the model that a layer comes from, and its number there."""
@@ -20,7 +17,7 @@ Origin = tuple[Mapping[str, Any], int]
 _FULL_ATTENTION_PERIODS = {"gemma2": 2, "gemma3_text": 6, "gemma3": 6, "cohere2": 4, "gpt_oss": 2, "olmo3": 4}
 _NUMBER_LISTS = ("mlp_only_layers", "moe_layers", "cross_attention_layers", "attn_layer_indices")
 _THRESHOLDS = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
-# Each with the list that overrules it.
+# Keys that give a period, each with the list that overrides it.
 _PERIODS = {
     "full_attention_interval": "layer_types",
     "global_attn_every_n_layers": "layer_types",
@@ -33,17 +30,52 @@ _PERIODS = {
 }
 _BY_EXACT_NUMBER = ("scale_attn_by_inverse_layer_idx", "num_kv_shared_layers")
 
+_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
+_EXTRA_LAYERS = "num_nextn_predict_layers"
+# A part of a stack's name, and the keys that count its layers in an encoder-decoder.
+_STACK_DEPTH_KEYS = {"encoder": ("encoder_layers",), "decoder": ("decoder_layers", "num_decoder_layers")}
+
+
+def merged_config(plan: Plan) -> dict[str, Any]:
+    config, vocabulary = deepcopy(_config(plan.first)), plan.vocabulary
+    donor_config = _config(vocabulary.donor)
+    embeddings = [each.name for each in plan.entries if each.side]
+    types = [each.dtype for each in plan.meta_tensors.values() if each.is_floating_point()]
+    for section, donor_section in ((config, donor_config), (text_part(config), text_part(donor_config))):
+        section |= {key: donor_section.get(key) for key in section if key.endswith("_token_id")}
+        if embeddings and "vocab_size" in section:
+            section["vocab_size"] = len(vocabulary.tokens["src"])
+        if any(is_head(name) and name.endswith(".weight") for name in embeddings):
+            section[TIE_KEY] = False
+    for stack, origins in layer_origins(plan).items():
+        if stack in plan.sliced:
+            _restack(config, stack, origins, plan.first.depths.get(stack))
+    return with_dtype(config, types)
+
+
+def layer_origins(plan: Plan) -> dict[str, list[InputTensor]]:
+    """For each layer of each stack of the output, a tensor of the input layer that it is made from."""
+    origins: dict[str, dict[int, InputTensor]] = {}
+    for entry in plan.entries:
+        if layer := layer_of(entry.name):
+            origins.setdefault(layer.stack, {})[layer.number] = entry.base or entry.models[0]
+    return {stack: [layers[number] for number in sorted(layers)] for stack, layers in origins.items()}
+
 
 def renumber(section: dict[str, Any], origins: Sequence[Origin], depth: int) -> None:
-    """In place. `depth` is the number of layers that `section` described."""
+    """Updates a config in place, so that each layer keeps its type when slices renumber it.
+
+    A config gives layer types by lists, thresholds and periods. `depth` is the number of layers that
+    `section` described.
+    """
     numbers = [number for _, number in origins]
     for name, items in section.items():
         if name in _NUMBER_LISTS and isinstance(items, list):
             section[name] = [
-                at for at, (own, number) in enumerate(origins) if number in (own.get(name) or ())
+                at for at, (origin, number) in enumerate(origins) if number in (origin.get(name) or ())
             ]
         elif "layer" in name and isinstance(items, list) and len(items) == depth:
-            section[name] = [(own.get(name) or items)[number] for own, number in origins]
+            section[name] = [(origin.get(name) or items)[number] for origin, number in origins]
     period = section.get("sliding_window_pattern") or _FULL_ATTENTION_PERIODS.get(
         section.get("model_type", "")
     )
@@ -53,60 +85,28 @@ def renumber(section: dict[str, Any], origins: Sequence[Origin], depth: int) -> 
     slides = section.get("use_sliding_window") and not section.get("layer_types")
     for name in (*_THRESHOLDS, *["max_window_layers"] * bool(slides)):
         if isinstance(section.get(name), int):
-            are_below = [number < own.get(name, section[name]) for own, number in origins]
+            are_below = [number < origin.get(name, section[name]) for origin, number in origins]
             section[name] = sum(are_below)
-            _require(name, numbers, lambda at, _: are_below[at] == (at < sum(are_below)))  # noqa: B023
-    for name, overruling in _PERIODS.items():
-        if isinstance(step := section.get(name), int) and step > 1 and not section.get(overruling):
-            _require(name, numbers, lambda at, number: (at - number) % step == 0)
+            _check_types_kept(name, numbers, lambda at, _: are_below[at] == (at < sum(are_below)))  # noqa: B023
+    for name, override in _PERIODS.items():
+        if isinstance(step := section.get(name), int) and step > 1 and not section.get(override):
+            _check_types_kept(name, numbers, lambda at, number: (at - number) % step == 0)
     for name in filter(section.get, _BY_EXACT_NUMBER):
-        _require(name, numbers, lambda at, number: at == number and len(numbers) == depth)
+        _check_types_kept(name, numbers, lambda at, number: at == number and len(numbers) == depth)
 
 
-def _require(name: str, numbers: list[int], keeps_kind: Callable[[int, int], bool]) -> None:
+def _check_types_kept(name: str, numbers: list[int], keeps_type: Callable[[int, int], bool]) -> None:
     for at, number in enumerate(numbers):
-        if not keeps_kind(at, number):
-            fault = (
+        if not keeps_type(at, number):
+            problem = (
                 f"layer {number} would compute otherwise as layer {at}, since {name} goes by a layer's number"
             )
-            raise UserError(f"{fault}; choose slices that keep to it")
-
-
-_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
-_EXTRA_LAYERS = "num_nextn_predict_layers"
-# A part of a stack's name, and the keys that count its layers in an encoder-decoder.
-_OWN_DEPTH_KEYS = {"encoder": ("encoder_layers",), "decoder": ("decoder_layers", "num_decoder_layers")}
-
-
-def merged_config(plan: Plan) -> dict[str, Any]:
-    config, vocabulary = deepcopy(_config(plan.first)), plan.vocabulary
-    lent = _config(vocabulary.donor)
-    tables = [each.name for each in plan.entries if each.side]
-    types = [each.dtype for each in plan.meta_tensors.values() if each.is_floating_point()]
-    for section, lender in ((config, lent), (text_part(config), text_part(lent))):
-        section |= {key: lender.get(key) for key in section if key.endswith("_token_id")}
-        if tables and "vocab_size" in section:
-            section["vocab_size"] = len(vocabulary.tokens["src"])
-        if any(is_head(name) and name.endswith(".weight") for name in tables):
-            section[TIE] = False
-    for stack, origins in layer_origins(plan).items():
-        if stack in plan.sliced:
-            _restack(config, stack, origins, plan.first.depths.get(stack))
-    return with_type(config, types)
-
-
-def layer_origins(plan: Plan) -> dict[str, list[Ingredient]]:
-    """For each stack of the output, a tensor of the layer that each of its layers is made from."""
-    origins: dict[str, dict[int, Ingredient]] = {}
-    for entry in plan.entries:
-        if layer := layer_of(entry.name):
-            origins.setdefault(layer.stack, {})[layer.number] = entry.base or entry.models[0]
-    return {stack: [own[number] for number in sorted(own)] for stack, own in origins.items()}
+            raise UserError(f"{problem}; choose slices that keep to it")
 
 
 def _config(source: Source) -> dict[str, Any]:
-    assert isinstance(source.form, HFFiles)
-    return source.form.config
+    assert isinstance(source.metadata, HFFiles)
+    return source.metadata.config
 
 
 def _section(config: dict[str, Any], stack: str) -> dict[str, Any]:
@@ -114,8 +114,8 @@ def _section(config: dict[str, Any], stack: str) -> dict[str, Any]:
     return next((config[key] for key in towers if isinstance(config.get(key), dict)), text_part(config))
 
 
-def _restack(config: dict[str, Any], stack: str, origins: list[Ingredient], depth: int | None) -> None:
-    """Sets the number of layers, and whatever goes by their numbers."""
+def _restack(config: dict[str, Any], stack: str, origins: list[InputTensor], depth: int | None) -> None:
+    """Sets a stack's number of layers, and every key that depends on layer numbers."""
     numbers = [layer.number for each in origins if (layer := layer_of(each.name))]
     section = _section(config, stack)
     if (key := _depth_key(section, stack, depth)) is None:
@@ -136,6 +136,6 @@ def _restack(config: dict[str, Any], stack: str, origins: list[Ingredient], dept
 
 
 def _depth_key(section: dict[str, Any], stack: str, depth: int | None) -> str | None:
-    own = [key for part, keys in _OWN_DEPTH_KEYS.items() if part in stack.split(".") for key in keys]
+    stack_keys = [key for part, keys in _STACK_DEPTH_KEYS.items() if part in stack.split(".") for key in keys]
     depths = (depth, depth - (section.get(_EXTRA_LAYERS) or 0)) if depth else ()
-    return next((key for key in (*own, *_DEPTH_KEYS) if section.get(key) in depths), None)
+    return next((key for key in (*stack_keys, *_DEPTH_KEYS) if section.get(key) in depths), None)

@@ -22,32 +22,11 @@ from trainkit.tokenization.chat.templates import NAMED_TEMPLATES, ChatTemplate
 
 logger = logging.getLogger(__name__)
 
-# Chooses the output's chat template.
-
-
-def chosen_template(request: MergeRequest, donor: Source, merged: Sequence[Source]) -> str | None:
-    """With no choice, it is that of the tokenizer's donor or, if that has none, the commonest."""
-    choice, path = request.recipe.chat_template, ("chat_template",)
-    counts = Counter(filter(None, (each.language.chat_template for each in merged)))
-    commonest = max(counts, key=counts.__getitem__, default=None)
-    if choice is None:
-        return donor.language.chat_template or (commonest if donor.language.can_chat else None)
-    if not donor.language.can_chat:
-        raise request.fault(path, "a chat template needs a language model with a Hugging Face tokenizer")
-    if choice == "auto":
-        return commonest
-    if choice not in NAMED_TEMPLATES and "{" not in choice:
-        choices = ", ".join(["auto", *NAMED_TEMPLATES])
-        raise request.fault(path, f"`{choice[:60]}` is neither Jinja text nor one of {choices}")
-    try:
-        ChatTemplate(text := NAMED_TEMPLATES.get(choice, choice), {}, date.today())
-    except UserError as error:
-        raise request.fault(path, str(error)) from error
-    return text
-
 
 @dataclass(frozen=True)
-class Ingredient:
+class InputTensor:
+    """A tensor of one input model."""
+
     source: Source
     name: str
 
@@ -58,23 +37,26 @@ class Ingredient:
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor of the output. With no `values` it is a copy of its one model. `side` is set for a table."""
+    """A tensor of the output. With no `values` it is a copy. `side` is set if its rows are tokens."""
 
     name: str
     outline: Tensor
-    models: Sequence[Ingredient]
-    base: Ingredient | None
+    models: Sequence[InputTensor]
+    base: InputTensor | None
     values: Values | None
     side: str | None
 
     @property
-    def ingredients(self) -> list[Ingredient]:
+    def input_tensors(self) -> list[InputTensor]:
         return [*self.models, *filter(None, [self.base])]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The output takes its config from `first`. `sliced` are the stacks whose layers the recipe picks."""
+    """A complete merge.
+
+    The output takes its config from `first`. `sliced` are the stacks that slices pick from.
+    """
 
     request: MergeRequest
     method: Method
@@ -92,68 +74,94 @@ class Plan:
 
 
 def make_plan(request: MergeRequest, method: Method, inputs: Inputs) -> Plan:
-    spots = list(TensorMap(request, inputs).spots())
-    groups = {id(each.group): each.group for each in spots}.values()
+    output_tensors = list(TensorMap(request, inputs).output_tensors())
+    groups = {id(each.group): each.group for each in output_tensors}.values()
     merged = list(dict.fromkeys(each.source for group in groups for each in group.members))
     first = inputs.base or merged[0]
     for each in merged:
         hint = f"Where the shapes agree, --allow-mismatch merges them under the settings of {first.label}"
         compare_settings(first, each, hint, allowed=request.recipe.allow_mismatch)
-    for spot in spots:
-        _check_tensors(spot)
+    for output in output_tensors:
+        _check_tensors(output)
     vocabulary, resolver = merged_vocabulary(request, inputs, merged, first), Resolver(request, method)
     planner = _Planner(request, method, resolver, vocabulary)
     for group in groups:
         planner.check_members(group)
-    entries = [planner.entry(each) for each in spots]
-    resolver.check_filters(list({name for each in spots for name in (each.name, *each.names)}))
+    entries = [planner.entry(each) for each in output_tensors]
+    resolver.check_filters(list({name for each in output_tensors for name in (each.name, *each.names)}))
     weights = [each.values["weight"] for each in entries if each.values and "weight" in each.values]
     if weights and not any(map(any, weights)):
         raise request.fault(("parameters",), "all weights are zero, so nothing would be merged")
-    # The widest types go first, so that every tensor is aligned in its file.
+    # The widest dtypes go first, so that every tensor is aligned in its file.
     entries.sort(key=lambda each: (-each.outline.element_size(), in_model_order(each.name)))
-    template = chosen_template(request, vocabulary.donor, merged)
-    sliced = {layer.stack for each in spots if each.group.is_slice and (layer := layer_of(each.name))}
+    template = _chat_template(request, vocabulary.donor, merged)
+    sliced = {
+        layer.stack for each in output_tensors if each.group.is_slice and (layer := layer_of(each.name))
+    }
     return Plan(request, method, inputs, first, merged, vocabulary, template, entries, sliced)
 
 
+def _chat_template(request: MergeRequest, donor: Source, merged: Sequence[Source]) -> str | None:
+    """The output's chat template. By default it is the tokenizer donor's, or else the commonest."""
+    choice, path = request.recipe.chat_template, ("chat_template",)
+    counts = Counter(filter(None, (each.tokenizer.chat_template for each in merged)))
+    commonest = max(counts, key=counts.__getitem__, default=None)
+    if choice is None:
+        return donor.tokenizer.chat_template or (commonest if donor.tokenizer.can_chat else None)
+    if not donor.tokenizer.can_chat:
+        raise request.fault(path, "a chat template needs a language model with a Hugging Face tokenizer")
+    if choice == "auto":
+        return commonest
+    if choice not in NAMED_TEMPLATES and "{" not in choice:
+        choices = ", ".join(["auto", *NAMED_TEMPLATES])
+        raise request.fault(path, f"`{choice[:60]}` is neither Jinja text nor one of {choices}")
+    try:
+        ChatTemplate(text := NAMED_TEMPLATES.get(choice, choice), {}, date.today())
+    except UserError as error:
+        raise request.fault(path, str(error)) from error
+    return text
+
+
 def compare_settings(first: Source, other: Source, hint: str, *, allowed: bool = False) -> None:
-    """Equal shapes do not make equal models: a rotary base, say, is in no tensor."""
-    ours, theirs = first.settings, other.settings
+    """Checks that two models compute alike. Equal shapes are not enough: RoPE's base is in no tensor."""
+    expected, found = first.settings, other.settings
     differing = [
-        f"{key} is {ours[key]} and {theirs[key]}" for key in ours if theirs.get(key, ours[key]) != ours[key]
+        f"{key} is {expected[key]} and {found[key]}"
+        for key in expected
+        if found.get(key, expected[key]) != expected[key]
     ]
     if not differing:
         return
-    fault = f"{first.label} and {other.label} compute differently: {'; '.join(differing[:8])}"
-    if not allowed or first.language.tokens.keys() != other.language.tokens.keys():
-        raise UserError(f"{fault}\n{hint}")
-    logger.warning("%s. The output has the first one's settings", fault)
+    problem = f"{first.label} and {other.label} compute differently: {'; '.join(differing[:8])}"
+    if not allowed or first.tokenizer.tokens.keys() != other.tokenizer.tokens.keys():
+        raise UserError(f"{problem}\n{hint}")
+    logger.warning("%s. The output has the first one's settings", problem)
 
 
-def _ingredients(spot: OutputTensor) -> list[Ingredient]:
-    members = zip(spot.group.members, spot.names, strict=True)
-    return [Ingredient(each.source, each.source.stored_name(name)) for each, name in members]
+def _input_tensors(output: OutputTensor) -> list[InputTensor]:
+    members = zip(output.group.members, output.names, strict=True)
+    return [InputTensor(each.source, each.source.stored_name(name)) for each, name in members]
 
 
-def _check_tensors(spot: OutputTensor) -> None:
-    ingredients = _ingredients(spot)
-    for each in ingredients:
+def _check_tensors(output: OutputTensor) -> None:
+    input_tensors = _input_tensors(output)
+    for each in input_tensors:
         if each.name not in each.source.meta_tensors:
-            fault = f"{each.source.label} has no tensor {each.name}, which another model has"
-            raise UserError(f"{fault}; only models of one architecture can be merged")
-    one = ingredients[0]
-    for other in ingredients[1:]:
-        skipped = int(one.name in one.source.tables and other.name in other.source.tables)
+            problem = f"{each.source.label} has no tensor {each.name}, which another model has"
+            raise UserError(f"{problem}; only models of one architecture can be merged")
+    one = input_tensors[0]
+    for other in input_tensors[1:]:
+        skipped = int(one.name in one.source.vocab_tensors and other.name in other.source.vocab_tensors)
         if one.outline.shape[skipped:] != other.outline.shape[skipped:]:
             shapes = (f"{list(each.outline.shape)} in {each.source.label}" for each in (one, other))
-            raise UserError(f"{spot.name} is {' but '.join(shapes)}; only tensors of one shape can be merged")
+            raise UserError(
+                f"{output.name} is {' but '.join(shapes)}; only tensors of one shape can be merged"
+            )
         are_numbers = one.outline.is_floating_point() and other.outline.is_floating_point()
         if not are_numbers and not one.source.read(one.name).equal(other.source.read(other.name)):
-            fault = (
-                f"{spot.name} holds integers, and differs between {one.source.label} and {other.source.label}"
-            )
-            raise UserError(f"{fault}; if they are quantized, merge the unquantized models")
+            labels = f"{one.source.label} and {other.source.label}"
+            problem = f"{output.name} holds integers, and differs between {labels}"
+            raise UserError(f"{problem}; if they are quantized, merge the unquantized models")
 
 
 @dataclass(frozen=True)
@@ -167,7 +175,7 @@ class _Planner:
         return member.source is group.base and self.method.base != "unused"
 
     def _takes_part(self, member: Member, group: Group) -> bool:
-        """As a model. Under `linear`, a base that has no weight only gives the output its config."""
+        """Whether it is merged as a model. Under `linear`, a base with no weight only provides the config."""
         if self._is_base(member, group):
             return False
         if member.level or "weight" not in self.method.parameters:
@@ -175,11 +183,11 @@ class _Planner:
         return any("weight" in level.parameters for _, level in group.levels)
 
     def check_members(self, group: Group) -> None:
-        if fault := next(self._member_faults(group), None):
-            raise self.request.fault(group.path, fault)
+        if problem := next(self._member_problems(group), None):
+            raise self.request.fault(group.path, problem)
 
-    def _member_faults(self, group: Group) -> Iterator[str]:
-        name, (least, most) = self.request.recipe.merge_method, self.method.models
+    def _member_problems(self, group: Group) -> Iterator[str]:
+        name, (minimum, maximum) = self.request.recipe.merge_method, self.method.models
         runs = [(each.source, each.first_layer) for each in group.members]
         for source, first_layer in runs:
             if runs.count((source, first_layer)) > 1:
@@ -194,57 +202,60 @@ class _Planner:
             yield f"the base {group.base.label} must be among the sources, with its layer_range"
         if not bases and self.method.base == "needed":
             yield f"{name} needs a base; name it with {'base_model' if self.request.file else '--base'}"
-        if not least <= count <= most:
-            wanted = f"{'exactly' if least == most else 'at least'} {least} model(s)"
+        if not minimum <= count <= maximum:
+            wanted = f"{'exactly' if minimum == maximum else 'at minimum'} {minimum} model(s)"
             yield f"{name} takes {wanted}{' beside the base' * bases}, not {count}"
 
-    def entry(self, spot: OutputTensor) -> Entry:
-        group, ingredients = spot.group, _ingredients(spot)
-        places = [at for at, each in enumerate(group.members) if self._takes_part(each, group)]
-        bases = [ingredients[at] for at, each in enumerate(group.members) if self._is_base(each, group)]
-        models, one = [ingredients[at] for at in places], ingredients[0]
-        side = self._side(spot, one)
+    def entry(self, output: OutputTensor) -> Entry:
+        group, input_tensors = output.group, _input_tensors(output)
+        indices = [at for at, each in enumerate(group.members) if self._takes_part(each, group)]
+        bases = [input_tensors[at] for at, each in enumerate(group.members) if self._is_base(each, group)]
+        models, one = [input_tensors[at] for at in indices], input_tensors[0]
+        side = self._side(output, one)
         shape = (len(self.vocabulary.tokens[side]), *one.outline.shape[1:]) if side else one.outline.shape
-        outline = torch.empty(shape, dtype=self._type([*models, *bases]), device="meta")
-        if not (models and outline.is_floating_point() and outline.numel()):
-            return Entry(spot.name, outline, (bases or models)[:1], None, None, side)
-        values = {name: self._value(name, spot, places) for name in self.method.parameters}
-        if fault := next(self.method.faults(values, outline.numel()), None):
-            raise self.request.fault(group.path, f"for {spot.name}, {fault}")
-        return Entry(spot.name, outline, models, next(iter(bases), None), values, side)
+        meta = torch.empty(shape, dtype=self._dtype([*models, *bases]), device="meta")
+        if not (models and meta.is_floating_point() and meta.numel()):
+            return Entry(output.name, meta, (bases or models)[:1], None, None, side)
+        values = {name: self._value(name, output, indices) for name in self.method.parameters}
+        if problem := next(self.method.problems(values, meta.numel()), None):
+            raise self.request.fault(group.path, f"for {output.name}, {problem}")
+        return Entry(output.name, meta, models, next(iter(bases), None), values, side)
 
-    def _side(self, spot: OutputTensor, one: Ingredient) -> str | None:
-        side = one.source.tables.get(one.name)
+    def _side(self, output: OutputTensor, one: InputTensor) -> str | None:
+        side = one.source.vocab_tensors.get(one.name)
         if side is None and self.vocabulary.by_token and one.outline.shape == (1, one.source.rows("src")):
             raise UserError(
-                f"{spot.name} has its tokens in columns, which cannot be aligned; leave out `tokenizer`"
+                f"{output.name} has its tokens in columns, which cannot be aligned; leave out `tokenizer`"
             )
-        # A table that both sides share may stand in for the target side's.
-        is_output = "tgt" in self.vocabulary.tokens and not spot.name.startswith("encoder.")
+        # An embedding that both sides share may stand in for the target side's.
+        is_output = "tgt" in self.vocabulary.tokens and not output.name.startswith("encoder.")
         return "tgt" if side and is_output else side
 
-    def _type(self, ingredients: Sequence[Ingredient]) -> torch.dtype:
-        widest = reduce(torch.promote_types, (each.outline.dtype for each in ingredients))
+    def _dtype(self, input_tensors: Sequence[InputTensor]) -> torch.dtype:
+        widest = reduce(torch.promote_types, (each.outline.dtype for each in input_tensors))
         chosen = self.request.recipe.out_dtype or self.request.recipe.dtype
         return getattr(torch, chosen) if chosen and widest.is_floating_point else widest
 
-    def _value(self, name: str, spot: OutputTensor, places: Sequence[int]) -> Any:
-        group = spot.group
+    def _value(self, name: str, output: OutputTensor, indices: Sequence[int]) -> Any:
+        group = output.group
         if not self.method.parameters[name].per_model:
-            return self._required(name, Lookup(group.levels, spot.name, spot.position))
-        levels = ([*filter(None, [group.members[at].level]), *group.levels] for at in places)
-        lookups = (Lookup(own, spot.names[at], spot.position) for own, at in zip(levels, places, strict=True))
+            return self._required(name, Lookup(group.levels, output.name, output.position))
+        levels = ([*filter(None, [group.members[at].level]), *group.levels] for at in indices)
+        lookups = (
+            Lookup(chain, output.names[at], output.position)
+            for chain, at in zip(levels, indices, strict=True)
+        )
         return [self._required(name, each) for each in lookups]
 
     def _required(self, name: str, lookup: Lookup) -> float | bool:
         if (value := self.resolver.value(name, lookup)) is None:
-            fault = f"{self.request.recipe.merge_method} needs the parameter {name}"
+            problem = f"{self.request.recipe.merge_method} needs the parameter {name}"
             path, level = next(
                 (each for each in lookup.levels if name in each[1].parameters), lookup.levels[0]
             )
             if name in level.parameters:
-                fault += (
+                problem += (
                     f", and no filter matches {lookup.tensor}; end the list with a rule that has no filter"
                 )
-            raise self.request.fault(path, fault)
+            raise self.request.fault(path, problem)
         return value

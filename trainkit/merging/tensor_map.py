@@ -12,29 +12,34 @@ from trainkit.merging.sources.base import Layer, Source, layer_of, precedes_laye
 from trainkit.merging.sources.inputs import Inputs
 from trainkit.options import KeyPath, did_you_mean
 
-# Finds each parameter's value for a tensor, and what a recipe sets in vain.
+LevelAt = tuple[KeyPath, Level]
 
-
-Placed = tuple[KeyPath, Level]
+# These modules take the tensors that no module names, such as the head. The first two are mergekit's.
+_MAIN_MODULES = ("default", "text_decoder", "language_model", "decoder")
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """`levels` are asked in turn. `position` runs from 0 at a slice's first layer to 1 at its last."""
+    """A request for a parameter's value.
 
-    levels: Sequence[Placed]
+    `levels` are tried in turn. `position` runs from 0 at a slice's first layer to 1 at its last.
+    """
+
+    levels: Sequence[LevelAt]
     tensor: str
     position: float
 
 
 class Resolver:
+    """Finds each parameter's value for a tensor, and warns of the settings that have no effect."""
+
     def __init__(self, request: MergeRequest, method: Method) -> None:
         self._request = request
         self._method = method
         self._asked: set[KeyPath] = set()
 
     def check_settings(self) -> None:
-        """Before any model is opened."""
+        """Checks the parameters, before any model is opened."""
         request, known = self._request, self._method.parameters
         method = request.recipe.merge_method
         for path, name, level in self._settings():
@@ -45,17 +50,17 @@ class Resolver:
                 request.notice(path, f"{name} has no effect in {method} ({takes})")
             elif isinstance(level, InputModel) and not known[name].per_model:
                 request.notice(path, f"{name} has no effect under a model, as it holds for all of them")
-            elif fault := next(_faults(level.parameters[name], known[name]), None):
-                raise request.fault(path, f"{name} {fault}")
+            elif problem := next(_value_problems(level.parameters[name], known[name]), None):
+                raise request.fault(path, f"{name} {problem}")
 
     def check_filters(self, tensors: Sequence[str]) -> None:
-        """After every tensor has its values. `tensors` are the names of the inputs and of the output."""
+        """Checks the filters against the inputs' and output's names, once every tensor has its values."""
         for path, name, level in self._settings():
             parameter = self._method.parameters.get(name)
             if parameter is None or (isinstance(level, InputModel) and not parameter.per_model):
                 continue
             rules = _rules(level.parameters[name])
-            for place, rule in enumerate(rules):
+            for index, rule in enumerate(rules):
                 if not (matched := [each for each in tensors if _matches(rule, each)]):
                     parts = sorted(
                         {part for each in tensors for part in each.split(".") if not part.isdigit()}
@@ -63,13 +68,13 @@ class Resolver:
                     hint = did_you_mean(rule["filter"], parts) or f"names are made of {', '.join(parts[:40])}"
                     if rule["filter"].startswith(("lm_head", "generator")):
                         hint = "a tied head is merged with the embeddings, so leave this rule out"
-                    fault = f"the filter `{rule['filter']}` is part of no tensor's name; {hint}"
-                    raise self._request.fault((*path, place), fault)
-                if "filter" in rule and _are_taken(matched, rules[:place]):
-                    fault = (
+                    problem = f"the filter `{rule['filter']}` is part of no tensor's name; {hint}"
+                    raise self._request.fault((*path, index), problem)
+                if "filter" in rule and _are_taken(matched, rules[:index]):
+                    problem = (
                         f"the filter `{rule['filter']}` has no effect, as earlier rules take all its tensors"
                     )
-                    self._request.notice((*path, place), fault)
+                    self._request.notice((*path, index), problem)
             if path not in self._asked and isinstance(level, InputModel):
                 self._request.notice(path, f"{name} has no effect on the base")
 
@@ -81,7 +86,7 @@ class Resolver:
             self._asked.add((*path, "parameters", name))
             for rule in _rules(level.parameters[name]):
                 if _matches(rule, lookup.tensor):
-                    value = _along(rule["value"], lookup.position)
+                    value = _interpolate(rule["value"], lookup.position)
                     return bool(value) if isinstance(default, bool) else value
         return default
 
@@ -102,13 +107,13 @@ def _are_taken(tensors: Sequence[str], rules: Sequence[dict[str, Any]]) -> bool:
     return all(any(_matches(rule, each) for rule in rules) for each in tensors)
 
 
-def _along(value: Any, position: float) -> Any:
+def _interpolate(value: Any, position: float) -> Any:
     if not isinstance(value, list):
         return value
     return float(np.interp(position * (len(value) - 1), range(len(value)), value))
 
 
-def _faults(setting: Any, parameter: Parameter) -> Iterator[str]:
+def _value_problems(setting: Any, parameter: Parameter) -> Iterator[str]:
     for rule in _rules(setting):
         for value in rule["value"] if isinstance(rule["value"], list) else [rule["value"]]:
             if isinstance(parameter.default, bool):
@@ -125,16 +130,12 @@ def _faults(setting: Any, parameter: Parameter) -> Iterator[str]:
                 yield f"must be {bound}, not {value:g}"
 
 
-# These modules take the tensors that no module names, such as the head. The first two are mergekit's.
-_MAIN_MODULES = ("default", "text_decoder", "language_model", "decoder")
-
-
 @dataclass(frozen=True)
 class Member:
-    """A model in a group. `level` is its own entry, which a base that is only named lacks."""
+    """A model in a group. `level` is its entry in the recipe, which a base that is only named lacks."""
 
     source: Source
-    level: Placed | None
+    level: LevelAt | None
     first_layer: int = 0
 
 
@@ -145,7 +146,7 @@ class Group:
     path: KeyPath
     members: Sequence[Member]
     base: Source | None
-    levels: Sequence[Placed]
+    levels: Sequence[LevelAt]
     is_slice: bool = False
 
 
@@ -160,21 +161,23 @@ class OutputTensor:
 
 
 class TensorMap:
+    """Lists the output's tensors, from a recipe's `models`, `slices` or `modules`."""
+
     def __init__(self, request: MergeRequest, inputs: Inputs) -> None:
         self._request = request
         self._inputs = inputs
 
-    def spots(self) -> Iterator[OutputTensor]:
+    def output_tensors(self) -> Iterator[OutputTensor]:
         recipe = self._request.recipe
-        for path, tower in recipe.towers.items():
-            levels: list[Placed] = [(path, tower), *[((), recipe)] * bool(path)]
-            lay = self._of_slices if tower.slices else self._of_models
-            spots = list(lay(path, tower, levels, self._claims(path)))
-            if not spots:
+        for path, module_config in recipe.towers.items():
+            levels: list[LevelAt] = [(path, module_config), *[((), recipe)] * bool(path)]
+            expand = self._from_slices if module_config.slices else self._from_models
+            output_tensors = list(expand(path, module_config, levels, self._claims(path)))
+            if not output_tensors:
                 raise self._request.fault(
                     path, f"no tensor's name has `{path[-1]}` as a part; {self._stacks()}"
                 )
-            yield from spots
+            yield from output_tensors
 
     def _stacks(self) -> str:
         return f"the layers are under {', '.join(next(iter(self._inputs.named.values())).depths)}"
@@ -192,13 +195,13 @@ class TensorMap:
 
         return claims if path else lambda name: True
 
-    def _of_models(
-        self, path: KeyPath, tower: Module, levels: list[Placed], claims: Callable[[str], bool]
+    def _from_models(
+        self, path: KeyPath, module_config: Module, levels: list[LevelAt], claims: Callable[[str], bool]
     ) -> Iterator[OutputTensor]:
         base = self._inputs.base
         members = [
-            Member(self._inputs.named[each.model], ((*path, "models", place), each))
-            for place, each in enumerate(tower.models)
+            Member(self._inputs.named[each.model], ((*path, "models", index), each))
+            for index, each in enumerate(module_config.models)
         ]
         if base and all(each.source is not base for each in members):
             members.append(Member(base, None))
@@ -218,10 +221,12 @@ class TensorMap:
             raise self._request.fault(group.path, f"{counts} layers; choose the ones to merge with `slices`")
         return next(iter(depths))
 
-    def _of_slices(
-        self, path: KeyPath, tower: Module, levels: list[Placed], claims: Callable[[str], bool]
+    def _from_slices(
+        self, path: KeyPath, module_config: Module, levels: list[LevelAt], claims: Callable[[str], bool]
     ) -> Iterator[OutputTensor]:
-        groups = [self._group((*path, "slices", at), each, levels) for at, each in enumerate(tower.slices)]
+        groups = [
+            self._group((*path, "slices", at), each, levels) for at, each in enumerate(module_config.slices)
+        ]
         names = list(filter(claims, _names_in([each for group in groups for each in group.members])))
         stacks = {layer.stack for layer in map(layer_of, names) if layer}
         if len(stacks) != 1:
@@ -230,35 +235,35 @@ class TensorMap:
                 (*path, "slices"), f"needs one stack of layers; {self._stacks()}, so {hint}"
             )
         stack, depth = stacks.pop(), 0
-        for group, own in zip(groups, tower.slices, strict=True):
-            length = self._length(group, own, stack)
+        for group, output_slice in zip(groups, module_config.slices, strict=True):
+            length = self._length(group, output_slice, stack)
             for offset in range(length):
-                yield from _layer_spots(group, stack, offset, depth + offset, _position(offset, length))
+                yield from _layer_tensors(group, stack, offset, depth + offset, _position(offset, length))
             depth += length
         for name in (each for each in names if not layer_of(each)):
             group = groups[0 if precedes_layers(name) else -1]
             yield OutputTensor(name, group, [name] * len(group.members), 0.0)
 
-    def _group(self, path: KeyPath, own: OutputSlice, levels: list[Placed]) -> Group:
+    def _group(self, path: KeyPath, output_slice: OutputSlice, levels: list[LevelAt]) -> Group:
         named = self._inputs.named
         members = [
-            Member(named[each.model], ((*path, "sources", place), each), each.layer_range[0])
-            for place, each in enumerate(own.sources)
+            Member(named[each.model], ((*path, "sources", index), each), each.layer_range[0])
+            for index, each in enumerate(output_slice.sources)
         ]
-        base = named[own.base_model] if own.base_model else self._inputs.base
-        return Group(path, members, base, [(path, own), *levels], is_slice=True)
+        base = named[output_slice.base_model] if output_slice.base_model else self._inputs.base
+        return Group(path, members, base, [(path, output_slice), *levels], is_slice=True)
 
-    def _length(self, group: Group, own: OutputSlice, stack: str) -> int:
-        lengths = [end - first for first, end in (each.layer_range for each in own.sources)]
-        for place, (member, entry) in enumerate(zip(group.members, own.sources, strict=True)):
+    def _length(self, group: Group, output_slice: OutputSlice, stack: str) -> int:
+        lengths = [end - first for first, end in (each.layer_range for each in output_slice.sources)]
+        for index, (member, entry) in enumerate(zip(group.members, output_slice.sources, strict=True)):
             (first, end), depth = entry.layer_range, member.source.depths.get(stack, 0)
-            path = (*group.path, "sources", place, "layer_range")
+            path = (*group.path, "sources", index, "layer_range")
             if not first < end <= depth:
                 has = f"{member.source.label} has {depth}, which are [0, {depth}]"
                 raise self._request.fault(path, f"[{first}, {end}] is no range of layers: {has}")
             if end - first != lengths[0]:
-                fault = f"has {end - first} layers, but the slice's first source has {lengths[0]}"
-                raise self._request.fault(path, f"{fault}; make them equally long")
+                problem = f"has {end - first} layers, but the slice's first source has {lengths[0]}"
+                raise self._request.fault(path, f"{problem}; make them equally long")
         return lengths[0]
 
 
@@ -270,7 +275,7 @@ def _position(layer: int, depth: int) -> float:
     return layer / (depth - 1) if depth > 1 else 1.0
 
 
-def _layer_spots(
+def _layer_tensors(
     group: Group, stack: str, offset: int, number: int, position: float
 ) -> Iterator[OutputTensor]:
     layers: dict[Layer, None] = {}

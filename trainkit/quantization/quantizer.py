@@ -14,8 +14,14 @@ from trainkit.console import progress_bar
 from trainkit.errors import UserError
 from trainkit.families.registry import linear_weight_maps
 from trainkit.formats.description import CONFIG_FILE
-from trainkit.formats.hf.folder import KEY, hf_config, quantization_config, with_type, write_settings
-from trainkit.formats.hf.quantized_weights import MOST_PARTS, stored_parts
+from trainkit.formats.hf.folder import (
+    QUANTIZATION_KEY,
+    hf_config,
+    quantization_config,
+    with_dtype,
+    write_settings,
+)
+from trainkit.formats.hf.quantized_weights import MAX_PARTS, stored_parts
 from trainkit.formats.hf.weights import AsHFWeights
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.tensor_files import write_with_late_header
@@ -163,7 +169,7 @@ class Quantizer:
     def write(self, folder: Path, batches: Sequence[Batch]) -> None:
         """The config comes last, so that a torn folder never opens."""
         settings, description = self._settings, self._description
-        most = len(self._weights.meta_tensors) + MOST_PARTS * len(self._schemes) + 2
+        most = len(self._weights.meta_tensors) + MAX_PARTS * len(self._schemes) + 2
         with progress_bar("Quantizing", self.quantized_parameters) as advance:
             write_with_late_header(folder / WEIGHTS_FILE, self._tensors(batches, advance), most)
         quantization = Quantization(layout=settings.layout, schemes=self._schemes)
@@ -171,9 +177,9 @@ class Quantizer:
             replace(description, quantization=quantization).write(folder)
             return
         write_settings(folder, description)
-        config = with_type(self._config, [self._dtype])
+        config = with_dtype(self._config, [self._dtype])
         own = quantization_config(quantization, config, config["dtype"], double=settings.double)
-        write_json(folder / CONFIG_FILE, config | {KEY: own})
+        write_json(folder / CONFIG_FILE, config | {QUANTIZATION_KEY: own})
 
     def _walk(self, batches: Sequence[Batch], advance: Callable[[int], None]) -> Iterator[CalibratedBlock]:
         for stop in calibrate_blocks(self._description, self._weights, batches, self._device):

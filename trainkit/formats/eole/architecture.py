@@ -1,7 +1,7 @@
-"""Turns the `model` of eole's config.json into a native architecture.
+"""Translates the `model` of eole's config.json into a `ModelSpec`.
 
-That file holds only the keys that were set, so eole's defaults, and its way of passing a key from the model
-to its parts, are spelt out here.
+That file holds only the keys that were set, so this module repeats eole's defaults, and its rules for which
+keys the encoder and decoder inherit from the model.
 """
 
 from collections.abc import Collection, Mapping
@@ -54,8 +54,8 @@ _ROPE_DEFAULTS = {
     "original_max_position_embeddings": 8192,
 }
 
-# Each key's value that asks for nothing, and what any other asks for.
-_FEATURES: dict[str, tuple[Any, str]] = {
+# Each key's neutral value, and the unsupported feature that any other value asks for.
+_UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "relative_positions_buckets": (0, "relative position biases"),
     "ffn_layernorm": (False, "norms around the feed-forward layer"),
     "parallel_residual": (False, "attention and feed-forward layers side by side"),
@@ -79,8 +79,8 @@ _FEATURES: dict[str, tuple[Any, str]] = {
     "rotary_dim_global": (0, "local and global layers"),
     "partial_rotary_factor": (0, "channels that rotate by a factor"),
 }
-# These act only beside a feature that is refused, only in training, or in a way that the shapes show.
-_HARMLESS = """encoder decoder embeddings encoder_type decoder_type word_vec_size src_word_vec_size
+# These matter only with an unsupported feature, only in training, or in a way that the shapes show.
+_IGNORED = """encoder decoder embeddings encoder_type decoder_type word_vec_size src_word_vec_size
     tgt_word_vec_size position_encoding freeze_word_vecs_enc freeze_word_vecs_dec embedding_layer_norm
     token_type_vocab_size shared_layer_norm moe_transformer_ff num_shared_experts shared_expert_gate
     first_k_dense_replace num_experts_per_tok moe_softmax_after moe_renormalize interpolate_mode coverage_attn
@@ -89,15 +89,15 @@ _HARMLESS = """encoder decoder embeddings encoder_type decoder_type word_vec_siz
     linear_key_head_dim linear_value_head_dim linear_num_key_heads linear_num_value_heads mtp_lambda
     mtp_emb_norm input_feed adapter_bias projector_activation_fn spatial_merge_size estimator_type left_pad
     huggingface_model eole_version alpha rotary_theta_local"""
-_KNOWN = {*_STACK_DEFAULTS, *_EMBEDDING_DEFAULTS, *_MODEL_DEFAULTS, *_ROPE_DEFAULTS, *_HARMLESS.split()}
+_KNOWN = {*_STACK_DEFAULTS, *_EMBEDDING_DEFAULTS, *_MODEL_DEFAULTS, *_ROPE_DEFAULTS, *_IGNORED.split()}
 
 _NORMS = {"standard": "standard", "standardFP32": "standard", "rms": "rms"}
 _SINUSOID_POSITIONS = 5000
-"""The length of eole's table of sinusoids."""
+"""The number of positions that eole precomputes."""
 
 
 def read_architecture(config: ConfigReader, tensors: Collection[str]) -> tuple[ModelSpec, int] | None:
-    """With the longest sequence that eole gives this model. None if `config` has problems afterwards.
+    """The spec and the longest sequence that eole allows it, or None if `config` has problems.
 
     `tensors` are the names of the stored weights.
     """
@@ -106,25 +106,25 @@ def read_architecture(config: ConfigReader, tensors: Collection[str]) -> tuple[M
     if not stack_names:
         return None
     _check_features(model)
-    embeddings = model.section("embeddings", _flowing(model, _EMBEDDING_DEFAULTS))
+    embeddings = model.section("embeddings", _inherited(model, _EMBEDDING_DEFAULTS))
     _check_features(embeddings)
-    encoding = embeddings.choice("position_encoding_type", _named(PositionEncoding))
+    encoding = embeddings.choice("position_encoding_type", _choices(PositionEncoding))
     parts = {name: _stack_settings(model, name, tensors) for name in stack_names}
     stacks = {name: _read_stack(part, name, rotates=encoding == "Rotary") for name, part in parts.items()}
-    # eole shifts learned positions alone, by leaving the first rows of their table unused.
+    # eole shifts learned positions alone, by leaving the first rows of their embedding unused.
     learned = embeddings.integer("n_positions") - skipped_positions(config) if encoding == "Learned" else None
     if learned is not None and learned < 1:
         embeddings.reject("position_shift", "leaves none of n_positions")
     longest = (
         parts["decoder"].integer("max_position_embeddings") if encoding == "Rotary" else _SINUSOID_POSITIONS
     )
-    switches = {key: model.flag(key) for key in _MODEL_DEFAULTS if key != "architecture"}
-    if switches["add_estimator"]:
+    flags = {key: model.flag(key) for key in _MODEL_DEFAULTS if key != "architecture"}
+    if flags["add_estimator"]:
         model.check_equal("estimator_type", "average", "an estimator that reads a single token")
     if config.problems:
         return None
     architecture = ModelSpec.model_validate(
-        {**stacks, **switches, "position_encoding_type": encoding, "n_positions": learned}
+        {**stacks, **flags, "position_encoding_type": encoding, "n_positions": learned}
     )
     return architecture, learned or longest
 
@@ -134,7 +134,7 @@ def skipped_positions(config: ConfigReader) -> int:
 
 
 def _stack_names(model: ConfigReader) -> list[str]:
-    """Empty for a model that is not made of transformers."""
+    """The model's stacks, or none if it is no transformer."""
     kind = model.get("architecture")
     if kind not in ("transformer", "transformer_lm", "custom"):
         model.reject("architecture", "is not implemented; trainkit has transformer and transformer_lm")
@@ -148,26 +148,26 @@ def _stack_names(model: ConfigReader) -> list[str]:
     return names
 
 
-def _flowing(model: ConfigReader, defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _inherited(model: ConfigReader, defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {key: model.given.get(key, default) for key, default in defaults.items()}
 
 
 def _stack_settings(model: ConfigReader, name: str, tensors: Collection[str]) -> ConfigReader:
-    own, defaults = model.section(name, {}).given, _flowing(model, _STACK_DEFAULTS)
-    # `add_qkvbias` implies this bias in some of eole's layers and not in others, and its config can't tell.
-    if own.get("add_qkvbias", defaults["add_qkvbias"]):
+    given, defaults = model.section(name, {}).given, _inherited(model, _STACK_DEFAULTS)
+    # `add_qkvbias` implies this bias in some of eole's layers and not in others, and its config does not say.
+    if given.get("add_qkvbias", defaults["add_qkvbias"]):
         defaults["add_final_linear_bias"] = (
             f"{name}.transformer_layers.0.self_attn.final_linear.bias" in tensors
         )
-    # eole completes a part from its own keys first, and what it has filled in no longer flows from the model.
-    if own.get("position_encoding_type") == "Rotary":
+    # eole fills in a stack's defaults first, and those are then no longer inherited from the model.
+    if given.get("position_encoding_type") == "Rotary":
         defaults["rope_config"] = None
     return model.section(name, defaults)
 
 
 def _read_stack(stack: ConfigReader, name: str, *, rotates: bool) -> StackConfig:
     _check_features(stack)
-    switches = ("add_qkvbias", "add_final_linear_bias", "add_ffnbias", "query_norm", "key_norm")
+    flags = ("add_qkvbias", "add_final_linear_bias", "add_ffnbias", "query_norm", "key_norm")
     config = StackConfig(
         layers=stack.integer("layers"),
         hidden_size=stack.integer("hidden_size"),
@@ -177,11 +177,11 @@ def _read_stack(stack: ConfigReader, name: str, *, rotates: bool) -> StackConfig
         transformer_ff=stack.integer("transformer_ff"),
         layer_norm=stack.choice("layer_norm", _NORMS),
         norm_eps=stack.positive("norm_eps"),
-        mlp_activation_fn=stack.choice("mlp_activation_fn", _named(Activation)),
+        mlp_activation_fn=stack.choice("mlp_activation_fn", _choices(Activation)),
         # eole's encoder sees the whole source, whatever this key says.
         sliding_window=stack.integer("sliding_window", 0, minimum=0) if name == "decoder" else 0,
         rope_config=_read_rope(stack.section("rope_config", _ROPE_DEFAULTS)) if rotates else RopeConfig(),
-        **{key: stack.flag(key) for key in switches},
+        **{key: stack.flag(key) for key in flags},
     )
     if stack.get("add_key_bias") is not None:
         stack.check_equal(
@@ -215,12 +215,12 @@ def _read_rope(rope: ConfigReader) -> RopeConfig:
 
 def _check_features(section: ConfigReader) -> None:
     for key, value in section.given.items():
-        if key in _FEATURES:
+        if key in _UNSUPPORTED:
             if value is not None:
-                section.check_equal(key, *_FEATURES[key])
+                section.check_equal(key, *_UNSUPPORTED[key])
         elif key not in _KNOWN:
             section.reject(key, "is no key of a transformer in eole 0.6, so what it asks for is unknown")
 
 
-def _named(choices: Any) -> dict[str, str]:
+def _choices(choices: Any) -> dict[str, str]:
     return {name: name for name in get_args(choices)}

@@ -1,4 +1,4 @@
-"""The codec that eole's transforms, vocab.json and tokenizer make."""
+"""Builds a codec from an eole folder's transforms, vocab.json and tokenizer."""
 
 import re
 import tempfile
@@ -33,15 +33,25 @@ from trainkit.tokenization.hf_settings import GENERIC, TOKENIZER_CONFIG_FILE
 from trainkit.tokenization.sentencepiece import SubwordModel
 from trainkit.tokenization.vocabulary import Vocabulary, filler
 
-# eole's vocab.json: the tokens of both sides, and which of them are special.
-
-
 _FILLER = re.compile(r"averyunlikelytoken\d+")
-_USUAL = {"unk_token": "<unk>", "pad_token": "<blank>", "bos_token": "<s>", "eos_token": "</s>"}
+_DEFAULT_SPECIALS = {"unk_token": "<unk>", "pad_token": "<blank>", "bos_token": "<s>", "eos_token": "</s>"}
+
+# Each option's neutral value, and the unsupported feature that any other value asks for.
+_UNSUPPORTED = {
+    "replace_newline_sentinel": (True, "｟newline｠ to be split like other text"),
+    "src_vocab_threshold": (0, "pieces that are limited to a list"),
+    "tgt_vocab_threshold": (0, "pieces that are limited to a list"),
+}
+# These matter only with an unsupported feature, or in eole's training.
+_IGNORED = ("src_subword_vocab", "tgt_subword_vocab", "langid")
+# eole's defaults for the target side, where trainkit would take the source's.
+_TARGET_DEFAULTS = {"onmt_tokenize": {"tgt_subword_type": "none", "tgt_onmttok_kwargs": {"mode": "none"}}}
+_SPLITTING = ("tgt_subword_model", *_TARGET_DEFAULTS["onmt_tokenize"])
+_FOLDER = "${MODEL_PATH}"
 
 
 @dataclass(frozen=True)
-class _Content:
+class _VocabFile:
     src: list[str]
     tgt: list[str]
     specials: dict[str, str | None] | None = None
@@ -50,7 +60,10 @@ class _Content:
 
 @dataclass(frozen=True)
 class EoleVocabulary:
-    """`tokens` has the sides that the model has. `start` is empty if the decoder opens with no token."""
+    """eole's vocab.json: the tokens of each side that the model has, and which of them are special.
+
+    `start` is empty if the decoder starts with no token.
+    """
 
     path: Path
     tokens: dict[Side, list[str]]
@@ -60,24 +73,24 @@ class EoleVocabulary:
     @classmethod
     def read(cls, path: Path, *, translates: bool) -> "EoleVocabulary":
         try:
-            content = TypeAdapter(_Content).validate_python(read_json(path))
+            content = TypeAdapter(_VocabFile).validate_python(read_json(path))
         except ValidationError as error:
-            fault = "must list the tokens of src and tgt, as eole writes it"
-            raise UserError(f"{path}: {fault}; copy the file again") from error
+            problem = "must list the tokens of src and tgt, as eole writes it"
+            raise UserError(f"{path}: {problem}; copy the file again") from error
         if not translates and content.src != content.tgt:
-            fault = "has one vocabulary for the input and another for the output"
-            raise UserError(f"{path}: {fault}, which trainkit does not implement for a language model")
+            problem = "has one vocabulary for the input and another for the output"
+            raise UserError(f"{path}: {problem}, which trainkit does not implement for a language model")
         tokens: dict[Side, list[str]] = (
             {"src": content.src, "tgt": content.tgt} if translates else {"src": content.src}
         )
-        specials = {role: token for role, token in (content.specials or _USUAL).items() if token}
+        specials = {role: token for role, token in (content.specials or _DEFAULT_SPECIALS).items() if token}
         return cls(path, tokens, specials, content.decoder_start_token or "")
 
     def native(self) -> tuple[dict[Side, Vocabulary], SpecialTokens]:
         specials = self._special_tokens()
         for tokens in self.tokens.values():
-            if twice := [token for token, count in Counter(tokens).items() if count > 1]:
-                raise UserError(f"{self.path}: lists {twice[0]!r} twice, so its id is ambiguous")
+            if duplicates := [token for token, count in Counter(tokens).items() if count > 1]:
+                raise UserError(f"{self.path}: lists {duplicates[0]!r} twice, so its id is ambiguous")
         vocabularies = {
             side: Vocabulary(
                 [filler(index) if _FILLER.fullmatch(token) else token for index, token in enumerate(tokens)],
@@ -95,17 +108,21 @@ class EoleVocabulary:
             if token not in output:
                 raise UserError(f"{self.path}: its {role}, {token!r}, is not among its tokens")
         # Nothing reads these two, so one that the vocabulary lacks may as well be the end token.
-        unread = {role: self.specials.get(role) for role in ("pad_token", "bos_token")}
+        unused = {role: self.specials.get(role) for role in ("pad_token", "bos_token")}
         return SpecialTokens(
             unk_token=self._unknown_token(end),
             eos_token=end,
             decoder_start_token=self.start,
-            **{role: token if token in output else end for role, token in unread.items()},
+            **{role: token if token in output else end for role, token in unused.items()},
         )
 
     def _unknown_token(self, end: str) -> str:
-        """Without one, eole gives unknown tokens the id 0."""
-        for token in (self.specials.get("unk_token"), _USUAL["unk_token"], *self.tokens["src"][:1]):
+        """The unknown token. Without one, eole gives unknown words the id 0."""
+        for token in (
+            self.specials.get("unk_token"),
+            _DEFAULT_SPECIALS["unk_token"],
+            *self.tokens["src"][:1],
+        ):
             if token and token != end and all(token in tokens for tokens in self.tokens.values()):
                 return token
         raise UserError(
@@ -113,17 +130,19 @@ class EoleVocabulary:
         )
 
 
-# The codec of an eole language model that splits text with `huggingface_tokenize`.
+def _hf_codec(source: Path, vocabulary: EoleVocabulary, inference: dict[str, Any]) -> HFCodec:
+    """The codec of a language model that uses `huggingface_tokenize`.
 
-
-def eole_hf_codec(source: Path, vocabulary: EoleVocabulary, inference: dict[str, Any]) -> HFCodec:
-    """eole takes the tokenizer.json at `source` as it stands, and the special tokens from its vocab.json."""
+    eole takes the tokenizer.json at `source` as it is, and the special tokens from its vocab.json.
+    """
     if "tgt" in vocabulary.tokens:
-        fault = "trainkit does not implement eole's translation models with huggingface_tokenize"
-        raise UserError(f"{vocabulary.path.parent}: {fault}; name the model that it was converted from")
+        problem = "trainkit does not implement eole's translation models with huggingface_tokenize"
+        raise UserError(f"{vocabulary.path.parent}: {problem}; name the model that it was converted from")
     tokens = vocabulary.tokens["src"]
     named = {role: token for role, token in vocabulary.specials.items() if token in tokens}
-    tokenizer = _load(source, named | {"chat_template": inference.get("chat_template")}, vocabulary.start)
+    tokenizer = _load_tokenizer(
+        source, named | {"chat_template": inference.get("chat_template")}, vocabulary.start
+    )
     stops = [named.get("eos_token"), *(inference.get("optional_eos") or ())]
     for token in filter(None, (*stops, vocabulary.start)):
         if token not in tokens or tokenizer.tokens[tokens.index(token) :][:1] != [token]:
@@ -134,7 +153,7 @@ def eole_hf_codec(source: Path, vocabulary: EoleVocabulary, inference: dict[str,
     return HFCodec.of(tokenizer, len(tokens), framing, translates=False)
 
 
-def _load(source: Path, settings: dict[str, Any], start: str) -> HFTokenizer:
+def _load_tokenizer(source: Path, settings: dict[str, Any], start: str) -> HFTokenizer:
     import tokenizers
 
     try:
@@ -143,8 +162,8 @@ def _load(source: Path, settings: dict[str, Any], start: str) -> HFTokenizer:
         raise UserError(f"{source}: is not a tokenizer ({error}); copy the file again") from error
     added = tokenizer.encode("").tokens
     if added and added != [start or added[0]]:
-        fault = f"puts {' '.join(added)} around each text, besides eole's start token"
-        raise UserError(f"{source}: {fault}, which trainkit does not implement")
+        problem = f"puts {' '.join(added)} around each text, besides eole's start token"
+        raise UserError(f"{source}: {problem}, which trainkit does not implement")
     known = {
         role: each
         for role, each in settings.items()
@@ -161,23 +180,9 @@ def _load(source: Path, settings: dict[str, Any], start: str) -> HFTokenizer:
         return HFTokenizer.load(folder)
 
 
-# Each option's value that asks for nothing, and what any other asks for.
-_FEATURES = {
-    "replace_newline_sentinel": (True, "｟newline｠ to be split like other text"),
-    "src_vocab_threshold": (0, "pieces that are limited to a list"),
-    "tgt_vocab_threshold": (0, "pieces that are limited to a list"),
-}
-# These act only beside a feature that is refused, or in eole's training.
-_HARMLESS = ("src_subword_vocab", "tgt_subword_vocab", "langid")
-# What a target has in eole, where trainkit would take the source's.
-_OWN_TARGET = {"onmt_tokenize": {"tgt_subword_type": "none", "tgt_onmttok_kwargs": {"mode": "none"}}}
-_SPLITTING = ("tgt_subword_model", *_OWN_TARGET["onmt_tokenize"])
-_FOLDER = "${MODEL_PATH}"
-
-
 @dataclass(frozen=True)
 class EoleTransforms:
-    """`keys` are those of the corpus that `names` come from, if they do."""
+    """An eole model's transforms. If `names` come from a corpus, `keys` are that corpus's options."""
 
     folder: Path
     names: list[str]
@@ -186,14 +191,14 @@ class EoleTransforms:
 
     @classmethod
     def read(cls, config: ConfigReader, folder: Path) -> "EoleTransforms":
-        listing = _listing(config)
-        names = _names(listing)
+        section = _transforms_section(config)
+        names = _names(section)
         if absent := [name for name in names if name not in BUILT_IN]:
-            listing.reject("transforms", f"lists {absent[0]}, which trainkit does not offer")
+            section.reject("transforms", f"lists {absent[0]}, which trainkit does not offer")
         names = [name for name in names if name in BUILT_IN]
         options = {name: _options(config, name) for name in names}
-        own_keys = [key for name in names if name in AMENDED for key in AMENDED[name].model_fields]
-        keys = {key: listing.get(key) for key in own_keys if listing.get(key) not in (None, "")}
+        corpus_keys = [key for name in names if name in AMENDED for key in AMENDED[name].model_fields]
+        keys = {key: section.get(key) for key in corpus_keys if section.get(key) not in (None, "")}
         return cls(
             folder, names, TransformsConfig.model_validate(options), TransformKeys.model_validate(keys)
         )
@@ -204,18 +209,18 @@ class EoleTransforms:
         return {"transforms": self.names, "transforms_configs": options}
 
     def codec(self, vocabulary: EoleVocabulary, inference: dict[str, Any], hub_name: str | None) -> TextCodec:
-        """`hub_name` is that of the published model which this one was converted from."""
+        """Builds the codec. `hub_name` is the Hugging Face model that this one was converted from."""
         tokenizer = next(iter(tokenizers_among(self.names)), None)
         codec: TextCodec
         if tokenizer == "huggingface_tokenize":
-            codec = eole_hf_codec(self._pipeline_file(hub_name), vocabulary, inference)
+            codec = _hf_codec(self._pipeline_file(hub_name), vocabulary, inference)
         else:
             vocabularies, specials = vocabulary.native()
             models = {side: self._subwords(tokenizer, side) for side in vocabularies} if tokenizer else {}
             subwords = {side: model for side, model in models.items() if model}
             codec = NativeCodec(vocabularies, [], self.options, subwords=subwords, specials=specials)
-        lasting = list(filter(acts_outside_training, self.names))
-        return replace(codec, transforms=lasting, options=self.options, keys=self.keys)
+        at_inference = list(filter(acts_outside_training, self.names))
+        return replace(codec, transforms=at_inference, options=self.options, keys=self.keys)
 
     def _subwords(self, tokenizer: str, side: Side) -> SubwordModel | Merges | None:
         options = self.options.of(tokenizer)
@@ -231,17 +236,17 @@ class EoleTransforms:
         return self._file(options.path, "huggingface_tokenize.path")
 
     def _file(self, written: str | None, key: str) -> Path:
-        """In a folder that has moved, it is the file of that name."""
+        """Finds a file that the config names, even if the folder has moved."""
         named = Path((written or "").replace(_FOLDER, str(self.folder)))
         for path in (self.folder / named, self.folder / named.name, named):
             if path.is_file():
                 return path
-        fault = f"is {written}, which does not exist; copy it into this folder" if written else "is missing"
-        raise UserError(f"{self.folder}: transforms_configs.{key} of its config.json {fault}")
+        problem = f"is {written}, which does not exist; copy it into this folder" if written else "is missing"
+        raise UserError(f"{self.folder}: transforms_configs.{key} of its config.json {problem}")
 
 
-def _listing(config: ConfigReader) -> ConfigReader:
-    """What lists the transforms. eole predicts with the run's list, but many runs have theirs by corpus."""
+def _transforms_section(config: ConfigReader) -> ConfigReader:
+    """The section that lists the transforms. eole predicts with the run's, but many list them by corpus."""
     if any(name not in BUILT_IN or acts_outside_training(name) for name in _names(config)):
         return config
     data = config.section("data", {})
@@ -258,12 +263,12 @@ def _names(section: ConfigReader) -> list[str]:
 
 
 def _options(config: ConfigReader, name: str) -> dict[str, Any]:
-    own = config.section("transforms_configs", {}).section(name, _OWN_TARGET.get(name, {}))
-    for key, feature in _FEATURES.items():
-        if own.get(key) is not None:
-            own.check_equal(key, *feature)
-    values = {key: own.get(key) for key in (*_OWN_TARGET.get(name, ()), *own.given)}
+    section = config.section("transforms_configs", {}).section(name, _TARGET_DEFAULTS.get(name, {}))
+    for key, feature in _UNSUPPORTED.items():
+        if section.get(key) is not None:
+            section.check_equal(key, *feature)
+    values = {key: section.get(key) for key in (*_TARGET_DEFAULTS.get(name, ()), *section.given)}
     # With one vocabulary, eole splits the target as it does the source, whatever the target's keys say.
-    unread = [*_FEATURES, *_HARMLESS, *(_SPLITTING if config.get("share_vocab") else ())]
-    unread += ["huggingface_model"] if values.get("path") else []
-    return {key: value for key, value in values.items() if value is not None and key not in unread}
+    unused = [*_UNSUPPORTED, *_IGNORED, *(_SPLITTING if config.get("share_vocab") else ())]
+    unused += ["huggingface_model"] if values.get("path") else []
+    return {key: value for key, value in values.items() if value is not None and key not in unused}

@@ -21,11 +21,8 @@ from trainkit.hub.weight_files import check_header
 from trainkit.options import dotted
 from trainkit.runs.folder import CONFIG_FILE, OPTIMIZER_FILE, VOCABULARY_FILE, WEIGHT_FILES, eole_step
 
-# The decoding defaults in eole's config.json.
-
-
-# eole's keys that change an output, and that trainkit lacks, with the value at which they do nothing.
-_LACKING = {
+# eole's keys that change an output, and that trainkit does not support, with their neutral values.
+_UNSUPPORTED = {
     "ratio": 0,
     "coverage_penalty": "none",
     "stepwise_penalty": False,
@@ -37,32 +34,15 @@ _LACKING = {
     "optional_eos": [],
 }
 
-
-def read_decoding(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The keys of an `InferenceConfig` that decode as eole would, and the keys that trainkit does without.
-
-    The rest say how to compute an output, not what it is.
-    """
-    values = {key: given[key] for key in InferenceConfig.model_fields if given.get(key) is not None}
-    if not (values.get("top_k") or values.get("top_p")):
-        values.pop("temperature", None)  # In eole, only those two make it sample.
-    else:
-        values.pop("beam_size", None)
-    if values.get("top_k") == -1:
-        values |= {"top_k": 0, "top_p": values.get("top_p") or 1.0}
-    if "batch_size" not in values:
-        values.pop("batch_type", None)
-    return values, [key for key, off in _LACKING.items() if given.get(key) not in (off, None)]
-
-
 _DROPOUT_DEFAULTS = {"dropout": [0.3], "attention_dropout": [0.1], "dropout_steps": [0]}
 
 
 @dataclass(frozen=True)
 class EoleFolder:
-    """`recipe` has what a run may take over, laid out as in a checkpoint's manifest.
+    """An opened eole folder.
 
-    `lacking` are the decoding keys that trainkit does without.
+    `recipe` has what a run may inherit, laid out as in a checkpoint's manifest. `lacking` are the decoding
+    keys that trainkit does not support.
     """
 
     path: Path
@@ -78,7 +58,7 @@ class EoleFolder:
 
     @property
     def is_converted(self) -> bool:
-        """Whether it is, or comes from, a published model."""
+        """Whether it is, or comes from, a Hugging Face model."""
         return bool(self.config["model"].get("huggingface_model"))
 
     @classmethod
@@ -94,17 +74,17 @@ class EoleFolder:
 
     @classmethod
     def _read(cls, path: Path, config: dict[str, Any]) -> "EoleFolder":
-        settings = ConfigReader(config, {})
-        training, inference = _read_training(settings), dict(settings.section("inference", {}).given)
-        transforms = EoleTransforms.read(settings, path)
-        shape = read_architecture(settings, _tensor_names(path))
-        if shape is None or settings.problems:
-            listed = "".join(f"\n  {key}: {problem}" for key, problem in settings.problems.items())
+        reader = ConfigReader(config, {})
+        training, inference = _read_training(reader), dict(reader.section("inference", {}).given)
+        transforms = EoleTransforms.read(reader, path)
+        shape = read_architecture(reader, _tensor_names(path))
+        if shape is None or reader.problems:
+            listed = "".join(f"\n  {key}: {problem}" for key, problem in reader.problems.items())
             raise UserError(f"{path / CONFIG_FILE}: trainkit cannot run this eole model:{listed}")
         architecture, context_length = shape
         vocabulary = EoleVocabulary.read(path / VOCABULARY_FILE, translates=architecture.encoder is not None)
         codec = transforms.codec(vocabulary, inference, config["model"].get("huggingface_model"))
-        decoding, lacking = read_decoding(inference)
+        decoding, lacking = _read_decoding(inference)
         if isinstance(codec, HFCodec):
             # eole's `predict` gives a model its lines as they are, even if it has a template.
             decoding |= {"chat": False} if codec.chat else {}
@@ -118,15 +98,32 @@ class EoleFolder:
             dropout={key: training[key][-1] for key in ("dropout", "attention_dropout")},
         )
         recipe = {
-            "seed": settings.integer("seed", -1, minimum=-(2**63)),
+            "seed": reader.integer("seed", -1, minimum=-(2**63)),
             "training": training,
             **transforms.recipe,
         }
-        return cls(path, config, description, recipe, skipped_positions(settings), lacking)
+        return cls(path, config, description, recipe, skipped_positions(reader), lacking)
+
+
+def _read_decoding(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The `InferenceConfig` keys that decode as eole would, and eole's keys that trainkit does not support.
+
+    Its other keys affect only how an output is computed.
+    """
+    values = {key: given[key] for key in InferenceConfig.model_fields if given.get(key) is not None}
+    if not (values.get("top_k") or values.get("top_p")):
+        values.pop("temperature", None)  # In eole, only those two make it sample.
+    else:
+        values.pop("beam_size", None)
+    if values.get("top_k") == -1:
+        values |= {"top_k": 0, "top_p": values.get("top_p") or 1.0}
+    if "batch_size" not in values:
+        values.pop("batch_type", None)
+    return values, [key for key, off in _UNSUPPORTED.items() if given.get(key) not in (off, None)]
 
 
 def _tensor_names(folder: Path) -> set[str]:
-    """Without torch. A damaged file is reported when its weights are read."""
+    """The stored tensors' names, read without torch. A damaged file is reported when its weights are read."""
     names: set[str] = set()
     for path in folder.glob(WEIGHT_FILES):
         with suppress(OSError, SafetensorError):

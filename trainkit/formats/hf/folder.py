@@ -1,4 +1,8 @@
-"""What stands beside the weights in a Hugging Face folder, read and written: config and tokenizer."""
+"""Reads and writes all of a Hugging Face folder but its weights.
+
+That is config.json with its `quantization_config`, the generation settings, and the tokenizer, to which a
+native SentencePiece model is converted.
+"""
 
 import json
 import logging
@@ -35,148 +39,130 @@ from trainkit.tokenization.sentencepiece import WORD_START, SubwordModel
 
 logger = logging.getLogger(__name__)
 
-# A Hugging Face `quantization_config`, read and written.
-
-
-KEY = "quantization_config"
+QUANTIZATION_KEY = "quantization_config"
 _PACKED = "pack-quantized"
 
-Schemes = dict[WeightMap, Scheme]
+_Schemes = dict[WeightMap, Scheme]
 
 
-class _Lacking(Exception):
-    """Names a setting that trainkit does not implement."""
-
-
-def split_config(config: Mapping[str, Any], where: str) -> tuple[Mapping[str, Any], Quantization | None]:
-    """The config of the unquantized model, and how this one is quantized."""
-    if not isinstance(config, Mapping) or not (own := config.get(KEY)):
-        return config, None
-    plain = {key: value for key, value in config.items() if key != KEY}
-    links = linear_weight_maps(plain, where)
-    try:
-        method = own.get("quant_method", "bitsandbytes")
-        if method not in _READERS:
-            raise _Lacking(f"quant_method: {method} (it reads {', '.join(_READERS)})")
-        layout, schemes = _READERS[method](own, links)
-    except _Lacking as error:
-        raise UserError(f"{where}: {KEY}: trainkit lacks {error}; use the unquantized model") from error
-    except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
-        fault = f"lacks an entry, or has a wrong one ({str(error).splitlines()[0]})"
-        raise UserError(f"{where}: {KEY} {fault}; copy or download it again") from error
-    by_module = {module: scheme for link, scheme in schemes.items() for module in link.native}
-    return plain, Quantization(layout=layout, schemes=by_module)
-
-
-def _require(section: Mapping[str, Any], **allowed: Sequence[Any]) -> None:
-    for key, values in allowed.items():
-        if (section.get(key) or None) not in values:
-            raise _Lacking(f"{key}: {str(section.get(key))[:60]}")
-
-
-def _converted(links: Sequence[WeightMap], skipped: Sequence[str]) -> list[WeightMap]:
-    return [each for each in links if not any(f".{name}." in f".{each.hf}." for name in skipped)]
-
-
-def _read_bitsandbytes(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
-    _require(own, llm_int8_has_fp16_weight=[None])
-    if not (own.get("load_in_8bit") or own.get("load_in_4bit")):
-        raise ValueError("neither load_in_4bit nor load_in_8bit is set")
-    kind = "int8" if own.get("load_in_8bit") else own.get("bnb_4bit_quant_type", "fp4")
-    scheme = Scheme(kind=kind, bits=8 if kind == "int8" else 4)
-    skipped = own.get("llm_int8_skip_modules")
-    return "bitsandbytes", dict.fromkeys(
-        _converted(links, ["lm_head"] if skipped is None else skipped), scheme
+def describe_hf_folder(folder: Path, config: Mapping[str, Any]) -> ModelDescription:
+    """Reads a folder's description. `config` is its parsed config.json."""
+    config, quantization = _split_config(config, str(folder / CONFIG_FILE))
+    parsed = read_config(config, str(folder / CONFIG_FILE))
+    architecture, generation = parsed.architecture, read_generation(folder, config)
+    framing = Framing(generation.end_ids, generation.decoder_start_id)
+    codec = HFCodec.of(
+        HFTokenizer.load(folder),
+        parsed.vocabulary_size,
+        framing,
+        translates=bool(architecture.encoder),
+    )
+    language = {token: name for name, token in codec.languages.items()}.get(generation.forced_first_id or -1)
+    forced = {"tgt_lang": language} if language else {}
+    return ModelDescription(
+        architecture,
+        codec,
+        architecture.n_positions or DEFAULT_CONTEXT_LENGTH,
+        InferenceConfig.model_validate(generation.inference | forced),
+        dropout={"dropout": parsed.dropout, "attention_dropout": parsed.attention_dropout},
+        lineage=HFOrigin(dict(config), generation.raw, list(generation.ignored), list(parsed.notices)),
+        quantization=quantization,
     )
 
 
-def _read_awq(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
-    version = str(own.get("version") or own.get("format") or "gemm").lower()
-    stated = {"bits": 4, "zero_point": True, **own, "version": version}
-    _require(stated, bits=[4], zero_point=[True], version=["gemm", "gemv"])
-    scheme = Scheme(kind="groups", group_size=max(own.get("group_size", 128), 0))
-    skipped = ["lm_head", *(own.get("modules_to_not_convert") or ())]
-    return "awq_gemm" if version == "gemm" else "awq_gemv", dict.fromkeys(_converted(links, skipped), scheme)
+def hf_config(stored: ModelDescription) -> dict[str, Any]:
+    """The config.json of the model with its adapter merged. `with_dtype` completes it."""
+    description = stored.folded
+    codec, lineage = hf_codec(description), description.lineage
+    is_untied = description.architecture != stored.architecture
+    positions = {"n_positions": description.architecture.n_positions or description.context_length}
+    architecture = description.architecture.without_estimator.model_copy(update=positions)
+    try:
+        config = write_config(architecture, codec.sizes[0], lineage.config if lineage else None)
+    except UserError as error:
+        if not is_untied:
+            raise
+        cause = "Folding the adapter in unties the embeddings; export it with --format peft"
+        raise UserError(f"{error}\n{cause}") from error
+    if is_untied:
+        logger.info("The adapter acts on one use of the tied embeddings, so the output unties them")
+    if description.architecture.add_estimator:
+        logger.warning("No family has an estimator, so the output leaves that head out")
+    return config | ({} if lineage else _token_ids(codec))
 
 
-def _read_compressed(own: Mapping[str, Any], links: Sequence[WeightMap]) -> tuple[PackingFormat, Schemes]:
-    _require(own, format=[_PACKED], kv_cache_scheme=[None], transform_config=[None], sparsity_config=[None])
-    by_target: dict[str, Scheme] = {}
-    for group in own["config_groups"].values():
-        weights = {"symmetric": True, "type": "int", **group["weights"]}
-        _require(group, input_activations=[None], output_activations=[None], format=[None, _PACKED])
-        _require(weights, type=["int"], num_bits=[4, 8], strategy=["group", "channel"])
-        _require(weights, actorder=[None, "weight", "static"])
-        size = weights["group_size"] if weights["strategy"] == "group" else 0
-        scheme = Scheme(
-            kind="groups", bits=weights["num_bits"], group_size=size, symmetric=weights["symmetric"]
-        )
-        by_target |= dict.fromkeys(group["targets"], scheme)
-    # A name goes before a pattern, and that before the class.
-    targets, schemes = sorted(by_target, key=lambda each: (each == "Linear", each.startswith("re:"))), {}
-    for link in (each for each in links if not any(_targets(name, each) for name in own.get("ignore") or ())):
-        if target := next((each for each in targets if _targets(each, link)), None):
-            schemes[link] = by_target[target]
-    return "compressed-tensors", schemes
+def with_dtype(config: dict[str, Any], types: Iterable[object]) -> dict[str, Any]:
+    """The config as it is written beside weights of those dtypes."""
+    name = str(Counter(types).most_common(1)[0][0]).removeprefix("torch.")
+    kept = {key: value for key, value in config.items() if key != "_name_or_path"}
+    # transformers 4 and 5 each load the model in the dtype that their key names.
+    return kept | {"dtype": name, "torch_dtype": name}
 
 
-def _targets(target: str, link: WeightMap) -> bool:
-    if target.startswith("re:"):
-        return re.match(target[3:], link.hf) is not None
-    return target == link.hf or (target == "Linear" and not link.transposed)
+def hf_codec(description: ModelDescription) -> HFCodec:
+    """The model's tokenizer as a Hugging Face one."""
+    codec = description.codec
+    if not (converted := codec if isinstance(codec, HFCodec) else _to_hf_codec(codec)):
+        problem = "this model's tokenizer is of a kind that this format cannot hold"
+        hint = "train a language model with sentencepiece at its defaults, or any with huggingface_tokenize"
+        raise UserError(f"{problem}; export it with --format ctranslate2, or {hint}")
+    return converted
 
 
-_READERS = {"bitsandbytes": _read_bitsandbytes, "compressed-tensors": _read_compressed, "awq": _read_awq}
+def write_settings(folder: Path, description: ModelDescription) -> None:
+    """Writes the tokenizer, the chat templates and generation_config.json."""
+    codec, lineage, inference = hf_codec(description), description.lineage, description.inference
+    codec.tokenizer.write(folder)
+    write_system_prompt(folder, inference)
+    # The model's order comes first, so that an unchanged list stays as it is.
+    end_ids = list(dict.fromkeys([*codec.framing.stop_ids, *codec.end_ids]))
+    generation = generation_config(lineage.generation if lineage else _token_ids(codec), inference, end_ids)
+    if inference.tgt_lang and inference.tgt_lang in codec.languages:
+        generation["forced_bos_token_id"] = codec.languages[inference.tgt_lang]
+    write_json(folder / GENERATION_FILE, generation)
 
 
-def quantization_config(
-    quantization: Quantization, config: Mapping[str, Any], type_name: str, *, double: bool
-) -> dict[str, Any]:
-    """For a model whose blocks' linear layers are all quantized, and whose head is not."""
-    links = [each for each in linear_weight_maps(config) if each.native != (GENERATOR,)]
-    schemes = {each: quantization.schemes[each.native[0]] for each in links}
-    first = schemes[links[0]]
-    if quantization.layout == "compressed-tensors":
-        return _compressed_config(schemes)
-    if quantization.layout != "bitsandbytes":
-        version, size = quantization.layout.removeprefix("awq_"), first.group_size or -1
-        return {"quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True, "version": version}
-    own: dict[str, Any] = {"load_in_8bit": True, "llm_int8_threshold": 6.0, "llm_int8_has_fp16_weight": False}
-    if first.kind != "int8":
-        own = {"quant_type": first.kind, "use_double_quant": double, "compute_dtype": type_name}
-        own = {"load_in_4bit": True} | {f"bnb_4bit_{key}": value for key, value in own.items()}
-    return {"quant_method": "bitsandbytes", **own, "llm_int8_skip_modules": ["lm_head"]}
+def _token_ids(codec: HFCodec) -> dict[str, Any]:
+    """The special tokens' ids, for a model that has no Hugging Face config to take them from."""
+    tokenizer = codec.tokenizer
+    start = (
+        {"decoder_start_token_id": codec.start_id} if codec.translates else {"pad_token_id": tokenizer.pad_id}
+    )
+    return {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, **start}
 
 
-def _compressed_config(schemes: Schemes) -> dict[str, Any]:
-    groups = {}
-    for number, scheme in enumerate(kinds := dict.fromkeys(schemes.values())):
-        names = [link.hf for link, own in schemes.items() if own == scheme]
-        sizes = {"strategy": "group", "group_size": scheme.group_size} if scheme.group_size else {}
-        weights = {
-            "num_bits": scheme.bits,
-            "type": "int",
-            "symmetric": scheme.symmetric,
-            "strategy": "channel",
-        }
-        groups[f"group_{number}"] = {
-            "targets": names if len(kinds) > 1 else ["Linear"],
-            "weights": weights | sizes,
-        }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": _PACKED,
-        "quantization_status": "compressed",
-        "ignore": ["lm_head"],
-        "config_groups": groups,
-    }
+def write_system_prompt(folder: Path, inference: InferenceConfig) -> None:
+    """Puts `inference.system_prompt` into the chat templates that a tokenizer has written to `folder`."""
+    paths = [*folder.glob(TEMPLATE_FILE), *folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")]
+    templates = {str(path): path.read_bytes().decode() for path in paths}
+    for path, text in with_system_prompt(templates, inference).items():
+        Path(path).write_bytes(text.encode())
 
 
-# A language model's own SentencePiece tokenizer as a Hugging Face one that gives the same ids.
+def with_system_prompt(templates: Mapping[str, str], inference: InferenceConfig) -> Mapping[str, str]:
+    """Chat templates that add `inference.system_prompt` to a conversation with no system turn.
+
+    No format has another place for it, so without a template it is dropped, with a warning.
+    """
+    if not inference.system_prompt:
+        return templates
+    if not templates:
+        logger.warning("The output does without inference.system_prompt, as it has no chat template")
+    turn = json.dumps({"role": "system", "content": inference.system_prompt}, ensure_ascii=False)
+    # trim_blocks removes the last line break, and so spares one that starts the template.
+    preamble = (
+        "{% if messages and messages[0]['role'] != 'system' %}"
+        f"{{% set messages = [{turn}] + messages %}}{{% endif %}}\n"
+    )
+    return {name: preamble + text for name, text in templates.items()}
 
 
-def to_hf_codec(codec: TextCodec) -> HFCodec | None:
-    """None unless it is BPE that changes no text and puts no space before a line, as others' tools have."""
+def _to_hf_codec(codec: TextCodec) -> HFCodec | None:
+    """Converts a language model's SentencePiece BPE, if it normalizes nothing and adds no leading space.
+
+    The ids are the same, but for a literal U+2581, which trainkit encodes as bytes. A tokenizer.json rewrites
+    spaces to that character before it looks anything up, and so cannot tell the two apart.
+    """
     if not isinstance(codec, NativeCodec) or codec.translates or codec.tokenizer_name != "sentencepiece":
         return None
     model, specials = codec.subwords["src"], codec.specials
@@ -204,6 +190,7 @@ def to_hf_codec(codec: TextCodec) -> HFCodec | None:
 
 
 def _pipeline(codec: NativeCodec, model: SubwordModel) -> dict[str, Any]:
+    """The content of tokenizer.json."""
     vocabulary, specials = codec.output_vocabulary, codec.specials
     added = [AddedToken(each, special=True) for each in specials.special_tokens()]
     added += [AddedToken(each) for each in model.training_options()["user_defined_symbols"]]
@@ -216,7 +203,7 @@ def _pipeline(codec: NativeCodec, model: SubwordModel) -> dict[str, Any]:
             "tokens": [specials.start_token],
         }
     }
-    spaces = {"type": "Replace", "pattern": {"String": WORD_START}, "content": " "}
+    restore_spaces = {"type": "Replace", "pattern": {"String": WORD_START}, "content": " "}
     return {
         "version": "1.0",
         "added_tokens": [{"id": vocabulary[each.content], **asdict(each)} for each in added],
@@ -227,7 +214,10 @@ def _pipeline(codec: NativeCodec, model: SubwordModel) -> dict[str, Any]:
             "pair": first + second,
             "special_tokens": starts if start else {},
         },
-        "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [restore_spaces, {"type": "ByteFallback"}, {"type": "Fuse"}],
+        },
         "model": {
             "type": "BPE",
             "vocab": {"\n" if each == NEWLINE else each: at for at, each in enumerate(vocabulary.tokens)},
@@ -239,113 +229,147 @@ def _pipeline(codec: NativeCodec, model: SubwordModel) -> dict[str, Any]:
     }
 
 
-def describe_hf_folder(folder: Path, config: Mapping[str, Any]) -> ModelDescription:
-    config, quantization = split_config(config, str(folder / CONFIG_FILE))
-    published = read_config(config, str(folder / CONFIG_FILE))
-    architecture, generation = published.architecture, read_generation(folder, config)
-    framing = Framing(generation.end_ids, generation.decoder_start_id)
-    codec = HFCodec.of(
-        HFTokenizer.load(folder),
-        published.vocabulary_size,
-        framing,
-        translates=bool(architecture.encoder),
-    )
-    language = {token: name for name, token in codec.languages.items()}.get(generation.forced_first_id or -1)
-    forced = {"tgt_lang": language} if language else {}
-    return ModelDescription(
-        architecture,
-        codec,
-        architecture.n_positions or DEFAULT_CONTEXT_LENGTH,
-        InferenceConfig.model_validate(generation.inference | forced),
-        dropout={"dropout": published.dropout, "attention_dropout": published.attention_dropout},
-        lineage=HFOrigin(dict(config), generation.raw, list(generation.ignored), list(published.notices)),
-        quantization=quantization,
-    )
+class _Unsupported(Exception):
+    """Names a setting that trainkit does not implement."""
 
 
-# What stands beside the weights in a Hugging Face folder: config, tokenizer and generation settings.
-
-
-def hf_codec(description: ModelDescription) -> HFCodec:
-    codec = description.codec
-    if not (published := codec if isinstance(codec, HFCodec) else to_hf_codec(codec)):
-        fault = "this model's tokenizer is of a kind that this format cannot hold"
-        hint = "train a language model with sentencepiece at its defaults, or any with huggingface_tokenize"
-        raise UserError(f"{fault}; export it with --format ctranslate2, or {hint}")
-    return published
-
-
-def hf_config(stored: ModelDescription) -> dict[str, Any]:
-    """Of the model with its adapter folded in, but for the type of its weights."""
-    description = stored.folded
-    codec, lineage = hf_codec(description), description.lineage
-    is_untied = description.architecture != stored.architecture
-    positions = {"n_positions": description.architecture.n_positions or description.context_length}
-    architecture = description.architecture.without_estimator.model_copy(update=positions)
+def _split_config(config: Mapping[str, Any], where: str) -> tuple[Mapping[str, Any], Quantization | None]:
+    """The config of the unquantized model, and how this one is quantized."""
+    if not isinstance(config, Mapping) or not (section := config.get(QUANTIZATION_KEY)):
+        return config, None
+    plain = {key: value for key, value in config.items() if key != QUANTIZATION_KEY}
+    hf_modules = linear_weight_maps(plain, where)
     try:
-        config = write_config(architecture, codec.sizes[0], lineage.config if lineage else None)
-    except UserError as error:
-        if not is_untied:
-            raise
-        cause = "Folding the adapter in unties the embeddings; export it with --format peft"
-        raise UserError(f"{error}\n{cause}") from error
-    if is_untied:
-        logger.info("The adapter acts on one use of the tied embeddings, so the output unties them")
-    if description.architecture.add_estimator:
-        logger.warning("No family has an estimator, so the output leaves that head out")
-    return config | ({} if lineage else _token_ids(codec))
+        method = section.get("quant_method", "bitsandbytes")
+        if method not in _READERS:
+            raise _Unsupported(f"quant_method: {method} (it reads {', '.join(_READERS)})")
+        layout, schemes = _READERS[method](section, hf_modules)
+    except _Unsupported as error:
+        raise UserError(
+            f"{where}: {QUANTIZATION_KEY}: trainkit lacks {error}; use the unquantized model"
+        ) from error
+    except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
+        problem = f"lacks an entry, or has a wrong one ({str(error).splitlines()[0]})"
+        raise UserError(f"{where}: {QUANTIZATION_KEY} {problem}; copy or download it again") from error
+    by_module = {module: scheme for weight_map, scheme in schemes.items() for module in weight_map.native}
+    return plain, Quantization(layout=layout, schemes=by_module)
 
 
-def with_type(config: dict[str, Any], types: Iterable[object]) -> dict[str, Any]:
-    """The config as it is written beside weights of those torch types."""
-    name = str(Counter(types).most_common(1)[0][0]).removeprefix("torch.")
-    kept = {key: value for key, value in config.items() if key != "_name_or_path"}
-    # transformers 4 and 5 each load the model in the type that their own key names.
-    return kept | {"dtype": name, "torch_dtype": name}
+def _check_supported(section: Mapping[str, Any], **allowed: Sequence[Any]) -> None:
+    for key, values in allowed.items():
+        if (section.get(key) or None) not in values:
+            raise _Unsupported(f"{key}: {str(section.get(key))[:60]}")
 
 
-def _token_ids(codec: HFCodec) -> dict[str, Any]:
-    """For a model that has no published config to take them from."""
-    tokenizer = codec.tokenizer
-    start = (
-        {"decoder_start_token_id": codec.start_id} if codec.translates else {"pad_token_id": tokenizer.pad_id}
+def _without_skipped(hf_modules: Sequence[WeightMap], skipped: Sequence[str]) -> list[WeightMap]:
+    return [each for each in hf_modules if not any(f".{name}." in f".{each.hf}." for name in skipped)]
+
+
+def _read_bitsandbytes(
+    section: Mapping[str, Any], hf_modules: Sequence[WeightMap]
+) -> tuple[PackingFormat, _Schemes]:
+    _check_supported(section, llm_int8_has_fp16_weight=[None])
+    if not (section.get("load_in_8bit") or section.get("load_in_4bit")):
+        raise ValueError("neither load_in_4bit nor load_in_8bit is set")
+    kind = "int8" if section.get("load_in_8bit") else section.get("bnb_4bit_quant_type", "fp4")
+    scheme = Scheme(kind=kind, bits=8 if kind == "int8" else 4)
+    skipped = section.get("llm_int8_skip_modules")
+    return "bitsandbytes", dict.fromkeys(
+        _without_skipped(hf_modules, ["lm_head"] if skipped is None else skipped), scheme
     )
-    return {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, **start}
 
 
-def write_settings(folder: Path, description: ModelDescription) -> None:
-    codec, lineage, inference = hf_codec(description), description.lineage, description.inference
-    codec.tokenizer.write(folder)
-    write_system_prompt(folder, inference)
-    # The model's own order comes first, so that an unchanged list stays as it is.
-    end_ids = list(dict.fromkeys([*codec.framing.stop_ids, *codec.end_ids]))
-    generation = generation_config(lineage.generation if lineage else _token_ids(codec), inference, end_ids)
-    if inference.tgt_lang and inference.tgt_lang in codec.languages:
-        generation["forced_bos_token_id"] = codec.languages[inference.tgt_lang]
-    write_json(folder / GENERATION_FILE, generation)
-
-
-def write_system_prompt(folder: Path, inference: InferenceConfig) -> None:
-    """Puts `inference.system_prompt` into the chat templates that a tokenizer has written to `folder`."""
-    paths = [*folder.glob(TEMPLATE_FILE), *folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")]
-    templates = {str(path): path.read_bytes().decode() for path in paths}
-    for path, text in with_system_prompt(templates, inference).items():
-        Path(path).write_bytes(text.encode())
-
-
-def with_system_prompt(templates: Mapping[str, str], inference: InferenceConfig) -> Mapping[str, str]:
-    """Chat templates that add `inference.system_prompt` to a conversation with no system turn.
-
-    No format has another place for it, so without a template it is dropped, with a warning.
-    """
-    if not inference.system_prompt:
-        return templates
-    if not templates:
-        logger.warning("The output does without inference.system_prompt, as it has no chat template")
-    turn = json.dumps({"role": "system", "content": inference.system_prompt}, ensure_ascii=False)
-    # trim_blocks removes the last line break, and so spares one that starts the template.
-    preamble = (
-        "{% if messages and messages[0]['role'] != 'system' %}"
-        f"{{% set messages = [{turn}] + messages %}}{{% endif %}}\n"
+def _read_awq(section: Mapping[str, Any], hf_modules: Sequence[WeightMap]) -> tuple[PackingFormat, _Schemes]:
+    version = str(section.get("version") or section.get("format") or "gemm").lower()
+    stated = {"bits": 4, "zero_point": True, **section, "version": version}
+    _check_supported(stated, bits=[4], zero_point=[True], version=["gemm", "gemv"])
+    scheme = Scheme(kind="groups", group_size=max(section.get("group_size", 128), 0))
+    skipped = ["lm_head", *(section.get("modules_to_not_convert") or ())]
+    return "awq_gemm" if version == "gemm" else "awq_gemv", dict.fromkeys(
+        _without_skipped(hf_modules, skipped), scheme
     )
-    return {name: preamble + text for name, text in templates.items()}
+
+
+def _read_compressed(
+    section: Mapping[str, Any], hf_modules: Sequence[WeightMap]
+) -> tuple[PackingFormat, _Schemes]:
+    _check_supported(
+        section, format=[_PACKED], kv_cache_scheme=[None], transform_config=[None], sparsity_config=[None]
+    )
+    by_target: dict[str, Scheme] = {}
+    for group in section["config_groups"].values():
+        weights = {"symmetric": True, "type": "int", **group["weights"]}
+        _check_supported(group, input_activations=[None], output_activations=[None], format=[None, _PACKED])
+        _check_supported(weights, type=["int"], num_bits=[4, 8], strategy=["group", "channel"])
+        _check_supported(weights, actorder=[None, "weight", "static"])
+        size = weights["group_size"] if weights["strategy"] == "group" else 0
+        scheme = Scheme(
+            kind="groups", bits=weights["num_bits"], group_size=size, symmetric=weights["symmetric"]
+        )
+        by_target |= dict.fromkeys(group["targets"], scheme)
+    # An exact name beats a pattern, which beats the class name.
+    targets, schemes = sorted(by_target, key=lambda each: (each == "Linear", each.startswith("re:"))), {}
+    for weight_map in (
+        each
+        for each in hf_modules
+        if not any(_is_targeted(name, each) for name in section.get("ignore") or ())
+    ):
+        if target := next((each for each in targets if _is_targeted(each, weight_map)), None):
+            schemes[weight_map] = by_target[target]
+    return "compressed-tensors", schemes
+
+
+def _is_targeted(target: str, weight_map: WeightMap) -> bool:
+    if target.startswith("re:"):
+        return re.match(target[3:], weight_map.hf) is not None
+    return target == weight_map.hf or (target == "Linear" and not weight_map.transposed)
+
+
+_READERS = {"bitsandbytes": _read_bitsandbytes, "compressed-tensors": _read_compressed, "awq": _read_awq}
+
+
+def quantization_config(
+    quantization: Quantization, config: Mapping[str, Any], type_name: str, *, double: bool
+) -> dict[str, Any]:
+    """The config's entry for a model whose blocks' linear layers are all quantized, and whose head is not."""
+    hf_modules = [each for each in linear_weight_maps(config) if each.native != (GENERATOR,)]
+    schemes = {each: quantization.schemes[each.native[0]] for each in hf_modules}
+    first = schemes[hf_modules[0]]
+    if quantization.layout == "compressed-tensors":
+        return _compressed_config(schemes)
+    if quantization.layout != "bitsandbytes":
+        version, size = quantization.layout.removeprefix("awq_"), first.group_size or -1
+        return {"quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True, "version": version}
+    section: dict[str, Any] = {
+        "load_in_8bit": True,
+        "llm_int8_threshold": 6.0,
+        "llm_int8_has_fp16_weight": False,
+    }
+    if first.kind != "int8":
+        section = {"quant_type": first.kind, "use_double_quant": double, "compute_dtype": type_name}
+        section = {"load_in_4bit": True} | {f"bnb_4bit_{key}": value for key, value in section.items()}
+    return {"quant_method": "bitsandbytes", **section, "llm_int8_skip_modules": ["lm_head"]}
+
+
+def _compressed_config(schemes: _Schemes) -> dict[str, Any]:
+    groups = {}
+    for number, scheme in enumerate(kinds := dict.fromkeys(schemes.values())):
+        names = [weight_map.hf for weight_map, each in schemes.items() if each == scheme]
+        sizes = {"strategy": "group", "group_size": scheme.group_size} if scheme.group_size else {}
+        weights = {
+            "num_bits": scheme.bits,
+            "type": "int",
+            "symmetric": scheme.symmetric,
+            "strategy": "channel",
+        }
+        groups[f"group_{number}"] = {
+            "targets": names if len(kinds) > 1 else ["Linear"],
+            "weights": weights | sizes,
+        }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _PACKED,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": groups,
+    }

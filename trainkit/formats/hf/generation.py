@@ -1,4 +1,4 @@
-"""Translates between a published model's generation settings and the `inference:` section."""
+"""Translates between a Hugging Face model's generation settings and the `inference:` section."""
 
 import json
 import logging
@@ -43,10 +43,10 @@ _DEFAULTS: dict[str, Any] = {
     "min_length": 0,
     "min_new_tokens": 0,
 }
-# Settings that trainkit lacks, each with the value at which it does nothing.
-_LACKING_IN_SAMPLING = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
-_LACKING_IN_BEAMS = {"early_stopping": False, "num_beam_groups": 1, "diversity_penalty": 0}
-_LACKING: dict[str, Any] = {
+# Settings that trainkit does not support, each with the value at which it does nothing.
+_UNSUPPORTED_IN_SAMPLING = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_UNSUPPORTED_IN_BEAMS = {"early_stopping": False, "num_beam_groups": 1, "diversity_penalty": 0}
+_UNSUPPORTED: dict[str, Any] = {
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
     "guidance_scale": 1,
@@ -61,9 +61,9 @@ _LACKING: dict[str, Any] = {
     "forced_decoder_ids": [],
     "sequence_bias": [],
 }
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", *_LACKING_IN_SAMPLING)
-_BEAM_KEYS = ("length_penalty", *_LACKING_IN_BEAMS)
-TOKEN_RULE_KEYS = (
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", *_UNSUPPORTED_IN_SAMPLING)
+_BEAM_KEYS = ("length_penalty", *_UNSUPPORTED_IN_BEAMS)
+_TOKEN_RULE_KEYS = (
     "suppress_tokens",
     "begin_suppress_tokens",
     "bad_words_ids",
@@ -72,12 +72,12 @@ TOKEN_RULE_KEYS = (
 )
 _KEYS = (
     *_TOKEN_KEYS,
-    *TOKEN_RULE_KEYS,
+    *_TOKEN_RULE_KEYS,
     "stop_strings",
     *_DEFAULTS,
-    *_LACKING,
-    *_LACKING_IN_SAMPLING,
-    *_LACKING_IN_BEAMS,
+    *_UNSUPPORTED,
+    *_UNSUPPORTED_IN_SAMPLING,
+    *_UNSUPPORTED_IN_BEAMS,
 )
 _RENAMED = {
     "repetition_penalty": "repetition_penalty",
@@ -91,9 +91,10 @@ _RENAMED = {
 
 @dataclass(frozen=True)
 class Generation:
-    """`ignored` names the settings that act in transformers, but that trainkit lacks.
+    """A model's generation settings.
 
-    `raw` is generation_config.json or, without that file, the generation keys of config.json.
+    `raw` is generation_config.json or, without that file, the generation keys of config.json. `ignored` names
+    the settings that take effect in transformers, but that trainkit does not support.
     """
 
     end_ids: tuple[int, ...]
@@ -106,41 +107,13 @@ class Generation:
 
 @dataclass(frozen=True)
 class TokenRules:
-    """The ids that an output never has, nor begins with, nor has in a row, and those that it must have."""
+    """The ids that are banned from an output (anywhere, first or as a sequence), or forced in it."""
 
     banned: tuple[int, ...] = ()
     banned_first: tuple[int, ...] = ()
     banned_runs: tuple[tuple[int, ...], ...] = ()
     forced_first: tuple[int, ...] = ()
     forced_last: tuple[int, ...] = ()
-
-
-def token_rules(raw: Mapping[str, Any], end_ids: Sequence[int]) -> TokenRules:
-    def ids(key: str, value: Any) -> tuple[int, ...]:
-        listed = [] if value is None else value if isinstance(value, list) else [value]
-        if not all(type(each) is int and each >= 0 for each in listed):
-            raise ValueError(f"{key} must hold tokens' ids")
-        return tuple(listed)
-
-    never, first, _, *forced = (raw.get(key) for key in TOKEN_RULE_KEYS)
-    # transformers bans no end token by this key.
-    runs = [ids("bad_words_ids", each) for each in raw.get("bad_words_ids") or ()]
-    return TokenRules(
-        ids("suppress_tokens", never),
-        ids("begin_suppress_tokens", first),
-        tuple(each for each in runs if len(each) > 1 or (each and each[0] not in end_ids)),
-        *(ids(key, each) for key, each in zip(TOKEN_RULE_KEYS[3:], forced, strict=True)),
-    )
-
-
-def with_acting_settings(
-    raw: Mapping[str, Any], inference: dict[str, Any], lacking: list[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """A stored model's `inference` and `lacking`, with those of the latter that trainkit has since gained."""
-    gained = [key for key in lacking if key in InferenceConfig.model_fields and key != "min_length"]
-    samples = InferenceConfig.model_construct(**inference).strategy == "sample"
-    acting = {key: raw[key] for key in gained if key in raw and (samples or key != "min_p")}
-    return acting | inference, [key for key in lacking if key not in (*gained, *TOKEN_RULE_KEYS)]
 
 
 def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
@@ -176,28 +149,56 @@ def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
 def generation_config(
     raw: Mapping[str, Any], inference: InferenceConfig, end_ids: Sequence[int]
 ) -> dict[str, Any]:
-    """The generation_config.json of an export: `raw`, changed where `inference` says otherwise."""
+    """The generation_config.json of an export: `raw`, changed where `inference` differs from it."""
     config = deepcopy(dict(raw))
-    # This mark would let transformers 4 put the keys of config.json in place of these.
+    # This flag would let transformers 4 put the keys of config.json in place of these.
     config.pop("_from_model_config", None)
     if end_ids:
         config["eos_token_id"] = list(end_ids) if len(end_ids) > 1 else end_ids[0]
     given = _inference(raw, translates=raw.get("decoder_start_token_id") is not None)
     before, choices = InferenceConfig.model_construct(**given), inference.model_dump(exclude_unset=True)
     after = InferenceConfig.model_construct(**before.defaults_under(choices) | choices)
-    if _search(after) != _search(before):
-        config.update(_search(after))
-    for ours, theirs in _RENAMED.items():
-        unset = None if ours == "max_length" else getattr(before, ours)
-        if ours in choices and choices[ours] != given.get(ours, unset):
-            config[theirs] = choices[ours]
-            if ours != theirs:
-                config.pop(ours, None)  # transformers' own max_length and min_length would compete.
+    if _strategy_keys(after) != _strategy_keys(before):
+        config.update(_strategy_keys(after))
+    for native, hf in _RENAMED.items():
+        unset = None if native == "max_length" else getattr(before, native)
+        if native in choices and choices[native] != given.get(native, unset):
+            config[hf] = choices[native]
+            if native != hf:
+                config.pop(native, None)  # transformers' max_length and min_length would compete.
     if not config.get("stop_strings"):
         config.pop("stop_strings", None)  # Even an empty list makes `generate` demand a tokenizer.
     if after.strategy == "beam" and after.length_penalty == "wu":
         logger.warning("transformers lacks inference.length_penalty: wu, so the export does without it")
-    return _without_idle_keys(config)
+    return _without_unused_keys(config)
+
+
+def token_rules(raw: Mapping[str, Any], end_ids: Sequence[int]) -> TokenRules:
+    def ids(key: str, value: Any) -> tuple[int, ...]:
+        listed = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(each) is int and each >= 0 for each in listed):
+            raise ValueError(f"{key} must hold tokens' ids")
+        return tuple(listed)
+
+    never, first, _, *forced = (raw.get(key) for key in _TOKEN_RULE_KEYS)
+    # transformers bans no end token by this key.
+    runs = [ids("bad_words_ids", each) for each in raw.get("bad_words_ids") or ()]
+    return TokenRules(
+        ids("suppress_tokens", never),
+        ids("begin_suppress_tokens", first),
+        tuple(each for each in runs if len(each) > 1 or (each and each[0] not in end_ids)),
+        *(ids(key, each) for key, each in zip(_TOKEN_RULE_KEYS[3:], forced, strict=True)),
+    )
+
+
+def with_acting_settings(
+    raw: Mapping[str, Any], inference: dict[str, Any], lacking: list[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Updates a stored model's `inference` and `lacking` with the settings that trainkit now supports."""
+    supported = [key for key in lacking if key in InferenceConfig.model_fields and key != "min_length"]
+    samples = InferenceConfig.model_construct(**inference).strategy == "sample"
+    restored = {key: raw[key] for key in supported if key in raw and (samples or key != "min_p")}
+    return restored | inference, [key for key in lacking if key not in (*supported, *_TOKEN_RULE_KEYS)]
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -246,7 +247,9 @@ def _inference(raw: Mapping[str, Any], *, translates: bool) -> dict[str, Any]:
         # These two count the decoder's start token. In a language model they count the whole prompt.
         inference |= {key: values[key] - 1 for key in ("max_length", "min_length") if values[key] > 1}
     inference |= {
-        ours: values[key] for ours, key in _RENAMED.items() if values.get(key) not in (_DEFAULTS.get(key), [])
+        native: values[key]
+        for native, key in _RENAMED.items()
+        if values.get(key) not in (_DEFAULTS.get(key), [])
     }
     return inference
 
@@ -255,44 +258,48 @@ def _sampling(values: Mapping[str, Any]) -> dict[str, Any]:
     if values["top_p"] == 0:  # transformers then keeps the likeliest token alone.
         return {"beam_size": 1, "top_k": 1}
     neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
-    acting = {key: values[key] for key, value in neutral.items() if values[key] != value}
-    # trainkit samples only if one of these is set, and a top_p of 1 cuts nothing off.
-    return {"beam_size": 1, **(acting or {"top_p": 1.0})}
+    active = {key: values[key] for key, value in neutral.items() if values[key] != value}
+    # trainkit samples only if one of these is set, and a top_p of 1 filters nothing.
+    return {"beam_size": 1, **(active or {"top_p": 1.0})}
 
 
 def _beams(values: Mapping[str, Any]) -> dict[str, Any]:
     penalty = values["length_penalty"]
-    acts = values["num_beams"] > 1 and penalty != 1 and penalty >= 0
-    return {"beam_size": values["num_beams"], **({"alpha": penalty} if acts else {})}
+    is_active = values["num_beams"] > 1 and penalty != 1 and penalty >= 0
+    return {"beam_size": values["num_beams"], **({"alpha": penalty} if is_active else {})}
 
 
 def _ignored(raw: Mapping[str, Any], *, translates: bool) -> Iterator[str]:
-    values, lacking = _with_defaults(raw), dict(_LACKING)
+    values, unsupported = _with_defaults(raw), dict(_UNSUPPORTED)
     if values["do_sample"]:
-        lacking |= _LACKING_IN_SAMPLING | {"num_beams": 1}
+        unsupported |= _UNSUPPORTED_IN_SAMPLING | {"num_beams": 1}
     elif values["num_beams"] > 1:
-        lacking |= _LACKING_IN_BEAMS | {"length_penalty": max(values["length_penalty"], 0)}
+        unsupported |= _UNSUPPORTED_IN_BEAMS | {"length_penalty": max(values["length_penalty"], 0)}
     if not translates and not values["min_new_tokens"]:
-        lacking["min_length"] = 0
-    return (key for key, idle in lacking.items() if values.get(key, idle) != idle)
+        unsupported["min_length"] = 0
+    return (key for key, neutral in unsupported.items() if values.get(key, neutral) != neutral)
 
 
-def _search(inference: InferenceConfig) -> dict[str, Any]:
-    """The way of searching, in transformers' keys."""
+def _strategy_keys(inference: InferenceConfig) -> dict[str, Any]:
+    """The decoding strategy, in transformers' keys."""
     if inference.strategy == "sample":
-        cuts = {"top_k": inference.top_k, "top_p": inference.top_p or 1.0, "min_p": inference.min_p or None}
-        return {"do_sample": True, "num_beams": 1, "temperature": inference.temperature, **cuts}
+        filters = {
+            "top_k": inference.top_k,
+            "top_p": inference.top_p or 1.0,
+            "min_p": inference.min_p or None,
+        }
+        return {"do_sample": True, "num_beams": 1, "temperature": inference.temperature, **filters}
     if inference.strategy == "greedy":
         return {"do_sample": False, "num_beams": 1}
     penalty = {"avg": inference.alpha, "none": 0.0, "wu": 1.0}[inference.length_penalty]
     return {"do_sample": False, "num_beams": inference.beam_size, "length_penalty": penalty}
 
 
-def _without_idle_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers warns of, and will not save, a key that the way of searching does not use."""
+def _without_unused_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Drops the keys that the decoding strategy does not use: transformers will not save them."""
     values = _with_defaults(config)
     samples, has_beams = values["do_sample"], values["num_beams"] > 1
-    idle = [*(() if samples else _SAMPLING_KEYS), *(() if has_beams else _BEAM_KEYS)]
+    unused = [*(() if samples else _SAMPLING_KEYS), *(() if has_beams else _BEAM_KEYS)]
     if not samples and values["num_return_sequences"] > values["num_beams"]:
-        idle.append("num_return_sequences")
-    return {key: value for key, value in config.items() if key not in idle}
+        unused.append("num_return_sequences")
+    return {key: value for key, value in config.items() if key not in unused}

@@ -1,4 +1,4 @@
-"""A quantized model's weights, and the tensors that stand for one matrix in each packing format."""
+"""Reads a quantized model's weights, and converts a packed matrix to and from each packing format."""
 
 import json
 from collections.abc import Mapping
@@ -24,57 +24,142 @@ from trainkit.kernels.quantized import (
 )
 from trainkit.specs.quantization import PackingFormat, Scheme
 
-# The tensors that stand for one quantized matrix in each layout, by what follows the module's name.
-
-
 Parts = Mapping[str, Tensor]
+"""The tensors that store one quantized matrix, by what follows the module's name."""
 
-MOST_PARTS = 6
+MAX_PARTS = 6
 # The output that each nibble of a word holds, from the lowest up.
 _GEMM_ORDER = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
 _STATE = "weight.quant_state.bitsandbytes__"
 
+_CPU = torch.device("cpu")
+
+
+class QuantizedWeights:
+    """The `Weights` of a quantized folder, Hugging Face or native."""
+
+    def __init__(self, folder: Path, description: ModelDescription, *, is_hf: bool) -> None:
+        assert description.quantization
+        schemes, lineage = description.quantization.schemes, description.lineage if is_hf else None
+        hf_modules = (
+            linear_weight_maps(lineage.config) if lineage else [WeightMap(each, (each,)) for each in schemes]
+        )
+        hf_modules = [each for each in hf_modules if each.native[0] in schemes]
+        self._by_weight = {
+            f"{module}.weight": weight_map for weight_map in hf_modules for module in weight_map.native
+        }
+        self._stored = _DequantizedFiles(folder, description, hf_modules)
+        self._hf_weights = HFWeights(folder, lineage.config, self._stored) if lineage else None
+        self.meta_tensors = (
+            self._hf_weights.meta_tensors if self._hf_weights else self._native_meta_tensors(description)
+        )
+
+    def _native_meta_tensors(self, description: ModelDescription) -> Mapping[str, Tensor]:
+        wanted = {name: tuple(each.shape) for name, each in meta_model(description).named_parameters()}
+        found = {name: shape for name, (shape, dtype) in self._stored.layouts.items() if dtype}
+        if mismatched := next((name for name in wanted | found if wanted.get(name) != found.get(name)), None):
+            raise UserError(f"{self._stored.path} does not fit config.json, in the tensor {mismatched}")
+        return {
+            name: torch.empty(wanted[name], dtype=self._stored.layouts[name][1], device="meta")
+            for name in wanted
+        }
+
+    def read(self, name: str) -> Tensor:
+        return self._hf_weights.read(name) if self._hf_weights else self._stored.mapped(name).clone()
+
+    def packed(self, name: str, device: torch.device) -> QuantizedWeight | None:
+        weight_map = self._by_weight.get(name)
+        return self._stored.packed(weight_map, device, name.removesuffix(".weight")) if weight_map else None
+
+
+class _DequantizedFiles(TensorFiles):
+    """Presents each quantized module as if it had a plain fp32 weight."""
+
+    def __init__(self, folder: Path, description: ModelDescription, hf_modules: list[WeightMap]) -> None:
+        super().__init__(folder)
+        assert description.quantization
+        self._quantization, model = description.quantization, meta_model(description)
+        self._by_weight = {f"{each.hf}.weight": each for each in hf_modules}
+        self._parts: dict[str, list[str]] = {each.hf: [] for each in hf_modules}
+        for name in list(self.layouts):
+            module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
+            if module in self._parts and name != f"{module}.bias":
+                self._parts[module].append(name)
+                del self.layouts[name]
+        self._shapes = {}
+        for name, weight_map in self._by_weight.items():
+            outputs, inputs = model.get_parameter(f"{weight_map.native[0]}.weight").shape
+            self._shapes[weight_map] = shape = torch.Size([outputs * len(weight_map.native), inputs])
+            self.layouts[name] = (tuple(shape[::-1] if weight_map.transposed else shape), torch.float32)
+
+    def packed(
+        self, weight_map: WeightMap, device: torch.device, module: str | None = None
+    ) -> QuantizedWeight:
+        """The packed layer or, of a fused one, the rows of the native `module`."""
+        mapped, shape, start = super().mapped, self._shapes[weight_map], len(weight_map.hf) + 1
+        parts = {name[start:]: mapped(name).to(device, copy=True) for name in self._parts[weight_map.hf]}
+        layout, scheme = self._quantization.layout, self._quantization.schemes[weight_map.native[0]]
+        try:
+            fused, rows = from_parts(parts, layout, scheme, shape), shape[0] // len(weight_map.native)
+            return (
+                fused.rows(weight_map.native.index(module) * rows, rows)
+                if module and weight_map.native[1:]
+                else fused
+            )
+        except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
+            reason = f"{error} is missing" if isinstance(error, KeyError) else error
+            problem = f"the tensors of {weight_map.hf} do not fit config.json: {reason}"
+            raise UserError(f"{self.path}: {problem}; take both from the same model") from error
+
+    def mapped(self, name: str) -> Tensor:
+        if (weight_map := self._by_weight.get(name)) is None:
+            return super().mapped(name)
+        weight = self.packed(weight_map, _CPU).to(torch.float32)
+        return weight.T if weight_map.transposed else weight
+
 
 def stored_parts(packed: QuantizedWeight, layout: PackingFormat, scheme: Scheme, dtype: torch.dtype) -> Parts:
-    """`dtype` is that of the model's other weights."""
+    """The tensors that store a packed matrix. `dtype` is that of the model's other weights."""
     if isinstance(packed, BnbQuantized):
-        return _blockwise_parts(packed, dtype)
+        return _bnb_parts(packed, dtype)
     assert isinstance(packed, GroupQuantized)
     if layout == "awq_gemm":
-        codes, zeros = (_words(_in_gemm_order(each.T), 4) for each in (packed.codes, packed.zeros))
+        codes, zeros = (_pack_words(_in_gemm_order(each.T), 4) for each in (packed.codes, packed.zeros))
         return {"qweight": codes, "qzeros": zeros, "scales": packed.scales.T}
     if layout == "awq_gemv":
         # Its kernel reads the zeros of 1,024 inputs at a time.
-        spare = -packed.scales.shape[1] % (8 * max(128 // (scheme.group_size or 128), 1))
-        scales, zeros = (functional.pad(each, (0, spare)) for each in (packed.scales, packed.zeros))
-        return {"qweight": packed.values.view(torch.int32), "qzeros": _words(zeros, 4), "scales": scales}
+        padding = -packed.scales.shape[1] % (8 * max(128 // (scheme.group_size or 128), 1))
+        scales, zeros = (functional.pad(each, (0, padding)) for each in (packed.scales, packed.zeros))
+        return {"qweight": packed.values.view(torch.int32), "qzeros": _pack_words(zeros, 4), "scales": scales}
     return {
         "weight_packed": packed.values.view(torch.int32),
         "weight_scale": packed.scales,
         "weight_shape": torch.tensor(packed.shape),
-        **({} if scheme.symmetric else {"weight_zero_point": _words(packed.zeros.T, scheme.bits).T}),
+        **({} if scheme.symmetric else {"weight_zero_point": _pack_words(packed.zeros.T, scheme.bits).T}),
     }
 
 
 def from_parts(parts: Parts, layout: PackingFormat, scheme: Scheme, shape: torch.Size) -> QuantizedWeight:
-    """Raises a KeyError or a ValueError if they do not make such a matrix."""
+    """The inverse of `stored_parts`. Raises KeyError or ValueError if they make no matrix of `shape`."""
     if layout == "bitsandbytes":
-        return _blockwise(parts, scheme, shape)
+        return _bnb_weight(parts, scheme, shape)
     (outputs, inputs), bits = shape, scheme.bits
     groups = inputs // (scheme.group_size or inputs)
     if layout == "awq_gemm":
-        codes, zeros = (_in_gemm_order(_codes(parts[each], 4), back=True).T for each in ("qweight", "qzeros"))
+        codes, zeros = (
+            _in_gemm_order(_unpack_words(parts[each], 4), back=True).T for each in ("qweight", "qzeros")
+        )
         values, scales = pack_codes(codes, 4), parts["scales"].T
     elif layout == "awq_gemv":
         values = parts["qweight"].view(torch.uint8)
-        scales, zeros = parts["scales"][:, :groups], _codes(parts["qzeros"], 4)[:, :groups]
+        scales, zeros = parts["scales"][:, :groups], _unpack_words(parts["qzeros"], 4)[:, :groups]
     else:
         values, scales = parts["weight_packed"].view(torch.uint8), parts["weight_scale"]
         zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)
         if scheme.symmetric and "weight_zero_point" in parts:
             raise ValueError("they have zero points, which symmetric groups lack")
         if not scheme.symmetric:
-            zeros = _codes(parts["weight_zero_point"].T, bits)[:, :outputs].T
+            zeros = _unpack_words(parts["weight_zero_point"].T, bits)[:, :outputs].T
     words = -(-inputs * bits // 32)
     if (
         inputs % groups
@@ -85,11 +170,11 @@ def from_parts(parts: Parts, layout: PackingFormat, scheme: Scheme, shape: torch
     return GroupQuantized(values, shape, scales.contiguous(), zeros.contiguous(), bits)
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
+def _pack_words(codes: Tensor, bits: int) -> Tensor:
     return pack_codes(codes, bits).view(-1).view(torch.int32).view(len(codes), -1)
 
 
-def _codes(words: Tensor, bits: int) -> Tensor:
+def _unpack_words(words: Tensor, bits: int) -> Tensor:
     packed = (
         words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).view(len(words), -1)
     )
@@ -100,131 +185,55 @@ def _in_gemm_order(codes: Tensor, *, back: bool = False) -> Tensor:
     return codes.unflatten(1, (-1, 8))[..., _GEMM_ORDER.argsort() if back else _GEMM_ORDER].flatten(1)
 
 
-def _blockwise_parts(packed: BnbQuantized, dtype: torch.dtype) -> Parts:
+def _bnb_parts(packed: BnbQuantized, dtype: torch.dtype) -> Parts:
     state = packed.state
     if isinstance(state, Tensor):
         return {"weight": packed.values, "SCB": state, "weight_format": torch.zeros((), dtype=torch.uint8)}
     type_name = str(dtype).removeprefix("torch.")
-    facts = {
+    metadata = {
         "quant_type": state.quant_type,
         "blocksize": state.blocksize,
         "dtype": type_name,
         "shape": packed.shape,
     }
-    tables = {"absmax": state.absmax, "quant_map": state.code}
+    tensors = {"absmax": state.absmax, "quant_map": state.code}
     if state.nested:
-        facts |= {"nested_blocksize": state.state2.blocksize, "nested_dtype": "float32"}
-        facts |= {"nested_offset": float(state.offset)}
-        tables |= {"nested_absmax": state.state2.absmax, "nested_quant_map": state.state2.code}
+        metadata |= {"nested_blocksize": state.state2.blocksize, "nested_dtype": "float32"}
+        metadata |= {"nested_offset": float(state.offset)}
+        tensors |= {"nested_absmax": state.state2.absmax, "nested_quant_map": state.state2.code}
     return {
         "weight": packed.values.view(-1, 1)[: -(-packed.shape.numel() // 2)],
-        **{f"weight.{name}": each for name, each in tables.items()},
-        _STATE + state.quant_type: torch.tensor(list(json.dumps(facts).encode()), dtype=torch.uint8),
+        **{f"weight.{name}": each for name, each in tensors.items()},
+        _STATE + state.quant_type: torch.tensor(list(json.dumps(metadata).encode()), dtype=torch.uint8),
     }
 
 
-def _blockwise(parts: Parts, scheme: Scheme, shape: torch.Size) -> BnbQuantized:
+def _bnb_weight(parts: Parts, scheme: Scheme, shape: torch.Size) -> BnbQuantized:
     if scheme.kind == "int8":
         values, scales, order = parts["weight"], parts["SCB"], parts.get("weight_format")
         if (values.shape, values.dtype, scales.shape) != (shape, torch.int8, shape[:1]) or order:
             raise ValueError(f"they are not of {list(shape)} in 8 bits, row by row")
         return BnbQuantized(values, shape, scales.float())
-    facts, state_of = (
+    metadata, quant_state = (
         json.loads(bytes(parts[_STATE + scheme.kind].tolist())),
         bitsandbytes().functional.QuantState,
     )
     values, scales, size = (
         parts["weight"].flatten().view(torch.uint8),
         parts["weight.absmax"],
-        facts["blocksize"],
+        metadata["blocksize"],
     )
     counts = (-(-shape.numel() // 2), -(-shape.numel() // size))
-    if facts["shape"] != list(shape) or (len(values), len(scales)) != counts:
+    if metadata["shape"] != list(shape) or (len(values), len(scales)) != counts:
         raise ValueError(f"they are not of {list(shape)} in 4 bits")
     nested = {}
-    if "nested_offset" in facts:
-        tables = {"absmax": parts["weight.nested_absmax"], "code": parts["weight.nested_quant_map"]}
-        nested["state2"] = state_of(**tables, blocksize=facts["nested_blocksize"], dtype=torch.float32)
-        nested["offset"] = torch.tensor(facts["nested_offset"], device=values.device)
+    if "nested_offset" in metadata:
+        tensors = {"absmax": parts["weight.nested_absmax"], "code": parts["weight.nested_quant_map"]}
+        nested["state2"] = quant_state(**tensors, blocksize=metadata["nested_blocksize"], dtype=torch.float32)
+        nested["offset"] = torch.tensor(metadata["nested_offset"], device=values.device)
     # One block a row, as `BnbQuantized.of` holds them.
     blocks = torch.Size([len(scales), size])
-    state = state_of(scales, blocks, parts["weight.quant_map"], size, scheme.kind, torch.float32, **nested)
+    state = quant_state(scales, blocks, parts["weight.quant_map"], size, scheme.kind, torch.float32, **nested)
     return BnbQuantized(
         functional.pad(values, (0, blocks.numel() // 2 - len(values))).view(-1, 1), shape, state
     )
-
-
-_CPU = torch.device("cpu")
-
-
-class _Unpacking(TensorFiles):
-    """Shows each quantized module as if it had a plain weight in fp32."""
-
-    def __init__(self, folder: Path, description: ModelDescription, links: list[WeightMap]) -> None:
-        super().__init__(folder)
-        assert description.quantization
-        self._quantization, model = description.quantization, meta_model(description)
-        self._links = {f"{each.hf}.weight": each for each in links}
-        self._parts: dict[str, list[str]] = {each.hf: [] for each in links}
-        for name in list(self.layouts):
-            module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
-            if module in self._parts and name != f"{module}.bias":
-                self._parts[module].append(name)
-                del self.layouts[name]
-        self._shapes = {}
-        for name, link in self._links.items():
-            outputs, inputs = model.get_parameter(f"{link.native[0]}.weight").shape
-            self._shapes[link] = shape = torch.Size([outputs * len(link.native), inputs])
-            self.layouts[name] = (tuple(shape[::-1] if link.transposed else shape), torch.float32)
-
-    def packed(self, link: WeightMap, device: torch.device, module: str | None = None) -> QuantizedWeight:
-        """The whole layer, or the part of it that is that native module."""
-        mapped, shape, start = super().mapped, self._shapes[link], len(link.hf) + 1
-        parts = {name[start:]: mapped(name).to(device, copy=True) for name in self._parts[link.hf]}
-        layout, scheme = self._quantization.layout, self._quantization.schemes[link.native[0]]
-        try:
-            whole, rows = from_parts(parts, layout, scheme, shape), shape[0] // len(link.native)
-            return whole.rows(link.native.index(module) * rows, rows) if module and link.native[1:] else whole
-        except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
-            reason = f"{error} is missing" if isinstance(error, KeyError) else error
-            fault = f"the tensors of {link.hf} do not fit config.json: {reason}"
-            raise UserError(f"{self.path}: {fault}; take both from the same model") from error
-
-    def mapped(self, name: str) -> Tensor:
-        if (link := self._links.get(name)) is None:
-            return super().mapped(name)
-        weight = self.packed(link, _CPU).to(torch.float32)
-        return weight.T if link.transposed else weight
-
-
-class QuantizedWeights:
-    def __init__(self, folder: Path, description: ModelDescription, *, is_hf: bool) -> None:
-        assert description.quantization
-        schemes, lineage = description.quantization.schemes, description.lineage if is_hf else None
-        links = (
-            linear_weight_maps(lineage.config) if lineage else [WeightMap(each, (each,)) for each in schemes]
-        )
-        links = [each for each in links if each.native[0] in schemes]
-        self._links = {f"{module}.weight": link for link in links for module in link.native}
-        self._stored = _Unpacking(folder, description, links)
-        self._published = HFWeights(folder, lineage.config, self._stored) if lineage else None
-        self.meta_tensors = (
-            self._published.meta_tensors if self._published else self._own_meta_tensors(description)
-        )
-
-    def _own_meta_tensors(self, description: ModelDescription) -> Mapping[str, Tensor]:
-        wanted = {name: tuple(each.shape) for name, each in meta_model(description).named_parameters()}
-        found = {name: shape for name, (shape, dtype) in self._stored.layouts.items() if dtype}
-        if odd := next((name for name in wanted | found if wanted.get(name) != found.get(name)), None):
-            raise UserError(f"{self._stored.path} does not fit config.json, in the tensor {odd}")
-        return {
-            name: torch.empty(wanted[name], dtype=self._stored.layouts[name][1], device="meta")
-            for name in wanted
-        }
-
-    def read(self, name: str) -> Tensor:
-        return self._published.read(name) if self._published else self._stored.mapped(name).clone()
-
-    def packed(self, name: str, device: torch.device) -> QuantizedWeight | None:
-        link = self._links.get(name)
-        return self._stored.packed(link, device, name.removesuffix(".weight")) if link else None

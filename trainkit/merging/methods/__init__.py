@@ -19,11 +19,10 @@ if TYPE_CHECKING:
     from trainkit.merging.methods.operands import Operands
 
 
-# What a merge method is: a function on tensors, its parameters, and the models that it takes.
-
-
 Values = Mapping[str, Any]
-"""By parameter. One that each model has for itself is a list."""
+"""The parameters' values by name. A per-model parameter is a list."""
+# Masks always take a byte a value here.
+_BYTE_MASKS = ("int8_mask",)
 
 
 class Undefined(Exception):
@@ -32,7 +31,7 @@ class Undefined(Exception):
 
 @dataclass(frozen=True)
 class Parameter:
-    """A `default` of None means that it is required. The default's type is the parameter's."""
+    """A method's parameter. It is required if `default` is None, and otherwise has the default's type."""
 
     default: float | bool | None = None
     low: float = -math.inf
@@ -40,21 +39,23 @@ class Parameter:
     per_model: bool = False
 
 
-WEIGHT = Parameter(per_model=True)
+_WEIGHT = Parameter(per_model=True)
 
 
 @dataclass(frozen=True)
 class Method:
-    """`models` counts all but the base. Where the base is `unused`, one that is named is a model like any.
+    """A merge method: a function on tensors, its parameters, and the models that it takes.
 
-    `faults` says what is wrong with values, given the tensor's size. `granted` are keys that always hold.
+    `models` bounds their number, without the base. If the base is `unused`, one that is named is an ordinary
+    model. `problems` says what is wrong with the values for a tensor of a given size. `granted` are
+    mergekit's options that are always in force here.
     """
 
     function: Callable[..., "Tensor"]
     parameters: Mapping[str, Parameter] = field(default_factory=dict)
     base: Literal["needed", "optional", "unused"] = "needed"
     models: tuple[int, float] = (1, math.inf)
-    faults: Callable[[Values, int], Iterator[str]] = lambda values, size: iter(())
+    problems: Callable[[Values, int], Iterator[str]] = lambda values, size: iter(())
     is_random: bool = False
     granted: tuple[str, ...] = ()
 
@@ -63,14 +64,14 @@ class Method:
         return self.function(operands, **arguments)
 
 
-def cancel(weights: Sequence[float]) -> bool:
+def sums_to_zero(weights: Sequence[float]) -> bool:
     """Whether they sum to zero, but for rounding."""
     return abs(math.fsum(weights)) <= 1e-9 * math.fsum(map(abs, weights))
 
 
-def zero_sum_faults(weights: Sequence[float], switch: str | None) -> Iterator[str]:
-    """For a method that divides by the weights' sum, unless that parameter is false."""
-    if cancel(weights):
+def zero_sum_problems(weights: Sequence[float], switch: str | None) -> Iterator[str]:
+    """Rejects weights that sum to zero. `switch` is the parameter that turns the division by that sum off."""
+    if sums_to_zero(weights):
         hint = "change them" + (f", or set {switch} to false" if switch else "")
         yield f"the weights {', '.join(f'{each:g}' for each in weights)} sum to zero, a divisor here; {hint}"
 
@@ -78,31 +79,34 @@ def zero_sum_faults(weights: Sequence[float], switch: str | None) -> Iterator[st
 _DENSITY = {"density": Parameter(1.0, 0, 1, per_model=True)}
 # A sparsifier's parameters, and the check of their values.
 _SPARSIFIERS: dict[str | None, tuple[dict[str, Parameter], str]] = {
-    None: ({}, "weight_faults"),
-    "by_magnitude": (_DENSITY, "count_faults"),
-    "by_band": (_DENSITY | {"gamma": Parameter(0.01, 0, 1, per_model=True)}, "count_faults"),
-    "at_random": (_DENSITY, "weight_faults"),
-    "at_random_by_rank": (_DENSITY | {"epsilon": Parameter(0.15, 0, 0.5, per_model=True)}, "chance_faults"),
+    None: ({}, "weight_problems"),
+    "by_magnitude": (_DENSITY, "count_problems"),
+    "by_band": (_DENSITY | {"gamma": Parameter(0.01, 0, 1, per_model=True)}, "count_problems"),
+    "at_random": (_DENSITY, "weight_problems"),
+    "at_random_by_rank": (_DENSITY | {"epsilon": Parameter(0.15, 0, 0.5, per_model=True)}, "chance_problems"),
 }
 _RAM = {"epsilon": Parameter(1e-5, low=0)}
-# Masks always take a byte a value here.
-_BYTE_MASKS = ("int8_mask",)
 
 
 def _function(name: str) -> Callable[..., Any]:
-    """`name` is `module:function`, of a module in this package."""
+    """A function that is imported when it is called. `name` is `module:function`, within this package."""
     return lambda *arguments, **keywords: resolve_name(f"{__name__}.{name}")(*arguments, **keywords)
 
 
 def _task_vectors(sparsifier: str | None, *, consensus: bool = False, normalize: bool = False) -> Method:
-    own, faults = _SPARSIFIERS[sparsifier]
+    sparsifier_parameters, problems = _SPARSIFIERS[sparsifier]
     is_random = sparsifier in ("at_random", "at_random_by_rank")
-    parameters = {"weight": WEIGHT, **own, "normalize": Parameter(normalize), "lambda": Parameter(1.0)}
-    thin = _function(f"elementwise:{sparsifier}") if sparsifier else None
+    parameters = {
+        "weight": _WEIGHT,
+        **sparsifier_parameters,
+        "normalize": Parameter(normalize),
+        "lambda": Parameter(1.0),
+    }
+    sparsify = _function(f"elementwise:{sparsifier}") if sparsifier else None
     return Method(
-        partial(_function("elementwise:task_vectors"), sparsifier=thin, consensus=consensus),
+        partial(_function("elementwise:task_vectors"), sparsifier=sparsify, consensus=consensus),
         parameters | ({"rescale": Parameter(is_random)} if sparsifier else {}),
-        faults=_function(f"elementwise:{faults}"),
+        problems=_function(f"elementwise:{problems}"),
         is_random=is_random,
         granted=_BYTE_MASKS,
     )
@@ -111,23 +115,23 @@ def _task_vectors(sparsifier: str | None, *, consensus: bool = False, normalize:
 METHODS = {
     "linear": Method(
         _function("elementwise:linear"),
-        {"weight": WEIGHT, "normalize": Parameter(True)},
+        {"weight": _WEIGHT, "normalize": Parameter(True)},
         base="unused",
-        faults=_function("elementwise:linear_faults"),
+        problems=_function("elementwise:linear_problems"),
     ),
     "slerp": Method(_function("geometric:slerp"), {"t": Parameter()}, models=(1, 1)),
     "nuslerp": Method(
         _function("geometric:nuslerp"),
-        {"weight": WEIGHT, "nuslerp_flatten": Parameter(True), "nuslerp_row_wise": Parameter(False)},
+        {"weight": _WEIGHT, "nuslerp_flatten": Parameter(True), "nuslerp_row_wise": Parameter(False)},
         base="optional",
         models=(2, 2),
-        faults=_function("geometric:nuslerp_faults"),
+        problems=_function("geometric:nuslerp_problems"),
     ),
     "multislerp": Method(
         _function("geometric:multislerp"),
-        {"weight": WEIGHT, "normalize_weights": Parameter(True), "eps": Parameter(1e-8, low=0)},
+        {"weight": _WEIGHT, "normalize_weights": Parameter(True), "eps": Parameter(1e-8, low=0)},
         base="optional",
-        faults=_function("geometric:multislerp_faults"),
+        problems=_function("geometric:multislerp_problems"),
     ),
     "karcher": Method(
         _function("geometric:karcher"),

@@ -1,4 +1,4 @@
-"""The methods that go by angles. Each result is a weighted sum, whose shares follow from inner products."""
+"""The spherical merge methods. Each is a weighted sum, whose coefficients follow from inner products."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,23 +6,26 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trainkit.merging.methods import Undefined, Values, cancel, zero_sum_faults
-from trainkit.merging.methods.operands import Operands, Part, row_products, to_device_of
+from trainkit.merging.methods import Undefined, Values, sums_to_zero, zero_sum_problems
+from trainkit.merging.methods.operands import Chunk, Operands, row_products, to_device_of
 
 _NEARLY_PARALLEL = 0.9995
 
 
-def _cosine(products: Tensor, least_norm: float) -> Tensor:
+def _cosine(products: Tensor, min_norm: float) -> Tensor:
     """[2, 2, ...] -> [...]"""
-    first, second = (products[each, each].sqrt().clamp(min=least_norm) for each in (0, 1))
+    first, second = (products[each, each].sqrt().clamp(min=min_norm) for each in (0, 1))
     return (products[0, 1] / (first * second)).clamp(-1, 1)
 
 
-def _arc_shares(cosine: Tensor, t: float, is_straight: Tensor) -> Tensor:
-    """[...] -> [2, ...]"""
+def _slerp_coefficients(cosine: Tensor, t: float, is_straight: Tensor) -> Tensor:
+    """The SLERP coefficients of the two ends: [...] -> [2, ...]."""
     angle = cosine.acos()
     return torch.stack(
-        [torch.where(is_straight, way, (way * angle).sin() / angle.sin()) for way in (1 - t, t)]
+        [
+            torch.where(is_straight, fraction, (fraction * angle).sin() / angle.sin())
+            for fraction in (1 - t, t)
+        ]
     )
 
 
@@ -30,31 +33,31 @@ def slerp(operands: Operands, *, t: float) -> Tensor:
     assert operands.base is not None
     ends = replace(operands, models=[operands.base, *operands.models], base=None)
     cosine = _cosine(ends.inner_products(), 1e-8)
-    return ends.combined(_arc_shares(cosine, t, cosine.abs() > _NEARLY_PARALLEL))
+    return ends.combined(_slerp_coefficients(cosine, t, cosine.abs() > _NEARLY_PARALLEL))
 
 
 def nuslerp(
     operands: Operands, *, weight: Sequence[float], nuslerp_flatten: bool, nuslerp_row_wise: bool
 ) -> Tensor:
-    t = 0.5 if cancel(weight) else weight[1] / sum(weight)
+    t = 0.5 if sums_to_zero(weight) else weight[1] / sum(weight)
 
-    def shares(products: Tensor) -> Tensor:
+    def coefficients(products: Tensor) -> Tensor:
         cosine = _cosine(products, 1e-7)
-        return _arc_shares(cosine, t, cosine.abs() == 1)
+        return _slerp_coefficients(cosine, t, cosine.abs() == 1)
 
-    def by_vector(part: Part) -> Tensor:
-        return part.base + (shares(row_products(part.deltas))[..., None] * part.deltas).sum(0)
+    def by_vector(chunk: Chunk) -> Tensor:
+        return chunk.base + (coefficients(row_products(chunk.deltas))[..., None] * chunk.deltas).sum(0)
 
     if nuslerp_flatten:
-        return operands.combined(shares(operands.inner_products()))
+        return operands.combined(coefficients(operands.inner_products()))
     if nuslerp_row_wise:
         return operands.transposed().joined(by_vector).transpose(0, -1).contiguous()
     return operands.joined(by_vector)
 
 
-def nuslerp_faults(values: Values, size: int) -> Iterator[str]:
+def nuslerp_problems(values: Values, size: int) -> Iterator[str]:
     if any(values["weight"]):
-        yield from zero_sum_faults(values["weight"], None)
+        yield from zero_sum_problems(values["weight"], None)
     if values["nuslerp_row_wise"] and values["nuslerp_flatten"]:
         yield "nuslerp_row_wise acts only when nuslerp_flatten is false; set that, or leave it out"
 
@@ -73,9 +76,9 @@ def multislerp(operands: Operands, *, weight: Sequence[float], normalize_weights
     return operands.combined(weights)
 
 
-def multislerp_faults(values: Values, size: int) -> Iterator[str]:
+def multislerp_problems(values: Values, size: int) -> Iterator[str]:
     if values["normalize_weights"]:
-        yield from zero_sum_faults(values["weight"], "normalize_weights")
+        yield from zero_sum_problems(values["weight"], "normalize_weights")
 
 
 def karcher(operands: Operands, *, max_iter: float, tol: float) -> Tensor:
@@ -86,8 +89,8 @@ def karcher(operands: Operands, *, max_iter: float, tol: float) -> Tensor:
     if not len(units):
         return operands.combined(norms)
 
-    def length(shares: Tensor) -> Tensor:
-        return (shares @ products @ shares).clamp(min=0).sqrt()
+    def length(coefficients: Tensor) -> Tensor:
+        return (coefficients @ products @ coefficients).clamp(min=0).sqrt()
 
     mean = units.mean(0)
     mean = mean / length(mean) if length(mean) > tol else units[0]
@@ -118,5 +121,5 @@ def model_stock(operands: Operands, *, filter_wise: bool) -> Tensor:
     if not filter_wise:
         return operands.combined(share(operands.inner_products()).expand(count) / count)
     return operands.joined(
-        lambda part: part.base + share(row_products(part.deltas))[:, None] * part.deltas.mean(0)
+        lambda chunk: chunk.base + share(row_products(chunk.deltas))[:, None] * chunk.deltas.mean(0)
     )

@@ -11,18 +11,21 @@ from torch import Tensor
 
 from trainkit.formats.description import ModelDescription
 
-# What a tensor's name tells in any family: its layer, and whether its rows are tokens.
-
-
 _LAYER = re.compile(r"(?:(.*?)\.)?(\d+)\.(.+)")
 _HEAD = re.compile(r"lm_head|embed_out|predictions|(^|\.)output(_layer)?\.")
 _EMBEDDING = re.compile(r"embed|wte|wpe|shared")
 _NOT_BY_TOKEN = re.compile(r"pos|wpe|norm|type|patch|dense|transform\.", re.IGNORECASE)
 
+Tokens = list[str | None]
+"""By id. None is an id that no token has."""
+
 
 @dataclass(frozen=True)
 class Layer:
-    """`model.layers.3.mlp.weight` is the `rest` mlp.weight of layer 3 in the `stack` model.layers."""
+    """A parsed tensor name, in any family.
+
+    `model.layers.3.mlp.weight` is the `rest` mlp.weight of layer 3 in the `stack` model.layers.
+    """
 
     stack: str
     number: int
@@ -45,28 +48,25 @@ def precedes_layers(name: str) -> bool:
     return not layer_of(name) and not is_head(name) and bool(_EMBEDDING.search(name))
 
 
-def may_be_by_token(name: str) -> bool:
+def may_have_token_rows(name: str) -> bool:
+    """Whether the name suggests a tensor with a row for each token."""
     return (is_head(name) or precedes_layers(name)) and not _NOT_BY_TOKEN.search(name)
 
 
 def in_model_order(name: str) -> tuple[int, str, int, str]:
-    """A key to sort by. It keeps embeddings and head, the largest tensors, from being in memory together."""
+    """A sort key. It keeps embeddings and head, the largest tensors, from being in memory together."""
     if layer := layer_of(name):
         return 1, layer.stack, layer.number, layer.rest
     return 0 if precedes_layers(name) else 2, "", 0, name
 
 
-Tokens = list[str | None]
-"""By id. None is an id that no token has."""
-
-
 @dataclass(frozen=True)
 class TokenizerInfo:
-    """`tokens` are by side; a Hugging Face model has `src` alone. They are empty without a tokenizer.
+    """What a merge needs of a tokenizer.
 
-    `ends` are the tokens that end an output. `can_grow` says that tokens can be added to this tokenizer.
-    `whole` are those that it matches whole in text. `takes_pieces` says that a further piece in its
-    vocabulary changes no text's ids.
+    `tokens` are by side, and empty without a tokenizer; a Hugging Face model has only `src`. `ends` are the
+    EOS tokens. `added_tokens` are matched verbatim in text. `can_grow` says that tokens can be added, and
+    `takes_pieces` that a further subword in the vocabulary changes no text's ids.
     """
 
     tokens: Mapping[str, Tokens]
@@ -75,13 +75,13 @@ class TokenizerInfo:
     chat_template: str | None = None
     can_chat: bool = False
     can_grow: bool = False
-    whole: frozenset[str] = frozenset()
+    added_tokens: frozenset[str] = frozenset()
     takes_pieces: bool = True
 
 
 @dataclass(frozen=True)
 class HFFiles:
-    """What a Hugging Face output takes over. `write_side_files` writes tokenizer and generation settings."""
+    """What a Hugging Face output inherits. `write_side_files` writes tokenizer and generation settings."""
 
     config: dict[str, Any]
     write_side_files: Callable[[Path], None]
@@ -89,10 +89,11 @@ class HFFiles:
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """`label` is for messages, and `name` finds this very model again. `folders` hold all that it reads.
+    """An input model.
 
-    `tables` gives the side of each tensor whose rows are tokens. `stored_name` leads from a tied tensor to
-    the one that stands for it. `settings` decide its results, beside the tensors.
+    `label` is for messages, and `name` identifies it for good. `folders` hold all that it reads.
+    `vocab_tensors` gives the side of each tensor whose rows are tokens. `stored_name` maps a tied tensor to
+    the one that is stored. `settings` are what affects its outputs, besides the tensors.
     """
 
     label: str
@@ -101,10 +102,10 @@ class Source:
     meta_tensors: Mapping[str, Tensor] = field(repr=False)
     read: Callable[[str], Tensor]
     stored_name: Callable[[str], str]
-    tables: Mapping[str, str]
+    vocab_tensors: Mapping[str, str]
     settings: Mapping[str, Any]
-    language: TokenizerInfo = field(repr=False)
-    form: HFFiles | ModelDescription = field(repr=False)
+    tokenizer: TokenizerInfo = field(repr=False)
+    metadata: HFFiles | ModelDescription = field(repr=False)
 
     @cached_property
     def depths(self) -> dict[str, int]:
@@ -116,6 +117,6 @@ class Source:
 
     def rows(self, side: str) -> int:
         """How many tokens of that side it has room for."""
-        table = next((name for name, own in self.tables.items() if own == side), None)
-        table = table or next(iter(self.tables), None)
-        return len(self.meta_tensors[table]) if table else 0
+        embedding = next((name for name, each in self.vocab_tensors.items() if each == side), None)
+        embedding = embedding or next(iter(self.vocab_tensors), None)
+        return len(self.meta_tensors[embedding]) if embedding else 0

@@ -1,4 +1,4 @@
-"""Opens the models that a recipe names, all in one layout."""
+"""Opens the models that a recipe names, all under one naming scheme: native or Hugging Face."""
 
 import logging
 import re
@@ -17,7 +17,7 @@ from trainkit.formats.opening import StoredModel, locate, open_model
 from trainkit.formats.peft import PREFIX, PeftAdapter
 from trainkit.merging.sources.base import Source
 from trainkit.merging.sources.models import (
-    UNQUANTIZED,
+    UNQUANTIZED_HINT,
     common_base,
     converted_source,
     folder_source,
@@ -29,64 +29,15 @@ from trainkit.storage import read_json
 
 logger = logging.getLogger(__name__)
 
-# Folds a PEFT adapter into a base of a family that trainkit does not run, by the tensors' names.
-
-
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
-
-
-def with_adapter(base: Source, adapter: PeftAdapter, folder: Path, label: str, name: str) -> Source:
-    """As for a family that trainkit runs, all weights come in fp32, lest small changes be rounded away."""
-    stored = {each.removeprefix(PREFIX): each for each in adapter.names}
-    stored = {name.replace(".modules_to_save.", "."): each for name, each in stored.items()}
-    for each in stored:
-        _check_place(base, adapter, each, stored, label)
-    matrices = (
-        name for name, each in base.meta_tensors.items() if each.ndim == 2 and name.endswith(".weight")
-    )
-    adapter.check_against_config([each.removesuffix(".weight") for each in matrices])
-
-    def read(name: str) -> Tensor:
-        weight = adapter.stored.mapped(stored[name]) if name in stored else base.read(name)
-        module = name.removesuffix(".weight")
-        if module + _DOWN not in stored:
-            return weight
-        down, up = (adapter.stored.mapped(stored[module + each]).float() for each in (_DOWN, _UP))
-        scale = adapter.alpha(module) / len(down) ** (0.5 if adapter.config.get("use_rslora") else 1)
-        weight = weight.to(torch.float32, copy=True)
-        (weight.T if adapter.config.get("fan_in_fan_out") else weight).addmm_(up, down, alpha=scale)
-        return weight
-
-    meta_tensors = {
-        key: each.float() if each.is_floating_point() else each for key, each in base.meta_tensors.items()
-    }
-    return replace(
-        base, label=label, name=name, folders=[*base.folders, folder], meta_tensors=meta_tensors, read=read
-    )
-
-
-def _check_place(base: Source, adapter: PeftAdapter, name: str, stored: dict[str, str], label: str) -> None:
-    def shape_of(own: str) -> tuple[int, ...]:
-        return adapter.stored.layouts[stored[own]][0] if own in stored else (-1, -1)
-
-    module = re.sub(r"\.lora_[AB]\.weight$", "", name)
-    target, shape = name, shape_of(name)
-    if module != name:
-        target, shape = f"{module}.weight", (shape_of(module + _UP)[0], shape_of(module + _DOWN)[-1])
-        shape = shape[::-1] if adapter.config.get("fan_in_fan_out") else shape
-    is_tied = target in base.tables and base.stored_name("lm_head.weight") == target
-    if is_tied or target not in base.meta_tensors or base.meta_tensors[target].shape != shape:
-        raise UserError(
-            f"{label}: {name} has no place in {base.label}. In this family, an adapter may change linear"
-            " layers and replace untied modules of the same shape; fold any other in with PEFT"
-        )
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`named` has a source for each spelling in the recipe; two spellings of one model share theirs.
+    """A recipe's opened models.
 
-    `base` is the recipe's `base_model`, or else, if the method needs one, that of the adapters.
+    `named` has a source for each spelling in the recipe; two spellings of one model share theirs. `base` is
+    the recipe's `base_model`, or else, if the method needs one, that of the adapters.
     """
 
     named: Mapping[str, Source]
@@ -99,7 +50,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class _Found:
-    """`model` is set if trainkit can run it and must, and `source` if its tensors are taken by name."""
+    """A located input: a `model` that trainkit opens, or a `source` whose tensors are taken by name."""
 
     name: str
     is_hf: bool
@@ -108,7 +59,7 @@ class _Found:
 
 
 def open_inputs(request: MergeRequest, *, needs_base: bool) -> Inputs:
-    """The layout is trainkit's, unless any model is a Hugging Face one."""
+    """Opens the models, under Hugging Face's tensor names if any of them has those."""
     recipe, found = request.recipe, dict[str, _Found]()
     for path, name in recipe.named_models():
         try:
@@ -136,6 +87,56 @@ def open_inputs(request: MergeRequest, *, needs_base: bool) -> Inputs:
     return Inputs(named, sources[base_name] if base_name else None)
 
 
+def _with_adapter(base: Source, adapter: PeftAdapter, folder: Path, label: str, name: str) -> Source:
+    """Merges a PEFT adapter into a base of a family that trainkit does not run, by the tensors' names.
+
+    As with any other adapter, all weights come in fp32, so that small updates are not rounded away.
+    """
+    stored = {each.removeprefix(PREFIX): each for each in adapter.names}
+    stored = {name.replace(".modules_to_save.", "."): each for name, each in stored.items()}
+    for each in stored:
+        _check_target(base, adapter, each, stored, label)
+    matrices = (
+        name for name, each in base.meta_tensors.items() if each.ndim == 2 and name.endswith(".weight")
+    )
+    adapter.check_against_config([each.removesuffix(".weight") for each in matrices])
+
+    def read(name: str) -> Tensor:
+        weight = adapter.stored.mapped(stored[name]) if name in stored else base.read(name)
+        module = name.removesuffix(".weight")
+        if module + _DOWN not in stored:
+            return weight
+        down, up = (adapter.stored.mapped(stored[module + each]).float() for each in (_DOWN, _UP))
+        scale = adapter.alpha(module) / len(down) ** (0.5 if adapter.config.get("use_rslora") else 1)
+        weight = weight.to(torch.float32, copy=True)
+        (weight.T if adapter.config.get("fan_in_fan_out") else weight).addmm_(up, down, alpha=scale)
+        return weight
+
+    meta_tensors = {
+        key: each.float() if each.is_floating_point() else each for key, each in base.meta_tensors.items()
+    }
+    return replace(
+        base, label=label, name=name, folders=[*base.folders, folder], meta_tensors=meta_tensors, read=read
+    )
+
+
+def _check_target(base: Source, adapter: PeftAdapter, name: str, stored: dict[str, str], label: str) -> None:
+    def shape_of(key: str) -> tuple[int, ...]:
+        return adapter.stored.layouts[stored[key]][0] if key in stored else (-1, -1)
+
+    module = re.sub(r"\.lora_[AB]\.weight$", "", name)
+    target, shape = name, shape_of(name)
+    if module != name:
+        target, shape = f"{module}.weight", (shape_of(module + _UP)[0], shape_of(module + _DOWN)[-1])
+        shape = shape[::-1] if adapter.config.get("fan_in_fan_out") else shape
+    is_tied = target in base.vocab_tensors and base.stored_name("lm_head.weight") == target
+    if is_tied or target not in base.meta_tensors or base.meta_tensors[target].shape != shape:
+        raise UserError(
+            f"{label}: {name} has no place in {base.label}. In this family, an adapter may change linear"
+            " layers and replace untied modules of the same shape; fold any other in with PEFT"
+        )
+
+
 def _label(name: str) -> str:
     return name.replace(f"{Path.cwd()}/", "")
 
@@ -147,24 +148,24 @@ def _source(found: _Found, label: str, convert: Callable[[StoredModel, str], Sou
 
 
 def _find(spelling: str) -> _Found:
-    *given_base, own = split_adapter(spelling)
+    *given_base, model_name = split_adapter(spelling)
     base = next(iter(given_base), None)
-    name, folder, with_weights = locate(own)
+    name, folder, with_weights = locate(model_name)
     pinned = f"{locate(base)[0]}+{name}" if base else name
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         adapter = PeftAdapter(with_weights())
         base_name, base_folder, base_with_weights = _locate_base(base or adapter.base_name(), spelling)
-        if _is_hf(base_folder) and not _runs_here(base_folder):
+        if _is_hf(base_folder) and not _is_supported(base_folder):
             source = folder_source(base_name, base_name, base_with_weights())
             return _Found(
-                pinned, True, source=with_adapter(source, adapter, folder, _label(spelling), pinned)
+                pinned, True, source=_with_adapter(source, adapter, folder, _label(spelling), pinned)
             )
         return _Found(pinned, True, open_model(name, base))
     if _is_hf(folder) and not base:
         return _Found(name, True, source=folder_source(_label(spelling), name, with_weights()))
     model = open_model(name, base)
     if model.is_quantized:
-        raise UserError(f"{spelling} is quantized, and its codes cannot be added up; {UNQUANTIZED}")
+        raise UserError(f"{spelling} is quantized, and its codes cannot be added up; {UNQUANTIZED_HINT}")
     return _Found(pinned, False, model)
 
 
@@ -184,7 +185,7 @@ def _is_hf(folder: Path) -> bool:
     return not (is_eole_config(config) or (isinstance(config, dict) and config.get("format") == "trainkit"))
 
 
-def _runs_here(folder: Path) -> bool:
+def _is_supported(folder: Path) -> bool:
     try:
         describe_hf_folder(folder, read_json(folder / CONFIG_FILE))
     except UserError:
@@ -204,7 +205,7 @@ def _warn_of_rounded_bases(merged: list[_Found], base: str, needs_base: bool) ->
     for each in merged if needs_base else ():
         adapter = each.model and each.model.description.adapter
         if adapter and adapter.adaptation.quantized and each.name != base:
-            fault = (
+            problem = (
                 "was trained on a quantized base, so its difference from the named one holds that rounding"
             )
-            logger.warning("%s %s; among adapters alone, leave the base out", _label(each.name), fault)
+            logger.warning("%s %s; among adapters alone, leave the base out", _label(each.name), problem)

@@ -1,4 +1,4 @@
-"""A model as a merge's source, in trainkit's layout or in Hugging Face's, whatever its family."""
+"""Makes a `Source` of a model, under the native tensor names or Hugging Face's, whatever its family."""
 
 import json
 import re
@@ -29,25 +29,32 @@ from trainkit.merging.sources.base import (
     Tokens,
     in_model_order,
     is_head,
-    may_be_by_token,
+    may_have_token_rows,
 )
 from trainkit.merging.sources.side_files import copy_side_files, read_tokenizer_info, takes_pieces
 from trainkit.specs.model import ModelSpec
 from trainkit.storage import read_json
 from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
 
-# A model that trainkit can run, as a source in trainkit's layout or in Hugging Face's.
-
-
-# The tensors show all of these.
+# Recipe keys that may differ between inputs, since the tensors show them.
 _FREE_KEYS = ("layers", "n_positions", "share_embeddings", "share_decoder_embeddings")
+
+TIE_KEY = "tie_word_embeddings"
+UNQUANTIZED_HINT = "merge the unquantized models, and quantize the result"
+# Keys of a config that do not change what the tensors compute, or that the tensors show.
+_FREE_KEY = re.compile(
+    r"^_|version|dtype|token_id|drop|init|cache|layers?$|layer_types|vocab_size|max_position|n_positions"
+    r"|^architectures|label|auto_map|^output_|^return_|pretraining_tp|checkpointing|task_specific|unsloth"
+    r"|\.js_config|length|do_sample|temperature|top_[kp]$|penalty|beam|coef$|" + TIE_KEY
+)
 
 
 def native_source(model: StoredModel, label: str) -> Source:
+    """A model that trainkit runs, under the native names."""
     description, weights = model.description.folded, model.weights()
     codec, architecture = description.codec, description.architecture
-    output_tables = ("decoder.embeddings.weight", "generator.weight", "generator.bias")
-    sides = {"encoder.embeddings.weight": "src"} | dict.fromkeys(output_tables, codec.output_side)
+    output_tensors = ("decoder.embeddings.weight", "generator.weight", "generator.bias")
+    sides = {"encoder.embeddings.weight": "src"} | dict.fromkeys(output_tensors, codec.output_side)
     return Source(
         label,
         model.name,
@@ -56,18 +63,18 @@ def native_source(model: StoredModel, label: str) -> Source:
         weights.read,
         partial(canonical_name, architecture),
         {name: side for name, side in sides.items() if name in weights.meta_tensors},
-        settings_of(architecture),
-        tokenizer_info_of(codec),
+        _spec_settings(architecture),
+        _tokenizer_info(codec),
         description,
     )
 
 
-def settings_of(architecture: ModelSpec) -> dict[str, Any]:
+def _spec_settings(architecture: ModelSpec) -> dict[str, Any]:
     values = effective_settings(architecture)
     return {key: value for key, value in values.items() if key.rpartition(".")[2] not in _FREE_KEYS}
 
 
-def tokenizer_info_of(codec: TextCodec) -> TokenizerInfo:
+def _tokenizer_info(codec: TextCodec) -> TokenizerInfo:
     ends = tuple(codec.output_vocabulary.tokens_of(each for each in codec.end_ids if each < codec.sizes[1]))
     if isinstance(codec, HFCodec):
         tokenizer = codec.tokenizer
@@ -78,7 +85,7 @@ def tokenizer_info_of(codec: TextCodec) -> TokenizerInfo:
             tokenizer.chat_template,
             can_chat=not codec.translates,
             can_grow=PIPELINE_FILE in tokenizer.files(),
-            whole=frozenset(filter(None, (tokenizer.tokens[each] for each in tokenizer.added_ids))),
+            added_tokens=frozenset(filter(None, (tokenizer.tokens[each] for each in tokenizer.added_ids))),
             takes_pieces=takes_pieces(json.loads(tokenizer.files().get(PIPELINE_FILE, b"{}"))),
         )
     tokens: dict[str, Tokens] = {}
@@ -90,16 +97,18 @@ def tokenizer_info_of(codec: TextCodec) -> TokenizerInfo:
 
 def common_base(adapters: list[StoredModel]) -> StoredModel:
     """The base as those adapters were trained on it: under QLoRA, with its weights rounded."""
-    bases, forms = [each.base() for each in adapters], [_quantization(each) for each in adapters]
+    bases, quantizations = [each.base() for each in adapters], [_quantization(each) for each in adapters]
     base, adapter = bases[0], adapters[0].description.adapter
-    if any(each.name != base.name for each in bases) or any(each != forms[0] for each in forms):
+    if any(each.name != base.name for each in bases) or any(
+        each != quantizations[0] for each in quantizations
+    ):
         raise UserError(
             "these adapters have different bases, or quantize theirs differently; name the --base"
         )
     assert adapter
     if not adapter.adaptation.quantized:
         return base
-    rounding = replace(adapter, adaptation=type(adapter.adaptation)(**forms[0]))
+    rounding = replace(adapter, adaptation=type(adapter.adaptation)(**quantizations[0]))
     rounded = MergedLoraWeights(
         base.native_weights(),
         InMemoryWeights({}),
@@ -114,38 +123,29 @@ def _quantization(model: StoredModel) -> dict[str, Any]:
     return model.description.adapter.adaptation.model_dump(include=set(QUANTIZING_KEYS))
 
 
-TIE = "tie_word_embeddings"
-UNQUANTIZED = "merge the unquantized models, and quantize the result"
-# Keys of a config that do not change what the tensors compute, or that the tensors show.
-_FREE_KEY = re.compile(
-    r"^_|version|dtype|token_id|drop|init|cache|layers?$|layer_types|vocab_size|max_position|n_positions"
-    r"|^architectures|label|auto_map|^output_|^return_|pretraining_tp|checkpointing|task_specific|unsloth"
-    r"|\.js_config|length|do_sample|temperature|top_[kp]$|penalty|beam|coef$|" + TIE
-)
-
-
 def folder_source(label: str, name: str, folder: Path) -> Source:
+    """A Hugging Face folder of any family, under its stored names."""
     config = read_json(folder / CONFIG_FILE)
     if not isinstance(config, dict):
         raise UserError(f"{folder / CONFIG_FILE}: must hold a JSON object")
     if any(
         each.get("quantization_config") or each.get("quantization") for each in (config, text_part(config))
     ):
-        raise UserError(f"{label} is quantized, and its codes cannot be added up; {UNQUANTIZED}")
+        raise UserError(f"{label} is quantized, and its codes cannot be added up; {UNQUANTIZED_HINT}")
     stored = TensorFiles(folder)
     meta_tensors = _meta_tensors(stored, label)
     for copy in _tied_copies(meta_tensors, config, stored.mapped):
         del meta_tensors[copy]
-        config = config | {TIE: True}
-    tables = _tables(meta_tensors, config)
+        config = config | {TIE_KEY: True}
+    vocab_tensors = _vocab_tensors(meta_tensors, config)
     return Source(
         label,
         name,
         [folder],
         meta_tensors,
         stored.mapped,
-        partial(_stored_name, meta_tensors, tables, config),
-        tables,
+        partial(_stored_name, meta_tensors, vocab_tensors, config),
+        vocab_tensors,
         _settings(config),
         read_tokenizer_info(folder, config),
         HFFiles(config, partial(copy_side_files, folder)),
@@ -160,47 +160,50 @@ def _meta_tensors(stored: TensorFiles, label: str) -> dict[str, Tensor]:
     }
     if not meta_tensors:
         raise UserError(f"{stored.path}: holds no tensors; copy or download it again")
-    if odd := next((each for each, outline in meta_tensors.items() if outline.dtype not in TYPE_NAMES), None):
-        raise UserError(f"{label} is quantized: {odd} is stored as {meta_tensors[odd].dtype}; {UNQUANTIZED}")
+    if unknown := next((each for each, meta in meta_tensors.items() if meta.dtype not in TYPE_NAMES), None):
+        raise UserError(
+            f"{label} is quantized: {unknown} is stored as {meta_tensors[unknown].dtype}; {UNQUANTIZED_HINT}"
+        )
     return meta_tensors
 
 
 def converted_source(model: StoredModel, label: str) -> Source:
+    """A model that trainkit runs, under its family's names."""
     try:
         config = hf_config(model.description)
     except UserError as error:
         raise UserError(f"{label} cannot be merged with Hugging Face models: {error}") from error
     native = native_source(model, label)
     weights = AsHFWeights(config, native.read, lambda name: native.meta_tensors[name].dtype)
-    tables = _tables(weights.meta_tensors, config)
+    vocab_tensors = _vocab_tensors(weights.meta_tensors, config)
     return replace(
         native,
         meta_tensors=weights.meta_tensors,
         read=weights.read,
-        stored_name=partial(_stored_name, weights.meta_tensors, tables, config),
-        tables=tables,
+        stored_name=partial(_stored_name, weights.meta_tensors, vocab_tensors, config),
+        vocab_tensors=vocab_tensors,
         settings=_settings(config),
-        language=replace(native.language, tokens={"src": native.language.tokens["src"]}),
-        form=HFFiles(config, partial(write_settings, description=model.description.folded)),
+        tokenizer=replace(native.tokenizer, tokens={"src": native.tokenizer.tokens["src"]}),
+        metadata=HFFiles(config, partial(write_settings, description=model.description.folded)),
     )
 
 
 def with_prefix_of(source: Source, like: Source) -> Source:
-    """A model that was saved without its head lacks the first part of each name."""
+    """Restores the first part of each name, which a model that was saved without its head lacks."""
     for prefix in ("model.", "transformer."):
         full = {prefix + name: name for name in source.meta_tensors}
         if like.meta_tensors.keys() & full.keys() and not any(
             name.startswith(prefix) for name in source.meta_tensors
         ):
-            assert isinstance(source.form, HFFiles)
-            meta_tensors = {name: source.meta_tensors[own] for name, own in full.items()}
-            tables = _tables(meta_tensors, source.form.config)
+            assert isinstance(source.metadata, HFFiles)
+            meta_tensors = {name: source.meta_tensors[stored] for name, stored in full.items()}
+            vocab_tensors = _vocab_tensors(meta_tensors, source.metadata.config)
             return replace(
                 source,
                 meta_tensors=meta_tensors,
                 read=lambda name, full=full: source.read(full[name]),  # type: ignore[misc]
-                stored_name=partial(_stored_name, meta_tensors, tables, source.form.config),
-                tables=tables,
+                stored_name=partial(_stored_name, meta_tensors, vocab_tensors, source.metadata.config),
+                vocab_tensors=vocab_tensors,
             )
     return source
 
@@ -210,45 +213,49 @@ def text_part(config: dict[str, Any]) -> dict[str, Any]:
     return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
-def _tables(meta_tensors: Mapping[str, Tensor], config: dict[str, Any]) -> dict[str, str]:
-    """The input embeddings come first."""
-    names = [name for name in sorted(meta_tensors, key=in_model_order) if may_be_by_token(name)]
+def _vocab_tensors(meta_tensors: Mapping[str, Tensor], config: dict[str, Any]) -> dict[str, str]:
+    """The tensors whose rows are tokens, the input embeddings first."""
+    names = [name for name in sorted(meta_tensors, key=in_model_order) if may_have_token_rows(name)]
     sizes = [len(meta_tensors[name]) for name in names if meta_tensors[name].ndim == 2]
     stated = text_part(config).get("vocab_size")
     rows = stated if stated in sizes else max(sizes, default=None)
-    tables = [name for name in names if meta_tensors[name].shape[:1] == (rows,)]
-    return dict.fromkeys(sorted(tables, key=lambda name: (is_head(name), "shared" not in name)), "src")
+    vocab_tensors = [name for name in names if meta_tensors[name].shape[:1] == (rows,)]
+    return dict.fromkeys(sorted(vocab_tensors, key=lambda name: (is_head(name), "shared" not in name)), "src")
 
 
 def _may_be_tied(config: dict[str, Any]) -> bool:
-    return text_part(config).get(TIE, config.get(TIE)) is not False
+    return text_part(config).get(TIE_KEY, config.get(TIE_KEY)) is not False
 
 
 def _tied_copies(
     meta_tensors: Mapping[str, Tensor], config: dict[str, Any], read: Callable[[str], Tensor]
 ) -> list[str]:
-    """Pickled weights hold a tied table under each of its names."""
-    tables = [name for name in _tables(meta_tensors, config) if meta_tensors[name].ndim == 2]
-    are_tied = _may_be_tied(config) and all(torch.equal(read(name), read(tables[0])) for name in tables[1:])
-    return tables[1:] if are_tied else []
+    """The duplicates of a tied embedding, which pickled weights hold under each of its names."""
+    vocab_tensors = [name for name in _vocab_tensors(meta_tensors, config) if meta_tensors[name].ndim == 2]
+    are_tied = _may_be_tied(config) and all(
+        torch.equal(read(name), read(vocab_tensors[0])) for name in vocab_tensors[1:]
+    )
+    return vocab_tensors[1:] if are_tied else []
 
 
 def _stored_name(
-    meta_tensors: Mapping[str, Tensor], tables: Mapping[str, str], config: dict[str, Any], name: str
+    meta_tensors: Mapping[str, Tensor], vocab_tensors: Mapping[str, str], config: dict[str, Any], name: str
 ) -> str:
-    is_table = may_be_by_token(name) and name.endswith(".weight")
+    is_vocab_tensor = may_have_token_rows(name) and name.endswith(".weight")
     return (
-        next(iter(tables), name) if name not in meta_tensors and is_table and _may_be_tied(config) else name
+        next(iter(vocab_tensors), name)
+        if name not in meta_tensors and is_vocab_tensor and _may_be_tied(config)
+        else name
     )
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
     try:
-        return settings_of(read_config(config, CONFIG_FILE).architecture)
+        return _spec_settings(read_config(config, CONFIG_FILE).architecture)
     except UserError:
         settings = {"rope_type": "default"} | dict(_flattened(config))
     # T5 and its kin scale their output only when the head is tied.
-    return settings | ({TIE: _may_be_tied(config)} if config.get("is_encoder_decoder") else {})
+    return settings | ({TIE_KEY: _may_be_tied(config)} if config.get("is_encoder_decoder") else {})
 
 
 def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -257,9 +264,9 @@ def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             continue
         if key in ("rope_scaling", "rope_parameters"):
             # Versions of transformers keep the same facts in different places.
-            own = value if isinstance(value, dict) else {}
+            rope = value if isinstance(value, dict) else {}
             yield from _flattened(
-                {"rope_type" if name == "type" else name: own[name] for name in own}, prefix
+                {"rope_type" if name == "type" else name: rope[name] for name in rope}, prefix
             )
         elif isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")

@@ -1,4 +1,4 @@
-"""The tokenizer and generation settings of a Hugging Face folder of any family: read, copied and amended."""
+"""Reads, copies and updates the tokenizer and generation settings of a Hugging Face folder of any family."""
 
 import shutil
 from collections.abc import Collection, Mapping, Sequence
@@ -36,21 +36,31 @@ def read_tokenizer_info(folder: Path, config: Mapping[str, Any]) -> TokenizerInf
         tokens = [by_id.get(index) for index in range(max(by_id, default=-1) + 1)]
         ends = [by_id[index] for index in _end_ids(_generation(folder, config)) if index in by_id]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        fault = f"a file of this tokenizer lacks an entry, or has one of the wrong kind ({error!r})"
-        raise UserError(f"{folder}: {fault}; fetch it again") from error
+        problem = f"a file of this tokenizer lacks an entry, or has one of the wrong kind ({error!r})"
+        raise UserError(f"{folder}: {problem}; fetch it again") from error
     specials = frozenset(each.content for each in settings.added.values() if each.special)
     template = settings.templates.get("default")
-    whole = frozenset(
+    added_tokens = frozenset(
         [*(each.content for each in settings.added.values()), *(each["content"] for each in _added(pipeline))]
     )
     grows = pipeline is not None
     return TokenizerInfo(
-        {"src": tokens}, specials, tuple(ends), template, bool(tokens), grows, whole, takes_pieces(pipeline)
+        {"src": tokens},
+        specials,
+        tuple(ends),
+        template,
+        bool(tokens),
+        grows,
+        added_tokens,
+        takes_pieces(pipeline),
     )
 
 
 def takes_pieces(pipeline: Mapping[str, Any] | None) -> bool:
-    """In BPE a piece is reached only by its merge, and a further word replaces only the unknown token."""
+    """Whether a further subword changes no text's ids.
+
+    In BPE a piece is reached only by its merge, and a further word replaces only the unknown token.
+    """
     model = (pipeline or {}).get("model", {})
     return model.get("type") == "WordLevel" or ("merges" in model and not model.get("ignore_merges"))
 
@@ -60,8 +70,8 @@ def _added(pipeline: Mapping[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def _pipeline_tokens(pipeline: Mapping[str, Any]) -> dict[int, str]:
-    table = pipeline["model"]["vocab"]
-    pairs = table.items() if isinstance(table, dict) else ((each[0], at) for at, each in enumerate(table))
+    vocab = pipeline["model"]["vocab"]
+    pairs = vocab.items() if isinstance(vocab, dict) else ((each[0], at) for at, each in enumerate(vocab))
     added = {each["id"]: each["content"] for each in pipeline.get("added_tokens", [])}
     return {index: token for token, index in pairs} | added
 
@@ -80,9 +90,9 @@ def _older_tokens(folder: Path) -> dict[int, str]:
 
 
 def _generation(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
-    own = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else {}
+    generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else {}
     ids = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
-    return {_END: ids.get(_END)} | own if own else ids
+    return {_END: ids.get(_END)} | generation if generation else ids
 
 
 def _end_ids(generation: Mapping[str, Any]) -> list[int]:
@@ -91,7 +101,7 @@ def _end_ids(generation: Mapping[str, Any]) -> list[int]:
 
 
 def copy_side_files(source: Path, folder: Path) -> None:
-    """With them goes a family's own code, which is copied and never run."""
+    """Copies all but the weights and config.json. A family's remote code is copied too, and never run."""
     has_code = "auto_map" in read_json(source / "config.json")
     for pattern in (*SIDE_FILES, "*.tiktoken", *["*.py"] * has_code):
         for file in source.glob(pattern):
@@ -100,20 +110,21 @@ def copy_side_files(source: Path, folder: Path) -> None:
             shutil.copyfile(file, copy)
     config = read_json(folder / TOKENIZER_CONFIG_FILE) if (folder / TOKENIZER_CONFIG_FILE).exists() else {}
     # transformers has saved where the tokenizer's files were on its author's machine.
-    if places := [
+    if path_keys := [
         key for key in config if key.endswith(("_file", "_path")) and str(config[key]).startswith("/")
     ]:
         write_json(
-            folder / TOKENIZER_CONFIG_FILE, {key: each for key, each in config.items() if key not in places}
+            folder / TOKENIZER_CONFIG_FILE,
+            {key: each for key, each in config.items() if key not in path_keys},
         )
 
 
 def add_tokens(
     folder: Path, tokens: Mapping[int, str], specials: Collection[str], pieces: Collection[str]
 ) -> None:
-    """The `pieces` only get an id, so that text splits as before. The others are matched whole in text."""
-    whole = {index: text for index, text in tokens.items() if text not in pieces}
-    added = {index: asdict(AddedToken(text, special=text in specials)) for index, text in whole.items()}
+    """Adds tokens by id. The `pieces` only get an id, so text splits as before; the others match verbatim."""
+    verbatim = {index: text for index, text in tokens.items() if text not in pieces}
+    added = {index: asdict(AddedToken(text, special=text in specials)) for index, text in verbatim.items()}
     pipeline = read_json(folder / PIPELINE_FILE)
     if pieces:  # An added token that the model lacks would be numbered after them.
         pipeline["model"]["vocab"] |= {each["content"]: each["id"] for each in _added(pipeline)}
@@ -140,6 +151,6 @@ def set_template(folder: Path, text: str) -> None:
 def add_end_ids(folder: Path, config: Mapping[str, Any], ids: Sequence[int]) -> None:
     generation = _generation(folder, config)
     if len(ends := list(dict.fromkeys([*_end_ids(generation), *ids]))) > len(_end_ids(generation)):
-        # This mark would let transformers 4 put the keys of config.json in place of these.
+        # This flag would let transformers 4 put the keys of config.json in place of these.
         generation.pop("_from_model_config", None)
         write_json(folder / GENERATION_FILE, generation | {_END: ends})
