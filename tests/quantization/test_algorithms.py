@@ -164,14 +164,14 @@ def test_scaling_alone_changes_no_block_s_output_and_the_walk_is_the_model(here,
     )
     moved = 0
     for stop in calibrate_blocks(stored.description, stored.weights(), [batch], torch.device("cpu")):
-        before, inputs = stop.output(stop.flows[0]), stop.observe()
+        before, inputs = stop.output(stop.activations[0]), stop.observe()
         for site in stop.sites:
             first = stop.weights(site)[0].clone()
             inputs[site].hessian.diagonal()[3] *= 400
             inputs[site].sizes[3] *= 20
             smooth(stop, site, inputs[site], FOUR)
             moved += not first.equal(stop.weights(site)[0])
-        torch.testing.assert_close(after := stop.output(stop.flows[0]), before, atol=2e-4, rtol=0)
+        torch.testing.assert_close(after := stop.output(stop.activations[0]), before, atol=2e-4, rtol=0)
     assert moved >= 6
     model = read_model(stored, torch.device("cpu"))
     torch.testing.assert_close(model.decoder.final_norm(after), model(batch), atol=1e-4, rtol=0)

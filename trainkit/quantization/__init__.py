@@ -1,1 +1,1 @@
-"""Turns a model into a smaller one."""
+"""Post-training quantization: round-to-nearest, GPTQ, AWQ and bitsandbytes."""

@@ -1,4 +1,4 @@
-"""GPTQ: rounds one input at a time, and lets the inputs still to come make up for each error."""
+"""GPTQ: rounds one input channel at a time, and lets the remaining ones compensate for each error."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,10 @@ _BLOCK = 128
 
 @dataclass(frozen=True)
 class ErrorFeedback:
-    """`order` lists the inputs as they are rounded. shares[i, j], for i < j, is how much of the error of the
-    i-th is added to the j-th. `damping` is the share of the mean diagonal that was added.
+    """How GPTQ spreads rounding errors.
+
+    `order` lists the inputs as they are rounded. shares[i, j], for i < j, is how much of the error of the
+    i-th is added to the j-th. `damping` is the fraction of the mean diagonal that was added.
     """
 
     order: Tensor
@@ -32,7 +34,7 @@ def is_singular(hessian: Tensor) -> bool:
 
 
 def error_feedback(hessian: Tensor, *, singular: bool = False) -> ErrorFeedback | None:
-    """None if no damping makes it positive definite. Inputs go by falling size.
+    """Factors a Hessian in activation order. None if no damping makes it positive definite.
 
     With H = R Rt for an upper triangle R, the shares are R's columns over their diagonal. That is the usual
     update by the Cholesky factor of H's inverse, with no inverse to compute.

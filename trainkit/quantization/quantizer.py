@@ -40,98 +40,28 @@ from trainkit.storage import write_json
 
 logger = logging.getLogger(__name__)
 
-# Quantizes each block in turn, by GPTQ or AWQ, on inputs that have passed the quantized blocks before it.
-
-
 _DEAD = "have inputs that were always zero, whose weights are rounded to nearest"
 _SINGULAR = "have a singular Hessian, and so get more damping; more varied calibration data would help"
 _PLAIN = "have a Hessian that no damping mends, and are rounded to nearest"
-
-
-class Calibrator:
-    """`dtype` is that of the scales."""
-
-    def __init__(self, algorithm: str, schemes: Mapping[str, Scheme], dtype: torch.dtype) -> None:
-        self._algorithm = algorithm
-        self._schemes = schemes
-        self._dtype = dtype
-        self._troubles: dict[str, list[str]] = defaultdict(list)
-
-    def tensors(self, stops: Iterable[CalibratedBlock]) -> Iterator[tuple[str, Tensor | GroupQuantized]]:
-        """All of each block, by native name."""
-        for stop in stops:
-            inputs, packed = stop.observe(), dict[str, GroupQuantized]()
-            if self._algorithm == "awq":
-                for site in stop.sites:
-                    smooth(stop, site, inputs[site], self._schemes[site.modules[0]])
-            for site in stop.sites:
-                packed |= self._quantize_site(stop, site, inputs.pop(site))
-            for name, parameter in stop.block.named_parameters(stop.sites[0].block):
-                yield name, packed.get(name.removesuffix(".weight")) or parameter.detach().clone()
-        for trouble, modules in self._troubles.items():
-            logger.warning("%d layer(s), such as %s, %s", len(modules), modules[0], trouble)
-
-    def _quantize_site(
-        self, stop: CalibratedBlock, site: Site, inputs: InputStats
-    ) -> dict[str, GroupQuantized]:
-        """Its layers go together, as one taller matrix."""
-        weights, packed, first = stop.weights(site), {}, 0
-        if not inputs.sizes.all():
-            self._troubles[_DEAD] += site.modules
-        whole = self._packed(torch.cat(weights), inputs.hessian, site)
-        for module, weight in zip(site.modules, weights, strict=True):
-            packed[module] = whole.rows(first, len(weight))
-            weight.copy_(packed[module].to(torch.float32))
-            first += len(weight)
-        return packed
-
-    def _packed(self, weight: Tensor, hessian: Tensor, site: Site) -> GroupQuantized:
-        scheme, feedback = self._schemes[site.modules[0]], None
-        if self._algorithm == "gptq":
-            singular = is_singular(hessian)
-            if (feedback := error_feedback(hessian, singular=singular)) is None:
-                self._troubles[_PLAIN] += site.modules
-                return GroupQuantized.nearest(weight, scheme, self._dtype)
-            if singular or feedback.damping > 0.01:
-                self._troubles[_SINGULAR] += site.modules
-        # So that weights whose inputs were not seen still count for something.
-        hessian.diagonal().add_(0.01 * hessian.diagonal().median())
-        grid = clipped_grid(weight, hessian, scheme, self._dtype)
-        codes = (
-            gptq_codes(weight, grid, feedback)
-            if feedback
-            else grid.codes(split_into_groups(weight, scheme)).flatten(1)
-        )
-        return GroupQuantized.on(grid, codes, self._dtype)
-
 
 _BITSANDBYTES = {"nf4": "bnb_NF4", "fp4": "bnb_FP4", "int8": "bnb_8bit"}
 _BATCHES_FOR_SENSITIVITY = 2
 
 
-class _Checked:
-    """Weights that are known to be finite."""
-
-    def __init__(self, weights: Weights, model: str) -> None:
-        self.meta_tensors, self._weights, self._model = weights.meta_tensors, weights, model
-
-    def read(self, name: str) -> Tensor:
-        if not is_finite(tensor := self._weights.read(name)):
-            raise UserError(f"{self._model}: {name} holds NaN or infinity; name an earlier step")
-        return tensor
-
-
 class Quantizer:
-    """`dtype` is that of the scales and of all that stays unquantized. Unset, it is the stored model's."""
+    """Quantizes one model.
+
+    `dtype` is that of the scales and of all that stays unquantized. Unset, it is the stored model's.
+    """
 
     def __init__(
         self, model: StoredModel, settings: QuantizeSettings, dtype: torch.dtype | None, device: torch.device
     ) -> None:
         self._settings, self._device, self._description = settings, device, model.description.folded
-        self._weights = _Checked(model.weights(), model.name)
+        self._weights = _FiniteWeights(model.weights(), model.name)
         stored = (model.base().native_weights() if model.description.adapter else self._weights).meta_tensors
-        usual = Counter(each.dtype for each in stored.values()).most_common(1)[0][0]
-        self._dtype = dtype or usual
+        stored_dtype = Counter(each.dtype for each in stored.values()).most_common(1)[0][0]
+        self._dtype = dtype or stored_dtype
         self._scale_type = torch.float16 if settings.layout.startswith("awq") else self._dtype
         self._sites = self._description.architecture.quant_sites()
         modules = [module for site in self._sites for module in site.modules]
@@ -139,7 +69,7 @@ class Quantizer:
         self._schemes = first_schemes(settings, self._shapes)
         self._config = _hf_config(model, settings)
         self.parameters = sum(each.numel() for each in self._weights.meta_tensors.values())
-        self.bytes_before = self.parameters * usual.itemsize
+        self.bytes_before = self.parameters * stored_dtype.itemsize
         self.quantized_parameters = sum(each.numel() for each in self._shapes.values())
         self.quantized_bytes = 0
 
@@ -154,10 +84,12 @@ class Quantizer:
 
     @torch.no_grad()
     def meet_target(self, batches: Sequence[Batch]) -> None:
+        """Gives 8 bits to the most sensitive layers, as far as `target_bits` allows."""
+
         def measure() -> dict[Site, float]:
             with progress_bar("Measuring", self.quantized_parameters) as advance:
-                stops = self._walk(batches[:_BATCHES_FOR_SENSITIVITY], advance)
-                return sensitivities(stops, self._schemes)
+                blocks = self._calibrate(batches[:_BATCHES_FOR_SENSITIVITY], advance)
+                return sensitivities(blocks, self._schemes)
 
         if (target := self._settings.target_bits) is not None:
             scale_bits = 8 * self._scale_type.itemsize
@@ -167,24 +99,26 @@ class Quantizer:
 
     @torch.no_grad()
     def write(self, folder: Path, batches: Sequence[Batch]) -> None:
-        """The config comes last, so that a torn folder never opens."""
+        """Writes the folder. The config comes last, so that an incomplete folder never opens."""
         settings, description = self._settings, self._description
-        most = len(self._weights.meta_tensors) + MAX_PARTS * len(self._schemes) + 2
+        max_tensors = len(self._weights.meta_tensors) + MAX_PARTS * len(self._schemes) + 2
         with progress_bar("Quantizing", self.quantized_parameters) as advance:
-            write_with_late_header(folder / WEIGHTS_FILE, self._tensors(batches, advance), most)
+            write_with_late_header(folder / WEIGHTS_FILE, self._tensors(batches, advance), max_tensors)
         quantization = Quantization(layout=settings.layout, schemes=self._schemes)
         if self._config is None:
             replace(description, quantization=quantization).write(folder)
             return
         write_settings(folder, description)
         config = with_dtype(self._config, [self._dtype])
-        own = quantization_config(quantization, config, config["dtype"], double=settings.double)
-        write_json(folder / CONFIG_FILE, config | {QUANTIZATION_KEY: own})
+        section = quantization_config(quantization, config, config["dtype"], double=settings.double)
+        write_json(folder / CONFIG_FILE, config | {QUANTIZATION_KEY: section})
 
-    def _walk(self, batches: Sequence[Batch], advance: Callable[[int], None]) -> Iterator[CalibratedBlock]:
-        for stop in calibrate_blocks(self._description, self._weights, batches, self._device):
-            yield stop
-            advance(sum(self._shapes[module].numel() for site in stop.sites for module in site.modules))
+    def _calibrate(
+        self, batches: Sequence[Batch], advance: Callable[[int], None]
+    ) -> Iterator[CalibratedBlock]:
+        for calibrated in calibrate_blocks(self._description, self._weights, batches, self._device):
+            yield calibrated
+            advance(sum(self._shapes[module].numel() for site in calibrated.sites for module in site.modules))
 
     def _tensors(
         self, batches: Sequence[Batch], advance: Callable[[int], None]
@@ -197,8 +131,8 @@ class Quantizer:
             name: view.native_names(name) if view else (name,) for name in (view or weights).meta_tensors
         }
         if self._settings.calibrates:
-            calibrator = Calibrator(self._settings.algorithm, self._schemes, self._scale_type)
-            for name, value in _as_stored(calibrator.tensors(self._walk(batches, advance)), pending):
+            calibrator = _Calibrator(self._settings.algorithm, self._schemes, self._scale_type)
+            for name, value in _as_stored(calibrator.tensors(self._calibrate(batches, advance)), pending):
                 yield from self._stored(name, pending.pop(name)[0], value)
         for name, native_names in pending.items():
             if scheme := self._scheme(native_names[0]):
@@ -225,20 +159,92 @@ class Quantizer:
         else:
             scheme, module = self._scheme(native), name.removesuffix(".weight")
             assert scheme
-            own = stored_parts(value, self._settings.layout, scheme, self._dtype)
-            parts = {f"{module}.{ending}": each for ending, each in own.items()}
+            packed = stored_parts(value, self._settings.layout, scheme, self._dtype)
+            parts = {f"{module}.{suffix}": each for suffix, each in packed.items()}
             self.quantized_bytes += sum(each.nbytes for each in parts.values())
-        for own_name, tensor in parts.items():
+        for part_name, tensor in parts.items():
             if not is_finite(tensor):
-                raise UserError(f"{own_name} is too large for fp16; choose --dtype bf16, or --method rtn")
-            yield own_name, tensor.cpu().contiguous()
+                raise UserError(f"{part_name} is too large for fp16; choose --dtype bf16, or --method rtn")
+            yield part_name, tensor.cpu().contiguous()
+
+
+class _Calibrator:
+    """Quantizes each block by GPTQ or AWQ, on inputs that have passed the quantized blocks before it.
+
+    `dtype` is that of the scales.
+    """
+
+    def __init__(self, algorithm: str, schemes: Mapping[str, Scheme], dtype: torch.dtype) -> None:
+        self._algorithm = algorithm
+        self._schemes = schemes
+        self._dtype = dtype
+        self._warnings: dict[str, list[str]] = defaultdict(list)
+
+    def tensors(self, blocks: Iterable[CalibratedBlock]) -> Iterator[tuple[str, Tensor | GroupQuantized]]:
+        """Every tensor of each block, by native name."""
+        for calibrated in blocks:
+            inputs, packed = calibrated.observe(), dict[str, GroupQuantized]()
+            if self._algorithm == "awq":
+                for site in calibrated.sites:
+                    smooth(calibrated, site, inputs[site], self._schemes[site.modules[0]])
+            for site in calibrated.sites:
+                packed |= self._quantize_site(calibrated, site, inputs.pop(site))
+            for name, parameter in calibrated.block.named_parameters(calibrated.sites[0].block):
+                yield name, packed.get(name.removesuffix(".weight")) or parameter.detach().clone()
+        for warning, modules in self._warnings.items():
+            logger.warning("%d layer(s), such as %s, %s", len(modules), modules[0], warning)
+
+    def _quantize_site(
+        self, calibrated: CalibratedBlock, site: Site, inputs: InputStats
+    ) -> dict[str, GroupQuantized]:
+        """Quantizes the layers that share an input together, as one taller matrix."""
+        weights, packed, first = calibrated.weights(site), {}, 0
+        if not inputs.sizes.all():
+            self._warnings[_DEAD] += site.modules
+        stacked = self._packed(torch.cat(weights), inputs.hessian, site)
+        for module, weight in zip(site.modules, weights, strict=True):
+            packed[module] = stacked.rows(first, len(weight))
+            weight.copy_(packed[module].to(torch.float32))
+            first += len(weight)
+        return packed
+
+    def _packed(self, weight: Tensor, hessian: Tensor, site: Site) -> GroupQuantized:
+        scheme, feedback = self._schemes[site.modules[0]], None
+        if self._algorithm == "gptq":
+            singular = is_singular(hessian)
+            if (feedback := error_feedback(hessian, singular=singular)) is None:
+                self._warnings[_PLAIN] += site.modules
+                return GroupQuantized.nearest(weight, scheme, self._dtype)
+            if singular or feedback.damping > 0.01:
+                self._warnings[_SINGULAR] += site.modules
+        # So that weights whose inputs were not seen still count for something.
+        hessian.diagonal().add_(0.01 * hessian.diagonal().median())
+        grid = clipped_grid(weight, hessian, scheme, self._dtype)
+        codes = (
+            gptq_codes(weight, grid, feedback)
+            if feedback
+            else grid.codes(split_into_groups(weight, scheme)).flatten(1)
+        )
+        return GroupQuantized.on(grid, codes, self._dtype)
+
+
+class _FiniteWeights:
+    """`Weights` that reject a tensor that is not finite."""
+
+    def __init__(self, weights: Weights, model: str) -> None:
+        self.meta_tensors, self._weights, self._model = weights.meta_tensors, weights, model
+
+    def read(self, name: str) -> Tensor:
+        if not is_finite(tensor := self._weights.read(name)):
+            raise UserError(f"{self._model}: {name} holds NaN or infinity; name an earlier step")
+        return tensor
 
 
 def _as_stored(
     tensors: Iterable[tuple[str, Tensor | GroupQuantized]], native_names: Mapping[str, tuple[str, ...]]
 ) -> Iterator[tuple[str, Tensor | GroupQuantized]]:
-    """Under their stored names. The parts of a fused layer wait for each other."""
-    owners = {each: name for name, own in native_names.items() for each in own}
+    """The tensors under their stored names. The parts of a fused layer are buffered until all have come."""
+    owners = {each: name for name, natives in native_names.items() for each in natives}
     waiting: dict[str, Any] = {}
     for native, value in tensors:
         waiting[native], wanted = value, native_names[owners[native]]
@@ -251,7 +257,7 @@ def _as_stored(
 
 
 def _hf_config(model: StoredModel, settings: QuantizeSettings) -> dict[str, Any] | None:
-    """None if transformers could not load the result, which is then a trainkit model folder."""
+    """The output's config.json, or None if transformers could not load it and the folder must be native."""
     try:
         config = hf_config(model.description)
     except UserError as error:
@@ -259,9 +265,9 @@ def _hf_config(model: StoredModel, settings: QuantizeSettings) -> dict[str, Any]
             logger.warning("The output is for trainkit alone: %s", str(error).partition("\n")[0])
         return None
     if settings.layout != "bitsandbytes" and any(each.transposed for each in linear_weight_maps(config)):
-        fault = f"{settings.layout} has no form for {config['model_type']}'s layers"
+        problem = f"{settings.layout} has no form for {config['model_type']}'s layers"
         logger.warning(
-            "The output is for trainkit alone, as %s; nf4, fp4 and int8 load in transformers", fault
+            "The output is for trainkit alone, as %s; nf4, fp4 and int8 load in transformers", problem
         )
         return None
     return config

@@ -17,22 +17,23 @@ from trainkit.specs.quantization import Scheme, fitting_group
 
 logger = logging.getLogger(__name__)
 
-# Spends a budget of bits on the layers that suffer most in 4.
+Shapes = Mapping[str, torch.Size]
+"""[outputs, inputs] by module."""
 
 
-def sensitivities(stops: Iterable[CalibratedBlock], schemes: Mapping[str, Scheme]) -> dict[Site, float]:
-    """The squared change of the block's output, over its size token by token, when one site is rounded."""
+def sensitivities(blocks: Iterable[CalibratedBlock], schemes: Mapping[str, Scheme]) -> dict[Site, float]:
+    """For each site, the relative squared change of its block's output when it alone is rounded."""
     found = {}
-    for stop in stops:
-        exact = [stop.output(each) for each in stop.flows]
-        for site in stop.sites:
-            weights = stop.weights(site)
+    for calibrated in blocks:
+        exact = [calibrated.output(each) for each in calibrated.activations]
+        for site in calibrated.sites:
+            weights = calibrated.weights(site)
             originals = [each.clone() for each in weights]
             for weight in weights:
                 weight.copy_(
                     GroupQuantized.nearest(weight, schemes[site.modules[0]], torch.float32).to(torch.float32)
                 )
-            found[site] = sum(map(_relative_change, map(stop.output, stop.flows), exact))
+            found[site] = sum(map(_relative_change, map(calibrated.output, calibrated.activations), exact))
             for weight, original in zip(weights, originals, strict=True):
                 weight.copy_(original)
     return found
@@ -43,41 +44,41 @@ def _relative_change(changed: Tensor, exact: Tensor) -> float:
     return float(((changed - exact).square().sum(1) / exact.square().sum(1).clamp(min=1e-30)).sum())
 
 
-def widened(harms: Mapping[Site, float], costs: Mapping[Site, float], budget: float) -> list[Site]:
+def _widened(sensitivity: Mapping[Site, float], costs: Mapping[Site, float], budget: float) -> list[Site]:
     """The sites to give 8 bits: those that gain most for their cost, while the budget lasts."""
     chosen = []
-    for site in sorted(harms, key=lambda each: -harms[each] / costs[each]):
+    for site in sorted(sensitivity, key=lambda each: -sensitivity[each] / costs[each]):
         if costs[site] <= budget:
             budget -= costs[site]
             chosen.append(site)
     return chosen
 
 
-Shapes = Mapping[str, torch.Size]
-"""[outputs, inputs] by module."""
-
-
 def first_schemes(settings: QuantizeSettings, shapes: Shapes) -> dict[str, Scheme]:
-    """A width that the group size does not divide gets smaller groups."""
+    """Each layer's initial scheme. A width that the group size does not divide gets smaller groups."""
     if settings.layout == "bitsandbytes":
         return dict.fromkeys(shapes, Scheme.model_validate({"kind": settings.method, "bits": settings.bits}))
     widths = {module: shape[1] for module, shape in shapes.items()}
     if settings.layout != "compressed-tensors":
-        if odd := next((module for module, shape in shapes.items() if shape[0] % 8 or shape[1] % 8), None):
-            fault = f"{settings.layout} needs widths that 8 divides, and {odd} is {list(shapes[odd])}"
-            raise UserError(f"{fault}; choose --method awq")
+        if unaligned := next(
+            (module for module, shape in shapes.items() if shape[0] % 8 or shape[1] % 8), None
+        ):
+            problem = (
+                f"{settings.layout} needs widths that 8 divides, and {unaligned} is {list(shapes[unaligned])}"
+            )
+            raise UserError(f"{problem}; choose --method awq")
         # These layouts have one size for the whole model.
         widths = dict.fromkeys(widths, math.gcd(*widths.values()))
     sizes = {module: fitting_group(settings.group_size, width) for module, width in widths.items()}
     for size, count in Counter(each for each in sizes.values() if each != settings.group_size).items():
-        fault = f"Groups of {settings.group_size} do not divide the model's widths"
-        logger.warning("%s, so %d layer(s) have groups of %d", fault, count, size)
-    own = {"kind": "groups", "bits": settings.bits, "symmetric": settings.symmetric}
-    return {module: Scheme.model_validate(own | {"group_size": size}) for module, size in sizes.items()}
+        problem = f"Groups of {settings.group_size} do not divide the model's widths"
+        logger.warning("%s, so %d layer(s) have groups of %d", problem, count, size)
+    shared = {"kind": "groups", "bits": settings.bits, "symmetric": settings.symmetric}
+    return {module: Scheme.model_validate(shared | {"group_size": size}) for module, size in sizes.items()}
 
 
 def stored_bits(scheme: Scheme, shape: torch.Size, scale_bits: int) -> float:
-    """Of the whole matrix, with its scales and zeros."""
+    """The size of a quantized matrix, with its scales and zero points."""
     if scheme.kind != "groups":
         return shape.numel() * scheme.bits + 32 * (shape[0] if scheme.bits == 8 else shape.numel() / 64)
     groups = shape.numel() / (scheme.group_size or shape[1])
@@ -92,18 +93,21 @@ def within_target(
     scale_bits: int,
     measure: Callable[[], Mapping[Site, float]],
 ) -> dict[str, Scheme]:
-    """`target` is the most bits a weight of these layers. Those that read one input go together."""
+    """Mixes 4 and 8 bits within a mean of `target` bits a weight. Layers that share an input go together."""
     wide = {module: each.model_copy(update={"bits": 8}) for module, each in schemes.items()}
     least, most = (
-        {key: stored_bits(own[key], shapes[key], scale_bits) for key in own} for own in (schemes, wide)
+        {key: stored_bits(option[key], shapes[key], scale_bits) for key in option}
+        for option in (schemes, wide)
     )
     count = sum(each.numel() for each in shapes.values())
     if not (low := sum(least.values()) / count) <= target < math.inf:
-        fault = f"--target-bits is {target:g}, but 4 bits take {math.ceil(low * 100) / 100} with their scales"
-        raise UserError(f"{fault}; raise it, or the --group-size")
+        problem = (
+            f"--target-bits is {target:g}, but 4 bits take {math.ceil(low * 100) / 100} with their scales"
+        )
+        raise UserError(f"{problem}; raise it, or the --group-size")
     costs = {site: sum(most[each] - least[each] for each in site.modules) for site in sites}
     budget = (target - low) * count
-    chosen = sites if budget >= sum(costs.values()) else widened(measure(), costs, budget)
+    chosen = sites if budget >= sum(costs.values()) else _widened(measure(), costs, budget)
     modules = [module for site in chosen for module in site.modules]
     logger.info("%d of %d layers get 8 bits", len(modules), len(schemes))
     return dict(schemes) | {module: wide[module] for module in modules}

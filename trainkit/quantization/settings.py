@@ -1,4 +1,4 @@
-"""The methods, and the options that each takes."""
+"""The quantization methods, and the options that each takes."""
 
 from dataclasses import dataclass
 
@@ -17,12 +17,12 @@ METHODS: dict[str, tuple[str, PackingFormat, tuple[int, ...]]] = {
     "awq_gemm": ("awq", "awq_gemm", (4,)),
     "awq_gemv": ("awq", "awq_gemv", (4,)),
 }
-_USUAL_GROUP, _BLOCK = 128, 64
+_DEFAULT_GROUP_SIZE, _BNB_BLOCK_SIZE = 128, 64
 
 
 @dataclass(frozen=True)
 class QuantizeSettings:
-    """A `group_size` of 0 is the whole row."""
+    """The checked options of `quantize`. A `group_size` of 0 means per-channel."""
 
     method: str
     algorithm: str
@@ -50,21 +50,21 @@ class QuantizeSettings:
         algorithm, layout, widths = METHODS[method]
         if bits not in (None, *widths):
             raise UserError(f"{method} takes --bits {' or '.join(map(str, widths))}, not {bits}")
-        is_free = layout == "compressed-tensors"
-        lacking = {
-            "--symmetric": symmetric and not is_free,
-            "--target-bits": target_bits is not None and not is_free,
+        is_configurable = layout == "compressed-tensors"
+        unsupported = {
+            "--symmetric": symmetric and not is_configurable,
+            "--target-bits": target_bits is not None and not is_configurable,
             "--double-quantize": double and method not in ("nf4", "fp4"),
             "--group-size": layout == "bitsandbytes"
-            and group_size not in (None, 0 if method == "int8" else _BLOCK),
+            and group_size not in (None, 0 if method == "int8" else _BNB_BLOCK_SIZE),
         }
-        if flag := next((name for name, is_lacking in lacking.items() if is_lacking), None):
+        if flag := next((name for name, is_unsupported in unsupported.items() if is_unsupported), None):
             raise UserError(f"{method} has no choice of {flag}; leave it out")
         if target_bits is not None and bits is not None:
             raise UserError("--target-bits picks 4 or 8 bits for each layer; leave out --bits")
         if group_size is not None and group_size < -1:
             raise UserError("--group-size must be a number of inputs, or 0 for whole rows")
-        size = _USUAL_GROUP if group_size is None else max(group_size, 0)
+        size = _DEFAULT_GROUP_SIZE if group_size is None else max(group_size, 0)
         return cls(method, algorithm, layout, bits or widths[0], size, symmetric, double, target_bits)
 
     @property
