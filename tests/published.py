@@ -51,7 +51,7 @@ def config_of(folder):
 
 
 def _auto_class(family):
-    translates = FAMILIES[family].is_encoder_decoder
+    translates = family in FAMILIES and FAMILIES[family].is_encoder_decoder
     return transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
 
 
