@@ -11,7 +11,13 @@ from safetensors.torch import load_file
 from tests.published import FAMILIES, config_of, load_native, load_oracle, write_model
 from tests.ranks import train_on
 from trainkit.errors import UserError
-from trainkit.families.registry import linear_weight_maps, read_config, weight_maps, write_config
+from trainkit.families.registry import (
+    find_modules,
+    linear_weight_maps,
+    read_config,
+    weight_maps,
+    write_config,
+)
 from trainkit.formats.hf.weights import HFWeights, write_hf_weights
 from trainkit.generation.generator import ModelRunner
 from trainkit.generation.request import Request, SamplingParams
@@ -130,6 +136,13 @@ def test_weight_maps_name_all_of_transformers_modules(tmp_path, family):
     assert sorted(link.hf for link in weight_maps(config_of(tmp_path))) == sorted(weighted)
     linear = {name: kind == "Conv1D" for name, kind in weighted.items() if kind in ("Linear", "Conv1D")}
     assert {link.hf: link.transposed for link in linear_weight_maps(config_of(tmp_path))} == linear
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_recipe_picks_a_module_by_its_hugging_face_name(family):
+    config = {"model_type": family, **FAMILIES[family].tiny}
+    for each in weight_maps(config):
+        assert each.native[0] in find_modules([each.hf.rpartition(".")[2]], architecture_of(**config))
 
 
 def test_both_spellings_of_rotary_settings_agree():

@@ -1,6 +1,6 @@
 """The registry of families, and the translation between a config.json and a `ModelSpec`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from importlib import import_module
 from pkgutil import iter_modules
@@ -11,7 +11,7 @@ from trainkit.errors import UserError
 from trainkit.families.base import ConfigReader, Family, HFModelConfig, WeightMap
 from trainkit.families.rope import scaling_of
 from trainkit.specs.model import ModelSpec, StackConfig
-from trainkit.specs.modules import modules_of
+from trainkit.specs.modules import Kind, match_modules, modules_of
 
 CONFIG_FILE = "config.json"
 
@@ -150,6 +150,11 @@ def weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
     """All modules that have weights. Of tied ones, the one that transformers saves comes first."""
     family, architecture = family_of(config, CONFIG_FILE), read_config(config, CONFIG_FILE).architecture
     return family.weight_maps(architecture, linear=False) + family.weight_maps(architecture, linear=True)
+
+
+def find_modules(names: Sequence[str], architecture: ModelSpec, kind: Kind | None = None) -> list[str]:
+    """The modules that a recipe picks by native or Hugging Face names, in the model's order."""
+    return match_modules(names, architecture, kind, module_aliases(architecture)) if names else []
 
 
 def module_aliases(architecture: ModelSpec) -> dict[str, set[str]]:

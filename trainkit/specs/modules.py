@@ -1,6 +1,6 @@
 """The modules of a transformer that hold weights, and the names by which a recipe picks them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from trainkit.options import did_you_mean
 from trainkit.records import TokenKind
@@ -10,27 +10,8 @@ from trainkit.specs.model import ModelSpec
 ALL_LINEAR = "all-linear"
 GENERATOR = "generator"
 
-# Our name for a part of a module's path, and what the Hugging Face families call it.
-_HF_NAMES = {
-    "linear_query": "q_proj c_attn",
-    "linear_keys": "k_proj c_attn",
-    "linear_values": "v_proj c_attn",
-    "final_linear": "o_proj out_proj c_proj",
-    "gate_up_proj": "gate_proj fc1 c_fc",
-    "down_proj": "fc2 c_proj",
-    GENERATOR: "lm_head",
-    "embeddings": "embed_tokens wte shared",
-    "position_embeddings": "wpe",
-    "layers": "h",
-    "self_attn": "attn",
-    "context_attn": "encoder_attn",
-    "self_attn_norm": "input_layernorm self_attn_layer_norm ln_1",
-    "context_attn_norm": "encoder_attn_layer_norm",
-    "mlp_norm": "post_attention_layernorm final_layer_norm ln_2",
-    "query_norm": "q_norm",
-    "key_norm": "k_norm",
-    "final_norm": "norm layer_norm ln_f",
-}
+Aliases = Mapping[str, Collection[str]]
+"""Other names for parts of a path, such as `q_proj`, each with the native parts that it means."""
 
 
 def module_specs(architecture: ModelSpec, *, with_estimator: bool = False) -> dict[str, ModuleSpec]:
@@ -85,34 +66,36 @@ def untied(architecture: ModelSpec, module: str) -> ModelSpec:
     return architecture.model_copy(update={"share_embeddings": False, "share_decoder_embeddings": False})
 
 
-def match_modules(names: Iterable[str], architecture: ModelSpec, kind: Kind | None = None) -> list[str]:
+def match_modules(
+    names: Iterable[str], architecture: ModelSpec, kind: Kind | None = None, aliases: Aliases | None = None
+) -> list[str]:
     """The modules of that kind that any of `names` picks, in the model's order."""
     names = list(names)
     return [
         path
         for path, each in modules_of(architecture).items()
-        if kind in (None, each) and any(_picks(name, path, each) for name in names)
+        if kind in (None, each) and any(_picks(name, path, each, aliases or {}) for name in names)
     ]
 
 
-def _picks(name: str, path: str, kind: Kind) -> bool:
+def _picks(name: str, path: str, kind: Kind, aliases: Aliases) -> bool:
     """A name is any run of a path's parts, so `mlp` and `layers.3.self_attn.q_proj` both work."""
     if name == ALL_LINEAR:
         return kind == "linear" and path != GENERATOR
     wanted = name.removeprefix("model.").removeprefix("transformer.").split(".")
-    spellings = [(part, *_HF_NAMES.get(part, "").split()) for part in path.split(".")]
+    meanings, parts = [{word, *aliases.get(word, ())} for word in wanted], path.split(".")
     return any(
-        all(word in own for word, own in zip(wanted, spellings[start:], strict=False))
-        for start in range(len(spellings) - len(wanted) + 1)
+        all(part in meant for part, meant in zip(parts[start:], meanings, strict=False))
+        for start in range(len(parts) - len(wanted) + 1)
     )
 
 
-def no_match_reason(name: str, architecture: ModelSpec, kind: Kind | None) -> str:
-    if kind and match_modules([name], architecture):
+def no_match_reason(name: str, architecture: ModelSpec, kind: Kind | None, aliases: Aliases) -> str:
+    if kind and match_modules([name], architecture, None, aliases):
         hint = "lora_embedding adapts the embeddings, and modules_to_save trains any module in full"
         return f"`{name}` is not a linear layer; {hint}"
     own = short_names(path for path, each in modules_of(architecture).items() if kind in (None, each))
-    known = [ALL_LINEAR, *own, *(other for each in own for other in _HF_NAMES.get(each, "").split())]
+    known = [ALL_LINEAR, *own, *(alias for each in own for alias in aliases if each in aliases[alias])]
     choices = f"it has {', '.join(own)}; their Hugging Face names and {ALL_LINEAR} work too"
     return f"`{name}` matches no layer of this model; {did_you_mean(name, known) or choices}"
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from trainkit.config.sections.model import ModelConfig
 from trainkit.config.sections.training import TrainingConfig
+from trainkit.families.registry import find_modules
 from trainkit.options import Diagnostic
 from trainkit.specs.model import ModelSpec
-from trainkit.specs.modules import GENERATOR, match_modules, modules_of, with_ties
+from trainkit.specs.modules import GENERATOR, modules_of, with_ties
 
 _ENTROPY_TYPES = ("self", "context", "std")
 
@@ -134,7 +135,7 @@ def _freezing_conflicts(model: ModelConfig, training: TrainingConfig) -> Iterato
         is_trainable = bool(modules_of(architecture).keys() - fixed) or has_bias or model.add_estimator
     if not is_trainable:
         yield Diagnostic(key, "leaves no weight to train", ("model", "training"))
-    named = match_modules(training.modules_to_save if training.has_lora else [], architecture)
+    named = find_modules(training.modules_to_save if training.has_lora else [], architecture)
     if both := [each for each in named if each in fixed]:
         yield Diagnostic("training.modules_to_save", f"names {both[0]}, which the recipe freezes", ("model",))
 

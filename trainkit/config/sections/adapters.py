@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, get_args
 
+from trainkit.families.registry import find_modules, module_aliases
 from trainkit.options import Diagnostic, OneOrMore, Positive, Rate, Section, option
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.modules import (
     GENERATOR,
     Kind,
-    match_modules,
     modules_of,
     no_match_reason,
     untied,
@@ -131,17 +131,17 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
         A fully trained module is neither adapted nor quantized, and `frozen` ones are never trained.
         """
         modules = modules_of(architecture)
-        named = match_modules(self.modules_to_save if self.has_lora else [], architecture)
+        named = find_modules(self.modules_to_save if self.has_lora else [], architecture)
         fully_trained = with_ties(architecture, named)
         quantized = [
             each
-            for each in match_modules(self.quant_layers, architecture, "linear")
+            for each in find_modules(self.quant_layers, architecture, "linear")
             if each not in fully_trained
         ]
         embeddings = [each for each in modules if each.endswith(".embeddings")]
         adapted = [
             *(embeddings if self.lora_embedding else []),
-            *match_modules(self.lora_layers, architecture, "linear"),
+            *find_modules(self.lora_layers, architecture, "linear"),
         ]
         fixed = with_ties(architecture, frozen)
         trained = (fully_trained if self.has_lora else modules.keys() - quantized) - fixed
@@ -174,9 +174,11 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
         }
         for key, kind in kinds.items():
             for name in getattr(self, key):
-                if not match_modules([name], architecture, kind):
-                    yield Diagnostic(key, no_match_reason(name, architecture, kind))
-        if architecture.share_decoder_embeddings and GENERATOR in match_modules(
+                if not find_modules([name], architecture, kind):
+                    yield Diagnostic(
+                        key, no_match_reason(name, architecture, kind, module_aliases(architecture))
+                    )
+        if architecture.share_decoder_embeddings and GENERATOR in find_modules(
             self.quant_layers, architecture
         ):
             yield Diagnostic(
