@@ -65,6 +65,13 @@ def test_a_system_prompt_with_no_template_to_hold_it_is_named(project, caplog, f
     assert "does without inference.system_prompt" in caplog.text
 
 
+def test_the_line_break_after_a_prompt_is_named_as_such(tuning, caplog):
+    tuning.train("chat_template=none")
+    caplog.clear()
+    tuning.export("out")
+    assert "line break after each prompt" in caplog.text and "suffix" not in caplog.text
+
+
 def test_a_refused_adapter_is_sent_to_hf_if_that_works(project):
     project.train(*FROM_SCRATCH, run="base")
     project.train(*FROM_SCRATCH, "training={train_from: base, reset_optim: all, lora_layers: all-linear}")

@@ -12,6 +12,7 @@ from trainkit.config.loading.loader import validate
 from trainkit.config.merge import MERGE_FILE, TYPES
 from trainkit.config.sections.distributed import DeviceName
 from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.transform_options import SuffixConfig
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.data.encoding import check_languages
@@ -22,6 +23,7 @@ from trainkit.hub.models import SIDE_FILES
 from trainkit.hub.weight_files import ADAPTER_FILES, WEIGHT_FILES
 from trainkit.readers.columns import KNOWN_COLUMNS, OPTIONAL_ROLES, Row
 from trainkit.readers.examples import read_rows, table_kind
+from trainkit.readers.words import NEWLINE
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE, RunFolder
 from trainkit.runs.manifest import MANIFEST_FILE
 from trainkit.storage import drafts_of
@@ -93,7 +95,12 @@ def check_disk_space(output: Path, weight_bytes: int) -> None:
 
 def warn_of_lost_transforms(codec: TextCodec) -> None:
     """Warn of the transforms that an export loses, since other tools run only the tokenizer."""
-    if lost := [name for name in codec.transforms if name != codec.tokenizer_name]:
+    lost = [name for name in codec.transforms if name != codec.tokenizer_name]
+    # Training adds this suffix by itself, so the user may never have heard of the transform.
+    if "suffix" in lost and codec.options.of("suffix", codec.keys) == SuffixConfig(src_suffix=NEWLINE):
+        lost.remove("suffix")
+        logger.warning("The model expects a line break after each prompt; in other tools, add it yourself")
+    if lost:
         logger.warning("The output does without these transforms of the model: %s", ", ".join(lost))
 
 
