@@ -256,8 +256,8 @@ def _describe(entry: "Entry") -> dict[str, Any]:
 
     return {
         "name": entry.name,
-        "shape": list(entry.outline.shape),
-        "dtype": str(entry.outline.dtype).removeprefix("torch."),
+        "shape": list(entry.meta.shape),
+        "dtype": str(entry.meta.dtype).removeprefix("torch."),
         "models": [origin(each) for each in entry.models],
         "base": entry.base and origin(entry.base),
         "parameters": entry.values,

@@ -115,7 +115,7 @@ def _read(plan: Plan, entry: Entry) -> tuple[Entry, list[Tensor]]:
 
 def _merge(plan: Plan, device: torch.device, read: tuple[Entry, list[Tensor]]) -> Tensor:
     (entry, tensors), seed = read, plan.request.recipe.seed
-    count, dtype = len(entry.models), entry.outline.dtype
+    count, dtype = len(entry.models), entry.meta.dtype
     if entry.values is None:
         result = tensors[0].to(dtype).contiguous()
     else:

@@ -31,7 +31,7 @@ class InputTensor:
     name: str
 
     @property
-    def outline(self) -> Tensor:
+    def meta(self) -> Tensor:
         return self.source.meta_tensors[self.name]
 
 
@@ -40,7 +40,7 @@ class Entry:
     """A tensor of the output. With no `values` it is a copy. `side` is set if its rows are tokens."""
 
     name: str
-    outline: Tensor
+    meta: Tensor
     models: Sequence[InputTensor]
     base: InputTensor | None
     values: Values | None
@@ -70,7 +70,7 @@ class Plan:
 
     @property
     def meta_tensors(self) -> dict[str, Tensor]:
-        return {each.name: each.outline for each in self.entries}
+        return {each.name: each.meta for each in self.entries}
 
 
 def make_plan(request: MergeRequest, method: Method, inputs: Inputs) -> Plan:
@@ -93,7 +93,7 @@ def make_plan(request: MergeRequest, method: Method, inputs: Inputs) -> Plan:
     if weights and not any(map(any, weights)):
         raise request.fault(("parameters",), "all weights are zero, so nothing would be merged")
     # The widest dtypes go first, so that every tensor is aligned in its file.
-    entries.sort(key=lambda each: (-each.outline.element_size(), in_model_order(each.name)))
+    entries.sort(key=lambda each: (-each.meta.element_size(), in_model_order(each.name)))
     template = _chat_template(request, vocabulary.donor, merged)
     sliced = {
         layer.stack for each in output_tensors if each.group.is_slice and (layer := layer_of(each.name))
@@ -152,12 +152,12 @@ def _check_tensors(output: OutputTensor) -> None:
     one = input_tensors[0]
     for other in input_tensors[1:]:
         skipped = int(one.name in one.source.vocab_tensors and other.name in other.source.vocab_tensors)
-        if one.outline.shape[skipped:] != other.outline.shape[skipped:]:
-            shapes = (f"{list(each.outline.shape)} in {each.source.label}" for each in (one, other))
+        if one.meta.shape[skipped:] != other.meta.shape[skipped:]:
+            shapes = (f"{list(each.meta.shape)} in {each.source.label}" for each in (one, other))
             raise UserError(
                 f"{output.name} is {' but '.join(shapes)}; only tensors of one shape can be merged"
             )
-        are_numbers = one.outline.is_floating_point() and other.outline.is_floating_point()
+        are_numbers = one.meta.is_floating_point() and other.meta.is_floating_point()
         if not are_numbers and not one.source.read(one.name).equal(other.source.read(other.name)):
             labels = f"{one.source.label} and {other.source.label}"
             problem = f"{output.name} holds integers, and differs between {labels}"
@@ -212,7 +212,7 @@ class _Planner:
         bases = [input_tensors[at] for at, each in enumerate(group.members) if self._is_base(each, group)]
         models, one = [input_tensors[at] for at in indices], input_tensors[0]
         side = self._side(output, one)
-        shape = (len(self.vocabulary.tokens[side]), *one.outline.shape[1:]) if side else one.outline.shape
+        shape = (len(self.vocabulary.tokens[side]), *one.meta.shape[1:]) if side else one.meta.shape
         meta = torch.empty(shape, dtype=self._dtype([*models, *bases]), device="meta")
         if not (models and meta.is_floating_point() and meta.numel()):
             return Entry(output.name, meta, (bases or models)[:1], None, None, side)
@@ -223,7 +223,7 @@ class _Planner:
 
     def _side(self, output: OutputTensor, one: InputTensor) -> str | None:
         side = one.source.vocab_tensors.get(one.name)
-        if side is None and self.vocabulary.by_token and one.outline.shape == (1, one.source.rows("src")):
+        if side is None and self.vocabulary.by_token and one.meta.shape == (1, one.source.rows("src")):
             raise UserError(
                 f"{output.name} has its tokens in columns, which cannot be aligned; leave out `tokenizer`"
             )
@@ -232,7 +232,7 @@ class _Planner:
         return "tgt" if side and is_output else side
 
     def _dtype(self, input_tensors: Sequence[InputTensor]) -> torch.dtype:
-        widest = reduce(torch.promote_types, (each.outline.dtype for each in input_tensors))
+        widest = reduce(torch.promote_types, (each.meta.dtype for each in input_tensors))
         chosen = self.request.recipe.out_dtype or self.request.recipe.dtype
         return getattr(torch, chosen) if chosen and widest.is_floating_point else widest
 
