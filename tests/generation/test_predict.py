@@ -90,6 +90,17 @@ def test_saved_defaults_hold_until_the_caller_chooses(project):
     assert predict(project.run, LINES[:9], beam_size=1) == predict(project.run, LINES[:9], top_k=1) != sampled
 
 
+def test_a_temperature_of_one_samples_unless_a_beam_is_asked_for_too(project):
+    project.train("inference={beam_size: 3, max_length: 4}")
+    lines, options = LINES[:9], write_lines(project.folder / "options.yaml", ["beam_size: 2"])
+    sampled, searched = (predict(project.run, lines, **keys) for keys in ({"top_p": 1, "seed": 1}, {}))
+    assert predict(project.run, lines, temperature=1, seed=1) == sampled != searched
+    assert predict(project.run, lines, temperature=1, beam_size=3) == searched
+    flags = {"model_path": "run", "src": str(write_lines(project.folder / "in", lines)), "output": "out"}
+    predict_files(options, [], flags | {"temperature": 1.0, "seed": 1}, force=False)
+    assert project.lines("out") == sampled
+
+
 def test_force_overwrites_an_earlier_output_but_no_file_of_the_run(project):
     project.train(*SUBWORDS, "training.save_checkpoint_steps=3")
     (project.folder / "link").symlink_to(project.run / "metrics.jsonl")

@@ -33,7 +33,7 @@ class InferenceConfig(Section):
     min_p: float = option(
         0.0, "Min-p sampling: keep tokens at least this fraction as likely as the top one.", ge=0, le=1
     )
-    temperature: float = option(1.0, "Divides the logits. Any value but 1 samples. 0 is greedy.", ge=0)
+    temperature: float = option(1.0, "Divides the logits. Setting it samples. 0 is greedy.", ge=0)
     repetition_penalty: float = option(1.0, "Above 1, tokens that have appeared get less likely.", gt=0)
     stop_strings: OneOrMore[Text] = option([], "An output ends with the token that completes one of these.")
     block_ngram_repeat: Count = option(0, "Block repeated n-grams of this many tokens. 0 is off.")
@@ -59,7 +59,10 @@ class InferenceConfig(Section):
     def strategy(self) -> Literal["greedy", "sample", "beam"]:
         if self.top_k == 1 or self.temperature == 0:
             return "greedy"
-        if self.top_k or self.top_p or self.min_p or self.temperature != 1:
+        # A temperature of 1 changes no logit, so it can stand beside a beam that was asked for.
+        asks_for_beam = self.given("beam_size") and self.beam_size > 1
+        has_temperature = self.temperature != 1 or (self.given("temperature") and not asks_for_beam)
+        if self.top_k or self.top_p or self.min_p or has_temperature:
             return "sample"
         return "beam" if self.beam_size > 1 else "greedy"
 
@@ -72,6 +75,7 @@ class InferenceConfig(Section):
         kept = self.model_dump(exclude_unset=True)
         fields = type(self).model_fields
         samples = any(key in choices and choices[key] != fields[key].default for key in _SAMPLING_KEYS)
+        samples |= "temperature" in choices and choices.get("beam_size", 1) == 1
         outdated = [
             # Choosing one decoding strategy must clear the saved one.
             *(("beam_size",) if samples else _SAMPLING_KEYS if "beam_size" in choices else ()),
