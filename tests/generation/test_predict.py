@@ -52,6 +52,27 @@ def test_blank_lines_keep_their_places_among_n_best_outputs(trained):
     assert float(scores[0]) >= float(scores[1])
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "prompt\ndog\n\ncat\n\n"),
+        ("a.csv", 'prompt\ndog\n""\ncat\n""\n'),
+        ("a.csv", "id,prompt\n1,dog\n,\n\n3,cat\n4,\n\n"),
+        ("a.tsv", "id\tprompt\n1\tdog\n\t\n3\tcat\n4\t\n"),
+        ("a.jsonl", '{"prompt": "dog"}\n{"prompt": ""}\n\n{"prompt": "cat"}\n{"prompt": null}\n'),
+        ("a.parquet", {"prompt": ["dog", "", "cat", None]}),
+    ],
+)
+def test_every_row_of_a_table_gets_its_line(trained, tmp_path, name, content):
+    if isinstance(content, str):
+        (tmp_path / name).write_text(content)
+    else:
+        table = pytest.importorskip("pyarrow").table(content)
+        pytest.importorskip("pyarrow.parquet").write_table(table, tmp_path / name)
+    expected = predict(trained.run, ["dog", "", "cat", ""])
+    assert predict(trained.run, tmp_path / name, fields={"prompt": "prompt"}) == expected
+
+
 def test_a_line_over_the_limit_is_translated_in_pieces_and_named(trained, caplog):
     outputs = predict(trained.run, ["dog", "cat " * 30, "red"], name="test.src")
     assert outputs[1] == " ".join(predict(trained.run, ["cat " * 15] * 2))

@@ -213,11 +213,13 @@ def _non_blank(records: Records) -> Records:
 
 
 def _named_rows(path: Path, records: Records, hint: str) -> Rows:
-    records = _non_blank(records)
-    header_line, header = next(records, (0, []))
+    header_line, header = next(_non_blank(records), (0, []))
     names = _column_names(header, f"{path}:{header_line}")
     for number, cells in records:
-        if len(cells) != len(header):
+        if not any(cell.strip() for cell in cells):
+            if len(cells) > 1 or len(header) == 1:  # A blank line is a row only in a table of one column.
+                yield number, {}
+        elif len(cells) != len(header):
             counts = (
                 f"this row has {len(cells)} cells, but the header on line {header_line} has {len(header)}"
             )

@@ -54,13 +54,14 @@ def read_examples(
 ) -> Iterator[tuple[int, Example]]:
     """Yields (line, example). Without `needs_reply`, a reply that a row lacks is left out.
 
+    An empty row is then an empty text, as each row of a file of prompts must get its output.
     Bad rows are all named at the end. With `skips`, each gives `{BAD: its fault}` instead.
     """
     if fields:
         check_fields(fields, str(path), needs_reply=needs_reply)
     reader, faults = _Reader(fields, needs_reply), list[str]()
     try:
-        for line, cells in read_rows(path, fields.values()):
+        for line, cells in read_rows(path, fields.values(), keeps_empty=not needs_reply):
             example = reader.example(cells, path, line)
             if BAD in example:
                 faults.append(example[BAD])
@@ -82,9 +83,12 @@ def table_kind(path: Path) -> str | None:
     return _KINDS.get(inner_suffix(path))
 
 
-def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[int, dict[str, Any] | UserError]]:
-    """Yields (line, row) for each row that is not blank. In Parquet, the line is the row's number.
+def read_rows(
+    path: Path, columns: Collection[str] = (), *, keeps_empty: bool = False
+) -> Iterator[tuple[int, dict[str, Any] | UserError]]:
+    """Yields (line, row) for each row, but for blank ones only with `keeps_empty`.
 
+    In Parquet, the line is the row's number.
     A broken row is yielded as its error, if reading can go on after it.
     A header is distinguished from a title above it by `columns`, or else by the names of the known layouts.
     """
@@ -100,7 +104,7 @@ def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[int, 
     return (
         (line, row)
         for line, row in rows
-        if isinstance(row, UserError) or not all(map(is_blank, row.values()))
+        if keeps_empty or isinstance(row, UserError) or not all(map(is_blank, row.values()))
     )
 
 
@@ -166,6 +170,8 @@ class _Reader:
             raise self._first.missing(self._unseen[0])
 
     def _read(self, row: Row, line: int) -> Example:
+        if all(map(is_blank, row.cells.values())):
+            return {"text": ""}
         fields, needs_reply, self._first = self._fields, self._needs_reply, self._first or row
         self._unseen = [name for name in self._unseen if not row.has(name)]
         if not fields.keys() - {"score"} and row.cells.keys() != self._columns:
