@@ -1,7 +1,7 @@
 """A CUDA device, faked on the CPU, that refuses mixed devices and notes each wait for the host.
 
     with fake_cuda() as gpu:
-        model = Transformer(...).materialise(CUDA)
+        model = NativeModel(...).materialize(CUDA)
         gpu.reset()
         model(batch).sum().backward()
     assert gpu.waits == []

@@ -21,7 +21,7 @@ START, END = 2, 3
 def random_model(dtype=torch.float64, vocabulary=VOCABULARY, spread=0.3, **keys):
     """Every weight is random, norms too, so that none can be left out unnoticed."""
     config = ModelConfig(**{"layers": 2, "hidden_size": 16, "heads": 4, "transformer_ff": 24, **keys})
-    model = NativeModel(config.resolved(), vocabulary, vocabulary).materialise(torch.device("cpu"), dtype)
+    model = NativeModel(config.resolved(), vocabulary, vocabulary).materialize(torch.device("cpu"), dtype)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         parameter.detach().normal_(1.0 if name.endswith("norm.weight") else 0.0, spread, generator=generator)

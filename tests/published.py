@@ -40,7 +40,7 @@ def load_native(folder):
     config = config_of(folder)
     published, weights = read_config(config, str(folder)), HFWeights(folder, config)
     rows = published.vocabulary_size
-    model = NativeModel(published.architecture, rows, rows).materialise(torch.device("cpu"))
+    model = NativeModel(published.architecture, rows, rows).materialize(torch.device("cpu"))
     for name, parameter in model.requires_grad_(False).named_parameters():
         parameter.copy_(weights.read(name))
     return model

@@ -44,7 +44,7 @@ def model_of(shape, **keys):
 
 
 def on_device(model, dtype=torch.float32):
-    copy = NativeModel(model.architecture, VOCABULARY, VOCABULARY).materialise(CUDA, dtype)
+    copy = NativeModel(model.architecture, VOCABULARY, VOCABULARY).materialize(CUDA, dtype)
     for own, given in zip(copy.parameters(), model.parameters(), strict=True):
         own.detach().copy_(given.detach())
     return copy
@@ -67,7 +67,7 @@ def with_adapter(model, quant_type):
     attach_frozen(
         adapted, {name: frozen_weight(name, each, adaptation, CUDA) for name, each in stored.items()}
     )
-    for each in adapted.materialise(CUDA).parameters():
+    for each in adapted.materialize(CUDA).parameters():
         each.detach().fill_(0.01)
     return adapted
 

@@ -51,7 +51,7 @@ class Textbook:
         with project.stream(*keys) as (stream, codec):
             steps = list(islice(stream.steps(Cursor(), 1, lambda n: self.sizes[n - 1]), len(self.sizes)))
         model = NativeModel(project.recipe(*keys).model.resolved(), *codec.sizes)
-        initialise(model.materialise(torch.device("cpu")), "xavier_uniform", 0, 7)
+        initialise(model.materialize(torch.device("cpu")), "xavier_uniform", 0, 7)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(not (self.frozen and self.frozen(name)))
         optimizer, history, losses = self.optimizer(model), [_weights(model)], []
@@ -93,7 +93,7 @@ def prior_term(project, weight, temperature):
     recipe = project.recipe(*LANGUAGE_MODEL, "model.hidden_size=16")
     stored = load_file(project.folder / "prior/latest/model/model.safetensors")
     size = len(stored["generator.weight"])
-    teacher = NativeModel(recipe.model.resolved(), size, size).materialise(torch.device("cpu"))
+    teacher = NativeModel(recipe.model.resolved(), size, size).materialize(torch.device("cpu"))
     teacher.load_state_dict(stored)
 
     def term(model, batches, _):

@@ -38,7 +38,7 @@ class Meter:
     """A rank's traffic, as ring collectives would send it, and its time waiting or in sharded attention."""
 
     bytes_sent: float = 0.0
-    talk_bytes: float = 0.0
+    host_bytes: float = 0.0
     """The part of `bytes_sent` that went through a `Comm`: token ids and messages."""
     gradient_bytes: float = 0.0
     uncompressed_gradient_bytes: float = 0.0
@@ -55,7 +55,7 @@ class Meter:
         """Time a collective on the model's tensors."""
         return self.timer.timing(self._count_waiting)
 
-    def talking(self) -> AbstractContextManager[None]:
+    def host_collective(self) -> AbstractContextManager[None]:
         """Time a host-side collective. Only the training loop's thread counts as waiting."""
         is_loop = threading.get_ident() == self._loop_thread
         return _HOST_TIMER.timing(self._count_waiting) if is_loop else nullcontext()

@@ -97,7 +97,7 @@ class Section(BaseModel):
         """Whether the recipe sets this key explicitly."""
         return name in self.model_fields_set
 
-    def idle(self, reason: str, *names: str) -> Iterator[Diagnostic]:
+    def unused(self, reason: str, *names: str) -> Iterator[Diagnostic]:
         """A "has no effect" warning for each of `names` that differs from its default."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
@@ -142,7 +142,7 @@ def _parse_exponent(value: Any) -> Any:
 
 Item = TypeVar("Item")
 OneOrMore = Annotated[list[Item], BeforeValidator(_as_list)]
-Whole = Annotated[int, BeforeValidator(_parse_exponent)]
+Integer = Annotated[int, BeforeValidator(_parse_exponent)]
 Positive = Annotated[int, Field(gt=0), BeforeValidator(_parse_exponent)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_parse_exponent)]
 Rate = Annotated[float, Field(ge=0, lt=1)]

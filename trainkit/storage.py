@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from trainkit.errors import NO_ROOM, UserError
 
-MAX_WHOLE_FILE_BYTES = 256 * 2**20
+MAX_UNSTREAMED_BYTES = 256 * 2**20
 """The limit on a model's config, index, vocabulary or tokenizer, which are read into memory at once."""
 
 
@@ -111,17 +111,17 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def read_whole(path: Path) -> bytes:
+def read_bounded(path: Path) -> bytes:
     """Read a file, after checking its size against the limit. May raise an OSError."""
-    if path.stat().st_size > MAX_WHOLE_FILE_BYTES:
-        problem = f"is over {MAX_WHOLE_FILE_BYTES >> 20} MiB, too large for a model's settings or tokenizer"
+    if path.stat().st_size > MAX_UNSTREAMED_BYTES:
+        problem = f"is over {MAX_UNSTREAMED_BYTES >> 20} MiB, too large for a model's settings or tokenizer"
         raise UserError(f"{path}: {problem}; check that it is the right file")
     return path.read_bytes()
 
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_whole(path))
+        return json.loads(read_bounded(path))
     except OSError as error:
         raise UserError(f"{path}: cannot read this file: {error.strerror}") from error
     except RecursionError as error:

@@ -91,18 +91,18 @@ def test_pipeline_actions_are_the_passes_that_ranks_run(project, schedule, ranks
 
 def first_tour(recipe, overrides):
     """The keys with which this rank starts its first tour of a ring, and what it sends to whom on it."""
-    tours, tour, trade = [], Ring._tour, ActivationComm.trade
+    tours, tour, send_recv = [], Ring._rotate, ActivationComm.send_recv
 
     def noted_tour(ring, pairs):
         if len(ring.members) > 1:
             tours.append((pairs.tolist(), sent := []))
-            ActivationComm.trade = lambda line, out, *more, **keys: (
-                sent.append(out) or trade(line, out, *more, **keys)
+            ActivationComm.send_recv = lambda line, out, *more, **keys: (
+                sent.append(out) or send_recv(line, out, *more, **keys)
             )
         yield from tour(ring, pairs)
-        ActivationComm.trade = trade
+        ActivationComm.send_recv = send_recv
 
-    Ring._tour = noted_tour
+    Ring._rotate = noted_tour
     trainkit.train(recipe, overrides)
     own, sent = tours[0] if tours else (None, [])
     return own, [(receiver, rows.tolist()) for each in sent for receiver, rows in each.items()]

@@ -178,14 +178,14 @@ def test_the_backward_pass_drops_what_the_forward_pass_dropped():
 
 def most_keys_at_once():
     """Own keys, and those of other ranks that are still in memory."""
-    arrived, counts, trade = [], [], ActivationComm.trade
+    arrived, counts, send_recv = [], [], ActivationComm.send_recv
 
     def watched(line, sent, received, **options):
         arrived.extend(map(weakref.ref, received.values()))
         counts.append(sum(len(each()) for each in arrived if each() is not None))
-        return trade(line, sent, received, **options)
+        return send_recv(line, sent, received, **options)
 
-    ActivationComm.trade, split = watched, joined()
+    ActivationComm.send_recv, split = watched, joined()
     own = len(split.split_sequence(24)[split.rank].positions)
     split.forward_chunk(split.rank, torch.randn(1, own, WIDTH), attention=Grouped(False))
     return own + max(counts)

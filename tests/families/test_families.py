@@ -208,7 +208,7 @@ def test_an_export_says_what_the_recipe_changed_and_keeps_the_rest(tmp_path):
     rope = {"rotary_interleave": False, "rotary_theta": 300, "scaling_type": "yarn", **SPAN}
     decoder = {"sliding_window": 6, "norm_eps": 0.01, "rope_config": rope}
     shape = changed(base.architecture, decoder, n_positions=512, share_decoder_embeddings=False)
-    model = type(base)(shape, 96, 96).materialise(torch.device("cpu"))
+    model = type(base)(shape, 96, 96).materialize(torch.device("cpu"))
     model.load_state_dict(base.state_dict() | {"generator.weight": base.generator.weight.flip(0)})
     config = export(tmp_path / "new", model, source)
     assert_close(native_logits(model), oracle_logits(load_oracle(tmp_path / "new")))

@@ -16,7 +16,7 @@ from trainkit.parallel.sequence.partition import (
     imbalance,
     split,
 )
-from trainkit.parallel.stages import _even_cuts, stage_cost
+from trainkit.parallel.stages import _balanced_boundaries, stage_cost
 
 LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=5).map(np.array)
 
@@ -95,7 +95,7 @@ def test_no_cuts_make_the_worst_stage_cheaper(parts, count):
             stage_cost(*(sum(each[a:b]) / sum(each) for each in costs), count) for a, b in pairwise(cuts)
         )
 
-    found = _even_cuts(*costs, count)
+    found = _balanced_boundaries(*costs, count)
     assert len(set(found)) == count + 1
     assert worst(found) == min(
         worst((0, *each, len(parts))) for each in combinations(range(1, len(parts)), count - 1)

@@ -332,7 +332,7 @@ def valid_steps(project):
 
 
 def valid_batch_size(project, monkeypatch):
-    fed = _watch(monkeypatch, NativeModel, "feed")
+    fed = _watch(monkeypatch, NativeModel, "inputs")
     project.train(
         "training={batch_type: sents, batch_size: 1, valid_batch_size: 8, log_attention_entropy: false}"
     )

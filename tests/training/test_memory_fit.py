@@ -55,9 +55,7 @@ def train_both(project, keys, share=0.4):
     ids=["translation", "packed windows", "by sentences", "estimator"],
 )
 def test_passes_make_the_updates_of_the_whole_micro_batch(project, monkeypatch, keys):
-    monkeypatch.setattr(
-        padded_groups, "_RECTANGLE_COST", 10
-    )  # A pass then has other rectangles than the whole.
+    monkeypatch.setattr(padded_groups, "_GROUP_COST", 10)  # A pass then has other rectangles than the whole.
     write_lines(project.folder / "scores", [number % 7 / 7 for number in range(300)])
     assert max(train_both(project, [*SGD, *keys])) > 2
     project.assert_same_curve("run", "unlimited", 2e-6)

@@ -25,7 +25,7 @@ def plain_training(project, overrides, sizes):
     training = recipe.training
     with project.stream(*overrides) as (stream, codec):
         steps = list(islice(stream.steps(Cursor(), 1, lambda step: sizes[step - 1]), len(sizes)))
-    model = NativeModel(recipe.model.resolved(), *codec.sizes).materialise(torch.device("cpu"))
+    model = NativeModel(recipe.model.resolved(), *codec.sizes).materialize(torch.device("cpu"))
     initialise(model, "xavier_uniform", 0, recipe.seed)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for step in steps:

@@ -196,7 +196,7 @@ class MultiNodeTrainer:
         layout = self._wrapped.layout
         self._wrapped.settle()
         return {
-            name: layout.whole(key, layout.local[key]).detach().to("cpu", copy=True)
+            name: layout.full_tensor(key, layout.local[key]).detach().to("cpu", copy=True)
             for name, key in self._wrapped.keys.items()
         }
 

@@ -141,7 +141,7 @@ class SequenceParallelism:
                 "a checkpoint runs forward_chunk again, and split_sequence may have changed the split since;"
                 " use memory_optimization: high instead, or one SequenceParallelism for each split"
             )
-        if (owner := self._require_chunk(id).rank) != self.rank:
+        if (owner := self._check_chunk(id).rank) != self.rank:
             raise UserError(f"chunk {id} belongs to rank {owner}; rank {self.rank} runs its local_chunks")
         if (layer := self.attention if attention is None else attention) is None:
             raise UserError("there is no layer to run; pass attention=your_layer here, or to the constructor")
@@ -176,7 +176,7 @@ class SequenceParallelism:
 
     def update_memory_usage(self, id: int, bytes: int) -> None:
         """Record the memory that you measured for a chunk. `get_statistics` gives the latest and the peak."""
-        self._require_chunk(id)
+        self._check_chunk(id)
         if bytes < 0:
             raise UserError(f"a chunk cannot use {bytes} bytes")
         before = self._memory.get(id, {}).get("peak_bytes", 0)
@@ -200,7 +200,7 @@ class SequenceParallelism:
             "memory": {chunk.id: dict(self._memory.get(chunk.id, unmeasured)) for chunk in self._chunks},
         }
 
-    def _require_chunk(self, id: int) -> SequenceChunk:
+    def _check_chunk(self, id: int) -> SequenceChunk:
         if (chunk := self.get_chunk(id)) is None:
             raise UserError(f"there is no chunk {id}; split_sequence() has made {len(self._chunks)}")
         return chunk

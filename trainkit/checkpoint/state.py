@@ -86,9 +86,7 @@ class TrainingState:
         layout, group = self.layout, self.layout.shard_group
         shard, shards = (group.rank(), group.size()) if group else (0, 1)
         owned = {
-            key: each
-            for key, name, each in self._entries()
-            if layout.speaks_for(name, as_a_whole=not each.ndim)
+            key: each for key, name, each in self._entries() if layout.owns(name, unsharded=not each.ndim)
         }
         data_rank = DataRank(layout.replica * shards + shard, layout.replicas * shards)
         exchange = {

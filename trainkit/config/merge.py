@@ -15,7 +15,7 @@ from trainkit.config.loading.diagnostics import diagnose, section_at
 from trainkit.config.loading.document import Document, Origin, escape_variables, read_file
 from trainkit.config.loading.loader import MAX_PROBLEMS, RecipeError
 from trainkit.errors import UserError
-from trainkit.options import Count, KeyPath, Positive, Section, Text, Whole, guess_or_choices, option
+from trainkit.options import Count, Integer, KeyPath, Positive, Section, Text, guess_or_choices, option
 
 logger = logging.getLogger(__name__)
 
@@ -134,7 +134,7 @@ class MergeRecipe(Module):
     tokenizer_source: ModelName | None = option(None, "Short for `tokenizer: {source: ...}`.")
     tokenizer: TokenizerConfig | None = option(None, "Align the rows of embeddings and heads by token.")
     chat_template: Text | None = option(None, "`auto`, a template's name, or Jinja text.")
-    seed: Whole = option(0, "The seed of the random methods.")
+    seed: Integer = option(0, "The seed of the random methods.")
     allow_mismatch: bool = option(False, "Merge models whose settings differ, under the base's.")
     name: str | None = option(None, "A label, which is kept in the saved recipe.")
 

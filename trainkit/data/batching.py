@@ -35,7 +35,7 @@ class Bucket:
         for name, size in self.sizes.items():
             for side, (ids, vocabulary) in sides.items():
                 start, stop = ids.lengths[:first].sum(), ids.lengths[: first + size].sum()
-                if warning := vocabulary.alarm(unmask_tokens(ids.values[start:stop])):
+                if warning := vocabulary.unknown_warning(unmask_tokens(ids.values[start:stop])):
                     yield f"corpus {name}, {side} side" if codec.translates else f"corpus {name}", warning
             first += size
 

@@ -51,7 +51,7 @@ def read_model(
             layers = match_modules([ALL_LINEAR] * in_int8, model.architecture)
             apply_adapters(model, adaptation := AdapterSpec(quantized=layers, quant_type="bnb_8bit"), dtype)
             _attach_matrices(model, sources[0], adaptation, device, dtype, stored.name)
-    model.requires_grad_(True).materialise(device, dtype).requires_grad_(False)
+    model.requires_grad_(True).materialize(device, dtype).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.copy_(next(each for each in sources if name in each.meta_tensors).read(name))
         _check_not_nan(parameter, name, stored.name)

@@ -140,7 +140,9 @@ class Predictor:
             requests = [(each, repeat) for number, (_, repeat) in chunk for each in by_line[number] if each]
             if name and not vocabulary_warning:
                 ids = [token for each, _ in requests for token in each.source or each.prompt[1:]]
-                if vocabulary_warning := self._codec.vocabularies["src"].alarm(np.array(ids, np.int64)):
+                if vocabulary_warning := self._codec.vocabularies["src"].unknown_warning(
+                    np.array(ids, np.int64)
+                ):
                     logger.warning("%s: %s", name, vocabulary_warning)
             outputs = iter(self._generate(requests))
             results = {

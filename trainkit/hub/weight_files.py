@@ -4,7 +4,7 @@ import json
 from pathlib import Path, PurePosixPath
 
 from trainkit.errors import UserError
-from trainkit.storage import read_whole
+from trainkit.storage import read_bounded
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -36,7 +36,7 @@ def is_index(name: str) -> bool:
 def shards_in(index: Path) -> list[str]:
     """The files that an index lists, relative to its folder."""
     try:
-        paths = {name: PurePosixPath(name) for name in json.loads(read_whole(index))["weight_map"].values()}
+        paths = {name: PurePosixPath(name) for name in json.loads(read_bounded(index))["weight_map"].values()}
     except OSError as error:
         raise UserError(f"{index}: cannot read this file: {error.strerror}") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

@@ -123,7 +123,7 @@ class PackedAttention:
         self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: Dropout, number: int
     ) -> Tensor:
         weights = self._weights(query, key, visible).to(value.dtype)
-        weights = dropout.on_rectangle(weights, number, self._slots[0].sequences[number])
+        weights = dropout.on_padded_group(weights, number, self._slots[0].sequences[number])
         return (_by_key_head(weights, value) @ value).view(query.shape)
 
     def _weights(self, query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:

@@ -137,7 +137,7 @@ class Dropout:
         stream = self._attention_stream(self.path, weights.numel(), weights.device)
         return _Dropped.apply(weights, stream.read(0, stream.size).view(weights.shape), stream.scale)
 
-    def on_rectangle(self, weights: Tensor, number: int, sequences: Integers) -> Tensor:
+    def on_padded_group(self, weights: Tensor, number: int, sequences: Integers) -> Tensor:
         """weights: [rows, heads, query slots, key slots], of a pass's rectangle with those `sequences`."""
         if self.part is None:
             return self.at(number).on_attention(weights)

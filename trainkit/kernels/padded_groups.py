@@ -12,7 +12,7 @@ from trainkit.kernels.device import to_device
 from trainkit.records import Booleans, Integers
 
 # One more rectangle costs about as much as this many wasted query-key pairs.
-_RECTANGLE_COST = 2**14
+_GROUP_COST = 2**14
 
 
 def padded_indices(lengths: Integers, rows: Integers) -> tuple[Integers, Booleans]:
@@ -32,7 +32,7 @@ def group_by_length(query_lengths: Integers, key_lengths: Integers) -> list[Inte
     ):
         rows, useful = rows + 1, useful + queries * keys
         most_queries, most_keys = max(most_queries, queries), max(most_keys, keys)
-        if rows * most_queries * most_keys - useful > max(_RECTANGLE_COST, useful // 4):
+        if rows * most_queries * most_keys - useful > max(_GROUP_COST, useful // 4):
             cuts.append(place)
             rows, most_queries, most_keys, useful = 1, queries, keys, queries * keys
     return np.split(order, cuts)

@@ -112,9 +112,9 @@ class BnbQuantized(QuantizedWeight):
             scales = library.dequantize_blockwise(scales, state.state2) + state.offset
         blocks = slice(first * shape[1] // state.blocksize, (first + count) * shape[1] // state.blocksize)
         values = self.values.view(len(scales), -1)[blocks].reshape(-1, 1)
-        own_shape = torch.Size([shape.numel() // state.blocksize, state.blocksize])
+        local_shape = torch.Size([shape.numel() // state.blocksize, state.blocksize])
         own = library.QuantState(
-            scales[blocks], own_shape, state.code, state.blocksize, state.quant_type, state.dtype
+            scales[blocks], local_shape, state.code, state.blocksize, state.quant_type, state.dtype
         )
         return BnbQuantized(values, shape, own)
 

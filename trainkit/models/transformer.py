@@ -86,7 +86,7 @@ class Stack(nn.Module):
 
 
 class NativeModel(Model):
-    """Built on the meta device: give it memory with `materialise`, and then values."""
+    """Built on the meta device: give it memory with `materialize`, and then values."""
 
     def __init__(self, architecture: ModelSpec, source_size: int, target_size: int) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class NativeModel(Model):
             self.estimator = Estimator(decoder.hidden_size) if architecture.add_estimator else None
         self._tie()
 
-    def materialise(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "NativeModel":
+    def materialize(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "NativeModel":
         allocate(self, device, dtype)
         return self
 

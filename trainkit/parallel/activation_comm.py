@@ -50,17 +50,19 @@ class ActivationComm:
                 distributed.all_reduce(numbers, group=self.group)
         return numbers.tolist()
 
-    def summed(self, own: Tensor) -> Tensor:
+    def all_reduce(self, own: Tensor) -> Tensor:
         total = own.clone()
         self.meter.bytes_sent += own.nbytes * (2 - 2 / self.size)
         with self.meter.waiting():
             distributed.all_reduce(total, group=self.group)
         return total
 
-    def all_say(self, text: str) -> bool:
+    def all_agree_on(self, text: str) -> bool:
         return len(set(self.numbers(derive_seed(text)))) == 1
 
-    def trade(self, sent: Mapping[int, Tensor], received: Mapping[int, Tensor], *, wait: bool) -> Transfer:
+    def send_recv(
+        self, sent: Mapping[int, Tensor], received: Mapping[int, Tensor], *, wait: bool
+    ) -> Transfer:
         """Starts to send to some ranks, and to fill `received` from some. Empty tensors stay at home."""
         operations = [
             distributed.P2POp(operation, tensor.contiguous(), group=self.group, group_peer=peer)
@@ -75,9 +77,9 @@ class ActivationComm:
             transfer.wait()
         return transfer
 
-    def redeal(self, rows: Tensor, sent: Mapping[int, int], received: Mapping[int, int]) -> Tensor:
+    def all_to_all(self, rows: Tensor, sent: Mapping[int, int], received: Mapping[int, int]) -> Tensor:
         """An all-to-all among some ranks, with a gradient. Both mappings count rows, in their order."""
-        return _Redeal.apply(rows, self, sent, received)
+        return _AllToAll.apply(rows, self, sent, received)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.rank == source:
@@ -86,7 +88,7 @@ class ActivationComm:
             distributed.broadcast(tensor, group=self.group, group_src=source)
 
 
-class _Redeal(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, rows: Tensor, line: ActivationComm, sent: Mapping[int, int], received: Mapping[int, int]
@@ -96,9 +98,9 @@ class _Redeal(torch.autograd.Function):
         outgoing = dict(zip(sent, rows.split(list(sent.values())), strict=True))
         incoming = dict(zip(received, result.split(list(received.values())), strict=True))
         incoming.pop(line.rank).copy_(outgoing.pop(line.rank))
-        line.trade(outgoing, incoming, wait=True)
+        line.send_recv(outgoing, incoming, wait=True)
         return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Redeal.apply(gradient, *context.way_back), None, None, None
+        return _AllToAll.apply(gradient, *context.way_back), None, None, None

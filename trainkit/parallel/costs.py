@@ -16,7 +16,7 @@ from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.full_matrices import Axis, ShardedMatrices, by_rows
 from trainkit.parallel.sequence.attention import Bytes, attention_traffic
 from trainkit.parallel.sequence.sharder import partition_batch, ulysses_size
-from trainkit.parallel.stages import Part, Stage, cut_stages, holders_of, parameters_in
+from trainkit.parallel.stages import Part, Stage, holders_of, parameters_in, partition_stages
 from trainkit.parallel.tensor import SOFTMAX_NUMBERS, TensorPlan
 from trainkit.records import Batch
 
@@ -40,7 +40,7 @@ class ModelParallelCosts:
 
     @cached_property
     def grid(self) -> ParallelDims:
-        return self.recipe.training.grid(self.recipe.training.world_size)
+        return self.recipe.training.parallel_dims(self.recipe.training.world_size)
 
     @cached_property
     def tensor_plan(self) -> TensorPlan:
@@ -49,7 +49,7 @@ class ModelParallelCosts:
     @cached_property
     def stages(self) -> list[Stage]:
         count = self.recipe.training.stages(self.grid.pipeline)
-        return cut_stages(self.model, count, self.recipe.context_length)
+        return partition_stages(self.model, count, self.recipe.context_length)
 
     @property
     def passes(self) -> int:

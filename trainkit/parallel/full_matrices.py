@@ -37,7 +37,7 @@ class Axis:
         """That of a full run. The last runs may be shorter, or empty."""
         return -(-shape[self.along(name)] // self.size)
 
-    def own_shape(self, name: str, shape: Sequence[int]) -> list[int]:
+    def local_shape(self, name: str, shape: Sequence[int]) -> list[int]:
         own = list(shape)
         if self.dimension:
             along, full = self.along(name), self.run_length(name, shape)
@@ -80,15 +80,15 @@ class ShardedMatrices(FullMatrices):
         if axis.dimension is None:
             rest.apply(function, {name: parts[name] for name in shares[axis.rank]})
             return _share_copies(axis, shares, parts)
-        swap = _Swap(axis, shares, {name: rest.own_shape(name) for name in names}, parts)
+        swap = _Swap(axis, shares, {name: rest.local_shape(name) for name in names}, parts)
         joined = swap.join()
         rest.apply(function, joined)
         return swap.hand_back(joined)
 
-    def own_shape(self, name: str) -> Sequence[int]:
+    def local_shape(self, name: str) -> Sequence[int]:
         shape = self.shapes[name]
         for axis in reversed(self.axes):
-            shape = axis.own_shape(name, shape)
+            shape = axis.local_shape(name, shape)
         return shape
 
     def sent_bytes(self, names: Iterable[str]) -> int:
@@ -100,7 +100,7 @@ class ShardedMatrices(FullMatrices):
             return 0
         axis, rest = self.axes[0], replace(self, axes=self.axes[1:])
         sizes, own = (
-            [axis.sent_size(name, rest.own_shape(name)) for name in names],
+            [axis.sent_size(name, rest.local_shape(name)) for name in names],
             slice(axis.rank, None, axis.size),
         )
         to_owners = sum(sizes) - sum(sizes[own]) if axis.dimension else 0
@@ -137,9 +137,9 @@ class _Swap:
             self.shares[self.axis.rank],
             [self._packed(name, self.parts[name], 1) for name in self._all],
         )
-        received = self._traded(torch.cat(runs, dim=1), self._share_sizes, self._own_sizes)
+        received = self._traded(torch.cat(runs, dim=1), self._share_sizes, self._local_sizes)
         packed = (
-            received.view(self.axis.size, self._own_sizes[0]).split(self._sizes(own), dim=1) if own else ()
+            received.view(self.axis.size, self._local_sizes[0]).split(self._sizes(own), dim=1) if own else ()
         )
         return {
             name: self._unpacked(name, each, self.shapes[name])
@@ -149,7 +149,7 @@ class _Swap:
     def hand_back(self, joined: Mapping[str, Tensor]) -> None:
         runs = [self._packed(name, each, self.axis.size) for name, each in joined.items()]
         sent = torch.cat(runs, dim=1) if runs else self.parts[self._all[0]].new_empty(0)
-        received = self._traded(sent, self._own_sizes, self._share_sizes)
+        received = self._traded(sent, self._local_sizes, self._share_sizes)
         for name, packed in zip(self._all, received.split(self._sizes(self._all)), strict=True):
             self.parts[name].copy_(self._unpacked(name, packed, self.parts[name].shape))
 
@@ -162,7 +162,7 @@ class _Swap:
         return [sum(self._sizes(share)) for share in self.shares]
 
     @property
-    def _own_sizes(self) -> list[int]:
+    def _local_sizes(self) -> list[int]:
         return [sum(self._sizes(self.shares[self.axis.rank]))] * self.axis.size
 
     def _sizes(self, names: Sequence[str]) -> list[int]:

@@ -73,7 +73,7 @@ class GatheredWeights:
     def _fill(self, names: Iterable[str]) -> None:
         for name in names:
             with torch.no_grad():
-                whole = self._layout.whole(name, self._parts.get(name)).detach()
+                whole = self._layout.full_tensor(name, self._parts.get(name)).detach()
             self._put(name, nn.Parameter(whole.to(self._dtype), requires_grad=False))
 
     def _empty(self, names: Iterable[str]) -> None:

@@ -24,7 +24,7 @@ from trainkit.parallel.full_matrices import Axis, ShardedMatrices
 from trainkit.parallel.group.init import new_subgroup
 from trainkit.parallel.pipeline import PipelineRunner
 from trainkit.parallel.sequence.sharder import SequenceSharder, ulysses_size
-from trainkit.parallel.stages import cut_stages, holders_of, keep_only
+from trainkit.parallel.stages import holders_of, keep_only, partition_stages
 from trainkit.parallel.state import Loss, ParallelState
 from trainkit.parallel.step_runner import StepRunner
 from trainkit.parallel.tensor import TensorParallel, TensorPlan
@@ -44,7 +44,7 @@ class ShardPlan:
 
     wholes: Mapping[str, Tensor]
     holders: Mapping[str, list[int]]
-    own_names: Mapping[str, str]
+    local_names: Mapping[str, str]
     pipeline: ActivationComm
     tensor: TensorParallel | None
 
@@ -55,7 +55,7 @@ class ModelParallelState(ParallelState):
     With `each_pass`, gradients are also summed on that line after every micro-batch.
     """
 
-    runs_alone = False
+    syncs_only_at_end = False
 
     def __init__(
         self,
@@ -65,8 +65,8 @@ class ModelParallelState(ParallelState):
         each_pass: ActivationComm | None,
     ) -> None:
         self.module = inner.module
-        self.parameters = {name: inner.parameters[own] for name, own in cuts.own_names.items()}
-        self.local = {name: inner.local[own] for name, own in cuts.own_names.items()}
+        self.parameters = {name: inner.parameters[own] for name, own in cuts.local_names.items()}
+        self.local = {name: inner.local[own] for name, own in cuts.local_names.items()}
         self.all_names = list(cuts.wholes)
         self.replica, self.replicas, self.shard_group = inner.replica, inner.replicas, inner.shard_group
         self._shard_dim = cuts.tensor.plan.shard_dim if cuts.tensor else lambda _: None
@@ -103,7 +103,7 @@ class ModelParallelState(ParallelState):
             self._dp_comm.sum_so_far(gradients, self._each_pass.group)
 
     def combine(self, names: list[str]) -> None:
-        self._inner.combine([self._cuts.own_names[name] for name in names])
+        self._inner.combine([self._cuts.local_names[name] for name in names])
         self._reconcile()
 
     def _reconcile(self) -> None:
@@ -118,7 +118,7 @@ class ModelParallelState(ParallelState):
     def _sum_tied(self, gradient: Tensor, holders: list[int]) -> None:
         line = self._cuts.pipeline
         others = {each: gradient.new_empty(gradient.shape) for each in holders if each != line.rank}
-        line.trade(dict.fromkeys(others, gradient), others, wait=True)
+        line.send_recv(dict.fromkeys(others, gradient), others, wait=True)
         first, *rest = (others.get(each, gradient) for each in holders)
         gradient.copy_(sum(rest, first))
 
@@ -128,21 +128,21 @@ class ModelParallelState(ParallelState):
     def release(self) -> None:
         self._inner.release()
 
-    def speaks_for(self, name: str, *, as_a_whole: bool = False) -> bool:
+    def owns(self, name: str, *, unsharded: bool = False) -> bool:
         cuts = self._cuts
-        is_own_cut = self._shard_dim(name) is not None and not as_a_whole
+        is_own_cut = self._shard_dim(name) is not None and not unsharded
         return cuts.holders[name][0] == cuts.pipeline.rank and (
             is_own_cut or not (cuts.tensor and cuts.tensor.rank)
         )
 
     def fill(self, name: str, whole: Tensor) -> None:
         tensor = self._cuts.tensor
-        self._inner.fill(self._cuts.own_names[name], tensor.local_shard(name, whole) if tensor else whole)
+        self._inner.fill(self._cuts.local_names[name], tensor.local_shard(name, whole) if tensor else whole)
 
-    def whole(self, name: str, part: Tensor | None) -> Tensor:
+    def full_tensor(self, name: str, part: Tensor | None) -> Tensor:
         cuts, like = self._cuts, self._cuts.wholes[name]
         if cuts.holders[name][0] == cuts.pipeline.rank:
-            cut = self._inner.whole(cuts.own_names[name], part)
+            cut = self._inner.full_tensor(cuts.local_names[name], part)
             whole = (cuts.tensor.full_tensor(name, cut, like) if cuts.tensor else cut).contiguous()
         else:
             whole = next(iter(self.local.values())).new_empty(like.shape)
@@ -150,13 +150,13 @@ class ModelParallelState(ParallelState):
             cuts.pipeline.broadcast(whole, cuts.holders[name][0])
         return whole
 
-    def wholes(self) -> ShardedMatrices:
+    def matrices(self) -> ShardedMatrices:
         return ShardedMatrices({name: each.shape for name, each in self._cuts.wholes.items()}, self.axes)
 
     def placed(self, name: str, part: Tensor) -> Tensor:
         dimension, like = self._shard_dim(name), self._cuts.wholes[name]
         if self._cuts.tensor is None or dimension is None:
-            return self._inner.placed(self._cuts.own_names[name], part)
+            return self._inner.placed(self._cuts.local_names[name], part)
         placements = [Shard(dimension), Shard(0)][: self._storage_mesh.ndim]
         return DTensor.from_local(
             part, self._storage_mesh, placements, shape=like.shape, stride=like.stride()
@@ -184,17 +184,17 @@ def apply_model_parallel(
     allocate: Callable[[nn.Module], object],
 ) -> StepRunner:
     """`model` is on the meta device. It is left with this rank's part, in memory but without values."""
-    config, grid = recipe.training, recipe.training.grid(world.size)
+    config, grid = recipe.training, recipe.training.parallel_dims(world.size)
     mesh, vocabulary_size = _mesh(grid, device), model.generator.out_features
     pipeline = ActivationComm(mesh.get_group("pipeline"), world.meter, device)
-    stages = cut_stages(model, config.stages(grid.pipeline), recipe.context_length)
+    stages = partition_stages(model, config.stages(grid.pipeline), recipe.context_length)
     names = {parameter: name for name, parameter in model.named_parameters()}
     wholes = {name: torch.empty_like(parameter) for parameter, name in names.items()}
     holders = holders_of(model, stages, grid.pipeline)
 
     own_stages = stages[pipeline.rank :: grid.pipeline]
     keep_only(model, stages, own_stages)
-    own_names = {names[parameter]: name for name, parameter in model.named_parameters()}
+    local_names = {names[parameter]: name for name, parameter in model.named_parameters()}
     tensor = (
         TensorParallel(mesh["tensor"], world.meter, TensorPlan.of(model.architecture))
         if grid.tensor > 1
@@ -202,22 +202,22 @@ def apply_model_parallel(
     )
     if tensor:
         tensor.apply(model)
-    sequence = _sequence_split(model, recipe, mesh, world, device) if grid.sequence > 1 else None
+    sequence = _sequence_sharder(model, recipe, mesh, world, device) if grid.sequence > 1 else None
     dp_comm = DataParallelComm(config.sharding, world.meter)
     inner = apply_data_parallel(
         model, device, grid.groups("data", "sequence"), dp_comm, allocate, ranks_use_the_same=True
     )
 
     # Shards are summed after each micro-batch as they are scattered.
-    each_pass = sequence.line if sequence and config.syncs_each_pass and not inner.shard_group else None
+    each_pass = sequence.comm if sequence and config.syncs_each_pass and not inner.shard_group else None
     layout = ModelParallelState(
-        inner, ShardPlan(wholes, holders, own_names, pipeline, tensor), dp_comm, each_pass
+        inner, ShardPlan(wholes, holders, local_names, pipeline, tensor), dp_comm, each_pass
     )
     finer = _SMALLER_LOSS_CHUNKS if sequence and sequence.config.memory_optimization != "none" else 1
     softmax = tensor.softmax(vocabulary_size, finer) if tensor else Softmax(finer)
     if grid.pipeline == 1:
         return StepRunner(model, layout, config, softmax, tensor, sequence)
-    inner.run_apart([[model.get_submodule(path) for path in stage.blocks] for stage in own_stages])
+    inner.set_stages([[model.get_submodule(path) for path in stage.blocks] for stage in own_stages])
     logger.info("Pipeline stages: %s", " | ".join(map(str, stages)))
     return PipelineRunner(model, layout, config, softmax, tensor, sequence, line=pipeline, stages=stages)
 
@@ -229,7 +229,7 @@ def _mesh(grid: ParallelDims, device: torch.device) -> DeviceMesh:
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=AXES)
 
 
-def _sequence_split(
+def _sequence_sharder(
     model: NativeModel, recipe: Recipe, mesh: DeviceMesh, world: DistContext, device: torch.device
 ) -> SequenceSharder:
     config, line = (

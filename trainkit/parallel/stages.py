@@ -71,7 +71,7 @@ class Stage:
         return ", ".join(words + ["output"] * ("generator" in self.modules))
 
 
-def cut_stages(model: NativeModel, count: int, context_length: int) -> list[Stage]:
+def partition_stages(model: NativeModel, count: int, context_length: int) -> list[Stage]:
     """Makes the worst stage's cost least. See `stage_cost`."""
     parts = _parts(model)
     weights = [sum(each.numel() for each in parameters_in(model, part.modules)) for part in parts]
@@ -79,7 +79,7 @@ def cut_stages(model: NativeModel, count: int, context_length: int) -> list[Stag
         0 if part.embeds else own + _attention_cost(model, part, context_length)
         for part, own in zip(parts, weights, strict=True)
     ]
-    cuts = _even_cuts(weights, arithmetic, count)
+    cuts = _balanced_boundaries(weights, arithmetic, count)
     return [Stage(parts[a:b], _carried(parts, a), _carried(parts, b)) for a, b in pairwise(cuts)]
 
 
@@ -119,7 +119,7 @@ def stage_cost(weights: float, arithmetic: float, count: int) -> float:
     return 1 + weights if weights * count > _MOST_WEIGHTS else max(weights, arithmetic)
 
 
-def _even_cuts(weights: Sequence[int], arithmetic: Sequence[int], count: int) -> tuple[int, ...]:
+def _balanced_boundaries(weights: Sequence[int], arithmetic: Sequence[int], count: int) -> tuple[int, ...]:
     before = [list(accumulate(each, initial=0)) for each in (weights, arithmetic)]
 
     @cache

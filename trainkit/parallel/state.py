@@ -31,8 +31,8 @@ class ParallelState:
     replica = 0
     replicas = 1
     shard_group: Any = None
-    keeps_whole_gradients = True
-    runs_alone = True
+    keeps_full_gradients = True
+    syncs_only_at_end = True
     axes: Sequence[Axis] = ()
     fixed: frozenset[str] = frozenset()
 
@@ -45,7 +45,7 @@ class ParallelState:
     @property
     def can_restart_step(self) -> bool:
         """Whether this rank may drop its gradients now, and begin the step again."""
-        return self.runs_alone
+        return self.syncs_only_at_end
 
     @cached_property
     def trained(self) -> dict[str, Tensor]:
@@ -61,7 +61,7 @@ class ParallelState:
         """Those that the optimizer moves. A pipeline's stage may have none."""
         return {name: each for name, each in self.trained.items() if name not in self.fixed}
 
-    def run_apart(self, runs: Sequence[Sequence[nn.Module]]) -> None:
+    def set_stages(self, runs: Sequence[Sequence[nn.Module]]) -> None:
         """Says that each of these runs of blocks has passes of its own, in any order with the others'."""
 
     def forward(self, function: Callable[[], Any]) -> Any:
@@ -105,19 +105,19 @@ class ParallelState:
     def fill(self, name: str, whole: Tensor) -> None:
         self.local[name].detach().copy_(self.local_shard(whole))
 
-    def speaks_for(self, name: str, *, as_a_whole: bool = False) -> bool:
+    def owns(self, name: str, *, unsharded: bool = False) -> bool:
         """False if a rank of another stage or tensor cut holds the same, and counts and saves it.
 
-        `as_a_whole` asks about what all cuts of the parameter have alike, such as its number of updates.
+        `unsharded` asks about what all cuts of the parameter have alike, such as its number of updates.
         """
         return True
 
-    def whole(self, name: str, part: Tensor | None) -> Tensor:
+    def full_tensor(self, name: str, part: Tensor | None) -> Tensor:
         """Gathers a tensor that is divided as the parameter `name` is. Ranks without a part call it too."""
         assert part is not None
         return part
 
-    def wholes(self) -> ShardedMatrices:
+    def matrices(self) -> ShardedMatrices:
         """For an optimizer whose update is a function of a whole matrix."""
         return ShardedMatrices({name: each.shape for name, each in self.parameters.items()}, self.axes)
 

@@ -79,10 +79,10 @@ class StepRunner:
 
     def _inputs(self, batch: Batch) -> ModelInputs:
         with self.clock.phase("copying"):
-            return self.sequence.feed(self.model, batch) if self.sequence else self.model.inputs(batch)
+            return self.sequence.inputs(self.model, batch) if self.sequence else self.model.inputs(batch)
 
     def _local_dropout(self, dropout: Dropout) -> Dropout:
-        dropout = dropout.at("share", self.sequence.line.rank) if self.sequence else dropout
+        dropout = dropout.at("share", self.sequence.comm.rank) if self.sequence else dropout
         return self.tensor.dropout(dropout) if self.tensor else dropout
 
     def _forward_context(self) -> AbstractContextManager[object]:

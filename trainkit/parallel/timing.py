@@ -31,12 +31,12 @@ class Stopwatch:
     def start(self) -> None:
         self._meter.timer.collect()
         self._started, self._waited_before = time.perf_counter(), self._meter.seconds_waiting
-        self._sent_before = self._meter.bytes_sent - self._meter.talk_bytes
+        self._sent_before = self._meter.bytes_sent - self._meter.host_bytes
 
     def lap(self) -> float:
         """Counts and returns the seconds since the last lap or `start`."""
         started, waited_before = self._started, self._waited_before
-        self.bytes_sent += self._meter.bytes_sent - self._meter.talk_bytes - self._sent_before
+        self.bytes_sent += self._meter.bytes_sent - self._meter.host_bytes - self._sent_before
         self.start()
         self._seconds += self._started - started
         self._seconds_waiting += self._waited_before - waited_before

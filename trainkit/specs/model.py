@@ -56,13 +56,13 @@ class RopeConfig(Section):
 
     def warnings(self) -> Iterator[Diagnostic]:
         if self.scaling_type is None:
-            yield from self.idle("without scaling_type", "scaling_factor")
+            yield from self.unused("without scaling_type", "scaling_factor")
         if self.scaling_type != "llama3":
-            yield from self.idle("without scaling_type: llama3", "low_freq_factor", "high_freq_factor")
+            yield from self.unused("without scaling_type: llama3", "low_freq_factor", "high_freq_factor")
         if self.scaling_type != "yarn":
-            yield from self.idle("without scaling_type: yarn", "beta_fast", "beta_slow", "attention_factor")
+            yield from self.unused("without scaling_type: yarn", "beta_fast", "beta_slow", "attention_factor")
         if self.scaling_type not in ("llama3", "yarn"):
-            yield from self.idle("without scaling_type: llama3 or yarn", "original_max_position_embeddings")
+            yield from self.unused("without scaling_type: llama3 or yarn", "original_max_position_embeddings")
 
 
 class StackConfig(Section):

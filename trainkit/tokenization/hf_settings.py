@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.storage import read_whole
+from trainkit.storage import read_bounded
 
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
@@ -92,7 +92,7 @@ def read_settings(folder: Path, pipeline: dict[str, Any] | None) -> TokenizerSet
 
 def read_bytes(path: Path) -> bytes:
     try:
-        return read_whole(path)
+        return read_bounded(path)
     except OSError as error:
         raise UserError(f"{path}: cannot read this file of the tokenizer: {error.strerror}") from error
 

@@ -52,7 +52,7 @@ class Vocabulary:
     def tokens_of(self, ids: Iterable[int]) -> list[str]:
         return [self.tokens[index] for index in ids]
 
-    def alarm(self, ids: Integers) -> str | None:
+    def unknown_warning(self, ids: Integers) -> str | None:
         """A warning if so many of `ids` are unknown that a model would learn or score little else."""
         unknown = int((ids == self.unknown_id).sum())
         if self.unknown_id is None or unknown <= _MAX_UNKNOWN_SHARE * len(ids):

@@ -173,7 +173,7 @@ def _loop(
 
 def _tune_for_device(config: TrainingConfig, device: torch.device, world: DistContext) -> bool:
     """Enables the device's fast paths, and warns of those it lacks. Returns whether to compile the blocks."""
-    if device.type == "cpu" and config.shards(config.grid(world.size).holders) == 1:
+    if device.type == "cpu" and config.shards(config.parallel_dims(world.size).holders) == 1:
         keep_freed_blocks()
     if device.type == "cpu" and config.compute_dtype != "fp32":
         limit_onednn_caches()  # torch itself sends 16-bit products there.

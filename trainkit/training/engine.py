@@ -58,7 +58,7 @@ class MemoryFittedRunner:
                     raise
             # Only here has the exception let go of the failed pass's tensors.
             self._start_again(smaller)
-        if layout.runs_alone:
+        if layout.syncs_only_at_end:
             self._share_pass_limit()
         return totals
 
@@ -83,7 +83,7 @@ class MemoryFittedRunner:
             )
         if plan and self._passes.model.device.type == "cpu" and self.planner.is_tight(plan):
             return_large_blocks(_LEAST_MAPPED_BYTES)
-        if not self._passes.layout.runs_alone:
+        if not self._passes.layout.syncs_only_at_end:
             # Every pass has its exchanges, so all ranks make equally many.
             lacking = round(self._comm.max(len(passes))[0]) - len(passes)
             passes += [(Batch.filler(has_source=batches[0].source is not None), Dropout())] * lacking
@@ -157,5 +157,5 @@ class Engine:
     def _gradient_norm(self) -> float:
         """Each shard counts once. All ranks get the very same number, so they clip and skip alike."""
         layout = self._state.layout
-        own = self._state.optimizer.gradient_norm(layout.speaks_for) if layout.replica == 0 else 0.0
+        own = self._state.optimizer.gradient_norm(layout.owns) if layout.replica == 0 else 0.0
         return math.sqrt(self._comm.sum(own * own)[0])

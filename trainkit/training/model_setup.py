@@ -144,7 +144,7 @@ def training_state(
             layout.fill(name, values)
     average = WeightAverage(layout.trained, training.average_decay, training.average_every)
     dtype = torch.bfloat16 if training.compute_dtype == "bf16" else torch.float32
-    work = MatrixWork(layout.wholes(), matmul_nt, dtype)
+    work = MatrixWork(layout.matrices(), matmul_nt, dtype)
     optimizer = Optimizer(layout.stepped, training, training.lora_plus_ratio, work)
     state = TrainingState(passes.model, layout, optimizer, average, frozen)
     if resolved.saved:
@@ -197,7 +197,7 @@ def _inherited_weights(
 def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[StepRunner, Frozen]:
     """Model on the meta device -> adapters -> recomputation -> splits -> ZeRO's layout, which allocates."""
     training, world, description = resolved.recipe.training, resolved.world, resolved.description
-    device, grid = training_device(training, world.local_rank), training.grid(world.size)
+    device, grid = training_device(training, world.local_rank), training.parallel_dims(world.size)
     check_ranks_agree(world, {"the device": device.type}, "set training.device")
     model = NativeModel(description.architecture, *resolved.codec.sizes)
     model.allow_fused_attention = training.self_attn_backend == "flash"
@@ -225,7 +225,7 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
 def build_objective(resolved: ResolvedRun, runner: StepRunner) -> Objective:
     config, training = resolved.recipe.objective, resolved.recipe.training
     teacher = load_teacher(training, resolved.description, runner.model.device)
-    sequence_ranks = runner.sequence.line if runner.sequence else None
+    sequence_ranks = runner.sequence.comm if runner.sequence else None
     return objective_class(config.type)(config.options, training, runner.model, teacher, sequence_ranks)
 
 
@@ -245,7 +245,7 @@ def _with_base(resolved: ResolvedRun, model: NativeModel, base: FrozenBase, devi
 
 def _announce(resolved: ResolvedRun, model: NativeModel, device: torch.device) -> None:
     recipe, training, ranks = resolved.recipe, resolved.recipe.training, resolved.world.size
-    splits = f" ({training.grid(ranks)})" if training.grid(ranks).is_split else ""
+    splits = f" ({training.parallel_dims(ranks)})" if training.parallel_dims(ranks).is_split else ""
     where = (
         f"{ranks} {device.type} ranks{splits} at ZeRO stage {training.zero_stage}" if ranks > 1 else device
     )

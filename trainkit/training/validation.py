@@ -47,9 +47,9 @@ def validate(
     model.allow_fused_attention = state.model.allow_fused_attention
     by_block = _gathers_by_block(model, recipe.training, comm.size)
     weights = GatheredWeights(model, state.model_weights, state.layout, comm, dtype, by_block=by_block)
-    groups = recipe.training.grid(comm.size).groups("sequence")
+    groups = recipe.training.parallel_dims(comm.size).groups("sequence")
     data_rank = DataRank(next(number for number, each in enumerate(groups) if comm.rank in each), len(groups))
-    feed = partial(sequence.feed, trains=False) if sequence else NativeModel.inputs
+    feed = partial(sequence.inputs, trains=False) if sequence else NativeModel.inputs
     ranks = EvalRanks(comm, data_rank, feed, weights.settle, is_stopped, in_lockstep=sequence is not None)
     all_scores = []
     with suppress(EvalInterrupted):
@@ -85,7 +85,7 @@ def scoring_precision(
 
 
 def _gathers_by_block(model: NativeModel, training: TrainingConfig, ranks: int) -> bool:
-    dims = training.grid(ranks)
+    dims = training.parallel_dims(ranks)
     if dims.is_split and sum(each.nbytes for each in model.parameters()) <= SMALL_MODEL_BYTES:
         return False
     return (training.zero_stage == 3 and training.shards(dims.holders) > 1) or dims.holders < dims.ranks

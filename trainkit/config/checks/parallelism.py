@@ -37,7 +37,7 @@ class ParallelismCheck:
             raise UserError("\n".join(f"{each.key}: {each.message}" for each in found))
 
     def _diagnostics(self, ranks: int | None) -> Iterator[Diagnostic]:
-        dims = self.training.grid(ranks or 1)
+        dims = self.training.parallel_dims(ranks or 1)
         yield from self._shard_diagnostics(dims)
         problems = [*self._rank_problems(dims, ranks or dims.ranks), *self._problems(dims)]
         for number, (key, message) in enumerate(problems, start=1):
@@ -47,7 +47,7 @@ class ParallelismCheck:
     def _shard_diagnostics(self, dims: ParallelDims) -> Iterator[Diagnostic]:
         # Such an optimizer rules out tensor parallelism too, whose ranks would then be ZeRO shards.
         shards = self.training.shards(dims.holders * dims.tensor)
-        if shards > 1 and (reason := self.training.needs_whole_tensors):
+        if shards > 1 and (reason := self.training.needs_full_tensors):
             hint = "zero_stage=0 would work, and so would optim=adamw"
             message = f"divides each tensor among the ranks, but {reason}; {hint}"
             yield Diagnostic("training.zero_stage", message, ("training.optim", "training.world_size"))
@@ -62,7 +62,7 @@ class ParallelismCheck:
 
     def _problems(self, dims: ParallelDims) -> Iterator[Problem]:
         yield from self._adapter_problems(dims)
-        if dims.tensor > 1 and (reason := self.training.needs_whole_tensors):
+        if dims.tensor > 1 and (reason := self.training.needs_full_tensors):
             yield self._tensor_key, f"divides each matrix among the ranks, but {reason}"
         yield from dict.fromkeys(self._tensor_problems(dims.tensor))
         layers = sum(stack.layers for stack in self.architecture.stacks.values())

@@ -40,7 +40,7 @@ def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 
 def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if not recipe.tensorboard:
-        yield from recipe.idle("without tensorboard", "tensorboard_log_dir")
+        yield from recipe.unused("without tensorboard", "tensorboard_log_dir")
     yield from _transform_warnings(recipe)
     yield from _data_warnings(recipe)
     yield from _inheritance_warnings(recipe)
@@ -49,15 +49,15 @@ def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield from weight_warnings(recipe.model, recipe.training)
         yield from EntropyLayers(recipe.training, recipe.model.resolved()).warnings()
     if not recipe.n_sample:
-        yield from recipe.idle("without n_sample", "save_data")
+        yield from recipe.unused("without n_sample", "save_data")
     if recipe.share_vocab or not recipe.model.has_encoder:
         names = ("tgt_vocab", "tgt_vocab_size", "tgt_words_min_frequency")
         differing = [name for name in names if getattr(recipe, name) != getattr(recipe, f"src{name[3:]}")]
-        yield from recipe.idle("with one vocabulary; the src_ key decides", *differing)
+        yield from recipe.unused("with one vocabulary; the src_ key decides", *differing)
     if not recipe.validates:
-        yield from recipe.idle("without a validation set", "valid_metrics")
+        yield from recipe.unused("without a validation set", "valid_metrics")
         names = ("valid_steps", "valid_batch_size", "early_stopping_criteria")
-        yield from under("training", recipe.training.idle("without a validation set", *names))
+        yield from under("training", recipe.training.unused("without a validation set", *names))
 
 
 def _transform_option_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
@@ -115,13 +115,13 @@ def _option_warnings(recipe: RecipeKeys, name: str, options: object) -> Iterator
     if not isinstance(options, Section):
         return
     if isinstance(options, SubwordConfig) and not recipe.builds_tokenizer:
-        yield from options.idle("with train_from", *MODEL_KEYS, *getattr(options, "TRAINING_KEYS", ()))
+        yield from options.unused("with train_from", *MODEL_KEYS, *getattr(options, "TRAINING_KEYS", ()))
     if name == "huggingface_tokenize" and recipe.training.train_from:
-        yield from options.idle("with train_from", "path", "huggingface_model")
+        yield from options.unused("with train_from", "path", "huggingface_model")
     if not recipe.model.has_encoder and name not in AMENDED:
         target_keys = [key for key in type(options).model_fields if key.startswith("tgt_")]
         unlike = [key for key in target_keys if getattr(options, key) != getattr(options, f"src{key[3:]}")]
-        yield from options.idle("in a language model; the src_ key decides", *unlike)
+        yield from options.unused("in a language model; the src_ key decides", *unlike)
 
 
 def _corpus_warnings(recipe: RecipeKeys, corpus: CorpusConfig) -> Iterator[Diagnostic]:
@@ -130,7 +130,7 @@ def _corpus_warnings(recipe: RecipeKeys, corpus: CorpusConfig) -> Iterator[Diagn
         if name not in listed:
             yield from corpus.idle_without(name)
         elif not (recipe.model.has_encoder or corpus.has_answers) and name in ("prefix", "suffix"):
-            yield from corpus.idle("on lines with no target", f"tgt_{name}")
+            yield from corpus.unused("on lines with no target", f"tgt_{name}")
     for name in (*FILTERS, PROMPT_END):
         if corpus.path_txt and name in listed:
             yield Diagnostic("path_txt", f"running text is split, so {name} skips it")
@@ -235,12 +235,14 @@ def _corpus_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 def _score_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     training = recipe.training
     if not any(corpus.has_scores for corpus in recipe.training_corpora.values()):
-        yield from under("training", training.idle("without scores in a training corpus", "score_threshold"))
+        yield from under(
+            "training", training.unused("without scores in a training corpus", "score_threshold")
+        )
     if not recipe.model.add_estimator:
         keys = ("estim_loss_lambda", "estim_loss_lambda_steps")
-        yield from under("training", training.idle("without model.add_estimator", *keys))
+        yield from under("training", training.unused("without model.add_estimator", *keys))
     if not (recipe.validates and recipe.model.has_encoder):
-        yield from recipe.idle("without a validation set to translate", "scoring_debug")
+        yield from recipe.unused("without a validation set to translate", "scoring_debug")
 
 
 def _inheritance_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
@@ -248,9 +250,11 @@ def _inheritance_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if not recipe.builds_tokenizer:
         names = [name for name in type(recipe).model_fields if "_vocab" in name or "_frequency" in name]
         names = [*SpecialTokens.model_fields, *(name for name in names if name != "share_vocab")]
-        yield from recipe.idle("here: the vocabulary comes with the tokenizer", *names, "vocab_size_multiple")
+        yield from recipe.unused(
+            "here: the vocabulary comes with the tokenizer", *names, "vocab_size_multiple"
+        )
     if training.train_from:
-        yield from under("training", training.idle("with train_from", "param_init", "param_init_method"))
+        yield from under("training", training.unused("with train_from", "param_init", "param_init_method"))
     if training.zero_out_prompt_loss and not recipe.reads_prompts:
         yield Diagnostic(
             "training.zero_out_prompt_loss", "has no effect: no corpus gives a language model prompts"

@@ -78,10 +78,10 @@ class LoRaConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if not self.lora_layers:
-            yield from self.idle("without lora_layers", "lora_dropout")
+            yield from self.unused("without lora_layers", "lora_dropout")
         if not self.has_lora:
             names = ("lora_rank", "lora_alpha", "lora_plus_ratio", "lora_rank_stabilized", "modules_to_save")
-            yield from self.idle("without lora_layers", *names)
+            yield from self.unused("without lora_layers", *names)
 
 
 class QuantizeConfig(Section):
@@ -105,15 +105,15 @@ class QuantizeConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if not self.quant_layers:
-            yield from self.idle(
+            yield from self.unused(
                 "without quant_layers", "quant_type", "double_quantize", "w_bit", "group_size"
             )
             return
         reason = f"with quant_type: {self.quant_type}"
         if self.quant_type.startswith("bnb"):
-            yield from self.idle(reason, "w_bit", "group_size")
+            yield from self.unused(reason, "w_bit", "group_size")
         if not self.quant_type.endswith("4"):
-            yield from self.idle(reason, "double_quantize")
+            yield from self.unused(reason, "double_quantize")
 
 
 class AdapterConfig(LoRaConfig, QuantizeConfig):

@@ -114,11 +114,11 @@ class SequenceParallelConfig(Section):
 
     def warnings(self) -> Iterator[Diagnostic]:
         if self.communication_pattern != "point_to_point":
-            yield from self.idle("without point_to_point: the others need no halo", "overlap_size")
+            yield from self.unused("without point_to_point: the others need no halo", "overlap_size")
         if self.communication_pattern != "hierarchical":
-            yield from self.idle("without communication_pattern: hierarchical", "group_size")
+            yield from self.unused("without communication_pattern: hierarchical", "group_size")
         if self.memory_optimization in ("none", "low"):
-            yield from self.idle("below memory_optimization: medium", "use_checkpointing")
+            yield from self.unused("below memory_optimization: medium", "use_checkpointing")
 
 
 def can_shard_heads(ranks: int, heads: int, key_heads: int) -> bool:
@@ -155,10 +155,10 @@ class ParallelismConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if self.pipeline_parallel_size == 1:
-            yield from self.idle("without pipeline_parallel_size", "pipeline_schedule")
+            yield from self.unused("without pipeline_parallel_size", "pipeline_schedule")
         if self.sequence_parallel_size == 1:
             keys = SequenceParallelConfig.model_fields
-            if any(self.sequence_parallel.idle("", *keys)):
+            if any(self.sequence_parallel.unused("", *keys)):
                 yield Diagnostic("sequence_parallel", "has no effect without sequence_parallel_size")
 
 
@@ -234,9 +234,9 @@ class ShardingConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if not self.zero_stage:
-            yield from self.idle("with zero_stage: 0", "shard_size")
+            yield from self.unused("with zero_stage: 0", "shard_size")
         elif not self.shard_size:
-            yield from self.idle(
+            yield from self.unused(
                 "without replicas: sharded gradients go block by block", "gradient_bucket_size_mb"
             )
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from trainkit.config.sections.distributed import DeviceName
 from trainkit.config.sections.runtime import DtypeName
-from trainkit.options import Count, Diagnostic, OneOrMore, Positive, Section, Text, Whole, option
+from trainkit.options import Count, Diagnostic, Integer, OneOrMore, Positive, Section, Text, option
 
 _SAMPLING_KEYS = ("top_k", "top_p", "min_p", "temperature")
 # Also accepts a recipe's other spellings, such as `torch.float16`.
@@ -49,7 +49,7 @@ class InferenceConfig(Section):
     tgt_prefix: str | None = option(None, "Replaces the prefix that each output is made to start with.")
     src_suffix: str | None = option(None, "Replaces what the `suffix` transform puts after each input.")
     tgt_suffix: str | None = option(None, "Replaces the suffix that is taken off each output.")
-    seed: Whole = option(-1, "The sampling seed. Negative: draw one.")
+    seed: Integer = option(-1, "The sampling seed. Negative: draw one.")
     batch_size: Positive = option(2048, "Lines decoded together, in the unit of `batch_type`.")
     batch_type: Literal["sents", "tokens"] | None = option(
         None, "Unset: `sents` if `batch_size` is given, else `tokens`."
@@ -111,7 +111,7 @@ class InferenceConfig(Section):
         if self.strategy != "beam" and self.beam_size > 1 and self.given("beam_size"):
             yield Diagnostic("beam_size", "has no effect beside top_k, top_p, min_p or temperature")
         if self.length_penalty == "none":
-            yield from self.idle("with length_penalty: none", "alpha")
+            yield from self.unused("with length_penalty: none", "alpha")
 
 
 class PredictConfig(InferenceConfig):

@@ -42,7 +42,7 @@ class EmbeddingsConfig(PositionsConfig):
     freeze_word_vecs_dec: bool = option(False, "Freeze the target embeddings.")
 
     def warnings(self) -> Iterator[Diagnostic]:
-        yield from self.idle("(position_encoding_type decides)", "position_encoding")
+        yield from self.unused("(position_encoding_type decides)", "position_encoding")
 
 
 class ModelConfig(StackConfig, PositionsConfig):
@@ -139,10 +139,10 @@ class ModelConfig(StackConfig, PositionsConfig):
 
     def warnings(self) -> Iterator[Diagnostic]:
         if not self.has_encoder:
-            yield from self.idle("in a language model", "encoder", "share_embeddings")
+            yield from self.unused("in a language model", "encoder", "share_embeddings")
             if self.embeddings.src_word_vec_size:
                 yield Diagnostic("embeddings.src_word_vec_size", "has no effect in a language model")
         if self._inherited("embeddings", "position_encoding_type") != "Rotary":
             for part, section in (("", self), ("encoder.", self.encoder), ("decoder.", self.decoder)):
-                for diagnostic in section.idle("without position_encoding_type: Rotary", "rope_config"):
+                for diagnostic in section.unused("without position_encoding_type: Rotary", "rope_config"):
                     yield Diagnostic(f"{part}rope_config", diagnostic.message)

@@ -111,7 +111,7 @@ class OptimizerKind:
     usual_rate: float | None = 0.001
     for_embeddings: str | None = None
     for_block_matrices: str | None = None
-    needs_whole_tensors: str | None = None
+    needs_full_tensors: str | None = None
 
 
 _ADAM_KEYS = ("adam_beta1", "adam_beta2", "adam_eps")
@@ -125,9 +125,9 @@ OPTIMIZERS = {
     "adam": OptimizerKind("factories.Adam", _ADAM_KEYS),
     "adamw": OptimizerKind("factories.AdamW", _ADAM_KEYS),
     "sparseadam": OptimizerKind("factories.Adam", _ADAM_KEYS, for_embeddings="factories.SparseAdam"),
-    "adafactor": OptimizerKind("factories.Adafactor", usual_rate=0.01, needs_whole_tensors=_FACTORED),
-    "adamw8bit": OptimizerKind("factories.AdamW8bit", _ADAM_KEYS, needs_whole_tensors=_BLOCKWISE),
-    "pagedadamw8bit": OptimizerKind("factories.PagedAdamW8bit", _ADAM_KEYS, needs_whole_tensors=_BLOCKWISE),
+    "adafactor": OptimizerKind("factories.Adafactor", usual_rate=0.01, needs_full_tensors=_FACTORED),
+    "adamw8bit": OptimizerKind("factories.AdamW8bit", _ADAM_KEYS, needs_full_tensors=_BLOCKWISE),
+    "pagedadamw8bit": OptimizerKind("factories.PagedAdamW8bit", _ADAM_KEYS, needs_full_tensors=_BLOCKWISE),
     "pagedadamw32bit": OptimizerKind("factories.PagedAdamW32bit", _ADAM_KEYS),
     "muon": OptimizerKind(
         "factories.AdamW", (*_ADAM_KEYS, "muon_momentum", "muon_iterations"), for_block_matrices="muon.Muon"
@@ -178,9 +178,9 @@ class OptimizerConfig(Section):
         return SCHEDULES[self.decay_method]
 
     @property
-    def needs_whole_tensors(self) -> str | None:
+    def needs_full_tensors(self) -> str | None:
         """Why the optimizer cannot work on a shard of a tensor, or None if it can."""
-        reason = self.optimizer_kind.needs_whole_tensors
+        reason = self.optimizer_kind.needs_full_tensors
         return reason and f"`{self.optim}` {reason}"
 
     @property
@@ -198,12 +198,12 @@ class OptimizerConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         with_optimizer, with_schedule = f"with optim: {self.optim}", f"with decay_method: {self.decay_method}"
-        yield from self.idle(with_optimizer, *_keys_of_others(self.optimizer_kind, OPTIMIZERS.values()))
+        yield from self.unused(with_optimizer, *_keys_of_others(self.optimizer_kind, OPTIMIZERS.values()))
         if not self.warms_up:
-            yield from self.idle(with_schedule, "warmup_steps", "warmup_ratio")
+            yield from self.unused(with_schedule, "warmup_steps", "warmup_ratio")
         elif self.warmup_ratio is not None:
-            yield from self.idle("beside warmup_ratio", "warmup_steps")
-        yield from self.idle(with_schedule, *_keys_of_others(self.schedule, SCHEDULES.values()))
+            yield from self.unused("beside warmup_ratio", "warmup_steps")
+        yield from self.unused(with_schedule, *_keys_of_others(self.schedule, SCHEDULES.values()))
         usual = self.optimizer_kind.usual_rate
         if usual and self.learning_rate >= 1 and self.schedule.peaks_at_1:
             message = f"{self.learning_rate} is far too high for {self.optim} on this schedule; try {usual}"

@@ -20,7 +20,7 @@ from trainkit.config.sections.transforms import (
     ListedTransform,
     TransformsConfig,
 )
-from trainkit.options import Count, OneOrMore, Positive, Text, Whole, option
+from trainkit.options import Count, Integer, OneOrMore, Positive, Text, option
 
 DEFAULT_CONTEXT_LENGTH = 512
 
@@ -39,7 +39,7 @@ MetricName = Annotated[Literal["BLEU", "CHRF", "TER"], BeforeValidator(_upper)]
 class RecipeKeys(SpecialTokens):
     """A complete run: the data, the model, and how it is trained."""
 
-    seed: Whole = option(-1, "The random seed. Negative: draw one, and record it in the run.")
+    seed: Integer = option(-1, "The random seed. Negative: draw one, and record it in the run.")
     report_every: Positive = option(50, "Updates between two rows of training metrics.")
     log_file: str | None = option(None, "A file that the training log is also appended to.")
     tensorboard: bool = option(False, "Write TensorBoard logs.")
@@ -71,7 +71,7 @@ class RecipeKeys(SpecialTokens):
     vocab_size_multiple: Positive = option(8, "Pads each vocabulary's size up to a multiple of this.")
     save_data: Text | None = option(None, "The folder in which `train` writes the sample of `n_sample`.")
     overwrite: bool = option(False, "Replace vocabulary and sample files. Checkpoints are never replaced.")
-    n_sample: Whole = option(
+    n_sample: Integer = option(
         0, "Lines of each corpus that `build-vocab` reads, or `train` writes as a sample. -1 is all.", ge=-1
     )
     skip_empty_level: Literal["silent", "warning", "error"] = option(

@@ -86,7 +86,7 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
             return self.world_size // self.elastic.max_nodes
         return len(self.gpu_ranks) or self.world_size
 
-    def grid(self, ranks: int) -> ParallelDims:
+    def parallel_dims(self, ranks: int) -> ParallelDims:
         """The parallel dims for that many ranks. If they do not divide `ranks`, the product differs."""
         pipeline, sequence = self.pipeline_parallel_size, self.sequence_parallel_size
         tensor = ranks if self.parallel_mode == "tensor_parallel" else self.tensor_parallel_size
@@ -120,7 +120,7 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
             yield from self._shard_conflicts(self.shard_size)
 
     def _shard_conflicts(self, size: int) -> Iterator[Diagnostic]:
-        dims = self.grid(self.world_size)
+        dims = self.parallel_dims(self.world_size)
         available, what = (
             (self.node_size, "a node's ranks") if self.elastic else (self.world_size, "world_size")
         )
@@ -158,19 +158,19 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if self.device == "cpu":
-            yield from self.idle("on the CPU, whose kernels always repeat", "deterministic")
+            yield from self.unused("on the CPU, whose kernels always repeat", "deterministic")
         if self.elastic:
-            yield from self.idle("with elastic; its endpoint decides", "master_ip", "master_port")
+            yield from self.unused("with elastic; its endpoint decides", "master_ip", "master_port")
         elif self.world_size == 1 and not rank_env():
-            yield from self.idle(
+            yield from self.unused(
                 "with one process", "parallel_mode", "gpu_backend", "master_ip", "master_port"
             )
-            yield from self.idle("with one process", "timeout", *ShardingConfig.model_fields)
-        if self.world_size > 1 and self.grid(self.world_size).holders == 1:
-            yield from self.idle("where no two ranks hold the same weights", *ShardingConfig.model_fields)
+            yield from self.unused("with one process", "timeout", *ShardingConfig.model_fields)
+        if self.world_size > 1 and self.parallel_dims(self.world_size).holders == 1:
+            yield from self.unused("where no two ranks hold the same weights", *ShardingConfig.model_fields)
         if self.sequence_parallel_size > 1 and self.zero_stage > 1:
             reason = "from zero_stage 2 up, where gradients are scattered after each micro-batch"
-            yield from under("sequence_parallel", self.sequence_parallel.idle(reason, "sync_gradients"))
+            yield from under("sequence_parallel", self.sequence_parallel.unused(reason, "sync_gradients"))
 
 
 class RuntimeConfig(HardwareConfig):
@@ -204,9 +204,9 @@ class RuntimeConfig(HardwareConfig):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if self.compute_dtype == "fp32":
-            yield from self.idle("with compute_dtype: fp32", "use_amp")
+            yield from self.unused("with compute_dtype: fp32", "use_amp")
         elif self.compute_dtype != "auto":
-            yield from self.idle(f"with compute_dtype: {self.compute_dtype}", "allow_tf32")
+            yield from self.unused(f"with compute_dtype: {self.compute_dtype}", "allow_tf32")
 
 
 def _torch_dtype(name: str) -> "torch.dtype":

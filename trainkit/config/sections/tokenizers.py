@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from trainkit.options import Diagnostic, OneOrMore, Positive, Section, Text, Whole, option
+from trainkit.options import Diagnostic, Integer, OneOrMore, Positive, Section, Text, option
 
 Side = Literal["src", "tgt"]
 SubwordKind = Literal["none", "sentencepiece", "bpe"]
@@ -47,8 +47,10 @@ class SubwordConfig(Section):
 
     src_subword_model: Text | None = option(None, "The source's model.")
     tgt_subword_model: Text | None = option(None, "The target's model. Unset: the source's, if that is set.")
-    src_subword_nbest: Whole = option(1, "Sample from the n best segmentations; -1 is all, 1 is off.", ge=-1)
-    tgt_subword_nbest: Whole = option(1, "`src_subword_nbest` for the target.", ge=-1)
+    src_subword_nbest: Integer = option(
+        1, "Sample from the n best segmentations; -1 is all, 1 is off.", ge=-1
+    )
+    tgt_subword_nbest: Integer = option(1, "`src_subword_nbest` for the target.", ge=-1)
     src_subword_alpha: float = option(
         0.0, "The sampling exponent of a unigram model, or the BPE-dropout rate of a BPE model.", ge=0
     )
@@ -80,11 +82,11 @@ class SubwordConfig(Section):
         for side in SIDES:
             model, nbest, alpha = (f"{side}_subword_{key}" for key in ("model", "nbest", "alpha"))
             if self.kind(side) == "none":
-                yield from self.idle(f"without {side}_subword_type", model, nbest, alpha)
+                yield from self.unused(f"without {side}_subword_type", model, nbest, alpha)
             elif self.kind(side) == "bpe":
-                yield from self.idle(f"on BPE codes; {alpha} drops merges", nbest)
+                yield from self.unused(f"on BPE codes; {alpha} drops merges", nbest)
             elif not self.samples(side):
-                yield from self.idle(f"while {nbest} is 1", alpha)
+                yield from self.unused(f"while {nbest} is 1", alpha)
 
 
 class SentencePieceConfig(SubwordConfig):

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from trainkit.config.sections.adapters import AdapterConfig
 from trainkit.config.sections.optimizer import OptimizerConfig
 from trainkit.config.sections.runtime import RuntimeConfig
-from trainkit.options import Count, Diagnostic, OneOrMore, Positive, Rate, Section, Text, Whole, option
+from trainkit.options import Count, Diagnostic, Integer, OneOrMore, Positive, Rate, Section, Text, option
 
 # Each key that changes over a run, and the key that lists the steps at which it does.
 _SCHEDULES = {
@@ -33,7 +33,7 @@ class BatchingConfig(Section):
     bucket_size: Positive = option(
         262144, "Lines that are read together, sorted by length and batched. Unset: at most 64 MiB of them."
     )
-    bucket_size_init: Whole = option(-1, "If positive, the size of the first bucket.")
+    bucket_size_init: Integer = option(-1, "If positive, the size of the first bucket.")
     bucket_size_increment: Count = option(0, "Growth of each bucket from `bucket_size_init` on.")
     context_length: Positive | None = option(
         None, "The maximum sequence length, and the packing window. Unset: the model's limit, else 512."
@@ -55,9 +55,9 @@ class BatchingConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if self.bucket_size_init <= 0:
-            yield from self.idle("without a positive bucket_size_init", "bucket_size_increment")
+            yield from self.unused("without a positive bucket_size_init", "bucket_size_increment")
         if self.num_workers == 0:
-            yield from self.idle("with num_workers: 0", "prefetch_factor")
+            yield from self.unused("with num_workers: 0", "prefetch_factor")
 
 
 class LossConfig(Section):
@@ -96,12 +96,12 @@ class LossConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if not self.lm_prior_model:
-            yield from self.idle("without lm_prior_model", "lm_prior_lambda", "lm_prior_tau")
+            yield from self.unused("without lm_prior_model", "lm_prior_lambda", "lm_prior_tau")
         elif not self.lm_prior_lambda:
-            yield from self.idle("while lm_prior_lambda is 0", "lm_prior_model", "lm_prior_tau")
+            yield from self.unused("while lm_prior_lambda is 0", "lm_prior_model", "lm_prior_tau")
         if not self.log_attention_entropy:
             keys = ("attention_entropy_types", "attention_entropy_layers", "attention_entropy_aggregation")
-            yield from self.idle("without log_attention_entropy", *keys)
+            yield from self.unused("without log_attention_entropy", *keys)
 
 
 class WeightsConfig(Section):
@@ -139,9 +139,9 @@ class WeightsConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if self.param_init_method == "xavier_uniform":
-            yield from self.idle("with xavier_uniform", "param_init")
+            yield from self.unused("with xavier_uniform", "param_init")
         if not self.average_decay:
-            yield from self.idle("without average_decay", "average_every")
+            yield from self.unused("without average_decay", "average_every")
 
 
 def _criterion(value: Any) -> Any:
@@ -188,7 +188,7 @@ class TrainingConfig(
     keep_checkpoint_every: Count = option(
         0, "Save each step that is a multiple of this, and never prune it. 0 is off."
     )
-    keep_checkpoint: Whole = option(-1, "The newest checkpoints to keep, besides the best. -1 keeps all.")
+    keep_checkpoint: Integer = option(-1, "The newest checkpoints to keep, besides the best. -1 keeps all.")
     save_format: Literal["pytorch", "safetensors"] = option(
         "safetensors", "The file format of saved weights. `pytorch` also writes a plain state dict."
     )
@@ -210,12 +210,12 @@ class TrainingConfig(
     @property
     def step_sizes(self) -> list[int]:
         """The micro-batches in an update, for each entry of `accum_steps`."""
-        data_ranks = self.grid(self.world_size).data
+        data_ranks = self.parallel_dims(self.world_size).data
         return self.micro_batches_per_step or [count * data_ranks for count in self.accum_count]
 
     def idle_ranks(self, ranks: int) -> Iterator[str]:
         """What to say if a step's micro-batches cannot keep that many ranks busy."""
-        grid, cost = self.grid(ranks), "avoids that, but trains another model"
+        grid, cost = self.parallel_dims(ranks), "avoids that, but trains another model"
         if size := next((size for size in self.step_sizes if size % grid.data), None):
             who = "data-parallel ranks" if grid.is_split else "ranks"
             advice = f"A micro_batches_per_step that is a multiple of {grid.data} {cost}"
@@ -288,7 +288,7 @@ class TrainingConfig(
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if not self.train_from:
-            yield from self.idle("without train_from", "reset_optim", "allow_unknown_characters")
+            yield from self.unused("without train_from", "reset_optim", "allow_unknown_characters")
         if "lora" in self.use_ckpting and not self.lora_layers:
             yield Diagnostic("use_ckpting", "`lora` has no effect without lora_layers")
         if (

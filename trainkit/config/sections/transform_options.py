@@ -171,7 +171,7 @@ class TransformKeys(Section):
 
     def idle_without(self, transform: str) -> Iterator[Diagnostic]:
         keys = (key for key in AMENDED[transform].model_fields if not key.endswith("_lang"))
-        return self.idle(f"without the {transform} transform", *keys)
+        return self.unused(f"without the {transform} transform", *keys)
 
 
 AMENDED: dict[str, type[TransformOptions]] = {

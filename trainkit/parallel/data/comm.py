@@ -42,7 +42,7 @@ class DataParallelCosts:
         return self.config.shards(self.ranks)
 
     @property
-    def own_elements(self) -> int:
+    def local_elements(self) -> int:
         """The local parameter elements of the rank that has most."""
         return sum(self.part(shapes) for shapes in (*self.blocks, self.root))
 
@@ -75,7 +75,7 @@ class DataParallelCosts:
 
     def summing(self, ranks: int, elements: int | None = None) -> int:
         """The bytes that each of `ranks` sends to all-reduce its gradients, or that many elements."""
-        return round(2 * (elements or self.own_elements) * self._sent_itemsize * (ranks - 1) / ranks)
+        return round(2 * (elements or self.local_elements) * self._sent_itemsize * (ranks - 1) / ranks)
 
     @property
     def _sent_itemsize(self) -> int:

@@ -27,7 +27,7 @@ class FSDPState(ParallelState):
     other arguments, see `apply_data_parallel`.
     """
 
-    runs_alone = False
+    syncs_only_at_end = False
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class FSDPState(ParallelState):
     ) -> None:
         self._dp_comm = dp_comm
         self._stage = dp_comm.config.zero_stage
-        self.keeps_whole_gradients = self._stage == 1
+        self.keeps_full_gradients = self._stage == 1
         self._make_groups(device, holders)
         if device.type == "cpu":
             return_large_blocks()
@@ -82,7 +82,7 @@ class FSDPState(ParallelState):
         self.axes = [*replicas, Axis.of(self.shard_group, self._dp_comm.meter, by_rows)]
         self._mesh = DeviceMesh.from_group(self.shard_group, device.type)
 
-    def run_apart(self, runs: Sequence[Sequence[Any]]) -> None:
+    def set_stages(self, runs: Sequence[Sequence[Any]]) -> None:
         # FSDP would prefetch whatever ran forward before, which may be another stage's last block.
         self._units[-1].set_modules_to_backward_prefetch(self._units[-1:])
         for run in runs:
@@ -100,7 +100,7 @@ class FSDPState(ParallelState):
         return value
 
     def combine(self, names: list[str]) -> None:
-        if self.keeps_whole_gradients:
+        if self.keeps_full_gradients:
             # At the end of any backward pass through the root, FSDP reduce-scatters what each block kept.
             self.accumulate(
                 lambda: torch.zeros((), device=self._mesh.device_type, requires_grad=True) * 1, last=True
@@ -145,7 +145,7 @@ class FSDPState(ParallelState):
         rows, index = self._rows(len(full)), self.shard_group.rank()
         return full[index * rows : (index + 1) * rows]
 
-    def whole(self, name: str, part: Tensor | None) -> Tensor:
+    def full_tensor(self, name: str, part: Tensor | None) -> Tensor:
         assert part is not None
         length = len(self.parameters[name])
         full = part.new_empty(self._rows(length) * self.shard_group.size(), *part.shape[1:])

@@ -26,7 +26,7 @@ class SequenceGradients:
 
     def all_reduce(self, gradients: Mapping[str, Tensor], comm: ActivationComm, last: bool | None) -> None:
         """Sum in place. `last` is None if the caller has not said whether more micro-batches follow."""
-        if not comm.all_say(repr([(name, each.shape, each.dtype) for name, each in gradients.items()])):
+        if not comm.all_agree_on(repr([(name, each.shape, each.dtype) for name, each in gradients.items()])):
             raise UserError("the ranks passed gradients of different names or shapes")
         if last is None and (stale := [name for name, each in gradients.items() if self._holds_a_sum(each)]):
             raise UserError(
@@ -127,7 +127,7 @@ class GradientTracker:
             for name, each in self._watched.items()
             if each.grad is not None and (wrapped.is_sharded or name not in self._used)
         }
-        if wrapped.mirrors or (wrapped.is_sharded and not layout.keeps_whole_gradients):
+        if wrapped.mirrors or (wrapped.is_sharded and not layout.keeps_full_gradients):
             self.take({name: each.grad for name, each in self._watched.items()})
         for name, shard in self._shards.items():
             parameter = wrapped.parameters[name]
@@ -150,7 +150,7 @@ class GradientTracker:
         wrapped, layout = self._wrapped, self._wrapped.layout
         for name, mirror in wrapped.mirrors.items():
             if (shard := wrapped.parameters[name].grad) is not None:
-                full = layout.whole(wrapped.keys[name], local_tensor(shard))
+                full = layout.full_tensor(wrapped.keys[name], local_tensor(shard))
                 mirror.grad = self._exposed[name] = full
                 self._share_memory(name, full)
 

@@ -196,7 +196,7 @@ class SequenceParallelSDPA:
             shard_lengths,
             shapes,
         )
-        if not self.connect(query.device)[0].all_say(repr(facts)):
+        if not self.connect(query.device)[0].all_agree_on(repr(facts)):
             raise UserError(
                 "the ranks differ in their config, their split_sequence call or their batch's shape"
             )

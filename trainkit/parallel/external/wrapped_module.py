@@ -134,7 +134,9 @@ class WrappedModule:
 
     def refresh_mirrors(self) -> None:
         for name, mirror in self.mirrors.items():
-            mirror.detach().copy_(self.layout.whole(self.keys[name], self.layout.local[self.keys[name]]))
+            mirror.detach().copy_(
+                self.layout.full_tensor(self.keys[name], self.layout.local[self.keys[name]])
+            )
 
     def _after_forward(self, *_: object) -> None:
         """Reshard after a pass that has no backward, so that the user cannot clip or change a copy."""

@@ -66,7 +66,7 @@ class GlooComm(Comm):
         return self._lock.locked()
 
     def exchange(self, payload: bytes) -> list[bytes]:
-        with self._lock, self._meter.talking():
+        with self._lock, self._meter.host_collective():
             if self._is_closed or _CLOSING in (sizes := self._gather_sizes(len(payload))):
                 raise RunError("the other ranks have finished")
             local = np.zeros(max(*sizes, 1), np.uint8)
@@ -94,12 +94,12 @@ class GlooComm(Comm):
         parts = [np.empty_like(local) for _ in range(self.size)]
         distributed.all_gather(list(map(torch.from_numpy, parts)), torch.from_numpy(local), self._group)
         self._meter.bytes_sent += local.nbytes * (self.size - 1)
-        self._meter.talk_bytes += local.nbytes * (self.size - 1)
+        self._meter.host_bytes += local.nbytes * (self.size - 1)
         return parts
 
     def _all_reduce(self, values: Sequence[float], operation: Any) -> list[float]:
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
-        with self._meter.talking():
+        with self._meter.host_collective():
             distributed.all_reduce(numbers, operation, self._group)
         return numbers.tolist()
 

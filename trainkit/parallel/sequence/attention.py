@@ -95,13 +95,13 @@ class Ring:
         return list(zip(rings, kv.tensor_split(2), strict=True))
 
     def _attend(self, query: Tensor, kv: Tensor, result: Tensor) -> None:
-        for hop, visiting in self._tour(kv):
+        for hop, visiting in self._rotate(kv):
             self._tiles(hop).attend(query, visiting, result)
 
     def _backward(self, query: Tensor, kv: Tensor, saved: BackwardInputs, grad_query: Tensor) -> Tensor:
         """The gradient of a rank's keys follows them round the ring, and its last hop returns it."""
         arriving = None
-        for hop, visiting in self._tour(kv):
+        for hop, visiting in self._rotate(kv):
             gradient = self._tiles(hop).backward(query, visiting, saved, grad_query)
             if hop == 0:
                 local_gradient = gradient
@@ -111,7 +111,7 @@ class Ring:
                 )
         return local_gradient.add_(_received(arriving)) if arriving else local_gradient
 
-    def _tour(self, kv: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def _rotate(self, kv: Tensor) -> Iterator[tuple[int, Tensor]]:
         for hop in range(len(self.members) - 1):
             arriving = self._send_to_next(kv, hop)
             yield hop, kv
@@ -121,7 +121,7 @@ class Ring:
     def _send_to_next(self, rows: Tensor, hop: int) -> Transfer:
         buffer = rows.new_empty(len(self.partition.keys[self._behind(hop + 1)]), *rows.shape[1:])
         ahead, behind = (self.members[self._behind(places)] for places in (-1, 1))
-        return self.comm.trade({ahead: rows}, {behind: buffer}, wait=not self.overlaps)
+        return self.comm.send_recv({ahead: rows}, {behind: buffer}, wait=not self.overlaps)
 
     def _tiles(self, hop: int) -> Tiles:
         return Tiles(
@@ -180,9 +180,9 @@ class Tree:
     def _broadcast(self, local: Tensor, owner: int) -> Transfer:
         comm, wait = self.comm, not self.overlaps
         if owner == comm.rank:
-            return comm.trade({peer: local for peer in range(comm.size) if peer != owner}, {}, wait=wait)
+            return comm.send_recv({peer: local for peer in range(comm.size) if peer != owner}, {}, wait=wait)
         buffer = local.new_empty(len(self.partition.queries[owner]), *local.shape[1:])
-        return comm.trade({}, {owner: buffer}, wait=wait)
+        return comm.send_recv({}, {owner: buffer}, wait=wait)
 
     def _tree_reduce(self, part: Tensor, root: int) -> Iterator[Tensor]:
         """Yield the parts of this rank's children. The caller adds them to `part`, which then goes up."""
@@ -191,11 +191,11 @@ class Tree:
         while span < comm.size and place % (2 * span) == 0:
             if place + span < comm.size:
                 yield _received(
-                    comm.trade({}, {(comm.rank + span) % comm.size: torch.empty_like(part)}, wait=True)
+                    comm.send_recv({}, {(comm.rank + span) % comm.size: torch.empty_like(part)}, wait=True)
                 )
             span *= 2
         if place:
-            comm.trade({(comm.rank - span) % comm.size: part}, {}, wait=True)
+            comm.send_recv({(comm.rank - span) % comm.size: part}, {}, wait=True)
 
     def _tiles(self, owner: int) -> Tiles:
         return Tiles(self.options, self.partition.queries[owner], self.partition.keys[self.comm.rank])
@@ -285,18 +285,18 @@ class SplitAttention:
     def _with_halo(self, kv: Tensor) -> Tensor:
         sent, fetched = self._halo_indices
         counts = (dict(enumerate(map(len, each))) for each in (sent, fetched))
-        joined = self.comm.redeal(_rows(kv, np.concatenate(sent)), *counts)
+        joined = self.comm.all_to_all(_rows(kv, np.concatenate(sent)), *counts)
         return _rows(joined, np.argsort(np.concatenate(fetched)))
 
     def _to_heads(self, heads: Tensor, shards: list[Integers]) -> Tensor:
         """All-to-all: [local tokens, batch, heads, dim] -> [the group's tokens, batch, local heads, dim]."""
         local, remote, order = self._all_to_all_plan(shards)
         by_rank = heads.unflatten(2, (self.ulysses_size, heads.shape[2] // self.ulysses_size)).movedim(2, 0)
-        return _rows(self.comm.redeal(by_rank.flatten(0, 1), local, remote), order)
+        return _rows(self.comm.all_to_all(by_rank.flatten(0, 1), local, remote), order)
 
     def _to_tokens(self, heads: Tensor, shards: list[Integers]) -> Tensor:
         local, remote, order = self._all_to_all_plan(shards)
-        by_rank = self.comm.redeal(_rows(heads, np.argsort(order)), remote, local)
+        by_rank = self.comm.all_to_all(_rows(heads, np.argsort(order)), remote, local)
         return by_rank.unflatten(0, (self.ulysses_size, local[self.comm.rank])).movedim(0, 2).flatten(2, 3)
 
     def _all_to_all_plan(self, shards: list[Integers]) -> tuple[dict[int, int], dict[int, int], Integers]:

@@ -61,17 +61,17 @@ def ulysses_size(
 class SequenceSharder:
     """Builds a rank's model inputs. `work` counts the tokens and unmasked pairs that it has trained on."""
 
-    line: ActivationComm
+    comm: ActivationComm
     config: SequenceParallelConfig
     ulysses_size: int
     work: Counter[str] = field(default_factory=Counter)
 
-    def feed(self, model: NativeModel, batch: Batch, *, trains: bool = True) -> ModelInputs:
+    def inputs(self, model: NativeModel, batch: Batch, *, trains: bool = True) -> ModelInputs:
         """This rank's shard of `batch`. Only training saves activations, so only it limits the length."""
-        rank = self.line.rank
-        partitions = partition_batch(batch, model.architecture, self.config, self.line.size, limited=trains)
+        rank = self.comm.rank
+        partitions = partition_batch(batch, model.architecture, self.config, self.comm.size, limited=trains)
         attends = {
-            name: SplitAttention(self.line, self.config, each, self.ulysses_size, model.allow_fused_attention)
+            name: SplitAttention(self.comm, self.config, each, self.ulysses_size, model.allow_fused_attention)
             for name, each in partitions.items()
         }
 

@@ -319,7 +319,7 @@ class Activations:
         """A 16-bit weight and its gradient are widened for their update."""
         largest = max((each.numel() for each in self.model.parameters() if each.requires_grad), default=0)
         shards = self.layers.training.shards(
-            self.layers.training.grid(self.layers.training.world_size).holders
+            self.layers.training.parallel_dims(self.layers.training.world_size).holders
         )
         return 8 * largest / (self.layers.tensor_ranks * shards) * (self.layers.stored < 4)
 

@@ -74,7 +74,7 @@ class FrozenCosts:
         largest = max(map(own.part, self.blocks), default=0)
         # One block computes while the next arrives, each beside the buffer that it came in.
         gathered = own.shards * 2 * (own.part(self.root) + 2 * largest)
-        base = self.resident + own.own_elements + self.widened
+        base = self.resident + own.local_elements + self.widened
         return {"base": base, **held, "gathered": held["gathered"] + gathered}
 
     def sent_bytes(self, trained: DataParallelCosts) -> int:
@@ -156,11 +156,11 @@ class Footprint:
         training, (derived, stepped) = self.recipe.training, self.views(self.splits)
         costs, gradients = (each.state(pipeline_rank, tensor_rank) for each in (self.splits, derived))
         moved: Mapping[str, Sequence[int]] = stepped.shapes_of(pipeline_rank, tensor_rank)
-        own, stored = costs.own_elements, costs.stored
+        own, stored = costs.local_elements, costs.stored
         shards = {name: [-(-rows // costs.shards), *rest] for name, (rows, *rest) in moved.items()}
         held = {
             "weights": own * stored,
-            "gradients": gradients.own_elements * stored,
+            "gradients": gradients.local_elements * stored,
             "optimizer": sum(state_bytes(training, shape, stored, name) for name, shape in shards.items()),
             "average": own * 4 if training.average_decay else 0,
             "gathered": costs.gathered_bytes(),

@@ -34,7 +34,7 @@ def measures_entropy(training: TrainingConfig, ranks: int, model: NativeModel) -
     """Unasked, it is not worth gathering a large model at each report. `model` is whole."""
     if training.given("log_attention_entropy"):
         return training.log_attention_entropy
-    grid, keeps_base_whole = training.grid(ranks), training.adapts and training.zero_stage < 3
+    grid, keeps_base_whole = training.parallel_dims(ranks), training.adapts and training.zero_stage < 3
     size = sum(4 * each.numel() for each in model.parameters() if each.requires_grad or not keeps_base_whole)
     is_divided = training.shards(grid.holders) > 1 or grid.holders < grid.ranks
     if is_divided and size > SMALL_MODEL_BYTES:

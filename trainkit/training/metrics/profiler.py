@@ -55,7 +55,7 @@ def advice_for(phase: str, config: TrainingConfig, device: torch.device) -> str:
 def _for_communication(config: TrainingConfig) -> Iterator[str]:
     if config.pipeline_parallel_size > 1:
         yield "a larger training.micro_batches_per_step leaves the pipeline's stages idle less"
-    if config.grid(config.world_size).is_split or config.parallel_mode == "tensor_parallel":
+    if config.parallel_dims(config.world_size).is_split or config.parallel_mode == "tensor_parallel":
         yield "a smaller training.tensor_parallel_size or sequence_parallel_size, if the model still fits"
     if not config.overlap_comm_compute:
         yield "training.overlap_comm_compute=true sends gradients during the backward pass"
@@ -239,7 +239,7 @@ class RunningProfiler(Profiler):
             yield step
 
     def end_step(self, step: Step) -> None:
-        grid, interval = self._config.grid(self._world.size), self._config.profile_interval
+        grid, interval = self._config.parallel_dims(self._world.size), self._config.profile_interval
         # Ranks that split a micro-batch all hold it, and count an even share.
         self._flops += sum(map(self._arithmetic.of, step.batches)) * grid.data / self._world.size
         self._before_last, self._last = self._last, self._read(step.number)

@@ -48,7 +48,7 @@ class RankUsage:
 
     def of_all_ranks(self) -> list[dict[str, Any]]:
         state, world, sequence = self._state, self._world, self._passes.sequence
-        grid = self._passes.config.grid(world.size)
+        grid = self._passes.config.parallel_dims(world.size)
         return world.control.gather(
             {
                 "rank": world.rank,

@@ -156,7 +156,7 @@ def _first_data(resolved: ResolvedRun) -> tuple[CutBucket, list[Batch], list[Bat
     largest = stream.largest_batches(start.cursor, start.step)
     buckets = (each for each in stream.buckets(Cursor()) if each.batches)
     # Only the traffic of model parallelism needs more than one bucket.
-    first, is_split = next(buckets), training.grid(training.world_size).is_split
+    first, is_split = next(buckets), training.parallel_dims(training.world_size).is_split
     return first, list(_samples(chain([first], buckets if is_split else []))), largest
 
 

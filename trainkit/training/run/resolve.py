@@ -86,7 +86,7 @@ class ResolvedRun:
     @property
     def data_rank(self) -> DataRank:
         """This rank's place on the data-parallel axis."""
-        dims = self.recipe.training.grid(self.world.size)
+        dims = self.recipe.training.parallel_dims(self.world.size)
         return DataRank(dims.places()[self.world.rank]["data"], dims.data)
 
 
@@ -205,7 +205,7 @@ def _with_step_size(recipe: Recipe, saved: SavedStep | None, ranks: int) -> Reci
     training = recipe.training
     if training.micro_batches_per_step:
         return recipe
-    sizes = [count * training.grid(ranks).data for count in training.accum_count]
+    sizes = [count * training.parallel_dims(ranks).data for count in training.accum_count]
     if saved and saved.manifest.fingerprints["accum_count"] == training.accum_count:
         sizes = saved.manifest.recipe["training"]["micro_batches_per_step"]
     return _with_training(recipe, micro_batches_per_step=sizes)
