@@ -24,17 +24,21 @@ from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Weights
 from trainkit.kernels.positions import rope_frequencies
 from trainkit.specs.model import StackConfig
-from trainkit.tokenization.hf_pipeline import PIPELINE_FILE, QWEN2_WORDS
+from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
 from trainkit.tokenization.sentencepiece import WORD_START
 
 logger = logging.getLogger(__name__)
 
-_LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_WORDS = _QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 # llama.cpp's built-in pre-tokenizers, by their steps (see `_step_name`) and the BPE's `ignore_merges`.
 _PRE_TOKENIZERS = {
     (("bytes and words",), False): "gpt-2",
     (("digits", "bytes and words"), False): "smollm",
-    ((QWEN2_WORDS, "bytes"), False): "qwen2",
+    ((_QWEN2_WORDS, "bytes"), False): "qwen2",
     ((_LLAMA3_WORDS, "bytes"), True): "llama-bpe",
 }
 

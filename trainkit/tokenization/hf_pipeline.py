@@ -11,10 +11,6 @@ from trainkit.errors import UserError
 from trainkit.tokenization.hf_settings import TOKENIZER_CONFIG_FILE, AddedToken, TokenizerSettings
 
 PIPELINE_FILE = "tokenizer.json"
-QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 class TokenizerPipeline:
