@@ -58,6 +58,18 @@ def test_the_system_prompt_becomes_the_chat_template_s_default(make_tuning):
     assert implied == stated
 
 
+def test_a_merge_keeps_the_system_prompt_under_any_template_or_warns(make_tuning, caplog):
+    make_tuning("qwen2").train("inference.system_prompt=Hello")
+    for choice, expected in ((None, "system\nHello<|im_end|>"), ("alpaca", "Hello\n\n### Instruction")):
+        trainkit.merge(["run", "base"], "out", chat_template=choice, force=True)
+        tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+        assert expected in tokenizer.apply_chat_template([{"role": "user", "content": "red"}], tokenize=False)
+        assert tokenizer.chat_template.count("Hello") == 1
+    assert "system_prompt" not in caplog.text
+    trainkit.merge(["base", "run"], "other")
+    assert "drops inference.system_prompt of run, as it takes the settings of base" in caplog.text
+
+
 @pytest.mark.parametrize("format", ["hf", "gguf", "ctranslate2"])
 def test_a_system_prompt_with_no_template_to_hold_it_is_named(project, caplog, format):
     project.train(*FROM_SCRATCH, "inference.system_prompt=Hello")

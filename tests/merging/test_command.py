@@ -155,13 +155,13 @@ def test_force_replaces_a_whole_earlier_output_and_nothing_else(models):
 KILLED = f"""
 import os, sys
 from trainkit.cli.main import main
-from trainkit.formats.tensor_files import StoredTensors
-mapped, number = StoredTensors.mapped, int(sys.argv.pop())
+from trainkit.formats.tensor_files import TensorFiles
+mapped, number = TensorFiles.mapped, int(sys.argv.pop())
 def fatal(self, name):
     if name == {UP!r} and "/a/" in str(self.path):
         os.kill(os.getpid(), number)
     return mapped(self, name)
-StoredTensors.mapped = fatal
+TensorFiles.mapped = fatal
 main()
 """
 

@@ -53,7 +53,7 @@ def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, origi
     spec.optimize(type_name)
     spec.save(str(folder))
     write_codec(folder, description.codec)
-    write_system_prompt(folder, description.inference)
+    write_system_prompt(folder, description.inference.system_prompt)
     if isinstance(description.codec, NativeCodec):
         (folder / VOCABULARY_FILE).unlink()
 

@@ -285,7 +285,7 @@ class _Tokenizer:
                 getattr(writer, f"add_{role}_token_id")(index)
         writer.add_add_bos_token(codec.start_id is not None)
         writer.add_add_eos_token(False)
-        if templates := with_system_prompt(tokenizer.chat_templates, inference):
+        if templates := with_system_prompt(tokenizer.chat_templates, inference.system_prompt):
             writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
 
     def _types(self, kinds: Any) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """Computes and writes a plan's model. While one tensor is merged, the next is read and the last written."""
 
+import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE, ModelDescription
+from trainkit.formats.hf.folder import write_system_prompt
 from trainkit.formats.hf.weights import write_shards
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import WEIGHTS_FILE, is_finite, meta_model
@@ -31,6 +33,8 @@ from trainkit.merging.sources.base import HFFiles
 from trainkit.seeds import derive_seed
 from trainkit.storage import write_json
 from trainkit.tokenization.vocabulary import Vocabulary, filler
+
+logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -46,6 +50,11 @@ class Output:
         self._metadata: dict[str, Any] | ModelDescription = (
             merged_config(plan) if self.is_hf else _description(plan)
         )
+        kept = plan.vocabulary.donor if self.is_hf else plan.first
+        for each in plan.merged:
+            if each.system_prompt and each.system_prompt != kept.system_prompt:
+                message = "The output drops inference.system_prompt of %s, as it takes the settings of %s"
+                logger.warning(message, each.label, kept.label)
 
     def write(self, folder: Path, device: torch.device) -> None:
         plan = self.plan
@@ -66,6 +75,7 @@ class Output:
         assert isinstance(plan.vocabulary.donor.metadata, HFFiles)
         plan.vocabulary.donor.metadata.write_side_files(folder)
         self._update_tokenizer(folder)
+        write_system_prompt(folder, plan.vocabulary.donor.system_prompt)
         side_files.add_end_ids(folder, self._metadata, _end_ids(plan, "src"))
         write_json(folder / CONFIG_FILE, self._metadata)
 

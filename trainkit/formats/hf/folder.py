@@ -113,7 +113,7 @@ def write_settings(folder: Path, description: ModelDescription) -> None:
     """Writes the tokenizer, the chat templates and generation_config.json."""
     codec, lineage, inference = hf_codec(description), description.lineage, description.inference
     codec.tokenizer.write(folder)
-    write_system_prompt(folder, inference)
+    write_system_prompt(folder, inference.system_prompt)
     # The model's order comes first, so that an unchanged list stays as it is.
     end_ids = list(dict.fromkeys([*codec.framing.stop_ids, *codec.end_ids]))
     generation = generation_config(lineage.generation if lineage else _token_ids(codec), inference, end_ids)
@@ -131,24 +131,24 @@ def _token_ids(codec: HFCodec) -> dict[str, Any]:
     return {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, **start}
 
 
-def write_system_prompt(folder: Path, inference: InferenceConfig) -> None:
+def write_system_prompt(folder: Path, prompt: str | None) -> None:
     """Puts `inference.system_prompt` into the chat templates that a tokenizer has written to `folder`."""
     paths = [*folder.glob(TEMPLATE_FILE), *folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")]
     templates = {str(path): path.read_bytes().decode() for path in paths}
-    for path, text in with_system_prompt(templates, inference).items():
+    for path, text in with_system_prompt(templates, prompt).items():
         Path(path).write_bytes(text.encode())
 
 
-def with_system_prompt(templates: Mapping[str, str], inference: InferenceConfig) -> Mapping[str, str]:
+def with_system_prompt(templates: Mapping[str, str], prompt: str | None) -> Mapping[str, str]:
     """Chat templates that add `inference.system_prompt` to a conversation with no system turn.
 
     No format has another place for it, so without a template it is dropped, with a warning.
     """
-    if not inference.system_prompt:
+    if not prompt:
         return templates
     if not templates:
         logger.warning("The output does without inference.system_prompt, as it has no chat template")
-    turn = json.dumps({"role": "system", "content": inference.system_prompt}, ensure_ascii=False)
+    turn = json.dumps({"role": "system", "content": prompt}, ensure_ascii=False)
     # trim_blocks removes the last line break, and so spares one that starts the template.
     preamble = (
         "{% if messages and messages[0]['role'] != 'system' %}"

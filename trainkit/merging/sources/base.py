@@ -106,6 +106,7 @@ class Source:
     settings: Mapping[str, Any]
     tokenizer: TokenizerInfo = field(repr=False)
     metadata: HFFiles | ModelDescription = field(repr=False)
+    system_prompt: str | None = None
 
     @cached_property
     def depths(self) -> dict[str, int]:

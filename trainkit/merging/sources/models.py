@@ -66,6 +66,7 @@ def native_source(model: StoredModel, label: str) -> Source:
         _spec_settings(architecture),
         _tokenizer_info(codec),
         description,
+        description.inference.system_prompt,
     )
 
 
@@ -176,6 +177,9 @@ def converted_source(model: StoredModel, label: str) -> Source:
     native = native_source(model, label)
     weights = AsHFWeights(config, native.read, lambda name: native.meta_tensors[name].dtype)
     vocab_tensors = _vocab_tensors(weights.meta_tensors, config)
+    # The merge writes the system prompt itself, once it has chosen the chat template.
+    inference = model.description.inference.model_copy(update={"system_prompt": None})
+    description = replace(model.description.folded, inference=inference)
     return replace(
         native,
         meta_tensors=weights.meta_tensors,
@@ -184,7 +188,7 @@ def converted_source(model: StoredModel, label: str) -> Source:
         vocab_tensors=vocab_tensors,
         settings=_settings(config),
         tokenizer=replace(native.tokenizer, tokens={"src": native.tokenizer.tokens["src"]}),
-        metadata=HFFiles(config, partial(write_settings, description=model.description.folded)),
+        metadata=HFFiles(config, partial(write_settings, description=description)),
     )
 
 
