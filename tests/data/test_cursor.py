@@ -118,7 +118,6 @@ def test_each_epoch_trains_or_counts_each_line_once(stream_of, weights, batching
         len(labels),
     )
     assert [step.ends_data for step in steps] == [False] * (len(steps) - 1) + [True]
-    assert stream.last_step(Cursor(), 1, cycling(sizes)) == len(steps)
     assert not list(stream.steps(steps[-1].cursor, len(steps) + 1, cycling(sizes)))
     dropped = sum(total for own in steps[-1].dropped.values() for total in own.values())
     assert dropped == epochs * (sum(weights) - len(kept))

@@ -14,6 +14,7 @@ from trainkit.data.stream import DataStream
 from trainkit.errors import UserError
 from trainkit.readers.examples import read_score
 from trainkit.records import Cursor
+from trainkit.training.run.fingerprints import fingerprints
 
 ONCE, SCORED = "training.single_pass=true", "data.main.path_sco=train.sco"
 SCORES = [number % 101 / 100 for number in range(600)]
@@ -134,14 +135,14 @@ def test_a_threshold_that_leaves_nothing_is_an_error(scored):
 
 
 def test_the_threshold_counts_in_the_fingerprint_only_with_scores(scored):
-    def fingerprints(*keys):
-        found = set()
-        for threshold in (0.1, 0.2):
-            with scored.stream(*keys, f"training.score_threshold={threshold}") as (stream, _):
-                found.add(stream.fingerprint)
-        return len(found)
+    def stream(*keys):
+        recipe = scored.recipe(*keys)
+        with scored.stream(*keys) as (_, codec):
+            return fingerprints(recipe, Corpora.open(recipe), codec, 3)["stream"]
 
-    assert (fingerprints(), fingerprints(SCORED)) == (1, 2)
+    low, high = "training.score_threshold=0.1", "training.score_threshold=0.2"
+    assert stream(low) == stream(high)
+    assert stream(SCORED, low) != stream(SCORED, high)
 
 
 def test_idle_and_conflicting_keys(scored, caplog):

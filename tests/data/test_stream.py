@@ -46,8 +46,7 @@ def test_one_pass_holds_each_pair_once_with_start_and_end_tokens(project):
     assert Counter(found) == Counter(expected)
     assert [step.ends_data for step in steps] == [False] * (len(steps) - 1) + [True]
     with project.stream(ONCE, "training.bucket_size=70") as (stream, _):
-        assert stream.last_step(Cursor(), 1, lambda _: 3) == len(steps)
-        assert stream.last_step(steps[1].cursor, 3, lambda _: 3) == len(steps)
+        assert not stream.has_ended(steps[-2].cursor)
         assert stream.has_ended(steps[-1].cursor)
 
 

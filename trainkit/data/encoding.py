@@ -1,4 +1,4 @@
-"""Turns a span of records into rows of token ids, and accounts for those that it drops."""
+"""Encodes spans as rows of token ids, counts what it drops, and checks what a model can read."""
 
 import logging
 from collections import Counter
@@ -27,6 +27,11 @@ logger = logging.getLogger(__name__)
 # The reasons for which an example is dropped or truncated.
 EMPTY, OVERLONG, TRUNCATED, ALL_PROMPT = "empty", "overlong", "truncated", "all_prompt"
 MAX_LENGTH, LOW_SCORE, NO_RESPONSE = "max_length", "score_threshold", "no_response"
+
+TOLERATED_SHARE = 0.01
+"""Of a corpus's examples, how many may be overlong or have unknown characters without an error."""
+_SAMPLED_LINES = 2000
+_SHOWN_CHARACTERS = 30
 
 
 @dataclass
@@ -267,7 +272,7 @@ def _no_template_hint(codec: TextCodec) -> str:
         return "this model has no chat template; give one with the recipe's chat_template"
     return (
         "this model has no chat template, and only a Hugging Face tokenizer can be given one; use a table of"
-        " prompts and responses alone, or a model that is published or was trained with huggingface_tokenize"
+        " prompts and responses alone, a Hugging Face model, or a model trained with huggingface_tokenize"
     )
 
 
@@ -289,17 +294,25 @@ def _check_corpus_kind(corpus: Corpus, codec: TextCodec) -> None:
             logger.warning("%s: %s has no effect on what goes through the chat template", where, name)
 
 
-def _check_language_is_used(key: str, codec: TextCodec) -> None:
-    """A corpus's language still decides how it is scored. A flag's would be taken for a choice."""
-    if key.startswith("--"):
-        hint = (
-            "choose by its tag, with --src-prefix or --tgt-prefix"
-            if "prefix" in codec.transforms
-            else "leave it out"
-        )
-        raise UserError(f"{key} cannot act, as this model has no language tokens; {hint}")
-    if not (codec.translates and key.endswith("tgt_lang")):
-        logger.warning("%s has no effect: this model has no language tokens", key)
+def check_tokenizer_coverage(corpora: Iterable[Corpus], codec: TextCodec) -> None:
+    """Refuses a tokenizer that lacks the data's characters: the model would learn its unknown token."""
+    for corpus in corpora:
+        pipeline, counts, affected = codec.pipeline(corpus.transforms, corpus.config), Counter[str](), 0
+        spans = corpus.shuffled(0, min(_SAMPLED_LINES, len(corpus)), seed=0)
+        records = [each for span in spans for each in span.records()]
+        for record in records:
+            texts = pipeline.rewrite(record.texts, None)[0]
+            found = {each for side, text in texts.items() for each in codec.unreadable(text, side)}
+            counts.update(found)
+            affected += bool(found)
+        if affected > TOLERATED_SHARE * len(records):
+            shown = " ".join(each for each, _ in counts.most_common(_SHOWN_CHARACTERS))
+            fault = f"{affected / len(records):.0%} of its examples have characters that the model lacks"
+            key = (
+                "added_tokens" if codec.tokenizer_name == "huggingface_tokenize" else "training.update_vocab"
+            )
+            hint = f"give the model those with {key}, or set training.allow_unknown_characters"
+            raise UserError(f"corpus {corpus.name}: {fault}: {shown}; {hint}")
 
 
 def check_languages(codec: TextCodec, languages: dict[str, str | None]) -> None:
@@ -307,7 +320,13 @@ def check_languages(codec: TextCodec, languages: dict[str, str | None]) -> None:
     known = codec.languages
     for key, language in languages.items():
         if language and not known:
-            _check_language_is_used(key, codec)
+            # A corpus's language still decides how it is scored. A flag's would be taken for a choice.
+            if key.startswith("--"):
+                by_tag = "choose by its tag, with --src-prefix or --tgt-prefix"
+                hint = by_tag if "prefix" in codec.transforms else "leave it out"
+                raise UserError(f"{key} cannot act, as this model has no language tokens; {hint}")
+            if not (codec.translates and key.endswith("tgt_lang")):
+                logger.warning("%s has no effect: this model has no language tokens", key)
         elif known and language not in known:
             fault = (
                 f"is `{language}`, which this model lacks"

@@ -22,7 +22,7 @@ _SPANS_AT_ONCE = 64
 
 
 class EvalSet:
-    """An evaluation corpus. With `most_tokens`, it ends with the row that reaches that many target tokens.
+    """An evaluation corpus. With `max_tokens`, it ends with the row that reaches that many target tokens.
 
     `divide` may be set to split each batch into parts that fit in memory.
     """
@@ -34,9 +34,9 @@ class EvalSet:
         context_length: int,
         rule: BatchRule,
         masks_prompts: bool | None = None,
-        most_tokens: int | None = None,
+        max_tokens: int | None = None,
     ) -> None:
-        self._max_tokens = most_tokens or math.inf
+        self._max_tokens = max_tokens or math.inf
         self.corpus = corpus
         self._encoder = Encoder(codec, [corpus], EncodingRules(context_length, masks_prompts=masks_prompts))
         self._rule = rule
@@ -92,5 +92,7 @@ class EvalSet:
             ALL_PROMPT: f"leaves out {{}} whose prompt fills all {window} tokens",
         }
         for reason, total in drops.counts.items():
-            fate = fates.get(reason, f"counts {{}} cut to {window} tokens").format(f"{total:,} example(s)")
+            fate = fates.get(reason, f"counts {{}} truncated to {window} tokens").format(
+                f"{total:,} example(s)"
+            )
             logger.warning("%s: the perplexity %s; this is the first", drops.firsts[reason], fate)

@@ -1,6 +1,5 @@
 """The training stream: corpora -> mix -> bucket -> transforms -> micro-batches -> steps."""
 
-import hashlib
 import logging
 import threading
 from collections import Counter, deque
@@ -10,14 +9,14 @@ from itertools import count, islice
 from queue import SimpleQueue
 from typing import Self
 
+import numpy as np
+
 from trainkit.comm import SINGLE_PROCESS, Comm, DataRank
 from trainkit.config.recipe import Recipe
 from trainkit.data.batching import BatchRule, Bucket, all_gather_spans, build_bucket, cut_batches, largest_of
 from trainkit.data.codec.base import TextCodec
-from trainkit.data.codec.hf import HFCodec
 from trainkit.data.corpus.corpora import Corpus, permutation
 from trainkit.data.corpus.mix import Mix
-from trainkit.data.drops import account_for_drops
 from trainkit.data.encoding import (
     ALL_PROMPT,
     EMPTY,
@@ -25,6 +24,7 @@ from trainkit.data.encoding import (
     MAX_LENGTH,
     NO_RESPONSE,
     OVERLONG,
+    TOLERATED_SHARE,
     TRUNCATED,
     Drops,
     Encoder,
@@ -106,47 +106,6 @@ class DataStream:
     def __exit__(self, *_: object) -> None:
         self._workers.__exit__()
 
-    @property
-    def fingerprint(self) -> str:
-        """A digest of all that decides a bucket's batches. A cursor's offset is valid while it holds."""
-        training, options = self._recipe.training, self._recipe.transforms_configs
-        corpora = [
-            (
-                name,
-                corpus.fingerprint,
-                corpus.config.valid_fraction,
-                corpus.transforms,
-                corpus.is_running_text,
-            )
-            for name, corpus in self._corpora.items()
-        ]
-        mixing = (self._mix.weights, training.passes is None) if len(corpora) > 1 else None
-        buckets = self._mix.bucket_size, training.bucket_size_init, training.bucket_size_increment
-        rules = self._encoder.rules
-        batching = self._rule.size, self._rule.unit, self._rule.multiple, rules.length_limit, rules.truncates
-        transforms = [options.sentencepiece.sampling(side) for side in self._recipe.sides]
-        transforms.append((options.filtertoolong.src_seq_length, options.filtertoolong.tgt_seq_length))
-        parts = corpora, mixing, buckets, batching, transforms, rules.seed, self._recipe.context_length
-        thresholds = [rules.score_threshold for each in self._corpora.values() if each.config.has_scores]
-        settings = (options.settings(each.transforms, each.config) for each in self._corpora.values())
-        later = *self._framing(), *thresholds, *filter(None, settings)
-        return hashlib.sha256(repr((*parts, *later)).encode()).hexdigest()
-
-    def _framing(self) -> list[object]:
-        """The chat settings. Empty for a run without any, whose stored fingerprint must still match."""
-        codec, options = self._codec, self._recipe.transforms_configs.huggingface_tokenize
-        masks = [self._encoder.rules.masks_prompts] if self._recipe.reads_prompts else []
-        if not isinstance(codec, HFCodec):
-            return [*masks]
-        apart = ["replies apart"] if codec.chat and codec.chat.rewrites_history else []
-        return [
-            *masks,
-            codec.tokenizer.chat_template,
-            codec.framing.today,
-            options and options.max_length,
-            *apart,
-        ]
-
     def check_corpora(self) -> None:
         """Refuses a corpus of which nothing survives. It reads only as far as the first survivor."""
         for corpus in self._corpora.values():
@@ -165,11 +124,30 @@ class DataStream:
                 )
 
     def account_for_drops(self, cursor: Cursor) -> None:
-        """Reports the drops of the cursor's bucket, which is kept for the next reader."""
-        if bucket := next(self.buckets(cursor), None):
-            self._peeked, read = [bucket], Counter(bucket.end.read) - Counter(cursor.read)
-            limit = self._encoder.rules.length_limit
-            account_for_drops(self._recipe, bucket.content.drops, read, limit, self._explain)
+        """Logs the drops of the cursor's bucket, and refuses many overlong ones that nobody asked for.
+
+        That bucket is kept for the next reader.
+        """
+        if not (bucket := next(self.buckets(cursor), None)):
+            return
+        self._peeked, read = [bucket], Counter(bucket.end.read) - Counter(cursor.read)
+        recipe, training, limit = self._recipe, self._recipe.training, self._encoder.rules.length_limit
+        is_asked_for = (
+            training.given("overlong")
+            or training.context_length == limit
+            or recipe.model.given("n_positions")
+        )
+        for name, drops in bucket.content.drops.items():
+            for reason, total in drops.counts.items():
+                share = f"corpus {name}: {total / read[name]:.1%} of its first {read[name]:,} examples"
+                if reason == OVERLONG and total > TOLERATED_SHARE * read[name] and not is_asked_for:
+                    key = "context_length" if limit == recipe.context_length else "batch_size"
+                    lengths = (
+                        f"{np.median(drops.lengths):,.0f} in the median, and up to {max(drops.lengths):,}"
+                    )
+                    hint = f"raise training.{key}, or set training.overlong to truncate or drop"
+                    raise UserError(f"{share} are longer than {limit:,} tokens: {lengths}; {hint}")
+                logger.info("%s are %s", share, self._explain(reason))
 
     def has_ended(self, cursor: Cursor) -> bool:
         return not self._mix.shares(cursor.bucket, cursor.read)
@@ -230,15 +208,6 @@ class DataStream:
                 scored=sum(slot.scored for slot in taken),
             )
 
-    def last_step(self, cursor: Cursor, first_number: int, size_at: Callable[[int], int]) -> int:
-        """The number of the step at which the data ends. It tokenizes all that is left to find out."""
-        left = sum(len(bucket.batches) - bucket.start.offset for bucket in self.buckets(cursor))
-        number = first_number - 1
-        while left > 0:
-            number += 1
-            left -= size_at(number)
-        return number
-
     def _micro_batches(self, cursor: Cursor, is_local: Iterator[bool]) -> Iterator[_MicroBatch]:
         for bucket in self.buckets(cursor):
             rows = bucket.content.rows
@@ -250,7 +219,7 @@ class DataStream:
             del bucket, rows
 
     def _build_bucket(self, cursor: Cursor, shares: dict[str, int]) -> CutBucket:
-        seed, read = self._recipe.seed, Counter(cursor.read)
+        seed, read, dropped = self._recipe.seed, Counter(cursor.read), dict(cursor.dropped)
         spans = (
             span
             for name, share in shares.items()
@@ -262,15 +231,13 @@ class DataStream:
         bucket = build_bucket(encoded, self._corpora, self._recipe.context_length, self._codec, first_line)
         for name, drops in bucket.drops.items():
             self._encoder.check_bad_rows(name, drops)
+            if drops.counts:
+                dropped[name] = dict(Counter(dropped.get(name, {})) + drops.counts)
         self._warn_once(bucket)
         rows = bucket.rows
         ties = permutation(len(rows), seed, "ties", cursor.bucket)
         batches = cut_batches(rows.source.lengths, rows.labels.lengths, self._rule, ties)
         batches = [batches[index] for index in permutation(len(batches), seed, "batches", cursor.bucket)]
-        dropped = dict(cursor.dropped)
-        for name, drops in bucket.drops.items():
-            if drops.counts:
-                dropped[name] = dict(Counter(dropped.get(name, {})) + drops.counts)
         end = Cursor(cursor.bucket + 1, 0, dict(read + Counter(shares)), dropped)
         return CutBucket(bucket, batches, cursor, end)
 
@@ -296,9 +263,9 @@ class DataStream:
             EMPTY: "dropped for an empty line",
             LOW_SCORE: f"dropped for a score below {threshold} (training.score_threshold)",
             OVERLONG: f"dropped as longer than {limit}",
-            TRUNCATED: f"cut to {limit}",
+            TRUNCATED: f"truncated to {limit}",
             NO_RESPONSE: "dropped, as it matches none of the response_patterns",
-            MAX_LENGTH: "cut to huggingface_tokenize's max_length",
+            MAX_LENGTH: "truncated to huggingface_tokenize's max_length",
             ALL_PROMPT: "dropped, as the length limit would leave nothing of its reply",
         }
         return explanations.get(reason, f"dropped by {reason}")

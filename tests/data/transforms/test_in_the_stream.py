@@ -138,16 +138,6 @@ def test_a_published_tokenizer_takes_transforms_too(tuning, caplog):
     assert "normalize has no effect on what goes through the chat template" in caplog.text
 
 
-def test_an_option_that_changes_the_batches_changes_the_fingerprint(project):
-    def fingerprint(*keys):
-        with project.stream("transforms=[clean, tokendrop]", *keys) as (stream, _):
-            return stream.fingerprint
-
-    changes = ["data.main.same_word=false", "transforms_configs.tokendrop.tokendrop_temperature=2"]
-    assert len({fingerprint(), *map(fingerprint, changes)}) == 3
-    assert fingerprint("transforms_configs.uppercase.upper_corpus_ratio=1") == fingerprint()
-
-
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

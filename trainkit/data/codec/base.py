@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -20,20 +20,6 @@ from trainkit.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from trainkit.tokenization.chat.format import ChatFormat
-
-
-@dataclass(frozen=True)
-class _UnknownCharacters:
-    pipeline: TransformPipeline
-    vocabularies: Mapping[Side, Vocabulary]
-    cache: dict[tuple[str, Side], bool] = field(default_factory=dict)
-
-    def __call__(self, character: str, side: Side) -> bool:
-        if (character, side) not in self.cache:
-            vocabulary = self.vocabularies[side]
-            ids = vocabulary.ids_of(self.pipeline.split(character, side))
-            self.cache[character, side] = vocabulary.unknown_id in ids
-        return self.cache[character, side]
 
 
 @dataclass(frozen=True)
@@ -166,11 +152,22 @@ class TextCodec(ABC):
         if self.tokenizer_name not in ("sentencepiece", "characters", "huggingface_tokenize"):
             return []
         owner: Side = side if self.translates else "src"
-        return sorted(each for each in set(text.replace(NEWLINE, "")) if self._is_unknown(each, owner))
+        vocabulary, is_unknown = self.vocabularies[owner], self._is_unknown[owner]
+        characters = set(text.replace(NEWLINE, ""))
+        for each in characters.difference(is_unknown):
+            is_unknown[each] = vocabulary.unknown_id in vocabulary.ids_of(
+                self._tokenizer_only.split(each, owner)
+            )
+        return sorted(filter(is_unknown.get, characters))
 
     @cached_property
-    def _is_unknown(self) -> Callable[[str, Side], bool]:
-        return _UnknownCharacters(self.pipeline().only(), self.vocabularies)
+    def _is_unknown(self) -> dict[Side, dict[str, bool]]:
+        """`unreadable`'s cache, by side and character."""
+        return {side: {} for side in self.vocabularies}
+
+    @cached_property
+    def _tokenizer_only(self) -> TransformPipeline:
+        return self.pipeline().only()
 
     def forced_ids(self, pipeline: TransformPipeline) -> list[int]:
         """The target's prefix. A model is given it, as nothing else may show which one is meant."""

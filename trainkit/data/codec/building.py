@@ -33,7 +33,6 @@ from trainkit.tokenization.vocabulary import write_counts
 
 logger = logging.getLogger(__name__)
 
-
 MAX_RECORDS = 200_000
 MAX_CHARACTERS = 32_000_000
 
@@ -214,7 +213,7 @@ def _sentences(
         for each in corpora
     }
     for span in sample_spans(corpora, lines):
-        for record in (each for each in span.records() if not all(map(is_blank, each.texts.values()))):
+        for record in _non_blank_records(span):
             pipeline = pipelines[span.corpus]
             texts = pipeline.rewrite(record.texts, _random(pipeline, span, record))[0]
             lines_of_text = (line for side in sides for line in texts.get(side, "").split(NEWLINE))
@@ -224,15 +223,13 @@ def _sentences(
                 )
 
 
+def _non_blank_records(span: Span) -> Iterator[Record]:
+    return (each for each in span.records() if not all(map(is_blank, each.texts.values())))
+
+
 def _random(pipeline: TransformPipeline, span: Span, record: Record) -> Random | None:
     """The run's seed has no say, so that a vocabulary depends on the data alone."""
     return Random(derive_seed(span.corpus, record.number)) if pipeline.is_random else None
-
-
-def _tokens(pipeline: TransformPipeline, span: Span, record: Record, *, at_random: bool) -> Tokens:
-    if all(map(is_blank, record.texts.values())):
-        return {}
-    return pipeline.apply(record.texts, _random(pipeline, span, record) if at_random else None).tokens
 
 
 def build_vocabularies(
@@ -301,10 +298,10 @@ class _TokenCounter:
 
     def _counts(self, span: Span, *, at_random: bool) -> dict[Side, Counter[str]]:
         counts: dict[Side, Counter[str]] = {side: Counter() for side in self.sides}
-        for record in span.records():
-            for side, tokens in _tokens(
-                self.pipelines[span.corpus], span, record, at_random=at_random
-            ).items():
+        pipeline = self.pipelines[span.corpus]
+        for record in _non_blank_records(span):
+            random = _random(pipeline, span, record) if at_random else None
+            for side, tokens in pipeline.apply(record.texts, random).tokens.items():
                 counts[side if side in counts else "src"].update(tokens)
         return counts
 
@@ -349,6 +346,6 @@ def _kept_tokens(record: Record, codec: TextCodec, pipeline: TransformPipeline) 
         }
         return tokens, pipeline.rejection(tokens)
     tokens, rejection, _ = pipeline.apply(record.texts)
-    return tokens if codec.translates else {
-        "src": [each for side in tokens.values() for each in side]
-    }, rejection
+    if not codec.translates:
+        tokens = {"src": [each for side in tokens.values() for each in side]}
+    return tokens, rejection

@@ -186,9 +186,8 @@ def _vocabulary(
             counts, max(0, size - len(specials) - len(added)), min_frequency, [*specials, *added]
         )
         if served and all(each.is_lossless for each in served) and len(pieces) < size and not min_frequency:
-            tokens = list(
-                dict.fromkeys([*tokens, *pieces])
-            )  # Text that needs a piece would be lost without it.
+            # Text that needs a piece would be lost without it.
+            tokens = list(dict.fromkeys([*tokens, *pieces]))
         if not set(tokens) - {*specials, *added}:
             raise UserError(f"{path}: no token is left of this vocabulary; check {frequency_key}")
         if len(tokens) < len(counts):

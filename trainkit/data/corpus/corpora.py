@@ -202,13 +202,10 @@ class Corpora:
 def _check_lengths(sources: Sequence[FileIndex], others: Sequence[FileIndex], rule: str) -> None:
     for source, target in zip(sources, others or sources, strict=True):
         if source.lines != target.lines:
-            counts = f"{source.path} has {source.lines} {_unit(source)}, but {target.path} has {target.lines}"
-            counts += f" {_unit(target)}" if _unit(target) != _unit(source) else ""
+            unit, other_unit = UNITS[source.kind], UNITS[target.kind]
+            counts = f"{source.path} has {source.lines} {unit}s, but {target.path} has {target.lines}"
+            counts += f" {other_unit}s" if other_unit != unit else ""
             raise UserError(f"{counts}; {rule}")
-
-
-def _unit(index: FileIndex) -> str:
-    return f"{UNITS[index.kind]}s"
 
 
 def warn_of_unsplit_fasta(name: str, transforms: Sequence[str]) -> None:

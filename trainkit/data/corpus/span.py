@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from trainkit.config.sections.data import Side
 from trainkit.data.corpus.index import Extent, FileIndex, Kind
+from trainkit.readers.conversations import is_trained
 from trainkit.readers.examples import BAD, read_score
 from trainkit.records import Integers
 
 _CHECKED_FOLDER = "scores-1"
 
 UNITS: dict[Kind, str] = {"text": "line", "fasta": "record", "table": "row"}
+_SIDES: dict[str, Side] = {"src": "src", "text": "src", "prompt": "src", "tgt": "tgt", "response": "tgt"}
 
 
 class Conversation(NamedTuple):
@@ -57,17 +59,8 @@ class Conversation(NamedTuple):
 def texts_of(example: dict[str, Any]) -> dict[Side, str]:
     """What a model is given, and what it is to answer. Of a conversation, only emptiness can be read here."""
     if "messages" not in example:
-        sides: dict[str, Side] = {
-            "src": "src",
-            "text": "src",
-            "prompt": "src",
-            "tgt": "tgt",
-            "response": "tgt",
-        }
-        return {side: example[key] for key, side in sides.items() if key in example}
-    replies = [
-        each for each in example["messages"] if each["role"] == "assistant" and each.get("weight") != 0
-    ]
+        return {side: example[role] for role, side in _SIDES.items() if role in example}
+    replies = filter(is_trained, example["messages"])
     said = (json.dumps(each["tool_calls"]) if each.get("tool_calls") else each["content"] for each in replies)
     return {"src": " ".join(said)}
 

@@ -46,18 +46,6 @@ TRANSFORMS: dict[str, Callable[[Any, TransformContext], Transform[Any]]] = {
 }
 """The built-in transforms' factories by name. Tokenizers are in `TOKENIZERS`."""
 
-_WORDS = ""
-"""The name of the tokenizer in a list that has none."""
-
-
-def _make_transform(name: str, context: TransformContext, *, is_split: bool) -> Transform[Any]:
-    """Builds a transform by name. `is_split` says that it comes after the tokenizer."""
-    options = context.options_of(name)
-    if name in AFFIXES:
-        affixes = {side: getattr(options, f"{side}_{name}") for side in SIDES}
-        return (TokenAffix if is_split else TextAffix)(affixes, is_prefix=name == "prefix")
-    return TRANSFORMS[name](options, context) if name in TRANSFORMS else load_plugin(name)(options)
-
 
 class TransformResult(NamedTuple):
     """`rejection` names the first filter that would drop the example.
@@ -84,9 +72,21 @@ _NO_RANDOM = _NoRandom()
 
 
 class _Step:
-    def __init__(self, name: str, transform: Transform[Any]) -> None:
-        self.name, self.transform = name, transform
-        self.filters, self.alters, self.restores = map(transform.overrides, ("keeps", "apply", "restore"))
+    """A transform, built by name. `is_split` says that it comes after the tokenizer."""
+
+    def __init__(self, name: str, context: TransformContext, *, is_split: bool) -> None:
+        options = context.options_of(name)
+        self.name = name
+        self.transform: Transform[Any]
+        if name in AFFIXES:
+            affixes = {side: getattr(options, f"{side}_{name}") for side in SIDES}
+            self.transform = (TokenAffix if is_split else TextAffix)(affixes, is_prefix=name == "prefix")
+        elif name in TRANSFORMS:
+            self.transform = TRANSFORMS[name](options, context)
+        else:
+            self.transform = load_plugin(name)(options)
+        overrides = self.transform.overrides
+        self.filters, self.alters, self.restores = map(overrides, ("keeps", "apply", "restore"))
 
     def runs(self, random: Random | None) -> bool:
         return self.alters and (random is not None or not self.transform.is_random)
@@ -110,16 +110,13 @@ class TransformPipeline:
 
     def __init__(self, names: Sequence[str], context: TransformContext) -> None:
         self._names, self._context = list(names), context
-        tokenizer = next(iter(tokenizers_among(names)), _WORDS)
+        tokenizer = next(iter(tokenizers_among(names)), "")  # With none, text is split into words.
         listed = with_tokenizer(names, tokenizer)
         place = listed.index(tokenizer)
-        self._before = [
-            _Step(name, _make_transform(name, context, is_split=False)) for name in listed[:place]
-        ]
+        self._before = [_Step(name, context, is_split=False) for name in listed[:place]]
         self._tokenizer = TOKENIZERS.get(tokenizer, Tokenizer)(context)
-        self._after = [
-            _Step(name, _make_transform(name, context, is_split=True)) for name in listed[place + 1 :]
-        ]
+        self._after = [_Step(name, context, is_split=True) for name in listed[place + 1 :]]
+        self._steps = self._before + self._after
         self.marks_prompts = PROMPT_END in names
         self.alters_tokens = any(step.alters for step in self._after)
         self.is_random = self._tokenizer.samples or any(step.transform.is_random for step in self._steps)
@@ -128,10 +125,6 @@ class TransformPipeline:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TransformPipeline, (self._names, self._context)
-
-    @property
-    def _steps(self) -> list[_Step]:
-        return self._before + self._after
 
     def without(self, *names: str) -> "TransformPipeline":
         kept = [name for name in self._names if name not in names]
