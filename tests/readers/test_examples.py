@@ -240,7 +240,7 @@ def test_messages_are_normalised_and_the_callers_are_untouched():
         (["Q"], "message 1 is text"),
         ([USER, {"role": "narrator", "content": ""}], "message 2 has the unknown role 'narrator'"),
         ([{"content": "Q"}], "no `role`"),
-        ([{"role": "assistant"}], "content is null"),
+        ([{"role": "assistant"}], "has no `content`"),
         ([{**REPLY, "weight": 0.5}], "weight 0.5"),
         ([{**REPLY, "loss_weight": 0.5}], "cannot follow its `loss_weight`"),
         ([{**REPLY, "mask": True}], "cannot follow its `mask`"),
@@ -258,3 +258,11 @@ def test_messages_are_normalised_and_the_callers_are_untouched():
 def test_faulty_conversations(value, message):
     with pytest.raises(UserError, match=f"^here: .*{message}"):
         conversation(value, "here")
+
+
+def test_a_row_with_half_an_emoji_can_be_skipped(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in ("a", "b \ud83d", "c")))
+    first, bad, last = (example for _, example in read_examples(path, {}, skips=True))
+    assert (first, last) == ({"text": "a"}, {"text": "c"})
+    assert "rows.jsonl:2: \\ud83d is half of a character" in bad["bad_row"]

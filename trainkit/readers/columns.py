@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +76,10 @@ class Row:
 
     def names(self) -> list[str]:
         """The columns, with `a.b` for those inside an object."""
-        return list(_names(self.cells))
+        names = []
+        for name, value in self.cells.items():
+            names += [f"{name}.{inner}" for inner in value] if isinstance(value, dict) and value else [name]
+        return names
 
     def listing(self) -> str:
         names = self.names()
@@ -95,9 +98,8 @@ class Row:
         if len(matches) > 1:
             found = f"`{name}` could be {matches[0]!r} or {matches[1]!r}"
             raise UserError(f"{self.where}: {found}; name one of them exactly in `fields`")
-        return cells[matches[0]] if matches else self._find_nested(cells, name)
-
-    def _find_nested(self, cells: dict[str, Any], name: str) -> Any:
+        if matches:
+            return cells[matches[0]]
         outer_name, dot, inner_name = name.rpartition(".")
         outer = self._find(cells, outer_name) if dot else None
         return self._find(outer, inner_name) if isinstance(outer, dict) else _ABSENT
@@ -105,14 +107,6 @@ class Row:
 
 def normalize_column_name(name: Any) -> str:
     return unicodedata.normalize("NFC", str(name)).strip().casefold()
-
-
-def _names(cells: dict[str, Any]) -> Iterator[str]:
-    for name, value in cells.items():
-        if isinstance(value, dict) and value:
-            yield from (f"{name}.{inner}" for inner in value)
-        else:
-            yield name
 
 
 def check_fields(fields: ColumnRoles, where: str, *, needs_reply: bool) -> None:

@@ -89,18 +89,20 @@ def _message(turn: Any, where: str) -> Message:
     rest.pop("weight", None)
     if not trains and role == "assistant":
         rest["weight"] = 0
-    if content is None and calls:
-        content = ""
-    elif not (role == "tool" and _is_object(content)):
-        _check_part_flags(content, role, trains, where)
-        content = _content(content, where)
+    if content is None and not calls:
+        raise UserError(f"{where} has no `content` or `value`; put text there, or remove the row")
+    if not (role == "tool" and _is_object(content)):
+        content = _content("" if content is None else content, role, trains, where)
     # Sorted, because file formats differ in the order that they keep.
     return {"role": role, "content": content, **{key: rest[key] for key in sorted(rest, key=str)}}
 
 
 def _training_flags(turn: Message, role: str, where: str) -> dict[str, bool]:
     """For each key of a turn or a content part that says whether to train it, what the key says."""
-    flags = {} if turn.get("weight") is None else {"weight": _weight(turn["weight"], where) == 1}
+    weight = turn.get("weight")
+    if isinstance(weight, bool) or weight not in (None, 0, 1):
+        raise UserError(f"{where} has the weight {weight!r}; use 0 to leave a turn untrained, or 1")
+    flags = {} if weight is None else {"weight": weight == 1}
     for key in (*_TRAINS_IF, *_UNCLEAR_KEYS):
         value = turn.get(key)
         # A label that is not a boolean is an annotation, but 0 could be a class as well as "no".
@@ -116,14 +118,17 @@ def _training_flags(turn: Message, role: str, where: str) -> dict[str, bool]:
     return flags
 
 
-def _check_part_flags(content: Any, role: str, trains: bool, where: str) -> None:
-    """A reply is trained entirely or not at all, so its parts must agree with it."""
-    for number, part in enumerate(content if isinstance(content, list) else (), start=1):
+def _content(content: Any, role: str, trains: bool, where: str) -> str:
+    """A turn's text. A reply is trained entirely or not at all, so its parts must agree with it."""
+    if not isinstance(content, list):
+        return as_text(content, where, "its content")
+    for number, part in enumerate(content, start=1):
         flags = _training_flags(part, role, f"{where}, part {number}") if isinstance(part, dict) else {}
         for key, flag in flags.items():
             if role == "assistant" and flag != trains:
                 fault = f"its `{key}` differs from its turn's, and a part cannot be masked alone"
                 raise UserError(f"{where}, part {number}: {fault}; {_UNTRAINED_HINT}")
+    return "".join(_part_text(part, where) for part in content)
 
 
 def _is_object(content: Any) -> bool:
@@ -146,18 +151,6 @@ def _speaker(name: Any, where: str) -> str:
         return name.strip().lower()
     found = "has no `role` or `from`" if name is None else f"has the unknown role {name!r}"
     raise UserError(f"{where} {found}; use system, user, assistant or tool")
-
-
-def _weight(weight: Any, where: str) -> int:
-    if isinstance(weight, bool) or weight not in (0, 1):
-        raise UserError(f"{where} has the weight {weight!r}; use 0 to leave a turn untrained, or 1")
-    return int(weight)
-
-
-def _content(content: Any, where: str) -> str:
-    if isinstance(content, list):
-        return "".join(_part_text(part, where) for part in content)
-    return as_text(content, where, "its content")
 
 
 def _part_text(part: Any, where: str) -> str:

@@ -5,7 +5,7 @@ import io
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,6 @@ from trainkit.readers.json import MAX_ROW_CHARACTERS
 from trainkit.readers.lines import read_lines
 
 logger = logging.getLogger(__name__)
-
 
 MAX_TITLE_LINES = 30
 
@@ -45,30 +44,30 @@ def read_delimited(path: Path, sought: Collection[str], *, is_tsv: bool) -> Rows
     # The limit is process-wide, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     filled = ((number, line[:_OPENING_CHARACTERS]) for number, line in _lines(path) if line.strip(" \t,;"))
-    header = _find_header(list(islice(filled, MAX_TITLE_LINES + 1)), sought, str(path), is_tsv=is_tsv)
-    if header is None:
+    opening = list(islice(filled, MAX_TITLE_LINES + 1))
+    hint = _EXCEL_HINT.fullmatch(opening[0][1]) if opening else None
+    names = set(map(normalize_column_name, sought))
+    lines = [
+        line
+        for number, text in opening[bool(hint) :]
+        if (line := _split(number, text, [hint[1]] if hint else _delimiters(text, is_tsv), names)).filled
+    ]
+    if not lines:
         return
-    if header.title_line:
-        logger.info("%s:%d: taking this line for the header, and those above for a title", path, header.line)
-    if header.is_hinted or not is_tsv or header.delimiter != "\t":
-        yield from _csv(path, header)
-    elif _tsv_is_quoted(path, header.line):
-        yield from _quoted_tsv(path, header.line)
-    else:
-        yield from _named_rows(
-            path, _raw_records(path, header.line), "remove tabs and line breaks from inside cells"
+    header = _find_header(lines)
+    if not (header.known or hint or is_tsv):
+        _check_delimiter(header.text, f"{path}:{header.number}")
+    if header is not lines[0]:
+        logger.info(
+            "%s:%d: taking this line for the header, and those above for a title", path, header.number
         )
-
-
-@dataclass(frozen=True)
-class _Header:
-    """The header line. `is_hinted`: a `sep=` line named the delimiter. `title_line` is 0 with no title."""
-
-    line: int
-    text: str
-    delimiter: str
-    is_hinted: bool
-    title_line: int
+    if hint or not is_tsv or header.delimiter != "\t":
+        yield from _csv(path, header, is_hinted=bool(hint))
+    elif _tsv_is_quoted(path, header.number):
+        yield from _quoted_tsv(path, header.number)
+    else:
+        records = _raw_records(path, header.number)
+        yield from _named_rows(path, records, "remove tabs and line breaks from inside cells")
 
 
 @dataclass(frozen=True)
@@ -86,30 +85,13 @@ class _Line:
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def _find_header(
-    opening: Sequence[tuple[int, str]], sought: Collection[str], name: str, *, is_tsv: bool
-) -> _Header | None:
-    """`opening` has the file's first lines that are not blank, by number. None if there are no cells.
-
-    The header is the first line, unless that looks like a title and a later one names more `sought` columns.
-    """
-    hint = _EXCEL_HINT.fullmatch(opening[0][1]) if opening else None
-    names = {normalize_column_name(each) for each in sought}
-    lines = [
-        line
-        for number, text in opening[bool(hint) :]
-        if (line := _split(number, text, [hint[1]] if hint else _delimiters(text, is_tsv), names)).filled
-    ]
-    if not lines:
-        return None
+def _find_header(lines: list[_Line]) -> _Line:
+    """The first line, unless that looks like a title and a later one names more of the sought columns."""
     candidates = list(_candidates(lines))
-    chosen = max(candidates, key=lambda line: line.known)
-    if not chosen.known:
-        chosen = next((line for line in candidates if line.filled > 1 or not line.cells[0].strip()), chosen)
-        if not hint and not is_tsv:
-            _check_delimiter(chosen.text, f"{name}:{chosen.number}")
-    title_line = 0 if chosen is lines[0] else lines[0].number
-    return _Header(chosen.number, chosen.text, chosen.delimiter, bool(hint), title_line)
+    best = max(candidates, key=lambda line: line.known)
+    if best.known:
+        return best
+    return next((line for line in candidates if line.filled > 1 or not line.cells[0].strip()), best)
 
 
 def _candidates(lines: list[_Line]) -> Iterator[_Line]:
@@ -155,11 +137,12 @@ def _lines(path: Path, first: int = 1) -> Lines:
     return islice(enumerate(read_lines(path, keep_marks=True), start=1), first - 1, None)
 
 
-def _csv(path: Path, header: _Header) -> Rows:
+def _csv(path: Path, header: _Line, *, is_hinted: bool) -> Rows:
+    """`is_hinted` says that a `sep=` line named the delimiter."""
     text, delimiter = header.text, header.delimiter
     # A header typed as `a, b` shows that the space belongs to the delimiter.
-    is_spaced = not header.is_hinted and text.count(delimiter + " ") == text.count(delimiter) > 0
-    records = _quoted_records(path, _lines(path, header.line), delimiter, is_spaced=is_spaced)
+    is_spaced = not is_hinted and text.count(delimiter + " ") == text.count(delimiter) > 0
+    records = _quoted_records(path, _lines(path, header.number), delimiter, is_spaced=is_spaced)
     return _named_rows(path, records, "put quotes around a cell that holds the delimiter or a line break")
 
 
@@ -178,7 +161,7 @@ def _quoted_records(
     """With `shape`, the text of each record must match it."""
     start, taken = 0, io.StringIO(newline="")
 
-    def feed() -> Iterator[str]:
+    def inputs() -> Iterator[str]:
         nonlocal start
         for number, line in lines:
             start = start or number
@@ -188,7 +171,7 @@ def _quoted_records(
             yield line + "\n"
 
     try:
-        for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True):
+        for cells in csv.reader(inputs(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True):
             if shape and not shape.fullmatch(taken.getvalue()):
                 raise csv.Error("a quote stands inside an unquoted cell")
             yield start, cells
@@ -225,10 +208,8 @@ def _named_rows(path: Path, records: Records, hint: str) -> Rows:
             )
             yield number, UserError(f"{path}:{number}: {counts}; {hint}")
         elif any(cell.strip() for cell in cells[len(names) :]):
-            yield (
-                number,
-                UserError(f"{path}:{number}: this row has a cell past the last named column; {hint}"),
-            )
+            fault = "this row has a cell past the last named column"
+            yield number, UserError(f"{path}:{number}: {fault}; {hint}")
         elif len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
             yield number, UserError(f"{path}:{number}: this row repeats the header; remove it")
         else:
@@ -264,7 +245,8 @@ def _tsv_is_quoted(path: Path, first: int) -> bool:
                 raise row
     except UserError as error:
         if must_be_quoted:
-            raise UserError(f"{error}. {_if_raw(is_ragged)}") from error
+            hint = "give every line as many tabs as the header" if is_ragged else "save it as JSON Lines"
+            raise UserError(f"{error}. If this file's quotes are all part of its text, {hint}") from error
         return False
     if not must_be_quoted:
         doubt = "the quotes here may wrap the cell or be part of its text"
@@ -283,8 +265,3 @@ def _survey(records: Records, width: int) -> tuple[int, bool, bool]:
                 opening_line = opening_line or number
                 has_doubled_quotes |= '""' in cell[1:-1] and bool(QUOTED_CELL.fullmatch(cell))
     return opening_line, has_doubled_quotes, is_ragged
-
-
-def _if_raw(is_ragged: bool) -> str:
-    hint = "give every line as many tabs as the header" if is_ragged else "save it as JSON Lines"
-    return f"If this file's quotes are all part of its text, {hint}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.readers.lines import LineReader, inner_suffix
+from trainkit.readers.lines import LineReader, inner_suffix, invalid_utf8
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"lists and objects are nested over {MAX_DEPTH} levels deep here; flatten them, or remove the row"
@@ -87,15 +87,15 @@ def _check_depth(value: Any, where: str) -> None:
     raise UserError(f"{where}: {_TOO_DEEP}")
 
 
-def check_storable(value: Any, where: str) -> None:
+def check_storable(value: Any, where: str, kind: type[UserError] = UserError) -> None:
     """Refuses a value that cannot be written as JSON in UTF-8."""
     try:
         json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
         found = f"\\u{ord(error.object[error.start]):04x} is half of a character (a lone surrogate)"
-        raise UserError(f"{where}: {found}; remove it, or restore the other half") from error
+        raise kind(f"{where}: {found}; remove it, or restore the other half") from error
     except (TypeError, ValueError, RecursionError) as error:
-        raise UserError(f"{where}: {error}; use only text, numbers, lists and objects") from error
+        raise kind(f"{where}: {error}; use only text, numbers, lists and objects") from error
 
 
 def as_text(value: Any, where: str, what: str) -> str:
@@ -103,7 +103,8 @@ def as_text(value: Any, where: str, what: str) -> str:
         return value
     if isinstance(value, _Float):
         return value.text
-    if _is_number(value):
+    # NaN is how pandas writes a missing cell.
+    if type(value) in (int, Decimal) or (isinstance(value, float) and math.isfinite(value)):
         return str(value)
     raise UserError(
         f"{where}: {what} is {describe_value(value)}, not text; put text there, or remove the row"
@@ -116,11 +117,6 @@ def describe_value(value: Any) -> str:
         return json.dumps(value)
     kinds = {list: "a list", dict: "an object", str: "text", int: "a number"}
     return kinds.get(type(value), f"of type {type(value).__name__}")
-
-
-def _is_number(value: Any) -> bool:
-    # NaN is how pandas writes a missing cell.
-    return type(value) in (int, Decimal) or (isinstance(value, float) and math.isfinite(value))
 
 
 class _BadRow(UserError):
@@ -181,7 +177,7 @@ class _Cursor:
         if self._buffer.count("{", self._at, end) + self._buffer.count("[", self._at, end) > MAX_DEPTH:
             _check_depth(row, f"{self._path}:{line}")
         if _SURROGATE_ESCAPE.search(self._buffer, self._at, end):
-            check_storable(row, f"{self._path}:{line}")
+            check_storable(row, f"{self._path}:{line}", _BadRow)
         self._move_to(end)
         return line, row
 
@@ -198,7 +194,7 @@ class _Cursor:
             except RecursionError as error:
                 raise self.error(_TOO_DEEP) from error
             except ValueError as error:
-                raise self.error(f"{error}; mend this row or remove it", _BadRow) from error
+                raise self.error(f"{error}; fix this row or remove it", _BadRow) from error
             else:
                 self._check_size(end)
                 return row, end
@@ -207,7 +203,7 @@ class _Cursor:
         line = self.line + self._buffer.count("\n", self._at, error.pos)
         near = self._buffer[max(self._at, error.pos - 20) : error.pos + 10]
         fault = f"{error.msg.removesuffix(' at')} at line {line}, near {near!r}"
-        return self.error(f"this row is not valid JSON ({fault}); mend it or remove it", _BadRow)
+        return self.error(f"this row is not valid JSON ({fault}); fix it or remove it", _BadRow)
 
     def _check_size(self, end: int) -> None:
         if end - self._at > MAX_ROW_CHARACTERS:
@@ -242,6 +238,4 @@ def _decoded(path: Path) -> Iterator[str]:
             line += piece.count("\n")
             yield piece
     except UnicodeDecodeError as error:
-        line += error.object.count(b"\n", 0, error.start)
-        byte = f"0x{error.object[error.start]:02x}"
-        raise UserError(f"{path}:{line}: byte {byte} is not valid UTF-8; save the file as UTF-8") from error
+        raise invalid_utf8(error, str(path), line) from error

@@ -31,7 +31,7 @@ _Decompress = Callable[[IO[bytes], int], Iterator[bytes]]
 """Gives the content of a stream in pieces of at most that many bytes."""
 
 _SUFFIXES = (".gz", ".gzip", ".bgz", ".bz2", ".xz", ".zst", ".zstd")
-# Large corpora are published with `zstd --long=31`, which the library refuses by default.
+# Large corpora are compressed with `zstd --long=31`, which the library refuses by default.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 MAX_LINE_BYTES = 8 * 2**20
@@ -176,14 +176,17 @@ def decode_lines(joined: bytes, name: str, first_line: int = 1) -> list[str]:
     try:
         text = joined.decode()
     except UnicodeDecodeError as error:
-        line = first_line + joined.count(b"\n", 0, error.start)
-        byte = f"0x{joined[error.start]:02x}"
-        raise UserError(f"{name}:{line}: byte {byte} is not valid UTF-8; save the file as UTF-8") from error
+        raise invalid_utf8(error, name, first_line) from error
     lines = text.split("\n")
     if "\r" in text or "\ufeff" in text:
         # Files that were joined end to end keep their byte-order marks in the middle.
         return [line.removesuffix("\r").removeprefix("\ufeff") for line in lines]
     return lines
+
+
+def invalid_utf8(error: UnicodeDecodeError, name: str, first_line: int) -> UserError:
+    line, byte = first_line + error.object.count(b"\n", 0, error.start), error.object[error.start]
+    return UserError(f"{name}:{line}: byte 0x{byte:02x} is not valid UTF-8; save the file as UTF-8")
 
 
 def decode_each(lines: Iterable[bytes], name: str, *, keep_marks: bool = False) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The rows of a Parquet file, as the values that the same rows would have in JSON."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date, time
@@ -27,7 +28,9 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         with _decompressed(path) as stream:
             # Without a buffer size, an entire row group is read at once.
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            _check_names(file.schema_arrow.names, path)
+            for name, count in Counter(file.schema_arrow.names).items():
+                if count > 1:
+                    raise UserError(f"{path}: two columns are named {name!r}; give each column its own name")
             batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
             yield from enumerate((row for batch in batches for row in _rows(batch)), start=1)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -47,12 +50,6 @@ def _decompressed(path: Path) -> Iterator[IO[bytes]]:
         copy.write(first)
         copy.writelines(chunks)
         yield copy
-
-
-def _check_names(names: list[str], path: Path) -> None:
-    for name in names:
-        if names.count(name) > 1:
-            raise UserError(f"{path}: two columns are named {name!r}; give each column its own name")
 
 
 def _rows(batch: Any) -> Iterator[dict[str, Any]]:

@@ -44,7 +44,7 @@ def _entries(path: Path, width: int) -> Iterator[tuple[str, str]]:
         count += 1
         yield f"{path}:{number}", line
     if promised not in (None, count):
-        hint = "if the file is whole, mend or remove that line"
+        hint = "if the file is complete, fix or remove that line"
         raise UserError(f"{path}: its first line promises {promised} vectors, but it has {count}; {hint}")
 
 

@@ -64,8 +64,8 @@ def _halved(text: str, fits: Callable[[str], bool]) -> list[str]:
         return [text] if text else []
     middle = len(text) // 2
     ends = ([each.end() for each in re.finditer(pattern, text[:-1])] for pattern in (_CLAUSE_END, r"\s+"))
-    cut = min(next(filter(None, ends), [middle]), key=lambda place: abs(place - middle))
-    return [*_halved(text[:cut].strip(), fits), *_halved(text[cut:].strip(), fits)]
+    at = min(next(filter(None, ends), [middle]), key=lambda place: abs(place - middle))
+    return [*_halved(text[:at].strip(), fits), *_halved(text[at:].strip(), fits)]
 
 
 def join_sentences(pieces: Sequence[str]) -> str:
