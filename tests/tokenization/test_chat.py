@@ -408,7 +408,7 @@ def test_a_reasoning_key_is_written_for_each_reply_in_turn(chat_of, trained):
     ids=["depends on the reply", "repeats the reply", "prompts with another header"],
 )
 def test_an_uncertain_span_is_refused(chat_of, template):
-    with pytest.raises(UserError, match=r"cannot tell for certain .* message 3"):
+    with pytest.raises(UserError, match=r"cannot determine .* message 3"):
         chat_of(template).encode(TWO_EXCHANGES)
 
 

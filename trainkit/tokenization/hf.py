@@ -22,17 +22,19 @@ from typing import Any
 from trainkit.errors import UserError
 from trainkit.storage import write_text
 from trainkit.tokenization.chat.templates import check_variables_are_read, with_variables
-from trainkit.tokenization.hf_pipeline import PIPELINE_FILE, TokenizerPipeline, invalid_tokenizer
 from trainkit.tokenization.hf_settings import (
     GENERIC,
     M2M100,
     NLLB,
+    PIPELINE_FILE,
     ROLES,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
     TOKENIZER_CONFIG_FILE,
     AddedToken,
+    TokenizerPipeline,
     TokenizerSettings,
+    invalid_tokenizer,
     json_bytes,
     read_bytes,
     read_json,
@@ -143,7 +145,7 @@ class HFTokenizer:
     def within(self, ids: list[int], rows: int) -> list[int]:
         """Returns `ids`, after checking that an embedding of `rows` rows has them all."""
         if (last := max(ids, default=0)) >= rows:
-            fault = f"the tokenizer has the token {self.tokens[last]}, but the model has no row for it"
+            fault = f"the tokenizer has the token {self.tokens[last]}, but the model has no embedding for it"
             raise UserError(f"{fault}; list it in added_tokens")
         return ids
 
@@ -293,10 +295,8 @@ def _load_backend(source: Path) -> tuple[TokenizerPipeline | M2M100Backend, Toke
         **{name: json_bytes(read_json(folder / name)) for name in _LEGACY_FILES if (folder / name).exists()},
     }
     if description is None:
-        source, files = (
-            folder / "vocab.json",
-            files | {name: read_bytes(folder / name) for name in _BPE_FILES},
-        )
+        source = folder / "vocab.json"
+        files |= {name: read_bytes(folder / name) for name in _BPE_FILES}
     else:
         files[PIPELINE_FILE] = read_bytes(source).removeprefix(codecs.BOM_UTF8)
     converted = _cached_conversion(source, files)

@@ -76,10 +76,7 @@ def complete(tokens: Sequence[str], specials: Sequence[str], multiple: int) -> l
     """Puts the missing special tokens first, and pads the size to a multiple."""
     known = set(tokens)
     tokens = [*(token for token in specials if token not in known), *tokens]
-    return [
-        *tokens,
-        *map(filler, range(len(tokens), len(tokens) + -len(tokens) % multiple)),
-    ]
+    return [*tokens, *map(filler, range(len(tokens), len(tokens) + -len(tokens) % multiple))]
 
 
 def most_frequent(

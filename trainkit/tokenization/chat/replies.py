@@ -7,8 +7,8 @@ token. So each is taken from the conversation as far as that reply.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from trainkit.errors import UserError
 from trainkit.readers.conversations import REASONING_KEYS
@@ -42,7 +42,7 @@ class ReplyFinder:
     @cached_property
     def end_ids(self) -> list[int]:
         """The tokens that end a reply. Empty if the template has none."""
-        ids = [] if isinstance(self._markers, UserError) else self._markers.end_ids
+        ids = [] if isinstance(self._markers, UserError) else [each.end_id for each in self._markers if each]
         for reply in (plain_reply("r"), _calling_reply("f")):
             with suppress(UserError):
                 found = self.last([{"role": "user", "content": "q"}, reply], self._sample_tools)
@@ -60,7 +60,7 @@ class ReplyFinder:
             raise UserError(str(self._markers))
         if reply is None:
             raise UserError(
-                f"cannot tell for certain where the chat template puts message {len(messages)} (assistant); "
+                f"cannot determine where the chat template puts message {len(messages)} (assistant); "
                 "use a template that writes each reply once, after its generation prompt, and ends it "
                 "with {{ eos_token }}"
             )
@@ -68,9 +68,12 @@ class ReplyFinder:
 
     @cached_property
     def _markers(self) -> "TurnMarkers | UserError":
+        probe = partial(_TemplateProbe, self.template, self._tokenizer, self._sample_tools)
         try:
-            return _learn_turn_markers(self.template, self._tokenizer, self._sample_tools)
+            return probe([]).markers()
         except UserError as error:
+            with suppress(UserError):  # Some templates insist on a system turn.
+                return probe([{"role": "system", "content": "s"}]).markers()
             return error
 
     def _in_known_frame(self, conversation: "RenderedConversation", prompt: str | None) -> Reply | None:
@@ -79,7 +82,7 @@ class ReplyFinder:
         span = conversation.last_span(self._markers)
         if span is None:
             return None
-        head, written = conversation.text[: span.start], conversation.text[span.start : span.end]
+        head, written = conversation.text[: span.start], conversation.text[span]
         # With a reply after it, a template may render the last question otherwise than the model saw it.
         if prompt and not (prompt.startswith(head.rstrip()) or head.startswith(prompt)):
             header = head[len(head.rstrip()) - 1 :]
@@ -152,24 +155,9 @@ class Frame:
     end_token: str
 
 
-@dataclass(frozen=True)
-class TurnMarkers:
+class TurnMarkers(NamedTuple):
     plain: Frame
     calling: Frame | None
-
-    @property
-    def end_ids(self) -> list[int]:
-        return [frame.end_id for frame in (self.plain, self.calling) if frame]
-
-
-def _learn_turn_markers(template: ChatTemplate, tokenizer: HFTokenizer, tools: Tools) -> TurnMarkers:
-    try:
-        return _TemplateProbe(template, tokenizer, tools, []).markers()
-    except UserError as error:
-        # Some templates insist on a system turn.
-        with suppress(UserError):
-            return _TemplateProbe(template, tokenizer, tools, [{"role": "system", "content": "s"}]).markers()
-        raise error
 
 
 class _TemplateProbe:
@@ -271,12 +259,6 @@ def _added_tokens_in(tokenizer: HFTokenizer, text: str) -> list[tuple[int, int]]
     return found
 
 
-@dataclass(frozen=True)
-class Span:
-    start: int
-    end: int
-
-
 class RenderedConversation:
     """A conversation's text, in which the last reply can be located.
 
@@ -292,14 +274,14 @@ class RenderedConversation:
         while self.marker in self.text:
             self.marker += "z"
 
-    def last_span(self, markers: TurnMarkers) -> Span | None:
+    def last_span(self, markers: TurnMarkers) -> slice | None:
         """Where the last message is, with its end token; None if that is not certain."""
         # A call stands in for a call, since some templates count only the other turns when roles alternate.
         is_call = markers.calling is not None and self.messages[-1].get("tool_calls")
         span = self._span(_calling_reply, markers.calling) if is_call and markers.calling else None
         return span or self._span(plain_reply, markers.plain)
 
-    def _span(self, stand_in: Callable[[str], Message], frame: Frame) -> Span | None:
+    def _span(self, stand_in: Callable[[str], Message], frame: Frame) -> slice | None:
         try:
             probe = self.template.render([*self.messages[:-1], stand_in(self.marker)], self.tools)
             before, after = probe.split(self.marker)
@@ -312,7 +294,7 @@ class RenderedConversation:
             or not self.text.endswith(after[len(frame.closing) :])
         ):
             return None
-        return Span(start, end) if self.text[start:end].endswith(frame.end_token) else None
+        return slice(start, end) if self.text[start:end].endswith(frame.end_token) else None
 
     def _start(self, before: str, frame: Frame) -> int | None:
         for opening in frame.openings:
