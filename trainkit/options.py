@@ -61,16 +61,25 @@ class Diagnostic:
 
     key: str | KeyPath
     message: str
-    related: tuple[str, ...] = ()
+    related: tuple[str | KeyPath, ...] = ()
 
     @property
     def paths(self) -> list[KeyPath]:
-        return [tuple(key.split(".")) if isinstance(key, str) else key for key in (self.key, *self.related)]
+        return [_as_path(key) for key in (self.key, *self.related)]
+
+    def __str__(self) -> str:
+        return f"{dotted(self.paths[0])}: {self.message}"
 
 
-def under(section: str, diagnostics: Iterable[Diagnostic]) -> Iterator[Diagnostic]:
-    """Prefix a nested section's diagnostics with its name."""
-    return (Diagnostic(f"{section}.{each.key}", each.message) for each in diagnostics)
+def _as_path(key: str | KeyPath) -> KeyPath:
+    return tuple(key.split(".")) if isinstance(key, str) else key
+
+
+def under(section: str | KeyPath, diagnostics: Iterable[Diagnostic]) -> Iterator[Diagnostic]:
+    """Prefix a nested section's diagnostics with its path."""
+    for diagnostic in diagnostics:
+        key, *related = ((*_as_path(section), *path) for path in diagnostic.paths)
+        yield Diagnostic(key, diagnostic.message, tuple(related))
 
 
 class Section(BaseModel):
@@ -106,7 +115,7 @@ class Section(BaseModel):
     @model_validator(mode="after")
     def _check_conflicts(self, info: ValidationInfo) -> Self:
         if info.context != COLLECTING and (found := list(self.conflicts())):
-            raise ValueError("; ".join(f"{dotted(each.paths[0])}: {each.message}" for each in found))
+            raise ValueError("; ".join(map(str, found)))
         return self
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
+from operator import add
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -159,13 +160,7 @@ class Totals:
     rows: int = 0
 
     def __add__(self, other: "Totals") -> "Totals":
-        return Totals(
-            self.loss + other.loss,
-            self.nll + other.nll,
-            self.correct + other.correct,
-            self.tokens + other.tokens,
-            self.rows + other.rows,
-        )
+        return Totals(*map(add, astuple(self), astuple(other)))
 
     def over(self, comm: Comm) -> "Totals":
         """All-reduce the sums."""

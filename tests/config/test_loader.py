@@ -81,6 +81,7 @@ def test_scalars_take_the_type_of_their_key(project):
         ("training: {learning_rate: .nan}", "must be a"),
         ("training: {lr: 0.1}", "did you mean `learning_rate`"),
         ("training: 5", "must be a section"),
+        ("chat_date: 2025-13-01", "must be a date, such as 2025-01-31, not `2025-13-01`"),
         ("training: {gpu_ranks: [0, 1]}", "lists 2 ranks, but world_size is 1"),
         ("training: {gpu_ranks: [1]}", "must hold rank 0"),
         ("training: {world_size: 4, gpu_ranks: [1, 4]}", "distinct ranks from 0 to 3"),

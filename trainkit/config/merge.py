@@ -282,7 +282,7 @@ def _error_message(error: ErrorDetails) -> str:
         return "must be [first, end], two whole numbers from 0 up"
     if error["type"] == "missing":
         return "is required"
-    return str(error["ctx"]["error"]) if error["type"] == "value_error" else diagnose(MergeRecipe, error)
+    return diagnose(MergeRecipe, error)
 
 
 def _conflicts(recipe: MergeRecipe) -> Iterator[tuple[KeyPath, str]]:

@@ -34,7 +34,7 @@ class ParallelismCheck:
 
     def require(self, ranks: int) -> None:
         if found := list(self._diagnostics(ranks)):
-            raise UserError("\n".join(f"{each.key}: {each.message}" for each in found))
+            raise UserError("\n".join(map(str, found)))
 
     def _diagnostics(self, ranks: int | None) -> Iterator[Diagnostic]:
         dims = self.training.parallel_dims(ranks or 1)

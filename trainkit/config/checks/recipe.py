@@ -23,7 +23,9 @@ _TRANSFORM_KEYS = ("transforms", "data")
 
 def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     yield from transform_conflicts(recipe.transforms)
-    yield from _transform_option_conflicts(recipe)
+    yield from _second_tokenizer(recipe)
+    yield from _missing_model(recipe)
+    yield from _plugin_conflicts(recipe)
     if not recipe.training_corpora:
         yield Diagnostic(
             "data", "needs a training corpus, such as `corpus_1: {path_src: ..., path_tgt: ...}`"
@@ -60,14 +62,12 @@ def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield from under("training", recipe.training.unused("without a validation set", *names))
 
 
-def _transform_option_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
-    yield from _second_tokenizer(recipe)
-    yield from _missing_model(recipe)
+def _plugin_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    """A listed plugin without a section may still have required options."""
     configs = recipe.transforms_configs
     listed = dict.fromkeys(name for corpus in recipe.data.values() for name in recipe.transforms_of(corpus))
     for name in (each for each in listed if is_plugin(each) and each not in configs.plugins):
-        for diagnostic in configs.plugin_conflicts(name):
-            yield Diagnostic(("transforms_configs", *diagnostic.paths[0]), diagnostic.message)
+        yield from under("transforms_configs", configs.plugin_conflicts(name))
 
 
 def _second_tokenizer(recipe: RecipeKeys) -> Iterator[Diagnostic]:
@@ -97,20 +97,17 @@ def _missing_model(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 
 def _transform_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     for name, options in recipe.transforms_configs:
-        for diagnostic in _option_warnings(recipe, name, options) if options is not None else ():
-            yield Diagnostic(
-                ("transforms_configs", name, *filter(None, diagnostic.paths[0])), diagnostic.message
-            )
+        if options is not None:
+            yield from under(("transforms_configs", name), _option_warnings(recipe, name, options))
     for name, corpus in recipe.data.items():
-        for diagnostic in _corpus_warnings(recipe, corpus):
-            yield Diagnostic(("data", name, *diagnostic.paths[0]), diagnostic.message)
+        yield from under(("data", name), _corpus_warnings(recipe, corpus))
     yield from _list_warnings(recipe)
 
 
 def _option_warnings(recipe: RecipeKeys, name: str, options: object) -> Iterator[Diagnostic]:
     if not recipe.uses(name):
         if not isinstance(options, Section) or options != type(options)():
-            yield Diagnostic("", "has no effect: no corpus lists this transform")
+            yield Diagnostic((), "has no effect: no corpus lists this transform")
         return
     if not isinstance(options, Section):
         return
@@ -197,7 +194,7 @@ def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 
 
 def _hf_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
-    related, options = ("transforms", "data"), recipe.transforms_configs.huggingface_tokenize
+    related, options = _TRANSFORM_KEYS, recipe.transforms_configs.huggingface_tokenize
     if recipe.tokenizer != "huggingface_tokenize":
         message = "needs a Hugging Face tokenizer: train_from a published model, or huggingface_tokenize"
         yield from (

@@ -80,16 +80,14 @@ def _with_bases(document: Document, chain: tuple[Path, ...], usage: _Usage) -> l
     if document.root.file:
         chain = (*chain, document.root.file.resolve())
     documents = []
-    for name in names:
-        base = _find_base(str(name), document)
+    for name in map(str, names):
+        base = _find_base(name, document)
         if base is None:
-            hint = (
-                did_you_mean(str(name), shipped_fragments()) or f"those are {', '.join(shipped_fragments())}"
-            )
-            message = f"`{name}` is neither a file nor a shipped fragment; {hint}"
-            document.problems.append(document.problem(("extends",), message))
+            fragments = shipped_fragments()
+            hint = did_you_mean(name, fragments) or f"those are {', '.join(fragments)}"
+            document.report(("extends",), f"`{name}` is neither a file nor a shipped fragment; {hint}")
         elif base.resolve() in chain:
-            document.problems.append(document.problem(("extends",), f"`{name}` leads back to this file"))
+            document.report(("extends",), f"`{name}` leads back to this file")
         else:
             documents += _with_bases(read_file(base), chain, usage)
     return [*documents, document]

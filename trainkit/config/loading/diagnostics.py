@@ -1,12 +1,13 @@
 """Turns a validation error into a message with a hint, also for eole's keys that trainkit lacks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args, get_origin
 
-from pydantic_core import ErrorDetails
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails, PydanticKnownError
 
-from trainkit.options import KeyPath, Section, closest, did_you_mean, dotted
+from trainkit.options import Diagnostic, KeyPath, Section, closest, did_you_mean, dotted
 
 _NOT_OFFERED = "is an eole option that trainkit does not offer"
 
@@ -137,11 +138,48 @@ def diagnose(root: type[Section], error: ErrorDetails) -> str:
         return _unknown_key(root, path)
     if error["type"] == "literal_error":
         return _unknown_choice(path, value, re.findall(r"'([^']*)'", error["ctx"]["expected"]))
+    if error["type"] == "missing":
+        return "is missing"
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
     if error["type"] in ("string_too_short", "too_short"):
         return "must not be empty"
     expected = _EXPECTED.get(error["type"].split("_")[0])
     wanted = f"must be {expected}" if expected else error["msg"].replace("Input should", "must")
     return f"{wanted}, not {_format_value(value)}"
+
+
+def check_choice(name: str, choices: Iterable[str]) -> str:
+    """Validate `name` as a `Literal` would, for choices that are known only at run time."""
+    if name not in (known := list(dict.fromkeys(choices))):
+        raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, known))})
+    return name
+
+
+def typed_options(options: type[Section], values: Any) -> Any:
+    """A plugin's or an objective's options as JSON values, with their defaults, for a run to record.
+
+    Invalid ones stay as written, for `option_errors` to report.
+    """
+    try:
+        return options.model_validate(values).model_dump(mode="json")
+    except ValidationError:
+        return values
+
+
+def option_errors(owner: str, options: type[Section], values: Any) -> Iterator[Diagnostic]:
+    """What is wrong with the options of the plugin or objective `owner`."""
+    try:
+        options.model_validate(values)
+    except ValidationError as invalid:
+        for error in invalid.errors():
+            if error["type"] == "extra_forbidden":
+                known = f"{owner} has {', '.join(options.model_fields) or 'no options'}"
+                guess = did_you_mean(str(error["loc"][-1]), options.model_fields)
+                message = f"unknown key; {known}" + (f"; {guess}" if guess else "")
+            else:
+                message = diagnose(options, error)
+            yield Diagnostic(error["loc"], message)
 
 
 def section_at(root: type[Section], path: KeyPath) -> type[Section]:

@@ -218,6 +218,9 @@ class Document:
     def problem(self, path: KeyPath, message: str) -> Problem:
         return Problem(self.origin_of(path), path, message)
 
+    def report(self, path: KeyPath, message: str) -> None:
+        self.problems.append(self.problem(path, message))
+
     def get(self, path: KeyPath) -> Any:
         value: Any = self.values
         for key in path:
@@ -285,8 +288,9 @@ def read_override(override: str) -> Document:
     key, equals, text = override.partition("=")
     path = tuple(key.strip().split("."))
     if not equals or not all(path) or len(path) > MAX_DEPTH:
-        message = f"`{override}` is not an override; write key=value, as in training.train_steps=50"
-        document.problems.append(document.problem((), message))
+        document.report(
+            (), f"`{override}` is not an override; write key=value, as in training.train_steps=50"
+        )
         return document
     reader = _Reader(document)
     # Only collections, quoted text and null are parsed, so that a glob or a `#` in a path needs no quotes.
@@ -308,14 +312,14 @@ class _Reader:
     """Converts YAML nodes to values, and records their origins and problems in the document."""
 
     def __init__(self, document: Document) -> None:
-        self._document = document
+        self.document = document
         self._values_read = self._characters_read = 0
 
     def read(self, content: bytes | str, path: KeyPath, known_keys: Collection[str] | None = None) -> Any:
         try:
             node = _parse(_decode(content) if isinstance(content, bytes) else content)
         except _ParseError as error:
-            raise UserError(f"{Origin(self._document.root.file, error.line)}: {error}") from error
+            raise UserError(f"{Origin(self.document.root.file, error.line)}: {error}") from error
         if known_keys is not None and isinstance(node, yaml.MappingNode):
             node.value = [
                 (key, value)
@@ -340,21 +344,20 @@ class _Reader:
         head, brace, tail = self._count_characters(text, path).rpartition("}")
         filled = _VARIABLE.sub(fill, head + brace) + tail
         for name in dict.fromkeys(unset):
-            self._report(path, f"the variable {name} is not set; set it, or write ${{{name}:-default}}")
+            self.document.report(
+                path, f"the variable {name} is not set; set it, or write ${{{name}:-default}}"
+            )
         return None if unset else filled
 
     def _count_characters(self, text: str, path: KeyPath) -> str:
         self._characters_read += len(text)
         if self._characters_read > MAX_CHARACTERS:
             growth = f"the recipe grows past {MAX_CHARACTERS:,} characters"
-            raise UserError(f"{self._document.origin_of(path)}: {growth}; check its aliases and variables")
+            raise UserError(f"{self.document.origin_of(path)}: {growth}; check its aliases and variables")
         return text
 
     def _origin(self, node: yaml.Node) -> Origin:
-        return Origin(self._document.root.file, node.start_mark.line + 1)
-
-    def _report(self, path: KeyPath, message: str) -> None:
-        self._document.problems.append(self._document.problem(path, message))
+        return Origin(self.document.root.file, node.start_mark.line + 1)
 
     def _value(self, node: yaml.Node, path: KeyPath, merges: int = 0) -> Any:
         self._values_read += 1
@@ -365,7 +368,7 @@ class _Reader:
             return self._mapping(node, path, merges)
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
-                self._document.origins[(*path, index)] = self._origin(item)
+                self.document.origins[(*path, index)] = self._origin(item)
             return [self._value(item, (*path, index), merges) for index, item in enumerate(node.value)]
         return None if node.tag == _NULL_TAG else self.substitute(node.value, path)
 
@@ -382,14 +385,16 @@ class _Reader:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise UserError(f"{origin}: a key must be plain text")
             key = self._count_characters(key_node.value, path)
-            self._document.origins[(*path, key)] = origin
+            self.document.origins[(*path, key)] = origin
             if key in first_lines:
-                self._report((*path, key), f"is already set on line {first_lines[key]}; keep one of the two")
+                self.document.report(
+                    (*path, key), f"is already set on line {first_lines[key]}; keep one of the two"
+                )
             first_lines.setdefault(key, origin.line)
             values[key] = self._value(value_node, (*path, key), merges)
             # YAML reads `{dropout:0.1}` as one key with no value, which would merely unset that key.
             if node.flow_style and values[key] is None and ":" in key:
-                self._report(
+                self.document.report(
                     (*path, key), f"needs a space after the colon, as in `{key.replace(':', ': ', 1)}`"
                 )
         return values

@@ -23,7 +23,7 @@ from trainkit.config.loading.paths import (
 )
 from trainkit.config.recipe import Recipe
 from trainkit.errors import UserError
-from trainkit.options import COLLECTING, Diagnostic, KeyPath, Section, closest, dotted, sections_of
+from trainkit.options import COLLECTING, Diagnostic, KeyPath, Section, closest, sections_of, under
 
 logger = logging.getLogger(__name__)
 
@@ -60,30 +60,25 @@ def typed_recipe(document: Document) -> Recipe:
 
 def check_recipe(recipe: Recipe) -> None:
     """Run on a recipe that was built in Python the checks that pydantic does not make."""
-    diagnostics = [*_diagnostics(recipe, _corpus_files), *_diagnostics(recipe, overwritten_inputs)]
-    if diagnostics:
-        raise UserError("\n".join(f"{dotted(paths[0])}: {text}" for paths, text in diagnostics))
-    for paths, text in _diagnostics(recipe, lambda section: section.warnings()):
-        logger.warning("%s: %s", dotted(paths[0]), text)
+    if found := [*_corpus_files(recipe), *overwritten_inputs(recipe)]:
+        raise UserError("\n".join(map(str, found)))
+    for warning in _warnings(recipe):
+        logger.warning("%s", warning)
 
 
-def validate(
-    document: Document, root: type[Root], *checks: Callable[[Section], Iterator[Diagnostic]]
-) -> Root:
+def validate(document: Document, root: type[Root], *checks: Callable[[Root], Iterator[Diagnostic]]) -> Root:
     """Validate the document. Bad keys are skipped, so that the checks across the others still run."""
     problems, warnings = list(document.problems), list[Problem]()
     if len(problems) > MAX_PROBLEMS:
         raise _too_many(document, problems[0])
     section, skipped = _without_bad_keys(document, root, problems, warnings)
-    for check in (lambda each: each.conflicts(), *checks):
-        for paths, message in _diagnostics(section, check):
-            if not any(_overlap(path, other) for path in paths for other in skipped):
-                problems.append(document.problem(paths[0], message))
+    for check in (_conflicts, *checks):
+        for diagnostic in check(section):
+            if not any(_overlap(path, other) for path in diagnostic.paths for other in skipped):
+                problems.append(document.problem(diagnostic.paths[0], diagnostic.message))
     if problems:
         raise RecipeError(problems)
-    warnings += [
-        document.problem(paths[0], text) for paths, text in _diagnostics(section, lambda s: s.warnings())
-    ]
+    warnings += [document.problem(each.paths[0], each.message) for each in _warnings(section)]
     for warning in warnings:
         # A fragment serves many recipes, so its unused keys are not the user's mistake.
         if not (is_fragment(warning.origin.file) and warning.message.startswith("has no effect")):
@@ -129,18 +124,16 @@ def _too_many(document: Document, first: Problem) -> UserError:
     return UserError(f"{name}: has over {MAX_PROBLEMS:,} problems; is it a recipe? The first is\n  {first}")
 
 
-def _diagnostics(
-    root: Section, check: Callable[[Section], Iterator[Diagnostic]]
-) -> Iterator[tuple[list[KeyPath], str]]:
-    for prefix, section in sections_of(root):
-        for diagnostic in check(section):
-            yield [(*prefix, *path) for path in diagnostic.paths], diagnostic.message
+def _conflicts(root: Section) -> Iterator[Diagnostic]:
+    return (each for path, section in sections_of(root) for each in under(path, section.conflicts()))
 
 
-def _corpus_files(section: Section) -> Iterator[Diagnostic]:
-    if not isinstance(section, Recipe):
-        return
-    for name, corpus in section.data.items():
+def _warnings(root: Section) -> Iterator[Diagnostic]:
+    return (each for path, section in sections_of(root) for each in under(path, section.warnings()))
+
+
+def _corpus_files(recipe: Recipe) -> Iterator[Diagnostic]:
+    for name, corpus in recipe.data.items():
         counts: dict[str, int] = {}
         for key, patterns in corpus.paths.items():
             try:

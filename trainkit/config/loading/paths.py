@@ -14,7 +14,7 @@ from trainkit.config.sections.data import PATH_KEYS
 from trainkit.config.sections.tokenizers import MODEL_KEYS
 from trainkit.config.sections.transforms import SUBWORD_TOKENIZERS
 from trainkit.errors import UserError
-from trainkit.options import Diagnostic, KeyPath, Section, did_you_mean
+from trainkit.options import Diagnostic, KeyPath, did_you_mean
 
 _READ_OR_BUILT: list[KeyPath] = [
     ("src_vocab",),
@@ -152,12 +152,10 @@ def _anchored(value: object, folders: list[Path]) -> object:
     return next((each for each in chain(patterns, unescaped) if _matches(each)), literal[0])
 
 
-def overwritten_inputs(section: Section, recipe_files: Iterable[Path] = ()) -> Iterator[Diagnostic]:
-    if not isinstance(section, Recipe):
-        return
+def overwritten_inputs(recipe: Recipe, recipe_files: Iterable[Path] = ()) -> Iterator[Diagnostic]:
     # Most outputs are new files, and a corpus may have thousands.
-    outputs = [(key, path) for key, path in _outputs(section) if os.path.isfile(path)]  # noqa: PTH113
-    inputs = [*_inputs(section), *(("the recipe", each) for each in recipe_files)] if outputs else []
+    outputs = [(key, path) for key, path in _outputs(recipe) if os.path.isfile(path)]  # noqa: PTH113
+    inputs = [*_inputs(recipe), *(("the recipe", each) for each in recipe_files)] if outputs else []
     for key, output in outputs:
         others = (what for what, path in inputs if _is_same_file(output, path))
         if what := next((each for each in others if not (key.endswith("_vocab") and each == _VOCAB)), None):

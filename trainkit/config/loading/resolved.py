@@ -1,7 +1,6 @@
 """Writes out a resolved recipe or the recipe's JSON Schema, and compares two recipes."""
 
 from collections.abc import Iterator
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ def recipe_schema() -> dict[str, Any]:
 
 def resolved_values(recipe: Recipe) -> dict[str, Any]:
     """Every value that defines the run's updates, defaults included. Loading it gives the same run."""
-    values = _with_defaults(recipe)
+    values = recipe.model_dump(exclude_none=True)
     training = values["training"]
     # For these, being left out means something other than the default.
     optional = (*HardwareConfig.model_fields, "bucket_size", "zero_out_prompt_loss", "log_attention_entropy")
@@ -51,22 +50,6 @@ def resolved_values(recipe: Recipe) -> dict[str, Any]:
         values["model"][part] = getattr(recipe.model, part).model_dump(exclude_unset=True)
     values["inference"] = recipe.inference.model_dump(exclude_unset=True)
     return values
-
-
-def _with_defaults(section: Section) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name in type(section).model_fields:
-        value = getattr(section, name)
-        if isinstance(value, Section):
-            values[name] = _with_defaults(value)
-        elif isinstance(value, dict):
-            values[name] = {
-                key: _with_defaults(item) if isinstance(item, Section) else item
-                for key, item in value.items()
-            }
-        elif value is not None:
-            values[name] = value
-    return values | deepcopy(section.model_extra or {})
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,15 +1,13 @@
 """The `inference:` section: how a model decodes."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from trainkit.config.sections.distributed import DeviceName
 from trainkit.config.sections.runtime import DtypeName
 from trainkit.options import Count, Diagnostic, Integer, OneOrMore, Positive, Section, Text, option
 
 _SAMPLING_KEYS = ("top_k", "top_p", "min_p", "temperature")
-# Also accepts a recipe's other spellings, such as `torch.float16`.
-_ComputeType = Annotated[Literal["auto", "fp32", "fp16", "int8", "bf16"], get_args(DtypeName)[1]]
 
 
 class InferenceConfig(Section):
@@ -123,7 +121,7 @@ class PredictConfig(InferenceConfig):
     fields: dict[Text, Text] | None = option(None, "The column of a tabular input for each role.")
     output: Text | None = option(None, "The output file. Unset: standard output.")
     device: DeviceName = option("auto", "The kind of device.")
-    compute_dtype: _ComputeType = option(
+    compute_dtype: DtypeName = option(
         "auto",
         "The compute dtype. `auto` is fp32 on the CPU, else the model's. `int8` quantizes weights.",
     )

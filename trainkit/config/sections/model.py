@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from trainkit.options import Count, Diagnostic, Positive, Section, option
+from trainkit.options import Count, Diagnostic, Positive, Section, option, under
 from trainkit.specs.model import ModelSpec, PositionEncoding, StackConfig
 
 
@@ -143,6 +143,7 @@ class ModelConfig(StackConfig, PositionsConfig):
             if self.embeddings.src_word_vec_size:
                 yield Diagnostic("embeddings.src_word_vec_size", "has no effect in a language model")
         if self._inherited("embeddings", "position_encoding_type") != "Rotary":
-            for part, section in (("", self), ("encoder.", self.encoder), ("decoder.", self.decoder)):
-                for diagnostic in section.unused("without position_encoding_type: Rotary", "rope_config"):
-                    yield Diagnostic(f"{part}rope_config", diagnostic.message)
+            for path, section in (((), self), ("encoder", self.encoder), ("decoder", self.decoder)):
+                yield from under(
+                    path, section.unused("without position_encoding_type: Rotary", "rope_config")
+                )

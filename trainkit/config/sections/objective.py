@@ -1,15 +1,13 @@
 """The `objective:` section, whose keys are those of the objective that `type` names."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, ConfigDict, ValidationError, model_validator
-from pydantic_core import PydanticKnownError
+from pydantic import AfterValidator, ConfigDict, model_validator
 
-from trainkit.config.loading.diagnostics import diagnose
+from trainkit.config.loading.diagnostics import check_choice, option_errors, typed_options
 from trainkit.options import Diagnostic, Section, option
 
 _PACKAGE = "trainkit.objectives"
@@ -33,30 +31,22 @@ def objective_class(name: str) -> Any:
     return found[0]
 
 
-def _known(name: str) -> str:
-    if name not in objective_names():
-        raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, objective_names()))})
-    return name
-
-
 class ObjectiveConfig(Section):
     """What training minimises. An objective's own options stand beside `type`."""
 
     model_config = ConfigDict(extra="allow")
 
-    type: Annotated[str, AfterValidator(_known)] = option(
+    type: Annotated[str, AfterValidator(lambda name: check_choice(name, objective_names()))] = option(
         DEFAULT_OBJECTIVE, "The objective. `sft` is supervised training, by cross-entropy."
     )
 
     @model_validator(mode="before")
     @classmethod
     def _type_options(cls, values: Any) -> Any:
-        """Fills in the defaults, so that a run records them. Bad options stay, for `conflicts` to report."""
         name = values.get("type") if isinstance(values, dict) else None
         if name != DEFAULT_OBJECTIVE and name in objective_names():
             given = {key: value for key, value in values.items() if key != "type"}
-            with suppress(ValidationError):
-                return {"type": name} | objective_class(name).Options(**given).model_dump(mode="json")
+            return {"type": name} | typed_options(objective_class(name).Options, given)
         return values
 
     @property
@@ -64,10 +54,5 @@ class ObjectiveConfig(Section):
         return objective_class(self.type).Options.model_validate(self.model_extra or {})
 
     def conflicts(self) -> Iterator[Diagnostic]:
-        if self.type == DEFAULT_OBJECTIVE and not self.model_extra:
-            return
-        try:
-            _ = self.options
-        except ValidationError as invalid:
-            for error in invalid.errors():
-                yield Diagnostic(error["loc"], diagnose(objective_class(self.type).Options, error))
+        if self.type != DEFAULT_OBJECTIVE or self.model_extra:
+            yield from option_errors(self.type, objective_class(self.type).Options, self.model_extra or {})

@@ -103,7 +103,7 @@ class OptimizerKind:
     keys: the recipe keys that it reads and some other optimizer does not.
     usual_rate: a typical learning rate, or None if the default of 1 is typical.
     for_embeddings, for_block_matrices: factories that take over those parameters.
-    needs_whole_tensors: why its update of a shard would differ from that of the full tensor, if it would.
+    needs_full_tensors: why its update of a shard would differ from that of the full tensor, if it would.
     """
 
     factory: str

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
+from pydantic_core import PydanticCustomError
 
 from trainkit.config.checks.parallelism import ParallelismCheck
 from trainkit.config.sections.data import CorpusConfig, Side, is_validation
@@ -30,7 +31,10 @@ def _upper(value: Any) -> Any:
 
 
 def _iso_date(value: Any) -> str:
-    return date.fromisoformat(str(value)).isoformat()
+    try:
+        return date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise PydanticCustomError("date", "must be a date, such as 2025-01-31") from None
 
 
 MetricName = Annotated[Literal["BLEU", "CHRF", "TER"], BeforeValidator(_upper)]

@@ -1,6 +1,7 @@
 """The hardware, precision and profiling keys of `training:`."""
 
 from collections.abc import Iterator
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
@@ -42,10 +43,11 @@ class ProfileConfig(Section):
 
 
 def _short_name(value: Any) -> Any:
+    """Accept other spellings, such as `torch.float16`."""
     return _SHORT_NAMES.get(str(value).removeprefix("torch."), value)
 
 
-DtypeName = Annotated[Literal["fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)]
+DtypeName = Annotated[Literal["auto", "fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)]
 
 
 def _size(text: str) -> str:
@@ -162,10 +164,8 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
         if self.elastic:
             yield from self.unused("with elastic; its endpoint decides", "master_ip", "master_port")
         elif self.world_size == 1 and not rank_env():
-            yield from self.unused(
-                "with one process", "parallel_mode", "gpu_backend", "master_ip", "master_port"
-            )
-            yield from self.unused("with one process", "timeout", *ShardingConfig.model_fields)
+            keys = ("parallel_mode", "gpu_backend", "master_ip", "master_port", "timeout")
+            yield from self.unused("with one process", *keys, *ShardingConfig.model_fields)
         if self.world_size > 1 and self.parallel_dims(self.world_size).holders == 1:
             yield from self.unused("where no two ranks hold the same weights", *ShardingConfig.model_fields)
         if self.sequence_parallel_size > 1 and self.zero_stage > 1:
@@ -176,11 +176,8 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
 class RuntimeConfig(HardwareConfig):
     """The device and the precision."""
 
-    compute_dtype: Annotated[
-        Literal["auto", "fp32", "fp16", "int8", "bf16"], BeforeValidator(_short_name)
-    ] = option(
-        "fp32",
-        "The dtype of matrix multiplications. `auto` is bf16 on a GPU that has it, else fp32.",
+    compute_dtype: DtypeName = option(
+        "fp32", "The dtype of matrix multiplications. `auto` is bf16 on a GPU that has it, else fp32."
     )
     use_amp: bool = option(True, "Mixed precision: with a 16-bit `compute_dtype`, keep fp32 weights.")
     allow_tf32: bool = option(False, "Use TF32 for fp32 matmuls, on a GPU that supports it.")
@@ -211,6 +208,4 @@ class RuntimeConfig(HardwareConfig):
 
 def _torch_dtype(name: str) -> "torch.dtype":
     # Imported by name, and only here: reading a recipe must never wait for torch.
-    from importlib import import_module
-
     return getattr(import_module("torch"), _TORCH_NAMES[name])

@@ -2,18 +2,17 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from pydantic import AfterValidator, ConfigDict, ValidationError, WithJsonSchema, model_validator
-from pydantic_core import InitErrorDetails, PydanticKnownError
+from pydantic_core import InitErrorDetails
 
-from trainkit.config.loading.diagnostics import diagnose
+from trainkit.config.loading.diagnostics import check_choice, option_errors, typed_options
 from trainkit.config.sections import tokenizers, transform_options
 from trainkit.config.sections.transform_options import TransformOptions
 from trainkit.errors import UserError
-from trainkit.options import Diagnostic, Section, option
+from trainkit.options import Diagnostic, Section, option, under
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -69,10 +68,8 @@ def is_plugin(name: object) -> bool:
 
 
 def _known(name: str) -> str:
-    if name in BUILT_IN or is_plugin(name):
-        return name
-    choices = ", ".join(map(repr, dict.fromkeys([*BUILT_IN, *plugin_names()])))
-    raise PydanticKnownError("literal_error", {"expected": choices})
+    # Listing the plugins scans every installed package, so it waits for a name that is not built in.
+    return name if name in BUILT_IN else check_choice(name, [*BUILT_IN, *plugin_names()])
 
 
 def takes_text(name: str) -> bool:
@@ -153,7 +150,6 @@ class TransformsConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _type_plugin_options(cls, values: Any) -> Any:
-        """Store plugin options as plain values. Bad ones stay as written, for `conflicts` to report."""
         if not isinstance(values, dict):
             return values
         values = {name: given for name, given in values.items() if name in BUILT_IN or given is not None}
@@ -163,8 +159,7 @@ class TransformsConfig(Section):
             ]
             raise ValidationError.from_exception_data(cls.__name__, errors)
         for name in filter(is_plugin, values):
-            with suppress(ValidationError):
-                values[name] = load_plugin(name).Options.model_validate(values[name]).model_dump(mode="json")
+            values[name] = typed_options(load_plugin(name).Options, values[name])
         return values
 
     @property
@@ -192,15 +187,7 @@ class TransformsConfig(Section):
         ]
 
     def plugin_conflicts(self, name: str) -> Iterator[Diagnostic]:
-        try:
-            self.of(name)
-        except ValidationError as invalid:
-            known = ", ".join(load_plugin(name).Options.model_fields) or "no options"
-            messages = {"extra_forbidden": f"unknown key; {name} has {known}", "missing": "is missing"}
-            for error in invalid.errors():
-                is_custom = error["type"] == "value_error"
-                message = str(error["ctx"]["error"]) if is_custom else messages.get(error["type"])
-                yield Diagnostic((name, *error["loc"]), message or diagnose(Section, error))
+        return under((name,), option_errors(name, load_plugin(name).Options, self.plugins.get(name, {})))
 
     def conflicts(self) -> Iterator[Diagnostic]:
         for name in self.plugins:
