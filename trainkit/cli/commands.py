@@ -11,7 +11,6 @@ from typer.core import TyperCommand, TyperGroup
 
 import trainkit
 from trainkit.cli import rendering
-from trainkit.cli.eole import as_overrides
 from trainkit.cli.flags import (
     MODEL_HELP,
     AsJson,
@@ -20,19 +19,23 @@ from trainkit.cli.flags import (
     Device,
     Fields,
     Force,
+    Model,
+    as_overrides,
     columns,
     given,
+    merge_parameters,
+    option,
     with_decoding_flags,
 )
-from trainkit.cli.merge import merge
-from trainkit.cli.quantize import quantize
 from trainkit.errors import UserError
+from trainkit.merging.methods import METHODS as MERGE_METHODS
+from trainkit.quantization.settings import METHODS as QUANTIZE_METHODS
 
 logger = logging.getLogger(__name__)
 
 _KEYS_AS_FLAGS = {"ignore_unknown_options": True}
 
-RecipeFile = Annotated[Path, typer.Option("--config", "-c", metavar="RECIPE", help="The recipe's YAML file.")]
+RecipeFile = Annotated[Path, option("RECIPE", "The recipe's YAML file.", "--config", "-c")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="KEY=VALUE", help="Overrides, as in training.train_steps=50."),
@@ -74,6 +77,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _api_options(ctx: typer.Context, *handled: str) -> dict[str, Any]:
+    """The given flags, as keyword arguments of the API function. The command passes `handled` itself."""
+    options = ctx.params | {"fields": columns(ctx.params.get("fields"))}
+    return {name: value for name, value in given(options).items() if name not in ("as_json", *handled)}
 
 
 def _show_version(is_asked: bool) -> None:
@@ -119,9 +128,9 @@ def train(
 
 @app.command()
 def rendezvous(
-    port: Annotated[int, typer.Option(metavar="N", help="0 finds a free one.")] = 29400,
+    port: Annotated[int, option("N", "0 finds a free one.")] = 29400,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="The address at which the nodes reach this machine.")
+        str, option("ADDRESS", "The address at which the nodes reach this machine.")
     ] = "127.0.0.1",
 ) -> None:
     """Serve the rendezvous of an elastic job, so that it survives the loss of any node."""
@@ -139,7 +148,7 @@ def check(config: RecipeFile, overrides: Overrides = None, as_json: AsJson = Fal
 def preview(
     config: RecipeFile,
     overrides: Overrides = None,
-    count: Annotated[int, typer.Option("-n", "--count", metavar="N", help="How many examples.")] = 5,
+    count: Annotated[int, option("N", "How many examples.", "-n", "--count")] = 5,
     as_json: AsJson = False,
 ) -> None:
     """Show examples as the model sees them, and how many are dropped."""
@@ -152,7 +161,7 @@ def preview(
 def build_vocab(
     config: RecipeFile,
     overrides: Overrides = None,
-    n_sample: Annotated[int | None, typer.Option(metavar="N", help="Lines of each corpus to read.")] = None,
+    n_sample: Annotated[int | None, option("N", "Lines of each corpus to read.")] = None,
     force: Force = False,
     num_threads: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
@@ -167,15 +176,9 @@ def build_vocab(
 @with_decoding_flags
 def predict(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
-    src: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The input. Default: standard input.")
-    ] = None,
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option("--config", "-c", metavar="FILE", help="Read these options from YAML.")
-    ] = None,
+    src: Annotated[str | None, option("FILE", "The input. Default: standard input.")] = None,
+    output: Annotated[str | None, option("FILE", "Default: standard output.", "--output", "-o")] = None,
+    config: Annotated[Path | None, option("FILE", "Read these options from YAML.", "--config", "-c")] = None,
     fields: Fields = None,
     base: Base = None,
     device: Device = None,
@@ -209,22 +212,15 @@ def predict(
 @app.command()
 @with_decoding_flags
 def evaluate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
-    src: Annotated[
-        str, typer.Option(metavar="FILE", help="The sources, a language model's text, or a table.")
-    ],
-    tgt: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The translation or reply for each line.")
-    ] = None,
-    metrics: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Some of bleu,chrf,ter (the default), or none.")
-    ] = None,
+    model: Model,
+    src: Annotated[str, option("FILE", "The sources, a language model's text, or a table.")],
+    tgt: Annotated[str | None, option("FILE", "The translation or reply for each line.")] = None,
+    metrics: Annotated[str | None, option("LIST", "Some of bleu,chrf,ter (the default), or none.")] = None,
     window: Annotated[
-        int | None, typer.Option(metavar="N", help="Score running text in windows of N tokens, not by line.")
+        int | None, option("N", "Score running text in windows of N tokens, not by line.")
     ] = None,
     windows: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Score only the first N windows (of 512 tokens, if unset)."),
+        int | None, option("N", "Score only the first N windows (of 512 tokens, if unset).")
     ] = None,
     fields: Fields = None,
     base: Base = None,
@@ -243,27 +239,124 @@ def evaluate(
     rendering.show([to_json(row)] if as_json else rendering.score_lines(row))
 
 
-app.command()(merge)
-app.command()(quantize)
+@app.command()
+def merge(
+    ctx: typer.Context,
+    models: Annotated[list[str] | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
+    output: Annotated[Path | None, option("OUT", "The folder to write.", "--output", "-o")] = None,
+    method: Annotated[
+        str | None, option("NAME", f"One of {', '.join(MERGE_METHODS)}. Default: linear.")
+    ] = None,
+    config: Annotated[
+        Path | None, option("FILE", "A merge recipe, in mergekit's YAML.", "--config", "-c")
+    ] = None,
+    base: Annotated[str | None, option("MODEL", "The model that the others were fine-tuned from.")] = None,
+    weights: Annotated[str | None, option("LIST", "One for each model, as in 1,2. Default: 1 each.")] = None,
+    density: Annotated[
+        str | None, option("LIST", "The fraction of each task vector to keep: one value, or one per model.")
+    ] = None,
+    t: Annotated[float | None, option("X", "slerp: 0 is the base and 1 the other model.", "--t")] = None,
+    normalize: Annotated[bool | None, typer.Option(help="Divide by the sum of the weights.")] = None,
+    parameter: Annotated[
+        list[str] | None, option("NAME=LIST", "Another parameter, as in lambda=0.8.", "--parameter", "-p")
+    ] = None,
+    last: Annotated[int | None, option("N", "Average the last N checkpoints of a run.")] = None,
+    extract_lora: Annotated[
+        int | None, option("RANK", "Write the model's difference from --base as an adapter.")
+    ] = None,
+    search: Annotated[
+        bool, typer.Option("--search", help="Pick weights and densities by loss on --src.")
+    ] = False,
+    src: Annotated[
+        list[str] | None, option("FILE", "Validation data for --search. It may be repeated.")
+    ] = None,
+    tgt: Annotated[list[str] | None, option("FILE", "The translations or replies of each --src.")] = None,
+    budget: Annotated[int | None, option("N", "How many merges --search may try. Default: 20.")] = None,
+    fields: Fields = None,
+    window: Annotated[int | None, option("N", "Score --src as running text, in windows of N tokens.")] = None,
+    dtype: Annotated[str | None, option("NAME", "fp32, bf16 or fp16. Default: the inputs' widest.")] = None,
+    tokenizer: Annotated[
+        str | None, option("SOURCE", "Align embeddings to the vocabulary of: union, base or a model.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, option("NAME", "auto, alpaca, chatml, exaone, llama3, mistral, or Jinja text.")
+    ] = None,
+    seed: Annotated[int | None, option("N", "For the random methods. Default: 0.")] = None,
+    allow_mismatch: Annotated[
+        bool, typer.Option("--allow-mismatch", help="Merge models whose settings differ, under the base's.")
+    ] = False,
+    device: Device = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check everything, and print the sources of each tensor.")
+    ] = False,
+    as_json: AsJson = False,
+    force: Force = False,
+) -> None:
+    """Merge models, average a run's checkpoints, or extract a LoRA adapter."""
+    named = given({"weight": weights, "density": density, "t": t, "normalize": normalize})
+    pairs = [f"{name}={value}" for name, value in named.items()]
+    options = _api_options(ctx, "weights", "density", "t", "normalize", "parameter")
+    report = trainkit.merge(parameters=merge_parameters([*pairs, *(parameter or ())]), **options)
+    lines = rendering.merge_plan_lines(report) if dry_run else [report["output"]]
+    rendering.show([json.dumps(report)] if as_json else lines)
+
+
+@app.command()
+def quantize(
+    ctx: typer.Context,
+    model: Model,
+    method: Annotated[str, option("NAME", f"One of {', '.join(QUANTIZE_METHODS)}.")],
+    output: Annotated[Path, option("OUT", "The folder to write.", "--output", "-o")],
+    bits: Annotated[int | None, option("N", "4 (the default) or 8, for rtn, gptq and awq.")] = None,
+    group_size: Annotated[
+        int | None, option("N", "Weights that share a scale. Default: 128. 0: per output channel.")
+    ] = None,
+    symmetric: Annotated[bool, typer.Option("--symmetric", help="Store no zero points.")] = False,
+    double_quantize: Annotated[
+        bool, typer.Option("--double-quantize", help="Quantize the scales of nf4 or fp4 too.")
+    ] = False,
+    target_bits: Annotated[
+        float | None, option("X", "Mean bits per weight, scales included. The most sensitive layers get 8.")
+    ] = None,
+    calibration: Annotated[
+        str | None, option("FILE", "Calibration text or a table. Default: a run's training data.")
+    ] = None,
+    calibration_tgt: Annotated[
+        str | None, option("FILE", "The translations or replies of --calibration.")
+    ] = None,
+    eval: Annotated[str | None, option("FILE", "Compare with the original on this data.")] = None,
+    eval_tgt: Annotated[str | None, option("FILE", "The translations or replies of --eval.")] = None,
+    fields: Fields = None,
+    src_lang: Annotated[
+        str | None, option("NAME", "The sources' language, for a multilingual model.")
+    ] = None,
+    tgt_lang: Annotated[str | None, option("NAME", "The translations' language.")] = None,
+    window: Annotated[int | None, option("N", "Tokens in a window of either file. Default: 512.")] = None,
+    windows: Annotated[int | None, option("N", "The number of windows to read. Default: 32.")] = None,
+    dtype: Annotated[
+        str | None, option("NAME", "The dtype of unquantized weights. Default: as it is stored.")
+    ] = None,
+    base: Base = None,
+    device: Device = None,
+    as_json: AsJson = False,
+    force: Force = False,
+) -> None:
+    """Quantize a model's weights, and report the change in size and quality."""
+    report = trainkit.quantize(**_api_options(ctx))
+    rendering.show([json.dumps(report)] if as_json else rendering.quantize_lines(report))
 
 
 @app.command()
 def export(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="OUT", help="The folder to write, or the GGUF file.")
-    ],
+    ctx: typer.Context,
+    model: Model,
+    output: Annotated[Path, option("OUT", "The folder to write, or the GGUF file.", "--output", "-o")],
     format: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME", help="hf, gguf or ctranslate2: the full model. peft: the adapter alone."
-        ),
+        str, option("NAME", "hf, gguf or ctranslate2: the full model. peft: the adapter alone.")
     ] = "hf",
     dtype: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="fp32, bf16 or fp16; for gguf also q8_0 or q4_0, and for ctranslate2 int8."
-        ),
+        option("NAME", "fp32, bf16 or fp16; for gguf also q8_0 or q4_0, and for ctranslate2 int8."),
     ] = None,
     base: Base = None,
     original_base: Annotated[
@@ -272,16 +365,13 @@ def export(
     force: Force = False,
 ) -> None:
     """Write a model for transformers, llama.cpp or CTranslate2, or an adapter for PEFT."""
-    options = {"dtype": dtype, "base": base, "original_base": original_base, "force": force}
-    rendering.show([str(trainkit.export(model, output, format=format, **given(options)))])
+    rendering.show([str(trainkit.export(**_api_options(ctx)))])
 
 
 @app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders, finished or still going.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE.html", help="The page to write.")
-    ] = Path("report.html"),
+    output: Annotated[str, option("FILE.html", "The page to write.", "--output", "-o")] = "report.html",
     force: Force = False,
 ) -> None:
     """Write an HTML report of a run's curves, data and samples, or compare several runs."""

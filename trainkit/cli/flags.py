@@ -1,8 +1,8 @@
-"""The flags that several commands share, with one for each key of `inference:`."""
+"""The flags that several commands share, and the parsing of flags that hold lists or recipe keys."""
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -19,25 +19,26 @@ _ROLE_AND_COLUMN = re.compile(r'(\w+): ("(?:[^"\\]|\\.)*"|[^,]+)')
 
 MODEL_HELP = "A run (its latest step), step or model folder, also eole's or Hugging Face's, or a hub name."
 
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace existing files.")]
-Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="auto (the default), cpu, cuda, xpu or mps.")
-]
-Base = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="An adapter's base model, if not the one that it names.")
-]
+Device = Annotated[str | None, option("NAME", "auto (the default), cpu, cuda, xpu or mps.")]
+Base = Annotated[str | None, option("MODEL", "An adapter's base model, if not the one that it names.")]
 ComputeType = Annotated[
     str | None,
-    typer.Option(
-        metavar="NAME",
-        help="auto (the default: fp32 on the CPU, else the model's dtype), fp32, bf16, fp16, or int8, which"
+    option(
+        "NAME",
+        "auto (the default: fp32 on the CPU, else the model's dtype), fp32, bf16, fp16, or int8, which"
         " quantizes the weights.",
     ),
 ]
 Fields = Annotated[
-    str | None,
-    typer.Option(metavar="LIST", help="A table's columns by role, as in prompt=question,response=answer."),
+    str | None, option("LIST", "A table's columns by role, as in prompt=question,response=answer.")
 ]
 
 
@@ -66,7 +67,7 @@ def _flag(name: str, field: Any) -> Any:
         if is_switch or field.default in (None, [])
         else f" Unless the model says otherwise: {field.default}."
     )
-    option = typer.Option(
+    flag = typer.Option(
         *_SPELLINGS.get(name, ()),
         help=field.description + default,
         metavar=metavar,
@@ -74,16 +75,12 @@ def _flag(name: str, field: Any) -> Any:
         show_default=False,
     )
     if field.default == []:
-        return Annotated[list[str] | None, option]
-    return Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+        return Annotated[list[str] | None, flag]
+    return Annotated[bool | None, flag] if is_switch else Annotated[str | None, flag]
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
-
-
-def option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
 
 
 def columns(fields: str | None) -> dict[str, str] | None:
@@ -103,3 +100,33 @@ def with_fields_flag(message: str) -> str:
         return f"`--fields {','.join(map('='.join, _ROLE_AND_COLUMN.findall(key[1])))}`"
 
     return _FIELDS_KEY.sub(as_flag, message)
+
+
+def merge_parameters(pairs: list[str]) -> dict[str, list[str]]:
+    parameters: dict[str, list[str]] = {}
+    for pair in pairs:
+        name, equals, text = (each.strip() for each in pair.partition("="))
+        if not (name and equals) or name in parameters:
+            raise UserError(f"`{pair}`: give each parameter once, as in --parameter lambda=0.8")
+        parameters[name] = [each.strip() for each in text.split(",")]
+    return parameters
+
+
+def as_overrides(arguments: Sequence[str] | None) -> list[str]:
+    """`--seed 3` becomes `seed=3`, a flag with several values a list, and one with none `true`."""
+    overrides: list[str] = []
+    flags: dict[str, list[str]] = {}
+    values: list[str] | None = None
+    for argument in arguments or ():
+        if argument.startswith("--"):
+            key, _, value = argument.removeprefix("--").partition("=")
+            values = flags[key.replace("-", "_")] = [value] if value else []
+        elif values is None or "=" in argument:
+            overrides.append(argument)
+            values = None
+        else:
+            values.append(argument)
+    for key, values in flags.items():
+        text = f"[{', '.join(values)}]" if len(values) > 1 else values[0] if values else "true"
+        overrides.append(f"{key}={text}")
+    return overrides

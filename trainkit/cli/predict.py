@@ -1,5 +1,6 @@
-"""The `predict` command: its options file, its input file and its output file."""
+"""The `predict` command: its options file, which may be eole's, its input file and its output file."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,25 +11,30 @@ from typing import Any
 import trainkit
 from trainkit.api.models import model_files
 from trainkit.cli import rendering
-from trainkit.cli.eole import (
-    check_same_transforms,
-    open_quietly,
-    take_device_keys,
-    take_idle_keys,
-    take_transforms,
-    unlist_model_path,
-)
 from trainkit.config.loading.compose import compose
 from trainkit.config.loading.loader import validate
 from trainkit.config.loading.paths import anchor_if_found, anchor_paths
 from trainkit.config.sections.inference import PredictConfig
+from trainkit.config.sections.transforms import acts_outside_training
 from trainkit.data.corpus.sources import local_file
 from trainkit.errors import UserError
+from trainkit.formats.opening import StoredModel, open_model
 from trainkit.readers.lines import read_lines
 from trainkit.resources import keep_freed_blocks
 from trainkit.runs.folder import RunFolder
 from trainkit.storage import check_not_existing, replacing, writing
 
+logger = logging.getLogger(__name__)
+
+# These keys of eole's inference files affect how eole computes or reports an output, not the output itself.
+_IDLE_IN_PREDICTION = {
+    "self_attn_backend": "prediction picks its own kernel",
+    "report_time": "prediction prints its outputs alone",
+    "verbose": "prediction prints its outputs alone",
+    "log_file": "prediction prints its outputs alone",
+    "share_vocab": "the vocabulary comes with the model",
+}
+_ONE_DEVICE = "prediction uses one device; CUDA_VISIBLE_DEVICES picks which GPU that is"
 # What a run writes beside its checkpoints. Any other file there is the user's, such as an earlier output.
 _RUN_FILES = (
     *("recipe.yaml", "metrics.jsonl", "profile.json", "trace_rank*.json", ".lock", ".job"),
@@ -71,17 +77,76 @@ def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]
     document = compose(path, overrides)
     if "training" in document.values:
         raise UserError(f"{path} is a training recipe; name its run folder instead: `trainkit predict MODEL`")
-    take_device_keys(document.values, flags)
-    take_idle_keys(document.values)
-    unlist_model_path(document.values)
-    transforms = take_transforms(document.values)
+    _take_device_keys(document.values, flags)
+    _take_idle_keys(document.values)
+    _unlist_model_path(document.values)
+    transforms = _take_transforms(document.values)
     anchor_paths(document, [("src",)])
     for key in ("model_path", "base"):
         anchor_if_found(document, (key,))
     options = validate(document, PredictConfig).defaults_under(flags) | flags
     if transforms is not None and "model_path" in options:
-        check_same_transforms(options["model_path"], transforms, options.get("base"))
+        _check_same_transforms(options["model_path"], transforms, options.get("base"))
     return options
+
+
+def _open_quietly(model: str, base: str | None) -> StoredModel:
+    """Open a model to check options against it. It logs nothing, since the command opens it again."""
+    logging.disable(logging.WARNING)
+    try:
+        return open_model(model, base)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _take_device_keys(options: dict[str, Any], flags: dict[str, Any]) -> None:
+    """Replace `gpu`, `gpu_ranks` and `world_size` with the `device` that they ask for."""
+    size, gpu, ranks = (options.pop(key, None) for key in ("world_size", "gpu", "gpu_ranks"))
+    if str(size or 1) != "1":
+        raise UserError(f"world_size is {size}, but {_ONE_DEVICE}")
+    ranks = ranks if isinstance(ranks, list) else [] if ranks is None else [ranks]
+    named = set(map(str, ranks if gpu is None else [gpu]))
+    if named not in (set(), {"0"}, {"-1"}) or (gpu is not None and "device" in flags):
+        raise UserError(f"gpu and gpu_ranks take 0, or -1 for the CPU, without --device: {_ONE_DEVICE}")
+    if named:
+        options["device"] = "cuda" if named == {"0"} else "cpu"
+
+
+def _take_idle_keys(options: dict[str, Any]) -> None:
+    for key, reason in _IDLE_IN_PREDICTION.items():
+        if str(options.pop(key, None)).lower() not in ("none", "false"):
+            logger.warning("%s has no effect: %s", key, reason)
+
+
+def _unlist_model_path(options: dict[str, Any]) -> None:
+    if isinstance(paths := options.get("model_path"), list):
+        if len(paths) != 1:
+            raise UserError(f"model_path lists {len(paths)} models; name one, as ensembles are not offered")
+        options["model_path"] = paths[0]
+
+
+def _take_transforms(options: dict[str, Any]) -> list[str] | None:
+    """Turn prefixes and suffixes into decoding keys. Return the file's list of transforms, if any."""
+    configs, names = options.pop("transforms_configs", {}), options.pop("transforms", None)
+    if not isinstance(configs, dict) or not all(isinstance(each, dict) for each in configs.values()):
+        raise UserError("transforms_configs must hold a mapping of options for each transform")
+    for name, values in configs.items():
+        if name in ("prefix", "suffix"):
+            options |= values
+        else:
+            logger.warning("transforms_configs.%s has no effect: the model brings its own", name)
+    options.pop("tgt_file_prefix", None)  # A target's prefix is always forced.
+    return None if names is None else [str(each) for each in (names if isinstance(names, list) else [names])]
+
+
+def _check_same_transforms(model: str, listed: list[str], base: str | None) -> None:
+    """eole would apply the list instead of the model's. trainkit never does, so the two must match."""
+    saved = _open_quietly(model, base).description.codec.transforms
+    if set(filter(acts_outside_training, listed)) != set(saved):
+        problem = (
+            f"transforms lists [{', '.join(listed)}], but {model} reads its input with [{', '.join(saved)}]"
+        )
+        raise UserError(f"{problem}; leave it out, and give the model what those take")
 
 
 def _protected_files(
@@ -92,7 +157,7 @@ def _protected_files(
         yield "the input", Path(src).stat() if src else os.fstat(sys.stdin.fileno())
     if options_file:
         yield "the file of options", options_file.stat()
-    stored = open_quietly(model, options.get("base"))
+    stored = _open_quietly(model, options.get("base"))
     models = [stored, stored.base()] if stored.description.adapter else [stored]
     for each in models:
         files = each.step_folder.rglob("*") if each.step_folder else model_files(each.folder)

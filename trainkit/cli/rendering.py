@@ -13,6 +13,8 @@ from trainkit.options import format_size
 from trainkit.readers.words import NEWLINE
 from trainkit.storage import writing
 
+_LAYOUTS = {"hf": "Hugging Face", "trainkit": "trainkit"}
+
 
 def show(lines: Iterable[str], *, flush: bool = False) -> None:
     """Print lines as UTF-8, whatever the locale. Control characters are escaped only on a terminal."""
@@ -92,20 +94,17 @@ def _plan_rows(plan: Mapping[str, Any]) -> dict[str, str]:
         rows[f"Corpus {name}"] = (
             f"{corpus['lines']:,} lines in {corpus['files']:,} file(s), {' and '.join(roles)}"
         )
-    bound = "at most " if plan["files_to_build"] else ""
     if plan["files_to_build"]:
         rows["To be built"] = ", ".join(plan["files_to_build"])
-    rows["Vocabulary"] = ", ".join(
-        f"{side} {bound}{size:,}" for side, size in plan["vocabulary_sizes"].items()
-    )
-    rows["Parameters"] = f"{bound}{plan['parameters']:,}"
+    rows["Vocabulary"] = ", ".join(f"{side} {size:,}" for side, size in plan["vocabulary_sizes"].items())
+    rows["Parameters"] = f"{plan['parameters']:,}"
     if plan["trained_parameters"] < plan["parameters"]:
         rows["Parameters"] += f", of which {plan['trained_parameters']:,} are trained"
     source = (
         "as set" if "context_length" in plan["recipe"]["training"] else "as training.context_length is unset"
     )
     rows["Context length"] = f"{plan['context_length']:,} tokens, {source}"
-    rows |= _batch_rows(plan["batches"], plan["layout"]["data"]) | _layout_rows(plan, bound or "about ")
+    rows |= _batch_rows(plan["batches"], plan["layout"]["data"]) | _layout_rows(plan)
     return rows | _fit_rows(plan["fit"], is_set="memory_limit" in plan["recipe"]["training"])
 
 
@@ -120,12 +119,12 @@ def _fit_rows(fit: Mapping[str, Any], *, is_set: bool) -> dict[str, str]:
     }
 
 
-def _layout_rows(plan: Mapping[str, Any], bound: str) -> dict[str, str]:
+def _layout_rows(plan: Mapping[str, Any]) -> dict[str, str]:
     def breakdown(sizes: dict[str, int]) -> str:
         parts = " + ".join(
             f"{name.replace('_', ' ')} {size / 2**20:,.1f}" for name, size in sizes.items() if size
         )
-        return f"{bound}{sum(sizes.values()) / 2**20:,.1f} MiB = {parts}"
+        return f"about {sum(sizes.values()) / 2**20:,.1f} MiB = {parts}"
 
     layout = plan["layout"]
     if layout["ranks"] == 1:
@@ -167,14 +166,54 @@ def _batch_rows(batches: dict[str, Any], ranks: int) -> dict[str, str]:
         if batches["set_by"] != "accum_count"
         else f"accum_count x {ranks} data-parallel rank(s)"
     )
-    rows = {"Step": f"{', then '.join(map(str, sizes))} micro-batch(es), set by {rule}"}
-    if batches["rows"] is None:
-        return rows | {"Micro-batch": "measured once the tokenizer exists; `trainkit build-vocab` builds it"}
+    step = f"{', then '.join(map(str, sizes))} micro-batch(es), set by {rule}"
     source = f"{batches['source_tokens']:,.0f} source and " if batches["source_tokens"] else ""
-    rows["Step"] += f"; about {batches['target_tokens'] * sizes[0]:,.0f} target tokens"
+    rows = {"Step": f"{step}; about {batches['target_tokens'] * sizes[0]:,.0f} target tokens"}
     rows["Micro-batch"] = (
         f"about {batches['rows']:,.0f} rows, {source}{batches['target_tokens']:,.0f} target tokens"
     )
     if batches["supervised_tokens"] < batches["target_tokens"]:
         rows["Micro-batch"] += f", of which {batches['supervised_tokens']:,.0f} carry loss"
     return rows | {"Epoch": f"about {batches['steps_per_epoch']:,.0f} steps"}
+
+
+def merge_plan_lines(report: dict[str, Any]) -> Iterator[str]:
+    for tensor in report["tensors"]:
+        values = tensor["parameters"]
+        how = "a copy" if values is None else report["recipe"]["merge_method"]
+        shared = {name: each for name, each in (values or {}).items() if not isinstance(each, list)}
+        yield f"{tensor['name']} {tensor['shape']} {tensor['dtype']}: {how}{_format_parameters(shared)}"
+        if tensor["base"]:
+            yield f"  base {_origin(tensor['base'], tensor)}"
+        for place, model in enumerate(tensor["models"]):
+            per_model = {name: each[place] for name, each in (values or {}).items() if isinstance(each, list)}
+            yield f"  from {_origin(model, tensor)}{_format_parameters(per_model)}"
+    size = f"{len(report['tensors'])} tensors, {report['bytes'] / 1e6:,.1f} MB"
+    yield f"# A {_LAYOUTS[report['layout']]} model of {size}. Nothing was written."
+
+
+def _origin(origin: dict[str, str], tensor: dict[str, Any]) -> str:
+    return origin["model"] + ("" if origin["tensor"] == tensor["name"] else f" ({origin['tensor']})")
+
+
+def _format_parameters(values: dict[str, Any]) -> str:
+    texts = (str(each).lower() if isinstance(each, bool) else f"{each:g}" for each in values.values())
+    return "".join(f", {name} {text}" for name, text in zip(values, texts, strict=True))
+
+
+def quantize_lines(report: dict[str, Any]) -> Iterator[str]:
+    def change(figures: dict[str, Any], key: str, form: str, unit: float = 1) -> str:
+        return " -> ".join(format(figures[f"{key}_{when}"] / unit, form) for when in ("before", "after"))
+
+    rows = {
+        "Output": f"{report['output']}, a {_LAYOUTS[report['layout']]} folder",
+        "Size": f"{change(report, 'bytes', ',.2f', 1e6)} MB",
+        "Bits a weight": f"{change(report, 'bits', '.2f')} ({report['layer_bits']:.2f} where quantized)",
+    }
+    if scores := report.get("eval"):
+        rows["Perplexity"] = f"{change(scores, 'perplexity', '.3f')}, on {scores['tokens']:,} tokens"
+        rows["Divergence"] = (
+            f"{scores['divergence']:.4f} nats a token; {scores['agreement']:.1f}% of first guesses agree"
+        )
+        rows |= {"BLEU": change(scores, "bleu", ".2f")} if "bleu_after" in scores else {}
+    return table(rows)
