@@ -6,7 +6,7 @@ from random import Random
 
 from trainkit.config.loading.compose import shipped_folder
 from trainkit.errors import UserError
-from trainkit.options import did_you_mean
+from trainkit.options import guess_or_choices
 from trainkit.storage import check_not_existing, write_text
 
 _SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
@@ -72,9 +72,8 @@ def init(template: str, folder: str | PathLike[str] | None = None, *, force: boo
     """Copy a shipped recipe into `folder`, by default named after it. Returns its main file."""
     known = _main_files()
     if template not in known:
-        hint = did_you_mean(template, known) or f"choose from {', '.join(known)}"
-        raise UserError(f"`{template}` is not a shipped recipe; {hint}")
-    source, target = shipped_folder("recipes") / template, Path(folder or template)
+        raise UserError(f"`{template}` is not a shipped recipe; {guess_or_choices(template, known)}")
+    source, target = known[template].parent, Path(folder or template)
     files = {
         path.name: path.read_text("utf-8")
         for path in source.iterdir()

@@ -9,7 +9,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainkit.api.models import check_disk_space, check_output, dtype_name, parse_device
+from trainkit.api.models import Name, check_disk_space, check_output, dtype_name, parse_device
 from trainkit.config.merge import MergeRequest
 from trainkit.console import quiet
 from trainkit.errors import RunError, UserError
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
     from trainkit.merging.plan import Entry
 
 logger = logging.getLogger(__name__)
-
-Name = str | PathLike[str]
-
-_DEFAULT_BUDGET = 20
 
 
 def merge(
@@ -94,8 +90,8 @@ def merge(
     else:
         names = names if last is None else _last_steps(names, last)
         request = MergeRequest.of(_recipe_from_flags(names, method or "linear", base, values) | choices)
-    job = _MergeJob(None if output is None else Path(output), device, force, dry_run)
-    return job.run(request, _SearchData(**scoring) if search else None)
+    folder, data = None if output is None else Path(output), _SearchData(**scoring) if search else None
+    return _run(request, folder, data, device, force, dry_run)
 
 
 def _as_list(names: Name | Sequence[Name]) -> list[str]:
@@ -166,7 +162,7 @@ def _last_steps(models: Sequence[str], count: int) -> list[str]:
 class _SearchData:
     src: Sequence[str] = ()
     tgt: Sequence[str] = ()
-    budget: int = _DEFAULT_BUDGET
+    budget: int = 20
     fields: Mapping[str, str] | None = None
     window: int | None = None
 
@@ -191,63 +187,61 @@ class _SearchData:
         )
 
 
-@dataclass(frozen=True)
-class _MergeJob:
-    folder: Path | None
-    device: str
-    force: bool
-    dry_run: bool
+def _run(
+    request: MergeRequest,
+    folder: Path | None,
+    data: _SearchData | None,
+    device: str,
+    force: bool,
+    dry_run: bool,
+) -> dict[str, Any]:
+    from trainkit.merging.prepare import prepare
 
-    def run(self, request: MergeRequest, scoring: _SearchData | None) -> dict[str, Any]:
-        from trainkit.merging.prepare import prepare
+    torch_device = parse_device(device)
+    output, trials = prepare(request, searches=data is not None), dict[str, Any]()
+    if folder:
+        files = [request.file, *([*data.src, *data.tgt] if data else [])]
+        named = [Path(each).expanduser().resolve() for each in files if each]
+        check_output(folder, [*output.plan.inputs.folders, *named], force)
+        check_disk_space(folder, output.nbytes)
+        if data:
+            output, trials = _search(output, data, folder, device)
+        if not dry_run:
+            with replacing_folder(folder) as draft:
+                output.write(draft, torch_device)
+    return {
+        "output": None if dry_run else str(folder),
+        "layout": "hf" if output.is_hf else "trainkit",
+        "bytes": output.nbytes,
+        "recipe": output.plan.request.values(),
+        "tensors": [_describe(each) for each in output.plan.entries],
+        **trials,
+    }
 
-        device = parse_device(self.device)
-        output, trials = prepare(request, searches=scoring is not None), dict[str, Any]()
-        if self.folder:
-            files = [request.file, *([*scoring.src, *scoring.tgt] if scoring else [])]
-            named = [Path(each).expanduser().resolve() for each in files if each]
-            check_output(self.folder, [*output.plan.inputs.folders, *named], self.force)
-            check_disk_space(self.folder, output.nbytes)
-        if scoring:
-            output, trials = self._search(output, scoring)
-        if self.folder and not self.dry_run:
-            with replacing_folder(self.folder) as draft:
-                output.write(draft, device)
-        return {
-            "output": None if self.dry_run else str(self.folder),
-            "layout": "hf" if output.is_hf else "trainkit",
-            "bytes": output.nbytes,
-            "recipe": output.plan.request.values(),
-            "tensors": [_describe(each) for each in output.plan.entries],
-            **trials,
-        }
 
-    def _search(self, first: "Output", scoring: _SearchData) -> tuple["Output", dict[str, Any]]:
-        from trainkit.merging.prepare import Point, search, search_variables, varied
+def _search(first: "Output", data: _SearchData, folder: Path, device: str) -> tuple["Output", dict[str, Any]]:
+    from trainkit.merging.prepare import Point, search, search_variables, varied
 
-        plan, folder = first.plan, self.folder
-        variables = search_variables(plan.request, plan.method, plan.inputs)
+    plan = first.plan
+    variables = search_variables(plan.request, plan.method, plan.inputs)
 
-        def output_at(point: Point) -> "Output":
-            with quiet():
-                return varied(
-                    plan, {variable.path: value for variable, value in zip(variables, point, strict=True)}
-                )
+    def output_at(point: Point) -> "Output":
+        with quiet():
+            return varied(plan, {each.path: value for each, value in zip(variables, point, strict=True)})
 
-        def loss_of(point: Point) -> float | None:
-            try:
-                output = output_at(point)
-            except UserError:
-                return None
-            assert folder
-            with scratch_beside(folder) as scratch, quiet():
-                output.write(scratch, parse_device(self.device))
-                return scoring.loss(scratch, self.device)
+    def loss_of(point: Point) -> float | None:
+        try:
+            output = output_at(point)
+        except UserError:
+            return None
+        with scratch_beside(folder) as scratch, quiet():
+            output.write(scratch, parse_device(device))
+            return data.loss(scratch, device)
 
-        losses = search(variables, loss_of, scoring.budget)
-        labels = [each.label for each in variables]
-        trials = [{"loss": loss, **dict(zip(labels, point, strict=True))} for point, loss in losses.items()]
-        return output_at(min(losses, key=losses.__getitem__)), {"trials": trials}
+    losses = search(variables, loss_of, data.budget)
+    labels = [each.label for each in variables]
+    trials = [{"loss": loss, **dict(zip(labels, point, strict=True))} for point, loss in losses.items()]
+    return output_at(min(losses, key=losses.__getitem__)), {"trials": trials}
 
 
 def _describe(entry: "Entry") -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from trainkit.models.transformer import NativeModel
 
 logger = logging.getLogger(__name__)
+
+Name = str | PathLike[str]
 
 _SIDE_FILE_BYTES = 32 * 2**20
 # Every file that an output may hold. Any other belongs to the user.

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike, fspath
+from os import fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from trainkit.api.evaluate import (
     named_corpus,
 )
 from trainkit.api.models import (
+    Name,
     check_disk_space,
     check_output,
     decoding_config,
@@ -27,7 +28,6 @@ from trainkit.api.models import (
     warn_of_lost_transforms,
 )
 from trainkit.config.recipe import Recipe
-from trainkit.config.sections.data import CorpusConfig, is_validation
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.data.codec.hf import HFCodec
 from trainkit.data.corpus.corpora import Corpus, open_corpus
@@ -45,8 +45,6 @@ if TYPE_CHECKING:
     from trainkit.quantization.quantizer import Quantizer
 
 logger = logging.getLogger(__name__)
-
-Name = str | PathLike[str]
 
 _DEFAULT_WINDOWS = 32
 _IN_VLLM = {
@@ -207,10 +205,9 @@ class _DataReader:
                 f"{self.model.name} is no run, so it has no data of its own; pass --calibration FILE"
             )
         recipe = Recipe.model_validate(self.model.recipe)
-        configs: dict[str, CorpusConfig] = {
+        configs = {
             name: each.model_copy(update={"valid_fraction": 0.0})
-            for name, each in recipe.data.items()
-            if not is_validation(name)
+            for name, each in recipe.training_corpora.items()
         }
         share = self.window * self.windows / sum(each.weight for each in configs.values())
         logger.info("Calibrating on the run's training data: %s", ", ".join(configs))
