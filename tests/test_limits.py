@@ -82,7 +82,7 @@ def test_extends(project, width):
     """Of width 2, the files would be reached 2^120 times."""
     for depth in range(120):
         write_lines(project.folder / f"{depth}.yaml", [f"extends: {[f'{depth + 1}.yaml'] * width}"])
-    assert "extends: draws on more than 100 files" in refusal(*CHECK, "extends=0.yaml")
+    assert "extends: includes more than 100 files" in refusal(*CHECK, "extends=0.yaml")
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ class _LogFile(logging.FileHandler):
             super().handleError(record)
         elif not self._has_failed:
             self._has_failed = True
-            say(f"warning: {self.baseFilename}: {error.strerror}; it lacks lines until there is room")
+            say(f"warning: {self.baseFilename}: {error.strerror}; log lines are lost until the disk has room")
 
     def close(self) -> None:
         with suppress(OSError):

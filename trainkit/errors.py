@@ -27,7 +27,7 @@ class Interrupted(BaseException):
         return Interrupted, (self.signal_number,)
 
 
-RESUMES = "the same command goes on from the last checkpoint"
+RESUMES = "the same command resumes from the last checkpoint"
 LESS_MEMORY_TO_TRAIN = (
     "set training.memory_limit to less than is free, which changes no update, or lower valid_batch_size or"
     f" bucket_size. `trainkit check` shows what a recipe needs, and {RESUMES}"
@@ -53,10 +53,10 @@ def hint_for(error: OSError) -> str:
     if error.errno in NO_ROOM:
         return "make room on that disk, and run the command again"
     if error.errno in NOT_ALLOWED:
-        return "change its permissions, or choose a place that you may use"
+        return "change its permissions, or choose a path that you have access to"
     if error.errno in _BAD_PATH:
         return "choose another path"
-    return "see to that, and run the command again"
+    return "fix that, and run the command again"
 
 
 def explain_error(

@@ -127,7 +127,7 @@ def read_json(path: Path) -> Any:
     except RecursionError as error:
         raise UserError(f"{path}: its JSON is nested too deeply; copy or download it again") from error
     except ValueError as error:
-        raise UserError(f"{path}: is not valid JSON: {error}; mend it, or copy the file again") from error
+        raise UserError(f"{path}: is not valid JSON: {error}; fix it, or copy the file again") from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -91,7 +91,7 @@ def test_scalars_take_the_type_of_their_key(project):
         ("training: {world_size: 3, elastic: {max_nodes: 2, endpoint: a}}", "must be a multiple of"),
         ("training: {elastic: {min_nodes: 2}}", "is more than max_nodes"),
         ("training: {elastic: {endpoint: 'http://a'}}", "must be HOST:PORT"),
-        ("training: {accum_count: 2, micro_batches_per_step: 2}", "excludes micro_batches_per_step"),
+        ("training: {accum_count: 2, micro_batches_per_step: 2}", "combined with micro_batches_per_step"),
         ("training: {accum_count: [1, 2], accum_steps: [5, 9]}", "must start at 0 and rise"),
         ("training: {use_ckpting: [attention]}", "is not a choice"),
         ("training: {update_vocab: true}", "needs train_from"),

@@ -106,7 +106,7 @@ def test_what_a_format_cannot_hold_is_refused_before_any_work(trained):
     assert_refused("choose --format ctranslate2", trainkit.export, trained.run, "out", format="gguf")
     assert_refused("choose from fp16, q8_0", trainkit.export, "yarn", "out", format="gguf", dtype="int8")
     assert_refused("is a folder", trainkit.export, "yarn", "yarn", format="gguf")
-    assert_refused("no GGUF file", trainkit.export, "yarn", "yarn/config.json", format="gguf", force=True)
+    assert_refused("not a GGUF file", trainkit.export, "yarn", "yarn/config.json", format="gguf", force=True)
     trainkit.quantize("yarn", "small", method="rtn")
     assert_refused("quantized already", trainkit.export, "small", "out", format="gguf")
     write_published(Path("odd"), "mistral", tokenizer="bytes")

@@ -80,12 +80,12 @@ SLIPS = {
     "a b -o out --method ties": "name it with --base",
     "a b -o out --method soup": "is not a merge method",
     "a b -o out -p lambda": "as in --parameter lambda=0.8",
-    "a b -o out --dtype int4": "is not a type",
+    "a b -o out --dtype int4": "is not a dtype",
     "a b -o out --device tpu": "is not a device",
     "a b -o out --src x": "src has no effect without --search",
     "a b -o out --search": "needs validation data",
     "a b -o out --search --src x --method karcher": "--search needs a weight",
-    "a -o out --last 2": "is no run folder",
+    "a -o out --last 2": "is not a run folder",
     "a -o out --extract-lora 4": "the --base that it was trained from",
     "a -o out --extract-lora 4 --base a": "there is no adapter",
     "a -o out --extract-lora 4 --base b --method ties": "method has no effect with --extract-lora",
@@ -136,7 +136,7 @@ def test_models_that_cannot_be_merged_are_refused_with_the_cause(models, message
 
 def test_too_little_disk_is_found_before_writing(models, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
-    assert_refused("too little disk: .* 1 MB are free", trainkit.merge, ["a", "b"], "out")
+    assert_refused("not enough disk space: .* 1 MB are free", trainkit.merge, ["a", "b"], "out")
 
 
 def test_force_replaces_a_whole_earlier_output_and_nothing_else(models):
@@ -292,7 +292,7 @@ def test_force_spares_the_files_that_an_input_links_to(models, merge, arguments)
 
 def test_an_extraction_needs_room(models, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda place: SimpleNamespace(free=1000))
-    assert_refused("too little disk", trainkit.merge, "a", "out", base="base", extract_lora=2)
+    assert_refused("not enough disk space", trainkit.merge, "a", "out", base="base", extract_lora=2)
 
 
 MEAN = "merge_method: linear\nmodels: [{model: a}, {model: b}]\n"

@@ -15,6 +15,8 @@ from trainkit.config.sections.objective import objective_names
 KEYS = (*COMMON, "model.layers=1", "training={label_smoothing: 0, train_steps: 2}")
 
 SCALED = """
+from pydantic import field_validator
+
 from trainkit.objectives.base import Objective, Term
 from trainkit.options import Section, option
 
@@ -22,6 +24,13 @@ from trainkit.options import Section, option
 class Scaled(Objective):
     class Options(Section):
         factor: float = option(0.5, "The weight of a second term, which is the same as the first.")
+
+        @field_validator("factor")
+        @classmethod
+        def _check_sign(cls, factor):
+            if factor < 0:
+                raise ValueError("would train away from the data")
+            return factor
 
     def terms(self, step):
         return {"once": Term(step.tokens), "again": Term(2 * step.tokens, 2 * self.options.factor)}
@@ -76,9 +85,10 @@ def test_an_added_objective_trains_by_its_formula(project, added, layout):
         (["objective.type=scale"], "objective.type.*did you mean `scaled`"),
         (["objective={type: scaled, factr: 1}"], "objective.factr.*did you mean `factor`"),
         (["objective={type: scaled, factor: much}"], "objective.factor"),
+        (["objective={type: scaled, factor: -1}"], "objective.factor: would train away from the data$"),
         (["objective.factor=1"], "objective.factor"),
         (["objective.type=scaled", "training.label_smoothing=0.1"], "label_smoothing.*does not apply"),
-        (["objective.type=scaled", "training={world_size: 2, sequence_parallel_size: 2}"], "whole sequences"),
+        (["objective.type=scaled", "training={world_size: 2, sequence_parallel_size: 2}"], "full sequences"),
     ],
 )
 def test_what_an_objective_would_ignore_is_refused(project, added, keys, message):

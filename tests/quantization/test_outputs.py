@@ -278,7 +278,7 @@ def test_slips_are_refused_and_leave_nothing(here, capsys):
     assert run(["evaluate", "small", "--src", "text", "--compute-dtype", "int8"]) == 2
     assert run(["quantize", "model", "--method", "int8", "-o", "out", "--eval", "text"]) == 0
     shown = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()]
-    assert shown == ["Output", "Size", "Bits a weight", "Perplexity", "Divergence"]
+    assert shown == ["Output", "Size", "Bits per weight", "Perplexity", "Divergence"]
 
 
 @pytest.mark.parametrize("option", ["calibration", "eval"])

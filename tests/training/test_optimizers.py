@@ -139,7 +139,7 @@ def test_two_ranks_go_on_along_one_process_s_curve(project, name, layout):
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_layout_that_would_change_the_update_is_refused_with_one_that_works(project, name, layout):
     keys = [f"training={{optim: {name}, world_size: 2, {layout}}}"]
-    with pytest.raises(UserError, match=f"divides each .* but `{name}`") as refusal:
+    with pytest.raises(UserError, match=f"shards each .* but `{name}`") as refusal:
         trainkit.check(project.recipe_file, keys)
     advice = " with ".join(re.findall(r"zero_stage=0|(?<=would work: )[^;\n]+", str(refusal.value)))
     assert project.recipe(*keys, *(f"training.{each}" for each in advice.split(" with ")))

@@ -47,15 +47,15 @@ def export(
         )
     types = _TYPES[format]
     if dtype is not None and (dtype := _SPELLINGS.get(dtype.lower(), dtype.lower())) not in types:
-        raise UserError(f"`{dtype}` is not a type to export {format} in; choose from {', '.join(types)}")
+        raise UserError(f"`{dtype}` is not a dtype to export {format} in; choose from {', '.join(types)}")
     stored, target = open_model(model, base), Path(output)
     adapter = stored.description.adapter
     if original_base and not (format != "peft" and adapter and adapter.adaptation.quantized):
-        raise UserError("--original-base is for folding a QLoRA adapter into a whole model; leave it out")
+        raise UserError("--original-base is for merging a QLoRA adapter into a full model; leave it out")
     if stored.is_quantized and format != "hf":
         raise UserError(f"{model} is quantized already; export the model that it was made from")
     if stored.is_quantized:
-        logger.warning("%s is quantized, and the export holds its weights unpacked", model)
+        logger.warning("%s is quantized, and the export holds its dequantized weights", model)
     if format == "gguf":
         _export_file(stored, target, types[dtype or "fp16"], original_base, force)
     else:
@@ -74,7 +74,7 @@ def _export_file(model: StoredModel, path: Path, type_name: str, original_base: 
         with path.open("rb") as file:
             if file.read(4) not in (b"GGUF", b""):
                 raise UserError(
-                    f"{path} is no GGUF file, so even --force leaves it alone; choose another --output"
+                    f"{path} is not a GGUF file, so even --force leaves it alone; choose another --output"
                 )
     from trainkit.exporting.gguf import write_gguf
 

@@ -151,7 +151,7 @@ def _last_steps(models: Sequence[str], count: int) -> list[str]:
         raise UserError("--last takes one run folder")
     run = RunFolder(Path(models[0]).expanduser())
     if not (steps := run.steps()):
-        raise UserError(f"{run.path} is no run folder with checkpoints, which --last needs")
+        raise UserError(f"{run.path} is not a run folder with checkpoints, which --last needs")
     if not 0 < count <= len(steps):
         has = f"{run.path} has {len(steps)} checkpoint(s), of steps {', '.join(map(str, steps[-20:]))}"
         raise UserError(f"--last is {count}, but {has}; training.keep_checkpoint says how many are kept")

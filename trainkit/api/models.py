@@ -50,7 +50,7 @@ _MODEL_FILES = (
 def dtype_name(name: str | None) -> str | None:
     """torch's name for a `--dtype`."""
     if name is not None and TYPES.get(name, name) not in TYPES.values():
-        raise UserError(f"`{name}` is not a type to write in; choose from {', '.join(TYPES)}")
+        raise UserError(f"`{name}` is not a dtype to write in; choose from {', '.join(TYPES)}")
     return name and TYPES.get(name, name)
 
 
@@ -73,7 +73,7 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
     known = model_files(folder)
     others = sorted(each for each in folder.rglob("*") if each.is_file() and each not in known)
     if others or not is_model or (path.parent / MANIFEST_FILE).exists():
-        what = f"holds {others[0].name}, which is no part of a model" if others else "is no earlier output"
+        what = f"holds {others[0].name}, which is not part of a model" if others else "is not an earlier output"
         raise UserError(f"{folder} {what}, so even --force leaves it alone; choose another --output")
 
 
@@ -93,7 +93,7 @@ def check_disk_space(output: Path, weight_bytes: int) -> None:
     needed = weight_bytes + _SIDE_FILE_BYTES
     if (free := shutil.disk_usage(path).free) < needed:
         sizes = f"the output needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free in {path}"
-        raise UserError(f"too little disk: {sizes}; make room, or choose another --output")
+        raise UserError(f"not enough disk space: {sizes}; make room, or choose another --output")
 
 
 def warn_of_lost_transforms(codec: TextCodec) -> None:
@@ -104,7 +104,7 @@ def warn_of_lost_transforms(codec: TextCodec) -> None:
         lost.remove("suffix")
         logger.warning("The model expects a line break after each prompt; in other tools, add it yourself")
     if lost:
-        logger.warning("The output does without these transforms of the model: %s", ", ".join(lost))
+        logger.warning("The output does not apply these transforms of the model: %s", ", ".join(lost))
 
 
 def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> InferenceConfig:
@@ -163,7 +163,7 @@ def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> 
     """Load a model for inference. `int8` quantizes the weights, and leaves the activations as `auto`."""
     kinds = ("auto", *TYPES, "int8")
     if compute_dtype not in kinds:
-        raise UserError(f"`{compute_dtype}` is not a type to compute in; choose from {', '.join(kinds)}")
+        raise UserError(f"`{compute_dtype}` is not a dtype to compute in; choose from {', '.join(kinds)}")
     torch_device = parse_device(device)
     import torch
 

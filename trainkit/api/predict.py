@@ -74,7 +74,7 @@ def predict(
     if unit == "record":
         warn_of_unsplit_fasta(name, description.codec.transforms)
     if unsupported := ", ".join(stored.lacking):
-        logger.warning("trainkit decodes without these of the model's generation settings: %s", unsupported)
+        logger.warning("trainkit ignores these generation settings of the model: %s", unsupported)
     if config.strategy == "sample" and config.seed < 0:
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)

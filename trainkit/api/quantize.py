@@ -202,7 +202,7 @@ class _DataReader:
         """The start of each training corpus, in proportion to its weight."""
         if not self.model.step_folder:
             raise UserError(
-                f"{self.model.name} is no run, so it has no data of its own; pass --calibration FILE"
+                f"{self.model.name} is not a run folder, so it has no training data; pass --calibration FILE"
             )
         recipe = Recipe.model_validate(self.model.recipe)
         configs = {

@@ -26,7 +26,7 @@ def report(
     target = Path(output)
     # The suffix also keeps --force from replacing a file of the run.
     if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"{target} is no place for a page; --output takes a file whose name ends in .html")
+        raise UserError(f"{target} is not an HTML file; --output takes a file whose name ends in .html")
     if not force:
         check_not_existing(target)
     library = plotting_library()

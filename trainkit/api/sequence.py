@@ -138,7 +138,7 @@ class SequenceParallelism:
         """
         if self._partition_changed and torch._C._current_graph_task_id() != -1:
             raise UserError(
-                "a checkpoint runs forward_chunk again, and split_sequence may have changed the split since;"
+                "activation checkpointing runs forward_chunk again, and split_sequence may have changed the split since;"
                 " use memory_optimization: high instead, or one SequenceParallelism for each split"
             )
         if (owner := self._check_chunk(id).rank) != self.rank:

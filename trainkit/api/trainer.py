@@ -175,7 +175,7 @@ class Trainer:
         return self._loop
 
     def _finished_error(self) -> UserError:
-        hint = "raise training.train_steps or epochs to go on, or score it with trainkit.evaluate"
+        hint = "raise training.train_steps or epochs to continue, or score it with trainkit.evaluate"
         return UserError(f"the run is finished at step {self.step_number}; {hint}")
 
 
@@ -196,7 +196,7 @@ def _step_from_batches(batches: Sequence[Batch], place: Step, resolved: Resolved
     by_data_rank: dict[int, list[int]] = {}
     for number, *sizes in resolved.world.control.gather([data_rank.rank, *counts]):
         if by_data_rank.setdefault(number, sizes) != sizes:
-            raise UserError("ranks that split a model or a sequence must be given the same batches")
+            raise UserError("ranks that shard a model or a sequence must be given the same batches")
     if len({sizes[0] for sizes in by_data_rank.values()}) > 1:
         raise UserError("all ranks must be given equally many batches")
     total, tokens, rows, scored = map(sum, zip(*by_data_rank.values(), strict=True))

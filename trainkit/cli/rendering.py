@@ -67,7 +67,7 @@ def preview_lines(preview: Mapping[str, Any]) -> Iterator[str]:
         counts = ", ".join(
             f"{reason} {total:,}" for reason, total in preview["dropped"].get(corpus, {}).items()
         )
-        yield f"  {escape_line(corpus)}: {read:,} lines read; dropped or cut: {counts or 'none'}"
+        yield f"  {escape_line(corpus)}: {read:,} lines read; dropped or truncated: {counts or 'none'}"
 
 
 def _segment_lines(segments: list[dict[str, Any]]) -> Iterator[str]:
@@ -208,12 +208,12 @@ def quantize_lines(report: dict[str, Any]) -> Iterator[str]:
     rows = {
         "Output": f"{report['output']}, a {_LAYOUTS[report['layout']]} folder",
         "Size": f"{change(report, 'bytes', ',.2f', 1e6)} MB",
-        "Bits a weight": f"{change(report, 'bits', '.2f')} ({report['layer_bits']:.2f} where quantized)",
+        "Bits per weight": f"{change(report, 'bits', '.2f')} ({report['layer_bits']:.2f} where quantized)",
     }
     if scores := report.get("eval"):
         rows["Perplexity"] = f"{change(scores, 'perplexity', '.3f')}, on {scores['tokens']:,} tokens"
         rows["Divergence"] = (
-            f"{scores['divergence']:.4f} nats a token; {scores['agreement']:.1f}% of first guesses agree"
+            f"{scores['divergence']:.4f} nats per token; {scores['agreement']:.1f}% of top-1 predictions agree"
         )
         rows |= {"BLEU": change(scores, "bleu", ".2f")} if "bleu_after" in scores else {}
     return table(rows)

@@ -47,7 +47,7 @@ class EntropyLayers:
         beyond = [layer for layer in layers or () if layer > last]
         if unknown:
             yield Diagnostic(
-                _TYPES_KEY, f"`{unknown[0]}` is no type of attention; choose from {', '.join(_ENTROPY_TYPES)}"
+                _TYPES_KEY, f"`{unknown[0]}` is not a type of attention; choose from {', '.join(_ENTROPY_TYPES)}"
             )
         if beyond:
             message = f"the decoder has no layer {beyond[0]}; its layers are numbered from 0 to {last}"
@@ -64,7 +64,7 @@ class EntropyLayers:
         if [] in (types, layers):
             return _TYPES_KEY if types == [] else _LAYERS_KEY, "the list is empty"
         if "std" in (types or ()):
-            return _LAYERS_KEY, f"`std` is of the last layer, {self.architecture.decoder.layers - 1}"
+            return _LAYERS_KEY, f"`std` measures the last layer, {self.architecture.decoder.layers - 1}"
         return _TYPES_KEY, "a language model has no `context` attention"
 
     def warnings(self) -> Iterator[Diagnostic]:
@@ -112,12 +112,12 @@ def weight_conflicts(
         yield Diagnostic("model.add_estimator", message)
     if training.update_vocab and (training.adapts or tokenizer == "huggingface_tokenize"):
         message = (
-            "works for trainkit's own vocabularies, without adapters; added_tokens extends a published one"
+            "works for trainkit's own vocabularies, without adapters; added_tokens extends a Hugging Face one"
         )
         yield Diagnostic("training.update_vocab", message)
     source, target = training.pre_word_vecs_enc, training.pre_word_vecs_dec
     if model.resolved().share_embeddings and source and target and source != target:
-        message = "differs from pre_word_vecs_enc, but share_embeddings makes them one table; keep one"
+        message = "differs from pre_word_vecs_enc, but share_embeddings ties the two embeddings; keep one"
         yield Diagnostic("training.pre_word_vecs_dec", message, ("model",))
 
 

@@ -49,7 +49,7 @@ class ParallelismCheck:
         shards = self.training.shards(dims.holders * dims.tensor)
         if shards > 1 and (reason := self.training.needs_full_tensors):
             hint = "zero_stage=0 would work, and so would optim=adamw"
-            message = f"divides each tensor among the ranks, but {reason}; {hint}"
+            message = f"shards each tensor across the ranks, but {reason}; {hint}"
             yield Diagnostic("training.zero_stage", message, ("training.optim", "training.world_size"))
 
     def _rank_problems(self, dims: ParallelDims, ranks: int) -> Iterator[Problem]:
@@ -58,12 +58,12 @@ class ParallelismCheck:
             yield "world_size", f"must be a multiple of {split.ranks} for {split}, but is {ranks}"
         elif elastic and elastic.min_nodes < elastic.max_nodes and self.training.node_size % split.ranks:
             reason = f"{split} takes {split.ranks} ranks, and a node has {self.training.node_size}"
-            yield "elastic", f"cannot go on without a node: {reason}; make min_nodes equal max_nodes"
+            yield "elastic", f"cannot continue after losing a node: {reason}; make min_nodes equal max_nodes"
 
     def _problems(self, dims: ParallelDims) -> Iterator[Problem]:
         yield from self._adapter_problems(dims)
         if dims.tensor > 1 and (reason := self.training.needs_full_tensors):
-            yield self._tensor_key, f"divides each matrix among the ranks, but {reason}"
+            yield self._tensor_key, f"shards each matrix across the ranks, but {reason}"
         yield from dict.fromkeys(self._tensor_problems(dims.tensor))
         layers = sum(stack.layers for stack in self.architecture.stacks.values())
         if (stages := self.training.stages(dims.pipeline)) > layers:
@@ -81,7 +81,7 @@ class ParallelismCheck:
             if self.training.adapts and size > 1:
                 yield (
                     key,
-                    "cannot split a model with lora_layers or quant_layers; zero_stage 3 divides its base",
+                    "cannot shard a model with lora_layers or quant_layers; zero_stage 3 shards its base",
                 )
 
     def _tensor_problems(self, ranks: int) -> Iterator[Problem]:
@@ -90,11 +90,11 @@ class ParallelismCheck:
             if stack.heads % ranks:
                 yield key, f"{ranks} ranks cannot divide {stack.heads} heads"
             elif stack.key_heads % ranks:
-                yield key, f"{ranks} ranks cannot divide {stack.key_heads} key head(s) (heads_kv)"
+                yield key, f"{ranks} ranks cannot divide {stack.key_heads} KV head(s) (heads_kv)"
             if not every_rank_gets_a_shard(stack.transformer_ff, ranks):
                 yield (
                     key,
-                    f"a transformer_ff of {stack.transformer_ff} leaves the last of {ranks} ranks no unit",
+                    f"a transformer_ff of {stack.transformer_ff} leaves the last of {ranks} ranks an empty shard",
                 )
 
     def _sequence_problems(self, dims: ParallelDims) -> Iterator[Problem]:
@@ -110,10 +110,10 @@ class ParallelismCheck:
         for stack in self.architecture.stacks.values():
             heads, key_heads = (max(1, each // dims.tensor) for each in (stack.heads, stack.key_heads))
             if not can_shard_heads(size, heads, key_heads):
-                reason = f"{size} ranks cannot divide {heads} heads with {key_heads} key head(s)"
-                yield _PATTERN, f"`{pattern}` swaps tokens for heads, but {reason}; `ring` takes any heads"
+                reason = f"{size} ranks cannot divide {heads} heads with {key_heads} KV head(s)"
+                yield _PATTERN, f"`{pattern}` shards the heads, but {reason}; `ring` works with any number of heads"
             elif size == ranks and stack.key_heads == 1:
-                yield _PATTERN, f"`{pattern}` would give each rank all keys of the one key head; use `ring`"
+                yield _PATTERN, f"`{pattern}` would give each rank all keys of the one KV head; use `ring`"
             if pattern == "point_to_point" and not 0 < stack.sliding_window <= config.overlap_size:
                 need = f"a model.sliding_window of 1 to overlap_size ({config.overlap_size})"
                 yield _PATTERN, f"`{pattern}` needs {need}, not {stack.sliding_window}; `ring` takes any"

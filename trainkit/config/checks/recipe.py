@@ -159,7 +159,7 @@ def _objective_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         if attrgetter(key)(recipe) and key not in objective.reads:
             yield Diagnostic(key, f"does not apply to the objective {name}; set it to {off}", related)
     if recipe.training.sequence_parallel_size > 1 and not objective.is_per_token:
-        message = f"must be 1, as the objective {name} needs whole sequences"
+        message = f"must be 1, as the objective {name} needs full sequences"
         yield Diagnostic("training.sequence_parallel_size", message, related)
 
 
@@ -196,7 +196,7 @@ def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 def _hf_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     related, options = _TRANSFORM_KEYS, recipe.transforms_configs.huggingface_tokenize
     if recipe.tokenizer != "huggingface_tokenize":
-        message = "needs a Hugging Face tokenizer: train_from a published model, or huggingface_tokenize"
+        message = "needs a Hugging Face tokenizer: train_from a Hugging Face model, or huggingface_tokenize"
         yield from (
             Diagnostic(key, message, related)
             for key in ("added_tokens", "chat_template", "chat_template_kwargs")
@@ -225,7 +225,7 @@ def _corpus_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
             yield Diagnostic(("data", name, "valid_fraction"), "belongs on a training corpus")
     training = recipe.training
     if recipe.packs_text and training.batch_type == "tokens" and training.batch_size < recipe.context_length:
-        message = f"holds no window of {recipe.context_length} tokens; raise it, or lower context_length"
+        message = f"is too small for a window of {recipe.context_length} tokens; raise it, or lower context_length"
         yield Diagnostic("training.batch_size", message, ("training.context_length",))
 
 

@@ -65,7 +65,7 @@ class _Usage:
         self.files += files
         self.values += len(document.origins)
         if self.files > MAX_FILES:
-            message = f"draws on more than {MAX_FILES} files, counting those that they extend; join some"
+            message = f"includes more than {MAX_FILES} files, counting those that they extend; merge some"
             raise UserError(str(document.problem(("extends",), message)))
         if self.values > MAX_VALUES:
             hint = "name many files by a folder or a glob"

@@ -74,7 +74,7 @@ def _parse(text: str) -> yaml.Node | None:
             raise _odd_space(_line_after(text[: odd.end()]), odd[1]) from error
         raise _ParseError(line, f"this is not valid YAML ({problem}); {_hint(problem)}") from error
     except yaml.reader.ReaderError as error:
-        problem = f"the control character U+{error.character:04X} cannot stand in YAML"
+        problem = f"the control character U+{error.character:04X} is not allowed in YAML"
         hint = "remove it, and save the file as UTF-8 text"
         raise _ParseError(_line_after(text[: error.position]), f"{problem}; {hint}") from error
 

@@ -92,7 +92,7 @@ def _why_nothing_matches(pattern: str) -> str:
         os.fsencode(path)
         return _why_not_on_disk(path)
     except UnicodeEncodeError:
-        return f"this locale cannot spell the path {path}; set PYTHONUTF8=1"
+        return f"this locale cannot encode the path {path}; set PYTHONUTF8=1"
     except OSError as error:
         return f"cannot read {path}: {error.strerror}"
 
@@ -159,7 +159,7 @@ def overwritten_inputs(recipe: Recipe, recipe_files: Iterable[Path] = ()) -> Ite
     for key, output in outputs:
         others = (what for what, path in inputs if _is_same_file(output, path))
         if what := next((each for each in others if not (key.endswith("_vocab") and each == _VOCAB)), None):
-            yield Diagnostic(key, f"could write to {output}, which is also {what}; name another place")
+            yield Diagnostic(key, f"could write to {output}, which is also {what}; choose another path")
 
 
 def _outputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
@@ -180,7 +180,7 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
         _VOCAB: [recipe.src_vocab, recipe.tgt_vocab],
         "a subword model": list(map(recipe.subword_options.model, recipe.sides)),
         "the chat template": [recipe.chat_template],
-        "a table of word vectors": [training.pre_word_vecs_enc, training.pre_word_vecs_dec],
+        "a file of word vectors": [training.pre_word_vecs_enc, training.pre_word_vecs_dec],
     }
     yield from ((what, Path(each)) for what, paths in named.items() for each in paths if each)
 
@@ -188,5 +188,5 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
 def _is_same_file(one: Path, other: Path) -> bool:
     try:
         return one.samefile(other)
-    except (OSError, ValueError):  # A chat template may be text that is no file's name.
+    except (OSError, ValueError):  # A chat template may be text that is not a file's name.
         return False

@@ -182,5 +182,5 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
             self.quant_layers, architecture
         ):
             yield Diagnostic(
-                "quant_layers", "names the output layer, which is tied to the embeddings; leave it out"
+                "quant_layers", "names the LM head, which is tied to the embeddings; leave it out"
             )

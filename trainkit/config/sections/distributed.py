@@ -187,7 +187,7 @@ class ElasticConfig(Section):
         if self.endpoint and not (self.address and 0 < self.address[1] < 2**16):
             yield Diagnostic("endpoint", f"must be HOST:PORT, as in node-1:{RENDEZVOUS_PORT}")
         if self.max_nodes > 1 and not self.endpoint:
-            yield Diagnostic("max_nodes", "needs an endpoint, at which the nodes meet", ("endpoint",))
+            yield Diagnostic("max_nodes", "needs an endpoint for the nodes' rendezvous", ("endpoint",))
 
 
 class RendezvousConfig(Section):
@@ -237,7 +237,7 @@ class ShardingConfig(Section):
             yield from self.unused("with zero_stage: 0", "shard_size")
         elif not self.shard_size:
             yield from self.unused(
-                "without replicas: sharded gradients go block by block", "gradient_bucket_size_mb"
+                "without replicas: sharded gradients are reduced block by block", "gradient_bucket_size_mb"
             )
 
 

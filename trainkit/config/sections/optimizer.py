@@ -115,8 +115,8 @@ class OptimizerKind:
 
 
 _ADAM_KEYS = ("adam_beta1", "adam_beta2", "adam_eps")
-_FACTORED = "takes means over the rows, the columns and the whole of each matrix"
-_BLOCKWISE = "rounds its moments in blocks that run across the rows of a whole matrix"
+_FACTORED = "averages over the rows, the columns and all elements of each matrix"
+_BLOCKWISE = "rounds its moments in blocks that run across the rows of the full matrix"
 
 OPTIMIZERS = {
     "sgd": OptimizerKind("factories.Sgd", usual_rate=None),

@@ -154,13 +154,13 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
             yield Diagnostic("gpu_ranks", f"must list distinct ranks from 0 to {size - 1}", ("world_size",))
         elif ranks and self.elastic:
             yield Diagnostic(
-                "gpu_ranks", "excludes elastic, which numbers the ranks anew as nodes come and go"
+                "gpu_ranks", "cannot be combined with elastic, which renumbers the ranks as nodes join and leave"
             )
 
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
         if self.device == "cpu":
-            yield from self.unused("on the CPU, whose kernels always repeat", "deterministic")
+            yield from self.unused("on the CPU, whose kernels are always deterministic", "deterministic")
         if self.elastic:
             yield from self.unused("with elastic; its endpoint decides", "master_ip", "master_port")
         elif self.world_size == 1 and not rank_env():

@@ -75,7 +75,7 @@ class SubwordConfig(Section):
         for side in SIDES:
             if self.kind(side) == "bpe" and self.sampling(side)[1] > 1:
                 yield Diagnostic(
-                    f"{side}_subword_alpha", "is the chance to drop a merge, so at most 1; try 0.1"
+                    f"{side}_subword_alpha", "is the probability of dropping a merge, so at most 1; try 0.1"
                 )
 
     def warnings(self) -> Iterator[Diagnostic]:
@@ -194,4 +194,4 @@ class HuggingFaceTokenizeConfig(Section):
 
     def conflicts(self) -> Iterator[Diagnostic]:
         if self.path and self.huggingface_model:
-            yield Diagnostic("path", "excludes huggingface_model; keep one of the two")
+            yield Diagnostic("path", "cannot be combined with huggingface_model; keep one of the two")

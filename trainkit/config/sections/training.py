@@ -230,7 +230,7 @@ class TrainingConfig(
         if own := next((share for share in shares if self.scheduled(share) > share), None):
             yield (
                 f"The {self.pipeline_schedule} schedule needs {self.scheduled(own)} micro-batches, so each"
-                f" pipeline's {own} are padded with fillers. A micro_batches_per_step of"
+                f" pipeline's {own} are padded with dummy micro-batches. A micro_batches_per_step of"
                 f" {self.scheduled(own) * grid.data} {cost}"
             )
 
@@ -274,7 +274,7 @@ class TrainingConfig(
         if self.micro_batches_per_step is not None:
             schedules["micro_batches_per_step"] = schedules.pop("accum_count")
             if self.given("accum_count"):
-                yield Diagnostic("accum_count", "excludes micro_batches_per_step; keep one of the two")
+                yield Diagnostic("accum_count", "cannot be combined with micro_batches_per_step; keep one of the two")
         for name, steps_name in schedules.items():
             values, steps = getattr(self, name), getattr(self, steps_name)
             if len(values) != len(steps):
