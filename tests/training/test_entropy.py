@@ -133,7 +133,11 @@ def test_check_says_where_it_is_left_out(project, caplog, layout, is_left_out):
         ((), "attention_entropy_types: [cross]", "`cross` is not a type of attention; choose from self"),
         ((), "attention_entropy_layers: [0, 2]", "has no layer 2; its layers are numbered from 0 to 1"),
         ((), "attention_entropy_layers: []", "_layers: leaves nothing to measure: the list is empty"),
-        ((), "attention_entropy_types: [std], attention_entropy_layers: [0]", "`std` measures the last layer"),
+        (
+            (),
+            "attention_entropy_types: [std], attention_entropy_layers: [0]",
+            "`std` measures the last layer",
+        ),
         (LANGUAGE_MODEL, "attention_entropy_types: [context]", "a language model has no `context`"),
     ],
 )

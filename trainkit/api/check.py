@@ -44,9 +44,10 @@ class LayoutPlan(TypedDict):
 
 
 class FitPlan(TypedDict):
-    """How the largest micro-batch in sight fits a rank's `limit_bytes`, which is None if that is unknown.
+    """How the largest micro-batch seen fits a rank's `limit_bytes`, which is None if that is unknown.
 
-    Of a rank's `blocks`, so many have their activations checkpointed, and it is computed in so many `passes`.
+    `checkpointed_blocks` of a rank's `blocks` use activation checkpointing. `passes` is the number of slices
+    in which that micro-batch is computed.
     """
 
     limit_bytes: int | None
@@ -66,7 +67,7 @@ class RankPlan(TypedDict):
 
 
 class ParameterShards(TypedDict):
-    """`pipeline` lists the places that hold it, and `cuts` its shape on each tensor-parallel rank.
+    """`pipeline` lists the pipeline ranks that hold it, and `cuts` its shape on each tensor-parallel rank.
 
     ZeRO's shard s of `cuts[t]` is its rows from s * n to (s + 1) * n or its end, where n is `shard_rows[t]`.
     """
@@ -86,7 +87,7 @@ class PipelineAction(TypedDict):
 
 
 class RingTransfer(TypedDict):
-    """All are places on the sequence axis. `chunks` are those whose keys and values travel."""
+    """All are ranks on the sequence axis. `chunks` are those whose keys and values are sent."""
 
     sender: int
     receiver: int
@@ -97,8 +98,8 @@ class Plan(TypedDict):
     """A run before it starts. Costs and schedules are for the largest size of a step.
 
     memory_bytes, bytes_sent_per_step: those of the rank that has most.
-    shards: by parameter, but for an adapter's frozen base.
-    pipeline_actions: for each place of the pipeline, its passes in order. Empty without a pipeline.
+    shards: by parameter, except an adapter's frozen base.
+    pipeline_actions: for each pipeline rank, its passes in order. Empty without a pipeline.
     ring_schedule: for each hop of ring attention, the transfers that happen at once. Empty without a ring.
     """
 
@@ -147,7 +148,7 @@ class Example(TypedDict):
 
 
 class Preview(TypedDict):
-    """`read` counts the first bucket's lines by corpus, and `dropped` its losses by corpus and reason."""
+    """`read` counts the first bucket's lines by corpus, and `dropped` its drops by corpus and reason."""
 
     examples: list[Example]
     read: dict[str, int]

@@ -73,7 +73,9 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
     known = model_files(folder)
     others = sorted(each for each in folder.rglob("*") if each.is_file() and each not in known)
     if others or not is_model or (path.parent / MANIFEST_FILE).exists():
-        what = f"holds {others[0].name}, which is not part of a model" if others else "is not an earlier output"
+        what = (
+            f"holds {others[0].name}, which is not part of a model" if others else "is not an earlier output"
+        )
         raise UserError(f"{folder} {what}, so even --force leaves it alone; choose another --output")
 
 

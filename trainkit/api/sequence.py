@@ -138,8 +138,8 @@ class SequenceParallelism:
         """
         if self._partition_changed and torch._C._current_graph_task_id() != -1:
             raise UserError(
-                "activation checkpointing runs forward_chunk again, and split_sequence may have changed the split since;"
-                " use memory_optimization: high instead, or one SequenceParallelism for each split"
+                "activation checkpointing runs forward_chunk again, and split_sequence may have changed the"
+                " split since; use memory_optimization: high instead, or one SequenceParallelism per split"
             )
         if (owner := self._check_chunk(id).rank) != self.rank:
             raise UserError(f"chunk {id} belongs to rank {owner}; rank {self.rank} runs its local_chunks")

@@ -44,14 +44,14 @@ def load_recipe(path: str | PathLike[str], overrides: Sequence[str] = ()) -> Rec
 
 
 def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
-    """Trains a recipe to its end, going on from the newest checkpoint in its `model_path` if there is one.
+    """Trains a recipe to its end, resuming from the newest checkpoint in its `model_path` if there is one.
 
     With a `world_size` or `elastic` it starts this node's ranks. Under torchrun, srun or mpirun it is the
     rank that it is given. On SIGTERM or Ctrl-C it saves, and raises `trainkit.Interrupted`. A run that
     diverges raises `trainkit.RunError`.
     """
-    place = rank_env()
-    with quiet() if place and place.rank else nullcontext():
+    env = rank_env()
+    with quiet() if env and env.rank else nullcontext():
         recipe = as_recipe(recipe, overrides)
         from trainkit.launch.start import start
 
@@ -61,7 +61,7 @@ def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
 def serve_rendezvous(port: int = RENDEZVOUS_PORT, *, host: str = "127.0.0.1") -> None:
     """Serves the rendezvous of one elastic job, until a signal stops it. Port 0 finds a free one.
 
-    It listens on `host` alone, and lets in only nodes that have its secret.
+    It listens on `host` alone, and admits only nodes that have its secret.
     """
     if not 0 <= port < 2**16:
         raise UserError(f"{port} is not a port; choose one from 1 to 65535")

@@ -26,7 +26,7 @@ from trainkit.training.signals import StopRequest
 
 @dataclass(frozen=True)
 class StepResult:
-    """One step's figures over all ranks, with the meanings that they have in a `"train"` row.
+    """One step's metrics over all ranks, with the meanings that they have in a `"train"` row.
 
     If `grad_norm` is not finite, the step made no update.
     """
@@ -45,7 +45,7 @@ class StepResult:
 class Trainer:
     """Within a `with` block, the run of a recipe, new or resumed. Leaving the block without an error saves.
 
-    Each step reports, validates and saves when the recipe says so, and `train` can go on from the run.
+    Each step reports, validates and saves when the recipe says so, and `train` can resume the run.
     Under torchrun, srun or mpirun, all ranks make the same calls in the same order.
     """
 
@@ -108,7 +108,7 @@ class Trainer:
             raise self._finished_error()
         given = list(batches) if isinstance(batches, Sequence | Iterator) else [batches]
         outcome = loop.train_step(
-            _step_from_batches(given, self._next_place(loop), self._resolved), StopRequest()
+            _step_from_batches(given, self._next_step(loop), self._resolved), StopRequest()
         )
         totals, update, self._drawn = outcome.totals, outcome.update, None
         count = totals.tokens if self._recipe.training.normalization == "tokens" else totals.rows
@@ -123,11 +123,11 @@ class Trainer:
         )
 
     def validate(self) -> list[dict[str, Any]]:
-        """The figures of a `"valid"` row for each validation set. It leaves no trace in the run."""
+        """The metrics of a `"valid"` row for each validation set. It leaves no trace in the run."""
         return [dict(scores.figures) for scores in self._open_loop().validate(lambda: False) or ()]
 
     def save(self) -> Path:
-        """Saves the present step, unless it is saved, and returns its folder."""
+        """Saves the current step, unless it is saved, and returns its folder."""
         self._check_open()
         if not self.step_number:
             raise UserError("there is nothing to save before the first step")
@@ -136,16 +136,17 @@ class Trainer:
 
     def _world(self, stack: ExitStack) -> DistContext:
         training = self._recipe.training
-        if place := rank_env():
-            if place.rank:
+        if env := rank_env():
+            if env.rank:
                 stack.enter_context(quiet())
-            return stack.enter_context(join_job(self._recipe, place))
+            return stack.enter_context(join_job(self._recipe, env))
         if training.world_size > 1 or training.elastic:
             raise UserError("a Trainer starts no ranks; run your script under torchrun, srun or mpirun")
         self._recipe.fit.require(1)
         return DistContext()
 
-    def _next_place(self, loop: Loop) -> Step:
+    def _next_step(self, loop: Loop) -> Step:
+        """The next step's number and cursor, which advances only if batches were drawn."""
         progress = loop.progress
         if self._drawn:
             return replace(self._drawn, number=progress.step + 1)
@@ -179,12 +180,12 @@ class Trainer:
         return UserError(f"the run is finished at step {self.step_number}; {hint}")
 
 
-def _step_from_batches(batches: Sequence[Batch], place: Step, resolved: ResolvedRun) -> Step:
-    """A caller's batches, checked, as a step with `place`'s number and cursor. All ranks call it."""
+def _step_from_batches(batches: Sequence[Batch], step: Step, resolved: ResolvedRun) -> Step:
+    """A caller's batches, checked, with `step`'s number and cursor. All ranks call it."""
     # An error reaches every rank, so that a caller who catches it stays in step with the rest.
-    for rank, fault in enumerate(resolved.world.control.gather(_first_error(batches, resolved))):
-        if fault:
-            raise UserError(f"rank {rank}: {fault}" if resolved.world.size > 1 else fault)
+    for rank, error in enumerate(resolved.world.control.gather(_first_error(batches, resolved))):
+        if error:
+            raise UserError(f"rank {rank}: {error}" if resolved.world.size > 1 else error)
     data_rank, scores = resolved.data_rank, [each.scores for each in batches if each.scores is not None]
     counts = (
         len(batches),
@@ -203,7 +204,7 @@ def _step_from_batches(batches: Sequence[Batch], place: Step, resolved: Resolved
     if not tokens:
         raise UserError("a step needs at least one token that carries a loss")
     indices = range(data_rank.rank, total, data_rank.size)
-    return replace(place, batches=list(batches), indices=indices, tokens=tokens, rows=rows, scored=scored)
+    return replace(step, batches=list(batches), indices=indices, tokens=tokens, rows=rows, scored=scored)
 
 
 def _first_error(batches: Sequence[Batch], resolved: ResolvedRun) -> str | None:

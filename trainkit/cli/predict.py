@@ -134,7 +134,9 @@ def _take_transforms(options: dict[str, Any]) -> list[str] | None:
         if name in ("prefix", "suffix"):
             options |= values
         else:
-            logger.warning("transforms_configs.%s has no effect: the options saved with the model apply", name)
+            logger.warning(
+                "transforms_configs.%s has no effect: the options saved with the model apply", name
+            )
     options.pop("tgt_file_prefix", None)  # A target's prefix is always forced.
     return None if names is None else [str(each) for each in (names if isinstance(names, list) else [names])]
 

@@ -213,7 +213,7 @@ def quantize_lines(report: dict[str, Any]) -> Iterator[str]:
     if scores := report.get("eval"):
         rows["Perplexity"] = f"{change(scores, 'perplexity', '.3f')}, on {scores['tokens']:,} tokens"
         rows["Divergence"] = (
-            f"{scores['divergence']:.4f} nats per token; {scores['agreement']:.1f}% of top-1 predictions agree"
+            f"{scores['divergence']:.4f} nats per token; top-1 agreement {scores['agreement']:.1f}%"
         )
         rows |= {"BLEU": change(scores, "bleu", ".2f")} if "bleu_after" in scores else {}
     return table(rows)

@@ -47,7 +47,8 @@ class EntropyLayers:
         beyond = [layer for layer in layers or () if layer > last]
         if unknown:
             yield Diagnostic(
-                _TYPES_KEY, f"`{unknown[0]}` is not a type of attention; choose from {', '.join(_ENTROPY_TYPES)}"
+                _TYPES_KEY,
+                f"`{unknown[0]}` is not a type of attention; choose from {', '.join(_ENTROPY_TYPES)}",
             )
         if beyond:
             message = f"the decoder has no layer {beyond[0]}; its layers are numbered from 0 to {last}"

@@ -92,10 +92,8 @@ class ParallelismCheck:
             elif stack.key_heads % ranks:
                 yield key, f"{ranks} ranks cannot divide {stack.key_heads} KV head(s) (heads_kv)"
             if not every_rank_gets_a_shard(stack.transformer_ff, ranks):
-                yield (
-                    key,
-                    f"a transformer_ff of {stack.transformer_ff} leaves the last of {ranks} ranks an empty shard",
-                )
+                width = f"a transformer_ff of {stack.transformer_ff}"
+                yield key, f"{width} leaves the last of {ranks} ranks an empty shard"
 
     def _sequence_problems(self, dims: ParallelDims) -> Iterator[Problem]:
         config, ranks = self.training.sequence_parallel, dims.sequence
@@ -111,7 +109,10 @@ class ParallelismCheck:
             heads, key_heads = (max(1, each // dims.tensor) for each in (stack.heads, stack.key_heads))
             if not can_shard_heads(size, heads, key_heads):
                 reason = f"{size} ranks cannot divide {heads} heads with {key_heads} KV head(s)"
-                yield _PATTERN, f"`{pattern}` shards the heads, but {reason}; `ring` works with any number of heads"
+                yield (
+                    _PATTERN,
+                    f"`{pattern}` shards the heads, but {reason}; `ring` works with any number of heads",
+                )
             elif size == ranks and stack.key_heads == 1:
                 yield _PATTERN, f"`{pattern}` would give each rank all keys of the one KV head; use `ring`"
             if pattern == "point_to_point" and not 0 < stack.sliding_window <= config.overlap_size:

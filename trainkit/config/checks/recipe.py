@@ -225,7 +225,9 @@ def _corpus_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
             yield Diagnostic(("data", name, "valid_fraction"), "belongs on a training corpus")
     training = recipe.training
     if recipe.packs_text and training.batch_type == "tokens" and training.batch_size < recipe.context_length:
-        message = f"is too small for a window of {recipe.context_length} tokens; raise it, or lower context_length"
+        message = (
+            f"is too small for a window of {recipe.context_length} tokens; raise it, or lower context_length"
+        )
         yield Diagnostic("training.batch_size", message, ("training.context_length",))
 
 

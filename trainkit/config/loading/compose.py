@@ -13,7 +13,7 @@ from trainkit.options import did_you_mean
 
 MAX_FILES = 100
 _PACKAGE = Path(__file__).resolve().parents[2]
-_OVERRULED_BY = {"train_steps": "epochs", "warmup_steps": "warmup_ratio"}
+_OVERRIDDEN_BY = {"train_steps": "epochs", "warmup_steps": "warmup_ratio"}
 
 
 def shipped_folder(name: str) -> Path:
@@ -31,8 +31,8 @@ def shipped_fragments() -> dict[str, Path]:
 
 
 def drop_displaced_keys(document: Document) -> None:
-    """Remove a shipped fragment's key where it would overrule one that the user set."""
-    for name, rival_name in _OVERRULED_BY.items():
+    """Remove a shipped fragment's key where it would override one that the user set."""
+    for name, rival_name in _OVERRIDDEN_BY.items():
         key, rival = ("training", name), ("training", rival_name)
         # With `epochs`, a `train_steps` of 0 sets no limit.
         is_set = document.get(key) not in (None, "0" if name == "train_steps" else None)

@@ -75,11 +75,17 @@ class CorpusConfig(TransformKeys, CorpusSource):
         if self.path_sco and self.path_txt:
             yield Diagnostic("path_sco", "scores examples, and running text has none; use path_src")
         if self.path_sco and "score" in self.fields:
-            yield Diagnostic("path_sco", "cannot be combined with a `score` among the fields; keep one of the two")
+            yield Diagnostic(
+                "path_sco", "cannot be combined with a `score` among the fields; keep one of the two"
+            )
         if self.path_txt and (self.path_src or self.path_tgt):
-            yield Diagnostic("path_txt", "cannot be combined with path_src and path_tgt; make them two corpora")
+            yield Diagnostic(
+                "path_txt", "cannot be combined with path_src and path_tgt; make them two corpora"
+            )
         if self.path and (self.path_src or self.path_tgt or self.path_txt):
-            yield Diagnostic("path", "cannot be combined with path_src, path_tgt and path_txt; make them two corpora")
+            yield Diagnostic(
+                "path", "cannot be combined with path_src, path_tgt and path_txt; make them two corpora"
+            )
         if not (self.path or self.path_txt or self.path_src):
             message = "is missing: a corpus needs path_src, path_txt or path"
             yield Diagnostic("path_src", message, ("path_txt", "path"))

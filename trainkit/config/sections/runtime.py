@@ -154,7 +154,8 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
             yield Diagnostic("gpu_ranks", f"must list distinct ranks from 0 to {size - 1}", ("world_size",))
         elif ranks and self.elastic:
             yield Diagnostic(
-                "gpu_ranks", "cannot be combined with elastic, which renumbers the ranks as nodes join and leave"
+                "gpu_ranks",
+                "cannot be combined with elastic, which renumbers the ranks as nodes join and leave",
             )
 
     def warnings(self) -> Iterator[Diagnostic]:

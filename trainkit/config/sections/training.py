@@ -215,23 +215,23 @@ class TrainingConfig(
 
     def idle_ranks(self, ranks: int) -> Iterator[str]:
         """What to say if a step's micro-batches cannot keep that many ranks busy."""
-        grid, cost = self.parallel_dims(ranks), "avoids that, but trains another model"
-        if size := next((size for size in self.step_sizes if size % grid.data), None):
-            who = "data-parallel ranks" if grid.is_split else "ranks"
-            advice = f"A micro_batches_per_step that is a multiple of {grid.data} {cost}"
-            if (most := max(self.step_sizes)) < grid.data:
-                fewer = most * grid.ranks // grid.data
+        dims, cost = self.parallel_dims(ranks), "avoids that, but trains another model"
+        if size := next((size for size in self.step_sizes if size % dims.data), None):
+            who = "data-parallel ranks" if dims.is_split else "ranks"
+            advice = f"A micro_batches_per_step that is a multiple of {dims.data} {cost}"
+            if (most := max(self.step_sizes)) < dims.data:
+                fewer = most * dims.ranks // dims.data
                 advice = f"A world_size of {fewer} trains the same model, and leaves no rank idle throughout"
             yield (
-                f"A step's {size} micro-batch(es) do not divide among {grid.data} {who}, so"
-                f" {-size % grid.data} will wait for the others. {advice}"
+                f"A step's {size} micro-batch(es) do not divide among {dims.data} {who}, so"
+                f" {-size % dims.data} will wait for the others. {advice}"
             )
-        shares = [-(-size // grid.data) for size in self.step_sizes]
-        if own := next((share for share in shares if self.scheduled(share) > share), None):
+        shares = [-(-size // dims.data) for size in self.step_sizes]
+        if local := next((share for share in shares if self.scheduled(share) > share), None):
             yield (
-                f"The {self.pipeline_schedule} schedule needs {self.scheduled(own)} micro-batches, so each"
-                f" pipeline's {own} are padded with dummy micro-batches. A micro_batches_per_step of"
-                f" {self.scheduled(own) * grid.data} {cost}"
+                f"The {self.pipeline_schedule} schedule needs {self.scheduled(local)} micro-batches, so each"
+                f" pipeline's {local} are padded with dummy micro-batches. A micro_batches_per_step of"
+                f" {self.scheduled(local) * dims.data} {cost}"
             )
 
     def recomputed(self, sequence_ranks: int) -> frozenset[str]:
@@ -274,7 +274,9 @@ class TrainingConfig(
         if self.micro_batches_per_step is not None:
             schedules["micro_batches_per_step"] = schedules.pop("accum_count")
             if self.given("accum_count"):
-                yield Diagnostic("accum_count", "cannot be combined with micro_batches_per_step; keep one of the two")
+                yield Diagnostic(
+                    "accum_count", "cannot be combined with micro_batches_per_step; keep one of the two"
+                )
         for name, steps_name in schedules.items():
             values, steps = getattr(self, name), getattr(self, steps_name)
             if len(values) != len(steps):
