@@ -262,11 +262,10 @@ def test_check_refuses_a_layout_that_cannot_work(project, training, model, messa
 
 def test_a_share_that_only_the_data_makes_too_long_is_refused_by_check_and_by_train(project):
     keys = [f"training={{batch_type: sents, {spread(2, 'max_sequence_length_per_device: 99')}}}"]
-    trainkit.check(project.recipe_file, keys)  # Nothing is known before the tokenizer exists.
-    with pytest.raises(trainkit.UserError, match="max_sequence_length_per_device is 99"):
-        train_on(2, project, *keys)
     with pytest.raises(trainkit.UserError, match="max_sequence_length_per_device is 99"):
         trainkit.check(project.recipe_file, keys)
+    with pytest.raises(trainkit.UserError, match="max_sequence_length_per_device is 99"):
+        train_on(2, project, *keys)
 
 
 def test_idle_keys_of_the_splits_get_a_notice(project, caplog):
