@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainkit.config.sections.adapters import AdapterSpec
-from trainkit.kernels.device import to_device
+from trainkit.kernels.device import compute_dtype, parameter_owners, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import linear, matmul_nt
 from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight
@@ -19,6 +19,9 @@ from trainkit.models.transformer import NativeModel
 from trainkit.records import TokenKind
 from trainkit.seeds import derive_seed
 from trainkit.specs.modules import tied_with, tokens_read
+
+Frozen = Mapping[str, Tensor | QuantizedWeight]
+"""The base's weights, by name. They are hidden from parallelism, the optimizer and checkpoints."""
 
 
 @dataclass
@@ -76,8 +79,7 @@ class LoraLinear(LoraLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         """[tokens, in] -> [tokens, out]"""
-        kind = input.device.type
-        input = input.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else input
+        input = input.to(compute_dtype(input))
         if isinstance(self.weight, Tensor) and self.weight.requires_grad:
             output = linear(input, self.weight)
         else:
@@ -92,24 +94,17 @@ class LoraLinear(LoraLayer):
         if self.lora_A is not None and self.lora_B is not None:
             terms.append((self.down(input, self.lora_A), self.lora_B))
         if self.rows is not None:
-            ids = self._row_ids_on(input.device)
-            base = (
-                self.weight.to(self.rows.dtype) if isinstance(self.weight, QuantizedWeight) else self.weight
-            )
-            places = torch.arange(self.out_features, device=input.device)[:, None] == ids
-            terms.append(
-                (
-                    functional.linear(input, self.rows - base[ids].to(self.rows.dtype)),
-                    places.to(self.rows.dtype),
-                )
-            )
+            ids, dtype = self._row_ids_on(input.device), self.rows.dtype
+            base = self.weight.to(dtype) if isinstance(self.weight, QuantizedWeight) else self.weight
+            one_hot = torch.arange(self.out_features, device=input.device)[:, None] == ids
+            terms.append((functional.linear(input, self.rows - base[ids].to(dtype)), one_hot.to(dtype)))
         if len(terms) < 2:
             return terms[0] if terms else None
         lows, ups = zip(*terms, strict=True)
         return torch.cat(lows, dim=1), torch.cat(ups, dim=1)
 
     def down(self, input: Tensor, matrix: Tensor) -> Tensor:
-        """A method of its own, so that `use_ckpting: lora` can recompute it."""
+        """A separate method, so that `use_ckpting: lora` can checkpoint it."""
         return linear(self._dropout(input, self._path), matrix) * self.scale
 
 
@@ -126,18 +121,16 @@ class LoraEmbedding(LoraLayer):
         if self.rows is not None:
             trained = self._row_ids_on(ids.device)
             slots = torch.searchsorted(trained, ids.contiguous()).clamp(max=len(trained) - 1)
-            embedded = torch.where(
-                (trained[slots] == ids)[:, None], functional.embedding(slots, self.rows), embedded
-            )
+            is_trained = (trained[slots] == ids)[:, None]
+            embedded = torch.where(is_trained, functional.embedding(slots, self.rows), embedded)
         if self.lora_A is not None and self.lora_B is not None:
-            embedded = embedded + functional.linear(
-                functional.embedding(ids, self.lora_A.T) * self.scale, self.lora_B
-            )
+            low = functional.embedding(ids, self.lora_A.T) * self.scale
+            embedded = embedded + functional.linear(low, self.lora_B)
         return embedded
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Widens or unpacks the weight anew for the backward pass, and so keeps nothing for it."""
+    """Upcasts or dequantizes the weight again in the backward pass, and so saves nothing for it."""
 
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
@@ -149,14 +142,10 @@ class _FrozenProduct(torch.autograd.Function):
         return matmul_nt(gradient.contiguous(), context.weight.to(gradient.dtype).T), None
 
 
-Frozen = Mapping[str, Tensor | QuantizedWeight]
-"""Weights of the base that the layouts, the optimizer and the checkpoints never see, by name."""
-
-
 def apply_adapters(
     model: NativeModel, adaptation: AdapterSpec, dtype: torch.dtype = torch.float32
 ) -> LoraDropout:
-    """Every weight keeps its name. Only those that the adaptation stores require a gradient."""
+    """Swaps in LoRA layers. Every weight keeps its name, and only those that are saved require a gradient."""
     model.requires_grad_(False)
     dropout = LoraDropout(adaptation.dropout, tokens_read(model.architecture))
     for path, plain in list(model.named_modules()):
@@ -206,22 +195,19 @@ def frozen_weight(
 
 
 def attach_frozen(model: nn.Module, frozen: Frozen, dtype: torch.dtype = torch.float32) -> None:
-    """Puts plain attributes in the place of those parameters, in all their uses. Vectors take `dtype`."""
-    parameters = dict(model.named_parameters())
-    values = {
-        parameters[name]: each.to(dtype) if len(each.shape) == 1 else each for name, each in frozen.items()
-    }
-    for owner in model.modules():
-        for attribute, parameter in list(owner.named_parameters(recurse=False)):
-            if parameter in values:
-                delattr(owner, attribute)
-                setattr(owner, attribute, values[parameter])
+    """Replaces those parameters with plain attributes, wherever they are tied. Vectors take `dtype`."""
+    parameters, owners = dict(model.named_parameters()), parameter_owners(model)
+    for name, stored in frozen.items():
+        weight = stored.to(dtype) if len(stored.shape) == 1 else stored
+        for owner, attribute in owners[parameters[name]]:
+            delattr(owner, attribute)
+            setattr(owner, attribute, weight)
 
 
 def init_adapter_weights(
     model: NativeModel, names: Iterable[str], base: Callable[[str], Tensor], seed: int
 ) -> Iterable[tuple[str, Tensor]]:
-    """For parameters of an adapted model, such that it computes what its base does. Drawn as PEFT does."""
+    """Initial weights, drawn as PEFT draws them, with which an adapted model computes what its base does."""
     for name in names:
         path, _, kind = name.rpartition(".")
         module = model.get_submodule(path)

@@ -38,8 +38,7 @@ CALLS = {
 KERNELS = [
     pytest.param(name, device or "cpu", fits, kernel, id=kernel.__name__)
     for name, op in OPS.items()
-    for device, kernels in op.kernels.items()
-    for fits, kernel in kernels
+    for device, fits, kernel in op.kernels
 ]
 
 

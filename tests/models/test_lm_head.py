@@ -11,7 +11,7 @@ from trainkit.records import IGNORED
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(module, "_LEAST_CHUNK_ROWS", 1)
+    monkeypatch.setattr(module, "_MIN_CHUNK_ROWS", 1)
     monkeypatch.setattr(module, "CPU_CHUNK_LOGITS", 4 * VOCABULARY)
 
 

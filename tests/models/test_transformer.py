@@ -68,7 +68,7 @@ def test_with_dropout_the_gradient_is_the_slope_of_the_loss(variant):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("variant", ["tied", "biases"])
 def test_onednn_products_equal_the_padded_model(monkeypatch, variant):
-    monkeypatch.setattr(linear, "_LEAST_ONEDNN_WORK", 1)
+    monkeypatch.setattr(linear, "_MIN_ONEDNN_WORK", 1)
     monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
     model = random_model(torch.float32, **VARIANTS[variant])
     with torch.profiler.profile() as profile:

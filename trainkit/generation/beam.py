@@ -26,9 +26,8 @@ class BeamSearch(Search):
         logprobs, vocabulary_size = self._process_logits(logits), logits.shape[1]
         scores = to_device(self._scores.reshape(len(self.states), -1), logprobs.device)
         # Each row can end here once for each end token, which leaves a full beam to go on with.
-        choices, totals = _best_continuations(
-            logprobs, scores, (1 + len(self._end_ids)) * self._params.beam_size
-        )
+        count = (1 + len(self._end_ids)) * self._params.beam_size
+        choices, totals = _best_continuations(logprobs, scores, count)
         return [choices // vocabulary_size, choices % vocabulary_size, logprobs.take(choices), totals]
 
     def accept(self, proposal: list[NDArray[Any]], *, streams: bool) -> list[Delta]:
@@ -36,9 +35,8 @@ class BeamSearch(Search):
         beam_size = self._params.beam_size
         ends = self._ends(parents, tokens)
         indices, ranks = (ends & np.isfinite(totals))[:, :beam_size].nonzero()
-        for index, *candidate in zip(
-            indices.tolist(), *(each[indices, ranks].tolist() for each in proposal), strict=True
-        ):
+        ended = (each[indices, ranks].tolist() for each in proposal)
+        for index, *candidate in zip(indices.tolist(), *ended, strict=True):
             self.states[index].finished.append(self._complete(*candidate))
 
         # A tiny vocabulary offers too few candidates at first, so hypotheses of -inf fill the beam.
@@ -63,12 +61,8 @@ class BeamSearch(Search):
 
         `n_best` has no say, or asking for more results could change the first.
         """
-        if leader == -np.inf:
-            return True
-        return (
-            len(state.finished) >= self._params.beam_size
-            and max(each.score for each in state.finished) >= leader
-        )
+        is_full = len(state.finished) >= self._params.beam_size
+        return leader == -np.inf or (is_full and max(each.score for each in state.finished) >= leader)
 
     def _result(self, state: RequestState) -> Delta:
         ranked = sorted(state.finished, key=lambda each: -each.score)[: self._params.n_best]

@@ -1,8 +1,8 @@
 """Continuous batching: requests join and leave a running batch, between any two of its steps."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -19,7 +19,7 @@ from trainkit.generation.sampling import Sampling
 from trainkit.generation.search import RequestState, Search
 from trainkit.kernels.attention import WITHOUT_CUDNN
 from trainkit.kernels.device import to_device
-from trainkit.kernels.positions import positions_within
+from trainkit.models.base import StackInputs
 from trainkit.models.block import EncoderOutput
 from trainkit.models.kv_cache import CrossAttentionCache, KVCache, SelfAttentionCache, attend_by_rows
 from trainkit.models.transformer import NativeModel
@@ -66,15 +66,14 @@ class Generator:
 
         Unless it `streams`, a request gets only its last delta.
         """
-        searches, proposals = list(self._running.items()), list[list[Tensor]]()
+        searches, proposals = list(self._running.items()), []
         if running := list(self._running.values()):
-            logits = self._runner.decode(
-                [each.cache for each in running], [each.last_tokens for each in running]
-            )
+            caches, tokens = [each.cache for each in running], [each.last_tokens for each in running]
+            logits = self._runner.decode(caches, tokens)
             proposals += [search.propose(rows) for search, rows in zip(running, logits, strict=True)]
-        joining = defaultdict[SamplingParams, list[RequestState]](list)
+        joining: dict[SamplingParams, list[RequestState]] = {}
         for request_id, request in self._waiting.items():
-            joining[request.params.search_key].append(RequestState(request_id, request))
+            joining.setdefault(request.params.search_key, []).append(RequestState(request_id, request))
         self._waiting = {}
         for params, states in joining.items():
             cache, first_logits = self._runner.prefill([each.request for each in states])
@@ -82,7 +81,7 @@ class Generator:
             searches.append((params, search))
             proposals.append(search.propose(first_logits))
 
-        deltas, self._running = list[Delta](), {}
+        deltas, self._running = [], {}
         for (params, search), proposal in zip(searches, _to_host(proposals), strict=True):
             deltas += search.accept(proposal, streams=streams)
             if search.states and self._running.setdefault(params, search) is not search:
@@ -95,8 +94,9 @@ class Generator:
             raise RuntimeError("`generate` would lose the deltas of the requests that are running")
         ids, completions = [self.add(each) for each in requests], dict[int, Completion]()
         while self.has_requests:
-            deltas = self.step(streams=False)
-            completions |= {each.request_id: each.completion for each in deltas if each.completion}
+            for delta in self.step(streams=False):
+                if delta.completion:
+                    completions[delta.request_id] = delta.completion
         return [completions[each] for each in ids]
 
 
@@ -105,6 +105,7 @@ class ModelRunner:
 
     def __init__(self, model: NativeModel) -> None:
         self._model = model
+        self._head = model.lm_head
         self._device = model.device
         self.has_encoder = model.encoder is not None
         self._no_source: Tensor | None = None
@@ -114,35 +115,33 @@ class ModelRunner:
         model, device, window = self._model, self._device, self._model.decoder.config.sliding_window
         prompts = Ragged.of([each.prompt for each in requests])
         lengths, memory = prompts.lengths, None
-        attend = model.attention(lengths, lengths, causal=True, window=window)
-        cache = KVCache(device, SelfAttentionCache(attend, lengths, window, device))
-        if self.has_encoder:
+        inputs = model.stack_inputs("decoder", prompts.values, lengths)
+        cache = KVCache(device, SelfAttentionCache(inputs.attend, lengths, window, device))
+        if model.encoder:
             sources = Ragged.of([each.source or [] for each in requests])
             attend = model.attention(lengths, sources.lengths)
             cache.cross_attention = CrossAttentionCache(attend, sources.lengths, device)
-            memory = EncoderOutput(model.encode(sources.values, sources.lengths), cache.cross_attention)
+            states = model.encoder(model.stack_inputs("encoder", sources.values, sources.lengths))
+            memory = EncoderOutput(states, cache.cross_attention)
             # From now on the cache has the sources' keys and values, so no state is left to project.
             self._no_source = memory.states[:0].clone()
-        hidden = model.decoder(
-            model.ids(prompts.values), positions_within(lengths, device), cache.self_attention, memory
-        )
-        return cache, model.lm_head.logits(hidden[model.ids(np.cumsum(lengths) - 1)])
+        hidden = model.decoder(replace(inputs, attend=cache.self_attention), memory)
+        return cache, self._head.logits(hidden[model.ids(np.cumsum(lengths) - 1)])
 
     def decode(self, caches: Sequence[KVCache], tokens: Sequence[Integers]) -> Sequence[Tensor]:
         """Appends tokens, [rows], to each cache, in one pass. Returns their logits: [rows, vocabulary]."""
         rows, memory = [len(each) for each in tokens], None
         ids = to_device(np.concatenate(tokens), self._device)
-        positions = to_device(
-            np.concatenate([each.self_attention.advance() for each in caches]), self._device
-        )
+        positions = np.concatenate([each.self_attention.advance() for each in caches])
         attend = attend_by_rows([each.self_attention for each in caches], rows)
         if self._no_source is not None:
             crosses = [each.cross_attention for each in caches if each.cross_attention]
             memory = EncoderOutput(self._no_source, attend_by_rows(crosses, rows))
         # cuDNN would build a graph for each key length, and so for each token.
         with sdpa_kernel(WITHOUT_CUDNN) if ids.is_cuda else nullcontext():
-            hidden = self._model.decoder(ids, positions, attend, memory)
-        return self._model.lm_head.logits(hidden).split(rows)
+            hidden = self._model.decoder(StackInputs(ids, to_device(positions, self._device), attend), memory)
+        logits = self._head.logits(hidden)
+        return logits.split(rows) if len(rows) > 1 else [logits]
 
 
 def _to_host(groups: list[list[Tensor]]) -> list[list[NDArray[Any]]]:

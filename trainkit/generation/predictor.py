@@ -55,9 +55,8 @@ class Prediction:
 
     @property
     def with_scores(self) -> str:
-        return "\t".join(
-            [self.text, *(f"{each:.4f}" for each in (self.score, self.estimate) if each is not None)]
-        )
+        scores = [f"{each:.4f}" for each in (self.score, self.estimate) if each is not None]
+        return "\t".join([self.text, *scores])
 
 
 def chat_format(codec: TextCodec, config: InferenceConfig) -> ChatFormat | None:
@@ -139,10 +138,8 @@ class Predictor:
             }
             requests = [(each, repeat) for number, (_, repeat) in chunk for each in by_line[number] if each]
             if name and not vocabulary_warning:
-                ids = [token for each, _ in requests for token in each.source or each.prompt[1:]]
-                if vocabulary_warning := self._codec.vocabularies["src"].unknown_warning(
-                    np.array(ids, np.int64)
-                ):
+                ids = np.array([i for each, _ in requests for i in each.source or each.prompt[1:]], np.int64)
+                if vocabulary_warning := self._codec.vocabularies["src"].unknown_warning(ids):
                     logger.warning("%s: %s", name, vocabulary_warning)
             outputs = iter(self._generate(requests))
             results = {
@@ -159,9 +156,8 @@ class Predictor:
         codec, config = self._codec, self._config
         if self._chat is None and isinstance(line, str):
             is_empty = codec.translates and is_blank(line)
-            return codec.opening(config.tgt_lang), [] if is_empty else codec.encode_input(
-                line, self._input_pipeline
-            )
+            opening = codec.opening(config.tgt_lang)
+            return opening, [] if is_empty else codec.encode_input(line, self._input_pipeline)
         if self._chat is None:
             raise UserError(f"{subject} is a conversation, which needs a chat template, and no --raw")
         if isinstance(line, str):
@@ -278,29 +274,22 @@ class Predictor:
         if self._estimator is None:
             return None
         inputs = np.array([*request.prompt, *ids][: self._model.architecture.n_positions])
-        source, source_lengths = (
-            (np.array(request.source), np.array([len(request.source)])) if request.source else (None, None)
-        )
+        source = np.array(request.source) if request.source else None
+        source_lengths = None if source is None else np.array([len(source)])
         batch = Batch(source, source_lengths, inputs, inputs, np.array([len(inputs)]), rows=1)
         hidden = self._model(batch)
         return float(self._estimator(sequence_means(hidden, batch.target_lengths).to(hidden.dtype)))
 
     def _warn_of_unreadable(self, name: str, unit: str, lines: dict[int, str | Conversation]) -> None:
-        texts = {
-            number: self._input_pipeline.rewrite({"src": line}, None)[0]["src"]
-            for number, line in lines.items()
-            if isinstance(line, str)
-        }
-        found = {
-            number: unknown
-            for number, text in texts.items()
-            if (unknown := self._codec.unreadable(text, "src"))
-        }
+        found: dict[int, Iterable[str]] = {}
+        for number, line in lines.items():
+            if isinstance(line, str):
+                text = self._input_pipeline.rewrite({"src": line}, None)[0]["src"]
+                if unknown := self._codec.unreadable(text, "src"):
+                    found[number] = unknown
         if found:
-            characters = " ".join(sorted({each for unknown in found.values() for each in unknown}))
-            logger.warning(
-                "%s: %s %s: the model cannot read %s", name, unit, _as_ranges(list(found)), characters
-            )
+            characters, numbers = " ".join(sorted(set().union(*found.values()))), _as_ranges(list(found))
+            logger.warning("%s: %s %s: the model cannot read %s", name, unit, numbers, characters)
 
     def _warn_of_length(self, name: str, unit: str, results: dict[int, list[_Piece]]) -> None:
         split = [number for number, pieces in results.items() if len(pieces) > 1]
@@ -311,7 +300,7 @@ class Predictor:
         ]
         for numbers, message in (
             (split, f"translated in pieces, being over {self._context_length} tokens"),
-            (truncated, "the output was cut at its limit; --max-length sets another"),
+            (truncated, "the output was truncated at its length limit; --max-length sets another"),
         ):
             if numbers:
                 logger.warning("%s: %s %s: %s", name, unit, _as_ranges(numbers), message)
@@ -327,8 +316,6 @@ def repeats_among(lines: Iterable[str | Conversation]) -> Iterator[int]:
 
 def _as_ranges(numbers: list[int]) -> str:
     """[1, 2, 3, 7] -> `1-3, 7`"""
-    runs = (
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])
-    )
+    groups = groupby(enumerate(numbers), lambda each: each[1] - each[0])
+    runs = ([number for _, number in run] for _, run in groups)
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

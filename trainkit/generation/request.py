@@ -42,11 +42,8 @@ class SamplingParams:
         keys = {"min_length", "length_penalty", "alpha", "repetition_penalty", "block_ngram_repeat"}
         if config.strategy == "greedy":
             return cls(**config.model_dump(include=keys), temperature=0, **others)
-        keys |= (
-            {"beam_size", "n_best"}
-            if config.strategy == "beam"
-            else {"temperature", "top_k", "top_p", "min_p"}
-        )
+        is_beam = config.strategy == "beam"
+        keys |= {"beam_size", "n_best"} if is_beam else {"temperature", "top_k", "top_p", "min_p"}
         return cls(**config.model_dump(include=keys), **others)
 
     @cached_property

@@ -35,7 +35,8 @@ class Sampling(Search):
             completion = self._complete(row, token, logprob, totals.item(row)) if ends[row] else None
             deltas.append(Delta(self.states[row].id, [token], [logprob], completion))
         self._append(tokens, logprobs, totals)
-        self.keep(~ends)
+        if deltas:  # Without one, no request has ended.
+            self.keep(~ends)
         return deltas
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainkit.formats.hf.generation import TokenRules
 from trainkit.generation.request import Completion, Delta, Request
-from trainkit.kernels.device import to_device
+from trainkit.kernels.device import at_least_fp32, to_device
 from trainkit.models.kv_cache import KVCache
 from trainkit.records import Booleans, Integers
 
@@ -79,10 +79,8 @@ class Search(ABC):
             padded = (np.pad(each, ((0, 0), (longest, 0)), constant_values=_PADDING) for each in arrays)
             return np.concatenate([each[:, -longest:] for each in padded])
 
-        self._tokens, self._logprobs = (
-            join(self._tokens, other._tokens),
-            join(self._logprobs, other._logprobs),
-        )
+        self._tokens = join(self._tokens, other._tokens)
+        self._logprobs = join(self._logprobs, other._logprobs)
         self._scores = np.concatenate([self._scores, other._scores])
         self._lengths = np.concatenate([self._lengths, other._lengths])
         self._limits = np.concatenate([self._limits, other._limits])
@@ -105,11 +103,8 @@ class Search(ABC):
             self._lengths, self._limits = self._lengths[kept], self._limits[kept]
             self.states = [self.states[index] for index in kept.tolist()]
         rows = parents[kept].ravel()
-        self._tokens, self._logprobs, self._scores = (
-            self._tokens[rows],
-            self._logprobs[rows],
-            self._scores[rows],
-        )
+        self._tokens, self._logprobs = self._tokens[rows], self._logprobs[rows]
+        self._scores = self._scores[rows]
         if self.states:
             self.cache.select(rows, kept if has_gaps else None)
         return kept
@@ -128,7 +123,9 @@ class Search(ABC):
 
     def _ends(self, rows: Integers, tokens: Integers) -> Booleans:
         """Whether each token would end its row's output. All are [requests, candidates]."""
-        ends = (tokens[:, :, None] == self._end_ids).any(2) | (self._lengths + 1 >= self._limits)[:, None]
+        ends = (self._lengths + 1 >= self._limits)[:, None]
+        for end_id in self._params.end_ids:
+            ends = ends | (tokens == end_id)
         if stop := self._params.stop:
             candidates = zip(rows[~ends].tolist(), tokens[~ends].tolist(), strict=True)
             ends[~ends] = [stop([*self._output(row)[1], token]) for row, token in candidates]
@@ -140,12 +137,9 @@ class Search(ABC):
         params, tokens = request.params, [*before, token]
         logprobs = [*self._logprobs[row, self._logprobs.shape[1] - len(before) :].tolist(), logprob]
         chose_to_end = token in params.end_ids and not params.token_rules.forced_last
-        is_truncated = len(tokens) >= params.max_length and not (
-            chose_to_end or (params.stop and params.stop(tokens))
-        )
-        return Completion(
-            tokens, logprobs, total / params.length_divisor(len(tokens)), "length" if is_truncated else "stop"
-        )
+        stopped = len(tokens) < params.max_length or chose_to_end or (params.stop and params.stop(tokens))
+        score = total / params.length_divisor(len(tokens))
+        return Completion(tokens, logprobs, score, "stop" if stopped else "length")
 
     def _process_logits(self, logits: Tensor) -> Tensor:
         """[rows, vocabulary] -> log-probabilities, in at least fp32, with -inf for what may not come next."""
@@ -157,7 +151,7 @@ class Search(ABC):
             # A second tensor of this size would be mapped afresh, page by page, at every step.
             logprobs = torch.log_softmax(logits, 1, out=logits)
         else:
-            logprobs = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+            logprobs = logits.log_softmax(1, dtype=at_least_fp32(logits.dtype))
         if penalizes or self._has_sequence_rules:
             outputs = [self._output(row) for row in range(len(logprobs))]
             if penalizes:
@@ -174,10 +168,10 @@ class Search(ABC):
     def _ban_tokens(self, logprobs: Tensor) -> None:
         """In place: the tokens that are always banned, and an end before `min_length`."""
         logprobs.index_fill_(1, self._banned_ids, -torch.inf)
-        if self._params.min_length and len(
-            rows := np.flatnonzero(self._row_lengths < self._params.min_length)
-        ):
-            _ban(logprobs, (rows[:, None] * logprobs.shape[1] + self._end_ids).ravel())
+        if self._params.min_length:
+            rows = np.flatnonzero(self._row_lengths < self._params.min_length)
+            if len(rows):
+                _ban(logprobs, (rows[:, None] * logprobs.shape[1] + self._end_ids).ravel())
 
     def _ban_repeated_ngrams(self, logprobs: Tensor, size: int) -> None:
         """In place, along with `_ban_tokens`. When no token is left, ending early is the only way out."""
@@ -222,11 +216,7 @@ def _apply_token_rules(logprobs: Tensor, outputs: list[tuple[Request, list[int]]
             logprobs[row] = -torch.inf
             logprobs[row].index_fill_(0, to_device(np.array(forced), logprobs.device), 0)
             continue
-        ids = [
-            run[-1]
-            for run in rules.banned_runs
-            if tuple(sequence[len(sequence) - len(run) + 1 :]) == run[:-1]
-        ]
+        ids = [last for *start, last in rules.banned_runs if sequence[len(sequence) - len(start) :] == start]
         ids += () if tokens else rules.banned_first
         banned += [row * vocabulary_size + each for each in ids if each < vocabulary_size]
     _ban(logprobs, np.array(banned, np.int64))

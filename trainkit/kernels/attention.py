@@ -15,7 +15,7 @@ from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.padded_groups import PaddedGroups, group_by_length
 from trainkit.records import Booleans, Integers
 
-# The CPU's kernel skips masked keys only in blocks of 512, so causal rectangles of these sizes go in bands.
+# The CPU's kernel skips masked keys only in blocks of 512, so causal groups of these lengths go in bands.
 _BANDED_SLOTS = range(256, 2049)
 _BAND_SLOTS = 128
 # The CPU's softmax is five times slower on rows that do not fill a vector register.
@@ -53,36 +53,35 @@ class PackedAttention:
         self._causal = causal
         self._window = window
         self.allow_fused = allow_fused
-        self._triangles: dict[torch.dtype, Tensor] = {}
+        self._causal_biases: dict[torch.dtype, Tensor] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         return packed_attention(query, key, value, self, dropout)
 
     def padded(self, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
-        # A kernel's own dropout cannot take our masks.
-        is_written_out = bool(dropout.attention_rate)
-        queries, keys = self._slots
-        rectangles = zip(
-            queries.spread(query, by_head=is_written_out),
-            keys.spread(key, by_head=is_written_out),
-            keys.spread(value, by_head=is_written_out),
-            self._visible,
+        """Attends within each padded group of sequences."""
+        # A fused kernel's dropout cannot take our masks.
+        is_unfused = bool(dropout.attention_rate)
+        queries, keys = self._groups
+        groups = zip(
+            queries.pad(query, by_head=is_unfused),
+            keys.pad(key, by_head=is_unfused),
+            keys.pad(value, by_head=is_unfused),
+            self._masks,
             strict=True,
         )
         outputs = [
-            self._written_out(*each, dropout, number) if is_written_out else self._by_kernel(*each)
-            for number, each in enumerate(rectangles)
+            self._unfused(*each, dropout, number) if is_unfused else self._sdpa(*each)
+            for number, each in enumerate(groups)
         ]
-        return queries.collect(outputs, by_head=is_written_out)
+        return queries.unpad(outputs, by_head=is_unfused)
 
     def entropy(self, query: Tensor, key: Tensor) -> Tensor:
-        """-sum a ln a over each query's weights, as [queries, heads]. It holds a whole rectangle of them."""
-        queries, keys = self._slots
-        rectangles = zip(
-            queries.spread(query, by_head=True), keys.spread(key, by_head=True), self._visible, strict=True
-        )
-        entropies = [torch.special.entr(self._weights(*each)).sum(-1, keepdim=True) for each in rectangles]
-        return queries.collect(entropies, by_head=True)[..., 0]
+        """-sum a ln a over each query's weights, as [queries, heads]. It holds all of a group's weights."""
+        queries, keys = self._groups
+        groups = zip(queries.pad(query, by_head=True), keys.pad(key, by_head=True), self._masks, strict=True)
+        entropies = [torch.special.entr(self._weights(*each)).sum(-1, keepdim=True) for each in groups]
+        return queries.unpad(entropies, by_head=True)[..., 0]
 
     def varlen(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
@@ -93,16 +92,16 @@ class PackedAttention:
         # builds a graph for each shape, and whose backward pass does not repeat.
         reach = self._window - 1 if self._window else max(longest)
         window = (reach, 0 if self._causal else reach)
-        output = varlen_attn(query, key, value, *self._bounds, *longest, window_size=window)
+        output = varlen_attn(query, key, value, *self._cu_seqlens, *longest, window_size=window)
         assert isinstance(output, Tensor)
         return output
 
-    def _by_kernel(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+    def _sdpa(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
         """query, key, value: [rows, heads, slots, width]. Returns query's shape."""
         if query.is_cpu and query.itemsize < 4 and torch.is_grad_enabled():
             # The CPU kernel's backward pass is up to ten times slower in 16 bits.
             with torch.autocast("cpu", enabled=False):
-                return self._by_kernel(query.float(), key.float(), value.float(), visible).to(query.dtype)
+                return self._sdpa(query.float(), key.float(), value.float(), visible).to(query.dtype)
         causal, shares_keys = self._causal and visible is None, query.shape[1] != key.shape[1]
         attend = functional.scaled_dot_product_attention
         if not query.is_cpu:
@@ -115,15 +114,15 @@ class PackedAttention:
         bands, stop = [], 0
         for band in query.split(_BAND_SLOTS, dim=2):
             start, stop = stop, stop + band.shape[2]
-            seen = key[:, :, :stop], value[:, :, :stop], self._triangle(query.dtype)[start:stop, :stop]
+            seen = key[:, :, :stop], value[:, :, :stop], self._causal_bias(query.dtype)[start:stop, :stop]
             bands.append(attend(band, *seen, enable_gqa=shares_keys).transpose(1, 2))
         return torch.cat(bands, dim=1).transpose(1, 2)
 
-    def _written_out(
+    def _unfused(
         self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: Dropout, number: int
     ) -> Tensor:
         weights = self._weights(query, key, visible).to(value.dtype)
-        weights = dropout.on_padded_group(weights, number, self._slots[0].sequences[number])
+        weights = dropout.on_padded_group(weights, number, self._groups[0].sequences[number])
         return (_by_key_head(weights, value) @ value).view(query.shape)
 
     def _weights(self, query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:
@@ -144,15 +143,15 @@ class PackedAttention:
             return scores.softmax(-1)[..., :slots]
         return scores.softmax(-1)
 
-    def _triangle(self, dtype: torch.dtype) -> Tensor:
+    def _causal_bias(self, dtype: torch.dtype) -> Tensor:
         """The causal mask to add to scores, made once for all layers."""
-        if dtype not in self._triangles:
+        if dtype not in self._causal_biases:
             slots = min(int(self._query_lengths.max()), _BANDED_SLOTS[-1])
-            self._triangles[dtype] = torch.full((slots, slots), -torch.inf, dtype=dtype).triu_(1)
-        return self._triangles[dtype]
+            self._causal_biases[dtype] = torch.full((slots, slots), -torch.inf, dtype=dtype).triu_(1)
+        return self._causal_biases[dtype]
 
     @cached_property
-    def _bounds(self) -> tuple[Tensor, Tensor]:
+    def _cu_seqlens(self) -> tuple[Tensor, Tensor]:
         queries, keys = (
             to_device(np.cumsum(np.append(0, each), dtype=np.int32), self._device)
             for each in (self._query_lengths, self._key_lengths)
@@ -160,20 +159,20 @@ class PackedAttention:
         return queries, keys
 
     @cached_property
-    def _slots(self) -> tuple[PaddedGroups, PaddedGroups]:
-        """Of the queries, and of the keys."""
+    def _groups(self) -> tuple[PaddedGroups, PaddedGroups]:
+        """The padded groups of the queries, and of the keys."""
         groups = group_by_length(self._query_lengths, self._key_lengths)
         queries = PaddedGroups(self._query_lengths, groups, self._device)
         are_alike = np.array_equal(self._query_lengths, self._key_lengths)
         return queries, queries if are_alike else PaddedGroups(self._key_lengths, groups, self._device)
 
     @cached_property
-    def _visible(self) -> list[Tensor | None]:
-        """For each rectangle: [rows or 1, 1, query slots or 1, key slots], or None if `causal` is all."""
-        return [self._mask(*each) for each in zip(*(side.is_real for side in self._slots), strict=True)]
+    def _masks(self) -> list[Tensor | None]:
+        """For each group: [rows or 1, 1, query slots or 1, key slots], or None if `causal` is enough."""
+        return [self._mask(*each) for each in zip(*(side.is_real for side in self._groups), strict=True)]
 
     def _mask(self, is_real_query: Booleans, is_real_key: Booleans) -> Tensor | None:
-        # Under a causal mask no real query reaches the spare slots, which all come after it.
+        # Under a causal mask no real query reaches the padding, which all comes after it.
         needs_none = self._causal or is_real_key.all()
         real = None if needs_none else to_device(is_real_key, self._device)[:, None, None, :]
         slots = is_real_key.shape[1]
@@ -184,7 +183,7 @@ class PackedAttention:
         near = (behind < self._window) & (behind >= 0 if self._causal else -behind < self._window)
         if real is None:
             return near
-        # A spare query must see something, or its softmax would put NaN into the gradients.
+        # A padding query must see something, or its softmax would put NaN into the gradients.
         return near & (real | to_device(~is_real_query, self._device)[:, None, :, None])
 
 
@@ -217,7 +216,7 @@ def has_fused_kernel(device: torch.device, dtype: torch.dtype, head_width: int) 
 
 
 def is_banded(device: torch.device, slots: int) -> bool:
-    """Of a causal rectangle."""
+    """Whether a causal group of that length is computed in bands of queries."""
     return device.type == "cpu" and slots in _BANDED_SLOTS
 
 

@@ -1,7 +1,7 @@
 """`torch_compile`: fuses the arithmetic that a block does between its matrix products and its attention.
 
 The products and attention are library kernels either way, so the rest is all that a compiler can speed up.
-Compiling it piece by piece keeps adapters, splits and recomputation out of the compiler's sight.
+Compiling it piece by piece hides adapters, parallelism and activation checkpointing from the compiler.
 """
 
 import logging
@@ -17,10 +17,10 @@ logger = logging.getLogger(__name__)
 
 Piece = TypeVar("Piece", bound=Callable[..., Any])
 
-# Kernels are laid out for this many tokens, whatever the first batch has: a resumed run needs the same ones.
+# Kernels are tuned for this many tokens, whatever the first batch has: a resumed run needs the same ones.
 _USUAL_TOKENS = 2048
 # Past its limit torch would quietly stop compiling. Each width, type and dropout rate takes one.
-_MOST_VARIANTS = 256
+_MAX_VARIANTS = 256
 # The CPU's generated kernels load bytes through a buffer, and apply a mask three times as slowly as torch's.
 SLOW_AT_MASKS = ("cpu",)
 
@@ -70,7 +70,7 @@ def fusable_masking(piece: Piece) -> Piece:
 @cache
 def _compiled(piece: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(piece, dynamic=False, fullgraph=True)
-    return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)(compiled)
+    return torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS)(compiled)
 
 
 def _of_any_length(values: Tensor | None) -> Tensor | None:
@@ -84,14 +84,10 @@ def _of_any_length(values: Tensor | None) -> Tensor | None:
 def why_not_compiled(device: torch.device) -> str | None:
     """What this machine lacks to compile for `device`, if anything. It finds out by compiling."""
     try:
-        torch.compile(_trial, fullgraph=True)(torch.ones(64, device=device))
+        torch.compile(lambda values: values.sin() + 1, fullgraph=True)(torch.ones(64, device=device))
     except Exception as error:
         logger.debug("The trial compilation failed", exc_info=True)
         need = "a C++ compiler (g++ or clang++, or the one that CXX names)"
         need = need if device.type == "cpu" else "Triton and a C compiler"
         return f"it needs {need}, and a trial failed with {str(error).strip().splitlines()[0]}"
     return None
-
-
-def _trial(values: Tensor) -> Tensor:
-    return values.sin() + 1

@@ -7,17 +7,18 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from trainkit.kernels.device import at_least_fp32
 from trainkit.kernels.linear import add_weight_gradient, matmul_nt, weight_gradient
 
 # Logits in one chunk. On the CPU they should stay in cache; an accelerator wants few, large kernels.
 CPU_CHUNK_LOGITS = 2**22
 ACCELERATOR_CHUNK_LOGITS = 2**26
-_LEAST_CHUNK_ROWS = 128
+_MIN_CHUNK_ROWS = 128
 
 
 def chunk_rows(vocabulary_size: int, device: torch.device) -> int:
     budget = CPU_CHUNK_LOGITS if device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
-    return max(_LEAST_CHUNK_ROWS, budget // vocabulary_size)
+    return max(_MIN_CHUNK_ROWS, budget // vocabulary_size)
 
 
 class Projection(NamedTuple):
@@ -33,9 +34,9 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class Softmax:
-    """Scores chunks of logits that cover the whole vocabulary. Tensor parallelism has a subclass for shards.
+    """Scores chunks of logits that cover the full vocabulary. Tensor parallelism has a subclass for shards.
 
-    There are `finer` times the usual number of chunks. Guessing `never_right`, the unknown token, is wrong.
+    There are `finer` times the usual number of chunks. Predicting `never_right`, the unknown token, is wrong.
     """
 
     is_sharded: ClassVar[bool] = False
@@ -48,7 +49,7 @@ class Softmax:
         return (slice(start, start + rows) for start in range(0, tokens, rows))
 
     def enter(self, hidden: Tensor) -> Tensor:
-        """The output layer's input, [tokens, hidden], with any exchange that its gradient needs."""
+        """The output layer's input, [tokens, hidden], with any all-reduce that its gradient needs."""
         return hidden
 
     def vocabulary_size(self, columns: int) -> int:
@@ -64,12 +65,11 @@ class Softmax:
         highest, on_best = logits.gather(1, best)[:, 0], -probabilities.gather(1, best)[:, 0].log()
         nll = (highest - logits.gather(1, labels[:, None])[:, 0] + on_best).sum()
         on_all = (highest - logits.mean(1) + on_best).sum() * columns if smoothing else nll
-        return probabilities, self.smoothed(
-            nll, on_all, self._correct(best[:, 0], labels), smoothing, columns
-        )
+        correct = self._correct(best[:, 0], labels)
+        return probabilities, self.smoothed(nll, on_all, correct, smoothing, columns)
 
     def row_scores(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each row's log-sum-exp, its label's logit and its sum, all [rows], and the right guesses."""
+        """Each row's log-sum-exp, its label's logit and its sum, all [rows], and the correct count."""
         at_label = logits.gather(1, labels[:, None])[:, 0]
         return logits.logsumexp(1), at_label, logits.sum(1), self._correct(argmax_rows(logits), labels)
 
@@ -80,13 +80,13 @@ class Softmax:
     def smoothed(
         self, nll: Tensor, on_all: Tensor, correct: Tensor, smoothing: float, columns: int
     ) -> Tensor:
-        """The loss, the plain log loss and the right guesses. `on_all` is the log loss of every token."""
+        """The loss, the plain log loss and the correct count. `on_all` is the log loss of every token."""
         on_each_other = smoothing / (self.vocabulary_size(columns) - 1)
         loss = (1 - smoothing) * nll + on_each_other * (on_all - nll) if smoothing else nll
         return torch.stack([loss, nll, correct.to(nll.dtype)])
 
     def gradient(self, probabilities: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        """Predicted less wanted probabilities, as [rows, columns]. It reuses `probabilities`."""
+        """Predicted minus target probabilities, as [rows, columns]. It reuses `probabilities`."""
         on_each_other = smoothing / (self.vocabulary_size(probabilities.shape[1]) - 1)
         if smoothing:
             probabilities -= on_each_other
@@ -108,7 +108,7 @@ class Softmax:
 class TeacherKL:
     """Adds weight x temperature^2 x KL(q || p) to the loss, where q comes from `logits(states)`.
 
-    states: [supervised tokens, width]. `logits` gives the whole vocabulary, also under tensor parallelism.
+    states: [supervised tokens, width]. `logits` gives the full vocabulary, also under tensor parallelism.
     """
 
     states: Tensor
@@ -141,16 +141,14 @@ def chunked_cross_entropy(
     smoothing: float,
     loss_weight: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """labels: [tokens]. Returns the summed loss, the summed log loss and the right guesses."""
-    scale = loss_weight if projection.dtype == torch.float16 else 1.0
+    """labels: [tokens]. Returns the summed loss, the summed log loss and the correct count."""
+    scale, is_training = loss_weight if projection.dtype == torch.float16 else 1.0, torch.is_grad_enabled()
     with torch.autocast(labels.device.type, enabled=False):
-        return _CrossEntropy.apply(
-            *projection, labels, softmax, teacher, smoothing, scale, torch.is_grad_enabled()
-        )
+        return _CrossEntropy.apply(*projection, labels, softmax, teacher, smoothing, scale, is_training)
 
 
 def chunked_logprobs(projection: Projection, labels: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
-    """labels: [tokens]. Returns their log-probabilities, [tokens], and the number of right guesses."""
+    """labels: [tokens]. Returns their log-probabilities, [tokens], and the correct count."""
     with torch.autocast(labels.device.type, enabled=False):
         return _Logprobs.apply(*projection, labels, softmax)
 
@@ -161,7 +159,7 @@ class _Product:
     def __init__(
         self, inputs: Tensor, weight: Tensor, dtype: torch.dtype, for_inputs: bool, for_weight: bool
     ) -> None:
-        self._wide = torch.promote_types(dtype, torch.float32)
+        self._wide = at_least_fp32(dtype)
         self._inputs, self._weight = inputs.to(dtype), weight.to(dtype)
         self._input_gradient = torch.empty_like(inputs, dtype=self._wide) if for_inputs else None
         self._for_weight = for_weight
@@ -189,7 +187,7 @@ class _ChunkedLogits:
 
     def __init__(self, projection: Projection, needs: Sequence[bool]) -> None:
         hidden, weight, bias, low, up, dtype = projection
-        self.wide = torch.promote_types(dtype, torch.float32)
+        self.wide = at_least_fp32(dtype)
         self._dtype = dtype
         self._main = _Product(hidden, weight, dtype, *needs[:2])
         self._lora = None if low is None or up is None else _Product(low, up, dtype, *needs[3:5])
@@ -209,11 +207,8 @@ class _ChunkedLogits:
             product.add_gradients(chunk, gradient)
 
     def gradients(self) -> tuple[Tensor | None, ...]:
-        return (
-            *self._main.gradients(),
-            self._bias_sum,
-            *(self._lora.gradients() if self._lora else (None, None)),
-        )
+        of_lora = self._lora.gradients() if self._lora else (None, None)
+        return *self._main.gradients(), self._bias_sum, *of_lora
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -242,7 +237,7 @@ class _CrossEntropy(torch.autograd.Function):
             if context.scale != 1:
                 gradient *= context.scale
             chunks.add_gradients(chunk, gradient)
-            del probabilities, gradient  # They would lie beside the next chunk's.
+            del probabilities, gradient  # Free them before the next chunk's are made.
         context.save_for_backward(*chunks.gradients())
         loss, nll, correct = (each.clone() for each in sums)
         context.mark_non_differentiable(nll, correct)
@@ -256,7 +251,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 class _Logprobs(torch.autograd.Function):
-    """Keeps each row's log-sum-exp, and computes each chunk's logits again in the backward pass."""
+    """Saves each row's log-sum-exp, and recomputes each chunk's logits in the backward pass."""
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -265,9 +260,9 @@ class _Logprobs(torch.autograd.Function):
         totals, logprobs = (labels.new_empty(len(labels), dtype=chunks.wide) for _ in range(2))
         correct = totals.new_zeros(())
         for chunk in softmax.chunks(len(labels), projection.weight):
-            totals[chunk], at_label, _, right = softmax.row_scores(
-                chunks[chunk].to(chunks.wide), labels[chunk]
-            )
+            logits = chunks[chunk].to(chunks.wide)
+            totals[chunk], at_label, _, right = softmax.row_scores(logits, labels[chunk])
+            del logits
             logprobs[chunk] = at_label - totals[chunk]
             correct += right
         context.save_for_backward(*projection[:5], labels, totals)

@@ -13,15 +13,13 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.errors import UserError
 from trainkit.resources import adapt_spinning, limit_threads
 
 logger = logging.getLogger(__name__)
-
-# Tells why torch cannot use an NVIDIA GPU that the machine has.
-
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _KERNEL_MODULE = Path("/proc/driver/nvidia/version")
@@ -91,7 +89,7 @@ def pick_device(
     if accelerator.type == "cuda":
         # cuBLAS picks its kernels by this size, which torch reads once: at the process's first product.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    # A scheduler may show each rank just its own devices. Ranks that would share one find out as they join.
+    # A scheduler may show each rank only its devices. Ranks that would share one find out as they join.
     return torch.device(accelerator.type, index % torch.accelerator.device_count())
 
 
@@ -109,7 +107,7 @@ def check_device_count(device: torch.device, count: int) -> None:
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """From pinned memory where there is such: a plain copy would wait for all work queued on the device."""
+    """Copies through pinned memory if possible: a plain copy would wait for all work queued on the device."""
     values = torch.from_numpy(array)
     if device.type in ("cuda", "xpu"):
         return values.pin_memory().to(device, non_blocking=True)
@@ -160,7 +158,7 @@ def using_tf32(is_allowed: bool, device: torch.device) -> Iterator[None]:
         products.fp32_precision = before
 
 
-def autocast_to(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextManager[object]:
+def autocast_to(dtype: torch.dtype, model: nn.Module) -> AbstractContextManager[object]:
     """Autocast, if the model's weights are wider than `dtype`."""
     weight = next(each for each in model.parameters() if each.requires_grad)
     if weight.dtype == dtype:
@@ -169,23 +167,34 @@ def autocast_to(dtype: torch.dtype, model: torch.nn.Module) -> AbstractContextMa
     return torch.autocast(weight.device.type, dtype, cache_enabled=False)
 
 
-def allocate(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Gives memory, with no values yet, to each parameter on the meta device. Tied ones stay tied.
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The dtype of matrix products with `tensor`: that of autocast, where it applies."""
+    kind = tensor.device.type
+    is_cast = torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
-    A frozen one keeps its own type.
-    """
-    fresh = {
-        old: torch.nn.Parameter(
-            torch.empty(old.shape, device=device, dtype=dtype if old.requires_grad else old.dtype),
-            old.requires_grad,
-        )
-        for old in module.parameters()
-        if old.is_meta
-    }
+
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def parameter_owners(module: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
+    """The modules that hold each parameter, with its attribute in each. A tied parameter has several."""
+    owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
     for owner in module.modules():
-        for name, old in list(owner.named_parameters(recurse=False)):
-            if old.is_meta:
-                setattr(owner, name, fresh[old])
+        for attribute, parameter in owner.named_parameters(recurse=False):
+            owners.setdefault(parameter, []).append((owner, attribute))
+    return owners
+
+
+def allocate(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Gives uninitialized memory to each meta parameter. Ties stay, and a frozen one keeps its dtype."""
+    for old, owners in parameter_owners(module).items():
+        if old.is_meta:
+            values = torch.empty(old.shape, device=device, dtype=dtype if old.requires_grad else old.dtype)
+            new = nn.Parameter(values, old.requires_grad)
+            for owner, attribute in owners:
+                setattr(owner, attribute, new)
 
 
 def training_device(config: TrainingConfig, local_rank: int = 0) -> torch.device:

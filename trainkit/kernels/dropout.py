@@ -14,9 +14,6 @@ from trainkit.kernels.padded_groups import group_by_length
 from trainkit.records import BatchSlice, Integers, TokenKind, token_counts
 from trainkit.seeds import derive_seed
 
-# The random decisions behind one dropout mask, of which any stretch can be read alone.
-
-
 _LEVELS = 2**16
 # An accelerator's generator gives other numbers for another count, so it always draws the same blocks.
 _BLOCK = 2**24
@@ -26,7 +23,10 @@ _GAP = 2**18
 
 @dataclass(frozen=True)
 class MaskStream:
-    """`size` decisions, seeded by `path`. The rate is rounded to a multiple of 1/65,536."""
+    """The `size` random decisions of one mask, seeded by `path`. Any slice of them can be read alone.
+
+    The rate is rounded to a multiple of 1/65,536.
+    """
 
     path: tuple[int | str, ...]
     rate: float
@@ -35,7 +35,7 @@ class MaskStream:
 
     @property
     def scale(self) -> float:
-        """What is kept grows by this."""
+        """The factor on the values that are kept."""
         return _LEVELS / (_LEVELS - self._dropped_levels)
 
     @property
@@ -45,7 +45,7 @@ class MaskStream:
     def read(self, start: int, stop: int) -> Tensor:
         """[stop - start] bytes: 1 to keep, and 0 to drop."""
         if self.device.type == "cpu":
-            # Four decisions from each raw draw: ten times as fast as torch's own sampler.
+            # Four decisions from each raw draw: ten times as fast as torch's sampler.
             bits, (skipped, offset) = np.random.SFC64(derive_seed(*self.path)), divmod(start, 4)
             bits.random_raw(skipped, output=False)
             levels = bits.random_raw(-(-stop // 4) - skipped).view(np.uint16)[offset : offset + stop - start]
@@ -54,14 +54,13 @@ class MaskStream:
         return _joined([self._block(first)[max(0, start - first) : stop - first] for first in firsts])
 
     def rows(self, numbers: Integers, shape: tuple[int, ...]) -> Tensor:
-        """[len(numbers), *shape], where the stream is rows of that shape. `numbers` rise."""
+        """[len(numbers), *shape], where the stream is rows of that shape. `numbers` ascend."""
         width, parts = math.prod(shape), []
         for run in np.split(numbers, np.flatnonzero((np.diff(numbers) - 1) * width > _GAP) + 1):
             covered = self.read(int(run[0]) * width, int(run[-1] + 1) * width).view(-1, *shape)
-            has_gaps = len(covered) > len(run)
-            parts.append(
-                covered.index_select(0, to_device(run - run[0], self.device)) if has_gaps else covered
-            )
+            if len(covered) > len(run):
+                covered = covered.index_select(0, to_device(run - run[0], self.device))
+            parts.append(covered)
         return _joined(parts)
 
     def _block(self, first: int) -> Tensor:
@@ -76,7 +75,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Mask:
-    """`keep` holds bytes of 0 and 1, and what is kept grows by `scale`. The default drops nothing."""
+    """`keep` holds bytes of 0 and 1, and kept values are multiplied by `scale`. The default drops nothing."""
 
     keep: Tensor | None = None
     scale: float = 1.0
@@ -86,8 +85,8 @@ class Mask:
 class Dropout:
     """The rates of one micro-batch, and the path of names that seeds its masks. The default drops nothing.
 
-    If a pass computes only a `part` of the micro-batch, it gets that part of the whole's masks. `tokens` then
-    says what a tensor's rows are, and `keys` what attention's queries attend to.
+    A pass that computes only a `part` of the micro-batch gets that part of the full masks. `tokens` then says
+    what a tensor's rows are, and `keys` what attention's queries attend to.
     """
 
     rate: float = 0.0
@@ -98,15 +97,14 @@ class Dropout:
     keys: TokenKind = "target"
     activation_rate: float | None = None
 
-    def at(self, *place: int | str) -> "Dropout":
-        return replace(self, path=(*self.path, *place))
+    def at(self, *place: int | str, **changes: Any) -> "Dropout":
+        if not (self.path or self.rate or self.attention_rate or self.activation_rate):
+            return self  # Decoding comes here thrice in each block, and `replace` is slow.
+        return replace(self, path=(*self.path, *place), **changes)
 
     def in_stack(self, name: str) -> "Dropout":
-        kind: TokenKind = "source" if name == "encoder" else "target"
-        return replace(self, path=(*self.path, name), tokens=kind, keys=kind)
-
-    def in_cross_attention(self) -> "Dropout":
-        return replace(self, path=(*self.path, "context"), keys="source")
+        kind = "source" if name == "encoder" else "target"
+        return self.at(name, tokens=kind, keys=kind)
 
     def on_activations(self) -> "Dropout":
         return self if self.activation_rate is None else replace(self, rate=self.activation_rate)
@@ -115,10 +113,10 @@ class Dropout:
         """like: [tokens, width]"""
         if not self.rate:
             return Mask()
-        own, total = self.part.tokens(self.tokens) if self.part else (slice(0, len(like)), len(like))
+        local, total = self.part.tokens(self.tokens) if self.part else (slice(0, len(like)), len(like))
         width = math.prod(like.shape[1:])
         stream = MaskStream((*self.path, site), self.rate, total * width, like.device)
-        return Mask(stream.read(own.start * width, own.stop * width).view(like.shape), stream.scale)
+        return Mask(stream.read(local.start * width, local.stop * width).view(like.shape), stream.scale)
 
     def __call__(self, values: Tensor, site: str) -> Tensor:
         mask = self.mask(values, site)
@@ -138,23 +136,23 @@ class Dropout:
         return _Dropped.apply(weights, stream.read(0, stream.size).view(weights.shape), stream.scale)
 
     def on_padded_group(self, weights: Tensor, number: int, sequences: Integers) -> Tensor:
-        """weights: [rows, heads, query slots, key slots], of a pass's rectangle with those `sequences`."""
+        """weights: [rows, heads, query slots, key slots], of a pass's padded group with those `sequences`."""
         if self.part is None:
             return self.at(number).on_attention(weights)
-        # The whole micro-batch has other rectangles, and each sequence takes its mask from its own.
+        # The full micro-batch is grouped differently, and each sequence takes its mask from its group there.
         queries, keys = (token_counts(self.part.whole, each) for each in (self.tokens, self.keys))
         keep, heads = torch.zeros_like(weights, dtype=torch.uint8), weights.shape[1]
-        for whole_number, members in enumerate(group_by_length(queries, keys)):
+        for full_number, members in enumerate(group_by_length(queries, keys)):
             shape = heads, int(queries[members].max()), int(keys[members].max())
             size = len(members) * math.prod(shape)
-            stream = self._attention_stream((*self.path, whole_number), size, weights.device)
-            theirs = np.flatnonzero(np.isin(members, sequences + self.part.start))
-            if len(theirs):
+            stream = self._attention_stream((*self.path, full_number), size, weights.device)
+            shared = np.flatnonzero(np.isin(members, sequences + self.part.start))
+            if len(shared):
                 # Both are in the order of size, so the rows that they share are neighbours in `keep`.
-                first = int(np.flatnonzero(sequences + self.part.start == members[theirs[0]])[0])
+                first = int(np.flatnonzero(sequences + self.part.start == members[shared[0]])[0])
                 height, width = min(shape[1], keep.shape[2]), min(shape[2], keep.shape[3])
-                rows = stream.rows(theirs, shape)[:, :, :height, :width]
-                keep[first : first + len(theirs), :, :height, :width] = rows
+                rows = stream.rows(shared, shape)[:, :, :height, :width]
+                keep[first : first + len(shared), :, :height, :width] = rows
         return _Dropped.apply(weights, keep, stream.scale)
 
     def _attention_stream(self, path: tuple[int | str, ...], size: int, device: torch.device) -> MaskStream:
@@ -178,7 +176,7 @@ def _masked_sum(residual: Tensor, values: Tensor, keep: Tensor, *, scale: float)
 
 
 class _Dropped(torch.autograd.Function):
-    """Keeps one byte an element for the backward pass."""
+    """Saves one byte per element for the backward pass."""
 
     @staticmethod
     def forward(context: Any, values: Tensor, keep: Tensor, scale: float) -> Tensor:

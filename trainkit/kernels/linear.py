@@ -16,7 +16,7 @@ from torch.nn import functional
 from trainkit.kernels.dispatch import Op
 
 # Below this many multiplications, setting oneDNN up for a new shape costs more than it saves.
-_LEAST_ONEDNN_WORK = 2**22
+_MIN_ONEDNN_WORK = 2**22
 
 
 class Linear(nn.Linear):
@@ -25,9 +25,9 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-def _suits_onednn(left: Tensor, right: Tensor, _bias: Tensor | None = None) -> bool:
-    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32
-    return is_plain and left.numel() * len(right) >= _LEAST_ONEDNN_WORK and onednn_is_faster()
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_large = left.is_cpu and left.numel() * right.shape[0] >= _MIN_ONEDNN_WORK
+    return is_large and left.dtype == right.dtype == torch.float32 and onednn_is_faster()
 
 
 @Op
@@ -36,7 +36,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(input, weight, bias)
 
 
-@linear.register("cpu", when=lambda *given: not torch.is_autocast_enabled("cpu") and _suits_onednn(*given))
+@linear.register("cpu", when=lambda x, w, *_: _suits_onednn(x, w) and not torch.is_autocast_enabled("cpu"))
 def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (_OneDnnLinear.apply if torch.is_grad_enabled() else matmul_nt)(input, weight, bias)
 

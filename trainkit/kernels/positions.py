@@ -16,7 +16,7 @@ from trainkit.specs.model import RopeConfig, StackConfig
 
 
 def positions_within(lengths: Integers, device: torch.device) -> Tensor:
-    """Each token's place in its own sequence: [2, 3] -> [0, 1, 0, 1, 2]."""
+    """Each token's position in its sequence: [2, 3] -> [0, 1, 0, 1, 2]."""
     starts = np.cumsum(lengths) - lengths
     return to_device(np.arange(lengths.sum()) - np.repeat(starts, lengths), device)
 
@@ -33,7 +33,7 @@ def sinusoids(positions: Tensor, width: int, *, interleaved: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class RoPE:
-    """Rotary encoding for a run of tokens. cosines, sines: [tokens, 1, rotary width / 2]."""
+    """Rotary encoding for some tokens. cosines, sines: [tokens, 1, rotary width / 2]."""
 
     cosines: Tensor
     sines: Tensor
@@ -72,7 +72,7 @@ def _rotate(heads: Tensor, cosines: Tensor, sines: Tensor, *, interleaved: bool)
 
 
 class _Rotation(torch.autograd.Function):
-    """A rotation's gradient is the rotation the other way, so no input is kept."""
+    """A rotation's gradient is the rotation the other way, so no input is saved."""
 
     @staticmethod
     def forward(context: Any, heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:

@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -16,25 +16,27 @@ from torch.nn import functional
 
 from trainkit.specs.quantization import Scheme
 
-# Imports bitsandbytes, which takes seconds, when it is first needed.
+_BLOCK = 64
+_SCALES_IN_A_BLOCK = 256
+# The smallest number that fp16 holds. It keeps a group of zeros from dividing by zero.
+_MIN_SCALE = 2.0**-24
 
 
 @cache
 def bitsandbytes() -> Any:
-    """Where the `kernels` package is installed, bitsandbytes would fetch and run code from the hub."""
+    """Imports bitsandbytes on first use, since that takes seconds.
+
+    The `kernels` package is hidden from it: with that, it would fetch and run code from the hub.
+    """
     modules: dict[str, Any] = sys.modules
-    loaded, complaints = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
-    modules["kernels"], complaints.disabled = None, True
+    loaded, noisy_logger = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    modules["kernels"], noisy_logger.disabled = None, True
     try:
         return import_module("bitsandbytes")
     finally:
         del modules["kernels"]
         modules.update({"kernels": loaded} if loaded else {})
-        complaints.disabled = False
-
-
-_BLOCK = 64
-_SCALES_IN_A_BLOCK = 256
+        noisy_logger.disabled = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class BnbQuantized(QuantizedWeight):
             blocks, blocksize=_BLOCK, compress_statistics=double, quant_type=quant_type[4:].lower()
         )
         if double:
-            # One table for all layers, in place of a copy in each.
+            # One codebook for all layers, in place of a copy in each.
             state.state2.code = _shared(tuple(state.state2.code.tolist()), values.device)
         return cls(values, weight.shape, state)
 
@@ -113,14 +115,14 @@ class BnbQuantized(QuantizedWeight):
         blocks = slice(first * shape[1] // state.blocksize, (first + count) * shape[1] // state.blocksize)
         values = self.values.view(len(scales), -1)[blocks].reshape(-1, 1)
         local_shape = torch.Size([shape.numel() // state.blocksize, state.blocksize])
-        own = library.QuantState(
+        local = library.QuantState(
             scales[blocks], local_shape, state.code, state.blocksize, state.quant_type, state.dtype
         )
-        return BnbQuantized(values, shape, own)
+        return BnbQuantized(values, shape, local)
 
 
 def packed_bytes(shape: torch.Size, quant_type: str, *, double: bool) -> int:
-    """What `BnbQuantized.of` will hold, without its few bytes of tables."""
+    """What `BnbQuantized.of` will hold, without its few bytes of codebooks."""
     if quant_type == "bnb_8bit":
         return shape.numel() + 4 * shape[0]
     blocks = -(-shape.numel() // _BLOCK)
@@ -128,15 +130,8 @@ def packed_bytes(shape: torch.Size, quant_type: str, *, double: bool) -> int:
 
 
 @cache
-def _shared(table: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(table, device=device)
-
-
-# A matrix as small integers, with a scale and a zero for each group of a row's inputs.
-
-
-# The least number that fp16 holds. It keeps a group of zeros from dividing by zero.
-_LEAST_SCALE = 2.0**-24
+def _shared(codebook: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(codebook, device=device)
 
 
 @dataclass(frozen=True)
@@ -152,7 +147,7 @@ class QuantGrid:
         """low <= 0 <= high. The scales are rounded to `dtype` first, so that the codes fit what is stored."""
         top = 2**scheme.bits - 1
         span = 2 * torch.maximum(-low, high) if scheme.symmetric else high - low
-        scales = (span / top).to(dtype).float().clamp(min=_LEAST_SCALE)
+        scales = (span / top).to(dtype).float().clamp(min=_MIN_SCALE)
         zeros = torch.full_like(scales, (top + 1) / 2) if scheme.symmetric else (-low / scales).round()
         return cls(scales, zeros.clamp(0, top), scheme.bits)
 
@@ -174,12 +169,12 @@ def split_into_groups(weight: Tensor, scheme: Scheme) -> Tensor:
 
 
 def min_max(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Widened to take in zero, which then has a code."""
+    """Each group's range, widened to include zero, which then has a code."""
     return groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """[rows, columns] -> [rows, bytes], low bits first, with each row filled up to whole 32-bit words."""
+    """[rows, columns] -> [rows, bytes], low bits first, with each row padded to 32-bit words."""
     codes = functional.pad(codes.to(torch.uint8), (0, -codes.shape[1] % (32 // bits)))
     return (codes if bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
 
@@ -191,7 +186,10 @@ def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
 
 @dataclass(frozen=True)
 class GroupQuantized(QuantizedWeight):
-    """values: as `pack_codes` gives them. scales, zeros: [outputs, groups], the latter as bytes."""
+    """A matrix as small integers, with a scale and a zero point for each group of a row's inputs.
+
+    values: as `pack_codes` gives them. scales, zeros: [outputs, groups], the latter as bytes.
+    """
 
     scales: Tensor
     zeros: Tensor
@@ -231,9 +229,5 @@ class GroupQuantized(QuantizedWeight):
         return self.values.nbytes + self.scales.nbytes + self.zeros.nbytes
 
     def rows(self, first: int, count: int) -> "GroupQuantized":
-        values, scales, zeros = (
-            each[first : first + count] for each in (self.values, self.scales, self.zeros)
-        )
-        return replace(
-            self, values=values, shape=torch.Size([count, self.shape[1]]), scales=scales, zeros=zeros
-        )
+        rows, shape = slice(first, first + count), torch.Size([count, self.shape[1]])
+        return GroupQuantized(self.values[rows], shape, self.scales[rows], self.zeros[rows], self.bits)

@@ -95,7 +95,7 @@ class Block(nn.Module):
         normed, drop = self.self_attn_norm(hidden), dropout.at("self")
         hidden = drop.added(hidden, self.self_attn(normed, normed, attend, rope, drop))
         if encoded is not None:
-            normed, drop = self.context_attn_norm(hidden), dropout.in_cross_attention()
+            normed, drop = self.context_attn_norm(hidden), dropout.at("context", keys="source")
             hidden = drop.added(hidden, self.context_attn(normed, encoded.states, encoded.attend, None, drop))
         drop = dropout.at("mlp")
         return drop.added(hidden, self.mlp(self.mlp_norm(hidden), drop))

@@ -113,17 +113,13 @@ class _AttentionCache:
 
         def join(first: Tensor, second: Tensor, fill: float, spare: int) -> Tensor:
             joined = first.new_full((len(spans), first.shape[1], slots + spare, *first.shape[3:]), fill)
-            for rows, part, end in zip(
-                joined.split([len(first), len(second)]), (first, second), used, strict=True
-            ):
+            halves = joined.split([len(first), len(second)])
+            for rows, part, end in zip(halves, (first, second), used, strict=True):
                 rows[:, :, max(slots - end, 0) : slots] = part[:, :, max(end - slots, 0) : end]
             return joined
 
         for layer, stored in self._layers.items():
-            stored[:] = [
-                join(first, second, 0, spare)
-                for first, second in zip(stored, other._layers[layer], strict=True)
-            ]
+            stored[:] = [join(*pair, 0, spare) for pair in zip(stored, other._layers[layer], strict=True)]
         self._set_mask(join(self._mask, other._mask, -torch.inf, 0))
         self._starts = slots - spans
 
@@ -168,10 +164,8 @@ class SelfAttentionCache(_AttentionCache):
     def select(self, parents: Integers, requests: Integers | None) -> None:
         if requests is not None:
             self._select_stored(requests)
-            self._prompt_lengths, self._output_lengths = (
-                self._prompt_lengths[requests],
-                self._output_lengths[requests],
-            )
+            self._prompt_lengths = self._prompt_lengths[requests]
+            self._output_lengths = self._output_lengths[requests]
         rows = self._mask.flatten(0, 1)[to_device(parents, self._mask.device)]
         self._set_mask(rows.unflatten(0, (len(self._starts), -1)))
 
@@ -209,9 +203,8 @@ class SelfAttentionCache(_AttentionCache):
             for index, old in enumerate(stored):
                 requests, heads, slots, width = old.shape
                 if slots < used + more:
-                    stored[index] = old.new_empty(
-                        requests, heads, used + max(used // 2, _SPARE_TOKENS * more), width
-                    )
+                    slots = used + max(used // 2, _SPARE_TOKENS * more)
+                    stored[index] = old.new_empty(requests, heads, slots, width)
                     stored[index][:, :, :used] = old[:, :, :used]
 
 
@@ -223,9 +216,7 @@ def attend_by_rows(caches: Sequence[Attend], rows: Sequence[int]) -> Attend:
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         pairs = zip(caches, parts, strict=True)
-        return torch.cat(
-            [cache(layer, query[part], key[part], value[part], dropout) for cache, part in pairs]
-        )
+        return torch.cat([cache(layer, query[at], key[at], value[at], dropout) for cache, at in pairs])
 
     return attend
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trainkit.kernels.cross_entropy import (
@@ -14,13 +13,13 @@ from trainkit.kernels.cross_entropy import (
     chunked_cross_entropy,
     chunked_logprobs,
 )
-from trainkit.kernels.device import to_device
+from trainkit.kernels.device import compute_dtype, to_device
 from trainkit.records import IGNORED, Integers, Totals
 
 
 @dataclass(frozen=True)
 class TokenMetrics:
-    """Sums over a pass's supervised tokens, still on the device: the log loss and the right guesses."""
+    """Sums over a pass's supervised tokens, still on the device: the log loss and the correct count."""
 
     nll: Tensor
     correct: Tensor
@@ -35,7 +34,7 @@ class TokenMetrics:
 class LMHead:
     """`layer` is the model's `generator`: a linear layer, with or without LoRA.
 
-    Under tensor parallelism it holds a shard of the vocabulary, and `softmax` does the exchanges.
+    Under tensor parallelism it holds a shard of the vocabulary, and `softmax` does the collectives.
     `loss_weight` is what the loss will be multiplied by. It changes no value, but fp16 gradients are computed
     at that scale, so that loss scaling keeps them in range.
     """
@@ -78,8 +77,7 @@ class LMHead:
         supervised = np.flatnonzero(labels != IGNORED)
         if len(supervised) < len(labels):
             hidden = hidden.index_select(0, to_device(supervised, hidden.device))
-        ids, kind = to_device(labels[supervised], hidden.device).long(), hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+        ids, dtype = to_device(labels[supervised], hidden.device).long(), compute_dtype(hidden)
         # A quantized weight is unpacked here.
         weight = self.layer.weight if isinstance(self.layer.weight, Tensor) else self.layer.weight.to(dtype)
         lora = self.layer.low_rank_term(hidden) if hasattr(self.layer, "low_rank_term") else None

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit.kernels.attention import Attend, PackedAttention
-from trainkit.kernels.device import allocate, to_device
+from trainkit.kernels.attention import PackedAttention
+from trainkit.kernels.device import allocate, at_least_fp32, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import Linear
 from trainkit.kernels.norm import make_norm
@@ -45,48 +45,39 @@ class Stack(nn.Module):
         self.final_norm = make_norm(blocks[-1].norm)
 
     def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend: Attend,
-        memory: EncoderOutput | None = None,
-        dropout: Dropout = NO_DROPOUT,
+        self, inputs: StackInputs, memory: EncoderOutput | None = None, dropout: Dropout = NO_DROPOUT
     ) -> Tensor:
-        """tokens, positions: [tokens]. Returns [tokens, hidden]."""
-        inputs = StackInputs(tokens, positions, attend)
+        """Returns [tokens, hidden]."""
         hidden = self.through(range(len(self.layers)), self.embed(inputs, dropout), inputs, memory, dropout)
         return self.final_norm(hidden)
 
-    def embed(self, tokens: StackInputs, dropout: Dropout) -> Tensor:
-        return dropout(self._embed(tokens.ids, tokens.positions), "embeddings")
+    def embed(self, inputs: StackInputs, dropout: Dropout) -> Tensor:
+        embedded, width = self.embeddings(inputs.ids), self.config.hidden_size
+        if self._encoding == "Learned":
+            embedded = embedded + self.position_embeddings(inputs.positions)
+        elif self._encoding != "Rotary":
+            interleaved = self._encoding == "SinusoidalInterleaved"
+            waves = sinusoids(inputs.positions + self._position_shift, width, interleaved=interleaved)
+            embedded = embedded * width**0.5 + waves.to(embedded.dtype)
+        return dropout(embedded, "embeddings")
 
     def through(
         self,
         layers: range,
         hidden: Tensor,
-        tokens: StackInputs,
+        inputs: StackInputs,
         memory: EncoderOutput | None,
         dropout: Dropout,
     ) -> Tensor:
-        """[tokens, hidden] -> the same, after those blocks."""
-        rope = RoPE.at(tokens.positions, self.config) if self._encoding == "Rotary" else None
+        """Runs those blocks. [tokens, hidden] -> the same."""
+        rope = RoPE.at(inputs.positions, self.config) if self._encoding == "Rotary" else None
         for layer in layers:
-            hidden = self.layers[layer](hidden, tokens.attend, rope, memory, dropout.at(layer))
+            hidden = self.layers[layer](hidden, inputs.attend, rope, memory, dropout.at(layer))
         return hidden
-
-    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        embedded, width = self.embeddings(tokens), self.config.hidden_size
-        if self._encoding == "Rotary":
-            return embedded
-        if self._encoding == "Learned":
-            return embedded + self.position_embeddings(positions)
-        interleaved = self._encoding == "SinusoidalInterleaved"
-        waves = sinusoids(positions + self._position_shift, width, interleaved=interleaved)
-        return embedded * width**0.5 + waves.to(embedded.dtype)
 
 
 class NativeModel(Model):
-    """Built on the meta device: give it memory with `materialize`, and then values."""
+    """Built on the meta device: `materialize` allocates its weights, which must then be filled."""
 
     def __init__(self, architecture: ModelSpec, source_size: int, target_size: int) -> None:
         super().__init__()
@@ -98,17 +89,14 @@ class NativeModel(Model):
             self.decoder = Stack(architecture, "decoder", target_size)
             self.generator = Linear(decoder.hidden_size, target_size, bias=architecture.generator_bias)
             self.estimator = Estimator(decoder.hidden_size) if architecture.add_estimator else None
-        self._tie()
+        if self.encoder and architecture.share_embeddings:
+            self.decoder.embeddings.weight = self.encoder.embeddings.weight
+        if architecture.share_decoder_embeddings:
+            self.generator.weight = self.decoder.embeddings.weight
 
     def materialize(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "NativeModel":
         allocate(self, device, dtype)
         return self
-
-    def _tie(self) -> None:
-        if self.encoder and self.architecture.share_embeddings:
-            self.decoder.embeddings.weight = self.encoder.embeddings.weight
-        if self.architecture.share_decoder_embeddings:
-            self.generator.weight = self.decoder.embeddings.weight
 
     @property
     def lm_head(self) -> LMHead:
@@ -119,33 +107,25 @@ class NativeModel(Model):
 
     def forward(self, batch: Batch | ModelInputs, dropout: Dropout = NO_DROPOUT) -> Tensor:
         inputs = batch if isinstance(batch, ModelInputs) else self.inputs(batch)
-        memory = encoder_output(self._encoded(inputs.source, dropout) if inputs.source else None, inputs)
-        target = inputs.target
-        return self.decoder(target.ids, target.positions, target.attend, memory, dropout.in_stack("decoder"))
+        states = None
+        if self.encoder and inputs.source:
+            states = self.encoder(inputs.source, None, dropout.in_stack("encoder"))
+        return self.decoder(inputs.target, encoder_output(states, inputs), dropout.in_stack("decoder"))
 
     def inputs(self, batch: Batch) -> ModelInputs:
-        lengths, window = batch.target_lengths, self.decoder.config.sliding_window
-        attend = self.attention(lengths, lengths, causal=True, window=window)
-        target = StackInputs(self.ids(batch.inputs), positions_within(lengths, self.device), attend)
+        target = self.stack_inputs("decoder", batch.inputs, batch.target_lengths)
         if not self.encoder:
             return ModelInputs(None, target, None, batch, slice(None), batch.rows)
         assert batch.source is not None and batch.source_lengths is not None
-        source = self._source(batch.source, batch.source_lengths)
-        attend_to_source = self.attention(lengths, batch.source_lengths)
+        source = self.stack_inputs("encoder", batch.source, batch.source_lengths)
+        attend_to_source = self.attention(batch.target_lengths, batch.source_lengths)
         return ModelInputs(source, target, attend_to_source, batch, slice(None), batch.rows)
 
-    def encode(self, source: Integers, lengths: Integers) -> Tensor:
-        """source: [source tokens]. lengths: [sequences]. Returns [source tokens, hidden]."""
-        return self._encoded(self._source(source, lengths), NO_DROPOUT)
-
-    def _source(self, source: Integers, lengths: Integers) -> StackInputs:
-        assert self.encoder
-        attend = self.attention(lengths, lengths, window=self.encoder.config.sliding_window)
-        return StackInputs(self.ids(source), positions_within(lengths, self.device), attend)
-
-    def _encoded(self, source: StackInputs, dropout: Dropout) -> Tensor:
-        assert self.encoder
-        return self.encoder(source.ids, source.positions, source.attend, None, dropout.in_stack("encoder"))
+    def stack_inputs(self, stack: str, ids: Integers, lengths: Integers) -> StackInputs:
+        """ids: [tokens]. lengths: [sequences]."""
+        window = self.architecture.stacks[stack].sliding_window
+        attend = self.attention(lengths, lengths, causal=stack == "decoder", window=window)
+        return StackInputs(self.ids(ids), positions_within(lengths, self.device), attend)
 
     def attention(
         self, query_lengths: Integers, key_lengths: Integers, *, causal: bool = False, window: int = 0
@@ -161,11 +141,8 @@ class NativeModel(Model):
 
 def encoder_output(states: Tensor | None, inputs: ModelInputs) -> EncoderOutput | None:
     """states: [source tokens, encoder width], or None without an encoder."""
-    return (
-        None
-        if states is None or not inputs.attend_to_source
-        else EncoderOutput(states, inputs.attend_to_source)
-    )
+    attend = inputs.attend_to_source
+    return EncoderOutput(states, attend) if attend and states is not None else None
 
 
 class Estimator(nn.Module):
@@ -187,7 +164,7 @@ def sequence_means(hidden: Tensor, lengths: Integers, places: Integers | slice =
 
     If `hidden` holds only the tokens at `places`, this is their share of each mean.
     """
-    wide = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+    wide = hidden.to(at_least_fp32(hidden.dtype))
     owners = to_device(np.repeat(np.arange(len(lengths)), lengths)[places], hidden.device)
     sums = wide.new_zeros(len(lengths), wide.shape[1]).index_add(0, owners, wide)
     return sums / to_device(lengths, hidden.device)[:, None]
@@ -199,7 +176,7 @@ def init_weights(
     """Initial weights, one full tensor at a time, for `names` or for all.
 
     Each is drawn on the CPU from a seed of its name, so no device or layout changes it.
-    `spread` is the bound of `uniform` or the deviation of `normal`; 0 keeps each layer's own rule.
+    `spread` is the bound of `uniform` or the deviation of `normal`; 0 keeps torch's default for each layer.
     """
     parameters = dict(model.named_parameters())
     for name in parameters if names is None else names:

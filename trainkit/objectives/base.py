@@ -29,7 +29,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Teacher:
-    """A frozen language model. `start_ids` are the student's start token and its own, if both have one."""
+    """A frozen language model. `start_ids` are the student's and its start tokens, if both have one."""
 
     model: Model
     weight: float
@@ -38,7 +38,7 @@ class Teacher:
 
     @torch.no_grad()
     def kl_term(self, inputs: ModelInputs) -> TeacherKL:
-        """It reads the whole target in its own dtype, whichever tokens of it `inputs` holds."""
+        """The teacher reads the full target in its own dtype, whichever tokens of it `inputs` holds."""
         batch, device = inputs.batch, self.model.device
         ids, firsts = batch.inputs.copy(), np.cumsum(batch.target_lengths) - batch.target_lengths
         if self.start_ids:
@@ -62,7 +62,7 @@ class Objective(ABC):
         """Fields made with `option`. There are none by default."""
 
     reads: ClassVar[tuple[str, ...]] = ()
-    """Those of `LOSS_KEYS` that it obeys. A recipe that sets another is refused."""
+    """Those of `LOSS_KEYS` that it obeys. A recipe that sets another is rejected."""
 
     is_per_token: ClassVar[bool] = False
     """Whether `loss` is right on any subset of a sequence's tokens, as sequence parallelism needs."""
@@ -89,7 +89,7 @@ class Objective(ABC):
     def for_step(self, step: Step, loss_scale: float) -> tuple[LossFunction, float]:
         """A pass's summed loss, and the weight that makes the sum over all passes the step's scaled loss.
 
-        This is the only division of the loss: by the whole step's counts, however they fall to ranks.
+        This is the only division of the loss: by the whole step's counts, however the ranks share it.
         """
         count = self._count(step)
         factors = {name: term.weight * count / max(1, term.count) for name, term in self.terms(step).items()}

@@ -44,8 +44,8 @@ class SFT(Objective):
         batch, ranks = inputs.batch, self.sequence_ranks
         local, size = sequence_means(hidden, batch.target_lengths, inputs.places), ranks.size if ranks else 1
         means = ranks.all_reduce(local.detach()) if ranks else local.detach()
-        # Every sequence rank runs the whole estimator, and their gradients are summed. So the loss is divided
-        # by their number, and the gradient of this rank's own tokens is multiplied by it again.
+        # Every sequence rank runs the full estimator, and their gradients are summed. So the loss is divided
+        # by their number, and the gradient of the local tokens is multiplied by it again.
         means = means + (local - local.detach()) * size
         given = np.full(len(means), np.nan, np.float32) if batch.scores is None else batch.scores
         scores = to_device(given, means.device).to(means.dtype)

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from trainkit.config.sections.optimizer import OptimizerConfig
+from trainkit.kernels.device import at_least_fp32
 from trainkit.optim.factories import Groups, OptimizerFactory
 from trainkit.optim.muon import MatrixWork, Muon
 
 COMPENSATION = "compensation"
 _IN_A_BLOCK = re.compile(r"(^|\.)layers\.\d+\.")
+_resolve_name = cache(resolve_name)
 
 
 class WeightAverage:
@@ -51,24 +53,17 @@ def l2_norms(tensors: Sequence[Tensor]) -> list[float]:
 
 def _cpu_norm(values: Tensor) -> Tensor:
     """Row by row, since one running fp32 sum over millions of squares comes out too low."""
-    return torch.linalg.vector_norm(
-        torch.linalg.vector_norm(values, dim=-1, dtype=_at_least_fp32(values.dtype))
-    )
+    of_rows = torch.linalg.vector_norm(values, dim=-1, dtype=at_least_fp32(values.dtype))
+    return torch.linalg.vector_norm(of_rows)
 
 
 def _foreach_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """An accelerator sums as a tree, and takes many tensors of one dtype in one kernel."""
-    found = {
-        dtype: iter(
-            torch._foreach_norm([each for each in tensors if each.dtype == dtype], 2, _at_least_fp32(dtype))
-        )
-        for dtype in dict.fromkeys(each.dtype for each in tensors)
-    }
+    found = {}
+    for dtype in dict.fromkeys(each.dtype for each in tensors):
+        alike = [each for each in tensors if each.dtype == dtype]
+        found[dtype] = iter(torch._foreach_norm(alike, 2, at_least_fp32(dtype)))
     return [next(found[each.dtype]) for each in tensors]
-
-
-def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def factory_for(name: str, dimensions: int, config: OptimizerConfig) -> type[OptimizerFactory]:
@@ -77,12 +72,7 @@ def factory_for(name: str, dimensions: int, config: OptimizerConfig) -> type[Opt
         special = kind.for_embeddings
     elif dimensions == 2 and _IN_A_BLOCK.search(name):
         special = kind.for_block_matrices
-    return _import_factory(special or kind.factory)
-
-
-@cache
-def _import_factory(path: str) -> type[OptimizerFactory]:
-    return resolve_name(f"trainkit.optim.{path.replace('.', ':')}")
+    return _resolve_name(f"trainkit.optim.{(special or kind.factory).replace('.', ':')}")
 
 
 def state_bytes(config: OptimizerConfig, shape: Sequence[int], itemsize: int, name: str = "") -> int:
@@ -123,11 +113,11 @@ class Optimizer:
         for kind in dict.fromkeys(kinds.values()):
             names = [name for name in parameters if kinds[name] is kind]
             groups = self._groups(names, config.weight_decay, lora_plus_ratio)
-            self._factory_of |= dict.fromkeys(names, kind(groups, config, parameters[names[0]].device))
-        self._factories = list(dict.fromkeys(self._factory_of.values()))
-        for factory in self._factories:
+            factory = kind(groups, config, parameters[names[0]].device)
             if work and isinstance(factory, Muon):
                 factory.work = work
+            self._factory_of |= dict.fromkeys(names, factory)
+        self._factories = list(dict.fromkeys(self._factory_of.values()))
 
     def _groups(self, names: Sequence[str], weight_decay: float, lora_plus_ratio: float) -> Groups:
         members: dict[tuple[bool, float], list[tuple[str, Tensor]]] = {}

@@ -14,8 +14,8 @@ Sharding = Literal["colwise", "rowwise", "replicated", "partial_grad"]
 
 colwise: sharded by outputs (an embedding, by tokens). The gradient of its input is all-reduced.
 rowwise: sharded by inputs. Its output is all-reduced.
-replicated: whole on every rank, and used on activations that every rank holds whole.
-partial_grad: whole on every rank, but used on the rank's own shard, so its gradients are all-reduced.
+replicated: held in full by every rank, and used on replicated activations.
+partial_grad: held in full by every rank, but used on sharded activations, so its gradients are all-reduced.
 """
 
 
@@ -61,7 +61,7 @@ class LayerSpec(Protocol):
         """By their paths in the layer, in the order in which they compute."""
 
     def quant_sites(self, path: str, norm: str | None) -> list[Site]:
-        """`path` is the layer's own in its block. `norm` is the module that makes its input, if one does."""
+        """`path` is the layer's in its block. `norm` is the module that makes its input, if one does."""
 
     def cost(self) -> Cost: ...
 

@@ -112,22 +112,15 @@ class StackConfig(Section):
             causal=causal,
             window=self.sliding_window,
         )
-        cross = (
-            replace(attention, causal=False, window=0, encoder_width=encoder_width) if encoder_width else None
-        )
-        activation = self.mlp_activation_fn.removeprefix("gated-")
-        mlp = MLPSpec(
-            self.hidden_size,
-            self.transformer_ff,
-            activation,
-            activation != self.mlp_activation_fn,
-            self.add_ffnbias,
-        )
-        return BlockSpec(attention, cross, mlp, replace(head_norm, width=self.hidden_size))
+        cross = replace(attention, causal=False, window=0, encoder_width=encoder_width)
+        activation, gated = self.mlp_activation_fn.removeprefix("gated-"), "gated" in self.mlp_activation_fn
+        mlp = MLPSpec(self.hidden_size, self.transformer_ff, activation, gated, self.add_ffnbias)
+        norm = replace(head_norm, width=self.hidden_size)
+        return BlockSpec(attention, cross if encoder_width else None, mlp, norm)
 
 
 class ModelSpec(Section):
-    """A model's shape with nothing left to inherit, as a model folder stores it."""
+    """A model's fully resolved shape, as a model folder stores it."""
 
     encoder: StackConfig | None = option(None, "The encoder, if there is one.")
     decoder: StackConfig = option(..., "The decoder.")
@@ -144,9 +137,7 @@ class ModelSpec(Section):
     @property
     def stacks(self) -> dict[str, StackConfig]:
         """By name, in the order in which they compute."""
-        return (
-            {"encoder": self.encoder, "decoder": self.decoder} if self.encoder else {"decoder": self.decoder}
-        )
+        return ({"encoder": self.encoder} if self.encoder else {}) | {"decoder": self.decoder}
 
     def blocks(self, stack: str) -> list[BlockSpec]:
         """One for each layer of that stack."""
@@ -155,11 +146,11 @@ class ModelSpec(Section):
         return [config.block(causal=is_decoder, encoder_width=encoder_width)] * config.layers
 
     def quant_sites(self) -> list[Site]:
-        blocks = (
-            (stack, layer, block) for stack in self.stacks for layer, block in enumerate(self.blocks(stack))
-        )
         return [
-            site for stack, layer, block in blocks for site in block.quant_sites(f"{stack}.layers.{layer}")
+            site
+            for stack in self.stacks
+            for layer, block in enumerate(self.blocks(stack))
+            for site in block.quant_sites(f"{stack}.layers.{layer}")
         ]
 
     @property

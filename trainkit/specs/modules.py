@@ -1,4 +1,4 @@
-"""The modules of a transformer that hold weights, and the names by which a recipe picks them."""
+"""The modules of a transformer that hold weights, and the names by which a recipe selects them."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -26,9 +26,8 @@ def module_specs(architecture: ModelSpec, *, with_estimator: bool = False) -> di
         modules[f"{stack}.final_norm"] = ModuleSpec("norm", "replicated")
     modules[GENERATOR] = ModuleSpec("linear", "colwise")
     if with_estimator and architecture.add_estimator:
-        modules |= {
-            f"estimator.{each}": ModuleSpec("linear", "replicated") for each in ("first", "second", "output")
-        }
+        for name in ("first", "second", "output"):
+            modules[f"estimator.{name}"] = ModuleSpec("linear", "replicated")
     return modules
 
 
@@ -37,7 +36,7 @@ def modules_of(architecture: ModelSpec) -> dict[str, Kind]:
 
 
 def tokens_read(architecture: ModelSpec) -> dict[str, TokenKind]:
-    """What the rows of each module's input are."""
+    """Which tokens each module's input has as its rows."""
     kinds: dict[str, TokenKind] = {
         path: "source" if each.reads_encoder or path.startswith("encoder.") else "target"
         for path, each in module_specs(architecture, with_estimator=True).items()
@@ -60,7 +59,7 @@ def with_ties(architecture: ModelSpec, modules: Iterable[str]) -> set[str]:
 
 
 def untied(architecture: ModelSpec, module: str) -> ModelSpec:
-    """The architecture in which no tie holds that `module` was part of."""
+    """The architecture without the weight tying that `module` is part of."""
     if len(tied_with(architecture, module)) == 1:
         return architecture
     return architecture.model_copy(update={"share_embeddings": False, "share_decoder_embeddings": False})
@@ -69,17 +68,17 @@ def untied(architecture: ModelSpec, module: str) -> ModelSpec:
 def match_modules(
     names: Iterable[str], architecture: ModelSpec, kind: Kind | None = None, aliases: Aliases | None = None
 ) -> list[str]:
-    """The modules of that kind that any of `names` picks, in the model's order."""
+    """The modules of that kind that any of `names` matches, in the model's order."""
     names = list(names)
     return [
         path
         for path, each in modules_of(architecture).items()
-        if kind in (None, each) and any(_picks(name, path, each, aliases or {}) for name in names)
+        if kind in (None, each) and any(_matches(name, path, each, aliases or {}) for name in names)
     ]
 
 
-def _picks(name: str, path: str, kind: Kind, aliases: Aliases) -> bool:
-    """A name is any run of a path's parts, so `mlp` and `layers.3.self_attn.q_proj` both work."""
+def _matches(name: str, path: str, kind: Kind, aliases: Aliases) -> bool:
+    """A name is any consecutive parts of a path, so `mlp` and `layers.3.self_attn.q_proj` both work."""
     if name == ALL_LINEAR:
         return kind == "linear" and path != GENERATOR
     wanted = name.removeprefix("model.").removeprefix("transformer.").split(".")
@@ -94,9 +93,9 @@ def no_match_reason(name: str, architecture: ModelSpec, kind: Kind | None, alias
     if kind and match_modules([name], architecture, None, aliases):
         hint = "lora_embedding adapts the embeddings, and modules_to_save trains any module in full"
         return f"`{name}` is not a linear layer; {hint}"
-    own = short_names(path for path, each in modules_of(architecture).items() if kind in (None, each))
-    known = [ALL_LINEAR, *own, *(alias for each in own for alias in aliases if each in aliases[alias])]
-    choices = f"it has {', '.join(own)}; their Hugging Face names and {ALL_LINEAR} work too"
+    native = short_names(path for path, each in modules_of(architecture).items() if kind in (None, each))
+    known = [ALL_LINEAR, *native, *(alias for each in native for alias in aliases if each in aliases[alias])]
+    choices = f"it has {', '.join(native)}; their Hugging Face names and {ALL_LINEAR} work too"
     return f"`{name}` matches no layer of this model; {did_you_mean(name, known) or choices}"
 
 

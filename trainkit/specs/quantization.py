@@ -7,7 +7,7 @@ from trainkit.options import Count, Section, option
 
 PackingFormat: TypeAlias = Literal["bitsandbytes", "compressed-tensors", "awq_gemm", "awq_gemv"]
 
-_LEAST_GROUP = 16
+_MIN_GROUP = 16
 
 
 class Scheme(Section):
@@ -30,6 +30,6 @@ def fitting_group(wanted: int, width: int) -> int:
         return wanted
     if width < wanted:
         return width
-    if (common := math.gcd(wanted, width)) >= _LEAST_GROUP:
+    if (common := math.gcd(wanted, width)) >= _MIN_GROUP:
         return common
-    return next((size for size in range(wanted, _LEAST_GROUP - 1, -1) if width % size == 0), width)
+    return next((size for size in range(wanted, _MIN_GROUP - 1, -1) if width % size == 0), width)
