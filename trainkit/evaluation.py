@@ -37,18 +37,20 @@ _CODES = {"zho": "zh", "cmn": "zh", "yue": "zh", "jpn": "ja", "kor": "ko"}
 
 @torch.no_grad()
 def compare(original: NativeModel, quantized: NativeModel, batches: Iterable[Batch]) -> dict[str, float]:
-    """Over the supervised tokens: each one's perplexity, and KL(original || quantized) in nats."""
+    """Over the supervised tokens: each model's perplexity, and KL(original || quantized) in nats."""
     sums, tokens = np.zeros(4), 0
     for batch in batches:
         places = original.ids(np.flatnonzero(batch.labels != IGNORED))
         states = [model(batch)[places] for model in (original, quantized)]
         columns = [*states, original.ids(batch.labels)[places]]
         for before, after, labels in zip(*(each.split(_ROWS_AT_ONCE) for each in columns), strict=True):
-            theirs = original.lm_head.logits(before).log_softmax(1)
-            ours = quantized.lm_head.logits(after).log_softmax(1)
-            losses = [-each.gather(1, labels[:, None]).sum() for each in (theirs, ours)]
-            agreeing = (theirs.argmax(1) == ours.argmax(1)).sum()
-            sums += [float(each) for each in (*losses, (theirs - ours).mul_(theirs.exp_()).sum(), agreeing)]
+            expected = original.lm_head.logits(before).log_softmax(1)
+            found = quantized.lm_head.logits(after).log_softmax(1)
+            losses = [-each.gather(1, labels[:, None]).sum() for each in (expected, found)]
+            agreeing = (expected.argmax(1) == found.argmax(1)).sum()
+            sums += [
+                float(each) for each in (*losses, (expected - found).mul_(expected.exp_()).sum(), agreeing)
+            ]
         tokens += len(places)
     if not np.isfinite(sums).all():
         raise UserError("a model's scores are not finite on this data; check it with `evaluate`")
@@ -71,17 +73,14 @@ def corpus_scores(
     code, figures = _language_of(references, language), dict[str, Any]()
     is_asian = code in ("zh", "ja")
     for name in metrics:
-        scorer = (
-            # `force` only silences a warning about text that looks tokenized.
-            BLEU(force=True, tokenize=_bleu_tokenizer(code))
-            if name == "bleu"
-            else CHRF()
-            if name == "chrf"
-            else TER(normalized=is_asian, asian_support=is_asian)
-        )
-        figures[name] = scorer.corpus_score(predictions, [references]).score
         if name == "bleu":
-            figures["bleu_signature"] = scorer.get_signature().format()
+            # `force` only silences a warning about text that looks tokenized.
+            bleu = BLEU(force=True, tokenize=_bleu_tokenizer(code))
+            figures[name] = bleu.corpus_score(predictions, [references]).score
+            figures["bleu_signature"] = bleu.get_signature().format()
+        else:
+            scorer = CHRF() if name == "chrf" else TER(normalized=is_asian, asian_support=is_asian)
+            figures[name] = scorer.corpus_score(predictions, [references]).score
     return figures
 
 
@@ -91,12 +90,10 @@ def _language_of(references: list[str], named: str | None) -> str | None:
         return code
     text = "".join(references[:_SAMPLED_LINES])
     letters = len(regex.findall(r"\p{L}", text))
-    found = (
-        code
-        for code, (script, share) in _SCRIPTS.items()
-        if len(regex.findall(script, text)) > share * letters
-    )
-    return next(found, None)
+    for code, (script, share) in _SCRIPTS.items():
+        if len(regex.findall(script, text)) > share * letters:
+            return code
+    return None
 
 
 def _bleu_tokenizer(code: str | None) -> str:
@@ -109,7 +106,7 @@ def _bleu_tokenizer(code: str | None) -> str:
 
 @dataclass(frozen=True)
 class Scores:
-    """`figures` are a row's keys from `corpus` on.
+    """`figures` are the keys of a validation row in the metrics log, from `corpus` on.
 
     Each line that was translated has its `source`, `reference` and `prediction` in `translations`.
     """
@@ -124,16 +121,16 @@ class Scores:
 
 @dataclass(frozen=True)
 class EvalRanks:
-    """The ranks that divide the scoring, all of which get the scores.
+    """The ranks that share an evaluation. All of them get the scores.
 
-    Batches are dealt out by `data_rank`, and `feed` gives a rank its tokens of one. Lines to translate are
-    dealt out by `comm`. `settle` is called between using the model and any collective. `is_stopped` is asked
-    between batches, though not between those that ranks compute `in_lockstep`.
+    Batches are distributed by `data_rank`, and `inputs` gives a rank its tokens of one. Lines to translate
+    are distributed by `comm`. `settle` is called between using the model and any collective. `is_stopped` is
+    checked between batches, unless the ranks compute those `in_lockstep`.
     """
 
     comm: Comm = SINGLE_PROCESS
     data_rank: DataRank = SINGLE_PROCESS
-    feed: Callable[[NativeModel, Batch], ModelInputs] = NativeModel.inputs
+    inputs: Callable[[NativeModel, Batch], ModelInputs] = NativeModel.inputs
     settle: Callable[[], None] = lambda: None
     is_stopped: Callable[[], bool] = lambda: False
     in_lockstep: bool = False
@@ -145,10 +142,10 @@ class EvalRanks:
 
 
 class EvalInterrupted(Exception):
-    """A rank was asked to stop, so all have given the scoring up."""
+    """A rank was asked to stop, so all have abandoned the evaluation."""
 
 
-ONE_PROCESS = EvalRanks()
+_ONE_PROCESS = EvalRanks()
 
 
 @torch.no_grad()
@@ -158,7 +155,7 @@ def score(
     eval_set: EvalSet,
     metrics: Sequence[str],
     decoding: InferenceConfig,
-    eval_ranks: EvalRanks = ONE_PROCESS,
+    eval_ranks: EvalRanks = _ONE_PROCESS,
     *,
     translates_all: bool = False,
     name: str | None = None,
@@ -166,17 +163,17 @@ def score(
     """`metrics` are among bleu, chrf and ter. Without them or `translates_all`, just samples are decoded.
 
     The model computes in its weights' type, or in that of a surrounding autocast. Softmax and sums are fp32.
-    With a `name` for the sources, translations that were cut are warned of.
+    With a `name` for the sources, it warns of truncated translations.
     """
     comm = eval_ranks.comm
     batches = eval_set.batches(comm, eval_ranks.data_rank)
     # Making batches involves the other ranks, so with several it is finished before the model starts.
-    feeds = (eval_ranks.feed(model, batch) for batch in (batches if comm.size == 1 else list(batches)))
-    feeds_until_stop = takewhile(lambda _: eval_ranks.in_lockstep or not eval_ranks.is_stopped(), feeds)
+    inputs = (eval_ranks.inputs(model, batch) for batch in (batches if comm.size == 1 else list(batches)))
+    until_stop = takewhile(lambda _: eval_ranks.in_lockstep or not eval_ranks.is_stopped(), inputs)
     head = replace(model.lm_head, softmax=Softmax(never_right=description.codec.output_vocabulary.unknown_id))
     # All batches are queued on the device before any sum is read.
-    sums = [(*head.cross_entropy(model(feed), feed.labels), feed.rows) for feed in feeds_until_stop]
-    totals = sum((counted.totals(loss, rows) for loss, counted, rows in sums), Totals())
+    sums = [(*head.cross_entropy(model(each), each.labels), each.rows) for each in until_stop]
+    totals = sum((found.totals(loss, rows) for loss, found, rows in sums), Totals())
     eval_ranks.settle_and_agree()
     totals = totals.over(comm)
     figures = {"corpus": eval_set.corpus.name, **totals.per_token(), "tokens": totals.tokens}
@@ -192,10 +189,10 @@ def score(
     decoding = decoding.model_copy(update={"seed": max(decoding.seed, 0), "n_best": 1, **languages})
     predictor = Predictor(model, description, decoding, eval_set.corpus.transforms, eval_set.corpus.config)
     predictor.is_stopped = eval_ranks.is_stopped
-    own_lines = predictor.predict(comm.share(sources), name, repeats=comm.share(repeats_among(sources)))
-    own_predictions = [own[0].text for own in own_lines]
+    local = predictor.predict(comm.share(sources), name, repeats=comm.share(repeats_among(sources)))
+    best_texts = [each[0].text for each in local]
     eval_ranks.settle_and_agree()
-    predictions = interleave(comm.gather(own_predictions))
+    predictions = interleave(comm.gather(best_texts))
     translations = [
         {"source": source, "reference": reference, "prediction": prediction}
         for source, reference, prediction in zip(sources, references, predictions, strict=True)

@@ -450,7 +450,7 @@ def _train_and_keep_warnings(recipe, keys):
 def gpu_backend(project):
     keys = ["training={world_size: 2, gpu_backend: xccl}"]
     said, _ = on_ranks(2, _train_and_keep_warnings, project.recipe_file, keys)
-    assert "gpu_backend has no effect on the CPU, where ranks talk through gloo" in said
+    assert "gpu_backend has no effect on the CPU, where ranks always use gloo" in said
 
 
 def gpu_ranks(project):

@@ -80,7 +80,7 @@ class FullMatrices:
 class MatrixWork:
     """How Muon gathers and multiplies full matrices, and in which dtype."""
 
-    wholes: FullMatrices = field(default_factory=FullMatrices)
+    matrices: FullMatrices = field(default_factory=FullMatrices)
     product: Product = functional.linear
     dtype: torch.dtype = torch.float32
 
@@ -103,7 +103,7 @@ class Muon(OptimizerFactory):
         return {key: each for key, each in super().start(parameter, shape).items() if key != STEP}
 
     def rounds(self, names: Iterable[str]) -> list[list[str]]:
-        return self.work.wholes.rounds(names)
+        return self.work.matrices.rounds(names)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -115,7 +115,7 @@ class Muon(OptimizerFactory):
         }
         for names in self.rounds(active):
             directions = {name: self._nesterov(active[name][0]) for name in names}
-            self.work.wholes.apply(self._direction, directions)
+            self.work.matrices.apply(self._direction, directions)
             for name, direction in directions.items():
                 weight, group = active[name]
                 if group["weight_decay"]:

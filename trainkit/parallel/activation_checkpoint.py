@@ -38,7 +38,7 @@ def checkpoint_modules(model: nn.Module, parts: Collection[str]) -> None:
 class BlockCheckpoints:
     """Activation checkpointing of a model's first `count` blocks. The count may change between steps.
 
-    They are the first so that the others' activations are gone by the time that these are computed again.
+    They are the first so that the others' activations are gone by the time that these are recomputed.
     """
 
     def __init__(self, model: Model) -> None:

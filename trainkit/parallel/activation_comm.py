@@ -1,4 +1,4 @@
-"""Metered exchanges of activations between the ranks of one group."""
+"""Metered collectives and point-to-point transfers of activations between the ranks of one group."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from trainkit.seeds import derive_seed
 
 @dataclass
 class Transfer:
-    """Tensors on their way. It keeps those that are being sent alive."""
+    """Point-to-point operations in flight. It keeps the tensors that are being sent alive."""
 
     received: Mapping[int, Tensor]
     _operations: list[distributed.P2POp]
@@ -37,22 +37,21 @@ class ActivationComm:
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
         self._device = device
-        self.numbers(
-            0
-        )  # NCCL connects a group at its first call, which needs all ranks, as a trade does not.
+        # NCCL connects a group at its first call, which needs all ranks. `send_recv` may involve only some.
+        self.numbers(0)
 
-    def numbers(self, own: int) -> list[int]:
-        """One from each rank."""
+    def numbers(self, local: int) -> list[int]:
+        """All-gathers one integer from each rank."""
         numbers = torch.zeros(self.size, dtype=torch.int64, device=self._device)
-        numbers[self.rank] = own
+        numbers[self.rank] = local
         if self.size > 1:
             with self.meter.waiting():
                 distributed.all_reduce(numbers, group=self.group)
         return numbers.tolist()
 
-    def all_reduce(self, own: Tensor) -> Tensor:
-        total = own.clone()
-        self.meter.bytes_sent += own.nbytes * (2 - 2 / self.size)
+    def all_reduce(self, local: Tensor) -> Tensor:
+        total = local.clone()
+        self.meter.bytes_sent += local.nbytes * (2 - 2 / self.size)
         with self.meter.waiting():
             distributed.all_reduce(total, group=self.group)
         return total
@@ -63,7 +62,7 @@ class ActivationComm:
     def send_recv(
         self, sent: Mapping[int, Tensor], received: Mapping[int, Tensor], *, wait: bool
     ) -> Transfer:
-        """Starts to send to some ranks, and to fill `received` from some. Empty tensors stay at home."""
+        """Starts to send to some ranks, and to fill `received` from some. Empty tensors are skipped."""
         operations = [
             distributed.P2POp(operation, tensor.contiguous(), group=self.group, group_peer=peer)
             for operation, tensors in ((distributed.isend, sent), (distributed.irecv, received))
@@ -91,16 +90,16 @@ class ActivationComm:
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, rows: Tensor, line: ActivationComm, sent: Mapping[int, int], received: Mapping[int, int]
+        context: Any, rows: Tensor, comm: ActivationComm, sent: Mapping[int, int], received: Mapping[int, int]
     ) -> Tensor:
-        context.way_back = line, received, sent
+        context.backward_arguments = comm, received, sent
         result = rows.new_empty(sum(received.values()), *rows.shape[1:])
         outgoing = dict(zip(sent, rows.split(list(sent.values())), strict=True))
         incoming = dict(zip(received, result.split(list(received.values())), strict=True))
-        incoming.pop(line.rank).copy_(outgoing.pop(line.rank))
-        line.send_recv(outgoing, incoming, wait=True)
+        incoming.pop(comm.rank).copy_(outgoing.pop(comm.rank))
+        comm.send_recv(outgoing, incoming, wait=True)
         return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(gradient, *context.way_back), None, None, None
+        return _AllToAll.apply(gradient, *context.backward_arguments), None, None, None

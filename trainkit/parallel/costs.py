@@ -1,4 +1,4 @@
-"""What the splits make each rank hold and send. This is arithmetic on shapes and lengths."""
+"""Each rank's memory and traffic under tensor, pipeline and sequence parallelism, computed from shapes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,10 +26,10 @@ Measures = dict[tuple[str, str], Bytes]
 
 @dataclass(frozen=True)
 class ModelParallelCosts:
-    """For a step of the largest size. `model` is whole.
+    """The costs of a step of the largest size. `model` is not sharded.
 
-    `samples` are micro-batches. If they `are_real`, those with too long a share are refused. The parameters
-    that are `left_out` keep their stages, but cost nothing.
+    `samples` are micro-batches. If they `are_real`, one that gives a rank too many tokens is an error. The
+    parameters that are `left_out` keep their stages, but cost nothing.
     """
 
     recipe: Recipe
@@ -90,16 +90,13 @@ class ModelParallelCosts:
         )
 
     def shapes_of(self, pipeline_rank: int, tensor_rank: int) -> dict[str, Sequence[int]]:
-        """The parameters at that place, before ZeRO divides them."""
-        names = [
-            name
-            for name in self._wholes
-            if pipeline_rank in self._holders.get(name, ()) and name not in self.left_out
-        ]
+        """The shapes of those ranks' parameters, before ZeRO shards them."""
+        held = (name for name, holders in self._holders.items() if pipeline_rank in holders)
+        names = [name for name in held if name not in self.left_out]
         return dict(zip(names, self._shapes(names, tensor_rank), strict=True))
 
     def wholes(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> ShardedMatrices:
-        """As the layout at that place gives them, but with no ranks to talk to."""
+        """What `ParallelState.matrices` returns on that rank, but without process groups."""
         grid, shards = self.grid, self.recipe.training.shards(self.grid.holders)
         replica, shard = divmod(data_rank * grid.sequence + sequence_rank, shards)
         axes = (
@@ -107,38 +104,40 @@ class ModelParallelCosts:
             Axis(shard, shards, by_rows),
             Axis(tensor_rank, grid.tensor, self.tensor_plan.shard_dim),
         )
-        return ShardedMatrices(self._wholes, [axis for axis in axes if axis.size > 1])
+        return ShardedMatrices(self._full_shapes, [axis for axis in axes if axis.size > 1])
 
     def traffic(self, pipeline_rank: int, tensor_rank: int, state: DataParallelCosts) -> dict[str, Bytes]:
-        """What the splits add to `state`'s traffic in a step, as [data ranks, sequence ranks]."""
+        """What model parallelism adds to `state`'s traffic in a step, as [data ranks, sequence ranks]."""
         grid, training, stages = self.grid, self.recipe.training, self.stages_of(pipeline_rank)
         parts = [part for stage in stages for part in stage.parts]
-        own = [name for name, holders in self._holders.items() if pipeline_rank in holders]
-        uncut = self._shapes([name for name in own if self.tensor_plan.shard_dim(name) is None], tensor_rank)
-        tied = self._shapes([name for name in own for _ in self._holders[name][1:]], tensor_rank)
-        summed = sum(map(self._summed_bytes, parts)) + state.part(uncut) * state.stored
+        local = [name for name, holders in self._holders.items() if pipeline_rank in holders]
+        replicated = self._shapes(
+            [name for name in local if self.tensor_plan.shard_dim(name) is None], tensor_rank
+        )
+        tied = self._shapes([name for name in local for _ in self._holders[name][1:]], tensor_rank)
+        summed = sum(map(self._summed_bytes, parts)) + state.part(replicated) * state.stored
         scores = SOFTMAX_NUMBERS * 4 * self._step["tokens", "decoder"] * (not stages[-1].gives)
-        nothing = self._nothing()
+        zeros = self._zeros()
         each_pass = training.syncs_each_pass and state.shards == 1
         return {
             "tensor": (2 * summed / grid.tensor + scores) * (grid.tensor - 1),
             "pipeline": self.boundary_bytes(pipeline_rank),
-            "tied_gradients": nothing + state.part(tied) * state.stored,
-            "attention": sum(map(self._attention_bytes, parts), nothing),
-            "sequence_gradients": nothing + each_pass * (self.passes - 1) * state.summing(grid.sequence),
+            "tied_gradients": zeros + state.part(tied) * state.stored,
+            "attention": sum(map(self._attention_bytes, parts), zeros),
+            "sequence_gradients": zeros + each_pass * (self.passes - 1) * state.summing(grid.sequence),
         }
 
     def boundary_bytes(self, pipeline_rank: int) -> Bytes:
-        """The states that go on, and the gradients that go back. As much comes in, all into buffers."""
+        """The activations sent forward and the gradients sent back. As much is received, all into buffers."""
         stacks, stored = self.model.architecture.stacks, self.recipe.training.storage_dtype.itemsize
         names = [name for stage in self.stages_of(pipeline_rank) for name in (*stage.takes, *stage.gives)]
         rows = (self._step["padded", name] * stacks[name].hidden_size for name in names)
-        return sum(rows, self._nothing()) * stored
+        return sum(rows, self._zeros()) * stored
 
     def _shapes(self, names: Sequence[str], tensor_rank: int) -> Shapes:
         counted = (each for each in names if each not in self.left_out)
         return [
-            self.tensor_plan.shard_shape(each, self._wholes[each], tensor_rank, self.grid.tensor)
+            self.tensor_plan.shard_shape(each, self._full_shapes[each], tensor_rank, self.grid.tensor)
             for each in counted
         ]
 
@@ -150,7 +149,7 @@ class ModelParallelCosts:
         return {each: name for name, each in self.model.named_parameters()}
 
     @cached_property
-    def _wholes(self) -> dict[str, Sequence[int]]:
+    def _full_shapes(self) -> dict[str, Sequence[int]]:
         return {name: each.shape for each, name in self._names.items()}
 
     @cached_property
@@ -158,38 +157,37 @@ class ModelParallelCosts:
         return holders_of(self.model, self.stages, self.grid.pipeline)
 
     def _summed_bytes(self, part: Part) -> Bytes:
-        """The activations that a tensor split sums: in the compute type forward, and as stored backward."""
+        """What tensor parallelism all-reduces: in the compute dtype forward, and as stored backward."""
         training = self.recipe.training
         stored, computed = training.storage_dtype.itemsize, training.torch_compute_dtype.itemsize
         each = stored * sum(path.endswith(("final_norm", ".embeddings")) for path in part.modules)
         if part.layer is not None:
             sublayers = len(self.model.architecture.blocks(part.stack)[part.layer].layers)
-            # Recomputation stops at the last thing saved, which is before a sublayer's sum. A whole block
-            # goes on to its last one only for the dropout that follows it.
+            # Activation checkpointing recomputes up to the last saved tensor, which is before a sublayer's
+            # all-reduce. A block's last all-reduce is repeated only for the dropout that follows it.
             again = sublayers - (not max(training.dropout)) if "block" in self.recomputes else 0
             each += sublayers * stored + (sublayers + again) * computed
-        return (
-            self._step["tokens", part.stack] * self.model.architecture.stacks[part.stack].hidden_size * each
-        )
+        width = self.model.architecture.stacks[part.stack].hidden_size
+        return self._step["tokens", part.stack] * width * each
 
     def _attention_bytes(self, part: Part) -> Bytes:
         names = [part.stack, *["cross"] * (part.stack == "decoder")] if part.layer is not None else []
         forward_passes = 2 if self.recomputes & {"block", "mha"} else 1
         sent = (forward_passes * self._step["forward", name] + self._step["backward", name] for name in names)
-        return sum(sent, self._nothing())
+        return sum(sent, self._zeros())
 
     @cached_property
     def _step(self) -> Measures:
         """The sums over a mean step, and the `padded` rows that cross a stage's end, as [data, sequence]."""
         training, data, measured = self.recipe.training, self.grid.data, self._measured
-        size, sums = max(training.step_sizes), defaultdict[tuple[str, str], Bytes](self._nothing)
+        size, sums = max(training.step_sizes), defaultdict[tuple[str, str], Bytes](self._zeros)
         steps = min(training.step_limit or len(measured), max(1, len(measured) // size))
         for step, data_rank in product(range(steps), range(min(data, size))):
-            own = [measured[(step * size + at) % len(measured)] for at in range(data_rank, size, data)]
-            for key in own[0]:
-                sums[key][data_rank] += sum(each[key] for each in own) / steps
+            local = [measured[(step * size + at) % len(measured)] for at in range(data_rank, size, data)]
+            for key in local[0]:
+                sums[key][data_rank] += sum(each[key] for each in local) / steps
             for name in self.model.architecture.stacks:
-                most = np.max([each["tokens", name] for each in own], axis=0).clip(1)
+                most = np.max([each["tokens", name] for each in local], axis=0).clip(1)
                 sums["padded", name][data_rank] += most * self.passes / steps
         return sums
 
@@ -207,17 +205,16 @@ class ModelParallelCosts:
                 if ids is not None
             }
         config, found = training.sequence_parallel, Measures()
-        swapping = ulysses_size(architecture, config, grid.sequence, grid.tensor, training.node_size)
-        for name, partition in partition_batch(
-            batch, architecture, config, grid.sequence, limited=self.are_real
-        ).items():
+        ulysses = ulysses_size(architecture, config, grid.sequence, grid.tensor, training.node_size)
+        partitions = partition_batch(batch, architecture, config, grid.sequence, limited=self.are_real)
+        for name, partition in partitions.items():
             stack = architecture.stacks.get(name, architecture.decoder)
             shape = stack.heads // grid.tensor, stack.key_heads // grid.tensor, stack.head_width
             found["tokens", name] = np.array(list(map(len, partition.queries)), float)
             found["forward", name], found["backward", name] = attention_traffic(
-                config, partition, swapping, shape, training.torch_compute_dtype.itemsize
+                config, partition, ulysses, shape, training.torch_compute_dtype.itemsize
             )
         return found
 
-    def _nothing(self) -> Bytes:
+    def _zeros(self) -> Bytes:
         return np.zeros((self.grid.data, self.grid.sequence))

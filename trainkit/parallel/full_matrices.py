@@ -1,4 +1,4 @@
-"""Applies a function of whole matrices to their parts. One rank computes it for each matrix."""
+"""Applies a function of full matrices, such as Muon's, to their shards. One rank computes each result."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ _ITEMSIZE = 4
 
 @dataclass(frozen=True)
 class Axis:
-    """Ranks that each hold a copy of a matrix, or else a run along the `dimension` that its name gives."""
+    """Ranks that each hold a copy of a matrix, or else a shard along the `dimension` that its name gives."""
 
     rank: int
     size: int
@@ -33,22 +33,22 @@ class Axis:
         assert dimension is not None
         return dimension
 
-    def run_length(self, name: str, shape: Sequence[int]) -> int:
-        """That of a full run. The last runs may be shorter, or empty."""
+    def shard_length(self, name: str, shape: Sequence[int]) -> int:
+        """That of a full-size shard. The last shards may be shorter, or empty."""
         return -(-shape[self.along(name)] // self.size)
 
     def local_shape(self, name: str, shape: Sequence[int]) -> list[int]:
-        own = list(shape)
+        local = list(shape)
         if self.dimension:
-            along, full = self.along(name), self.run_length(name, shape)
-            own[along] = min(full, max(0, shape[along] - self.rank * full))
-        return own
+            along, full = self.along(name), self.shard_length(name, shape)
+            local[along] = min(full, max(0, shape[along] - self.rank * full))
+        return local
 
     def sent_size(self, name: str, shape: Sequence[int]) -> int:
-        """The values of a copy, or of a full run."""
-        return (
-            self.run_length(name, shape) * shape[1 - self.along(name)] if self.dimension else math.prod(shape)
-        )
+        """The elements of a copy, or of a full-size shard."""
+        if not self.dimension:
+            return math.prod(shape)
+        return self.shard_length(name, shape) * shape[1 - self.along(name)]
 
 
 def by_rows(_name: str) -> int:
@@ -57,9 +57,9 @@ def by_rows(_name: str) -> int:
 
 @dataclass(frozen=True)
 class ShardedMatrices(FullMatrices):
-    """`shapes` are those of the wholes. `axes` are in the order in which parts are joined to make them.
+    """`shapes` are those of the full matrices. `axes` are in the order in which shards are gathered.
 
-    A round has a matrix for each rank, and is dealt out along one axis after the other. Copies take their
+    A round has a matrix for each rank, and is distributed along one axis after the other. Replicas take their
     result from one rank, so they stay equal even on processors that round differently.
     """
 
@@ -79,11 +79,8 @@ class ShardedMatrices(FullMatrices):
         shares = [names[rank :: axis.size] for rank in range(axis.size)]
         if axis.dimension is None:
             rest.apply(function, {name: parts[name] for name in shares[axis.rank]})
-            return _share_copies(axis, shares, parts)
-        swap = _Swap(axis, shares, {name: rest.local_shape(name) for name in names}, parts)
-        joined = swap.join()
-        rest.apply(function, joined)
-        return swap.hand_back(joined)
+            return _broadcast_results(axis, shares, parts)
+        return _apply_gathered(axis, shares, parts, rest, function)
 
     def local_shape(self, name: str) -> Sequence[int]:
         shape = self.shapes[name]
@@ -93,21 +90,19 @@ class ShardedMatrices(FullMatrices):
 
     def sent_bytes(self, names: Iterable[str]) -> int:
         """What this rank sends to apply a function to all of these, in fp32."""
-        return _ITEMSIZE * sum(map(self._sent_values, self.rounds(names)))
+        return _ITEMSIZE * sum(map(self._sent_elements, self.rounds(names)))
 
-    def _sent_values(self, names: list[str]) -> int:
+    def _sent_elements(self, names: list[str]) -> int:
         if not self.axes:
             return 0
         axis, rest = self.axes[0], replace(self, axes=self.axes[1:])
-        sizes, own = (
-            [axis.sent_size(name, rest.local_shape(name)) for name in names],
-            slice(axis.rank, None, axis.size),
-        )
-        to_owners = sum(sizes) - sum(sizes[own]) if axis.dimension else 0
-        return to_owners + rest._sent_values(names[own]) + sum(sizes[own]) * (axis.size - 1)
+        sizes = [axis.sent_size(name, rest.local_shape(name)) for name in names]
+        local = slice(axis.rank, None, axis.size)
+        to_owners = sum(sizes) - sum(sizes[local]) if axis.dimension else 0
+        return to_owners + rest._sent_elements(names[local]) + sum(sizes[local]) * (axis.size - 1)
 
 
-def _share_copies(axis: Axis, shares: Sequence[Sequence[str]], copies: Mapping[str, Tensor]) -> None:
+def _broadcast_results(axis: Axis, shares: Sequence[Sequence[str]], copies: Mapping[str, Tensor]) -> None:
     axis.meter.bytes_sent += sum(copies[name].nbytes for name in shares[axis.rank]) * (axis.size - 1)
     with axis.meter.waiting():
         pending = [
@@ -120,71 +115,47 @@ def _share_copies(axis: Axis, shares: Sequence[Sequence[str]], copies: Mapping[s
             each.wait()
 
 
-@dataclass(frozen=True)
-class _Swap:
-    """Trades each rank's runs of all matrices for all runs of its share of them, and back.
+def _apply_gathered(
+    axis: Axis,
+    shares: Sequence[Sequence[str]],
+    parts: Mapping[str, Tensor],
+    rest: ShardedMatrices,
+    function: Callable[[Tensor], Tensor],
+) -> None:
+    """An all-to-all gives each rank all shards of its share of the matrices. Another returns the results."""
+    names, local = [name for share in shares for name in share], shares[axis.rank]
+    shapes = {name: rest.local_shape(name) for name in names}
+    sizes = {name: axis.sent_size(name, shapes[name]) for name in names}
+    share_sizes = [sum(sizes[name] for name in share) for share in shares]
+    local_sizes = [share_sizes[axis.rank]] * axis.size
 
-    `shapes` are those of the joined matrices. A run travels with its cut dimension first, at full length.
-    """
+    def pack(name: str, matrix: Tensor, count: int) -> Tensor:
+        """[rows, columns] -> [count, elements]: shards padded to full size, the sharded dimension first."""
+        turned, length = matrix.movedim(axis.along(name), 0), axis.shard_length(name, shapes[name])
+        padding = turned.new_zeros(count * length - len(turned), turned.shape[1])
+        return torch.cat([turned, padding]).view(count, -1)
 
-    axis: Axis
-    shares: Sequence[Sequence[str]]
-    shapes: Mapping[str, Sequence[int]]
-    parts: Mapping[str, Tensor]
-
-    def join(self) -> dict[str, Tensor]:
-        own, runs = (
-            self.shares[self.axis.rank],
-            [self._packed(name, self.parts[name], 1) for name in self._all],
-        )
-        received = self._traded(torch.cat(runs, dim=1), self._share_sizes, self._local_sizes)
-        packed = (
-            received.view(self.axis.size, self._local_sizes[0]).split(self._sizes(own), dim=1) if own else ()
-        )
-        return {
-            name: self._unpacked(name, each, self.shapes[name])
-            for name, each in zip(own, packed, strict=True)
-        }
-
-    def hand_back(self, joined: Mapping[str, Tensor]) -> None:
-        runs = [self._packed(name, each, self.axis.size) for name, each in joined.items()]
-        sent = torch.cat(runs, dim=1) if runs else self.parts[self._all[0]].new_empty(0)
-        received = self._traded(sent, self._local_sizes, self._share_sizes)
-        for name, packed in zip(self._all, received.split(self._sizes(self._all)), strict=True):
-            self.parts[name].copy_(self._unpacked(name, packed, self.parts[name].shape))
-
-    @property
-    def _all(self) -> list[str]:
-        return [name for share in self.shares for name in share]
-
-    @property
-    def _share_sizes(self) -> list[int]:
-        return [sum(self._sizes(share)) for share in self.shares]
-
-    @property
-    def _local_sizes(self) -> list[int]:
-        return [sum(self._sizes(self.shares[self.axis.rank]))] * self.axis.size
-
-    def _sizes(self, names: Sequence[str]) -> list[int]:
-        return [self.axis.sent_size(name, self.shapes[name]) for name in names]
-
-    def _packed(self, name: str, matrix: Tensor, runs: int) -> Tensor:
-        """[rows, columns] -> [runs, the values of a full run]"""
-        turned, length = (
-            matrix.movedim(self.axis.along(name), 0),
-            self.axis.run_length(name, self.shapes[name]),
-        )
-        return torch.cat([turned, turned.new_zeros(runs * length - len(turned), turned.shape[1])]).view(
-            runs, -1
-        )
-
-    def _unpacked(self, name: str, packed: Tensor, shape: Sequence[int]) -> Tensor:
-        along = self.axis.along(name)
+    def unpack(name: str, packed: Tensor, shape: Sequence[int]) -> Tensor:
+        along = axis.along(name)
         return packed.reshape(-1, shape[1 - along])[: shape[along]].movedim(0, along).contiguous()
 
-    def _traded(self, sent: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
-        axis, received = self.axis, sent.new_empty(sum(from_each))
+    def all_to_all(packed: list[Tensor], to_each: list[int], from_each: list[int]) -> Tensor:
+        sent = torch.cat(packed, dim=1) if packed else parts[names[0]].new_empty(0)
+        received = sent.new_empty(sum(from_each))
         axis.meter.bytes_sent += (sum(to_each) - to_each[axis.rank]) * sent.itemsize
         with axis.meter.waiting():
             distributed.all_to_all_single(received, sent.view(-1), from_each, to_each, group=axis.group)
         return received
+
+    received = all_to_all([pack(name, parts[name], 1) for name in names], share_sizes, local_sizes)
+    pieces = (
+        received.view(axis.size, local_sizes[0]).split([sizes[name] for name in local], dim=1)
+        if local
+        else ()
+    )
+    gathered = {name: unpack(name, each, shapes[name]) for name, each in zip(local, pieces, strict=True)}
+    del received, pieces
+    rest.apply(function, gathered)
+    received = all_to_all([pack(name, gathered[name], axis.size) for name in local], local_sizes, share_sizes)
+    for name, each in zip(names, received.split(list(sizes.values())), strict=True):
+        parts[name].copy_(unpack(name, each, parts[name].shape))

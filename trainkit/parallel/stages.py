@@ -1,4 +1,4 @@
-"""Cuts a transformer into pipeline stages of about equal cost, and runs one of them."""
+"""Partitions a transformer into pipeline stages of about equal cost, and runs one of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from trainkit.kernels.dropout import Dropout
 from trainkit.models.base import ModelInputs
 from trainkit.models.transformer import NativeModel, Stack, encoder_output
 
-_MOST_WEIGHTS = 1.2  # Of an even share.
+_MAX_WEIGHTS = 1.2  # Times an even share.
 
 
 @dataclass(frozen=True)
 class Part:
-    """What no cut divides: a stack's embeddings, one of its blocks, or the output layer.
+    """The unit of partitioning: a stack's embeddings, one of its blocks, or the output layer.
 
-    `modules` are their paths in the model. The encoder's last block takes the final norm along.
+    `modules` are their paths in the model. The encoder's last block includes the final norm.
     """
 
     stack: str
@@ -47,19 +47,21 @@ class Stage:
         return [part.modules[0] for part in self.parts if part.layer is not None]
 
     def layers(self, stack: str) -> range:
-        own = [part.layer for part in self.parts if part.stack == stack and part.layer is not None]
-        return range(own[0], own[-1] + 1) if own else range(0)
+        layers = [part.layer for part in self.parts if part.stack == stack and part.layer is not None]
+        return range(layers[0], layers[-1] + 1) if layers else range(0)
 
-    def run(self, model: NativeModel, feed: ModelInputs, states: dict[str, Tensor], dropout: Dropout) -> None:
-        """Takes `states`, [tokens, hidden] for each stack, through this stage's parts, short of the loss."""
+    def run(
+        self, model: NativeModel, inputs: ModelInputs, states: dict[str, Tensor], dropout: Dropout
+    ) -> None:
+        """Updates `states`, [tokens, hidden] for each stack, by running this stage up to the loss."""
         modules = self.modules
         for name in dict.fromkeys(part.stack for part in self.parts):
             stack: Stack = getattr(model, name)
-            tokens, own = feed.target if name == "decoder" else feed.source, dropout.in_stack(name)
+            tokens, drop = inputs.target if name == "decoder" else inputs.source, dropout.in_stack(name)
             assert tokens
-            hidden = stack.embed(tokens, own) if f"{name}.embeddings" in modules else states[name]
-            memory = encoder_output(states.get("encoder"), feed) if name == "decoder" else None
-            hidden = stack.through(self.layers(name), hidden, tokens, memory, own)
+            hidden = stack.embed(tokens, drop) if f"{name}.embeddings" in modules else states[name]
+            memory = encoder_output(states.get("encoder"), inputs) if name == "decoder" else None
+            hidden = stack.through(self.layers(name), hidden, tokens, memory, drop)
             states[name] = stack.final_norm(hidden) if f"{name}.final_norm" in modules else hidden
 
     def __str__(self) -> str:
@@ -72,22 +74,22 @@ class Stage:
 
 
 def partition_stages(model: NativeModel, count: int, context_length: int) -> list[Stage]:
-    """Makes the worst stage's cost least. See `stage_cost`."""
+    """Minimizes the highest `stage_cost`."""
     parts = _parts(model)
     weights = [sum(each.numel() for each in parameters_in(model, part.modules)) for part in parts]
     arithmetic = [
-        0 if part.embeds else own + _attention_cost(model, part, context_length)
-        for part, own in zip(parts, weights, strict=True)
+        0 if part.embeds else size + _attention_cost(model, part, context_length)
+        for part, size in zip(parts, weights, strict=True)
     ]
-    cuts = _balanced_boundaries(weights, arithmetic, count)
-    return [Stage(parts[a:b], _carried(parts, a), _carried(parts, b)) for a, b in pairwise(cuts)]
+    boundaries = _balanced_boundaries(weights, arithmetic, count)
+    return [Stage(parts[a:b], _carried(parts, a), _carried(parts, b)) for a, b in pairwise(boundaries)]
 
 
 def _parts(model: NativeModel) -> list[Part]:
     parts = []
     for name, config in model.architecture.stacks.items():
-        tables = [child for child, _ in getattr(model, name).named_children() if child.endswith("embeddings")]
-        parts.append(Part(name, None, tuple(f"{name}.{table}" for table in tables)))
+        children = [f"{name}.{child}" for child, _ in getattr(model, name).named_children()]
+        parts.append(Part(name, None, tuple(each for each in children if each.endswith("embeddings"))))
         for layer in range(config.layers):
             norm = ["encoder.final_norm"] * (name == "encoder" and layer == config.layers - 1)
             parts.append(Part(name, layer, (f"{name}.layers.{layer}", *norm)))
@@ -100,7 +102,7 @@ def parameters_in(model: nn.Module, paths: Sequence[str]) -> list[nn.Parameter]:
 
 
 def _attention_cost(model: NativeModel, part: Part, context_length: int) -> int:
-    """Products for each token. A translation's sentences are taken to be too short to count."""
+    """Multiplications per token. A translation's sentences are taken to be too short to count."""
     if part.layer is None or model.encoder:
         return 0
     attention = model.architecture.blocks(part.stack)[part.layer].attention
@@ -108,15 +110,15 @@ def _attention_cost(model: NativeModel, part: Part, context_length: int) -> int:
     return attention.cost().per_pair // 2 * min(2 * attention.window or context_length, context_length)
 
 
-def _carried(parts: Sequence[Part], cut: int) -> tuple[str, ...]:
-    """The states that cross a cut. The encoder's go on until the decoder's last block."""
-    begun = tuple(dict.fromkeys(part.stack for part in parts[:cut]))
-    return () if cut == len(parts) else begun[-1:] if cut == len(parts) - 1 else begun
+def _carried(parts: Sequence[Part], boundary: int) -> tuple[str, ...]:
+    """The states that cross a stage boundary. The encoder's go on until the decoder's last block."""
+    begun = tuple(dict.fromkeys(part.stack for part in parts[:boundary]))
+    return () if boundary == len(parts) else begun[-1:] if boundary == len(parts) - 1 else begun
 
 
 def stage_cost(weights: float, arithmetic: float, count: int) -> float:
-    """From its shares of both: the larger one. Memory comes first, so too many weights are worse than any."""
-    return 1 + weights if weights * count > _MOST_WEIGHTS else max(weights, arithmetic)
+    """The larger of a stage's two shares. Memory comes first, so too many weights outweigh all else."""
+    return 1 + weights if weights * count > _MAX_WEIGHTS else max(weights, arithmetic)
 
 
 def _balanced_boundaries(weights: Sequence[int], arithmetic: Sequence[int], count: int) -> tuple[int, ...]:
@@ -124,14 +126,13 @@ def _balanced_boundaries(weights: Sequence[int], arithmetic: Sequence[int], coun
 
     @cache
     def best(stop: int, stages: int) -> tuple[list[float], tuple[int, ...]]:
-        """For the parts before `stop`: the stages' costs from the worst down, and the cuts."""
+        """For the parts before `stop`: the stages' costs from the worst down, and the boundaries."""
         options = []
         for start in range(stages - 1, stop if stages > 1 else 1):
-            shares, cuts = best(start, stages - 1) if start else ([], (0,))
+            shares, boundaries = best(start, stages - 1) if start else ([], (0,))
             held, computed = ((each[stop] - each[start]) / max(1, each[-1]) for each in before)
-            options.append(
-                (sorted([*shares, stage_cost(held, computed, count)], reverse=True), (*cuts, stop))
-            )
+            costs = sorted([*shares, stage_cost(held, computed, count)], reverse=True)
+            options.append((costs, (*boundaries, stop)))
         return min(options)
 
     return best(len(weights), count)[1]
@@ -144,11 +145,11 @@ def holders_of(model: NativeModel, stages: Sequence[Stage], ranks: int) -> dict[
     for number, stage in enumerate(stages):
         for parameter in parameters_in(model, stage.modules):
             holders[names[parameter]].add(number % ranks)
-    return {name: sorted(own) for name, own in holders.items()}
+    return {name: sorted(each) for name, each in holders.items()}
 
 
-def keep_only(model: NativeModel, stages: Sequence[Stage], own: Sequence[Stage]) -> None:
-    """Takes the other stages' modules out of `model`. Blocks keep their numbers."""
-    for path in (path for stage in stages if stage not in own for path in stage.modules):
+def keep_only(model: NativeModel, stages: Sequence[Stage], local: Sequence[Stage]) -> None:
+    """Removes the modules of all but the `local` stages from `model`. Blocks keep their numbers."""
+    for path in (path for stage in stages if stage not in local for path in stage.modules):
         owner, _, name = path.rpartition(".")
         setattr(model.get_submodule(owner), name, None)

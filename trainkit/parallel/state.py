@@ -1,4 +1,4 @@
-"""How a module's state lies on the ranks. This is the layout of one process, which the others extend."""
+"""How a module's parameters and gradients are distributed. The base class here is for a single process."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -13,18 +13,18 @@ Loss = Callable[[], Tensor]
 
 
 class ParallelState:
-    """Runs backward passes, and leaves the step's combined gradient on `parameters`.
+    """Runs backward passes, and leaves the step's reduced gradient on `parameters`.
 
-    parameters: by their plain names. Under sharding these are DTensors.
-    local: this rank's part of each, as a plain tensor on the same memory.
+    parameters: by their plain names. Under FSDP these are DTensors.
+    local: this rank's shard of each, as a plain tensor on the same memory.
     all_names: those of `parameters`, and of the ones that only other pipeline stages have.
-    replica, replicas: which copy of that part this rank holds, and how many there are.
-    shard_group: the ranks among which ZeRO divides a copy, if it does.
-    keeps_whole_gradients: whether they stay whole between the backward passes of a step.
-    runs_alone: whether ranks exchange nothing until the last backward pass of a step.
-    axes: the ranks that hold copies or other parts of a block's matrices.
+    replica, replicas: which replica of those shards this rank holds, and how many there are.
+    shard_group: the ranks across which ZeRO shards a replica, if it does.
+    keeps_full_gradients: whether they stay unsharded between the backward passes of a step.
+    syncs_only_at_end: whether ranks communicate nothing until the last backward pass of a step.
+    axes: the ranks that hold replicas or other shards of a block's matrices.
     fixed: the names that a recipe freezes. Unlike an adapter's base, they are saved with the run.
-    exchange_place: names this rank and all that shapes its `exchange_state`, which no other can take over.
+    exchange_place: identifies this rank and the layout. Only an equal one can restore its `exchange_state`.
     """
 
     exchange_place = ""
@@ -49,7 +49,7 @@ class ParallelState:
 
     @cached_property
     def trained(self) -> dict[str, Tensor]:
-        """Those of `local` that are no part of an adapter's base."""
+        """Those of `local` that are not in an adapter's base."""
         return {
             name: each
             for name, each in self.local.items()
@@ -58,39 +58,39 @@ class ParallelState:
 
     @property
     def stepped(self) -> dict[str, Tensor]:
-        """Those that the optimizer moves. A pipeline's stage may have none."""
+        """Those that the optimizer updates. A pipeline's stage may have none."""
         return {name: each for name, each in self.trained.items() if name not in self.fixed}
 
-    def set_stages(self, runs: Sequence[Sequence[nn.Module]]) -> None:
-        """Says that each of these runs of blocks has passes of its own, in any order with the others'."""
+    def set_stages(self, stages: Sequence[Sequence[nn.Module]]) -> None:
+        """Declares the blocks of this rank's pipeline stages, whose passes may interleave in any order."""
 
     def forward(self, function: Callable[[], Any]) -> Any:
         """Calls `function`, which runs the module. `end_pass` or `combine` follows its backward pass."""
         return function()
 
     def end_pass(self) -> None:
-        """Says that a micro-batch's backward pass is over, and that more will follow."""
+        """Called after a micro-batch's backward pass, if more will follow."""
 
     def accumulate(self, loss: Loss, *, last: bool) -> Tensor:
-        """Calls `loss`, which runs the module, and adds its gradient. The `last` call of a step combines."""
+        """Calls `loss`, which runs the module, and adds its gradient. The `last` call of a step reduces."""
         value = loss()
         value.backward()
         return value.detach()
 
     def combine(self, names: list[str]) -> None:
-        """Combines what backward passes outside `accumulate` left. All ranks name the same parameters."""
+        """Reduces the gradients of backward passes outside `accumulate`. All ranks pass the same names."""
 
-    def add_gradient(self, name: str, whole: Tensor) -> None:
+    def add_gradient(self, name: str, full: Tensor) -> None:
         """Adds a gradient that this rank computed by other means. Call it on all ranks, before `combine`."""
         parameter = self.parameters[name]
-        parameter.grad = whole if parameter.grad is None else parameter.grad.add_(whole)
+        parameter.grad = full if parameter.grad is None else parameter.grad.add_(full)
 
     def zero_gradients(self, *, were_finite: bool = True) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
 
     def exchange_state(self) -> dict[str, Tensor]:
-        """What this rank's compression of gradients remembers from step to step."""
+        """The state that gradient compression keeps on this rank between steps."""
         return {}
 
     def restore_exchange(self, state: Mapping[str, Tensor]) -> None:
@@ -99,35 +99,35 @@ class ParallelState:
     def release(self) -> None:
         """Drops gathered copies of the weights, which would go stale when `parameters` change."""
 
-    def local_shard(self, whole: Tensor) -> Tensor:
-        return whole
+    def local_shard(self, full: Tensor) -> Tensor:
+        return full
 
-    def fill(self, name: str, whole: Tensor) -> None:
-        self.local[name].detach().copy_(self.local_shard(whole))
+    def fill(self, name: str, full: Tensor) -> None:
+        self.local[name].detach().copy_(self.local_shard(full))
 
     def owns(self, name: str, *, unsharded: bool = False) -> bool:
-        """False if a rank of another stage or tensor cut holds the same, and counts and saves it.
+        """False if another pipeline or tensor-parallel rank holds a copy, and counts and saves that.
 
-        `unsharded` asks about what all cuts of the parameter have alike, such as its number of updates.
+        `unsharded` asks about what all shards of the parameter have in common, such as its number of updates.
         """
         return True
 
-    def full_tensor(self, name: str, part: Tensor | None) -> Tensor:
-        """Gathers a tensor that is divided as the parameter `name` is. Ranks without a part call it too."""
-        assert part is not None
-        return part
+    def full_tensor(self, name: str, shard: Tensor | None) -> Tensor:
+        """All-gathers a tensor that is sharded like the parameter `name`. Ranks with no shard call it too."""
+        assert shard is not None
+        return shard
 
     def matrices(self) -> ShardedMatrices:
-        """For an optimizer whose update is a function of a whole matrix."""
+        """For an optimizer whose update is a function of a full matrix."""
         return ShardedMatrices({name: each.shape for name, each in self.parameters.items()}, self.axes)
 
-    def placed(self, name: str, part: Tensor) -> Tensor:
-        """`part`, marked with its place in the whole, for a checkpoint."""
-        return part
+    def placed(self, name: str, shard: Tensor) -> Tensor:
+        """`shard` as a checkpoint takes it: a DTensor, if it is part of a larger tensor."""
+        return shard
 
 
 def is_shard(tensor: Tensor) -> bool:
-    """Asked of the tensor, so that one process never has to import DTensor."""
+    """Whether it is a DTensor, without the import, which a single process never needs."""
     return hasattr(tensor, "to_local")
 
 

@@ -33,7 +33,7 @@ WeightedLoss = Callable[[Tensor, ModelInputs], Tensor]
 
 @dataclass
 class StepRunner:
-    """Runs one micro-batch after the other, through all layers."""
+    """Runs the micro-batches one by one, through all layers. `PipelineRunner` overrides that."""
 
     model: NativeModel
     layout: ParallelState
@@ -49,7 +49,7 @@ class StepRunner:
     ) -> Totals:
         """Leaves the gradient of `weight` times the summed loss, reduced over all ranks.
 
-        Each token counts in the totals of one rank.
+        Each token counts in the totals of only one rank.
         """
         results: list[tuple[TokenMetrics, Tensor, int]] = []
 

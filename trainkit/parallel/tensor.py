@@ -41,7 +41,7 @@ class TensorPlan:
         return cls(module_specs(spec, with_estimator=True))
 
     def shard_dim(self, name: str) -> int | None:
-        """The dimension along which a parameter is sharded, or None if every rank holds it whole."""
+        """The dimension along which a parameter is sharded, or None if every rank holds all of it."""
         path, _, kind = name.rpartition(".")
         sharding = self.modules[path].tp if path in self.modules else None
         return 0 if sharding == "colwise" else 1 if sharding == "rowwise" and kind == "weight" else None
@@ -97,17 +97,17 @@ class TensorParallel:
 
     def sync_replicated_gradients(self, gradients: Mapping[str, Tensor]) -> None:
         """Sums the partial ones, and gives all ranks the first rank's of the rest, so that none drifts."""
-        whole = {name: each for name, each in gradients.items() if self.plan.shard_dim(name) is None}
-        if not whole:
+        replicated = {name: each for name, each in gradients.items() if self.plan.shard_dim(name) is None}
+        if not replicated:
             return
         parts = [
             each.flatten()
             if self.rank == 0 or self.plan.modules[name.rpartition(".")[0]].tp == "partial_grad"
             else each.new_zeros(each.numel())
-            for name, each in whole.items()
+            for name, each in replicated.items()
         ]
         sums = self.all_reduce(torch.cat(parts)).split([len(each) for each in parts])
-        for gradient, total in zip(whole.values(), sums, strict=True):
+        for gradient, total in zip(replicated.values(), sums, strict=True):
             gradient.copy_(total.view_as(gradient))
 
     def softmax(self, vocabulary_size: int, finer: int) -> Softmax:
@@ -166,7 +166,7 @@ def _local_ids(ids: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
 class _SharedInput:
     """A pre-hook that all-reduces the gradient of a column-parallel layer's input.
 
-    It sits on the layers, not on what feeds them, since a residual or a router may read that tensor too.
+    It sits on the layers, not on the module before, since a residual or a router may read that tensor too.
     Siblings that read one tensor, as queries, keys and values do, share one all-reduce.
     """
 
@@ -206,7 +206,7 @@ class _AllReduceGradient(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class _ShardedDropout(Dropout):
-    """Replicated activations get one mask on all ranks. Heads and feed-forward units get a rank's own."""
+    """Replicated activations get one mask on all ranks. Heads and feed-forward units get one per rank."""
 
     rank: int = 0
 

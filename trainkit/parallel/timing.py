@@ -17,7 +17,34 @@ from trainkit.comm import Meter, Timer
 from trainkit.parallel.sequence.partition import imbalance
 from trainkit.parallel.state import local_tensor
 
-# What each rank holds and has done, as `"ranks"` rows and as a table.
+COMMUNICATION, OTHER = "communication", "other"
+BESIDE_TRAINING = ("validation", "saving")
+PHASES = (
+    "data",
+    "copying",
+    "embedding",
+    "forward",
+    "loss",
+    "backward",
+    COMMUNICATION,
+    "clipping",
+    "optimizer",
+    *BESIDE_TRAINING,
+    OTHER,
+)
+
+_COLUMNS = {
+    "rank": "rank",
+    "host": "host",
+    "parameter_bytes": "parameters",
+    "optimizer_bytes": "optimizer",
+    "peak_bytes": "peak",
+    "bytes_sent": "sent",
+    "seconds_computing": "computing",
+    "seconds_waiting": "waiting",
+    "tokens": "tokens",
+    "attention_pairs": "pairs",
+}
 
 
 class Stopwatch:
@@ -48,7 +75,7 @@ class Stopwatch:
 
 
 def bytes_of(tensors: Iterable[Tensor | None]) -> int:
-    """Of a sharded tensor, this rank's part counts."""
+    """Of a sharded tensor, the local shard counts."""
     return sum(local_tensor(each).nbytes for each in tensors if each is not None)
 
 
@@ -63,23 +90,13 @@ def peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-_COLUMNS = {
-    "rank": "rank",
-    "host": "host",
-    "parameter_bytes": "parameters",
-    "optimizer_bytes": "optimizer",
-    "peak_bytes": "peak",
-    "bytes_sent": "sent",
-    "seconds_computing": "computing",
-    "seconds_waiting": "waiting",
-    "tokens": "tokens",
-    "attention_pairs": "pairs",
-}
-
-
 def rank_table(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """The lines of a table of what each rank holds and has done, from the metrics log's `"ranks"` rows."""
     keys = [key for key in _COLUMNS if key in rows[0]]
-    cells = [[_COLUMNS[key] for key in keys], *([_shown(key, row[key]) for key in keys] for row in rows)]
+    cells = [
+        [_COLUMNS[key] for key in keys],
+        *([_format_cell(key, row[key]) for key in keys] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     yield from ("  ".join(map(str.rjust, line, widths)) for line in cells)
     if "tokens" in keys:
@@ -87,82 +104,59 @@ def rank_table(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield f"Between ranks, tokens differ by {tokens:.1%} and unmasked query-key pairs by {pairs:.1%}"
 
 
-def _shown(key: str, value: Any) -> str:
+def _format_cell(key: str, value: Any) -> str:
     if "bytes" in key:
         return f"{value / 2**20:,.1f} MiB"
     return f"{value:,.1f} s" if "seconds" in key else value if key == "host" else f"{value:,}"
 
 
-# Times exchanges on a GPU, where a call only queues work, and the host's clock would show nothing.
-
-
 def time_on(device: torch.device, meter: Meter) -> None:
-    """Call it with the stream that computes as the current one."""
+    """Makes `meter` time collectives on a GPU by events. The compute stream must be the current one."""
     if device.type in ("cuda", "xpu"):
-        meter.timer = EventTimer(device)
+        meter.timer = _EventTimer(device)
 
 
-class EventTimer(Timer):
-    """Puts an event on the computing stream at each end of a block, and reads both once they have passed.
+class _EventTimer(Timer):
+    """Times collectives on a GPU, where a call only queues work, and the host's clock would show nothing.
 
-    An exchange thus counts for as long as it holds that stream up.
+    It records an event on the compute stream at each end of a block, and reads both once they have passed.
+    A collective thus counts for as long as it stalls that stream.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.accelerator.current_stream(device)
         self._pending: deque[tuple[torch.Event, torch.Event, Callable[[float], None]]] = deque()
-        self._turn = threading.Lock()  # Backward passes have a thread of their own.
+        self._lock = threading.Lock()  # Backward passes run on another thread.
 
     @contextmanager
     def timing(self, count: Callable[[float], None]) -> Iterator[None]:
-        start = self._mark()
+        start = self._record()
         yield
-        if self.serializes and (own := torch.accelerator.current_stream(self._device)) != self._stream:
-            self._stream.wait_stream(own)
-        self._pending.append((start, self._mark(), count))
+        if self.serializes and (current := torch.accelerator.current_stream(self._device)) != self._stream:
+            self._stream.wait_stream(current)
+        self._pending.append((start, self._record(), count))
         self.collect()
 
     def collect(self, *, wait: bool = False) -> None:
-        with self._turn:
+        with self._lock:
             while self._pending and (wait or self._pending[0][1].query()):
                 start, end, count = self._pending.popleft()
                 if wait:
                     end.synchronize()
                 count(start.elapsed_time(end) / 1000)
 
-    def _mark(self) -> torch.Event:
+    def _record(self) -> torch.Event:
         event = torch.Event(self._device, enable_timing=True)
         event.record(self._stream)
         return event
 
 
-COMMUNICATION, OTHER = "communication", "other"
-PHASES = (
-    "data",
-    "copying",
-    "embedding",
-    "forward",
-    "loss",
-    "backward",
-    COMMUNICATION,
-    "clipping",
-    "optimizer",
-    "validation",
-    "saving",
-    OTHER,
-)
-
-BESIDE_TRAINING = ("validation", "saving")
-
-_NOTHING = nullcontext()
-
-
 class PhaseTimer:
-    """That of a run without profiling. It reads no time, and never waits for the device."""
+    """The timer of a run without profiling. It reads no time, and never waits for the device."""
 
     def phase(self, name: str) -> AbstractContextManager[object]:
-        return _NOTHING
+        return nullcontext()
 
 
 UNTIMED = PhaseTimer()

@@ -35,9 +35,8 @@ def apply_data_parallel(
     if ranks > 1:
         from trainkit.parallel.data.ddp import DDPState
 
-        return DDPState(
-            module, dp_comm, new_subgroup(holders) if len(holders) > 1 else distributed.group.WORLD
-        )
+        group = new_subgroup(holders) if len(holders) > 1 else distributed.group.WORLD
+        return DDPState(module, dp_comm, group)
     return ParallelState(module)
 
 

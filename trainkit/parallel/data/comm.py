@@ -11,6 +11,7 @@ from torch.futures import Future
 
 from trainkit.comm import Meter
 from trainkit.config.sections.distributed import ShardingConfig
+from trainkit.kernels.device import at_least_fp32
 
 Shapes = Sequence[Sequence[int]]
 
@@ -50,10 +51,8 @@ class DataParallelCosts:
         """The peak bytes of unsharded weights and gradients, and their buffers, on top of the shards."""
         if self.shards == 1:
             return 0
-        blocks, root = (
-            [self.shards * self.part(each) for each in self.blocks],
-            self.shards * self.part(self.root),
-        )
+        blocks = [self.shards * self.part(each) for each in self.blocks]
+        root = self.shards * self.part(self.root)
         largest = max(blocks, default=0)
         # At stage 3 one block computes while the next is prefetched.
         weights = root + (2 * largest if self.config.zero_stage == 3 else sum(blocks))
@@ -118,10 +117,9 @@ class DataParallelComm:
             for bucket in self._buckets(gradients):
                 flat = torch.cat([each.flatten() for each in bucket])
                 self.all_reduce(flat, group).wait()
-                for gradient, combined in zip(
-                    bucket, flat.split([each.numel() for each in bucket]), strict=True
-                ):
-                    gradient.copy_(combined.view_as(gradient))
+                parts = flat.split([each.numel() for each in bucket])
+                for gradient, reduced in zip(bucket, parts, strict=True):
+                    gradient.copy_(reduced.view_as(gradient))
 
     def sum_so_far(self, gradients: Sequence[Tensor], group: Any) -> None:
         """All-reduce gradients that are still accumulating. Each rank keeps 1/N, so the last sum is right."""
@@ -148,13 +146,11 @@ class DataParallelComm:
                 # gloo's reduce-scatter is an all-reduce underneath, which would send twice the bytes.
                 received = torch.empty_like(sent)
                 distributed.all_to_all_single(received, sent, group=group)
-                local_shard.copy_(
-                    received.view(group.size(), -1).sum(0, dtype=_at_least_fp32(local_shard.dtype))
-                )
+                received = received.view(group.size(), -1).sum(0, dtype=at_least_fp32(local_shard.dtype))
             else:
                 received = torch.empty_like(local_shard, dtype=sent.dtype)
                 distributed.reduce_scatter(received, list(sent.chunk(group.size())), group=group)
-                local_shard.copy_(received)
+            local_shard.copy_(received)
             self._sync_unless_overlapping(local_shard)
 
     def all_gather(self, full: Tensor, local_shard: Tensor, group: Any) -> None:
@@ -175,7 +171,7 @@ class DataParallelComm:
 
     def _prepare_send(self, gradients: Tensor, ranks: int, passes: int) -> Tensor:
         """Scale, cast and meter gradients. Unless compressed, even 16-bit ones are reduced in fp32."""
-        wide = _at_least_fp32(gradients.dtype)
+        wide = at_least_fp32(gradients.dtype)
         if self.averages:
             gradients.div_(ranks)
         sent = gradients.to(_COMPRESSED.get(self.config.gradient_compression, wide))
@@ -185,10 +181,6 @@ class DataParallelComm:
     def _sync_unless_overlapping(self, result: Tensor) -> None:
         if not (self.config.overlap_comm_compute or result.is_cpu):
             torch.accelerator.synchronize()
-
-
-def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 @dataclass(frozen=True)

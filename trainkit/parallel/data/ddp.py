@@ -30,14 +30,12 @@ class DDPState(ParallelState):
         self._group = group
         self._is_reducing = False
         self._dp_comm = dp_comm
-        self._powersgd: Any = (
-            _powersgd_state(group) if dp_comm.config.gradient_compression == "powersgd" else None
-        )
+        is_low_rank = dp_comm.config.gradient_compression == "powersgd"
+        self._powersgd: Any = _powersgd_state(group) if is_low_rank else None
         shapes = [(each.shape, each.dtype) for each in self.parameters.values() if each.requires_grad]
         ranks = distributed.get_rank(), distributed.get_world_size(), self.replicas
-        self.exchange_place = (
-            f"{derive_seed(*ranks, str([dp_comm.config.gradient_bucket_size_mb, shapes])):x}"
-        )
+        buckets = str([dp_comm.config.gradient_bucket_size_mb, shapes])
+        self.exchange_place = f"{derive_seed(*ranks, buckets):x}"
         # torch 2.13 renamed it.
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
@@ -68,10 +66,8 @@ class DDPState(ParallelState):
     def combine(self, names: list[str]) -> None:
         # DDP all-reduces only during a backward pass, so it gets one that adds nothing.
         if names:
-            self.accumulate(
-                lambda: 0 * torch.stack([self.parameters[name].sum().float() for name in names]).sum(),
-                last=True,
-            )
+            used = [self.parameters[name] for name in names]
+            self.accumulate(lambda: 0 * torch.stack([each.sum().float() for each in used]).sum(), last=True)
 
     def zero_gradients(self, *, were_finite: bool = True) -> None:
         # In place: they live in DDP's buckets, and new ones would accumulate beside those.
@@ -109,11 +105,8 @@ class DDPState(ParallelState):
 
     def _powersgd_hook(self, state: Any, bucket: distributed.GradBucket) -> Future[Tensor]:
         """One bucket at a time: its chain of all-reduces must not interleave with another's."""
-        buffer, sent_before, is_exact = (
-            bucket.buffer(),
-            state.total_numel_after_compression,
-            state.iter < POWERSGD_EXACT_STEPS,
-        )
+        buffer, sent_before = bucket.buffer(), state.total_numel_after_compression
+        is_exact = state.iter < POWERSGD_EXACT_STEPS
         with self._dp_comm.meter.waiting():
             future = powerSGD_hook.powerSGD_hook(state, bucket)
             mean = future.wait()
@@ -131,9 +124,8 @@ class _Caller(nn.Module):
         super().__init__()
         self.module = module
         # DDP prints a warning on every rank if it looks for unused parameters and finds none.
-        self.unused = nn.Parameter(
-            next(each for each in module.parameters() if each.requires_grad).new_zeros(1)
-        )
+        trained = next(each for each in module.parameters() if each.requires_grad)
+        self.unused = nn.Parameter(trained.new_zeros(1))
 
     def forward(self, function: Loss) -> Tensor:
         return function()

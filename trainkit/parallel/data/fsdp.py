@@ -73,21 +73,20 @@ class FSDPState(ParallelState):
         self.shard_group = new_subgroup(
             [each[first : first + shards] for each in holders for first in range(0, size, shards)]
         )
-        self._replica_group = (
-            new_subgroup([each[first::shards] for each in holders for first in range(shards)])
-            if self.replicas > 1
-            else None
-        )
-        replicas = [Axis.of(self._replica_group, self._dp_comm.meter)] if self._replica_group else []
-        self.axes = [*replicas, Axis.of(self.shard_group, self._dp_comm.meter, by_rows)]
+        self.axes = [Axis.of(self.shard_group, self._dp_comm.meter, by_rows)]
+        self._replica_group = None
+        if self.replicas > 1:
+            groups = [each[first::shards] for each in holders for first in range(shards)]
+            self._replica_group = new_subgroup(groups)
+            self.axes = [Axis.of(self._replica_group, self._dp_comm.meter), *self.axes]
         self._mesh = DeviceMesh.from_group(self.shard_group, device.type)
 
-    def set_stages(self, runs: Sequence[Sequence[Any]]) -> None:
+    def set_stages(self, stages: Sequence[Sequence[Any]]) -> None:
         # FSDP would prefetch whatever ran forward before, which may be another stage's last block.
         self._units[-1].set_modules_to_backward_prefetch(self._units[-1:])
-        for run in runs:
-            for number, block in enumerate(run):
-                block.set_modules_to_backward_prefetch([run[max(0, number - 1)]])
+        for blocks in stages:
+            for number, block in enumerate(blocks):
+                block.set_modules_to_backward_prefetch([blocks[max(0, number - 1)]])
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return getattr(self.module, _CALL)(function)
@@ -127,9 +126,8 @@ class FSDPState(ParallelState):
     def add_gradient(self, name: str, full: Tensor) -> None:
         rows, parameter = self._rows(len(full)), self.parameters[name]
         shard = full.new_empty(rows, *full.shape[1:])
-        self._dp_comm.reduce_scatter(
-            shard.view(-1), _padded(full, rows * self.shard_group.size()).view(-1), self.shard_group
-        )
+        padded = _padded(full, rows * self.shard_group.size())
+        self._dp_comm.reduce_scatter(shard.view(-1), padded.view(-1), self.shard_group)
         gradient = self.placed(name, shard[: len(self.local[name])])
         parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
@@ -145,16 +143,16 @@ class FSDPState(ParallelState):
         rows, index = self._rows(len(full)), self.shard_group.rank()
         return full[index * rows : (index + 1) * rows]
 
-    def full_tensor(self, name: str, part: Tensor | None) -> Tensor:
-        assert part is not None
+    def full_tensor(self, name: str, shard: Tensor | None) -> Tensor:
+        assert shard is not None
         length = len(self.parameters[name])
-        full = part.new_empty(self._rows(length) * self.shard_group.size(), *part.shape[1:])
-        self._dp_comm.all_gather(full.view(-1), _padded(part, self._rows(length)).view(-1), self.shard_group)
+        full = shard.new_empty(self._rows(length) * self.shard_group.size(), *shard.shape[1:])
+        self._dp_comm.all_gather(full.view(-1), _padded(shard, self._rows(length)).view(-1), self.shard_group)
         return full[:length]
 
-    def placed(self, name: str, part: Tensor) -> Tensor:
+    def placed(self, name: str, shard: Tensor) -> Tensor:
         like = self.parameters[name]
-        return DTensor.from_local(part, self._mesh, [Shard(0)], shape=like.shape, stride=like.stride())
+        return DTensor.from_local(shard, self._mesh, [Shard(0)], shape=like.shape, stride=like.stride())
 
     def _rows(self, length: int) -> int:
         """The rows of a full shard. The last shards may have fewer, or none."""

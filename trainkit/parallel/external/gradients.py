@@ -197,7 +197,7 @@ class GradientTracker:
     def _check_still_frozen(self) -> None:
         tensors = self._wrapped.mirrors or self._wrapped.parameters
         if unfrozen := next((name for name in self._frozen if tensors[name].requires_grad), None):
-            hint = "register it unfrozen, and freeze it afterwards for as long as it should rest"
+            hint = "register it unfrozen, and freeze it afterwards for as long as you need"
             raise UserError(
                 f"{unfrozen} was frozen when it was registered, so no rank would share its gradient; {hint}"
             )

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainkit.config.sections.distributed import SequenceParallelConfig, can_shard_heads
 from trainkit.errors import UserError
-from trainkit.kernels.device import to_device
+from trainkit.kernels.device import compute_dtype, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.sequence.attention import SplitAttention
@@ -169,9 +169,7 @@ class SequenceParallelSDPA:
         attention = self._attention(self.used, query, key)
         # Drawn from torch's generator, so that `manual_seed` and activation checkpointing govern it.
         dropout = Dropout(0.0, dropout_p, (int(torch.randint(2**62, ())), self.rank) if dropout_p else ())
-        query, key, value = (
-            each.to(_compute_dtype(each)).permute(2, 0, 1, 3) for each in (query, key, value)
-        )
+        query, key, value = (each.to(compute_dtype(each)).permute(2, 0, 1, 3) for each in (query, key, value))
         return attention.batched(query, key, value, dropout, scale, mask).permute(1, 2, 0, 3).contiguous()
 
     def _attention(self, partition: SequencePartition, query: Tensor, key: Tensor) -> SplitAttention:
@@ -179,7 +177,7 @@ class SequenceParallelSDPA:
         ulysses_size = self.config.ulysses_size(comm.size, node_ranks, [(heads, key_heads)])
         if not can_shard_heads(ulysses_size, heads, key_heads):
             raise UserError(
-                f"{self.config.communication_pattern} swaps tokens for heads, but {ulysses_size} ranks cannot"
+                f"{self.config.communication_pattern} shards the heads, but {ulysses_size} ranks cannot"
                 f" divide {heads} heads with {key_heads} key head(s); `ring` takes any heads"
             )
         return SplitAttention(comm, self.config, partition, ulysses_size)
@@ -188,14 +186,8 @@ class SequenceParallelSDPA:
         """Check that the ranks agree. Otherwise they would hang, or misread each other's keys."""
         shard_lengths = [len(each) for each in self.partition.queries]
         shapes = query.shape[:2], key.shape[1], key.shape[3], query.dtype
-        facts = (
-            self.config.model_dump(),
-            key_ranges.lengths.tolist(),
-            key_ranges.causal,
-            key_ranges.window,
-            shard_lengths,
-            shapes,
-        )
+        mask = key_ranges.lengths.tolist(), key_ranges.causal, key_ranges.window
+        facts = self.config.model_dump(), mask, shard_lengths, shapes
         if not self.connect(query.device)[0].all_agree_on(repr(facts)):
             raise UserError(
                 "the ranks differ in their config, their split_sequence call or their batch's shape"
@@ -223,8 +215,3 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, tokens: int, enable
     fits = key.shape[:-2] == query.shape[:-2] or (shares_heads and (enable_gqa or key.shape[1] == 1))
     if not fits or key.shape[:-1] != value.shape[:-1] or key.shape[-1] != query.shape[-1]:
         raise UserError(f"queries, keys and values do not fit each other: {shapes}")
-
-
-def _compute_dtype(tensor: Tensor) -> torch.dtype:
-    is_cast = torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64
-    return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype

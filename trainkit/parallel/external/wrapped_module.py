@@ -134,9 +134,8 @@ class WrappedModule:
 
     def refresh_mirrors(self) -> None:
         for name, mirror in self.mirrors.items():
-            mirror.detach().copy_(
-                self.layout.full_tensor(self.keys[name], self.layout.local[self.keys[name]])
-            )
+            key = self.keys[name]
+            mirror.detach().copy_(self.layout.full_tensor(key, self.layout.local[key]))
 
     def _after_forward(self, *_: object) -> None:
         """Reshard after a pass that has no backward, so that the user cannot clip or change a copy."""
@@ -161,12 +160,8 @@ class WrappedModule:
 def _as_module(tensors: Mapping[str, Tensor]) -> nn.Module:
     holder = nn.Module()
     # Set directly, because `register_parameter` would take copies of plain tensors, or refuse them.
-    holder._parameters.update(
-        {
-            str(number): each if isinstance(each, nn.Parameter) else each.requires_grad_()  # type: ignore[misc]
-            for number, each in enumerate(tensors.values())
-        }
-    )
+    for number, each in enumerate(tensors.values()):
+        holder._parameters[str(number)] = each if isinstance(each, nn.Parameter) else each.requires_grad_()  # type: ignore[assignment]
     return holder
 
 

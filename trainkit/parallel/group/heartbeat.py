@@ -61,12 +61,11 @@ class Heartbeat:
     def report(self, error: BaseException) -> None:
         """Post this rank's error. Returns only if it is the job's first, for the caller to raise."""
         local = Failure.of(error, self._rank, self._hosts[self._rank])
-        is_network = isinstance(error, RuntimeError) and any(
-            word in str(error).lower() for word in _NETWORK_WORDS
+        names_network = any(word in str(error).lower() for word in _NETWORK_WORDS)
+        is_network = isinstance(error, distributed.DistError) or (
+            isinstance(error, RuntimeError) and names_network
         )
-        cause = (
-            self._missing_rank() if is_network or isinstance(error, distributed.DistError) else None
-        ) or local
+        cause = (self._missing_rank() if is_network else None) or local
         self._local_failure = local
         verdict = self._post(cause)
         if verdict != local:
@@ -100,10 +99,8 @@ class Heartbeat:
         """A frozen store blocks the heartbeat thread, so another must notice."""
         replies, silent_beats = 0, 0
         while not self._stopped.wait(BEAT_SECONDS):
-            silent_beats, replies = (
-                (silent_beats + 1 if replies == self._store_replies else 0),
-                self._store_replies,
-            )
+            before, replies = replies, self._store_replies
+            silent_beats = silent_beats + 1 if replies == before else 0
             if silent_beats * BEAT_SECONDS > self._silence:
                 self._exit_process(self._silent(self._store_name))
 
@@ -119,7 +116,7 @@ class Heartbeat:
         return Failure(f"{name_ranks(gone, self._hosts)} went away") if gone else None
 
     def _silent(self, who: str) -> Failure:
-        return Failure(f"{who} has been silent for {self._silence:g} s: it is frozen, or cut off")
+        return Failure(f"{who} has been silent for {self._silence:g} s: it is frozen or disconnected")
 
     def _lost_store(self) -> Failure:
         return Failure(f"{self._store_name} went away")
@@ -150,7 +147,7 @@ def heartbeat_store(store: distributed.Store, prefix: str) -> distributed.Store:
 def supersede(store: distributed.Store, prefix: str) -> None:
     """End an elastic job's previous round, whose ranks may still run if only their launcher was lost."""
     if store.check([_LATEST_ROUND_KEY]):
-        verdict = Failure("the job has re-formed without this node").to_json()
+        verdict = Failure("the job has restarted without this node").to_json()
         heartbeat_store(store, store.get(_LATEST_ROUND_KEY).decode()).compare_set(_VERDICT_KEY, "", verdict)
     store.set(_LATEST_ROUND_KEY, prefix)
 

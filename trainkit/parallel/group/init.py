@@ -181,11 +181,8 @@ def distributed_job(env: RankEnv, config: RendezvousConfig, options: JoinOptions
 
 def from_default_group() -> DistContext:
     """The context of a default process group that the caller has initialized."""
-    meter = Meter()
-    hosts = GlooComm(new_subgroup([range(distributed.get_world_size())], "gloo"), meter).gather(
-        socket.gethostname()
-    )
-    rank = distributed.get_rank()
+    comm = GlooComm(new_subgroup([range(distributed.get_world_size())], "gloo"), Meter())
+    hosts, rank = comm.gather(socket.gethostname()), distributed.get_rank()
     return _make_context([(host,) for host in hosts], hosts[:rank].count(hosts[rank]), None)
 
 
@@ -195,9 +192,8 @@ def _make_context(nodes: Sequence[tuple[object, ...]], local_rank: int, job: str
     control, data, saving = (GlooComm(new_subgroup([range(len(nodes))], "gloo"), meter) for _ in range(3))
     numbers = {node: number for number, node in enumerate(dict.fromkeys(nodes))}
     hosts = [str(node[0]) for node in nodes]
-    return DistContext(
-        control, data, saving, hosts, [numbers[node] for node in nodes], local_rank, job, meter
-    )
+    node_numbers = [numbers[node] for node in nodes]
+    return DistContext(control, data, saving, hosts, node_numbers, local_rank, job, meter)
 
 
 def _choose_interfaces(rank: int, members: Sequence[Member]) -> None:
@@ -245,7 +241,7 @@ def _init_default_group(
         torch.accelerator.set_device_index(device.index)
         backend = config.gpu_backend if config.given("gpu_backend") else backend
     elif config.given("gpu_backend") and config.gpu_backend != backend and env.rank == 0:
-        logger.warning("gpu_backend has no effect on the CPU, where ranks talk through gloo")
+        logger.warning("gpu_backend has no effect on the CPU, where ranks always use gloo")
     distributed.init_process_group(backend, store=store, rank=env.rank, world_size=env.size, timeout=PATIENCE)
 
 

@@ -86,26 +86,17 @@ def exchange_members(
     A store may outlive a job and keep its keys. Each rank is therefore admitted by a fresh ticket.
     """
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    local = Member(
-        socket.gethostname(),
-        route_to(address[0]),
-        env.size,
-        list(env.node_ranks),
-        cores,
-        secrets.token_hex(8),
-    )
+    host, ticket = socket.gethostname(), secrets.token_hex(8)
+    local = Member(host, route_to(address[0]), env.size, list(env.node_ranks), cores, ticket)
+    leader = f"rank 0 on {address[0]}"
     store.set(f"hello/{env.rank}", json.dumps(asdict(local)))
     if env.rank == 0:
-        prefix = local.ticket
+        prefix = ticket
         _collect_members(store, prefix, env.size, timeout)
     else:
-        prefix = _wait_for_key(
-            store, f"welcome/{local.ticket}", timeout, f"rank 0 on {address[0]} never joined"
-        )
+        prefix = _wait_for_key(store, f"welcome/{ticket}", timeout, f"{leader} never joined")
         store.set(f"{prefix}/here/{env.rank}", json.dumps(asdict(local)))
-    roster = json.loads(
-        _wait_for_key(store, f"{prefix}/roll", timeout + 5, f"rank 0 on {address[0]} went silent")
-    )
+    roster = json.loads(_wait_for_key(store, f"{prefix}/roll", timeout + 5, f"{leader} went silent"))
     if "members" in roster:
         return prefix, [Member(**each) for each in roster["members"]]
     if env.rank == 0:
@@ -163,11 +154,8 @@ def interface_for(rank: int, members: Sequence[Member]) -> str | None:
 
     gloo would go by the host's name, which many systems resolve to a loopback address.
     """
-    external = [
-        each.address
-        for each in (members[rank], *members)
-        if not ipaddress.ip_address(each.address).is_loopback
-    ]
+    addresses = [each.address for each in (members[rank], *members)]
+    external = [each for each in addresses if not ipaddress.ip_address(each).is_loopback]
     return interface_with(route_to(external[0]) if external else LOOPBACK)
 
 

@@ -106,9 +106,8 @@ class Ring:
             if hop == 0:
                 local_gradient = gradient
             else:
-                arriving = self._send_to_next(
-                    gradient.add_(_received(arriving)) if arriving else gradient, hop
-                )
+                gradient = gradient.add_(_received(arriving)) if arriving else gradient
+                arriving = self._send_to_next(gradient, hop)
         return local_gradient.add_(_received(arriving)) if arriving else local_gradient
 
     def _rotate(self, kv: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -124,9 +123,8 @@ class Ring:
         return self.comm.send_recv({ahead: rows}, {behind: buffer}, wait=not self.overlaps)
 
     def _tiles(self, hop: int) -> Tiles:
-        return Tiles(
-            self.options, self.partition.queries[self._behind(0)], self.partition.keys[self._behind(hop)]
-        )
+        queries, keys = self.partition.queries[self._behind(0)], self.partition.keys[self._behind(hop)]
+        return Tiles(self.options, queries, keys)
 
     def _behind(self, places: int) -> int:
         return (self.members.index(self.comm.rank) - places) % len(self.members)
@@ -190,9 +188,8 @@ class Tree:
         place = (comm.rank - root) % comm.size
         while span < comm.size and place % (2 * span) == 0:
             if place + span < comm.size:
-                yield _received(
-                    comm.send_recv({}, {(comm.rank + span) % comm.size: torch.empty_like(part)}, wait=True)
-                )
+                child = (comm.rank + span) % comm.size
+                yield _received(comm.send_recv({}, {child: torch.empty_like(part)}, wait=True))
             span *= 2
         if place:
             comm.send_recv({(comm.rank - span) % comm.size: part}, {}, wait=True)
@@ -262,10 +259,8 @@ class SplitAttention:
             return _attend_with(ring, query, kv)
         if kv.shape[2] < size:  # Several ranks' queries share each key head.
             kv = kv.repeat_interleave(size // kv.shape[2], 2)
-        output = _attend_with(
-            ring, self._to_heads(query, partition.queries), self._to_heads(kv, partition.keys)
-        )
-        return self._to_tokens(output, partition.queries)
+        query, kv = self._to_heads(query, partition.queries), self._to_heads(kv, partition.keys)
+        return self._to_tokens(_attend_with(ring, query, kv), partition.queries)
 
     @cached_property
     def _grouped(self) -> SequencePartition:

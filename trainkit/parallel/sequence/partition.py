@@ -50,10 +50,8 @@ class KeyRanges:
         first, stop = (np.repeat(each, self.lengths) for each in (np.cumsum(keys) - keys, np.cumsum(keys)))
         indices = np.arange(len(first))
         if self.window:
-            first, stop = (
-                np.maximum(first, indices - self.window + 1),
-                np.minimum(stop, indices + self.window),
-            )
+            first = np.maximum(first, indices - self.window + 1)
+            stop = np.minimum(stop, indices + self.window)
         return first, indices + 1 if self.causal else stop
 
     def within(self, queries: Integers, overlap: int) -> Integers:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from trainkit.comm import Meter
-from trainkit.kernels.device import to_device
+from trainkit.kernels.device import at_least_fp32, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.parallel.sequence.cuda import (
     efficient_backward,
@@ -83,9 +83,8 @@ class Tiles:
     def _can_use_flash(self, query: Tensor, kv: Tensor) -> bool:
         options = self.options
         is_plain = options.allows_flash and options.mask is None and not options.dropout.attention_rate
-        return is_plain and flash_supports(
-            query, _split_kv(kv, query)[1], options.key_ranges, _capability(query)
-        )
+        _, value = _split_kv(kv, query)
+        return is_plain and flash_supports(query, value, options.key_ranges, _capability(query))
 
     def _attend_by_flash(self, query: Tensor, kv: Tensor, result: Tensor) -> None:
         for call in flash_calls(self.options.key_ranges, self.queries, self.keys, query.device):
@@ -148,9 +147,8 @@ class Tiles:
         if (mask := self.options.mask) is None:
             return bias
         queries = self.queries[rows] if mask.shape[2] > 1 else np.zeros(1, np.int64)
-        mask = mask[
-            :, :, to_device(queries, mask.device)[:, None], to_device(self.keys[columns], mask.device)
-        ]
+        mask_rows, mask_columns = (to_device(each, mask.device) for each in (queries, self.keys[columns]))
+        mask = mask[:, :, mask_rows[:, None], mask_columns]
         if mask.is_cpu and like.is_cuda:
             mask = mask.pin_memory().to(device, non_blocking=True)
         mask = _additive(mask.to(device), like)
@@ -180,7 +178,7 @@ def split_result(result: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def accumulation_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+    return at_least_fp32(tensor.dtype)
 
 
 def _split_kv(kv: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
@@ -240,10 +238,8 @@ def _math(query: Tensor, key: Tensor, value: Tensor, tile: _Tile, scale: float) 
 def _math_backward(
     inputs: list[Tensor], saved: list[Tensor], tile: _Tile, scale: float
 ) -> tuple[Tensor, ...]:
-    (query, key, value), (gradient, output, lse) = (
-        inputs,
-        (each.to(accumulation_dtype(each)) for each in saved),
-    )
+    query, key, value = inputs
+    gradient, output, lse = (each.to(accumulation_dtype(each)) for each in saved)
     weights = _scores(query, key, tile, scale).sub_(lse).exp_()
     kept = tile.dropout.on_attention(weights)
     grad_kept = gradient @ _repeat_kv(value, query).mT
