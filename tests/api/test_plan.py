@@ -136,7 +136,7 @@ def test_the_ring_schedule_is_what_ranks_send(project, pattern, ranks, run, more
 
 def weights_held(recipe, overrides):
     with trainkit.Trainer(recipe, overrides) as trainer:
-        layout = trainer._loop.saver._state.layout
+        layout = trainer._loop.saver.state.layout
         return int(os.environ["RANK"]), {name: each.detach().clone() for name, each in layout.local.items()}
 
 

@@ -10,7 +10,7 @@ import torch
 import trainkit
 from trainkit.checkpoint import tensors as module
 from trainkit.errors import RunError, UserError
-from trainkit.runs.metrics import MetricsLog
+from trainkit.runs.metrics import append_row, truncate_metrics
 
 OFTEN = "training={save_checkpoint_steps: 2, train_steps: 6}"
 
@@ -97,10 +97,11 @@ def test_a_full_disk_costs_no_checkpoint(project, monkeypatch):
 def test_metrics_lose_their_torn_and_later_rows(tmp_path):
     path = tmp_path / "metrics.jsonl"
     path.write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"ste')
-    MetricsLog(path, last_step=2).append({"step": 3, "loss": float("nan")})
+    assert truncate_metrics(path, last_step=2) == 3
+    append_row(path, {"step": 3, "loss": float("nan")})
     with path.open("a") as file:
         file.write('{"step": 3')
-    MetricsLog(path, last_step=3)
+    truncate_metrics(path, last_step=3)
     assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3, "loss": null}\n'
 
 

@@ -16,7 +16,7 @@ from trainkit.api.models import load_model
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
-from trainkit.training.teacher import load_teacher
+from trainkit.training.model_setup import load_teacher
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -89,14 +89,13 @@ def test_an_adapter_over_16_bit_matrices_gives_pefts_logits(make_tuning, family,
 
 def test_the_prior_follows_bf16_training_and_is_never_widened(make_tuning):
     make_tuning(dtype=BF16)
-    description = open_model("base").description
+    base = open_model("base")
     for name, dtype in (("bf16", BF16), ("fp16", FP32), ("fp32", FP32)):
-        training = TrainingConfig.model_construct(
-            lm_prior_model="base", lm_prior_lambda=1, compute_dtype=name
-        )
-        assert types_of(load_teacher(training, description, torch.device("cpu")).model) == (FP32, {FP32})
+        training = TrainingConfig.model_construct(lm_prior_lambda=1, compute_dtype=name)
+        load = partial(load_teacher, base, training, base.description)
+        assert types_of(load(torch.device("cpu")).model) == (FP32, {FP32})
         with fake_cuda():
-            assert types_of(load_teacher(training, description, CUDA).model) == (dtype, {BF16})
+            assert types_of(load(CUDA).model) == (dtype, {BF16})
 
 
 def test_a_held_matrix_with_nan_is_refused(make_tuning):

@@ -56,7 +56,7 @@ def planned_and_held(project, monkeypatch, keys):
     )
 
     def counted(engine, *arguments):
-        allocations.leave_out([*engine._state.model.parameters(), *engine._state.frozen.values()])
+        allocations.leave_out([*engine.state.model.parameters(), *engine.state.frozen.values()])
         with allocations:
             return forward_backward(engine, *arguments)
 

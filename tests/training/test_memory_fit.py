@@ -19,6 +19,7 @@ from trainkit.kernels import padded_groups
 from trainkit.models.lm_head import LMHead
 from trainkit.options import parse_size
 from trainkit.parallel import step_runner
+from trainkit.records import Cursor, Step
 from trainkit.training.engine import Engine
 from trainkit.training.model_setup import FrozenBase
 
@@ -97,7 +98,7 @@ def test_checkpointing_takes_as_few_blocks_as_it_needs_and_changes_no_bit(projec
 
     def counted(engine, *arguments):
         with Allocations() as allocations:
-            allocations.leave_out(engine._state.model.parameters())
+            allocations.leave_out(engine.state.model.parameters())
             totals = forward_backward(engine, *arguments)
         peaks.append(allocations.peak)
         return totals
@@ -255,9 +256,9 @@ def test_a_later_sequence_that_does_not_fit_is_named(project, caplog):
     keys = [*LONG, "training.context_length=32"]
     limit = limit_for(project.recipe_file, keys, 1)
     with machine_with(limit), trainkit.Trainer(project.recipe_file, keys) as trainer:
-        trainer._loop.engine.fitted.run(
-            [trainkit.Batch.of([[5] * 999], [[5] * 999])], [step_runner.Dropout()], 1.0
-        )
+        batch = trainkit.Batch.of([[5] * 999], [[5] * 999])
+        step = Step(1, [batch], range(1), 999, 1, Cursor(), {}, ends_data=False)
+        trainer._loop.engine.forward_backward(step, step_runner.Dropout(), None)
     assert [
         each for each in caplog.records if each.levelno == logging.WARNING and "999 tokens" in each.message
     ]

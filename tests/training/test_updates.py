@@ -139,7 +139,7 @@ def poison(monkeypatch, steps):
 
     def poisoned(engine, step, scale):
         if step in steps:
-            engine._state.model.generator.bias.grad[0] = math.nan
+            engine.state.model.generator.bias.grad[0] = math.nan
         return apply(engine, step, scale)
 
     monkeypatch.setattr(Engine, "apply", poisoned)

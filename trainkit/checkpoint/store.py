@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,18 +25,6 @@ from trainkit.runs.manifest import Manifest
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Retention:
-    """The `newest` checkpoints stay (-1 is all), and so does each multiple of `every`, and the best."""
-
-    newest: int
-    every: int
-
-    def prunable(self, steps: list[int], best_step: int | None) -> list[int]:
-        older = steps[: -self.newest] if self.newest > 0 else []
-        return [step for step in older if step != best_step and not (self.every and step % self.every == 0)]
-
-
 @dataclass
 class CheckpointStore:
     """A run's checkpoints. `recipe` and `fingerprints` go into each manifest.
@@ -49,7 +36,6 @@ class CheckpointStore:
     description: ModelDescription
     recipe: dict[str, Any]
     fingerprints: dict[str, Any]
-    retention: Retention
     comm: Comm
     _best_step: int | None = None
     _is_pruned: bool = False
@@ -87,10 +73,14 @@ class CheckpointStore:
             self._write(state, tensors, manifest, best_step)
             return
         tensors = {name: each.to("cpu", copy=True) for name, each in tensors.items()}
-        work = partial(self._write, state, tensors, manifest, best_step)
-        self._writing = threading.Thread(
-            target=self._run_catching, args=(work,), name="trainkit-save", daemon=True
-        )
+
+        def write() -> None:
+            try:
+                self._write(state, tensors, manifest, best_step)
+            except BaseException as error:
+                self._error = error
+
+        self._writing = threading.Thread(target=write, name="trainkit-save", daemon=True)
         self._writing.start()
 
     def amend(self, step: int, progress: dict[str, Any], best_step: int | None) -> None:
@@ -111,16 +101,17 @@ class CheckpointStore:
             raise self._error
 
     def prune(self) -> None:
-        """Removes old checkpoints. It is free if nothing was saved since the last call, and never waits."""
+        """Removes the checkpoints that the recipe does not keep, but never the best. It never blocks."""
         if self._writing and self._writing.is_alive():
             return
         self.wait()
         if self.comm.is_leader and not self._is_pruned:
             self._is_pruned = True
-            for folder in map(
-                self.run.step_folder, self.retention.prunable(self.run.steps(), self._best_step)
-            ):
-                self._discard(folder)
+            steps, training = self.run.steps(), self.recipe["training"]
+            newest, every = training["keep_checkpoint"], training["keep_checkpoint_every"]
+            for step in steps[:-newest] if newest > 0 else []:
+                if step != self._best_step and not (every and step % every == 0):
+                    self._discard(self.run.step_folder(step))
 
     def _discard(self, folder: Path) -> None:
         if folder in self._spared:
@@ -131,12 +122,6 @@ class CheckpointStore:
             return
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
         remove(folder.rename(temp_path(folder)))
-
-    def _run_catching(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except BaseException as error:
-            self._error = error
 
     def _write(
         self, state: TrainingState, tensors: dict[str, Tensor], manifest: Manifest, best_step: int | None

@@ -35,11 +35,6 @@ _IDLE_IN_PREDICTION = {
     "share_vocab": "the vocabulary comes with the model",
 }
 _ONE_DEVICE = "prediction uses one device; CUDA_VISIBLE_DEVICES picks which GPU that is"
-# What a run writes beside its checkpoints. Any other file there is the user's, such as an earlier output.
-_RUN_FILES = (
-    *("recipe.yaml", "metrics.jsonl", "profile.json", "trace_rank*.json", ".lock", ".job"),
-    *(f"{name}/**/*" for name in ("logs", "tokenizer", "tensorboard", "validation", "base_*")),
-)
 
 
 def predict_files(
@@ -167,9 +162,8 @@ def _protected_files(
     # A model is at most two levels into its run. The path as typed counts too, as a step may be a link.
     folders = [Path(model).expanduser().absolute(), *(each.folder for each in models)]
     for run in {RunFolder(path) for folder in folders for path in (folder, *folder.parents[:2])}:
-        if steps := [f"{run.step_folder(step).name}/**/*" for step in run.steps()]:
-            files = (file for pattern in (*_RUN_FILES, *steps) for file in run.path.glob(pattern))
-            yield from (("part of the model's run", file.stat()) for file in files if file.is_file())
+        if run.steps():
+            yield from (("part of the model's run", file.stat()) for file in run.files())
 
 
 def _check_output(target: Path, protected: Iterable[tuple[str, os.stat_result]], force: bool) -> None:

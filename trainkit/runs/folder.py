@@ -31,6 +31,11 @@ _TEMPORARY_NAME = re.compile(
     r"\.(step_\d+|latest|best|eole_state)\.tmp"
     r"|\.(recipe\.yaml|\.job|profile\.json|trace_rank\d+\.json|base_[0-9a-f]{32})\.[0-9a-f]{8}\.tmp"
 )
+# What a run writes beside its checkpoints.
+_RUN_FILES = (
+    *("recipe.yaml", "metrics.jsonl", "profile.json", "trace_rank*.json", ".lock", ".job"),
+    *(f"{name}/**/*" for name in ("logs", "tokenizer", "tensorboard", "validation", "base_*")),
+)
 _RECIPE_HEADING = "# The resolved recipe of this run. trainkit writes it anew at each start.\n"
 
 
@@ -78,6 +83,11 @@ class RunFolder:
             with replacing_folder(kept) as draft:
                 shutil.copytree(model_folder, draft, copy_function=_link_or_copy, dirs_exist_ok=True)
 
+    def files(self) -> list[Path]:
+        """The files that the run has written. Any other is the user's, such as an earlier prediction."""
+        steps = (f"{self.step_folder(step).name}/**/*" for step in self.steps())
+        return [each for glob in (*_RUN_FILES, *steps) for each in self.path.glob(glob) if each.is_file()]
+
     def temporary_files(self) -> list[Path]:
         """What a killed process of this run has left half written. Other hidden files are the user's."""
         return [each for each in self.path.glob(".*.tmp") if _TEMPORARY_NAME.fullmatch(each.name)]
@@ -123,7 +133,7 @@ class RunFolder:
         hint = "choose another training.model_path"
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file, not a run folder; {hint}")
-        manifests = (self.step_folder(step) / "manifest.json" for step in self.steps())
+        manifests = (self.step_folder(step) / MANIFEST_FILE for step in self.steps())
         if self._has_our_recipe or any(each.exists() for each in manifests):
             return
         if find_eole_folder(self.path):
@@ -131,14 +141,8 @@ class RunFolder:
             raise UserError(
                 f"{self.path} holds a model of eole, which is left as it is; {hint}, and {alternative}"
             )
-        for name in (
-            self.recipe_file.name,
-            self.metrics_file.name,
-            "config.json",
-            "manifest.json",
-            "latest",
-            "best",
-        ):
+        names = self.recipe_file.name, self.metrics_file.name, CONFIG_FILE, MANIFEST_FILE, "latest", "best"
+        for name in names:
             if (self.path / name).exists():
                 raise UserError(f"{self.path} holds a {name} that is not a trainkit run's; {hint}")
 
@@ -239,11 +243,11 @@ def find_model_folder(path: Path) -> Path:
         return written_by_eole
     if saved := RunFolder(path).newest_sound_step(MODEL_FOLDER):
         return _chosen_step(RunFolder(path), saved) / MODEL_FOLDER
-    if (path / "manifest.json").exists():
+    if (path / MANIFEST_FILE).exists():
         check_integrity(path, MODEL_FOLDER)
         return path / MODEL_FOLDER
     for candidate in (path, path / MODEL_FOLDER):
-        if any((candidate / name).is_file() for name in ("config.json", ADAPTER_CONFIG_FILE)):
+        if any((candidate / name).is_file() for name in (CONFIG_FILE, ADAPTER_CONFIG_FILE)):
             return candidate
     if RunFolder(path).metrics_file.exists():
         raise UserError(f"the run in {path} has not saved a checkpoint yet")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from trainkit.storage import sync, write_text, writing
+from trainkit.storage import write_text, writing
 
 LOWER_IS_BETTER = ("perplexity", "ter")
 """Among the metrics that can pick the best step."""
@@ -26,32 +26,26 @@ def to_json(row: dict[str, Any]) -> str:
     return json.dumps(finite)
 
 
-class MetricsLog:
-    """Appends to `metrics.jsonl`.
+def truncate_metrics(path: Path, last_step: int) -> int | None:
+    """Drops the rows after `last_step`, and any partial one: those steps are about to be taken again.
 
-    `reached` is the last step with a row before this start: 0 if none had one, and None in a new run.
+    Returns the last step that had a row, or 0. If the file is missing, it is created, and None is returned.
     """
+    is_new, size, kept, reached = not path.exists(), 0, 0, 0
+    with path.open("a+b") as file:
+        file.seek(0)
+        for line in file:
+            size += len(line)
+            if (step := _step_of(line)) is not None:
+                reached = max(reached, step)
+                kept = size if reached <= last_step else kept
+        file.truncate(kept)
+    return None if is_new else reached
 
-    def __init__(self, path: Path, last_step: int) -> None:
-        """Drops the rows after `last_step`, and any partial one: those steps are about to be taken again."""
-        self._path = path
-        is_new, size, kept, reached = not path.exists(), 0, 0, 0
-        with path.open("a+b") as file:
-            file.seek(0)
-            for line in file:
-                size += len(line)
-                if (step := _step_of(line)) is not None:
-                    reached = max(reached, step)
-                    kept = size if reached <= last_step else kept
-            file.truncate(kept)
-        self.reached = None if is_new else reached
 
-    def append(self, row: dict[str, Any]) -> None:
-        with writing(self._path), self._path.open("a") as file:
-            file.write(to_json(row) + "\n")
-
-    def sync(self) -> None:
-        sync(self._path)
+def append_row(path: Path, row: dict[str, Any]) -> None:
+    with writing(path), path.open("a") as file:
+        file.write(to_json(row) + "\n")
 
 
 def _step_of(line: bytes) -> int | None:

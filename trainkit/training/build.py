@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from trainkit.checkpoint.state import TrainingState
-from trainkit.checkpoint.store import CheckpointStore, Retention
+from trainkit.checkpoint.store import CheckpointStore
 from trainkit.comm import DistContext, name_ranks
 from trainkit.config.loading.resolved import resolved_values, to_yaml
 from trainkit.config.sections.training import TrainingConfig
@@ -17,17 +17,16 @@ from trainkit.formats.weights import meta_model
 from trainkit.kernels.compile import why_not_compiled
 from trainkit.kernels.device import has_bf16_units, has_tf32_units, training_device
 from trainkit.kernels.linear import limit_onednn_caches
-from trainkit.optim.schedules import LearningRate
-from trainkit.parallel.step_runner import StepRunner
+from trainkit.optim.schedules import LearningRate, value_at
 from trainkit.records import Step
 from trainkit.resources import keep_freed_blocks
 from trainkit.training.engine import Engine
-from trainkit.training.loop import Loop, Saver, StepSchedule
+from trainkit.training.loop import Loop, Saver
 from trainkit.training.memory.fit import fit_run
 from trainkit.training.memory.planner import MemoryPlanner
 from trainkit.training.metrics.entropy import EntropyProbe, measures_entropy
 from trainkit.training.metrics.flops import FlopCounter
-from trainkit.training.metrics.profiler import Profiler, RunningProfiler
+from trainkit.training.metrics.profiler import Profiler
 from trainkit.training.metrics.reporter import RankUsage, Reporter
 from trainkit.training.metrics.writer import MetricsWriter, NullMetricsWriter
 from trainkit.training.model_setup import FrozenBase, build_objective, parallelize_model, training_state
@@ -46,8 +45,12 @@ def run_training(resolved: ResolvedRun) -> Progress:
         if isinstance(run, Progress):
             return run
         loop, steps = run
-        with loop.reporter, StopRequest(announces=resolved.world.is_leader) as stop, ExitStack() as stack:
-            loop.run(stack.enter_context(closing(watch_for_stalls(steps, stop, resolved.world))), stop)
+        with (
+            loop.reporter.live_bar(),
+            StopRequest(announces=resolved.world.is_leader) as stop,
+            closing(watch_for_stalls(steps, stop, resolved.world)) as watched,
+        ):
+            loop.run(watched, stop)
     progress = loop.progress
     # Only the end of the data stops a loop that is not over.
     ended = progress if loop.is_over else replace(progress, data_ends_at=progress.step)
@@ -61,18 +64,12 @@ def build_loop(resolved: ResolvedRun) -> Iterator[tuple[Loop, Iterator[Step]] | 
     """The loop and its steps, or just the progress of a finished run. The leader holds the run's lock."""
     recipe, stream, progress, world = resolved.recipe, resolved.stream, resolved.progress, resolved.world
     training = recipe.training
-    retention = Retention(training.keep_checkpoint, training.keep_checkpoint_every)
     checkpoints = CheckpointStore(
-        resolved.run,
-        resolved.description,
-        resolved_values(recipe),
-        resolved.fingerprints,
-        retention,
-        world.saving,
+        resolved.run, resolved.description, resolved_values(recipe), resolved.fingerprints, world.saving
     )
     checkpoints.clean_up(progress.step, progress.ranking.best_step)
     if (reason := reason_to_end(recipe, progress)) and not progress.owes_validation:
-        _open_metrics_writer(resolved, progress.step)
+        _open_metrics_writer(resolved)
         checkpoints.prune()
         where = f"the run in {resolved.run.path} is already at step {progress.step}"
         logger.info("Nothing to do: %s, and %s", where, reason)
@@ -82,7 +79,7 @@ def build_loop(resolved: ResolvedRun) -> Iterator[tuple[Loop, Iterator[Step]] | 
         logger.info("Resuming from %s", resolved.saved.path)
         report_changes(recipe, resolved.saved)
     progress = _with_counted_steps(resolved)
-    planner = fit_run(resolved, stream, progress, training_device(training, world.local_rank))
+    planner = fit_run(resolved, training_device(training, world.local_rank))
     base = FrozenBase.open(resolved) if resolved.description.adapter else None
     checkpoints.description = base.description if base else resolved.description
     if world.is_leader:
@@ -91,9 +88,8 @@ def build_loop(resolved: ResolvedRun) -> Iterator[tuple[Loop, Iterator[Step]] | 
         if base:
             base.keep_in(resolved.run)
     loop = _loop(resolved, base, checkpoints, progress, planner)
-    steps = stream.steps(
-        progress.cursor, progress.step + 1, loop.schedule.micro_batches_at, resolved.data_rank
-    )
+    size_at = partial(value_at, values=training.step_sizes, starts=training.accum_steps)
+    steps = stream.steps(progress.cursor, progress.step + 1, size_at, resolved.data_rank)
     if not training.num_workers:
         yield loop, steps
         return
@@ -106,7 +102,7 @@ def _with_counted_steps(resolved: ResolvedRun) -> Progress:
 
     That tokenizes all the data that is left, or as much of it as `train_steps` would read.
     """
-    training, progress, schedule = resolved.recipe.training, resolved.progress, StepSchedule(resolved.recipe)
+    training, progress = resolved.recipe.training, resolved.progress
     limit = training.step_limit
     if not (training.passes and training.needs_run_length) or progress.data_ends_at:
         return progress
@@ -118,7 +114,7 @@ def _with_counted_steps(resolved: ResolvedRun) -> Progress:
         left += count
         while left > 0:
             step += 1
-            left -= schedule.micro_batches_at(step)
+            left -= value_at(step, training.step_sizes, training.accum_steps)
         if limit and step >= limit:
             return replace(progress, data_lasts_to=step)
     if limit:
@@ -148,23 +144,23 @@ def _loop(
     reaches_zero = training.has_eoles_cosine or resolved.defaults == 1
     width = state.model.architecture.decoder.hidden_size
     learning_rate = LearningRate(training, width, run_length, reaches_zero)
-    probe, metrics_writer = _probe(resolved, state), _open_metrics_writer(resolved, progress.step)
+    full_model = meta_model(resolved.description)
+    # The leader decides, as a key that is unset on one node may be spelt out on another.
+    has_probe = world.control.from_leader(measures_entropy(training, world.size, full_model))
+    probe = EntropyProbe(resolved.description, training, state, world.control) if has_probe else None
+    metrics_writer = _open_metrics_writer(resolved)
     reporter = Reporter(metrics_writer, training.normalization, progress.step, last_step)
-    profiler = _profiler(resolved, runner, metrics_writer)
+    profiler = Profiler(runner, FlopCounter(full_model), world, metrics_writer) if training.is_timed else None
     objective = build_objective(resolved, runner)
-    engine = Engine(
-        state, runner, objective, planner, training, learning_rate, world.control, compiles=compiles
-    )
+    engine = Engine(state, runner, objective, planner, learning_rate, world.control, compiles)
     return Loop(
+        recipe=resolved.recipe,
         progress=progress,
-        schedule=StepSchedule(resolved.recipe),
         engine=engine,
-        validate=lambda is_stopped: validate(
-            resolved, state, runner.sequence, engine.fitted.planner, is_stopped
-        ),
+        validate=lambda is_stopped: validate(resolved, state, runner.sequence, engine.planner, is_stopped),
         probe=probe,
         reporter=reporter,
-        saver=Saver(checkpoints, state, reporter, world.control, profiler.clock),
+        saver=Saver(checkpoints, state, reporter, world.control, runner.clock),
         usage=RankUsage(state, runner, world),
         profiler=profiler,
         comm=world.control,
@@ -195,27 +191,7 @@ def _all_can_compile(device: torch.device, world: DistContext) -> bool:
     return not lacking
 
 
-def _open_metrics_writer(resolved: ResolvedRun, step: int) -> NullMetricsWriter:
-    return (
-        MetricsWriter(resolved.recipe, resolved.run, step)
-        if resolved.world.is_leader
-        else NullMetricsWriter()
-    )
-
-
-def _profiler(resolved: ResolvedRun, runner: StepRunner, metrics_writer: NullMetricsWriter) -> Profiler:
-    if not resolved.recipe.training.is_timed:
-        return Profiler()
-    arithmetic = FlopCounter(meta_model(resolved.description))
-    profiler = RunningProfiler(
-        resolved.recipe.training, runner.model, arithmetic, resolved.world, metrics_writer
-    )
-    runner.clock = profiler.clock
-    return profiler
-
-
-def _probe(resolved: ResolvedRun, state: TrainingState) -> EntropyProbe | None:
-    training, world, description = resolved.recipe.training, resolved.world, resolved.description
-    # The leader decides, as a key that is unset on one node may be spelt out on another.
-    is_on = world.control.from_leader(measures_entropy(training, world.size, meta_model(description)))
-    return EntropyProbe(description, training, state, world.control) if is_on else None
+def _open_metrics_writer(resolved: ResolvedRun) -> NullMetricsWriter:
+    if not resolved.world.is_leader:
+        return NullMetricsWriter()
+    return MetricsWriter(resolved.recipe, resolved.run, resolved.progress.step)

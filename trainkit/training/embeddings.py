@@ -1,7 +1,6 @@
 """Special sources of embeddings: word vectors, remapping for `update_vocab`, and untrained chat markers."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -111,22 +110,13 @@ def _old_ids(before: TextCodec, now: TextCodec, side: Side) -> Tensor:
     return torch.tensor([_NEW if place in fillers else each for place, each in enumerate(ids)])
 
 
-@dataclass(frozen=True)
-class PretrainedRows:
-    """Word vectors for some rows of an embedding. ids: [count]. values: [count, hidden]."""
-
-    ids: Tensor
-    values: Tensor
-
-    def put_in(self, embedding: Tensor) -> Tensor:
-        return embedding.index_copy_(0, self.ids, self.values)
-
-
-def pretrained_rows(training: TrainingConfig, description: ModelDescription) -> dict[str, PretrainedRows]:
-    """The recipe's word vectors, by the name of the embedding's weight."""
+def pretrained_rows(
+    training: TrainingConfig, description: ModelDescription
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """The recipe's word vectors, by the embedding weight's name: ids [count] and rows [count, hidden]."""
     architecture, codec = description.architecture, description.codec
     sides: dict[str, Side] = {"encoder": "src", "decoder": codec.output_side}
-    found: dict[str, PretrainedRows] = {}
+    found = {}
     for name, stack in architecture.stacks.items():
         key = f"pre_word_vecs_{name[:3]}"
         weight = f"{tied_with(architecture, f'{name}.embeddings')[0]}.weight"
@@ -138,7 +128,7 @@ def pretrained_rows(training: TrainingConfig, description: ModelDescription) -> 
     return found
 
 
-def _read_rows(path: Path, vocabulary: Vocabulary, width: int) -> PretrainedRows:
+def _read_rows(path: Path, vocabulary: Vocabulary, width: int) -> tuple[Tensor, Tensor]:
     if not path.is_file():
         raise UserError(f"no such file: {path}")
     tokens = len(vocabulary) - len(vocabulary.filler_ids())
@@ -147,13 +137,11 @@ def _read_rows(path: Path, vocabulary: Vocabulary, width: int) -> PretrainedRows
         if matrix.shape not in ((tokens, width), (len(vocabulary), width)):
             need = f"{tokens} rows of {width}: one for each token in order, the special ones included"
             raise UserError(f"{path} has the shape {list(matrix.shape)}, but the model needs {need}")
-        return PretrainedRows(torch.arange(len(matrix)), matrix)
+        return torch.arange(len(matrix)), matrix
     if not (vectors := read_word_vectors(path, vocabulary, width)):
         raise UserError(f"{path} has a vector for none of the vocabulary's {tokens} tokens")
     logger.info("%s has vectors for %d of %d tokens; any others are drawn", path, len(vectors), tokens)
-    return PretrainedRows(
-        torch.tensor(vocabulary.ids_of(vectors)), torch.from_numpy(np.stack(list(vectors.values())))
-    )
+    return torch.tensor(vocabulary.ids_of(vectors)), torch.from_numpy(np.stack(list(vectors.values())))
 
 
 def _read_matrix(path: Path) -> Tensor:

@@ -1,9 +1,11 @@
-"""Builds a rank's shard of the model on its device, and gives it its weights and training state."""
+"""Builds a rank's shard of the model on its device, with its weights, training state and objective."""
 
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -18,51 +20,34 @@ from trainkit.adapters import (
     trainable_meta_tensors,
 )
 from trainkit.checkpoint.state import TrainingState
+from trainkit.checkpoint.tensors import remove, temp_path
 from trainkit.config.checks.model import frozen_modules
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.objective import objective_class
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
+from trainkit.formats.eole.weights import read_optimizer_state
+from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import StoredModel, base_weights
+from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import ResizedWeights, Weights, held_weight, meta_model
 from trainkit.kernels.device import allocate, training_device
 from trainkit.kernels.linear import matmul_nt
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.transformer import NativeModel, init_weights
-from trainkit.objectives.base import Objective
+from trainkit.objectives.base import Objective, Teacher
 from trainkit.optim.muon import MatrixWork
 from trainkit.optim.optimizer import Optimizer, WeightAverage
 from trainkit.parallel.activation_checkpoint import checkpoint_modules
 from trainkit.parallel.data.apply import apply_data_parallel
 from trainkit.parallel.data.comm import DataParallelComm
 from trainkit.parallel.step_runner import StepRunner
-from trainkit.runs.folder import STATE_FOLDER, RunFolder
+from trainkit.runs.folder import OPTIMIZER_FILE, STATE_FOLDER, RunFolder
+from trainkit.storage import writing
 from trainkit.training.embeddings import RemappedVocabulary, pretrained_rows
-from trainkit.training.run.eole_state import state_folder
 from trainkit.training.run.resolve import ResolvedRun, check_ranks_agree
-from trainkit.training.teacher import load_teacher
 
 logger = logging.getLogger(__name__)
-
-# Keeps the weights that a recipe freezes out of training, in a run without an adapter.
-
-
-def fixed_names(model: nn.Module, recipe: Recipe) -> frozenset[str]:
-    """Of a whole model. An adapter's run has none: its adaptation leaves the frozen modules out."""
-    paths = [] if recipe.training.adapts else frozen_modules(recipe.model, recipe.training)
-    fixed = {parameter for path in paths for parameter in model.get_submodule(path).parameters()}
-    return frozenset(name for name, parameter in model.named_parameters() if parameter in fixed)
-
-
-def spare_gradients(model: nn.Module, recipe: Recipe) -> None:
-    """Not in a pipeline, whose schedule wants a backward pass from every stage."""
-    if recipe.training.pipeline_parallel_size == 1:
-        for name in fixed_names(model, recipe):
-            model.get_parameter(name).requires_grad_(False)
-
-
-# Gives a run's model its values: the frozen base, the first weights, and any state that is restored.
-
 
 # The groups of a checkpoint's tensors that a new run takes, by `reset_optim`.
 _KEPT_GROUPS = {
@@ -74,11 +59,12 @@ _KEPT_GROUPS = {
 
 @dataclass(frozen=True)
 class FrozenBase:
-    """The weights under an adapter, and the description of a model that records their fingerprint."""
+    """An adapter's base model. `description` is the run's, with the base's name and fingerprint added."""
 
     weights: Weights
     description: ModelDescription
     stored: StoredModel
+    fingerprint: str
 
     @classmethod
     def open(cls, resolved: ResolvedRun) -> "FrozenBase":
@@ -87,35 +73,107 @@ class FrozenBase:
         stored = parent.base() if parent.description.adapter else parent
         weights, fingerprint = base_weights(stored, description, parent.name)
         adapter = replace(description.adapter, base=stored.name, base_fingerprint=fingerprint)
-        return cls(weights, replace(description, adapter=adapter), stored)
+        return cls(weights, replace(description, adapter=adapter), stored, fingerprint)
 
     def keep_in(self, run: RunFolder) -> None:
-        """A step of another run may be pruned by that run, so this one holds on to its model."""
-        assert self.description.adapter and self.description.adapter.base_fingerprint
+        """Copies a base that is another run's checkpoint, since that run may prune it."""
         if self.stored.step_folder:
-            run.keep_base(self.stored.folder, self.description.adapter.base_fingerprint)
+            run.keep_base(self.stored.folder, self.fingerprint)
 
-    def resident(self, model: nn.Module, sharded: Iterable[str], device: torch.device) -> Frozen:
-        """The frozen weights that every rank holds whole. They are read and packed one at a time."""
+    def attach(self, model: NativeModel, resolved: ResolvedRun, device: torch.device) -> Frozen:
+        """Loads the frozen weights that are replicated on every rank, one at a time, and returns them.
+
+        Each keeps the dtype that it is stored in, so that nothing of the base is rounded.
+        """
         assert self.description.adapter
-        adaptation, skipped = self.description.adapter.adaptation, set(sharded)
+        training, adaptation = resolved.recipe.training, self.description.adapter.adaptation
+        check_ranks_agree(resolved.world, {"the base": self.fingerprint}, "give every node the same files")
+        sharded = sharded_frozen(model, self.description, training, resolved.world.size)
+        for name in sharded:
+            model.get_parameter(name).data = self.weights.meta_tensors[name]
         frozen = {
             name: held_weight(self.weights, name, adaptation, device)
             for name in frozen_names(model)
-            if name not in skipped
+            if name not in sharded
         }
         if packed := [each for each in frozen.values() if isinstance(each, QuantizedWeight)]:
             bits = 8 * sum(each.nbytes for each in packed) / sum(each.shape.numel() for each in packed)
             done = f"Quantized {len(packed)} layers to {adaptation.quant_type}"
             done = done if adaptation.quantized else f"{len(packed)} layers of the base stay packed"
             logger.info("%s: %.2f bits a weight", done, bits)
+        attach_frozen(model, frozen, training.storage_dtype)
         return frozen
+
+
+def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[StepRunner, Frozen]:
+    """Builds the model on the meta device, and returns its runner and its replicated frozen weights.
+
+    The order is: adapters, activation checkpointing, model parallelism, and then ZeRO, which allocates.
+    """
+    training, world, description = resolved.recipe.training, resolved.world, resolved.description
+    device, dims = training_device(training, world.local_rank), training.parallel_dims(world.size)
+    check_ranks_agree(world, {"the device": device.type}, "set training.device")
+    model = NativeModel(description.architecture, *resolved.codec.sizes)
+    model.allow_fused_attention = training.self_attn_backend == "flash"
+    adapter = description.adapter
+    adapter_dropout = apply_adapters(model, adapter.adaptation, training.storage_dtype) if adapter else None
+    disable_fixed_gradients(model, resolved.recipe)
+    _log_start(resolved, model, device)
+    frozen = base.attach(model, resolved, device) if base else {}
+    checkpoint_modules(model, training.recomputed(dims.sequence))
+    materialize = partial(allocate, device=device, dtype=training.storage_dtype)
+    if dims.is_split:
+        # Imported late, because DTensor and torch's pipelining take a second to load.
+        from trainkit.parallel.parallelize import apply_model_parallel
+
+        runner = apply_model_parallel(model, resolved.recipe, world, device, materialize)
+    else:
+        layout = apply_data_parallel(
+            model, device, [range(world.size)], DataParallelComm(training, world.meter), materialize
+        )
+        runner = StepRunner(model, layout, training)
+    runner.adapter_dropout = adapter_dropout
+    return runner, frozen
+
+
+def _log_start(resolved: ResolvedRun, model: NativeModel, device: torch.device) -> None:
+    recipe, training, ranks = resolved.recipe, resolved.recipe.training, resolved.world.size
+    mesh = f" ({dims})" if (dims := training.parallel_dims(ranks)).is_split else ""
+    where = f"{ranks} {device.type} ranks{mesh} at ZeRO stage {training.zero_stage}" if ranks > 1 else device
+    total, trained = count_parameters(model, recipe)
+    what = f"{trained:,} of {total:,} parameters" if trained < total else f"{total:,} parameters"
+    what += f" from {training.train_from}" if training.train_from else ""
+    logger.info("Training %s on %s in %s, with seed %d", what, where, training.compute_dtype, recipe.seed)
+    lineage = resolved.description.lineage
+    for notice in [*training.idle_ranks(ranks), *(lineage.notices if lineage else ())]:
+        logger.warning("%s", notice)
+
+
+def count_parameters(model: nn.Module, recipe: Recipe) -> tuple[int, int]:
+    """The full model's number of parameters, and how many of them are trained."""
+    fixed = fixed_names(model, recipe)
+    trained = sum(each.numel() for name, each in trainable_meta_tensors(model).items() if name not in fixed)
+    return sum(each.numel() for each in model.parameters()), trained
+
+
+def fixed_names(model: nn.Module, recipe: Recipe) -> frozenset[str]:
+    """The full model's parameters that the recipe freezes. Empty with an adapter, which skips those."""
+    paths = [] if recipe.training.adapts else frozen_modules(recipe.model, recipe.training)
+    fixed = {parameter for path in paths for parameter in model.get_submodule(path).parameters()}
+    return frozenset(name for name, parameter in model.named_parameters() if parameter in fixed)
+
+
+def disable_fixed_gradients(model: nn.Module, recipe: Recipe) -> None:
+    """Does nothing in a pipeline, whose schedule needs a backward pass from every stage."""
+    if recipe.training.pipeline_parallel_size == 1:
+        for name in fixed_names(model, recipe):
+            model.get_parameter(name).requires_grad_(False)
 
 
 def sharded_frozen(
     model: nn.Module, description: ModelDescription, training: TrainingConfig, ranks: int
 ) -> list[str]:
-    """The frozen weights that stay parameters, for ZeRO's stage 3 to divide: the unpacked matrices."""
+    """The frozen weights that stay parameters, for ZeRO stage 3 to shard: the unquantized matrices."""
     if description.adapter is None or training.zero_stage < 3 or training.shards(ranks) == 1:
         return []
     adaptation = description.adapter.adaptation
@@ -129,46 +187,40 @@ def sharded_frozen(
 
 
 def training_state(
-    resolved: ResolvedRun, passes: StepRunner, base: FrozenBase | None, frozen: Frozen
+    resolved: ResolvedRun, runner: StepRunner, base: FrozenBase | None, frozen: Frozen
 ) -> TrainingState:
-    """Weights -> optimizer -> restored state."""
-    training, layout = resolved.recipe.training, passes.layout
+    """Initializes the weights, builds the optimizer, and restores any saved state."""
+    training, layout = resolved.recipe.training, runner.layout
     # Under another vocabulary, the tensors of `train_from`'s state have other rows.
-    kept = None if training.update_vocab else resolved.init_from.state
+    restores_parent = resolved.init_from.state and not training.update_vocab
     layout.fixed = fixed_names(meta_model(resolved.description), resolved.recipe)
     if base:
         for name in (each for each in layout.local if each not in layout.trained):
             layout.fill(name, base.weights.read(name))
-    if not (resolved.saved or kept):
-        for name, values in _first_weights(resolved, base, list(layout.trained)):
+    if not (resolved.saved or restores_parent):
+        for name, values in _initial_weights(resolved, base, list(layout.trained)):
             layout.fill(name, values)
     average = WeightAverage(layout.trained, training.average_decay, training.average_every)
     dtype = torch.bfloat16 if training.compute_dtype == "bf16" else torch.float32
     work = MatrixWork(layout.matrices(), matmul_nt, dtype)
     optimizer = Optimizer(layout.stepped, training, training.lora_plus_ratio, work)
-    state = TrainingState(passes.model, layout, optimizer, average, frozen)
+    state = TrainingState(runner.model, layout, optimizer, average, frozen)
     if resolved.saved:
         state.restore(resolved.saved.path / STATE_FOLDER)
-    elif kept:
-        assert resolved.init_from.parent
-        with state_folder(
-            resolved.init_from.parent, kept, resolved.run.path, resolved.world.control
-        ) as folder:
-            state.restore(folder, _KEPT_GROUPS[training.reset_optim])
+    elif restores_parent:
+        _restore_parent(resolved, state)
     return state
 
 
-def _first_weights(
+def _initial_weights(
     resolved: ResolvedRun, base: FrozenBase | None, names: list[str]
 ) -> Iterable[tuple[str, Tensor]]:
     recipe, description, parent = resolved.recipe, resolved.description, resolved.init_from.parent
     if parent is None:
         rule = recipe.training.param_init_method, recipe.training.param_init, recipe.seed
-        rows, drawn = (
-            pretrained_rows(recipe.training, description),
-            init_weights(meta_model(description), *rule, names),
-        )
-        return ((name, rows[name].put_in(values) if name in rows else values) for name, values in drawn)
+        rows = pretrained_rows(recipe.training, description)
+        random = init_weights(meta_model(description), *rule, names)
+        return ((name, each.index_copy_(0, *rows[name]) if name in rows else each) for name, each in random)
     if base is None:
         return _inherited_weights(resolved, parent, names)
     fresh = init_adapter_weights(meta_model(description), names, base.weights.read, recipe.seed)
@@ -182,7 +234,7 @@ def _first_weights(
 def _inherited_weights(
     resolved: ResolvedRun, parent: StoredModel, names: list[str]
 ) -> Iterable[tuple[str, Tensor]]:
-    """An estimator that the parent lacks is drawn by each layer's own rule."""
+    """The parent's weights. An estimator that it lacks gets each layer's default initialization."""
     description, before, weights = resolved.description, parent.description.folded, parent.weights()
     if resolved.recipe.training.update_vocab:
         weights = RemappedVocabulary(weights, before.codec, description.codec)
@@ -194,66 +246,59 @@ def _inherited_weights(
     yield from init_weights(meta_model(description), "uniform", 0, resolved.recipe.seed, new)
 
 
-def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[StepRunner, Frozen]:
-    """Model on the meta device -> adapters -> recomputation -> splits -> ZeRO's layout, which allocates."""
-    training, world, description = resolved.recipe.training, resolved.world, resolved.description
-    device, grid = training_device(training, world.local_rank), training.parallel_dims(world.size)
-    check_ranks_agree(world, {"the device": device.type}, "set training.device")
-    model = NativeModel(description.architecture, *resolved.codec.sizes)
-    model.allow_fused_attention = training.self_attn_backend == "flash"
-    adapter = description.adapter
-    adapter_dropout = apply_adapters(model, adapter.adaptation, training.storage_dtype) if adapter else None
-    spare_gradients(model, resolved.recipe)
-    _announce(resolved, model, device)
-    frozen = _with_base(resolved, model, base, device) if base else {}
-    checkpoint_modules(model, training.recomputed(grid.sequence))
-    give_memory = partial(allocate, device=device, dtype=training.storage_dtype)
-    if grid.is_split:
-        # Imported late, because DTensor and the pipeline's engine take a second to load.
-        from trainkit.parallel.parallelize import apply_model_parallel
+def _restore_parent(resolved: ResolvedRun, state: TrainingState) -> None:
+    """Restores `train_from`'s training state. eole's goes through a temporary native checkpoint."""
+    parent, saved, comm = resolved.init_from.parent, resolved.init_from.state, resolved.world.control
+    assert parent and saved
+    groups = _KEPT_GROUPS[resolved.recipe.training.reset_optim]
+    if parent.eole is None:
+        state.restore(saved.path / STATE_FOLDER, groups)
+        return
+    folder = temp_path(resolved.run.path / "eole_state")
+    try:
+        if comm.is_leader:
+            _convert_eole_state(parent, folder)
+        comm.barrier()
+        state.restore(folder, groups)
+        comm.barrier()
+    finally:
+        if comm.is_leader:
+            remove(folder)
 
-        passes = apply_model_parallel(model, resolved.recipe, world, device, give_memory)
-    else:
-        layout = apply_data_parallel(
-            model, device, [range(world.size)], DataParallelComm(training, world.meter), give_memory
+
+def _convert_eole_state(parent: StoredModel, folder: Path) -> None:
+    assert parent.eole
+    weights, state = parent.weights(), read_optimizer_state(parent.eole)
+    if state.loss:
+        logger.warning(
+            "The moments in %s are not carried over: %s", parent.folder / OPTIMIZER_FILE, state.loss
         )
-        passes = StepRunner(model, layout, training)
-    passes.adapter_dropout = adapter_dropout
-    return passes, frozen
+    meta_tensors = {f"weights.{name}": each for name, each in weights.meta_tensors.items()}
+    meta_tensors |= {
+        f"optimizer.{key}": each.to("meta", torch.float32) for key, each in state.tensors.items()
+    }
+    tensors = chain(
+        map(weights.read, weights.meta_tensors), (each.float() for each in state.tensors.values())
+    )
+    folder.mkdir()
+    with writing(folder.parent, folder):
+        write_streamed(folder / "state.safetensors", meta_tensors, tensors)
 
 
 def build_objective(resolved: ResolvedRun, runner: StepRunner) -> Objective:
-    config, training = resolved.recipe.objective, resolved.recipe.training
-    teacher = load_teacher(training, resolved.description, runner.model.device)
+    config, training, stored = resolved.recipe.objective, resolved.recipe.training, resolved.teacher
+    teacher = stored and load_teacher(stored, training, resolved.description, runner.model.device)
     sequence_ranks = runner.sequence.comm if runner.sequence else None
     return objective_class(config.type)(config.options, training, runner.model, teacher, sequence_ranks)
 
 
-def _with_base(resolved: ResolvedRun, model: NativeModel, base: FrozenBase, device: torch.device) -> Frozen:
-    """Each frozen weight is held in the type that it is stored in, so that nothing of the base is rounded."""
-    training, adapter = resolved.recipe.training, base.description.adapter
-    check_ranks_agree(
-        resolved.world, {"the base": adapter and adapter.base_fingerprint}, "give every node the same files"
+def load_teacher(
+    stored: StoredModel, training: TrainingConfig, description: ModelDescription, device: torch.device
+) -> Teacher:
+    """Loads `lm_prior_model`, in bf16 if an accelerator trains so. Else in fp32, as fp16 may overflow."""
+    ours, theirs = description.codec.start_id, stored.description.codec.start_id
+    start_ids = None if ours is None or theirs is None else (ours, theirs)
+    dtype = torch.bfloat16 if training.compute_dtype == "bf16" and device.type != "cpu" else torch.float32
+    return Teacher(
+        read_model(stored, device, dtype), training.lm_prior_lambda, training.lm_prior_tau, start_ids
     )
-    sharded = sharded_frozen(model, base.description, training, resolved.world.size)
-    for name in sharded:
-        model.get_parameter(name).data = base.weights.meta_tensors[name]
-    frozen = base.resident(model, sharded, device)
-    attach_frozen(model, frozen, training.storage_dtype)
-    return frozen
-
-
-def _announce(resolved: ResolvedRun, model: NativeModel, device: torch.device) -> None:
-    recipe, training, ranks = resolved.recipe, resolved.recipe.training, resolved.world.size
-    splits = f" ({training.parallel_dims(ranks)})" if training.parallel_dims(ranks).is_split else ""
-    where = (
-        f"{ranks} {device.type} ranks{splits} at ZeRO stage {training.zero_stage}" if ranks > 1 else device
-    )
-    fixed, total = fixed_names(model, recipe), sum(each.numel() for each in model.parameters())
-    trained = sum(each.numel() for name, each in trainable_meta_tensors(model).items() if name not in fixed)
-    what = f"{trained:,} of {total:,} parameters" if trained < total else f"{total:,} parameters"
-    what += f" from {training.train_from}" if training.train_from else ""
-    logger.info("Training %s on %s in %s, with seed %d", what, where, training.compute_dtype, recipe.seed)
-    lineage = resolved.description.lineage
-    for notice in [*training.idle_ranks(ranks), *(lineage.notices if lineage else ())]:
-        logger.warning("%s", notice)

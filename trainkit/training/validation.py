@@ -49,24 +49,23 @@ def validate(
     weights = GatheredWeights(model, state.model_weights, state.layout, comm, dtype, by_block=by_block)
     groups = recipe.training.parallel_dims(comm.size).groups("sequence")
     data_rank = DataRank(next(number for number, each in enumerate(groups) if comm.rank in each), len(groups))
-    feed = partial(sequence.inputs, trains=False) if sequence else NativeModel.inputs
-    ranks = EvalRanks(comm, data_rank, feed, weights.settle, is_stopped, in_lockstep=sequence is not None)
+    inputs = partial(sequence.inputs, trains=False) if sequence else NativeModel.inputs
+    ranks = EvalRanks(comm, data_rank, inputs, weights.settle, is_stopped, in_lockstep=sequence is not None)
     all_scores = []
     with suppress(EvalInterrupted):
         for each in resolved.eval_sets:
             each.divide = planner.for_scoring
             with autocast:
-                all_scores.append(
-                    score(
-                        model,
-                        description,
-                        each,
-                        recipe.metrics,
-                        decoding,
-                        ranks,
-                        translates_all=recipe.scoring_debug,
-                    )
+                scores = score(
+                    model,
+                    description,
+                    each,
+                    recipe.metrics,
+                    decoding,
+                    ranks,
+                    translates_all=recipe.scoring_debug,
                 )
+            all_scores.append(scores)
     weights.end()
     return all_scores if len(all_scores) == len(resolved.eval_sets) else None
 

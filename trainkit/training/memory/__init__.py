@@ -1,1 +1,1 @@
-"""Estimates what a run holds, and fits it into the memory that there is."""
+"""Estimates a run's memory, and plans its steps to fit."""

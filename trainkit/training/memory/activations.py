@@ -1,4 +1,4 @@
-"""The peak of one forward and backward pass on a rank, above the weights, gradients and optimizer state."""
+"""Estimates a rank's peak activation memory in one forward and backward pass."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -29,14 +29,14 @@ class Lengths:
     target: Integers
     supervised: Integers
 
-    def __getitem__(self, own: slice) -> "Lengths":
+    def __getitem__(self, part: slice) -> "Lengths":
         return Lengths(
-            None if self.source is None else self.source[own], self.target[own], self.supervised[own]
+            None if self.source is None else self.source[part], self.target[part], self.supervised[part]
         )
 
     @property
     def tokens(self) -> int:
-        """On the longer side."""
+        """The tokens of the longer side."""
         return int(max(self.of(each).sum() for each in ("encoder", "decoder")))
 
     def of(self, stack: str) -> Integers:
@@ -74,11 +74,12 @@ class LayerCosts:
 
     @cached_property
     def computed(self) -> int:
+        """The bytes per element of the compute dtype."""
         return self.training.torch_compute_dtype.itemsize
 
     @cached_property
     def stored(self) -> int:
-        """Of a weight, and of the residual stream."""
+        """The bytes per element of a weight, and of the residual stream."""
         return self.training.storage_dtype.itemsize
 
     @cached_property
@@ -95,7 +96,7 @@ class LayerCosts:
 
     def block(self, block: Block, stack: str, lengths: Lengths) -> BlockCost:
         spec, queries = block.spec, lengths.of(stack)
-        again = self.training.recomputed(self.sequence_ranks)
+        checkpointed = self.training.recomputed(self.sequence_ranks)
         parts = [("mha", self._attention(block.self_attn, spec.attention, queries, queries))]
         if spec.cross_attention:
             keys = lengths.of("encoder")
@@ -104,16 +105,17 @@ class LayerCosts:
         stream = self.tokens(queries) * spec.norm.width * self.stored
         # Each sublayer's norm keeps its input, and its output's dropout a mask.
         around = len(parts) * stream * (self._norm_copies(spec.norm) + self.mask / self.stored)
-        kept = around + sum(stream if kind in again else each.kept for kind, each in parts)
-        peak = kept + 2 * stream + max(each.scratch + each.kept * (kind in again) for kind, each in parts)
-        return BlockCost(stream, stream if "block" in again else kept, peak)
+        kept = around + sum(stream if kind in checkpointed else each.kept for kind, each in parts)
+        scratch = max(each.scratch + each.kept * (kind in checkpointed) for kind, each in parts)
+        peak = kept + 2 * stream + scratch
+        return BlockCost(stream, stream if "block" in checkpointed else kept, peak)
 
     def loss(self, generator: nn.Linear | LoraLinear, lengths: Lengths) -> float:
         """The most that the final norm, the output layer and the loss hold, in either direction."""
         width, vocabulary = generator.in_features, generator.out_features
         rows = self.tokens(lengths.supervised)
         states = (2 * self.tokens(lengths.target) + rows) * width * self.stored
-        weights = vocabulary * width / self.tensor_ranks * is_trained(generator)
+        weights = vocabulary * width / self.tensor_ranks * _is_trained(generator)
         gradients = 4 * (rows * width + weights)
         logits = min(rows, chunk_rows(vocabulary, self.device)) * vocabulary / self.tensor_ranks
         # In 16 bits the inputs and the weight are cast, and each chunk's weight gradient comes in 16 bits.
@@ -122,7 +124,7 @@ class LayerCosts:
         return states + gradients + max(gradients, casts + logits * (8 + narrow))
 
     def _norm_copies(self, norm: NormSpec) -> int:
-        """Without a kernel of its own, a 16-bit RMS norm keeps two fp32 tensors and one more."""
+        """Without a fused kernel, a 16-bit RMS norm keeps two fp32 tensors and one more."""
         return 5 if norm.kind == "rms" and self.stored < 4 and self.device.type == "cpu" else 1
 
     def _feed_forward(self, block: Block, tokens: float) -> Cost:
@@ -134,14 +136,9 @@ class LayerCosts:
         if spec.activation == "relu" and not spec.gated:
             return Cost(kept + max(output, inner * self.computed), 2 * inner * self.computed)
         kept += output + inner * (len(entries) * self.computed + self.activation_mask)
-        # The activation's backward pass runs when the last layer has let go of its input.
-        return Cost(
-            kept,
-            max(
-                inner * self.computed,
-                inner * self.computed * (1 + len(entries) + self.activation_mask) - output,
-            ),
-        )
+        # The activation's backward pass runs when the last layer has released its input.
+        gradient = inner * self.computed
+        return Cost(kept, max(gradient, gradient * (1 + len(entries) + self.activation_mask) - output))
 
     def _attention(self, layer: Attention, spec: AttentionSpec, queries: Integers, keys: Integers) -> Cost:
         entries, normed = [layer.linear_keys, layer.linear_values], self.tokens(queries) * spec.width
@@ -160,39 +157,37 @@ class LayerCosts:
         return Cost(kept, core.scratch)
 
     def _attend(self, spec: AttentionSpec, queries: Integers, keys: Integers) -> tuple[Cost, bool]:
-        """Also whether the kernel keeps the very tensor that it returns."""
+        """The attention kernel's cost, and whether it saves the same tensor that it returns."""
         causal, window = spec.causal, spec.window
         training, size, is_cpu = self.training, self.computed, self.device.type == "cpu"
         width, key_width = (self._width(each, spec) for each in (spec.heads, spec.kv_heads))
-        is_written_out = any(training.attention_dropout)
+        keeps_scores = any(training.attention_dropout)
         is_fused = (
             training.self_attn_backend == "flash"
-            and not is_written_out
+            and not keeps_scores
             and has_fused_kernel(self.device, training.torch_compute_dtype, spec.head_dim)
         )
         if is_fused or self.sequence_ranks > 1:
-            kept = (
-                2
-                * size
-                * (self.tokens(queries) * width + self.tokens(keys) * (width if is_fused else key_width))
-            )
+            values = self.tokens(queries) * width + self.tokens(keys) * (width if is_fused else key_width)
+            kept = 2 * size * values
             return Cost(kept, kept + 4 * self.tokens(queries) * width), True
-        rectangles = [
+        groups = [
             (len(each), queries[each].max(), keys[each].max()) for each in group_by_length(queries, keys)
         ]
-        rows, high, wide = np.array(rectangles, float).T
-        query_slots, key_slots = rows @ high, rows @ wide
-        if is_written_out:
-            scores = rows * high * wide * spec.heads / self.tensor_ranks
+        rows, query_length, key_length = np.array(groups, float).T
+        query_slots, key_slots = rows @ query_length, rows @ key_length
+        if keeps_scores:
+            scores = rows * query_length * key_length * spec.heads / self.tensor_ranks
             tensors = size * (query_slots * width + 2 * key_slots * key_width)
             # The softmax in fp32, the mask, and the weights after it.
             return Cost(tensors + scores.sum() * (5 + size), tensors + scores.max() * (8 - size)), False
         size = 4 if is_cpu else size
         tensors = 2 * size * (query_slots * width + key_slots * (key_width if is_cpu else width))
-        windows = (high * wide * (1 if causal else rows))[(window > 0) & (wide > window)].sum()
-        is_whole = len(rows) == 1 and query_slots == queries.sum() and size == self.computed
-        is_whole = is_whole and not (causal and is_banded(self.device, int(high[0])))
-        return Cost(tensors + size * windows, tensors), is_whole
+        is_masked = (window > 0) & (key_length > window)
+        windows = (query_length * key_length * (1 if causal else rows))[is_masked].sum()
+        keeps_output = len(rows) == 1 and query_slots == queries.sum() and size == self.computed
+        keeps_output = keeps_output and not (causal and is_banded(self.device, int(query_length[0])))
+        return Cost(tensors + size * windows, tensors), keeps_output
 
     def _width(self, heads: int, spec: AttentionSpec) -> float:
         return heads * spec.head_dim / self.tensor_ranks
@@ -202,31 +197,31 @@ class LayerCosts:
     ) -> float:
         """What layers keep of the one input that they read, which has `values` of `size` bytes.
 
-        Under autocast each makes a copy of its own, and one of its weight.
+        Under autocast each makes a separate copy of it, and one of its weight.
         """
         kept, shares_input = 0.0, False
         for layer in layers:
             has_adapter = getattr(layer, "lora_A", None) is not None
             if has_adapter and self.training.lora_dropout and "lora" not in self.training.use_ckpting:
                 kept += values * (self.computed + 1)
-            elif (has_adapter or is_trained(layer)) and size != self.computed:
+            elif (has_adapter or _is_trained(layer)) and size != self.computed:
                 kept += values * self.computed
             else:
-                shares_input |= has_adapter or is_trained(layer)
+                shares_input |= has_adapter or _is_trained(layer)
             if self.stored != self.computed:
                 weights = sum(each.numel() for each in layer.parameters() if each.requires_grad)
                 kept += weights * self.computed / self.tensor_ranks
         return kept + values * size * (shares_input and not is_kept)
 
 
-def is_trained(layer: nn.Module) -> bool:
-    """Whether its own matrix gets a gradient."""
+def _is_trained(layer: nn.Module) -> bool:
+    """Whether the layer's weight, apart from any adapter, gets a gradient."""
     return isinstance(layer.weight, nn.Parameter) and layer.weight.requires_grad
 
 
 @dataclass(frozen=True)
 class Activations:
-    """For the rank that runs `stages`. `model` is whole, and may be on the meta device.
+    """The activations of the rank that runs `stages`. `model` is the full model, on the meta device.
 
     in_flight: the most passes that may await their backward pass there.
     frees_gradients: whether a step starts without gradients, so that its first pass has their room.
@@ -249,18 +244,16 @@ class Activations:
         inputs, kept, running = np.reshape(rows, (count, 3)).T * (np.arange(count) >= self._first_trained)
         is_checkpointed = np.arange(count) < np.arange(count + 1)[:, None]
         # The columns are the blocks and then the loss, each at the moment of its backward pass.
-        below = np.pad(np.where(is_checkpointed, inputs, kept * self._stays), ((0, 0), (1, 0))).cumsum(1)
+        saved = np.where(is_checkpointed, inputs, kept * self._stays_on_device)
+        below = np.pad(saved, ((0, 0), (1, 0))).cumsum(1)
         loss = 0 if self.stages[-1].gives else self.layers.loss(self.model.generator, lengths)
+        # A tied embedding's gradient from the loss waits for the one from the embedding.
+        tied = self._embedding_bytes * self._is_tied
         if self.frees_gradients and passes == 1:
             absent = np.cumsum([0, *self._block_gradients])
-            running, last = (
-                np.append(running, loss - self._embedding_bytes) - absent,
-                self._embedding_bytes * self._is_tied,
-            )
+            running, last = np.append(running, loss - self._embedding_bytes) - absent, tied
         else:
-            # A tied embedding's gradient from the loss waits for the one from the embedding.
-            waiting = self._embedding_bytes * self._is_tied
-            running, last = np.append(running + waiting, loss), waiting + self._embedding_bytes
+            running, last = np.append(running + tied, loss), tied + self._embedding_bytes
         others = below[:, -1] * (min(passes, self.in_flight) - 1)
         return (
             self._around_blocks(lengths, passes)
@@ -290,8 +283,8 @@ class Activations:
         )
 
     @cached_property
-    def _stays(self) -> bool:
-        """False where what is kept waits in host memory."""
+    def _stays_on_device(self) -> bool:
+        """False if activations are offloaded to host memory."""
         is_extreme = self.layers.training.sequence_parallel.memory_optimization == "extreme"
         return not (is_extreme and self.layers.sequence_ranks > 1 and self.layers.device.type != "cpu")
 
@@ -311,24 +304,21 @@ class Activations:
     def _embedding_bytes(self) -> float:
         embedding = self.model.decoder.embeddings
         return (
-            embedding.weight.numel() * self.layers.stored * is_trained(embedding) / self.layers.tensor_ranks
+            embedding.weight.numel() * self.layers.stored * _is_trained(embedding) / self.layers.tensor_ranks
         )
 
     @cached_property
     def _update_bytes(self) -> float:
-        """A 16-bit weight and its gradient are widened for their update."""
+        """A 16-bit weight and its gradient are cast to fp32 for their update."""
         largest = max((each.numel() for each in self.model.parameters() if each.requires_grad), default=0)
-        shards = self.layers.training.shards(
-            self.layers.training.parallel_dims(self.layers.training.world_size).holders
-        )
+        training = self.layers.training
+        shards = training.shards(training.parallel_dims(training.world_size).holders)
         return 8 * largest / (self.layers.tensor_ranks * shards) * (self.layers.stored < 4)
 
     @cached_property
     def _is_tied(self) -> bool:
-        return (
-            self.model.architecture.share_decoder_embeddings
-            and len(self.stages[0].gives + self.stages[0].takes) == 0
-        )
+        first = self.stages[0]
+        return self.model.architecture.share_decoder_embeddings and not (first.gives or first.takes)
 
     def _gradient_bytes(self, module: nn.Module) -> float:
         values = sum(each.numel() for each in module.parameters() if each.requires_grad)

@@ -1,6 +1,6 @@
-"""All that each rank of a run holds, worked out from shapes."""
+"""`Footprint`: the memory that each rank of a run needs, computed from shapes alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from trainkit.adapters import attach_frozen, frozen_names, is_quantized
 from trainkit.config.recipe import Recipe
+from trainkit.config.sections.distributed import ParallelDims
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel
@@ -20,16 +21,15 @@ from trainkit.optim.optimizer import state_bytes
 from trainkit.parallel.costs import ModelParallelCosts
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
-from trainkit.training.model_setup import fixed_names, sharded_frozen, spare_gradients
-
-# What the frozen base under an adapter adds to each rank's memory and traffic.
+from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
 
 
 @dataclass(frozen=True)
 class FrozenCosts:
-    """resident: the bytes on every rank. widened: those of the largest matrix, while it is unpacked.
+    """What an adapter's frozen base adds to each rank's memory and traffic.
 
-    `blocks` and `root` are the shapes of what ZeRO's stage 3 divides, as rows and the bytes of each.
+    resident: the bytes on every rank. widened: those of the largest matrix, while it is dequantized or cast.
+    `blocks` and `root` are the shapes that ZeRO stage 3 shards, as rows and the bytes of each.
     """
 
     resident: int
@@ -41,7 +41,7 @@ class FrozenCosts:
     def taken_from(
         cls, model: NativeModel, description: ModelDescription, training: TrainingConfig
     ) -> "FrozenCosts":
-        """Leaves `model` with its trained parameters alone."""
+        """Also detaches the base from `model`, so that only its trained parameters remain."""
         stored = _stored_type(description)
         frozen = {name: model.get_parameter(name).detach() for name in frozen_names(model)}
         units: dict[str, list[tuple[int, int]]] = {"": []}
@@ -70,11 +70,11 @@ class FrozenCosts:
         return cls(sum(resident), max(widened, default=0), list(units.values()), root)
 
     def held_with(self, held: dict[str, int], trained: DataParallelCosts) -> dict[str, int]:
-        own = self._costs(trained)
-        largest = max(map(own.part, self.blocks), default=0)
+        sharded = self._costs(trained)
+        largest = max(map(sharded.part, self.blocks), default=0)
         # One block computes while the next arrives, each beside the buffer that it came in.
-        gathered = own.shards * 2 * (own.part(self.root) + 2 * largest)
-        base = self.resident + own.local_elements + self.widened
+        gathered = sharded.shards * 2 * (sharded.part(self.root) + 2 * largest)
+        base = self.resident + sharded.local_elements + self.widened
         return {"base": base, **held, "gathered": held["gathered"] + gathered}
 
     def sent_bytes(self, trained: DataParallelCosts) -> int:
@@ -100,7 +100,7 @@ def _packed_size(description: ModelDescription, name: str, shape: torch.Size) ->
 
 
 def _stored_type(description: ModelDescription) -> torch.dtype:
-    """As the published config says, so that no weights have to be fetched."""
+    """The dtype in the Hugging Face config, so that no weights have to be downloaded."""
     config = description.lineage.config if description.lineage else {}
     named = config.get("dtype") or config.get("torch_dtype")
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(named), torch.float32)
@@ -108,33 +108,23 @@ def _stored_type(description: ModelDescription) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Footprint:
-    """On the recipe's `world_size` ranks. `outline` makes the whole model on the meta device.
-
-    An adapter's `description` says how its base is held. `teacher` is the `lm_prior_model`.
-    """
+    """For the recipe's `world_size` ranks. `teacher` is the `lm_prior_model`."""
 
     recipe: Recipe
-    outline: Callable[[], NativeModel]
-    description: ModelDescription | None
+    description: ModelDescription
     device: torch.device
-    teacher: StoredModel | None = None
-
-    @classmethod
-    def of(
-        cls, recipe: Recipe, description: ModelDescription, device: torch.device, teacher: StoredModel | None
-    ) -> "Footprint":
-        return cls(recipe, lambda: meta_model(description), description, device, teacher)
+    teacher: StoredModel | None
 
     @cached_property
     def _trained_and_base(self) -> tuple[NativeModel, FrozenCosts | None]:
-        model, description = self.outline(), self.description
-        if description is None or description.adapter is None:
+        model = meta_model(self.description)
+        if self.description.adapter is None:
             return model, None
-        return model, FrozenCosts.taken_from(model, description, self.recipe.training)
+        return model, FrozenCosts.taken_from(model, self.description, self.recipe.training)
 
     @property
     def model(self) -> NativeModel:
-        """Without the parameters of an adapter's base."""
+        """The full model on the meta device, without the parameters of an adapter's base."""
         return self._trained_and_base[0]
 
     @property
@@ -142,30 +132,34 @@ class Footprint:
         return self._trained_and_base[1]
 
     @cached_property
-    def splits(self) -> ModelParallelCosts:
+    def costs(self) -> ModelParallelCosts:
         return ModelParallelCosts(self.recipe, self.model)
 
-    def views(self, splits: ModelParallelCosts) -> tuple[ModelParallelCosts, ModelParallelCosts]:
-        """Of the weights that get a gradient, as frozen ones do in a pipeline, and of those that move."""
+    @property
+    def dims(self) -> ParallelDims:
+        return self.costs.grid
+
+    def trained_costs(self, costs: ModelParallelCosts) -> tuple[ModelParallelCosts, ModelParallelCosts]:
+        """`costs` for the weights with a gradient (in a pipeline, all), and for those that are updated."""
         fixed = fixed_names(self.model, self.recipe)
-        stepped = replace(splits, left_out=fixed) if fixed else splits
-        return splits if splits.grid.pipeline > 1 else stepped, stepped
+        updated = replace(costs, left_out=fixed) if fixed else costs
+        return costs if self.dims.pipeline > 1 else updated, updated
 
     def state(self, pipeline_rank: int, tensor_rank: int) -> dict[str, int]:
-        """What does not depend on the batch, by purpose. Exact but for `gathered`."""
-        training, (derived, stepped) = self.recipe.training, self.views(self.splits)
-        costs, gradients = (each.state(pipeline_rank, tensor_rank) for each in (self.splits, derived))
-        moved: Mapping[str, Sequence[int]] = stepped.shapes_of(pipeline_rank, tensor_rank)
-        own, stored = costs.local_elements, costs.stored
-        shards = {name: [-(-rows // costs.shards), *rest] for name, (rows, *rest) in moved.items()}
+        """The bytes that do not depend on the batch, by purpose. Exact but for `gathered`."""
+        training, (with_gradient, updated) = self.recipe.training, self.trained_costs(self.costs)
+        costs, gradients = (each.state(pipeline_rank, tensor_rank) for each in (self.costs, with_gradient))
+        shapes: Mapping[str, Sequence[int]] = updated.shapes_of(pipeline_rank, tensor_rank)
+        local, stored = costs.local_elements, costs.stored
+        shards = {name: [-(-rows // costs.shards), *rest] for name, (rows, *rest) in shapes.items()}
         held = {
-            "weights": own * stored,
+            "weights": local * stored,
             "gradients": gradients.local_elements * stored,
             "optimizer": sum(state_bytes(training, shape, stored, name) for name, shape in shards.items()),
-            "average": own * 4 if training.average_decay else 0,
+            "average": local * 4 if training.average_decay else 0,
             "gathered": costs.gathered_bytes(),
         }
-        if self.device.type == "cpu" and self.splits.grid.ranks > 1 and self._saves_midway:
+        if self.device.type == "cpu" and self.dims.ranks > 1 and self._saves_midway:
             # Each rank writes a copy of its share of a checkpoint while training goes on.
             saved = held["weights"] + held["optimizer"] + held["average"]
             held["saving"] = saved * costs.shards // costs.ranks
@@ -178,28 +172,28 @@ class Footprint:
     @cached_property
     def activations(self) -> list[Activations]:
         """By pipeline rank."""
-        training, grid, model = self.recipe.training, self.splits.grid, self.outline()
-        spare_gradients(model, self.recipe)
-        layers = LayerCosts(training, self.device, grid.tensor, grid.sequence)
+        training, dims, model = self.recipe.training, self.dims, meta_model(self.description)
+        disable_fixed_gradients(model, self.recipe)
+        layers = LayerCosts(training, self.device, dims.tensor, dims.sequence)
         return [
-            Activations(model, self.splits.stages_of(rank), layers, self._in_flight(rank), grid.ranks == 1)
-            for rank in range(grid.pipeline)
+            Activations(model, self.costs.stages_of(rank), layers, self._in_flight(rank), dims.ranks == 1)
+            for rank in range(dims.pipeline)
         ]
 
     @cached_property
     def _states(self) -> list[int]:
-        """By pipeline rank. The first rank of a tensor split has the largest cuts."""
-        return [sum(self.state(rank, 0).values()) for rank in range(self.splits.grid.pipeline)]
+        """By pipeline rank. The first tensor-parallel rank has the largest shards."""
+        return [sum(self.state(rank, 0).values()) for rank in range(self.dims.pipeline)]
 
     @property
     def state_bytes(self) -> int:
-        """On the rank that has most."""
+        """The total of `state` on the rank that has most."""
         return max(self._states)
 
     @property
     def micro_batches(self) -> int:
-        """Of a rank, in the largest step."""
-        return -(-max(self.recipe.training.step_sizes) // self.splits.grid.data)
+        """A rank's micro-batches in the largest step."""
+        return -(-max(self.recipe.training.step_sizes) // self.dims.data)
 
     @property
     def blocks(self) -> int:
@@ -209,8 +203,8 @@ class Footprint:
         """[blocks + 1]: what one of a step's `passes` adds to `state_bytes`, by the blocks checkpointed."""
         peaks = [each.peaks(lengths, passes) for each in self.activations]
         totals = [
-            state + np.pad(own, (0, self.blocks + 1 - len(own)), "edge")
-            for state, own in zip(self._states, peaks, strict=True)
+            state + np.pad(peak, (0, self.blocks + 1 - len(peak)), "edge")
+            for state, peak in zip(self._states, peaks, strict=True)
         ]
         return np.max(totals, axis=0) - self.state_bytes
 
@@ -225,7 +219,7 @@ class Footprint:
         return bool(training.save_checkpoint_minutes) or first < (training.step_limit or np.inf)
 
     def _in_flight(self, pipeline_rank: int) -> float:
-        ranks = self.splits.grid.pipeline
+        ranks = self.dims.pipeline
         ahead = {
             "1f1b": ranks - pipeline_rank,
             "gpipe": np.inf,

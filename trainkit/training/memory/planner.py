@@ -17,18 +17,22 @@ from trainkit.training.memory.activations import Lengths
 from trainkit.training.memory.footprint import Footprint
 from trainkit.training.progress import PassLimit
 
-# The memory that a rank may use on its device.
-
-
 _MIB = 2**20
 # What the first steps add beside tensors: modules that load late, and the matrix libraries' buffers.
 _LATER_BYTES = 64 * _MIB
+# What is left unplanned: a share of all memory, and a share of the activations, which are only estimated.
+SPARE = 0.03
+_ESTIMATE_ERROR = 0.15
+_RUNGS_IN_A_DOUBLING = 4
+# Measured with glibc, as a share of the activations.
+_HEAP_HOLES = 0.4
 
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """`limit` includes the `runtime`: Python, torch and the data on the CPU, and workspaces on a GPU.
+    """The memory that a rank may use on its device.
 
+    `limit` includes the `runtime`: Python, torch and the data on the CPU, and workspaces on a GPU.
     `capacity` is the limit on an idle machine. Unlike `limit`, it is the same at each start.
     """
 
@@ -63,14 +67,6 @@ def _device_bytes(device: torch.device) -> tuple[int, int]:
     return free + cached, total
 
 
-# What is left unplanned: a share of all memory, and a share of the activations, which are only estimated.
-SPARE = 0.03
-_ESTIMATE_ERROR = 0.15
-_RUNGS_IN_A_DOUBLING = 4
-# Measured with glibc, as a share of the activations.
-_HEAP_HOLES = 0.4
-
-
 @dataclass(frozen=True)
 class StepPlan:
     """Each micro-batch's passes, and how many of a rank's blocks are checkpointed, from its first on.
@@ -90,7 +86,7 @@ class StepPlan:
 
 @dataclass(frozen=True)
 class MemoryPlanner:
-    """`room` is what activations are planned to stay within.
+    """Plans steps so that their activations stay within `room` bytes.
 
     Checkpointing changes no bit, so it follows the room of each start. Passes change the order of sums, so
     they follow `pass_limit`, which a run keeps.
@@ -122,34 +118,36 @@ class MemoryPlanner:
         return self.memory.limit - self.memory.runtime - self.footprint.state_bytes
 
     def has_ample_room(self, batches: Sequence[Batch]) -> bool:
-        """Whether they need no plan. It is far quicker than making one."""
+        """Whether the batches need no plan. This is far faster than making one."""
         return 2 * max(map(self._bound, batches)) <= min(self.room, self.pass_limit.bytes)
 
     def is_tight(self, plan: StepPlan) -> bool:
-        """Whether the CPU's heap must hand freed tensors back, which costs time, to stay within the room."""
+        """Whether the CPU's heap must return freed memory to the system, which costs time, to fit."""
         return (
             bool(plan.checkpointed or self.footprint.recipe.training.use_ckpting)
             or 2 * plan.bytes > self.room
         )
 
     def heap_bytes(self, plan: StepPlan) -> int:
-        """The holes between tensors in the CPU's heap, while that keeps what is freed."""
-        training, grid = self.footprint.recipe.training, self.footprint.splits.grid
-        if self.footprint.device.type != "cpu" or self.is_tight(plan) or training.shards(grid.holders) > 1:
+        """The fragmentation of the CPU's heap, while that keeps what is freed."""
+        training, dims = self.footprint.recipe.training, self.footprint.dims
+        if self.footprint.device.type != "cpu" or self.is_tight(plan) or training.shards(dims.holders) > 1:
             return 0
-        stack, row = self.footprint.model.architecture.decoder, plan.largest.tokens * 4 / grid.sequence
+        stack, row = self.footprint.model.architecture.decoder, plan.largest.tokens * 4 / dims.sequence
         in_heap = [row * width < LARGEST_IN_HEAP_BYTES for width in (stack.hidden_size, stack.transformer_ff)]
         return round(_HEAP_HOLES * plan.bytes * fmean(in_heap))
 
     def plan(self, batches: Sequence[Batch]) -> StepPlan:
-        """For a rank's micro-batches of one step."""
-        whole = list(map(lengths_of, batches))
+        """The plan for a rank's micro-batches of one step."""
+        full = list(map(_lengths_of, batches))
         slices = [[BatchSlice(each, 0, len(each.target_lengths))] for each in batches]
-        passes, needs = whole, [self.footprint.pass_bytes(each, len(batches)) for each in whole]
+        passes, needs = full, [self.footprint.pass_bytes(each, len(batches)) for each in full]
         if self._may_divide and max(each.min() for each in needs) > self.pass_limit.bytes:
             slices = self._divided(batches, len(batches) + 1)
             passes = [
-                own[each.start : each.stop] for own, cut in zip(whole, slices, strict=True) for each in cut
+                lengths[each.start : each.stop]
+                for lengths, parts in zip(full, slices, strict=True)
+                for each in parts
             ]
             needs = [self.footprint.pass_bytes(each, len(passes)) for each in passes]
         most = np.max(needs, axis=0)
@@ -159,10 +157,10 @@ class MemoryPlanner:
 
     def for_scoring(self, batch: Batch) -> list[Batch]:
         """A validation batch, in parts that fit."""
-        return [each.batch for each in self._cut(batch, self.footprint.activations[0].scoring)]
+        return [each.batch for each in self._slice(batch, self.footprint.activations[0].scoring)]
 
     def smaller_than(self, plan: StepPlan, batches: Sequence[Batch]) -> "MemoryPlanner | None":
-        """For a plan that the device could not hold. None if there is nothing left to give up."""
+        """A stricter planner, after `plan` ran out of memory. None if no plan would be smaller."""
         limit = replace(self.pass_limit, bytes=min(self.pass_limit.bytes, int(plan.bytes * 0.6)))
         planner = replace(self, room=min(self.room, plan.bytes * 0.6), pass_limit=limit)
         smaller = planner.plan(batches)
@@ -181,37 +179,29 @@ class MemoryPlanner:
 
     @property
     def _may_divide(self) -> bool:
-        training, grid = self.footprint.recipe.training, self.footprint.splits.grid
-        # A sequence split seeds masks by each rank's share of the tokens, which passes would change.
-        drops = any(
-            [
-                *training.dropout,
-                *training.attention_dropout,
-                training.lora_dropout,
-                training.activation_dropout,
-            ]
-        )
-        holds_all_passes = grid.pipeline > 1 and training.pipeline_schedule == "gpipe"
-        return not (holds_all_passes or (grid.sequence > 1 and drops))
+        training, dims = self.footprint.recipe.training, self.footprint.dims
+        # Sequence parallelism seeds dropout by each rank's share of the tokens, which passes would change.
+        rates = *training.dropout, *training.attention_dropout, training.lora_dropout
+        drops = any(rates) or training.activation_dropout
+        holds_all_passes = dims.pipeline > 1 and training.pipeline_schedule == "gpipe"
+        return not (holds_all_passes or (dims.sequence > 1 and drops))
 
     def _divided(self, batches: Sequence[Batch], passes: int) -> list[list[BatchSlice]]:
-        """If the step has that many `passes`. In a pipeline each one makes the others cost more."""
+        """Slices for a step of that many `passes`. In a pipeline each one makes the others cost more."""
         slices = [
-            self._cut(each, lambda own: self.footprint.pass_bytes(own, passes).min()) for each in batches
+            self._slice(each, lambda part: self.footprint.pass_bytes(part, passes).min()) for each in batches
         ]
         count = sum(map(len, slices))
         return (
-            self._divided(batches, count)
-            if count > passes and self.footprint.splits.grid.pipeline > 1
-            else slices
+            self._divided(batches, count) if count > passes and self.footprint.dims.pipeline > 1 else slices
         )
 
-    def _cut(self, batch: Batch, cost: Callable[[Lengths], float]) -> list[BatchSlice]:
+    def _slice(self, batch: Batch, cost: Callable[[Lengths], float]) -> list[BatchSlice]:
         """Each pass takes as many sequences as fit, and at least one."""
-        lengths, cuts = lengths_of(batch), [0]
-        while cuts[-1] < len(lengths.target):
-            cuts.append(cuts[-1] + self._fitting(lengths[cuts[-1] :], cost))
-        return [BatchSlice(batch, *each) for each in pairwise(cuts)]
+        lengths, edges = _lengths_of(batch), [0]
+        while edges[-1] < len(lengths.target):
+            edges.append(edges[-1] + self._fitting(lengths[edges[-1] :], cost))
+        return [BatchSlice(batch, *each) for each in pairwise(edges)]
 
     def _fitting(self, lengths: Lengths, cost: Callable[[Lengths], float]) -> int:
         count = len(lengths.target)
@@ -222,5 +212,5 @@ class MemoryPlanner:
         return 1 + bisect_right(range(2, count), limit, key=lambda size: cost(lengths[:size]))
 
 
-def lengths_of(batch: Batch) -> Lengths:
+def _lengths_of(batch: Batch) -> Lengths:
     return Lengths(batch.source_lengths, batch.target_lengths, token_counts(batch, "supervised"))

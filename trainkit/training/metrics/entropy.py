@@ -1,8 +1,8 @@
-"""Measures the entropy of the decoder's attention, on a few tokens and a plain copy of the model."""
+"""Measures the entropy of the decoder's attention, on a few tokens and an unsharded copy of the model."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -31,13 +31,13 @@ _COMBINE: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "max":
 
 
 def measures_entropy(training: TrainingConfig, ranks: int, model: NativeModel) -> bool:
-    """Unasked, it is not worth gathering a large model at each report. `model` is whole."""
+    """Whether to measure it. By default, not if each report would all-gather a large (full) `model`."""
     if training.given("log_attention_entropy"):
         return training.log_attention_entropy
-    grid, keeps_base_whole = training.parallel_dims(ranks), training.adapts and training.zero_stage < 3
-    size = sum(4 * each.numel() for each in model.parameters() if each.requires_grad or not keeps_base_whole)
-    is_divided = training.shards(grid.holders) > 1 or grid.holders < grid.ranks
-    if is_divided and size > SMALL_MODEL_BYTES:
+    dims, replicates_base = training.parallel_dims(ranks), training.adapts and training.zero_stage < 3
+    size = sum(4 * each.numel() for each in model.parameters() if each.requires_grad or not replicates_base)
+    is_sharded = training.shards(dims.holders) > 1 or dims.holders < dims.ranks
+    if is_sharded and size > SMALL_MODEL_BYTES:
         logger.info(
             "Attention entropy is left out, as each report would gather the model from the ranks;"
             " set training.log_attention_entropy: true to have it"
@@ -46,60 +46,50 @@ def measures_entropy(training: TrainingConfig, ranks: int, model: NativeModel) -
     return True
 
 
+@dataclass(frozen=True)
 class EntropyProbe:
-    """All ranks call it. The leader, which has a step's first micro-batch on any layout, alone computes."""
+    """All ranks call it. Only the leader computes, as it has a step's first micro-batch on any layout."""
 
-    def __init__(
-        self, description: ModelDescription, training: TrainingConfig, state: TrainingState, comm: Comm
-    ) -> None:
-        self._description = description
-        self._sites = EntropyLayers(training, description.architecture).sites
-        self._combine = _COMBINE[training.attention_entropy_aggregation]
-        self._state = state
-        self._training = training
-        self._comm = comm
+    description: ModelDescription
+    training: TrainingConfig
+    state: TrainingState
+    comm: Comm
 
     def __call__(self, batch: Batch) -> dict[str, float]:
-        """The leader's keys for a training row, by the weights as they are now."""
-        dtype, computing = scoring_precision(self._training, self._state.model.device)
-        state, model = self._state, meta_model(self._description, dtype)
+        """The keys for the leader's training row, measured with the current weights."""
+        dtype, autocast = scoring_precision(self.training, self.state.model.device)
+        state, model = self.state, meta_model(self.description, dtype)
         attach_frozen(model, state.frozen, dtype)
         del model.generator, model.estimator  # They are large, and come after all attention.
-        loan = GatheredWeights(model, state.layout.local, state.layout, self._comm, dtype, by_block=True)
-        with computing:
-            figures = {"attention_entropy": self._measure(model, batch)} if self._comm.is_leader else {}
-        loan.settle()
-        loan.end()
+        weights = GatheredWeights(model, state.layout.local, state.layout, self.comm, dtype, by_block=True)
+        with autocast:
+            figures = {"attention_entropy": self._measure(model, batch)} if self.comm.is_leader else {}
+        weights.settle()
+        weights.end()
         return figures
 
     @torch.no_grad()
     def _measure(self, model: NativeModel, batch: Batch) -> float:
-        # The run's own model knows the device. The copy may have no weight to tell it by until a block runs.
-        feed = self._state.model.inputs(batch_prefix(batch, PROBE_TOKENS))
-        watched = {"self": self._watch("self", feed.target.attend)}
-        if feed.attend_to_source:
-            watched["context"] = self._watch("context", feed.attend_to_source)
-        target = replace(feed.target, attend=watched["self"])
-        model(replace(feed, target=target, attend_to_source=watched.get("context")))
-        return float(self._combine([watched[kind].entropies[layer].item() for kind, layer in self._sites]))
+        # The copy may have no weight on the device until a block runs, so the run's model makes the inputs.
+        inputs = self.state.model.inputs(batch_prefix(batch, PROBE_TOKENS))
+        sites = EntropyLayers(self.training, self.description.architecture).sites
+        entropies: dict[tuple[str, int], Tensor] = {}
 
-    def _watch(self, kind: str, attention: Attend) -> "_Watched":
-        assert isinstance(attention, PackedAttention)
-        return _Watched(attention, {layer for own, layer in self._sites if own == kind})
+        def recording(kind: str, attention: Attend) -> Attend:
+            assert isinstance(attention, PackedAttention)
 
+            def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
+                if (kind, layer) in sites:
+                    entropies[kind, layer] = attention.entropy(query, key).mean()
+                return attention(layer, query, key, value, dropout)
 
-@dataclass
-class _Watched:
-    """Attends as `attention` does, and notes the entropy of `layers` on the way."""
+            return attend
 
-    attention: PackedAttention
-    layers: set[int]
-    entropies: dict[int, Tensor] = field(default_factory=dict)
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
-        if layer in self.layers:
-            self.entropies[layer] = self.attention.entropy(query, key).mean()
-        return self.attention(layer, query, key, value, dropout)
+        target = replace(inputs.target, attend=recording("self", inputs.target.attend))
+        attend_to_source = inputs.attend_to_source and recording("context", inputs.attend_to_source)
+        model(replace(inputs, target=target, attend_to_source=attend_to_source))
+        combine = _COMBINE[self.training.attention_entropy_aggregation]
+        return float(combine([entropies[site].item() for site in sites]))
 
 
 def batch_prefix(batch: Batch, tokens: int) -> Batch:

@@ -1,4 +1,4 @@
-"""Counts the arithmetic that a model's passes need, and measures the most that a device can do."""
+"""Counts a model's FLOPs, and measures a device's peak FLOP/s."""
 
 import time
 from collections import Counter
@@ -23,7 +23,7 @@ _LONG_SECONDS = 0.05
 class FlopCounter:
     """The FLOPs of the matrix products in a forward and a backward pass, at two to a multiplication.
 
-    Padding, masked pairs and recomputation do not count: they are cost, not work. `model` is whole.
+    Padding, masked pairs and activation checkpointing do not count, as in MFU. `model` is the full model.
     """
 
     def __init__(self, model: NativeModel) -> None:
@@ -31,17 +31,17 @@ class FlopCounter:
         self._blocks = Counter(
             (stack, each) for stack in architecture.stacks for each in architecture.blocks(stack)
         )
-        self._for_each: Counter[str] = Counter()
+        self._per_token: Counter[str] = Counter()
         kinds = tokens_read(architecture)
         for path, module in model.named_modules():
             if isinstance(module, nn.Linear | LoraLinear) and not path.startswith("estimator"):
-                self._for_each[kinds[path]] += _for_each_token(module)
+                self._per_token[kinds[path]] += _flops_per_token(module)
 
     def of(self, batch: Batch) -> int:
         targets = batch.target_lengths.astype(np.int64)
         sources = targets[:0] if batch.source_lengths is None else batch.source_lengths.astype(np.int64)
-        total = self._for_each["target"] * len(batch.inputs) + self._for_each["source"] * int(sources.sum())
-        total += self._for_each["supervised"] * batch.supervised_tokens
+        total = self._per_token["target"] * len(batch.inputs) + self._per_token["source"] * int(sources.sum())
+        total += self._per_token["supervised"] * batch.supervised_tokens
         for (stack, block), count in self._blocks.items():
             pairs = _visible_pairs(block.attention, targets if stack == "decoder" else sources)
             products = block.attention.cost().per_pair * pairs
@@ -51,7 +51,7 @@ class FlopCounter:
         return total
 
 
-def _for_each_token(layer: nn.Linear | LoraLinear) -> int:
+def _flops_per_token(layer: nn.Linear | LoraLinear) -> int:
     """Each matrix has a product for the output and one for the input's gradient, and one if it is trained."""
     total = (6 if layer.weight.requires_grad else 4) * layer.in_features * layer.out_features
     if isinstance(layer, LoraLinear) and layer.lora_A is not None:
@@ -66,16 +66,16 @@ def _visible_pairs(attention: AttentionSpec, lengths: Integers) -> int:
 
 
 def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s of the quickest of some large square products, through the kernels that training uses."""
-    ceiling = 0.0
+    """The FLOP/s of the fastest of some large square products, through the kernels that training uses."""
+    peak = 0.0
     for side in _CPU_SIDES if device.type == "cpu" else _ACCELERATOR_SIDES:
         # Not zeros or ones, which draw less power and so let a GPU run faster.
         matrix = torch.arange(side * side, device=device).sin().view(side, side).to(dtype)
         seconds = min(_seconds_to_square(matrix) for _ in range(_TRIALS))
-        ceiling = max(ceiling, 2 * side**3 / seconds)
+        peak = max(peak, 2 * side**3 / seconds)
         if seconds > _LONG_SECONDS:
             break
-    return ceiling
+    return peak
 
 
 def _seconds_to_square(matrix: torch.Tensor) -> float:

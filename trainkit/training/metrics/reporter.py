@@ -1,11 +1,12 @@
-"""Tells of a run's progress: rows in its journal, log lines, and a live bar on a terminal."""
+"""Reports a run's progress: rows in `metrics.jsonl`, log lines, and a live bar on a terminal."""
 
 import logging
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
@@ -21,21 +22,19 @@ from trainkit.training.progress import Progress, Update, Window
 
 logger = logging.getLogger(__name__)
 
-# Times the steps, and tells what each rank holds and has sent.
-
 
 class RankUsage:
-    """Times are of training steps alone. They and the traffic count from this start of the run."""
+    """Each rank's memory, traffic and time in training steps, counted since this start of the run."""
 
-    def __init__(self, state: TrainingState, passes: StepRunner, world: DistContext) -> None:
+    def __init__(self, state: TrainingState, runner: StepRunner, world: DistContext) -> None:
         self._state = state
-        self._passes = passes
+        self._runner = runner
         self._world = world
         self._steps = 0
         self._stopwatch = Stopwatch(world.meter)
 
     def follow(self, steps: Iterable[Step]) -> Iterator[Step]:
-        """The same steps. The time of each starts when it is asked for."""
+        """Yields the steps. The time of each starts when it is requested."""
         self._stopwatch.start()
         for step in steps:
             yield step
@@ -47,13 +46,13 @@ class RankUsage:
         return self._stopwatch.lap()
 
     def of_all_ranks(self) -> list[dict[str, Any]]:
-        state, world, sequence = self._state, self._world, self._passes.sequence
-        grid = self._passes.config.parallel_dims(world.size)
+        state, world, sequence = self._state, self._world, self._runner.sequence
+        dims = self._runner.config.parallel_dims(world.size)
         return world.control.gather(
             {
                 "rank": world.rank,
                 "host": world.hosts[world.rank],
-                **({"place": grid.places()[world.rank]} if grid.is_split else {}),
+                **({"place": dims.places()[world.rank]} if dims.is_split else {}),
                 "parameter_bytes": bytes_of(state.layout.parameters.values())
                 + sum(each.nbytes for each in state.frozen.values()),
                 "optimizer_bytes": bytes_of(state.optimizer.state().values()),
@@ -70,11 +69,7 @@ class RankUsage:
 
 class Reporter:
     def __init__(
-        self,
-        metrics_writer: NullMetricsWriter,
-        normalization: str,
-        first_step: int,
-        last_step: int | None,
+        self, metrics_writer: NullMetricsWriter, normalization: str, first_step: int, last_step: int | None
     ) -> None:
         self.metrics_writer = metrics_writer
         self._normalization = normalization
@@ -94,14 +89,8 @@ class Reporter:
         )
         self._task = self._bar.add_task("Training", total=last_step, completed=first_step, figures="")
 
-    def __enter__(self) -> Self:
-        if not self._bar.disable:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+    def live_bar(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._bar.disable else self._bar
 
     def show_activity(self, activity: str) -> None:
         self._bar.update(self._task, description=activity)
@@ -166,15 +155,10 @@ class Reporter:
         for corpus, counts in progress.dropped.items():
             listed = ", ".join(f"{reason} {total}" for reason, total in counts.items())
             logger.info("Dropped or cut in corpus %s, over all that was read: %s", corpus, listed)
-        if progress.ranking.best_score is not None:
-            logger.info(
-                "Best %s: %.5g, at step %d",
-                criterion,
-                progress.ranking.best_score,
-                progress.ranking.best_step,
-            )
+        if (ranking := progress.ranking).best_score is not None:
+            logger.info("Best %s: %.5g, at step %d", criterion, ranking.best_score, ranking.best_step)
 
 
 def _printable(text: str) -> str:
-    """A corpus must not be able to send commands to the terminal."""
+    """Drops control characters, so that a corpus cannot send commands to the terminal."""
     return "".join(character if character.isprintable() else " " for character in text[:300])

@@ -12,7 +12,7 @@ from typing import Any
 from trainkit.config.recipe import Recipe
 from trainkit.errors import UserError
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.metrics import MetricsLog, drop_translations_after, write_translations
+from trainkit.runs.metrics import append_row, drop_translations_after, truncate_metrics, write_translations
 from trainkit.seeds import derive_seed
 from trainkit.storage import sync, writing
 
@@ -99,17 +99,17 @@ class MetricsWriter(NullMetricsWriter):
         """Drops what was written after `last_step`, so that each step appears once."""
         self._run = run
         self._keeps_translations = recipe.scoring_debug
-        self._metrics = MetricsLog(run.metrics_file, last_step)
+        reached = truncate_metrics(run.metrics_file, last_step)
         drop_translations_after(run.path, last_step)
         self._tensorboard = TensorBoardWriter(recipe, last_step) if recipe.tensorboard else None
         self._resume_row: dict[str, Any] | None = None
-        if self._metrics.reached is not None:
-            reached, now = max(last_step, self._metrics.reached), datetime.now(UTC).isoformat("T", "seconds")
+        if reached is not None:
+            reached, now = max(last_step, reached), datetime.now(UTC).isoformat("T", "seconds")
             self._resume_row = {"event": "resume", "step": last_step, "reached": reached, "time": now}
 
     def append(self, row: dict[str, Any]) -> None:
         self._write_resume_row()
-        self._metrics.append(row)
+        append_row(self._run.metrics_file, row)
         if self._tensorboard:
             self._tensorboard.append(row)
 
@@ -119,12 +119,12 @@ class MetricsWriter(NullMetricsWriter):
 
     def sync(self) -> None:
         self._write_resume_row()
-        self._metrics.sync()
+        sync(self._run.metrics_file)
         if self._tensorboard:
             self._tensorboard.sync()
 
     def _write_resume_row(self) -> None:
         """Waits for the first row or checkpoint: a start that finds nothing to do is no restart."""
         if self._resume_row:
-            self._metrics.append(self._resume_row)
+            append_row(self._run.metrics_file, self._resume_row)
             self._resume_row = None

@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,6 @@ from trainkit.training.progress import Progress, reason_to_end
 from trainkit.training.rank import warn_if_oversubscribed
 from trainkit.training.run.resolve import Command, ResolvedRun, resolve_run
 from trainkit.training.run.resume import report_changes
-from trainkit.training.teacher import open_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -54,22 +52,16 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     # torch comes last, so that every error above is quick.
     from trainkit.formats.weights import meta_model
     from trainkit.kernels.device import training_device
-    from trainkit.training.memory.footprint import Footprint
-    from trainkit.training.model_setup import fixed_names
-    from trainkit.training.plan.estimates import estimate_memory, parallel_plan, zero_shard_at
+    from trainkit.training.model_setup import count_parameters
+    from trainkit.training.plan.estimates import estimates
 
     _check_initial_weights(resolved)
-    description, device = resolved.description, training_device(training)
-    if device.type == "cpu":
+    if (device := training_device(training)).type == "cpu":
         warn_if_oversubscribed(training)
-    footprint = Footprint.of(resolved.recipe, description, device, open_teacher(training, description))
-    describe = None if saved else partial(resolved.init_from.describe, codec=resolved.codec, corpora=corpora)
-    model = meta_model(description)
-    frozen = fixed_names(model, recipe)
-    trained = [each for name, each in model.named_parameters() if each.requires_grad and name not in frozen]
+    parameters, trained = count_parameters(meta_model(resolved.description), recipe)
     # A seed or a date that was chosen just now is not the one that `train` will choose.
     shown = resolved.recipe.model_copy(update={"seed": recipe.seed, "chat_date": recipe.chat_date})
-    plan: dict[str, Any] = {
+    return {
         "recipe": resolved_values(shown),
         "model_path": str(resolved.run.path),
         "resumes_from": saved and saved.manifest.step,
@@ -79,15 +71,11 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
         "corpora": _corpora(corpora),
         "files_to_build": list(map(str, needs_building(recipe, corpora.training))),
         "vocabulary_sizes": dict(zip(recipe.sides, resolved.codec.sizes, strict=False)),
-        "parameters": sum(each.numel() for each in model.parameters()),
-        "trained_parameters": sum(each.numel() for each in trained),
+        "parameters": parameters,
+        "trained_parameters": trained,
         "batches": batches,
-        **estimate_memory(footprint, samples, largest, resolved.progress.pass_limit, describe),
-        **parallel_plan(resolved.recipe, footprint.model),
+        **estimates(resolved, device, samples, largest),
     }
-    for rank in plan["ranks"]:
-        rank["shard"] = zero_shard_at(rank["place"], plan["layout"])
-    return plan
 
 
 def _dry_run(recipe: Recipe, command: Command) -> AbstractContextManager[ResolvedRun]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from trainkit.config.recipe import Recipe
-from trainkit.models.transformer import NativeModel
+from trainkit.config.sections.training import TrainingConfig
+from trainkit.formats.weights import meta_model
 from trainkit.optim.muon import Muon
 from trainkit.optim.optimizer import factory_for
 from trainkit.parallel.costs import ModelParallelCosts
@@ -17,41 +17,82 @@ from trainkit.parallel.sequence.sharder import ulysses_size
 from trainkit.parallel.stages import holders_of
 from trainkit.records import Batch
 from trainkit.resources import usable_cores
-from trainkit.training.memory.fit import Describe, largest_step, summary
+from trainkit.training.memory.fit import largest_step, summary
 from trainkit.training.memory.footprint import Footprint
 from trainkit.training.memory.planner import MemoryBudget, MemoryPlanner
 from trainkit.training.metrics.entropy import measures_entropy
-from trainkit.training.progress import PassLimit
+from trainkit.training.run.resolve import ResolvedRun
 
 logger = logging.getLogger(__name__)
 
 _NO_LIMIT = 2**60
 
 
-def parallel_plan(recipe: Recipe, model: NativeModel) -> dict[str, Any]:
-    """The shards, and the pipeline's and the ring's schedules. `model` may be on the meta device."""
-    costs = ModelParallelCosts(recipe, model)
-    places = range(costs.grid.pipeline if costs.grid.pipeline > 1 else 0)
+def estimates(
+    resolved: ResolvedRun, device: torch.device, samples: Sequence[Batch], largest: Sequence[Batch]
+) -> dict[str, Any]:
+    """The estimates for the largest size of a step. The totals are those of the rank that has most.
+
+    `samples` are the run's first micro-batches, and `largest` the largest that come next.
+    """
+    recipe, training = resolved.recipe, resolved.recipe.training
+    footprint = Footprint(recipe, resolved.description, device, resolved.teacher)
+    measures_entropy(training, training.world_size, meta_model(resolved.description))  # For its log message.
+    costs, dims = replace(footprint.costs, samples=samples, are_real=True), footprint.dims
+    for warning in training.idle_ranks(dims.ranks):
+        logger.warning("%s", warning)
+    traffic = dict(_traffic(footprint, costs))
+    memory = _memory_budget(training, device)
+    planner = MemoryPlanner.within(footprint, memory, resolved.progress.pass_limit)
+    plan = largest_step(resolved, planner, largest)
+    held = {
+        (pipeline, tensor): footprint.state(pipeline, tensor)
+        | {"activations": round(stage.peaks(plan.largest, plan.passes)[: plan.checkpointed + 1][-1])}
+        | {"heap": planner.heap_bytes(plan), "runtime": memory.runtime}
+        for (pipeline, stage), tensor in product(enumerate(footprint.activations), range(dims.tensor))
+    }
+    shards = training.shards(dims.holders)
+    ranks: list[dict[str, Any]] = [
+        {
+            "rank": rank,
+            "place": place,
+            "memory_bytes": held[place["pipeline"], place["tensor"]],
+            "bytes_sent_per_step": traffic[tuple(place.values())],
+            # ZeRO shards over the data and sequence axes, in contiguous groups.
+            "shard": (place["data"] * dims.sequence + place["sequence"]) % shards,
+        }
+        for rank, place in enumerate(dims.places())
+    ]
     return {
+        "layout": {
+            "ranks": dims.ranks,
+            "zero_stage": training.zero_stage,
+            "shards": shards,
+            "replicas": dims.holders // shards,
+            **asdict(dims),
+            "stages": list(map(str, costs.stages)),
+            "pipeline_bubble": costs.bubble,
+        },
+        "fit": {"limit_bytes": None if memory.limit == _NO_LIMIT else memory.limit, **summary(planner, plan)},
+        **{
+            key: max((each[key] for each in ranks), key=lambda sizes: sum(sizes.values()))
+            for key in ("memory_bytes", "bytes_sent_per_step")
+        },
+        "ranks": ranks,
         "shards": _shards(costs),
-        "pipeline_actions": [_actions(costs, place) for place in places],
+        "pipeline_actions": [_actions(costs, rank) for rank in range(dims.pipeline) if dims.pipeline > 1],
         "ring_schedule": _ring_schedule(costs),
     }
 
 
-def zero_shard_at(place: dict[str, int], layout: dict[str, Any]) -> int:
-    """The ZeRO shard at a place. ZeRO shards over the data and sequence axes, in contiguous groups."""
-    return (place["data"] * layout["sequence"] + place["sequence"]) % layout["shards"]
-
-
 def _shards(costs: ModelParallelCosts) -> dict[str, dict[str, Any]]:
-    grid, found = costs.grid, {}
-    holders = holders_of(costs.model, costs.stages, grid.pipeline)
-    shards = costs.recipe.training.shards(grid.holders)
+    dims, found = costs.grid, {}
+    holders = holders_of(costs.model, costs.stages, dims.pipeline)
+    shards = costs.recipe.training.shards(dims.holders)
     for name, parameter in costs.model.named_parameters():
         shapes = [
-            costs.tensor_plan.shard_shape(name, parameter.shape, place, grid.tensor)
-            for place in range(grid.tensor)
+            costs.tensor_plan.shard_shape(name, parameter.shape, place, dims.tensor)
+            for place in range(dims.tensor)
         ]
         found[name] = {
             "shape": list(parameter.shape),
@@ -88,13 +129,13 @@ def _actions(costs: ModelParallelCosts, place: int) -> list[dict[str, Any]]:
 
 def _ring_schedule(costs: ModelParallelCosts) -> list[list[dict[str, Any]]]:
     """Ring attention's transfers by hop. A rank sends its heads of its Ulysses group's chunks."""
-    grid, training = costs.grid, costs.recipe.training
-    config, ranks = training.sequence_parallel, grid.sequence
+    dims, training = costs.grid, costs.recipe.training
+    config, ranks = training.sequence_parallel, dims.sequence
     # Cross-attention has no halo, and takes the ring.
     without_ring = ["tree_reduce"] if costs.model.encoder else ["tree_reduce", "point_to_point"]
     if ranks == 1 or config.communication_pattern in without_ring:
         return []
-    group = ulysses_size(costs.model.architecture, config, ranks, grid.tensor, training.node_size)
+    group = ulysses_size(costs.model.architecture, config, ranks, dims.tensor, training.node_size)
 
     def transfer(sender: int, hop: int) -> dict[str, Any]:
         first = (sender // group - hop) * group % ranks
@@ -107,65 +148,8 @@ def _ring_schedule(costs: ModelParallelCosts) -> list[list[dict[str, Any]]]:
     return [[transfer(sender, hop) for sender in range(ranks)] for hop in range(ranks // group - 1)]
 
 
-def estimate_memory(
-    footprint: Footprint,
-    samples: Sequence[Batch],
-    largest: Sequence[Batch],
-    earlier: PassLimit | None,
-    describe: Describe | None,
-) -> dict[str, Any]:
-    """Memory and traffic at the largest size of a step. The totals are those of the rank that has most.
-
-    `samples` are the run's first micro-batches, and `largest` the largest in sight.
-    """
-    recipe, training = footprint.recipe, footprint.recipe.training
-    measures_entropy(training, training.world_size, footprint.outline())  # Called for its log message.
-    costs = replace(footprint.splits, samples=samples, are_real=True)
-    grid = costs.grid
-    for warning in training.idle_ranks(grid.ranks):
-        logger.warning("%s", warning)
-    traffic = dict(_traffic(footprint, costs))
-    memory = _memory(recipe, footprint.device)
-    planner = MemoryPlanner.within(footprint, memory, earlier)
-    plan = largest_step(planner, largest, describe)
-    held = {
-        (pipeline, tensor): footprint.state(pipeline, tensor)
-        | {"activations": round(stage.peaks(plan.largest, plan.passes)[: plan.checkpointed + 1][-1])}
-        | {"heap": planner.heap_bytes(plan), "runtime": memory.runtime}
-        for (pipeline, stage), tensor in product(enumerate(footprint.activations), range(grid.tensor))
-    }
-    ranks: list[dict[str, Any]] = [
-        {
-            "rank": rank,
-            "place": place,
-            "memory_bytes": held[place["pipeline"], place["tensor"]],
-            "bytes_sent_per_step": traffic[tuple(place.values())],
-        }
-        for rank, place in enumerate(grid.places())
-    ]
-    shards = training.shards(grid.holders)
-    return {
-        "layout": {
-            "ranks": grid.ranks,
-            "zero_stage": training.zero_stage,
-            "shards": shards,
-            "replicas": grid.holders // shards,
-            **asdict(grid),
-            "stages": list(map(str, costs.stages)),
-            "pipeline_bubble": costs.bubble,
-        },
-        "fit": {"limit_bytes": None if memory.limit == _NO_LIMIT else memory.limit, **summary(planner, plan)},
-        **{
-            key: max((each[key] for each in ranks), key=lambda sizes: sum(sizes.values()))
-            for key in ("memory_bytes", "bytes_sent_per_step")
-        },
-        "ranks": ranks,
-    }
-
-
-def _memory(recipe: Recipe, device: torch.device) -> MemoryBudget:
+def _memory_budget(training: TrainingConfig, device: torch.device) -> MemoryBudget:
     """A rank's budget. With more ranks than cores or GPUs here, the job is for machines of unknown memory."""
-    training = recipe.training
     places = usable_cores() if device.type == "cpu" else torch.accelerator.device_count()
     limit = training.memory_limit_bytes or (_NO_LIMIT if training.node_size > places else None)
     return MemoryBudget.of(device, limit, training.node_size)
@@ -175,18 +159,22 @@ def _traffic(
     footprint: Footprint, costs: ModelParallelCosts
 ) -> Iterator[tuple[tuple[int, ...], dict[str, int]]]:
     """The bytes sent in a step, for each place on the device mesh."""
-    grid, training, (derived, stepped) = costs.grid, costs.recipe.training, footprint.views(costs)
-    for pipeline, tensor in product(range(grid.pipeline), range(grid.tensor)):
-        state, gradients = (each.state(pipeline, tensor) for each in (costs, derived))
-        moved = stepped.shapes_of(pipeline, tensor)
+    dims, training, (with_gradient, updated) = (
+        costs.grid,
+        costs.recipe.training,
+        footprint.trained_costs(costs),
+    )
+    for pipeline, tensor in product(range(dims.pipeline), range(dims.tensor)):
+        state, gradients = (each.state(pipeline, tensor) for each in (costs, with_gradient))
+        shapes = updated.shapes_of(pipeline, tensor)
         muon_names = [
-            name for name, shape in moved.items() if factory_for(name, len(shape), training) is Muon
+            name for name, shape in shapes.items() if factory_for(name, len(shape), training) is Muon
         ]
         sent = gradients.traffic_bytes() | {"weights": state.traffic_bytes()["weights"]}
         if footprint.base:
             sent["weights"] += footprint.base.sent_bytes(state)
-        traffic = derived.traffic(pipeline, tensor, gradients) if grid.is_split else {}
-        for data, sequence in product(range(grid.data), range(grid.sequence)):
+        traffic = with_gradient.traffic(pipeline, tensor, gradients) if dims.is_split else {}
+        for data, sequence in product(range(dims.data), range(dims.sequence)):
             local = sent | {name: round(each[data, sequence]) for name, each in traffic.items()}
             if muon_names:
                 local["updates"] = costs.wholes(data, sequence, tensor).sent_bytes(muon_names)

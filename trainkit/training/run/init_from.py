@@ -98,13 +98,13 @@ class InitFrom:
 
     def untrained_markers(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> list[int]:
         """Chat tokens whose embeddings the base never trained. Frozen, they keep a model from stopping."""
-        chats = any(each.layout in ("prompts", "conversations") for each in corpora.training)
-        is_new = self.parent and not self.parent.description.adapter and recipe.training.has_lora
-        if not (chats and is_new and self.parent and isinstance(codec, HFCodec) and codec.chat):
+        parent, is_chat = self.parent, codec.chat and _has_chat_data(corpora)
+        is_new_adapter = parent and not parent.description.adapter and recipe.training.has_lora
+        if not (parent and is_new_adapter and is_chat and isinstance(codec, HFCodec)):
             return []
         from trainkit.training.embeddings import untrained_markers
 
-        if markers := untrained_markers(self.parent, codec):
+        if markers := untrained_markers(parent, codec):
             names = " ".join(codec.output_vocabulary.tokens_of(markers))
             logger.info("The base has never been trained on %s, so the adapter trains those rows too", names)
         return markers
@@ -134,8 +134,8 @@ class InitFrom:
         description = replace(description, adapter=adapter, quantization=quantization if adapter else None)
         if not self.resumes:
             _check_same_shape(parent, description)
-        if not (self.resumes or training.update_vocab):
-            self._check_state_fits(parent, description)
+        if self.state and not training.update_vocab:
+            _check_state_fits(self.state, parent.description, description)
         return description
 
     def _inference(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> InferenceConfig:
@@ -143,9 +143,7 @@ class InitFrom:
         choices, first = recipe.inference.model_dump(exclude_unset=True), corpora.training[0].config
         implied: dict[str, Any] = {}
         if codec.chat:
-            implied["chat"] = any(
-                corpus.layout in ("prompts", "conversations") for corpus in corpora.training
-            )
+            implied["chat"] = _has_chat_data(corpora)
         if codec.languages:
             implied |= {"src_lang": first.src_lang, "tgt_lang": first.tgt_lang}
         inherited = InferenceConfig.model_construct(**(self.inherited or {}).get("inference", {}))
@@ -193,22 +191,31 @@ class InitFrom:
             merge = "or, for a new adapter on top of it, start from its `trainkit export --format hf`"
             raise UserError(f"{fault}. Make them agree, {NEW_RUN if self.resumes else merge}")
 
-    def _check_state_fits(self, parent: StoredModel, description: ModelDescription) -> None:
-        before, now = (
-            (each.adapter is None, each.codec.sizes, each.architecture.add_estimator)
-            for each in (parent.description, description)
-        )
-        if self.state and before != now:
-            fault = f"the training state in {self.state.path} is for other weights than this recipe trains"
-            raise UserError(f"{fault}; set training.reset_optim: all")
+
+def _check_state_fits(state: SavedStep, parent: ModelDescription, description: ModelDescription) -> None:
+    before, now = (
+        (each.adapter is None, each.codec.sizes, each.architecture.add_estimator)
+        for each in (parent, description)
+    )
+    if before != now:
+        fault = f"the training state in {state.path} is for other weights than this recipe trains"
+        raise UserError(f"{fault}; set training.reset_optim: all")
+
+
+def _has_chat_data(corpora: Corpora) -> bool:
+    return any(corpus.layout in ("prompts", "conversations") for corpus in corpora.training)
 
 
 def _training_state(parent: StoredModel, seed: int) -> SavedStep:
     if folder := parent.step_folder:
         return SavedStep(folder, Manifest.read(folder))
-    from trainkit.training.run.eole_state import as_saved_step
+    from trainkit.formats.eole.weights import read_optimizer_state
 
-    return as_saved_step(parent, seed)
+    assert parent.eole
+    # eole saves no data position, so its run is at the start of the data.
+    step = read_optimizer_state(parent.eole).step
+    fingerprints: dict[str, Any] = {"corpora": {}, "stream": None, "run_length": None, "ranking": None}
+    return SavedStep(parent.folder, Manifest(step, {"seed": seed}, fingerprints, {"step": step}, {}))
 
 
 def _resumed(train_from: str, saved: SavedStep) -> StoredModel:

@@ -29,6 +29,7 @@ from trainkit.data.eval_set import EvalSet
 from trainkit.data.stream import DataStream
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
+from trainkit.formats.opening import StoredModel, open_model
 from trainkit.optim.schedules import LossScale
 from trainkit.runs.folder import MODEL_FOLDER, RunFolder, SavedStep
 from trainkit.runs.manifest import DEFAULTS, Manifest
@@ -45,7 +46,6 @@ from trainkit.training.run.resume import (
     outdated_parts,
     resumed_progress,
 )
-from trainkit.training.teacher import open_teacher, with_pinned_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class ResolvedRun:
     """What a run is and where it starts, before any tensor exists.
 
     recipe: with its seed, its step size and (except in a preview) its `compute_dtype` settled.
+    teacher: the `lm_prior_model`, whose weights are not read yet.
     saved: the checkpoint to resume from.
     eval_sets: the validation sets. The first picks the best step.
     fingerprints: what each new manifest stores under that key.
@@ -67,6 +68,7 @@ class ResolvedRun:
     corpora: Corpora
     description: ModelDescription
     init_from: InitFrom
+    teacher: StoredModel | None
     saved: SavedStep | None
     world: DistContext
     stream: DataStream
@@ -106,7 +108,10 @@ def resolve_run(
     recipe, saved = _find_checkpoint(recipe, run, corpora, world, command)
     # Neither an elastic job's updates nor a plan may depend on how many ranks are there just now.
     ranks = world.size if command == "train" and not written.elastic else written.world_size
-    recipe = with_pinned_teacher(_with_step_size(recipe, saved, ranks))
+    recipe = _with_step_size(recipe, saved, ranks)
+    if teacher := _open_teacher(recipe):
+        # Pinned to a step or commit, so that a resume can report that it has changed.
+        recipe = with_training(recipe, lm_prior_model=teacher.name)
     init_from = InitFrom.of(recipe, saved)
     recipe, codec = _resolve_codec(recipe, corpora, init_from, saved, world, command)
     init_from.adapt_corpora(recipe, corpora, codec, saved)
@@ -115,7 +120,8 @@ def resolve_run(
         markers = world.is_leader and init_from.untrained_markers(recipe, codec, corpora)
         init_from = replace(init_from, markers=tuple(world.control.from_leader(markers)))
     description = init_from.describe(recipe, codec, corpora)
-    open_teacher(recipe.training, description)
+    if teacher:
+        _check_teacher_fits(teacher, description)
     now = fingerprints(recipe, corpora, description.codec, saved.manifest.defaults if saved else DEFAULTS)
     now["accum_count"] = None if written.micro_batches_per_step else written.accum_count
     now |= {"legacy": init_from.inherited} if init_from.inherited else {}
@@ -143,7 +149,18 @@ def resolve_run(
         scale = (progress.loss_scale or LossScale()) if recipe.training.compute_dtype == "fp16" else None
         progress = replace(progress, loss_scale=scale)
         yield ResolvedRun(
-            recipe, run, corpora, description, init_from, saved, world, stream, eval_sets, now, progress
+            recipe,
+            run,
+            corpora,
+            description,
+            init_from,
+            teacher,
+            saved,
+            world,
+            stream,
+            eval_sets,
+            now,
+            progress,
         )
 
 
@@ -208,7 +225,7 @@ def _with_step_size(recipe: Recipe, saved: SavedStep | None, ranks: int) -> Reci
     sizes = [count * training.parallel_dims(ranks).data for count in training.accum_count]
     if saved and saved.manifest.fingerprints["accum_count"] == training.accum_count:
         sizes = saved.manifest.recipe["training"]["micro_batches_per_step"]
-    return _with_training(recipe, micro_batches_per_step=sizes)
+    return with_training(recipe, micro_batches_per_step=sizes)
 
 
 def _with_compute_dtype(recipe: Recipe, saved: SavedStep | None, world: DistContext) -> Recipe:
@@ -217,17 +234,46 @@ def _with_compute_dtype(recipe: Recipe, saved: SavedStep | None, world: DistCont
     if training.compute_dtype != "auto":
         return recipe
     if saved:
-        return _with_training(recipe, compute_dtype=saved.manifest.recipe["training"]["compute_dtype"])
+        return with_training(recipe, compute_dtype=saved.manifest.recipe["training"]["compute_dtype"])
     if training.device != "cpu":
         from trainkit.kernels.device import has_bf16_units, training_device
 
         device = training_device(training, world.local_rank)
         has_bf16 = device.type != "cpu" and has_bf16_units(device)
-    return _with_training(recipe, compute_dtype="bf16" if all(world.control.gather(has_bf16)) else "fp32")
+    return with_training(recipe, compute_dtype="bf16" if all(world.control.gather(has_bf16)) else "fp32")
 
 
-def _with_training(recipe: Recipe, **keys: Any) -> Recipe:
+def with_training(recipe: Recipe, **keys: Any) -> Recipe:
+    """A copy with those `training` keys changed. It is not validated again."""
     return recipe.model_copy(update={"training": recipe.training.model_copy(update=keys)})
+
+
+def _open_teacher(recipe: Recipe) -> StoredModel | None:
+    if not (recipe.training.lm_prior_model and recipe.training.lm_prior_lambda):
+        return None
+    try:
+        teacher = open_model(recipe.training.lm_prior_model)
+    except UserError as error:
+        raise UserError(f"training.lm_prior_model: {error}") from error
+    if teacher.description.architecture.encoder:
+        fault = f"{teacher.name} is a translation model; name a language model"
+        raise UserError(f"training.lm_prior_model: {fault}")
+    return teacher
+
+
+def _check_teacher_fits(teacher: StoredModel, description: ModelDescription) -> None:
+    subject = f"training.lm_prior_model: {teacher.name}"
+    theirs, ours = (each.codec.output_vocabulary.tokens for each in (teacher.description, description))
+    if theirs != ours:
+        pairs = enumerate(zip(theirs, ours, strict=False))
+        difference = next(
+            (f"its token {index} is {one!r}, not {other!r}" for index, (one, other) in pairs if one != other),
+            f"it has {len(theirs)} tokens, not {len(ours)}",
+        )
+        hint = "train both with the same vocabulary file and tokenizer"
+        raise UserError(f"{subject} has another vocabulary than this model's output: {difference}; {hint}")
+    if (limit := teacher.description.architecture.n_positions) and limit < description.context_length:
+        raise UserError(f"{subject} reads {limit} tokens at most; lower training.context_length to that")
 
 
 def _resolve_codec(
@@ -272,7 +318,7 @@ def _temporary_codec(recipe: Recipe, corpora: Corpora, init_from: InitFrom, miss
         options = options.model_copy(update=moved_keys(options, "src_subword_model", "tgt_subword_model"))
         keys = moved_keys(recipe, "src_vocab", "tgt_vocab")
         keys["transforms_configs"] = recipe.transforms_configs.model_copy(update={"sentencepiece": options})
-        trial = _with_training(
+        trial = with_training(
             recipe.model_copy(update=keys), model_path=str(moved(recipe.training.model_path))
         )
         trial.tokenizer_folder.mkdir(parents=True)
