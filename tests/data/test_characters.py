@@ -135,7 +135,7 @@ def test_switching_it_after_a_checkpoint_is_refused(project, first, second):
 def test_switching_it_for_the_validation_set_ranks_anew(project, caplog):
     project.train(CHARACTERS, "training.train_steps=1")
     project.train(CHARACTERS, "data.valid.transforms=[]", "training.train_steps=2")
-    assert "the best is sought anew" in caplog.text
+    assert "the best score is reset" in caplog.text
 
 
 def test_a_run_without_it_records_what_older_runs_did(project):

@@ -254,7 +254,7 @@ def test_eoles_lora_is_refused(eole):
 
 
 def test_its_run_folder_is_never_trained_in(project, eole):
-    with pytest.raises(UserError, match=r"holds a model of eole.*train_from"):
+    with pytest.raises(UserError, match=r"holds an eole model.*train_from"):
         project.train("training.train_from=eole", run="eole")
     assert project.train("model=", "training.train_from=eole", run="eole/more").step == 6
     assert open_model(eole).name == str(eole / "step_2")

@@ -43,7 +43,7 @@ def test_it_listens_on_the_named_address_alone(address):
 
 def test_a_node_with_another_secret_is_told_so(address, monkeypatch):
     monkeypatch.setenv(gate.SECRET_VARIABLE, "sixteen other ones")
-    with pytest.raises(UserError, match="has another secret"):
+    with pytest.raises(UserError, match="has a different secret"):
         rendezvous(address)
 
 

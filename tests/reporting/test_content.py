@@ -66,7 +66,8 @@ def test_without_a_checkpoint_the_judging_set_gives_the_best_step(tmp_path, crit
 def test_speed_is_all_tokens_over_all_time(tmp_path):
     rows = [train_row(1, tokens_per_second=100), train_row(2, tokens_per_second=25), train_row(3, tokens=0)]
     summary = page_module.summary(opened(write_run(tmp_path, rows)))
-    assert [summary[key] for key in ("Tokens", "Time in steps", "Tokens a second")] == ["200", "5.0 s", "40"]
+    figures = [summary[key] for key in ("Tokens", "Time in steps", "Tokens per second")]
+    assert figures == ["200", "5.0 s", "40"]
 
 
 def test_a_run_that_is_still_going_is_read_and_left_as_it_is(tmp_path, caplog):
@@ -125,7 +126,7 @@ def test_metrics_that_an_editor_has_saved_are_read_or_refused(tmp_path):
     assert len(opened(tmp_path).history.training) == 1
     for content in (text.encode("utf-16"), 2 * text.replace("\n", "").encode()):
         metrics.write_bytes(content)
-        with pytest.raises(UserError, match="a JSON object a line, in UTF-8"):
+        with pytest.raises(UserError, match="one JSON object per line, in UTF-8"):
             opened(tmp_path)
 
 

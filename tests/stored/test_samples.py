@@ -143,7 +143,7 @@ def test_a_run_stopped_midway_ends_on_the_course_that_it_began(folder, name, tmp
     for row, figures in zip(rows, wanted["rows"], strict=True):
         assert {key: row[key] for key in figures} == pytest.approx(figures, abs=1e-4)
     assert result.best_step == wanted["best_step"] and "anew" not in caplog.text
-    assert "open bucket" not in caplog.text
+    assert "current bucket" not in caplog.text
     predictions = trainkit.predict(
         f"{name}/step_{result.step}", wanted["inputs"], device="cpu", max_length=12
     )

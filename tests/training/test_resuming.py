@@ -133,7 +133,7 @@ def test_in_a_new_mix_known_corpora_go_on_and_a_new_one_starts_at_0(project):
 def test_a_new_batch_size_skips_no_example(project, caplog):
     project.train("training.epochs=1")
     project.train("training={epochs: 1, train_steps: null, batch_size: 400}")
-    assert "from the start of the open bucket" in caplog.text
+    assert "from the start of the current bucket" in caplog.text
     tokens = sum(row["tokens"] for row in project.rows("train") if row["step"] > 6)
     assert tokens == sum(len(line.split()) + 1 for line in project.lines("train.tgt"))
 
@@ -174,7 +174,7 @@ def test_other_judging_keeps_the_old_best_until_there_is_a_new_one(project, capl
     keys = "training={learning_rate: 0, valid_steps: 2, keep_checkpoint: 1}"
     project.train(keys)
     assert project.train(keys, change).best_step == 2
-    assert "the best is sought anew" in caplog.text
+    assert "the best score is reset" in caplog.text
     assert (project.steps(), (project.run / "best").resolve().name) == ([2, 6], "step_2")
     assert project.train(keys, change, "training.train_steps=8").best_step == 8
 

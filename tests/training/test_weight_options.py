@@ -149,7 +149,7 @@ def test_what_cannot_work_is_refused(project, keys, message):
 
 def test_a_prior_with_another_vocabulary_is_refused(project):
     project.train(*LANGUAGE_MODEL, run="first")
-    with pytest.raises(UserError, match=r"another vocabulary .* its token 4 is"):
+    with pytest.raises(UserError, match=r"a different vocabulary .* its token 4 is"):
         project.train("training={lm_prior_model: first, lm_prior_lambda: 1}")
 
 

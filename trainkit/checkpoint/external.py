@@ -114,7 +114,7 @@ def _check_fit(
     if [sorted(group["params"]) for group in content["groups"]] != [
         sorted(group["params"]) for group in _groups(wrapped)
     ]:
-        raise UserError(f"{folder} does not fit: its optimizer has other groups of parameters")
+        raise UserError(f"{folder} does not fit: its optimizer has different parameter groups")
 
 
 def _module_tensors(wrapped: WrappedModule) -> dict[str, Tensor]:

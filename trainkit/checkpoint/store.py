@@ -118,7 +118,7 @@ class CheckpointStore:
             return
         if foreign := foreign_files(folder):
             self._spared.add(folder)
-            logger.warning("%s is not pruned: %s is no file of the checkpoint", folder, foreign[0].name)
+            logger.warning("%s is not pruned: %s is not part of the checkpoint", folder, foreign[0].name)
             return
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
         remove(folder.rename(temp_path(folder)))

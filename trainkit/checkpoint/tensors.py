@@ -54,7 +54,7 @@ def commit(
             remove(draft)
         reason = error if isinstance(error, OSError) else OSError(str(error))
         fault = f"cannot save {final}: {reason.strerror or reason}; {hint_for(reason)}"
-        raise RunError(f"{fault}. The checkpoints before it are whole") from error
+        raise RunError(f"{fault}. Earlier checkpoints are intact") from error
 
 
 def tensors_to_write(

@@ -155,7 +155,7 @@ class _Agent(elastic.SimpleElasticAgent):
             try:
                 return super()._rendezvous(worker_group)
             except DistStoreError:
-                self._handle_outcome(Failure("a node went away while the job was forming"))
+                self._handle_outcome(Failure("a node went away during the rendezvous"))
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
         config, rendezvous = self._config, self._handler
@@ -190,7 +190,7 @@ class _Agent(elastic.SimpleElasticAgent):
     def _stop_workers(self, worker_group: elastic.WorkerGroup, *_: Any, **__: Any) -> None:
         """Stops the ranks before a new rendezvous round."""
         if self._ranks:
-            logger.info("A node is joining, so the job saves and re-forms")
+            logger.info("A node is joining, so the job saves and restarts with it")
             self._handle_outcome(self._stop_ranks())
         self._stop.is_immediate = True
 

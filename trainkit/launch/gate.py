@@ -103,7 +103,7 @@ def _await_gate(gate: Address, secret: bytes, timeout: float) -> None:
                 if thread.submit(asyncio.run, handshake()).result():
                     return
                 hint = f"set {SECRET_VARIABLE} to the same text there and on every node"
-                raise UserError(f"the rendezvous at {where} has another secret than this node; {hint}")
+                raise UserError(f"the rendezvous at {where} has a different secret from this node; {hint}")
             except (OSError, EOFError) as error:
                 if time.monotonic() > deadline:
                     reason = f"nothing answered at {where} within {timeout:g} s ({str(error) or 'timed out'})"

@@ -51,7 +51,7 @@ def summary(run: Run) -> dict[str, str]:
         if best
         else _ABSENT,
         "Tokens": f"{np.nansum(tokens):,.0f}",
-        "Tokens a second": f"{tokens[timed].sum() / seconds:,.0f}" if seconds else _ABSENT,
+        "Tokens per second": f"{tokens[timed].sum() / seconds:,.0f}" if seconds else _ABSENT,
         "Time in steps": _duration(seconds),
         "Restarts": f"{len(run.history.restarts):,}",
     }
@@ -99,9 +99,8 @@ def _data_mix(run: Run) -> Table:
         if manifest
         else "Lines and drops are known from the first checkpoint on."
     )
-    return Table(
-        "Data mix", ["Corpus", "Use", "Weight", "Share", "Lines", "Dropped or cut"], rows, (2, 3, 4), note
-    )
+    columns = ["Corpus", "Use", "Weight", "Share", "Lines", "Dropped or truncated"]
+    return Table("Data mix", columns, rows, (2, 3, 4), note)
 
 
 def _samples(run: Run) -> Iterator[Table]:
@@ -115,7 +114,7 @@ def _restarts(run: Run) -> Table:
     rows = [
         [each.time.replace("T", " "), f"{each.step:,}", f"{each.reached:,}"] for each in run.history.restarts
     ]
-    return Table("Restarts", ["Time", "Went on from step", "Had reached step"], rows, (1, 2))
+    return Table("Restarts", ["Time", "Resumed from step", "Had reached step"], rows, (1, 2))
 
 
 def _ranks(run: Run) -> Table:

@@ -27,7 +27,7 @@ TITLES = {
     "ter": "Validation TER",
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
-    "tokens_per_second": "Tokens a second",
+    "tokens_per_second": "Tokens per second",
 }
 _MAY_BE_LOGARITHMIC = ("loss", "perplexity", "grad_norm")
 

@@ -170,7 +170,7 @@ class History:
             return history
         if damaged := history.damaged_lines:
             if not rows:
-                form = "a JSON object a line, in UTF-8, with a whole number as its step"
+                form = "one JSON object per line, in UTF-8, with a whole number as its step"
                 problem = f"is not a row as trainkit writes them ({form})"
                 raise UserError(f"{path}:{damaged[0]}: {problem}; copy the run's own file again")
             logger.warning("%s:%d: damaged; %d such line(s) are left out", path, damaged[0], len(damaged))

@@ -137,9 +137,9 @@ class RunFolder:
         if self._has_our_recipe or any(each.exists() for each in manifests):
             return
         if find_eole_folder(self.path):
-            alternative = f"to go on from it, also set training.train_from: {self.path}"
+            alternative = f"to continue from it, also set training.train_from: {self.path}"
             raise UserError(
-                f"{self.path} holds a model of eole, which is left as it is; {hint}, and {alternative}"
+                f"{self.path} holds an eole model, which is left as it is; {hint}, and {alternative}"
             )
         names = self.recipe_file.name, self.metrics_file.name, CONFIG_FILE, MANIFEST_FILE, "latest", "best"
         for name in names:

@@ -92,7 +92,7 @@ class RemappedVocabulary:
 
 
 def _old_ids(before: TextCodec, now: TextCodec, side: Side) -> Tensor:
-    """For each token, its id in `before`. A special token that is spelt anew goes by its role."""
+    """For each token, its id in `before`. A renamed special token is matched by its role."""
     assert isinstance(before, NativeCodec) and isinstance(now, NativeCodec)
     old, new = before.vocabularies[side], now.vocabularies[side]
     places = {token: place for place, token in enumerate(old.tokens)}
@@ -140,7 +140,7 @@ def _read_rows(path: Path, vocabulary: Vocabulary, width: int) -> tuple[Tensor, 
         return torch.arange(len(matrix)), matrix
     if not (vectors := read_word_vectors(path, vocabulary, width)):
         raise UserError(f"{path} has a vector for none of the vocabulary's {tokens} tokens")
-    logger.info("%s has vectors for %d of %d tokens; any others are drawn", path, len(vectors), tokens)
+    logger.info("%s has vectors for %d of %d tokens; any others start at random", path, len(vectors), tokens)
     return torch.tensor(vocabulary.ids_of(vectors)), torch.from_numpy(np.stack(list(vectors.values())))
 
 

@@ -121,7 +121,7 @@ class Engine:
             self._has_warned = True
             logger.warning(
                 "A pass over %s tokens needs about %s, and %s is left for it; a lower"
-                " training.context_length would keep it out",
+                " training.context_length would avoid such long sequences",
                 f"{plan.largest.tokens:,}",
                 *map(format_size, (plan.bytes, self.planner.free)),
             )

@@ -99,8 +99,8 @@ class FrozenBase:
         if packed := [each for each in frozen.values() if isinstance(each, QuantizedWeight)]:
             bits = 8 * sum(each.nbytes for each in packed) / sum(each.shape.numel() for each in packed)
             done = f"Quantized {len(packed)} layers to {adaptation.quant_type}"
-            done = done if adaptation.quantized else f"{len(packed)} layers of the base stay packed"
-            logger.info("%s: %.2f bits a weight", done, bits)
+            done = done if adaptation.quantized else f"{len(packed)} layers of the base stay quantized"
+            logger.info("%s: %.2f bits per weight", done, bits)
         attach_frozen(model, frozen, training.storage_dtype)
         return frozen
 
@@ -271,7 +271,7 @@ def _convert_eole_state(parent: StoredModel, folder: Path) -> None:
     weights, state = parent.weights(), read_optimizer_state(parent.eole)
     if state.loss:
         logger.warning(
-            "The moments in %s are not carried over: %s", parent.folder / OPTIMIZER_FILE, state.loss
+            "The optimizer moments in %s are not carried over: %s", parent.folder / OPTIMIZER_FILE, state.loss
         )
     meta_tensors = {f"weights.{name}": each for name, each in weights.meta_tensors.items()}
     meta_tensors |= {

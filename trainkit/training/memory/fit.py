@@ -89,7 +89,7 @@ def _does_not_fit(
         *(f"  {format_size(size)} for {what}" for what, size in parts.items()),
         "It would fit with any one of these:"
         if options
-        else "No one option makes it fit: it needs more memory.",
+        else "No single option makes it fit: it needs more memory.",
         *(f"  {each}" for each in options),
     ]
     if not training.memory_limit:
@@ -107,7 +107,7 @@ def _shorter_context(planner: MemoryPlanner, plan: StepPlan) -> Iterator[str]:
 
     limits = range(_SHORTEST_ADVISED, recipe.context_length, _SHORTEST_ADVISED)
     if count := bisect_right(limits, planner.room, key=need):
-        fate = "cut" if recipe.training.overlong == "truncate" else "dropped"
+        fate = "truncated" if recipe.training.overlong == "truncate" else "dropped"
         loss = "" if recipe.packs_text else f" (longer examples are then {fate})"
         yield f"training.context_length={limits[count - 1]}{loss}"
 

@@ -39,7 +39,7 @@ def measures_entropy(training: TrainingConfig, ranks: int, model: NativeModel) -
     is_sharded = training.shards(dims.holders) > 1 or dims.holders < dims.ranks
     if is_sharded and size > SMALL_MODEL_BYTES:
         logger.info(
-            "Attention entropy is left out, as each report would gather the model from the ranks;"
+            "Attention entropy is left out, as each report would all-gather the model;"
             " set training.log_attention_entropy: true to have it"
         )
         return False

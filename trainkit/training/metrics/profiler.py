@@ -34,7 +34,7 @@ _DIRECTIONS = ("forward", "backward")
 _FEWER_UPDATES = "a larger training.micro_batches_per_step, which changes the recipe, makes fewer updates"
 _FIXED_ADVICE = {
     "copying": "a larger training.batch_size makes fewer copies",
-    "embedding": "training.dropout=0 spares its masks; it is rarely much unless the model is tiny",
+    "embedding": "training.dropout=0 avoids its masks; it rarely matters unless the model is tiny",
     "clipping": _FEWER_UPDATES,
     "optimizer": _FEWER_UPDATES,
     "validation": "raise training.valid_steps, or drop valid_metrics, which decode the whole set",
@@ -261,11 +261,11 @@ def _summary_lines(profile: dict[str, Any]) -> Iterator[str]:
     steps, seconds = profile["steps"], profile["wall_seconds"]
     of_ranks = f", as the mean of {len(profile['ranks'])} ranks" * (len(profile["ranks"]) > 1)
     yield f"Profile of steps {profile['first_step']} to {profile['last_step']}{of_ranks}"
-    yield f"  {'phase':<14}{'seconds':>10}{'ms a step':>12}{'share':>8}"
+    yield f"  {'phase':<14}{'seconds':>10}{'ms per step':>12}{'share':>8}"
     for name, spent in {**profile["seconds"], "all": seconds}.items():
         yield f"  {name:<14}{spent:>10,.2f}{1000 * spent / steps:>12,.1f}{spent / seconds:>8.1%}"
     if layers := profile.get("layers"):
-        yield f"  {'ms a step':<20}" + "".join(f"{each:>12}" for each in _DIRECTIONS)
+        yield f"  {'ms per step':<20}" + "".join(f"{each:>12}" for each in _DIRECTIONS)
         for name, times in layers.items():
             yield f"  {name:<20}" + "".join(f"{1000 * times[each] / steps:>12,.1f}" for each in _DIRECTIONS)
     achieved, ceiling = profile["flops_per_second"], profile["ceiling_flops_per_second"]
@@ -307,7 +307,7 @@ def _for_communication(config: TrainingConfig) -> Iterator[str]:
 
 def _for_passes(phase: str, config: TrainingConfig, device: torch.device) -> Iterator[str]:
     if phase == "backward" and config.use_ckpting:
-        yield "training.use_ckpting=[] spares the recomputation, if the activations fit"
+        yield "training.use_ckpting=[] turns off activation checkpointing, if the activations fit"
     if config.compute_dtype == "fp32" and has_bf16_units(device):
         yield "training.compute_dtype=bf16 uses this device's faster matrix units"
     if config.compute_dtype != "fp32" and device.type == "cpu" and not has_bf16_units(device):
@@ -321,4 +321,4 @@ def _for_passes(phase: str, config: TrainingConfig, device: torch.device) -> Ite
     if not config.torch_compile:
         caveat = ", though ReLU and layer norm gain nothing on a CPU" if device.type == "cpu" else ""
         yield f"training.torch_compile=true fuses what lies between the matrix products{caveat}"
-    yield "it is mostly matrix products, which only more ranks (training.world_size) or a smaller model cut"
+    yield "it is mostly matrix products, so use more ranks (training.world_size) or a smaller model"

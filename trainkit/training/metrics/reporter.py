@@ -154,7 +154,7 @@ class Reporter:
     def summarise(self, progress: Progress, criterion: str) -> None:
         for corpus, counts in progress.dropped.items():
             listed = ", ".join(f"{reason} {total}" for reason, total in counts.items())
-            logger.info("Dropped or cut in corpus %s, over all that was read: %s", corpus, listed)
+            logger.info("Dropped or truncated in corpus %s, over all that was read: %s", corpus, listed)
         if (ranking := progress.ranking).best_score is not None:
             logger.info("Best %s: %.5g, at step %d", criterion, ranking.best_score, ranking.best_step)
 

@@ -159,11 +159,8 @@ def _traffic(
     footprint: Footprint, costs: ModelParallelCosts
 ) -> Iterator[tuple[tuple[int, ...], dict[str, int]]]:
     """The bytes sent in a step, for each place on the device mesh."""
-    dims, training, (with_gradient, updated) = (
-        costs.grid,
-        costs.recipe.training,
-        footprint.trained_costs(costs),
-    )
+    dims, training = costs.grid, costs.recipe.training
+    with_gradient, updated = footprint.trained_costs(costs)
     for pipeline, tensor in product(range(dims.pipeline), range(dims.tensor)):
         state, gradients = (each.state(pipeline, tensor) for each in (costs, with_gradient))
         shapes = updated.shapes_of(pipeline, tensor)

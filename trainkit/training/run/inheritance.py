@@ -160,10 +160,10 @@ def _resumed_train_from(written: str | None, saved: SavedStep, *, adapts: bool) 
         return str(recorded)
     if adapts:
         logger.warning(
-            "The run goes on from %s, so training.train_from only says where its base is", saved.path
+            "The run resumes from %s, so training.train_from only says where its base is", saved.path
         )
         return open_model(str(written)).name
-    logger.warning("training.train_from has no effect: the run goes on from %s", saved.path)
+    logger.warning("training.train_from has no effect: the run resumes from %s", saved.path)
     return str(recorded or written)
 
 

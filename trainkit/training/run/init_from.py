@@ -106,7 +106,9 @@ class InitFrom:
 
         if markers := untrained_markers(parent, codec):
             names = " ".join(codec.output_vocabulary.tokens_of(markers))
-            logger.info("The base has never been trained on %s, so the adapter trains those rows too", names)
+            logger.info(
+                "The base has never been trained on %s, so the adapter trains their embeddings too", names
+            )
         return markers
 
     def describe(self, recipe: Recipe, codec: TextCodec, corpora: Corpora) -> ModelDescription:
@@ -129,7 +131,7 @@ class InitFrom:
         adapter, quantization = self._adapter(parent, recipe, description), parent.description.quantization
         if quantization and not adapter:
             logger.warning(
-                "train_from is quantized, and with no lora_layers it is unpacked and trained whole"
+                "train_from is quantized; with no lora_layers it is dequantized and fully fine-tuned"
             )
         description = replace(description, adapter=adapter, quantization=quantization if adapter else None)
         if not self.resumes:
@@ -198,7 +200,7 @@ def _check_state_fits(state: SavedStep, parent: ModelDescription, description: M
         for each in (parent, description)
     )
     if before != now:
-        fault = f"the training state in {state.path} is for other weights than this recipe trains"
+        fault = f"the training state in {state.path} does not match the weights that this recipe trains"
         raise UserError(f"{fault}; set training.reset_optim: all")
 
 

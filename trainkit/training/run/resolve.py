@@ -271,7 +271,9 @@ def _check_teacher_fits(teacher: StoredModel, description: ModelDescription) -> 
             f"it has {len(theirs)} tokens, not {len(ours)}",
         )
         hint = "train both with the same vocabulary file and tokenizer"
-        raise UserError(f"{subject} has another vocabulary than this model's output: {difference}; {hint}")
+        raise UserError(
+            f"{subject} has a different vocabulary from this model's output: {difference}; {hint}"
+        )
     if (limit := teacher.description.architecture.n_positions) and limit < description.context_length:
         raise UserError(f"{subject} reads {limit} tokens at most; lower training.context_length to that")
 
@@ -350,7 +352,7 @@ def _check_not_finished(recipe: Recipe, progress: Progress) -> None:
             f"there is nothing to do: train_from is at step {progress.step}, and {reason}; {hint}"
         )
     logger.info(
-        "Going on from step %d of train_from, as reset_optim is %s",
+        "Continuing from step %d of train_from, as reset_optim is %s",
         progress.step,
         recipe.training.reset_optim,
     )

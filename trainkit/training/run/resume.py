@@ -149,7 +149,7 @@ def resumed_progress(
         progress = replace(progress, data_ends_at=None, data_lasts_to=0)
     if "ranking" in outdated and progress.ranking != BestScore():
         logger.warning(
-            "Validation scores can't be compared with the earlier ones, so the best is sought anew"
+            "Validation scores can't be compared with the earlier ones, so the best score is reset"
         )
         # The old best keeps its place, and so its checkpoint, until a validation names another.
         progress = replace(progress, ranking=BestScore(progress.ranking.best_step))
@@ -159,12 +159,12 @@ def resumed_progress(
 def _rewound(cursor: Cursor, recipe: Recipe, saved: SavedStep, now: dict[str, Any]) -> Cursor:
     """Goes back to the start of the open bucket, whose batches have changed, so as to skip none."""
     if cursor.offset:
-        logger.warning("The batches changed, so the data goes on from the start of the open bucket")
+        logger.warning("The batches changed, so the data resumes from the start of the current bucket")
     before, lines, read = saved.manifest.fingerprints["corpora"], now["lines"], dict(cursor.read)
     new = [name for name, fingerprint in now["corpora"].items() if before.get(name) != fingerprint]
     known = [name for name in lines if name not in new]
     if recipe.seed != saved.manifest.recipe["seed"]:
-        logger.warning("The new seed shuffles the data anew, so the open epoch starts again")
+        logger.warning("The new seed reshuffles the data, so the current epoch starts again")
         read |= {name: read.get(name, 0) // lines[name] * lines[name] for name in known}
     # Were a new corpus to make up for the epochs that it missed, it would be trained on alone meanwhile.
     open_epoch = min((read.get(name, 0) // lines[name] for name in known), default=0)
