@@ -135,8 +135,8 @@ def test_a_single_step_gives_a_warning_and_no_empty_trace(project, caplog):
     assert "No trace is written" in caplog.text and not list(project.run.glob("trace*"))
 
 
-def test_without_it_no_clock_is_read(project, monkeypatch):
-    monkeypatch.delattr(timing, "time")
+def test_without_it_no_phase_is_timed(project, monkeypatch):
+    monkeypatch.delattr(timing.RunningPhaseTimer, "switch")
     project.train()
     assert not project.rows("profile") and not (project.run / "profile.json").exists()
 
