@@ -16,7 +16,7 @@ from trainkit.errors import UserError
 from trainkit.merging.methods import Method, Values
 from trainkit.merging.sources.base import Source, in_model_order, layer_of
 from trainkit.merging.sources.inputs import Inputs
-from trainkit.merging.tensor_map import Group, Lookup, Member, OutputTensor, Resolver, TensorMap
+from trainkit.merging.tensor_map import Group, Member, OutputTensor, Resolver, TensorMap
 from trainkit.merging.vocabulary import MergedVocabulary, merged_vocabulary
 from trainkit.tokenization.chat.templates import NAMED_TEMPLATES, ChatTemplate
 
@@ -239,23 +239,6 @@ class _Planner:
     def _value(self, name: str, output: OutputTensor, indices: Sequence[int]) -> Any:
         group = output.group
         if not self.method.parameters[name].per_model:
-            return self._required(name, Lookup(group.levels, output.name, output.position))
-        levels = ([*filter(None, [group.members[at].level]), *group.levels] for at in indices)
-        lookups = (
-            Lookup(chain, output.names[at], output.position)
-            for chain, at in zip(levels, indices, strict=True)
-        )
-        return [self._required(name, each) for each in lookups]
-
-    def _required(self, name: str, lookup: Lookup) -> float | bool:
-        if (value := self.resolver.value(name, lookup)) is None:
-            problem = f"{self.request.recipe.merge_method} needs the parameter {name}"
-            path, level = next(
-                (each for each in lookup.levels if name in each[1].parameters), lookup.levels[0]
-            )
-            if name in level.parameters:
-                problem += (
-                    f", and no filter matches {lookup.tensor}; end the list with a rule that has no filter"
-                )
-            raise self.request.fault(path, problem)
-        return value
+            return self.resolver.value(name, group.levels, output.name, output.position)
+        levels = {at: [*filter(None, [group.members[at].level]), *group.levels] for at in indices}
+        return [self.resolver.value(name, levels[at], output.names[at], output.position) for at in indices]

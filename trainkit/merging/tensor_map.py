@@ -18,18 +18,6 @@ LevelAt = tuple[KeyPath, Level]
 _MAIN_MODULES = ("default", "text_decoder", "language_model", "decoder")
 
 
-@dataclass(frozen=True)
-class Lookup:
-    """A request for a parameter's value.
-
-    `levels` are tried in turn. `position` runs from 0 at a slice's first layer to 1 at its last.
-    """
-
-    levels: Sequence[LevelAt]
-    tensor: str
-    position: float
-
-
 class Resolver:
     """Finds each parameter's value for a tensor, and warns of the settings that have no effect."""
 
@@ -78,17 +66,27 @@ class Resolver:
             if path not in self._asked and isinstance(level, InputModel):
                 self._request.notice(path, f"{name} has no effect on the base")
 
-    def value(self, name: str, lookup: Lookup) -> float | bool | None:
+    def value(self, name: str, levels: Sequence[LevelAt], tensor: str, position: float) -> float | bool:
+        """A parameter's value for a tensor.
+
+        `levels` are tried in turn. `position` runs from 0 at a slice's first layer to 1 at its last.
+        """
         default = self._method.parameters[name].default
-        for path, level in lookup.levels:
+        for path, level in levels:
             if name not in level.parameters:
                 continue
             self._asked.add((*path, "parameters", name))
             for rule in _rules(level.parameters[name]):
-                if _matches(rule, lookup.tensor):
-                    value = _interpolate(rule["value"], lookup.position)
+                if _matches(rule, tensor):
+                    value = _interpolate(rule["value"], position)
                     return bool(value) if isinstance(default, bool) else value
-        return default
+        if default is not None:
+            return default
+        problem = f"{self._request.recipe.merge_method} needs the parameter {name}"
+        path, level = next((each for each in levels if name in each[1].parameters), levels[0])
+        if name in level.parameters:
+            problem += f", and no filter matches {tensor}; end the list with a rule that has no filter"
+        raise self._request.fault(path, problem)
 
     def _settings(self) -> Iterator[tuple[KeyPath, str, Level]]:
         for path, level in self._request.recipe.levels():

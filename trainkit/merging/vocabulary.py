@@ -87,17 +87,14 @@ class MergedVocabulary:
         ]
         has = ids != _MISSING
         providers = has.clone()
-        for position, (source, _) in enumerate(embeddings):
-            if source is base:
+        for position, (each, _) in enumerate(embeddings):
+            if each is base:
                 providers &= ~has[position]
                 providers[position] = has[position]
         _fill(results, has, providers)
         for row, override in overrides.items():
-            values = (
-                override.source.read(override.source.stored_name(name))[override.row]
-                if override.source
-                else 0
-            )
+            source = override.source
+            values = source.read(source.stored_name(name))[override.row] if source else 0
             for result, present in zip(results, has, strict=True):
                 if override.force or not present[row]:
                     result[row] = values

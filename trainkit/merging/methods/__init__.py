@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Values = Mapping[str, Any]
 """The parameters' values by name. A per-model parameter is a list."""
+Problems = Callable[[Values, int], Iterator[str]]
+
 # Masks always take a byte a value here.
 _BYTE_MASKS = ("int8_mask",)
 
@@ -55,7 +57,7 @@ class Method:
     parameters: Mapping[str, Parameter] = field(default_factory=dict)
     base: Literal["needed", "optional", "unused"] = "needed"
     models: tuple[int, float] = (1, math.inf)
-    problems: Callable[[Values, int], Iterator[str]] = lambda values, size: iter(())
+    problems: Problems = lambda values, size: iter(())
     is_random: bool = False
     granted: tuple[str, ...] = ()
 
@@ -69,21 +71,48 @@ def sums_to_zero(weights: Sequence[float]) -> bool:
     return abs(math.fsum(weights)) <= 1e-9 * math.fsum(map(abs, weights))
 
 
-def zero_sum_problems(weights: Sequence[float], switch: str | None) -> Iterator[str]:
+def _zero_sum(values: Values, size: int, switch: str | None = "normalize") -> Iterator[str]:
     """Rejects weights that sum to zero. `switch` is the parameter that turns the division by that sum off."""
-    if sums_to_zero(weights):
+    weights = values["weight"]
+    if (switch is None or values[switch]) and sums_to_zero(weights):
         hint = "change them" + (f", or set {switch} to false" if switch else "")
         yield f"the weights {', '.join(f'{each:g}' for each in weights)} sum to zero, a divisor here; {hint}"
 
 
+def _weight_problems(values: Values, size: int) -> Iterator[str]:
+    if any(values["weight"]):
+        yield from _zero_sum(values, size)
+
+
+def _count_problems(values: Values, size: int) -> Iterator[str]:
+    yield from _weight_problems(values, size)
+    for density in values["density"]:
+        if int(density * size) == 0:
+            yield f"density {density:g} keeps none of {size:,} values; raise it, or set the weight to 0"
+
+
+def _chance_problems(values: Values, size: int) -> Iterator[str]:
+    yield from _weight_problems(values, size)
+    for density, epsilon in zip(values["density"], values["epsilon"], strict=True):
+        if density < 1 and not 0 < density - epsilon <= density + epsilon < 1:
+            yield f"density {density:g} plus or minus epsilon {epsilon:g} must lie between 0 and 1"
+
+
+def _nuslerp_problems(values: Values, size: int) -> Iterator[str]:
+    if any(values["weight"]):
+        yield from _zero_sum(values, size, None)
+    if values["nuslerp_row_wise"] and values["nuslerp_flatten"]:
+        yield "nuslerp_row_wise acts only when nuslerp_flatten is false; set that, or leave it out"
+
+
 _DENSITY = {"density": Parameter(1.0, 0, 1, per_model=True)}
 # A sparsifier's parameters, and the check of their values.
-_SPARSIFIERS: dict[str | None, tuple[dict[str, Parameter], str]] = {
-    None: ({}, "weight_problems"),
-    "by_magnitude": (_DENSITY, "count_problems"),
-    "by_band": (_DENSITY | {"gamma": Parameter(0.01, 0, 1, per_model=True)}, "count_problems"),
-    "at_random": (_DENSITY, "weight_problems"),
-    "at_random_by_rank": (_DENSITY | {"epsilon": Parameter(0.15, 0, 0.5, per_model=True)}, "chance_problems"),
+_SPARSIFIERS: dict[str | None, tuple[dict[str, Parameter], Problems]] = {
+    None: ({}, _weight_problems),
+    "by_magnitude": (_DENSITY, _count_problems),
+    "by_band": (_DENSITY | {"gamma": Parameter(0.01, 0, 1, per_model=True)}, _count_problems),
+    "at_random": (_DENSITY, _weight_problems),
+    "at_random_by_rank": (_DENSITY | {"epsilon": Parameter(0.15, 0, 0.5, per_model=True)}, _chance_problems),
 }
 _RAM = {"epsilon": Parameter(1e-5, low=0)}
 
@@ -106,7 +135,7 @@ def _task_vectors(sparsifier: str | None, *, consensus: bool = False, normalize:
     return Method(
         partial(_function("elementwise:task_vectors"), sparsifier=sparsify, consensus=consensus),
         parameters | ({"rescale": Parameter(is_random)} if sparsifier else {}),
-        problems=_function(f"elementwise:{problems}"),
+        problems=problems,
         is_random=is_random,
         granted=_BYTE_MASKS,
     )
@@ -117,7 +146,7 @@ METHODS = {
         _function("elementwise:linear"),
         {"weight": _WEIGHT, "normalize": Parameter(True)},
         base="unused",
-        problems=_function("elementwise:linear_problems"),
+        problems=_zero_sum,
     ),
     "slerp": Method(_function("geometric:slerp"), {"t": Parameter()}, models=(1, 1)),
     "nuslerp": Method(
@@ -125,13 +154,13 @@ METHODS = {
         {"weight": _WEIGHT, "nuslerp_flatten": Parameter(True), "nuslerp_row_wise": Parameter(False)},
         base="optional",
         models=(2, 2),
-        problems=_function("geometric:nuslerp_problems"),
+        problems=_nuslerp_problems,
     ),
     "multislerp": Method(
         _function("geometric:multislerp"),
         {"weight": _WEIGHT, "normalize_weights": Parameter(True), "eps": Parameter(1e-8, low=0)},
         base="optional",
-        problems=_function("geometric:multislerp_problems"),
+        problems=partial(_zero_sum, switch="normalize_weights"),
     ),
     "karcher": Method(
         _function("geometric:karcher"),

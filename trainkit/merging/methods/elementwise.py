@@ -1,12 +1,11 @@
 """The element-wise merge methods: linear merges, and task vectors with their sparsifiers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.merging.methods import Values, zero_sum_problems
 from trainkit.merging.methods.operands import (
     Chunk,
     Operands,
@@ -25,11 +24,6 @@ _MIN_NORM = 1e-7
 
 def linear(operands: Operands, *, weight: Sequence[float], normalize: bool) -> Tensor:
     return operands.combined([each / sum(weight) for each in weight] if normalize else weight)
-
-
-def linear_problems(values: Values, size: int) -> Iterator[str]:
-    if values["normalize"]:
-        yield from zero_sum_problems(values["weight"], "normalize")
 
 
 def passthrough(operands: Operands, *, scale: Sequence[float]) -> Tensor:
@@ -128,25 +122,6 @@ def _rescaling(model: Operands, mask: Mask) -> float:
 def _sign_consensus(deltas: Tensor) -> Tensor:
     """The sign consensus of TIES, [models, rows, columns]. A tie goes to plus, and zeros never count."""
     return (deltas * deltas.sum(0).ge_(0).mul_(2).sub_(1)).gt_(0)
-
-
-def weight_problems(values: Values, size: int) -> Iterator[str]:
-    if values["normalize"] and any(values["weight"]):
-        yield from zero_sum_problems(values["weight"], "normalize")
-
-
-def count_problems(values: Values, size: int) -> Iterator[str]:
-    yield from weight_problems(values, size)
-    for density in values["density"]:
-        if int(density * size) == 0:
-            yield f"density {density:g} keeps none of {size:,} values; raise it, or set the weight to 0"
-
-
-def chance_problems(values: Values, size: int) -> Iterator[str]:
-    yield from weight_problems(values, size)
-    for density, epsilon in zip(values["density"], values["epsilon"], strict=True):
-        if density < 1 and not 0 < density - epsilon <= density + epsilon < 1:
-            yield f"density {density:g} plus or minus epsilon {epsilon:g} must lie between 0 and 1"
 
 
 def nearswap(operands: Operands, *, t: float) -> Tensor:

@@ -1,12 +1,12 @@
 """The spherical merge methods. Each is a weighted sum, whose coefficients follow from inner products."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from trainkit.merging.methods import Undefined, Values, sums_to_zero, zero_sum_problems
+from trainkit.merging.methods import Undefined, sums_to_zero
 from trainkit.merging.methods.operands import Chunk, Operands, row_products, to_device_of
 
 _NEARLY_PARALLEL = 0.9995
@@ -21,12 +21,7 @@ def _cosine(products: Tensor, min_norm: float) -> Tensor:
 def _slerp_coefficients(cosine: Tensor, t: float, is_straight: Tensor) -> Tensor:
     """The SLERP coefficients of the two ends: [...] -> [2, ...]."""
     angle = cosine.acos()
-    return torch.stack(
-        [
-            torch.where(is_straight, fraction, (fraction * angle).sin() / angle.sin())
-            for fraction in (1 - t, t)
-        ]
-    )
+    return torch.stack([torch.where(is_straight, at, (at * angle).sin() / angle.sin()) for at in (1 - t, t)])
 
 
 def slerp(operands: Operands, *, t: float) -> Tensor:
@@ -55,13 +50,6 @@ def nuslerp(
     return operands.joined(by_vector)
 
 
-def nuslerp_problems(values: Values, size: int) -> Iterator[str]:
-    if any(values["weight"]):
-        yield from zero_sum_problems(values["weight"], None)
-    if values["nuslerp_row_wise"] and values["nuslerp_flatten"]:
-        yield "nuslerp_row_wise acts only when nuslerp_flatten is false; set that, or leave it out"
-
-
 def multislerp(operands: Operands, *, weight: Sequence[float], normalize_weights: bool, eps: float) -> Tensor:
     """The mean direction, at the mean length."""
     weights = torch.tensor(weight, dtype=torch.float64) / (sum(weight) if normalize_weights else 1)
@@ -74,11 +62,6 @@ def multislerp(operands: Operands, *, weight: Sequence[float], normalize_weights
     if len(weight) > 2 and (weights * norms).any():
         raise Undefined("the models' directions cancel, so they have no mean; change the weights")
     return operands.combined(weights)
-
-
-def multislerp_problems(values: Values, size: int) -> Iterator[str]:
-    if values["normalize_weights"]:
-        yield from zero_sum_problems(values["weight"], "normalize_weights")
 
 
 def karcher(operands: Operands, *, max_iter: float, tol: float) -> Tensor:
