@@ -18,7 +18,8 @@ from trainkit.families.registry import (
     weight_maps,
     write_config,
 )
-from trainkit.formats.hf.weights import HFWeights, write_hf_weights
+from trainkit.formats.hf.weights import AsHFWeights, HFWeights, write_shards
+from trainkit.formats.weights import in_memory
 from trainkit.generation.generator import ModelRunner
 from trainkit.generation.request import Request, SamplingParams
 from trainkit.records import Batch
@@ -73,9 +74,15 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
+def write_weights(folder, config, weights):
+    folder.mkdir(exist_ok=True)
+    renamed = AsHFWeights(config, weights)
+    write_shards(folder, renamed.meta_tensors, map(renamed.read, renamed.meta_tensors))
+
+
 def export(folder, model, source=None):
     config = write_config(model.architecture, 96, source)
-    write_hf_weights(folder, config, model.get_parameter, lambda _: torch.float32)
+    write_weights(folder, config, in_memory(dict(model.named_parameters())))
     (folder / "config.json").write_text(json.dumps(config))
     return config
 
@@ -95,7 +102,7 @@ def changed(architecture, decoder=(), **keys):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, variant):
+def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, monkeypatch, variant):
     family, keys = deepcopy(VARIANTS[variant])
     first, second = tmp_path / "first", tmp_path / "second"
     expected, model = oracle_logits(write_model(first, family, **keys)), load_native(first)
@@ -106,7 +113,8 @@ def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, variant):
         write_config(model.architecture, 96, config_of(first)),
     )
     assert list(weights.meta_tensors) == [name for name, _ in model.named_parameters()]
-    write_hf_weights(second, config, weights.read, lambda name: weights.meta_tensors[name].dtype, 100_000)
+    monkeypatch.setattr("trainkit.formats.hf.weights._SHARD_BYTES", 100_000)
+    write_weights(second, config, weights)
     (second / "config.json").write_text(json.dumps(config))
     torch.testing.assert_close(tensors_in(second), tensors_in(first), atol=0, rtol=0)
     assert_close(oracle_logits(load_oracle(second)), expected)

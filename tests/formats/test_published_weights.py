@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.published import config_of, load_native, write_model
 from trainkit.errors import UserError
 from trainkit.formats import tensor_files
-from trainkit.formats.hf.weights import HFWeights, write_hf_weights
+from trainkit.formats.hf.weights import AsHFWeights, HFWeights, write_shards
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -140,13 +140,12 @@ def test_a_single_file_goes_before_shards_with_a_warning(tmp_path, caplog):
     assert "not the shards beside it" in caplog.text
 
 
-def test_written_weights_take_the_asked_type_and_never_join_old_ones(tmp_path):
+def test_written_weights_take_the_asked_type(tmp_path):
     write_model(tmp_path, "gpt2")
-    arguments = config_of(tmp_path), opened(tmp_path).read, lambda _: torch.bfloat16
-    write_hf_weights(tmp_path / "new", *arguments)
+    weights = AsHFWeights(config_of(tmp_path), opened(tmp_path), torch.bfloat16)
+    (tmp_path / "new").mkdir()
+    write_shards(tmp_path / "new", weights.meta_tensors, map(weights.read, weights.meta_tensors))
     with safe_open(tmp_path / "new" / SINGLE, "pt") as file:
         assert file.metadata() == {"format": "pt"}
     expected = {name: each.bfloat16() for name, each in load_file(tmp_path / SINGLE).items()}
     torch.testing.assert_close(load_file(tmp_path / "new" / SINGLE), expected, atol=0, rtol=0)
-    with pytest.raises(UserError, match="would mix with the new weights"):
-        write_hf_weights(tmp_path / "new", *arguments, shard_bytes=1000)

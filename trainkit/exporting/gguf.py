@@ -86,7 +86,6 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base:
         supported = ", ".join(name for name, each in FAMILIES.items() if each.gguf)
         known = f"trainkit writes GGUF for {supported}, and not for {family.model_type}"
         raise UserError(f"{known}; choose --format hf, and convert that with llama.cpp's own script")
-    tokenizer = _Tokenizer(hf_codec(description))
     if stack.mlp_activation_fn != target.activation:
         raise UserError(f"llama.cpp's {target.name} has no activation {stack.mlp_activation_fn}")
     writer = gguf.GGUFWriter(path, target.name)
@@ -95,7 +94,7 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, stack, description.architecture.n_positions or description.context_length)
     _add_sampling(writer, description.inference)
-    tokenizer.add_to(writer, gguf, description.inference)
+    _add_tokenizer(writer, gguf, hf_codec(description), description.inference.system_prompt)
     has_rope = description.architecture.position_encoding_type == "Rotary"
     tensors = _add_rope(writer, gguf, stack, target) if has_rope else {}
     tensors |= _tensors(model.weights(original_base=original_base), stack, target)
@@ -120,21 +119,17 @@ def _add_shape(writer: Any, stack: StackConfig, positions: int) -> None:
     writer.add_head_count_kv(stack.key_heads)
     writer.add_key_length(stack.head_width)
     writer.add_value_length(stack.head_width)
-    (writer.add_layer_norm_rms_eps if stack.layer_norm == "rms" else writer.add_layer_norm_eps)(
-        stack.norm_eps
-    )
+    add_eps = writer.add_layer_norm_rms_eps if stack.layer_norm == "rms" else writer.add_layer_norm_eps
+    add_eps(stack.norm_eps)
 
 
 def _add_sampling(writer: Any, config: InferenceConfig) -> None:
     """Writes every sampling setting, since llama.cpp's defaults are not neutral."""
     if config.strategy == "sample":
         writer.add_int32("general.sampling.top_k", config.top_k)
-        for key, value in (
-            ("top_p", config.top_p or 1),
-            ("min_p", config.min_p),
-            ("temp", config.temperature),
-        ):
-            writer.add_float32(f"general.sampling.{key}", value)
+        writer.add_float32("general.sampling.top_p", config.top_p or 1)
+        writer.add_float32("general.sampling.min_p", config.min_p)
+        writer.add_float32("general.sampling.temp", config.temperature)
     if config.repetition_penalty != 1:
         writer.add_float32("general.sampling.penalty_repeat", config.repetition_penalty)
         writer.add_int32("general.sampling.penalty_last_n", -1)
@@ -192,6 +187,7 @@ def _tensors(weights: Weights, stack: StackConfig, target: GGUFArchitecture) -> 
 def _types(tensors: dict[str, _LazyTensor], wanted: str) -> dict[str, str]:
     """Each tensor's ggml type."""
     types, unaligned = {}, []
+    head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
     for name, tensor in tensors.items():
         types[name] = wanted
         if len(tensor.shape) == 1 or name.startswith("position_embd"):
@@ -199,16 +195,11 @@ def _types(tensors: dict[str, _LazyTensor], wanted: str) -> dict[str, str]:
         elif wanted.startswith("Q") and tensor.shape[1] % 32:
             types[name] = "F16"
             unaligned.append(name)
-        elif wanted == "Q4_0" and name == (
-            "output.weight" if "output.weight" in tensors else "token_embd.weight"
-        ):
+        elif wanted == "Q4_0" and name == head:
             types[name] = "Q8_0"  # The head suffers most in 4 bits.
     if unaligned:
-        logger.warning(
-            "%d tensor(s), such as %s, stay in f16: 32 does not divide their width",
-            len(unaligned),
-            unaligned[0],
-        )
+        message = "%d tensor(s), such as %s, stay in f16: 32 does not divide their width"
+        logger.warning(message, len(unaligned), unaligned[0])
     return types
 
 
@@ -230,81 +221,61 @@ def _write_tensors(writer: Any, gguf: Any, tensors: dict[str, _LazyTensor], type
             advance(sizes[name])
 
 
-class _Tokenizer:
-    """A tokenizer as GGUF stores it: tokens, merges, and the name of a built-in pre-tokenizer.
+def _add_tokenizer(writer: Any, gguf: Any, codec: HFCodec, system_prompt: str | None) -> None:
+    """Writes the tokens, merges and pre-tokenizer, unless llama.cpp would tokenize differently."""
+    pipeline = json.loads(codec.tokenizer.files().get(PIPELINE_FILE, b"{}"))
+    model, tokens = pipeline.get("model", {}), codec.output_vocabulary.tokens
+    steps = _steps(pipeline.get("pre_tokenizer"), "pretokenizers")
+    normalizers = _steps(pipeline.get("normalizer"), "normalizers")
+    pre_tokenizer = _PRE_TOKENIZERS.get((steps, bool(model.get("ignore_merges"))))
+    has_pieces = model.get("byte_fallback") and {*normalizers, *steps} <= {"space first", "spaces"}
+    if model.get("type") != "BPE" or not (has_pieces or (pre_tokenizer and normalizers in ((), ("NFC",)))):
+        known = "GPT-2's, SmolLM's, Qwen's, Llama 3's, and SentencePiece's BPE with byte fallback"
+        raise UserError(f"llama.cpp would split text otherwise than this tokenizer; trainkit writes {known}")
+    merges = [each.split(" ") if isinstance(each, str) else each for each in model.get("merges", [])]
+    writer.add_tokenizer_model("gpt2" if pre_tokenizer else "llama")
+    writer.add_tokenizer_pre(pre_tokenizer or "default")
+    writer.add_token_list(tokens)
+    writer.add_token_types(list(_token_types(codec, gguf.TokenType, has_bytes=not pre_tokenizer)))
+    if pre_tokenizer:
+        writer.add_token_merges([" ".join(each) for each in merges])
+    else:
+        # llama.cpp joins the pair whose piece scores highest, which must be the earliest merge.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(ranks.get(each, len(merges))) for each in tokens])
+        writer.add_add_space_prefix("space first" in (*normalizers, *steps))
+    _add_special_ids(writer, codec)
+    if templates := with_system_prompt(codec.tokenizer.chat_templates, system_prompt):
+        writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
 
-    The constructor rejects one that llama.cpp would apply differently.
-    """
 
-    def __init__(self, codec: HFCodec) -> None:
-        self._codec = codec
-        pipeline = json.loads(codec.tokenizer.files().get(PIPELINE_FILE, b"{}"))
-        model = pipeline.get("model", {})
-        steps = tuple(map(_step_name, _steps(pipeline.get("pre_tokenizer"), "pretokenizers")))
-        normalizers = tuple(map(_step_name, _steps(pipeline.get("normalizer"), "normalizers")))
-        self._merges = [
-            each.split(" ") if isinstance(each, str) else each for each in model.get("merges", [])
-        ]
-        self._pre_tokenizer = _PRE_TOKENIZERS.get((steps, bool(model.get("ignore_merges"))))
-        self._adds_space = "space first" in (*normalizers, *steps)
-        has_pieces = model.get("byte_fallback") and {*normalizers, *steps} <= {"space first", "spaces"}
-        if model.get("type") != "BPE" or not (
-            has_pieces or (self._pre_tokenizer and normalizers in ((), ("NFC",)))
-        ):
-            known = "GPT-2's, SmolLM's, Qwen's, Llama 3's, and SentencePiece's BPE with byte fallback"
-            raise UserError(
-                f"llama.cpp would split text otherwise than this tokenizer; trainkit writes {known}"
-            )
+def _add_special_ids(writer: Any, codec: HFCodec) -> None:
+    tokenizer, (end, *other_ends) = codec.tokenizer, codec.end_ids
+    start = tokenizer.start_id if codec.start_id is not None else tokenizer.bos_id
+    ids = {"bos": start, "eos": end, "unk": tokenizer.unk_id, "pad": tokenizer.pad_id}
+    for role, index in (*ids.items(), *zip(("eot", "eom"), other_ends, strict=False)):
+        if index is not None and index < len(codec.output_vocabulary.tokens):
+            getattr(writer, f"add_{role}_token_id")(index)
+    writer.add_add_bos_token(codec.start_id is not None)
+    writer.add_add_eos_token(False)
 
-    def add_to(self, writer: Any, gguf: Any, inference: InferenceConfig) -> None:
-        codec, tokenizer = self._codec, self._codec.tokenizer
-        tokens = codec.output_vocabulary.tokens
-        writer.add_tokenizer_model("gpt2" if self._pre_tokenizer else "llama")
-        writer.add_tokenizer_pre(self._pre_tokenizer or "default")
-        writer.add_token_list(tokens)
-        writer.add_token_types(list(self._types(gguf.TokenType)))
-        if self._pre_tokenizer:
-            writer.add_token_merges([" ".join(each) for each in self._merges])
+
+def _token_types(codec: HFCodec, kinds: Any, *, has_bytes: bool) -> Iterator[int]:
+    tokenizer, vocabulary = codec.tokenizer, codec.output_vocabulary
+    fillers = set(vocabulary.filler_ids())
+    for index, token in enumerate(vocabulary.tokens):
+        if index in fillers:
+            yield kinds.UNUSED
+        elif index == vocabulary.unknown_id:
+            yield kinds.UNKNOWN
+        elif index in tokenizer.added_ids:
+            yield kinds.CONTROL if index in tokenizer.special_ids else kinds.USER_DEFINED
         else:
-            # llama.cpp joins the pair whose piece scores highest, which must be the earliest merge.
-            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self._merges)))}
-            writer.add_token_scores([-float(ranks.get(each, len(self._merges))) for each in tokens])
-            writer.add_add_space_prefix(self._adds_space)
-        ends = codec.end_ids
-        named = {
-            "bos": tokenizer.start_id if codec.start_id is not None else tokenizer.bos_id,
-            "eos": ends[0],
-        }
-        named |= {
-            "unk": tokenizer.unk_id,
-            "pad": tokenizer.pad_id,
-            **dict(zip(("eot", "eom"), ends[1:], strict=False)),
-        }
-        for role, index in named.items():
-            if index is not None and index < len(tokens):
-                getattr(writer, f"add_{role}_token_id")(index)
-        writer.add_add_bos_token(codec.start_id is not None)
-        writer.add_add_eos_token(False)
-        if templates := with_system_prompt(tokenizer.chat_templates, inference.system_prompt):
-            writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
-
-    def _types(self, kinds: Any) -> Iterator[int]:
-        tokenizer, vocabulary = self._codec.tokenizer, self._codec.output_vocabulary
-        fillers = set(vocabulary.filler_ids())
-        for index, token in enumerate(vocabulary.tokens):
-            if index in fillers:
-                yield kinds.UNUSED
-            elif index == vocabulary.unknown_id:
-                yield kinds.UNKNOWN
-            elif index in tokenizer.added_ids:
-                yield kinds.CONTROL if index in tokenizer.special_ids else kinds.USER_DEFINED
-            else:
-                is_byte = not self._pre_tokenizer and len(token) == 6 and token.startswith("<0x")
-                yield kinds.BYTE if is_byte else kinds.NORMAL
+            yield kinds.BYTE if has_bytes and len(token) == 6 and token.startswith("<0x") else kinds.NORMAL
 
 
-def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    return [] if part is None else part.get(key, [part])
+def _steps(part: dict[str, Any] | None, key: str) -> tuple[str, ...]:
+    return () if part is None else tuple(map(_step_name, part.get(key, [part])))
 
 
 def _step_name(step: dict[str, Any]) -> str:

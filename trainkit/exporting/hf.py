@@ -1,7 +1,7 @@
 """Exports a Hugging Face folder. An adapter is merged into its base."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.hf.folder import hf_codec, hf_config, with_dtype, write_settings
-from trainkit.formats.hf.weights import write_hf_weights
+from trainkit.formats.hf.weights import AsHFWeights, write_shards
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import Weights, is_finite
+from trainkit.formats.weights import Weights, WeightsView, checked_finite
 from trainkit.storage import write_json
 from trainkit.tokenization.hf import HFTokenizer
 
@@ -27,9 +27,11 @@ def write_hf_model(
     description, config = model.description.folded, hf_config(model.description)
     weights = model.weights(original_base=original_base)
     dtype = dtype or (None if model.is_hf else torch.float32)
-    types = {name: dtype or each.dtype for name, each in weights.meta_tensors.items()}
-    write_hf_weights(folder, config, checked_cast(weights.read, dtype), types.__getitem__)
-    write_json(folder / CONFIG_FILE, with_dtype(config, types.values()))
+    checked = WeightsView(weights.meta_tensors, checked_cast(weights.read, dtype))
+    renamed = AsHFWeights(config, checked, dtype)
+    write_shards(folder, renamed.meta_tensors, map(renamed.read, renamed.meta_tensors))
+    types = [dtype or each.dtype for each in weights.meta_tensors.values()]
+    write_json(folder / CONFIG_FILE, with_dtype(config, types))
     write_settings(folder, description)
     if HFTokenizer.load(folder).fingerprint != hf_codec(description).tokenizer.fingerprint:
         raise UserError(
@@ -53,35 +55,27 @@ def with_rotary_halves(model: StoredModel, *, original_base: bool) -> StoredMode
     return replace(
         model,
         description=replace(description, architecture=architecture),
-        native_weights=lambda: _DeinterleavedWeights(
-            model.weights(original_base=original_base), stack.head_width
-        ),
+        native_weights=lambda: _deinterleaved(model.weights(original_base=original_base), stack.head_width),
     )
 
 
-@dataclass(frozen=True)
-class _DeinterleavedWeights:
-    weights: Weights
-    head_width: int
+def _deinterleaved(weights: Weights, head_width: int) -> Weights:
+    """Puts each head's even rows first, and then its odd ones."""
 
-    @property
-    def meta_tensors(self) -> Mapping[str, Tensor]:
-        return self.weights.meta_tensors
-
-    def read(self, name: str) -> Tensor:
-        """Puts each head's even rows first, and then its odd ones."""
-        tensor = self.weights.read(name)
+    def read(name: str) -> Tensor:
+        tensor = weights.read(name)
         if name.split(".")[-2] not in _ROTATED:
             return tensor
-        return tensor.unflatten(0, (-1, self.head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return tensor.unflatten(0, (-1, head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+    return WeightsView(weights.meta_tensors, read)
 
 
 def checked_cast(read: Callable[[str], Tensor], dtype: torch.dtype | None) -> Callable[[str], Tensor]:
     """Wraps `read` to reject a weight that is not finite, or would overflow `dtype`. It casts nothing."""
 
     def checked(name: str) -> Tensor:
-        if not is_finite(tensor := read(name)):
-            raise UserError(f"{name} holds NaN or infinity; if its training diverged, name an earlier step")
+        tensor = checked_finite(read(name), name)
         if dtype == torch.float16 and (largest := tensor.abs().max().item()) > torch.finfo(dtype).max:
             raise UserError(f"{name} holds {largest:.3g}, which fp16 cannot; choose --dtype bf16 or fp32")
         return tensor

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +15,10 @@ from torch import Tensor
 from trainkit.config.sections.adapters import QUANTIZING_KEYS, AdapterSpec, LoraRank
 from trainkit.errors import UserError
 from trainkit.exporting.hf import checked_cast, with_rotary_halves
-from trainkit.families.registry import WeightMap, weight_maps
+from trainkit.families.registry import WeightMap
 from trainkit.formats.hf.folder import hf_config, write_settings
 from trainkit.formats.opening import StoredModel, base_weights
-from trainkit.formats.peft import METADATA_KEY, PREFIX, ROWS
+from trainkit.formats.peft import METADATA_KEY, PREFIX, ROWS, adaptable_modules
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import MergedLoraWeights, Weights
 from trainkit.hub.weight_files import ADAPTER_FILES
@@ -40,7 +39,7 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     _check_loadable_base(model, base)
     assert base.description.lineage
     frozen, fingerprint = base_weights(base, description, model.name)
-    adapter, hf_modules = model.native_weights(), _active_modules(base.description.lineage.config)
+    adapter, hf_modules = model.native_weights(), adaptable_modules(base.description.lineage.config)
     merged = MergedLoraWeights(frozen, adapter, description, quantizes=True)
     layout = _PeftLayout(hf_modules, base.description.architecture, adaptation, adapter, merged)
     tensors = layout.tensors()
@@ -62,11 +61,6 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
             "This adapter was trained on a base in %s. PEFT gives its results only on a base quantized alike",
             adaptation.quant_type,
         )
-
-
-def _active_modules(config: Mapping[str, Any]) -> list[WeightMap]:
-    """The modules that run. A translation model's `shared` only holds the embedding's weight."""
-    return [each for each in weight_maps(config) if not each.hf.endswith(".shared")]
 
 
 def _check_loadable_base(model: StoredModel, base: StoredModel) -> None:
@@ -104,11 +98,11 @@ class _PeftLayout:
 
     @cached_property
     def saved_in_full(self) -> list[WeightMap]:
-        return [
-            weight_map
-            for weight_map in self.hf_modules
-            if any(map(self._is_saved_in_full, weight_map.native))
-        ]
+        return [each for each in self.hf_modules if any(map(self._is_saved_in_full, each.native))]
+
+    @cached_property
+    def _others(self) -> list[WeightMap]:
+        return [each for each in self.hf_modules if each not in self.saved_in_full]
 
     def _is_saved_in_full(self, module: str) -> bool:
         tied, adaptation = tied_with(self.architecture, module), self.adaptation
@@ -122,20 +116,15 @@ class _PeftLayout:
     @cached_property
     def with_bias(self) -> list[WeightMap]:
         """The modules of which only the bias is trained."""
-        others = (weight_map for weight_map in self.hf_modules if weight_map not in self.saved_in_full)
-        return [
-            weight_map
-            for weight_map in others
-            if any(f"{each}.bias" in self.adapter.meta_tensors for each in weight_map.native)
-        ]
+        trained = self.adapter.meta_tensors
+        return [each for each in self._others if any(f"{module}.bias" in trained for module in each.native)]
 
     @cached_property
     def sizes(self) -> dict[WeightMap, LoraRank]:
         """Each module's LoRA. A fused layer's adapters become one, of their summed rank."""
         sizes = {}
-        for weight_map in self.hf_modules:
-            adapted = [each for each in weight_map.native if each in self.adaptation.low_ranks]
-            if adapted and weight_map not in self.saved_in_full:
+        for weight_map in self._others:
+            if adapted := [each for each in weight_map.native if each in self.adaptation.low_ranks]:
                 rank = sum(self.adaptation.low_ranks[each].rank for each in adapted)
                 first = self.adaptation.low_ranks[adapted[0]]
                 growth = (rank / first.rank) ** (0.5 if self.adaptation.rank_stabilized else 1)
@@ -145,38 +134,28 @@ class _PeftLayout:
     @cached_property
     def with_rows(self) -> list[WeightMap]:
         """The embeddings with trained token rows. PEFT carries those over to a tied head by itself."""
-        firsts = (
-            each
-            for each in self.hf_modules
-            if tied_with(self.architecture, each.native[0])[0] == each.native[0]
-        )
-        return [
-            weight_map
-            for weight_map in firsts
-            if weight_map.native[0] in self.adaptation.rows and weight_map not in self.saved_in_full
-        ]
+        firsts = {tied_with(self.architecture, each)[0] for each in self.adaptation.rows}
+        return [each for each in self._others if each.native[0] in firsts.intersection(self.adaptation.rows)]
 
     def tensors(self) -> dict[str, Tensor]:
+        def merged(weight_map: WeightMap, kind: str) -> Tensor:
+            return torch.cat([self.merged.read(f"{each}.{kind}") for each in weight_map.native])
+
         tensors = {
-            f"{weight_map.hf}.{ROWS}": self.adapter.read(f"{weight_map.native[0]}.rows")
-            for weight_map in self.with_rows
+            f"{each.hf}.{ROWS}": self.adapter.read(f"{each.native[0]}.rows") for each in self.with_rows
         }
         for weight_map in self.sizes:
-            down, up = self._matrices(weight_map)
             suffix = "embedding_{}" if weight_map.native[0].endswith("embeddings") else "{}.weight"
-            tensors |= {
-                f"{weight_map.hf}.lora_{suffix.format(name)}": each for name, each in (("A", down), ("B", up))
-            }
+            for letter, matrix in zip("AB", self._matrices(weight_map), strict=True):
+                tensors[f"{weight_map.hf}.lora_{suffix.format(letter)}"] = matrix
         for weight_map in self.saved_in_full:
-            weight = torch.cat([self.merged.read(f"{each}.weight") for each in weight_map.native])
+            weight = merged(weight_map, "weight")
             tensors[f"{weight_map.hf}.weight"] = weight.T if weight_map.transposed else weight
             if f"{weight_map.native[0]}.bias" in self.merged.meta_tensors:
-                tensors[f"{weight_map.hf}.bias"] = torch.cat(
-                    [self.merged.read(f"{each}.bias") for each in weight_map.native]
-                )
+                tensors[f"{weight_map.hf}.bias"] = merged(weight_map, "bias")
         for weight_map in self.with_bias:
             name = f"{weight_map.hf}{'.base_layer' * (weight_map in self.sizes)}.bias"
-            tensors[name] = torch.cat([self.merged.read(f"{each}.bias") for each in weight_map.native])
+            tensors[name] = merged(weight_map, "bias")
         return tensors
 
     def _matrices(self, weight_map: WeightMap) -> tuple[Tensor, Tensor]:
@@ -195,9 +174,8 @@ class _PeftLayout:
         if not self.sizes:
             raise UserError("PEFT needs a layer with an adapter, and none is left here; use --format hf")
         default = Counter(self.sizes.values()).most_common(1)[0][0]
-        exceptions = {
-            re.escape(weight_map.hf): size for weight_map, size in self.sizes.items() if size != default
-        }
+        exceptions = {re.escape(each.hf): size for each, size in self.sizes.items() if size != default}
+        rows = {each.hf: self.adaptation.rows[each.native[0]] for each in self.with_rows}
         return {
             "peft_type": "LORA",
             "task_type": "SEQ_2_SEQ_LM" if self.architecture.encoder else "CAUSAL_LM",
@@ -208,22 +186,17 @@ class _PeftLayout:
             "use_rslora": self.adaptation.rank_stabilized,
             "rank_pattern": {path: size.rank for path, size in exceptions.items()},
             "alpha_pattern": {path: _plain_number(size.alpha) for path, size in exceptions.items()},
-            "target_modules": self._target_names(list(self.sizes)),
+            "target_modules": self._target_names(),
             "fan_in_fan_out": any(weight_map.transposed for weight_map in self.sizes),
             "bias": "all" if self.with_bias else "none",
             "modules_to_save": [weight_map.hf for weight_map in self.saved_in_full] or None,
-            "trainable_token_indices": {
-                weight_map.hf: self.adaptation.rows[weight_map.native[0]] for weight_map in self.with_rows
-            }
-            or None,
+            "trainable_token_indices": rows or None,
         }
 
-    def _target_names(self, chosen: list[WeightMap]) -> list[str]:
-        """Names for `target_modules`: a last part such as `q_proj`, if all that it matches is chosen."""
-        others = {
-            weight_map.hf.rpartition(".")[2] for weight_map in self.hf_modules if weight_map not in chosen
-        }
-        names = ((weight_map.hf, weight_map.hf.rpartition(".")[2]) for weight_map in chosen)
+    def _target_names(self) -> list[str]:
+        """Names for `target_modules`: a last part such as `q_proj`, if all that it matches has LoRA."""
+        others = {each.hf.rpartition(".")[2] for each in self.hf_modules if each not in self.sizes}
+        names = ((each.hf, each.hf.rpartition(".")[2]) for each in self.sizes)
         return list(dict.fromkeys(path if last in others else last for path, last in names))
 
 

@@ -39,11 +39,8 @@ def read_model(
         raise UserError(f"{stored.name} is quantized already; leave out --compute-dtype int8")
     stays_narrow = device.type != "cpu" and _has_narrower_matrices(stored, dtype)
     if adapter and not in_int8 and (is_packed or stays_narrow or dtype.itemsize < 4):
-        model, (base, _) = (
-            meta_model(description, dtype),
-            base_weights(stored.base(), description, stored.name),
-        )
-        sources = [stored.native_weights(), base]
+        base, _ = base_weights(stored.base(), description, stored.name)
+        model, sources = meta_model(description, dtype), [stored.native_weights(), base]
         _attach_matrices(model, base, adapter.adaptation, device, dtype, stored.name)
     else:
         model, sources = meta_model(description.folded), [stored.weights()]

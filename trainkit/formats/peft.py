@@ -19,9 +19,10 @@ from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
 from trainkit.families.registry import WeightMap, weight_maps
 from trainkit.formats.description import Adapter, ModelDescription
+from trainkit.formats.hf.folder import is_within
 from trainkit.formats.hf.generation import GENERATION_FILE, read_generation
 from trainkit.formats.tensor_files import TensorFiles
-from trainkit.formats.weights import InMemoryWeights, Weights, meta_model
+from trainkit.formats.weights import Weights, in_memory, meta_model
 from trainkit.hub.weight_files import ADAPTER_FILES
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE
 from trainkit.specs.model import ModelSpec
@@ -59,6 +60,14 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     # The other initializations change the base too.
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
 }
+
+_Parts = dict[str, dict[str, Tensor]]
+"""Tensors by native module, and then by kind."""
+
+
+def adaptable_modules(config: Mapping[str, Any]) -> list[WeightMap]:
+    """The modules that run. A translation model's `shared` only holds the embedding's weight."""
+    return [each for each in weight_maps(config) if not each.hf.endswith(".shared")]
 
 
 class PeftAdapter:
@@ -106,7 +115,7 @@ class PeftAdapter:
 
     def on_base(
         self, base: ModelDescription, base_name: str, base_weights: Callable[[], Weights]
-    ) -> tuple[ModelDescription, InMemoryWeights]:
+    ) -> tuple[ModelDescription, Weights]:
         """The description and the native weights of this adapter on a given base."""
         if base.lineage is None:
             raise UserError(
@@ -114,9 +123,8 @@ class PeftAdapter:
             )
         try:
             hf_modules = weight_maps(base.lineage.config)
-            parts = self._without_frozen_copies(
-                self._by_module(hf_modules, base_name), hf_modules, base, base_weights
-            )
+            parts = self._by_module(hf_modules, base_name)
+            parts = self._without_frozen_copies(parts, hf_modules, base, base_weights)
             description, tensors = self._to_native(base, hf_modules, parts, base_name)
             wanted = trainable_meta_tensors(meta_model(description))
         except (ValueError, LookupError, TypeError, AttributeError, re.error) as error:
@@ -126,24 +134,20 @@ class PeftAdapter:
                 raise UserError(
                     f"{base_name} is not the base of the adapter {self._folder}: {name} does not fit"
                 )
-        self.check_against_config([each.hf for each in hf_modules if not each.hf.endswith(".shared")])
-        return description, InMemoryWeights(tensors)
+        self.check_against_config([each.hf for each in adaptable_modules(base.lineage.config)])
+        return description, in_memory(tensors)
 
     def _to_native(
         self,
         base: ModelDescription,
         hf_modules: list[WeightMap],
-        parts: dict[str, dict[str, Tensor]],
+        parts: _Parts,
         base_name: str,
     ) -> tuple[ModelDescription, dict[str, Tensor]]:
-        copies = {
-            module
-            for weight_map in hf_modules
-            if self._is_copied(weight_map)
-            for module in weight_map.native
-            if module in parts
-        }
-        architecture = self._architecture(base.architecture, parts, copies)
+        # PEFT trains a copy of each of `modules_to_save`, which is no longer tied to anything.
+        copied = () if self.config.get("ensure_weight_tying") else filter(self._is_saved, hf_modules)
+        copies = {module for each in copied for module in each.native if module in parts}
+        architecture = _architecture(base.architecture, parts, copies)
         hf_names = {module: weight_map.hf for weight_map in hf_modules for module in weight_map.native}
         ids = self._row_ids(base.architecture, parts, hf_names, copies)
         tensors = {
@@ -176,13 +180,12 @@ class PeftAdapter:
         adapter = Adapter(adaptation, base_name, metadata.get("base_fingerprint"))
         return replace(self._with_side_files(base, rows), architecture=architecture, adapter=adapter), tensors
 
-    def _by_module(self, hf_modules: list[WeightMap], base_name: str) -> dict[str, dict[str, Tensor]]:
-        """The tensors by native module and kind. Those of a fused layer are split."""
+    def _by_module(self, hf_modules: list[WeightMap], base_name: str) -> _Parts:
+        """The stored tensors. Those of a fused layer are split."""
         # An adapter made on a model without its head lacks the first part of each path.
-        by_path = {weight_map.hf.partition(".")[2]: weight_map for weight_map in hf_modules} | {
-            each.hf: each for each in hf_modules
-        }
-        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        by_path = {each.hf.partition(".")[2]: each for each in hf_modules}
+        by_path |= {each.hf: each for each in hf_modules}
+        parts: _Parts = defaultdict(dict)
         for name in self.names:
             suffix = next((each for each in _KINDS if name.endswith(f".{each}")), "")
             weight_map = by_path.get(name.removeprefix(PREFIX).removesuffix(f".{suffix}"))
@@ -192,64 +195,36 @@ class PeftAdapter:
                 )
             kind, tensor = _KINDS[suffix], self.stored.mapped(name)
             tensor = tensor.T if weight_map.transposed and kind == "weight" else tensor
-            chunks = (
-                [tensor] * len(weight_map.native)
-                if kind == "lora_A"
-                else tensor.chunk(len(weight_map.native))
-            )
+            count = len(weight_map.native)
+            chunks = [tensor] * count if kind == "lora_A" else tensor.chunk(count)
             for module, chunk in zip(weight_map.native, chunks, strict=True):
                 parts[module][kind] = chunk.clone(memory_format=torch.contiguous_format)
         return dict(parts)
 
     def _without_frozen_copies(
         self,
-        parts: dict[str, dict[str, Tensor]],
+        parts: _Parts,
         hf_modules: list[WeightMap],
         base: ModelDescription,
         base_weights: Callable[[], Weights],
-    ) -> dict[str, dict[str, Tensor]]:
+    ) -> _Parts:
         """Drops the unchanged embeddings, which PEFT saves in case they were resized."""
-        named = tuple(self.config.get("modules_to_save") or ())
-        for module in (
-            each
-            for weight_map in hf_modules
-            if not weight_map.hf.endswith(named)
-            for each in weight_map.native
-        ):
+        for module in (module for each in hf_modules if not self._is_saved(each) for module in each.native):
             if (weight := parts.get(module, {}).get("weight")) is not None:
                 original = base_weights().read(f"{tied_with(base.architecture, module)[0]}.weight")
                 if weight.float().equal(original.float()):
                     del parts[module]["weight"]
         return {module: tensors for module, tensors in parts.items() if tensors}
 
-    def _is_copied(self, weight_map: WeightMap) -> bool:
-        """PEFT trains a copy of each of `modules_to_save`, which is no longer tied to anything."""
-        names = self.config.get("modules_to_save") or []
-        return any(weight_map.hf.endswith(name) for name in names) and not self.config.get(
-            "ensure_weight_tying"
-        )
-
-    def _architecture(
-        self, base: ModelSpec, parts: dict[str, dict[str, Tensor]], copies: set[str]
-    ) -> ModelSpec:
-        tied = tied_with(base, "decoder.embeddings")
-        weights = [parts.get(module, {}).get("weight") for module in tied]
-        first = weights[0]
-        are_alike = first is not None and all(each is not None and each.equal(first) for each in weights)
-        return untied(base, tied[0]) if copies.intersection(tied) and not are_alike else base
+    def _is_saved(self, weight_map: WeightMap) -> bool:
+        return weight_map.hf.endswith(tuple(self.config.get("modules_to_save") or ()))
 
     def _row_ids(
-        self,
-        base: ModelSpec,
-        parts: dict[str, dict[str, Tensor]],
-        hf_names: dict[str, str],
-        copies: set[str],
+        self, base: ModelSpec, parts: _Parts, hf_names: dict[str, str], copies: set[str]
     ) -> dict[str, list[int]]:
         """The ids of the trained token rows. Sorts the rows in `parts`, and shares them with tied modules."""
         listed, ids = self.config.get("trainable_token_indices"), {}
-        for module in [
-            module for module, token_ids in parts.items() if "rows" in token_ids and module not in ids
-        ]:
+        for module in [module for module, entry in parts.items() if "rows" in entry]:
             named = listed.items() if isinstance(listed, dict) else [("", listed)]
             token_ids = next((each for name, each in named if hf_names[module].endswith(name)), None)
             if token_ids is None or module in ids:
@@ -284,6 +259,15 @@ class PeftAdapter:
         return replace(base, codec=codec, lineage=lineage, inference=inference)
 
 
+def _architecture(base: ModelSpec, parts: _Parts, copies: set[str]) -> ModelSpec:
+    """The base's, untied if PEFT has trained copies of its embedding that now differ."""
+    tied = tied_with(base, "decoder.embeddings")
+    weights = [parts.get(module, {}).get("weight") for module in tied]
+    first = weights[0]
+    are_alike = first is not None and all(each is not None and each.equal(first) for each in weights)
+    return untied(base, tied[0]) if copies.intersection(tied) and not are_alike else base
+
+
 def _disagreements(
     config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], modules: Collection[str]
 ) -> Iterator[str]:
@@ -300,9 +284,7 @@ def _disagreements(
     for module in (each.partition(".")[2] if is_headless else each for each in modules):
         if _matches(saved, module) and not any(name.startswith(f"{module}.") for name in shapes):
             yield f"it lacks {module}, which modules_to_save names"
-        elif (
-            module not in ranks and _is_target(config, module, surely=True) and not _is_within(module, saved)
-        ):
+        elif module not in ranks and _is_target(config, module, surely=True) and not is_within(module, saved):
             yield f"it lacks an adapter for {module}, which target_modules names"
 
 
@@ -310,10 +292,6 @@ def _by_pattern(config: Mapping[str, Any], key: str, module: str, default: Any) 
     """A module's value in `rank_pattern` or `alpha_pattern`."""
     patterns = (config.get(key) or {}).items()
     return next((value for each, value in patterns if re.fullmatch(rf"(.*\.)?({each})", module)), default)
-
-
-def _is_within(module: str, names: list[str]) -> bool:
-    return any(f".{name}." in f".{module}." for name in names)
 
 
 def _is_target(config: Mapping[str, Any], module: str, *, surely: bool = False) -> bool:
@@ -328,9 +306,7 @@ def _is_target(config: Mapping[str, Any], module: str, *, surely: bool = False) 
     number = re.search(r"\.(\d+)\.", module)
     if config.get("layers_pattern") and surely:  # It may name one stack of several.
         return False
-    return bool(number) and int(number[1] if number else 0) in (
-        layers if isinstance(layers, list) else [layers]
-    )
+    return number is not None and int(number[1]) in (layers if isinstance(layers, list) else [layers])
 
 
 def _matches(names: str | list[str], module: str) -> bool:

@@ -6,6 +6,7 @@ The writers are written by hand because the library's needs every tensor in memo
 import json
 import logging
 import pickle
+import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ TYPE_NAMES = {
     torch.bool: "BOOL",
 }
 _HEADER_BYTES_PER_TENSOR = 192
+_MAX_LISTED = 8
 
 _TRAINABLE_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Pages that were read count as resident until their mapping goes, but each new mapping costs an unpickling.
@@ -44,13 +46,16 @@ class TensorFiles:
     """Lazy access to a folder's safetensors or pickled weights, sharded or not.
 
     `layouts` has each tensor's shape and dtype. A dtype that trainkit cannot train is None.
+    If `shards` are given, those are read in place of the first of `file_names` that exists.
     """
 
-    def __init__(self, folder: Path, file_names: Sequence[str] = WEIGHT_FILES) -> None:
-        self.path = _entry_file(folder, file_names)
+    def __init__(
+        self, folder: Path, file_names: Sequence[str] = WEIGHT_FILES, shards: Sequence[Path] = ()
+    ) -> None:
+        self.path = folder if shards else _entry_file(folder, file_names)
         self.layouts: dict[str, tuple[tuple[int, ...], torch.dtype | None]] = {}
         self._files: dict[str, _SafeFile | _PickledFile] = {}
-        for path in _weight_paths(self.path):
+        for path in shards or _weight_paths(self.path):
             with _reading(path):
                 check_header(path)
                 file = _SafeFile(path) if path.suffix == ".safetensors" else _PickledFile(path)
@@ -66,6 +71,41 @@ class TensorFiles:
         file = self._files[name]
         with _reading(file.path):
             return file.mapped(name)
+
+    def present(self, names: Iterable[str]) -> list[str]:
+        return [each for each in names if each in self.layouts]
+
+    def mismatches(
+        self, wanted: Iterable[tuple[Sequence[str], tuple[int, ...]]], ignored: re.Pattern[str]
+    ) -> Iterator[str]:
+        """The missing, misshapen and surplus tensors. `wanted` has each one's possible names and shape."""
+        used = set()
+        for names, wanted_shape in wanted:
+            if not self.present(names):
+                yield f"{names[0]} is missing"
+            for name in self.present(names):
+                used.add(name)
+                shape, dtype = self.layouts[name]
+                if shape != wanted_shape:
+                    yield f"{name} is {list(shape)}, not {list(wanted_shape)}"
+                elif dtype is None:
+                    yield f"{name} is not stored as float32, float16 or bfloat16"
+        yield from (
+            f"{name} is surplus" for name in self.layouts if not (name in used or ignored.search(name))
+        )
+
+    def unequal_copies(self, tied: Iterable[Sequence[str]]) -> Iterator[str]:
+        """The tensors that differ from the first of their group in `tied`."""
+        for first, *others in map(self.present, tied):
+            for name in others:
+                if not torch.equal(self.mapped(first), self.mapped(name)):
+                    yield f"{name} differs from {first}, to which it is tied"
+
+
+def listed(problems: list[str]) -> str:
+    """The first few problems, each on an indented line."""
+    more = [f"and {len(problems) - _MAX_LISTED} more"] if len(problems) > _MAX_LISTED else []
+    return "".join(f"\n  {line}" for line in problems[:_MAX_LISTED] + more)
 
 
 def write_streamed(

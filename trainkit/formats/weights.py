@@ -1,7 +1,7 @@
 """`Weights`, which reads a model's tensors one at a time by native name, and the views built on it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -28,7 +28,19 @@ class Weights(Protocol):
     def meta_tensors(self) -> Mapping[str, Tensor]:
         """Each tensor's shape and dtype, on the meta device. A tied one appears under its first name."""
 
-    def read(self, name: str) -> Tensor: ...
+    def read(self, name: str, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class WeightsView:
+    """`Weights` that a function reads."""
+
+    meta_tensors: Mapping[str, Tensor]
+    read: Callable[[str], Tensor]
+
+
+def in_memory(tensors: Mapping[str, Tensor]) -> Weights:
+    return WeightsView({name: each.to("meta") for name, each in tensors.items()}, tensors.__getitem__)
 
 
 @runtime_checkable
@@ -37,12 +49,15 @@ class HasPackedWeights(Protocol):
         """The weight as it is stored, if that is quantized. `read` dequantizes it."""
 
 
+def _packed(weights: Weights, name: str, device: torch.device) -> QuantizedWeight | None:
+    return weights.packed(name, device) if isinstance(weights, HasPackedWeights) else None
+
+
 def held_weight(
     weights: Weights, name: str, adaptation: AdapterSpec, device: torch.device
 ) -> Tensor | QuantizedWeight:
     """A frozen weight as it stays in memory: packed if it is stored so, or if the adapter asks for that."""
-    stored = weights.packed(name, device) if isinstance(weights, HasPackedWeights) else None
-    return stored or frozen_weight(name, weights.read(name), adaptation, device)
+    return _packed(weights, name, device) or frozen_weight(name, weights.read(name), adaptation, device)
 
 
 def meta_model(description: ModelDescription, dtype: torch.dtype = torch.float32) -> NativeModel:
@@ -63,12 +78,18 @@ def is_finite(tensor: Tensor) -> bool:
     return all(each.isfinite() for each in tensor.aminmax())
 
 
+def checked_finite(tensor: Tensor, name: str) -> Tensor:
+    if not is_finite(tensor):
+        raise UserError(f"{name} holds NaN or infinity; if its training diverged, name an earlier step")
+    return tensor
+
+
 def fingerprint(weights: Weights) -> str:
     """A hash of names, dtypes and values, which does not depend on how they are sharded."""
     digest = hashlib.sha256()
     for name in sorted(weights.meta_tensors):
         # Devices may round differently as they dequantize.
-        packed = weights.packed(name, torch.device("cpu")) if isinstance(weights, HasPackedWeights) else None
+        packed = _packed(weights, name, torch.device("cpu"))
         tensor = packed.values if packed else weights.read(name)
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
@@ -101,18 +122,6 @@ class NativeWeights:
             return file.get_tensor(name).clone()
 
 
-@dataclass(frozen=True)
-class InMemoryWeights:
-    tensors: Mapping[str, Tensor]
-
-    @property
-    def meta_tensors(self) -> dict[str, Tensor]:
-        return {name: each.to("meta") for name, each in self.tensors.items()}
-
-    def read(self, name: str) -> Tensor:
-        return self.tensors[name]
-
-
 def canonical_name(architecture: ModelSpec, name: str) -> str:
     """The name under which a weight is stored, which for a tied one is another module's."""
     module, _, kind = name.rpartition(".")
@@ -135,7 +144,7 @@ class ResizedWeights:
             self.meta_tensors[name] = meta.detach().to(stored.dtype)
 
     def packed(self, name: str, device: torch.device) -> QuantizedWeight | None:
-        packed = self._weights.packed(name, device) if isinstance(self._weights, HasPackedWeights) else None
+        packed = _packed(self._weights, name, device)
         return packed if packed and packed.shape == self.meta_tensors[name].shape else None
 
     def read(self, name: str) -> Tensor:
@@ -172,9 +181,8 @@ class MergedLoraWeights:
             weight = frozen_weight(name, weight, adaptation, weight.device).to(torch.float32)
         weight = weight.to(torch.float32, copy=True)
         if kind == "weight" and module in adaptation.rows:
-            weight[adaptation.rows[module]] = self._adapter.read(
-                canonical_name(self._architecture, f"{module}.rows")
-            ).float()
+            rows = self._adapter.read(canonical_name(self._architecture, f"{module}.rows"))
+            weight[adaptation.rows[module]] = rows.float()
         if kind == "weight" and module in adaptation.low_ranks:
             down, up = (self._adapter.read(f"{module}.{each}").float() for each in ("lora_A", "lora_B"))
             target = weight.T if module.endswith("embeddings") else weight

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -23,7 +23,7 @@ from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.hf.folder import write_system_prompt
 from trainkit.formats.hf.weights import write_shards
 from trainkit.formats.tensor_files import write_streamed
-from trainkit.formats.weights import WEIGHTS_FILE, is_finite, meta_model
+from trainkit.formats.weights import WEIGHTS_FILE, checked_finite, is_finite, meta_model
 from trainkit.merging.hf_config import layer_origins, merged_config
 from trainkit.merging.methods import Undefined
 from trainkit.merging.methods.operands import Operands
@@ -60,12 +60,12 @@ class Output:
         plan = self.plan
         with (
             progress_bar("Merging", self.nbytes) as advance,
-            closing(_merged_tensors(plan, device)) as tensors,
+            closing(_merged(plan, device, advance)) as tensors,
         ):
             if self.is_hf:
-                write_shards(folder, plan.meta_tensors, _with_progress(tensors, advance))
+                write_shards(folder, plan.meta_tensors, tensors)
             else:
-                write_streamed(folder / WEIGHTS_FILE, plan.meta_tensors, _with_progress(tensors, advance))
+                write_streamed(folder / WEIGHTS_FILE, plan.meta_tensors, tensors)
         pinned = plan.request.renamed(lambda name: _relative_name(folder, plan.inputs.named[name].name))
         (folder / MERGE_FILE).write_bytes(pinned.text().encode())
         if isinstance(self._metadata, ModelDescription):
@@ -81,10 +81,8 @@ class Output:
 
     def _update_tokenizer(self, folder: Path) -> None:
         plan, vocabulary = self.plan, self.plan.vocabulary
-        is_native = isinstance(self._metadata, ModelDescription) and not isinstance(
-            self._metadata.codec, HFCodec
-        )
-        if vocabulary.added and not is_native:
+        has_hf_tokenizer = isinstance(self._metadata, dict) or isinstance(self._metadata.codec, HFCodec)
+        if vocabulary.added and has_hf_tokenizer:
             specials = {token for each in plan.inputs.named.values() for token in each.tokenizer.specials}
             named = plan.request.recipe.tokens.tokens if plan.request.recipe.tokens else ()
             pieces = vocabulary.pieces(plan.inputs.named.values(), named)
@@ -93,10 +91,15 @@ class Output:
             side_files.set_template(folder, plan.chat_template)
 
 
-def _merged_tensors(plan: Plan, device: torch.device) -> Generator[Tensor]:
+def _merged(plan: Plan, device: torch.device, advance: Callable[[int], None]) -> Generator[Tensor]:
     """The plan's tensors, in order."""
-    with closing(_prefetch(partial(_read, plan), plan.entries)) as read:
-        yield from _prefetch(partial(_merge, plan, device), read)
+    with (
+        closing(_prefetch(partial(_read, plan), plan.entries)) as read,
+        closing(_prefetch(partial(_merge, plan, device), read)) as merged,
+    ):
+        for tensor in merged:
+            advance(tensor.nbytes)
+            yield tensor
 
 
 def _prefetch(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
@@ -111,11 +114,10 @@ def _prefetch(function: Callable[[Item], Result], items: Iterable[Item]) -> Gene
 
 
 def _read(plan: Plan, entry: Entry) -> tuple[Entry, list[Tensor]]:
-    tensors = [each.source.read(each.name) for each in entry.input_tensors]
-    for each, tensor in zip(entry.input_tensors, tensors, strict=True):
-        if not is_finite(tensor):
-            hint = "if its training diverged, name an earlier step"
-            raise UserError(f"{each.source.label}: {each.name} holds NaN or infinity; {hint}")
+    tensors = [
+        checked_finite(each.source.read(each.name), f"{each.source.label}: {each.name}")
+        for each in entry.input_tensors
+    ]
     if entry.side:
         pairs = [(each.source, tensor) for each, tensor in zip(entry.input_tensors, tensors, strict=True)]
         base = entry.base.source if entry.base else plan.inputs.base
@@ -147,12 +149,6 @@ def _relative_name(folder: Path, name: str) -> str:
     """A model's name relative to `folder`, so that the saved merge file holds no absolute path."""
     parts = split_adapter(name)
     return "+".join(os.path.relpath(each, folder) if Path(each).is_absolute() else each for each in parts)
-
-
-def _with_progress(tensors: Iterator[Tensor], advance: Callable[[int], None]) -> Iterator[Tensor]:
-    for tensor in tensors:
-        advance(tensor.nbytes)
-        yield tensor
 
 
 def _end_ids(plan: Plan, side: str) -> list[int]:

@@ -12,7 +12,7 @@ from trainkit.console import progress_bar
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import InMemoryWeights, ResizedWeights, Weights, fingerprint, is_finite
+from trainkit.formats.weights import ResizedWeights, Weights, fingerprint, in_memory, is_finite
 from trainkit.merging.plan import compare_settings
 from trainkit.merging.sources.models import native_source
 from trainkit.merging.vocabulary import check_same_ids
@@ -73,7 +73,7 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
         low_ranks=low_ranks, trained=[each for each in kinds if each in in_full | biased]
     )
     description = replace(description, adapter=Adapter(adaptation, base.name, fingerprint(frozen)), step=0)
-    adapter = StoredModel(model.name, model.folder, description, lambda: InMemoryWeights(tensors))
+    adapter = StoredModel(model.name, model.folder, description, lambda: in_memory(tensors))
     return Extraction(adapter, min(kept / energy, 1.0))
 
 

@@ -10,21 +10,22 @@ from trainkit.specs.quantization import Scheme
 
 _EXPONENTS = tuple(step / 20 for step in range(1, 20))
 _SHARES = tuple(1 - 0.05 * step for step in range(1, 10))
-# Rows are taken in parts of about this many values, which stay in the cache.
-_PART_VALUES = 2**18
+# Rows are taken in chunks of about this many values, which stay in the cache.
+_CHUNK_VALUES = 2**18
 
 
-def row_parts(weight: Tensor) -> tuple[Tensor, ...]:
-    return weight.split(max(_PART_VALUES // weight.shape[1], 128)) if weight.is_cpu else (weight,)
+def _row_chunks(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.split(max(_CHUNK_VALUES // weight.shape[1], 128)) if weight.is_cpu else (weight,)
 
 
 def clipped_grid(weight: Tensor, hessian: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantGrid:
     """weight: [outputs, inputs]. Each group's range is the one with the least error in its own outputs."""
     size = scheme.group_size or weight.shape[1]
-    own = hessian.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    blocks = hessian.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2)
+    hessians = blocks.permute(2, 0, 1).contiguous()
     ranges = [
-        _best_range(split_into_groups(part, scheme), own.contiguous(), scheme, dtype)
-        for part in row_parts(weight)
+        _best_range(split_into_groups(chunk, scheme), hessians, scheme, dtype)
+        for chunk in _row_chunks(weight)
     ]
     low, high = map(torch.cat, zip(*ranges, strict=True))
     return QuantGrid.between(low, high, scheme, dtype)
@@ -36,9 +37,8 @@ def _best_range(
     """groups: [outputs, groups, size]. hessians: [groups, size, size]. The two ends move in turn."""
 
     def loss_at(ends: list[Tensor]) -> Tensor:
-        errors = (
-            QuantGrid.between(ends[0], ends[1], scheme, dtype).rounded(groups).sub_(groups).transpose(0, 1)
-        )
+        grid = QuantGrid.between(ends[0], ends[1], scheme, dtype)
+        errors = grid.rounded(groups).sub_(groups).transpose(0, 1)
         return (errors @ hessians).mul_(errors).sum(2).T[..., None]
 
     widest = min_max(groups)
@@ -56,15 +56,15 @@ def _best_range(
     return best[0], best[1]
 
 
-def smooth(stop: CalibratedBlock, site: Site, inputs: InputStats, scheme: Scheme) -> None:
+def smooth(calibrated: CalibratedBlock, site: Site, inputs: InputStats, scheme: Scheme) -> None:
     """Changes the block's weights and `inputs`, but not what the block computes."""
     if site.feeder is None:
         return
-    feeder, weights = stop.block.get_submodule(site.feeder), stop.weights(site)
+    feeder, weights = calibrated.block.get_submodule(site.feeder), calibrated.weights(site)
     channels = torch.arange(len(inputs.sizes), device=inputs.sizes.device)
     if site.per_kv_head:
         # Grouped heads read the same values, and so must share their scales.
-        config = stop.config
+        config = calibrated.config
         shape = (config.key_heads, config.heads // config.key_heads, config.head_width)
         channels = channels[: shape[0] * shape[2]].view(shape[0], 1, shape[2]).expand(shape).flatten()
     scales = best_scales(torch.cat(weights), inputs, channels, scheme)
@@ -76,7 +76,7 @@ def smooth(stop: CalibratedBlock, site: Site, inputs: InputStats, scheme: Scheme
 
 
 def best_scales(weight: Tensor, inputs: InputStats, channels: Tensor, scheme: Scheme) -> Tensor:
-    """weight: [outputs, inputs]. channels: [inputs], each one's place among the scales that are returned.
+    """weight: [outputs, inputs]. channels: [inputs], each one's index among the scales that are returned.
 
     The outputs' mean squared error follows from the Hessian, so no candidate runs on the calibration data.
     """
@@ -89,16 +89,11 @@ def best_scales(weight: Tensor, inputs: InputStats, channels: Tensor, scheme: Sc
         return means.clamp(min=1e-4 * float(means.mean()) or 1.0)
 
     def loss_at(scales: Tensor) -> float:
-        own, total = scales[channels], 0.0
-        for part in row_parts(weight):
-            groups = split_into_groups(part * own, scheme)
-            errors = (
-                QuantGrid.around(groups, scheme, torch.float32)
-                .rounded(groups)
-                .sub_(groups)
-                .flatten(1)
-                .div_(own)
-            )
+        by_input, total = scales[channels], 0.0
+        for chunk in _row_chunks(weight):
+            groups = split_into_groups(chunk * by_input, scheme)
+            grid = QuantGrid.around(groups, scheme, torch.float32)
+            errors = grid.rounded(groups).sub_(groups).flatten(1).div_(by_input)
             total += float((errors @ inputs.hessian).mul_(errors).sum())
         return total
 

@@ -104,10 +104,8 @@ def calibrate_blocks(
     architecture = description.architecture
     model = _MetaModel(architecture, *description.codec.sizes).requires_grad_(False)
     model.batch_device = device
-    model_inputs, states = (
-        [model.inputs(each) for each in batches],
-        list[Tensor | None]([None] * len(batches)),
-    )
+    model_inputs = [model.inputs(each) for each in batches]
+    states: list[Tensor | None] = [None] * len(batches)
     for name in architecture.stacks:
         stack: Stack = getattr(model, name)
         stack.embeddings = LoraEmbedding(stack.embeddings, torch.float32)  # type: ignore[assignment]

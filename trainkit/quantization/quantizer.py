@@ -25,7 +25,7 @@ from trainkit.formats.hf.quantized_weights import MAX_PARTS, stored_parts
 from trainkit.formats.hf.weights import AsHFWeights
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.tensor_files import write_with_late_header
-from trainkit.formats.weights import WEIGHTS_FILE, Weights, is_finite
+from trainkit.formats.weights import WEIGHTS_FILE, WeightsView, checked_finite, is_finite
 from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight, split_into_groups
 from trainkit.quantization.awq import clipped_grid, smooth
 from trainkit.quantization.calibration import CalibratedBlock, InputStats, calibrate_blocks
@@ -58,7 +58,10 @@ class Quantizer:
         self, model: StoredModel, settings: QuantizeSettings, dtype: torch.dtype | None, device: torch.device
     ) -> None:
         self._settings, self._device, self._description = settings, device, model.description.folded
-        self._weights = _FiniteWeights(model.weights(), model.name)
+        weights = model.weights()
+        self._weights = WeightsView(
+            weights.meta_tensors, lambda name: checked_finite(weights.read(name), f"{model.name}: {name}")
+        )
         stored = (model.base().native_weights() if model.description.adapter else self._weights).meta_tensors
         stored_dtype = Counter(each.dtype for each in stored.values()).most_common(1)[0][0]
         self._dtype = dtype or stored_dtype
@@ -124,9 +127,7 @@ class Quantizer:
         self, batches: Sequence[Batch], advance: Callable[[int], None]
     ) -> Iterator[tuple[str, Tensor]]:
         weights = self._weights
-        view = self._config and AsHFWeights(
-            self._config, weights.read, lambda name: weights.meta_tensors[name].dtype
-        )
+        view = self._config and AsHFWeights(self._config, weights)
         pending = {
             name: view.native_names(name) if view else (name,) for name in (view or weights).meta_tensors
         }
@@ -220,24 +221,9 @@ class _Calibrator:
         # So that weights whose inputs were not seen still count for something.
         hessian.diagonal().add_(0.01 * hessian.diagonal().median())
         grid = clipped_grid(weight, hessian, scheme, self._dtype)
-        codes = (
-            gptq_codes(weight, grid, feedback)
-            if feedback
-            else grid.codes(split_into_groups(weight, scheme)).flatten(1)
-        )
-        return GroupQuantized.on(grid, codes, self._dtype)
-
-
-class _FiniteWeights:
-    """`Weights` that reject a tensor that is not finite."""
-
-    def __init__(self, weights: Weights, model: str) -> None:
-        self.meta_tensors, self._weights, self._model = weights.meta_tensors, weights, model
-
-    def read(self, name: str) -> Tensor:
-        if not is_finite(tensor := self._weights.read(name)):
-            raise UserError(f"{self._model}: {name} holds NaN or infinity; name an earlier step")
-        return tensor
+        if feedback:
+            return GroupQuantized.on(grid, gptq_codes(weight, grid, feedback), self._dtype)
+        return GroupQuantized.on(grid, grid.codes(split_into_groups(weight, scheme)).flatten(1), self._dtype)
 
 
 def _as_stored(
@@ -250,10 +236,8 @@ def _as_stored(
         waiting[native], wanted = value, native_names[owners[native]]
         if waiting.keys() >= set(wanted):
             parts = [waiting.pop(each) for each in wanted]
-            yield (
-                owners[native],
-                torch.cat(parts) if isinstance(value, Tensor) else GroupQuantized.joined(parts),
-            )
+            fused = torch.cat(parts) if isinstance(value, Tensor) else GroupQuantized.joined(parts)
+            yield owners[native], fused
 
 
 def _hf_config(model: StoredModel, settings: QuantizeSettings) -> dict[str, Any] | None:

@@ -60,13 +60,10 @@ def first_schemes(settings: QuantizeSettings, shapes: Shapes) -> dict[str, Schem
         return dict.fromkeys(shapes, Scheme.model_validate({"kind": settings.method, "bits": settings.bits}))
     widths = {module: shape[1] for module, shape in shapes.items()}
     if settings.layout != "compressed-tensors":
-        if unaligned := next(
-            (module for module, shape in shapes.items() if shape[0] % 8 or shape[1] % 8), None
-        ):
-            problem = (
-                f"{settings.layout} needs widths that 8 divides, and {unaligned} is {list(shapes[unaligned])}"
-            )
-            raise UserError(f"{problem}; choose --method awq")
+        for module, shape in shapes.items():
+            if shape[0] % 8 or shape[1] % 8:
+                problem = f"{settings.layout} needs widths that 8 divides, and {module} is {list(shape)}"
+                raise UserError(f"{problem}; choose --method awq")
         # These layouts have one size for the whole model.
         widths = dict.fromkeys(widths, math.gcd(*widths.values()))
     sizes = {module: fitting_group(settings.group_size, width) for module, width in widths.items()}

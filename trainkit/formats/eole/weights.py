@@ -12,7 +12,7 @@ from torch import Tensor
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.eole.folder import EoleFolder
-from trainkit.formats.tensor_files import TensorFiles
+from trainkit.formats.tensor_files import TensorFiles, listed
 from trainkit.formats.weights import meta_model
 from trainkit.runs.folder import OPTIMIZER_FILE, WEIGHT_FILES
 from trainkit.specs.model import ModelSpec
@@ -37,7 +37,6 @@ _BLOCK = {
 _EMBEDDINGS = {"encoder": "src_emb", "decoder": "tgt_emb"}
 # These follow from the config, or belong to unsupported blocks.
 _BUFFER = re.compile(r"_emb\.pe\.pe$|\.layer_scalar$|\.rope\.\w+$")
-_MAX_LISTED = 8
 
 _ADAM = {"step", "exp_avg", "exp_avg_sq"}
 # What torch keeps for a parameter. Other libraries' optimizers use some of these names for other things.
@@ -47,7 +46,6 @@ _STATE_KEYS = {
     "adagrad": {"step", "sum"},
     "adadelta": {"step", "square_avg", "acc_delta"},
 }
-_STATELESS = ("sgd",)
 _OTHER_LAYOUT = "the file is not as eole 0.6 writes it"
 _OTHER_PARAMETERS = "they are for other parameters than the model's"
 
@@ -56,63 +54,33 @@ class EoleWeights:
     """The `Weights` of an eole folder. A missing, surplus or misshapen tensor is an error."""
 
     def __init__(self, folder: Path, description: ModelDescription, skipped_positions: int) -> None:
-        self._folder = folder
+        if not (shards := sorted(folder.glob(WEIGHT_FILES))):
+            raise UserError(f"{folder}: holds no weights; eole keeps them in model.00.safetensors")
+        self._stored = stored = TensorFiles(folder, shards=shards)
         self._skipped_positions = skipped_positions
-        self._files = _files_by_tensor(folder)
-        self._names = stored_names(description)
-        wanted = dict(meta_model(description).named_parameters())
-        used = {each for names in self._names.values() for each in names}
-        self._check_no_problems(
-            [problem for name, each in wanted.items() for problem in self._mismatches(name, each.shape)]
-            + [f"{name} is surplus" for name in self._files if name not in used and not _BUFFER.search(name)]
-        )
-        self._check_no_problems([problem for name in wanted for problem in self._unequal_copies(name)])
+        names, parameters = stored_names(description), dict(meta_model(description).named_parameters())
+        wanted = [
+            (names[name], (len(each) + _unused_rows(name, skipped_positions), *each.shape[1:]))
+            for name, each in parameters.items()
+        ]
+        if problems := list(stored.mismatches(wanted, _BUFFER)) or list(
+            stored.unequal_copies(names.values())
+        ):
+            if any(".lora_" in name for name in stored.layouts):
+                hint = "merge it into its base with eole, and name the folder that results"
+                raise UserError(f"{folder} holds a LoRA adapter of eole, which trainkit cannot read; {hint}")
+            raise UserError(
+                f"{folder}: the weights do not fit config.json and vocab.json:{listed(problems)}\n"
+                "Take all files from one step. eole saves no part that freeze_encoder or freeze_decoder froze"
+            )
+        self._names = {name: stored.present(names[name])[0] for name in parameters}
         self.meta_tensors = {
-            name: each.detach().to(self._layout(self._present(name)[0])[1]) for name, each in wanted.items()
+            name: each.detach().to(stored.layouts[self._names[name]][1]) for name, each in parameters.items()
         }
 
     def read(self, name: str) -> Tensor:
         """A copy, in its stored dtype."""
-        return self._mapped(self._present(name)[0])[_unused_rows(name, self._skipped_positions) :].clone()
-
-    def _present(self, name: str) -> list[str]:
-        return [each for each in self._names[name] if each in self._files]
-
-    def _layout(self, stored_name: str) -> tuple[tuple[int, ...], torch.dtype | None]:
-        return self._files[stored_name].layouts[stored_name]
-
-    def _mapped(self, stored_name: str) -> Tensor:
-        return self._files[stored_name].mapped(stored_name)
-
-    def _mismatches(self, name: str, native_shape: torch.Size) -> Iterator[str]:
-        wanted = [native_shape[0] + _unused_rows(name, self._skipped_positions), *native_shape[1:]]
-        if not self._present(name):
-            yield f"{self._names[name][0]} is missing"
-        for each in self._present(name):
-            shape, dtype = self._layout(each)
-            if list(shape) != wanted:
-                yield f"{each} is {list(shape)}, not {wanted}"
-            elif dtype is None:
-                yield f"{each} is not stored as float32, float16 or bfloat16"
-
-    def _unequal_copies(self, name: str) -> Iterator[str]:
-        first, *others = self._present(name)
-        for each in others:
-            if not torch.equal(self._mapped(first), self._mapped(each)):
-                yield f"{each} differs from {first}, to which it is tied"
-
-    def _check_no_problems(self, problems: list[str]) -> None:
-        if not problems:
-            return
-        if any(".lora_" in name for name in self._files):
-            hint = "merge it into its base with eole, and name the folder that results"
-            raise UserError(
-                f"{self._folder} holds a LoRA adapter of eole, which trainkit cannot read; {hint}"
-            )
-        more = [f"and {len(problems) - _MAX_LISTED} more"] if len(problems) > _MAX_LISTED else []
-        listed = "".join(f"\n  {line}" for line in problems[:_MAX_LISTED] + more)
-        hint = "Take all files from one step. eole saves no part that freeze_encoder or freeze_decoder froze"
-        raise UserError(f"{self._folder}: the weights do not fit config.json and vocab.json:{listed}\n{hint}")
+        return self._stored.mapped(self._names[name])[_unused_rows(name, self._skipped_positions) :].clone()
 
 
 def stored_names(description: ModelDescription) -> dict[str, list[str]]:
@@ -148,20 +116,6 @@ def _modules(architecture: ModelSpec) -> Iterator[tuple[str, str]]:
 def _unused_rows(name: str, skipped_positions: int) -> int:
     """How many of a tensor's first rows eole stores, but never reads."""
     return skipped_positions if name.endswith(".position_embeddings.weight") else 0
-
-
-def _files_by_tensor(folder: Path) -> dict[str, TensorFiles]:
-    files: dict[str, TensorFiles] = {}
-    for path in sorted(folder.glob(WEIGHT_FILES)):
-        file = TensorFiles(folder, [path.name])
-        if duplicate := next((name for name in file.layouts if name in files), None):
-            raise UserError(
-                f"{path}: {duplicate} is also in {files[duplicate].path.name}; they are not of one model"
-            )
-        files |= dict.fromkeys(file.layouts, file)
-    if not files:
-        raise UserError(f"{folder}: holds no weights; eole keeps them in model.00.safetensors")
-    return files
 
 
 @dataclass(frozen=True)
@@ -203,7 +157,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 def _tensors(folder: EoleFolder, saved: Any) -> dict[str, Tensor]:
     optimizer = folder.recipe["training"].get("optim", "sgd")
-    if optimizer in _STATELESS:
+    if optimizer == "sgd":  # It has no state.
         return {}
     if optimizer not in _STATE_KEYS:
         raise _Unusable(f"trainkit does not read eole's state for {optimizer}")

@@ -51,12 +51,8 @@ def describe_hf_folder(folder: Path, config: Mapping[str, Any]) -> ModelDescript
     parsed = read_config(config, str(folder / CONFIG_FILE))
     architecture, generation = parsed.architecture, read_generation(folder, config)
     framing = Framing(generation.end_ids, generation.decoder_start_id)
-    codec = HFCodec.of(
-        HFTokenizer.load(folder),
-        parsed.vocabulary_size,
-        framing,
-        translates=bool(architecture.encoder),
-    )
+    tokenizer, translates = HFTokenizer.load(folder), architecture.encoder is not None
+    codec = HFCodec.of(tokenizer, parsed.vocabulary_size, framing, translates=translates)
     language = {token: name for name, token in codec.languages.items()}.get(generation.forced_first_id or -1)
     forced = {"tgt_lang": language} if language else {}
     return ModelDescription(
@@ -171,14 +167,11 @@ def _to_hf_codec(codec: TextCodec) -> HFCodec | None:
         return None
     if not all(map(codec.output_vocabulary.__contains__, model.pieces())):
         return None
-    roles = {
+    config = {
+        "tokenizer_class": GENERIC,
         "bos_token": specials.start_token,
         "eos_token": specials.eos_token,
         "unk_token": specials.unk_token,
-    }
-    config = {
-        "tokenizer_class": GENERIC,
-        **roles,
         "pad_token": specials.pad_token,
         "split_special_tokens": True,
     }
@@ -194,15 +187,9 @@ def _pipeline(codec: NativeCodec, model: SubwordModel) -> dict[str, Any]:
     vocabulary, specials = codec.output_vocabulary, codec.specials
     added = [AddedToken(each, special=True) for each in specials.special_tokens()]
     added += [AddedToken(each) for each in model.training_options()["user_defined_symbols"]]
-    start = [] if codec.start_id is None else [{"SpecialToken": {"id": specials.start_token, "type_id": 0}}]
+    bos = specials.start_token
+    start = [] if codec.start_id is None else [{"SpecialToken": {"id": bos, "type_id": 0}}]
     first, second = ([*start, {"Sequence": {"id": each, "type_id": 0}}] for each in "AB")
-    starts = {
-        specials.start_token: {
-            "id": specials.start_token,
-            "ids": [codec.start_id],
-            "tokens": [specials.start_token],
-        }
-    }
     restore_spaces = {"type": "Replace", "pattern": {"String": WORD_START}, "content": " "}
     return {
         "version": "1.0",
@@ -212,7 +199,7 @@ def _pipeline(codec: NativeCodec, model: SubwordModel) -> dict[str, Any]:
             "type": "TemplateProcessing",
             "single": first,
             "pair": first + second,
-            "special_tokens": starts if start else {},
+            "special_tokens": {bos: {"id": bos, "ids": [codec.start_id], "tokens": [bos]}} if start else {},
         },
         "decoder": {
             "type": "Sequence",
@@ -261,8 +248,9 @@ def _check_supported(section: Mapping[str, Any], **allowed: Sequence[Any]) -> No
             raise _Unsupported(f"{key}: {str(section.get(key))[:60]}")
 
 
-def _without_skipped(hf_modules: Sequence[WeightMap], skipped: Sequence[str]) -> list[WeightMap]:
-    return [each for each in hf_modules if not any(f".{name}." in f".{each.hf}." for name in skipped)]
+def is_within(module: str, names: Iterable[str]) -> bool:
+    """Whether one of the names is a part of the module's path."""
+    return any(f".{name}." in f".{module}." for name in names)
 
 
 def _read_bitsandbytes(
@@ -274,9 +262,8 @@ def _read_bitsandbytes(
     kind = "int8" if section.get("load_in_8bit") else section.get("bnb_4bit_quant_type", "fp4")
     scheme = Scheme(kind=kind, bits=8 if kind == "int8" else 4)
     skipped = section.get("llm_int8_skip_modules")
-    return "bitsandbytes", dict.fromkeys(
-        _without_skipped(hf_modules, ["lm_head"] if skipped is None else skipped), scheme
-    )
+    skipped = ["lm_head"] if skipped is None else skipped
+    return "bitsandbytes", {each: scheme for each in hf_modules if not is_within(each.hf, skipped)}
 
 
 def _read_awq(section: Mapping[str, Any], hf_modules: Sequence[WeightMap]) -> tuple[PackingFormat, _Schemes]:
@@ -285,9 +272,8 @@ def _read_awq(section: Mapping[str, Any], hf_modules: Sequence[WeightMap]) -> tu
     _check_supported(stated, bits=[4], zero_point=[True], version=["gemm", "gemv"])
     scheme = Scheme(kind="groups", group_size=max(section.get("group_size", 128), 0))
     skipped = ["lm_head", *(section.get("modules_to_not_convert") or ())]
-    return "awq_gemm" if version == "gemm" else "awq_gemv", dict.fromkeys(
-        _without_skipped(hf_modules, skipped), scheme
-    )
+    layout: PackingFormat = "awq_gemm" if version == "gemm" else "awq_gemv"
+    return layout, {each: scheme for each in hf_modules if not is_within(each.hf, skipped)}
 
 
 def _read_compressed(
@@ -309,11 +295,9 @@ def _read_compressed(
         by_target |= dict.fromkeys(group["targets"], scheme)
     # An exact name beats a pattern, which beats the class name.
     targets, schemes = sorted(by_target, key=lambda each: (each == "Linear", each.startswith("re:"))), {}
-    for weight_map in (
-        each
-        for each in hf_modules
-        if not any(_is_targeted(name, each) for name in section.get("ignore") or ())
-    ):
+    for weight_map in hf_modules:
+        if any(_is_targeted(name, weight_map) for name in section.get("ignore") or ()):
+            continue
         if target := next((each for each in targets if _is_targeted(each, weight_map)), None):
             schemes[weight_map] = by_target[target]
     return "compressed-tensors", schemes

@@ -121,7 +121,8 @@ def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
     model = {**family_of(config, str(path)).defaults, **config}
     if (folder / GENERATION_FILE).exists():
         path = folder / GENERATION_FILE
-        raw = _read_object(path)
+        if not isinstance(raw := read_json(path), dict):
+            raise UserError(f"{path}: must hold a JSON object")
     else:
         raw = {key: model[key] for key in _KEYS if model.get(key) is not None}
     _check_types(raw, path)
@@ -175,19 +176,18 @@ def generation_config(
 
 def token_rules(raw: Mapping[str, Any], end_ids: Sequence[int]) -> TokenRules:
     def ids(key: str, value: Any) -> tuple[int, ...]:
-        listed = [] if value is None else value if isinstance(value, list) else [value]
-        if not all(type(each) is int and each >= 0 for each in listed):
+        if not _are_ids(value):
             raise ValueError(f"{key} must hold tokens' ids")
-        return tuple(listed)
+        return tuple(as_list(value))
 
-    never, first, _, *forced = (raw.get(key) for key in _TOKEN_RULE_KEYS)
     # transformers bans no end token by this key.
     runs = [ids("bad_words_ids", each) for each in raw.get("bad_words_ids") or ()]
     return TokenRules(
-        ids("suppress_tokens", never),
-        ids("begin_suppress_tokens", first),
-        tuple(each for each in runs if len(each) > 1 or (each and each[0] not in end_ids)),
-        *(ids(key, each) for key, each in zip(_TOKEN_RULE_KEYS[3:], forced, strict=True)),
+        banned=ids("suppress_tokens", raw.get("suppress_tokens")),
+        banned_first=ids("begin_suppress_tokens", raw.get("begin_suppress_tokens")),
+        banned_runs=tuple(each for each in runs if len(each) > 1 or (each and each[0] not in end_ids)),
+        forced_first=ids("forced_bos_token_id", raw.get("forced_bos_token_id")),
+        forced_last=ids("forced_eos_token_id", raw.get("forced_eos_token_id")),
     )
 
 
@@ -199,13 +199,6 @@ def with_acting_settings(
     samples = InferenceConfig.model_construct(**inference).strategy == "sample"
     restored = {key: raw[key] for key in supported if key in raw and (samples or key != "min_p")}
     return restored | inference, [key for key in lacking if key not in (*supported, *_TOKEN_RULE_KEYS)]
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    if not isinstance(content, dict):
-        raise UserError(f"{path}: must hold a JSON object")
-    return content
 
 
 def _check_types(raw: Mapping[str, Any], path: Path) -> None:
@@ -227,12 +220,19 @@ def _check_inference(inference: dict[str, Any], path: Path) -> None:
         raise UserError(f"{path}: {key}{reason}; correct or remove that setting") from error
 
 
+def as_list(ids: Any) -> list[Any]:
+    """A setting that may be unset, one id, or a list of them."""
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
+def _are_ids(value: Any) -> bool:
+    return all(type(each) is int and each >= 0 for each in as_list(value))
+
+
 def _ids(values: Mapping[str, Any], key: str, path: Path) -> tuple[int, ...]:
-    value = values.get(key)
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(each) is int and each >= 0 for each in ids):
+    if not _are_ids(value := values.get(key)):
         raise UserError(f"{path}: {key} is {json.dumps(value)}; it must be a token's id, or a list of them")
-    return tuple(dict.fromkeys(ids))
+    return tuple(dict.fromkeys(as_list(value)))
 
 
 def _with_defaults(raw: Mapping[str, Any]) -> dict[str, Any]:

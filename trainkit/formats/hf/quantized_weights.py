@@ -41,13 +41,10 @@ class QuantizedWeights:
     def __init__(self, folder: Path, description: ModelDescription, *, is_hf: bool) -> None:
         assert description.quantization
         schemes, lineage = description.quantization.schemes, description.lineage if is_hf else None
-        hf_modules = (
-            linear_weight_maps(lineage.config) if lineage else [WeightMap(each, (each,)) for each in schemes]
-        )
-        hf_modules = [each for each in hf_modules if each.native[0] in schemes]
-        self._by_weight = {
-            f"{module}.weight": weight_map for weight_map in hf_modules for module in weight_map.native
-        }
+        hf_modules = [WeightMap(each, (each,)) for each in schemes]
+        if lineage:
+            hf_modules = [each for each in linear_weight_maps(lineage.config) if each.native[0] in schemes]
+        self._by_weight = {f"{module}.weight": each for each in hf_modules for module in each.native}
         self._stored = _DequantizedFiles(folder, description, hf_modules)
         self._hf_weights = HFWeights(folder, lineage.config, self._stored) if lineage else None
         self.meta_tensors = (
@@ -101,11 +98,9 @@ class _DequantizedFiles(TensorFiles):
         layout, scheme = self._quantization.layout, self._quantization.schemes[weight_map.native[0]]
         try:
             fused, rows = from_parts(parts, layout, scheme, shape), shape[0] // len(weight_map.native)
-            return (
-                fused.rows(weight_map.native.index(module) * rows, rows)
-                if module and weight_map.native[1:]
-                else fused
-            )
+            if module and len(weight_map.native) > 1:
+                return fused.rows(weight_map.native.index(module) * rows, rows)
+            return fused
         except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
             problem = f"the tensors of {weight_map.hf} do not fit config.json: {reason}"
@@ -214,15 +209,9 @@ def _bnb_weight(parts: Parts, scheme: Scheme, shape: torch.Size) -> BnbQuantized
         if (values.shape, values.dtype, scales.shape) != (shape, torch.int8, shape[:1]) or order:
             raise ValueError(f"they are not of {list(shape)} in 8 bits, row by row")
         return BnbQuantized(values, shape, scales.float())
-    metadata, quant_state = (
-        json.loads(bytes(parts[_STATE + scheme.kind].tolist())),
-        bitsandbytes().functional.QuantState,
-    )
-    values, scales, size = (
-        parts["weight"].flatten().view(torch.uint8),
-        parts["weight.absmax"],
-        metadata["blocksize"],
-    )
+    metadata = json.loads(bytes(parts[_STATE + scheme.kind].tolist()))
+    quant_state, size = bitsandbytes().functional.QuantState, metadata["blocksize"]
+    values, scales = parts["weight"].flatten().view(torch.uint8), parts["weight.absmax"]
     counts = (-(-shape.numel() // 2), -(-shape.numel() // size))
     if metadata["shape"] != list(shape) or (len(values), len(scales)) != counts:
         raise ValueError(f"they are not of {list(shape)} in 4 bits")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainkit.config.merge import InputModel, MergeRequest, OutputSlice, split_adapter
 from trainkit.errors import UserError
-from trainkit.formats.description import CONFIG_FILE
+from trainkit.formats.description import CONFIG_FILE, Adapter
 from trainkit.formats.hf.folder import describe_hf_folder
 from trainkit.formats.opening import StoredModel, locate, open_model
 from trainkit.formats.peft import PREFIX, PeftAdapter
@@ -50,12 +50,15 @@ class Inputs:
 
 @dataclass(frozen=True)
 class _Found:
-    """A located input: a `model` that trainkit opens, or a `source` whose tensors are taken by name."""
+    """A located input: a `StoredModel` that trainkit runs, or a `Source` whose tensors are taken by name."""
 
     name: str
     is_hf: bool
-    model: StoredModel | None = None
-    source: Source | None = None
+    model: StoredModel | Source
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.model.description.adapter if isinstance(self.model, StoredModel) else None
 
 
 def open_inputs(request: MergeRequest, *, needs_base: bool) -> Inputs:
@@ -70,13 +73,14 @@ def open_inputs(request: MergeRequest, *, needs_base: bool) -> Inputs:
     sources: dict[str, Source] = {}
     for spelling, each in found.items():
         if each.name not in sources:
-            sources[each.name] = _source(each, _label(spelling), convert)
+            source = each.model if isinstance(each.model, Source) else convert(each.model, _label(spelling))
+            sources[each.name] = replace(source, name=each.name)
     levels = [each for _, each in recipe.levels()]
     merged = [found[each.model] for each in levels if isinstance(each, InputModel)]
     is_sliced = any(isinstance(each, OutputSlice) for each in levels)
     base_name = found[recipe.base_model].name if recipe.base_model else None
-    if base_name:
-        _warn_of_rounded_bases(merged, base_name, needs_base)
+    if needs_base and base_name:
+        _warn_of_quantized_bases(merged, base_name)
     elif needs_base and not is_sliced and (base := _adapters_base(merged, convert)):
         logger.info("The base is that of the adapters, %s", base.label)
         sources[base_name := base.name] = base
@@ -141,12 +145,6 @@ def _label(name: str) -> str:
     return name.replace(f"{Path.cwd()}/", "")
 
 
-def _source(found: _Found, label: str, convert: Callable[[StoredModel, str], Source]) -> Source:
-    source = convert(found.model, label) if found.model else found.source
-    assert source
-    return replace(source, name=found.name)
-
-
 def _find(spelling: str) -> _Found:
     *given_base, model_name = split_adapter(spelling)
     base = next(iter(given_base), None)
@@ -157,12 +155,10 @@ def _find(spelling: str) -> _Found:
         base_name, base_folder, base_with_weights = _locate_base(base or adapter.base_name(), spelling)
         if _is_hf(base_folder) and not _is_supported(base_folder):
             source = folder_source(base_name, base_name, base_with_weights())
-            return _Found(
-                pinned, True, source=_with_adapter(source, adapter, folder, _label(spelling), pinned)
-            )
+            return _Found(pinned, True, _with_adapter(source, adapter, folder, _label(spelling), pinned))
         return _Found(pinned, True, open_model(name, base))
     if _is_hf(folder) and not base:
-        return _Found(name, True, source=folder_source(_label(spelling), name, with_weights()))
+        return _Found(name, True, folder_source(_label(spelling), name, with_weights()))
     model = open_model(name, base)
     if model.is_quantized:
         raise UserError(f"{spelling} is quantized, and its codes cannot be added up; {UNQUANTIZED_HINT}")
@@ -194,17 +190,16 @@ def _is_supported(folder: Path) -> bool:
 
 
 def _adapters_base(merged: list[_Found], convert: Callable[[StoredModel, str], Source]) -> Source | None:
-    adapters = [each.model for each in merged if each.model and each.model.description.adapter]
+    adapters = [each.model for each in merged if isinstance(each.model, StoredModel) and each.adapter]
     if len(adapters) < len(merged):
         return None
     base = common_base(adapters)
     return convert(base, _label(base.name))
 
 
-def _warn_of_rounded_bases(merged: list[_Found], base: str, needs_base: bool) -> None:
-    for each in merged if needs_base else ():
-        adapter = each.model and each.model.description.adapter
-        if adapter and adapter.adaptation.quantized and each.name != base:
+def _warn_of_quantized_bases(merged: list[_Found], base: str) -> None:
+    for each in merged:
+        if each.adapter and each.adapter.adaptation.quantized and each.name != base:
             problem = (
                 "was trained on a quantized base, so its difference from the named one holds that rounding"
             )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.config.sections.adapters import QUANTIZING_KEYS
+from trainkit.config.sections.adapters import QUANTIZING_KEYS, AdapterSpec
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
@@ -21,7 +21,7 @@ from trainkit.formats.hf.folder import hf_config, write_settings
 from trainkit.formats.hf.weights import DERIVED_BUFFER, AsHFWeights
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.tensor_files import TYPE_NAMES, TensorFiles
-from trainkit.formats.weights import InMemoryWeights, MergedLoraWeights, canonical_name
+from trainkit.formats.weights import MergedLoraWeights, canonical_name, in_memory
 from trainkit.merging.sources.base import (
     HFFiles,
     Source,
@@ -98,10 +98,10 @@ def _tokenizer_info(codec: TextCodec) -> TokenizerInfo:
 
 def common_base(adapters: list[StoredModel]) -> StoredModel:
     """The base as those adapters were trained on it: under QLoRA, with its weights rounded."""
-    bases, quantizations = [each.base() for each in adapters], [_quantization(each) for each in adapters]
+    bases, quantization = [each.base() for each in adapters], _quantization(adapters[0])
     base, adapter = bases[0], adapters[0].description.adapter
     if any(each.name != base.name for each in bases) or any(
-        each != quantizations[0] for each in quantizations
+        _quantization(each) != quantization for each in adapters
     ):
         raise UserError(
             "these adapters have different bases, or quantize theirs differently; name the --base"
@@ -109,13 +109,9 @@ def common_base(adapters: list[StoredModel]) -> StoredModel:
     assert adapter
     if not adapter.adaptation.quantized:
         return base
-    rounding = replace(adapter, adaptation=type(adapter.adaptation)(**quantizations[0]))
-    rounded = MergedLoraWeights(
-        base.native_weights(),
-        InMemoryWeights({}),
-        replace(base.description, adapter=rounding),
-        quantizes=True,
-    )
+    rounding = replace(adapter, adaptation=AdapterSpec(**quantization))
+    description = replace(base.description, adapter=rounding)
+    rounded = MergedLoraWeights(base.native_weights(), in_memory({}), description, quantizes=True)
     return replace(base, native_weights=lambda: rounded)
 
 
@@ -175,7 +171,7 @@ def converted_source(model: StoredModel, label: str) -> Source:
     except UserError as error:
         raise UserError(f"{label} cannot be merged with Hugging Face models: {error}") from error
     native = native_source(model, label)
-    weights = AsHFWeights(config, native.read, lambda name: native.meta_tensors[name].dtype)
+    weights = AsHFWeights(config, native)
     vocab_tensors = _vocab_tensors(weights.meta_tensors, config)
     # The merge writes the system prompt itself, once it has chosen the chat template.
     inference = model.description.inference.model_copy(update={"system_prompt": None})
@@ -195,21 +191,21 @@ def converted_source(model: StoredModel, label: str) -> Source:
 def with_prefix_of(source: Source, like: Source) -> Source:
     """Restores the first part of each name, which a model that was saved without its head lacks."""
     for prefix in ("model.", "transformer."):
-        full = {prefix + name: name for name in source.meta_tensors}
-        if like.meta_tensors.keys() & full.keys() and not any(
-            name.startswith(prefix) for name in source.meta_tensors
-        ):
-            assert isinstance(source.metadata, HFFiles)
-            meta_tensors = {name: source.meta_tensors[stored] for name, stored in full.items()}
-            vocab_tensors = _vocab_tensors(meta_tensors, source.metadata.config)
-            return replace(
-                source,
-                meta_tensors=meta_tensors,
-                read=lambda name, full=full: source.read(full[name]),  # type: ignore[misc]
-                stored_name=partial(_stored_name, meta_tensors, vocab_tensors, source.metadata.config),
-                vocab_tensors=vocab_tensors,
-            )
-    return source
+        meta_tensors = {prefix + name: meta for name, meta in source.meta_tensors.items()}
+        has_prefix = any(name.startswith(prefix) for name in source.meta_tensors)
+        if like.meta_tensors.keys() & meta_tensors.keys() and not has_prefix:
+            break
+    else:
+        return source
+    assert isinstance(source.metadata, HFFiles)
+    vocab_tensors = _vocab_tensors(meta_tensors, source.metadata.config)
+    return replace(
+        source,
+        meta_tensors=meta_tensors,
+        read=lambda name: source.read(name.removeprefix(prefix)),
+        stored_name=partial(_stored_name, meta_tensors, vocab_tensors, source.metadata.config),
+        vocab_tensors=vocab_tensors,
+    )
 
 
 def text_part(config: dict[str, Any]) -> dict[str, Any]:
@@ -245,12 +241,8 @@ def _tied_copies(
 def _stored_name(
     meta_tensors: Mapping[str, Tensor], vocab_tensors: Mapping[str, str], config: dict[str, Any], name: str
 ) -> str:
-    is_vocab_tensor = may_have_token_rows(name) and name.endswith(".weight")
-    return (
-        next(iter(vocab_tensors), name)
-        if name not in meta_tensors and is_vocab_tensor and _may_be_tied(config)
-        else name
-    )
+    is_tied = may_have_token_rows(name) and name.endswith(".weight") and _may_be_tied(config)
+    return next(iter(vocab_tensors), name) if is_tied and name not in meta_tensors else name
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.formats.hf.generation import GENERATION_FILE
+from trainkit.formats.hf.generation import GENERATION_FILE, as_list
 from trainkit.hub.models import SIDE_FILES
 from trainkit.merging.sources.base import TokenizerInfo
 from trainkit.storage import write_json
@@ -19,6 +19,7 @@ from trainkit.tokenization.hf_settings import (
     TOKENIZER_CONFIG_FILE,
     AddedToken,
     read_json,
+    read_optional_json,
     read_settings,
     read_text,
 )
@@ -34,25 +35,20 @@ def read_tokenizer_info(folder: Path, config: Mapping[str, Any]) -> TokenizerInf
         by_id = _pipeline_tokens(pipeline) if pipeline else _older_tokens(folder)
         by_id |= {index: each.content for index, each in settings.added.items() if by_id}
         tokens = [by_id.get(index) for index in range(max(by_id, default=-1) + 1)]
-        ends = [by_id[index] for index in _end_ids(_generation(folder, config)) if index in by_id]
+        ends = [by_id[index] for index in as_list(_generation(folder, config).get(_END)) if index in by_id]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         problem = f"a file of this tokenizer lacks an entry, or has one of the wrong kind ({error!r})"
         raise UserError(f"{folder}: {problem}; fetch it again") from error
-    specials = frozenset(each.content for each in settings.added.values() if each.special)
-    template = settings.templates.get("default")
-    added_tokens = frozenset(
-        [*(each.content for each in settings.added.values()), *(each["content"] for each in _added(pipeline))]
-    )
-    grows = pipeline is not None
+    added = [each.content for each in settings.added.values()]
     return TokenizerInfo(
         {"src": tokens},
-        specials,
+        frozenset(each.content for each in settings.added.values() if each.special),
         tuple(ends),
-        template,
-        bool(tokens),
-        grows,
-        added_tokens,
-        takes_pieces(pipeline),
+        settings.templates.get("default"),
+        can_chat=bool(tokens),
+        can_grow=pipeline is not None,
+        added_tokens=frozenset([*added, *(each["content"] for each in _added(pipeline))]),
+        takes_pieces=takes_pieces(pipeline),
     )
 
 
@@ -90,14 +86,9 @@ def _older_tokens(folder: Path) -> dict[int, str]:
 
 
 def _generation(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
-    generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else {}
+    generation = read_optional_json(folder / GENERATION_FILE)
     ids = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
     return {_END: ids.get(_END)} | generation if generation else ids
-
-
-def _end_ids(generation: Mapping[str, Any]) -> list[int]:
-    ids = generation.get(_END)
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
 def copy_side_files(source: Path, folder: Path) -> None:
@@ -108,15 +99,12 @@ def copy_side_files(source: Path, folder: Path) -> None:
             copy = folder / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
-    config = read_json(folder / TOKENIZER_CONFIG_FILE) if (folder / TOKENIZER_CONFIG_FILE).exists() else {}
+    config = read_optional_json(folder / TOKENIZER_CONFIG_FILE)
     # transformers has saved where the tokenizer's files were on its author's machine.
-    if path_keys := [
+    if paths := [
         key for key in config if key.endswith(("_file", "_path")) and str(config[key]).startswith("/")
     ]:
-        write_json(
-            folder / TOKENIZER_CONFIG_FILE,
-            {key: each for key, each in config.items() if key not in path_keys},
-        )
+        write_json(folder / TOKENIZER_CONFIG_FILE, {key: config[key] for key in config if key not in paths})
 
 
 def add_tokens(
@@ -131,9 +119,7 @@ def add_tokens(
         pipeline["model"]["vocab"] |= {text: index for index, text in tokens.items()}
     pipeline.setdefault("added_tokens", []).extend({"id": index, **each} for index, each in added.items())
     write_json(folder / PIPELINE_FILE, pipeline)
-    if (folder / TOKENIZER_CONFIG_FILE).exists() and "added_tokens_decoder" in (
-        config := read_json(folder / TOKENIZER_CONFIG_FILE)
-    ):
+    if "added_tokens_decoder" in (config := read_optional_json(folder / TOKENIZER_CONFIG_FILE)):
         config["added_tokens_decoder"] |= {str(index): each for index, each in added.items()}
         write_json(folder / TOKENIZER_CONFIG_FILE, config)
 
@@ -142,15 +128,14 @@ def set_template(folder: Path, text: str) -> None:
     (folder / TEMPLATE_FILE).write_bytes(text.encode())
     (folder / "chat_template.json").unlink(missing_ok=True)
     shutil.rmtree(folder / TEMPLATE_FOLDER, ignore_errors=True)
-    if (folder / TOKENIZER_CONFIG_FILE).exists() and "chat_template" in (
-        config := read_json(folder / TOKENIZER_CONFIG_FILE)
-    ):
+    if "chat_template" in (config := read_optional_json(folder / TOKENIZER_CONFIG_FILE)):
         write_json(folder / TOKENIZER_CONFIG_FILE, config | {"chat_template": text})
 
 
 def add_end_ids(folder: Path, config: Mapping[str, Any], ids: Sequence[int]) -> None:
     generation = _generation(folder, config)
-    if len(ends := list(dict.fromkeys([*_end_ids(generation), *ids]))) > len(_end_ids(generation)):
+    known = as_list(generation.get(_END))
+    if len(ends := list(dict.fromkeys([*known, *ids]))) > len(known):
         # This flag would let transformers 4 put the keys of config.json in place of these.
         generation.pop("_from_model_config", None)
         write_json(folder / GENERATION_FILE, generation | {_END: ends})
