@@ -24,12 +24,12 @@ from trainkit.formats.hf.folder import write_system_prompt
 from trainkit.formats.hf.weights import write_shards
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import WEIGHTS_FILE, checked_finite, is_finite, meta_model
+from trainkit.merging import side_files
 from trainkit.merging.hf_config import layer_origins, merged_config
 from trainkit.merging.methods import Undefined
 from trainkit.merging.methods.operands import Operands
 from trainkit.merging.plan import Entry, Plan
-from trainkit.merging.sources import side_files
-from trainkit.merging.sources.base import HFFiles
+from trainkit.merging.sources import HFFiles
 from trainkit.seeds import derive_seed
 from trainkit.storage import write_json
 from trainkit.tokenization.vocabulary import Vocabulary, filler

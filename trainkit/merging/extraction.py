@@ -14,7 +14,7 @@ from trainkit.formats.description import Adapter
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import ResizedWeights, Weights, fingerprint, in_memory, is_finite
 from trainkit.merging.plan import compare_settings
-from trainkit.merging.sources.models import native_source
+from trainkit.merging.sources import native_source
 from trainkit.merging.vocabulary import check_same_ids
 from trainkit.seeds import derive_seed
 from trainkit.specs.modules import GENERATOR, modules_of, with_ties

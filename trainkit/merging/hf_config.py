@@ -7,8 +7,7 @@ from typing import Any
 from trainkit.errors import UserError
 from trainkit.formats.hf.folder import with_dtype
 from trainkit.merging.plan import InputTensor, Plan
-from trainkit.merging.sources.base import HFFiles, Source, is_head, layer_of
-from trainkit.merging.sources.models import TIE_KEY, text_part
+from trainkit.merging.sources import TIE_KEY, HFFiles, Source, is_head, layer_of, text_part
 
 Origin = tuple[Mapping[str, Any], int]
 """The section of the config of the model that a layer comes from, and its number there."""

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from trainkit.config.merge import MergeRequest
 from trainkit.errors import UserError
+from trainkit.merging.inputs import Inputs
 from trainkit.merging.methods import Method, Values
-from trainkit.merging.sources.base import Source, in_model_order, layer_of
-from trainkit.merging.sources.inputs import Inputs
+from trainkit.merging.sources import Source, in_model_order, layer_of
 from trainkit.merging.tensor_map import Group, Member, OutputTensor, Resolver, TensorMap
 from trainkit.merging.vocabulary import MergedVocabulary, merged_vocabulary
 from trainkit.tokenization.chat.templates import NAMED_TEMPLATES, ChatTemplate

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from trainkit.config.merge import MergeRequest
 from trainkit.errors import UserError
 from trainkit.merging.engine import Output
+from trainkit.merging.inputs import Inputs, open_inputs
 from trainkit.merging.methods import METHODS, Method, why_no_method
 from trainkit.merging.plan import Plan, make_plan
-from trainkit.merging.sources.inputs import Inputs, open_inputs
 from trainkit.merging.tensor_map import Resolver
 from trainkit.options import KeyPath
 

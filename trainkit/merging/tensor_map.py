@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from trainkit.config.merge import InputModel, Level, MergeRequest, Module, OutputSlice
+from trainkit.merging.inputs import Inputs
 from trainkit.merging.methods import Method, Parameter
-from trainkit.merging.sources.base import Layer, Source, layer_of, precedes_layers
-from trainkit.merging.sources.inputs import Inputs
+from trainkit.merging.sources import Layer, Source, layer_of, precedes_layers
 from trainkit.options import KeyPath, did_you_mean
 
 LevelAt = tuple[KeyPath, Level]

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from trainkit.config.merge import MergeRequest, TokenizerConfig
 from trainkit.errors import UserError
-from trainkit.merging.sources.base import Source, Tokens
-from trainkit.merging.sources.inputs import Inputs
+from trainkit.merging.inputs import Inputs
+from trainkit.merging.side_files import Tokens
+from trainkit.merging.sources import Source
 
 logger = logging.getLogger(__name__)
 

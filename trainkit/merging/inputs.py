@@ -15,9 +15,9 @@ from trainkit.formats.description import CONFIG_FILE, Adapter
 from trainkit.formats.hf.folder import describe_hf_folder
 from trainkit.formats.opening import StoredModel, locate, open_model
 from trainkit.formats.peft import PREFIX, PeftAdapter
-from trainkit.merging.sources.base import Source
-from trainkit.merging.sources.models import (
+from trainkit.merging.sources import (
     UNQUANTIZED_HINT,
+    Source,
     common_base,
     converted_source,
     folder_source,

@@ -2,14 +2,13 @@
 
 import shutil
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.formats.hf.generation import GENERATION_FILE, as_list
 from trainkit.hub.models import SIDE_FILES
-from trainkit.merging.sources.base import TokenizerInfo
 from trainkit.storage import write_json
 from trainkit.tokenization.hf import HFTokenizer
 from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
@@ -26,6 +25,28 @@ from trainkit.tokenization.hf_settings import (
 from trainkit.tokenization.sentencepiece import SubwordModel
 
 _END = "eos_token_id"
+
+Tokens = list[str | None]
+"""By id. None is an id that no token has."""
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    """What a merge needs of a tokenizer.
+
+    `tokens` are by side, and empty without a tokenizer; a Hugging Face model has only `src`. `ends` are the
+    EOS tokens. `added_tokens` are matched verbatim in text. `can_grow` says that tokens can be added, and
+    `takes_pieces` that a further subword in the vocabulary changes no text's ids.
+    """
+
+    tokens: Mapping[str, Tokens]
+    specials: frozenset[str] = frozenset()
+    ends: tuple[str, ...] = ()
+    chat_template: str | None = None
+    can_chat: bool = False
+    can_grow: bool = False
+    added_tokens: frozenset[str] = frozenset()
+    takes_pieces: bool = True
 
 
 def read_tokenizer_info(folder: Path, config: Mapping[str, Any]) -> TokenizerInfo:
