@@ -83,7 +83,7 @@ def test_an_export_has_the_positions_that_were_trained(project):
 def test_a_sliced_layer_keeps_its_kind_or_is_refused(config, numbers, expected):
     section, origins = dict(config), [(config, each) for each in numbers]
     if expected is None:
-        with pytest.raises(UserError, match=f"since {next(iter(config))} goes by a layer's number"):
+        with pytest.raises(UserError, match=f"since {next(iter(config))} depends on the layer index"):
             renumber(section, origins, 6)
     else:
         renumber(section, origins, 6)

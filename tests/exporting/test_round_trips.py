@@ -159,7 +159,7 @@ def test_a_model_from_scratch_exports_if_transformers_has_its_shape_and_tokenize
     project.train(*RUNNING_TEXT, llama, *named)
     assert_same_logits(our_logits("run"), their_logits(load_oracle(trainkit.export("run", "out"))))
     project.train(*RUNNING_TEXT, llama, *named, "model.add_qkvbias=true", run="qwen")
-    with pytest.raises(UserError, match="gives a qwen2 model that family's way of splitting"):
+    with pytest.raises(UserError, match="gives a qwen2 model that family's tokenization"):
         trainkit.export("qwen", "other")
 
 
@@ -194,6 +194,6 @@ def test_an_export_replaces_only_an_earlier_export_and_all_of_it(make_tuning):
     for name, message in (("out", "notes.md"), ("base", "its base"), ("run", "holds an input")):
         with pytest.raises(UserError, match=message):
             tuning.export(name, force=True)
-    with pytest.raises(UserError, match="whole model, not an adapter"):
+    with pytest.raises(UserError, match="full model, not an adapter"):
         tuning.export("other", run="base", format="peft")
     assert not (tuning.folder / "other").exists()

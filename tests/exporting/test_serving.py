@@ -112,7 +112,7 @@ def test_what_a_format_cannot_hold_is_refused_before_any_work(trained):
     write_published(Path("odd"), "mistral", tokenizer="bytes")
     splitter = json_of("odd/tokenizer.json")["pre_tokenizer"] | {"add_prefix_space": True}
     edit_json("odd/tokenizer.json", pre_tokenizer=splitter)
-    assert_refused("would split text otherwise", trainkit.export, "odd", "out", format="gguf")
+    assert_refused("would tokenize differently", trainkit.export, "odd", "out", format="gguf")
 
 
 def test_a_name_for_gguf_needs_that_format():

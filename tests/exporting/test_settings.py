@@ -34,7 +34,7 @@ def test_a_repetition_penalty_and_stop_strings_reach_every_output(tuning, caplog
         config = transformers.GenerationConfig.from_pretrained(folder)
         assert (config.repetition_penalty, config.stop_strings) == (1.3, ["###"]), folder
     tuning.export("out.gguf", format="gguf")
-    assert "does without inference.stop_strings" in caplog.text
+    assert "drops inference.stop_strings" in caplog.text
 
 
 def test_the_system_prompt_becomes_the_chat_template_s_default(make_tuning):
@@ -74,7 +74,7 @@ def test_a_merge_keeps_the_system_prompt_under_any_template_or_warns(make_tuning
 def test_a_system_prompt_with_no_template_to_hold_it_is_named(project, caplog, format):
     project.train(*FROM_SCRATCH, "inference.system_prompt=Hello")
     trainkit.export("run", "out", format=format)
-    assert "does without inference.system_prompt" in caplog.text
+    assert "drops inference.system_prompt" in caplog.text
 
 
 def test_the_line_break_after_a_prompt_is_named_as_such(tuning, caplog):

@@ -199,7 +199,7 @@ def test_its_decoding_defaults_hold_and_those_that_trainkit_lacks_are_named(orig
         ({"model": TRANSLATION | {"layer_norm": "gemma-rms"}}, 'layer_norm: "gemma-rms" is not'),
         ({"model": TRANSLATION | {"attn_scaling": 4}}, "attn_scaling: 4 asks for"),
         ({"model": TRANSLATION | ROTARY | {"rope_config": {"scaling_type": "dynamic"}}}, "scaling_type"),
-        ({"model": TRANSLATION | {"newer_feature": 1}}, "model.newer_feature: 1 is no key"),
+        ({"model": TRANSLATION | {"newer_feature": 1}}, "model.newer_feature: 1 is not a transformer key"),
         ({"model": TRANSLATION | {"heads": "two"}}, "heads"),
         ({"training": {"quant_type": "awq_gemm"}}, "training.quant_type"),
         ({"training": {"dropout": "much"}}, "training.dropout"),

@@ -101,7 +101,7 @@ def test_another_family_s_adapter_is_folded_by_name_and_its_settings_are_compare
     assert_same_logits(their_logits(load_oracle(Path("out"))), their_logits(model.eval()))
     shutil.rmtree("out")
     write_stranger("wide", 1, hidden_size=48)
-    assert_refused("has no place in", trainkit.merge, ["wide+adapter"], "out")
+    assert_refused("matches no module of", trainkit.merge, ["wide+adapter"], "out")
     write_stranger("turned", 1, rotary_emb_base=500)
     assert_refused("rope_theta is 10000.* and 500", trainkit.merge, ["base", "turned"], "out")
 
@@ -263,7 +263,7 @@ def test_qlora_adapters_merge_over_the_base_as_it_was_quantized(tuning, caplog):
     name = "decoder.layers.0.mlp.up_proj.weight"
     assert (weights_of("null")[name] - weights_of("base")[name]).abs().max() > 0.01
     trainkit.merge(["run"], "named", method="task_arithmetic", base="base")
-    assert "holds that rounding" in caplog.text
+    assert "includes that error" in caplog.text
     tuning.train(run="plain")
     shutil.rmtree("out")
     assert_refused("quantize theirs differently", trainkit.merge, ["run", "plain"], "out", method="ties")

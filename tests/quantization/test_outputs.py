@@ -156,14 +156,14 @@ def test_zero_groups_dead_channels_one_sentence_and_odd_widths_give_finite_scale
         "groups of 32": method in METHODS[3:],
         "always zero": method in METHODS[4:],
         "more damping": method == "gptq",
-        "no damping mends": method == "gptq",
+        "no damping fixes": method == "gptq",
     }
     assert {text: text in caplog.text for text in said} == said
 
 
 def test_gpt2_in_groups_is_a_trainkit_model(here, caplog):
     write_published(Path("model"), "gpt2")
-    assert quantize(method="gptq", bits=8)["layout"] == "trainkit" and "for trainkit alone" in caplog.text
+    assert quantize(method="gptq", bits=8)["layout"] == "trainkit" and "Only trainkit can load" in caplog.text
     assert distance(our_logits("out"), our_logits("model")) < 0.02
 
 
@@ -247,8 +247,8 @@ SLIPS = {
     "model --method gtpq": "did you mean `gptq`",
     "model --method nf4 --bits 8": "nf4 takes --bits 4",
     "model --method rtn --bits 3": "--bits 4 or 8",
-    "model --method nf4 --group-size 128": "no choice of --group-size",
-    "model --method awq_gemm --symmetric": "no choice of --symmetric",
+    "model --method nf4 --group-size 128": "does not take --group-size",
+    "model --method awq_gemm --symmetric": "does not take --symmetric",
     "model --method rtn --group-size -5": "--group-size must be",
     "model --method gptq": "pass --calibration",
     "model --method gptq --calibration empty": "empty",

@@ -134,7 +134,7 @@ def _add_sampling(writer: Any, config: InferenceConfig) -> None:
         writer.add_float32("general.sampling.penalty_repeat", config.repetition_penalty)
         writer.add_int32("general.sampling.penalty_last_n", -1)
     if config.stop_strings:
-        logger.warning("The output does without inference.stop_strings, as GGUF has no key for them")
+        logger.warning("The output drops inference.stop_strings, as GGUF has no key for them")
 
 
 def _add_rope(writer: Any, gguf: Any, stack: StackConfig, target: GGUFArchitecture) -> dict[str, _LazyTensor]:
@@ -231,7 +231,7 @@ def _add_tokenizer(writer: Any, gguf: Any, codec: HFCodec, system_prompt: str | 
     has_pieces = model.get("byte_fallback") and {*normalizers, *steps} <= {"space first", "spaces"}
     if model.get("type") != "BPE" or not (has_pieces or (pre_tokenizer and normalizers in ((), ("NFC",)))):
         known = "GPT-2's, SmolLM's, Qwen's, Llama 3's, and SentencePiece's BPE with byte fallback"
-        raise UserError(f"llama.cpp would split text otherwise than this tokenizer; trainkit writes {known}")
+        raise UserError(f"llama.cpp would tokenize differently from this tokenizer; trainkit writes {known}")
     merges = [each.split(" ") if isinstance(each, str) else each for each in model.get("merges", [])]
     writer.add_tokenizer_model("gpt2" if pre_tokenizer else "llama")
     writer.add_tokenizer_pre(pre_tokenizer or "default")

@@ -35,8 +35,8 @@ def write_hf_model(
     write_settings(folder, description)
     if HFTokenizer.load(folder).fingerprint != hf_codec(description).tokenizer.fingerprint:
         raise UserError(
-            f"transformers gives a {config['model_type']} model that family's way of splitting text, which is"
-            " not this tokenizer's, so the export would read other ids than the model was trained on"
+            f"transformers gives a {config['model_type']} model that family's tokenization, which is"
+            " not this tokenizer's, so the export would get different ids from those used in training"
         )
 
 

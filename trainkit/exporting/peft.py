@@ -34,7 +34,7 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     description = model.description
     if description.adapter is None:
         hint = f"export it with --format {_full_model_format(model)}"
-        raise UserError(f"{model.name} is a whole model, not an adapter; {hint}")
+        raise UserError(f"{model.name} is a full model, not an adapter; {hint}")
     base, adaptation = model.base(), description.adapter.adaptation
     _check_loadable_base(model, base)
     assert base.description.lineage
@@ -55,10 +55,10 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     )
     write_settings(folder, description)
     if adaptation.rows:
-        logger.warning("vLLM loads no adapter with rows of its own, as this has; for it, export --format hf")
+        logger.warning("vLLM cannot load an adapter with trained token rows; for vLLM, export --format hf")
     if adaptation.quantized:
         logger.warning(
-            "This adapter was trained on a base in %s. PEFT gives its results only on a base quantized alike",
+            "This adapter was trained on a base in %s. PEFT matches it only on a base quantized the same way",
             adaptation.quant_type,
         )
 

@@ -70,7 +70,7 @@ def _check_common_keys(family: Family, reader: ConfigReader) -> None:
         reader.reject("architectures", f"is another kind of model; trainkit runs {family.model_class}")
     remote = reader.section("auto_map", {}).given
     if any(name.startswith(("AutoModel", "AutoConfig")) for name in remote):
-        reader.reject("auto_map", "points to the model's own code, which trainkit never runs")
+        reader.reject("auto_map", "points to remote code, which trainkit never runs")
     if reader.flag("is_encoder_decoder") != family.is_encoder_decoder:
         reader.reject("is_encoder_decoder", "does not fit this family; remove it")
     for key, feature in _ABSENT_FEATURES.items():

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class StoredModel:
     """An opened model of any format.
 
-    `name` identifies it for good: an absolute folder, or `hub/name@commit`. `native_weights` opens the
+    `name` is its permanent identifier: an absolute folder, or `hub/name@commit`. `native_weights` opens the
     weights in its folder, which for an adapter are only the adapter's. `eole` is set if eole wrote the
     folder.
     """
@@ -175,7 +175,7 @@ def _eole_model(folder: EoleFolder, name: str) -> StoredModel:
 
 def with_base(model: StoredModel, base: str) -> StoredModel:
     if model.description.adapter is None:
-        raise UserError(f"{model.name} is a whole model, not an adapter; leave out --base")
+        raise UserError(f"{model.name} is a full model, not an adapter; leave out --base")
     adapter = replace(model.description.adapter, base=base)
     return replace(model, description=replace(model.description, adapter=adapter))
 

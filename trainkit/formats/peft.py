@@ -191,7 +191,7 @@ class PeftAdapter:
             weight_map = by_path.get(name.removeprefix(PREFIX).removesuffix(f".{suffix}"))
             if weight_map is None or not suffix or (weight_map.hf.endswith(".shared") and "lora" in suffix):
                 raise UserError(
-                    f"{base_name} is not the base of the adapter {self._folder}: it has no place for {name}"
+                    f"{base_name} is not the base of the adapter {self._folder}: it has no module for {name}"
                 )
             kind, tensor = _KINDS[suffix], self.stored.mapped(name)
             tensor = tensor.T if weight_map.transposed and kind == "weight" else tensor

@@ -49,7 +49,7 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
         module, _, kind = name.rpartition(".")
         is_linear = kinds.get(module) == "linear" and module != GENERATOR
         if module not in kinds:
-            raise UserError(f"{name} has changed, and no adapter can hold that; keep the whole model")
+            raise UserError(f"{name} has changed, and no adapter can hold that; keep the full model")
         if is_linear and kind == "bias":
             biased.add(module)
         elif not is_linear:

@@ -97,10 +97,9 @@ def renumber(section: dict[str, Any], origins: Sequence[Origin], depth: int) -> 
 def _check_types_kept(name: str, numbers: list[int], keeps_type: Callable[[int, int], bool]) -> None:
     for at, number in enumerate(numbers):
         if not keeps_type(at, number):
-            problem = (
-                f"layer {number} would compute otherwise as layer {at}, since {name} goes by a layer's number"
-            )
-            raise UserError(f"{problem}; choose slices that keep to it")
+            problem = f"layer {number} would compute differently as layer {at}"
+            reason = f"since {name} depends on the layer index"
+            raise UserError(f"{problem}, {reason}; choose slices that preserve it")
 
 
 def _config(source: Source) -> dict[str, Any]:
@@ -126,7 +125,7 @@ def _restack(config: dict[str, Any], stack: str, origins: list[InputTensor], dep
     before, section[key] = section[key], len(origins)
     if max(numbers) >= before:
         raise UserError(
-            f"layer {max(numbers)} predicts further tokens, and is no part of the stack; leave it out"
+            f"layer {max(numbers)} is for multi-token prediction, and is not in the stack; leave it out"
         )
     sections = (_section(_config(each.source), stack) for each in origins)
     renumber(section, list(zip(sections, numbers, strict=True)), before)

@@ -136,8 +136,8 @@ def _check_target(base: Source, adapter: PeftAdapter, name: str, stored: dict[st
     is_tied = target in base.vocab_tensors and base.stored_name("lm_head.weight") == target
     if is_tied or target not in base.meta_tensors or base.meta_tensors[target].shape != shape:
         raise UserError(
-            f"{label}: {name} has no place in {base.label}. In this family, an adapter may change linear"
-            " layers and replace untied modules of the same shape; fold any other in with PEFT"
+            f"{label}: {name} matches no module of {base.label}. In this family, an adapter may change linear"
+            " layers and replace untied modules of the same shape; merge any other with PEFT"
         )
 
 
@@ -161,7 +161,9 @@ def _find(spelling: str) -> _Found:
         return _Found(name, True, folder_source(_label(spelling), name, with_weights()))
     model = open_model(name, base)
     if model.is_quantized:
-        raise UserError(f"{spelling} is quantized, and its codes cannot be added up; {UNQUANTIZED_HINT}")
+        raise UserError(
+            f"{spelling} is quantized, and quantized weights cannot be merged; {UNQUANTIZED_HINT}"
+        )
     return _Found(pinned, False, model)
 
 
@@ -201,6 +203,6 @@ def _warn_of_quantized_bases(merged: list[_Found], base: str) -> None:
     for each in merged:
         if each.adapter and each.adapter.adaptation.quantized and each.name != base:
             problem = (
-                "was trained on a quantized base, so its difference from the named one holds that rounding"
+                "was trained on a quantized base, so its difference from the named one includes that error"
             )
             logger.warning("%s %s; among adapters alone, leave the base out", _label(each.name), problem)

@@ -203,8 +203,8 @@ class _Planner:
         if not bases and self.method.base == "needed":
             yield f"{name} needs a base; name it with {'base_model' if self.request.file else '--base'}"
         if not minimum <= count <= maximum:
-            wanted = f"{'exactly' if minimum == maximum else 'at minimum'} {minimum} model(s)"
-            yield f"{name} takes {wanted}{' beside the base' * bases}, not {count}"
+            wanted = f"{'exactly' if minimum == maximum else 'at least'} {minimum} model(s)"
+            yield f"{name} takes {wanted}{' besides the base' * bases}, not {count}"
 
     def entry(self, output: OutputTensor) -> Entry:
         group, input_tensors = output.group, _input_tensors(output)

@@ -30,7 +30,7 @@ def prepare(request: MergeRequest, *, searches: bool) -> Output:
         raise request.fault(("merge_method",), why_no_method(recipe.merge_method))
     Resolver(request, method).check_settings()
     if recipe.given("seed") and not method.is_random:
-        request.notice(("seed",), f"the seed has no effect, as {recipe.merge_method} draws nothing")
+        request.notice(("seed",), f"the seed has no effect, as {recipe.merge_method} is not random")
     inputs = open_inputs(request, needs_base=method.base == "needed")
     if searches:
         request = request.changed(

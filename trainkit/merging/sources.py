@@ -66,7 +66,7 @@ class HFFiles:
 class Source:
     """An input model.
 
-    `label` is for messages, and `name` identifies it for good. `folders` hold all that it reads.
+    `label` is for messages, and `name` is its permanent identifier. `folders` hold all that it reads.
     `vocab_tensors` gives the side of each tensor whose rows are tokens. `stored_name` maps a tied tensor to
     the one that is stored. `settings` are what affects its outputs, besides the tensors.
     """
@@ -217,7 +217,7 @@ def folder_source(label: str, name: str, folder: Path) -> Source:
     if any(
         each.get("quantization_config") or each.get("quantization") for each in (config, text_part(config))
     ):
-        raise UserError(f"{label} is quantized, and its codes cannot be added up; {UNQUANTIZED_HINT}")
+        raise UserError(f"{label} is quantized, and quantized weights cannot be merged; {UNQUANTIZED_HINT}")
     stored = TensorFiles(folder)
     meta_tensors = _meta_tensors(stored, label)
     for copy in _tied_copies(meta_tensors, config, stored.mapped):

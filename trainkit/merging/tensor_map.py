@@ -37,7 +37,7 @@ class Resolver:
                 takes = did_you_mean(name, known) or f"it takes {', '.join(known) or 'none'}"
                 request.notice(path, f"{name} has no effect in {method} ({takes})")
             elif isinstance(level, InputModel) and not known[name].per_model:
-                request.notice(path, f"{name} has no effect under a model, as it holds for all of them")
+                request.notice(path, f"{name} has no effect under a model, as it applies to all models")
             elif problem := next(_value_problems(level.parameters[name], known[name]), None):
                 raise request.fault(path, f"{name} {problem}")
 
@@ -258,7 +258,7 @@ class TensorMap:
             path = (*group.path, "sources", index, "layer_range")
             if not first < end <= depth:
                 has = f"{member.source.label} has {depth}, which are [0, {depth}]"
-                raise self._request.fault(path, f"[{first}, {end}] is no range of layers: {has}")
+                raise self._request.fault(path, f"[{first}, {end}] is not a valid range of layers: {has}")
             if end - first != lengths[0]:
                 problem = f"has {end - first} layers, but the slice's first source has {lengths[0]}"
                 raise self._request.fault(path, f"{problem}; make them equally long")

@@ -202,7 +202,7 @@ def check_same_ids(source: Source, donor: Source, side: str, hint: str) -> None:
     side_tokens, known = source.tokenizer.tokens[side], donor.tokenizer.tokens[side]
     if not side_tokens and source.rows(side) != donor.rows(side):
         sizes = (
-            f"{source.label} has {source.rows(side):,} rows of tokens, and {donor.label} {donor.rows(side):,}"
+            f"{source.label} has {source.rows(side):,} embedding rows, and {donor.label} {donor.rows(side):,}"
         )
         raise UserError(f"{sizes}; put a tokenizer beside each model, so that the rows can be aligned")
     if known and not side_tokens:

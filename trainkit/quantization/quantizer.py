@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 _DEAD = "have inputs that were always zero, whose weights are rounded to nearest"
 _SINGULAR = "have a singular Hessian, and so get more damping; more varied calibration data would help"
-_PLAIN = "have a Hessian that no damping mends, and are rounded to nearest"
+_PLAIN = "have a Hessian that no damping fixes, and are rounded to nearest"
 
 _BITSANDBYTES = {"nf4": "bnb_NF4", "fp4": "bnb_FP4", "int8": "bnb_8bit"}
 _BATCHES_FOR_SENSITIVITY = 2
@@ -246,12 +246,12 @@ def _hf_config(model: StoredModel, settings: QuantizeSettings) -> dict[str, Any]
         config = hf_config(model.description)
     except UserError as error:
         if model.description.lineage:
-            logger.warning("The output is for trainkit alone: %s", str(error).partition("\n")[0])
+            logger.warning("Only trainkit can load the output: %s", str(error).partition("\n")[0])
         return None
     if settings.layout != "bitsandbytes" and any(each.transposed for each in linear_weight_maps(config)):
-        problem = f"{settings.layout} has no form for {config['model_type']}'s layers"
+        problem = f"{settings.layout} does not support {config['model_type']}'s layers"
         logger.warning(
-            "The output is for trainkit alone, as %s; nf4, fp4 and int8 load in transformers", problem
+            "Only trainkit can load the output, as %s; nf4, fp4 and int8 load in transformers", problem
         )
         return None
     return config

@@ -59,11 +59,11 @@ class QuantizeSettings:
             and group_size not in (None, 0 if method == "int8" else _BNB_BLOCK_SIZE),
         }
         if flag := next((name for name, is_unsupported in unsupported.items() if is_unsupported), None):
-            raise UserError(f"{method} has no choice of {flag}; leave it out")
+            raise UserError(f"{method} does not take {flag}; leave it out")
         if target_bits is not None and bits is not None:
             raise UserError("--target-bits picks 4 or 8 bits for each layer; leave out --bits")
         if group_size is not None and group_size < -1:
-            raise UserError("--group-size must be a number of inputs, or 0 for whole rows")
+            raise UserError("--group-size must be a number of inputs, or 0 for one group per row")
         size = _DEFAULT_GROUP_SIZE if group_size is None else max(group_size, 0)
         return cls(method, algorithm, layout, bits or widths[0], size, symmetric, double, target_bits)
 

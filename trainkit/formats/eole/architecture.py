@@ -178,7 +178,7 @@ def _read_stack(stack: ConfigReader, name: str, *, rotates: bool) -> StackConfig
         layer_norm=stack.choice("layer_norm", _NORMS),
         norm_eps=stack.positive("norm_eps"),
         mlp_activation_fn=stack.choice("mlp_activation_fn", _choices(Activation)),
-        # eole's encoder sees the whole source, whatever this key says.
+        # eole's encoder sees the full source, whatever this key says.
         sliding_window=stack.integer("sliding_window", 0, minimum=0) if name == "decoder" else 0,
         rope_config=_read_rope(stack.section("rope_config", _ROPE_DEFAULTS)) if rotates else RopeConfig(),
         **{key: stack.flag(key) for key in flags},
@@ -219,7 +219,7 @@ def _check_features(section: ConfigReader) -> None:
             if value is not None:
                 section.check_equal(key, *_UNSUPPORTED[key])
         elif key not in _KNOWN:
-            section.reject(key, "is no key of a transformer in eole 0.6, so what it asks for is unknown")
+            section.reject(key, "is not a transformer key in eole 0.6, so its meaning is unknown")
 
 
 def _choices(choices: Any) -> dict[str, str]:

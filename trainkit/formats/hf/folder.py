@@ -78,7 +78,7 @@ def hf_config(stored: ModelDescription) -> dict[str, Any]:
     except UserError as error:
         if not is_untied:
             raise
-        cause = "Folding the adapter in unties the embeddings; export it with --format peft"
+        cause = "Merging the adapter unties the embeddings; export it with --format peft"
         raise UserError(f"{error}\n{cause}") from error
     if is_untied:
         logger.info("The adapter acts on one use of the tied embeddings, so the output unties them")
@@ -143,7 +143,7 @@ def with_system_prompt(templates: Mapping[str, str], prompt: str | None) -> Mapp
     if not prompt:
         return templates
     if not templates:
-        logger.warning("The output does without inference.system_prompt, as it has no chat template")
+        logger.warning("The output drops inference.system_prompt, as it has no chat template")
     turn = json.dumps({"role": "system", "content": prompt}, ensure_ascii=False)
     # trim_blocks removes the last line break, and so spares one that starts the template.
     preamble = (

@@ -170,7 +170,7 @@ def generation_config(
     if not config.get("stop_strings"):
         config.pop("stop_strings", None)  # Even an empty list makes `generate` demand a tokenizer.
     if after.strategy == "beam" and after.length_penalty == "wu":
-        logger.warning("transformers lacks inference.length_penalty: wu, so the export does without it")
+        logger.warning("transformers lacks inference.length_penalty: wu, so the export drops it")
     return _without_unused_keys(config)
 
 

@@ -76,7 +76,8 @@ def _zero_sum(values: Values, size: int, switch: str | None = "normalize") -> It
     weights = values["weight"]
     if (switch is None or values[switch]) and sums_to_zero(weights):
         hint = "change them" + (f", or set {switch} to false" if switch else "")
-        yield f"the weights {', '.join(f'{each:g}' for each in weights)} sum to zero, a divisor here; {hint}"
+        shown = ", ".join(f"{each:g}" for each in weights)
+        yield f"the weights {shown} sum to zero and cannot be normalized; {hint}"
 
 
 def _weight_problems(values: Values, size: int) -> Iterator[str]:

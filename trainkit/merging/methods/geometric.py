@@ -98,7 +98,7 @@ def model_stock(operands: Operands, *, filter_wise: bool) -> Tensor:
         norms = (products[first, first].sqrt() * products[second, second].sqrt()).clamp(min=1e-6)
         cosine = (products[first, second] / norms).clamp(-1, 1).mean(0)
         divisor = 1 + (count - 1) * cosine
-        # At this pole the differences cancel, and nothing speaks for leaving the base.
+        # At this pole the differences cancel, so the base is kept.
         return torch.where(divisor.abs() < 1e-6, 0, count * cosine / divisor)
 
     if not filter_wise:
