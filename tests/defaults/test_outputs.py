@@ -31,6 +31,16 @@ def test_a_long_output_is_whole_and_a_runaway_is_named(project, caplog):
     assert "input: line 1, 3-4: the output was cut" in caplog.text
 
 
+def test_a_runaway_translation_is_truncated_where_its_loop_begins(project, caplog):
+    project.train("data.valid=", "inference=", "training.train_steps=1")
+    weights = load_file(path := project.run / "latest" / "model" / "model.safetensors")
+    weights["generator.bias"][10] = 100
+    save_file(weights, path)
+    (looping,), (trimmed,) = (trainkit.predict(path.parent, ["one"], **keys) for keys in ({"max_length": 9}, {}))
+    assert looping.split() == [trimmed] * 9
+    assert caplog.text.count("line 1: the output was truncated") == 2
+
+
 def test_a_source_over_the_limit_is_translated_in_pieces(trained):
     sentences = [f"{source} Z." for source, _ in sentence_pairs(8, seed=3)]
     sentences = [f"Z {each}" for each in sentences]

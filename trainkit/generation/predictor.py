@@ -36,6 +36,8 @@ LINES_AT_ONCE = 4096
 _RATIO_SLACK = 5
 # Unless the user sets a limit, a translation this much longer than its source counts as a runaway.
 _RUNAWAY_RATIO, _RUNAWAY_SLACK = 4, 40
+# A runaway is nearly always a loop, which is taken to begin where so many tokens first come again.
+_LOOP_TOKENS = 4
 # A language model may fill its context, within these bounds.
 _USUAL_OUTPUT, _LONGEST_OUTPUT = 250, 8192
 # However short a line is, each of its hypotheses needs a row of logits.
@@ -264,6 +266,9 @@ class Predictor:
         ids = completion.tokens
         if ids and ids[-1] in request.params.end_ids:
             ids = ids[:-1]
+        has_default_limit = self._config.max_length is None and self._config.max_length_ratio is None
+        if request.source and has_default_limit and completion.finish_reason == "length":
+            ids = _before_loop(ids)
         continued = [] if self._chat or request.source else request.prompt[: -len(self._forced) or None]
         text = self._codec.decode_output([*self._forced, *ids], self._pipeline, continued)
         return Prediction(text, completion.score, self._estimate(ids, request))
@@ -312,6 +317,14 @@ def repeats_among(lines: Iterable[str | Conversation]) -> Iterator[int]:
     for line in lines:
         yield counts[key := derive_seed(repr(line))]
         counts[key] += 1
+
+
+def _before_loop(ids: list[int]) -> list[int]:
+    firsts: dict[tuple[int, ...], int] = {}
+    for start in range(len(ids) - _LOOP_TOKENS + 1):
+        if firsts.setdefault(tuple(ids[start : start + _LOOP_TOKENS]), start) < start:
+            return ids[:start]
+    return ids
 
 
 def _as_ranges(numbers: list[int]) -> str:
