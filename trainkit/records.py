@@ -94,14 +94,14 @@ def token_counts(batch: Batch, kind: TokenKind) -> Integers:
 class BatchSlice:
     """The sequences of a micro-batch from `start` up to `stop`, which are computed in one pass."""
 
-    whole: Batch
+    full: Batch
     start: int
     stop: int
 
     @cached_property
     def batch(self) -> Batch:
         """The slice as a batch. The first slice counts all of the micro-batch's rows."""
-        full, part = self.whole, slice(self.start, self.stop)
+        full, part = self.full, slice(self.start, self.stop)
         source = None if full.source is None else full.source[self.tokens("source")[0]]
         source_lengths = None if full.source_lengths is None else full.source_lengths[part]
         inputs, labels = (each[self.tokens("target")[0]] for each in (full.inputs, full.labels))
@@ -110,7 +110,7 @@ class BatchSlice:
 
     def tokens(self, kind: TokenKind) -> tuple[slice, int]:
         """This slice's range among the micro-batch's tokens of that kind, and their total."""
-        ends = np.cumsum(np.append(0, token_counts(self.whole, kind)))
+        ends = np.cumsum(np.append(0, token_counts(self.full, kind)))
         return slice(int(ends[self.start]), int(ends[self.stop])), int(ends[-1])
 
 

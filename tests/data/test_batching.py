@@ -2,14 +2,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainkit.data.batching import BatchRule, cut_batches
+from trainkit.data.batching import BatchRule, batch_by_length
 
 LENGTHS = st.lists(st.tuples(st.integers(0, 30), st.integers(1, 30)), max_size=80)
 
 
 def cut(pairs, rule):
     source, target = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-    return source, target, cut_batches(source, target, rule)
+    return source, target, batch_by_length(source, target, rule)
 
 
 @given(LENGTHS, st.integers(30, 200))
@@ -52,5 +52,5 @@ def test_batches_of_sentences_are_full_but_for_the_last(pairs, size):
 def test_given_their_ties_the_order_in_which_rows_arrive_changes_no_batch(pairs, size, unit, random):
     source, target, batches = cut(pairs, BatchRule(size, unit))
     order = np.array(random.sample(range(len(pairs)), len(pairs)), dtype=np.int64)
-    again = cut_batches(source[order], target[order], BatchRule(size, unit), ties=order)
+    again = batch_by_length(source[order], target[order], BatchRule(size, unit), ties=order)
     assert [order[batch].tolist() for batch in again] == [batch.tolist() for batch in batches]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import trainkit
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, SUBWORDS, write_lines
 from trainkit.config.loading.resolved import resolved_values
-from trainkit.config.sections.data import TransformsConfig
+from trainkit.config.sections.transforms import TransformsConfig
 from trainkit.data.transforms.base import TransformContext
 from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import UserError

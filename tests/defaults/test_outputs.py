@@ -26,9 +26,9 @@ def test_a_long_output_is_whole_and_a_runaway_is_named(project, caplog):
     words = [f"w{each}" for each in range(12)]
     project.write_pairs("train", [("short", " ".join(words))] * 8)
     project.train("data.valid=", "inference=", "training={train_steps: 60, learning_rate: 0.02, dropout: 0}")
-    assert list(trainkit.predict("run", ["short"])) == [" ".join(words)] and "cut" not in caplog.text
+    assert list(trainkit.predict("run", ["short"])) == [" ".join(words)] and "truncated" not in caplog.text
     assert list(trainkit.predict("run", ["short", "", "short", "short"], max_length=2))[2] == "w0 w1"
-    assert "input: line 1, 3-4: the output was cut" in caplog.text
+    assert "input: line 1, 3-4: the output was truncated" in caplog.text
 
 
 def test_a_runaway_translation_is_truncated_where_its_loop_begins(project, caplog):
@@ -36,7 +36,9 @@ def test_a_runaway_translation_is_truncated_where_its_loop_begins(project, caplo
     weights = load_file(path := project.run / "latest" / "model" / "model.safetensors")
     weights["generator.bias"][10] = 100
     save_file(weights, path)
-    (looping,), (trimmed,) = (trainkit.predict(path.parent, ["one"], **keys) for keys in ({"max_length": 9}, {}))
+    (looping,), (trimmed,) = (
+        trainkit.predict(path.parent, ["one"], **keys) for keys in ({"max_length": 9}, {})
+    )
     assert looping.split() == [trimmed] * 9
     assert caplog.text.count("line 1: the output was truncated") == 2
 

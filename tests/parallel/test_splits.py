@@ -179,11 +179,11 @@ def test_ranks_without_a_token_neither_hang_nor_count(project, pattern):
 @pytest.mark.parametrize("pattern", quick_or_slow(zip(PATTERNS), ("tree_reduce",)))
 def test_recomputed_blocks_drop_what_they_dropped_before(shared, pattern):
     keys = (*MODELS["documents"], *DROPOUT)
-    kept, recomputed = (
+    kept, checkpointed_parts = (
         train_split(shared, keys, 4, sequence_layout(4, pattern, more=f"memory_optimization: {level}"))
         for level in ("none", "high")
     )
-    shared.assert_same_curve(kept, recomputed)
+    shared.assert_same_curve(kept, checkpointed_parts)
     assert shared.rows("train", kept) != shared.rows("train", train_alone(shared, MODELS["documents"]))
 
 

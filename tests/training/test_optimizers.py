@@ -147,4 +147,4 @@ def test_a_layout_that_would_change_the_update_is_refused_with_one_that_works(pr
 
 def test_ranks_that_a_launcher_brings_are_refused_too(project):
     with pytest.raises(UserError, match="zero_stage=0 would work"):
-        project.recipe("training={optim: adafactor, zero_stage: 1}").fit.require(2)
+        project.recipe("training={optim: adafactor, zero_stage: 1}").fit.check(2)

@@ -142,7 +142,7 @@ class Trainer:
             return stack.enter_context(join_job(self._recipe, env))
         if training.world_size > 1 or training.elastic:
             raise UserError("a Trainer starts no ranks; run your script under torchrun, srun or mpirun")
-        self._recipe.fit.require(1)
+        self._recipe.fit.check(1)
         return DistContext()
 
     def _next_step(self, loop: Loop) -> Step:

@@ -150,7 +150,7 @@ class BatchRule:
     multiple: int = 1
 
 
-def cut_batches(
+def batch_by_length(
     source_lengths: Integers, target_lengths: Integers, rule: BatchRule, ties: Integers | None = None
 ) -> list[Integers]:
     """Row indices for each batch, from the shortest rows to the longest. Every row is in exactly one.

@@ -9,7 +9,7 @@ from random import Random
 
 import numpy as np
 
-from trainkit.config.sections.data import Side
+from trainkit.config.sections.tokenizers import Side
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.data.corpus.corpora import Corpus

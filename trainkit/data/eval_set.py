@@ -7,7 +7,7 @@ from itertools import islice
 
 from trainkit.comm import SINGLE_PROCESS, Comm, DataRank
 from trainkit.config.sections.transforms import PROMPT_END
-from trainkit.data.batching import BatchRule, all_gather_spans, build_bucket, cut_batches
+from trainkit.data.batching import BatchRule, all_gather_spans, batch_by_length, build_bucket
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.corpus.corpora import Corpus
 from trainkit.data.corpus.span import Record
@@ -75,7 +75,7 @@ class EvalSet:
             sources, targets = bucket.rows.source.lengths, bucket.rows.labels.lengths
             rows = int((targets.cumsum() - targets < tokens_left).sum())
             tokens_left -= int(targets.sum())
-            for indices in data_rank.share(cut_batches(sources[:rows], targets[:rows], self._rule)):
+            for indices in data_rank.share(batch_by_length(sources[:rows], targets[:rows], self._rule)):
                 yield from self.divide(bucket.rows.batch(indices))
         if not self._has_warned:
             self._has_warned = True

@@ -13,7 +13,14 @@ import numpy as np
 
 from trainkit.comm import SINGLE_PROCESS, Comm, DataRank
 from trainkit.config.recipe import Recipe
-from trainkit.data.batching import BatchRule, Bucket, all_gather_spans, build_bucket, cut_batches, largest_of
+from trainkit.data.batching import (
+    BatchRule,
+    Bucket,
+    all_gather_spans,
+    batch_by_length,
+    build_bucket,
+    largest_of,
+)
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.corpus.corpora import Corpus, permutation
 from trainkit.data.corpus.mix import Mix
@@ -42,7 +49,7 @@ _MAX_PREFETCH_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
-class CutBucket:
+class BatchedBucket:
     """A bucket with its batches in training order, and the cursors at its two ends."""
 
     content: Bucket
@@ -98,7 +105,7 @@ class DataStream:
         self._encoder = Encoder(codec, corpora, rules)
         self._workers = Workers(self._encoder, training.num_workers)
         self._warned: set[tuple[str, str]] = set()
-        self._peeked: list[CutBucket] = []
+        self._peeked: list[BatchedBucket] = []
 
     def __enter__(self) -> Self:
         return self
@@ -152,7 +159,7 @@ class DataStream:
     def has_ended(self, cursor: Cursor) -> bool:
         return not self._mix.shares(cursor.bucket, cursor.read)
 
-    def buckets(self, cursor: Cursor) -> Iterator[CutBucket]:
+    def buckets(self, cursor: Cursor) -> Iterator[BatchedBucket]:
         """From the cursor's open bucket on, until the data ends."""
         while shares := self._mix.shares(cursor.bucket, cursor.read):
             is_peeked = self._peeked and self._peeked[0].start == cursor
@@ -218,7 +225,7 @@ class DataStream:
                 yield _MicroBatch(batch, *counts, after, bucket.end.dropped)
             del bucket, rows
 
-    def _build_bucket(self, cursor: Cursor, shares: dict[str, int]) -> CutBucket:
+    def _build_bucket(self, cursor: Cursor, shares: dict[str, int]) -> BatchedBucket:
         seed, read, dropped = self._recipe.seed, Counter(cursor.read), dict(cursor.dropped)
         spans = (
             span
@@ -236,10 +243,10 @@ class DataStream:
         self._warn_once(bucket)
         rows = bucket.rows
         ties = permutation(len(rows), seed, "ties", cursor.bucket)
-        batches = cut_batches(rows.source.lengths, rows.labels.lengths, self._rule, ties)
+        batches = batch_by_length(rows.source.lengths, rows.labels.lengths, self._rule, ties)
         batches = [batches[index] for index in permutation(len(batches), seed, "batches", cursor.bucket)]
         end = Cursor(cursor.bucket + 1, 0, dict(read + Counter(shares)), dropped)
-        return CutBucket(bucket, batches, cursor, end)
+        return BatchedBucket(bucket, batches, cursor, end)
 
     def _warn_once(self, bucket: Bucket) -> None:
         """Warns once for each corpus and reason that text is lost, with the first case."""

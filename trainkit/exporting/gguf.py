@@ -24,7 +24,7 @@ from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Weights
 from trainkit.kernels.positions import rope_frequencies
 from trainkit.specs.model import StackConfig
-from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
+from trainkit.tokenization.hf_settings import PIPELINE_FILE
 from trainkit.tokenization.sentencepiece import WORD_START
 
 logger = logging.getLogger(__name__)

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.config.sections.adapters import AdapterSpec
-from trainkit.config.sections.data import Side, TransformsConfig
 from trainkit.config.sections.inference import InferenceConfig
-from trainkit.config.sections.tokenizers import SpecialTokens
+from trainkit.config.sections.tokenizers import Side, SpecialTokens
 from trainkit.config.sections.transform_options import TransformKeys
-from trainkit.config.sections.transforms import BUILT_IN, FILE_KEYS, TOKENIZERS, is_plugin
+from trainkit.config.sections.transforms import BUILT_IN, FILE_KEYS, TOKENIZERS, TransformsConfig, is_plugin
 from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import Framing, HFCodec
 from trainkit.errors import UserError

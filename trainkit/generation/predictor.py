@@ -14,7 +14,7 @@ import torch
 
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.config.sections.transform_options import TransformKeys
-from trainkit.data.batching import BatchRule, cut_batches
+from trainkit.data.batching import BatchRule, batch_by_length
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
@@ -219,7 +219,7 @@ class Predictor:
         ]
         costs = np.maximum(np.array(lengths, np.int64), _LEAST_LINE_COST)
         results: list[list[Completion]] = [[] for _ in requests]
-        for batch in cut_batches(costs, costs, BatchRule(config.batch_size, config.batch_unit)):
+        for batch in batch_by_length(costs, costs, BatchRule(config.batch_size, config.batch_unit)):
             if self.is_stopped():
                 break
             rows = [(index, each) for index in batch.tolist() for each in self._samples(*requests[index])]

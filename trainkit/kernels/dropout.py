@@ -140,7 +140,7 @@ class Dropout:
         if self.part is None:
             return self.at(number).on_attention(weights)
         # The full micro-batch is grouped differently, and each sequence takes its mask from its group there.
-        queries, keys = (token_counts(self.part.whole, each) for each in (self.tokens, self.keys))
+        queries, keys = (token_counts(self.part.full, each) for each in (self.tokens, self.keys))
         keep, heads = torch.zeros_like(weights, dtype=torch.uint8), weights.shape[1]
         for full_number, members in enumerate(group_by_length(queries, keys)):
             shape = heads, int(queries[members].max()), int(keys[members].max())

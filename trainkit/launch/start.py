@@ -20,7 +20,7 @@ def start(recipe: Recipe) -> TrainResult:
     if place and (place.launcher == "torchrun" or not config.elastic):
         with join_job(recipe, place) as world:
             return train_rank(recipe, world)
-    recipe.fit.require(config.world_size)
+    recipe.fit.check(config.world_size)
     if config.world_size == 1 and not config.elastic:
         _check_devices(config)
         return train_rank(recipe, DistContext())
@@ -55,7 +55,7 @@ def join_job(recipe: Recipe, place: RankEnv) -> AbstractContextManager[DistConte
             f"{place.launcher} started {place.size} ranks, but training.world_size is {config.world_size}"
         )
         raise UserError(f"{counts}; make them equal, or leave world_size out")
-    recipe.fit.require(place.size)
+    recipe.fit.check(place.size)
     if config.gpu_ranks:
         logger.warning("training.gpu_ranks has no effect under %s, which numbers the ranks", place.launcher)
     if config.elastic:

@@ -11,8 +11,8 @@ from trainkit.formats.hf.generation import GENERATION_FILE, as_list
 from trainkit.hub.models import SIDE_FILES
 from trainkit.storage import write_json
 from trainkit.tokenization.hf import HFTokenizer
-from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
 from trainkit.tokenization.hf_settings import (
+    PIPELINE_FILE,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
     TOKENIZER_CONFIG_FILE,

@@ -34,7 +34,7 @@ from trainkit.merging.side_files import (
 )
 from trainkit.specs.model import ModelSpec
 from trainkit.storage import read_json
-from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
+from trainkit.tokenization.hf_settings import PIPELINE_FILE
 
 _LAYER = re.compile(r"(?:(.*?)\.)?(\d+)\.(.+)")
 _HEAD = re.compile(r"lm_head|embed_out|predictions|(^|\.)output(_layer)?\.")

@@ -65,7 +65,7 @@ class ModelParallelCosts:
 
     @property
     def recomputes(self) -> frozenset[str]:
-        return self.recipe.training.recomputed(self.grid.sequence)
+        return self.recipe.training.checkpointed_parts(self.grid.sequence)
 
     def stages_of(self, pipeline_rank: int) -> list[Stage]:
         return self.stages[pipeline_rank :: self.grid.pipeline]
@@ -95,7 +95,7 @@ class ModelParallelCosts:
         names = [name for name in held if name not in self.left_out]
         return dict(zip(names, self._shapes(names, tensor_rank), strict=True))
 
-    def wholes(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> ShardedMatrices:
+    def matrices(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> ShardedMatrices:
         """What `ParallelState.matrices` returns on that rank, but without process groups."""
         grid, shards = self.grid, self.recipe.training.shards(self.grid.holders)
         replica, shard = divmod(data_rank * grid.sequence + sequence_rank, shards)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from trainkit.config.sections.data import Side
+from trainkit.config.sections.tokenizers import Side
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import HFCodec

@@ -120,7 +120,7 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
     disable_fixed_gradients(model, resolved.recipe)
     _log_start(resolved, model, device)
     frozen = base.attach(model, resolved, device) if base else {}
-    checkpoint_modules(model, training.recomputed(dims.sequence))
+    checkpoint_modules(model, training.checkpointed_parts(dims.sequence))
     materialize = partial(allocate, device=device, dtype=training.storage_dtype)
     if dims.is_split:
         # Imported late, because DTensor and torch's pipelining take a second to load.

@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 
 from tests.support import write_lines
-from trainkit.config.sections.data import TransformsConfig
 from trainkit.config.sections.transform_options import TransformKeys
+from trainkit.config.sections.transforms import TransformsConfig
 from trainkit.data.transforms.base import TransformContext
 from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.records import IGNORED, Cursor

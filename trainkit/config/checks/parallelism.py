@@ -32,7 +32,7 @@ class ParallelismCheck:
         training = self.training
         return self._diagnostics(training.world_size if training.given("world_size") else None)
 
-    def require(self, ranks: int) -> None:
+    def check(self, ranks: int) -> None:
         if found := list(self._diagnostics(ranks)):
             raise UserError("\n".join(map(str, found)))
 

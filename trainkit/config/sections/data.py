@@ -5,17 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainkit.config.sections.tokenizers import Side
 from trainkit.config.sections.transform_options import TransformKeys
 from trainkit.config.sections.transforms import (
     ListedTransform,
-    TransformsConfig,
-    tokenizers_among,
     transform_conflicts,
 )
 from trainkit.options import Diagnostic, OneOrMore, Positive, Section, Text, option
-
-__all__ = ["PATH_KEYS", "CorpusConfig", "Side", "TransformsConfig", "is_validation", "tokenizers_among"]
 
 Role = Literal[
     "src", "tgt", "text", "prompt", "response", "messages", "system", "tools", "score", "reasoning", "history"

@@ -8,11 +8,11 @@ from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
 
 from trainkit.config.checks.parallelism import ParallelismCheck
-from trainkit.config.sections.data import CorpusConfig, Side, is_validation
+from trainkit.config.sections.data import CorpusConfig, is_validation
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.config.sections.model import ModelConfig
 from trainkit.config.sections.objective import ObjectiveConfig
-from trainkit.config.sections.tokenizers import SpecialTokens, SubwordConfig
+from trainkit.config.sections.tokenizers import Side, SpecialTokens, SubwordConfig
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.config.sections.transforms import (
     PROMPT_END,

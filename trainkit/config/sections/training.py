@@ -234,7 +234,7 @@ class TrainingConfig(
                 f" {self.scheduled(local) * dims.data} {cost}"
             )
 
-    def recomputed(self, sequence_ranks: int) -> frozenset[str]:
+    def checkpointed_parts(self, sequence_ranks: int) -> frozenset[str]:
         """The parts under activation checkpointing, by their names in `use_ckpting`."""
         by_level = {"feed_forward": ["ffn"], "block": ["block"], None: []}[self.sequence_parallel.recomputes]
         parts = frozenset([*self.use_ckpting, *(by_level if sequence_ranks > 1 else [])])

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from trainkit.config.sections.data import Side, TransformsConfig, tokenizers_among
 from trainkit.config.sections.inference import InferenceConfig
-from trainkit.config.sections.tokenizers import SpecialTokens
+from trainkit.config.sections.tokenizers import Side, SpecialTokens
 from trainkit.config.sections.transform_options import AFFIX_KEYS, AMENDED, TransformKeys
+from trainkit.config.sections.transforms import TransformsConfig, tokenizers_among
 from trainkit.data.transforms.base import Subwords, TransformContext
 from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import UserError

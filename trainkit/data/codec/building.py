@@ -14,7 +14,7 @@ from random import Random
 from typing import get_args
 
 from trainkit.config.recipe import Recipe
-from trainkit.config.sections.data import Side
+from trainkit.config.sections.tokenizers import Side
 from trainkit.config.sections.transforms import FILTERS, NOISE
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.loading import load_subwords, native_context, sentencepiece_models

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 
-from trainkit.config.sections.data import Side, TransformsConfig
+from trainkit.config.sections.tokenizers import Side
+from trainkit.config.sections.transforms import TransformsConfig
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.transforms.base import TransformContext
 from trainkit.data.transforms.pipeline import TransformPipeline

@@ -8,13 +8,14 @@ from datetime import date
 from pathlib import Path
 
 from trainkit.config.recipe import Recipe
-from trainkit.config.sections.data import Side, TransformsConfig, is_validation
-from trainkit.config.sections.tokenizers import SAMPLING_KEYS, SIDES, SpecialTokens, SubwordKind
+from trainkit.config.sections.data import is_validation
+from trainkit.config.sections.tokenizers import SAMPLING_KEYS, SIDES, Side, SpecialTokens, SubwordKind
 from trainkit.config.sections.transform_options import AFFIX_KEYS, AMENDED, TransformKeys
 from trainkit.config.sections.transforms import (
     PROMPT_END,
     SUBWORD_TOKENIZERS,
     TOKENIZERS,
+    TransformsConfig,
     acts_outside_training,
     tokenizers_among,
     with_tokenizer,

@@ -14,7 +14,9 @@ from typing import Literal
 import numpy as np
 
 from trainkit.config.recipe import Recipe
-from trainkit.config.sections.data import CorpusConfig, Side, is_validation, tokenizers_among
+from trainkit.config.sections.data import CorpusConfig, is_validation
+from trainkit.config.sections.tokenizers import Side
+from trainkit.config.sections.transforms import tokenizers_among
 from trainkit.data.corpus.index import FileIndex, IndexCache, cache_folder, trim_blank_ends
 from trainkit.data.corpus.sources import local_files
 from trainkit.data.corpus.span import UNITS, Span, check_scores

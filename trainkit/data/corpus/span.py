@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainkit.config.sections.data import Side
+from trainkit.config.sections.tokenizers import Side
 from trainkit.data.corpus.index import Extent, FileIndex, Kind
 from trainkit.readers.conversations import is_trained
 from trainkit.readers.examples import BAD, read_score

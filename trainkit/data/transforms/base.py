@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
-from trainkit.config.sections.data import Side, TransformsConfig
+from trainkit.config.sections.tokenizers import Side
 from trainkit.config.sections.transform_options import TransformKeys, TransformOptions
+from trainkit.config.sections.transforms import TransformsConfig
 from trainkit.tokenization.bpe import Merges
 from trainkit.tokenization.hf import HFTokenizer
 from trainkit.tokenization.sentencepiece import SubwordModel

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from random import Random
 from typing import Any, NamedTuple, NoReturn
 
-from trainkit.config.sections.data import Side
-from trainkit.config.sections.tokenizers import SIDES
+from trainkit.config.sections.tokenizers import SIDES, Side
 from trainkit.config.sections.transforms import (
     BUILT_IN,
     PROMPT_END,

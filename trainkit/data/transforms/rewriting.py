@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from random import Random
 
-from trainkit.config.sections.data import Side
-from trainkit.config.sections.tokenizers import SIDES
+from trainkit.config.sections.tokenizers import SIDES, Side
 from trainkit.config.sections.transform_options import NormalizeConfig
 from trainkit.data.transforms.base import Texts, TextTransform, Tokens, TokenTransform, TransformContext
 from trainkit.errors import UserError

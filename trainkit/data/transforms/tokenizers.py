@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 from random import Random
 
-from trainkit.config.sections.data import Side
-from trainkit.config.sections.tokenizers import SIDES
+from trainkit.config.sections.tokenizers import SIDES, Side
 from trainkit.data.transforms.base import TransformContext
 from trainkit.errors import UserError
 from trainkit.readers.words import (

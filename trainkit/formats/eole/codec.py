@@ -28,8 +28,7 @@ from trainkit.hub.models import fetch_model
 from trainkit.storage import read_json, write_json
 from trainkit.tokenization.bpe import Merges
 from trainkit.tokenization.hf import HFTokenizer
-from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
-from trainkit.tokenization.hf_settings import GENERIC, TOKENIZER_CONFIG_FILE
+from trainkit.tokenization.hf_settings import GENERIC, PIPELINE_FILE, TOKENIZER_CONFIG_FILE
 from trainkit.tokenization.sentencepiece import SubwordModel
 from trainkit.tokenization.vocabulary import Vocabulary, filler
 

@@ -27,9 +27,9 @@ from trainkit.specs.modules import GENERATOR
 from trainkit.specs.quantization import PackingFormat, Quantization, Scheme
 from trainkit.storage import write_json
 from trainkit.tokenization.hf import HFTokenizer
-from trainkit.tokenization.hf_pipeline import PIPELINE_FILE
 from trainkit.tokenization.hf_settings import (
     GENERIC,
+    PIPELINE_FILE,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
     TOKENIZER_CONFIG_FILE,

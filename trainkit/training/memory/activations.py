@@ -96,7 +96,7 @@ class LayerCosts:
 
     def block(self, block: Block, stack: str, lengths: Lengths) -> BlockCost:
         spec, queries = block.spec, lengths.of(stack)
-        checkpointed = self.training.recomputed(self.sequence_ranks)
+        checkpointed = self.training.checkpointed_parts(self.sequence_ranks)
         parts = [("mha", self._attention(block.self_attn, spec.attention, queries, queries))]
         if spec.cross_attention:
             keys = lengths.of("encoder")

@@ -61,7 +61,7 @@ def largest_step(resolved: ResolvedRun, planner: MemoryPlanner, samples: Sequenc
 
 def summary(planner: MemoryPlanner, plan: StepPlan) -> dict[str, Any]:
     footprint = planner.footprint
-    asked = footprint.recipe.training.recomputed(footprint.dims.sequence)
+    asked = footprint.recipe.training.checkpointed_parts(footprint.dims.sequence)
     return {
         "blocks": footprint.blocks,
         "checkpointed_blocks": footprint.blocks if "block" in asked else plan.checkpointed,
@@ -118,7 +118,7 @@ def _other_options(resolved: ResolvedRun, planner: MemoryPlanner, batches: Seque
     def fits(keys: dict[str, Any], *, is_other_model: bool = False) -> bool:
         recipe, description = with_training(footprint.recipe, **keys), footprint.description
         try:
-            recipe.fit.require(recipe.training.world_size)
+            recipe.fit.check(recipe.training.world_size)
             if is_other_model:
                 description = resolved.init_from.describe(recipe, resolved.codec, resolved.corpora)
         except UserError:

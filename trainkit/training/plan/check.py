@@ -20,7 +20,7 @@ from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.building import needs_building, write_samples
 from trainkit.data.corpus.corpora import Corpora
 from trainkit.data.rows import unmask_tokens
-from trainkit.data.stream import CutBucket
+from trainkit.data.stream import BatchedBucket
 from trainkit.errors import UserError
 from trainkit.formats.opening import base_weights
 from trainkit.records import IGNORED, Batch, Cursor
@@ -39,7 +39,7 @@ _MOST_SAMPLED_TOKENS = 2**20
 
 def plan_run(recipe: Recipe) -> dict[str, Any]:
     """Makes the checks that `train` would, and returns a `trainkit.Plan`."""
-    recipe.fit.require(recipe.training.world_size)
+    recipe.fit.check(recipe.training.world_size)
     with _dry_run(recipe, "check") as resolved:
         _check_outputs(resolved)
         bucket, samples, largest = _first_data(resolved)
@@ -137,7 +137,7 @@ def _corpora(corpora: Corpora) -> dict[str, dict[str, Any]]:
     }
 
 
-def _first_data(resolved: ResolvedRun) -> tuple[CutBucket, list[Batch], list[Batch]]:
+def _first_data(resolved: ResolvedRun) -> tuple[BatchedBucket, list[Batch], list[Batch]]:
     """The first bucket, the first micro-batches, and the largest of those that the run would take next."""
     training, stream = resolved.recipe.training, resolved.stream
     start = Progress() if reason_to_end(resolved.recipe, resolved.progress) else resolved.progress
@@ -148,7 +148,7 @@ def _first_data(resolved: ResolvedRun) -> tuple[CutBucket, list[Batch], list[Bat
     return first, list(_samples(chain([first], buckets if is_split else []))), largest
 
 
-def _samples(buckets: Iterable[CutBucket]) -> Iterator[Batch]:
+def _samples(buckets: Iterable[BatchedBucket]) -> Iterator[Batch]:
     batches = (each.content.rows.batch(rows) for each in buckets for rows in each.batches)
     tokens = 0
     for batch in islice(batches, _MOST_SAMPLES):
@@ -157,7 +157,7 @@ def _samples(buckets: Iterable[CutBucket]) -> Iterator[Batch]:
             return
 
 
-def _batches(resolved: ResolvedRun, bucket: CutBucket) -> dict[str, Any]:
+def _batches(resolved: ResolvedRun, bucket: BatchedBucket) -> dict[str, Any]:
     """Mean sizes, measured on the first bucket. It warns if the epochs end sooner than the recipe expects."""
     training, corpora = resolved.recipe.training, resolved.corpora
     rows, count = bucket.content.rows, len(bucket.batches)

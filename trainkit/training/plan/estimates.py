@@ -174,5 +174,5 @@ def _traffic(
         for data, sequence in product(range(dims.data), range(dims.sequence)):
             local = sent | {name: round(each[data, sequence]) for name, each in traffic.items()}
             if muon_names:
-                local["updates"] = costs.wholes(data, sequence, tensor).sent_bytes(muon_names)
+                local["updates"] = costs.matrices(data, sequence, tensor).sent_bytes(muon_names)
             yield (pipeline, data, sequence, tensor), local

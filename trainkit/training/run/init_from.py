@@ -14,7 +14,7 @@ from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.data.codec.loading import for_prediction, load_codec, separate_prompts
 from trainkit.data.corpus.corpora import Corpora
-from trainkit.data.drops import check_tokenizer_coverage
+from trainkit.data.encoding import check_tokenizer_coverage
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter, DataSettings, ModelDescription
 from trainkit.formats.opening import StoredModel, open_model, open_native_model, with_base
