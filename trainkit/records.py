@@ -135,7 +135,7 @@ class Step:
 
     batches: this rank's micro-batches, and indices: their places in the step. All ranks have equally many.
     tokens, rows: the supervised tokens and the examples of the whole step, on all ranks.
-    scored: the sequences of the whole step that have a score.
+    sequences, scored: its sequences, of which a packed row has several, and those that have a score.
     """
 
     number: int
@@ -146,6 +146,7 @@ class Step:
     cursor: Cursor
     dropped: DropCounts
     ends_data: bool
+    sequences: int = 0
     scored: int = 0
 
 

@@ -1,6 +1,7 @@
 import json
 import re
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,16 +9,20 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import trainkit
 from tests.published import FAMILIES, config_of, load_native, load_oracle, write_model
 from tests.ranks import train_on
 from trainkit.errors import UserError
+from trainkit.families import llama
 from trainkit.families.registry import (
+    PREFERRED,
     find_modules,
     linear_weight_maps,
     read_config,
     weight_maps,
     write_config,
 )
+from trainkit.families.rope import read_rope
 from trainkit.formats.hf.weights import AsHFWeights, HFWeights, write_shards
 from trainkit.formats.weights import in_memory
 from trainkit.generation.generator import ModelRunner
@@ -230,7 +235,7 @@ def test_a_native_model_is_exported_as_a_family_that_fits(tmp_path, family):
     write_model(tmp_path / "base", family)
     model = load_native(tmp_path / "base")
     chosen = export(tmp_path / "new", model)["model_type"]
-    assert chosen == family or not FAMILIES[family].priority
+    assert chosen == family or family not in PREFERRED
     assert_close(native_logits(model), oracle_logits(load_oracle(tmp_path / "new")))
 
 
@@ -264,8 +269,24 @@ def test_two_tensor_parallel_ranks_give_every_gradient(make_tuning, family):
         ("m2m_100", {"decoder": {"norm_eps": 0.1}}, {"model_type": "m2m_100"}, "decoder.norm_eps"),
     ],
 )
-def test_what_no_family_can_say_is_refused_by_its_key(family, keys, source, named):
+def test_what_no_family_can_say_is_refused_by_its_key(monkeypatch, family, keys, source, named):
+    for name in FAMILIES.keys() - PREFERRED:
+        monkeypatch.delitem(FAMILIES, name)
     with pytest.raises(UserError, match=r"cannot express|no Hugging Face family") as error:
         write_config(changed(architecture_of(model_type=family), **keys), 96, source)
     _, line = str(error.value).splitlines()
     assert line.startswith(f"  model.{named}")
+
+
+def test_a_dropout_rate_that_the_family_does_not_read_is_named():
+    config = {"model_type": "llama", "attention_dropout": 0.1, "residual_dropout": 0.2, "mlp_dropout": 0}
+    assert read_config(config, "config.json").notices == ("residual_dropout (0.2) is not carried over",)
+
+
+def test_a_family_that_interleaves_rope_exports_what_it_was_given(tuning, monkeypatch):
+    def from_hf(config):
+        return llama.read_decoder(config, rope_config=read_rope(config, interleaved=True))
+
+    monkeypatch.setitem(FAMILIES, "llama", replace(FAMILIES["llama"], from_hf=from_hf))
+    trainkit.export(tuning.base, tuning.folder / "again")
+    torch.testing.assert_close(tensors_in(tuning.folder / "again"), tensors_in(tuning.base))

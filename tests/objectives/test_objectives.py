@@ -10,7 +10,9 @@ import trainkit.objectives
 from tests.marks import slow
 from tests.parallel.test_splits import COMMON
 from tests.ranks import on_ranks, train_on
+from tests.support import RUNNING_TEXT, sentence_pairs
 from trainkit.config.sections.objective import objective_names
+from trainkit.records import Cursor
 
 KEYS = (*COMMON, "model.layers=1", "training={label_smoothing: 0, train_steps: 2}")
 
@@ -94,3 +96,14 @@ def test_an_added_objective_trains_by_its_formula(project, added, layout):
 def test_what_an_objective_would_ignore_is_refused(project, added, keys, message):
     with pytest.raises(trainkit.UserError, match=message):
         project.recipe(*KEYS, *keys)
+
+
+def test_a_step_counts_the_sequences_of_its_packed_rows(project):
+    for number in range(6):
+        project.write_pairs(f"documents/{number}", sentence_pairs(1, seed=number))
+    with project.stream(*RUNNING_TEXT, "data.main.path_txt=documents", "training.context_length=30") as (
+        stream,
+        _,
+    ):
+        step = next(stream.steps(Cursor(), 1, lambda _: 2))
+    assert step.sequences == sum(len(each.target_lengths) for each in step.batches) > step.rows

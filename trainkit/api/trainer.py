@@ -191,6 +191,7 @@ def _step_from_batches(batches: Sequence[Batch], step: Step, resolved: ResolvedR
         len(batches),
         sum(each.supervised_tokens for each in batches),
         sum(each.rows for each in batches),
+        sum(len(batch.target_lengths) for batch in batches if batch.rows),
         sum(int(np.count_nonzero(~np.isnan(each))) for each in scores),
     )
     # Model-parallel ranks share a data rank, which counts once.
@@ -200,11 +201,12 @@ def _step_from_batches(batches: Sequence[Batch], step: Step, resolved: ResolvedR
             raise UserError("ranks that shard a model or a sequence must be given the same batches")
     if len({sizes[0] for sizes in by_data_rank.values()}) > 1:
         raise UserError("all ranks must be given equally many batches")
-    total, tokens, rows, scored = map(sum, zip(*by_data_rank.values(), strict=True))
+    total, tokens, rows, sequences, scored = map(sum, zip(*by_data_rank.values(), strict=True))
     if not tokens:
         raise UserError("a step needs at least one token that carries a loss")
     indices = range(data_rank.rank, total, data_rank.size)
-    return replace(step, batches=list(batches), indices=indices, tokens=tokens, rows=rows, scored=scored)
+    step = replace(step, batches=list(batches), indices=indices)
+    return replace(step, tokens=tokens, rows=rows, sequences=sequences, scored=scored)
 
 
 def _first_error(batches: Sequence[Batch], resolved: ResolvedRun) -> str | None:

@@ -65,6 +65,7 @@ class _MicroBatch:
     batch: Batch | None
     tokens: int
     rows: int
+    sequences: int
     scored: int
     after: Cursor
     dropped: DropCounts
@@ -212,6 +213,7 @@ class DataStream:
                 taken[-1].after,
                 taken[-1].dropped,
                 ends_data=looks_ahead and not upcoming,
+                sequences=sum(slot.sequences for slot in taken),
                 scored=sum(slot.scored for slot in taken),
             )
 
@@ -221,7 +223,13 @@ class DataStream:
             for offset, indices in enumerate(bucket.batches[bucket.start.offset :], bucket.start.offset + 1):
                 after = bucket.end if offset == len(bucket.batches) else replace(bucket.start, offset=offset)
                 batch = rows.batch(indices) if next(is_local) else None
-                counts = rows.supervised_tokens(indices), len(indices), rows.scored_sequences(indices)
+                sequences = int(rows.sequences.lengths[indices].sum())
+                counts = (
+                    rows.supervised_tokens(indices),
+                    len(indices),
+                    sequences,
+                    rows.scored_sequences(indices),
+                )
                 yield _MicroBatch(batch, *counts, after, bucket.end.dropped)
             del bucket, rows
 

@@ -173,7 +173,8 @@ def _tensors(weights: Weights, stack: StackConfig, target: GGUFArchitecture) -> 
 
     def read(names: list[str]) -> Tensor:
         fused = torch.cat([weights.read(each).float() for each in names])
-        if target.interleaved_rope and (_QUERY in names[0] or _KEYS in names[0]):
+        must_interleave = target.interleaved_rope and not stack.rope_config.rotary_interleave
+        if must_interleave and (_QUERY in names[0] or _KEYS in names[0]):
             return fused.unflatten(0, (-1, 2, stack.head_width // 2)).transpose(1, 2).flatten(0, 2)
         return fused
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainkit.errors import UserError
+from trainkit.families.registry import read_config
 from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.hf.folder import hf_codec, hf_config, with_dtype, write_settings
 from trainkit.formats.hf.weights import AsHFWeights, write_shards
@@ -50,6 +51,9 @@ def with_rotary_halves(model: StoredModel, *, original_base: bool) -> StoredMode
     rotates = architecture.position_encoding_type == "Rotary" and stack.rotary_width == stack.head_width
     if not (rotates and stack.rope_config.rotary_interleave) or architecture.encoder:
         return model
+    origin = description.lineage and read_config(description.lineage.config, CONFIG_FILE).architecture
+    if origin and origin.decoder.rope_config.rotary_interleave:
+        return model  # Its family interleaves too.
     rope = stack.rope_config.model_copy(update={"rotary_interleave": False})
     architecture = architecture.model_copy(update={"decoder": stack.model_copy(update={"rope_config": rope})})
     return replace(

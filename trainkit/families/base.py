@@ -89,8 +89,6 @@ class Family:
     """Whether the blocks' linear layers are transformers' Conv1D, with matrices of [inputs, outputs]."""
     key_aliases: Mapping[str, str] = field(default_factory=dict)
     """The `attribute_map` of transformers' config class."""
-    priority: int = 0
-    """A model trained from scratch is exported as the family of highest priority that can express it."""
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -137,6 +135,7 @@ class ConfigReader:
         self.given = given
         self.problems: dict[str, str] = {}
         self._values = {**defaults, **given}
+        self._read: set[str] = set()
         self._prefix = prefix
 
     def section(self, key: str, defaults: Mapping[str, Any]) -> "ConfigReader":
@@ -150,7 +149,17 @@ class ConfigReader:
         return inner
 
     def get(self, key: str) -> Any:
+        self._read.add(key)
         return self._values.get(key)
+
+    def unread_dropout(self) -> list[str]:
+        """A notice for each dropout rate above 0 that the family has not read."""
+        rates = {key: each for key, each in self._values.items() if key.endswith(("dropout", "drop"))}
+        return [
+            f"{key} ({each}) is not carried over"
+            for key, each in rates.items()
+            if each and key not in self._read
+        ]
 
     def reject(self, key: str, reason: str) -> None:
         shown = json.dumps(self.get(key), default=str) if key in self._values else "(missing)"

@@ -24,6 +24,7 @@ def _from_hf(config: ConfigReader) -> HFModelConfig:
         share_decoder_embeddings=config.flag("tie_word_embeddings"),
         generator_bias=False,
     )
+    config.get("summary_first_dropout")  # Of a classification head, which a language model lacks.
     dropout, on_embeddings = config.rate("resid_pdrop"), config.rate("embd_pdrop")
     notice = f"embd_pdrop ({on_embeddings}) is not carried over: one dropout rate serves all places"
     notices = (notice,) if on_embeddings != dropout else ()
@@ -104,5 +105,4 @@ GPT2 = Family(
     gguf=GGUFArchitecture(
         "gpt2", "gelu-tanh", block_tensors=dict.fromkeys(QKV, "attn_qkv") | {"mlp.gate_up_proj": "ffn_up"}
     ),
-    priority=1,
 )

@@ -52,14 +52,15 @@ GGUF = GGUFArchitecture("llama", interleaved_rope=True, llama3_scaling=True)
 
 
 def read_decoder(config: ConfigReader, **stack_keys: Any) -> HFModelConfig:
-    """Reads the keys that Llama-like families share. `stack_keys` are further fields of `StackConfig`."""
+    """Reads the keys that Llama-like families share. `stack_keys` add or replace fields of `StackConfig`."""
     shared: dict[str, Any] = {
         "layers": config.integer("num_hidden_layers"),
         "hidden_size": config.integer("hidden_size"),
         "transformer_ff": config.integer("intermediate_size"),
         "layer_norm": "rms",
-        "norm_eps": config.positive("rms_norm_eps"),
-        "mlp_activation_fn": config.choice("hidden_act", GATED_ACTIVATIONS),
+        "norm_eps": stack_keys.get("norm_eps") or config.positive("rms_norm_eps"),
+        "mlp_activation_fn": stack_keys.get("mlp_activation_fn")
+        or config.choice("hidden_act", GATED_ACTIVATIONS),
         "rope_config": read_rope(config),
         **_read_heads(config),
     }
@@ -148,5 +149,4 @@ LLAMA = Family(
     block_weights=BLOCK_WEIGHTS,
     tiny=TINY,
     gguf=GGUF,
-    priority=2,
 )

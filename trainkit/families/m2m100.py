@@ -129,5 +129,4 @@ M2M100 = Family(
         "max_position_embeddings": 256,
         "bos_token_id": 0,
     },
-    priority=1,
 )

@@ -34,5 +34,4 @@ MISTRAL = Family(
     block_weights=llama.BLOCK_WEIGHTS,
     tiny=llama.TINY,
     gguf=llama.GGUF,
-    priority=1,
 )

@@ -60,7 +60,6 @@ QWEN2 = Family(
     block_weights=llama.BLOCK_WEIGHTS,
     tiny=llama.TINY,
     gguf=GGUFArchitecture("qwen2"),
-    priority=1,
 )
 QWEN3 = Family(
     model_type="qwen3",
@@ -72,5 +71,4 @@ QWEN3 = Family(
     block_weights=llama.BLOCK_WEIGHTS | _QK_NORMS,
     tiny=llama.TINY | {"head_dim": 32},
     gguf=GGUFArchitecture("qwen3"),
-    priority=1,
 )

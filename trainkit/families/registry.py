@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -14,6 +15,10 @@ from trainkit.specs.model import ModelSpec, StackConfig
 from trainkit.specs.modules import Kind, match_modules, modules_of
 
 CONFIG_FILE = "config.json"
+
+# A model trained from scratch is exported as the first of these that can express it. Any other family comes
+# after them, so adding one changes no export.
+PREFERRED = ("llama", "gpt2", "m2m_100", "mistral", "qwen2", "qwen3")
 
 # Keys that transformers obeys in a model of any family, and the feature that each asks for when it is set.
 _ABSENT_FEATURES = {
@@ -28,11 +33,10 @@ _ABSENT_FEATURES = {
 
 
 def find_families() -> dict[str, Family]:
-    """Every `Family` that a module of this package defines, by `model_type`, the highest priority first."""
+    """Every `Family` that a module of this package defines, by `model_type`."""
     names = (f"{families.__name__}.{each.name}" for each in iter_modules(families.__path__))
     modules = [import_module(name) for name in names if name != __name__]
     found = [each for module in modules for each in vars(module).values() if isinstance(each, Family)]
-    found.sort(key=lambda family: (-family.priority, family.model_type))
     return {family.model_type: family for family in found}
 
 
@@ -58,7 +62,7 @@ def read_config(config: Mapping[str, Any], where: str) -> HFModelConfig:
     if reader.problems:
         listed = "".join(f"\n  {key}: {problem}" for key, problem in reader.problems.items())
         raise UserError(f"{where}: trainkit cannot run this {family.model_type} model:{listed}")
-    return parsed
+    return replace(parsed, notices=(*parsed.notices, *reader.unread_dropout()))
 
 
 def _check_common_keys(family: Family, reader: ConfigReader) -> None:
@@ -89,7 +93,8 @@ def write_config(
 
     `source` is the config that the model came from, if any. Its family and its other keys are kept.
     """
-    candidates = list(FAMILIES.values()) if source is None else [family_of(source, CONFIG_FILE)]
+    in_order = [FAMILIES[name] for name in dict.fromkeys([*PREFERRED, *FAMILIES])]
+    candidates = in_order if source is None else [family_of(source, CONFIG_FILE)]
     mismatches: dict[str, list[str]] = {}
     for family in candidates:
         config = _to_hf(family, architecture, vocabulary_size, source or {})

@@ -15,7 +15,8 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _KINDS = {"default": None, "linear": "linear", "llama3": "llama3", "yarn": "yarn"}
 
 
-def read_rope(reader: ConfigReader) -> RopeConfig:
+def read_rope(reader: ConfigReader, *, interleaved: bool = False) -> RopeConfig:
+    """A config that gives no base has `default_theta` of the family's defaults, or else 10,000."""
     reader.check_equal("partial_rotary_factor", 1, "a partial rotation")
     key = "rope_scaling" if reader.get("rope_scaling") else "rope_parameters"
     values = _read_section(reader, key)
@@ -26,12 +27,12 @@ def read_rope(reader: ConfigReader) -> RopeConfig:
         if not any(problem.startswith(f"{key}.") for problem in reader.problems):
             reader.reject(key, f"is not valid: {conflict.key} {conflict.message}")
         return RopeConfig()
-    return RopeConfig(**values)
+    return RopeConfig(**values, rotary_interleave=interleaved)
 
 
 def _read_section(reader: ConfigReader, key: str) -> dict[str, Any]:
     outer_theta = reader.positive_or_none("rope_theta")
-    defaults = {"rope_theta": outer_theta or _DEFAULT_THETA, "type": "default"}
+    defaults = {"rope_theta": outer_theta or reader.get("default_theta") or _DEFAULT_THETA, "type": "default"}
     section = reader.section(key, defaults | {_ORIGINAL_LENGTH: reader.integer("max_position_embeddings")})
     if any(isinstance(value, Mapping) for value in section.given.values()):
         reader.reject(key, "has settings for each type of layer, which trainkit does not implement")
@@ -41,7 +42,7 @@ def _read_section(reader: ConfigReader, key: str) -> dict[str, Any]:
         reader.reject("rope_theta", f"disagrees with {key}.rope_theta ({theta}); remove one of them")
     kind = section.choice("rope_type" if "rope_type" in section.given else "type", _KINDS)
     scaling = _read_scaling(reader, section, kind) if kind else {}
-    return {"rotary_theta": theta, "rotary_interleave": False, **scaling}
+    return {"rotary_theta": theta, **scaling}
 
 
 def _read_scaling(reader: ConfigReader, section: ConfigReader, kind: str) -> dict[str, Any]:

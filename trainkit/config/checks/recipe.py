@@ -43,6 +43,9 @@ def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if not recipe.tensorboard:
         yield from recipe.unused("without tensorboard", "tensorboard_log_dir")
+    name = recipe.objective.type
+    if name != DEFAULT_OBJECTIVE and "terms" in vars(objective_class(name)):
+        yield from under("training", recipe.training.unused(f"under the objective {name}", "normalization"))
     yield from _transform_warnings(recipe)
     yield from _data_warnings(recipe)
     yield from _inheritance_warnings(recipe)
