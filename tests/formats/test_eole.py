@@ -185,7 +185,7 @@ def test_its_decoding_defaults_hold_and_those_that_trainkit_lacks_are_named(orig
     inference = {"beam_size": 2, "n_best": 2, "temperature": 0.5, "replace_unk": True, "gpu_ranks": [0]}
     edit_json(eole / "config.json", lambda config: config.update(inference=inference))
     assert outputs(eole) == outputs(original.run, beam_size=2, n_best=2)
-    assert "generation settings: replace_unk\n" in caplog.text
+    assert "generation settings of the model: replace_unk\n" in caplog.text
 
 
 @pytest.mark.parametrize(

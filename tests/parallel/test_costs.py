@@ -70,7 +70,7 @@ def most_blocks_lent(recipe):
 
     def counting(loan, names):
         fill(loan, names)
-        firsts = (loan._slots[own[0]][0] for own in loan._block_names)
+        firsts = (loan._owners[own[0]][0] for own in loan._block_names)
         counts.append(sum(getattr(*slot) is not None and not getattr(*slot).is_meta for slot in firsts))
 
     GatheredWeights._fill = counting
