@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import trainkit
-from tests.published import load_oracle, write_model
+from tests.hf_models import load_oracle, write_model
 from tests.support import Project, sentence_pairs, write_lines
 from tests.tokenizers import write_tokenizer
 from trainkit.formats.model_folder import read_model

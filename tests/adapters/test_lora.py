@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 import trainkit
-from tests.published import load_oracle
+from tests.hf_models import load_oracle
 from tests.ranks import train_on
 from tests.tuning import QLORA, assert_same_logits, our_logits, their_logits, write_published
 from trainkit.errors import UserError

@@ -288,7 +288,10 @@ def test_after_a_kill_the_next_start_says_what_to_do(project, cli):
     process.communicate()
     again = *TRAIN, f"training.train_steps={project.steps()[-1] + 1}"
     status, errors = cli(*again)
-    assert status == 0 and "killed outright, as happens when memory runs out; if so, lower" in errors
+    assert (
+        status == 0
+        and "killed outright, as happens when memory runs out; if so, set training.memory_limit" in errors
+    )
     assert "killed" not in cli(*again)[1]
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import trainkit
-from tests.published import load_oracle
+from tests.hf_models import load_oracle
 from tests.support import LANGUAGE_MODEL, write_lines
 from tests.tuning import write_rows
 from trainkit.cli.main import run

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import trainkit
+from tests.hf_models import load_oracle
 from tests.merging.support import edit_json
-from tests.published import load_oracle
 from tests.support import sentence_pairs
 from trainkit.cli.main import run
 from trainkit.errors import RunError, UserError

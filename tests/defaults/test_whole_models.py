@@ -7,8 +7,8 @@ import torch
 from transformers import AutoTokenizer
 
 import trainkit
+from tests.hf_models import load_oracle
 from tests.merging.support import edit_json, edit_tensors, json_of, merge_file, tensors_of
-from tests.published import load_oracle
 from tests.support import RUNNING_TEXT
 from tests.tokenizers import SENTENCES, write_tokenizer
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published

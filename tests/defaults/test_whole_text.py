@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import trainkit
-from tests.published import load_oracle
+from tests.hf_models import load_oracle
 from tests.support import RUNNING_TEXT, SUBWORDS, Project, sentence_pairs
 from trainkit.errors import UserError
 from trainkit.formats.opening import open_model

@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file
 
 import trainkit
-from tests.published import FAMILIES, config_of, load_oracle
+from tests.hf_models import FAMILIES, config_of, load_oracle
 from tests.support import RUNNING_TEXT
 from tests.tuning import IN_FULL, QLORA, assert_same_logits, our_logits, their_logits, write_published
 from trainkit.errors import UserError

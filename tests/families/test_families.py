@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import trainkit
-from tests.published import FAMILIES, config_of, load_native, load_oracle, write_model
+from tests.hf_models import FAMILIES, config_of, load_native, load_oracle, write_model
 from tests.ranks import train_on
 from trainkit.errors import UserError
 from trainkit.families import llama

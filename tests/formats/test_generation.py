@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from tests.published import config_of, load_native, load_oracle, write_model
+from tests.hf_models import config_of, load_native, load_oracle, write_model
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.errors import UserError
 from trainkit.formats.hf.generation import generation_config, read_generation

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import trainkit
+from tests.hf_models import FAMILIES, load_oracle, write_model
 from tests.merging.support import (
     assert_close,
     assert_refused,
@@ -20,7 +21,6 @@ from tests.merging.support import (
     tensors_of,
     write_models,
 )
-from tests.published import FAMILIES, load_oracle, write_model
 from tests.support import write_lines
 from tests.tokenizers import CHATML
 from tests.tuning import QLORA, assert_same_logits, our_logits, their_logits, write_published

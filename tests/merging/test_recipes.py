@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import trainkit
+from tests.hf_models import load_oracle
 from tests.merging.support import assert_close, assert_refused, json_of, merge_file, tensors_of, write_models
-from tests.published import load_oracle
 
 UP, QUERY = "model.layers.{}.mlp.up_proj.weight", "model.layers.{}.self_attn.q_proj.weight"
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -8,7 +8,7 @@ import torch
 import trainkit
 import trainkit.objectives
 from tests.marks import slow
-from tests.parallel.test_splits import COMMON
+from tests.parallel.test_model_parallel import COMMON
 from tests.ranks import on_ranks, train_on
 from tests.support import RUNNING_TEXT, sentence_pairs
 from trainkit.config.sections.objective import objective_names

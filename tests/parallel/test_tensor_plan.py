@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 import trainkit
-from tests.parallel.test_splits import MODELS
+from tests.parallel.test_model_parallel import MODELS
 from tests.ranks import on_ranks
 from trainkit.kernels.linear import Linear
 from trainkit.models.block import MLP, Block

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import trainkit
+from tests.hf_models import FAMILIES, load_oracle
 from tests.merging.support import assert_refused, edit_json, edit_tensors, json_of, tensors_of
-from tests.published import FAMILIES, load_oracle
 from tests.support import write_lines
 from tests.tokenizers import CHATML
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published

@@ -5,7 +5,7 @@ import torch
 from torch import distributed
 
 import trainkit
-from tests.parallel.test_splits import MODELS, WHOLE_RUN, slow, train_alone
+from tests.parallel.test_model_parallel import MODELS, WHOLE_RUN, slow, train_alone
 from tests.ranks import on_ranks, train_on
 from trainkit.comm import Meter
 from trainkit.config.sections.optimizer import OptimizerConfig

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.published import config_of, load_native, write_model
+from tests.hf_models import config_of, load_native, write_model
 from trainkit.errors import UserError
 from trainkit.formats import tensor_files
 from trainkit.formats.hf.weights import AsHFWeights, HFWeights, write_shards
