@@ -8,10 +8,13 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import trainkit
-from tests.hf_models import load_oracle
+from tests.hf_models import load_oracle, write_model
 from tests.support import RUNNING_TEXT, SUBWORDS, Project, sentence_pairs
 from trainkit.errors import UserError
 from trainkit.formats.opening import open_model
@@ -119,3 +122,13 @@ def test_clean_keeps_good_pairs_and_counts_by_rule(project):
     )
     counts = trainkit.preview("recipe.yaml", ["transforms=[clean]"])["dropped"]["main"]
     assert counts == {"clean.src_eq_tgt": 1, "clean.same_word": 1, "clean.src_tgt_ratio": 1}
+
+
+def test_a_vocabulary_of_whole_words_need_not_have_their_characters(tmp_path):
+    write_model(tmp_path, "llama")
+    tokenizer = Tokenizer(WordLevel({"<unk>": 0, "<s>": 1, "</s>": 2, "dog": 3}, "<unk>"))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names).save_pretrained(tmp_path)
+    codec = open_model(str(tmp_path)).description.codec
+    assert not codec.unreadable("dog dog", "src") and "z" in codec.unreadable("dog z", "src")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import trainkit
-from tests import published
+from tests import hf_models
 from tests.merging.support import assert_close, assert_refused, tensors_of
 from tests.tokenizers import SENTENCES
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published
@@ -42,7 +42,7 @@ def test_a_name_on_which_families_disagree_goes_by_the_nearest(monkeypatch):
 
 def test_it_is_run_merged_and_exported():
     trainkit.merge(["a", "b"], "merged")
-    assert_same_logits(our_logits("merged"), their_logits(published.load_oracle(Path("merged"))))
+    assert_same_logits(our_logits("merged"), their_logits(hf_models.load_oracle(Path("merged"))))
     trainkit.export("merged", "exported")
     assert_close(tensors_of("exported"), tensors_of("merged"), 0)
     assert_refused("and not for phi3", trainkit.export, "a", "out", format="gguf")

@@ -117,6 +117,7 @@ def test_a_temperature_of_one_samples_unless_a_beam_is_asked_for_too(project):
     sampled, searched = (predict(project.run, lines, **keys) for keys in ({"top_p": 1, "seed": 1}, {}))
     assert predict(project.run, lines, temperature=1, seed=1) == sampled != searched
     assert predict(project.run, lines, temperature=1, beam_size=3) == searched
+    assert project.recipe("inference={temperature: 1, beam_size: 1}").inference.strategy == "greedy"
     flags = {"model_path": "run", "src": str(write_lines(project.folder / "in", lines)), "output": "out"}
     predict_files(options, [], flags | {"temperature": 1.0, "seed": 1}, force=False)
     assert project.lines("out") == sampled

@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -51,6 +52,7 @@ def test_a_run_resumes_as_it_did_in_its_own_release(expected, name, caplog):
     assert_gives(name, further)
     assert Path(name, "metrics.jsonl").read_text().startswith(before)
     assert "afresh" not in caplog.text
+    assert not re.search(r"Changed since.*(objective|sentencepiece)", caplog.text)
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ def warn_of_lost_transforms(codec: TextCodec) -> None:
 
 
 def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> InferenceConfig:
-    document = Document(Origin(), description.inference.defaults_under(choices) | choices)
+    document = Document(Origin(), description.inference.defaults_under(choices, are_flags=True) | choices)
     config = validate(document, InferenceConfig)
     # A model without language tokens may have been saved with a language, which is not the caller's choice.
     languages = config.model_dump() if description.codec.languages else choices

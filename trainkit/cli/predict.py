@@ -79,7 +79,7 @@ def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]
     anchor_paths(document, [("src",)])
     for key in ("model_path", "base"):
         anchor_if_found(document, (key,))
-    options = validate(document, PredictConfig).defaults_under(flags) | flags
+    options = validate(document, PredictConfig).defaults_under(flags, are_flags=True) | flags
     if transforms is not None and "model_path" in options:
         _check_same_transforms(options["model_path"], transforms, options.get("base"))
     return options

@@ -315,7 +315,8 @@ def repeats_among(lines: Iterable[str | Conversation]) -> Iterator[int]:
     """For each line, how many equal ones came before it. Equal lines get different samples by this count."""
     counts = Counter[int]()
     for line in lines:
-        yield counts[key := derive_seed(repr(line))]
+        asked = Conversation([{"role": "user", "content": line}]) if isinstance(line, str) else line
+        yield counts[key := derive_seed(repr(asked))]
         counts[key] += 1
 
 

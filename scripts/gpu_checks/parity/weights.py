@@ -83,4 +83,4 @@ def _sides(bench: Bench, name: str) -> list[tuple[Path, str]]:
 
 def _unpacked(model: Path) -> torch.Tensor:
     weights = open_model(model).weights()
-    return torch.cat([weights.read(name).flatten().float() for name in sorted(weights.outlines)])
+    return torch.cat([weights.read(name).flatten().float() for name in sorted(weights.meta_tensors)])

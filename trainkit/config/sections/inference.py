@@ -31,7 +31,7 @@ class InferenceConfig(Section):
     min_p: float = option(
         0.0, "Min-p sampling: keep tokens at least this fraction as likely as the top one.", ge=0, le=1
     )
-    temperature: float = option(1.0, "Divides the logits. Setting it samples. 0 is greedy.", ge=0)
+    temperature: float = option(1.0, "Divides the logits. Any value but 1 samples. 0 is greedy.", ge=0)
     repetition_penalty: float = option(1.0, "Above 1, tokens that have appeared get less likely.", gt=0)
     stop_strings: OneOrMore[Text] = option([], "An output ends with the token that completes one of these.")
     block_ngram_repeat: Count = option(0, "Block repeated n-grams of this many tokens. 0 is off.")
@@ -57,10 +57,7 @@ class InferenceConfig(Section):
     def strategy(self) -> Literal["greedy", "sample", "beam"]:
         if self.top_k == 1 or self.temperature == 0:
             return "greedy"
-        # A temperature of 1 changes no logit, so it can stand beside a beam that was asked for.
-        asks_for_beam = self.given("beam_size") and self.beam_size > 1
-        has_temperature = self.temperature != 1 or (self.given("temperature") and not asks_for_beam)
-        if self.top_k or self.top_p or self.min_p or has_temperature:
+        if self.top_k or self.top_p or self.min_p or self.temperature != 1:
             return "sample"
         return "beam" if self.beam_size > 1 else "greedy"
 
@@ -68,12 +65,14 @@ class InferenceConfig(Section):
     def batch_unit(self) -> Literal["sents", "tokens"]:
         return self.batch_type or ("sents" if self.given("batch_size") else "tokens")
 
-    def defaults_under(self, choices: dict[str, Any]) -> dict[str, Any]:
+    def defaults_under(self, choices: dict[str, Any], *, are_flags: bool = False) -> dict[str, Any]:
         """The saved keys that still apply once a caller has passed `choices`."""
         kept = self.model_dump(exclude_unset=True)
         fields = type(self).model_fields
         samples = any(key in choices and choices[key] != fields[key].default for key in _SAMPLING_KEYS)
-        samples |= "temperature" in choices and choices.get("beam_size", 1) == 1
+        if are_flags and choices.get("temperature") == 1 and "beam_size" not in choices and not samples:
+            # It changes no logit, so a filter that keeps every token stands for the wish to sample.
+            samples, kept["top_p"] = True, self.top_p or 1.0
         outdated = [
             # Choosing one decoding strategy must clear the saved one.
             *(("beam_size",) if samples else _SAMPLING_KEYS if "beam_size" in choices else ()),
@@ -108,6 +107,8 @@ class InferenceConfig(Section):
     def warnings(self) -> Iterator[Diagnostic]:
         if self.strategy != "beam" and self.beam_size > 1 and self.given("beam_size"):
             yield Diagnostic("beam_size", "has no effect beside top_k, top_p, min_p or temperature")
+        if self.strategy == "beam" and self.given("temperature") and not self.given("beam_size"):
+            yield Diagnostic("temperature", "has no effect at 1; to sample from all tokens, set top_p: 1")
         if self.length_penalty == "none":
             yield from self.unused("with length_penalty: none", "alpha")
 

@@ -158,7 +158,10 @@ class TextCodec(ABC):
             is_unknown[each] = vocabulary.unknown_id in vocabulary.ids_of(
                 self._tokenizer_only.split(each, owner)
             )
-        return sorted(filter(is_unknown.get, characters))
+        lacking = sorted(filter(is_unknown.get, characters))
+        # A vocabulary of whole words lacks most single characters, and reads the text all the same.
+        tokens = self._tokenizer_only.split(text, owner) if lacking else []
+        return lacking if vocabulary.unknown_id in vocabulary.ids_of(tokens) else []
 
     @cached_property
     def _is_unknown(self) -> dict[Side, dict[str, bool]]:

@@ -7,6 +7,7 @@ from typing import Any
 from trainkit.config.loading.resolved import differences, is_default, resolved_values
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.data import PATH_KEYS
+from trainkit.config.sections.objective import ObjectiveConfig
 from trainkit.config.sections.runtime import HardwareConfig
 from trainkit.config.sections.tokenizers import SentencePieceConfig
 from trainkit.data.codec.base import TextCodec
@@ -179,13 +180,16 @@ def _rewound(cursor: Cursor, recipe: Recipe, saved: SavedStep, now: dict[str, An
 
 def _changes(recipe: Recipe, saved: SavedStep) -> list[tuple[str, str]]:
     """Each changed key, with a line that describes the change."""
-    changed = differences(saved.manifest.recipe, resolved_values(recipe))
+    values = resolved_values(recipe)
+    changed = differences({"objective": ObjectiveConfig().model_dump()} | saved.manifest.recipe, values)
     return [
         (key, f"{key}: {_shown(old)} -> {_shown(new)}")
         for key, old, new in changed
         # Runs from before a key existed lack it.
         if key.startswith(_RECORDED_IF_SET)
         or not (None in (old, new) and is_default(recipe, key, new if old is None else old))
+        # Older runs spelt out how their tokenizer was trained, and they keep that tokenizer.
+        if not (new is None and key.rpartition(".")[2] in SentencePieceConfig.TRAINING_KEYS)
     ]
 
 
