@@ -23,6 +23,7 @@ _SEARCHES: dict[str, dict[str, Any]] = {
     "greedy": {"beam_size": 1},
     "beam": {"beam_size": 4},
     "sampled": {"top_k": 8, "seed": 1},
+    "min-p": {"min_p": 0.2, "temperature": 0.7, "seed": 1},
 }
 # In nats for each token. A score is printed with four decimals.
 _TOLERANCES = {"fp32": 2e-4, "fp16": 0.01, "bf16": 0.06}
@@ -33,6 +34,7 @@ def cases(_bench: Bench) -> Iterator[Case]:
         for kind in ("llama", "translation"):
             yield Case(f"decode {kind}, {dtype}", partial(_decode, kind=kind, dtype=dtype))
         yield Case(f"evaluate, {dtype}", partial(_evaluate, dtype=dtype))
+    yield Case("repetition penalty", _repetition_penalty)
     yield Case("a bf16 model's default type", _default_type)
 
 
@@ -55,6 +57,14 @@ def _decode(bench: Bench, kind: str, dtype: str) -> None:
                 gaps.append((best - chosen).mean())
         errors[name] = float(torch.stack(gaps).max()), _TOLERANCES[dtype]
     bench.check_errors(errors)
+
+
+def _repetition_penalty(bench: Bench) -> None:
+    """A huge one forbids every token that has come before."""
+    options = {"beam_size": 2, "min_length": 8, "max_length": 8, "repetition_penalty": 1e4, "chat": False}
+    (text,) = trainkit.predict(small_llama(bench).folder(bench), ["w7 w9"], device=bench.device, **options)
+    repeats = 10 - len({"w7", "w9", *text.split()})
+    bench.check(repeats == 0, f"{repeats} repeats", "none")
 
 
 def _evaluate(bench: Bench, dtype: str) -> None:
@@ -95,5 +105,5 @@ class _Scorer:
         sources = [codec.framed_source(prompt, None, self._context)] if codec.translates else None
         inputs = [*codec.opening(), *([] if sources else prompt), *output[:-1]]
         hidden = self._model(trainkit.Batch.of([inputs], [inputs], sources))[-len(output) :]
-        table = self._model.generator(hidden).log_softmax(-1)
+        table = self._model.lm_head.logits(hidden).log_softmax(-1)
         return table[torch.arange(len(output)), output], table[:, len(SPECIAL_TOKENS) :].amax(-1)
