@@ -36,7 +36,7 @@ CALLS = {
     "packed_attention": _attentions,
 }
 KERNELS = [
-    pytest.param(name, device or "cpu", fits, kernel, id=kernel.__name__)
+    pytest.param(name, device or "cpu", fits, kernel, id=f"{device or 'any'}{kernel.__name__}")
     for name, op in OPS.items()
     for device, fits, kernel in op.kernels
 ]
