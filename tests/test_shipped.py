@@ -78,9 +78,11 @@ def test_each_shipped_recipe_works_through_each_command(tmp_path, monkeypatch, p
     assert trainkit.build_vocab(recipe)
     assert [record.getMessage() for record in caplog.records if record.levelname == "WARNING"] == []
     run = trainkit.train(recipe, SHORTENED).model_path
-    assert len(list(trainkit.predict(run, ["red dog", "12"]))) == 2
+    tag = {"src_prefix": "<2de>"} if name == "two-languages" else {}
+    assert len(list(trainkit.predict(run, ["red dog", "12"], **tag))) == 2
     text = write_lines(tmp_path / "text", ["red dog"])
-    assert trainkit.evaluate(run, text, None if name in ("shakespeare", "genome") else text)["perplexity"] > 1
+    target = None if name in ("shakespeare", "genome") else text
+    assert trainkit.evaluate(run, text, target, **tag)["perplexity"] > 1
     if name == "two-languages":
         fine_tune_and_merge(text)
 

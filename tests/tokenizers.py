@@ -6,7 +6,6 @@ from collections import Counter
 from functools import cache
 from itertools import pairwise
 
-import sentencepiece
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 CHATML = (
@@ -94,6 +93,7 @@ def _write_nllb(folder):
 
 
 def _write_m2m100(folder):
+    import sentencepiece  # Here, since `check-gpu` runs some tests where it is not installed.
     from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES
 
     (folder / "sentencepiece.bpe.model").write_bytes(_sentencepiece_model())
@@ -127,6 +127,8 @@ def _learn(alphabet, words, merge_count):
 
 @cache
 def _sentencepiece_model():
+    import sentencepiece
+
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*SENTENCES, " ".join(_LETTERS)]),
