@@ -1,4 +1,4 @@
-"""Every registered kernel gives its operation's reference result, forward and backward."""
+"""Each kernel gives its reference's result, forward and backward. `check-gpu` runs the cuda ones."""
 
 import numpy as np
 import pytest
