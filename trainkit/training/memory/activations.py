@@ -104,10 +104,14 @@ class LayerCosts:
         parts.append(("ffn", self._feed_forward(block, self.tokens(queries))))
         stream = self.tokens(queries) * spec.norm.width * self.stored
         # Each sublayer's norm keeps its input, and its output's dropout a mask.
-        around = len(parts) * stream * (self._norm_copies(spec.norm) + self.mask / self.stored)
-        kept = around + sum(stream if kind in checkpointed else each.kept for kind, each in parts)
-        scratch = max(each.scratch + each.kept * (kind in checkpointed) for kind, each in parts)
-        peak = kept + 2 * stream + scratch
+        around = stream * (self._norm_copies(spec.norm) + self.mask / self.stored)
+        held = [around + (stream if kind in checkpointed else each.kept) for kind, each in parts]
+        kept = sum(held)
+        # A checkpointed sublayer runs again from the input that it kept, once the later ones are freed.
+        peak = 2 * stream + max(
+            each.scratch + (sum(held[:at]) + around + each.kept if kind in checkpointed else kept)
+            for at, (kind, each) in enumerate(parts)
+        )
         return BlockCost(stream, stream if "block" in checkpointed else kept, peak)
 
     def loss(self, generator: nn.Linear | LoraLinear, lengths: Lengths) -> float:
