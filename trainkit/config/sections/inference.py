@@ -85,13 +85,6 @@ class InferenceConfig(Section):
         ratio = 2.0 if self.max_length_ratio is None else self.max_length_ratio
         return self.model_copy(update={"max_length": self.max_length or 250, "max_length_ratio": ratio})
 
-    def fingerprint(self) -> dict[str, Any]:
-        """The keys that decide an output. Stored runs keep their best score only while this is stable."""
-        later = {key for key in ("min_p", "repetition_penalty", "stop_strings") if not self.given(key)}
-        return self.with_first_limits().model_dump(
-            exclude={"batch_size", "batch_type", *later}, exclude_none=True
-        )
-
     def conflicts(self) -> Iterator[Diagnostic]:
         width = {"greedy": 1, "beam": self.beam_size, "sample": self.n_best}[self.strategy]
         if self.n_best > width:
