@@ -4,6 +4,7 @@ It shares no code with trainkit's model: it reads the weights by name, and build
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -51,7 +52,12 @@ def _pad(flat, lengths, value=0):
 def padded_logits(model, batch):
     """[rows, longest target, vocabulary]"""
     weights = dict(model.named_parameters(remove_duplicate=False))
-    return padded_states(model, batch) @ weights["generator.weight"].T + weights.get("generator.bias", 0)
+    states, cap = (
+        padded_states(model, batch) * model.architecture.logit_scale,
+        model.architecture.logit_softcap,
+    )
+    logits = states @ weights["generator.weight"].T + weights.get("generator.bias", 0)
+    return cap * torch.tanh(logits / cap) if cap else logits
 
 
 def padded_entropies(model, batch):
@@ -77,10 +83,12 @@ def padded_states(model, batch, seen=None):
         memory_mask = (torch.arange(source.shape[1]) < torch.from_numpy(batch.source_lengths)[:, None])[
             :, None
         ]
-        memory = _Stack(weights, shape, "encoder").run(source, memory_mask)
+        memory = _Stack(weights, shape, "encoder").run(source, batch.source_lengths, memory_mask)
     inputs = _pad(batch.inputs, batch.target_lengths)
     causal = torch.ones(1, inputs.shape[1], inputs.shape[1], dtype=torch.bool).tril()
-    return _Stack(weights, shape, "decoder", seen).run(inputs, causal, memory, memory_mask)
+    return _Stack(weights, shape, "decoder", seen).run(
+        inputs, batch.target_lengths, causal, memory, memory_mask
+    )
 
 
 def padded_loss(model, batch, smoothing=0.0):
@@ -104,90 +112,124 @@ class _Stack:
             key.removeprefix(f"{name}."): each for key, each in weights.items() if key.startswith(name)
         }
         self.config, self.encoding = getattr(shape, name), shape.position_encoding_type
+        self.shift = shape.position_shift
 
-    def run(self, tokens, mask, memory=None, memory_mask=None):
-        hidden, length = self.embed(tokens), tokens.shape[1]
-        if self.config.sliding_window:
-            mask = mask & (
-                (torch.arange(length)[:, None] - torch.arange(length)).abs() < self.config.sliding_window
-            )
-        for layer in (f"layers.{number}" for number in range(self.config.layers)):
-            normed = self.norm(hidden, f"{layer}.self_attn_norm")
-            hidden = hidden + self.attend(
-                f"{layer}.self_attn", normed, normed, mask, self.encoding == "Rotary"
-            )
-            if memory is not None:
-                normed = self.norm(hidden, f"{layer}.context_attn_norm")
-                hidden = hidden + self.attend(f"{layer}.context_attn", normed, memory, memory_mask, False)
-            hidden = hidden + self.feed_forward(f"{layer}.mlp", self.norm(hidden, f"{layer}.mlp_norm"))
-        return self.norm(hidden, "final_norm")
+    def run(self, tokens, lengths, mask, memory=None, memory_mask=None):
+        config, hidden, length = self.config, self.embed(tokens), tokens.shape[1]
+        hidden = self.norm(hidden, "embedding_norm") if config.embedding_norm else hidden
+        near = (torch.arange(length)[:, None] - torch.arange(length)).abs() < config.sliding_window
+        for number in range(config.layers):
+            slides = config.sliding_window and number not in config.full_attention_layers
+            rotates = self.encoding == "Rotary" and number not in config.nope_layers
+            rotate = partial(self.rotate, lengths=lengths, slides=slides) if rotates else None
+            sublayers = {
+                "self_attn": partial(self.attend, mask=mask & near if slides else mask, rotate=rotate),
+                "context_attn": partial(self.attend, source=memory, mask=memory_mask, rotate=None),
+                "mlp": self.experts
+                if config.num_experts and number not in config.dense_layers
+                else self.feed_forward,
+            }
+            entering = hidden
+            for path, sublayer in sublayers.items():
+                if memory is not None or path != "context_attn":
+                    read = entering if config.parallel_residual else hidden
+                    hidden = self.residual(f"layers.{number}.{path}", sublayer, read, hidden)
+        return hidden if config.norm_position == "post" else self.norm(hidden, "final_norm")
+
+    def residual(self, name, sublayer, read, hidden):
+        position, scale = self.config.norm_position, self.config.residual_scale
+        if position == "post":
+            return self.norm(hidden + scale * sublayer(name, read), f"{name}_norm")
+        output = sublayer(name, read if position == "output" else self.norm(read, f"{name}_norm"))
+        return hidden + scale * (output if position == "pre" else self.norm(output, f"{name}_output_norm"))
 
     def embed(self, tokens):
-        embedded, width, length = (
-            self.weights["embeddings.weight"][tokens],
-            self.config.hidden_size,
-            tokens.shape[1],
-        )
+        width, length, scale = self.config.hidden_size, tokens.shape[1], self.config.embedding_scale
+        embedded = self.weights["embeddings.weight"][tokens]
         if self.encoding == "Rotary":
-            return embedded
+            return embedded * (scale or 1)
         if self.encoding == "Learned":
-            return embedded + self.weights["position_embeddings.weight"][:length]
+            return embedded * (scale or 1) + self.weights["position_embeddings.weight"][self.shift :][:length]
         table, half = torch.zeros(length, width, dtype=embedded.dtype), width // 2
         for position in range(length):
             for index in range(half):
                 if self.encoding == "SinusoidalInterleaved":
                     angle, columns = position / 10000 ** (2 * index / width), (2 * index, 2 * index + 1)
+                elif self.encoding == "SinusoidalMarian":
+                    angle, columns = position / 10000 ** (2 * index / width), (index, half + index)
                 else:
                     angle, columns = position / 10000 ** (index / (half - 1)), (index, half + index)
                 table[position, columns[0]], table[position, columns[1]] = math.sin(angle), math.cos(angle)
-        return embedded * math.sqrt(width) + table
+        return embedded * (scale or math.sqrt(width)) + table
 
     def norm(self, values, name):
         if self.config.layer_norm == "standard":
             values = values - values.mean(-1, keepdim=True)
         values = values / (values.square().mean(-1, keepdim=True) + self.config.norm_eps).sqrt()
-        return values * self.weights[f"{name}.weight"] + self.weights.get(f"{name}.bias", 0)
+        gain = self.weights[f"{name}.weight"] + (self.config.layer_norm == "gemma-rms")
+        return values * gain + self.weights.get(f"{name}.bias", 0)
 
     def linear(self, values, name):
         return values @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
 
-    def attend(self, name, hidden, source, mask, rotates):
-        config = self.config
+    def attend(self, name, hidden, mask, rotate, source=None):
+        config, source = self.config, hidden if source is None else source
         width = config.head_dim or config.hidden_size // config.heads
-        query = self.linear(hidden, f"{name}.linear_query").unflatten(-1, (-1, width))
-        key = self.linear(source, f"{name}.linear_keys").unflatten(-1, (-1, width))
-        value = self.linear(source, f"{name}.linear_values").unflatten(-1, (-1, width))
-        query = self.norm(query, f"{name}.query_norm") if config.query_norm else query
-        key = self.norm(key, f"{name}.key_norm") if config.key_norm else key
-        if rotates:
-            query, key = self.rotate(query), self.rotate(key)
+
+        def heads(values, layer, norm=None):
+            flat = self.linear(values, f"{name}.{layer}")
+            split = flat if config.qk_norm_across_heads else flat.unflatten(-1, (-1, width))
+            normed = self.norm(split, f"{name}.{norm}") if norm and getattr(config, norm) else split
+            normed = normed.reshape(*flat.shape[:2], -1, width)
+            return normed.clamp(-config.clip_qkv, config.clip_qkv) if config.clip_qkv else normed
+
+        query, key = heads(hidden, "linear_query", "query_norm"), heads(source, "linear_keys", "key_norm")
+        value, cap = heads(source, "linear_values"), config.attention_softcap
+        if rotate:
+            rope = config.rope_config
+            spans = torch.arange(query.shape[1])[:, None, None] // rope.original_max_position_embeddings
+            query, key = rotate(query) * (1 + rope.query_scaling_beta * torch.log(1 + spans)), rotate(key)
         outputs = []
         for head in range(config.heads):
             shared = head // (config.heads // (config.heads_kv or config.heads))
-            scores = query[:, :, head] @ key[:, :, shared].transpose(1, 2) / math.sqrt(width)
+            scores = query[:, :, head] @ key[:, :, shared].transpose(1, 2)
+            scores = scores * (config.attention_scale or 1 / math.sqrt(width))
+            scores = cap * torch.tanh(scores / cap) if cap else scores
             self.seen.setdefault(name, []).append(scores.masked_fill(~mask, -1e30).softmax(-1))
             outputs.append(self.seen[name][-1] @ value[:, :, shared])
         return self.linear(torch.cat(outputs, -1), f"{name}.final_linear")
 
-    def rotate(self, heads):
-        """Multiplies by one explicit rotation matrix for each position."""
+    def rotate(self, heads, lengths, slides):
+        """Multiplies by one explicit rotation matrix for each row and position."""
         rope, length, width = self.config.rope_config, heads.shape[1], heads.shape[-1]
-        turning = rope.rotary_dim or width
-        matrices = torch.eye(width, dtype=heads.dtype).repeat(length, 1, 1)
+        turning, is_local = rope.rotary_dim or width, slides and rope.rotary_theta_local
+        matrices = torch.eye(width, dtype=heads.dtype).repeat(len(heads), length, 1, 1)
+        amplitude = rope.attention_factor or 1
         for pair in range(turning // 2):
-            angles = torch.arange(length, dtype=heads.dtype) * _scaled(
-                rope.rotary_theta ** (-2 * pair / turning), rope
-            )
+            frequency = (rope.rotary_theta_local if is_local else rope.rotary_theta) ** (-2 * pair / turning)
+            by_row = [frequency if is_local else _scaled(frequency, rope, pair, each) for each in lengths]
+            angles = torch.tensor(by_row, dtype=heads.dtype)[:, None] * torch.arange(length)
+            cosines, sines = amplitude * angles.cos(), amplitude * angles.sin()
             a, b = (2 * pair, 2 * pair + 1) if rope.rotary_interleave else (pair, pair + turning // 2)
-            matrices[:, a, a], matrices[:, a, b] = angles.cos(), -angles.sin()
-            matrices[:, b, a], matrices[:, b, b] = angles.sin(), angles.cos()
-        return torch.einsum("pij,rphj->rphi", matrices, heads)
+            matrices[..., a, a], matrices[..., a, b] = cosines, -sines
+            matrices[..., b, a], matrices[..., b, b] = sines, cosines
+        return torch.einsum("rpij,rphj->rphi", matrices, heads)
+
+    def experts(self, name, hidden):
+        """Every expert reads every token, and all but the likeliest get a weight of 0."""
+        shares = self.linear(hidden, f"{name}.router").softmax(-1)
+        shares = shares * (shares >= shares.sort(-1).values[..., -self.config.num_experts_per_tok, None])
+        shares = shares / shares.sum(-1, keepdim=True) if self.config.moe_renormalize else shares
+        return sum(
+            shares[..., number, None] * self.feed_forward(f"{name}.experts.{number}", hidden)
+            for number in range(self.config.num_experts)
+        )
 
     def feed_forward(self, name, hidden):
         inner, kind = self.linear(hidden, f"{name}.gate_up_proj"), self.config.mlp_activation_fn
         if kind == "relu":
             inner = inner.clamp(min=0)
-        elif kind == "gelu-tanh":
+        elif kind.endswith("gelu-tanh"):
             inner = inner / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (inner + 0.044715 * inner**3)))
         elif kind.endswith("gelu"):
             inner = inner / 2 * (1 + torch.erf(inner / math.sqrt(2)))
@@ -198,8 +240,10 @@ class _Stack:
         return self.linear(inner, f"{name}.down_proj")
 
 
-def _scaled(frequency, rope):
+def _scaled(frequency, rope, pair, length):
     wavelength, span = 2 * math.pi / frequency, rope.original_max_position_embeddings
+    if rope.scaling_type == "longrope":
+        return frequency / (rope.long_factor if length > span else rope.short_factor)[pair]
     if rope.scaling_type is None or (
         rope.scaling_type == "llama3" and wavelength < span / rope.high_freq_factor
     ):
@@ -245,6 +289,50 @@ VARIANTS = {
         "rope_config": {"scaling_type": "llama3", "original_max_position_embeddings": 40},
     },
     "window": {"sliding_window": 3, "heads_kv": 1},
+    "post-norm": {
+        "norm_position": "post",
+        "embedding_norm": True,
+        "position_encoding_type": "Learned",
+        "n_positions": 200,
+        "position_shift": 2,
+    },
+    "parallel": {"parallel_residual": True, "position_encoding_type": "SinusoidalMarian", "clip_qkv": 0.7},
+    "capped": {
+        **ROTARY,
+        "layer_norm": "gemma-rms",
+        "norm_position": "sandwich",
+        "mlp_activation_fn": "gated-gelu-tanh",
+        "attention_softcap": 2.0,
+        "logit_softcap": 3.0,
+        "sliding_window": 3,
+        "full_attention_layers": [1],
+        "rope_config": {"rotary_theta_local": 20, "scaling_type": "linear"},
+    },
+    "scaled": {
+        **ROTARY,
+        "norm_position": "output",
+        "query_norm": True,
+        "key_norm": True,
+        "qk_norm_across_heads": True,
+        "heads_kv": 2,
+        "embedding_scale": 3.0,
+        "attention_scale": 0.3,
+        "residual_scale": 0.6,
+        "logit_scale": 0.5,
+        "nope_layers": [0],
+        "rope_config": {"query_scaling_beta": 0.5, "original_max_position_embeddings": 3},
+    },
+    "experts": {"num_experts": 5, "moe_transformer_ff": 8, "moe_renormalize": False, "dense_layers": [0]},
     "unlike stacks": {"encoder": {"layers": 1, "hidden_size": 24, "heads": 3}, "decoder": {"layers": 3}},
+}
+LONGROPE = {
+    **ROTARY,
+    "rope_config": {
+        "scaling_type": "longrope",
+        "original_max_position_embeddings": 5,
+        "short_factor": [1.2, 1.5],
+        "long_factor": [2.0, 7.0],
+        "attention_factor": 1.3,
+    },
 }
 ARCHITECTURES = ("transformer", "transformer_lm")

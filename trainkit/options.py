@@ -12,6 +12,7 @@ KeyPath: TypeAlias = tuple[str | int, ...]
 
 # No real model is larger, so a file that claims more is damaged.
 MAX_LAYERS = 1000
+MAX_EXPERTS = 4096
 MAX_VOCABULARY = 2**21
 
 COLLECTING = {"collecting": True}

@@ -105,7 +105,7 @@ def test_scalars_take_the_type_of_their_key(project):
         ("model: {position_encoding_type: Learned}", "needs n_positions"),
         ("inference: {beam_size: 2, n_best: 3}", "raise beam_size"),
         ("model: {architecture: rnn}", "`rnn` is an eole option that trainkit does not offer"),
-        ("model: {num_experts: 4}", "is an eole option that trainkit does not offer"),
+        ("model: {num_shared_experts: 4}", "is an eole option that trainkit does not offer"),
         ("valid_metrics: [COMET]", "does not offer"),
         ("transforms: [bart]", "does not offer"),
         ("seed: ${NO_SUCH_SEED}", "the variable NO_SUCH_SEED is not set"),

@@ -5,23 +5,22 @@ from tests.padded import random_model
 from trainkit.config.sections.model import ModelConfig
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.base import StackInputs
-from trainkit.specs.model import RopeConfig
+from trainkit.specs.rope import RopeConfig
 
 
 @pytest.mark.parametrize("encoding", ["SinusoidalInterleaved", "SinusoidalConcat"])
 def test_a_shift_moves_every_position(encoding):
     def embedded(start, **keys):
         stack = random_model(position_encoding_type=encoding, **keys).decoder
-        return stack.embed(StackInputs(torch.arange(5), torch.arange(5) + start, None), Dropout())
+        return stack.embed(StackInputs(torch.arange(5), torch.arange(5) + start, None, None), Dropout())
 
     assert embedded(0, embeddings={"position_shift": 2}).equal(embedded(2))
     assert not embedded(0).equal(embedded(2))
 
 
-@pytest.mark.parametrize("encoding", ["Learned", "Rotary"])
-def test_a_shift_of_other_positions_is_refused(encoding):
-    with pytest.raises(ValueError, match="position_shift: works with sinusoidal positions only"):
-        ModelConfig(position_encoding_type=encoding, n_positions=8, position_shift=2)
+def test_a_shift_of_rotary_positions_is_refused():
+    with pytest.raises(ValueError, match="position_shift: works with sinusoidal and learned positions only"):
+        ModelConfig(position_encoding_type="Rotary", position_shift=2)
 
 
 def test_keys_of_another_scaling_are_noticed():

@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from tests.padded import ARCHITECTURES, VARIANTS, make_batch, padded_loss, random_batch, random_model
+from tests.padded import (
+    ARCHITECTURES,
+    LONGROPE,
+    VARIANTS,
+    make_batch,
+    padded_loss,
+    random_batch,
+    random_model,
+)
 from trainkit.config.sections.model import ModelConfig
 from trainkit.kernels import linear, padded_groups
 from trainkit.kernels.dropout import Dropout
@@ -27,6 +35,12 @@ def assert_matches_padded(model, batch, dropout, tolerance):
 def test_loss_and_gradients_equal_the_padded_model(architecture, variant, dropout):
     model = random_model(architecture=architecture, **VARIANTS[variant])
     assert_matches_padded(model, random_batch(model), dropout, 1e-6)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_longrope_picks_each_sequences_table_by_its_own_length(architecture):
+    model = random_model(architecture=architecture, **LONGROPE)
+    assert_matches_padded(model, random_batch(model), Dropout(), 1e-6)
 
 
 @pytest.mark.parametrize("dropout", [Dropout(), WRITTEN_OUT], ids=["kernel", "written out"])

@@ -9,7 +9,8 @@ import trainkit
 from tests.parallel.test_model_parallel import MODELS
 from tests.ranks import on_ranks
 from trainkit.kernels.linear import Linear
-from trainkit.models.block import MLP, Block
+from trainkit.models.block import Block
+from trainkit.models.mlp import MLP
 from trainkit.specs.block import MLPSpec, ModuleSpec
 
 KEYS = (*MODELS["translation"], "model.layers=2", "data.valid=", "valid_metrics=[]")

@@ -17,7 +17,7 @@ from trainkit.formats.opening import open_model
 from trainkit.formats.weights import meta_model
 from trainkit.kernels.cross_entropy import Softmax
 from trainkit.kernels.dropout import Dropout
-from trainkit.models.block import MLP
+from trainkit.models.mlp import MLP
 from trainkit.optim.optimizer import Optimizer
 from trainkit.parallel import timing
 from trainkit.parallel.step_runner import StepRunner

@@ -129,9 +129,7 @@ class _SpecBuilder:
         elif encoding != "Rotary":
             count = self.architecture.n_positions or max(self.context_length, _MIN_POSITIONS)
             positions = torch.arange(count) + self.architecture.position_shift
-            encodings = sinusoids(
-                positions, config.hidden_size, interleaved=encoding == "SinusoidalInterleaved"
-            )
+            encodings = sinusoids(positions, config.hidden_size, encoding)
             spec.position_encodings.encodings = encodings
         self._norm(spec.layer_norm, f"{name}.final_norm")
         for number, layer in enumerate(spec.layer):

@@ -196,4 +196,6 @@ def _stack_settings(stack: StackConfig, *, rotates: bool) -> dict[str, Any]:
         values["rope_config.rotary_interleave"] = rope.rotary_interleave
         values["rope_config.rotary_dim"] = stack.rotary_width
         values["rope_config.scaling_type"] = scaling_of(rope)
+        values["rope_config.query_scaling_beta"] = rope.query_scaling_beta
+        values["rope_config.rotary_theta_local"] = rope.rotary_theta_local if any(stack.windows) else None
     return values

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainkit.families.base import ConfigReader
-from trainkit.specs.model import RopeConfig
+from trainkit.specs.rope import RopeConfig
 
 _DEFAULT_THETA = 10000.0
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -88,6 +88,7 @@ def scaling_of(rope: RopeConfig) -> dict[str, Any] | None:
         "linear": set(),
         "llama3": {_ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor"},
         "yarn": {_ORIGINAL_LENGTH, "beta_fast", "beta_slow", "attention_factor"},
+        "longrope": {_ORIGINAL_LENGTH, "short_factor", "long_factor", "attention_factor"},
     }
     options = rope.model_dump(include=used_keys[rope.scaling_type], exclude_none=True)
     return {"rope_type": rope.scaling_type, "factor": rope.scaling_factor, **options}

@@ -17,7 +17,7 @@ from trainkit.generation.beam import BeamSearch
 from trainkit.generation.request import Completion, Delta, Request, SamplingParams
 from trainkit.generation.sampling import Sampling
 from trainkit.generation.search import RequestState, Search
-from trainkit.kernels.attention import WITHOUT_CUDNN
+from trainkit.kernels.attention import WITHOUT_CUDNN, by_window
 from trainkit.kernels.device import to_device
 from trainkit.models.base import StackInputs
 from trainkit.models.block import EncoderOutput
@@ -107,39 +107,45 @@ class ModelRunner:
         self._model = model
         self._head = model.lm_head
         self._device = model.device
+        self._windows = model.decoder.config.windows
         self.has_encoder = model.encoder is not None
         self._no_source: Tensor | None = None
 
     def prefill(self, requests: Sequence[Request]) -> tuple[KVCache, Tensor]:
         """Reads prompts and sources into a new cache. Returns it, and logits as [requests, vocabulary]."""
-        model, device, window = self._model, self._device, self._model.decoder.config.sliding_window
+        model, device, softcap = self._model, self._device, self._model.decoder.config.attention_softcap
         prompts = Ragged.of([each.prompt for each in requests])
         lengths, memory = prompts.lengths, None
         inputs = model.stack_inputs("decoder", prompts.values, lengths)
-        cache = KVCache(device, SelfAttentionCache(inputs.attend, lengths, window, device))
+        caches = {
+            window: SelfAttentionCache(inputs.attend, lengths, window, softcap, device)
+            for window in set(self._windows)
+        }
+        cache = KVCache(device, caches)
         if model.encoder:
             sources = Ragged.of([each.source or [] for each in requests])
-            attend = model.attention(lengths, sources.lengths)
-            cache.cross_attention = CrossAttentionCache(attend, sources.lengths, device)
+            attend = model.cross_attention(lengths, sources.lengths)
+            cache.cross_attention = CrossAttentionCache(attend, sources.lengths, softcap, device)
             states = model.encoder(model.stack_inputs("encoder", sources.values, sources.lengths))
             memory = EncoderOutput(states, cache.cross_attention)
             # From now on the cache has the sources' keys and values, so no state is left to project.
             self._no_source = memory.states[:0].clone()
-        hidden = model.decoder(replace(inputs, attend=cache.self_attention), memory)
+        hidden = model.decoder(replace(inputs, attend=by_window(caches, self._windows)), memory)
         return cache, self._head.logits(hidden[model.ids(np.cumsum(lengths) - 1)])
 
     def decode(self, caches: Sequence[KVCache], tokens: Sequence[Integers]) -> Sequence[Tensor]:
         """Appends tokens, [rows], to each cache, in one pass. Returns their logits: [rows, vocabulary]."""
         rows, memory = [len(each) for each in tokens], None
         ids = to_device(np.concatenate(tokens), self._device)
-        positions = np.concatenate([each.self_attention.advance() for each in caches])
-        attend = attend_by_rows([each.self_attention for each in caches], rows)
+        positions = np.concatenate([each.advance() for each in caches])
+        attend = attend_by_rows([by_window(each.self_attention, self._windows) for each in caches], rows)
         if self._no_source is not None:
             crosses = [each.cross_attention for each in caches if each.cross_attention]
             memory = EncoderOutput(self._no_source, attend_by_rows(crosses, rows))
         # cuDNN would build a graph for each key length, and so for each token.
         with sdpa_kernel(WITHOUT_CUDNN) if ids.is_cuda else nullcontext():
-            hidden = self._model.decoder(StackInputs(ids, to_device(positions, self._device), attend), memory)
+            inputs = StackInputs(ids, to_device(positions, self._device), positions + 1, attend)
+            hidden = self._model.decoder(inputs, memory)
         logits = self._head.logits(hidden)
         return logits.split(rows) if len(rows) > 1 else [logits]
 

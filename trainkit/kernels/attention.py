@@ -1,5 +1,7 @@
 """Attention over flat activations: the only code that knows where sequences begin and end."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
@@ -34,8 +36,30 @@ class Attend(Protocol):
         """query: [queries, heads, width]. key, value: [keys, key heads, width]. Returns query's shape."""
 
 
+@dataclass(frozen=True)
+class AttendByWindow:
+    """Self-attention in a stack whose layers have different `windows`. Those that agree share an `Attend`."""
+
+    attends: Mapping[int, Attend]
+    windows: Sequence[int]
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
+        return self.of(layer)(layer, query, key, value, dropout)
+
+    def of(self, layer: int) -> Attend:
+        return self.attends[self.windows[layer]]
+
+
+def by_window(attends: Mapping[int, Attend], windows: Sequence[int]) -> Attend:
+    return attends[windows[0]] if len(attends) == 1 else AttendByWindow(attends, windows)
+
+
+def softcapped(scores: Tensor, cap: float) -> Tensor:
+    return (scores / cap).tanh() * cap
+
+
 class PackedAttention:
-    """Attention within each sequence of a micro-batch. One instance serves all layers of a stack."""
+    """Attention within each sequence of a micro-batch. One instance serves all layers with that `window`."""
 
     def __init__(
         self,
@@ -45,6 +69,7 @@ class PackedAttention:
         *,
         causal: bool = False,
         window: int = 0,
+        softcap: float | None = None,
         allow_fused: bool = True,
     ) -> None:
         self._query_lengths = query_lengths.astype(np.int64)
@@ -52,7 +77,8 @@ class PackedAttention:
         self._device = device
         self._causal = causal
         self._window = window
-        self.allow_fused = allow_fused
+        self._softcap = softcap
+        self.allow_fused = allow_fused and not softcap
         self._causal_biases: dict[torch.dtype, Tensor] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
@@ -60,8 +86,8 @@ class PackedAttention:
 
     def padded(self, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         """Attends within each padded group of sequences."""
-        # A fused kernel's dropout cannot take our masks.
-        is_unfused = bool(dropout.attention_rate)
+        # A fused kernel cannot take our dropout masks, nor cap its scores.
+        is_unfused = bool(dropout.attention_rate or self._softcap)
         queries, keys = self._groups
         groups = zip(
             queries.pad(query, by_head=is_unfused),
@@ -134,6 +160,8 @@ class PackedAttention:
         if visible is None and self._causal:
             visible = torch.ones(slots, slots, dtype=torch.bool, device=self._device).tril()
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        if self._softcap:
+            scores, scale = (scores * (scale / self._softcap)).tanh(), self._softcap
         if visible is None:
             scores = scores * scale
         else:

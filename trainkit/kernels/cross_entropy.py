@@ -22,7 +22,10 @@ def chunk_rows(vocabulary_size: int, device: torch.device) -> int:
 
 
 class Projection(NamedTuple):
-    """logits = hidden @ weight.T + bias, and with LoRA + low @ up.T. The products are computed in `dtype`."""
+    """logits = hidden @ weight.T + bias, and with LoRA + low @ up.T. The products are computed in `dtype`.
+
+    With a `softcap`, the logits are then softcap x tanh(logits / softcap).
+    """
 
     hidden: Tensor
     weight: Tensor
@@ -30,6 +33,7 @@ class Projection(NamedTuple):
     low: Tensor | None
     up: Tensor | None
     dtype: torch.dtype
+    softcap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -186,7 +190,7 @@ class _ChunkedLogits:
     """A projection's logits, chunk by chunk, and the gradients of those of its tensors that need one."""
 
     def __init__(self, projection: Projection, needs: Sequence[bool]) -> None:
-        hidden, weight, bias, low, up, dtype = projection
+        hidden, weight, bias, low, up, dtype, self._softcap = projection
         self.wide = at_least_fp32(dtype)
         self._dtype = dtype
         self._main = _Product(hidden, weight, dtype, *needs[:2])
@@ -196,10 +200,16 @@ class _ChunkedLogits:
 
     def __getitem__(self, chunk: slice) -> Tensor:
         logits = self._main.logits(chunk, self._bias)
-        return logits.add_(self._lora.logits(chunk)) if self._lora else logits
+        logits = logits.add_(self._lora.logits(chunk)) if self._lora else logits
+        if not self._softcap:
+            return logits
+        self._tanh = logits.to(self.wide).div_(self._softcap).tanh_()
+        return self._tanh * self._softcap
 
     def add_gradients(self, chunk: slice, gradient: Tensor) -> None:
-        """gradient: [rows, columns], with respect to that chunk's logits."""
+        """gradient: [rows, columns], with respect to that chunk's logits, the last that were read."""
+        if self._softcap:
+            gradient = torch.ops.aten.tanh_backward(gradient, self._tanh)
         if self._bias_sum is not None:
             self._bias_sum += gradient.sum(0)
         gradient = gradient.to(self._dtype)
@@ -216,8 +226,8 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        projection = Projection(*arguments[:6])
-        labels, softmax, teacher, smoothing, context.scale, with_gradients = arguments[6:]
+        projection = Projection(*arguments[:7])
+        labels, softmax, teacher, smoothing, context.scale, with_gradients = arguments[7:]
         needs = [with_gradients and need for need in context.needs_input_grad[:5]]
         chunks = _ChunkedLogits(projection, needs)
         sums = projection.hidden.new_zeros(3, dtype=chunks.wide)
@@ -247,7 +257,7 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         scale = output_gradients[0] / context.scale
         gradients = (None if each is None else each.contiguous() * scale for each in context.saved_tensors)
-        return *gradients, *[None] * 7
+        return *gradients, *[None] * 8
 
 
 class _Logprobs(torch.autograd.Function):
@@ -255,7 +265,7 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        projection, (labels, softmax) = Projection(*arguments[:6]), arguments[6:]
+        projection, (labels, softmax) = Projection(*arguments[:7]), arguments[7:]
         chunks = _ChunkedLogits(projection, [False] * 5)
         totals, logprobs = (labels.new_empty(len(labels), dtype=chunks.wide) for _ in range(2))
         correct = totals.new_zeros(())
@@ -266,17 +276,17 @@ class _Logprobs(torch.autograd.Function):
             logprobs[chunk] = at_label - totals[chunk]
             correct += right
         context.save_for_backward(*projection[:5], labels, totals)
-        context.dtype, context.softmax = projection.dtype, softmax
+        context.options, context.softmax = projection[5:], softmax
         context.mark_non_differentiable(correct)
         return logprobs, correct
 
     @staticmethod
     def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, low, up, labels, totals = context.saved_tensors
-        projection = Projection(hidden, weight, bias, low, up, context.dtype)
+        projection = Projection(hidden, weight, bias, low, up, *context.options)
         chunks, softmax = _ChunkedLogits(projection, context.needs_input_grad), context.softmax
         for chunk in softmax.chunks(len(labels), weight):
             probabilities = chunks[chunk].to(chunks.wide).sub_(totals[chunk, None]).exp_()
             gradient = softmax.subtract_at_labels(probabilities, labels[chunk], 1.0)
             chunks.add_gradients(chunk, gradient.mul_(-output_gradients[0][chunk, None]))
-        return *(None if each is None else each.contiguous() for each in chunks.gradients()), None, None, None
+        return *(None if each is None else each.contiguous() for each in chunks.gradients()), *[None] * 4

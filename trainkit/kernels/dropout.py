@@ -137,7 +137,7 @@ class Dropout:
 
     def on_padded_group(self, weights: Tensor, number: int, sequences: Integers) -> Tensor:
         """weights: [rows, heads, query slots, key slots], of a pass's padded group with those `sequences`."""
-        if self.part is None:
+        if self.part is None or not self.attention_rate:
             return self.at(number).on_attention(weights)
         # The full micro-batch is grouped differently, and each sequence takes its mask from its group there.
         queries, keys = (token_counts(self.part.full, each) for each in (self.tokens, self.keys))

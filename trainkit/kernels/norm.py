@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainkit.kernels.compile import fusable
+from trainkit.kernels.device import at_least_fp32
 from trainkit.kernels.dispatch import Op
 from trainkit.specs.block import NormSpec
 
 
 def make_norm(spec: NormSpec) -> nn.RMSNorm | nn.LayerNorm:
-    return (RmsNorm if spec.kind == "rms" else nn.LayerNorm)(spec.width, eps=spec.eps)
+    kind = {"standard": nn.LayerNorm, "rms": RmsNorm, "gemma-rms": GemmaRmsNorm}[spec.kind]
+    return kind(spec.width, eps=spec.eps)
 
 
 class RmsNorm(nn.RMSNorm):
@@ -20,6 +22,14 @@ class RmsNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
+
+
+class GemmaRmsNorm(RmsNorm):
+    """Its gain is 1 + weight, in at least fp32: in 16 bits that sum would round the weight away."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = at_least_fp32(x.dtype)
+        return rms_norm(x.to(wide), 1 + self.weight.to(wide), self.eps).to(x.dtype)
 
 
 @Op

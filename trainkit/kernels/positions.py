@@ -12,7 +12,7 @@ from trainkit.kernels.compile import fusable
 from trainkit.kernels.device import to_device
 from trainkit.kernels.dispatch import Op
 from trainkit.records import Integers
-from trainkit.specs.model import RopeConfig, StackConfig
+from trainkit.specs.rope import RopeConfig
 
 
 def positions_within(lengths: Integers, device: torch.device) -> Tensor:
@@ -21,29 +21,46 @@ def positions_within(lengths: Integers, device: torch.device) -> Tensor:
     return to_device(np.arange(lengths.sum()) - np.repeat(starts, lengths), device)
 
 
-def sinusoids(positions: Tensor, width: int, *, interleaved: bool) -> Tensor:
-    """[tokens] -> [tokens, width], in fp32."""
+def sinusoids(positions: Tensor, width: int, encoding: str) -> Tensor:
+    """[tokens] -> [tokens, width], in fp32. `encoding` is a sinusoidal `position_encoding_type`."""
     half = width // 2
     # The concatenated form spreads its wavelengths so that the last is exactly 10,000 x 2 pi.
-    steps = half if interleaved else max(half - 1, 1)
+    steps = max(half - 1, 1) if encoding == "SinusoidalConcat" else half
     frequencies = torch.exp(torch.arange(half, device=positions.device) * (-math.log(10000.0) / steps))
     angles = positions[:, None] * frequencies
-    return torch.stack([angles.sin(), angles.cos()], dim=2 if interleaved else 1).flatten(1)
+    dimension = 2 if encoding == "SinusoidalInterleaved" else 1
+    return torch.stack([angles.sin(), angles.cos()], dim=dimension).flatten(1)
 
 
 @dataclass(frozen=True)
 class RoPE:
-    """Rotary encoding for some tokens. cosines, sines: [tokens, 1, rotary width / 2]."""
+    """Rotary encoding for some tokens. cosines, sines: [tokens, 1, rotary width / 2].
+
+    `query_scales`, if any, are [tokens, 1, 1].
+    """
 
     cosines: Tensor
     sines: Tensor
     interleaved: bool
+    query_scales: Tensor | None = None
 
     @classmethod
-    def at(cls, positions: Tensor, config: StackConfig) -> "RoPE":
-        rope = config.rope_config
-        angles = positions[:, None, None] * rope_frequencies(rope, config.rotary_width, positions.device)
-        return cls(angles.cos() * rope.amplitude, angles.sin() * rope.amplitude, rope.rotary_interleave)
+    def at(cls, positions: Tensor, lengths: Integers, rope: RopeConfig, width: int) -> "RoPE":
+        """positions: [tokens]. lengths: [tokens], of each one's full sequence. `width` channels rotate."""
+        device, original = positions.device, rope.original_max_position_embeddings
+        frequencies, scales = rope_frequencies(rope, width, device), None
+        if rope.scaling_type == "longrope":
+            # Each sequence picks its table by its own length, so that no other in the batch changes it.
+            tables = to_device(np.array([rope.short_factor, rope.long_factor], np.float32), device)
+            frequencies = (frequencies / tables)[
+                to_device((lengths > original).astype(np.int64), device), None
+            ]
+        if rope.query_scaling_beta:
+            scales = 1 + rope.query_scaling_beta * (positions // original).log1p()[:, None, None]
+        angles = positions[:, None, None] * frequencies
+        return cls(
+            angles.cos() * rope.amplitude, angles.sin() * rope.amplitude, rope.rotary_interleave, scales
+        )
 
     def __call__(self, heads: Tensor) -> Tensor:
         """[tokens, heads, head width] -> the same."""
@@ -86,8 +103,9 @@ class _Rotation(torch.autograd.Function):
 
 
 def rope_frequencies(rope: RopeConfig, width: int, device: torch.device) -> Tensor:
+    """[width / 2]. LongRoPE's are those before either of its tables divides them."""
     frequencies = rope.rotary_theta ** (-torch.arange(0, width, 2, device=device) / width)
-    if rope.scaling_type is None:
+    if rope.scaling_type in (None, "longrope"):
         return frequencies
     stretched = frequencies / rope.scaling_factor
     if rope.scaling_type == "linear":

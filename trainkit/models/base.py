@@ -17,10 +17,14 @@ NO_DROPOUT = Dropout()
 
 @dataclass(frozen=True)
 class StackInputs:
-    """What a stack reads, and how its tokens attend to each other. ids, positions: [tokens]."""
+    """What a stack reads, and how its tokens attend to each other.
+
+    ids, positions: [tokens]. lengths: [tokens], on the host, of the full sequence that each is part of.
+    """
 
     ids: Tensor
     positions: Tensor
+    lengths: Integers
     attend: Attend
 
 

@@ -1,16 +1,17 @@
-"""The transformer block: pre-norm self-attention, optional cross-attention, and a feed-forward layer."""
+"""The transformer block: self-attention, optional cross-attention, and a feed-forward layer."""
 
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from trainkit.kernels.activation import gated_activation
 from trainkit.kernels.attention import Attend
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import Linear
 from trainkit.kernels.norm import make_norm
 from trainkit.kernels.positions import RoPE
-from trainkit.specs.block import AttentionSpec, BlockSpec, MLPSpec
+from trainkit.models.mlp import MLP
+from trainkit.models.moe import MoE
+from trainkit.specs.block import AttentionSpec, BlockSpec, MoESpec
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Attention(nn.Module):
     def __init__(self, spec: AttentionSpec, layer: int) -> None:
         super().__init__()
         self._layer = layer
-        self._head_dim = spec.head_dim
+        self._spec = spec
+        # Every attention kernel scales by 1 / sqrt(head_dim), and the queries make up the difference.
+        self._query_scale = spec.scale * spec.head_dim**0.5 if spec.scale else 1.0
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.linear_query = Linear(spec.width, queries, bias=spec.qkv_bias)
         self.linear_keys = Linear(spec.encoder_width or spec.width, keys, bias=spec.qkv_bias)
@@ -45,43 +48,41 @@ class Attention(nn.Module):
         value = self._heads(self.linear_values(key_source), None)
         if rope:
             query, key = rope(query), rope(key)
+            if rope.query_scales is not None:
+                query = (query * rope.query_scales).to(query.dtype)
+        if self._query_scale != 1:
+            query = query * self._query_scale
         attended = attend(self._layer, query, key, value, dropout)
         return self.final_linear(attended.flatten(1))
 
     def _heads(self, projected: Tensor, norm: nn.RMSNorm | nn.LayerNorm | None) -> Tensor:
-        heads = projected.unflatten(1, (projected.shape[1] // self._head_dim, self._head_dim))
-        if norm is None:
-            return heads
-        # Under autocast the projection is 16-bit while the norm's gain is not.
-        return norm(heads.to(norm.weight.dtype)).to(heads.dtype)
-
-
-class MLP(nn.Module):
-    def __init__(self, spec: MLPSpec) -> None:
-        super().__init__()
-        self._activation = spec.activation
-        self.gate_up_proj = Linear(spec.width, spec.inner_width, bias=spec.bias)
-        self.up_proj = Linear(spec.width, spec.inner_width, bias=spec.bias) if spec.gated else None
-        self.down_proj = Linear(spec.inner_width, spec.width, bias=spec.bias)
-
-    def forward(self, hidden: Tensor, dropout: Dropout) -> Tensor:
-        """[tokens, hidden] -> the same."""
-        gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
-        mask = dropout.on_activations().mask(gate, "hidden")
-        return self.down_proj(gated_activation(gate, up, self._activation, mask))
+        """[tokens, heads x head width] -> [tokens, heads, head width]"""
+        spec, shape = self._spec, (projected.shape[1] // self._spec.head_dim, self._spec.head_dim)
+        heads = projected.unflatten(1, shape)
+        if norm is not None:
+            # Under autocast the projection is 16-bit while the norm's gain is not.
+            wide = (projected if spec.norms_span_heads else heads).to(norm.weight.dtype)
+            heads = norm(wide).to(heads.dtype).view_as(heads)
+        return heads.clamp(-spec.clip, spec.clip) if spec.clip else heads
 
 
 class Block(nn.Module):
+    self_attn: Attention
+    context_attn: Attention
+    mlp: MLP | MoE
+
     def __init__(self, spec: BlockSpec, layer: int) -> None:
         super().__init__()
         self.spec = spec
-        self.self_attn_norm = make_norm(spec.norm)
-        self.self_attn = Attention(spec.attention, layer)
+        self._norms = {path: spec.norms(path) for path in spec.layers}
+        layers: dict[str, nn.Module] = {"self_attn": Attention(spec.attention, layer)}
         if spec.cross_attention:
-            self.context_attn_norm = make_norm(spec.norm)
-            self.context_attn = Attention(spec.cross_attention, layer)
-        self.mlp_norm = make_norm(spec.norm)
-        self.mlp = MLP(spec.ffn)
+            layers["context_attn"] = Attention(spec.cross_attention, layer)
+        layers["mlp"] = MoE(spec.ffn) if isinstance(spec.ffn, MoESpec) else MLP(spec.ffn)
+        for path, module in layers.items():
+            before, *after = self._norms[path]
+            for name in filter(None, (before, path, *after)):
+                self.add_module(name, module if name == path else make_norm(spec.norm))
 
     def forward(
         self,
@@ -92,10 +93,27 @@ class Block(nn.Module):
         dropout: Dropout,
     ) -> Tensor:
         """[tokens, hidden] -> the same."""
-        normed, drop = self.self_attn_norm(hidden), dropout.at("self")
-        hidden = drop.added(hidden, self.self_attn(normed, normed, attend, rope, drop))
+        shared = hidden if self.spec.is_parallel else None
+        normed, drop = self._input("self_attn", hidden, shared), dropout.at("self")
+        hidden = self._add("self_attn", hidden, self.self_attn(normed, normed, attend, rope, drop), drop)
         if encoded is not None:
-            normed, drop = self.context_attn_norm(hidden), dropout.at("context", keys="source")
-            hidden = drop.added(hidden, self.context_attn(normed, encoded.states, encoded.attend, None, drop))
+            normed, drop = self._input("context_attn", hidden, shared), dropout.at("context", keys="source")
+            attended = self.context_attn(normed, encoded.states, encoded.attend, None, drop)
+            hidden = self._add("context_attn", hidden, attended, drop)
         drop = dropout.at("mlp")
-        return drop.added(hidden, self.mlp(self.mlp_norm(hidden), drop))
+        return self._add("mlp", hidden, self.mlp(self._input("mlp", hidden, shared), drop), drop)
+
+    def _input(self, path: str, hidden: Tensor, shared: Tensor | None) -> Tensor:
+        """What a sublayer reads. `shared` is the input of a parallel block."""
+        before, read = self._norms[path][0], hidden if shared is None else shared
+        return getattr(self, before)(read) if before else read
+
+    def _add(self, path: str, hidden: Tensor, output: Tensor, dropout: Dropout) -> Tensor:
+        """The residual stream after a sublayer's `output` has joined it."""
+        _, on_output, on_sum = self._norms[path]
+        if on_output:
+            output = getattr(self, on_output)(output.to(hidden.dtype))
+        if self.spec.residual_scale != 1:
+            output = output * self.spec.residual_scale
+        hidden = dropout.added(hidden, output)
+        return getattr(self, on_sum)(hidden) if on_sum else hidden

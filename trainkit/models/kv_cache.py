@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainkit.kernels.attention import Attend
-from trainkit.kernels.device import to_device
+from trainkit.kernels.attention import Attend, softcapped
+from trainkit.kernels.device import at_least_fp32, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.padded_groups import padded_indices
 from trainkit.records import Booleans, Integers
@@ -28,21 +28,31 @@ _MASK_ALIGNMENT = 16
 
 @dataclass
 class KVCache:
-    """The keys and values of some requests that have equally many rows. Nothing here waits for the device."""
+    """The keys and values of some requests that have equally many rows. Nothing here waits for the device.
+
+    `self_attention` has a cache for each sliding window, which serves the layers with that window.
+    """
 
     device: torch.device
-    self_attention: "SelfAttentionCache"
+    self_attention: "dict[int, SelfAttentionCache]"
     cross_attention: "CrossAttentionCache | None" = None
+
+    def advance(self) -> Integers:
+        """Makes room for one more token in each row, and returns those tokens' positions: [rows]."""
+        positions = [each.advance() for each in self.self_attention.values()]
+        return positions[0]
 
     def select(self, parents: Integers, requests: Integers | None) -> None:
         """Row i becomes row parents[i], and request i becomes requests[i]. With None, all requests stay."""
-        self.self_attention.select(parents, requests)
+        for each in self.self_attention.values():
+            each.select(parents, requests)
         if self.cross_attention and requests is not None:
             self.cross_attention.select(requests)
 
     def merge(self, other: "KVCache") -> None:
         """Appends the other's requests, at the cost of one copy of both caches."""
-        self.self_attention.merge(other.self_attention)
+        for window, each in self.self_attention.items():
+            each.merge(other.self_attention[window])
         if self.cross_attention and other.cross_attention:
             self.cross_attention.merge(other.cross_attention)
 
@@ -55,9 +65,17 @@ class _AttentionCache:
     `_starts`, [requests], has the first slot that each request still needs.
     """
 
-    def __init__(self, prefill: Attend, tokens: Integers, is_real: Booleans, device: torch.device) -> None:
+    def __init__(
+        self,
+        prefill: Attend,
+        tokens: Integers,
+        is_real: Booleans,
+        softcap: float | None,
+        device: torch.device,
+    ) -> None:
         """tokens, is_real: [requests, slots]. They say which token of the prefill each slot holds."""
         self._prefill = prefill
+        self._softcap = softcap
         self._tokens = to_device(tokens, device)
         self._starts = is_real.argmax(1)
         self._mask = torch.where(to_device(is_real, device), 0.0, -torch.inf)[:, None]
@@ -81,7 +99,13 @@ class _AttentionCache:
         # Heads that share keys count as so many more queries. With `enable_gqa` and a mask, CUDA would take
         # its unfused kernel, and copy the entire cache for each head.
         grouped = by_request.reshape(requests, key_heads, -1, width)
-        if query.is_cpu and query.dtype == torch.float32:
+        if self._softcap:
+            scores = softcapped(
+                (grouped * width**-0.5 @ keys.mT).to(at_least_fp32(query.dtype)), self._softcap
+            )
+            weights = (scores.view(requests, heads, -1, slots) + mask[:, None]).softmax(3)
+            attended = weights.view_as(scores).to(values.dtype) @ values
+        elif query.is_cpu and query.dtype == torch.float32:
             # For so few queries, two batched matmuls take half the time of the CPU's fused kernel.
             scores = grouped @ keys.transpose(2, 3)
             weights = torch.add(mask[:, None], scores.view(requests, heads, -1, slots), alpha=width**-0.5)
@@ -127,8 +151,10 @@ class _AttentionCache:
 class CrossAttentionCache(_AttentionCache):
     """The sources' keys and values, which never grow."""
 
-    def __init__(self, prefill: Attend, lengths: Integers, device: torch.device) -> None:
-        super().__init__(prefill, *padded_indices(lengths, np.arange(len(lengths))), device)
+    def __init__(
+        self, prefill: Attend, lengths: Integers, softcap: float | None, device: torch.device
+    ) -> None:
+        super().__init__(prefill, *padded_indices(lengths, np.arange(len(lengths))), softcap, device)
 
     def select(self, requests: Integers) -> None:
         self._select_stored(requests)
@@ -145,10 +171,12 @@ class SelfAttentionCache(_AttentionCache):
     left, whenever they joined, so a step writes one slice, and a sliding window reads one.
     """
 
-    def __init__(self, prefill: Attend, lengths: Integers, window: int, device: torch.device) -> None:
+    def __init__(
+        self, prefill: Attend, lengths: Integers, window: int, softcap: float | None, device: torch.device
+    ) -> None:
         longest, ends = int(lengths.max()), np.cumsum(lengths)[:, None]
         tokens, starts = ends - longest + np.arange(longest), ends - lengths[:, None]
-        super().__init__(prefill, np.maximum(tokens, starts), tokens >= starts, device)
+        super().__init__(prefill, np.maximum(tokens, starts), tokens >= starts, softcap, device)
         self._window = window
         self._window_start = 0
         self._prompt_lengths = lengths

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from trainkit.kernels.attention import softcapped
 from trainkit.kernels.cross_entropy import (
     Projection,
     Softmax,
@@ -13,7 +14,7 @@ from trainkit.kernels.cross_entropy import (
     chunked_cross_entropy,
     chunked_logprobs,
 )
-from trainkit.kernels.device import compute_dtype, to_device
+from trainkit.kernels.device import at_least_fp32, compute_dtype, to_device
 from trainkit.records import IGNORED, Integers, Totals
 
 
@@ -34,6 +35,7 @@ class TokenMetrics:
 class LMHead:
     """`layer` is the model's `generator`: a linear layer, with or without LoRA.
 
+    Its input is multiplied by `scale`, and `softcap` bounds its output.
     Under tensor parallelism it holds a shard of the vocabulary, and `softmax` does the collectives.
     `loss_weight` is what the loss will be multiplied by. It changes no value, but fp16 gradients are computed
     at that scale, so that loss scaling keeps them in range.
@@ -42,12 +44,15 @@ class LMHead:
     layer: Any
     softmax: Softmax = field(default_factory=Softmax)
     loss_weight: float = 1.0
+    scale: float = 1.0
+    softcap: float | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary], for a model that is not sharded."""
         if self.softmax.is_sharded:
             raise NotImplementedError("tensor parallelism never gathers logits; use token_logprobs")
-        return self.layer(hidden)
+        logits = self.layer(self._scaled(hidden))
+        return softcapped(logits.to(at_least_fp32(logits.dtype)), self.softcap) if self.softcap else logits
 
     def cross_entropy(
         self, hidden: Tensor, labels: Integers, smoothing: float = 0.0, teacher: TeacherKL | None = None
@@ -77,9 +82,13 @@ class LMHead:
         supervised = np.flatnonzero(labels != IGNORED)
         if len(supervised) < len(labels):
             hidden = hidden.index_select(0, to_device(supervised, hidden.device))
+        hidden = self._scaled(hidden)
         ids, dtype = to_device(labels[supervised], hidden.device).long(), compute_dtype(hidden)
         # A quantized weight is unpacked here.
         weight = self.layer.weight if isinstance(self.layer.weight, Tensor) else self.layer.weight.to(dtype)
         lora = self.layer.low_rank_term(hidden) if hasattr(self.layer, "low_rank_term") else None
         low, up = lora or (None, None)
-        return Projection(hidden, weight, self.layer.bias, low, up, dtype), ids
+        return Projection(hidden, weight, self.layer.bias, low, up, dtype, self.softcap), ids
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        return hidden if self.scale == 1 else hidden * self.scale

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit.kernels.attention import PackedAttention
+from trainkit.kernels.attention import PackedAttention, by_window
 from trainkit.kernels.device import allocate, at_least_fp32, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import Linear
-from trainkit.kernels.norm import make_norm
+from trainkit.kernels.norm import GemmaRmsNorm, make_norm
 from trainkit.kernels.positions import RoPE, positions_within, sinusoids
 from trainkit.models.base import NO_DROPOUT, Model, ModelInputs, StackInputs
 from trainkit.models.block import Block, EncoderOutput
@@ -29,20 +30,28 @@ class Embedding(nn.Embedding):
 
 
 class Stack(nn.Module):
-    """Embeddings, blocks and a final norm."""
+    """Embeddings, blocks and a final norm. `input_modules` name the modules that come before the blocks."""
 
     def __init__(self, architecture: ModelSpec, name: str, vocabulary_size: int) -> None:
         super().__init__()
         self.config = config = architecture.stacks[name]
         self._encoding = architecture.position_encoding_type
         self._position_shift = architecture.position_shift
+        self._embedding_scale = architecture.embedding_scale(name)
         self.embeddings = Embedding(vocabulary_size, config.hidden_size)
         if self._encoding == "Learned":
             assert architecture.n_positions
-            self.position_embeddings = Embedding(architecture.n_positions, config.hidden_size)
+            rows = architecture.n_positions + architecture.position_shift
+            self.position_embeddings = Embedding(rows, config.hidden_size)
+        if config.embedding_norm:
+            self.embedding_norm = make_norm(config.norm)
+        self.input_modules = [child for child, _ in self.named_children()]
         blocks = architecture.blocks(name)
         self.layers = nn.ModuleList(Block(spec, layer) for layer, spec in enumerate(blocks))
-        self.final_norm = make_norm(blocks[-1].norm)
+        self.final_norm = make_norm(config.norm) if config.has_final_norm else nn.Identity()
+        self._ropes = [each.attention.rope for each in blocks]
+        # Layers with equal settings share one table, under the number of the first of them.
+        self._rope_owners = [self._ropes.index(each) for each in self._ropes]
 
     def forward(
         self, inputs: StackInputs, memory: EncoderOutput | None = None, dropout: Dropout = NO_DROPOUT
@@ -52,14 +61,19 @@ class Stack(nn.Module):
         return self.final_norm(hidden)
 
     def embed(self, inputs: StackInputs, dropout: Dropout) -> Tensor:
-        embedded, width = self.embeddings(inputs.ids), self.config.hidden_size
+        embedded = self.embeddings(inputs.ids)
+        if self._embedding_scale != 1:
+            embedded = embedded * self._embedding_scale
         if self._encoding == "Learned":
-            embedded = embedded + self.position_embeddings(inputs.positions)
+            embedded = embedded + self.position_embeddings(inputs.positions + self._position_shift)
         elif self._encoding != "Rotary":
-            interleaved = self._encoding == "SinusoidalInterleaved"
-            waves = sinusoids(inputs.positions + self._position_shift, width, interleaved=interleaved)
-            embedded = embedded * width**0.5 + waves.to(embedded.dtype)
-        return dropout(embedded, "embeddings")
+            waves = sinusoids(
+                inputs.positions + self._position_shift, self.config.hidden_size, self._encoding
+            )
+            embedded = embedded + waves.to(embedded.dtype)
+        return dropout(
+            self.embedding_norm(embedded) if self.config.embedding_norm else embedded, "embeddings"
+        )
 
     def through(
         self,
@@ -70,8 +84,13 @@ class Stack(nn.Module):
         dropout: Dropout,
     ) -> Tensor:
         """Runs those blocks. [tokens, hidden] -> the same."""
-        rope = RoPE.at(inputs.positions, self.config) if self._encoding == "Rotary" else None
+        ropes = {
+            owner: RoPE.at(inputs.positions, inputs.lengths, settings, self.config.rotary_width)
+            for owner in {self._rope_owners[layer] for layer in layers}
+            if (settings := self._ropes[owner])
+        }
         for layer in layers:
+            rope = ropes.get(self._rope_owners[layer])
             hidden = self.layers[layer](hidden, inputs.attend, rope, memory, dropout.at(layer))
         return hidden
 
@@ -100,7 +119,8 @@ class NativeModel(Model):
 
     @property
     def lm_head(self) -> LMHead:
-        return LMHead(self.generator)
+        spec = self.architecture
+        return LMHead(self.generator, scale=spec.logit_scale, softcap=spec.logit_softcap)
 
     def blocks(self) -> list[Block]:
         return [each for each in self.modules() if isinstance(each, Block)]
@@ -118,22 +138,29 @@ class NativeModel(Model):
             return ModelInputs(None, target, None, batch, slice(None), batch.rows)
         assert batch.source is not None and batch.source_lengths is not None
         source = self.stack_inputs("encoder", batch.source, batch.source_lengths)
-        attend_to_source = self.attention(batch.target_lengths, batch.source_lengths)
+        attend_to_source = self.cross_attention(batch.target_lengths, batch.source_lengths)
         return ModelInputs(source, target, attend_to_source, batch, slice(None), batch.rows)
 
     def stack_inputs(self, stack: str, ids: Integers, lengths: Integers) -> StackInputs:
         """ids: [tokens]. lengths: [sequences]."""
-        window = self.architecture.stacks[stack].sliding_window
-        attend = self.attention(lengths, lengths, causal=stack == "decoder", window=window)
-        return StackInputs(self.ids(ids), positions_within(lengths, self.device), attend)
-
-    def attention(
-        self, query_lengths: Integers, key_lengths: Integers, *, causal: bool = False, window: int = 0
-    ) -> PackedAttention:
-        fused = self.allow_fused_attention
-        return PackedAttention(
-            query_lengths, key_lengths, self.device, causal=causal, window=window, allow_fused=fused
+        config = self.architecture.stacks[stack]
+        attention = partial(
+            PackedAttention,
+            causal=stack == "decoder",
+            softcap=config.attention_softcap,
+            allow_fused=self.allow_fused_attention,
         )
+        attends = {
+            each: attention(lengths, lengths, self.device, window=each) for each in set(config.windows)
+        }
+        positions = positions_within(lengths, self.device)
+        return StackInputs(
+            self.ids(ids), positions, lengths.repeat(lengths), by_window(attends, config.windows)
+        )
+
+    def cross_attention(self, query_lengths: Integers, key_lengths: Integers) -> PackedAttention:
+        softcap, fused = self.architecture.decoder.attention_softcap, self.allow_fused_attention
+        return PackedAttention(query_lengths, key_lengths, self.device, softcap=softcap, allow_fused=fused)
 
     def ids(self, array: Integers) -> Tensor:
         return to_device(array, self.device).long()
@@ -191,7 +218,7 @@ def _fill(
     values: Tensor, owner: nn.Module, kind: str, method: str, spread: float, generator: torch.Generator
 ) -> None:
     if isinstance(owner, nn.LayerNorm | nn.RMSNorm):
-        values.fill_(1.0 if kind == "weight" else 0.0)
+        values.fill_(1.0 if kind == "weight" and not isinstance(owner, GemmaRmsNorm) else 0.0)
     elif method == "xavier_uniform" and kind == "bias":
         values.zero_()
     elif method == "xavier_uniform":

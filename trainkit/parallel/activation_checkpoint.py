@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from trainkit.adapters import LoraLinear
 from trainkit.config.sections.distributed import SequenceParallelConfig
 from trainkit.models.base import Model
-from trainkit.models.block import MLP, Attention, Block
+from trainkit.models.block import Attention, Block
+from trainkit.models.mlp import MLP
 
 _PARTS = {
     "mha": (Attention, "forward"),

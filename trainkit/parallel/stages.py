@@ -88,8 +88,7 @@ def partition_stages(model: NativeModel, count: int, context_length: int) -> lis
 def _parts(model: NativeModel) -> list[Part]:
     parts = []
     for name, config in model.architecture.stacks.items():
-        children = [f"{name}.{child}" for child, _ in getattr(model, name).named_children()]
-        parts.append(Part(name, None, tuple(each for each in children if each.endswith("embeddings"))))
+        parts.append(Part(name, None, tuple(f"{name}.{each}" for each in getattr(model, name).input_modules)))
         for layer in range(config.layers):
             norm = ["encoder.final_norm"] * (name == "encoder" and layer == config.layers - 1)
             parts.append(Part(name, layer, (f"{name}.layers.{layer}", *norm)))

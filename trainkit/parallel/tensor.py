@@ -20,8 +20,10 @@ from trainkit.comm import Meter
 from trainkit.config.checks.parallelism import every_rank_gets_a_shard
 from trainkit.errors import UserError
 from trainkit.kernels.cross_entropy import Softmax, argmax_rows
+from trainkit.kernels.device import at_least_fp32
 from trainkit.kernels.dropout import Dropout, Mask, MaskStream
 from trainkit.kernels.linear import linear
+from trainkit.kernels.norm import GemmaRmsNorm
 from trainkit.specs.block import ModuleSpec
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.modules import GENERATOR, module_specs
@@ -88,6 +90,8 @@ class TensorParallel:
                 module.forward = partial(self._vocab_parallel_embedding, module)
             elif spec.tp == "rowwise":
                 module.forward = partial(self._rowwise_linear, module)
+            elif spec.kind == "norm" and spec.tp == "colwise":
+                module.forward = partial(self._sharded_norm, module)
             elif spec.kind == "linear":
                 readers[path.rpartition(".")[0]].append(module)
         for siblings in readers.values():
@@ -145,6 +149,20 @@ class TensorParallel:
     def _rowwise_linear(self, layer: nn.Linear, input: Tensor) -> Tensor:
         output = _AllReduce.apply(linear(input, layer.weight), self)
         return output if layer.bias is None else output + layer.bias.to(output.dtype)
+
+    def _sharded_norm(self, norm: nn.RMSNorm | nn.LayerNorm, input: Tensor) -> Tensor:
+        """A norm over the channels of all ranks. input: [tokens, local channels]."""
+
+        def mean(values: Tensor) -> Tensor:
+            total = _AllReduce.apply(values.sum(1, keepdim=True), self)
+            return _AllReduceGradient.apply(total, self) / norm.normalized_shape[0]
+
+        wide = input.to(at_least_fp32(input.dtype))
+        wide = wide - mean(wide) if isinstance(norm, nn.LayerNorm) else wide
+        gain = norm.weight.to(wide.dtype) + isinstance(norm, GemmaRmsNorm)
+        assert norm.eps
+        normed = wide * (mean(wide * wide) + norm.eps).rsqrt() * gain
+        return (normed + norm.bias if isinstance(norm, nn.LayerNorm) else normed).to(input.dtype)
 
     def _vocab_parallel_embedding(self, embedding: nn.Embedding, ids: Tensor) -> Tensor:
         first = _local_range(embedding.num_embeddings, self.rank, self.mesh.size()).start

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from trainkit.kernels.norm import GemmaRmsNorm
 from trainkit.kernels.quantized import QuantGrid, min_max, split_into_groups
 from trainkit.quantization.calibration import CalibratedBlock, InputStats
 from trainkit.specs.block import Site
@@ -68,8 +69,11 @@ def smooth(calibrated: CalibratedBlock, site: Site, inputs: InputStats, scheme: 
         shape = (config.key_heads, config.heads // config.key_heads, config.head_width)
         channels = channels[: shape[0] * shape[2]].view(shape[0], 1, shape[2]).expand(shape).flatten()
     scales = best_scales(torch.cat(weights), inputs, channels, scheme)
-    for parameter in feeder.parameters():
-        parameter.div_(scales.view(-1, *[1] * (parameter.ndim - 1)))
+    if isinstance(feeder, GemmaRmsNorm):
+        feeder.weight.add_(1).div_(scales).sub_(1)
+    else:
+        for parameter in feeder.parameters():
+            parameter.div_(scales.view(-1, *[1] * (parameter.ndim - 1)))
     for weight in weights:
         weight.mul_(scales[channels])
     inputs.hessian.div_(scales[channels]).div_(scales[channels, None])

@@ -109,7 +109,9 @@ def calibrate_blocks(
     for name in architecture.stacks:
         stack: Stack = getattr(model, name)
         stack.embeddings = LoraEmbedding(stack.embeddings, torch.float32)  # type: ignore[assignment]
-        embeddings = [each for each, _ in stack.named_children() if each.endswith("embeddings")]
+        embeddings = [each for each in stack.input_modules if each.endswith("embeddings")]
+        if stack.config.embedding_norm:
+            _load(stack.embedding_norm, f"{name}.embedding_norm", weights, device)
         for embedding in embeddings:
             stored = weights.read(canonical_name(architecture, f"{name}.{embedding}.weight"))
             stack.get_submodule(embedding).weight = nn.Parameter(stored.to(device), requires_grad=False)

@@ -4,15 +4,22 @@ Each layer declares its modules, how tensor parallelism shards them, its quantiz
 Other packages ask these specs, and spell no module's name themselves.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-Kind = Literal["linear", "embedding", "norm"]
+from trainkit.specs.rope import RopeConfig
+
+Kind = Literal["linear", "embedding", "norm", "router"]
+NormKind = Literal["standard", "rms", "gemma-rms"]
+
+NormPosition = Literal["pre", "post", "output", "sandwich"]
+"""Where a sublayer f has its norms: x + f(N(x)), N(x + f(x)), x + N(f(x)), or x + N'(f(N(x)))."""
 
 Sharding = Literal["colwise", "rowwise", "replicated", "partial_grad"]
 """How tensor parallelism treats a module.
 
-colwise: sharded by outputs (an embedding, by tokens). The gradient of its input is all-reduced.
+colwise: sharded by outputs (an embedding, by tokens). The gradient of a linear layer's input is all-reduced,
+    and so are a norm's statistics.
 rowwise: sharded by inputs. Its output is all-reduced.
 replicated: held in full by every rank, and used on replicated activations.
 partial_grad: held in full by every rank, but used on sharded activations, so its gradients are all-reduced.
@@ -68,14 +75,19 @@ class LayerSpec(Protocol):
 
 @dataclass(frozen=True)
 class NormSpec:
-    kind: Literal["standard", "rms"]
+    kind: NormKind
     width: int
     eps: float
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """`encoder_width` makes it cross-attention. A query sees keys nearer than `window`; 0 is no limit."""
+    """`encoder_width` makes it cross-attention. A query sees keys nearer than `window`; 0 is no limit.
+
+    The norms of queries and keys act on each head, or with `norms_span_heads` on all heads at once. `clip`
+    then bounds queries, keys and values. Scores are multiplied by `scale`, by default 1 / sqrt(head_dim), and
+    then become softcap x tanh(score / softcap).
+    """
 
     width: int
     heads: int
@@ -88,21 +100,28 @@ class AttentionSpec:
     causal: bool
     window: int
     encoder_width: int | None = None
+    rope: RopeConfig | None = field(default=None, hash=False)
+    norms_span_heads: bool = False
+    clip: float | None = None
+    scale: float | None = None
+    softcap: float | None = None
 
     def modules(self) -> dict[str, ModuleSpec]:
         key_value = ModuleSpec("linear", "colwise", reads_encoder=self.encoder_width is not None)
         norms = {"query_norm": self.query_norm, "key_norm": self.key_norm}
+        norm = ModuleSpec("norm", "colwise" if self.norms_span_heads else "partial_grad")
         return {
             "linear_query": ModuleSpec("linear", "colwise"),
             "linear_keys": key_value,
             "linear_values": key_value,
             "final_linear": ModuleSpec("linear", "rowwise"),
-            **{name: ModuleSpec("norm", "partial_grad") for name, norm in norms.items() if norm},
+            **{name: norm for name, spec in norms.items() if spec},
         }
 
     def quant_sites(self, path: str, norm: str | None) -> list[Site]:
         query, key, value = (f"{path}.linear_{each}" for each in ("query", "keys", "values"))
-        output = Site((f"{path}.final_linear",), value, per_kv_head=True)
+        # Scaled values would be clipped elsewhere.
+        output = Site((f"{path}.final_linear",), None if self.clip else value, per_kv_head=True)
         if self.encoder_width is None:
             return [Site((query, key, value), norm), output]
         return [Site((query,), norm), Site((key, value), None), output]
@@ -141,13 +160,48 @@ class MLPSpec:
 
 
 @dataclass(frozen=True)
+class MoESpec:
+    """A mixture of experts: a router sends each token to the `top_k` likeliest of `experts` layers.
+
+    Their outputs are weighted by the router's probabilities, which `renormalizes` makes sum to 1.
+    """
+
+    expert: MLPSpec
+    experts: int
+    top_k: int
+    renormalizes: bool
+
+    def modules(self) -> dict[str, ModuleSpec]:
+        of_expert = self.expert.modules()
+        return {"router": ModuleSpec("router", "replicated")} | {
+            f"experts.{number}.{name}": module
+            for number in range(self.experts)
+            for name, module in of_expert.items()
+        }
+
+    def quant_sites(self, path: str, norm: str | None) -> list[Site]:
+        # The router and the other experts read the norm's output too, so no expert may rescale it.
+        paths = (f"{path}.experts.{number}" for number in range(self.experts))
+        return [site for each in paths for site in self.expert.quant_sites(each, None)]
+
+    def cost(self) -> Cost:
+        return Cost(self.top_k * self.expert.cost().per_token + self.experts * self.expert.width)
+
+
+@dataclass(frozen=True)
 class BlockSpec:
-    """Self-attention, optional cross-attention and a feed-forward layer, each behind a norm of its own."""
+    """Self-attention, optional cross-attention and a feed-forward layer, each with norms of its own.
+
+    A sublayer's output is multiplied by `residual_scale`. With `is_parallel`, all read the block's input.
+    """
 
     attention: AttentionSpec
     cross_attention: AttentionSpec | None
-    ffn: MLPSpec
+    ffn: MLPSpec | MoESpec
     norm: NormSpec
+    norm_position: NormPosition = "pre"
+    is_parallel: bool = False
+    residual_scale: float = 1.0
 
     @property
     def layers(self) -> dict[str, LayerSpec]:
@@ -159,16 +213,30 @@ class BlockSpec:
         }
         return {path: layer for path, layer in layers.items() if layer}
 
+    def norms(self, path: str) -> tuple[str | None, str | None, str | None]:
+        """The paths of a sublayer's norms: on its input, on its output, and on the residual sum."""
+        position = self.norm_position
+        return (
+            f"{path}_norm" if position in ("pre", "sandwich") else None,
+            f"{path}_output_norm" if position in ("output", "sandwich") else None,
+            f"{path}_norm" if position == "post" else None,
+        )
+
     def modules(self) -> dict[str, ModuleSpec]:
         modules: dict[str, ModuleSpec] = {}
+        norm = ModuleSpec("norm", "replicated")
         for path, layer in self.layers.items():
-            modules[f"{path}_norm"] = ModuleSpec("norm", "replicated")
+            before, *after = self.norms(path)
+            modules |= {before: norm} if before else {}
             modules |= {f"{path}.{name}": module for name, module in layer.modules().items()}
+            modules |= {each: norm for each in after if each}
         return modules
 
     def quant_sites(self, block: str) -> list[Site]:
         """`block` is its path in the model."""
         sites = (
-            site for path, layer in self.layers.items() for site in layer.quant_sites(path, f"{path}_norm")
+            site
+            for path, layer in self.layers.items()
+            for site in layer.quant_sites(path, self.norms(path)[0])
         )
         return [replace(site, block=block) for site in sites]

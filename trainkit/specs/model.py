@@ -1,68 +1,25 @@
 """A model's shape, as a recipe's `model:` resolves to it and a model folder stores it."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from trainkit.options import MAX_LAYERS, Count, Diagnostic, Positive, Section, option
-from trainkit.specs.block import AttentionSpec, BlockSpec, MLPSpec, NormSpec, Site
+from trainkit.options import MAX_EXPERTS, MAX_LAYERS, Count, OneOrMore, Positive, Section, option
+from trainkit.specs.block import (
+    AttentionSpec,
+    BlockSpec,
+    MLPSpec,
+    MoESpec,
+    NormKind,
+    NormPosition,
+    NormSpec,
+    Site,
+)
+from trainkit.specs.rope import RopeConfig
 
-Activation = Literal["relu", "gelu", "gelu-tanh", "silu", "gated-gelu", "gated-silu"]
-PositionEncoding = Literal["SinusoidalInterleaved", "SinusoidalConcat", "Learned", "Rotary"]
-
-
-class RopeConfig(Section):
-    """Rotary position encoding."""
-
-    rotary_theta: float = option(10000.0, "The base of the rotation's wavelengths.", gt=0)
-    rotary_interleave: bool = option(True, "Pair neighbouring channels, not the two halves of a head.")
-    rotary_dim: Count = option(0, "The channels of each head that rotate. 0 is all of them.")
-    scaling_type: Literal["linear", "llama3", "yarn"] | None = option(
-        None, "Stretch all wavelengths (`linear`), or only the long ones (`llama3`, `yarn`)."
-    )
-    scaling_factor: float = option(8.0, "How far wavelengths are stretched.", gt=0)
-    low_freq_factor: float = option(1.0, "`llama3` fully stretches waves with fewer turns than this.", gt=0)
-    high_freq_factor: float = option(4.0, "`llama3` leaves waves with more turns than this alone.", gt=0)
-    original_max_position_embeddings: Positive = option(
-        8192, "The span over which `llama3` and `yarn` count turns."
-    )
-    beta_fast: float | None = option(None, "`yarn` leaves waves with more turns alone. Unset: 32.", gt=0)
-    beta_slow: float | None = option(None, "`yarn` fully stretches waves with fewer turns. Unset: 1.", gt=0)
-    attention_factor: float | None = option(
-        None, "`yarn` multiplies queries and keys by this. Unset: 1 + ln(`scaling_factor`) / 10.", gt=0
-    )
-
-    @property
-    def yarn_turns(self) -> tuple[float, float]:
-        """The turns at which stretching begins, and at which it is complete."""
-        return self.beta_fast or 32.0, self.beta_slow or 1.0
-
-    @property
-    def amplitude(self) -> float:
-        """What the rotated channels of queries and keys are multiplied by."""
-        if self.scaling_type != "yarn":
-            return 1.0
-        return self.attention_factor or 1 + math.log(max(self.scaling_factor, 1)) / 10
-
-    def conflicts(self) -> Iterator[Diagnostic]:
-        if self.high_freq_factor <= self.low_freq_factor:
-            yield Diagnostic("high_freq_factor", "must be more than low_freq_factor", ("low_freq_factor",))
-        fast, slow = self.yarn_turns
-        if fast < slow:
-            yield Diagnostic("beta_fast", "must not be less than beta_slow", ("beta_slow",))
-        if self.scaling_type == "yarn" and self.rotary_theta <= 1:
-            yield Diagnostic("rotary_theta", "must be more than 1 for `yarn`", ("scaling_type",))
-
-    def warnings(self) -> Iterator[Diagnostic]:
-        if self.scaling_type is None:
-            yield from self.unused("without scaling_type", "scaling_factor")
-        if self.scaling_type != "llama3":
-            yield from self.unused("without scaling_type: llama3", "low_freq_factor", "high_freq_factor")
-        if self.scaling_type != "yarn":
-            yield from self.unused("without scaling_type: yarn", "beta_fast", "beta_slow", "attention_factor")
-        if self.scaling_type not in ("llama3", "yarn"):
-            yield from self.unused("without scaling_type: llama3 or yarn", "original_max_position_embeddings")
+Activation = Literal["relu", "gelu", "gelu-tanh", "silu", "gated-gelu", "gated-gelu-tanh", "gated-silu"]
+PositionEncoding = Literal[
+    "SinusoidalInterleaved", "SinusoidalConcat", "SinusoidalMarian", "Learned", "Rotary"
+]
 
 
 class StackConfig(Section):
@@ -74,7 +31,16 @@ class StackConfig(Section):
     heads_kv: Positive | None = option(None, "The heads of keys and values. Unset: `heads`.")
     head_dim: Positive | None = option(None, "The width of a head. Unset: `hidden_size` / `heads`.")
     transformer_ff: Positive = option(2048, "The width of the feed-forward layer.")
-    layer_norm: Literal["standard", "rms"] = option("standard", "The kind of norm layer.")
+    layer_norm: NormKind = option("standard", "The kind of norm layer. `gemma-rms` has a gain of 1 + weight.")
+    norm_position: NormPosition = option(
+        "pre", "Normalise a sublayer's input, the residual sum (`post`), its `output`, or input and output."
+    )
+    parallel_residual: bool = option(False, "Attention and the feed-forward layer read the same input.")
+    residual_scale: float = option(1.0, "Multiplies what each sublayer adds to the residual stream.", gt=0)
+    embedding_scale: float | None = option(
+        None, "Multiplies token embeddings. Unset: sqrt(`hidden_size`) with sinusoids, and else 1.", gt=0
+    )
+    embedding_norm: bool = option(False, "Normalise the sum of token and position embeddings.")
     norm_eps: float = option(1e-5, "Added to the variance in norm layers.", gt=0)
     mlp_activation_fn: Activation = option("relu", "The feed-forward layer's activation.")
     add_qkvbias: bool = option(False, "Give the query, key and value projections a bias.")
@@ -82,8 +48,21 @@ class StackConfig(Section):
     add_ffnbias: bool = option(False, "Give the feed-forward projections a bias.")
     query_norm: bool = option(False, "Normalise each head's queries.")
     key_norm: bool = option(False, "Normalise each head's keys.")
+    qk_norm_across_heads: bool = option(False, "`query_norm` and `key_norm` span all heads at once.")
+    clip_qkv: float | None = option(None, "Clamp queries, keys and values to plus or minus this.", gt=0)
+    attention_scale: float | None = option(
+        None, "Multiplies attention's scores. Unset: 1 / sqrt(`head_dim`).", gt=0
+    )
+    attention_softcap: float | None = option(None, "Bound attention's scores by a tanh, to this.", gt=0)
     sliding_window: Count = option(0, "Self-attention sees only tokens nearer than this. 0 is off.")
+    full_attention_layers: OneOrMore[Count] = option([], "The layers, from 0, that have no sliding window.")
     rope_config: RopeConfig = option(RopeConfig.model_construct(), "Settings of `Rotary` positions.")
+    nope_layers: OneOrMore[Count] = option([], "The layers, from 0, that apply no `Rotary` positions.")
+    num_experts: Count = option(0, "The experts of each feed-forward layer. 0 is dense.", le=MAX_EXPERTS)
+    num_experts_per_tok: Positive = option(2, "How many experts each token goes to.")
+    moe_transformer_ff: Positive | None = option(None, "The width of an expert. Unset: `transformer_ff`.")
+    moe_renormalize: bool = option(True, "Make the weights of a token's experts sum to 1.")
+    dense_layers: OneOrMore[Count] = option([], "The layers, from 0, that have no experts.")
 
     @property
     def key_heads(self) -> int:
@@ -97,26 +76,68 @@ class StackConfig(Section):
     def rotary_width(self) -> int:
         return self.rope_config.rotary_dim or self.head_width
 
-    def block(self, *, causal: bool, encoder_width: int | None = None) -> BlockSpec:
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec(self.layer_norm, self.hidden_size, self.norm_eps)
+
+    @property
+    def has_final_norm(self) -> bool:
+        """Post-norm blocks end in a norm themselves."""
+        return self.norm_position != "post"
+
+    @property
+    def windows(self) -> list[int]:
+        """Each layer's sliding window, or 0."""
+        return [self.window(layer) for layer in range(self.layers)]
+
+    def window(self, layer: int) -> int:
+        return 0 if layer in self.full_attention_layers else self.sliding_window
+
+    def block(self, layer: int, *, causal: bool, rotates: bool, encoder_width: int | None) -> BlockSpec:
         """With an `encoder_width`, it has cross-attention."""
-        head_norm = NormSpec(self.layer_norm, self.head_width, self.norm_eps)
-        attention = AttentionSpec(
+        attention = self._attention(layer, causal=causal, rotates=rotates)
+        cross = replace(attention, causal=False, window=0, rope=None, encoder_width=encoder_width)
+        return BlockSpec(
+            attention,
+            cross if encoder_width else None,
+            self._feed_forward(layer),
+            self.norm,
+            self.norm_position,
+            self.parallel_residual,
+            self.residual_scale,
+        )
+
+    def _attention(self, layer: int, *, causal: bool, rotates: bool) -> AttentionSpec:
+        def norm_over(heads: int) -> NormSpec:
+            return replace(self.norm, width=self.head_width * (heads if self.qk_norm_across_heads else 1))
+
+        window = self.window(layer)
+        rope = self.rope_config.local if window else self.rope_config
+        return AttentionSpec(
             width=self.hidden_size,
             heads=self.heads,
             kv_heads=self.key_heads,
             head_dim=self.head_width,
             qkv_bias=self.add_qkvbias,
             output_bias=self.add_final_linear_bias,
-            query_norm=head_norm if self.query_norm else None,
-            key_norm=head_norm if self.key_norm else None,
+            query_norm=norm_over(self.heads) if self.query_norm else None,
+            key_norm=norm_over(self.key_heads) if self.key_norm else None,
             causal=causal,
-            window=self.sliding_window,
+            window=window,
+            rope=rope if rotates and layer not in self.nope_layers else None,
+            norms_span_heads=self.qk_norm_across_heads,
+            clip=self.clip_qkv,
+            scale=self.attention_scale,
+            softcap=self.attention_softcap,
         )
-        cross = replace(attention, causal=False, window=0, encoder_width=encoder_width)
+
+    def _feed_forward(self, layer: int) -> MLPSpec | MoESpec:
         activation, gated = self.mlp_activation_fn.removeprefix("gated-"), "gated" in self.mlp_activation_fn
-        mlp = MLPSpec(self.hidden_size, self.transformer_ff, activation, gated, self.add_ffnbias)
-        norm = replace(head_norm, width=self.hidden_size)
-        return BlockSpec(attention, cross if encoder_width else None, mlp, norm)
+        dense = MLPSpec(self.hidden_size, self.transformer_ff, activation, gated, self.add_ffnbias)
+        if not self.num_experts or layer in self.dense_layers:
+            return dense
+        expert = replace(dense, inner_width=self.moe_transformer_ff or self.transformer_ff)
+        return MoESpec(expert, self.num_experts, self.num_experts_per_tok, self.moe_renormalize)
 
 
 class ModelSpec(Section):
@@ -126,12 +147,14 @@ class ModelSpec(Section):
     decoder: StackConfig = option(..., "The decoder.")
     position_encoding_type: PositionEncoding = option(..., "How positions are encoded.")
     n_positions: Positive | None = option(None, "The longest sequence the model takes.")
-    position_shift: Count = option(0, "The position of a sequence's first token, in sinusoidal encodings.")
+    position_shift: Count = option(0, "The position of a sequence's first token. `Rotary` has none.")
     share_embeddings: bool = option(False, "Whether source and target share an embedding.")
     share_decoder_embeddings: bool = option(
         False, "Whether the output layer is tied to the target embedding."
     )
     generator_bias: bool = option(True, "Whether the output layer has a bias.")
+    logit_scale: float = option(1.0, "Multiplies the output layer's input.", gt=0)
+    logit_softcap: float | None = option(None, "Bounds the logits by a tanh, to this.", gt=0)
     add_estimator: bool = option(False, "Whether it has a head that estimates quality.")
 
     @property
@@ -143,7 +166,15 @@ class ModelSpec(Section):
         """One for each layer of that stack."""
         config, is_decoder = self.stacks[stack], stack == "decoder"
         encoder_width = self.encoder.hidden_size if self.encoder and is_decoder else None
-        return [config.block(causal=is_decoder, encoder_width=encoder_width)] * config.layers
+        rotates = self.position_encoding_type == "Rotary"
+        return [
+            config.block(layer, causal=is_decoder, rotates=rotates, encoder_width=encoder_width)
+            for layer in range(config.layers)
+        ]
+
+    def embedding_scale(self, stack: str) -> float:
+        config, has_sinusoids = self.stacks[stack], self.position_encoding_type.startswith("Sinusoidal")
+        return config.embedding_scale or (config.hidden_size**0.5 if has_sinusoids else 1.0)
 
     def quant_sites(self) -> list[Site]:
         return [

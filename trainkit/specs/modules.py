@@ -17,13 +17,15 @@ Aliases = Mapping[str, Collection[str]]
 def module_specs(architecture: ModelSpec, *, with_estimator: bool = False) -> dict[str, ModuleSpec]:
     """By their paths, in the model's order. A recipe cannot name the estimator's."""
     modules: dict[str, ModuleSpec] = {}
-    for stack in architecture.stacks:
+    norm = ModuleSpec("norm", "replicated")
+    for stack, config in architecture.stacks.items():
         modules[f"{stack}.embeddings"] = ModuleSpec("embedding", "colwise")
         if architecture.position_encoding_type == "Learned":
             modules[f"{stack}.position_embeddings"] = ModuleSpec("embedding", "replicated")
+        modules |= {f"{stack}.embedding_norm": norm} if config.embedding_norm else {}
         for layer, block in enumerate(architecture.blocks(stack)):
             modules |= {f"{stack}.layers.{layer}.{path}": each for path, each in block.modules().items()}
-        modules[f"{stack}.final_norm"] = ModuleSpec("norm", "replicated")
+        modules |= {f"{stack}.final_norm": norm} if config.has_final_norm else {}
     modules[GENERATOR] = ModuleSpec("linear", "colwise")
     if with_estimator and architecture.add_estimator:
         for name in ("first", "second", "output"):

@@ -115,9 +115,9 @@ class ParallelismCheck:
                 )
             elif size == ranks and stack.key_heads == 1:
                 yield _PATTERN, f"`{pattern}` would give each rank all keys of the one KV head; use `ring`"
-            if pattern == "point_to_point" and not 0 < stack.sliding_window <= config.overlap_size:
-                need = f"a model.sliding_window of 1 to overlap_size ({config.overlap_size})"
-                yield _PATTERN, f"`{pattern}` needs {need}, not {stack.sliding_window}; `ring` takes any"
+            if pattern == "point_to_point" and not 0 < min(stack.windows) <= config.overlap_size:
+                need = f"a model.sliding_window of 1 to overlap_size ({config.overlap_size}) in all layers"
+                yield _PATTERN, f"`{pattern}` needs {need}, not {min(stack.windows)}; `ring` takes any"
 
     def _advice(self, asked: ParallelDims, ranks: int) -> str:
         if ranks == 1 and not any(self._problems(asked)):

@@ -16,9 +16,8 @@ _EOLE_TRANSFORMS = "docify terminology inlinetags fuzzymatch bart"
 _EOLE_SUBWORDS = """replace_newline_sentinel src_subword_vocab tgt_subword_vocab src_vocab_threshold
     tgt_vocab_threshold"""
 _EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer_norm ffn_layernorm
-    value_norm qk_norm_post_rope attn_scaling parallel_residual q_gating interpolate_mode moe_transformer_ff
-    num_experts num_shared_experts shared_expert_gate first_k_dense_replace num_experts_per_tok
-    moe_softmax_after moe_renormalize add_key_bias"""
+    value_norm qk_norm_post_rope attn_scaling q_gating interpolate_mode num_shared_experts
+    shared_expert_gate first_k_dense_replace moe_softmax_after add_key_bias"""
 
 # eole's keys for features that trainkit lacks, by section class. They are reported as such, not as typos.
 _EOLE_KEYS = {
@@ -40,7 +39,7 @@ _EOLE_KEYS = {
         global_attention_function aan_useffn alignment_layer alignment_heads full_context_alignment
         lambda_align LM_type layer_types num_mtp_heads mtp_lambda""",
     "EmbeddingsConfig": "embedding_type normalize embedding_layer_norm token_type_vocab_size",
-    "RopeConfig": """alpha xdrope_section rotary_theta_local interleave_local tmax_index rotary_dim_global
+    "RopeConfig": """alpha xdrope_section interleave_local tmax_index rotary_dim_global
         partial_rotary_factor multidimensional_rope""",
     "InferenceConfig": """ratio coverage_penalty beta stepwise_penalty ignore_when_blocking replace_unk
         phrase_table dump_beam verbose estim_only attn_debug align_debug report_align gold_align report_time
@@ -64,8 +63,8 @@ _EOLE_VALUES = {
     "encoder_type": "rnn brnn cnn mean vision whisper",
     "decoder_type": "rnn cnn",
     "position_encoding_type": "relative alibi",
-    "layer_norm": "standardfp32 gemma-rms",
-    "mlp_activation_fn": "quick_gelu gated-gelu-tanh fused-gated-gelu fused-gated-gelu-tanh fused-gated-silu",
+    "layer_norm": "standardfp32",
+    "mlp_activation_fn": "quick_gelu fused-gated-gelu fused-gated-gelu-tanh fused-gated-silu",
     "scaling_type": "gemma3 dynamic xdrope",
 }
 

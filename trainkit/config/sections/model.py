@@ -6,6 +6,9 @@ from typing import Any, Literal
 from trainkit.options import Count, Diagnostic, Positive, Section, option, under
 from trainkit.specs.model import ModelSpec, PositionEncoding, StackConfig
 
+_LAYER_LISTS = ("full_attention_layers", "nope_layers", "dense_layers")
+_EXPERT_KEYS = ("num_experts_per_tok", "moe_transformer_ff", "moe_renormalize", "dense_layers")
+
 
 class EncoderConfig(StackConfig):
     """The encoder. A key that is not set here comes from `model:`."""
@@ -28,7 +31,7 @@ class PositionsConfig(Section):
     position_encoding_type: PositionEncoding = option("SinusoidalInterleaved", "How positions are encoded.")
     n_positions: Positive | None = option(None, "The maximum sequence length. `Learned` needs it.")
     position_shift: Count | None = option(
-        None, "The first token's position in a sinusoidal encoding. Unset: 0."
+        None, "The first token's position in a sinusoidal or learned encoding. Unset: 0."
     )
 
 
@@ -54,6 +57,8 @@ class ModelConfig(StackConfig, PositionsConfig):
     share_embeddings: bool = option(False, "Tie the source and target embeddings. It needs `share_vocab`.")
     share_decoder_embeddings: bool = option(False, "Tie the LM head to the target embeddings.")
     generator_bias: bool = option(True, "Give the LM head a bias.")
+    logit_scale: float = option(1.0, "Multiplies the LM head's input.", gt=0)
+    logit_softcap: float | None = option(None, "Bound the logits by a tanh, to this.", gt=0)
     add_estimator: bool = option(False, "Add a head that learns each example's `path_sco` score.")
     encoder: EncoderConfig = option(EncoderConfig.model_construct(), "Keys for the encoder alone.")
     decoder: DecoderConfig = option(DecoderConfig.model_construct(), "Keys for the decoder alone.")
@@ -73,6 +78,8 @@ class ModelConfig(StackConfig, PositionsConfig):
             share_embeddings=self.share_embeddings and self.has_encoder,
             share_decoder_embeddings=self.share_decoder_embeddings,
             generator_bias=self.generator_bias,
+            logit_scale=self.logit_scale,
+            logit_softcap=self.logit_softcap,
             add_estimator=self.add_estimator,
         )
 
@@ -106,8 +113,8 @@ class ModelConfig(StackConfig, PositionsConfig):
         key = self.key_for("embeddings", "position_encoding_type")
         if encoding == "Learned" and not self._inherited("embeddings", "n_positions"):
             yield Diagnostic(key, "`Learned` needs n_positions", ("n_positions", "embeddings.n_positions"))
-        if self._inherited("embeddings", "position_shift") and not encoding.startswith("Sinusoidal"):
-            message = f"works with sinusoidal positions only, not with `{encoding}`; leave it out"
+        if self._inherited("embeddings", "position_shift") and encoding == "Rotary":
+            message = "works with sinusoidal and learned positions only, not with `Rotary`; leave it out"
             yield Diagnostic(self.key_for("embeddings", "position_shift"), message, (key,))
 
     def _stack_conflicts(self, part: str) -> Iterator[Diagnostic]:
@@ -127,6 +134,18 @@ class ModelConfig(StackConfig, PositionsConfig):
         if positions == "Rotary" and (stack.rotary_width % 2 or stack.rotary_width > stack.head_width):
             message = f"cannot rotate {stack.rotary_width} channels of a head of {stack.head_width}"
             yield diagnostic("rope_config", f"{message}; rotary_dim must be even, and fit in a head")
+        rope, pairs = stack.rope_config, stack.rotary_width // 2
+        if rope.scaling_type == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {pairs}:
+            message = f"`longrope` needs a short_factor and a long_factor of {pairs} numbers each"
+            yield diagnostic("rope_config", f"{message}, one for each pair of rotated channels")
+        for name in _LAYER_LISTS:
+            if beyond := [layer for layer in getattr(stack, name) if layer >= stack.layers]:
+                message = f"there is no layer {beyond[0]}; layers are numbered from 0 to {stack.layers - 1}"
+                yield diagnostic(name, message)
+        if stack.parallel_residual and stack.norm_position == "post":
+            yield diagnostic("parallel_residual", "cannot be combined with norm_position: post")
+        if 0 < stack.num_experts < stack.num_experts_per_tok:
+            yield diagnostic("num_experts_per_tok", f"is more than the {stack.num_experts} of num_experts")
         if positions.startswith("Sinusoidal") and stack.hidden_size % 2:
             yield diagnostic("hidden_size", "must be even for sinusoidal positions")
         side_key = "src_word_vec_size" if part == "encoder" else "tgt_word_vec_size"
@@ -142,8 +161,21 @@ class ModelConfig(StackConfig, PositionsConfig):
             yield from self.unused("in a language model", "encoder", "share_embeddings")
             if self.embeddings.src_word_vec_size:
                 yield Diagnostic("embeddings.src_word_vec_size", "has no effect in a language model")
+        stacks = self.resolved().stacks
+        yield from self._idle_keys(self, list(stacks.values()))
+        for name, stack in stacks.items():
+            yield from under(name, self._idle_keys(getattr(self, name), [stack]))
+
+    def _idle_keys(self, section: StackConfig, stacks: list[StackConfig]) -> Iterator[Diagnostic]:
+        """The keys of `section` that act in none of the `stacks` that inherit from it."""
         if self._inherited("embeddings", "position_encoding_type") != "Rotary":
-            for path, section in (((), self), ("encoder", self.encoder), ("decoder", self.decoder)):
-                yield from under(
-                    path, section.unused("without position_encoding_type: Rotary", "rope_config")
-                )
+            yield from section.unused("without position_encoding_type: Rotary", "rope_config", "nope_layers")
+        if not any(each.num_experts for each in stacks):
+            yield from section.unused("without num_experts", *_EXPERT_KEYS)
+        if not any(each.query_norm or each.key_norm for each in stacks):
+            yield from section.unused("without query_norm or key_norm", "qk_norm_across_heads")
+        if not any(each.sliding_window for each in stacks):
+            yield from section.unused("without sliding_window", "full_attention_layers")
+            yield from under(
+                "rope_config", section.rope_config.unused("without sliding_window", "rotary_theta_local")
+            )

@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
 from trainkit.families.base import ConfigReader
-from trainkit.specs.model import Activation, ModelSpec, PositionEncoding, RopeConfig, StackConfig
+from trainkit.specs.model import Activation, ModelSpec, PositionEncoding, StackConfig
+from trainkit.specs.rope import RopeConfig
 
 _STACK_DEFAULTS = {
     "layers": 2,

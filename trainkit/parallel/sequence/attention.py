@@ -223,6 +223,7 @@ class SplitAttention:
     partition: SequencePartition
     ulysses_size: int
     allows_flash: bool = True
+    softcap: float | None = None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         """The model's `Attend`, on [tokens, heads, width]."""
@@ -241,7 +242,7 @@ class SplitAttention:
         comm, partition, overlaps = self.comm, self.partition, self.config.attention_communication_opt
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         options = AttentionOptions(
-            partition.key_ranges, scale, dropout, overlaps, comm.meter, mask, self.allows_flash
+            partition.key_ranges, scale, dropout, overlaps, comm.meter, mask, self.allows_flash, self.softcap
         )
         kv, pattern = torch.cat([key, value], -1), _pattern_for(self.config, partition)
         if pattern == "tree_reduce":

@@ -1,16 +1,18 @@
 """Shards a micro-batch's tokens across the ranks, and keeps their positions in the full sequences."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainkit.config.sections.distributed import SequenceParallelConfig
+from trainkit.kernels.attention import by_window
 from trainkit.models.base import ModelInputs, StackInputs
 from trainkit.models.transformer import NativeModel
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.sequence.attention import SplitAttention
 from trainkit.parallel.sequence.partition import KeyRanges, SequencePartition, Work, split
 from trainkit.records import Batch, Integers
-from trainkit.specs.model import ModelSpec, StackConfig
+from trainkit.specs.block import BlockSpec
+from trainkit.specs.model import ModelSpec
 
 
 def partition_batch(
@@ -21,21 +23,25 @@ def partition_batch(
     *,
     limited: bool = True,
 ) -> dict[str, SequencePartition]:
-    """Partition the `decoder`'s attention, and with a source also the `encoder`'s and `cross`."""
+    """Partition the `decoder`'s attention, and with a source also the `encoder`'s and `cross`.
+
+    A stack's tokens stay on their ranks in all layers, so the layers that reach furthest decide.
+    """
 
     def partition(
-        key_ranges: KeyRanges, stack: StackConfig, cross_ranges: KeyRanges | None = None
+        key_ranges: KeyRanges, stack: str, cross_ranges: KeyRanges | None = None
     ) -> SequencePartition:
-        shards = split(Work(key_ranges, _token_cost(stack), cross_ranges), ranks, config, limited=limited)
+        cost = _token_cost(architecture.blocks(stack)[-1])
+        shards = split(Work(key_ranges, cost, cross_ranges), ranks, config, limited=limited)
         return SequencePartition(key_ranges, shards, shards)
 
     encoder, decoder = architecture.encoder, architecture.decoder
-    causal = KeyRanges(batch.target_lengths, causal=True, window=decoder.sliding_window)
+    causal = KeyRanges(batch.target_lengths, causal=True, window=min(decoder.windows))
     if encoder is None or batch.source_lengths is None:
-        return {"decoder": partition(causal, decoder)}
+        return {"decoder": partition(causal, "decoder")}
     crossing = KeyRanges(batch.target_lengths, key_lengths=batch.source_lengths)
-    source = partition(KeyRanges(batch.source_lengths, window=encoder.sliding_window), encoder)
-    target = partition(causal, decoder, crossing)
+    source = partition(KeyRanges(batch.source_lengths, window=min(encoder.windows)), "encoder")
+    target = partition(causal, "decoder", crossing)
     return {
         "encoder": source,
         "decoder": target,
@@ -43,10 +49,19 @@ def partition_batch(
     }
 
 
-def _token_cost(stack: StackConfig) -> int:
+def with_window(partition: SequencePartition, window: int) -> SequencePartition:
+    """The same tokens on the same ranks, for a layer with that sliding window."""
+    ranges = partition.key_ranges
+    return (
+        partition
+        if window == ranges.window
+        else replace(partition, key_ranges=replace(ranges, window=window))
+    )
+
+
+def _token_cost(block: BlockSpec) -> int:
     """The cost of a token's projections, in query-key pairs."""
-    block = stack.block(causal=False)
-    return sum(each.cost().per_token for each in block.layers.values()) // block.attention.cost().per_pair
+    return (block.attention.cost().per_token + block.ffn.cost().per_token) // block.attention.cost().per_pair
 
 
 def ulysses_size(
@@ -70,15 +85,21 @@ class SequenceSharder:
         """This rank's shard of `batch`. Only training saves activations, so only it limits the length."""
         rank = self.comm.rank
         partitions = partition_batch(batch, model.architecture, self.config, self.comm.size, limited=trains)
-        attends = {
-            name: SplitAttention(self.comm, self.config, each, self.ulysses_size, model.allow_fused_attention)
-            for name, each in partitions.items()
-        }
+        stacks, fused = model.architecture.stacks, model.allow_fused_attention
+
+        def attention(partition: SequencePartition, stack: str) -> SplitAttention:
+            softcap = stacks[stack].attention_softcap
+            return SplitAttention(self.comm, self.config, partition, self.ulysses_size, fused, softcap)
 
         def tokens(name: str, ids: Integers) -> StackInputs:
-            local = partitions[name].queries[rank]
+            partition, windows = partitions[name], stacks[name].windows
+            local, ranges = partition.queries[rank], partition.key_ranges
+            attends = {window: attention(with_window(partition, window), name) for window in set(windows)}
             return StackInputs(
-                model.ids(ids[local]), model.ids(partitions[name].key_ranges.positions[local]), attends[name]
+                model.ids(ids[local]),
+                model.ids(ranges.positions[local]),
+                ranges.lengths.repeat(ranges.lengths)[local],
+                by_window(attends, windows),
             )
 
         source = None if batch.source is None else tokens("encoder", batch.source)
@@ -87,6 +108,5 @@ class SequenceSharder:
             self.work["tokens"] += sum(len(each.ids) for each in (source, target) if each)
             self.work["attention_pairs"] += sum(each.pairs()[rank] for each in partitions.values())
         positions = partitions["decoder"].queries[rank]
-        return ModelInputs(
-            source, target, attends.get("cross"), batch, positions, batch.rows if rank == 0 else 0
-        )
+        cross = attention(partitions["cross"], "decoder") if source else None
+        return ModelInputs(source, target, cross, batch, positions, batch.rows if rank == 0 else 0)

@@ -47,6 +47,7 @@ class AttentionOptions:
     meter: Meter
     mask: Tensor | None = None
     allows_flash: bool = True
+    softcap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class _Tile:
     columns: slice
     bias: Tensor | None
     dropout: Dropout
+    softcap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,11 @@ class Tiles:
 
     def _can_use_flash(self, query: Tensor, kv: Tensor) -> bool:
         options = self.options
-        is_plain = options.allows_flash and options.mask is None and not options.dropout.attention_rate
+        is_plain = (
+            options.allows_flash
+            and options.mask is None
+            and not (options.dropout.attention_rate or options.softcap)
+        )
         _, value = _split_kv(kv, query)
         return is_plain and flash_supports(query, value, options.key_ranges, _capability(query))
 
@@ -133,7 +139,8 @@ class Tiles:
             for left in range(start, end, width):
                 columns = slice(left, min(left + width, end))
                 dropout = self.options.dropout.at(int(self.queries[top]), int(self.keys[left]))
-                yield _Tile(rows, columns, self._bias(first, stop, rows, columns, query), dropout)
+                bias = self._bias(first, stop, rows, columns, query)
+                yield _Tile(rows, columns, bias, dropout, self.options.softcap)
 
     def _bias(
         self, first: Integers, stop: Integers, rows: slice, columns: slice, like: Tensor
@@ -200,9 +207,11 @@ def _capability(tensor: Tensor) -> tuple[int, int]:
 
 
 def _can_fuse(query: Tensor, value: Tensor, tile: _Tile) -> bool:
-    """A fused kernel's dropout cannot reproduce our seeded masks."""
+    """A fused kernel's dropout cannot reproduce our seeded masks, and none caps its scores."""
+    if tile.dropout.attention_rate or tile.softcap:
+        return False
     fits_cpu = query.is_cpu and query.shape[-1] == value.shape[-1]
-    return not tile.dropout.attention_rate and (fits_cpu or efficient_supports(query, _capability(query)))
+    return fits_cpu or efficient_supports(query, _capability(query))
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, tile: _Tile, scale: float) -> tuple[Tensor, Tensor]:
@@ -229,7 +238,7 @@ def _fused_backward(
 
 
 def _math(query: Tensor, key: Tensor, value: Tensor, tile: _Tile, scale: float) -> tuple[Tensor, Tensor]:
-    scores = _scores(query, key, tile, scale)
+    scores, _ = _scores(query, key, tile, scale)
     lse = scores.logsumexp(-1, keepdim=True)
     weights = scores.sub_(lse.masked_fill(lse.isneginf(), 0.0)).exp_()
     return tile.dropout.on_attention(weights) @ _repeat_kv(value, query), lse[..., 0]
@@ -240,10 +249,13 @@ def _math_backward(
 ) -> tuple[Tensor, ...]:
     query, key, value = inputs
     gradient, output, lse = (each.to(accumulation_dtype(each)) for each in saved)
-    weights = _scores(query, key, tile, scale).sub_(lse).exp_()
+    scores, tanh = _scores(query, key, tile, scale)
+    weights = scores.sub_(lse).exp_()
     kept = tile.dropout.on_attention(weights)
     grad_kept = gradient @ _repeat_kv(value, query).mT
     grad_scores = (grad_kept * kept - weights * (gradient * output).sum(-1, keepdim=True)).mul_(scale)
+    if tanh is not None:
+        grad_scores = torch.ops.aten.tanh_backward(grad_scores, tanh)
     grad_key, grad_value = (
         each.unflatten(1, (key.shape[1], -1)).sum(2)
         for each in (grad_scores.mT @ query.to(accumulation_dtype(query)), kept.mT @ gradient)
@@ -251,9 +263,13 @@ def _math_backward(
     return grad_scores @ _repeat_kv(key, query), grad_key, grad_value
 
 
-def _scores(query: Tensor, key: Tensor, tile: _Tile, scale: float) -> Tensor:
-    scores = (query.to(accumulation_dtype(query)) * scale) @ _repeat_kv(key, query).mT
-    return scores if tile.bias is None else scores.add_(tile.bias)
+def _scores(query: Tensor, key: Tensor, tile: _Tile, scale: float) -> tuple[Tensor, Tensor | None]:
+    """The masked scores, and with a softcap also the tanh that they came through."""
+    scores, tanh = (query.to(accumulation_dtype(query)) * scale) @ _repeat_kv(key, query).mT, None
+    if tile.softcap:
+        tanh = scores.div_(tile.softcap).tanh_()
+        scores = tanh * tile.softcap
+    return scores if tile.bias is None else scores.add_(tile.bias), tanh
 
 
 def _repeat_kv(heads: Tensor, query: Tensor) -> Tensor:

@@ -15,10 +15,12 @@ from trainkit.kernels.attention import has_fused_kernel, is_banded
 from trainkit.kernels.cross_entropy import chunk_rows
 from trainkit.kernels.padded_groups import group_by_length
 from trainkit.models.block import Attention, Block
+from trainkit.models.mlp import MLP
+from trainkit.models.moe import MoE
 from trainkit.models.transformer import NativeModel
 from trainkit.parallel.stages import Part, Stage
 from trainkit.records import Integers
-from trainkit.specs.block import AttentionSpec, NormSpec
+from trainkit.specs.block import AttentionSpec, MLPSpec, NormSpec
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,11 @@ class LayerCosts:
         return 5 if norm.kind == "rms" and self.stored < 4 and self.device.type == "cpu" else 1
 
     def _feed_forward(self, block: Block, tokens: float) -> Cost:
-        mlp, spec = block.mlp, block.spec.ffn
+        mlp: nn.Module = block.mlp
+        spec = block.spec.ffn
+        if isinstance(mlp, MoE):
+            tokens, spec, mlp = tokens * mlp.spec.top_k, mlp.spec.expert, mlp.get_submodule("experts.0")
+        assert isinstance(spec, MLPSpec) and isinstance(mlp, MLP)
         inner = tokens * spec.inner_width / self.tensor_ranks
         entries = [mlp.gate_up_proj] if mlp.up_proj is None else [mlp.gate_up_proj, mlp.up_proj]
         kept = self._linears(entries, tokens * spec.width, self.stored)

@@ -16,7 +16,7 @@ from trainkit.config.checks.model import EntropyLayers
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.weights import meta_model
-from trainkit.kernels.attention import Attend, PackedAttention
+from trainkit.kernels.attention import Attend, AttendByWindow, PackedAttention
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.transformer import NativeModel
 from trainkit.parallel.gathered_weights import GatheredWeights
@@ -76,11 +76,11 @@ class EntropyProbe:
         entropies: dict[tuple[str, int], Tensor] = {}
 
         def recording(kind: str, attention: Attend) -> Attend:
-            assert isinstance(attention, PackedAttention)
-
             def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
                 if (kind, layer) in sites:
-                    entropies[kind, layer] = attention.entropy(query, key).mean()
+                    packed = attention.of(layer) if isinstance(attention, AttendByWindow) else attention
+                    assert isinstance(packed, PackedAttention)
+                    entropies[kind, layer] = packed.entropy(query, key).mean()
                 return attention(layer, query, key, value, dropout)
 
             return attend

@@ -1,0 +1,23 @@
+"""The feed-forward layer."""
+
+from torch import Tensor, nn
+
+from trainkit.kernels.activation import gated_activation
+from trainkit.kernels.dropout import Dropout
+from trainkit.kernels.linear import Linear
+from trainkit.specs.block import MLPSpec
+
+
+class MLP(nn.Module):
+    def __init__(self, spec: MLPSpec) -> None:
+        super().__init__()
+        self._activation = spec.activation
+        self.gate_up_proj = Linear(spec.width, spec.inner_width, bias=spec.bias)
+        self.up_proj = Linear(spec.width, spec.inner_width, bias=spec.bias) if spec.gated else None
+        self.down_proj = Linear(spec.inner_width, spec.width, bias=spec.bias)
+
+    def forward(self, hidden: Tensor, dropout: Dropout) -> Tensor:
+        """[tokens, hidden] -> the same."""
+        gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
+        mask = dropout.on_activations().mask(gate, "hidden")
+        return self.down_proj(gated_activation(gate, up, self._activation, mask))
