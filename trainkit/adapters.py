@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from trainkit.kernels.device import compute_dtype, parameter_owners, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import linear, matmul_nt
 from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight
+from trainkit.models.moe import EXPERT_DROPOUT
 from trainkit.models.transformer import NativeModel
 from trainkit.records import TokenKind
 from trainkit.seeds import derive_seed
@@ -32,11 +33,13 @@ class LoraDropout:
     tokens: Mapping[str, TokenKind]
     of_pass: Dropout | None = None
 
-    def __call__(self, values: Tensor, module: str) -> Tensor:
+    def of(self, module: str) -> Dropout:
+        """The dropout of that module's input, at this point of the forward pass."""
+        if of_rows := EXPERT_DROPOUT.get():
+            return replace(of_rows, rate=self.rate)
         if self.of_pass is None:
-            return values
-        dropout = Dropout(self.rate, 0.0, self.of_pass.path, self.of_pass.part, self.tokens[module])
-        return dropout(values, f"{module} adapter")
+            return Dropout()
+        return Dropout(self.rate, 0.0, self.of_pass.path, self.of_pass.part, self.tokens[module])
 
 
 class LoraLayer(nn.Module):
@@ -92,7 +95,7 @@ class LoraLinear(LoraLayer):
         """[tokens, rank] and [out, rank], whose product is all that training has added to the output."""
         terms: list[tuple[Tensor, Tensor]] = []
         if self.lora_A is not None and self.lora_B is not None:
-            terms.append((self.down(input, self.lora_A), self.lora_B))
+            terms.append((self.down(input, self.lora_A, self._dropout.of(self._path)), self.lora_B))
         if self.rows is not None:
             ids, dtype = self._row_ids_on(input.device), self.rows.dtype
             base = self.weight.to(dtype) if isinstance(self.weight, QuantizedWeight) else self.weight
@@ -103,9 +106,9 @@ class LoraLinear(LoraLayer):
         lows, ups = zip(*terms, strict=True)
         return torch.cat(lows, dim=1), torch.cat(ups, dim=1)
 
-    def down(self, input: Tensor, matrix: Tensor) -> Tensor:
+    def down(self, input: Tensor, matrix: Tensor, dropout: Dropout) -> Tensor:
         """A separate method, so that `use_ckpting: lora` can checkpoint it."""
-        return linear(self._dropout(input, self._path), matrix) * self.scale
+        return linear(dropout(input, f"{self._path} adapter"), matrix) * self.scale
 
 
 class LoraEmbedding(LoraLayer):

@@ -36,10 +36,10 @@ class MaskStream:
     @property
     def scale(self) -> float:
         """The factor on the values that are kept."""
-        return _LEVELS / (_LEVELS - self._dropped_levels)
+        return _LEVELS / (_LEVELS - self.dropped_levels)
 
     @property
-    def _dropped_levels(self) -> int:
+    def dropped_levels(self) -> int:
         return min(round(self.rate * _LEVELS), _LEVELS - 1)
 
     def read(self, start: int, stop: int) -> Tensor:
@@ -49,7 +49,7 @@ class MaskStream:
             bits, (skipped, offset) = np.random.SFC64(derive_seed(*self.path)), divmod(start, 4)
             bits.random_raw(skipped, output=False)
             levels = bits.random_raw(-(-stop // 4) - skipped).view(np.uint16)[offset : offset + stop - start]
-            return torch.from_numpy(levels >= self._dropped_levels).view(torch.uint8)
+            return torch.from_numpy(levels >= self.dropped_levels).view(torch.uint8)
         firsts = range(start - start % _BLOCK, max(stop, start + 1), _BLOCK)
         return _joined([self._block(first)[max(0, start - first) : stop - first] for first in firsts])
 
@@ -66,7 +66,7 @@ class MaskStream:
     def _block(self, first: int) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(derive_seed(*self.path, first))
         uniform = torch.rand(min(_BLOCK, self.size - first), generator=generator, device=self.device)
-        return (uniform >= self._dropped_levels / _LEVELS).view(torch.uint8)
+        return (uniform >= self.dropped_levels / _LEVELS).view(torch.uint8)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -96,6 +96,10 @@ class Dropout:
     tokens: TokenKind = "target"
     keys: TokenKind = "target"
     activation_rate: float | None = None
+
+    @property
+    def tensor_rank(self) -> int:
+        return 0
 
     def at(self, *place: int | str, **changes: Any) -> "Dropout":
         if not (self.path or self.rate or self.attention_rate or self.activation_rate):

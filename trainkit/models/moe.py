@@ -1,13 +1,19 @@
 """The mixture-of-experts layer. Tokens are grouped by expert, and none is dropped."""
 
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from trainkit.kernels.device import at_least_fp32
 from trainkit.kernels.dropout import Dropout
+from trainkit.kernels.row_dropout import RowDropout
 from trainkit.models.mlp import MLP
 from trainkit.specs.block import MoESpec
+
+EXPERT_DROPOUT: ContextVar[RowDropout | None] = ContextVar("expert_dropout", default=None)
+"""While an expert runs, the dropout of its rows. Adapters on its layers take their masks from it."""
 
 
 class Router(nn.Linear):
@@ -27,19 +33,32 @@ class MoE(nn.Module):
 
     def forward(self, hidden: Tensor, dropout: Dropout) -> Tensor:
         """[tokens, hidden] -> the same."""
-        top_k = self.spec.top_k
+        top_k, count = self.spec.top_k, self.spec.experts
         weights, chosen = self.router(hidden).softmax(1).topk(top_k)
         if self.spec.renormalizes:
             weights = weights / weights.sum(1, keepdim=True)
-        order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=self.spec.experts).tolist()
-        outputs = self.run_experts(hidden[order // top_k], counts)[order.argsort()]
-        return (outputs.unflatten(0, (-1, top_k)) * weights[..., None].to(outputs.dtype)).sum(1)
+        experts, order = chosen.flatten().sort(stable=True)
+        # Unlike bincount, this does not wait for the device.
+        counts = torch.searchsorted(experts, torch.arange(count + 1, device=experts.device)).diff()
+        tokens = order // top_k
+        outputs = self.run_experts(hidden[tokens], counts, RowDropout.of(dropout, tokens, experts, count))
+        outputs = outputs[order.argsort()].unflatten(0, (-1, top_k))
+        return (outputs * weights[..., None].to(outputs.dtype)).sum(1)
 
-    def run_experts(self, rows: Tensor, counts: list[int]) -> Tensor:
-        """[tokens x top_k, hidden] -> the same. The rows are sorted by expert, and each has its count.
+    def run_experts(self, rows: Tensor, counts: Tensor, dropout: RowDropout) -> Tensor:
+        """[rows, hidden] -> the same, through the experts that this rank holds: those that are not None.
 
-        An idle expert runs too, and so gets a zero gradient: all ranks must reduce and step the same weights.
+        The rows are sorted by expert. counts: [held experts], on the device. Expert parallelism wraps this
+        method, and sends `dropout.seeds` along with the rows.
         """
-        groups = zip(self.experts, rows.split(counts), strict=True)
-        return torch.cat([expert(group, Dropout()) for expert, group in groups])
+        held, sizes = [each for each in self.experts if each is not None], counts.tolist()
+        outputs = []
+        for expert, group, drop in zip(held, rows.split(sizes), dropout.split(sizes), strict=True):
+            # In training an idle expert gets a zero gradient, as all ranks must step the same weights.
+            if len(group) or torch.is_grad_enabled() or not outputs:
+                token = EXPERT_DROPOUT.set(drop)
+                try:
+                    outputs.append(expert(group, drop))
+                finally:
+                    EXPERT_DROPOUT.reset(token)
+        return torch.cat(outputs)

@@ -13,14 +13,6 @@ from trainkit.adapters import LoraLinear
 from trainkit.config.sections.distributed import SequenceParallelConfig
 from trainkit.models.base import Model
 from trainkit.models.block import Attention, Block
-from trainkit.models.mlp import MLP
-
-_PARTS = {
-    "mha": (Attention, "forward"),
-    "ffn": (MLP, "forward"),
-    "block": (Block, "forward"),
-    "lora": (LoraLinear, "down"),
-}
 
 
 def checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,11 +21,17 @@ def checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def checkpoint_modules(model: nn.Module, parts: Collection[str]) -> None:
     """Wraps `forward`, not the module, so that no parameter's name changes and FSDP's hooks stay outside."""
-    for module in model.modules():
-        for part in parts:
-            kind, method = _PARTS[part]
-            if isinstance(module, kind):
-                setattr(module, method, checkpointed(getattr(module, method)))
+    for part in parts:
+        method = "down" if part == "lora" else "forward"
+        for module in _modules_of(model, part):
+            setattr(module, method, checkpointed(getattr(module, method)))
+
+
+def _modules_of(model: nn.Module, part: str) -> list[nn.Module]:
+    if part == "ffn":  # A mixture of experts is one layer, however many MLPs it holds.
+        return [each.mlp for each in model.modules() if isinstance(each, Block)]
+    kind = {"mha": Attention, "block": Block, "lora": LoraLinear}[part]
+    return [each for each in model.modules() if isinstance(each, kind)]
 
 
 class BlockCheckpoints:

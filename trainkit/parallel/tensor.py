@@ -228,6 +228,10 @@ class _ShardedDropout(Dropout):
 
     rank: int = 0
 
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank
+
     def mask(self, like: Tensor, site: str) -> Mask:
         return super().mask(like, f"{site} {self.rank}" if site == "hidden" else site)
 

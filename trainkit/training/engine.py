@@ -130,5 +130,6 @@ class Engine:
         if not self.state.layout.syncs_only_at_end:
             # Every pass runs collectives, so all ranks must make equally many.
             missing = round(self.comm.max(len(passes))[0]) - len(passes)
-            passes += [(Batch.filler(has_source=batches[0].source is not None), Dropout())] * missing
+            # A filler has the step's dropout rates, as its experts may run the rows of other ranks.
+            passes += [(Batch.filler(has_source=batches[0].source is not None), dropouts[0])] * missing
         return [batch for batch, _ in passes], [dropout for _, dropout in passes]
