@@ -12,7 +12,8 @@ from torch.nn import functional
 from tests.fake_cuda import CUDA, MixedDevices, fake_cuda
 from tests.generation.support import request_for
 from tests.padded import VARIANTS, VOCABULARY, padded_loss, random_batch, random_model
-from trainkit.adapters import apply_adapters, attach_frozen, frozen_names, frozen_weight
+from trainkit.adapters.apply import apply_adapters
+from trainkit.adapters.frozen import attach_frozen, frozen_names, frozen_weight
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.generation.generator import Generator

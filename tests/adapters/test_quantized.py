@@ -4,7 +4,7 @@ import torch
 import trainkit
 from tests.fake_cuda import CUDA, fake_cuda
 from tests.tuning import QLORA
-from trainkit.adapters import frozen_weight
+from trainkit.adapters.frozen import frozen_weight
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.kernels.quantized import BnbQuantized, packed_bytes
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trainkit.adapters import Frozen
+from trainkit.adapters.frozen import Frozen
 from trainkit.checkpoint.tensors import CheckpointReader, tensors_to_write
 from trainkit.comm import DataRank
 from trainkit.models.transformer import NativeModel

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainkit.adapters import apply_adapters, attach_frozen, frozen_names
+from trainkit.adapters.apply import apply_adapters
+from trainkit.adapters.frozen import attach_frozen, frozen_names
 from trainkit.config.merge import TYPES
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.errors import UserError

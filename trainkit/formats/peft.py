@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trainkit.adapters import trainable_meta_tensors
+from trainkit.adapters.frozen import trainable_meta_tensors
 from trainkit.config.sections.adapters import AdapterSpec, LoraRank
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.data.codec.hf import HFCodec

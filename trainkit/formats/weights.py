@@ -10,7 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from trainkit.adapters import apply_adapters, frozen_weight, is_quantized, trainable_meta_tensors
+from trainkit.adapters.apply import apply_adapters
+from trainkit.adapters.frozen import frozen_weight, is_quantized, trainable_meta_tensors
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainkit.adapters import LoraLinear
+from trainkit.adapters.layers import LoraLinear
 from trainkit.config.sections.distributed import SequenceParallelConfig
 from trainkit.models.base import Model
 from trainkit.models.block import Attention, Block

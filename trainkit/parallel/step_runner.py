@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from trainkit.adapters import LoraDropout
+from trainkit.adapters.layers import LoraDropout
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.kernels.cross_entropy import Softmax
 from trainkit.kernels.device import autocast_to

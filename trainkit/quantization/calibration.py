@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from trainkit.adapters import LoraEmbedding
+from trainkit.adapters.layers import LoraEmbedding
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.weights import Weights, canonical_name, is_finite

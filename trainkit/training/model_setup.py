@@ -10,15 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from trainkit.adapters import (
-    Frozen,
-    apply_adapters,
-    attach_frozen,
-    frozen_names,
-    init_adapter_weights,
-    is_quantized,
-    trainable_meta_tensors,
-)
+from trainkit.adapters.apply import apply_adapters, init_adapter_weights
+from trainkit.adapters.frozen import Frozen, attach_frozen, frozen_names, is_quantized, trainable_meta_tensors
 from trainkit.checkpoint.state import TrainingState
 from trainkit.checkpoint.tensors import remove, temp_path
 from trainkit.config.checks.model import frozen_modules

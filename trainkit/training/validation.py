@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trainkit.adapters import attach_frozen
+from trainkit.adapters.frozen import attach_frozen
 from trainkit.checkpoint.state import TrainingState
 from trainkit.comm import DataRank
 from trainkit.config.sections.training import TrainingConfig

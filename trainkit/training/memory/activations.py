@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from trainkit.adapters import LoraLinear
+from trainkit.adapters.layers import LoraLinear
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.kernels.attention import has_fused_kernel, is_banded
 from trainkit.kernels.cross_entropy import chunk_rows

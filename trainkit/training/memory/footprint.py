@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainkit.adapters import attach_frozen, frozen_names, is_quantized
+from trainkit.adapters.frozen import attach_frozen, frozen_names, is_quantized
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import ParallelDims
 from trainkit.config.sections.training import TrainingConfig

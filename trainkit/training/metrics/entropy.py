@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.adapters import attach_frozen
+from trainkit.adapters.frozen import attach_frozen
 from trainkit.checkpoint.state import TrainingState
 from trainkit.comm import Comm
 from trainkit.config.checks.model import EntropyLayers

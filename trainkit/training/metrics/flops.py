@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainkit.adapters import LoraLinear
+from trainkit.adapters.layers import LoraLinear
 from trainkit.kernels.linear import matmul_nt
 from trainkit.models.transformer import NativeModel
 from trainkit.records import Batch, Integers

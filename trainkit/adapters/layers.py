@@ -1,7 +1,6 @@
-"""LoRA and quantized layers over a frozen base, and how they are applied to a model on the meta device."""
+"""The layers that compute with a frozen weight and its adapter."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,19 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainkit.config.sections.adapters import AdapterSpec
-from trainkit.kernels.device import compute_dtype, parameter_owners, to_device
+from trainkit.kernels.device import compute_dtype, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import linear, matmul_nt
-from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight
+from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.moe import EXPERT_DROPOUT
-from trainkit.models.transformer import NativeModel
 from trainkit.records import TokenKind
-from trainkit.seeds import derive_seed
-from trainkit.specs.modules import tied_with, tokens_read
-
-Frozen = Mapping[str, Tensor | QuantizedWeight]
-"""The base's weights, by name. They are hidden from parallelism, the optimizer and checkpoints."""
 
 
 @dataclass
@@ -143,91 +135,3 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return matmul_nt(gradient.contiguous(), context.weight.to(gradient.dtype).T), None
-
-
-def apply_adapters(
-    model: NativeModel, adaptation: AdapterSpec, dtype: torch.dtype = torch.float32
-) -> LoraDropout:
-    """Swaps in LoRA layers. Every weight keeps its name, and only those that are saved require a gradient."""
-    model.requires_grad_(False)
-    dropout = LoraDropout(adaptation.dropout, tokens_read(model.architecture))
-    for path, plain in list(model.named_modules()):
-        if isinstance(plain, nn.Linear):
-            model.set_submodule(path, LoraLinear(plain, path, dropout))
-        elif isinstance(plain, nn.Embedding):
-            model.set_submodule(path, LoraEmbedding(plain, dtype))
-    for path in adaptation.trained:
-        model.get_submodule(path).requires_grad_(True)
-    for path, size in adaptation.low_ranks.items():
-        _adapted(model, path).add_low_rank(size.rank, adaptation.scale(path))
-    rows: dict[str, nn.Parameter] = {}
-    for path, ids in adaptation.rows.items():
-        module = _adapted(model, path)
-        fresh = nn.Parameter(module.weight.new_empty(len(ids), module.weight.shape[1]))
-        module.rows, module.row_ids = rows.setdefault(tied_with(model.architecture, path)[0], fresh), ids
-    return dropout
-
-
-def _adapted(model: nn.Module, path: str) -> LoraLayer:
-    module = model.get_submodule(path)
-    assert isinstance(module, LoraLayer)
-    return module
-
-
-def trainable_meta_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in model.named_parameters() if each.requires_grad}
-
-
-def frozen_names(model: nn.Module) -> list[str]:
-    return [name for name, each in model.named_parameters() if not each.requires_grad]
-
-
-def is_quantized(name: str, adaptation: AdapterSpec) -> bool:
-    module, _, kind = name.rpartition(".")
-    return kind == "weight" and module in adaptation.quantized
-
-
-def frozen_weight(
-    name: str, stored: Tensor, adaptation: AdapterSpec, device: torch.device
-) -> Tensor | QuantizedWeight:
-    if not is_quantized(name, adaptation):
-        return stored.to(device)
-    if adaptation.quant_type.startswith("awq"):
-        return GroupQuantized.nearest(stored.to(device), adaptation.scheme(stored.shape[1]), torch.float16)
-    return BnbQuantized.of(stored.to(device), adaptation.quant_type, double=adaptation.double_quantize)
-
-
-def attach_frozen(model: nn.Module, frozen: Frozen, dtype: torch.dtype = torch.float32) -> None:
-    """Replaces those parameters with plain attributes, wherever they are tied. Vectors take `dtype`."""
-    parameters, owners = dict(model.named_parameters()), parameter_owners(model)
-    for name, stored in frozen.items():
-        weight = stored.to(dtype) if len(stored.shape) == 1 else stored
-        for owner, attribute in owners[parameters[name]]:
-            delattr(owner, attribute)
-            setattr(owner, attribute, weight)
-
-
-def init_adapter_weights(
-    model: NativeModel, names: Iterable[str], base: Callable[[str], Tensor], seed: int
-) -> Iterable[tuple[str, Tensor]]:
-    """Initial weights, drawn as PEFT draws them, with which an adapted model computes what its base does."""
-    for name in names:
-        path, _, kind = name.rpartition(".")
-        module = model.get_submodule(path)
-        if not isinstance(module, LoraLayer) or kind in ("weight", "bias"):
-            yield name, base(name)
-        elif kind == "rows":
-            yield name, base(f"{tied_with(model.architecture, path)[0]}.weight")[module.row_ids]
-        else:
-            generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
-            yield name, _init_matrix(module, kind, generator)
-
-
-def _init_matrix(module: LoraLayer, kind: str, generator: torch.Generator) -> Tensor:
-    values, is_embedding = torch.zeros(getattr(module, kind).shape), isinstance(module, LoraEmbedding)
-    if is_embedding and kind == "lora_B":
-        values.normal_(generator=generator)
-    elif not is_embedding and kind == "lora_A":
-        bound = 1 / math.sqrt(module.in_features)
-        values.uniform_(-bound, bound, generator=generator)
-    return values

@@ -1,0 +1,1 @@
+"""LoRA, DoRA and quantized layers over a frozen base."""

@@ -1,0 +1,68 @@
+"""Applies adapters to a model on the meta device, and draws their initial weights."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.adapters.layers import LoraDropout, LoraEmbedding, LoraLayer, LoraLinear
+from trainkit.config.sections.adapters import AdapterSpec
+from trainkit.models.transformer import NativeModel
+from trainkit.seeds import derive_seed
+from trainkit.specs.modules import tied_with, tokens_read
+
+
+def apply_adapters(
+    model: NativeModel, adaptation: AdapterSpec, dtype: torch.dtype = torch.float32
+) -> LoraDropout:
+    """Swaps in LoRA layers. Every weight keeps its name, and only those that are saved require a gradient."""
+    model.requires_grad_(False)
+    dropout = LoraDropout(adaptation.dropout, tokens_read(model.architecture))
+    for path, plain in list(model.named_modules()):
+        if isinstance(plain, nn.Linear):
+            model.set_submodule(path, LoraLinear(plain, path, dropout))
+        elif isinstance(plain, nn.Embedding):
+            model.set_submodule(path, LoraEmbedding(plain, dtype))
+    for path in adaptation.trained:
+        model.get_submodule(path).requires_grad_(True)
+    for path, size in adaptation.low_ranks.items():
+        _adapted(model, path).add_low_rank(size.rank, adaptation.scale(path))
+    rows: dict[str, nn.Parameter] = {}
+    for path, ids in adaptation.rows.items():
+        module = _adapted(model, path)
+        fresh = nn.Parameter(module.weight.new_empty(len(ids), module.weight.shape[1]))
+        module.rows, module.row_ids = rows.setdefault(tied_with(model.architecture, path)[0], fresh), ids
+    return dropout
+
+
+def _adapted(model: nn.Module, path: str) -> LoraLayer:
+    module = model.get_submodule(path)
+    assert isinstance(module, LoraLayer)
+    return module
+
+
+def init_adapter_weights(
+    model: NativeModel, names: Iterable[str], base: Callable[[str], Tensor], seed: int
+) -> Iterable[tuple[str, Tensor]]:
+    """Initial weights, drawn as PEFT draws them, with which an adapted model computes what its base does."""
+    for name in names:
+        path, _, kind = name.rpartition(".")
+        module = model.get_submodule(path)
+        if not isinstance(module, LoraLayer) or kind in ("weight", "bias"):
+            yield name, base(name)
+        elif kind == "rows":
+            yield name, base(f"{tied_with(model.architecture, path)[0]}.weight")[module.row_ids]
+        else:
+            generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
+            yield name, _init_matrix(module, kind, generator)
+
+
+def _init_matrix(module: LoraLayer, kind: str, generator: torch.Generator) -> Tensor:
+    values, is_embedding = torch.zeros(getattr(module, kind).shape), isinstance(module, LoraEmbedding)
+    if is_embedding and kind == "lora_B":
+        values.normal_(generator=generator)
+    elif not is_embedding and kind == "lora_A":
+        bound = 1 / math.sqrt(module.in_features)
+        values.uniform_(-bound, bound, generator=generator)
+    return values
