@@ -3,7 +3,7 @@
 import io
 import json
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -43,7 +43,7 @@ _OWN = object()
 
 
 def write_tokenizer(folder, kind, template=_OWN):
-    """Writes a tokenizer of `kind`: bytes, pieces, m2m100 or nllb. Returns the number of its tokens.
+    """Writes a tokenizer of `kind`: a key of `_KINDS`. Returns the number of its tokens.
 
     `template` replaces the kind's own chat template; None leaves it out.
     """
@@ -107,6 +107,52 @@ def _write_m2m100(folder):
     return len(table) + len(languages), config
 
 
+def _write_bart(folder):
+    splitter, specials = pre_tokenizers.ByteLevel(add_prefix_space=False), ["<s>", "<pad>", "</s>", "<unk>"]
+    words = [word for line in SENTENCES for word, _ in splitter.pre_tokenize_str(line)]
+    tokenizer = Tokenizer(models.BPE(*_learn([*specials, *sorted(splitter.alphabet())], words, 59)))
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
+    tokenizer.add_special_tokens([*specials, "<mask>"])
+    return _save(folder, tokenizer), {"tokenizer_class": "RobertaTokenizer"}
+
+
+def _write_marian(folder):
+    """As in OPUS-MT, `</s>` comes first and `<pad>` last. The two sides split a text differently."""
+    import sentencepiece
+
+    pieces = set()
+    for name, model in (("source", _sentencepiece_model()), ("target", _sentencepiece_model("unigram", 125))):
+        (folder / f"{name}.spm").write_bytes(model)
+        processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        pieces.update(processor.id_to_piece(list(range(3, len(processor)))))
+    tokens = ["</s>", "<unk>", ">>deu<<", *sorted(pieces), "<pad>"]
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
+    return len(tokens), {"tokenizer_class": "MarianTokenizer", "source_lang": "en", "target_lang": "de"}
+
+
+def _write_pieces_alone(name, file, added, folder):
+    """Many folders have only a SentencePiece model, to whose pieces the class adds some tokens."""
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1} if file == "spiece.model" else {}
+    (folder / file).write_bytes(_sentencepiece_model("unigram", 125, **ids))
+    return 125 + added, {"tokenizer_class": name}
+
+
+def _write_mbart(folder):
+    from sentencepiece import sentencepiece_model_pb2
+    from transformers.models.mbart.tokenization_mbart import FAIRSEQ_LANGUAGE_CODES
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(_sentencepiece_model("unigram", 125))
+    first, last = ["<s>", "<pad>", "</s>", "<unk>"], [*FAIRSEQ_LANGUAGE_CODES, "<mask>"]
+    pieces = [(each.piece, each.score) for each in proto.pieces[3:]]
+    scores = [*((each, 0.0) for each in first), *pieces, *((each, 0.0) for each in last)]
+    tokenizer = Tokenizer(models.Unigram(scores, unk_id=3))
+    tokenizer.normalizer = normalizers.Precompiled(_character_map())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.add_special_tokens([*first, *last])
+    return _save(folder, tokenizer), {"tokenizer_class": "MBartTokenizer"}
+
+
 def _words():
     return [f"▁{word}" for line in SENTENCES for word in line.split()]
 
@@ -126,18 +172,19 @@ def _learn(alphabet, words, merge_count):
 
 
 @cache
-def _sentencepiece_model():
+def _sentencepiece_model(kind="bpe", size=219, **ids):
     import sentencepiece
 
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*SENTENCES, " ".join(_LETTERS)]),
         model_writer=model,
-        model_type="bpe",
-        vocab_size=219,
+        model_type=kind,
+        vocab_size=size,
         character_coverage=1.0,
         num_threads=1,
         minloglevel=2,
+        **ids,
     )
     return model.getvalue()
 
@@ -159,4 +206,11 @@ _KINDS = {
     "pieces": (_write_pieces, INST),
     "m2m100": (_write_m2m100, None),
     "nllb": (_write_nllb, None),
+    "bart": (_write_bart, None),
+    "marian": (_write_marian, None),
+    "mbart": (_write_mbart, None),
+    "mbart50": (partial(_write_pieces_alone, "MBart50Tokenizer", "sentencepiece.bpe.model", 54), None),
+    "t5": (partial(_write_pieces_alone, "T5Tokenizer", "spiece.model", 100), None),
+    "pegasus": (partial(_write_pieces_alone, "PegasusTokenizer", "spiece.model", 103), None),
+    "byt5": (lambda _: (384, {"tokenizer_class": "ByT5Tokenizer"}), None),
 }

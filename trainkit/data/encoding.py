@@ -228,10 +228,10 @@ class Encoder:
         if empty_side := next((side for side, each in tokens.items() if not each), None):
             return empty_side
         first = codec.vocabularies["src"].ids_of(tokens["src"]) if "tgt" in tokens else []
-        text = [*codec.output_vocabulary.ids_of(tokens.get("tgt", tokens["src"])), codec.end_id]
-        opening = codec.opening(self._configs[span.corpus].tgt_lang)
+        text = codec.output_vocabulary.ids_of(tokens.get("tgt", tokens["src"]))
         if codec.translates:
-            return _Example(first, [*opening, *text], rejection)
+            return _Example(first, codec.framed_target(text, self._configs[span.corpus].tgt_lang), rejection)
+        opening, text = codec.opening(), [*text, codec.end_id]
         if pipeline.marks_prompts and "tgt" not in tokens:
             # Trained in full, a line with no marked end would teach the model its prompt.
             first, text = text[: prompt_length or 0], text[prompt_length or 0 :]

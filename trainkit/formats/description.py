@@ -207,7 +207,8 @@ def _read_tokenizer(folder: Path, config: dict[str, Any], *, translates: bool) -
         if stored["rows"] > MAX_VOCABULARY:
             raise ValueError(f"it has over {MAX_VOCABULARY:,} tokens")
         today = stored["today"] and date.fromisoformat(stored["today"])
-        framing = Framing(tuple(stored["stop_ids"]), stored["decoder_start_id"], today)
+        follows = stored.get("follows_tokenizer", False)
+        framing = Framing(tuple(stored["stop_ids"]), stored["decoder_start_id"], today, follows)
         return HFCodec.of(HFTokenizer.load(folder), stored["rows"], framing, translates=translates)
     specials = SpecialTokens.model_validate(config["special_tokens"])
     tokens: dict[Side, list[str]] = read_json(folder / VOCABULARY_FILE)

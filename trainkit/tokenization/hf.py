@@ -21,10 +21,15 @@ from typing import Any
 
 from trainkit.errors import UserError
 from trainkit.storage import write_text
+from trainkit.tokenization.byt5 import ByT5Backend
 from trainkit.tokenization.chat.templates import check_variables_are_read, with_variables
 from trainkit.tokenization.hf_settings import (
+    BYT5,
     GENERIC,
     M2M100,
+    MARIAN,
+    MBART,
+    MBART50,
     NLLB,
     PIPELINE_FILE,
     ROLES,
@@ -42,16 +47,21 @@ from trainkit.tokenization.hf_settings import (
     read_settings,
 )
 from trainkit.tokenization.m2m100 import PIECES_FILE, M2M100Backend
+from trainkit.tokenization.marian import MarianBackend
+from trainkit.tokenization.python_backend import PythonBackend
+from trainkit.tokenization.sentencepiece import SubwordModel
 
-_NLLB_LANGUAGE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
+_LANGUAGE_TOKENS = {NLLB: "[a-z]{3}_[A-Z][a-z]{3}", MBART: "[a-z]{2}_[A-Z]{2}", MBART50: "[a-z]{2}_[A-Z]{2}"}
 _USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
 # These name a path or code, or are written anew, or are part of the written pipeline.
 _UNWRITTEN_OPTION = re.compile(
     r".*_(file|path|token|class)|_.*|auto_map|backend|is_local|local_files_only|from_slow|use_fast|legacy"
     r"|chat_template|added_tokens_decoder|additional_special_tokens|(extra|model_specific)_special_tokens"
+    r"|(source|target)_spm|vocab"
 )
 _USUAL_INPUTS = ["input_ids", "attention_mask"]
-_BPE_FILES = ("vocab.json", "merges.txt")
+# What AutoTokenizer can make a pipeline from, in a folder that has no tokenizer.json.
+_VOCABULARY_FILES = (("vocab.json", "merges.txt"), (PIECES_FILE,), ("spiece.model",))
 _LEGACY_FILES = ("special_tokens_map.json", "added_tokens.json")
 # The keys of config.json by which AutoTokenizer chooses and patches a tokenizer.
 _MODEL_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
@@ -61,7 +71,7 @@ _MODEL_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_vers
 class HFTokenizer:
     """A tokenizer with its special tokens and chat templates. It is immutable, and cheap to pickle."""
 
-    _backend: TokenizerPipeline | M2M100Backend
+    _backend: TokenizerPipeline | PythonBackend
     _settings: TokenizerSettings
 
     @classmethod
@@ -128,6 +138,36 @@ class HFTokenizer:
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
         return self._backend.encode(text)
+
+    def encode_target(self, text: str) -> list[int]:
+        """The same for a translation, which Marian splits by another model."""
+        backend = self._backend
+        return backend.encode_target(text) if isinstance(backend, MarianBackend) else backend.encode(text)
+
+    def frame(self, language: str | None) -> tuple[list[int], list[int]]:
+        """The ids that transformers puts before a text and after it."""
+        named = [self.languages[language]] if language and self.languages else []
+        if self.ends_with_language:
+            return [], [self.eos_id, *named]
+        if isinstance(self._backend, TokenizerPipeline) and not self.languages:
+            return self._backend.frame
+        return named, [self.eos_id]
+
+    @property
+    def ends_with_language(self) -> bool:
+        """mBART cc25 has `text </s> language`, where the others have `language text </s>`."""
+        return self._settings.kind == MBART
+
+    @property
+    def hides_languages(self) -> bool:
+        """Whether its class frames a text by its language, in a way that trainkit does not know."""
+        return self._settings.kind == GENERIC and bool(
+            {"src_lang", "tgt_lang"} & self._settings.options.keys()
+        )
+
+    @property
+    def is_mbart(self) -> bool:
+        return self._settings.kind in (MBART, MBART50)
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and the characters of `text` that each comes from."""
@@ -216,8 +256,8 @@ class HFTokenizer:
     def languages(self) -> dict[str, int]:
         if isinstance(self._backend, M2M100Backend):
             return dict(self._backend.languages)
-        added = self._backend.added.items() if self._settings.kind == NLLB else ()
-        return {token.content: i for i, token in added if _NLLB_LANGUAGE.fullmatch(token.content)}
+        pattern, added = _LANGUAGE_TOKENS.get(self._settings.kind), self._backend.added.items()
+        return {token.content: i for i, token in added if pattern and re.fullmatch(pattern, token.content)}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -265,16 +305,16 @@ class HFTokenizer:
         }
 
 
-def _load_backend(source: Path) -> tuple[TokenizerPipeline | M2M100Backend, TokenizerSettings]:
+def _load_backend(source: Path) -> tuple[TokenizerPipeline | PythonBackend, TokenizerSettings]:
     """`source` is the folder's tokenizer.json, which may be absent."""
     folder, description = source.parent, read_json(source) if source.exists() else None
     settings = read_settings(folder, description)
     is_remote = "auto_map" in settings.options
-    vocabulary_files = ("vocab.json", PIECES_FILE) if settings.kind == M2M100 else _BPE_FILES
-    has_vocabulary = not is_remote and all((folder / name).exists() for name in vocabulary_files)
-    if settings.kind == M2M100 and has_vocabulary:
-        return M2M100Backend.load(folder, settings), settings
-    if description is None and not has_vocabulary:
+    if not is_remote and (backend := _python_backend(folder, settings)):
+        return backend, settings
+    present = (names for names in _VOCABULARY_FILES if all((folder / name).exists() for name in names))
+    vocabulary_files: tuple[str, ...] = () if is_remote or settings.kind == M2M100 else next(present, ())
+    if description is None and not vocabulary_files:
         # Given no vocabulary, AutoTokenizer would return an empty tokenizer.
         reason = "its tokenizer is remote code, which is never run" if is_remote else ""
         raise UserError(
@@ -295,13 +335,21 @@ def _load_backend(source: Path) -> tuple[TokenizerPipeline | M2M100Backend, Toke
         **{name: json_bytes(read_json(folder / name)) for name in _LEGACY_FILES if (folder / name).exists()},
     }
     if description is None:
-        source = folder / "vocab.json"
-        files |= {name: read_bytes(folder / name) for name in _BPE_FILES}
+        source = folder / vocabulary_files[0]
+        files |= {name: read_bytes(folder / name) for name in vocabulary_files}
     else:
         files[PIPELINE_FILE] = read_bytes(source).removeprefix(codecs.BOM_UTF8)
     converted = _cached_conversion(source, files)
     settings = settings.with_options(converted["options"])
     return TokenizerPipeline.build(source, converted["pipeline"], settings, add_tokens=False), settings
+
+
+def _python_backend(folder: Path, settings: TokenizerSettings) -> PythonBackend | None:
+    if settings.kind == M2M100 and all((folder / name).exists() for name in ("vocab.json", PIECES_FILE)):
+        return M2M100Backend(folder, settings)
+    if settings.kind == MARIAN:
+        return MarianBackend(folder, settings)
+    return ByT5Backend(settings) if settings.kind == BYT5 else None
 
 
 def _cached_conversion(source: Path, files: dict[str, bytes]) -> dict[str, Any]:
@@ -333,6 +381,8 @@ def _convert(source: Path, files: dict[str, bytes]) -> dict[str, Any]:
             tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
             if "vocab.json" in files and not json.loads(files["vocab.json"]).keys() <= tokenizer.vocab.keys():
+                raise ValueError(f"its class, {type(tokenizer).__name__}, does not read this file")
+            if source.suffix == ".model" and len(tokenizer) < len(SubwordModel.load(source).pieces()):
                 raise ValueError(f"its class, {type(tokenizer).__name__}, does not read this file")
         except Exception as error:  # `tokenizers` raises no narrower class.
             raise invalid_tokenizer(source, error) from error

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
+from trainkit.options import MAX_VOCABULARY
 from trainkit.storage import read_bounded
 
 PIPELINE_FILE = "tokenizer.json"
@@ -15,13 +16,24 @@ TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 GENERIC = "PreTrainedTokenizerFast"
 """The class that takes a tokenizer.json as it stands."""
-M2M100, NLLB = "M2M100Tokenizer", "NllbTokenizer"
+M2M100, NLLB, MARIAN, BYT5 = "M2M100Tokenizer", "NllbTokenizer", "MarianTokenizer", "ByT5Tokenizer"
+MBART, MBART50 = "MBartTokenizer", "MBart50Tokenizer"
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 """In the order in which transformers numbers those that the vocabulary lacks."""
 
 _SIDE_FILES = ("tokenizer.model", "*processor_config.json")
-_M2M100_DEFAULTS = dict(zip(ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>"), strict=False))
+_CLASS_OF_MODEL = {"m2m_100": M2M100, "marian": MARIAN, "mbart": MBART}
+_USUAL_TOKENS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+# The classes that are more than a pipeline, with the defaults of those that AutoTokenizer does not convert.
+_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
+    M2M100: {"bos_token": "<s>", "sep_token": "</s>", **_USUAL_TOKENS},
+    MARIAN: _USUAL_TOKENS,
+    BYT5: _USUAL_TOKENS,
+    NLLB: {},
+    MBART: {},
+    MBART50: {},
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ class AddedToken:
 @dataclass(frozen=True)
 class TokenizerSettings:
     kind: str
-    """The transformers class to save it under: `M2M100`, `NLLB` or `GENERIC`."""
+    """The transformers class to save it under: `GENERIC`, unless it needs the code of another."""
     options: dict[str, Any]
     added: dict[int, AddedToken]
     named: dict[str, AddedToken]
@@ -85,7 +97,11 @@ class TokenizerPipeline:
             i: AddedToken.parse(token.__getstate__())
             for i, token in sorted(self._tokenizer.get_added_tokens_decoder().items())
         }
-        self.start_id = self._find_start_id()
+        # What an empty text gives is all added, but only a text shows which of it comes before.
+        probe = self._tokenizer.encode("a")
+        self.start_id = probe.ids[0] if probe.special_tokens_mask[:2] == [1, 0] else None
+        text = [at for at, is_added in enumerate(probe.special_tokens_mask) if not is_added] or [0]
+        self.frame = probe.ids[: text[0]], probe.ids[text[-1] + 1 :]
         # Even when it adds no tokens, a post-processor may trim the spaces from offsets.
         self._tokenizer.post_processor = None
 
@@ -164,11 +180,6 @@ class TokenizerPipeline:
         scores = None if isinstance(vocabulary, dict) else vocabulary
         return [[scores, merges], _without_unset(steps), self._splits_specials]
 
-    def _find_start_id(self) -> int | None:
-        # What an empty text gives is all added, but only a text shows which of it comes before.
-        encoding = self._tokenizer.encode("a")
-        return encoding.ids[0] if encoding.special_tokens_mask[:2] == [1, 0] else None
-
 
 def invalid_tokenizer(source: Path, error: Exception) -> UserError:
     return UserError(f"{source}: is not a valid tokenizer ({error}); fetch it again, or upgrade `tokenizers`")
@@ -188,13 +199,16 @@ def read_settings(folder: Path, pipeline: dict[str, Any] | None) -> TokenizerSet
     options = read_optional_json(folder / TOKENIZER_CONFIG_FILE)
     model = read_optional_json(folder / "config.json")
     declared = str(options.get("tokenizer_class") or model.get("tokenizer_class") or "").removesuffix("Fast")
-    declared = declared or (M2M100 if model.get("model_type") == "m2m_100" else GENERIC)
-    kind = declared if declared in (M2M100, NLLB) else GENERIC
+    declared = declared or _CLASS_OF_MODEL.get(model.get("model_type", ""), GENERIC)
+    kind = declared if declared in _CLASS_DEFAULTS else GENERIC
     # transformers looks at the legacy files only where this key is absent.
     has_decoder = "added_tokens_decoder" in options
     if not has_decoder:
         options |= read_optional_json(folder / "special_tokens_map.json")
-    options = (_M2M100_DEFAULTS if kind == M2M100 else {}) | options
+    options = _CLASS_DEFAULTS.get(kind, {}) | options
+    if kind == BYT5 and not _extra_tokens(options):
+        sentinels = [f"<extra_id_{i}>" for i in range(min(options.get("extra_ids", 125), MAX_VOCABULARY))]
+        options["additional_special_tokens"] = sentinels
     named, extra = _named_tokens(options), _extra_tokens(options)
     if has_decoder:
         added = {int(i): AddedToken.parse(entry) for i, entry in options["added_tokens_decoder"].items()}

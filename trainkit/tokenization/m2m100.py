@@ -1,12 +1,12 @@
 """M2M100's tokenizer: SentencePiece splits the text, and vocab.json numbers the pieces."""
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
 from trainkit.errors import UserError
-from trainkit.tokenization.hf_settings import AddedToken, TokenizerSettings, json_bytes, read_json
+from trainkit.tokenization.hf_settings import TokenizerSettings, json_bytes, read_json
+from trainkit.tokenization.python_backend import PythonBackend, numbered_added_tokens
 from trainkit.tokenization.sentencepiece import WORD_START, SubwordModel
 
 PIECES_FILE = "sentencepiece.bpe.model"
@@ -23,62 +23,29 @@ _LANGUAGES = {
 }
 
 
-class M2M100Backend:
-    """The counterpart of `TokenizerPipeline` for M2M100, which has no tokenizer.json."""
-
-    start_id = None
-
-    def __init__(
-        self, model: SubwordModel, vocab: dict[str, int], codes: str, added: dict[int, AddedToken], unk: str
-    ) -> None:
-        self._model, self._vocab, self._codes, self._unk = model, vocab, codes, unk
-        self.added = dict(sorted(added.items()))
-        self.languages = {code: len(vocab) + i for i, code in enumerate(_LANGUAGES[codes].split())}
-        self._ids = vocab | {f"__{code}__": i for code, i in self.languages.items()}
-        self._ids |= {token.content: i for i, token in added.items()}
-        self._tokens = {i: token for token, i in self._ids.items()}
-        longest_first = sorted((token.content for token in added.values()), key=len, reverse=True)
-        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-    @classmethod
-    def load(cls, folder: Path, settings: TokenizerSettings) -> "M2M100Backend":
-        model, vocab = SubwordModel.load(folder / PIECES_FILE), read_json(folder / "vocab.json")
-        added = dict(settings.added)
-        taken = vocab | {token.content: i for i, token in added.items()}
-        for token in settings.unnumbered():
-            added[taken.setdefault(token.content, len(taken))] = token
-        codes = settings.options.get("language_codes", "m2m100")
-        pieces = cls(model, vocab, codes, added, settings.named["unk_token"].content)
-        for code, i in pieces.languages.items():
-            if pieces._ids[f"__{code}__"] != i or pieces._tokens[i] != f"__{code}__":
+class M2M100Backend(PythonBackend):
+    def __init__(self, folder: Path, settings: TokenizerSettings) -> None:
+        self._model, self._vocab = SubwordModel.load(folder / PIECES_FILE), read_json(folder / "vocab.json")
+        codes = _LANGUAGES[settings.options.get("language_codes", "m2m100")].split()
+        self.languages = {code: len(self._vocab) + i for i, code in enumerate(codes)}
+        table = self._vocab | {f"__{code}__": i for code, i in self.languages.items()}
+        added = numbered_added_tokens(self._vocab, settings)
+        super().__init__(table, added, settings.named["unk_token"].content)
+        for code, i in self.languages.items():
+            if self._ids[f"__{code}__"] != i or self._tokens[i] != f"__{code}__":
                 raise UserError(
                     f"{folder}: id {i} belongs to the language token __{code}__, but the added tokens say "
                     "otherwise; list all languages, in their order, before any other added token"
                 )
-        return pieces
-
-    def vocabulary(self) -> dict[str, int]:
-        return self._ids
 
     def encode(self, text: str) -> list[int]:
-        # Splitting at a group leaves the added tokens at the odd places.
-        parts = enumerate(self._added_pattern.split(text))
-        pieces = [piece for i, part in parts for piece in ([part] if i % 2 else self._model.split(part))]
-        unknown = self._ids[self._unk]
-        return [self._ids.get(piece, unknown) for piece in pieces]
-
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        raise UserError("M2M100's tokenizer cannot take conversations; train it on pairs of sentences")
+        return self._encode(text, self._model.split)
 
     def decode(self, ids: list[int]) -> str:
         return "".join(self._tokens[i] for i in ids).replace(WORD_START, " ").removeprefix(" ")
-
-    def with_added(self, new: dict[int, AddedToken]) -> "M2M100Backend":
-        return M2M100Backend(self._model, self._vocab, self._codes, self.added | new, self._unk)
 
     def files(self) -> dict[str, bytes]:
         return {PIECES_FILE: self._model.serialized, "vocab.json": json_bytes(self._vocab)}
 
     def rules(self) -> Any:
-        """All that decides how the text between added tokens is split."""
         return [hashlib.sha256(self._model.serialized).hexdigest(), self._unk]

@@ -104,13 +104,17 @@ class TextCodec(ABC):
         """The output ids that stand for no text."""
 
     def opening(self, language: str | None = None) -> list[int]:
-        """The ids that come before the decoder's text."""
+        """The ids that the decoder is given before it writes."""
         start = [] if self.start_id is None else [self.start_id]
         return [*start, self.languages[language]] if language and self.languages else start
 
     def framed_source(self, ids: list[int], language: str | None, limit: int) -> list[int]:
         """What the encoder reads of a text's ids, in at most `limit` tokens."""
         return ids[:limit]
+
+    def framed_target(self, ids: list[int], language: str | None) -> list[int]:
+        """The decoder's first input, and then the labels of a text's ids."""
+        return [*self.opening(language), *ids, self.end_id]
 
     def pipeline(
         self, transforms: Sequence[str] | None = None, keys: TransformKeys | None = None

@@ -10,6 +10,7 @@ from trainkit.config.sections.transforms import TransformsConfig
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.transforms.base import TransformContext
 from trainkit.data.transforms.pipeline import TransformPipeline
+from trainkit.errors import UserError
 from trainkit.tokenization.chat.format import ChatFormat
 from trainkit.tokenization.hf import HFTokenizer
 from trainkit.tokenization.vocabulary import Vocabulary, filler
@@ -24,11 +25,30 @@ class Framing:
 
     stop_ids: the end tokens of its generation settings. decoder_start_id: that of a translation model.
     today: the date that its chat template sees. None is the real one.
+    follows_tokenizer: sources and labels have the special tokens that transformers' tokenizer adds. Without
+        it they have M2M100's, as has every translation model that trainkit trains from scratch.
     """
 
     stop_ids: tuple[int, ...] = ()
     decoder_start_id: int | None = None
     today: date | None = None
+    follows_tokenizer: bool = False
+
+    @classmethod
+    def published(
+        cls, model_type: str, tokenizer: HFTokenizer, stop_ids: tuple[int, ...], decoder_start_id: int | None
+    ) -> "Framing":
+        """That of a Hugging Face encoder-decoder."""
+        if model_type == "m2m_100":
+            return cls(stop_ids, decoder_start_id)
+        if tokenizer.hides_languages:
+            raise UserError(
+                f"the tokenizer of this {model_type} model marks languages in a way that trainkit does not"
+                " implement; use an M2M100, NLLB, mBART or Marian model"
+            )
+        if model_type == "mbart":  # It is trained from its labels' last token, whatever its config says.
+            decoder_start_id = [tokenizer.eos_id, *tokenizer.frame(None)[1]][-1]
+        return cls(stop_ids, decoder_start_id, follows_tokenizer=True)
 
 
 @dataclass(frozen=True)
@@ -79,7 +99,13 @@ class HFCodec(TextCodec):
 
     @property
     def languages(self) -> Mapping[str, int]:
-        return self.tokenizer.languages if self.translates else {}
+        has_effect = self.translates and (self.framing.follows_tokenizer or not self.tokenizer.is_mbart)
+        return self.tokenizer.languages if has_effect else {}
+
+    @property
+    def starts_with_language(self) -> bool:
+        """Whether the decoder's first input is the target's language, as in mBART cc25."""
+        return self.framing.follows_tokenizer and self.tokenizer.ends_with_language
 
     @cached_property
     def chat(self) -> ChatFormat | None:
@@ -98,19 +124,54 @@ class HFCodec(TextCodec):
         )
 
     def _identity(self) -> tuple[object, ...]:
-        return self.tokenizer.fingerprint, self.sizes, self.start_id, self.end_id
+        frame = [self._frame(None), self.starts_with_language] if self.framing.follows_tokenizer else []
+        return self.tokenizer.fingerprint, self.sizes, self.start_id, self.end_id, *frame
 
     def unwritable_ids(self) -> list[int]:
         return self.output_vocabulary.filler_ids()
 
+    def _frame(self, language: str | None) -> tuple[list[int], list[int]]:
+        """The ids before a translation model's text, and after it."""
+        if self.framing.follows_tokenizer:
+            return self.tokenizer.frame(language)
+        return [self.languages[language]] if language and self.languages else [], [self.end_id]
+
+    def opening(self, language: str | None = None) -> list[int]:
+        return (
+            [self.languages[language]]
+            if language and self.starts_with_language
+            else super().opening(language)
+        )
+
     def framed_source(self, ids: list[int], language: str | None, limit: int) -> list[int]:
-        opening = [self.languages[language]] if language and self.languages else []
-        return [*[*opening, *ids][: limit - 1], self.end_id]
+        before, after = self._frame(language)
+        return [*[*before, *ids][: limit - len(after)], *after]
+
+    def framed_target(self, ids: list[int], language: str | None) -> list[int]:
+        before, after = self._frame(language)
+        if not self.framing.follows_tokenizer or not after:
+            # A tokenizer that ends no text is a language model's, whose start token the decoder has already.
+            return super().framed_target(ids, language)
+        return [self.opening(language)[0], *before, *ids, *after]
+
+    def forced_ids(self, pipeline: TransformPipeline) -> list[int]:
+        # A model writes BART's `<s>` itself, as in transformers, unless a prefix has to follow it.
+        prefix = super().forced_ids(pipeline)
+        before, after = self._frame(None)
+        return [*before, *prefix] if prefix and after else prefix
+
+    @cached_property
+    def _frame_ids(self) -> set[int | None]:
+        """The tokens that are no part of an output's text."""
+        before, after = self._frame(None)
+        ids = {*before, *after, *self.languages.values(), self.tokenizer.pad_id}
+        return ids if self.framing.follows_tokenizer else set()
 
     def decode_output(
         self, ids: Sequence[int], pipeline: TransformPipeline, after: Sequence[int] = ()
     ) -> str:
         side: Side = "src" if self.continues_lines else "tgt"
+        ids = [each for each in ids if each not in self._frame_ids]
         if pipeline.alters_tokens:
             ids = self.output_vocabulary.ids_of(
                 pipeline.restore_tokens(self.output_vocabulary.tokens_of(ids), side)

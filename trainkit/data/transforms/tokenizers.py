@@ -136,7 +136,8 @@ class HuggingFaceTokenize(Tokenizer):
         self._tokenizer, self._vocabulary = context.hf_tokenizer, context.vocabularies["src"]
 
     def split(self, text: str, side: Side, random: Random | None) -> list[str]:
-        ids = [] if is_blank(text) else self._tokenizer.encode(text.replace(NEWLINE, "\n"))
+        encode = self._tokenizer.encode_target if side == "tgt" else self._tokenizer.encode
+        ids = [] if is_blank(text) else encode(text.replace(NEWLINE, "\n"))
         return self._vocabulary.tokens_of(self._tokenizer.within(ids, len(self._vocabulary)))
 
 

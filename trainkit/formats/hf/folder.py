@@ -21,7 +21,7 @@ from trainkit.data.codec.hf import Framing, HFCodec
 from trainkit.errors import UserError
 from trainkit.families.registry import WeightMap, linear_weight_maps, read_config, write_config
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
-from trainkit.formats.hf.generation import GENERATION_FILE, generation_config, read_generation
+from trainkit.formats.hf.generation import GENERATION_FILE, Generation, generation_config, read_generation
 from trainkit.readers.words import NEWLINE
 from trainkit.specs.modules import GENERATOR
 from trainkit.specs.quantization import PackingFormat, Quantization, Scheme
@@ -50,20 +50,31 @@ def describe_hf_folder(folder: Path, config: Mapping[str, Any]) -> ModelDescript
     config, quantization = _split_config(config, str(folder / CONFIG_FILE))
     parsed = read_config(config, str(folder / CONFIG_FILE))
     architecture, generation = parsed.architecture, read_generation(folder, config)
-    framing = Framing(generation.end_ids, generation.decoder_start_id)
-    tokenizer, translates = HFTokenizer.load(folder), architecture.encoder is not None
-    codec = HFCodec.of(tokenizer, parsed.vocabulary_size, framing, translates=translates)
-    language = {token: name for name, token in codec.languages.items()}.get(generation.forced_first_id or -1)
-    forced = {"tgt_lang": language} if language else {}
+    codec, inference = read_codec(
+        folder, config, generation, parsed.vocabulary_size, translates=architecture.encoder is not None
+    )
     return ModelDescription(
         architecture,
         codec,
         architecture.n_positions or DEFAULT_CONTEXT_LENGTH,
-        InferenceConfig.model_validate(generation.inference | forced),
+        inference,
         dropout={"dropout": parsed.dropout, "attention_dropout": parsed.attention_dropout},
         lineage=HFOrigin(dict(config), generation.raw, list(generation.ignored), list(parsed.notices)),
         quantization=quantization,
     )
+
+
+def read_codec(
+    folder: Path, config: Mapping[str, Any], generation: Generation, rows: int, *, translates: bool
+) -> tuple[HFCodec, InferenceConfig]:
+    """A folder's codec, for an embedding of `rows` rows, and its decoding defaults."""
+    tokenizer, ids = HFTokenizer.load(folder), (generation.end_ids, generation.decoder_start_id)
+    framing = Framing.published(config["model_type"], tokenizer, *ids) if translates else Framing(*ids)
+    codec = HFCodec.of(tokenizer, rows, framing, translates=translates)
+    chosen = generation.decoder_start_id if codec.starts_with_language else generation.forced_first_id
+    language = next((name for name, token in codec.languages.items() if token == chosen), None)
+    forced = {"tgt_lang": language} if language else {}
+    return codec, InferenceConfig.model_validate(generation.inference | forced)
 
 
 def hf_config(stored: ModelDescription) -> dict[str, Any]:
@@ -113,8 +124,11 @@ def write_settings(folder: Path, description: ModelDescription) -> None:
     # The model's order comes first, so that an unchanged list stays as it is.
     end_ids = list(dict.fromkeys([*codec.framing.stop_ids, *codec.end_ids]))
     generation = generation_config(lineage.generation if lineage else _token_ids(codec), inference, end_ids)
+    if codec.framing.follows_tokenizer and not codec.starts_with_language:
+        generation["decoder_start_token_id"] = codec.start_id
     if inference.tgt_lang and inference.tgt_lang in codec.languages:
-        generation["forced_bos_token_id"] = codec.languages[inference.tgt_lang]
+        key = "decoder_start_token_id" if codec.starts_with_language else "forced_bos_token_id"
+        generation[key] = codec.languages[inference.tgt_lang]
     write_json(folder / GENERATION_FILE, generation)
 
 

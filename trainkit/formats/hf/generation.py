@@ -136,6 +136,7 @@ def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
     ends = _ids(raw, "eos_token_id", path) or _ids(model, "eos_token_id", folder / CONFIG_FILE)
     start_key = "decoder_start_token_id"
     starts = _ids(raw, start_key, path) or _ids(model, start_key, folder / CONFIG_FILE)
+    starts = starts or (_ids(model | raw, "bos_token_id", path) if translates else ())  # As `generate` does.
     forced = _ids(raw, "forced_bos_token_id", path)
     return Generation(
         end_ids=ends,
