@@ -17,8 +17,7 @@ from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.generation.predictor import Predictor, repeats_among
 from trainkit.kernels.cross_entropy import Softmax
-from trainkit.models.base import ModelInputs
-from trainkit.models.transformer import NativeModel
+from trainkit.models.base import Model, ModelInputs
 from trainkit.readers.words import NEWLINE
 from trainkit.records import IGNORED, Batch, Totals
 
@@ -36,7 +35,7 @@ _CODES = {"zho": "zh", "cmn": "zh", "yue": "zh", "jpn": "ja", "kor": "ko"}
 
 
 @torch.no_grad()
-def compare(original: NativeModel, quantized: NativeModel, batches: Iterable[Batch]) -> dict[str, float]:
+def compare(original: Model, quantized: Model, batches: Iterable[Batch]) -> dict[str, float]:
     """Over the supervised tokens: each model's perplexity, and KL(original || quantized) in nats."""
     sums, tokens = np.zeros(4), 0
     for batch in batches:
@@ -130,7 +129,7 @@ class EvalRanks:
 
     comm: Comm = SINGLE_PROCESS
     data_rank: DataRank = SINGLE_PROCESS
-    inputs: Callable[[NativeModel, Batch], ModelInputs] = NativeModel.inputs
+    inputs: Callable[[Model, Batch], ModelInputs] = lambda model, batch: model.inputs(batch)
     settle: Callable[[], None] = lambda: None
     is_stopped: Callable[[], bool] = lambda: False
     in_lockstep: bool = False
@@ -150,7 +149,7 @@ _ONE_PROCESS = EvalRanks()
 
 @torch.no_grad()
 def score(
-    model: NativeModel,
+    model: Model,
     description: ModelDescription,
     eval_set: EvalSet,
     metrics: Sequence[str],

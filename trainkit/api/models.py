@@ -32,7 +32,7 @@ from trainkit.storage import drafts_of
 if TYPE_CHECKING:
     import torch
 
-    from trainkit.models.transformer import NativeModel
+    from trainkit.models.base import Model
 
 logger = logging.getLogger(__name__)
 
@@ -155,13 +155,13 @@ def parse_device(name: str) -> "torch.device":
     return pick_device(name)
 
 
-def overflow_cause(model: "NativeModel") -> str:
+def overflow_cause(model: "Model") -> str:
     if str(next(model.parameters()).dtype) == "torch.float16":
         return "the model overflows fp16; pass --compute-dtype bf16 or fp32"
     return "its training has diverged; name an earlier step"
 
 
-def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> "NativeModel":
+def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> "Model":
     """Load a model for inference. `int8` quantizes the weights, and leaves the activations as `auto`."""
     kinds = ("auto", *TYPES, "int8")
     if compute_dtype not in kinds:

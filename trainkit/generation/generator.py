@@ -19,7 +19,7 @@ from trainkit.generation.sampling import Sampling
 from trainkit.generation.search import RequestState, Search
 from trainkit.kernels.attention import WITHOUT_CUDNN, by_window
 from trainkit.kernels.device import to_device
-from trainkit.models.base import StackInputs
+from trainkit.models.base import DecodingRunner, Model, StackInputs
 from trainkit.models.block import EncoderOutput
 from trainkit.models.kv_cache import CrossAttentionCache, KVCache, SelfAttentionCache, attend_by_rows
 from trainkit.models.transformer import NativeModel
@@ -34,8 +34,8 @@ class Generator:
     take different numbers of steps.
     """
 
-    def __init__(self, model: NativeModel) -> None:
-        self._runner = ModelRunner(model)
+    def __init__(self, model: Model) -> None:
+        self._runner = _runner_for(model)
         self._ids = count()
         self._waiting: dict[int, Request] = {}
         self._running: dict[SamplingParams, Search] = {}
@@ -148,6 +148,11 @@ class ModelRunner:
             hidden = self._model.decoder(inputs, memory)
         logits = self._head.logits(hidden)
         return logits.split(rows) if len(rows) > 1 else [logits]
+
+
+def _runner_for(model: Model) -> DecodingRunner:
+    assert isinstance(model, NativeModel)
+    return ModelRunner(model)
 
 
 def _to_host(groups: list[list[Tensor]]) -> list[list[NDArray[Any]]]:

@@ -22,7 +22,8 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.hf.generation import token_rules
 from trainkit.generation.generator import Generator
 from trainkit.generation.request import Completion, Request, SamplingParams
-from trainkit.models.transformer import NativeModel, sequence_means
+from trainkit.models.base import Model
+from trainkit.models.transformer import sequence_means
 from trainkit.readers.words import NEWLINE, is_blank, join_sentences, split_sentences
 from trainkit.records import Batch
 from trainkit.seeds import derive_seed
@@ -78,7 +79,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: NativeModel,
+        model: Model,
         description: ModelDescription,
         config: InferenceConfig,
         transforms: Sequence[str] | None = None,

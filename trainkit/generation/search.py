@@ -15,7 +15,7 @@ from torch import Tensor
 from trainkit.formats.hf.generation import TokenRules
 from trainkit.generation.request import Completion, Delta, Request
 from trainkit.kernels.device import at_least_fp32, to_device
-from trainkit.models.kv_cache import KVCache
+from trainkit.models.base import DecodingCache
 from trainkit.records import Booleans, Integers
 
 _PADDING = -1
@@ -42,7 +42,7 @@ class Search(ABC):
     `_lengths` and `_limits` are [requests]. All of these are on the host.
     """
 
-    def __init__(self, states: list[RequestState], cache: KVCache) -> None:
+    def __init__(self, states: list[RequestState], cache: DecodingCache) -> None:
         self.states = states
         self.cache = cache
         self._params = params = states[0].request.params

@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from trainkit.kernels.attention import Attend
+from trainkit.kernels.device import allocate, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.lm_head import LMHead
 from trainkit.records import Batch, Integers
+from trainkit.specs.model import ModelSpec
 
 NO_DROPOUT = Dropout()
 
@@ -49,7 +52,22 @@ class ModelInputs:
 
 
 class Model(nn.Module, ABC):
-    """A model returns hidden states, and only its `lm_head` projects them to logits."""
+    """A model returns hidden states, and only its `lm_head` projects them to logits.
+
+    It is built on the meta device: `materialize` allocates its weights, which must then be filled. On any
+    back end, the token embeddings are `encoder.embeddings` and `decoder.embeddings`, the head `generator`.
+
+    constants: the parameters that are saved with the model, but never trained.
+    opaque: the modules that an adapter may not replace.
+    uncast: the matrices that their module does not cast as it computes, so a frozen one is cast once.
+    """
+
+    architecture: ModelSpec
+    estimator: Any
+    allow_fused_attention = True
+    constants: frozenset[str] = frozenset()
+    opaque: frozenset[str] = frozenset()
+    uncast: frozenset[str] = frozenset()
 
     @abstractmethod
     def inputs(self, batch: Batch) -> ModelInputs:
@@ -70,3 +88,44 @@ class Model(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def materialize(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Self:
+        allocate(self, device, dtype)
+        return self
+
+    def ids(self, array: Integers) -> Tensor:
+        return to_device(array, self.device).long()
+
+
+class DecodingCache(Protocol):
+    """What a model keeps between decoding steps, for some requests that have equally many rows."""
+
+    device: torch.device
+
+    def select(self, parents: Integers, requests: Integers | None) -> None:
+        """Row i becomes row parents[i], and request i becomes requests[i]. With None, all requests stay."""
+
+    def merge(self, other: Any) -> None:
+        """Appends the requests of another cache of the same model."""
+
+
+class Prompted(Protocol):
+    """The token ids that decoding starts from."""
+
+    @property
+    def prompt(self) -> Sequence[int]: ...
+
+    @property
+    def source(self) -> Sequence[int] | None: ...
+
+
+class DecodingRunner(Protocol):
+    """Makes all of a generator's calls on a model."""
+
+    has_encoder: bool
+
+    def prefill(self, requests: Sequence[Any]) -> tuple[DecodingCache, Tensor]:
+        """Reads `Prompted` requests into a new cache. Returns it, and logits as [requests, vocabulary]."""
+
+    def decode(self, caches: Sequence[Any], tokens: Sequence[Integers]) -> Sequence[Tensor]:
+        """Appends tokens, [rows], to each cache. Returns their logits: [rows, vocabulary]."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.kernels.attention import PackedAttention, by_window
-from trainkit.kernels.device import allocate, at_least_fp32, to_device
+from trainkit.kernels.device import at_least_fp32, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import Linear
 from trainkit.kernels.norm import GemmaRmsNorm, make_norm
@@ -96,12 +96,11 @@ class Stack(nn.Module):
 
 
 class NativeModel(Model):
-    """Built on the meta device: `materialize` allocates its weights, which must then be filled."""
+    """trainkit's own transformer: the only model that takes tensor, pipeline and sequence parallelism."""
 
     def __init__(self, architecture: ModelSpec, source_size: int, target_size: int) -> None:
         super().__init__()
         self.architecture = architecture
-        self.allow_fused_attention = True
         encoder, decoder = architecture.encoder, architecture.decoder
         with torch.device("meta"):
             self.encoder = Stack(architecture, "encoder", source_size) if encoder else None
@@ -112,10 +111,6 @@ class NativeModel(Model):
             self.decoder.embeddings.weight = self.encoder.embeddings.weight
         if architecture.share_decoder_embeddings:
             self.generator.weight = self.decoder.embeddings.weight
-
-    def materialize(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "NativeModel":
-        allocate(self, device, dtype)
-        return self
 
     @property
     def lm_head(self) -> LMHead:
@@ -161,9 +156,6 @@ class NativeModel(Model):
     def cross_attention(self, query_lengths: Integers, key_lengths: Integers) -> PackedAttention:
         softcap, fused = self.architecture.decoder.attention_softcap, self.allow_fused_attention
         return PackedAttention(query_lengths, key_lengths, self.device, softcap=softcap, allow_fused=fused)
-
-    def ids(self, array: Integers) -> Tensor:
-        return to_device(array, self.device).long()
 
 
 def encoder_output(states: Tensor | None, inputs: ModelInputs) -> EncoderOutput | None:

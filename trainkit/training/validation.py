@@ -49,7 +49,7 @@ def validate(
     weights = GatheredWeights(model, state.model_weights, state.layout, comm, dtype, by_block=by_block)
     groups = recipe.training.parallel_dims(comm.size).groups("sequence")
     data_rank = DataRank(next(number for number, each in enumerate(groups) if comm.rank in each), len(groups))
-    inputs = partial(sequence.inputs, trains=False) if sequence else NativeModel.inputs
+    inputs = partial(sequence.inputs, trains=False) if sequence else EvalRanks.inputs
     ranks = EvalRanks(comm, data_rank, inputs, weights.settle, is_stopped, in_lockstep=sequence is not None)
     all_scores = []
     with suppress(EvalInterrupted):
