@@ -1,6 +1,7 @@
 """Tiny Hugging Face models, written by transformers itself."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers
@@ -9,6 +10,9 @@ from trainkit.families.registry import FAMILIES, read_config
 from trainkit.formats.hf.weights import HFWeights
 from trainkit.models.transformer import NativeModel
 
+# The other kernels leave out the cap on scores.
+_EAGER = {"attn_implementation": "eager"}
+
 
 def write_model(folder, family, vocabulary_size=96, dtype=torch.float32, seed=0, shard_size="1GB", **config):
     """Saves a model in `dtype`, and returns it in fp32 with the very values that were saved."""
@@ -16,11 +20,11 @@ def write_model(folder, family, vocabulary_size=96, dtype=torch.float32, seed=0,
         "vocab_size": vocabulary_size,
         "bos_token_id": 1,
         "eos_token_id": 2,
-        **FAMILIES[family].tiny,
+        **deepcopy(FAMILIES[family].tiny),
         **config,
     }
     with torch.random.fork_rng():
-        model = _auto_class(family).from_config(transformers.AutoConfig.for_model(family, **keys))
+        model = _auto_class(family).from_config(transformers.AutoConfig.for_model(family, **keys), **_EAGER)
     _randomise(model, seed)
     transformers.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -31,7 +35,9 @@ def write_model(folder, family, vocabulary_size=96, dtype=torch.float32, seed=0,
 def load_oracle(folder):
     """transformers' model in fp32. Every tensor of the folder must find its place."""
     auto_class = _auto_class(config_of(folder)["model_type"])
-    model, report = auto_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = auto_class.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **_EAGER
+    )
     assert not any(report.values()), report
     return model.eval()
 

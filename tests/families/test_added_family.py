@@ -1,6 +1,5 @@
-"""One more file in the package is a family that works in every command. This one is `added/phi3.py`."""
+"""One more file in the package is a family that works in every command. This one is `added/gemma.py`."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,32 +11,22 @@ from tests.merging.support import assert_close, assert_refused, tensors_of
 from tests.tokenizers import SENTENCES
 from tests.tuning import assert_same_logits, our_logits, their_logits, write_published
 from trainkit import families
-from trainkit.families.registry import FAMILIES, find_families, module_aliases, read_config
+from trainkit.families.registry import FAMILIES, find_families
 from trainkit.formats.opening import open_model
 from trainkit.quantization import quantizer
 
 
 @pytest.fixture(autouse=True)
-def phi3(tmp_path, monkeypatch):
+def gemma(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(Path(__file__).parent / "added")])
-    monkeypatch.setitem(FAMILIES, "phi3", find_families()["phi3"])
+    monkeypatch.setitem(FAMILIES, "gemma", find_families()["gemma"])
     for seed, name in enumerate("ab"):
-        write_published(Path(name), "phi3", seed=seed)
+        write_published(Path(name), "gemma", seed=seed)
 
 
-def test_it_changes_neither_the_export_of_other_models_nor_the_names_of_their_modules():
-    assert list(find_families()).index("phi3") > list(find_families()).index("qwen3")
-    aliases = module_aliases(read_config({"model_type": "llama"}, "").architecture)
-    assert "gate_up_proj" not in aliases and len(aliases["qkv_proj"]) == 3
-
-
-def test_a_name_on_which_families_disagree_goes_by_the_nearest(monkeypatch):
-    names = {"post_attention_layernorm": "self_attn_norm"}
-    monkeypatch.setitem(FAMILIES, "qwen3", replace(FAMILIES["qwen3"], block_weights=names))
-    for family, meaning in (("llama", "mlp_norm"), ("qwen3", "self_attn_norm")):
-        aliases = module_aliases(read_config({"model_type": family}, "").architecture)
-        assert aliases["post_attention_layernorm"] == {meaning}
+def test_it_changes_the_export_of_no_other_model():
+    assert list(find_families()).index("gemma") > list(find_families()).index("qwen3")
 
 
 def test_it_is_run_merged_and_exported():
@@ -45,11 +34,12 @@ def test_it_is_run_merged_and_exported():
     assert_same_logits(our_logits("merged"), their_logits(hf_models.load_oracle(Path("merged"))))
     trainkit.export("merged", "exported")
     assert_close(tensors_of("exported"), tensors_of("merged"), 0)
-    assert_refused("and not for phi3", trainkit.export, "a", "out", format="gguf")
+    assert_refused("and not for gemma", trainkit.export, "a", "out", format="gguf")
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq_gemm"])
 def test_a_fused_layer_is_quantized_as_its_parts_are(method, monkeypatch):
+    write_published(Path("a"), "phi3", num_key_value_heads=4)
     Path("text").write_text("\n".join(SENTENCES))
     options = {"method": method, "calibration": "text", "group_size": 32, "window": 32, "windows": 4}
     assert trainkit.quantize("a", "fused", **options)["layout"] == "hf"

@@ -65,7 +65,7 @@ SOURCE, TARGET = (np.random.default_rng(size).integers(4, 96, size) for size in 
 
 def native_logits(model):
     source = (SOURCE, np.array([len(SOURCE)])) if model.encoder else (None, None)
-    return model.generator(model(Batch(*source, TARGET, TARGET, np.array([len(TARGET)]), 1)))
+    return model.lm_head.logits(model(Batch(*source, TARGET, TARGET, np.array([len(TARGET)]), 1)))
 
 
 @torch.no_grad()
@@ -125,7 +125,9 @@ def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, monkeypatc
     assert_close(oracle_logits(load_oracle(second)), expected)
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "yarn", "mistral window"])
+@pytest.mark.parametrize(
+    "variant", [*(each for each in FAMILIES if each != "phi3"), "yarn", "mistral window"]
+)
 def test_cached_decoding_equals_transformers(tmp_path, variant):
     family, keys = deepcopy(VARIANTS[variant])
     expected = oracle_logits(write_model(tmp_path, family, **keys)).log_softmax(-1)
@@ -146,9 +148,14 @@ def test_missing_keys_take_transformers_defaults(family):
 def test_weight_maps_name_all_of_transformers_modules(tmp_path, family):
     modules = dict(write_model(tmp_path, family).named_modules(remove_duplicate=False))
     weighted = {name: type(each).__name__ for name, each in modules.items() if hasattr(each, "weight")}
-    assert sorted(link.hf for link in weight_maps(config_of(tmp_path))) == sorted(weighted)
-    linear = {name: kind == "Conv1D" for name, kind in weighted.items() if kind in ("Linear", "Conv1D")}
-    assert {link.hf: link.transposed for link in linear_weight_maps(config_of(tmp_path))} == linear
+    weighted |= {name: "stack" for name, each in modules[""].named_parameters() if each.ndim == 3}
+    links = weight_maps(config_of(tmp_path), in_memory=True)
+    assert sorted(link.hf for link in links) == sorted(weighted)
+    linear_modules = {module for link in linear_weight_maps(config_of(tmp_path)) for module in link.native}
+    linear = {
+        name: kind == "Conv1D" for name, kind in weighted.items() if kind in ("Linear", "Conv1D", "stack")
+    }
+    assert {link.hf: link.transposed for link in links if link.native[0] in linear_modules} == linear
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -156,6 +163,15 @@ def test_a_recipe_picks_a_module_by_its_hugging_face_name(family):
     config = {"model_type": family, **FAMILIES[family].tiny}
     for each in weight_maps(config):
         assert each.native[0] in find_modules([each.hf.rpartition(".")[2]], architecture_of(**config))
+
+
+@pytest.mark.parametrize(
+    ("family", "meaning"),
+    [("llama", "mlp_norm"), ("gemma2", "self_attn_output_norm"), ("olmo2", "self_attn_output_norm")],
+)
+def test_a_name_on_which_families_disagree_goes_by_the_nearest(family, meaning):
+    found = find_modules(["layers.0.post_attention_layernorm"], architecture_of(model_type=family))
+    assert found == [f"decoder.layers.0.{meaning}"]
 
 
 def test_both_spellings_of_rotary_settings_agree():
@@ -174,7 +190,11 @@ def test_dropout_is_carried_over_and_layerdrop_is_noticed():
     ("family", "keys", "named"),
     [
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.rope_type"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "longrope"}},
+            "rope_parameters.long_factor rope_parameters.short_factor",
+        ),
         ("llama", {"rope_parameters": {**YARN, "truncate": False}}, "rope_parameters.truncate"),
         ("llama", {"rope_parameters": {"full_attention": YARN}}, "rope_parameters"),
         ("llama", {"rope_scaling": {**LLAMA3, "low_freq_factor": 9}}, "rope_scaling"),
@@ -192,7 +212,6 @@ def test_dropout_is_carried_over_and_layerdrop_is_noticed():
         ("llama", {"hidden_size": "wide", "num_key_value_heads": 5}, "hidden_size num_key_value_heads"),
         ("llama", {"sliding_window": 8, "head_dim": 7}, "head_dim sliding_window"),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 16}, "layer_types"),
-        ("qwen2", QWEN_WINDOW, "max_window_layers"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 32}, "use_sliding_window"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (

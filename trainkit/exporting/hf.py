@@ -14,6 +14,7 @@ from trainkit.formats.hf.folder import hf_codec, hf_config, with_dtype, write_se
 from trainkit.formats.hf.weights import AsHFWeights, write_shards
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Weights, WeightsView, checked_finite
+from trainkit.specs.model import StackConfig
 from trainkit.storage import write_json
 from trainkit.tokenization.hf import HFTokenizer
 
@@ -48,7 +49,7 @@ def with_rotary_halves(model: StoredModel, *, original_base: bool) -> StoredMode
     """
     description = model.description.folded
     architecture, stack = description.architecture, description.architecture.decoder
-    rotates = architecture.position_encoding_type == "Rotary" and stack.rotary_width == stack.head_width
+    rotates = architecture.position_encoding_type == "Rotary"
     if not (rotates and stack.rope_config.rotary_interleave) or architecture.encoder:
         return model
     origin = description.lineage and read_config(description.lineage.config, CONFIG_FILE).architecture
@@ -59,18 +60,20 @@ def with_rotary_halves(model: StoredModel, *, original_base: bool) -> StoredMode
     return replace(
         model,
         description=replace(description, architecture=architecture),
-        native_weights=lambda: _deinterleaved(model.weights(original_base=original_base), stack.head_width),
+        native_weights=lambda: _deinterleaved(model.weights(original_base=original_base), stack),
     )
 
 
-def _deinterleaved(weights: Weights, head_width: int) -> Weights:
-    """Puts each head's even rows first, and then its odd ones."""
+def _deinterleaved(weights: Weights, stack: StackConfig) -> Weights:
+    """Puts the even ones of each head's rotated rows first, and then the odd ones."""
+    width = stack.rotary_width
+    order = [*range(0, width, 2), *range(1, width, 2), *range(width, stack.head_width)]
 
     def read(name: str) -> Tensor:
         tensor = weights.read(name)
         if name.split(".")[-2] not in _ROTATED:
             return tensor
-        return tensor.unflatten(0, (-1, head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return tensor.unflatten(0, (-1, stack.head_width))[:, order].flatten(0, 1)
 
     return WeightsView(weights.meta_tensors, read)
 

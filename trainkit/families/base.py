@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainkit.options import MAX_LAYERS, MAX_VOCABULARY
-from trainkit.specs.model import ModelSpec
+from trainkit.options import MAX_EXPERTS, MAX_LAYERS, MAX_VOCABULARY
+from trainkit.specs.model import ModelSpec, StackConfig
 from trainkit.specs.modules import modules_of
 
 # transformers' name -> the native one. Where several mean the same, an export writes the first.
@@ -20,9 +20,28 @@ PLAIN_ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-GATED_ACTIVATIONS = {"silu": "gated-silu", "swish": "gated-silu", "gelu": "gated-gelu"}
+GATED_ACTIVATIONS = {
+    "silu": "gated-silu",
+    "swish": "gated-silu",
+    "gelu": "gated-gelu",
+    "gelu_pytorch_tanh": "gated-gelu-tanh",
+    "gelu_new": "gated-gelu-tanh",
+}
 
 QKV = ("self_attn.linear_query", "self_attn.linear_keys", "self_attn.linear_values")
+
+# Keys that transformers obeys in a model of any family, and the feature that each asks for when it is set.
+_ABSENT_FEATURES = {
+    "quantization_config": "quantized weights (start from the unquantized model)",
+    "add_cross_attention": "added cross-attention",
+    "tie_encoder_decoder": "an encoder that shares the decoder's weights",
+    "pruned_heads": "pruned heads",
+    "per_layer_config": "layers that differ from each other",
+    "attention_chunk_size": "attention in chunks",
+    "transformers_weights": "weights under another file name",
+}
+
+BlockWeights = Mapping[str, str | tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -35,18 +54,40 @@ class HFModelConfig:
     attention_dropout: float
     notices: tuple[str, ...] = ()
     activation_dropout: float = 0.0
+    embedding_dropout: float | None = None
+    """None is the same as `dropout`."""
+    router_aux_loss_coef: float = 0.0
 
 
 @dataclass(frozen=True)
 class WeightMap:
-    """A Hugging Face module and its native modules. Several split a fused layer's outputs equally, in order.
+    """A Hugging Face module and its native modules. Several are the parts of a fused layer's outputs.
 
-    A `transposed` module stores its matrix as [inputs, outputs].
+    `formats/hf/fusing.py` takes a stored tensor apart, and puts it together.
     """
 
     hf: str
     native: tuple[str, ...]
     transposed: bool = False
+    """Whether its matrix is stored as [inputs, outputs]."""
+    shares: tuple[int, ...] = ()
+    """The parts' sizes, relative to each other. Empty if they are equal."""
+    groups: int = 1
+    """The outputs are this many groups, such as heads, and each holds its share of every part."""
+    stacked: int = 0
+    """The number of experts, if the matrix is stored as [experts, outputs of one, inputs]."""
+    is_parameter: bool = False
+    """Whether `hf` names the tensor itself, and not a module with a `weight`."""
+
+    def tensor_name(self, kind: str = "weight") -> str:
+        return self.hf if self.is_parameter else f"{self.hf}.{kind}"
+
+    def rows(self, module: str, outputs: int) -> list[range]:
+        """Where a native module's rows are among all `outputs`, with one range for each group."""
+        shares, index = self.shares or (1,) * len(self.native), self.native.index(module)
+        size = outputs // self.groups
+        start, stop = (size * sum(shares[:each]) // sum(shares) for each in (index, index + 1))
+        return [range(first + start, first + stop) for first in range(0, outputs, size)]
 
 
 @dataclass(frozen=True)
@@ -80,8 +121,11 @@ class Family:
 
     Of tied modules, the one that transformers saves comes first.
     """
-    block_weights: Mapping[str, str | tuple[str, ...]]
-    """The same within a block, with a tuple for a fused layer. Modules that a model lacks are skipped."""
+    block_weights: BlockWeights
+    """The same within a block, with a tuple for a fused layer. Modules that a model lacks are skipped.
+
+    A `*` is an expert's number. If only the native side has one, the experts are stacked in one tensor.
+    """
     tiny: Mapping[str, Any]
     """The config of the tests' model: 2 layers, 64 wide, 4 heads and 256 positions."""
     gguf: GGUFArchitecture | None = None
@@ -89,36 +133,89 @@ class Family:
     """Whether the blocks' linear layers are transformers' Conv1D, with matrices of [inputs, outputs]."""
     key_aliases: Mapping[str, str] = field(default_factory=dict)
     """The `attribute_map` of transformers' config class."""
+    fuses_by_head: bool = False
+    """Whether a fused layer holds one head's query, key and value rows, and then the next head's."""
+    memory_weights: Mapping[str, str] | None = None
+    """`weights` as transformers 5 names them in memory, if that differs. It can save these names too."""
+    memory_block_weights: BlockWeights | None = None
+    carried: tuple[str, ...] = ()
+    """The modules beside the text model, such as a vision tower, which pass through to an export."""
 
     @property
     def is_encoder_decoder(self) -> bool:
         return bool(self.defaults.get("is_encoder_decoder"))
 
-    def weight_maps(self, architecture: ModelSpec, *, linear: bool) -> list[WeightMap]:
-        """The model's linear layers, or else its embeddings and norms, in the order of an export's file."""
+    def weight_maps(
+        self, architecture: ModelSpec, *, linear: bool, in_memory: bool = False
+    ) -> list[WeightMap]:
+        """The model's linear layers, or else its embeddings, norms and routers, in an export's order."""
+        weights = (in_memory and self.memory_weights) or self.weights
         stacks = {f"{name}.layers": stack for name, stack in architecture.stacks.items()}
-        outer = [WeightMap(hf, (native,)) for hf, native in self.weights.items()]
+        outer = [WeightMap(hf, (native,)) for hf, native in weights.items()]
         inner = [
-            WeightMap(
-                f"{hf}.{layer}.{name}",
-                tuple(f"{native}.{layer}.{part}" for part in _as_tuple(parts)),
-                linear and self.transposed,
-            )
-            for hf, native in self.weights.items()
+            each
+            for hf, native in weights.items()
             if native in stacks
             for layer in range(stacks[native].layers)
-            for name, parts in self.block_weights.items()
+            for each in self._block_maps(
+                f"{hf}.{layer}", f"{native}.{layer}", stacks[native], linear and self.transposed, in_memory
+            )
         ]
         wanted = {path for path, kind in modules_of(architecture).items() if (kind == "linear") == linear}
         return [each for each in (inner + outer if linear else outer + inner) if each.native[0] in wanted]
 
+    def _block_maps(
+        self, hf_block: str, block: str, stack: StackConfig, transposed: bool, in_memory: bool
+    ) -> Iterator[WeightMap]:
+        numbers = [str(each) for each in range(stack.num_experts)]
+        for name, parts in ((in_memory and self.memory_block_weights) or self.block_weights).items():
+            hf, native = f"{hf_block}.{name}", tuple(f"{block}.{part}" for part in _as_tuple(parts))
+            if parts == QKV:
+                shares = (stack.heads, stack.key_heads, stack.key_heads)
+                yield WeightMap(hf, native, transposed, shares, stack.heads if self.fuses_by_head else 1)
+            elif "*" not in native[0]:
+                yield WeightMap(hf, native, transposed)
+            elif "*" in hf:
+                for number in numbers:
+                    yield WeightMap(
+                        hf.replace("*", number), tuple(each.replace("*", number) for each in native)
+                    )
+            elif numbers:
+                native = tuple(each.replace("*", number) for number in numbers for each in native)
+                yield WeightMap(hf, native, stacked=len(numbers), is_parameter=in_memory)
+
     def module_aliases(self) -> dict[str, set[str]]:
         """For each part of a Hugging Face path, such as `q_proj`, the parts of native paths that it means."""
-        pairs = [(hf.split(".")[-1], native.split(".")[-1]) for hf, native in self.weights.items()]
-        for hf, parts in self.block_weights.items():
+        outer = [*self.weights.items(), *(self.memory_weights or {}).items()]
+        pairs = [(hf.split(".")[-1], native.split(".")[-1]) for hf, native in outer]
+        for hf, parts in [*self.block_weights.items(), *(self.memory_block_weights or {}).items()]:
             for native in _as_tuple(parts):
-                pairs += zip(hf.split(".")[::-1], native.split(".")[::-1], strict=False)
+                ends = (0, -1) if "." in hf and "." in native else (-1,)
+                pairs += [(hf.split(".")[end], native.split(".")[end]) for end in ends]
         return {name: {native for hf, native in pairs if hf == name} for name, _ in pairs}
+
+    def read(self, reader: "ConfigReader") -> HFModelConfig:
+        """Checks the keys that any family has, and reads this one's."""
+        classes = reader.get("architectures") or []
+        # The first conversions of Llama spell it LLaMA.
+        if not isinstance(classes, list) or any(
+            str(name).lower() != self.model_class.lower() for name in classes
+        ):
+            reader.reject("architectures", f"is another kind of model; trainkit runs {self.model_class}")
+        remote = reader.section("auto_map", {}).given
+        if any(name.startswith(("AutoModel", "AutoConfig")) for name in remote):
+            reader.reject("auto_map", "points to remote code, which trainkit never runs")
+        if reader.flag("is_encoder_decoder") != self.is_encoder_decoder:
+            reader.reject("is_encoder_decoder", "does not fit this family; remove it")
+        for key, feature in _ABSENT_FEATURES.items():
+            if reader.get(key):
+                reader.check_equal(key, None, feature)
+        reader.check_equal("is_causal", True, "a decoder that sees later tokens")
+        for alias, key in self.key_aliases.items():
+            if alias in reader.given and reader.get(alias) != reader.get(key):
+                reader.reject(alias, f"is another name for {key} ({reader.get(key)}); keep {key} alone")
+        parsed = self.from_hf(reader)
+        return replace(parsed, notices=(*parsed.notices, *reader.unread_dropout()))
 
 
 def _as_tuple(parts: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -166,6 +263,11 @@ class ConfigReader:
         shown = shown if len(shown) <= 60 else f"{shown[:57]}..."
         self.problems.setdefault(self._prefix + key, f"{shown} {reason}")
 
+    def has_rejected(self, *keys: str) -> bool:
+        """Whether any of those keys, or one under them, has a problem."""
+        paths = tuple(f"{self._prefix}{key}." for key in keys)
+        return any(f"{each}.".startswith(paths) for each in self.problems)
+
     def check_equal(self, key: str, value: Any, feature: str) -> None:
         """Rejects any other value, as a request for the unsupported `feature`."""
         if self._values.get(key, value) != value:
@@ -175,7 +277,8 @@ class ConfigReader:
         value = self.get(key)
         if value is None and unset is not None:
             return unset
-        maximum = MAX_LAYERS if "layer" in key else MAX_VOCABULARY if key == "vocab_size" else math.inf
+        limits = {"layer": MAX_LAYERS, "experts": MAX_EXPERTS, "vocab_size": MAX_VOCABULARY}
+        maximum = next((limit for word, limit in limits.items() if word in key), math.inf)
         if type(value) is not int or value < minimum:
             self.reject(key, f"must be a whole number, {minimum} or more")
         elif value > maximum:
@@ -193,6 +296,9 @@ class ConfigReader:
 
     def positive_or_none(self, key: str) -> float | None:
         return None if self.get(key) is None else self.positive(key)
+
+    def non_negative(self, key: str) -> float:
+        return self.positive(key) if self.get(key) else 0.0
 
     def rate(self, key: str) -> float:
         value = self.get(key) or 0.0
@@ -216,7 +322,7 @@ class ConfigReader:
     def divisor(self, key: str, of: str) -> int:
         """An integer that divides the one under the key `of`."""
         part, total = self.integer(key), self.integer(of)
-        if total % part and of not in self.problems:
+        if total % part and not self.has_rejected(of):
             self.reject(key, f"does not divide {of} ({total})")
         return part
 

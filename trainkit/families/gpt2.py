@@ -26,10 +26,13 @@ def _from_hf(config: ConfigReader) -> HFModelConfig:
     )
     config.get("summary_first_dropout")  # Of a classification head, which a language model lacks.
     dropout, on_embeddings = config.rate("resid_pdrop"), config.rate("embd_pdrop")
-    notice = f"embd_pdrop ({on_embeddings}) is not carried over: one dropout rate serves all places"
-    notices = (notice,) if on_embeddings != dropout else ()
-    vocabulary_size = config.integer("vocab_size")
-    return HFModelConfig(architecture, vocabulary_size, dropout, config.rate("attn_pdrop"), notices)
+    return HFModelConfig(
+        architecture,
+        config.integer("vocab_size"),
+        dropout,
+        config.rate("attn_pdrop"),
+        embedding_dropout=None if on_embeddings == dropout else on_embeddings,
+    )
 
 
 def _to_hf(architecture: ModelSpec, config: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Llama, and the parts of it that other families build on."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainkit.families.base import (
@@ -40,6 +41,7 @@ BLOCK_WEIGHTS = {
     "mlp.up_proj": "mlp.up_proj",
     "mlp.down_proj": "mlp.down_proj",
 }
+QK_NORMS = {"self_attn.q_norm": "self_attn.query_norm", "self_attn.k_norm": "self_attn.key_norm"}
 TINY = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
@@ -50,9 +52,16 @@ TINY = {
 }
 GGUF = GGUFArchitecture("llama", interleaved_rope=True, llama3_scaling=True)
 
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
-def read_decoder(config: ConfigReader, **stack_keys: Any) -> HFModelConfig:
-    """Reads the keys that Llama-like families share. `stack_keys` add or replace fields of `StackConfig`."""
+
+def read_decoder(
+    config: ConfigReader, head: Mapping[str, Any] | None = None, **stack_keys: Any
+) -> HFModelConfig:
+    """Reads the keys that Llama-like families share.
+
+    `head` adds fields of `ModelSpec`, and `stack_keys` add or replace those of `StackConfig`.
+    """
     shared: dict[str, Any] = {
         "layers": config.integer("num_hidden_layers"),
         "hidden_size": config.integer("hidden_size"),
@@ -61,7 +70,7 @@ def read_decoder(config: ConfigReader, **stack_keys: Any) -> HFModelConfig:
         "norm_eps": stack_keys.get("norm_eps") or config.positive("rms_norm_eps"),
         "mlp_activation_fn": stack_keys.get("mlp_activation_fn")
         or config.choice("hidden_act", GATED_ACTIVATIONS),
-        "rope_config": read_rope(config),
+        "rope_config": stack_keys.get("rope_config") or read_rope(config),
         **_read_heads(config),
     }
     architecture = ModelSpec(
@@ -70,11 +79,14 @@ def read_decoder(config: ConfigReader, **stack_keys: Any) -> HFModelConfig:
         n_positions=config.integer("max_position_embeddings"),
         share_decoder_embeddings=config.flag("tie_word_embeddings"),
         generator_bias=False,
+        **(head or {}),
     )
     return HFModelConfig(architecture, config.integer("vocab_size"), 0.0, config.rate("attention_dropout"))
 
 
-def write_decoder(architecture: ModelSpec, config: dict[str, Any]) -> None:
+def write_decoder(
+    architecture: ModelSpec, config: dict[str, Any], activation_key: str = "hidden_act"
+) -> None:
     """Writes the keys that `read_decoder` reads."""
     stack = architecture.decoder
     config.update(
@@ -87,9 +99,9 @@ def write_decoder(architecture: ModelSpec, config: dict[str, Any]) -> None:
         rms_norm_eps=stack.norm_eps,
         max_position_embeddings=architecture.n_positions,
     )
-    # All layers are alike, so the older keys suffice, and every version of transformers reads those.
+    # Where all layers are alike the older keys suffice, and every version of transformers reads those.
     config.pop("layer_types", None)
-    write_activation(config, "hidden_act", GATED_ACTIVATIONS, stack.mlp_activation_fn)
+    write_activation(config, activation_key, GATED_ACTIVATIONS, stack.mlp_activation_fn)
     write_rope(stack.rope_config, config)
 
 
@@ -100,7 +112,7 @@ def _read_heads(config: ConfigReader) -> dict[str, Any]:
     if config.get("num_key_value_heads") is not None:
         kv_heads = config.divisor("num_key_value_heads", of="num_attention_heads")
     head_dim = config.integer("head_dim", unset=hidden // heads)
-    if (head_dim % 2 or not head_dim) and not config.problems.keys() & {"hidden_size", "num_attention_heads"}:
+    if (head_dim % 2 or not head_dim) and not config.has_rejected("hidden_size", "num_attention_heads"):
         config.reject("head_dim", f"gives heads of {head_dim} channels, which cannot be rotated in pairs")
     return {
         "heads": heads,
@@ -113,23 +125,51 @@ def read_attention_biases(config: ConfigReader) -> dict[str, Any]:
     return dict.fromkeys(("add_qkvbias", "add_final_linear_bias"), config.flag("attention_bias"))
 
 
-def read_window(config: ConfigReader, *, slides: bool) -> int:
-    """The sliding window of all layers, or 0. `slides` says whether there is one, absent `layer_types`."""
-    kinds = config.get("layer_types")
+def read_windows(config: ConfigReader, slides: Callable[[int], bool]) -> dict[str, Any]:
+    """`StackConfig`'s fields for sliding windows. `slides` says which layers do, absent `layer_types`."""
+    layers, kinds = config.integer("num_hidden_layers"), config.get("layer_types")
+    full = [layer for layer in range(layers) if not slides(layer)]
     if kinds is not None:
-        layers = config.integer("num_hidden_layers")
-        slides = kinds == ["sliding_attention"] * layers
-        if not slides and kinds != ["full_attention"] * layers:
-            message = f"must be full_attention in all {layers} layers, or sliding_attention in all"
-            config.reject("layer_types", f"{message}; trainkit does not implement a mix")
-    return config.integer("sliding_window", unset=0 if kinds is None else None) if slides else 0
+        if isinstance(kinds, list) and len(kinds) == layers and all(each in _LAYER_TYPES for each in kinds):
+            full = [layer for layer, kind in enumerate(kinds) if kind == "full_attention"]
+        else:
+            config.reject(
+                "layer_types", f"must say {' or '.join(_LAYER_TYPES)} for each of the {layers} layers"
+            )
+    if len(full) == layers:
+        return {}
+    return {"sliding_window": config.integer("sliding_window"), "full_attention_layers": full}
+
+
+def write_windows(stack: StackConfig, config: dict[str, Any]) -> None:
+    config["layer_types"] = [_LAYER_TYPES[bool(each)] for each in stack.windows]
+    if any(stack.windows):
+        config["sliding_window"] = stack.sliding_window
+
+
+def read_window(config: ConfigReader, *, slides: bool = True) -> int:
+    """The sliding window of a family whose layers are all alike, or 0."""
+    slides = slides and config.get("sliding_window") is not None
+    kinds = [_LAYER_TYPES[slides]] * config.integer("num_hidden_layers")
+    if config.get("layer_types") not in (None, kinds):
+        config.reject(
+            "layer_types", f"must be {kinds[0]} in all layers, as sliding_window says; or remove it"
+        )
+    return config.integer("sliding_window") if slides else 0
+
+
+def refuse_window(config: ConfigReader) -> None:
+    """For a family that has no sliding window."""
+    if config.get("layer_types") == ["full_attention"] * config.integer("num_hidden_layers"):
+        return
+    if 0 < read_window(config) < config.integer("max_position_embeddings"):
+        # transformers applies it in its KV cache, but not in a plain forward pass.
+        config.reject("sliding_window", "has no clear meaning in a model of this family; remove it")
 
 
 def _from_hf(config: ConfigReader) -> HFModelConfig:
     config.divisor("num_attention_heads", of="hidden_size")
-    if 0 < read_window(config, slides=True) < config.integer("max_position_embeddings"):
-        # transformers applies it in its KV cache, but not in a plain forward pass.
-        config.reject("sliding_window", "has no clear meaning in a Llama model; remove it")
+    refuse_window(config)
     return read_decoder(config, add_ffnbias=config.flag("mlp_bias"), **read_attention_biases(config))
 
 

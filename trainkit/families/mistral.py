@@ -16,12 +16,14 @@ _DEFAULTS = llama.DEFAULTS | {
 
 
 def _from_hf(config: ConfigReader) -> HFModelConfig:
-    return llama.read_decoder(config, sliding_window=llama.read_window(config, slides=True))
+    # transformers takes a config with `layer_types` for a Ministral's, and goes by them.
+    is_full = config.get("layer_types") == ["full_attention"] * config.integer("num_hidden_layers")
+    return llama.read_decoder(config, sliding_window=llama.read_window(config, slides=not is_full))
 
 
 def _to_hf(architecture: ModelSpec, config: dict[str, Any]) -> None:
     llama.write_decoder(architecture, config)
-    config["sliding_window"] = architecture.decoder.sliding_window or None
+    config["sliding_window"] = max(architecture.decoder.windows) or None
 
 
 MISTRAL = Family(

@@ -14,35 +14,34 @@ _DEFAULTS = llama.DEFAULTS | {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
-_QK_NORMS = {"self_attn.q_norm": "self_attn.query_norm", "self_attn.k_norm": "self_attn.key_norm"}
 
 
-def _read_window(config: ConfigReader) -> int:
+def _read_windows(config: ConfigReader) -> dict[str, Any]:
     enabled = config.flag("use_sliding_window") and config.get("sliding_window") is not None
-    first, layers = config.integer("max_window_layers", minimum=0), config.integer("num_hidden_layers")
-    if enabled and config.get("layer_types") is None and 0 < first < layers:
-        config.reject("max_window_layers", "gives some layers a window; trainkit does not implement a mix")
-    window = llama.read_window(config, slides=enabled and first == 0)
-    if window and not enabled:
+    first = config.integer("max_window_layers", minimum=0)
+    windows = llama.read_windows(config, lambda layer: enabled and layer >= first)
+    if windows and not enabled:
         config.reject("use_sliding_window", "disagrees with layer_types; change one of them")
-    return window
+    return windows
 
 
 def _qwen2_from_hf(config: ConfigReader) -> HFModelConfig:
-    return llama.read_decoder(config, add_qkvbias=True, sliding_window=_read_window(config))
+    return llama.read_decoder(config, add_qkvbias=True, **_read_windows(config))
 
 
 def _qwen2_to_hf(architecture: ModelSpec, config: dict[str, Any]) -> None:
     llama.write_decoder(architecture, config)
-    window = architecture.decoder.sliding_window
-    config["use_sliding_window"] = bool(window)
-    if window:
-        config.update(sliding_window=window, max_window_layers=0)
+    stack = architecture.decoder
+    config["use_sliding_window"] = any(stack.windows)
+    if any(stack.windows):
+        config.update(sliding_window=stack.sliding_window, max_window_layers=stack.windows.count(0))
+    if any(stack.windows) and not all(stack.windows):
+        llama.write_windows(stack, config)
 
 
 def _qwen3_from_hf(config: ConfigReader) -> HFModelConfig:
-    window, biases = _read_window(config), llama.read_attention_biases(config)
-    return llama.read_decoder(config, sliding_window=window, query_norm=True, key_norm=True, **biases)
+    windows, biases = _read_windows(config), llama.read_attention_biases(config)
+    return llama.read_decoder(config, query_norm=True, key_norm=True, **windows, **biases)
 
 
 def _qwen3_to_hf(architecture: ModelSpec, config: dict[str, Any]) -> None:
@@ -68,7 +67,7 @@ QWEN3 = Family(
     from_hf=_qwen3_from_hf,
     to_hf=_qwen3_to_hf,
     weights=llama.WEIGHTS,
-    block_weights=llama.BLOCK_WEIGHTS | _QK_NORMS,
+    block_weights=llama.BLOCK_WEIGHTS | llama.QK_NORMS,
     tiny=llama.TINY | {"head_dim": 32},
     gguf=GGUFArchitecture("qwen3"),
 )

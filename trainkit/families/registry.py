@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
+from functools import lru_cache
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -18,18 +18,7 @@ CONFIG_FILE = "config.json"
 
 # A model trained from scratch is exported as the first of these that can express it. Any other family comes
 # after them, so adding one changes no export.
-PREFERRED = ("llama", "gpt2", "m2m_100", "mistral", "qwen2", "qwen3")
-
-# Keys that transformers obeys in a model of any family, and the feature that each asks for when it is set.
-_ABSENT_FEATURES = {
-    "quantization_config": "quantized weights (start from the unquantized model)",
-    "add_cross_attention": "added cross-attention",
-    "tie_encoder_decoder": "an encoder that shares the decoder's weights",
-    "pruned_heads": "pruned heads",
-    "per_layer_config": "layers that differ from each other",
-    "attention_chunk_size": "attention in chunks",
-    "transformers_weights": "weights under another file name",
-}
+PREFERRED = ("llama", "gpt2", "m2m_100", "mistral", "qwen2", "qwen3", "mixtral")
 
 
 def find_families() -> dict[str, Family]:
@@ -57,33 +46,11 @@ def read_config(config: Mapping[str, Any], where: str) -> HFModelConfig:
     """Parses a config.json, or lists all of it that trainkit cannot run. `where` names it in the error."""
     family = family_of(config, where)
     reader = ConfigReader(config, family.defaults)
-    _check_common_keys(family, reader)
-    parsed = family.from_hf(reader)
+    parsed = family.read(reader)
     if reader.problems:
         listed = "".join(f"\n  {key}: {problem}" for key, problem in reader.problems.items())
         raise UserError(f"{where}: trainkit cannot run this {family.model_type} model:{listed}")
-    return replace(parsed, notices=(*parsed.notices, *reader.unread_dropout()))
-
-
-def _check_common_keys(family: Family, reader: ConfigReader) -> None:
-    classes = reader.get("architectures") or []
-    # The first conversions of Llama spell it LLaMA.
-    if not isinstance(classes, list) or any(
-        str(name).lower() != family.model_class.lower() for name in classes
-    ):
-        reader.reject("architectures", f"is another kind of model; trainkit runs {family.model_class}")
-    remote = reader.section("auto_map", {}).given
-    if any(name.startswith(("AutoModel", "AutoConfig")) for name in remote):
-        reader.reject("auto_map", "points to remote code, which trainkit never runs")
-    if reader.flag("is_encoder_decoder") != family.is_encoder_decoder:
-        reader.reject("is_encoder_decoder", "does not fit this family; remove it")
-    for key, feature in _ABSENT_FEATURES.items():
-        if reader.get(key):
-            reader.check_equal(key, None, feature)
-    reader.check_equal("is_causal", True, "a decoder that sees later tokens")
-    for alias, key in family.key_aliases.items():
-        if alias in reader.given and reader.get(alias) != reader.get(key):
-            reader.reject(alias, f"is another name for {key} ({reader.get(key)}); keep {key} alone")
+    return parsed
 
 
 def write_config(
@@ -93,8 +60,7 @@ def write_config(
 
     `source` is the config that the model came from, if any. Its family and its other keys are kept.
     """
-    in_order = [FAMILIES[name] for name in dict.fromkeys([*PREFERRED, *FAMILIES])]
-    candidates = in_order if source is None else [family_of(source, CONFIG_FILE)]
+    candidates = _text_families() if source is None else [family_of(source, CONFIG_FILE)]
     mismatches: dict[str, list[str]] = {}
     for family in candidates:
         config = _to_hf(family, architecture, vocabulary_size, source or {})
@@ -110,6 +76,12 @@ def write_config(
     raise UserError(f"no Hugging Face family can express this model. For the nearest, {nearest}:{listed}")
 
 
+def _text_families() -> list[Family]:
+    """In order of preference. A wrapper needs weights that only its source has."""
+    in_order = (FAMILIES[name] for name in dict.fromkeys([*PREFERRED, *FAMILIES]))
+    return [each for each in in_order if not each.carried]
+
+
 def _to_hf(
     family: Family, architecture: ModelSpec, vocabulary_size: int, source: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -120,6 +92,8 @@ def _to_hf(
         vocab_size=vocabulary_size,
         tie_word_embeddings=architecture.share_decoder_embeddings,
     )
+    if (family.defaults.get("pad_token_id") or 0) >= vocabulary_size:
+        config.setdefault("pad_token_id", None)
     if architecture.n_positions is None:
         key = family.key_aliases.get("max_position_embeddings", "max_position_embeddings")
         architecture = architecture.model_copy(update={"n_positions": family.defaults.get(key)})
@@ -151,10 +125,17 @@ def linear_weight_maps(config: Mapping[str, Any], where: str = CONFIG_FILE) -> l
     return family_of(config, where).weight_maps(read_config(config, where).architecture, linear=True)
 
 
-def weight_maps(config: Mapping[str, Any]) -> list[WeightMap]:
-    """All modules that have weights. Of tied ones, the one that transformers saves comes first."""
+def weight_maps(config: Mapping[str, Any], *, in_memory: bool = False) -> list[WeightMap]:
+    """All modules that have weights, as they are named on disk or, in transformers 5, `in_memory`.
+
+    Of tied ones, the one that transformers saves comes first.
+    """
     family, architecture = family_of(config, CONFIG_FILE), read_config(config, CONFIG_FILE).architecture
-    return family.weight_maps(architecture, linear=False) + family.weight_maps(architecture, linear=True)
+    return [
+        each
+        for linear in (False, True)
+        for each in family.weight_maps(architecture, linear=linear, in_memory=in_memory)
+    ]
 
 
 def find_modules(names: Sequence[str], architecture: ModelSpec, kind: Kind | None = None) -> list[str]:
@@ -168,34 +149,93 @@ def module_aliases(architecture: ModelSpec) -> dict[str, set[str]]:
     Families disagree on names such as `post_attention_layernorm`, so each name means what it does in the
     family nearest to this model. A native name always means itself.
     """
-    aliases: dict[str, set[str]] = {}
+    return _module_aliases(architecture.model_dump_json())
+
+
+@lru_cache(maxsize=8)
+def _module_aliases(dumped: str) -> dict[str, set[str]]:
+    architecture, aliases = ModelSpec.model_validate_json(dumped), dict[str, set[str]]()
     for family in sorted(
-        FAMILIES.values(), key=lambda each: len(_mismatches(architecture, _to_hf(each, architecture, 1, {})))
+        _text_families(), key=lambda each: len(_mismatches(architecture, _to_hf(each, architecture, 1, {})))
     ):
         aliases = family.module_aliases() | aliases
     native = {part for path in modules_of(architecture) for part in path.split(".")}
     return {name: meanings for name, meanings in aliases.items() if name not in native}
 
 
+def with_fused_parts(names: Sequence[str], model_type: str | None) -> list[str]:
+    """Completes each name that is both a native one and that of a fused layer of the model's own family.
+
+    Phi-3's `gate_up_proj` is the native `gate_up_proj` and `up_proj`. Its shape alone could be a Llama's.
+    """
+    aliases = FAMILIES[model_type].module_aliases() if model_type in FAMILIES else {}
+    completed = list(names)
+    for name in names:
+        path, dot, last = name.rpartition(".")
+        if last in (meanings := aliases.get(last, set())):
+            completed += [
+                path + dot + each for each in sorted(meanings) if path + dot + each not in completed
+            ]
+    return completed
+
+
 def effective_settings(architecture: ModelSpec) -> dict[str, Any]:
     """Everything that affects the model's outputs, by recipe key, with implied values filled in."""
-    values = architecture.model_dump(exclude={"encoder", "decoder"}, exclude_none=True)
+    unset = {"n_positions"} if architecture.n_positions is None else set()
+    values = architecture.model_dump(exclude={"encoder", "decoder", *unset})
     values["architecture"] = "transformer" if architecture.encoder else "transformer_lm"
     for name, stack in architecture.stacks.items():
-        settings = _stack_settings(stack, rotates=architecture.position_encoding_type == "Rotary")
+        settings = _stack_settings(stack) | {"embedding_scale": architecture.embedding_scale(name)}
+        if architecture.position_encoding_type == "Rotary":
+            settings |= _rope_settings(stack)
         values |= {f"{name}.{key}" if architecture.encoder else key: value for key, value in settings.items()}
-    return values
+    return {key: _rounded(value) for key, value in values.items()}
 
 
-def _stack_settings(stack: StackConfig, *, rotates: bool) -> dict[str, Any]:
-    values = stack.model_dump(exclude={"rope_config"})
-    values.update(heads_kv=stack.key_heads, head_dim=stack.head_width)
-    if rotates:
-        rope = stack.rope_config
-        values["rope_config.rotary_theta"] = rope.rotary_theta
-        values["rope_config.rotary_interleave"] = rope.rotary_interleave
-        values["rope_config.rotary_dim"] = stack.rotary_width
-        values["rope_config.scaling_type"] = scaling_of(rope)
-        values["rope_config.query_scaling_beta"] = rope.query_scaling_beta
-        values["rope_config.rotary_theta_local"] = rope.rotary_theta_local if any(stack.windows) else None
-    return values
+def _rounded(value: Any) -> Any:
+    """A config may hold the inverse or the square of a scale, which comes back with its last bit changed."""
+    return float(f"{value:.12g}") if isinstance(value, float) else value
+
+
+def _stack_settings(stack: StackConfig) -> dict[str, Any]:
+    of_experts = {"num_experts_per_tok", "moe_transformer_ff", "moe_renormalize", "dense_layers"}
+    values = stack.model_dump(exclude={"rope_config", "nope_layers", *of_experts})
+    values.update(
+        heads_kv=stack.key_heads,
+        head_dim=stack.head_width,
+        attention_scale=stack.attention_scale or stack.head_width**-0.5,
+        qk_norm_across_heads=stack.qk_norm_across_heads and (stack.query_norm or stack.key_norm),
+        sliding_window=max(stack.windows),
+        full_attention_layers=sorted(set(stack.full_attention_layers)) if any(stack.windows) else [],
+    )
+    dense = sorted(set(stack.dense_layers))
+    if not stack.num_experts or len(dense) == stack.layers:
+        return values | {"num_experts": 0}
+    if not dense:
+        del values["transformer_ff"]
+    width = stack.moe_transformer_ff or stack.transformer_ff
+    return (
+        values | stack.model_dump(include=of_experts) | {"dense_layers": dense, "moe_transformer_ff": width}
+    )
+
+
+def _rope_settings(stack: StackConfig) -> dict[str, Any]:
+    rope = stack.rope_config.local if all(stack.windows) else stack.rope_config
+    local = rope.local if any(stack.windows) else rope
+    is_alike = (local.rotary_theta, local.scaling_type) == (rope.rotary_theta, rope.scaling_type)
+    scaling = scaling_of(rope)
+    if scaling and rope.scaling_type == "yarn":
+        scaling["beta_fast"], scaling["beta_slow"] = rope.yarn_turns
+    if scaling and rope.scaling_type == "longrope":
+        del scaling["factor"]  # It only implies the amplitude.
+    if scaling and rope.scaling_type in ("yarn", "longrope"):
+        scaling["attention_factor"] = _rounded(rope.amplitude)
+    values = rope.model_dump(include={"rotary_theta", "rotary_interleave", "query_scaling_beta"}) | {
+        "rotary_dim": stack.rotary_width,
+        "scaling_type": scaling,
+        "rotary_theta_local": None if is_alike else local.rotary_theta,
+    }
+    if rope.query_scaling_beta:
+        values["original_max_position_embeddings"] = rope.original_max_position_embeddings
+    settings = {f"rope_config.{key}": value for key, value in values.items()}
+    return settings | {"nope_layers": sorted(set(stack.nope_layers))}

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from trainkit.errors import UserError
+from trainkit.families.base import WeightMap
 from trainkit.families.registry import read_config, weight_maps
+from trainkit.formats.hf.fusing import fused, fused_shape, part_of
 from trainkit.formats.tensor_files import TensorFiles, listed, write_streamed
 from trainkit.formats.weights import Weights
 from trainkit.hub.weight_files import INDEX_FILE, SINGLE_FILE
@@ -29,7 +31,7 @@ _SHARD_BYTES = 5 * 2**30
 
 @dataclass(frozen=True)
 class _HFTensor:
-    """One Hugging Face tensor, and the native parameters that are its equal parts.
+    """One Hugging Face tensor, and the native parameters that are its parts.
 
     A tied one has several names.
     """
@@ -37,12 +39,13 @@ class _HFTensor:
     names: list[str]
     native: tuple[str, ...]
     shape: tuple[int, ...]
-    transposed: bool
+    weight_map: WeightMap
+    kind: str
 
     @property
     def spellings(self) -> list[str]:
         """Its possible names: a model that was saved without its head lacks the first part of each."""
-        headless = (re.sub(r"^(model|transformer)\.", "", name) for name in self.names)
+        headless = (re.sub(r"^(model|transformer|gpt_neox)\.", "", name) for name in self.names)
         return list(dict.fromkeys(chain.from_iterable(zip(self.names, headless, strict=True))))
 
 
@@ -53,6 +56,13 @@ class HFWeights:
         model = _meta_model(config, str(folder / "config.json"))
         self._stored = stored = stored or TensorFiles(folder)
         tensors = _hf_tensors(model, config)
+        if not all(stored.present(each.spellings) for each in tensors):
+            # transformers 5 saves the names that it uses in memory, if it is asked to.
+            tensors = max(
+                tensors,
+                _hf_tensors(model, config, in_memory=True),
+                key=lambda named: sum(bool(stored.present(each.spellings)) for each in named) / len(named),
+            )
         _check_stored(tensors, stored)
         self._locations = {
             name: (stored.present(tensor.spellings)[0], tensor)
@@ -67,9 +77,9 @@ class HFWeights:
     def read(self, name: str) -> Tensor:
         """A contiguous copy, in its stored dtype."""
         stored_name, tensor = self._locations[name]
-        fused = self._stored.mapped(stored_name)
-        parts = (fused.T if tensor.transposed else fused).chunk(len(tensor.native))
-        return parts[tensor.native.index(name)].clone(memory_format=torch.contiguous_format)
+        module = tensor.weight_map.native[tensor.native.index(name)]
+        part = part_of(tensor.weight_map, self._stored.mapped(stored_name), module, tensor.kind)
+        return part.clone(memory_format=torch.contiguous_format)
 
 
 class AsHFWeights:
@@ -90,11 +100,13 @@ class AsHFWeights:
         """The native tensors that are fused into this one."""
         return self._hf_tensors[name].native
 
+    def weight_map(self, name: str) -> WeightMap:
+        return self._hf_tensors[name].weight_map
+
     def read(self, name: str) -> Tensor:
         tensor, dtype = self._hf_tensors[name], self.meta_tensors[name].dtype
         parts = [self._weights.read(each).detach().to("cpu", dtype) for each in tensor.native]
-        fused = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return (fused.T if tensor.transposed else fused).contiguous()
+        return fused(tensor.weight_map, parts, tensor.kind).contiguous()
 
 
 def write_shards(folder: Path, meta_tensors: Mapping[str, Tensor], tensors: Iterator[Tensor]) -> None:
@@ -115,18 +127,15 @@ def _meta_model(config: Mapping[str, Any], where: str) -> NativeModel:
     return NativeModel(parsed.architecture, parsed.vocabulary_size, parsed.vocabulary_size)
 
 
-def _hf_tensors(model: NativeModel, config: Mapping[str, Any]) -> list[_HFTensor]:
+def _hf_tensors(model: NativeModel, config: Mapping[str, Any], *, in_memory: bool = False) -> list[_HFTensor]:
     first_names = {id(each): name for name, each in model.named_parameters()}
     tensors: dict[tuple[str, ...], _HFTensor] = {}
-    for weight_map in weight_maps(config):
-        for kind, parameter in model.get_submodule(weight_map.native[0]).named_parameters():
-            native = tuple(
-                first_names[id(model.get_parameter(f"{path}.{kind}"))] for path in weight_map.native
-            )
-            shape = (len(native) * parameter.shape[0], *parameter.shape[1:])
-            transposed = weight_map.transposed and kind == "weight"
-            tensor = _HFTensor([], native, shape[::-1] if transposed else shape, transposed)
-            tensors.setdefault(native, tensor).names.append(f"{weight_map.hf}.{kind}")
+    for weight_map in weight_maps(config, in_memory=in_memory):
+        for kind, _ in model.get_submodule(weight_map.native[0]).named_parameters():
+            parts = [model.get_parameter(f"{path}.{kind}") for path in weight_map.native]
+            native = tuple(first_names[id(each)] for each in parts)
+            tensor = _HFTensor([], native, fused_shape(weight_map, parts, kind), weight_map, kind)
+            tensors.setdefault(native, tensor).names.append(weight_map.tensor_name(kind))
     return list(tensors.values())
 
 
