@@ -39,6 +39,11 @@ class Result:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser, "HuggingFaceTB/SmolLM2-135M-Instruct", steps=30, rounds=3)
+    parser.add_argument("--qlora", action="store_true", help="end with one run of trainkit's QLoRA")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, model: str, steps: int, rounds: int) -> None:
     parser.add_argument(
         "--data",
         type=absolute_path,
@@ -46,41 +51,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the folder that holds gsm8k/, its files plain or gzip (default: $TRAINKIT_DATA)",
     )
+    parser.add_argument("--model", default=model, help="a hub name or an absolute folder")
+    parser.add_argument("--steps", type=positive_int, default=steps, help=f"steps a run (default: {steps})")
     parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or an absolute folder"
+        "--rounds", type=positive_int, default=rounds, help=f"runs of each tool (default: {rounds})"
     )
-    parser.add_argument("--steps", type=positive_int, default=30, help="steps a run (default: 30)")
-    parser.add_argument("--rounds", type=positive_int, default=3, help="runs of each tool (default: 3)")
-    parser.add_argument("--qlora", action="store_true", help="end with one run of trainkit's QLoRA")
 
 
 def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
+    take_data(args, bench, args.steps * int(SETTINGS["batch_size"]), HELD_OUT_ROWS)
+    figures = compare(args, bench, {})
+    if args.qlora:
+        quantized = _train_trainkit(bench, _recipe(bench, "qlora", args.model, 1, {}))
+        print(f"QLoRA    trainkit  {quantized}")
+        figures["qlora"] = asdict(quantized)
+    return figures
+
+
+def take_data(args: argparse.Namespace, bench: Bench, rows: int, held_out: int) -> None:
     if args.data is None:
         raise BenchmarkError("name the folder that holds gsm8k/, with --data DIR or $TRAINKIT_DATA")
     if args.steps < 2:
         raise BenchmarkError("--steps must be at least 2, as the first is not timed")
-    _take_rows(args.data / "gsm8k", "train", args.steps * int(SETTINGS["batch_size"]), bench.scratch)
-    _take_rows(args.data / "gsm8k", "test", HELD_OUT_ROWS, bench.scratch)
+    _take_rows(args.data / "gsm8k", "train", rows, bench.scratch)
+    _take_rows(args.data / "gsm8k", "test", held_out, bench.scratch)
+
+
+def compare(args: argparse.Namespace, bench: Bench, settings: dict[str, Any]) -> dict[str, Any]:
+    """Runs the rounds. `settings` go under `training:`, which both tools read."""
     PEFT.install(bench.peers)
-    rounds = [_run_round(bench, args.model, number) for number in range(1, args.rounds + 1)]
+    rounds = [_run_round(bench, args.model, number, settings) for number in range(1, args.rounds + 1)]
     pairs = [(each["trainkit"], each["peft"]) for each in rounds]
     speed = Spread.of(ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in pairs)
     memory = Spread.of(ours.peak_bytes / theirs.peak_bytes for ours, theirs in pairs)
     loss = Spread.of(ours.held_out_loss - theirs.held_out_loss for ours, theirs in pairs)
     print(f"trainkit / PEFT, median (range): speed {speed}, peak memory {memory}", flush=True)
     print(f"trainkit - PEFT, median: held-out loss {loss.median:+.4f}", flush=True)
-    figures = {
+    return {
         "steps": args.steps,
         "rounds": [{tool: asdict(result) for tool, result in each.items()} for each in rounds],
         "speed_ratio": asdict(speed),
         "memory_ratio": asdict(memory),
         "loss_difference": asdict(loss),
     }
-    if args.qlora:
-        quantized = _train_trainkit(bench, _recipe(bench, "qlora", args.model, seed=1))
-        print(f"QLoRA    trainkit  {quantized}")
-        figures["qlora"] = asdict(quantized)
-    return figures
 
 
 def _take_rows(folder: Path, part: str, count: int, scratch: Path) -> None:
@@ -92,7 +105,7 @@ def _take_rows(folder: Path, part: str, count: int, scratch: Path) -> None:
     (scratch / f"{part}.jsonl").write_bytes(b"".join(rows[:count]))
 
 
-def _recipe(bench: Bench, fragment: str, model: str, seed: int) -> Path:
+def _recipe(bench: Bench, fragment: str, model: str, seed: int, settings: dict[str, Any]) -> Path:
     constant = {"decay_method": "none", "warmup_ratio": None, "max_grad_norm": 0}
     recipe = {
         "extends": fragment,
@@ -102,13 +115,13 @@ def _recipe(bench: Bench, fragment: str, model: str, seed: int) -> Path:
             "gsm8k": {"path": "train.jsonl", "fields": FIELDS},
             "valid": {"path": "test.jsonl", "fields": dict(FIELDS)},
         },
-        "training": {"train_from": model, "model_path": RUN_FOLDER, **SETTINGS, **constant},
+        "training": {"train_from": model, "model_path": RUN_FOLDER, **SETTINGS, **constant, **settings},
     }
     return bench.write_recipe("recipe.yaml", recipe)
 
 
-def _run_round(bench: Bench, model: str, number: int) -> dict[str, Result]:
-    results, recipe = {}, _recipe(bench, "lora", model, seed=number)
+def _run_round(bench: Bench, model: str, number: int, settings: dict[str, Any]) -> dict[str, Result]:
+    results, recipe = {}, _recipe(bench, "lora", model, number, settings)
     for tool, train in (("peft", _train_peft), ("trainkit", _train_trainkit)):
         results[tool] = train(bench, recipe)
         print(f"round {number}  {tool:<8}  {results[tool]}", flush=True)

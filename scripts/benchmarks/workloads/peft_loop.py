@@ -42,15 +42,23 @@ def supervised(batch: dict[str, torch.Tensor]) -> int:
     return int((batch["labels"] != IGNORED).sum())
 
 
+def targets(training: dict[str, Any]) -> dict[str, Any]:
+    """transformers holds a layer's experts as two stacked parameters, and not as modules."""
+    if not (layers := training.get("lora_layers")):
+        return {"target_modules": "all-linear"}
+    stacked = ["experts.gate_up_proj", "experts.down_proj"] if "experts" in layers else None
+    return {"target_modules": [each for each in layers if each != "experts"], "target_parameters": stacked}
+
+
 def main(recipe_file: str, output: str) -> None:
     recipe = yaml.safe_load(Path(recipe_file).read_bytes())
     training = recipe["training"]
     torch.manual_seed(recipe["seed"])
     tokenizer = AutoTokenizer.from_pretrained(training["train_from"])
     base = AutoModelForCausalLM.from_pretrained(training["train_from"], dtype=torch.float32)
-    config = LoraConfig(
-        r=training["lora_rank"], lora_alpha=training["lora_alpha"], target_modules="all-linear"
-    )
+    if training.get("use_ckpting"):
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+    config = LoraConfig(r=training["lora_rank"], lora_alpha=training["lora_alpha"], **targets(training))
     model = get_peft_model(base, config).train()
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=training["learning_rate"], weight_decay=0.0)
@@ -58,7 +66,7 @@ def main(recipe_file: str, output: str) -> None:
         batches(each["path"], tokenizer, training["batch_size"]) for each in recipe["data"].values()
     )
     steps = []
-    for batch in train:
+    for batch in train * training.get("epochs", 1):
         started = time.perf_counter()
         model(**batch, use_cache=False).loss.backward()
         optimizer.step()
