@@ -38,16 +38,18 @@ def loss_of(model, tokenizer, path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("ratio", [1, 4])
-def test_the_updates_are_those_of_peft(tuning, ratio):
+@pytest.mark.parametrize(("ratio", "dora"), [(1, False), (4, False), (1, True)])
+def test_the_updates_are_those_of_peft(tuning, ratio, dora):
     names = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
-    model = tuning.peft_adapter(target_modules=[*names, "embed_tokens"], modules_to_save=["model.norm"])
+    model = tuning.peft_adapter(
+        target_modules=[*names, "embed_tokens"], modules_to_save=["model.norm"], use_dora=dora
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(tuning.base)
     tuning.train(
         SGD,
         "data.main.path=valid.jsonl",
         "training={train_from: theirs, epochs: 3, batch_size: 3, accum_count: 2}",
-        f"training.lora_plus_ratio={ratio}",
+        f"training={{lora_plus_ratio: {ratio}, use_dora: {dora}}}",
         f"training={{lora_layers: {names}, lora_embedding: true, modules_to_save: final_norm}}",
     )
     for _ in range(3):
@@ -132,8 +134,6 @@ def test_two_ranks_train_the_same_adapter(make_tuning, layout, method):
         ("training.lora_layers=[embed_tokens]", "not a linear layer"),
         ("training.modules_to_save=[score]", "`score` matches no layer"),
         ("training.quant_layers=[fc3]", "quant_type"),
-        ("training={world_size: 2, tensor_parallel_size: 2}", "cannot shard a model with lora_layers"),
-        ("training={world_size: 2, pipeline_parallel_size: 2}", "cannot shard a model with lora_layers"),
         ("training.train_from=", "train_from"),
         ("model.hidden_size=32", "does not fit the weights.*\n.*hidden_size: 64 -> 32"),
     ],
@@ -163,6 +163,7 @@ def test_resuming_refuses_another_adapter(tuning):
     tuning.train("training.train_steps=2")
     for override, message in (
         ("lora_rank=8", "has rank 4 and alpha 12"),
+        ("use_dora=true", "use_dora does not fit"),
         ("lora_layers=[]", "trains an adapter"),
     ):
         with pytest.raises(UserError, match=message):

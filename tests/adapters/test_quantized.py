@@ -5,6 +5,7 @@ import trainkit
 from tests.fake_cuda import CUDA, fake_cuda
 from tests.tuning import QLORA
 from trainkit.adapters.frozen import frozen_weight
+from trainkit.adapters.shards import frozen_shard
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.kernels.quantized import BnbQuantized, packed_bytes
 
@@ -42,6 +43,24 @@ def test_unpacking_to_16_bits_rounds_once_and_makes_no_fp32_matrix(quant_type, b
     assert [shape for shape, kind in gpu.made if kind == torch.float32 and shape.numel() >= 32 * 256] == []
     assert gpu.waits == []
     torch.testing.assert_close(unpacked, packed.to(torch.float32).to(dtype), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("quant_type", ["bnb_NF4", "bnb_8bit", "awq_gemm"])
+@pytest.mark.parametrize(
+    ("inputs", "dimension", "part", "has_whole_blocks"),
+    [
+        (256, 0, range(5, 12), True),
+        (256, 1, range(128, 256), True),
+        (192, 1, range(96, 192), False),
+        (40, 0, range(3, 9), False),
+    ],
+)
+def test_a_shard_has_the_values_of_the_whole_matrix(quant_type, inputs, dimension, part, has_whole_blocks):
+    adaptation = AdapterSpec(quantized=["layer"], quant_type=quant_type, double_quantize=True, group_size=64)
+    whole = frozen_weight("layer.weight", weight(12, inputs), adaptation, torch.device("cpu"))
+    shard = frozen_shard(whole, dimension, part)
+    assert shard.to(torch.float32).equal(whole.to(torch.float32).narrow(dimension, part.start, len(part)))
+    assert shard.values.untyped_storage().nbytes() < 0.6 * whole.values.nbytes or not has_whole_blocks
 
 
 def test_eight_bits_round_each_row_to_127_steps():

@@ -34,6 +34,16 @@ ADAPTERS = {
     "added in spare rows": ("qwen2", {"spare_rows": 2}, [ADDED]),
     "added to an adapted table": ("gpt2", {}, [ADDED, "training.lora_embedding=true"]),
     "added in translation": ("m2m_100", {}, [ADDED]),
+    "dora": (
+        "llama",
+        {},
+        [ADDED, "training={use_dora: true, lora_embedding: true, lora_layers: [mlp, lm_head]}"],
+    ),
+    "dora on part of a fused layer": (
+        "gpt2",
+        {},
+        ["training={use_dora: true, lora_layers: [linear_keys, mlp]}"],
+    ),
     "bf16 base": ("llama", {"dtype": torch.bfloat16, **TIED}, [ADDED]),
 }
 
@@ -84,6 +94,7 @@ PEFT_MADE = {
     ),
     "tied ends": ("llama", TIED, {"target_modules": ["embed_tokens", "lm_head"]}),
     "a copy of a tied head": ("llama", TIED, {"modules_to_save": ["lm_head", "norm"]}),
+    "dora": ("gpt2", {}, {"use_dora": True, "target_modules": ["c_attn", "wte"]}),
     "biases": ("qwen2", {}, {"bias": "all"}),
     "tokens": ("llama", TIED, {"trainable_token_indices": [9, 5]}),
 }
@@ -99,9 +110,10 @@ def test_an_adapter_of_peft_gives_its_logits_here(make_tuning, case):
     assert_same_logits(their_logits(load_oracle(tuning.export("whole", run="theirs"))), expected)
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_what_peft_has_beyond_plain_lora_is_refused_by_name(tuning):
-    tuning.peft_adapter(use_dora=True)
-    with pytest.raises(UserError, match="lacks use_dora: true"):
+    tuning.peft_adapter(lora_bias=True)
+    with pytest.raises(UserError, match="lacks lora_bias: true"):
         our_logits("theirs")
 
 

@@ -604,7 +604,7 @@ ROWS = {
 }
 # Options that eole lacks. Each is tested beside the feature that it belongs to.
 OWN_OPTIONS = """allow_tf32 profile profile_layers profile_trace_steps profile_interval
-    context_length overlong double_quantize lora_plus_ratio lora_rank_stabilized
+    context_length overlong double_quantize lora_plus_ratio lora_rank_stabilized use_dora
     modules_to_save min_learning_rate warmup_ratio cooldown_ratio tensor_parallel_size
     pipeline_parallel_size pipeline_schedule sequence_parallel_size sequence_parallel
     zero_stage shard_size gradient_bucket_size_mb overlap_comm_compute gradient_compression

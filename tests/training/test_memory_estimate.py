@@ -38,6 +38,7 @@ ADAPTERS = {
     "lora": (),
     "lora with dropout": ("training.lora_dropout=0.1",),
     "lora on queries": ("training.lora_layers=[q_proj]",),
+    "dora": ("training.use_dora=true",),
     "qlora": (QLORA,),
     "in full": (IN_FULL,),
 }

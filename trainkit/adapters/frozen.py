@@ -1,6 +1,6 @@
 """An adapter's frozen base: which weights it has, and the form in which a model holds them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWe
 
 Frozen = Mapping[str, Tensor | QuantizedWeight]
 """The base's weights, by name. They are hidden from parallelism, the optimizer and checkpoints."""
+
+FrozenLoaders = Mapping[str, Callable[[], Tensor | QuantizedWeight]]
+"""A function that loads each, so that a rank reads only those of its part of the model."""
 
 
 def trainable_meta_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -37,7 +37,7 @@ class TrainingState:
     @property
     def model_group(self) -> str:
         """The group of tensors that validation scores and the model folder holds."""
-        return "average" if self.average.tensors else "weights"
+        return "average" if self.average.decay else "weights"
 
     @property
     def model_weights(self) -> Mapping[str, Tensor]:

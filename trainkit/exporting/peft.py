@@ -18,7 +18,7 @@ from trainkit.exporting.hf import checked_cast, with_rotary_halves
 from trainkit.families.registry import WeightMap
 from trainkit.formats.hf.folder import hf_config, write_settings
 from trainkit.formats.opening import StoredModel, base_weights
-from trainkit.formats.peft import METADATA_KEY, PREFIX, ROWS, adaptable_modules
+from trainkit.formats.peft import MAGNITUDE, METADATA_KEY, PREFIX, ROWS, adaptable_modules
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import MergedLoraWeights, Weights
 from trainkit.hub.weight_files import ADAPTER_FILES
@@ -148,6 +148,10 @@ class _PeftLayout:
             suffix = "embedding_{}" if weight_map.native[0].endswith("embeddings") else "{}.weight"
             for letter, matrix in zip("AB", self._matrices(weight_map), strict=True):
                 tensors[f"{weight_map.hf}.lora_{suffix.format(letter)}"] = matrix
+            if self.adaptation.use_dora:
+                tensors[f"{weight_map.hf}.{MAGNITUDE}"] = torch.cat(
+                    list(map(self._magnitude, weight_map.native))
+                )
         for weight_map in self.saved_in_full:
             weight = merged(weight_map, "weight")
             tensors[f"{weight_map.hf}.weight"] = weight.T if weight_map.transposed else weight
@@ -164,6 +168,12 @@ class _PeftLayout:
         empty = torch.zeros(len(ups[adapted[0]]), 0)
         down = torch.cat([self.adapter.read(f"{each}.lora_A").float() for each in adapted])
         return down, torch.block_diag(*(ups.get(each, empty) for each in weight_map.native))
+
+    def _magnitude(self, module: str) -> Tensor:
+        """A fused layer's part without an adapter gets its own norms, which leave it as it is."""
+        if module in self.adaptation.low_ranks:
+            return self.adapter.read(f"{module}.magnitude").float()
+        return self.merged.read(f"{module}.weight").norm(dim=1)
 
     def quantization(self) -> dict[str, Any]:
         saved_in_full = {module for weight_map in self.saved_in_full for module in weight_map.native}
@@ -184,6 +194,7 @@ class _PeftLayout:
             "lora_alpha": _plain_number(default.alpha),
             "lora_dropout": self.adaptation.dropout,
             "use_rslora": self.adaptation.rank_stabilized,
+            "use_dora": self.adaptation.use_dora,
             "rank_pattern": {path: size.rank for path, size in exceptions.items()},
             "alpha_pattern": {path: _plain_number(size.alpha) for path, size in exceptions.items()},
             "target_modules": self._target_names(),

@@ -35,6 +35,7 @@ _DOWN = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
 PREFIX = "base_model.model."
 METADATA_KEY = "trainkit"
 ROWS = "token_adapter.trainable_tokens_delta"
+MAGNITUDE = "lora_magnitude_vector"
 
 # What may follow a module's path in a tensor's name, and the native name of that tensor.
 _KINDS = {
@@ -42,6 +43,7 @@ _KINDS = {
     "lora_B.weight": "lora_B",
     "lora_embedding_A": "lora_A",
     "lora_embedding_B": "lora_B",
+    MAGNITUDE: "magnitude",
     ROWS: "rows",
     **{
         f"{wrapper}{kind}": kind
@@ -51,7 +53,7 @@ _KINDS = {
 }
 # Each of these is read here, follows from the tensors, or affects only training. Any other must be off.
 _KNOWN_KEYS = """peft_type peft_version task_type auto_mapping base_model_name_or_path revision r bias
-    lora_alpha lora_dropout use_rslora rank_pattern alpha_pattern target_modules exclude_modules
+    lora_alpha lora_dropout use_rslora use_dora rank_pattern alpha_pattern target_modules exclude_modules
     layers_pattern layers_to_transform fan_in_fan_out modules_to_save trainable_token_indices inference_mode
     ensure_weight_tying init_lora_weights eva_config megatron_core qalora_group_size"""
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -71,7 +73,7 @@ def adaptable_modules(config: Mapping[str, Any]) -> list[WeightMap]:
 
 
 class PeftAdapter:
-    """A PEFT folder. Opening it rejects the features that go beyond plain LoRA."""
+    """A PEFT folder. Opening it rejects the features that go beyond LoRA and DoRA."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -81,7 +83,7 @@ class PeftAdapter:
             raise UserError(f"{self._where}: must hold a JSON object")
         if unsupported := list(self._unsupported()):
             raise UserError(
-                f"{self._where}: trainkit reads plain LoRA adapters, and lacks {', '.join(unsupported)}"
+                f"{self._where}: trainkit reads LoRA and DoRA adapters, and lacks {', '.join(unsupported)}"
             )
         self.stored = TensorFiles(folder, ADAPTER_FILES)
 
@@ -163,6 +165,7 @@ class PeftAdapter:
                 if "lora_A" in entry
             },
             rank_stabilized=bool(self.config.get("use_rslora")),
+            use_dora=bool(self.config.get("use_dora")),
             trained=[
                 module
                 for module in modules_of(architecture)
@@ -279,6 +282,8 @@ def _disagreements(
             yield f"it has an adapter for {module}, which target_modules leaves out"
         elif rank != (stated := _by_pattern(config, "rank_pattern", module, config.get("r", 8))):
             yield f"{module} has the rank {rank}, not {stated}"
+        elif (f"{module}.{MAGNITUDE}" in shapes) != bool(config.get("use_dora")):
+            yield f"{module} {'lacks the' if config.get('use_dora') else 'has a'} magnitude of use_dora"
     # An adapter that was made on a model without its head lacks the first part of each path.
     is_headless = not ranks.keys() & set(modules)
     for module in (each.partition(".")[2] if is_headless else each for each in modules):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainkit.adapters.apply import apply_adapters
 from trainkit.adapters.frozen import frozen_weight, is_quantized, trainable_meta_tensors
+from trainkit.adapters.layers import merge_low_rank
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
@@ -185,7 +186,8 @@ class MergedLoraWeights:
             rows = self._adapter.read(canonical_name(self._architecture, f"{module}.rows"))
             weight[adaptation.rows[module]] = rows.float()
         if kind == "weight" and module in adaptation.low_ranks:
-            down, up = (self._adapter.read(f"{module}.{each}").float() for each in ("lora_A", "lora_B"))
+            down, up = (self._adapter.read(f"{module}.{each}") for each in ("lora_A", "lora_B"))
             target = weight.T if module.endswith("embeddings") else weight
-            target.addmm_(up, down, alpha=adaptation.scale(module))
+            magnitude = self._adapter.read(f"{module}.magnitude") if adaptation.use_dora else None
+            merge_low_rank(target, down, up, adaptation.scale(module), magnitude)
         return weight

@@ -80,6 +80,9 @@ class Mask:
     keep: Tensor | None = None
     scale: float = 1.0
 
+    def applied_to(self, values: Tensor) -> Tensor:
+        return values if self.keep is None else _Dropped.apply(values, self.keep, self.scale)
+
 
 @dataclass(frozen=True)
 class Dropout:
@@ -123,8 +126,7 @@ class Dropout:
         return Mask(stream.read(local.start * width, local.stop * width).view(like.shape), stream.scale)
 
     def __call__(self, values: Tensor, site: str) -> Tensor:
-        mask = self.mask(values, site)
-        return values if mask.keep is None else _Dropped.apply(values, mask.keep, mask.scale)
+        return self.mask(values, site).applied_to(values)
 
     def added(self, residual: Tensor, values: Tensor) -> Tensor:
         """residual + self(values), in one pass. Both are [tokens, hidden]."""

@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from trainkit.adapters.layers import merge_low_rank
 from trainkit.config.merge import InputModel, MergeRequest, OutputSlice, split_adapter
 from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE, Adapter
 from trainkit.formats.hf.folder import describe_hf_folder
 from trainkit.formats.opening import StoredModel, locate, open_model
-from trainkit.formats.peft import PREFIX, PeftAdapter
+from trainkit.formats.peft import MAGNITUDE, PREFIX, PeftAdapter
 from trainkit.merging.sources import (
     UNQUANTIZED_HINT,
     Source,
@@ -110,10 +111,13 @@ def _with_adapter(base: Source, adapter: PeftAdapter, folder: Path, label: str, 
         module = name.removesuffix(".weight")
         if module + _DOWN not in stored:
             return weight
-        down, up = (adapter.stored.mapped(stored[module + each]).float() for each in (_DOWN, _UP))
+        down, up = (adapter.stored.mapped(stored[module + each]) for each in (_DOWN, _UP))
+        magnitude = adapter.stored.mapped(stored[key]) if (key := f"{module}.{MAGNITUDE}") in stored else None
         scale = adapter.alpha(module) / len(down) ** (0.5 if adapter.config.get("use_rslora") else 1)
         weight = weight.to(torch.float32, copy=True)
-        (weight.T if adapter.config.get("fan_in_fan_out") else weight).addmm_(up, down, alpha=scale)
+        merge_low_rank(
+            weight.T if adapter.config.get("fan_in_fan_out") else weight, down, up, scale, magnitude
+        )
         return weight
 
     meta_tensors = {
@@ -128,7 +132,7 @@ def _check_target(base: Source, adapter: PeftAdapter, name: str, stored: dict[st
     def shape_of(key: str) -> tuple[int, ...]:
         return adapter.stored.layouts[stored[key]][0] if key in stored else (-1, -1)
 
-    module = re.sub(r"\.lora_[AB]\.weight$", "", name)
+    module = re.sub(rf"\.(lora_[AB]\.weight|{MAGNITUDE})$", "", name)
     target, shape = name, shape_of(name)
     if module != name:
         target, shape = f"{module}.weight", (shape_of(module + _UP)[0], shape_of(module + _DOWN)[-1])

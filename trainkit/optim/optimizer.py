@@ -24,7 +24,7 @@ class WeightAverage:
 
     def __init__(self, parameters: Mapping[str, Tensor], decay: float, every: int) -> None:
         self._parameters = parameters if decay else {}
-        self._decay = decay
+        self.decay = decay
         self._every = every
         self.tensors = {
             name: each.detach().to(torch.float32, copy=True) for name, each in self._parameters.items()
@@ -37,7 +37,7 @@ class WeightAverage:
     def update(self, step: int) -> None:
         if step % self._every == 0:
             # Early on the newest weights count for more, so that the initialization soon fades.
-            rate = max(self._decay, 9 / (step + 10))
+            rate = max(self.decay, 9 / (step + 10))
             for name, parameter in self._parameters.items():
                 self.tensors[name].lerp_(parameter.detach().float(), rate)
 

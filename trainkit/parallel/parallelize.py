@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from trainkit.adapters.frozen import Frozen, FrozenLoaders, attach_frozen, frozen_names
 from trainkit.comm import DistContext
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import AXES
 from trainkit.kernels.cross_entropy import Softmax
 from trainkit.models.transformer import NativeModel
 from trainkit.parallel.activation_comm import ActivationComm
-from trainkit.parallel.data.apply import apply_data_parallel
+from trainkit.parallel.data.apply import apply_data_parallel, blocks_of
 from trainkit.parallel.data.comm import DataParallelComm
 from trainkit.parallel.full_matrices import Axis, ShardedMatrices
 from trainkit.parallel.group.init import new_subgroup
@@ -39,8 +40,11 @@ class _ModelParallelState(ParallelState):
     """Adds tensor and pipeline parallelism to `inner`, which is the data parallelism of this rank's part.
 
     All names are those of the full model.
-    full: each parameter on the meta device. holders: the ranks of `pipeline` that have it.
+    full: each weight on the meta device, in the dtype that it is gathered in.
+    holders: the ranks of `pipeline` that have it.
     local_names: each local parameter's name in what is left of the model, where ties may be gone.
+    base: the names of an adapter's frozen weights.
+    frozen: this rank's shards of those that ZeRO leaves alone.
     each_pass: the ranks, if any, across which gradients are also all-reduced after every micro-batch.
     """
 
@@ -54,13 +58,15 @@ class _ModelParallelState(ParallelState):
     tensor: TensorParallel | None
     dp_comm: DataParallelComm
     each_pass: ActivationComm | None
+    base: Collection[str]
+    frozen: Frozen
 
     def __post_init__(self) -> None:
         inner = self.inner
         self.module = inner.module
         self.parameters = {name: inner.parameters[local] for name, local in self.local_names.items()}
         self.local = {name: inner.local[local] for name, local in self.local_names.items()}
-        self.all_names = list(self.full)
+        self.all_names = [name for name in self.full if name not in self.base]
         self.replica, self.replicas, self.shard_group = inner.replica, inner.replicas, inner.shard_group
         self.axes, self.exchange_place = inner.axes, inner.exchange_place
         self._shard_dim = self.tensor.plan.shard_dim if self.tensor else lambda _: None
@@ -128,10 +134,13 @@ class _ModelParallelState(ParallelState):
     def full_tensor(self, name: str, shard: Tensor | None) -> Tensor:
         like, source = self.full[name], self.holders[name][0]
         if source == self.pipeline.rank:
-            shard = self.inner.full_tensor(self.local_names[name], shard)
+            if name in self.frozen:
+                shard = self.frozen[name].to(like.dtype)
+            else:
+                shard = self.inner.full_tensor(self.local_names[name], shard)
             full = (self.tensor.full_tensor(name, shard, like) if self.tensor else shard).contiguous()
         else:
-            full = next(iter(self.local.values())).new_empty(like.shape)
+            full = torch.empty_like(like, device=next(self.module.parameters()).device)
         if self.pipeline.size > 1:
             self.pipeline.broadcast(full, source)
         return full
@@ -167,8 +176,12 @@ def apply_model_parallel(
     world: DistContext,
     device: torch.device,
     allocate: Callable[[nn.Module], object],
+    loaders: FrozenLoaders,
 ) -> StepRunner:
-    """`model` is on the meta device. It is left with this rank's part, allocated but not initialized."""
+    """`model` is on the meta device. It is left with this rank's part, allocated but not initialized.
+
+    Of the frozen weights that `loaders` give, that part is loaded too.
+    """
     config, grid = recipe.training, recipe.training.parallel_dims(world.size)
     # The mesh is made of our groups, whose timeout is as long as a healthy job may need.
     ranks = torch.arange(grid.ranks).view([getattr(grid, axis) for axis in AXES])
@@ -178,7 +191,11 @@ def apply_model_parallel(
     pipeline = ActivationComm(mesh.get_group("pipeline"), world.meter, device)
     stages = partition_stages(model, config.stages(grid.pipeline), recipe.context_length)
     names = {parameter: name for name, parameter in model.named_parameters()}
-    full = {name: torch.empty_like(parameter) for parameter, name in names.items()}
+    base = set(frozen_names(model) if config.adapts else ())
+    full = {
+        name: torch.empty_like(each, dtype=each.dtype if name in base else config.storage_dtype)
+        for each, name in names.items()
+    }
     holders = holders_of(model, stages, grid.pipeline)
 
     local_stages = stages[pipeline.rank :: grid.pipeline]
@@ -188,6 +205,15 @@ def apply_model_parallel(
     if grid.tensor > 1:
         tensor = TensorParallel(mesh["tensor"], world.meter, TensorPlan.of(model.architecture))
         tensor.apply(model)
+    frozen = {
+        name: tensor.frozen_shard(name, load()) if tensor else load()
+        for name, load in loaders.items()
+        if name in local_names
+    }
+    attach_frozen(model, {local_names.pop(name): each for name, each in frozen.items()}, config.storage_dtype)
+    if not any(each.requires_grad for each in model.parameters()):
+        # A stage may have nothing to train. DDP and FSDP need a parameter, which is never used or saved.
+        model.placeholder = nn.Parameter(torch.empty(1, device="meta"))
     sequence = _sequence_sharder(model, recipe, mesh, world, device) if grid.sequence > 1 else None
     dp_comm = DataParallelComm(config.sharding, world.meter)
     inner = apply_data_parallel(
@@ -196,12 +222,17 @@ def apply_model_parallel(
 
     # ZeRO's reduce-scatter already sums them after each micro-batch.
     each_pass = sequence.comm if sequence and config.syncs_each_pass and not inner.shard_group else None
-    layout = _ModelParallelState(inner, full, holders, local_names, pipeline, tensor, dp_comm, each_pass)
+    layout = _ModelParallelState(
+        inner, full, holders, local_names, pipeline, tensor, dp_comm, each_pass, base, frozen
+    )
     finer = _SMALLER_LOSS_CHUNKS if sequence and sequence.config.memory_optimization != "none" else 1
     softmax = tensor.softmax(vocabulary_size, finer) if tensor else Softmax(finer)
     if grid.pipeline == 1:
         return StepRunner(model, layout, config, softmax, tensor, sequence)
-    inner.set_stages([[model.get_submodule(path) for path in stage.blocks] for stage in local_stages])
+    units = set(blocks_of(model))  # A block of an adapter's base may have no parameter left.
+    inner.set_stages(
+        [[each for each in map(model.get_submodule, stage.blocks) if each in units] for stage in local_stages]
+    )
     logger.info("Pipeline stages: %s", " | ".join(map(str, stages)))
     return PipelineRunner(model, layout, config, softmax, tensor, sequence, comm=pipeline, stages=stages)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -77,7 +77,10 @@ class PipelineRunner(StepRunner):
             dtype = self.config.storage_dtype
             return tuple(torch.empty(each, dtype=dtype, device="meta", requires_grad=True) for each in shapes)
 
-        def end_pass(micro_batch: int) -> None:
+        @contextmanager
+        def backward_pass(micro_batch: int) -> Iterator[None]:
+            self._set_adapter_dropout(step.dropouts[micro_batch])
+            yield
             if number == self.comm.rank and micro_batch + 1 < len(step.inputs):
                 self.layout.end_pass()
 
@@ -90,7 +93,7 @@ class PipelineRunner(StepRunner):
         first_input = torch.zeros(1, dtype=torch.int64, device="meta")
         return _MeteredStage(
             self,
-            end_pass,
+            backward_pass,
             module,
             number,
             len(self.stages),
@@ -104,12 +107,15 @@ class PipelineRunner(StepRunner):
         inputs = step.inputs[number]
         received = zip(stage.takes, padded, strict=False)
         states = {name: each[: _tokens(inputs, name)] for name, each in received}
+        self._set_adapter_dropout(step.dropouts[number])
         with self._forward_context():
             stage.run(self.model, inputs, states, step.dropouts[number])
             if not stage.gives:
                 return step.loss(states["decoder"], inputs)
         sent = {name: states[name].to(self.config.storage_dtype) for name in stage.gives}
-        return tuple(functional.pad(x, (0, 0, 0, step.rows[name] - len(x))) for name, x in sent.items())
+        outputs = (functional.pad(x, (0, 0, 0, step.rows[name] - len(x))) for name, x in sent.items())
+        # The schedule sends a gradient back for each, even to a stage that has nothing to train.
+        return tuple(each.requires_grad_() for each in outputs)
 
 
 def _tokens(inputs: ModelInputs, stack: str) -> int:
@@ -120,12 +126,16 @@ class _MeteredStage(pipelining.PipelineStage):
     """`seconds` is its time in passes. The rest of a schedule's time is spent waiting."""
 
     def __init__(
-        self, runner: PipelineRunner, end_pass: Callable[[int], None], *args: Any, **options: Any
+        self,
+        runner: PipelineRunner,
+        backward_pass: Callable[[int], AbstractContextManager[None]],
+        *args: Any,
+        **options: Any,
     ) -> None:
         super().__init__(*args, **options)
         self._meter = runner.comm.meter
         self._clock = runner.clock
-        self._end_pass = end_pass
+        self._backward_pass = backward_pass
         self.seconds = 0.0
 
     def forward_one_chunk(self, *arguments: Any, **options: Any) -> Any:
@@ -133,9 +143,8 @@ class _MeteredStage(pipelining.PipelineStage):
             return super().forward_one_chunk(*arguments, **options)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *arguments: Any, **options: Any) -> None:
-        with self._timed("backward"):
+        with self._timed("backward"), self._backward_pass(bwd_chunk_id):
             super().backward_one_chunk(bwd_chunk_id, *arguments, **options)
-            self._end_pass(bwd_chunk_id)
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[distributed.P2POp]:
         return self._counted(super().get_fwd_send_ops(fwd_chunk_id))

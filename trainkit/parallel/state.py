@@ -17,7 +17,7 @@ class ParallelState:
 
     parameters: by their plain names. Under FSDP these are DTensors.
     local: this rank's shard of each, as a plain tensor on the same memory.
-    all_names: those of `parameters`, and of the ones that only other pipeline stages have.
+    all_names: those of `parameters`, and of the saved ones that only other pipeline stages have.
     replica, replicas: which replica of those shards this rank holds, and how many there are.
     shard_group: the ranks across which ZeRO shards a replica, if it does.
     keeps_full_gradients: whether they stay unsharded between the backward passes of a step.

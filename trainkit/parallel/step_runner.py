@@ -71,11 +71,15 @@ class StepRunner:
                 self.layout.accumulate(forward, last=number == len(batches))
 
     def _forward(self, inputs: ModelInputs, dropout: Dropout, loss: WeightedLoss) -> Tensor:
-        if self.adapter_dropout:
-            self.adapter_dropout.of_pass = dropout
+        self._set_adapter_dropout(dropout)
         with self._forward_context():
             # Not through its hooks: FSDP's have run already, and a second run would free the embeddings.
             return loss(self.model.forward(inputs, dropout), inputs)
+
+    def _set_adapter_dropout(self, dropout: Dropout) -> None:
+        """For a micro-batch's forward pass, and for its backward pass, which may compute blocks again."""
+        if self.adapter_dropout:
+            self.adapter_dropout.of_pass = dropout
 
     def _inputs(self, batch: Batch) -> ModelInputs:
         with self.clock.phase("copying"):

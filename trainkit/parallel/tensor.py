@@ -5,7 +5,7 @@ takes no DTensor parameters, and our kernels have no sharding rules.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard, distribute_tensor
-from torch.nn import functional
 
+from trainkit.adapters.layers import InputShard, LoraLayer, LoraLinear
+from trainkit.adapters.shards import frozen_shard
 from trainkit.comm import Meter
 from trainkit.config.checks.parallelism import every_rank_gets_a_shard
 from trainkit.errors import UserError
@@ -24,6 +25,7 @@ from trainkit.kernels.device import at_least_fp32
 from trainkit.kernels.dropout import Dropout, Mask, MaskStream
 from trainkit.kernels.linear import linear
 from trainkit.kernels.norm import GemmaRmsNorm
+from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.specs.block import ModuleSpec
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.modules import GENERATOR, module_specs
@@ -45,8 +47,19 @@ class TensorPlan:
     def shard_dim(self, name: str) -> int | None:
         """The dimension along which a parameter is sharded, or None if every rank holds all of it."""
         path, _, kind = name.rpartition(".")
-        sharding = self.modules[path].tp if path in self.modules else None
-        return 0 if sharding == "colwise" else 1 if sharding == "rowwise" and kind == "weight" else None
+        spec = self.modules.get(path)
+        if spec is None or spec.tp not in ("colwise", "rowwise") or kind == "rows":
+            return None
+        if kind in ("weight", "bias"):
+            return 0 if spec.tp == "colwise" else 1 if kind == "weight" else None
+        # An adapter's A follows its layer's inputs, and its B and magnitude the outputs.
+        return {"lora_A": 1}.get(kind) if _shards_inputs(spec) else {"lora_B": 0, "magnitude": 0}.get(kind)
+
+    def has_partial_gradient(self, name: str) -> bool:
+        """Whether a parameter that every rank holds acts on shards, as half of a sharded adapter does."""
+        path, _, kind = name.rpartition(".")
+        sharding = self.modules[path].tp
+        return sharding == "partial_grad" or (sharding != "replicated" and kind not in ("weight", "bias"))
 
     def shard_shape(self, name: str, shape: Sequence[int], rank: int, ranks: int) -> list[int]:
         local = list(shape)
@@ -54,7 +67,7 @@ class TensorPlan:
             if not every_rank_gets_a_shard(length := local[dimension], ranks):
                 hint = f"set vocab_size_multiple to {ranks}"
                 raise UserError(f"{ranks} tensor-parallel ranks cannot divide {length} tokens; {hint}")
-            local[dimension] = len(_local_range(length, rank, ranks))
+            local[dimension] = len(local_range(length, rank, ranks))
         return local
 
 
@@ -81,13 +94,15 @@ class TensorParallel:
         readers: dict[str, list[nn.Module]] = defaultdict(list)
         for path, module in model.named_modules():
             spec = self.plan.modules.get(path)
+            if spec and spec.tp in ("colwise", "rowwise") and isinstance(module, LoraLayer):
+                self._shard_adapter(module, spec)
             if path == "encoder.final_norm":
                 # One all-reduce serves the keys and values of all the decoder's blocks.
                 module.register_forward_hook(lambda _, __, output: _AllReduceGradient.apply(output, self))
             elif spec is None or spec.tp == "replicated" or spec.reads_encoder or path == GENERATOR:
                 continue  # The output layer's all-reduce is in `LMHead`.
             elif spec.kind == "embedding":
-                module.forward = partial(self._vocab_parallel_embedding, module)
+                module.forward = partial(self._vocab_parallel_embedding, module, module.forward)
             elif spec.tp == "rowwise":
                 module.forward = partial(self._rowwise_linear, module)
             elif spec.kind == "norm" and spec.tp == "colwise":
@@ -106,7 +121,7 @@ class TensorParallel:
             return
         parts = [
             each.flatten()
-            if self.rank == 0 or self.plan.modules[name.rpartition(".")[0]].tp == "partial_grad"
+            if self.rank == 0 or self.plan.has_partial_gradient(name)
             else each.new_zeros(each.numel())
             for name, each in replicated.items()
         ]
@@ -115,7 +130,7 @@ class TensorParallel:
             gradient.copy_(total.view_as(gradient))
 
     def softmax(self, vocabulary_size: int, finer: int) -> Softmax:
-        first = _local_range(vocabulary_size, self.rank, self.mesh.size()).start
+        first = local_range(vocabulary_size, self.rank, self.mesh.size()).start
         return _VocabParallelSoftmax(finer, tensor=self, size=vocabulary_size, first=first)
 
     def dropout(self, dropout: Dropout) -> Dropout:
@@ -125,6 +140,11 @@ class TensorParallel:
         if (dimension := self.plan.shard_dim(name)) is None:
             return full
         return distribute_tensor(full, self.mesh, [Shard(dimension)], src_data_rank=None).to_local()
+
+    def frozen_shard(self, name: str, full: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
+        if (dimension := self.plan.shard_dim(name)) is None:
+            return full
+        return frozen_shard(full, dimension, local_range(full.shape[dimension], self.rank, self.mesh.size()))
 
     def full_tensor(self, name: str, shard: Tensor, like: Tensor) -> Tensor:
         if (dimension := self.plan.shard_dim(name)) is None:
@@ -146,8 +166,15 @@ class TensorParallel:
                 local.contiguous(), self.mesh, [placement], shape=like.shape, stride=like.stride()
             ).full_tensor()
 
-    def _rowwise_linear(self, layer: nn.Linear, input: Tensor) -> Tensor:
-        output = _AllReduce.apply(linear(input, layer.weight), self)
+    def _shard_adapter(self, layer: LoraLayer, spec: ModuleSpec) -> None:
+        length = layer.in_features if _shards_inputs(spec) else layer.out_features
+        part = local_range(length, self.rank, self.mesh.size())
+        layer.input_shard = InputShard(part, self.all_reduce) if _shards_inputs(spec) else None
+        layer.row_ids = [each - part.start for each in layer.row_ids]
+
+    def _rowwise_linear(self, layer: nn.Linear | LoraLinear, input: Tensor) -> Tensor:
+        local = layer.project(input) if isinstance(layer, LoraLinear) else linear(input, layer.weight)
+        output = _AllReduce.apply(local, self)
         return output if layer.bias is None else output + layer.bias.to(output.dtype)
 
     def _sharded_norm(self, norm: nn.RMSNorm | nn.LayerNorm, input: Tensor) -> Tensor:
@@ -164,13 +191,20 @@ class TensorParallel:
         normed = wide * (mean(wide * wide) + norm.eps).rsqrt() * gain
         return (normed + norm.bias if isinstance(norm, nn.LayerNorm) else normed).to(input.dtype)
 
-    def _vocab_parallel_embedding(self, embedding: nn.Embedding, ids: Tensor) -> Tensor:
-        first = _local_range(embedding.num_embeddings, self.rank, self.mesh.size()).start
+    def _vocab_parallel_embedding(
+        self, embedding: nn.Embedding, look_up: Callable[[Tensor], Tensor], ids: Tensor
+    ) -> Tensor:
+        first = local_range(embedding.num_embeddings, self.rank, self.mesh.size()).start
         rows, is_local = _local_ids(ids, first, len(embedding.weight))
-        return _AllReduce.apply(functional.embedding(rows, embedding.weight) * is_local[:, None], self)
+        return _AllReduce.apply(look_up(rows) * is_local[:, None], self)
 
 
-def _local_range(length: int, rank: int, ranks: int) -> range:
+def _shards_inputs(spec: ModuleSpec) -> bool:
+    """Of a sharded module. An embedding's inputs are its tokens."""
+    return spec.tp == "rowwise" or spec.kind == "embedding"
+
+
+def local_range(length: int, rank: int, ranks: int) -> range:
     full = -(-length // ranks)
     return range(length)[rank * full : (rank + 1) * full]
 

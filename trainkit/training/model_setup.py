@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.adapters.apply import apply_adapters, init_adapter_weights
-from trainkit.adapters.frozen import Frozen, attach_frozen, frozen_names, is_quantized, trainable_meta_tensors
+from trainkit.adapters.frozen import (
+    Frozen,
+    FrozenLoaders,
+    attach_frozen,
+    frozen_names,
+    is_quantized,
+    trainable_meta_tensors,
+)
 from trainkit.checkpoint.state import TrainingState
 from trainkit.checkpoint.tensors import remove, temp_path
 from trainkit.config.checks.model import frozen_modules
@@ -73,28 +80,36 @@ class FrozenBase:
         if self.stored.step_folder:
             run.keep_base(self.stored.folder, self.fingerprint)
 
-    def attach(self, model: NativeModel, resolved: ResolvedRun, device: torch.device) -> Frozen:
-        """Loads the frozen weights that are replicated on every rank, one at a time, and returns them.
+    def loaders(self, model: NativeModel, resolved: ResolvedRun, device: torch.device) -> FrozenLoaders:
+        """For the frozen weights that ZeRO does not shard.
 
-        Each keeps the dtype that it is stored in, so that nothing of the base is rounded.
+        Each matrix keeps the dtype that it is stored in, so that nothing of the base is rounded.
         """
         assert self.description.adapter
         training, adaptation = resolved.recipe.training, self.description.adapter.adaptation
         check_ranks_agree(resolved.world, {"the base": self.fingerprint}, "give every node the same files")
-        sharded = sharded_frozen(model, self.description, training, resolved.world.size)
-        for name in sharded:
+        for name in _frozen_matrices(model, self.description):
             model.get_parameter(name).data = self.weights.meta_tensors[name]
-        frozen = {
-            name: held_weight(self.weights, name, adaptation, device)
+        sharded = set(sharded_frozen(model, self.description, training, resolved.world.size))
+        return {
+            name: partial(held_weight, self.weights, name, adaptation, device)
             for name in frozen_names(model)
             if name not in sharded
         }
+
+    def attach(self, model: NativeModel, loaders: FrozenLoaders, dtype: torch.dtype) -> Frozen:
+        """Loads all of them into the model, one at a time, and returns them."""
+        assert self.description.adapter
+        adaptation, frozen = (
+            self.description.adapter.adaptation,
+            {name: load() for name, load in loaders.items()},
+        )
         if packed := [each for each in frozen.values() if isinstance(each, QuantizedWeight)]:
             bits = 8 * sum(each.nbytes for each in packed) / sum(each.shape.numel() for each in packed)
             done = f"Quantized {len(packed)} layers to {adaptation.quant_type}"
             done = done if adaptation.quantized else f"{len(packed)} layers of the base stay quantized"
             logger.info("%s: %.2f bits per weight", done, bits)
-        attach_frozen(model, frozen, training.storage_dtype)
+        attach_frozen(model, frozen, dtype)
         return frozen
 
 
@@ -112,14 +127,17 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
     adapter_dropout = apply_adapters(model, adapter.adaptation, training.storage_dtype) if adapter else None
     disable_fixed_gradients(model, resolved.recipe)
     _log_start(resolved, model, device)
-    frozen = base.attach(model, resolved, device) if base else {}
+    loaders = base.loaders(model, resolved, device) if base else {}
+    frozen: Frozen = {}
+    if base and dims.holders == dims.ranks:  # Otherwise each rank loads only its part of the base.
+        frozen, loaders = base.attach(model, loaders, training.storage_dtype), {}
     checkpoint_modules(model, training.checkpointed_parts(dims.sequence))
     materialize = partial(allocate, device=device, dtype=training.storage_dtype)
     if dims.is_split:
         # Imported late, because DTensor and torch's pipelining take a second to load.
         from trainkit.parallel.parallelize import apply_model_parallel
 
-        runner = apply_model_parallel(model, resolved.recipe, world, device, materialize)
+        runner = apply_model_parallel(model, resolved.recipe, world, device, materialize, loaders)
     else:
         layout = apply_data_parallel(
             model, device, [range(world.size)], DataParallelComm(training, world.meter), materialize
@@ -167,7 +185,13 @@ def sharded_frozen(
     model: nn.Module, description: ModelDescription, training: TrainingConfig, ranks: int
 ) -> list[str]:
     """The frozen weights that stay parameters, for ZeRO stage 3 to shard: the unquantized matrices."""
-    if description.adapter is None or training.zero_stage < 3 or training.shards(ranks) == 1:
+    is_sharded = training.zero_stage == 3 and training.shards(training.parallel_dims(ranks).holders) > 1
+    return _frozen_matrices(model, description) if is_sharded else []
+
+
+def _frozen_matrices(model: nn.Module, description: ModelDescription) -> list[str]:
+    """Those of an adapter's base that are not quantized."""
+    if description.adapter is None:
         return []
     adaptation = description.adapter.adaptation
     return [
@@ -216,7 +240,9 @@ def _initial_weights(
         return ((name, each.index_copy_(0, *rows[name]) if name in rows else each) for name, each in random)
     if base is None:
         return _inherited_weights(resolved, parent, names)
-    fresh = init_adapter_weights(meta_model(description), names, base.weights.read, recipe.seed)
+    assert description.adapter
+    adaptation = description.adapter.adaptation
+    fresh = init_adapter_weights(meta_model(description), adaptation, names, base.weights.read, recipe.seed)
     if parent.description.adapter is None:
         return fresh
     earlier = parent.native_weights()

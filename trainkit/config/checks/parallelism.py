@@ -61,7 +61,6 @@ class ParallelismCheck:
             yield "elastic", f"cannot continue after losing a node: {reason}; make min_nodes equal max_nodes"
 
     def _problems(self, dims: ParallelDims) -> Iterator[Problem]:
-        yield from self._adapter_problems(dims)
         if dims.tensor > 1 and (reason := self.training.needs_full_tensors):
             yield self._tensor_key, f"shards each matrix across the ranks, but {reason}"
         yield from dict.fromkeys(self._tensor_problems(dims.tensor))
@@ -75,14 +74,6 @@ class ParallelismCheck:
     @property
     def _tensor_key(self) -> str:
         return "parallel_mode" if self.training.parallel_mode == "tensor_parallel" else "tensor_parallel_size"
-
-    def _adapter_problems(self, dims: ParallelDims) -> Iterator[Problem]:
-        for key, size in ((self._tensor_key, dims.tensor), ("pipeline_parallel_size", dims.pipeline)):
-            if self.training.adapts and size > 1:
-                yield (
-                    key,
-                    "cannot shard a model with lora_layers or quant_layers; zero_stage 3 shards its base",
-                )
 
     def _tensor_problems(self, ranks: int) -> Iterator[Problem]:
         key = self._tensor_key

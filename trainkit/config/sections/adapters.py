@@ -33,6 +33,7 @@ class AdapterSpec(Section):
 
     low_ranks: dict[str, LoraRank] = option({}, "The modules that have an adapter.")
     rank_stabilized: bool = option(False, "rsLoRA: scale by the square root of the rank.")
+    use_dora: bool = option(False, "DoRA: each adapted layer also has a magnitude for each output.")
     dropout: Rate = option(0.0, "Dropout on the input of a linear layer's adapter.")
     trained: list[str] = option([], "The modules whose weights replace the base's.")
     rows: dict[str, list[int]] = option({}, "The tokens whose rows replace the base's, by embedding.")
@@ -69,6 +70,9 @@ class LoRaConfig(Section):
     lora_dropout: Rate = option(0.0, "Dropout on the input of a linear layer's adapter.")
     lora_plus_ratio: float = option(1.0, "LoRA+: the learning rate of B over that of A.", gt=0)
     lora_rank_stabilized: bool = option(False, "rsLoRA: divide `lora_alpha` by the rank's square root.")
+    use_dora: bool = option(
+        False, "DoRA: train the norm of each output's weights apart from their direction."
+    )
     modules_to_save: OneOrMore[str] = option([], "Modules that are trained in full beside the adapters.")
 
     @property
@@ -80,8 +84,8 @@ class LoRaConfig(Section):
         if not self.lora_layers:
             yield from self.unused("without lora_layers", "lora_dropout")
         if not self.has_lora:
-            names = ("lora_rank", "lora_alpha", "lora_plus_ratio", "lora_rank_stabilized", "modules_to_save")
-            yield from self.unused("without lora_layers", *names)
+            names = ("lora_rank", "lora_alpha", "lora_plus_ratio", "lora_rank_stabilized", "use_dora")
+            yield from self.unused("without lora_layers", *names, "modules_to_save")
 
 
 class QuantizeConfig(Section):
@@ -149,6 +153,7 @@ class AdapterConfig(LoRaConfig, QuantizeConfig):
         return AdapterSpec(
             low_ranks={each: size for each in adapted if each not in trained and each not in frozen},
             rank_stabilized=self.has_lora and self.lora_rank_stabilized,
+            use_dora=self.has_lora and self.use_dora,
             dropout=self.lora_dropout if self.lora_layers else 0.0,
             trained=[each for each in modules if each in trained],
             rows={

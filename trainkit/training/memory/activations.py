@@ -104,6 +104,10 @@ class LayerCosts:
             keys = lengths.of("encoder")
             parts.append(("mha", self._attention(block.context_attn, spec.cross_attention, queries, keys)))
         parts.append(("ffn", self._feed_forward(block, self.tokens(queries))))
+        if self.training.use_dora:
+            for at, path in enumerate(spec.layers):
+                kind, cost = parts[at]
+                parts[at] = kind, Cost(cost.kept + self._dora(block, path, queries, lengths), cost.scratch)
         stream = self.tokens(queries) * spec.norm.width * self.stored
         # Each sublayer's norm keeps its input, and its output's dropout a mask.
         around = stream * (self._norm_copies(spec.norm) + self.mask / self.stored)
@@ -122,12 +126,26 @@ class LayerCosts:
         rows = self.tokens(lengths.supervised)
         states = (2 * self.tokens(lengths.target) + rows) * width * self.stored
         weights = vocabulary * width / self.tensor_ranks * _is_trained(generator)
+        if getattr(generator, "magnitude", None) is not None:
+            weights = (
+                3 * vocabulary * width / self.tensor_ranks
+            )  # DoRA's term, its two copies and its gradient.
         gradients = 4 * (rows * width + weights)
         logits = min(rows, chunk_rows(vocabulary, self.device)) * vocabulary / self.tensor_ranks
         # In 16 bits the inputs and the weight are cast, and each chunk's weight gradient comes in 16 bits.
         narrow = self.computed * (self.computed < 4)
         casts = (rows * width + weights) * narrow * (self.stored == 4) + weights * narrow
         return states + gradients + max(gradients, casts + logits * (8 + narrow))
+
+    def _dora(self, block: Block, path: str, queries: Integers, lengths: Lengths) -> float:
+        """Each of a sublayer's adapted layers keeps its output, for the gradient of its magnitude."""
+        sublayer, values = block.get_submodule(path), 0.0
+        for name, spec in block.spec.layers[path].modules().items():
+            if (magnitude := getattr(sublayer.get_submodule(name), "magnitude", None)) is not None:
+                tokens = self.tokens(lengths.of("encoder") if spec.reads_encoder else queries)
+                values += tokens * len(magnitude) / (self.tensor_ranks if spec.tp == "colwise" else 1)
+        share = sublayer.spec.top_k / sublayer.spec.experts if isinstance(sublayer, MoE) else 1
+        return values * share * self.computed
 
     def _norm_copies(self, norm: NormSpec) -> int:
         """Without a fused kernel, a 16-bit RMS norm keeps two fp32 tensors and one more."""

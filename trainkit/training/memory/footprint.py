@@ -1,5 +1,6 @@
 """`Footprint`: the memory that each rank of a run needs, computed from shapes alone."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainkit.adapters.frozen import attach_frozen, frozen_names, is_quantized
+from trainkit.adapters.frozen import frozen_names, is_quantized, trainable_meta_tensors
+from trainkit.adapters.shards import divides_blocks
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import ParallelDims
-from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import meta_model
@@ -20,15 +21,16 @@ from trainkit.models.transformer import NativeModel
 from trainkit.optim.optimizer import state_bytes
 from trainkit.parallel.costs import ModelParallelCosts
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
+from trainkit.parallel.tensor import local_range
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
 from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
 
 
 @dataclass(frozen=True)
 class FrozenCosts:
-    """What an adapter's frozen base adds to each rank's memory and traffic.
+    """What an adapter's frozen base adds to a rank's memory and traffic.
 
-    resident: the bytes on every rank. widened: those of the largest matrix, while it is dequantized or cast.
+    resident: the bytes that it holds. widened: those of the largest matrix, while it is dequantized or cast.
     `blocks` and `root` are the shapes that ZeRO stage 3 shards, as rows and the bytes of each.
     """
 
@@ -38,36 +40,31 @@ class FrozenCosts:
     root: Shapes
 
     @classmethod
-    def taken_from(
-        cls, model: NativeModel, description: ModelDescription, training: TrainingConfig
+    def of(
+        cls, description: ModelDescription, costs: ModelParallelCosts, pipeline_rank: int, tensor_rank: int
     ) -> "FrozenCosts":
-        """Also detaches the base from `model`, so that only its trained parameters remain."""
-        stored = _stored_type(description)
-        frozen = {name: model.get_parameter(name).detach() for name in frozen_names(model)}
+        """`costs` are those of the base alone."""
+        training, stored = costs.recipe.training, _stored_type(description)
+        computed, shapes = training.torch_compute_dtype, costs.shapes_of(pipeline_rank, tensor_rank)
+        sharded = set(sharded_frozen(costs.model, description, training, training.world_size))
         units: dict[str, list[tuple[int, int]]] = {"": []}
-        for name in (sharded := sharded_frozen(model, description, training, training.world_size)):
-            block = ".".join(name.split(".")[:3]) if ".layers." in name else ""
-            units.setdefault(block, []).append((len(frozen[name]), frozen[name].shape[1] * stored.itemsize))
-        attach_frozen(model, frozen)
-        packed = {
-            name: size
-            for name, each in frozen.items()
-            if (size := _packed_size(description, name, each.shape))
-        }
-        resident = [
-            packed.get(name, each.numel() * stored.itemsize)
-            for name, each in frozen.items()
-            if name not in sharded
-        ]
-        computed = training.torch_compute_dtype
-        # A packed matrix passes through fp32.
-        widened = [
-            each.numel() * (computed.itemsize + 4 * (computed != torch.float32) * (name in packed))
-            for name, each in frozen.items()
-            if name in packed or stored != computed
-        ]
+        resident, widened = 0, 0
+        for name, shape in shapes.items():
+            size = math.prod(shape)
+            if packed := _packed_shard(description, costs, name, torch.Size(shape), tensor_rank):
+                held, size = packed
+                resident += held
+            elif name in sharded:
+                block = ".".join(name.split(".")[:3]) if ".layers." in name else ""
+                units.setdefault(block, []).append((shape[0], shape[1] * stored.itemsize))
+            else:
+                resident += size * stored.itemsize
+            if packed or stored != computed:  # A packed matrix passes through fp32.
+                widened = max(
+                    widened, size * (computed.itemsize + 4 * bool(packed and computed != torch.float32))
+                )
         root = units.pop("")
-        return cls(sum(resident), max(widened, default=0), list(units.values()), root)
+        return cls(resident, widened, list(units.values()), root)
 
     def held_with(self, held: dict[str, int], trained: DataParallelCosts) -> dict[str, int]:
         sharded = self._costs(trained)
@@ -84,19 +81,32 @@ class FrozenCosts:
         return replace(trained, blocks=self.blocks, root=self.root, root_by_stage=self.root, stored=1)
 
 
-def _packed_size(description: ModelDescription, name: str, shape: torch.Size) -> int | None:
+def _packed_shard(
+    description: ModelDescription, costs: ModelParallelCosts, name: str, shape: torch.Size, tensor_rank: int
+) -> tuple[int, int] | None:
+    """Of a quantized weight: the bytes that hold a rank's `shape` of it, and how many values they have."""
     assert description.adapter
-    adaptation, scheme = description.adapter.adaptation, description.scheme_of(name)
-    if is_quantized(name, adaptation):
-        if adaptation.quant_type.startswith("bnb"):
-            return packed_bytes(shape, adaptation.quant_type, double=adaptation.double_quantize)
-        scheme = adaptation.scheme(shape[1])
-    if scheme is None:
+    adaptation, scheme, full = (
+        description.adapter.adaptation,
+        description.scheme_of(name),
+        costs.model.get_parameter(name).shape,
+    )
+    quant_type = adaptation.quant_type if is_quantized(name, adaptation) else ""
+    scheme = adaptation.scheme(full[1]) if quant_type.startswith("awq") else scheme
+    if scheme and scheme.kind == "groups":
+        block = scheme.group_size or full[1]
+    elif scheme or quant_type:
+        quant_type = quant_type or ("bnb_8bit" if scheme and scheme.bits == 8 else "bnb_NF4")
+        block = 1 if quant_type == "bnb_8bit" else 64
+    else:
         return None
-    if scheme.kind != "groups":
-        return packed_bytes(shape, "bnb_8bit" if scheme.bits == 8 else "bnb_NF4", double=False)
-    # A scale of two bytes and a zero of one.
-    return shape.numel() * scheme.bits // 8 + 3 * shape.numel() // (scheme.group_size or shape[1])
+    if shape != full:
+        dimension = int(shape[1] != full[1])
+        part = local_range(full[dimension], tensor_rank, costs.grid.tensor)
+        shape = shape if divides_blocks(full[1], block, dimension, part) else full
+    if scheme and scheme.kind == "groups":  # A scale of two bytes and a zero of one.
+        return shape.numel() * scheme.bits // 8 + 3 * shape.numel() // block, shape.numel()
+    return packed_bytes(shape, quant_type, double=adaptation.double_quantize and shape == full), shape.numel()
 
 
 def _stored_type(description: ModelDescription) -> torch.dtype:
@@ -116,24 +126,23 @@ class Footprint:
     teacher: StoredModel | None
 
     @cached_property
-    def _trained_and_base(self) -> tuple[NativeModel, FrozenCosts | None]:
-        model = meta_model(self.description)
-        if self.description.adapter is None:
-            return model, None
-        return model, FrozenCosts.taken_from(model, self.description, self.recipe.training)
-
-    @property
     def model(self) -> NativeModel:
-        """The full model on the meta device, without the parameters of an adapter's base."""
-        return self._trained_and_base[0]
-
-    @property
-    def base(self) -> FrozenCosts | None:
-        return self._trained_and_base[1]
+        """The full model on the meta device."""
+        return meta_model(self.description)
 
     @cached_property
     def costs(self) -> ModelParallelCosts:
-        return ModelParallelCosts(self.recipe, self.model)
+        """Without an adapter's base."""
+        return ModelParallelCosts(self.recipe, self.model, left_out=frozenset(frozen_names(self.model)))
+
+    def base(self, pipeline_rank: int, tensor_rank: int) -> FrozenCosts | None:
+        if self.description.adapter is None:
+            return None
+        return FrozenCosts.of(self.description, self._base_costs, pipeline_rank, tensor_rank)
+
+    @cached_property
+    def _base_costs(self) -> ModelParallelCosts:
+        return replace(self.costs, left_out=frozenset(trainable_meta_tensors(self.model)))
 
     @property
     def dims(self) -> ParallelDims:
@@ -167,7 +176,8 @@ class Footprint:
             held["prior"] = sum(
                 each.nbytes for each in meta_model(self.teacher.description.folded).parameters()
             )
-        return self.base.held_with(held, costs) if self.base else held
+        base = self.base(pipeline_rank, tensor_rank)
+        return base.held_with(held, costs) if base else held
 
     @cached_property
     def activations(self) -> list[Activations]:

@@ -34,7 +34,8 @@ def measures_entropy(training: TrainingConfig, ranks: int, model: NativeModel) -
     """Whether to measure it. By default, not if each report would all-gather a large (full) `model`."""
     if training.given("log_attention_entropy"):
         return training.log_attention_entropy
-    dims, replicates_base = training.parallel_dims(ranks), training.adapts and training.zero_stage < 3
+    dims = training.parallel_dims(ranks)
+    replicates_base = training.adapts and training.zero_stage < 3 and dims.holders == dims.ranks
     size = sum(4 * each.numel() for each in model.parameters() if each.requires_grad or not replicates_base)
     is_sharded = training.shards(dims.holders) > 1 or dims.holders < dims.ranks
     if is_sharded and size > SMALL_MODEL_BYTES:

@@ -90,6 +90,8 @@ def _shards(costs: ModelParallelCosts) -> dict[str, dict[str, Any]]:
     holders = holders_of(costs.model, costs.stages, dims.pipeline)
     shards = costs.recipe.training.shards(dims.holders)
     for name, parameter in costs.model.named_parameters():
+        if name in costs.left_out:
+            continue
         shapes = [
             costs.tensor_plan.shard_shape(name, parameter.shape, place, dims.tensor)
             for place in range(dims.tensor)
@@ -168,8 +170,8 @@ def _traffic(
             name for name, shape in shapes.items() if factory_for(name, len(shape), training) is Muon
         ]
         sent = gradients.traffic_bytes() | {"weights": state.traffic_bytes()["weights"]}
-        if footprint.base:
-            sent["weights"] += footprint.base.sent_bytes(state)
+        if base := footprint.base(pipeline, tensor):
+            sent["weights"] += base.sent_bytes(state)
         traffic = with_gradient.traffic(pipeline, tensor, gradients) if dims.is_split else {}
         for data, sequence in product(range(dims.data), range(dims.sequence)):
             local = sent | {name: round(each[data, sequence]) for name, each in traffic.items()}

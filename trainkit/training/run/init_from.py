@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 _ADAPTATION_KEYS = {
     "low_ranks": "lora_layers, lora_embedding, lora_rank, lora_alpha or freezing",
     "rank_stabilized": "lora_rank_stabilized",
+    "use_dora": "use_dora",
     "trained": "modules_to_save",
     "rows": "added_tokens",
     "quantized": "quant_layers",
