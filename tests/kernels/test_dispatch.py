@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import trainkit.models.transformer  # noqa: F401  It imports every operation.
+from tests.kernels.test_experts import expert_call
 from trainkit.kernels import linear
 from trainkit.kernels.attention import PackedAttention
 from trainkit.kernels.dispatch import OPS
@@ -34,6 +35,7 @@ CALLS = {
     ],
     "gated_activation": _activations,
     "packed_attention": _attentions,
+    "routed_experts": lambda draw, _: [expert_call(draw, each) for each in (torch.float32, torch.bfloat16)],
 }
 KERNELS = [
     pytest.param(name, device or "cpu", fits, kernel, id=f"{device or 'any'}{kernel.__name__}")
@@ -60,5 +62,5 @@ def test_a_kernel_equals_its_reference(monkeypatch, name, device, fits, kernel):
         outputs = kernel(*call), OPS[name].reference(*call)
         seed = draw(*outputs[0].shape, dtype=outputs[0].dtype)
         found, expected = ([each, *torch.autograd.grad(each, inputs, seed)] for each in outputs)
-        tolerance = 1e-4 if seed.dtype == torch.float32 else 1e-2
+        tolerance = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 0.1}[seed.dtype]
         torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)

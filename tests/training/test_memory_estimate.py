@@ -21,6 +21,7 @@ WINDOWS = (
 PAIRS = "data.main={path_src: long.src, path_tgt: long.tgt}", "data.valid=", "training.batch_size=700"
 NO_DROPOUT = "training={dropout: 0, attention_dropout: 0}"
 TIED = "model.share_decoder_embeddings=true"
+EXPERTS = f"model={{{LLAMA}, num_experts: 8, num_experts_per_tok: 3, moe_transformer_ff: 48}}"
 SHAPES = {
     "translation": PAIRS,
     "translation, fused attention": (*PAIRS, NO_DROPOUT, "model.mlp_activation_fn=gelu"),
@@ -32,6 +33,20 @@ SHAPES = {
     "few tokens": (*WINDOWS, NO_DROPOUT, TIED, "training={context_length: 20, batch_size: 2}"),
     "blocks recomputed": (*WINDOWS, NO_DROPOUT, f"model={{{LLAMA}}}", "training.use_ckpting=block"),
     "sublayers recomputed": (*PAIRS, "training.use_ckpting=[mha, ffn]"),
+    "experts": (*WINDOWS, NO_DROPOUT, EXPERTS),
+    "experts recomputed": (*WINDOWS, EXPERTS, "training.use_ckpting=ffn"),
+    "experts with biases": (*WINDOWS, NO_DROPOUT, EXPERTS, "model.add_ffnbias=true"),
+    "layers that differ": (
+        *WINDOWS,
+        NO_DROPOUT,
+        EXPERTS,
+        "model={dense_layers: [0, 1], transformer_ff: 512}",
+    ),
+    "capped, with four norms": (
+        *WINDOWS,
+        NO_DROPOUT,
+        "model={attention_softcap: 9, norm_position: sandwich}",
+    ),
     "16-bit weights": (*WINDOWS, NO_DROPOUT, f"model={{{LLAMA}}}", "training.use_amp=false"),
 }
 ADAPTERS = {
@@ -72,7 +87,7 @@ def planned_and_held(project, monkeypatch, keys):
     ("shape", "dtype"),
     quick_or_slow(
         [(shape, dtype) for shape in SHAPES for dtype in ("fp32", "bf16")],
-        *((each, "fp32") for each in ("translation", "llama", "few tokens", "blocks recomputed")),
+        *((each, "fp32") for each in ("translation", "llama", "few tokens", "blocks recomputed", "experts")),
         ("llama", "bf16"),
     ),
 )
@@ -96,5 +111,16 @@ def test_the_estimate_is_what_an_adapter_s_step_holds(make_tuning, monkeypatch, 
     rows = [{"prompt": some_text(random, 20), "response": some_text(random, 30)} for _ in range(16)]
     write_rows(tuning.folder / "train.jsonl", rows)
     keys = [*ADAPTERS[adapter], "data.valid=", f"training={{compute_dtype: {dtype}, batch_size: 8}}"]
+    planned, held = planned_and_held(tuning, monkeypatch, keys)
+    assert planned == pytest.approx(held, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", ["[q_proj, experts]", "[q_proj]"])
+def test_the_estimate_is_what_adapted_experts_hold(make_tuning, monkeypatch, layers):
+    tuning, random = make_tuning("mixtral", num_hidden_layers=4, max_position_embeddings=512), Random(1)
+    rows = [{"prompt": some_text(random, 20), "response": some_text(random, 30)} for _ in range(16)]
+    write_rows(tuning.folder / "train.jsonl", rows)
+    keys = ["data.valid=", f"training={{lora_layers: {layers}, lora_dropout: 0.1, batch_size: 8}}"]
     planned, held = planned_and_held(tuning, monkeypatch, keys)
     assert planned == pytest.approx(held, rel=0.1)

@@ -36,20 +36,20 @@ def gated_activation(gate: Tensor, up: Tensor | None, name: str, mask: Mask) -> 
 @gated_activation.register(None, when=lambda *_: True)
 def _lean_activation(gate: Tensor, up: Tensor | None, name: str, mask: Mask) -> Tensor:
     if not torch.is_grad_enabled():
-        return _forward(gate, up, mask.keep, name=name, scale=mask.scale)
+        return activate(gate, up, mask.keep, name=name, scale=mask.scale)
     if name == "relu" and up is None:
         return _ReLU.apply(gate, mask.keep, mask.scale)
     return _Activated.apply(gate, up, mask.keep, name, mask.scale)
 
 
 @fusable
-def _forward(gate: Tensor, up: Tensor | None, keep: Tensor | None, *, name: str, scale: float) -> Tensor:
+def activate(gate: Tensor, up: Tensor | None, keep: Tensor | None, *, name: str, scale: float) -> Tensor:
     activation, _ = _ACTIVATIONS[name]
     return masked(activation(gate) if up is None else activation(gate).mul_(up), keep, scale)
 
 
 @fusable
-def _backward(
+def activation_gradients(
     gradient: Tensor, gate: Tensor, up: Tensor | None, keep: Tensor | None, *, name: str, scale: float
 ) -> tuple[Tensor, Tensor | None]:
     activation, activation_backward = _ACTIVATIONS[name]
@@ -67,11 +67,11 @@ class _Activated(torch.autograd.Function):
     ) -> Tensor:
         context.save_for_backward(gate, up, keep)
         context.options = {"name": name, "scale": scale}
-        return _forward(gate, up, keep, **context.options)
+        return activate(gate, up, keep, **context.options)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(gradient, *context.saved_tensors, **context.options), None, None, None
+        return *activation_gradients(gradient, *context.saved_tensors, **context.options), None, None, None
 
 
 @fusable_masking

@@ -89,7 +89,8 @@ class Dropout:
     """The rates of one micro-batch, and the path of names that seeds its masks. The default drops nothing.
 
     A pass that computes only a `part` of the micro-batch gets that part of the full masks. `tokens` then says
-    what a tensor's rows are, and `keys` what attention's queries attend to.
+    what a tensor's rows are, and `keys` what attention's queries attend to. A filler's tokens add nothing
+    to the experts' loads.
     """
 
     rate: float = 0.0
@@ -99,6 +100,7 @@ class Dropout:
     tokens: TokenKind = "target"
     keys: TokenKind = "target"
     activation_rate: float | None = None
+    is_filler: bool = False
 
     @property
     def tensor_rank(self) -> int:

@@ -40,15 +40,16 @@ class RowDropout(Dropout):
         return [replace(self, seeds=each) for each in self.seeds.split(counts)]
 
     def mask(self, like: Tensor, site: str) -> Mask:
-        """like: [rows, width]"""
+        """like: [rows, width]. Of a site's path only the last part counts: the seeds stand for the rest."""
         if not self.rate or self.seeds is None:
             return Mask()
         stream, width = MaskStream((), self.rate, 0, like.device), like.shape[1]
-        is_inner = site == "hidden" or "down_proj" in site
         # Four decisions from each word.
-        skipped, offset = divmod(self.shard * width * is_inner, 4)
+        skipped, offset = divmod(self.shard * width if site == "hidden" else 0, 4)
         words = torch.arange(skipped, skipped - (-(offset + width) // 4), device=like.device)
-        bits = _mixed(self.seeds[:, None] + (words + derive_seed(site) % 2**62) * _INCREMENT)
+        bits = _mixed(
+            self.seeds[:, None] + (words + derive_seed(site.rpartition(".")[2]) % 2**62) * _INCREMENT
+        )
         levels = bits.view(torch.int16)[:, offset : offset + width]
         return Mask((levels >= stream.dropped_levels - 2**15).view(torch.uint8), stream.scale)
 

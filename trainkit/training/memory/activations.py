@@ -13,6 +13,7 @@ from trainkit.adapters.layers import LoraLinear
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.kernels.attention import has_fused_kernel, is_banded
 from trainkit.kernels.cross_entropy import chunk_rows
+from trainkit.kernels.experts import can_group
 from trainkit.kernels.padded_groups import group_by_length
 from trainkit.models.block import Attention, Block
 from trainkit.models.mlp import MLP
@@ -109,8 +110,9 @@ class LayerCosts:
                 kind, cost = parts[at]
                 parts[at] = kind, Cost(cost.kept + self._dora(block, path, queries, lengths), cost.scratch)
         stream = self.tokens(queries) * spec.norm.width * self.stored
-        # Each sublayer's norm keeps its input, and its output's dropout a mask.
-        around = stream * (self._norm_copies(spec.norm) + self.mask / self.stored)
+        # Each of a sublayer's norms keeps its input, and its output's dropout a mask.
+        norms = sum(map(bool, spec.norms("mlp")))
+        around = stream * (norms * self._norm_copies(spec.norm) + self.mask / self.stored)
         held = [around + (stream if kind in checkpointed else each.kept) for kind, each in parts]
         kept = sum(held)
         # A checkpointed sublayer runs again from the input that it kept, once the later ones are freed.
@@ -152,11 +154,40 @@ class LayerCosts:
         return 5 if norm.kind == "rms" and self.stored < 4 and self.device.type == "cpu" else 1
 
     def _feed_forward(self, block: Block, tokens: float) -> Cost:
-        mlp: nn.Module = block.mlp
-        spec = block.spec.ffn
-        if isinstance(mlp, MoE):
-            tokens, spec, mlp = tokens * mlp.spec.top_k, mlp.spec.expert, mlp.get_submodule("experts.0")
-        assert isinstance(spec, MLPSpec) and isinstance(mlp, MLP)
+        if isinstance(block.mlp, MoE):
+            return self._experts(block.mlp, tokens)
+        assert isinstance(block.spec.ffn, MLPSpec)
+        return self._mlp(block.mlp, block.spec.ffn, tokens)
+
+    def _experts(self, layer: MoE, tokens: float) -> Cost:
+        """The load is taken to be even, over the experts and over the ranks that hold them."""
+        spec, size = layer.spec, self.computed
+        rows, width, inner = tokens * spec.top_k, spec.expert.width, spec.expert.inner_width
+        stream, gathered = tokens * width, rows * width * size
+        # The router's input and probabilities are in fp32, and a row has three indices and a weight.
+        reads = any(each.requires_grad for each in layer.router.parameters())
+        routing = 4 * (stream * reads + tokens * spec.experts) + 28 * rows
+        last = layer.get_submodule(f"experts.{spec.experts - 1}")
+        ranks = getattr(self.training, "expert_parallel_size", 1)
+        weights = sum(each.numel() for each in last.parameters() if each.requires_grad) * spec.experts / ranks
+        if not (plain := layer.plain_experts() if self.tensor_ranks == 1 else []):
+            assert isinstance(last, MLP)
+            each = self._mlp(last, spec.expert, rows / spec.experts * ranks)
+            return Cost(routing + each.kept * spec.experts / ranks + gathered, 2 * gathered)
+        lows = sum(len(each.lora_A) for each in plain[-1].values() if each.lora_A is not None)
+        kept = routing + rows * size * (lows + inner * (1 + spec.expert.gated))
+        running = rows * size * (3 * width + 3 * inner)
+        if self.device.type == "cuda" and can_group(self.training.torch_compute_dtype, plain):
+            running += 2 * spec.experts / ranks * width * inner * size  # The matrices, cast and stacked.
+        else:
+            running *= ranks / spec.experts
+        # All of the layer's gradients exist before any is widened or accumulated.
+        scratch = running + 4 * stream + weights * size * (size != self.stored)
+        if ranks > 1:
+            return Cost(kept + 2 * gathered, scratch + 2 * gathered)
+        return Cost(kept + stream * size * (size < 4 or not reads), scratch)
+
+    def _mlp(self, mlp: MLP, spec: MLPSpec, tokens: float) -> Cost:
         inner = tokens * spec.inner_width / self.tensor_ranks
         entries = [mlp.gate_up_proj] if mlp.up_proj is None else [mlp.gate_up_proj, mlp.up_proj]
         kept = self._linears(entries, tokens * spec.width, self.stored)
@@ -189,7 +220,8 @@ class LayerCosts:
         causal, window = spec.causal, spec.window
         training, size, is_cpu = self.training, self.computed, self.device.type == "cpu"
         width, key_width = (self._width(each, spec) for each in (spec.heads, spec.kv_heads))
-        keeps_scores = any(training.attention_dropout)
+        drops = any(training.attention_dropout)
+        keeps_scores = drops or bool(spec.softcap)
         is_fused = (
             training.self_attn_backend == "flash"
             and not keeps_scores
@@ -207,8 +239,10 @@ class LayerCosts:
         if keeps_scores:
             scores = rows * query_length * key_length * spec.heads / self.tensor_ranks
             tensors = size * (query_slots * width + 2 * key_slots * key_width)
-            # The softmax in fp32, the mask, and the weights after it.
-            return Cost(tensors + scores.sum() * (5 + size), tensors + scores.max() * (8 - size)), False
+            # The cap's tanh and the softmax in fp32, and any mask or cast with the weights after it.
+            each = 4 + 4 * bool(spec.softcap) + drops + size * (drops or size < 4)
+            scratch = scores.max() * (8 - size * (drops or size < 4))
+            return Cost(tensors + scores.sum() * each, tensors + scratch), False
         size = 4 if is_cpu else size
         tensors = 2 * size * (query_slots * width + key_slots * (key_width if is_cpu else width))
         is_masked = (window > 0) & (key_length > window)
@@ -268,7 +302,10 @@ class Activations:
     def peaks(self, lengths: Lengths, passes: int) -> NDArray[np.float64]:
         """[blocks + 1]: of one of a step's `passes`, by the number of blocks that are checkpointed."""
         costs, count = self._block_costs(lengths), len(self.blocks)
-        rows = [(each.input, each.kept, each.peak) for each in (costs[part.stack] for part in self.blocks)]
+        rows = [
+            (each.input, each.kept, each.peak)
+            for each in (costs[self._stand_ins[part]] for part in self.blocks)
+        ]
         inputs, kept, running = np.reshape(rows, (count, 3)).T * (np.arange(count) >= self._first_trained)
         is_checkpointed = np.arange(count) < np.arange(count + 1)[:, None]
         # The columns are the blocks and then the loss, each at the moment of its backward pass.
@@ -292,14 +329,26 @@ class Activations:
     def scoring(self, lengths: Lengths) -> float:
         """A bound for a forward pass without gradients."""
         blocks = (each.peak for each in self._block_costs(lengths).values())
-        return max(self.layers.loss(self.model.generator, lengths), *blocks)
+        return max([self.layers.loss(self.model.generator, lengths), *blocks])
 
-    def _block_costs(self, lengths: Lengths) -> dict[str, BlockCost]:
-        """A stack's last block stands for all."""
-        return {
-            name: self.layers.block(getattr(self.model, name).layers[-1], name, lengths)
-            for name in self.model.architecture.stacks
-        }
+    def _block_costs(self, lengths: Lengths) -> dict[Part, BlockCost]:
+        parts = set(self._stand_ins.values())
+        return {part: self.layers.block(self._block(part), part.stack, lengths) for part in parts}
+
+    @cached_property
+    def _stand_ins(self) -> dict[Part, Part]:
+        """For each block, the last one with the same spec and trained weights, whose cost is its own."""
+        kinds = [
+            (part.stack, self._block(part).spec, trained)
+            for part, trained in zip(self.blocks, self._block_gradients, strict=True)
+        ]
+        last = dict(zip(kinds, self.blocks, strict=True))
+        return {part: last[kind] for part, kind in zip(self.blocks, kinds, strict=True)}
+
+    def _block(self, part: Part) -> Block:
+        block = self.model.get_submodule(part.modules[0])
+        assert isinstance(block, Block)
+        return block
 
     def _around_blocks(self, lengths: Lengths, passes: int) -> float:
         """The embeddings' masks, the encoder's output with its gradient, and a pipeline's buffers."""
@@ -318,7 +367,7 @@ class Activations:
 
     @cached_property
     def _block_gradients(self) -> list[float]:
-        return [self._gradient_bytes(self.model.get_submodule(part.modules[0])) for part in self.blocks]
+        return [self._gradient_bytes(self._block(part)) for part in self.blocks]
 
     @cached_property
     def _first_trained(self) -> int:
