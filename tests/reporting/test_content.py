@@ -206,3 +206,15 @@ def test_the_command_needs_no_torch_and_replaces_a_page_only_with_force(tmp_path
     done = report("--force")
     assert (done.returncode, done.stdout) == (0, "report.html\n") and "torch" not in done.stderr
     assert figures_in(page)["loss"][0]["y"] == [2]
+
+
+def test_the_experts_loads_are_drawn_against_an_even_share(tmp_path):
+    layers = ["decoder.layers.0", "decoder.layers.2"]
+    loads = {"event": "experts", "layers": layers, "shares": [[0.5, 0.25, 0.25, 0.0], [0.25] * 4]}
+    rows = [train_row(1, aux_loss=2.5, max_expert_load=2.0), loads | {"step": 1}]
+    broken = loads | {"step": 2, "shares": [[]]}
+    runs = [write_run(tmp_path / "dense", [train_row(1)]), write_run(tmp_path / "sparse", [*rows, broken])]
+    plotted = figures_in(trainkit.report(runs, tmp_path / "report.html"))
+    assert [each["y"] for each in plotted["aux_loss"]] == [[2.5]] and "experts-1" not in plotted
+    (heat_map,) = plotted["experts-2"]
+    assert heat_map["y"] == ["decoder 0", "decoder 2"] and heat_map["customdata"] == [[2, 1, 1, 0], [1] * 4]

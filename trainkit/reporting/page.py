@@ -16,7 +16,7 @@ from trainkit.config.loading.resolved import to_yaml
 from trainkit.config.sections.data import is_validation
 from trainkit.console import escape_controls
 from trainkit.errors import UserError
-from trainkit.reporting.plots import colour_of, plots
+from trainkit.reporting.plots import colour_of, expert_map, plots
 from trainkit.reporting.run import Profile, RankUsage, Run
 
 _ABSENT = "–"
@@ -189,9 +189,11 @@ def page(runs: Sequence[Run], library: str) -> str:
     )
     # A browser normalizes line ends before it hashes a script for the content security policy.
     scripts = [each.replace("\r\n", "\n") for each in (library, _asset("page.js"))]
+    views, curves = [_view(run, number) for number, run in enumerate(runs)], list(plots(runs))
     return environment.from_string(_asset("page.html")).render(
-        runs=[_view(run, colour_of(number)) for number, run in enumerate(runs)],
-        plots=list(plots(runs)),
+        runs=views,
+        plots=curves,
+        figures=curves + [each["experts"] for each in views if each["experts"]],
         differences=differences(runs),
         style=Markup(_asset("page.css")),
         scripts=[Markup(each) for each in scripts],
@@ -199,10 +201,11 @@ def page(runs: Sequence[Run], library: str) -> str:
     )
 
 
-def _view(run: Run, colour: str) -> dict[str, Any]:
+def _view(run: Run, number: int) -> dict[str, Any]:
     return {
         "name": run.name,
-        "colour": colour,
+        "colour": colour_of(number),
+        "experts": expert_map(run, f"experts-{number + 1}"),
         "summary": summary(run),
         "tables": details(run),
         "recipe": to_yaml(run.recipe) if run.recipe else "",

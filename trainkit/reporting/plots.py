@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from trainkit.console import escape_line
-from trainkit.reporting.run import VALIDATION_FIGURES, Run, Series
+from trainkit.reporting.run import EXPERT_FIGURES, VALIDATION_FIGURES, Run, Series
 
 # Distinct under the common kinds of colour blindness, on a light page and on a dark one.
 _COLOURS = ("#2f7ed8", "#e8832a", "#1fa187", "#cc5f9f", "#8c6bd8", "#b09a1e", "#5ab4d6", "#8a8f98")
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _GRID = "rgba(128, 134, 146, 0.18)"
+_BACKGROUND: dict[str, Any] = dict.fromkeys(("paper_bgcolor", "plot_bgcolor"), "rgba(0, 0, 0, 0)")
 _MAX_MARKERS = 60
 _MAX_RESTARTS = 100
 _MAX_LABEL_LENGTH = 60
@@ -28,6 +29,8 @@ TITLES = {
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens per second",
+    "aux_loss": "Balancing loss",
+    "max_expert_load": "Busiest expert, over an even share",
 }
 _MAY_BE_LOGARITHMIC = ("loss", "perplexity", "grad_norm")
 
@@ -63,11 +66,44 @@ def plots(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
             yield {"key": key, "title": title, "data": traces, "layout": layout}
 
 
+def expert_map(run: Run, key: str) -> dict[str, Any] | None:
+    """The latest loads, as a heat map of layers by experts. Its colours follow the logarithm of the load."""
+    if not (latest := run.history.experts) or not latest.shares:
+        return None
+    loads = [np.array(each) * len(each) for each in latest.shares]
+    trace = {
+        "type": "heatmap",
+        "y": [_label(each.replace(".layers.", " ")) for each in latest.layers],
+        "z": [np.log2(each.clip(1 / 4, 4)).round(2).tolist() for each in loads],
+        "customdata": [each.round(2).tolist() for each in loads],
+        "hovertemplate": "%{y}, expert %{x}: %{customdata} × even<extra></extra>",
+        "zmin": -2,
+        "zmax": 2,
+        "colorscale": [[0, _COLOURS[0]], [0.5, "#e4e6ea"], [1, _COLOURS[1]]],
+        "colorbar": {
+            "tickvals": [-2, -1, 0, 1, 2],
+            "ticktext": ["≤ ¼", "½", "even", "2", "≥ 4"],
+            "thickness": 10,
+            "outlinewidth": 0,
+        },
+        "xgap": 1,
+        "ygap": 1,
+    }
+    axis = {"showgrid": False, "zeroline": False, "automargin": True, "ticks": ""}
+    layout = _BACKGROUND | {
+        "xaxis": axis | {"title": {"text": "expert", "standoff": 4}, "dtick": -(-max(map(len, loads)) // 16)},
+        "yaxis": axis | {"type": "category", "autorange": "reversed"},
+        "margin": {"l": 44, "r": 12, "t": 12, "b": 36},
+    }
+    title, height = f"Load on the experts, at step {latest.step:,}", max(180, 60 + 16 * len(loads))
+    return {"key": key, "title": title, "height": height, "data": [trace], "layout": layout}
+
+
 def _training_curves(runs: Sequence[Run], key: str) -> Iterator[_Curve]:
     for number, run in enumerate(runs):
-        if run.history.training:
+        if columns := run.history.balance if key in EXPERT_FIGURES else run.history.training:
             dash = _DASHES[number // len(_COLOURS) % len(_DASHES)]
-            yield _Curve(run.name, run.history.training.series(key), colour_of(number), dash)
+            yield _Curve(run.name, columns.series(key), colour_of(number), dash)
 
 
 def _validation_curves(runs: Sequence[Run], key: str) -> Iterator[_Curve]:
@@ -159,6 +195,5 @@ def _layout(key: str, curves: Sequence[_Curve], steps: list[int]) -> dict[str, A
         },
         "margin": {"l": 44, "r": 12, "t": 28, "b": 36},
         "hovermode": "x unified",
-        "paper_bgcolor": "rgba(0, 0, 0, 0)",
-        "plot_bgcolor": "rgba(0, 0, 0, 0)",
+        **_BACKGROUND,
     }

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import yaml
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
 from pydantic_core import from_json
 
 from trainkit.errors import UserError
@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 BUCKETS = 1000
 """The buckets to which a long series is downsampled: about a plot's width in pixels."""
 TRAINING_FIGURES = ("loss", "learning_rate", "grad_norm", "tokens_per_second", "tokens")
+EXPERT_FIGURES = ("aux_loss", "max_expert_load")
 VALIDATION_FIGURES = ("perplexity", "accuracy", "bleu", "chrf", "ter")
 
 
@@ -118,6 +119,13 @@ class Profile(_Row):
     seconds: dict[str, float]
 
 
+class ExpertShares(_Row):
+    """For each of `layers`, each expert's share of its tokens."""
+
+    layers: list[str]
+    shares: list[Annotated[list[FiniteFloat], Field(min_length=1)]]
+
+
 class Columns:
     """Rows of numbers in one array, since a million dictionaries would take a gigabyte."""
 
@@ -146,12 +154,14 @@ class History:
     """A run's `metrics.jsonl`, read in one pass.
 
     `validation` and `samples` are by corpus, and `ranks` and `profiles` by rank. The last three hold only the
-    latest rows.
+    latest rows, as does `experts`.
     """
 
     def __init__(self) -> None:
         self.last_step = 0
         self.training = Columns(TRAINING_FIGURES)
+        self.balance = Columns(EXPERT_FIGURES)
+        self.experts: ExpertShares | None = None
         self.validation: dict[str, Columns] = {}
         self.restarts: list[Restart] = []
         self.samples: dict[str, Samples] = {}
@@ -195,6 +205,10 @@ class History:
             raise TypeError("a step is a whole number")
         if event == "train":
             self.training.add(row)
+            if "aux_loss" in row:
+                self.balance.add(row)
+        elif event == "experts":
+            self.experts = ExpertShares.model_validate(row)
         elif event == "valid":
             self._columns_of(row["corpus"]).add(row)
         elif event == "samples":
