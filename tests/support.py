@@ -170,7 +170,8 @@ class Project:
             ours, theirs = self.tensors(run=one, part=part), self.tensors(run=other, part=part)
             torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
         for ours, theirs in zip(self.rows(run=one), self.rows(run=other), strict=True):
-            assert ours.pop("samples", None) == theirs.pop("samples", None)
+            for key in ("samples", "layers", "max_loads", "shares"):
+                assert ours.pop(key, None) == theirs.pop(key, None)
             assert ours.pop("perplexity", 1) == pytest.approx(theirs.pop("perplexity", 1), rel=2 * tolerance)
             assert ours == pytest.approx(theirs, abs=tolerance)
 

@@ -114,6 +114,7 @@ class Plan(TypedDict):
     vocabulary_sizes: dict[str, int]
     parameters: int
     trained_parameters: int
+    active_parameters: int
     batches: BatchPlan
     layout: LayoutPlan
     fit: FitPlan

@@ -98,6 +98,8 @@ def _plan_rows(plan: Mapping[str, Any]) -> dict[str, str]:
         rows["To be built"] = ", ".join(plan["files_to_build"])
     rows["Vocabulary"] = ", ".join(f"{side} {size:,}" for side, size in plan["vocabulary_sizes"].items())
     rows["Parameters"] = f"{plan['parameters']:,}"
+    if plan["active_parameters"] < plan["parameters"]:
+        rows["Parameters"] += f" ({plan['active_parameters']:,} active)"
     if plan["trained_parameters"] < plan["parameters"]:
         rows["Parameters"] += f", of which {plan['trained_parameters']:,} are trained"
     source = (

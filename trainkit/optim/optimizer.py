@@ -70,7 +70,8 @@ def factory_for(name: str, dimensions: int, config: OptimizerConfig) -> type[Opt
     kind, special = config.optimizer_kind, None
     if name.endswith(("embeddings.weight", "embeddings.rows")):
         special = kind.for_embeddings
-    elif dimensions == 2 and _IN_A_BLOCK.search(name):
+    # A router is an output layer, like the LM head: its rows are classes, and not hidden units.
+    elif dimensions == 2 and _IN_A_BLOCK.search(name) and ".mlp.router." not in name:
         special = kind.for_block_matrices
     return _resolve_name(f"trainkit.optim.{(special or kind.factory).replace('.', ':')}")
 

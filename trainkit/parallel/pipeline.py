@@ -53,7 +53,9 @@ class PipelineRunner(StepRunner):
         inputs = [self._inputs(batch) for batch in [*batches, *[filler] * (count - len(batches))]]
         stacks = self.model.architecture.stacks
         rows = {name: max(1, *(_tokens(each, name) for each in inputs)) for name in stacks}
-        of_filler = replace(dropouts[0], part=None)  # Its experts may run the rows of other ranks.
+        of_filler = replace(
+            dropouts[0], part=None, is_filler=True
+        )  # Its experts may run the rows of other ranks.
         step = _Step(inputs, [*dropouts, *[of_filler] * (count - len(batches))], loss, rows)
         local = [self._stage(each, step) for each in range(self.comm.rank, len(self.stages), self.comm.size)]
         # The loss is already divided. The schedule's scaling would also hit tied weights twice.

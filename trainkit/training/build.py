@@ -20,6 +20,8 @@ from trainkit.kernels.linear import limit_onednn_caches
 from trainkit.optim.schedules import LearningRate, value_at
 from trainkit.records import Step
 from trainkit.resources import keep_freed_blocks
+from trainkit.specs.experts import expert_layers
+from trainkit.training.balancing import LoadBalancer
 from trainkit.training.engine import Engine
 from trainkit.training.loop import Loop, Saver
 from trainkit.training.memory.fit import fit_run
@@ -152,7 +154,11 @@ def _loop(
     reporter = Reporter(metrics_writer, training.normalization, progress.step, last_step)
     profiler = Profiler(runner, FlopCounter(full_model), world, metrics_writer) if training.is_timed else None
     objective = build_objective(resolved, runner)
-    engine = Engine(state, runner, objective, planner, learning_rate, world.control, compiles)
+    balancer = None
+    if layers := expert_layers(resolved.description.architecture):
+        weight, is_copy = training.balancing_weight, bool(runner.tensor and runner.tensor.rank)
+        balancer = LoadBalancer(runner.model, layers, weight, is_copy, world.control, progress.experts)
+    engine = Engine(state, runner, objective, planner, learning_rate, world.control, compiles, balancer)
     return Loop(
         recipe=resolved.recipe,
         progress=progress,

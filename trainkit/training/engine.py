@@ -20,6 +20,7 @@ from trainkit.parallel.activation_checkpoint import BlockCheckpoints
 from trainkit.parallel.step_runner import LossFunction, StepRunner
 from trainkit.records import Batch, Step, Totals
 from trainkit.resources import return_large_blocks
+from trainkit.training.balancing import LoadBalancer
 from trainkit.training.memory.planner import MemoryPlanner, StepPlan
 from trainkit.training.progress import Update
 
@@ -39,6 +40,7 @@ class Engine:
     learning_rate: LearningRate
     comm: Comm
     compiles: bool
+    balancer: LoadBalancer | None = None
     _has_warned: bool = False
 
     def __post_init__(self) -> None:
@@ -46,8 +48,15 @@ class Engine:
 
     def forward_backward(self, step: Step, dropout: Dropout, scale: LossScale | None) -> Totals:
         """Leaves the gradient of the step's loss on the parameters, times the loss scale."""
-        loss, weight = self.objective.for_step(step, scale.value if scale else 1.0)
-        dropouts = [dropout.at(index) for index in step.indices]
+        factor = scale.value if scale else 1.0
+        loss, weight = self.objective.for_step(step, factor)
+        if self.balancer:
+            # It weighs as much against a token's loss under either normalization.
+            self.balancer.begin(step, weight * step.tokens if self.objective.is_per_token else factor)
+        dropouts = [
+            dropout.at(index, is_filler=not batch.rows)
+            for index, batch in zip(step.indices, step.batches, strict=True)
+        ]
         device, config = self.state.model.device, self.runner.config
         with (
             deterministic_kernels(device, config.deterministic),
@@ -55,6 +64,8 @@ class Engine:
             compiling(self.compiles),
         ):
             totals = self._run_within_memory(step.batches, dropouts, loss, weight)
+        if self.balancer:
+            self.balancer.end()
         return totals.over(self.comm)
 
     def apply(self, step: int, scale: LossScale | None) -> Update:
@@ -67,6 +78,8 @@ class Engine:
                 clip = limit / update.gradient_norm if 0 < limit < update.gradient_norm else 1.0
                 self.state.optimizer.step(update.learning_rate, unscale * clip)
                 self.state.average.update(step)
+                if self.balancer:
+                    self.balancer.accept()
             self.state.layout.zero_gradients(were_finite=update.was_applied)
         return update
 
@@ -97,6 +110,8 @@ class Engine:
                 format_size(smaller.room),
             )
             layout.zero_gradients()
+            if self.balancer:
+                self.balancer.restart()
             gc.collect()
         if layout.syncs_only_at_end:
             # A checkpoint records one limit for all ranks.
@@ -131,5 +146,6 @@ class Engine:
             # Every pass runs collectives, so all ranks must make equally many.
             missing = round(self.comm.max(len(passes))[0]) - len(passes)
             # A filler has the step's dropout rates, as its experts may run the rows of other ranks.
-            passes += [(Batch.filler(has_source=batches[0].source is not None), dropouts[0])] * missing
+            filler = Batch.filler(has_source=batches[0].source is not None)
+            passes += [(filler, replace(dropouts[0], is_filler=True))] * missing
         return [batch for batch, _ in passes], [dropout for _, dropout in passes]

@@ -21,6 +21,9 @@ from trainkit.training.metrics.reporter import RankUsage, Reporter
 from trainkit.training.progress import Progress, Update, check_gradients, diverged, reason_to_end
 from trainkit.training.signals import StopRequest
 
+# Such a row has a number for every expert of every layer.
+_REPORTS_PER_EXPERT_ROW = 10
+
 
 @dataclass(frozen=True)
 class StepOutcome:
@@ -155,6 +158,8 @@ class Loop:
         totals, update = outcome.totals, outcome.update
         self.progress = self.progress.after(step, totals, update, outcome.seconds)
         self.progress = replace(self.progress, pass_limit=self.engine.planner.pass_limit)
+        if balancer := self.engine.balancer:
+            self.progress = replace(self.progress, experts=balancer.use)
         check_gradients(self.progress, is_last=self.is_over)
         if self.is_over and update.was_applied and totals.per_token()["perplexity"] == math.inf:
             raise diverged(f"the perplexity of the last step, {step.number}, is not finite", self.progress)
@@ -163,6 +168,8 @@ class Loop:
         if self.is_over or _is_due(step.number, self.recipe.report_every):
             probed = self.probe(step.batches[0]) if self.probe else {}
             self.progress = self.reporter.close_window(self.progress, update, probed)
+            if self.is_over or _is_due(step.number, _REPORTS_PER_EXPERT_ROW * self.recipe.report_every):
+                self.reporter.record_experts(self.progress)
 
     def _record_validation(self, stop: StopRequest) -> None:
         self.reporter.show_activity("Validating")

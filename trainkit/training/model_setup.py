@@ -43,6 +43,7 @@ from trainkit.parallel.data.apply import apply_data_parallel
 from trainkit.parallel.data.comm import DataParallelComm
 from trainkit.parallel.step_runner import StepRunner
 from trainkit.runs.folder import OPTIMIZER_FILE, STATE_FOLDER, RunFolder
+from trainkit.specs.experts import active_share
 from trainkit.storage import writing
 from trainkit.training.embeddings import RemappedVocabulary, pretrained_rows
 from trainkit.training.run.resolve import ResolvedRun, check_ranks_agree
@@ -153,6 +154,7 @@ def _log_start(resolved: ResolvedRun, model: NativeModel, device: torch.device) 
     where = f"{ranks} {device.type} ranks{mesh} at ZeRO stage {training.zero_stage}" if ranks > 1 else device
     total, trained = count_parameters(model, recipe)
     what = f"{trained:,} of {total:,} parameters" if trained < total else f"{total:,} parameters"
+    what += f" ({active:,} active)" if (active := active_parameters(model)) < total else ""
     what += f" from {training.train_from}" if training.train_from else ""
     logger.info("Training %s on %s in %s, with seed %d", what, where, training.compute_dtype, recipe.seed)
     lineage = resolved.description.lineage
@@ -165,6 +167,12 @@ def count_parameters(model: nn.Module, recipe: Recipe) -> tuple[int, int]:
     fixed = fixed_names(model, recipe)
     trained = sum(each.numel() for name, each in trainable_meta_tensors(model).items() if name not in fixed)
     return sum(each.numel() for each in model.parameters()), trained
+
+
+def active_parameters(model: NativeModel) -> int:
+    """Those of the full model that a token uses: all but the experts that it skips."""
+    parameters = model.named_parameters()
+    return round(sum(each.numel() * active_share(model.architecture, name) for name, each in parameters))
 
 
 def fixed_names(model: nn.Module, recipe: Recipe) -> frozenset[str]:

@@ -31,6 +31,14 @@ class Update:
 
 
 @dataclass(frozen=True)
+class ExpertUse:
+    """One step's balancing `loss`, and for each block with experts the tokens that each of them took."""
+
+    loads: dict[str, list[int]] = field(default_factory=dict)
+    loss: float = 0.0
+
+
+@dataclass(frozen=True)
 class Window:
     """The steps since the last training row. `skipped` counts those that made no update."""
 
@@ -86,6 +94,7 @@ class Progress:
     data_ends_at: the last step that the data allows, once it has been counted or reached.
     data_lasts_to: how far the data has been counted without reaching its end.
     owes_validation: whether a signal interrupted this step's validation.
+    experts: their use in the last step that made an update. The next step's balancing loss takes its loads.
     """
 
     step: int = 0
@@ -99,6 +108,7 @@ class Progress:
     non_finite_streak: int = 0
     pass_limit: PassLimit | None = None
     owes_validation: bool = False
+    experts: ExpertUse = field(default_factory=ExpertUse)
 
     @property
     def is_best(self) -> bool:

@@ -7,6 +7,7 @@ from trainkit.config.sections.model import ModelConfig
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.families.registry import find_modules
 from trainkit.options import Diagnostic
+from trainkit.specs.experts import expert_layers
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.modules import GENERATOR, modules_of, with_ties
 
@@ -148,6 +149,8 @@ def weight_warnings(model: ModelConfig, training: TrainingConfig) -> Iterator[Di
             yield Diagnostic(key, "has no effect in a language model")
         elif tied := sorted(with_ties(architecture, members) - frozen):
             yield Diagnostic(key, f"also freezes the weight of {' and '.join(tied)}, which is tied to it")
+    if training.router_aux_loss_coef and not expert_layers(architecture):
+        yield Diagnostic("training.router_aux_loss_coef", "has no effect in a model without experts")
     for key in ("pre_word_vecs_enc", "pre_word_vecs_dec"):
         if getattr(training, key) and training.train_from:
             yield Diagnostic(f"training.{key}", "has no effect with train_from")

@@ -71,6 +71,9 @@ class LossConfig(Section):
         False,
         "Mask prompt tokens in the loss, as in SFT. Unset: on for prompts and conversations, not pairs.",
     )
+    router_aux_loss_coef: float | None = option(
+        None, "The weight of the experts' balancing loss. Unset: a Hugging Face model's, else 0.01.", ge=0
+    )
     lm_prior_model: str | None = option(None, "A frozen language model, as a KL prior on the output.")
     lm_prior_lambda: float = option(0.0, "The weight of the language-model prior.", ge=0)
     lm_prior_tau: float = option(1.0, "The temperature of the language-model prior.", gt=0)
@@ -87,6 +90,10 @@ class LossConfig(Section):
     attention_entropy_aggregation: Literal["mean", "max", "min"] = option(
         "mean", "How the entropies of types and layers are combined."
     )
+
+    @property
+    def balancing_weight(self) -> float:
+        return 0.01 if self.router_aux_loss_coef is None else self.router_aux_loss_coef
 
     @property
     def masks_prompts(self) -> bool | None:

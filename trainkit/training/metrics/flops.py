@@ -1,7 +1,7 @@
 """Counts a model's FLOPs, and measures a device's peak FLOP/s."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from trainkit.kernels.linear import matmul_nt
 from trainkit.models.transformer import NativeModel
 from trainkit.records import Batch, Integers
 from trainkit.specs.block import AttentionSpec
+from trainkit.specs.experts import active_share
 from trainkit.specs.modules import tokens_read
 
 _CPU_SIDES, _ACCELERATOR_SIDES = (256, 512, 1024, 2048), (1024, 4096, 8192)
@@ -23,7 +24,8 @@ _LONG_SECONDS = 0.05
 class FlopCounter:
     """The FLOPs of the matrix products in a forward and a backward pass, at two to a multiplication.
 
-    Padding, masked pairs and activation checkpointing do not count, as in MFU. `model` is the full model.
+    Padding, masked pairs, activation checkpointing and the experts that a token skips do not count, as in
+    MFU. `model` is the full model.
     """
 
     def __init__(self, model: NativeModel) -> None:
@@ -31,11 +33,12 @@ class FlopCounter:
         self._blocks = Counter(
             (stack, each) for stack in architecture.stacks for each in architecture.blocks(stack)
         )
-        self._per_token: Counter[str] = Counter()
+        flops: defaultdict[str, float] = defaultdict(float)
         kinds = tokens_read(architecture)
         for path, module in model.named_modules():
             if isinstance(module, nn.Linear | LoraLinear) and not path.startswith("estimator"):
-                self._per_token[kinds[path]] += _flops_per_token(module)
+                flops[kinds[path]] += _flops_per_token(module) * active_share(architecture, path)
+        self._per_token = Counter({kind: round(each) for kind, each in flops.items()})
 
     def of(self, batch: Batch) -> int:
         targets = batch.target_lengths.astype(np.int64)

@@ -120,6 +120,8 @@ class Reporter:
             "skipped_updates": skipped,
             **probed,
         }
+        if loads := progress.experts.loads:
+            row |= {"aux_loss": progress.experts.loss, "max_expert_load": max(map(_max_load, loads.values()))}
         self.metrics_writer.append(row)
         logger.info(
             f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}"
@@ -128,6 +130,18 @@ class Reporter:
             f"  {row['tokens_per_second']:,.0f} tokens/s{f'  {skipped} skipped' if skipped else ''}"
         )
         return replace(progress, window=Window())
+
+    def record_experts(self, progress: Progress) -> None:
+        if loads := progress.experts.loads:
+            self.metrics_writer.append(
+                {
+                    "event": "experts",
+                    "step": progress.step,
+                    "layers": list(loads),
+                    "max_loads": list(map(_max_load, loads.values())),
+                    "shares": list(map(_shares, loads.values())),
+                }
+            )
 
     def record_scores(self, step: int, scores: Scores) -> None:
         figures = scores.figures
@@ -157,6 +171,16 @@ class Reporter:
             logger.info("Dropped or truncated in corpus %s, over all that was read: %s", corpus, listed)
         if (ranking := progress.ranking).best_score is not None:
             logger.info("Best %s: %.5g, at step %d", criterion, ranking.best_score, ranking.best_step)
+
+
+def _shares(loads: list[int]) -> list[float]:
+    total = sum(loads)
+    return [float(f"{each / total:.3g}") for each in loads]
+
+
+def _max_load(loads: list[int]) -> float:
+    """The busiest expert's tokens, over an even share."""
+    return round(max(loads) * len(loads) / sum(loads), 3)
 
 
 def _printable(text: str) -> str:

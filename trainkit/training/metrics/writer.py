@@ -57,7 +57,17 @@ class TensorBoardWriter:
                 for key, value in row.items():
                     if key != "step" and isinstance(value, int | float):
                         self._writer.add_scalar(f"{section}/{key}", value, step)
+            elif event == "experts":
+                for layer, most, shares in zip(row["layers"], row["max_loads"], row["shares"], strict=True):
+                    self._writer.add_scalar(f"max_expert_load/{layer}", most, step)
+                    self._add_shares(f"expert_shares/{layer}", shares, step)
             self._writer.flush()
+
+    def _add_shares(self, tag: str, shares: list[float], step: int) -> None:
+        """One histogram with a bucket for each expert, in place of that many curves."""
+        edges = [number + 0.5 for number in range(len(shares))]
+        mean, squares = (sum(share * at**power for at, share in enumerate(shares)) for power in (1, 2))
+        self._writer.add_histogram_raw(tag, -0.5, edges[-1], 1, mean, squares, edges, shares, step)
 
     def sync(self) -> None:
         for path in self._folder.glob(_EVENT_FILES + self._suffix):

@@ -52,13 +52,13 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     # torch comes last, so that every error above is quick.
     from trainkit.formats.weights import meta_model
     from trainkit.kernels.device import training_device
-    from trainkit.training.model_setup import count_parameters
+    from trainkit.training.model_setup import active_parameters, count_parameters
     from trainkit.training.plan.estimates import estimates
 
     _check_initial_weights(resolved)
     if (device := training_device(training)).type == "cpu":
         warn_if_oversubscribed(training)
-    parameters, trained = count_parameters(meta_model(resolved.description), recipe)
+    parameters, trained = count_parameters(model := meta_model(resolved.description), recipe)
     # A seed or a date that was chosen just now is not the one that `train` will choose.
     shown = resolved.recipe.model_copy(update={"seed": recipe.seed, "chat_date": recipe.chat_date})
     return {
@@ -73,6 +73,7 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
         "vocabulary_sizes": dict(zip(recipe.sides, resolved.codec.sizes, strict=False)),
         "parameters": parameters,
         "trained_parameters": trained,
+        "active_parameters": active_parameters(model),
         "batches": batches,
         **estimates(resolved, device, samples, largest),
     }

@@ -18,6 +18,7 @@ from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.options import KeyPath
 from trainkit.runs.folder import SavedStep
+from trainkit.specs.experts import expert_layers
 from trainkit.specs.model import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -60,8 +61,9 @@ def inherit(document: Document, saved: SavedStep | None) -> None:
     if _is_on(training.get("update_vocab")) and not saved:
         _check_subword_model(document, inherited["tokenizer"], parent.folder)
     _inherit_dropout(training, inherited["dropout"])
-    if (rate := inherited.get("activation_dropout")) is not None:
-        training.setdefault("activation_dropout", rate)
+    for key in ("activation_dropout", "router_aux_loss_coef"):
+        if (value := inherited.get(key)) is not None:
+            training.setdefault(key, value)
     _inherit_optimizer(document, inherited, resumes=saved is not None)
 
 
@@ -82,6 +84,7 @@ def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSetting
         "dropout": {key: training[key] for key in (*_DROPOUT_KEYS, "dropout_steps") if key in training},
         "tags": _tags(recipe) if recipe else [],
         "activation_dropout": _activation_dropout(description, recipe),
+        "router_aux_loss_coef": _balancing_weight(description, recipe),
         "inference": description.inference.model_dump(exclude_unset=True),
         "is_published": description.lineage is not None or bool(parent.eole and parent.eole.is_converted),
         "seed": recipe and recipe["seed"],
@@ -117,6 +120,16 @@ def _activation_dropout(description: ModelDescription, recipe: dict[str, Any] | 
         return float(recipe["training"]["activation_dropout"])
     lineage = description.lineage
     return read_config(lineage.config, CONFIG_FILE).activation_dropout if lineage else None
+
+
+def _balancing_weight(description: ModelDescription, recipe: dict[str, Any] | None) -> float | None:
+    key = "router_aux_loss_coef"
+    if not expert_layers(description.architecture):
+        return None
+    if recipe and key in recipe["training"]:
+        return float(recipe["training"][key])
+    lineage = description.lineage
+    return read_config(lineage.config, CONFIG_FILE).router_aux_loss_coef if lineage else None
 
 
 def _model_keys(architecture: ModelSpec) -> dict[str, Any]:
