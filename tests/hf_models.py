@@ -6,12 +6,17 @@ from copy import deepcopy
 import torch
 import transformers
 
+from tests.marks import slow
 from trainkit.families.registry import FAMILIES, read_config
 from trainkit.formats.hf.weights import HFWeights
 from trainkit.models.transformer import NativeModel
 
 # The other kernels leave out the cap on scores.
 _EAGER = {"attn_implementation": "eager"}
+
+
+def mostly_slow(cases, *quick):
+    return [each if each in quick else slow(each) for each in cases]
 
 
 def write_model(folder, family, vocabulary_size=96, dtype=torch.float32, seed=0, shard_size="1GB", **config):
@@ -23,6 +28,10 @@ def write_model(folder, family, vocabulary_size=96, dtype=torch.float32, seed=0,
         **deepcopy(FAMILIES[family].tiny),
         **config,
     }
+    if "text_config" in keys:
+        # All keys but the wrapper's own are the text model's.
+        own = {*FAMILIES[family].tiny, "tie_word_embeddings"}
+        keys["text_config"] |= {key: keys.pop(key) for key in keys.keys() - own}
     with torch.random.fork_rng():
         model = _auto_class(family).from_config(transformers.AutoConfig.for_model(family, **keys), **_EAGER)
     _randomise(model, seed)
@@ -57,6 +66,8 @@ def config_of(folder):
 
 
 def _auto_class(family):
+    if family in FAMILIES and FAMILIES[family].carried:
+        return transformers.AutoModelForImageTextToText
     translates = family in FAMILIES and FAMILIES[family].is_encoder_decoder
     return transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
 

@@ -102,12 +102,12 @@ def our_logits(name, base=None):
     model, ids = read_model(stored, torch.device("cpu")), some_ids(stored.description.codec.sizes[0])
     lengths = np.array([len(ids)])
     source = (ids, lengths) if model.encoder else (None, None)
-    return model.generator(model(Batch(*source, ids, ids, lengths, 1)))
+    return model.lm_head.logits(model(Batch(*source, ids, ids, lengths, 1)))
 
 
 @torch.no_grad()
 def their_logits(model):
-    ids = torch.from_numpy(some_ids(model.config.vocab_size))[None]
+    ids = torch.from_numpy(some_ids(model.config.get_text_config().vocab_size))[None]
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     return model(input_ids=ids, **decoder).logits[0]
 

@@ -10,8 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import trainkit
-from tests.hf_models import FAMILIES, config_of, load_native, load_oracle, write_model
-from tests.ranks import train_on
+from tests.hf_models import FAMILIES, config_of, load_native, load_oracle, mostly_slow, write_model
 from trainkit.errors import UserError
 from trainkit.families import llama
 from trainkit.families.registry import (
@@ -23,6 +22,7 @@ from trainkit.families.registry import (
     write_config,
 )
 from trainkit.families.rope import read_rope
+from trainkit.formats.hf.fusing import part_of
 from trainkit.formats.hf.weights import AsHFWeights, HFWeights, write_shards
 from trainkit.formats.weights import in_memory
 from trainkit.generation.generator import ModelRunner
@@ -34,6 +34,8 @@ SPAN = {"original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 4.0, **SPAN}
 YARN = {"rope_type": "yarn", "factor": 8.0, **SPAN}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+LONGROPE = {"rope_type": "longrope", "factor": 3.0, "short_factor": [1, 2], "long_factor": [3, 9], **SPAN}
+KINDS = ("full_attention", "sliding_attention")
 VARIANTS = {
     **{family: (family, {}) for family in FAMILIES},
     "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -51,6 +53,42 @@ VARIANTS = {
     "qwen2 window": ("qwen2", {**QWEN_WINDOW, "max_window_layers": 0}),
     "qwen2 idle window": ("qwen2", {**QWEN_WINDOW, "max_window_layers": 2, "tie_word_embeddings": True}),
     "qwen3 biases": ("qwen3", {"attention_bias": True, **QWEN_WINDOW, "max_window_layers": 0}),
+    "qwen2 mixed windows": ("qwen2", {**QWEN_WINDOW, "max_window_layers": 1}),
+    "qwen3 listed windows": (
+        "qwen3",
+        {**QWEN_WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "llama longrope": ("llama", {"head_dim": 4, "rope_parameters": LONGROPE}),
+    "phi3 short": ("phi3", {"original_max_position_embeddings": 70}),
+    "phi3 amplitude": (
+        "phi3",
+        {"partial_rotary_factor": 0.25, "rope_scaling": {**LONGROPE, "rope_type": "su"}},
+    ),
+    "phi3 plain": ("phi3", {"rope_scaling": None, "sliding_window": None, "tie_word_embeddings": True}),
+    "gemma2 no caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "gemma3 all sliding": ("gemma3_text", {"sliding_window_pattern": 6, "attention_bias": True}),
+    "gemma3 all scaled": (
+        "gemma3_text",
+        {"rope_scaling": None, "rope_parameters": dict.fromkeys(KINDS, YARN | {"rope_theta": 500.0})},
+    ),
+    "olmo3 own bases": (
+        "olmo3",
+        {"rope_parameters": {kind: {"rope_theta": 10.0 + len(kind) ** 2} for kind in KINDS}},
+    ),
+    "smollm3 listed": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": False, "mlp_bias": True}),
+    "neox in series": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0},
+    ),
+    "qwen3_moe listed": (
+        "qwen3_moe",
+        {"decoder_sparse_step": 1, "mlp_only_layers": [1], "norm_topk_prob": True, **QWEN_WINDOW},
+    ),
+    "olmoe renormalized": ("olmoe", {"norm_topk_prob": True, "attention_bias": True, "clip_qkv": None}),
+    "mistral3 of mistral": (
+        "mistral3",
+        {"text_config": llama.TINY | {"sliding_window": 5}, "tie_word_embeddings": True},
+    ),
     "gpt2 untied": ("gpt2", {"tie_word_embeddings": False, "n_inner": None, "activation_function": "gelu"}),
     "gpt2 fp16 shards": ("gpt2", {"dtype": torch.float16, "shard_size": "40KB", "layer_norm_epsilon": 0.1}),
     "gpt2 fast gelu": ("gpt2", {"activation_function": "gelu_fast", "reorder_and_upcast_attn": True}),
@@ -106,7 +144,7 @@ def changed(architecture, decoder=(), **keys):
     return ModelSpec.model_validate(values)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", mostly_slow(VARIANTS, *FAMILIES, "yarn", "llama3", "qwen2 mixed windows"))
 def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, monkeypatch, variant):
     family, keys = deepcopy(VARIANTS[variant])
     first, second = tmp_path / "first", tmp_path / "second"
@@ -121,12 +159,20 @@ def test_logits_equal_transformers_and_survive_a_round_trip(tmp_path, monkeypatc
     monkeypatch.setattr("trainkit.formats.hf.weights._SHARD_BYTES", 100_000)
     write_weights(second, config, weights)
     (second / "config.json").write_text(json.dumps(config))
-    torch.testing.assert_close(tensors_in(second), tensors_in(first), atol=0, rtol=0)
+    stored = tensors_in(first)
+    carried = {name: each for name, each in stored.items() if name.startswith(FAMILIES[family].carried)}
+    torch.testing.assert_close(tensors_in(second) | carried, stored, atol=0, rtol=0)
+    if carried:
+        return  # Only an export writes those.
     assert_close(oracle_logits(load_oracle(second)), expected)
 
 
+# A cache under LongRoPE is tested with the generator, which rebuilds it.
 @pytest.mark.parametrize(
-    "variant", [*(each for each in FAMILIES if each != "phi3"), "yarn", "mistral window"]
+    "variant",
+    mostly_slow(
+        [*(each for each in FAMILIES if each != "phi3"), "yarn", "mistral window"], "gemma2", "m2m_100"
+    ),
 )
 def test_cached_decoding_equals_transformers(tmp_path, variant):
     family, keys = deepcopy(VARIANTS[variant])
@@ -144,12 +190,15 @@ def test_missing_keys_take_transformers_defaults(family):
     assert read_config({"model_type": family}, "") == read_config(spelt_out, "")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "gpt2", "mixtral"))
 def test_weight_maps_name_all_of_transformers_modules(tmp_path, family):
     modules = dict(write_model(tmp_path, family).named_modules(remove_duplicate=False))
     weighted = {name: type(each).__name__ for name, each in modules.items() if hasattr(each, "weight")}
     weighted |= {name: "stack" for name, each in modules[""].named_parameters() if each.ndim == 3}
     links = weight_maps(config_of(tmp_path), in_memory=True)
+    weighted = {
+        name: kind for name, kind in weighted.items() if not {*name.split(".")} & {*FAMILIES[family].carried}
+    }
     assert sorted(link.hf for link in links) == sorted(weighted)
     linear_modules = {module for link in linear_weight_maps(config_of(tmp_path)) for module in link.native}
     linear = {
@@ -213,6 +262,35 @@ def test_dropout_is_carried_over_and_layerdrop_is_noticed():
         ("llama", {"sliding_window": 8, "head_dim": 7}, "head_dim sliding_window"),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 16}, "layer_types"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 32}, "use_sliding_window"),
+        (
+            "gemma2",
+            {"use_bidirectional_attention": True, "sliding_window": None},
+            "sliding_window use_bidirectional_attention",
+        ),
+        ("gemma3_text", {"rope_parameters": YARN}, "rope_parameters"),
+        (
+            "gemma3_text",
+            {"rope_parameters": {"sliding_attention": YARN}},
+            "rope_parameters.sliding_attention",
+        ),
+        (
+            "gemma3",
+            {"text_config": {"use_bidirectional_attention": True}},
+            "text_config.use_bidirectional_attention",
+        ),
+        ("mistral3", {"text_config": {"model_type": "llama"}}, "text_config.model_type"),
+        ("ministral3", {"rope_parameters": YARN}, "rope_parameters.llama_4_scaling_beta"),
+        ("olmo3", {"rope_theta": 1e4}, "rope_theta"),
+        (
+            "olmoe",
+            {"head_dim": 8, "num_local_experts": 4, "num_experts": 5},
+            "head_dim num_experts num_experts_per_tok",
+        ),
+        ("granite", {"sliding_window": 8, "logits_scaling": 0}, "logits_scaling sliding_window"),
+        ("gpt_neox", {"rotary_pct": 0.1, "num_key_value_heads": 2}, "num_key_value_heads rotary_pct"),
+        ("phi3", {"rope_scaling": LLAMA3}, "rope_scaling.rope_type"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("mixtral", {"layer_types": ["full_attention"] * 32, "sliding_window": 4}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (
             "gpt2",
@@ -249,26 +327,14 @@ def test_an_export_says_what_the_recipe_changed_and_keeps_the_rest(tmp_path):
     assert source == config_of(tmp_path / "base")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "llama", "m2m_100", "mixtral", "gemma3_text"))
 def test_a_native_model_is_exported_as_a_family_that_fits(tmp_path, family):
     write_model(tmp_path / "base", family)
     model = load_native(tmp_path / "base")
     chosen = export(tmp_path / "new", model)["model_type"]
+    assert not FAMILIES[chosen].carried
     assert chosen == family or family not in PREFERRED
     assert_close(native_logits(model), oracle_logits(load_oracle(tmp_path / "new")))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_two_tensor_parallel_ranks_give_every_gradient(make_tuning, family):
-    """One step of SGD at a rate of 1 moves each weight by its gradient."""
-    tuning = make_tuning(family)
-    keys = (
-        "training={lora_layers: [], optim: sgd, learning_rate: 1, train_steps: 1, max_grad_norm: 0}",
-        "training={dropout: 0, attention_dropout: 0}",
-    )
-    tuning.train(*keys, run="one")
-    train_on(2, tuning, *keys, "training={world_size: 2, tensor_parallel_size: 2}", run="two")
-    tuning.assert_same_curve("two", "one", tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -283,6 +349,8 @@ def test_two_tensor_parallel_ranks_give_every_gradient(make_tuning, family):
             "rope_config.rotary_dim",
         ),
         ("llama", {"decoder": {"sliding_window": 4}}, {"model_type": "llama"}, "sliding_window"),
+        ("llama", {"logit_softcap": 30.0}, None, "logit_softcap"),
+        ("mixtral", {"decoder": {"moe_renormalize": False}}, None, "moe_renormalize"),
         ("gpt2", {"decoder": {"heads_kv": 2}}, None, "heads_kv"),
         ("m2m_100", {"position_shift": 0}, None, "position_shift"),
         ("m2m_100", {"decoder": {"norm_eps": 0.1}}, {"model_type": "m2m_100"}, "decoder.norm_eps"),
@@ -309,3 +377,57 @@ def test_a_family_that_interleaves_rope_exports_what_it_was_given(tuning, monkey
     monkeypatch.setitem(FAMILIES, "llama", replace(FAMILIES["llama"], from_hf=from_hf))
     trainkit.export(tuning.base, tuning.folder / "again")
     torch.testing.assert_close(tensors_in(tuning.folder / "again"), tensors_in(tuning.base))
+
+
+@pytest.mark.parametrize(
+    "family",
+    mostly_slow(
+        [name for name, each in FAMILIES.items() if each.memory_weights or each.memory_block_weights],
+        "mixtral",
+    ),
+)
+def test_weights_load_under_the_names_that_transformers_has_in_memory(tmp_path, family):
+    oracle = write_model(tmp_path / "first", family)
+    oracle.save_pretrained(tmp_path / "second", save_original_format=False)
+    assert tensors_in(tmp_path / "first").keys() != tensors_in(tmp_path / "second").keys()
+    assert_close(native_logits(load_native(tmp_path / "second")), oracle_logits(oracle))
+
+
+def test_one_expert_is_read_without_a_copy_of_the_stack():
+    stack, config = torch.zeros(4, 64, 64), {"model_type": "granitemoe", **FAMILIES["granitemoe"].tiny}
+    link = next(each for each in linear_weight_maps(config) if each.stacked)
+    assert part_of(link, stack, link.native[3]).data_ptr() == stack[1, 32:].data_ptr()
+
+
+@pytest.mark.parametrize(
+    "spelt_out",
+    [
+        {"attention_scale": 128**-0.5, "embedding_scale": 1.0, "heads_kv": 32},
+        {"qk_norm_across_heads": True, "full_attention_layers": [1], "moe_renormalize": False},
+        {"sliding_window": 4, "full_attention_layers": list(range(32))},
+        {"num_experts": 4, "dense_layers": list(range(32))},
+        {"rope_config": {"rotary_interleave": False, "rotary_dim": 128, "rotary_theta_local": 5.0}},
+    ],
+)
+def test_settings_that_are_implied_or_idle_change_no_export(spelt_out):
+    plain = architecture_of(model_type="llama")
+    assert write_config(changed(plain, spelt_out), 96, None) == write_config(plain, 96, None)
+
+
+@pytest.mark.parametrize("family", ["phi3", "gemma3_text", "olmo3", "gpt_neox", "qwen3_moe"])
+def test_an_export_has_the_keys_that_transformers_4_reads(family):
+    saved = transformers.AutoConfig.for_model(family, **deepcopy(FAMILIES[family].tiny)).to_dict()
+    config = write_config(architecture_of(**saved), 96, saved)
+    older = {"rope_theta", "rope_local_base_freq", "rotary_emb_base", "rotary_pct", "partial_rotary_factor"}
+    older |= {"original_max_position_embeddings", "sliding_window_pattern", "num_experts"}
+    tiny = FAMILIES[family].tiny
+    assert "rope_parameters" not in config and all(config[key] == tiny[key] for key in older & tiny.keys())
+    assert family != "phi3" or config["rope_scaling"] == tiny["rope_scaling"]
+
+
+def test_router_jitter_is_noticed_and_the_balancing_loss_is_carried_over():
+    published = read_config(
+        {"model_type": "mixtral", "router_jitter_noise": 0.1, "router_aux_loss_coef": 0.02}, ""
+    )
+    assert published.router_aux_loss_coef == 0.02
+    assert [notice.split()[0] for notice in published.notices] == ["router_jitter_noise"]

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from tests.generation.support import request_for
-from tests.padded import ARCHITECTURES, END, VARIANTS, random_model
+from tests.padded import ARCHITECTURES, END, LONGROPE, VARIANTS, random_model
 from trainkit.generation.generator import Generator
+from trainkit.records import Batch
 
 SETTINGS = [
     {"beam_size": 1},
@@ -123,3 +124,32 @@ def test_misuse_is_refused():
     generator.add(request)
     with pytest.raises(RuntimeError, match="running"):
         generator.generate([request])
+
+
+@pytest.mark.parametrize("window", [0, 4])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_request_that_outgrows_longrope_s_short_table_follows_the_uncached_model(architecture, window):
+    rope = LONGROPE["rope_config"] | {"original_max_position_embeddings": 7}
+    model = model_of(
+        architecture, **LONGROPE | {"rope_config": rope, "head_dim": 4, "sliding_window": window}
+    )
+    generator, deltas, requests = Generator(model), defaultdict(list), {}
+    for number in range(12):
+        ids, keys = (
+            np.arange(4, 5 + number % 8).tolist(),
+            [{"beam_size": 1}, {"beam_size": 3, "n_best": 3}, {"top_k": 5}],
+        )
+        request = request_for(model, ids, 10, seed=number, min_length=9, **keys[number % 3])
+        requests[generator.add(request)] = request
+        run(generator, deltas, number % 2)
+    run(generator, deltas, 10)
+    for request_id, request in requests.items():
+        found = deltas[request_id][-1].completion
+        assert len(found.tokens) > 8
+        for each in (found, *found.runners_up):
+            for place, (token, logprob) in enumerate(zip(each.tokens, each.logprobs, strict=True)):
+                batch = Batch.of(
+                    *[[[*request.prompt, *each.tokens[:place]]]] * 2, request.source and [request.source]
+                )
+                expected = model.lm_head.logits(model(batch))[-1].log_softmax(0)[token]
+                assert logprob == pytest.approx(expected.item(), abs=1e-6)

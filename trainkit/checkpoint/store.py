@@ -129,6 +129,7 @@ class CheckpointStore:
         final = self.run.step_folder(manifest.step)
         commit(final, tensors, manifest, self.comm, partial(self._add_model, state, manifest.step))
         self._best_step, self._is_pruned = best_step, False
+        self.description = self.description.written_to(final / MODEL_FOLDER)  # Its source may be pruned.
         if self.comm.is_leader:
             self._link(manifest.step)
             logger.info("Saved %s", final)

@@ -10,6 +10,7 @@ from torch import Tensor
 from trainkit.errors import UserError
 from trainkit.families.registry import read_config
 from trainkit.formats.description import CONFIG_FILE
+from trainkit.formats.hf.carried import carried_weights, copy_processor_files
 from trainkit.formats.hf.folder import hf_codec, hf_config, with_dtype, write_settings
 from trainkit.formats.hf.weights import AsHFWeights, write_shards
 from trainkit.formats.opening import StoredModel
@@ -31,10 +32,19 @@ def write_hf_model(
     dtype = dtype or (None if model.is_hf else torch.float32)
     checked = WeightsView(weights.meta_tensors, checked_cast(weights.read, dtype))
     renamed = AsHFWeights(config, checked, dtype)
-    write_shards(folder, renamed.meta_tensors, map(renamed.read, renamed.meta_tensors))
+    carried = carried_weights(description.lineage)
+    if packed := next(
+        (name for name, each in carried.meta_tensors.items() if not each.is_floating_point()), None
+    ):
+        raise UserError(
+            f"{packed} is quantized, and only a text model is unpacked; start from the unquantized model"
+        )
+    tensors = (each.read(name) for each in (renamed, carried) for name in each.meta_tensors)
+    write_shards(folder, {**renamed.meta_tensors, **carried.meta_tensors}, tensors)
     types = [dtype or each.dtype for each in weights.meta_tensors.values()]
     write_json(folder / CONFIG_FILE, with_dtype(config, types))
     write_settings(folder, description)
+    copy_processor_files(description.lineage, folder)
     if HFTokenizer.load(folder).fingerprint != hf_codec(description).tokenizer.fingerprint:
         raise UserError(
             f"transformers gives a {config['model_type']} model that family's tokenization, which is"

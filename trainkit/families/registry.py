@@ -69,7 +69,7 @@ def write_config(
             return config
     translates = architecture.encoder is not None
     alike = [each.model_type for each in candidates if each.is_encoder_decoder == translates]
-    nearest = min(alike or mismatches, key=lambda name: len(mismatches[name]))
+    nearest = min(alike or mismatches, key=lambda name: _distance(mismatches[name]))
     listed = "".join(f"\n  {line}" for line in mismatches[nearest])
     if len(candidates) == 1:
         raise UserError(f"a Hugging Face {nearest} model cannot express this one:{listed}")
@@ -116,6 +116,14 @@ def _mismatches(architecture: ModelSpec, config: dict[str, Any]) -> list[str]:
     ]
 
 
+def _distance(mismatches: list[str]) -> tuple[bool, int]:
+    """A family is far off if its experts differ, or if it refused the config before any key was compared."""
+    is_far = any(
+        each.startswith("model.num_experts ") or not each.startswith("model.") for each in mismatches
+    )
+    return is_far, len(mismatches)
+
+
 def _as_yaml(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -156,7 +164,8 @@ def module_aliases(architecture: ModelSpec) -> dict[str, set[str]]:
 def _module_aliases(dumped: str) -> dict[str, set[str]]:
     architecture, aliases = ModelSpec.model_validate_json(dumped), dict[str, set[str]]()
     for family in sorted(
-        _text_families(), key=lambda each: len(_mismatches(architecture, _to_hf(each, architecture, 1, {})))
+        _text_families(),
+        key=lambda each: _distance(_mismatches(architecture, _to_hf(each, architecture, 1, {}))),
     ):
         aliases = family.module_aliases() | aliases
     native = {part for path in modules_of(architecture) for part in path.split(".")}

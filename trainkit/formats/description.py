@@ -29,6 +29,7 @@ from trainkit.tokenization.vocabulary import Vocabulary
 FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 VOCABULARY_FILE = "vocab.json"
+CARRIED_FILE = "carried.safetensors"
 
 _CODES_SUFFIX = ".codes"
 
@@ -44,6 +45,8 @@ class HFOrigin:
     generation: dict[str, Any]
     lacking: list[str]
     notices: list[str]
+    carried: Path | None = field(default=None, compare=False)
+    """Where any vision weights are: the Hugging Face folder, or a native one's file. It is not stored."""
 
 
 @dataclass(frozen=True)
@@ -112,11 +115,20 @@ class ModelDescription:
             "inference": self.inference.model_dump(exclude_unset=True),
             "dropout": self.dropout,
             "reading": asdict(self.reading),
-            "lineage": self.lineage and asdict(self.lineage),
+            "lineage": self.lineage
+            and {key: each for key, each in asdict(self.lineage).items() if key != "carried"},
             "adapter": adapter and vars(adapter) | {"adaptation": adapter.adaptation.model_dump()},
             "quantization": self.quantization and self.quantization.model_dump(),
         }
+        if self.lineage:
+            from trainkit.formats.hf.carried import write_carried
+
+            write_carried(self.lineage, folder)
         write_json(folder / CONFIG_FILE, config)
+
+    def written_to(self, folder: Path) -> "ModelDescription":
+        """The description once that folder holds it, and with it the weights that it carries."""
+        return replace(self, lineage=self.lineage and replace(self.lineage, carried=folder / CARRIED_FILE))
 
     @classmethod
     def read(cls, folder: Path) -> "ModelDescription":
@@ -140,7 +152,7 @@ class ModelDescription:
                 config["running_text"],
                 config["dropout"],
                 DataSettings(**config["reading"]),
-                lineage and HFOrigin(**lineage),
+                lineage and HFOrigin(**lineage, carried=folder / CARRIED_FILE),
                 adapter
                 and Adapter(**adapter | {"adaptation": AdapterSpec.model_validate(adapter["adaptation"])}),
                 Quantization.model_validate(config["quantization"]) if config["quantization"] else None,

@@ -102,6 +102,10 @@ def open_model(name: str | PathLike[str], base: str | PathLike[str] | None = Non
         )
         return StoredModel(found, folder, description, lambda: weights)
     config = read_json(folder / CONFIG_FILE)
+    if isinstance(config, dict) and "text_config" in config:
+        from trainkit.formats.hf.carried import with_stored_head
+
+        config = with_stored_head(config, folder, with_weights)
     if isinstance(config, dict) and config.get("format") == "trainkit":
         model = open_native_model(with_weights(), found)
     elif is_eole_config(config):

@@ -66,11 +66,15 @@ class Generator:
 
         Unless it `streams`, a request gets only its last delta.
         """
+        rebuilt = self._rebuild_stale_caches()
         searches, proposals = list(self._running.items()), []
         if running := list(self._running.values()):
             caches, tokens = [each.cache for each in running], [each.last_tokens for each in running]
             logits = self._runner.decode(caches, tokens)
             proposals += [search.propose(rows) for search, rows in zip(running, logits, strict=True)]
+        for params, moved, logits_again in rebuilt:
+            searches.append((params, moved))
+            proposals.append(moved.propose(logits_again))
         joining: dict[SamplingParams, list[RequestState]] = {}
         for request_id, request in self._waiting.items():
             joining.setdefault(request.params.search_key, []).append(RequestState(request_id, request))
@@ -88,6 +92,23 @@ class Generator:
                 self._running[params].merge(search)
         return deltas
 
+    def _rebuild_stale_caches(self) -> list[tuple[SamplingParams, Search, Tensor]]:
+        """Takes out the requests that outgrow LongRoPE's short table now, and reads their tokens again.
+
+        The other table changes every key and value. Returns each new search with its logits.
+        """
+        runner, rebuilt = self._runner, list[tuple[SamplingParams, Search, Tensor]]()
+        if not (isinstance(runner, ModelRunner) and runner.short_length):
+            return rebuilt
+        for params, search in list(self._running.items()):
+            if (is_stale := search.sequence_lengths == runner.short_length + 1).any():
+                moved = search.split_off(is_stale)
+                moved.cache, logits = runner.prefill([each.request for each in moved.states], moved.outputs)
+                rebuilt.append((params, moved, logits))
+                if not search.states:
+                    del self._running[params]
+        return rebuilt
+
     def generate(self, requests: Iterable[Request]) -> list[Completion]:
         """Runs `requests` as one batch to their ends, and returns their completions in the same order."""
         if self.has_requests:
@@ -101,7 +122,10 @@ class Generator:
 
 
 class ModelRunner:
-    """Makes all of a generator's calls on the model. None of them waits for the device."""
+    """Makes all of a generator's calls on the model. None of them waits for the device.
+
+    With LongRoPE, a cache is stale once its sequence is longer than `short_length`.
+    """
 
     def __init__(self, model: NativeModel) -> None:
         self._model = model
@@ -109,21 +133,37 @@ class ModelRunner:
         self._device = model.device
         self._windows = model.decoder.config.windows
         self.has_encoder = model.encoder is not None
+        rope, rotates = (
+            model.decoder.config.rope_config,
+            model.architecture.position_encoding_type == "Rotary",
+        )
+        has_tables = rotates and rope.scaling_type == "longrope"
+        self.short_length = rope.original_max_position_embeddings if has_tables else None
         self._no_source: Tensor | None = None
 
-    def prefill(self, requests: Sequence[Request]) -> tuple[KVCache, Tensor]:
-        """Reads prompts and sources into a new cache. Returns it, and logits as [requests, vocabulary]."""
+    def prefill(
+        self, requests: Sequence[Request], outputs: Sequence[Sequence[int]] = ()
+    ) -> tuple[KVCache, Tensor]:
+        """Reads prompts and sources into a new cache. Returns it, and logits as [rows, vocabulary].
+
+        A request has one row, unless there are `outputs`: the tokens so far of each of its hypotheses.
+        """
         model, device, softcap = self._model, self._device, self._model.decoder.config.attention_softcap
-        prompts = Ragged.of([each.prompt for each in requests])
-        lengths, memory = prompts.lengths, None
-        inputs = model.stack_inputs("decoder", prompts.values, lengths)
+        outputs = outputs or [()] * len(requests)
+        hypotheses = len(outputs) // len(requests)
+        rows = [each for each in requests for _ in range(hypotheses)]
+        tokens = Ragged.of([[*each.prompt, *output] for each, output in zip(rows, outputs, strict=True)])
+        lengths, memory = tokens.lengths, None
+        inputs = model.stack_inputs("decoder", tokens.values, lengths)
+        prompts = np.array([len(each.prompt) for each in requests])
+        shape = prompts, lengths[::hypotheses] - prompts, hypotheses
         caches = {
-            window: SelfAttentionCache(inputs.attend, lengths, window, softcap, device)
+            window: SelfAttentionCache(inputs.attend, *shape, window, softcap, device)
             for window in set(self._windows)
         }
         cache = KVCache(device, caches)
         if model.encoder:
-            sources = Ragged.of([each.source or [] for each in requests])
+            sources = Ragged.of([each.source or [] for each in rows])
             attend = model.cross_attention(lengths, sources.lengths)
             cache.cross_attention = CrossAttentionCache(attend, sources.lengths, softcap, device)
             states = model.encoder(model.stack_inputs("encoder", sources.values, sources.lengths))
@@ -131,6 +171,8 @@ class ModelRunner:
             # From now on the cache has the sources' keys and values, so no state is left to project.
             self._no_source = memory.states[:0].clone()
         hidden = model.decoder(replace(inputs, attend=by_window(caches, self._windows)), memory)
+        if cache.cross_attention and hypotheses > 1:
+            cache.cross_attention.select(np.arange(0, len(rows), hypotheses))
         return cache, self._head.logits(hidden[model.ids(np.cumsum(lengths) - 1)])
 
     def decode(self, caches: Sequence[KVCache], tokens: Sequence[Integers]) -> Sequence[Tensor]:

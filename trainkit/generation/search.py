@@ -1,10 +1,11 @@
 """What sampling and beam search share: the outputs so far, and the rules on which token may come next."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from random import Random
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -70,6 +71,30 @@ class Search(ABC):
     def last_tokens(self) -> Integers:
         """[rows]: the decoder's next input, which the cache does not hold yet."""
         return self._tokens[:, -1]
+
+    @property
+    def outputs(self) -> list[list[int]]:
+        """Each row's tokens so far."""
+        return [self._output(row)[1] for row in range(len(self._scores))]
+
+    @property
+    def sequence_lengths(self) -> Integers:
+        """[requests]: of the prompt and the output together."""
+        return self._lengths + np.array([len(each.request.prompt) for each in self.states], np.int64)
+
+    def split_off(self, leaving: Booleans) -> Self:
+        """Moves those requests to a search of their own, to which the caller must give a cache."""
+        part, rows = copy(self), leaving.repeat(len(self._scores) // len(leaving))
+        del part.cache
+        part.states = [self.states[index] for index in np.flatnonzero(leaving)]
+        part._lengths, part._limits = self._lengths[leaving], self._limits[leaving]
+        part._tokens, part._logprobs, part._scores = (
+            self._tokens[rows],
+            self._logprobs[rows],
+            self._scores[rows],
+        )
+        self.keep(~leaving)
+        return part
 
     def merge(self, other: "Search") -> None:
         """Takes over the requests of a search with the same parameters. Both have made a step."""

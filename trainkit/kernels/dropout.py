@@ -101,13 +101,14 @@ class Dropout:
     keys: TokenKind = "target"
     activation_rate: float | None = None
     is_filler: bool = False
+    embedding_rate: float | None = None
 
     @property
     def tensor_rank(self) -> int:
         return 0
 
     def at(self, *place: int | str, **changes: Any) -> "Dropout":
-        if not (self.path or self.rate or self.attention_rate or self.activation_rate):
+        if not (self.path or self.rate or self.attention_rate or self.activation_rate or self.embedding_rate):
             return self  # Decoding comes here thrice in each block, and `replace` is slow.
         return replace(self, path=(*self.path, *place), **changes)
 
@@ -117,6 +118,9 @@ class Dropout:
 
     def on_activations(self) -> "Dropout":
         return self if self.activation_rate is None else replace(self, rate=self.activation_rate)
+
+    def on_embeddings(self) -> "Dropout":
+        return self if self.embedding_rate is None else replace(self, rate=self.embedding_rate)
 
     def mask(self, like: Tensor, site: str) -> Mask:
         """like: [tokens, width]"""

@@ -172,15 +172,30 @@ class SelfAttentionCache(_AttentionCache):
     """
 
     def __init__(
-        self, prefill: Attend, lengths: Integers, window: int, softcap: float | None, device: torch.device
+        self,
+        prefill: Attend,
+        prompts: Integers,
+        outputs: Integers,
+        hypotheses: int,
+        window: int,
+        softcap: float | None,
+        device: torch.device,
     ) -> None:
-        longest, ends = int(lengths.max()), np.cumsum(lengths)[:, None]
-        tokens, starts = ends - longest + np.arange(longest), ends - lengths[:, None]
-        super().__init__(prefill, np.maximum(tokens, starts), tokens >= starts, softcap, device)
+        """prompts, outputs: [requests], their lengths. The prefill has both, for each hypothesis in turn."""
+        lengths, spans = (prompts + outputs)[:, None], (prompts + hypotheses * outputs)[:, None]
+        slots = np.arange(spans.max()) - (spans.max() - spans)
+        past_prompt = slots - prompts[:, None]
+        steps, owners = np.divmod(past_prompt.clip(0), hypotheses)
+        places = slots.clip(0, prompts[:, None]) + steps
+        tokens = (hypotheses * (lengths.cumsum(0) - lengths) + owners * lengths) + places
+        super().__init__(prefill, tokens, slots >= 0, softcap, device)
+        if hypotheses > 1:
+            is_another_s = (past_prompt >= 0)[:, None] & (owners[:, None] != np.arange(hypotheses)[:, None])
+            self._set_mask(torch.where(to_device(is_another_s, device), -torch.inf, self._mask))
         self._window = window
         self._window_start = 0
-        self._prompt_lengths = lengths
-        self._output_lengths = np.zeros(len(lengths), np.int64)
+        self._prompt_lengths = prompts
+        self._output_lengths = outputs.copy()
 
     def _decode(self, stored: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         requests, hypotheses, used = self._mask.shape

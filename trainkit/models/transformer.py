@@ -71,7 +71,7 @@ class Stack(nn.Module):
                 inputs.positions + self._position_shift, self.config.hidden_size, self._encoding
             )
             embedded = embedded + waves.to(embedded.dtype)
-        return dropout(
+        return dropout.on_embeddings()(
             self.embedding_norm(embedded) if self.config.embedding_norm else embedded, "embeddings"
         )
 

@@ -81,7 +81,7 @@ class RunFolder:
         """Copies an adapter's base into the run, as hard links where the file system allows them."""
         if not (kept := self.kept_base(fingerprint)).exists():
             with replacing_folder(kept) as draft:
-                shutil.copytree(model_folder, draft, copy_function=_link_or_copy, dirs_exist_ok=True)
+                shutil.copytree(model_folder, draft, copy_function=link_or_copy, dirs_exist_ok=True)
 
     def files(self) -> list[Path]:
         """The files that the run has written. Any other is the user's, such as an earlier prediction."""
@@ -193,7 +193,7 @@ class RunFolder:
                 marker.unlink()
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:

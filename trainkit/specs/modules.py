@@ -1,5 +1,6 @@
 """The modules of a transformer that hold weights, and the names by which a recipe selects them."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 
 from trainkit.options import did_you_mean
@@ -72,23 +73,26 @@ def match_modules(
 ) -> list[str]:
     """The modules of that kind that any of `names` matches, in the model's order."""
     names = list(names)
+    pattern = re.compile("|".join(_pattern(name, aliases or {}) for name in names) or "(?!)")
+    takes_linear = ALL_LINEAR in names
     return [
         path
         for path, each in modules_of(architecture).items()
-        if kind in (None, each) and any(_matches(name, path, each, aliases or {}) for name in names)
+        if kind in (None, each)
+        and ((takes_linear and each == "linear" and path != GENERATOR) or pattern.search(f".{path}."))
     ]
 
 
-def _matches(name: str, path: str, kind: Kind, aliases: Aliases) -> bool:
-    """A name is any consecutive parts of a path, so `mlp` and `layers.3.self_attn.q_proj` both work."""
-    if name == ALL_LINEAR:
-        return kind == "linear" and path != GENERATOR
-    wanted = name.removeprefix("model.").removeprefix("transformer.").split(".")
-    meanings, parts = [{word, *aliases.get(word, ())} for word in wanted], path.split(".")
-    return any(
-        all(part in meant for part, meant in zip(parts[start:], meanings, strict=False))
-        for start in range(len(parts) - len(wanted) + 1)
-    )
+def _pattern(name: str, aliases: Aliases) -> str:
+    """A name is any consecutive parts of a path, so `mlp` and `layers.3.self_attn.q_proj` both work.
+
+    `experts.down_proj` is that of every expert.
+    """
+    pattern = ""
+    for word in name.removeprefix("model.").removeprefix("transformer.").split("."):
+        pattern += rf"\.(?:{'|'.join(map(re.escape, [word, *aliases.get(word, ())]))})"
+        pattern += r"(?:\.\d+)?" if word == "experts" else ""
+    return rf"{pattern}\."
 
 
 def no_match_reason(name: str, architecture: ModelSpec, kind: Kind | None, aliases: Aliases) -> str:

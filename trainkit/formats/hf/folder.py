@@ -59,7 +59,9 @@ def describe_hf_folder(folder: Path, config: Mapping[str, Any]) -> ModelDescript
         architecture.n_positions or DEFAULT_CONTEXT_LENGTH,
         inference,
         dropout={"dropout": parsed.dropout, "attention_dropout": parsed.attention_dropout},
-        lineage=HFOrigin(dict(config), generation.raw, list(generation.ignored), list(parsed.notices)),
+        lineage=HFOrigin(
+            dict(config), generation.raw, list(generation.ignored), list(parsed.notices), folder
+        ),
         quantization=quantization,
     )
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainkit.errors import UserError
 from trainkit.families.base import WeightMap
-from trainkit.families.registry import read_config, weight_maps
+from trainkit.families.registry import family_of, read_config, weight_maps
 from trainkit.formats.hf.fusing import fused, fused_shape, part_of
 from trainkit.formats.tensor_files import TensorFiles, listed, write_streamed
 from trainkit.formats.weights import Weights
@@ -63,7 +63,7 @@ class HFWeights:
                 _hf_tensors(model, config, in_memory=True),
                 key=lambda named: sum(bool(stored.present(each.spellings)) for each in named) / len(named),
             )
-        _check_stored(tensors, stored)
+        _check_stored(tensors, stored, config)
         self._locations = {
             name: (stored.present(tensor.spellings)[0], tensor)
             for tensor in tensors
@@ -139,16 +139,16 @@ def _hf_tensors(model: NativeModel, config: Mapping[str, Any], *, in_memory: boo
     return list(tensors.values())
 
 
-def _check_stored(tensors: list[_HFTensor], stored: TensorFiles) -> None:
-    if problems := list(
-        stored.mismatches([(each.spellings, each.shape) for each in tensors], DERIVED_BUFFER)
-    ):
+def _check_stored(tensors: list[_HFTensor], stored: TensorFiles, config: Mapping[str, Any]) -> None:
+    carried = (rf"^(model\.)?{each}\." for each in family_of(config, "config.json").carried)
+    ignored = re.compile("|".join([DERIVED_BUFFER.pattern, *carried]))
+    if problems := list(stored.mismatches([(each.spellings, each.shape) for each in tensors], ignored)):
         hint = "Take both from the same model"
         raise UserError(f"{stored.path} does not fit config.json:{listed(problems)}\n{hint}")
     # transformers 4 would drop one of two unequal copies, and version 5 would untie them.
     if problem := next(stored.unequal_copies(each.spellings for each in tensors), None):
         hint = "trainkit implements this family with one shared embedding only"
-        if problem.startswith("lm_head"):
+        if "lm_head" in problem.partition(" ")[0] or problem.startswith("embed_out"):
             hint = "if both are meant, set tie_word_embeddings to false in config.json"
         raise UserError(f"{stored.path}: {problem}; {hint}")
 
