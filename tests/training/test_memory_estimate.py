@@ -47,6 +47,17 @@ SHAPES = {
         NO_DROPOUT,
         "model={attention_softcap: 9, norm_position: sandwich}",
     ),
+    "clipped, with output norms": (
+        *WINDOWS,
+        NO_DROPOUT,
+        f"model={{{LLAMA}, clip_qkv: 1, norm_position: output}}",
+        "model={query_norm: true, key_norm: true, qk_norm_across_heads: true}",
+    ),
+    "parallel, with capped logits": (
+        *WINDOWS,
+        NO_DROPOUT,
+        "model={parallel_residual: true, logit_softcap: 9}",
+    ),
     "16-bit weights": (*WINDOWS, NO_DROPOUT, f"model={{{LLAMA}}}", "training.use_amp=false"),
 }
 ADAPTERS = {

@@ -15,10 +15,11 @@ from trainkit.models.transformer import NativeModel
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.full_matrices import Axis, ShardedMatrices, by_rows
 from trainkit.parallel.sequence.attention import Bytes, attention_traffic
-from trainkit.parallel.sequence.sharder import partition_batch, ulysses_size
+from trainkit.parallel.sequence.sharder import partition_batch, ulysses_size, with_window
 from trainkit.parallel.stages import Part, Stage, holders_of, parameters_in, partition_stages
 from trainkit.parallel.tensor import SOFTMAX_NUMBERS, TensorPlan
 from trainkit.records import Batch
+from trainkit.specs.block import MoESpec
 
 Measures = dict[tuple[str, str], Bytes]
 """By kind and stack, for each sequence rank: `tokens`, and a layer's bytes sent `forward` and `backward`."""
@@ -161,17 +162,33 @@ class ModelParallelCosts:
         training = self.recipe.training
         stored, computed = training.storage_dtype.itemsize, training.torch_compute_dtype.itemsize
         each = stored * sum(path.endswith(("final_norm", ".embeddings")) for path in part.modules)
+        statistics = 0
         if part.layer is not None:
-            sublayers = len(self.model.architecture.blocks(part.stack)[part.layer].layers)
+            block, recomputes = self.model.architecture.blocks(part.stack)[part.layer], self.recomputes
+            # A token has a row in each of its experts.
+            last = block.ffn.top_k if isinstance(block.ffn, MoESpec) else 1
+            rows = len(block.layers) - 1 + last
             # Activation checkpointing recomputes up to the last saved tensor, which is before a sublayer's
-            # all-reduce. A block's last all-reduce is repeated only for the dropout that follows it.
-            again = sublayers - (not max(training.dropout)) if "block" in self.recomputes else 0
-            each += sublayers * stored + (sublayers + again) * computed
+            # all-reduce. A block's last all-reduce is repeated only if what follows it saves a tensor.
+            saves = max(training.dropout) or block.norm_position != "pre" or isinstance(block.ffn, MoESpec)
+            again = rows - (not saves) if "block" in recomputes else 0
+            again += last * ("ffn" in recomputes and isinstance(block.ffn, MoESpec))
+            each += rows * stored + (rows + again) * computed
+            # A norm across heads sums one fp32 number for each token, forward and backward.
+            norms = [
+                spec
+                for spec in block.attention.modules().values()
+                if (spec.kind, spec.tp) == ("norm", "colwise")
+            ]
+            statistics = 4 * len(norms) * (2 + bool(recomputes & {"block", "mha"}))
         width = self.model.architecture.stacks[part.stack].hidden_size
-        return self._step["tokens", part.stack] * width * each
+        return self._step["tokens", part.stack] * (width * each + statistics)
 
     def _attention_bytes(self, part: Part) -> Bytes:
-        names = [part.stack, *["cross"] * (part.stack == "decoder")] if part.layer is not None else []
+        if part.layer is None:
+            return self._zeros()
+        window = self.model.architecture.stacks[part.stack].window(part.layer)
+        names = [f"{part.stack}, window {window}", *["cross"] * (part.stack == "decoder")]
         forward_passes = 2 if self.recomputes & {"block", "mha"} else 1
         sent = (forward_passes * self._step["forward", name] + self._step["backward", name] for name in names)
         return sum(sent, self._zeros())
@@ -211,9 +228,15 @@ class ModelParallelCosts:
             stack = architecture.stacks.get(name, architecture.decoder)
             shape = stack.heads // grid.tensor, stack.key_heads // grid.tensor, stack.head_width
             found["tokens", name] = np.array(list(map(len, partition.queries)), float)
-            found["forward", name], found["backward", name] = attention_traffic(
-                config, partition, ulysses, shape, training.torch_compute_dtype.itemsize
-            )
+            layers = {name: partition}
+            if name != "cross":
+                layers = {
+                    f"{name}, window {each}": with_window(partition, each) for each in set(stack.windows)
+                }
+            for kind, of_layer in layers.items():
+                found["forward", kind], found["backward", kind] = attention_traffic(
+                    config, of_layer, ulysses, shape, training.torch_compute_dtype.itemsize
+                )
         return found
 
     def _zeros(self) -> Bytes:

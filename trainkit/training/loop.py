@@ -151,7 +151,11 @@ class Loop:
         rate = value_at(step, training.dropout, training.dropout_steps)
         attention_rate = value_at(step, training.attention_dropout, training.dropout_steps)
         return Dropout(
-            rate, attention_rate, (self.recipe.seed, step), activation_rate=training.activation_dropout
+            rate,
+            attention_rate,
+            (self.recipe.seed, step),
+            activation_rate=training.activation_dropout,
+            embedding_rate=training.embedding_dropout,
         )
 
     def _record(self, step: Step, outcome: StepOutcome) -> None:

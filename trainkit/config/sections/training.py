@@ -179,6 +179,9 @@ class TrainingConfig(
     activation_dropout: Rate | None = option(
         None, "Dropout on the MLP's hidden layer. Unset: a Hugging Face model's, else `dropout`."
     )
+    embedding_dropout: Rate | None = option(
+        None, "Dropout on the embeddings. Unset: a Hugging Face model's, else `dropout`."
+    )
     attention_dropout: OneOrMore[Rate] = option([0.1], "Dropout on attention weights.")
     dropout_steps: OneOrMore[Count] = option([0], "Steps after which each pair of dropout rates applies.")
     max_grad_norm: float = option(5, "Gradient clipping: the maximum global L2 norm. 0 is off.", ge=0)

@@ -94,6 +94,11 @@ class LayerCosts:
         rate = self.training.activation_dropout
         return self.mask if rate is None else int(rate > 0)
 
+    @cached_property
+    def embedding_mask(self) -> int:
+        rate = self.training.embedding_dropout
+        return self.mask if rate is None else int(rate > 0)
+
     def tokens(self, lengths: Integers) -> float:
         return int(lengths.sum()) / self.sequence_ranks
 
@@ -211,6 +216,8 @@ class LayerCosts:
         kept += (
             self.stored * inner * (bool(spec.query_norm) + bool(spec.key_norm) * spec.kv_heads / spec.heads)
         )
+        if spec.clip:  # The clamps keep their inputs.
+            kept += self.computed * (inner + 2 * self.tokens(keys) * self._width(spec.kv_heads, spec))
         core, keeps_output = self._attend(spec, queries, keys)
         kept += core.kept + self._linears([layer.final_linear], inner, self.computed, is_kept=keeps_output)
         return Cost(kept, core.scratch)
@@ -355,7 +362,7 @@ class Activations:
         layers, stacks = self.layers, self.model.architecture.stacks
         values = {name: layers.tokens(lengths.of(name)) * each.hidden_size for name, each in stacks.items()}
         crossing = sum(values[name] for stage in self.stages for name in (*stage.takes, *stage.gives))
-        return layers.mask * sum(values.values()) + layers.stored * (
+        return layers.embedding_mask * sum(values.values()) + layers.stored * (
             3 * values.get("encoder", 0) + passes * crossing
         )
 

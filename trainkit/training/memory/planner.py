@@ -182,7 +182,7 @@ class MemoryPlanner:
         training, dims = self.footprint.recipe.training, self.footprint.dims
         # Sequence parallelism seeds dropout by each rank's share of the tokens, which passes would change.
         rates = *training.dropout, *training.attention_dropout, training.lora_dropout
-        drops = any(rates) or training.activation_dropout
+        drops = any(rates) or training.activation_dropout or training.embedding_dropout
         holds_all_passes = dims.pipeline > 1 and training.pipeline_schedule == "gpipe"
         return not (holds_all_passes or (dims.sequence > 1 and drops))
 

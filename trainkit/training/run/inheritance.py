@@ -13,7 +13,7 @@ from trainkit.config.sections.transform_options import AFFIX_KEYS
 from trainkit.config.sections.transforms import SUBWORD_TOKENIZERS, TOKENIZERS, with_tokenizer
 from trainkit.data.codec.base import TextCodec
 from trainkit.errors import UserError
-from trainkit.families.registry import read_config
+from trainkit.families.registry import read_config, with_fused_parts
 from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.options import KeyPath
@@ -61,9 +61,14 @@ def inherit(document: Document, saved: SavedStep | None) -> None:
     if _is_on(training.get("update_vocab")) and not saved:
         _check_subword_model(document, inherited["tokenizer"], parent.folder)
     _inherit_dropout(training, inherited["dropout"])
-    for key in ("activation_dropout", "router_aux_loss_coef"):
+    for key in ("activation_dropout", "embedding_dropout", "router_aux_loss_coef"):
         if (value := inherited.get(key)) is not None:
             training.setdefault(key, value)
+    for key in ("lora_layers", "quant_layers", "modules_to_save"):
+        names = training.get(key) if isinstance(training.get(key), list) else [training.get(key)]
+        if all(isinstance(each, str) for each in names):
+            completed = with_fused_parts(names, inherited.get("model_type"))
+            training |= {key: completed} if completed != names else {}
     _inherit_optimizer(document, inherited, resumes=saved is not None)
 
 
@@ -85,6 +90,8 @@ def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSetting
         "tags": _tags(recipe) if recipe else [],
         "activation_dropout": _activation_dropout(description, recipe),
         "router_aux_loss_coef": _balancing_weight(description, recipe),
+        "embedding_dropout": _embedding_dropout(description, recipe),
+        "model_type": description.lineage and description.lineage.config.get("model_type"),
         "inference": description.inference.model_dump(exclude_unset=True),
         "is_published": description.lineage is not None or bool(parent.eole and parent.eole.is_converted),
         "seed": recipe and recipe["seed"],
@@ -130,6 +137,14 @@ def _balancing_weight(description: ModelDescription, recipe: dict[str, Any] | No
         return float(recipe["training"][key])
     lineage = description.lineage
     return read_config(lineage.config, CONFIG_FILE).router_aux_loss_coef if lineage else None
+
+
+def _embedding_dropout(description: ModelDescription, recipe: dict[str, Any] | None) -> float | None:
+    if recipe:
+        rate = recipe["training"].get("embedding_dropout")
+        return None if rate is None else float(rate)
+    lineage = description.lineage
+    return read_config(lineage.config, CONFIG_FILE).embedding_dropout if lineage else None
 
 
 def _model_keys(architecture: ModelSpec) -> dict[str, Any]:
