@@ -29,7 +29,10 @@ class BatchPlan(TypedDict):
 
 
 class LayoutPlan(TypedDict):
-    """`pipeline`, `data`, `sequence` and `tensor` are the sizes of the axes, whose product is `ranks`."""
+    """`pipeline`, `data`, `sequence` and `tensor` are the sizes of the axes, whose product is `ranks`.
+
+    `expert` ranks of the data and sequence axes divide each layer's experts.
+    """
 
     ranks: int
     zero_stage: int
@@ -39,6 +42,7 @@ class LayoutPlan(TypedDict):
     data: int
     sequence: int
     tensor: int
+    expert: int
     stages: list[str]
     pipeline_bubble: float
 
@@ -57,11 +61,16 @@ class FitPlan(TypedDict):
 
 
 class RankPlan(TypedDict):
-    """`place` is its index on each axis, and `shard` the ZeRO shard that it holds. Bytes are by purpose."""
+    """`place` is its index on each axis, and `shard` the ZeRO shard that it holds. Bytes are by purpose.
+
+    It holds shard `expert_shard` of the experts of expert-parallel rank `expert`.
+    """
 
     rank: int
     place: dict[str, int]
     shard: int
+    expert: int
+    expert_shard: int
     memory_bytes: dict[str, int]
     bytes_sent_per_step: dict[str, int]
 
@@ -70,12 +79,14 @@ class ParameterShards(TypedDict):
     """`pipeline` lists the pipeline ranks that hold it, and `cuts` its shape on each tensor-parallel rank.
 
     ZeRO's shard s of `cuts[t]` is its rows from s * n to (s + 1) * n or its end, where n is `shard_rows[t]`.
+    `expert` is the expert-parallel rank that holds it, or None if all do.
     """
 
     shape: list[int]
     pipeline: list[int]
     cuts: list[list[int]]
     shard_rows: list[int]
+    expert: int | None
 
 
 class PipelineAction(TypedDict):

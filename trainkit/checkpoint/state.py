@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from trainkit.comm import DataRank
 from trainkit.models.transformer import NativeModel
 from trainkit.optim.factories import STEP
 from trainkit.optim.optimizer import COMPENSATION, Optimizer, WeightAverage, l2_norms
-from trainkit.parallel.state import ParallelState, local_tensor
+from trainkit.parallel.state import DataGroup, ParallelState, local_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -83,17 +84,20 @@ class TrainingState:
 
     def local_tensors(self) -> dict[str, Tensor]:
         """The live tensors that this rank writes. Over all ranks, each value is among them once."""
-        layout, group = self.layout, self.layout.shard_group
-        shard, shards = (group.rank(), group.size()) if group else (0, 1)
-        owned = {
-            key: each for key, name, each in self._entries() if layout.owns(name, unsharded=not each.ndim)
-        }
-        data_rank = DataRank(layout.replica * shards + shard, layout.replicas * shards)
+        layout, written = self.layout, dict[str, Tensor]()
+        owned: dict[DataGroup, dict[str, Tensor]] = defaultdict(dict)
+        for key, name, each in self._entries():
+            if layout.owns(name, unsharded=not each.ndim):
+                owned[layout.data_group_of(name)][key] = each
+        for group, tensors in owned.items():
+            replicas, shards = group.replicas, group.shards
+            data_rank = DataRank(replicas.rank * shards.size + shards.rank, replicas.size * shards.size)
+            written |= tensors_to_write(tensors, data_rank, shards.size)
         exchange = {
             f"{_EXCHANGE}.{layout.exchange_place}.{key}": each
             for key, each in layout.exchange_state().items()
         }
-        return tensors_to_write(owned, data_rank, shards) | exchange
+        return written | exchange
 
     def _entries(self) -> list[tuple[str, str, Tensor]]:
         """Each tensor with its key and its parameter's name. A shard comes as a DTensor."""

@@ -139,6 +139,7 @@ class CheckpointStore:
         stored, group = CheckpointReader(draft / STATE_FOLDER), state.model_group
         frozen = state.layout.local.keys() - state.layout.trained.keys()
         names = [name for name in state.layout.all_names if name not in frozen]
+        names = state.layout.experts.with_peers(names) if state.layout.experts else names
         meta_tensors = {name: stored.meta_tensors[f"weights.{name}"] for name in names}
         weights = (stored.full_tensor(f"{group}.{name}", each.dtype) for name, each in meta_tensors.items())
         write_model(draft / MODEL_FOLDER, replace(self.description, step=step), meta_tensors, weights)

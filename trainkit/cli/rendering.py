@@ -133,6 +133,8 @@ def _layout_rows(plan: Mapping[str, Any]) -> dict[str, str]:
         return {"Memory": breakdown(plan["memory_bytes"])}
     partition = f"{layout['replicas']} replica(s) of {layout['shards']} shard(s)"
     rows = {"Layout": f"{layout['ranks']} ranks at ZeRO stage {layout['zero_stage']}: {partition}"}
+    if layout["expert"] > 1:
+        rows["Experts"] = f"divided among groups of {layout['expert']} ranks"
     if layout["data"] == layout["ranks"]:
         return rows | {
             "Memory of a rank": breakdown(plan["memory_bytes"]),

@@ -1,8 +1,8 @@
-"""Each rank's memory and traffic under tensor, pipeline and sequence parallelism, computed from shapes."""
+"""Each rank's memory and traffic under each kind of model parallelism, computed from shapes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
@@ -13,7 +13,8 @@ from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import ParallelDims
 from trainkit.models.transformer import NativeModel
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
-from trainkit.parallel.full_matrices import Axis, ShardedMatrices, by_rows
+from trainkit.parallel.expert import expert_peers
+from trainkit.parallel.full_matrices import Axis, DenseAndExpertMatrices, ShardedMatrices, by_rows
 from trainkit.parallel.sequence.attention import Bytes, attention_traffic
 from trainkit.parallel.sequence.sharder import partition_batch, ulysses_size, with_window
 from trainkit.parallel.stages import Part, Stage, holders_of, parameters_in, partition_stages
@@ -21,13 +22,15 @@ from trainkit.parallel.tensor import SOFTMAX_NUMBERS, TensorPlan
 from trainkit.records import Batch
 from trainkit.specs.block import MoESpec
 
+_INT64 = 8
+
 Measures = dict[tuple[str, str], Bytes]
 """By kind and stack, for each sequence rank: `tokens`, and a layer's bytes sent `forward` and `backward`."""
 
 
 @dataclass(frozen=True)
 class ModelParallelCosts:
-    """The costs of a step of the largest size. `model` is not sharded.
+    """The costs of a step of the largest size. `model` is not sharded, but has only one rank's experts.
 
     `samples` are micro-batches. If they `are_real`, one that gives a rank too many tokens is an error. The
     parameters that are `left_out` keep their stages, but cost nothing.
@@ -51,6 +54,20 @@ class ModelParallelCosts:
     def stages(self) -> list[Stage]:
         count = self.recipe.training.stages(self.grid.pipeline)
         return partition_stages(self.model, count, self.recipe.context_length)
+
+    @cached_property
+    def expert_peers(self) -> dict[str, list[str]]:
+        return expert_peers(self.model)
+
+    @property
+    def expert_holders(self) -> int:
+        """The number of ranks that hold the same experts."""
+        return self.grid.holders // self.recipe.training.expert_parallel_size
+
+    def shards_of(self, name: str) -> int:
+        """The number of a parameter's ZeRO shards."""
+        training = self.recipe.training
+        return (training.expert_shards if name in self.expert_peers else training.shards)(self.grid.holders)
 
     @property
     def passes(self) -> int:
@@ -79,16 +96,25 @@ class ModelParallelCosts:
         outside = [
             name for stage in stages for name in self._names_in(stage.modules) if name not in in_blocks
         ]
-        return DataParallelCosts(
+        by_kind = [self._dense_and_expert_shapes(each, tensor_rank) for each in blocks]
+        costs = DataParallelCosts(
             training.sharding,
             self.grid.holders,
-            [self._shapes(each, tensor_rank) for each in blocks],
+            [dense for dense, _ in by_kind],
             self._shapes(list(dict.fromkeys(outside)), tensor_rank),
             self.passes,
             training.storage_dtype.itemsize,
             root_by_stage=self._shapes(outside, tensor_rank),
             stages=len(stages),
         )
+        if training.expert_parallel_size == 1:
+            return costs
+        config = costs.config.model_copy(update={"shard_size": training.expert_shards(self.grid.holders)})
+        units = [of_experts for _, of_experts in by_kind]
+        experts = replace(
+            costs, config=config, ranks=self.expert_holders, blocks=units, root=[], root_by_stage=[]
+        )
+        return replace(costs, experts=experts)
 
     def shapes_of(self, pipeline_rank: int, tensor_rank: int) -> dict[str, Sequence[int]]:
         """The shapes of those ranks' parameters, before ZeRO shards them."""
@@ -96,27 +122,52 @@ class ModelParallelCosts:
         names = [name for name in held if name not in self.left_out]
         return dict(zip(names, self._shapes(names, tensor_rank), strict=True))
 
-    def matrices(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> ShardedMatrices:
+    def matrices(self, data_rank: int, sequence_rank: int, tensor_rank: int) -> DenseAndExpertMatrices:
         """What `ParallelState.matrices` returns on that rank, but without process groups."""
-        grid, shards = self.grid, self.recipe.training.shards(self.grid.holders)
-        replica, shard = divmod(data_rank * grid.sequence + sequence_rank, shards)
-        axes = (
-            Axis(replica, grid.holders // shards),
-            Axis(shard, shards, by_rows),
-            Axis(tensor_rank, grid.tensor, self.tensor_plan.shard_dim),
+        grid, training = self.grid, self.recipe.training
+
+        def among(rank: int, ranks: int, shards: int) -> ShardedMatrices:
+            axes = (
+                Axis(rank // shards, ranks // shards),
+                Axis(rank % shards, shards, by_rows),
+                Axis(tensor_rank, grid.tensor, self.tensor_plan.shard_dim),
+            )
+            return ShardedMatrices(self._full_shapes, [axis for axis in axes if axis.size > 1])
+
+        rank, size = data_rank * grid.sequence + sequence_rank, training.expert_parallel_size
+        return DenseAndExpertMatrices(
+            among(rank, grid.holders, training.shards(grid.holders)),
+            among(rank // size, self.expert_holders, training.expert_shards(grid.holders)),
+            self.expert_peers,
         )
-        return ShardedMatrices(self._full_shapes, [axis for axis in axes if axis.size > 1])
+
+    def expert_bytes(self, pipeline_rank: int) -> Bytes:
+        """What a rank sends to and from experts in a step, if all of them get equally many tokens."""
+        training, sent = self.recipe.training, self._zeros()
+        size, forward_passes = training.expert_parallel_size, 2 if self.recomputes & {"block", "ffn"} else 1
+        for part in (part for stage in self.stages_of(pipeline_rank) for part in stage.parts):
+            ffn = None if part.layer is None else self.model.architecture.blocks(part.stack)[part.layer].ffn
+            if not isinstance(ffn, MoESpec):
+                continue
+            # [groups, ranks]: the rows that each rank has for every other.
+            rows = self._step["tokens", part.stack].reshape(-1, size) * ffn.top_k / size
+            leaving, returning = rows * (size - 1), rows.sum(1, keepdims=True) - rows
+            states = (leaving + returning) * ffn.expert.width * training.torch_compute_dtype.itemsize
+            seeds_and_counts = _INT64 * (leaving + self.passes * ffn.experts * (size - 1) / size)
+            sent += (forward_passes * (states + seeds_and_counts) + states).reshape(sent.shape)
+        return sent
 
     def traffic(self, pipeline_rank: int, tensor_rank: int, state: DataParallelCosts) -> dict[str, Bytes]:
         """What model parallelism adds to `state`'s traffic in a step, as [data ranks, sequence ranks]."""
         grid, training, stages = self.grid, self.recipe.training, self.stages_of(pipeline_rank)
         parts = [part for stage in stages for part in stage.parts]
         local = [name for name, holders in self._holders.items() if pipeline_rank in holders]
-        replicated = self._shapes(
+        replicated, of_experts = self._dense_and_expert_shapes(
             [name for name in local if self.tensor_plan.shard_dim(name) is None], tensor_rank
         )
         tied = self._shapes([name for name in local for _ in self._holders[name][1:]], tensor_rank)
-        summed = sum(map(self._summed_bytes, parts)) + state.part(replicated) * state.stored
+        synced = state.part(replicated) + (state.experts.part(of_experts) if state.experts else 0)
+        summed = sum(map(self._summed_bytes, parts)) + synced * state.stored
         scores = SOFTMAX_NUMBERS * 4 * self._step["tokens", "decoder"] * (not stages[-1].gives)
         zeros = self._zeros()
         each_pass = training.syncs_each_pass and state.shards == 1
@@ -141,6 +192,11 @@ class ModelParallelCosts:
             self.tensor_plan.shard_shape(each, self._full_shapes[each], tensor_rank, self.grid.tensor)
             for each in counted
         ]
+
+    def _dense_and_expert_shapes(self, names: Sequence[str], tensor_rank: int) -> tuple[Shapes, Shapes]:
+        dense = [name for name in names if name not in self.expert_peers]
+        of_experts = [name for name in names if name in self.expert_peers]
+        return self._shapes(dense, tensor_rank), self._shapes(of_experts, tensor_rank)
 
     def _names_in(self, paths: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(self._names[each] for each in parameters_in(self.model, paths)))

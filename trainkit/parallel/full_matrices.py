@@ -1,7 +1,7 @@
 """Applies a function of full matrices, such as Muon's, to their shards. One rank computes each result."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,10 @@ class Axis:
     def of(cls, group: Any, meter: Meter, dimension: Callable[[str], int | None] | None = None) -> "Axis":
         return cls(group.rank(), group.size(), dimension, group, meter)
 
+    def shards(self, name: str) -> bool:
+        """False where each rank has a copy, as tensor-parallel ranks have of one of LoRA's two matrices."""
+        return self.dimension is not None and self.dimension(name) is not None
+
     def along(self, name: str) -> int:
         dimension = self.dimension(name) if self.dimension else None
         assert dimension is not None
@@ -39,14 +43,14 @@ class Axis:
 
     def local_shape(self, name: str, shape: Sequence[int]) -> list[int]:
         local = list(shape)
-        if self.dimension:
+        if self.shards(name):
             along, full = self.along(name), self.shard_length(name, shape)
             local[along] = min(full, max(0, shape[along] - self.rank * full))
         return local
 
     def sent_size(self, name: str, shape: Sequence[int]) -> int:
         """The elements of a copy, or of a full-size shard."""
-        if not self.dimension:
+        if not self.shards(name):
             return math.prod(shape)
         return self.shard_length(name, shape) * shape[1 - self.along(name)]
 
@@ -74,13 +78,17 @@ class ShardedMatrices(FullMatrices):
 
     def apply(self, function: Callable[[Tensor], Tensor], parts: Mapping[str, Tensor]) -> None:
         if not (self.axes and parts):
-            return super().apply(function, parts)
+            super().apply(function, parts)
+            return
         axis, rest, names = self.axes[0], replace(self, axes=self.axes[1:]), list(parts)
         shares = [names[rank :: axis.size] for rank in range(axis.size)]
-        if axis.dimension is None:
-            rest.apply(function, {name: parts[name] for name in shares[axis.rank]})
-            return _broadcast_results(axis, shares, parts)
-        return _apply_gathered(axis, shares, parts, rest, function)
+        copied = [[name for name in share if not axis.shards(name)] for share in shares]
+        sharded = [[name for name in share if axis.shards(name)] for share in shares]
+        if any(copied):
+            rest.apply(function, {name: parts[name] for name in copied[axis.rank]})
+            _broadcast_results(axis, copied, parts)
+        if any(sharded):
+            _apply_gathered(axis, sharded, parts, rest, function)
 
     def local_shape(self, name: str) -> Sequence[int]:
         shape = self.shapes[name]
@@ -98,8 +106,34 @@ class ShardedMatrices(FullMatrices):
         axis, rest = self.axes[0], replace(self, axes=self.axes[1:])
         sizes = [axis.sent_size(name, rest.local_shape(name)) for name in names]
         local = slice(axis.rank, None, axis.size)
-        to_owners = sum(sizes) - sum(sizes[local]) if axis.dimension else 0
+        of_shards = [size * axis.shards(name) for name, size in zip(names, sizes, strict=True)]
+        to_owners = sum(of_shards) - sum(of_shards[local])
         return to_owners + rest._sent_elements(names[local]) + sum(sizes[local]) * (axis.size - 1)
+
+
+@dataclass(frozen=True)
+class DenseAndExpertMatrices(FullMatrices):
+    """Under expert parallelism other ranks hold the matrices `of_experts`, so no round has both kinds."""
+
+    dense: ShardedMatrices
+    experts: ShardedMatrices
+    of_experts: Container[str]
+
+    def rounds(self, names: Iterable[str]) -> list[list[str]]:
+        return [each for matrices, own in self._by_kind(names) for each in matrices.rounds(own)]
+
+    def apply(self, function: Callable[[Tensor], Tensor], parts: Mapping[str, Tensor]) -> None:
+        for matrices, own in self._by_kind(parts):
+            matrices.apply(function, {name: parts[name] for name in own})
+
+    def sent_bytes(self, names: Iterable[str]) -> int:
+        return sum(matrices.sent_bytes(own) for matrices, own in self._by_kind(names))
+
+    def _by_kind(self, names: Iterable[str]) -> list[tuple[ShardedMatrices, list[str]]]:
+        kinds: list[tuple[ShardedMatrices, list[str]]] = [(self.dense, []), (self.experts, [])]
+        for name in names:
+            kinds[name in self.of_experts][1].append(name)
+        return kinds
 
 
 def _broadcast_results(axis: Axis, shares: Sequence[Sequence[str]], copies: Mapping[str, Tensor]) -> None:

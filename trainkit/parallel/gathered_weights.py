@@ -1,10 +1,12 @@
 """All-gathers the sharded weights into an unsharded model for validation."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainkit.adapters.frozen import Frozen
 from trainkit.comm import Comm
 from trainkit.kernels.device import parameter_owners
 from trainkit.parallel.data.apply import blocks_of
@@ -16,6 +18,8 @@ _NOTHING = -1
 class GatheredWeights:
     """Fills `model`, which is on the meta device, in `dtype` from this rank's `shards` of the weights.
 
+    `frozen` are the weights of an adapter's base that this rank holds in full. They keep their form.
+
     With `by_block`, a block has weights only while it computes. Ranks then score and decode different lines
     for different numbers of passes, so they agree on each block to gather, and serve each other until all
     have called `settle`. Until then they must make no other collective call.
@@ -25,6 +29,7 @@ class GatheredWeights:
         self,
         model: nn.Module,
         shards: Mapping[str, Tensor],
+        frozen: Frozen,
         layout: ParallelState,
         comm: Comm,
         dtype: torch.dtype,
@@ -35,6 +40,8 @@ class GatheredWeights:
         self._dtype = dtype
         self._layout = layout
         self._comm = comm
+        self._frozen = frozen
+        self._absent = layout.experts.absent if layout.experts else set()
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._owners = {names[each]: owners for each, owners in parameter_owners(model).items()}
         blocks = blocks_of(model) if by_block else []
@@ -68,16 +75,24 @@ class GatheredWeights:
                 return
             self._empty(self._block_names[served])
 
+    @torch.no_grad()
     def _fill(self, names: Iterable[str]) -> None:
-        for name in names:
-            with torch.no_grad():
-                full = self._layout.full_tensor(name, self._shards.get(name)).detach()
-            self._put(name, nn.Parameter(full.to(self._dtype), requires_grad=False))
+        experts = self._layout.experts
+        for name in (each for each in names if each not in self._absent):
+            weight = self._full(name)
+            for peer, each in (experts.all_gather(name, weight) if experts else {name: weight}).items():
+                self._put(peer, nn.Parameter(each, requires_grad=False) if isinstance(each, Tensor) else each)
+
+    def _full(self, name: str) -> Any:
+        if (frozen := self._frozen.get(name)) is not None:
+            return frozen.to(self._dtype) if len(frozen.shape) == 1 else frozen
+        return self._layout.full_tensor(name, self._shards.get(name)).detach().to(self._dtype)
 
     def _empty(self, names: Iterable[str]) -> None:
         for name in names:
             self._put(name, None)
 
-    def _put(self, name: str, weight: nn.Parameter | None) -> None:
+    def _put(self, name: str, weight: Any) -> None:
         for owner, attribute in self._owners[name]:
+            delattr(owner, attribute)  # A quantized weight cannot take a parameter's place.
             setattr(owner, attribute, weight)

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,10 +18,12 @@ from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import AXES
 from trainkit.kernels.cross_entropy import Softmax
 from trainkit.models.transformer import NativeModel
+from trainkit.optim.muon import FullMatrices
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.data.apply import apply_data_parallel, blocks_of
 from trainkit.parallel.data.comm import DataParallelComm
-from trainkit.parallel.full_matrices import Axis, ShardedMatrices
+from trainkit.parallel.expert import ExpertParallel
+from trainkit.parallel.full_matrices import Axis
 from trainkit.parallel.group.init import new_subgroup
 from trainkit.parallel.pipeline import PipelineRunner
 from trainkit.parallel.sequence.sharder import SequenceSharder, ulysses_size
@@ -67,14 +69,10 @@ class _ModelParallelState(ParallelState):
         self.parameters = {name: inner.parameters[local] for name, local in self.local_names.items()}
         self.local = {name: inner.local[local] for name, local in self.local_names.items()}
         self.all_names = [name for name in self.full if name not in self.base]
-        self.replica, self.replicas, self.shard_group = inner.replica, inner.replicas, inner.shard_group
-        self.axes, self.exchange_place = inner.axes, inner.exchange_place
+        self.data_group, self.experts = inner.data_group, inner.experts
+        self.exchange_place = inner.exchange_place
         self._shard_dim = self.tensor.plan.shard_dim if self.tensor else lambda _: None
-        if self.tensor:
-            self.axes = [
-                *inner.axes,
-                Axis.of(self.tensor.mesh.get_group(), self.dp_comm.meter, self._shard_dim),
-            ]
+        self._storage_mesh = cache(self._make_storage_mesh)
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return self.inner.forward(function)
@@ -95,8 +93,7 @@ class _ModelParallelState(ParallelState):
 
     def end_pass(self) -> None:
         if self.each_pass:
-            gradients = [each.grad for each in self.local.values() if each.grad is not None]
-            self.dp_comm.sum_so_far(gradients, self.each_pass.group)
+            self.dp_comm.sum_so_far(self.gradients_in(self.data_group), self.each_pass.group)
 
     def combine(self, names: list[str]) -> None:
         self.inner.combine([self.local_names[name] for name in names])
@@ -145,28 +142,29 @@ class _ModelParallelState(ParallelState):
             self.pipeline.broadcast(full, source)
         return full
 
-    def matrices(self) -> ShardedMatrices:
-        return ShardedMatrices({name: each.shape for name, each in self.full.items()}, self.axes)
+    def matrices(self) -> FullMatrices:
+        groups = [self.tensor.mesh.get_group()] if self.tensor else []
+        axes = [Axis.of(each, self.dp_comm.meter, self._shard_dim) for each in groups]
+        return self._matrices({name: each.shape for name, each in self.full.items()}, *axes)
 
     def placed(self, name: str, shard: Tensor) -> Tensor:
         dimension, like = self._shard_dim(name), self.full[name]
         if self.tensor is None or dimension is None:
             return self.inner.placed(self.local_names[name], shard)
-        mesh = self._storage_mesh
+        mesh = self._storage_mesh(self.data_group_of(name).shards.group)
         placements = [Shard(dimension), Shard(0)][: mesh.ndim]
         return DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride())
 
-    @cached_property
-    def _storage_mesh(self) -> DeviceMesh:
+    def _make_storage_mesh(self, shard_group: Any) -> DeviceMesh:
         """The tensor axis and then ZeRO's shards: the order in which a parameter is sharded."""
         assert self.tensor
         mesh = self.tensor.mesh
-        if self.shard_group is None:
+        if shard_group is None:
             return mesh
-        shards = torch.tensor(torch.distributed.get_process_group_ranks(self.shard_group))
+        shards = torch.tensor(torch.distributed.get_process_group_ranks(shard_group))
         # Tensor-parallel ranks are consecutive.
         ranks = (torch.arange(mesh.size()) - self.tensor.rank)[:, None] + shards
-        groups = [mesh.get_group(), self.shard_group]
+        groups = [mesh.get_group(), shard_group]
         return DeviceMesh.from_group(groups, mesh.device_type, ranks, mesh_dim_names=("tensor", "shard"))
 
 
@@ -177,6 +175,7 @@ def apply_model_parallel(
     device: torch.device,
     allocate: Callable[[nn.Module], object],
     loaders: FrozenLoaders,
+    experts: ExpertParallel | None,
 ) -> StepRunner:
     """`model` is on the meta device. It is left with this rank's part, allocated but not initialized.
 
@@ -217,11 +216,18 @@ def apply_model_parallel(
     sequence = _sequence_sharder(model, recipe, mesh, world, device) if grid.sequence > 1 else None
     dp_comm = DataParallelComm(config.sharding, world.meter)
     inner = apply_data_parallel(
-        model, device, grid.groups("data", "sequence"), dp_comm, allocate, ranks_use_the_same=True
+        model,
+        device,
+        grid.groups("data", "sequence"),
+        dp_comm,
+        allocate,
+        ranks_use_the_same=True,
+        experts=experts,
     )
 
     # ZeRO's reduce-scatter already sums them after each micro-batch.
-    each_pass = sequence.comm if sequence and config.syncs_each_pass and not inner.shard_group else None
+    is_sharded = inner.data_group.shards.size > 1
+    each_pass = sequence.comm if sequence and config.syncs_each_pass and not is_sharded else None
     layout = _ModelParallelState(
         inner, full, holders, local_names, pipeline, tensor, dp_comm, each_pass, base, frozen
     )

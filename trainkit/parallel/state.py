@@ -1,15 +1,45 @@
 """How a module's parameters and gradients are distributed. The base class here is for a single process."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from trainkit.parallel.full_matrices import Axis, ShardedMatrices
+from trainkit.optim.muon import FullMatrices
+from trainkit.parallel.full_matrices import Axis, DenseAndExpertMatrices, ShardedMatrices, by_rows
+
+if TYPE_CHECKING:
+    from trainkit.parallel.expert import ExpertParallel
 
 Loss = Callable[[], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class DataGroup:
+    """The ranks that hold the same parameters: by default this one. An axis of one has no process group.
+
+    replicas: the ranks that hold copies of this rank's shards. shards: those that shard its replica, by rows.
+    """
+
+    replicas: Axis = field(default_factory=lambda: Axis(0, 1))
+    shards: Axis = field(default_factory=lambda: Axis(0, 1, by_rows))
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [each for each in (self.replicas, self.shards) if each.size > 1]
+
+    def rows(self, length: int) -> int:
+        """The rows of a full shard. The last shards may have fewer, or none."""
+        return -(-length // self.shards.size)
+
+    def local_shard(self, full: Tensor) -> Tensor:
+        if self.shards.size == 1:
+            return full
+        rows = self.rows(len(full))
+        return full[self.shards.rank * rows : (self.shards.rank + 1) * rows]
 
 
 class ParallelState:
@@ -18,22 +48,19 @@ class ParallelState:
     parameters: by their plain names. Under FSDP these are DTensors.
     local: this rank's shard of each, as a plain tensor on the same memory.
     all_names: those of `parameters`, and of the saved ones that only other pipeline stages have.
-    replica, replicas: which replica of those shards this rank holds, and how many there are.
-    shard_group: the ranks across which ZeRO shards a replica, if it does.
+    data_group: the ranks that hold the same parameters, but for those of `experts`.
+    experts: the expert parallelism that has been applied to `module`, if any.
     keeps_full_gradients: whether they stay unsharded between the backward passes of a step.
     syncs_only_at_end: whether ranks communicate nothing until the last backward pass of a step.
-    axes: the ranks that hold replicas or other shards of a block's matrices.
     fixed: the names that a recipe freezes. Unlike an adapter's base, they are saved with the run.
     exchange_place: identifies this rank and the layout. Only an equal one can restore its `exchange_state`.
     """
 
     exchange_place = ""
-    replica = 0
-    replicas = 1
-    shard_group: Any = None
+    data_group = DataGroup()
+    experts: "ExpertParallel | None" = None
     keeps_full_gradients = True
     syncs_only_at_end = True
-    axes: Sequence[Axis] = ()
     fixed: frozenset[str] = frozenset()
 
     def __init__(self, module: nn.Module) -> None:
@@ -60,6 +87,14 @@ class ParallelState:
     def stepped(self) -> dict[str, Tensor]:
         """Those that the optimizer updates. A pipeline's stage may have none."""
         return {name: each for name, each in self.trained.items() if name not in self.fixed}
+
+    def data_group_of(self, name: str) -> DataGroup:
+        return self.experts.data_group if self.experts and name in self.experts.peers else self.data_group
+
+    def gradients_in(self, group: DataGroup) -> list[Tensor]:
+        """The gradients of those of `local` that `group` holds."""
+        held = (each.grad for name, each in self.local.items() if self.data_group_of(name) is group)
+        return [each for each in held if each is not None]
 
     def set_stages(self, stages: Sequence[Sequence[nn.Module]]) -> None:
         """Declares the blocks of this rank's pipeline stages, whose passes may interleave in any order."""
@@ -100,10 +135,14 @@ class ParallelState:
         """Drops gathered copies of the weights, which would go stale when `parameters` change."""
 
     def local_shard(self, full: Tensor) -> Tensor:
-        return full
+        return self.data_group.local_shard(full)
 
     def fill(self, name: str, full: Tensor) -> None:
-        self.local[name].detach().copy_(self.local_shard(full))
+        self.local[name].detach().copy_(self.data_group_of(name).local_shard(full))
+
+    def counts(self, name: str) -> bool:
+        """Whether this rank's shard counts in a sum over all ranks, which must have each value once."""
+        return self.owns(name) and self.data_group_of(name).replicas.rank == 0
 
     def owns(self, name: str, *, unsharded: bool = False) -> bool:
         """False if another pipeline or tensor-parallel rank holds a copy, and counts and saves that.
@@ -117,9 +156,16 @@ class ParallelState:
         assert shard is not None
         return shard
 
-    def matrices(self) -> ShardedMatrices:
+    def matrices(self) -> FullMatrices:
         """For an optimizer whose update is a function of a full matrix."""
-        return ShardedMatrices({name: each.shape for name, each in self.parameters.items()}, self.axes)
+        return self._matrices({name: each.shape for name, each in self.parameters.items()})
+
+    def _matrices(self, shapes: Mapping[str, Sequence[int]], *model_axes: Axis) -> FullMatrices:
+        dense = ShardedMatrices(shapes, [*self.data_group.axes, *model_axes])
+        if self.experts is None:
+            return dense
+        of_experts = ShardedMatrices(shapes, [*self.experts.data_group.axes, *model_axes])
+        return DenseAndExpertMatrices(dense, of_experts, self.experts.peers)
 
     def placed(self, name: str, shard: Tensor) -> Tensor:
         """`shard` as a checkpoint takes it: a DTensor, if it is part of a larger tensor."""

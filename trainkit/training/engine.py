@@ -85,8 +85,7 @@ class Engine:
 
     def _gradient_norm(self) -> float:
         """The global norm. Each shard counts once, and all ranks get the same bits, so they clip alike."""
-        layout = self.state.layout
-        local = self.state.optimizer.gradient_norm(layout.owns) if layout.replica == 0 else 0.0
+        local = self.state.optimizer.gradient_norm(self.state.layout.counts)
         return math.sqrt(self.comm.sum(local * local)[0])
 
     def _run_within_memory(
@@ -125,6 +124,9 @@ class Engine:
     ) -> tuple[list[Batch], list[Dropout]]:
         """Sets activation checkpointing, and returns each pass's batch and dropout."""
         self._checkpoints.count = plan.checkpointed if plan else 0
+        if self.state.layout.experts:
+            # A recomputed block repeats its all-to-alls, so all ranks must recompute the same.
+            self._checkpoints.count = round(self.comm.max(self._checkpoints.count)[0])
         passes = list(zip(batches, dropouts, strict=True))
         if plan and plan.passes > len(batches):
             passes = [

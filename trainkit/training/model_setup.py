@@ -41,6 +41,7 @@ from trainkit.optim.optimizer import Optimizer, WeightAverage
 from trainkit.parallel.activation_checkpoint import checkpoint_modules
 from trainkit.parallel.data.apply import apply_data_parallel
 from trainkit.parallel.data.comm import DataParallelComm
+from trainkit.parallel.expert import ExpertParallel
 from trainkit.parallel.step_runner import StepRunner
 from trainkit.runs.folder import OPTIMIZER_FILE, STATE_FOLDER, RunFolder
 from trainkit.specs.experts import active_share
@@ -117,7 +118,7 @@ class FrozenBase:
 def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[StepRunner, Frozen]:
     """Builds the model on the meta device, and returns its runner and its replicated frozen weights.
 
-    The order is: adapters, activation checkpointing, model parallelism, and then ZeRO, which allocates.
+    The order is: adapters, experts, activation checkpointing, model parallelism, and ZeRO, which allocates.
     """
     training, world, description = resolved.recipe.training, resolved.world, resolved.description
     device, dims = training_device(training, world.local_rank), training.parallel_dims(world.size)
@@ -128,6 +129,7 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
     adapter_dropout = apply_adapters(model, adapter.adaptation, training.storage_dtype) if adapter else None
     disable_fixed_gradients(model, resolved.recipe)
     _log_start(resolved, model, device)
+    experts = ExpertParallel(model, training, world, device) if training.expert_parallel_size > 1 else None
     loaders = base.loaders(model, resolved, device) if base else {}
     frozen: Frozen = {}
     if base and dims.holders == dims.ranks:  # Otherwise each rank loads only its part of the base.
@@ -138,10 +140,15 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
         # Imported late, because DTensor and torch's pipelining take a second to load.
         from trainkit.parallel.parallelize import apply_model_parallel
 
-        runner = apply_model_parallel(model, resolved.recipe, world, device, materialize, loaders)
+        runner = apply_model_parallel(model, resolved.recipe, world, device, materialize, loaders, experts)
     else:
         layout = apply_data_parallel(
-            model, device, [range(world.size)], DataParallelComm(training, world.meter), materialize
+            model,
+            device,
+            [range(world.size)],
+            DataParallelComm(training, world.meter),
+            materialize,
+            experts=experts,
         )
         runner = StepRunner(model, layout, training)
     runner.adapter_dropout = adapter_dropout
@@ -151,6 +158,7 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
 def _log_start(resolved: ResolvedRun, model: NativeModel, device: torch.device) -> None:
     recipe, training, ranks = resolved.recipe, resolved.recipe.training, resolved.world.size
     mesh = f" ({dims})" if (dims := training.parallel_dims(ranks)).is_split else ""
+    mesh += f" in expert-parallel groups of {size}" if (size := training.expert_parallel_size) > 1 else ""
     where = f"{ranks} {device.type} ranks{mesh} at ZeRO stage {training.zero_stage}" if ranks > 1 else device
     total, trained = count_parameters(model, recipe)
     what = f"{trained:,} of {total:,} parameters" if trained < total else f"{total:,} parameters"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trainkit.adapters.frozen import attach_frozen
 from trainkit.checkpoint.state import TrainingState
 from trainkit.comm import DataRank
 from trainkit.config.sections.training import TrainingConfig
@@ -43,10 +42,11 @@ def validate(
     decoding = description.inference.with_first_limits() if resolved.defaults == 1 else description.inference
     dtype, autocast = scoring_precision(recipe.training, state.model.device)
     model = meta_model(description, dtype)
-    attach_frozen(model, state.frozen, dtype)
     model.allow_fused_attention = state.model.allow_fused_attention
     by_block = _gathers_by_block(model, recipe.training, comm.size)
-    weights = GatheredWeights(model, state.model_weights, state.layout, comm, dtype, by_block=by_block)
+    weights = GatheredWeights(
+        model, state.model_weights, state.frozen, state.layout, comm, dtype, by_block=by_block
+    )
     groups = recipe.training.parallel_dims(comm.size).groups("sequence")
     data_rank = DataRank(next(number for number, each in enumerate(groups) if comm.rank in each), len(groups))
     inputs = partial(sequence.inputs, trains=False) if sequence else EvalRanks.inputs
@@ -84,7 +84,9 @@ def scoring_precision(
 
 
 def _gathers_by_block(model: NativeModel, training: TrainingConfig, ranks: int) -> bool:
-    dims = training.parallel_dims(ranks)
-    if dims.is_split and sum(each.nbytes for each in model.parameters()) <= SMALL_MODEL_BYTES:
+    dims, divides_experts = training.parallel_dims(ranks), training.expert_parallel_size > 1
+    is_small = sum(each.nbytes for each in model.parameters()) <= SMALL_MODEL_BYTES
+    if (dims.is_split or divides_experts) and is_small:
         return False
-    return (training.zero_stage == 3 and training.shards(dims.holders) > 1) or dims.holders < dims.ranks
+    is_stage_3 = training.zero_stage == 3 and training.shards(dims.holders) > 1
+    return is_stage_3 or divides_experts or dims.holders < dims.ranks

@@ -9,6 +9,7 @@ from trainkit.config.sections.distributed import ParallelDims, can_shard_heads
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.errors import UserError
 from trainkit.options import Diagnostic
+from trainkit.specs.block import MoESpec
 from trainkit.specs.model import ModelSpec
 
 _MAX_SUGGESTIONS = 4
@@ -40,6 +41,8 @@ class ParallelismCheck:
         dims = self.training.parallel_dims(ranks or 1)
         yield from self._shard_diagnostics(dims)
         problems = [*self._rank_problems(dims, ranks or dims.ranks), *self._problems(dims)]
+        for key, message in () if problems else self._expert_problems(dims, ranks):
+            yield Diagnostic(f"training.{key}", message, ("model", "training.world_size"))
         for number, (key, message) in enumerate(problems, start=1):
             ending = f". {self._advice(dims, ranks or dims.ranks)}" if number == len(problems) else ""
             yield Diagnostic(f"training.{key}", message + ending, ("model", "training.world_size"))
@@ -51,6 +54,35 @@ class ParallelismCheck:
             hint = "zero_stage=0 would work, and so would optim=adamw"
             message = f"shards each tensor across the ranks, but {reason}; {hint}"
             yield Diagnostic("training.zero_stage", message, ("training.optim", "training.world_size"))
+
+    def _expert_problems(self, dims: ParallelDims, ranks: int | None) -> Iterator[Problem]:
+        training, key = self.training, "expert_parallel_size"
+        if (size := training.expert_parallel_size) == 1:
+            return
+        stacks = self.architecture.stacks
+        ffns = (block.ffn for stack in stacks for block in self.architecture.blocks(stack))
+        experts = math.gcd(*(each.experts for each in ffns if isinstance(each, MoESpec)))
+        if not experts:
+            yield key, "needs a mixture of experts, and this model has none; set it to 1"
+            return
+        most = math.gcd(experts, dims.holders if ranks else 0)
+        hint = f"{key}={max(each for each in range(1, size + 1) if most % each == 0)} would work"
+        # The fewest ranks that hold a full model and complete groups of each kind.
+        needed = dims.pipeline * dims.tensor * math.lcm(dims.sequence, size)
+        may_shrink = training.elastic and training.elastic.min_nodes < training.elastic.max_nodes
+        if experts % size:
+            yield key, f"{size} ranks cannot divide {experts} experts; {hint}"
+        elif ranks and dims.holders % size:
+            holders = f"the {dims.holders} rank(s) that hold the same weights"
+            yield (
+                key,
+                f"must divide {holders}; {hint}, and so would world_size={-(-ranks // needed) * needed}",
+            )
+        elif may_shrink and ranks and training.node_size % needed:
+            reason = f"{key}={size} takes {needed} ranks, and a node has {training.node_size}"
+            yield "elastic", f"cannot continue after losing a node: {reason}; make min_nodes equal max_nodes"
+        if training.gradient_compression == "powersgd":
+            yield "gradient_compression", f"`powersgd` cannot be combined with {key}; use bf16 or none"
 
     def _rank_problems(self, dims: ParallelDims, ranks: int) -> Iterator[Problem]:
         split, elastic = replace(dims, data=1), self.training.elastic

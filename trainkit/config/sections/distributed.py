@@ -1,4 +1,4 @@
-"""The keys for distributed training: the rendezvous, ZeRO, and tensor, pipeline and sequence parallelism."""
+"""The keys for distributed training: the rendezvous, ZeRO, and each kind of model parallelism."""
 
 import math
 import re
@@ -127,7 +127,7 @@ def can_shard_heads(ranks: int, heads: int, key_heads: int) -> bool:
 
 
 class ParallelismConfig(Section):
-    """Tensor, pipeline and sequence parallelism. The remaining ranks are data-parallel."""
+    """Tensor, pipeline and sequence parallelism. The other ranks are data-parallel, and divide experts."""
 
     tensor_parallel_size: Positive = option(
         1, "Tensor parallelism: ranks that shard heads, MLP and vocabulary."
@@ -139,6 +139,9 @@ class ParallelismConfig(Section):
     sequence_parallel_size: Positive = option(1, "Sequence parallelism: ranks that shard the tokens.")
     sequence_parallel: SequenceParallelConfig = option(
         SequenceParallelConfig.model_construct(), "The options of sequence parallelism."
+    )
+    expert_parallel_size: Positive = option(
+        1, "Expert parallelism: data-parallel ranks that divide each layer's experts."
     )
 
     def stages(self, pipeline_ranks: int) -> int:

@@ -1,5 +1,6 @@
 """The hardware, precision and profiling keys of `training:`."""
 
+import math
 from collections.abc import Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -93,6 +94,11 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
         pipeline, sequence = self.pipeline_parallel_size, self.sequence_parallel_size
         tensor = ranks if self.parallel_mode == "tensor_parallel" else self.tensor_parallel_size
         return ParallelDims(pipeline, max(1, ranks // (pipeline * sequence * tensor)), sequence, tensor)
+
+    def expert_shards(self, holders: int) -> int:
+        """An expert's ZeRO shards: those of a shard group's ranks that hold it, where the sizes divide."""
+        shards = self.shards(holders)
+        return shards // math.gcd(shards, self.expert_parallel_size)
 
     @property
     def syncs_each_pass(self) -> bool:

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import distributed, nn
+from torch import nn
 
 from trainkit.parallel.data.comm import DataParallelComm
-from trainkit.parallel.group.init import new_subgroup
+from trainkit.parallel.data.group import join_data_group
+from trainkit.parallel.expert import ExpertParallel
 from trainkit.parallel.state import ParallelState
 
 
@@ -19,24 +20,26 @@ def apply_data_parallel(
     allocate: Callable[[nn.Module], object] = lambda _: None,
     *,
     ranks_use_the_same: bool = False,
+    experts: ExpertParallel | None = None,
 ) -> ParallelState:
     """Wrap `module` in FSDP, DDP or neither. `holders` are the job's data-parallel groups.
 
     `allocate` materializes the parts of a module that is still on the meta device. `ranks_use_the_same`
     promises that a group's ranks use the same parameters in each pass, so that unused ones need not be sent.
+    The parameters of `experts` are reduced and sharded in a group of their own.
     """
-    ranks = len(holders[0])
+    group = join_data_group(holders, dp_comm.config.shards(len(holders[0])), dp_comm.meter)
     # Imported late, because one process needs neither and they take a second to load.
-    if dp_comm.config.shards(ranks) > 1:
+    if group.shards.size > 1:
         from trainkit.parallel.data.fsdp import FSDPState
 
-        return FSDPState(module, blocks_of(module), device, holders, dp_comm, allocate, ranks_use_the_same)
+        blocks = blocks_of(module)
+        return FSDPState(module, blocks, device, group, experts, dp_comm, allocate, ranks_use_the_same)
     allocate(module)
-    if ranks > 1:
+    if group.replicas.size > 1:
         from trainkit.parallel.data.ddp import DDPState
 
-        group = new_subgroup(holders) if len(holders) > 1 else distributed.group.WORLD
-        return DDPState(module, dp_comm, group)
+        return DDPState(module, dp_comm, group, experts)
     return ParallelState(module)
 
 

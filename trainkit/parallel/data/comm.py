@@ -27,6 +27,7 @@ class DataParallelCosts:
     passes: the micro-batches that each rank computes in a step. stored: the bytes per weight.
     stages: the rank's pipeline stages. It all-gathers the root for each of them.
     root_by_stage: the root's parameters that each stage uses, and so reduce-scatters.
+    experts: under expert parallelism, the costs of the rank's experts, which are not among `blocks`.
     """
 
     config: ShardingConfig
@@ -37,6 +38,7 @@ class DataParallelCosts:
     stored: int
     root_by_stage: Shapes
     stages: int
+    experts: "DataParallelCosts | None" = None
 
     @property
     def shards(self) -> int:
@@ -45,10 +47,23 @@ class DataParallelCosts:
     @property
     def local_elements(self) -> int:
         """The local parameter elements of the rank that has most."""
+        return self._elements + (self.experts.local_elements if self.experts else 0)
+
+    @property
+    def written_elements(self) -> float:
+        """Those of them that it writes to a checkpoint, which replicas divide."""
+        of_experts = self.experts.written_elements if self.experts else 0
+        return self._elements * self.shards / self.ranks + of_experts
+
+    @property
+    def _elements(self) -> int:
         return sum(self.part(shapes) for shapes in (*self.blocks, self.root))
 
     def gathered_bytes(self) -> int:
         """The peak bytes of unsharded weights and gradients, and their buffers, on top of the shards."""
+        return self._gathered_bytes() + (self.experts.gathered_bytes() if self.experts else 0)
+
+    def _gathered_bytes(self) -> int:
         if self.shards == 1:
             return 0
         blocks = [self.shards * self.part(each) for each in self.blocks]
@@ -66,15 +81,17 @@ class DataParallelCosts:
         gathered = self.passes * (2 * blocks + self.stages * root) if stage == 3 else blocks + root
         scattered = (blocks + self.part(self.root_by_stage)) * self.passes if stage > 1 else blocks + root
         is_low_rank = self.config.gradient_compression == "powersgd"
-        return {
+        sent = {
             "weights": gathered * self.stored * (self.shards - 1),
             "gradient_shards": scattered * self._sent_itemsize * (self.shards - 1),
             "replicas": self.summing(replicas, self._low_rank_elements() if is_low_rank else None),
         }
+        of_experts = self.experts.traffic_bytes() if self.experts else {}
+        return {purpose: size + of_experts.get(purpose, 0) for purpose, size in sent.items()}
 
     def summing(self, ranks: int, elements: int | None = None) -> int:
         """The bytes that each of `ranks` sends to all-reduce its gradients, or that many elements."""
-        return round(2 * (elements or self.local_elements) * self._sent_itemsize * (ranks - 1) / ranks)
+        return round(2 * (elements or self._elements) * self._sent_itemsize * (ranks - 1) / ranks)
 
     @property
     def _sent_itemsize(self) -> int:

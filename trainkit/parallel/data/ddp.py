@@ -12,8 +12,8 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.parallel.data.comm import POWERSGD_RANK, DataParallelComm
-from trainkit.parallel.full_matrices import Axis
-from trainkit.parallel.state import Loss, ParallelState
+from trainkit.parallel.expert import ExpertParallel
+from trainkit.parallel.state import DataGroup, Loss, ParallelState
 from trainkit.seeds import derive_seed
 
 POWERSGD_EXACT_STEPS = 2
@@ -23,24 +23,30 @@ _POWERSGD_BUFFERS = ("error_dict", "p_memory_dict", "q_memory_dict")
 class DDPState(ParallelState):
     """DDP, with optional gradient compression. The ranks must already hold equal weights."""
 
-    def __init__(self, module: nn.Module, dp_comm: DataParallelComm, group: Any) -> None:
+    def __init__(
+        self, module: nn.Module, dp_comm: DataParallelComm, ranks: DataGroup, experts: ExpertParallel | None
+    ) -> None:
         super().__init__(module)
-        self.replica, self.replicas = group.rank(), group.size()
-        self.axes = [Axis.of(group, dp_comm.meter)]
-        self._group = group
+        self.data_group, self.experts = ranks, experts
+        self.syncs_only_at_end = experts is None
+        self._group = group = ranks.replicas.group
         self._is_reducing = False
         self._dp_comm = dp_comm
         is_low_rank = dp_comm.config.gradient_compression == "powersgd"
         self._powersgd: Any = _powersgd_state(group) if is_low_rank else None
         shapes = [(each.shape, each.dtype) for each in self.parameters.values() if each.requires_grad]
-        ranks = distributed.get_rank(), distributed.get_world_size(), self.replicas
+        place = distributed.get_rank(), distributed.get_world_size(), group.size()
         buckets = str([dp_comm.config.gradient_bucket_size_mb, shapes])
-        self.exchange_place = f"{derive_seed(*ranks, buckets):x}"
+        self.exchange_place = f"{derive_seed(*place, buckets):x}"
         # torch 2.13 renamed it.
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+        caller = _Caller(module)
+        if experts:
+            ignored = [f"module.{name}" for name in experts.peers]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(caller, ignored)
         self._ddp = DistributedDataParallel(
-            _Caller(module),
+            caller,
             process_group=group,
             bucket_cap_mb=dp_comm.config.gradient_bucket_size_mb,
             gradient_as_bucket_view=True,
@@ -57,11 +63,13 @@ class DDPState(ParallelState):
             self._is_reducing = last
             value.backward()
         self._is_reducing = False
+        if last and self.experts and (group := self.experts.data_group).replicas.size > 1:
+            self._dp_comm.all_reduce_each(self.gradients_in(group), group.replicas.group)
         return value.detach()
 
     @property
     def can_restart_step(self) -> bool:
-        return not self._is_reducing
+        return self.syncs_only_at_end and not self._is_reducing
 
     def combine(self, names: list[str]) -> None:
         # DDP all-reduces only during a backward pass, so it gets one that adds nothing.
@@ -111,9 +119,9 @@ class DDPState(ParallelState):
             future = powerSGD_hook.powerSGD_hook(state, bucket)
             mean = future.wait()
         if not self._dp_comm.averages:
-            mean.mul_(self.replicas)
+            mean.mul_(self._group.size())
         sent = buffer.numel() if is_exact else state.total_numel_after_compression - sent_before
-        self._dp_comm.count_gradients(sent * buffer.itemsize, buffer.nbytes, self.replicas, passes=2)
+        self._dp_comm.count_gradients(sent * buffer.itemsize, buffer.nbytes, self._group.size(), passes=2)
         return future
 
 

@@ -4,16 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 
-from trainkit.errors import UserError
 from trainkit.parallel.data.comm import DataParallelComm, FsdpAllGather, FsdpReduceScatter
-from trainkit.parallel.full_matrices import Axis, by_rows
-from trainkit.parallel.group.init import new_subgroup
-from trainkit.parallel.state import Loss, ParallelState, local_tensor
+from trainkit.parallel.expert import ExpertParallel, LocalExperts, local_experts
+from trainkit.parallel.state import DataGroup, Loss, ParallelState, local_tensor
 from trainkit.resources import return_large_blocks
 
 _CALL = "_trainkit_call"
@@ -23,8 +21,9 @@ class FSDPState(ParallelState):
     """FSDP2. The ZeRO stages differ in what is kept between the backward passes of a step.
 
     1: gathered weights and unsharded gradients. 2: gathered weights. 3: neither, and each of `blocks` is
-    all-gathered only while it computes. `allocate` materializes a block just before it is sharded. For the
-    other arguments, see `apply_data_parallel`.
+    all-gathered only while it computes. `allocate` materializes a block just before it is sharded. Under
+    expert parallelism a block's experts are a unit of their own, or else hidden from FSDP, if this rank does
+    not shard them with any other. For the other arguments, see `apply_data_parallel`.
     """
 
     syncs_only_at_end = False
@@ -34,7 +33,8 @@ class FSDPState(ParallelState):
         module: nn.Module,
         blocks: Sequence[nn.Module],
         device: torch.device,
-        holders: Sequence[Sequence[int]],
+        ranks: DataGroup,
+        experts: ExpertParallel | None,
         dp_comm: DataParallelComm,
         allocate: Callable[[nn.Module], object],
         ranks_use_the_same: bool,
@@ -42,13 +42,27 @@ class FSDPState(ParallelState):
         self._dp_comm = dp_comm
         self._stage = dp_comm.config.zero_stage
         self.keeps_full_gradients = self._stage == 1
-        self._make_groups(device, holders)
+        self.data_group, self.experts = ranks, experts
+        self._groups = [ranks, *([experts.data_group] if experts else [])]
+        self._meshes = {
+            group: DeviceMesh.from_group(group.shards.group, device.type)
+            for group in self._groups
+            if group.shards.size > 1
+        }
         if device.type == "cpu":
             return_large_blocks()
-        self._units: list[Any] = [*blocks, module]
+        shards_experts = self._groups[-1] in self._meshes
+        nested = [each for each in local_experts(module) if shards_experts and list(each.parameters())]
+        self._units: list[Any] = [*nested, *blocks, module]
         for unit in self._units:
             allocate(unit)
-            fully_shard(unit, mesh=self._mesh, reshard_after_forward=self._stage == 3 and unit is not module)
+            unsharded = [] if shards_experts else local_experts(unit)
+            fully_shard(
+                unit,
+                mesh=self._meshes[self._groups[-1] if isinstance(unit, LocalExperts) else ranks],
+                reshard_after_forward=self._stage == 3 and unit is not module,
+                ignored_params={parameter for each in unsharded for parameter in each.parameters()},
+            )
             # `dp_comm` alone decides between sum and mean.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
@@ -63,27 +77,10 @@ class FSDPState(ParallelState):
         self.local = {name: local_tensor(each) for name, each in self.parameters.items()}
         self._set_sync(last=False)
 
-    def _make_groups(self, device: torch.device, holders: Sequence[Sequence[int]]) -> None:
-        group = next(each for each in holders if distributed.get_rank() in each)
-        rank, size = group.index(distributed.get_rank()), len(group)
-        shards = self._dp_comm.config.shards(size)
-        if size % shards:
-            raise UserError(f"shard_size ({shards}) must divide the number of ranks ({size})")
-        self.replica, self.replicas = rank // shards, size // shards
-        self.shard_group = new_subgroup(
-            [each[first : first + shards] for each in holders for first in range(0, size, shards)]
-        )
-        self.axes = [Axis.of(self.shard_group, self._dp_comm.meter, by_rows)]
-        self._replica_group = None
-        if self.replicas > 1:
-            groups = [each[first::shards] for each in holders for first in range(shards)]
-            self._replica_group = new_subgroup(groups)
-            self.axes = [Axis.of(self._replica_group, self._dp_comm.meter), *self.axes]
-        self._mesh = DeviceMesh.from_group(self.shard_group, device.type)
-
     def set_stages(self, stages: Sequence[Sequence[Any]]) -> None:
         # FSDP would prefetch whatever ran forward before, which may be another stage's last block.
-        self._units[-1].set_modules_to_backward_prefetch(self._units[-1:])
+        for unit in self._units:
+            unit.set_modules_to_backward_prefetch([unit])
         for blocks in stages:
             for number, block in enumerate(blocks):
                 block.set_modules_to_backward_prefetch([blocks[max(0, number - 1)]])
@@ -101,9 +98,8 @@ class FSDPState(ParallelState):
     def combine(self, names: list[str]) -> None:
         if self.keeps_full_gradients:
             # At the end of any backward pass through the root, FSDP reduce-scatters what each block kept.
-            self.accumulate(
-                lambda: torch.zeros((), device=self._mesh.device_type, requires_grad=True) * 1, last=True
-            )
+            device = self._meshes[self.data_group].device_type
+            self.accumulate(lambda: torch.zeros((), device=device, requires_grad=True) * 1, last=True)
         else:
             self._finish_step()
 
@@ -118,16 +114,15 @@ class FSDPState(ParallelState):
             # Rebound, because FSDP may move a shard when it first runs.
             self.local[name].data = local_tensor(parameter)
             self.local[name].grad = None if parameter.grad is None else local_tensor(parameter.grad)
-        if self._replica_group:
+        for group in (each for each in self._groups if each.replicas.size > 1):
             # Once a step, however many micro-batches it has: this is the traffic that leaves a node.
-            gradients = [each.grad for each in self.local.values() if each.grad is not None]
-            self._dp_comm.all_reduce_each(gradients, self._replica_group)
+            self._dp_comm.all_reduce_each(self.gradients_in(group), group.replicas.group)
 
     def add_gradient(self, name: str, full: Tensor) -> None:
-        rows, parameter = self._rows(len(full)), self.parameters[name]
-        shard = full.new_empty(rows, *full.shape[1:])
-        padded = _padded(full, rows * self.shard_group.size())
-        self._dp_comm.reduce_scatter(shard.view(-1), padded.view(-1), self.shard_group)
+        group, parameter = self.data_group, self.parameters[name]
+        shard = full.new_empty(group.rows(len(full)), *full.shape[1:])
+        padded = _padded(full, len(shard) * group.shards.size)
+        self._dp_comm.reduce_scatter(shard.view(-1), padded.view(-1), group.shards.group)
         gradient = self.placed(name, shard[: len(self.local[name])])
         parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
@@ -139,24 +134,21 @@ class FSDPState(ParallelState):
         for unit in self._units:
             unit.reshard()
 
-    def local_shard(self, full: Tensor) -> Tensor:
-        rows, index = self._rows(len(full)), self.shard_group.rank()
-        return full[index * rows : (index + 1) * rows]
-
     def full_tensor(self, name: str, shard: Tensor | None) -> Tensor:
         assert shard is not None
+        if (group := self.data_group_of(name)) not in self._meshes:
+            return shard
         length = len(self.parameters[name])
-        full = shard.new_empty(self._rows(length) * self.shard_group.size(), *shard.shape[1:])
-        self._dp_comm.all_gather(full.view(-1), _padded(shard, self._rows(length)).view(-1), self.shard_group)
+        padded = _padded(shard, group.rows(length))
+        full = shard.new_empty(len(padded) * group.shards.size, *shard.shape[1:])
+        self._dp_comm.all_gather(full.view(-1), padded.view(-1), group.shards.group)
         return full[:length]
 
     def placed(self, name: str, shard: Tensor) -> Tensor:
+        if (mesh := self._meshes.get(self.data_group_of(name))) is None:
+            return shard
         like = self.parameters[name]
-        return DTensor.from_local(shard, self._mesh, [Shard(0)], shape=like.shape, stride=like.stride())
-
-    def _rows(self, length: int) -> int:
-        """The rows of a full shard. The last shards may have fewer, or none."""
-        return -(-length // self.shard_group.size())
+        return DTensor.from_local(shard, mesh, [Shard(0)], shape=like.shape, stride=like.stride())
 
 
 def _padded(tensor: Tensor, rows: int) -> Tensor:

@@ -21,6 +21,7 @@ from trainkit.models.transformer import NativeModel
 from trainkit.optim.optimizer import state_bytes
 from trainkit.parallel.costs import ModelParallelCosts
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
+from trainkit.parallel.expert import check_experts_alike, keep_experts
 from trainkit.parallel.tensor import local_range
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
 from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
@@ -31,12 +32,13 @@ class FrozenCosts:
     """What an adapter's frozen base adds to a rank's memory and traffic.
 
     resident: the bytes that it holds. widened: those of the largest matrix, while it is dequantized or cast.
-    `blocks` and `root` are the shapes that ZeRO stage 3 shards, as rows and the bytes of each.
+    `blocks`, `experts` and `root` are the shapes that ZeRO stage 3 shards, as rows and the bytes of each.
     """
 
     resident: int
     widened: int
     blocks: list[Shapes]
+    experts: list[Shapes]
     root: Shapes
 
     @classmethod
@@ -48,6 +50,7 @@ class FrozenCosts:
         computed, shapes = training.torch_compute_dtype, costs.shapes_of(pipeline_rank, tensor_rank)
         sharded = set(sharded_frozen(costs.model, description, training, training.world_size))
         units: dict[str, list[tuple[int, int]]] = {"": []}
+        of_experts: dict[str, list[tuple[int, int]]] = {}
         resident, widened = 0, 0
         for name, shape in shapes.items():
             size = math.prod(shape)
@@ -56,7 +59,8 @@ class FrozenCosts:
                 resident += held
             elif name in sharded:
                 block = ".".join(name.split(".")[:3]) if ".layers." in name else ""
-                units.setdefault(block, []).append((shape[0], shape[1] * stored.itemsize))
+                unit = (of_experts if name in costs.expert_peers else units).setdefault(block, [])
+                unit.append((shape[0], shape[1] * stored.itemsize))
             else:
                 resident += size * stored.itemsize
             if packed or stored != computed:  # A packed matrix passes through fp32.
@@ -64,13 +68,15 @@ class FrozenCosts:
                     widened, size * (computed.itemsize + 4 * bool(packed and computed != torch.float32))
                 )
         root = units.pop("")
-        return cls(resident, widened, list(units.values()), root)
+        return cls(resident, widened, list(units.values()), list(of_experts.values()), root)
 
     def held_with(self, held: dict[str, int], trained: DataParallelCosts) -> dict[str, int]:
         sharded = self._costs(trained)
         largest = max(map(sharded.part, self.blocks), default=0)
         # One block computes while the next arrives, each beside the buffer that it came in.
         gathered = sharded.shards * 2 * (sharded.part(self.root) + 2 * largest)
+        if (experts := sharded.experts) and experts.shards > 1:
+            gathered += experts.shards * 4 * max(map(experts.part, self.experts), default=0)
         base = self.resident + sharded.local_elements + self.widened
         return {"base": base, **held, "gathered": held["gathered"] + gathered}
 
@@ -78,7 +84,10 @@ class FrozenCosts:
         return self._costs(trained).traffic_bytes()["weights"]
 
     def _costs(self, trained: DataParallelCosts) -> DataParallelCosts:
-        return replace(trained, blocks=self.blocks, root=self.root, root_by_stage=self.root, stored=1)
+        experts = trained.experts and replace(trained.experts, blocks=self.experts, stored=1)
+        return replace(
+            trained, blocks=self.blocks, root=self.root, root_by_stage=self.root, stored=1, experts=experts
+        )
 
 
 def _packed_shard(
@@ -127,8 +136,11 @@ class Footprint:
 
     @cached_property
     def model(self) -> NativeModel:
-        """The full model on the meta device."""
-        return meta_model(self.description)
+        """The model on the meta device, with one expert-parallel rank's experts."""
+        model, expert_ranks = meta_model(self.description), self.recipe.training.expert_parallel_size
+        check_experts_alike(self.description, expert_ranks)
+        keep_experts(model, 0, expert_ranks)
+        return model
 
     @cached_property
     def costs(self) -> ModelParallelCosts:
@@ -160,7 +172,9 @@ class Footprint:
         costs, gradients = (each.state(pipeline_rank, tensor_rank) for each in (self.costs, with_gradient))
         shapes: Mapping[str, Sequence[int]] = updated.shapes_of(pipeline_rank, tensor_rank)
         local, stored = costs.local_elements, costs.stored
-        shards = {name: [-(-rows // costs.shards), *rest] for name, (rows, *rest) in shapes.items()}
+        shards = {
+            name: [-(-rows // self.costs.shards_of(name)), *rest] for name, (rows, *rest) in shapes.items()
+        }
         held = {
             "weights": local * stored,
             "gradients": gradients.local_elements * stored,
@@ -171,7 +185,7 @@ class Footprint:
         if self.device.type == "cpu" and self.dims.ranks > 1 and self._saves_midway:
             # Each rank writes a copy of its share of a checkpoint while training goes on.
             saved = held["weights"] + held["optimizer"] + held["average"]
-            held["saving"] = saved * costs.shards // costs.ranks
+            held["saving"] = int(saved * costs.written_elements / max(1, local))
         if self.teacher:
             held["prior"] = sum(
                 each.nbytes for each in meta_model(self.teacher.description.folded).parameters()

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.adapters.frozen import attach_frozen
 from trainkit.checkpoint.state import TrainingState
 from trainkit.comm import Comm
 from trainkit.config.checks.model import EntropyLayers
@@ -38,7 +37,7 @@ def measures_entropy(training: TrainingConfig, ranks: int, model: NativeModel) -
     replicates_base = training.adapts and training.zero_stage < 3 and dims.holders == dims.ranks
     size = sum(4 * each.numel() for each in model.parameters() if each.requires_grad or not replicates_base)
     is_sharded = training.shards(dims.holders) > 1 or dims.holders < dims.ranks
-    if is_sharded and size > SMALL_MODEL_BYTES:
+    if (is_sharded or training.expert_parallel_size > 1) and size > SMALL_MODEL_BYTES:
         logger.info(
             "Attention entropy is left out, as each report would all-gather the model;"
             " set training.log_attention_entropy: true to have it"
@@ -60,9 +59,10 @@ class EntropyProbe:
         """The keys for the leader's training row, measured with the current weights."""
         dtype, autocast = scoring_precision(self.training, self.state.model.device)
         state, model = self.state, meta_model(self.description, dtype)
-        attach_frozen(model, state.frozen, dtype)
         del model.generator, model.estimator  # They are large, and come after all attention.
-        weights = GatheredWeights(model, state.layout.local, state.layout, self.comm, dtype, by_block=True)
+        weights = GatheredWeights(
+            model, state.layout.local, state.frozen, state.layout, self.comm, dtype, by_block=True
+        )
         with autocast:
             figures = {"attention_entropy": self._measure(model, batch)} if self.comm.is_leader else {}
         weights.settle()

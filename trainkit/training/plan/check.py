@@ -145,7 +145,8 @@ def _first_data(resolved: ResolvedRun) -> tuple[BatchedBucket, list[Batch], list
     largest = stream.largest_batches(start.cursor, start.step)
     buckets = (each for each in stream.buckets(Cursor()) if each.batches)
     # Only the traffic of model parallelism needs more than one bucket.
-    first, is_split = next(buckets), training.parallel_dims(training.world_size).is_split
+    is_split = training.parallel_dims(training.world_size).is_split or training.expert_parallel_size > 1
+    first = next(buckets)
     return first, list(_samples(chain([first], buckets if is_split else []))), largest
 
 

@@ -51,7 +51,7 @@ def estimates(
         | {"heap": planner.heap_bytes(plan), "runtime": memory.runtime}
         for (pipeline, stage), tensor in product(enumerate(footprint.activations), range(dims.tensor))
     }
-    shards = training.shards(dims.holders)
+    shards, expert_ranks = training.shards(dims.holders), training.expert_parallel_size
     ranks: list[dict[str, Any]] = [
         {
             "rank": rank,
@@ -59,7 +59,9 @@ def estimates(
             "memory_bytes": held[place["pipeline"], place["tensor"]],
             "bytes_sent_per_step": traffic[tuple(place.values())],
             # ZeRO shards over the data and sequence axes, in contiguous groups.
-            "shard": (place["data"] * dims.sequence + place["sequence"]) % shards,
+            "shard": (holder := place["data"] * dims.sequence + place["sequence"]) % shards,
+            "expert": holder % expert_ranks,
+            "expert_shard": holder // expert_ranks % training.expert_shards(dims.holders),
         }
         for rank, place in enumerate(dims.places())
     ]
@@ -70,6 +72,7 @@ def estimates(
             "shards": shards,
             "replicas": dims.holders // shards,
             **asdict(dims),
+            "expert": expert_ranks,
             "stages": list(map(str, costs.stages)),
             "pipeline_bubble": costs.bubble,
         },
@@ -88,7 +91,6 @@ def estimates(
 def _shards(costs: ModelParallelCosts) -> dict[str, dict[str, Any]]:
     dims, found = costs.grid, {}
     holders = holders_of(costs.model, costs.stages, dims.pipeline)
-    shards = costs.recipe.training.shards(dims.holders)
     for name, parameter in costs.model.named_parameters():
         if name in costs.left_out:
             continue
@@ -96,12 +98,14 @@ def _shards(costs: ModelParallelCosts) -> dict[str, dict[str, Any]]:
             costs.tensor_plan.shard_shape(name, parameter.shape, place, dims.tensor)
             for place in range(dims.tensor)
         ]
-        found[name] = {
+        parts = {
             "shape": list(parameter.shape),
             "pipeline": holders[name],
             "cuts": shapes,
-            "shard_rows": [-(-rows // shards) for rows, *_ in shapes],
+            "shard_rows": [-(-rows // costs.shards_of(name)) for rows, *_ in shapes],
         }
+        for rank, peer in enumerate(costs.expert_peers.get(name, [name])):
+            found[peer] = parts | {"expert": rank if name in costs.expert_peers else None}
     return found
 
 
@@ -173,6 +177,8 @@ def _traffic(
         if base := footprint.base(pipeline, tensor):
             sent["weights"] += base.sent_bytes(state)
         traffic = with_gradient.traffic(pipeline, tensor, gradients) if dims.is_split else {}
+        if training.expert_parallel_size > 1:
+            traffic["experts"] = costs.expert_bytes(pipeline)
         for data, sequence in product(range(dims.data), range(dims.sequence)):
             local = sent | {name: round(each[data, sequence]) for name, each in traffic.items()}
             if muon_names:
