@@ -73,7 +73,7 @@ class Tuning(Project):
 
     def in_peft(self, adapter, rows=None):
         base = load_oracle(self.base)
-        if rows and rows != base.config.vocab_size:
+        if rows and rows != base.config.get_text_config().vocab_size:
             base.resize_token_embeddings(rows, mean_resizing=False)
         return peft.PeftModel.from_pretrained(base, adapter).eval()
 

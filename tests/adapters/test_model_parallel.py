@@ -80,7 +80,7 @@ def test_an_adapter_resumes_from_layout_to_layout(tuning):
     train_split(tuning, (*keys, "training.train_steps=1"), 2, TENSOR)
     train_split(tuning, (*keys, "training.train_steps=2"), 2, PIPELINE)
     tuning.train(*keys)
-    tuning.assert_same_curve("alone", "run")
+    tuning.assert_same_curve("alone", "run", tolerance=2e-4)  # The gradient's norm is about 30.
 
 
 @pytest.mark.slow

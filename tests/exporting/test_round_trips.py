@@ -3,10 +3,11 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import trainkit
 from tests.hf_models import FAMILIES, config_of, load_oracle
+from tests.marks import slow
 from tests.support import RUNNING_TEXT
 from tests.tuning import IN_FULL, QLORA, assert_same_logits, our_logits, their_logits, write_published
 from trainkit.errors import UserError
@@ -44,8 +45,27 @@ ADAPTERS = {
         {},
         ["training={use_dora: true, lora_layers: [linear_keys, mlp]}"],
     ),
+    "dora by head": ("gpt_neox", {}, ["training={use_dora: true, lora_layers: [linear_keys, embed_out]}"]),
+    "unequal parts": ("phi3", {}, ["training={lora_layers: [linear_query, linear_values, up_proj]}"]),
+    "some experts": (
+        "mixtral",
+        {},
+        ["training={lora_layers: [experts.1.w3, layers.0.mlp], lora_dropout: 0.1}"],
+    ),
+    "a router and an expert saved": (
+        "olmoe",
+        {},
+        ["training.modules_to_save=[mlp.gate, layers.1.mlp.experts.2.up_proj]"],
+    ),
+    "dense layers beside experts": ("qwen3_moe", {}, ["training.lora_layers=[layers.0.mlp]"]),
     "bf16 base": ("llama", {"dtype": torch.bfloat16, **TIED}, [ADDED]),
 }
+
+
+def quick_cases(cases):
+    """Those of a few telling families. The rest are slow."""
+    quick = {"llama", "gpt2", "m2m_100", "qwen2", "phi3", "mixtral"}
+    return [name if family in quick else slow(name) for name, (family, *_) in cases.items()]
 
 
 def tensors_in(folder):
@@ -64,7 +84,7 @@ def test_import_then_export_gives_back_the_tensors_and_the_tokenizer(tmp_path, f
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("case", ADAPTERS)
+@pytest.mark.parametrize("case", quick_cases(ADAPTERS))
 def test_an_adapter_gives_the_same_logits_in_peft_and_folded_and_back_here(make_tuning, case):
     family, config, overrides = ADAPTERS[case]
     tuning = make_tuning(family, **config)
@@ -84,8 +104,9 @@ def test_an_adapter_gives_the_same_logits_in_peft_and_folded_and_back_here(make_
     assert_same_logits(ours, our_logits(adapter))
 
 
+TEXT_ONLY = {"target_modules": r".*language_model.*_proj"}
 PEFT_MADE = {
-    **{family: (family, {}, {}) for family in FAMILIES},
+    **{name: (name, {}, TEXT_ONLY if family.carried else {}) for name, family in FAMILIES.items()},
     "patterns": ("llama", {}, {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"0.mlp.up_proj": 3}}),
     "stabilized": (
         "llama",
@@ -95,13 +116,28 @@ PEFT_MADE = {
     "tied ends": ("llama", TIED, {"target_modules": ["embed_tokens", "lm_head"]}),
     "a copy of a tied head": ("llama", TIED, {"modules_to_save": ["lm_head", "norm"]}),
     "dora": ("gpt2", {}, {"use_dora": True, "target_modules": ["c_attn", "wte"]}),
+    "stacked experts": (
+        "granitemoe",
+        {},
+        {
+            "target_modules": ["q_proj"],
+            "target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"],
+            "rank_pattern": {"down_proj": 2},
+        },
+    ),
+    "one tensor of the experts": (
+        "qwen3_moe",
+        {},
+        {"target_modules": [], "target_parameters": ["gate_up_proj"]},
+    ),
+    "saved experts": ("mixtral", {}, {"target_modules": ["q_proj"], "modules_to_save": ["experts", "gate"]}),
     "biases": ("qwen2", {}, {"bias": "all"}),
     "tokens": ("llama", TIED, {"trainable_token_indices": [9, 5]}),
 }
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("case", PEFT_MADE)
+@pytest.mark.parametrize("case", quick_cases(PEFT_MADE))
 def test_an_adapter_of_peft_gives_its_logits_here(make_tuning, case):
     family, config, lora = PEFT_MADE[case]
     tuning = make_tuning(family, **config)
@@ -115,6 +151,46 @@ def test_what_peft_has_beyond_plain_lora_is_refused_by_name(tuning):
     tuning.peft_adapter(lora_bias=True)
     with pytest.raises(UserError, match="lacks lora_bias: true"):
         our_logits("theirs")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_for_each_expert_as_transformers_4_had_them(make_tuning):
+    tuning = make_tuning("mixtral")
+    tuning.peft_adapter(target_modules=["q_proj"])
+    generator, file = torch.Generator().manual_seed(0), tuning.folder / "theirs" / "adapter_model.safetensors"
+    tensors = load_file(file)
+    for name, weight in tensors_in(tuning.base).items():
+        if ".block_sparse_moe." in name:
+            for letter, shape in ("A", (4, weight.shape[1])), ("B", (len(weight), 4)):
+                key = f"base_model.model.{name.removesuffix('.weight')}.lora_{letter}.weight"
+                tensors[key] = 0.1 * torch.randn(shape, generator=generator)
+    save_file(tensors, file)
+    config = json.loads((path := file.with_name("adapter_config.json")).read_text())
+    path.write_text(json.dumps(config | {"target_modules": ["q_proj", "gate", "w1", "w2", "w3"]}))
+    assert_same_logits(our_logits("theirs"), their_logits(tuning.in_peft("theirs")))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_on_a_vision_tower_is_refused_unless_it_was_never_trained(make_tuning):
+    model = make_tuning("gemma3").peft_adapter()
+    with pytest.raises(UserError, match="runs only the text model"):
+        our_logits("theirs")
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name and "language_model" not in name:
+            parameter.detach().zero_()
+    model.save_pretrained("theirs")
+    assert_same_logits(our_logits("theirs"), their_logits(model))
+
+
+@pytest.mark.slow
+def test_dora_on_experts_is_merged_but_not_written_for_peft(make_tuning):
+    tuning = make_tuning("granitemoe")
+    tuning.train("training.use_dora=true")
+    live = tuning.rows("valid")[-1]["nll"]
+    assert trainkit.evaluate(tuning.export("whole"), "valid.jsonl")["nll"] == pytest.approx(live, abs=1e-4)
+    with pytest.raises(UserError, match="PEFT has no DoRA for experts"):
+        tuning.export("adapter", format="peft")
 
 
 def test_qlora_folds_into_the_base_that_it_was_trained_on(tuning):

@@ -11,14 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trainkit.config.sections.adapters import QUANTIZING_KEYS, AdapterSpec, LoraRank
 from trainkit.errors import UserError
 from trainkit.exporting.hf import checked_cast, with_rotary_halves
-from trainkit.families.registry import WeightMap
+from trainkit.families.registry import WeightMap, family_of
 from trainkit.formats.hf.folder import hf_config, write_settings
+from trainkit.formats.hf.fusing import fused
 from trainkit.formats.opening import StoredModel, base_weights
-from trainkit.formats.peft import MAGNITUDE, METADATA_KEY, PREFIX, ROWS, adaptable_modules
+from trainkit.formats.peft import METADATA_KEY
+from trainkit.formats.peft_names import MAGNITUDE, PREFIX, ROWS, adaptable_modules, module_of, wrapper_paths
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import MergedLoraWeights, Weights
 from trainkit.hub.weight_files import ADAPTER_FILES
@@ -41,7 +44,8 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     frozen, fingerprint = base_weights(base, description, model.name)
     adapter, hf_modules = model.native_weights(), adaptable_modules(base.description.lineage.config)
     merged = MergedLoraWeights(frozen, adapter, description, quantizes=True)
-    layout = _PeftLayout(hf_modules, base.description.architecture, adaptation, adapter, merged)
+    is_wrapped = bool(family_of(base.description.lineage.config, base.name).carried)
+    layout = _PeftLayout(hf_modules, base.description.architecture, adaptation, adapter, merged, is_wrapped)
     tensors = layout.tensors()
     read = checked_cast(tensors.__getitem__, dtype)
     recorded = {"base_fingerprint": fingerprint, "quantization": layout.quantization()}
@@ -88,6 +92,7 @@ class _PeftLayout:
     """Maps a native adapter to PEFT's tensors and config.
 
     Where PEFT cannot express a module's update, that is merged into it, and it goes in `modules_to_save`.
+    `is_wrapped` says that the model has more modules than `hf_modules`, such as a vision tower's.
     """
 
     hf_modules: list[WeightMap]
@@ -95,10 +100,12 @@ class _PeftLayout:
     adaptation: AdapterSpec
     adapter: Weights
     merged: Weights
+    is_wrapped: bool
 
     @cached_property
     def saved_in_full(self) -> list[WeightMap]:
-        return [each for each in self.hf_modules if any(map(self._is_saved_in_full, each.native))]
+        paths = {module_of(each) for each in self.hf_modules if any(map(self._is_saved_in_full, each.native))}
+        return [each for each in self.hf_modules if module_of(each) in paths]
 
     @cached_property
     def _others(self) -> list[WeightMap]:
@@ -121,12 +128,15 @@ class _PeftLayout:
 
     @cached_property
     def sizes(self) -> dict[WeightMap, LoraRank]:
-        """Each module's LoRA. A fused layer's adapters become one, of their summed rank."""
-        sizes = {}
+        """Each module's LoRA. A fused layer's adapters become one, of their summed rank for each expert."""
+        sizes, low_ranks = {}, self.adaptation.low_ranks
         for weight_map in self._others:
-            if adapted := [each for each in weight_map.native if each in self.adaptation.low_ranks]:
-                rank = sum(self.adaptation.low_ranks[each].rank for each in adapted)
-                first = self.adaptation.low_ranks[adapted[0]]
+            if adapted := [each for each in weight_map.native if each in low_ranks]:
+                groups = _by_expert(weight_map)
+                rank = max(
+                    sum(low_ranks[each].rank for each in group if each in low_ranks) for group in groups
+                )
+                first = low_ranks[adapted[0]]
                 growth = (rank / first.rank) ** (0.5 if self.adaptation.rank_stabilized else 1)
                 sizes[weight_map] = LoraRank(rank=rank, alpha=first.alpha * growth)
         return sizes
@@ -139,22 +149,24 @@ class _PeftLayout:
 
     def tensors(self) -> dict[str, Tensor]:
         def merged(weight_map: WeightMap, kind: str) -> Tensor:
-            return torch.cat([self.merged.read(f"{each}.{kind}") for each in weight_map.native])
+            return fused(weight_map, [self.merged.read(f"{each}.{kind}") for each in weight_map.native], kind)
 
         tensors = {
             f"{each.hf}.{ROWS}": self.adapter.read(f"{each.native[0]}.rows") for each in self.with_rows
         }
+        paths = wrapper_paths(self.sizes)
+        if paths and self.adaptation.use_dora:
+            raise UserError("PEFT has no DoRA for experts; export the model with --format hf")
         for weight_map in self.sizes:
+            path = paths.get(weight_map.hf, weight_map.hf)
             suffix = "embedding_{}" if weight_map.native[0].endswith("embeddings") else "{}.weight"
             for letter, matrix in zip("AB", self._matrices(weight_map), strict=True):
-                tensors[f"{weight_map.hf}.lora_{suffix.format(letter)}"] = matrix
+                tensors[f"{path}.lora_{suffix.format(letter)}"] = matrix
             if self.adaptation.use_dora:
-                tensors[f"{weight_map.hf}.{MAGNITUDE}"] = torch.cat(
-                    list(map(self._magnitude, weight_map.native))
-                )
+                magnitudes = [self._magnitude(each) for each in weight_map.native]
+                tensors[f"{path}.{MAGNITUDE}"] = fused(weight_map, magnitudes, "magnitude")
         for weight_map in self.saved_in_full:
-            weight = merged(weight_map, "weight")
-            tensors[f"{weight_map.hf}.weight"] = weight.T if weight_map.transposed else weight
+            tensors[weight_map.tensor_name()] = merged(weight_map, "weight")
             if f"{weight_map.native[0]}.bias" in self.merged.meta_tensors:
                 tensors[f"{weight_map.hf}.bias"] = merged(weight_map, "bias")
         for weight_map in self.with_bias:
@@ -163,11 +175,25 @@ class _PeftLayout:
         return tensors
 
     def _matrices(self, weight_map: WeightMap) -> tuple[Tensor, Tensor]:
-        adapted = [each for each in weight_map.native if each in self.adaptation.low_ranks]
-        ups = {each: self.adapter.read(f"{each}.lora_B").float() for each in adapted}
-        empty = torch.zeros(len(ups[adapted[0]]), 0)
-        down = torch.cat([self.adapter.read(f"{each}.lora_A").float() for each in adapted])
-        return down, torch.block_diag(*(ups.get(each, empty) for each in weight_map.native))
+        """A, [experts x rank, inputs], and B, [outputs, rank x experts], of which each part has columns."""
+        rank, read, low_ranks = self.sizes[weight_map].rank, self.adapter.read, self.adaptation.low_ranks
+        first = next(each for each in weight_map.native if each in low_ranks)
+        downs = torch.zeros(
+            weight_map.stacked or 1, rank, self.adapter.meta_tensors[f"{first}.lora_A"].shape[1]
+        )
+        ups = []
+        for down, group in zip(downs, _by_expert(weight_map), strict=True):
+            stop = 0
+            for module in group:
+                if module not in low_ranks:
+                    ups.append(torch.zeros(len(self.merged.meta_tensors[f"{module}.weight"]), rank))
+                    continue
+                start, stop = stop, stop + low_ranks[module].rank
+                down[start:stop] = read(f"{module}.lora_A")
+                factor = self.adaptation.scale(module) / self.adaptation.scale(first)
+                ups.append(functional.pad(read(f"{module}.lora_B").float() * factor, (start, rank - stop)))
+        up = fused(weight_map, ups, "lora_B").unflatten(0, (len(downs), -1))
+        return downs.flatten(0, 1), up.permute(1, 2, 0).flatten(1)
 
     def _magnitude(self, module: str) -> Tensor:
         """A fused layer's part without an adapter gets its own norms, which leave it as it is."""
@@ -186,29 +212,47 @@ class _PeftLayout:
         default = Counter(self.sizes.values()).most_common(1)[0][0]
         exceptions = {re.escape(each.hf): size for each, size in self.sizes.items() if size != default}
         rows = {each.hf: self.adaptation.rows[each.native[0]] for each in self.with_rows}
+        parameters = self._target_names(of_parameters=True)
         return {
             "peft_type": "LORA",
             "task_type": "SEQ_2_SEQ_LM" if self.architecture.encoder else "CAUSAL_LM",
             "inference_mode": True,
             "r": default.rank,
             "lora_alpha": _plain_number(default.alpha),
-            "lora_dropout": self.adaptation.dropout,
+            "lora_dropout": 0.0 if parameters else self.adaptation.dropout,  # PEFT has none for parameters.
             "use_rslora": self.adaptation.rank_stabilized,
             "use_dora": self.adaptation.use_dora,
             "rank_pattern": {path: size.rank for path, size in exceptions.items()},
             "alpha_pattern": {path: _plain_number(size.alpha) for path, size in exceptions.items()},
-            "target_modules": self._target_names(),
+            "target_modules": self._target_names(of_parameters=False),
+            **({"target_parameters": parameters} if parameters else {}),
             "fan_in_fan_out": any(weight_map.transposed for weight_map in self.sizes),
             "bias": "all" if self.with_bias else "none",
-            "modules_to_save": [weight_map.hf for weight_map in self.saved_in_full] or None,
+            "modules_to_save": list(dict.fromkeys(map(module_of, self.saved_in_full))) or None,
             "trainable_token_indices": rows or None,
         }
 
-    def _target_names(self) -> list[str]:
-        """Names for `target_modules`: a last part such as `q_proj`, if all that it matches has LoRA."""
-        others = {each.hf.rpartition(".")[2] for each in self.hf_modules if each not in self.sizes}
-        names = ((each.hf, each.hf.rpartition(".")[2]) for each in self.sizes)
-        return list(dict.fromkeys(path if last in others else last for path, last in names))
+    def _target_names(self, *, of_parameters: bool) -> list[str]:
+        """A path's end, such as `q_proj` or `experts.down_proj`, if all that it matches has LoRA."""
+
+        def end(weight_map: WeightMap) -> str:
+            return ".".join(weight_map.hf.split(".")[-1 - weight_map.is_parameter :])
+
+        others = {end(each) for each in self.hf_modules if each not in self.sizes}
+        if any(each.is_parameter for each in self.hf_modules):
+            others |= {"gate_proj", "up_proj", "down_proj"}  # PEFT takes these for the experts' old names.
+        targets = (each for each in self.sizes if each.is_parameter == of_parameters)
+        return list(
+            dict.fromkeys(
+                each.hf if self.is_wrapped or end(each) in others else end(each) for each in targets
+            )
+        )
+
+
+def _by_expert(weight_map: WeightMap) -> list[tuple[str, ...]]:
+    """Its native modules, in one group for each expert that it stacks, or else in one."""
+    size = len(weight_map.native) // (weight_map.stacked or 1)
+    return [weight_map.native[first : first + size] for first in range(0, len(weight_map.native), size)]
 
 
 def _plain_number(value: float) -> float:

@@ -13,14 +13,26 @@ from safetensors import safe_open
 from torch import Tensor
 
 from trainkit.adapters.frozen import trainable_meta_tensors
+from trainkit.adapters.layers import merge_low_rank
 from trainkit.config.sections.adapters import AdapterSpec, LoraRank
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
-from trainkit.families.registry import WeightMap, weight_maps
+from trainkit.families.registry import WeightMap, family_of, weight_maps
 from trainkit.formats.description import Adapter, ModelDescription
 from trainkit.formats.hf.folder import is_within
+from trainkit.formats.hf.fusing import part_of
 from trainkit.formats.hf.generation import GENERATION_FILE, read_generation
+from trainkit.formats.peft_names import (
+    MAGNITUDE,
+    PREFIX,
+    ROWS,
+    by_pattern,
+    disagreements,
+    module_of,
+    targeted_parameter,
+    wrapper_paths,
+)
 from trainkit.formats.tensor_files import TensorFiles
 from trainkit.formats.weights import Weights, in_memory, meta_model
 from trainkit.hub.weight_files import ADAPTER_FILES
@@ -30,12 +42,7 @@ from trainkit.specs.modules import modules_of, tied_with, untied
 from trainkit.storage import read_json
 from trainkit.tokenization.hf import HFTokenizer
 
-_DOWN = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
-
-PREFIX = "base_model.model."
 METADATA_KEY = "trainkit"
-ROWS = "token_adapter.trainable_tokens_delta"
-MAGNITUDE = "lora_magnitude_vector"
 
 # What may follow a module's path in a tensor's name, and the native name of that tensor.
 _KINDS = {
@@ -54,8 +61,9 @@ _KINDS = {
 # Each of these is read here, follows from the tensors, or affects only training. Any other must be off.
 _KNOWN_KEYS = """peft_type peft_version task_type auto_mapping base_model_name_or_path revision r bias
     lora_alpha lora_dropout use_rslora use_dora rank_pattern alpha_pattern target_modules exclude_modules
-    layers_pattern layers_to_transform fan_in_fan_out modules_to_save trainable_token_indices inference_mode
-    ensure_weight_tying init_lora_weights eva_config megatron_core qalora_group_size"""
+    target_parameters layers_pattern layers_to_transform fan_in_fan_out modules_to_save
+    trainable_token_indices inference_mode ensure_weight_tying init_lora_weights eva_config
+    megatron_core qalora_group_size"""
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
@@ -65,11 +73,6 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 _Parts = dict[str, dict[str, Tensor]]
 """Tensors by native module, and then by kind."""
-
-
-def adaptable_modules(config: Mapping[str, Any]) -> list[WeightMap]:
-    """The modules that run. A translation model's `shared` only holds the embedding's weight."""
-    return [each for each in weight_maps(config) if not each.hf.endswith(".shared")]
 
 
 class PeftAdapter:
@@ -99,9 +102,12 @@ class PeftAdapter:
 
     def check_against_config(self, modules: Collection[str]) -> None:
         """PEFT goes by the config and trainkit by the tensors, so the two must agree."""
-        shapes = {each.removeprefix(PREFIX): self.stored.layouts[each][0] for each in self.names}
+        self._check({each.removeprefix(PREFIX): each for each in self.names}, dict.fromkeys(modules, 0))
+
+    def _check(self, names: Mapping[str, str], modules: Mapping[str, int]) -> None:
+        shapes = {name: self.stored.layouts[stored][0] for name, stored in names.items()}
         try:
-            problem = next(_disagreements(self.config, shapes, modules), None)
+            problem = next(disagreements(self.config, shapes, modules), None)
         except (TypeError, AttributeError, re.error) as error:
             problem = repr(error)
         if problem:
@@ -124,19 +130,20 @@ class PeftAdapter:
                 f"{base_name} is not a Hugging Face model, so it is not the base of {self._folder}"
             )
         try:
-            hf_modules = weight_maps(base.lineage.config)
-            parts = self._by_module(hf_modules, base_name)
+            hf_modules, names = self._naming(base.lineage.config, base_name)
+            parts = self._by_module(hf_modules, names)
             parts = self._without_frozen_copies(parts, hf_modules, base, base_weights)
+            self._merge_routers(parts, hf_modules, base.architecture, base_weights)
             description, tensors = self._to_native(base, hf_modules, parts, base_name)
             wanted = trainable_meta_tensors(meta_model(description))
-        except (ValueError, LookupError, TypeError, AttributeError, re.error) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, re.error) as error:
             raise UserError(f"{self._where} does not fit {self.stored.path.name}: {error!r}") from error
         for name in {*tensors, *(name for name in wanted if not name.endswith((".weight", ".bias")))}:
             if name not in tensors or name not in wanted or tensors[name].shape != wanted[name].shape:
                 raise UserError(
                     f"{base_name} is not the base of the adapter {self._folder}: {name} does not fit"
                 )
-        self.check_against_config([each.hf for each in adaptable_modules(base.lineage.config)])
+        self._check(names, {each.hf: each.stacked for each in hf_modules if not each.hf.endswith(".shared")})
         return description, in_memory(tensors)
 
     def _to_native(
@@ -183,26 +190,79 @@ class PeftAdapter:
         adapter = Adapter(adaptation, base_name, metadata.get("base_fingerprint"))
         return replace(self._with_side_files(base, rows), architecture=architecture, adapter=adapter), tensors
 
-    def _by_module(self, hf_modules: list[WeightMap], base_name: str) -> _Parts:
-        """The stored tensors. Those of a fused layer are split."""
-        # An adapter made on a model without its head lacks the first part of each path.
-        by_path = {each.hf.partition(".")[2]: each for each in hf_modules}
-        by_path |= {each.hf: each for each in hf_modules}
-        parts: _Parts = defaultdict(dict)
-        for name in self.names:
-            suffix = next((each for each in _KINDS if name.endswith(f".{each}")), "")
-            weight_map = by_path.get(name.removeprefix(PREFIX).removesuffix(f".{suffix}"))
-            if weight_map is None or not suffix or (weight_map.hf.endswith(".shared") and "lora" in suffix):
+    def _naming(self, config: Mapping[str, Any], base_name: str) -> tuple[list[WeightMap], dict[str, str]]:
+        """The base's modules, as transformers 5 or else 4 names them, and `_with_experts_named`."""
+        carried = family_of(config, base_name).carried
+        for name in (each for each in self.names if is_within(each, carried)):
+            # Training on text alone leaves B at zero, and such an adapter does nothing.
+            if ".lora_A." not in name and (".lora_B." not in name or self.stored.mapped(name).any()):
                 raise UserError(
-                    f"{base_name} is not the base of the adapter {self._folder}: it has no module for {name}"
+                    f"{self._folder} changes {name.removeprefix(PREFIX)}, and trainkit runs only the text"
+                    " model; merge this adapter with PEFT"
                 )
-            kind, tensor = _KINDS[suffix], self.stored.mapped(name)
-            tensor = tensor.T if weight_map.transposed and kind == "weight" else tensor
-            count = len(weight_map.native)
-            chunks = [tensor] * count if kind == "lora_A" else tensor.chunk(count)
-            for module, chunk in zip(weight_map.native, chunks, strict=True):
-                parts[module][kind] = chunk.clone(memory_format=torch.contiguous_format)
+        stored, strays = [each for each in self.names if not is_within(each, carried)], []
+        for in_memory_names in (True, False):
+            hf_modules = weight_maps(config, in_memory=in_memory_names)
+            names, by_path = self._with_experts_named(stored, hf_modules), _by_path(hf_modules)
+            strays.append([names[each] for each in names if not self._fits(*_parsed(each, by_path))])
+            if not strays[-1]:
+                return hf_modules, names
+        name = min(strays, key=len)[0]
+        raise UserError(
+            f"{base_name} is not the base of the adapter {self._folder}: it has no module for {name}"
+        )
+
+    def _with_experts_named(self, stored: list[str], hf_modules: list[WeightMap]) -> dict[str, str]:
+        """Each stored name, by the one that it would have if stacked experts were a linear layer."""
+        stacked = [each for each in hf_modules if each.is_parameter]
+        renamed = {each.hf: f"{each.hf}.weight" for each in stacked}
+        targeted = [each for each in stacked if targeted_parameter(self.config, each.hf)]
+        for name, path in wrapper_paths(targeted).items():
+            renamed |= {f"{path}.lora_{each}.weight": f"{name}.lora_{each}.weight" for each in "AB"}
+        return {renamed.get(name := each.removeprefix(PREFIX), name): each for each in stored}
+
+    def _fits(self, weight_map: WeightMap | None, kind: str) -> bool:
+        if weight_map is None or not kind.startswith("lora"):
+            return weight_map is not None
+        # As parameters, PEFT would lay out the adapters of these otherwise.
+        is_unusual = weight_map.transposed or weight_map.native[0].endswith("embeddings")
+        if targeted_parameter(self.config, weight_map.hf) and is_unusual:
+            raise UserError(
+                f"{self._where}: trainkit lacks target_parameters for {weight_map.hf}; merge it with PEFT"
+            )
+        return not weight_map.hf.endswith(".shared") and weight_map.is_parameter == bool(weight_map.stacked)
+
+    def _by_module(self, hf_modules: list[WeightMap], names: Mapping[str, str]) -> _Parts:
+        """The stored tensors. Those of a fused layer are split, and its parts each get a copy of its A."""
+        parts: _Parts = defaultdict(dict)
+        by_path = _by_path(hf_modules)
+        for name, stored in names.items():
+            (weight_map, kind), tensor = _parsed(name, by_path), self.stored.mapped(stored)
+            assert weight_map
+            experts = weight_map.stacked or 1
+            if kind == "lora_B":  # [outputs, rank x experts] -> [experts x outputs, rank]
+                tensor = tensor.unflatten(1, (-1, experts)).permute(2, 0, 1).flatten(0, 1)
+            for number, module in enumerate(weight_map.native):
+                if kind == "lora_A":
+                    part = tensor.unflatten(0, (experts, -1))[number * experts // len(weight_map.native)]
+                else:
+                    part = part_of(weight_map, tensor, module, kind)
+                parts[module][kind] = part.clone(memory_format=torch.contiguous_format)
         return dict(parts)
+
+    def _merge_routers(
+        self, parts: _Parts, hf_modules: list[WeightMap], base: ModelSpec, base_weights: Callable[[], Weights]
+    ) -> None:
+        """A router takes no adapter here. It is small, so it becomes a module that was trained in full."""
+        kinds = modules_of(base)
+        for weight_map in (each for each in hf_modules if kinds[each.native[0]] == "router"):
+            if "lora_A" in (entry := parts.get(module := weight_map.native[0], {})):
+                weight = entry.get("weight", base_weights().read(f"{module}.weight")).to(
+                    torch.float32, copy=True
+                )
+                scale = self.scale(weight_map.hf, len(entry["lora_A"]))
+                merge_low_rank(weight, entry["lora_A"], entry["lora_B"], scale, entry.get("magnitude"))
+                parts[module] = {"weight": weight}
 
     def _without_frozen_copies(
         self,
@@ -220,7 +280,7 @@ class PeftAdapter:
         return {module: tensors for module, tensors in parts.items() if tensors}
 
     def _is_saved(self, weight_map: WeightMap) -> bool:
-        return weight_map.hf.endswith(tuple(self.config.get("modules_to_save") or ()))
+        return module_of(weight_map).endswith(tuple(self.config.get("modules_to_save") or ()))
 
     def _row_ids(
         self, base: ModelSpec, parts: _Parts, hf_names: dict[str, str], copies: set[str]
@@ -238,7 +298,10 @@ class PeftAdapter:
         return ids
 
     def alpha(self, module: str) -> float:
-        return float(_by_pattern(self.config, "alpha_pattern", module, self.config.get("lora_alpha", 8)))
+        return float(by_pattern(self.config, "alpha_pattern", module, self.config.get("lora_alpha", 8)))
+
+    def scale(self, module: str, rank: int) -> float:
+        return self.alpha(module) / rank ** (0.5 if self.config.get("use_rslora") else 1)
 
     def _metadata(self) -> dict[str, Any]:
         if self.stored.path.suffix != ".safetensors":
@@ -262,6 +325,17 @@ class PeftAdapter:
         return replace(base, codec=codec, lineage=lineage, inference=inference)
 
 
+def _by_path(hf_modules: list[WeightMap]) -> dict[str, WeightMap]:
+    """An adapter made on a model without its head lacks the first part of each path."""
+    return {each.hf.partition(".")[2]: each for each in hf_modules} | {each.hf: each for each in hf_modules}
+
+
+def _parsed(name: str, by_path: Mapping[str, WeightMap]) -> tuple[WeightMap | None, str]:
+    """A tensor's module, if the base has it, and its native kind."""
+    suffix = next((each for each in _KINDS if name.endswith(f".{each}")), None)
+    return (by_path.get(name.removesuffix(f".{suffix}")), _KINDS[suffix]) if suffix else (None, "")
+
+
 def _architecture(base: ModelSpec, parts: _Parts, copies: set[str]) -> ModelSpec:
     """The base's, untied if PEFT has trained copies of its embedding that now differ."""
     tied = tied_with(base, "decoder.embeddings")
@@ -269,52 +343,3 @@ def _architecture(base: ModelSpec, parts: _Parts, copies: set[str]) -> ModelSpec
     first = weights[0]
     are_alike = first is not None and all(each is not None and each.equal(first) for each in weights)
     return untied(base, tied[0]) if copies.intersection(tied) and not are_alike else base
-
-
-def _disagreements(
-    config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], modules: Collection[str]
-) -> Iterator[str]:
-    """How the tensors' `shapes` contradict the config. `modules` are the base's that PEFT could adapt."""
-    ranks = {match[1]: shape[0] for name, shape in shapes.items() if (match := _DOWN.fullmatch(name))}
-    saved = config.get("modules_to_save") or []
-    for module, rank in ranks.items():
-        if not _is_target(config, module):
-            yield f"it has an adapter for {module}, which target_modules leaves out"
-        elif rank != (stated := _by_pattern(config, "rank_pattern", module, config.get("r", 8))):
-            yield f"{module} has the rank {rank}, not {stated}"
-        elif (f"{module}.{MAGNITUDE}" in shapes) != bool(config.get("use_dora")):
-            yield f"{module} {'lacks the' if config.get('use_dora') else 'has a'} magnitude of use_dora"
-    # An adapter that was made on a model without its head lacks the first part of each path.
-    is_headless = not ranks.keys() & set(modules)
-    for module in (each.partition(".")[2] if is_headless else each for each in modules):
-        if _matches(saved, module) and not any(name.startswith(f"{module}.") for name in shapes):
-            yield f"it lacks {module}, which modules_to_save names"
-        elif module not in ranks and _is_target(config, module, surely=True) and not is_within(module, saved):
-            yield f"it lacks an adapter for {module}, which target_modules names"
-
-
-def _by_pattern(config: Mapping[str, Any], key: str, module: str, default: Any) -> Any:
-    """A module's value in `rank_pattern` or `alpha_pattern`."""
-    patterns = (config.get(key) or {}).items()
-    return next((value for each, value in patterns if re.fullmatch(rf"(.*\.)?({each})", module)), default)
-
-
-def _is_target(config: Mapping[str, Any], module: str, *, surely: bool = False) -> bool:
-    """Whether the config may target a module or, with `surely`, is certain to."""
-    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
-    if targets in (None, "all-linear"):  # PEFT works these out from the model's classes.
-        return not surely
-    if not _matches(targets, module) or _matches(config.get("exclude_modules") or [], module):
-        return False
-    if layers in (None, []) or isinstance(targets, str) or module in targets:
-        return True
-    number = re.search(r"\.(\d+)\.", module)
-    if config.get("layers_pattern") and surely:  # It may name one stack of several.
-        return False
-    return number is not None and int(number[1]) in (layers if isinstance(layers, list) else [layers])
-
-
-def _matches(names: str | list[str], module: str) -> bool:
-    if isinstance(names, str):
-        return re.fullmatch(names, module) is not None
-    return any(module == each or module.endswith(f".{each}") for each in names)

@@ -15,7 +15,8 @@ from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE, Adapter
 from trainkit.formats.hf.folder import describe_hf_folder
 from trainkit.formats.opening import StoredModel, locate, open_model
-from trainkit.formats.peft import MAGNITUDE, PREFIX, PeftAdapter
+from trainkit.formats.peft import PeftAdapter
+from trainkit.formats.peft_names import MAGNITUDE, PREFIX
 from trainkit.merging.sources import (
     UNQUANTIZED_HINT,
     Source,
@@ -113,7 +114,7 @@ def _with_adapter(base: Source, adapter: PeftAdapter, folder: Path, label: str, 
             return weight
         down, up = (adapter.stored.mapped(stored[module + each]) for each in (_DOWN, _UP))
         magnitude = adapter.stored.mapped(stored[key]) if (key := f"{module}.{MAGNITUDE}") in stored else None
-        scale = adapter.alpha(module) / len(down) ** (0.5 if adapter.config.get("use_rslora") else 1)
+        scale = adapter.scale(module, len(down))
         weight = weight.to(torch.float32, copy=True)
         merge_low_rank(
             weight.T if adapter.config.get("fan_in_fan_out") else weight, down, up, scale, magnitude
