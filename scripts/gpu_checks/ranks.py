@@ -16,6 +16,8 @@ def cases(_bench: Bench) -> Iterator[Case]:
     yield _case("ZeRO 3", "translation", "fp32", zero_stage=3)
     yield _case("tensor", "translation", "fp32", tensor_parallel_size=2)
     yield _case("pipeline", "language", "fp32", pipeline_parallel_size=2)
+    yield _case("LoRA, tensor", "lora", "fp32", tensor_parallel_size=2)
+    yield _case("LoRA, pipeline", "lora", "fp32", pipeline_parallel_size=2)
     yield _case("sequence", "language", "fp32", sequence_parallel_size=2)
     yield _case("sequence", "translation", "bf16", sequence_parallel_size=2)
 

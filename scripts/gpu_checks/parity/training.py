@@ -38,6 +38,7 @@ def cases(_bench: Bench) -> Iterator[Case]:
             yield case(f"{recipe}, {dtype}", recipe, tolerance, compute_dtype=dtype)
         # Each device has its own kernel to quantize with, and a value near a boundary may take either code.
         yield case(f"qlora, {dtype}", "lora", BF16, both=QLORA, needs=_BITSANDBYTES, compute_dtype=dtype)
+        yield case(f"dora, {dtype}", "lora", tolerance, both={"use_dora": True}, compute_dtype=dtype)
     for kind in ("bnb_8bit", "awq_gemm"):
         keys, needs = {"quant_layers": "all-linear", "quant_type": kind}, _BITSANDBYTES * ("bnb" in kind)
         yield case(f"qlora, {kind}", "lora", BF16, both=keys, needs=needs)
