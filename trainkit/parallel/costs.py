@@ -16,7 +16,7 @@ from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.expert import expert_peers
 from trainkit.parallel.full_matrices import Axis, DenseAndExpertMatrices, ShardedMatrices, by_rows
 from trainkit.parallel.sequence.attention import Bytes, attention_traffic
-from trainkit.parallel.sequence.sharder import partition_batch, ulysses_size, with_window
+from trainkit.parallel.sequence.sharder import partition_batch, ulysses_size
 from trainkit.parallel.stages import Part, Stage, holders_of, parameters_in, partition_stages
 from trainkit.parallel.tensor import SOFTMAX_NUMBERS, TensorPlan
 from trainkit.records import Batch
@@ -241,10 +241,7 @@ class ModelParallelCosts:
         return self._step["tokens", part.stack] * (width * each + statistics)
 
     def _attention_bytes(self, part: Part) -> Bytes:
-        if part.layer is None:
-            return self._zeros()
-        window = self.model.architecture.stacks[part.stack].window(part.layer)
-        names = [f"{part.stack}, window {window}", *["cross"] * (part.stack == "decoder")]
+        names = [part.stack, *["cross"] * (part.stack == "decoder")] if part.layer is not None else []
         forward_passes = 2 if self.recomputes & {"block", "mha"} else 1
         sent = (forward_passes * self._step["forward", name] + self._step["backward", name] for name in names)
         return sum(sent, self._zeros())
@@ -284,15 +281,9 @@ class ModelParallelCosts:
             stack = architecture.stacks.get(name, architecture.decoder)
             shape = stack.heads // grid.tensor, stack.key_heads // grid.tensor, stack.head_width
             found["tokens", name] = np.array(list(map(len, partition.queries)), float)
-            layers = {name: partition}
-            if name != "cross":
-                layers = {
-                    f"{name}, window {each}": with_window(partition, each) for each in set(stack.windows)
-                }
-            for kind, of_layer in layers.items():
-                found["forward", kind], found["backward", kind] = attention_traffic(
-                    config, of_layer, ulysses, shape, training.torch_compute_dtype.itemsize
-                )
+            found["forward", name], found["backward", name] = attention_traffic(
+                config, partition, ulysses, shape, training.torch_compute_dtype.itemsize
+            )
         return found
 
     def _zeros(self) -> Bytes:
