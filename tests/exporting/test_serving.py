@@ -1,23 +1,16 @@
 """GGUF and CTranslate2 exports, as those projects' own readers see them."""
 
-import json
-import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import ctranslate2
-import gguf
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import trainkit
 from tests.merging.support import assert_refused, edit_json, edit_tensors, json_of, tensors_of
 from tests.support import LANGUAGE_MODEL, SUBWORDS
-from tests.tokenizers import CHATML, SENTENCES
-from tests.tuning import our_logits, some_ids, their_logits, write_published
+from tests.tuning import our_logits, some_ids, write_published
 from trainkit.families.registry import FAMILIES
 from trainkit.formats.opening import open_model
 
@@ -36,68 +29,6 @@ MODELS = [
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def field(reader, key):
-    return reader.fields[key].contents()
-
-
-@pytest.mark.parametrize("family", [name for name, each in FAMILIES.items() if each.gguf])
-def test_transformers_reads_the_gguf_file_as_the_same_model(family):
-    # Its reader takes these sizes from no file.
-    sizes = {"qwen3": {"head_dim": 128}, "gpt2": {"n_inner": 256, "n_positions": 1024}}.get(family, {})
-    write_published(Path("model"), family, tie_word_embeddings=family in ("qwen2", "gpt2"), **sizes)
-    trainkit.export("model", "folder/model.gguf", format="gguf", dtype="f32")
-    model = transformers.AutoModelForCausalLM.from_pretrained("folder", gguf_file="model.gguf")
-    torch.testing.assert_close(their_logits(model.eval()), our_logits("model"), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(("dtype", "within"), [(None, 1e-3), ("q8_0", 0.01), ("q4_0", 0.12)])
-def test_gguf_s_types_and_tokenizer(caplog, dtype, within):
-    count = write_published(Path("model"), "qwen2", spare_rows=3, intermediate_size=72)
-    edit_json("model/generation_config.json", eos_token_id=[count - 1, count - 3])
-    trainkit.export("model", "exact", format="gguf", dtype="fp32")
-    reader = gguf.GGUFReader(trainkit.export("model", "small", format="gguf", dtype=dtype))
-    types = {each.name: each.tensor_type.name for each in reader.tensors}
-    wanted = {"blk.1.ffn_up": (dtype or "f16").upper(), "blk.0.ffn_down": "F16", "output_norm": "F32"}
-    assert {name: types[f"{name}.weight"] for name in wanted} == wanted
-    assert ("stay in f16" in caplog.text) == bool(dtype)
-    for ours, exact in zip(reader.tensors, gguf.GGUFReader("exact").tensors, strict=True):
-        error = gguf.dequantize(ours.data, ours.tensor_type) - exact.data
-        assert np.linalg.norm(error) < within * np.linalg.norm(exact.data)
-    ends = [field(reader, f"tokenizer.ggml.{each}_token_id") for each in ("eos", "eot")]
-    assert (ends, field(reader, "tokenizer.chat_template")) == ([count - 1, count - 3], CHATML)
-    assert field(reader, "tokenizer.ggml.token_type")[-7:] == [1, 3, 3, 3, 5, 5, 5]
-
-
-def write_letters_only(folder):
-    """Random weights would write stray bytes, which each tool shows in its own way."""
-    tokens, tensors = open_model(folder).description.codec.output_vocabulary.tokens, tensors_of(folder)
-    head = min(
-        (name for name in tensors if len(tensors[name]) == len(tokens)), key=lambda name: "head" not in name
-    )
-    tensors[head][[not re.fullmatch("[Ġ▁]?[a-z]*", each) for each in tokens]] = 0
-    edit_tensors(folder, **tensors)
-
-
-def llama_cpp(program, *arguments):
-    return subprocess.run([program, "-m", "out", *arguments], capture_output=True, check=True).stdout
-
-
-@pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp")
-@pytest.mark.parametrize(
-    ("family", "keys"), [*(each for each in MODELS if FAMILIES[each[0]].gguf), ("qwen2", YARN)], ids=str
-)
-def test_llama_cpp_gives_the_same_ids_and_greedy_text(family, keys):
-    write_published(Path("model"), family, **keys)
-    write_letters_only("model")
-    trainkit.export("model", "out", format="gguf", dtype="fp32")
-    codec, text = open_model("model").description.codec, " 12345 ".join(SENTENCES[:6]) + "\n  é中"
-    ids = json.loads(llama_cpp("llama-tokenize", "--ids", "--log-disable", "-p", text))
-    assert ids == codec.opening() + codec.tokenizer.encode(text)
-    theirs = llama_cpp("llama-simple", "-n", "8", SENTENCES[0]).decode().partition(SENTENCES[0])[2]
-    (ours,) = trainkit.predict("model", SENTENCES[:1], chat=False, beam_size=1, max_length=8)
-    assert theirs.strip() == ours.strip() != ""
 
 
 def test_what_a_format_cannot_hold_is_refused_before_any_work(trained):

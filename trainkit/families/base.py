@@ -92,14 +92,34 @@ class WeightMap:
 
 @dataclass(frozen=True)
 class GGUFArchitecture:
-    """The llama.cpp architecture that runs a family."""
+    """The llama.cpp architecture that runs a family, as it differs from a plain Llama.
+
+    Settings are fields of `ModelSpec`, `StackConfig` or `RopeConfig`. GGUF export refuses a model that sets
+    any other field.
+    """
 
     name: str
-    activation: str = "gated-silu"
-    """The only one that it computes."""
+    options: tuple[str, ...] = ()
+    """The settings that it takes from the file, beside the sizes."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that it hard-codes."""
+    required: Mapping[str, Any] = field(default_factory=dict)
+    """The `options` that it cannot turn off, with its defaults."""
+    rope_scalings: tuple[str, ...] = ("linear", "yarn")
     interleaved_rope: bool = False
     """Whether it rotates neighbouring channels, where transformers pairs a head's two halves."""
-    llama3_scaling: bool = False
+    slides: bool = False
+    """Whether it has sliding windows. They are on all layers but the last of each period."""
+    plain_local_rope: bool = False
+    """Whether the layers with a window never scale their RoPE."""
+    nope_period: int = 0
+    """The last of each this many layers has no RoPE."""
+    scales_embeddings: bool = False
+    """Whether it multiplies them by sqrt(hidden_size)."""
+    depth_of_27b: int = 0
+    """With this many layers, it scales scores by 1 / sqrt(hidden_size / heads), whatever a head's width."""
+    needs_head: bool = False
+    """Whether the file must hold the output layer even if that is tied."""
     block_tensors: Mapping[str, str] = field(default_factory=dict)
     """Native module -> tensor name, where that is not Llama's. Modules that share a name are fused."""
 

@@ -14,6 +14,7 @@ _COUNT_KEYS = ("num_local_experts", "num_experts")
 _GATE, _UP, _DOWN = (f"mlp.experts.*.{name}" for name in ("gate_up_proj", "up_proj", "down_proj"))
 
 ATTENTION_WEIGHTS = {hf: native for hf, native in llama.BLOCK_WEIGHTS.items() if not hf.startswith("mlp.")}
+GGUF_OPTIONS = ("num_experts", "num_experts_per_tok", "moe_transformer_ff")
 TINY = llama.TINY | {"intermediate_size": 32, "num_experts_per_tok": 2}
 
 

@@ -7,6 +7,7 @@ from trainkit.families.base import (
     GATED_ACTIVATIONS,
     ConfigReader,
     Family,
+    GGUFArchitecture,
     HFModelConfig,
 )
 from trainkit.specs.model import ModelSpec
@@ -39,6 +40,7 @@ TINY = llama.TINY | {
     "final_logit_softcapping": 5.0,
     "pad_token_id": None,
 }
+GGUF_BLOCK = {"layer_norm": "gemma-rms", "norm_position": "sandwich", "mlp_activation_fn": "gated-gelu-tanh"}
 
 
 def read_decoder(config: ConfigReader, period: int, **stack_keys: Any) -> HFModelConfig:
@@ -91,4 +93,14 @@ GEMMA2 = Family(
     weights=llama.WEIGHTS,
     block_weights=BLOCK_WEIGHTS,
     tiny=TINY,
+    gguf=GGUFArchitecture(
+        "gemma2",
+        options=("head_dim", "attention_softcap", "logit_softcap"),
+        fixed=GGUF_BLOCK | {"share_decoder_embeddings": True},
+        required={"attention_softcap": 50.0, "logit_softcap": 30.0},
+        rope_scalings=(),
+        slides=True,
+        scales_embeddings=True,
+        depth_of_27b=46,
+    ),
 )

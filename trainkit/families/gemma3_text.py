@@ -6,6 +6,7 @@ from trainkit.families import gemma2, llama
 from trainkit.families.base import (
     ConfigReader,
     Family,
+    GGUFArchitecture,
     HFModelConfig,
 )
 from trainkit.families.rope import (
@@ -53,4 +54,13 @@ GEMMA3_TEXT = Family(
         _LOCAL_THETA: 50.0,
         "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     },
+    gguf=GGUFArchitecture(
+        "gemma3",
+        options=("head_dim", "logit_softcap", "rotary_theta_local"),
+        fixed=gemma2.GGUF_BLOCK | {"query_norm": True, "key_norm": True},
+        slides=True,
+        plain_local_rope=True,
+        scales_embeddings=True,
+        depth_of_27b=62,
+    ),
 )

@@ -13,6 +13,14 @@ from trainkit.families.base import (
 )
 from trainkit.specs.model import ModelSpec, StackConfig
 
+GGUF = GGUFArchitecture(
+    "gpt2",
+    options=("position_encoding_type",),
+    fixed={"layer_norm": "standard", "mlp_activation_fn": "gelu-tanh"}
+    | dict.fromkeys(("add_qkvbias", "add_final_linear_bias", "add_ffnbias"), True),
+    block_tensors=dict.fromkeys(QKV, "attn_qkv") | {"mlp.gate_up_proj": "ffn_up"},
+)
+
 
 def _from_hf(config: ConfigReader) -> HFModelConfig:
     config.check_equal("scale_attn_weights", True, "unscaled attention")
@@ -105,7 +113,5 @@ GPT2 = Family(
     },
     transposed=True,
     tiny={"n_layer": 2, "n_embd": 64, "n_inner": 128, "n_head": 4, "n_positions": 256},
-    gguf=GGUFArchitecture(
-        "gpt2", "gelu-tanh", block_tensors=dict.fromkeys(QKV, "attn_qkv") | {"mlp.gate_up_proj": "ffn_up"}
-    ),
+    gguf=GGUF,
 )

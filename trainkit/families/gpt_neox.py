@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from trainkit.families import llama
+from trainkit.families import gpt2, llama
 from trainkit.families.base import (
     PLAIN_ACTIVATIONS,
     QKV,
@@ -100,4 +100,5 @@ GPT_NEOX = Family(
     fuses_by_head=True,
     tiny={key: value for key, value in llama.TINY.items() if key != "num_key_value_heads"}
     | {"rotary_pct": 0.5, "rotary_emb_base": 500},
+    gguf=replace(gpt2.GGUF, name="gptneox", options=("parallel_residual", "rotary_dim"), needs_head=True),
 )

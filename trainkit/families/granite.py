@@ -1,5 +1,6 @@
 """Granite: Llama with constant scales on its embeddings, scores, branches and logits."""
 
+from dataclasses import replace
 from typing import Any
 
 from trainkit.families import llama
@@ -14,6 +15,11 @@ _SCALES = ("embedding_multiplier", "attention_multiplier", "residual_multiplier"
 
 DEFAULTS: dict[str, Any] = llama.DEFAULTS | dict.fromkeys(_SCALES, 1.0) | {"eos_token_id": 2}
 TINY_SCALES = dict(zip(_SCALES, (3.0, 0.4, 0.6, 1.7), strict=True))
+GGUF = replace(
+    llama.GGUF,
+    name="granite",
+    options=(*llama.GGUF.options, "embedding_scale", "attention_scale", "residual_scale", "logit_scale"),
+)
 
 
 def read_scales(config: ConfigReader) -> dict[str, Any]:
@@ -56,4 +62,5 @@ GRANITE = Family(
     weights=llama.WEIGHTS,
     block_weights=llama.BLOCK_WEIGHTS,
     tiny=llama.TINY | TINY_SCALES | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    gguf=GGUF,
 )

@@ -1,5 +1,6 @@
 """GraniteMoE: Granite's scales and Mixtral's routing. Its experts are stacked on disk too."""
 
+from dataclasses import replace
 from typing import Any
 
 from trainkit.families import experts, granite, llama
@@ -47,4 +48,5 @@ GRANITEMOE = Family(
         **experts.stacked("block_sparse_moe.experts"),
     },
     tiny=experts.TINY | granite.TINY_SCALES | {"num_local_experts": 4, "tie_word_embeddings": True},
+    gguf=replace(granite.GGUF, name="granitemoe", options=(*granite.GGUF.options, *experts.GGUF_OPTIONS)),
 )

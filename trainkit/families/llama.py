@@ -50,7 +50,12 @@ TINY = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
 }
-GGUF = GGUFArchitecture("llama", interleaved_rope=True, llama3_scaling=True)
+GGUF = GGUFArchitecture(
+    "llama",
+    options=("head_dim", "add_qkvbias", "add_final_linear_bias", "add_ffnbias"),
+    rope_scalings=("linear", "llama3", "yarn"),
+    interleaved_rope=True,
+)
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 

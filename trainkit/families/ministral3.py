@@ -1,5 +1,6 @@
 """Ministral 3: Mistral with YaRN, and queries that grow with their position."""
 
+from dataclasses import replace
 from typing import Any
 
 from trainkit.families import llama
@@ -85,4 +86,5 @@ MINISTRAL3 = Family(
         "rope_parameters": _YARN | {"rope_theta": 500.0, "factor": 32.0, _ORIGINAL_LENGTH: 8, _BETA: 0.3},
         "pad_token_id": None,
     },
+    gguf=replace(llama.GGUF, name="mistral3", options=("head_dim", "attention_factor", "query_scaling_beta")),
 )

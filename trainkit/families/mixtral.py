@@ -56,4 +56,5 @@ MIXTRAL = Family(
         **experts.stacked("mlp.experts"),
     },
     tiny=experts.TINY | {"num_local_experts": 4, "head_dim": 32, "sliding_window": 5},
+    gguf=replace(llama.GGUF, options=("head_dim", *experts.GGUF_OPTIONS)),
 )

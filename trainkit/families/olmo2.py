@@ -6,6 +6,7 @@ from trainkit.families import llama
 from trainkit.families.base import (
     ConfigReader,
     Family,
+    GGUFArchitecture,
     HFModelConfig,
 )
 from trainkit.specs.model import ModelSpec
@@ -18,6 +19,14 @@ BLOCK_WEIGHTS = {
     "post_feedforward_layernorm": "mlp_output_norm",
 }
 TINY = llama.TINY | {"head_dim": 32, "pad_token_id": None}
+GGUF = GGUFArchitecture(
+    "olmo2",
+    fixed={"norm_position": "output"}
+    | dict.fromkeys(("query_norm", "key_norm", "qk_norm_across_heads"), True),
+    slides=True,
+    plain_local_rope=True,
+    needs_head=True,
+)
 
 
 def read_decoder(config: ConfigReader, **stack_keys: Any) -> HFModelConfig:
@@ -45,4 +54,5 @@ OLMO2 = Family(
     weights=llama.WEIGHTS,
     block_weights=BLOCK_WEIGHTS,
     tiny=TINY | {"attention_bias": True},
+    gguf=GGUF,
 )

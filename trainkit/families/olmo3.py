@@ -42,4 +42,5 @@ OLMO3 = Family(
         "layer_types": ["sliding_attention", "full_attention"],
         "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32},
     },
+    gguf=olmo2.GGUF,
 )

@@ -6,6 +6,7 @@ from trainkit.families import experts, llama
 from trainkit.families.base import (
     ConfigReader,
     Family,
+    GGUFArchitecture,
     HFModelConfig,
 )
 from trainkit.specs.model import ModelSpec
@@ -61,4 +62,11 @@ OLMOE = Family(
     block_weights={**_BLOCK_WEIGHTS, **experts.numbered("mlp.experts", "gate_proj", "up_proj", "down_proj")},
     memory_block_weights={**_BLOCK_WEIGHTS, **experts.stacked("mlp.experts")},
     tiny=experts.TINY | {"num_experts": 4, "clip_qkv": 1.5, "pad_token_id": None},
+    gguf=GGUFArchitecture(
+        "olmoe",
+        options=experts.GGUF_OPTIONS,
+        fixed={"heads_kv": None, "moe_renormalize": False}
+        | dict.fromkeys(("query_norm", "key_norm", "qk_norm_across_heads"), True),
+        needs_head=True,
+    ),
 )

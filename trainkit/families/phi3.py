@@ -8,6 +8,7 @@ from trainkit.families.base import (
     QKV,
     ConfigReader,
     Family,
+    GGUFArchitecture,
     HFModelConfig,
 )
 from trainkit.families.rope import (
@@ -93,4 +94,10 @@ PHI3 = Family(
         "sliding_window": 9,
         "pad_token_id": None,
     },
+    gguf=GGUFArchitecture(
+        "phi3",
+        options=("rotary_dim", "attention_factor"),
+        rope_scalings=("longrope",),
+        block_tensors=dict.fromkeys(QKV, "attn_qkv") | {"mlp.gate_up_proj": "ffn_up"},
+    ),
 )

@@ -58,7 +58,7 @@ QWEN2 = Family(
     weights=llama.WEIGHTS,
     block_weights=llama.BLOCK_WEIGHTS,
     tiny=llama.TINY,
-    gguf=GGUFArchitecture("qwen2"),
+    gguf=GGUFArchitecture("qwen2", options=("add_qkvbias",)),
 )
 QWEN3 = Family(
     model_type="qwen3",
@@ -69,5 +69,5 @@ QWEN3 = Family(
     weights=llama.WEIGHTS,
     block_weights=llama.BLOCK_WEIGHTS | llama.QK_NORMS,
     tiny=llama.TINY | {"head_dim": 32},
-    gguf=GGUFArchitecture("qwen3"),
+    gguf=GGUFArchitecture("qwen3", options=("head_dim",), fixed={"query_norm": True, "key_norm": True}),
 )

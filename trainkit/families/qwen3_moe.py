@@ -6,6 +6,7 @@ from trainkit.families import experts, llama
 from trainkit.families.base import (
     ConfigReader,
     Family,
+    GGUFArchitecture,
     HFModelConfig,
 )
 from trainkit.specs.model import ModelSpec
@@ -81,4 +82,7 @@ QWEN3_MOE = Family(
         "moe_intermediate_size": 32,
         "decoder_sparse_step": 2,
     },
+    gguf=GGUFArchitecture(
+        "qwen3moe", options=("head_dim", *experts.GGUF_OPTIONS), fixed={"query_norm": True, "key_norm": True}
+    ),
 )

@@ -6,6 +6,7 @@ from trainkit.families import llama
 from trainkit.families.base import (
     ConfigReader,
     Family,
+    GGUFArchitecture,
     HFModelConfig,
 )
 from trainkit.specs.model import ModelSpec
@@ -67,4 +68,5 @@ SMOLLM3 = Family(
     block_weights=llama.BLOCK_WEIGHTS,
     tiny=llama.TINY
     | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "pad_token_id": None},
+    gguf=GGUFArchitecture("smollm3", options=("head_dim",), interleaved_rope=True, nope_period=4),
 )
