@@ -282,19 +282,21 @@ class _SpecBuilder:
             # Without `absolute_window`, it would only trim the cache, and a prompt would see all of itself.
             spec.sliding_window, spec.absolute_window = np.int32(window), True
         if self.architecture.position_encoding_type == "Rotary":
-            self._rope(spec, attention.rope or _NO_ROTATION)
+            # A spec has only the attributes that its stack's constructor saw a use for, but layers differ.
+            vars(spec).update(self._rope(attention.rope or _NO_ROTATION))
 
-    def _rope(self, spec: Any, rope: RopeConfig) -> None:
-        spec.rotary_base = np.float32(rope.rotary_theta)
+    def _rope(self, rope: RopeConfig) -> dict[str, Any]:
+        keys: dict[str, Any] = {"rotary_base": np.float32(rope.rotary_theta)}
         if rope.scaling_type:
-            spec.rotary_scaling_type = np.int8(self.specs.RotaryScalingType[_SCALINGS[rope.scaling_type]])
+            keys["rotary_scaling_type"] = np.int8(self.specs.RotaryScalingType[_SCALINGS[rope.scaling_type]])
         if rope.scaling_type in ("linear", "llama3"):
-            spec.rotary_scaling_factor = np.float32(rope.scaling_factor)
+            keys["rotary_scaling_factor"] = np.float32(rope.scaling_factor)
         if rope.scaling_type in ("llama3", "longrope"):
-            spec.original_max_position_embeddings = np.int32(rope.original_max_position_embeddings)
+            keys["original_max_position_embeddings"] = np.int32(rope.original_max_position_embeddings)
         if rope.scaling_type == "llama3":
-            spec.rotary_low_freq_factor = float(rope.low_freq_factor)
-            spec.rotary_high_freq_factor = float(rope.high_freq_factor)
+            keys["rotary_low_freq_factor"] = np.float32(rope.low_freq_factor)
+            keys["rotary_high_freq_factor"] = np.float32(rope.high_freq_factor)
         if rope.scaling_type == "longrope":
-            spec.rotary_scaling_short_factor = torch.tensor(rope.short_factor)
-            spec.rotary_scaling_long_factor = torch.tensor(rope.long_factor)
+            keys["rotary_scaling_short_factor"] = torch.tensor(rope.short_factor)
+            keys["rotary_scaling_long_factor"] = torch.tensor(rope.long_factor)
+        return keys

@@ -37,6 +37,7 @@ class Stack(nn.Module):
         self.config = config = architecture.stacks[name]
         self._encoding = architecture.position_encoding_type
         self._position_shift = architecture.position_shift
+        self._padding_id = architecture.padding_id
         self._embedding_scale = architecture.embedding_scale(name)
         self.embeddings = Embedding(vocabulary_size, config.hidden_size)
         if self._encoding == "Learned":
@@ -62,6 +63,9 @@ class Stack(nn.Module):
 
     def embed(self, inputs: StackInputs, dropout: Dropout) -> Tensor:
         embedded = self.embeddings(inputs.ids)
+        if self._padding_id is not None and embedded.requires_grad:
+            # As torch's `padding_idx`, for sharded and adapted embeddings too. A tied head still trains the row.
+            embedded = embedded.where((inputs.ids != self._padding_id)[:, None], embedded.detach())
         if self._embedding_scale != 1:
             embedded = embedded * self._embedding_scale
         if self._encoding == "Learned":

@@ -153,6 +153,8 @@ class ModelSpec(Section):
         False, "Whether the output layer is tied to the target embedding."
     )
     generator_bias: bool = option(True, "Whether the output layer has a bias.")
+    fixed_generator_bias: bool = option(False, "Whether that bias is never trained.")
+    padding_id: Count | None = option(None, "The token whose embedding gets no gradient as an input.")
     logit_scale: float = option(1.0, "Multiplies the output layer's input.", gt=0)
     logit_softcap: float | None = option(None, "Bounds the logits by a tanh, to this.", gt=0)
     add_estimator: bool = option(False, "Whether it has a head that estimates quality.")

@@ -57,6 +57,11 @@ def tied_with(architecture: ModelSpec, module: str) -> list[str]:
     return tied if module in tied else [module]
 
 
+def fixed_weights(architecture: ModelSpec) -> set[str]:
+    """The parameters that no recipe trains. transformers holds them as buffers."""
+    return {f"{GENERATOR}.bias"} if architecture.fixed_generator_bias else set()
+
+
 def with_ties(architecture: ModelSpec, modules: Iterable[str]) -> set[str]:
     return {tied for module in modules for tied in tied_with(architecture, module)}
 

@@ -57,6 +57,8 @@ class ModelConfig(StackConfig, PositionsConfig):
     share_embeddings: bool = option(False, "Tie the source and target embeddings. It needs `share_vocab`.")
     share_decoder_embeddings: bool = option(False, "Tie the LM head to the target embeddings.")
     generator_bias: bool = option(True, "Give the LM head a bias.")
+    fixed_generator_bias: bool = option(False, "Never train that bias, as in BART and Marian.")
+    padding_id: Count | None = option(None, "A token whose embedding gets no gradient as an input.")
     logit_scale: float = option(1.0, "Multiplies the LM head's input.", gt=0)
     logit_softcap: float | None = option(None, "Bound the logits by a tanh, to this.", gt=0)
     add_estimator: bool = option(False, "Add a head that learns each example's `path_sco` score.")
@@ -78,6 +80,8 @@ class ModelConfig(StackConfig, PositionsConfig):
             share_embeddings=self.share_embeddings and self.has_encoder,
             share_decoder_embeddings=self.share_decoder_embeddings,
             generator_bias=self.generator_bias,
+            fixed_generator_bias=self.fixed_generator_bias,
+            padding_id=self.padding_id,
             logit_scale=self.logit_scale,
             logit_softcap=self.logit_softcap,
             add_estimator=self.add_estimator,
@@ -104,6 +108,8 @@ class ModelConfig(StackConfig, PositionsConfig):
         if self.decoder.decoder_type not in (None, self.architecture):
             message = f"does not fit architecture: {self.architecture}"
             yield Diagnostic("decoder.decoder_type", message, ("architecture",))
+        if self.fixed_generator_bias and not self.generator_bias:
+            yield Diagnostic("fixed_generator_bias", "needs generator_bias: true", ("generator_bias",))
         if self.share_embeddings and len({self._stack(part).hidden_size for part in parts}) > 1:
             message = "needs the same hidden_size in the encoder and the decoder"
             yield Diagnostic("share_embeddings", message, tuple(f"{part}.hidden_size" for part in parts))
