@@ -48,6 +48,9 @@ def load_oracle(folder):
         folder, dtype=torch.float32, output_loading_info=True, **_EAGER
     )
     assert not any(report.values()), report
+    if model.config.model_type == "marian":  # Loading thaws its sinusoids, which are never saved.
+        for stack in (model.model.encoder, model.model.decoder):
+            stack.embed_positions.requires_grad_(False)
     return model.eval()
 
 
@@ -77,9 +80,13 @@ def _randomise(model, seed):
     """transformers starts norms at 1, biases at 0 and matrices near 0, which would hide most mistakes."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
+        if model.config.model_type == "marian" and "embed_positions" in name:
+            continue  # Sinusoids, which it does not save.
         values = torch.randn(parameter.shape, generator=generator)
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.copy_(1 + 0.3 * values if is_gain else 0.15 * values)
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_(0, 0.5, generator=generator)
     if model.config.is_encoder_decoder:
         # transformers 5 would untie these along with the head. Published models have one table.
         for stack in (model.model.encoder, model.model.decoder):

@@ -17,7 +17,14 @@ from trainkit.records import Batch
 
 QLORA = "training={quant_layers: all-linear, quant_type: bnb_NF4, double_quantize: true}"
 IN_FULL = "training={lora_layers: [], learning_rate: 0.001}"
-_TOKENIZERS = {"llama": "pieces", "mistral": "pieces", "m2m_100": "nllb"}
+_TOKENIZERS = {
+    "llama": "pieces",
+    "mistral": "pieces",
+    "m2m_100": "nllb",
+    "marian": "marian",
+    "bart": "bart",
+    "mbart": "bart",
+}
 
 
 def write_rows(path, rows):
@@ -29,6 +36,10 @@ def write_published(folder, family="llama", spare_rows=0, tokenizer=None, **conf
     kind = tokenizer or _TOKENIZERS.get(family, "bytes")
     count = write_tokenizer(folder, kind)
     ends = {"eos_token_id": count - 1, "bos_token_id": None} if kind == "bytes" else {}
+    if kind == "marian":
+        ends = {"eos_token_id": 0, "forced_eos_token_id": 0} | dict.fromkeys(
+            ("pad_token_id", "decoder_start_token_id"), count - 1
+        )
     write_model(folder, family, count + spare_rows, **ends | config)
     return count
 

@@ -22,11 +22,21 @@ TOKENS = ["<unk>", "<blank>", "<s>", "</s>", *map(str, range(4, VOCABULARY))]
 IDS = np.random.default_rng(0).integers(4, VOCABULARY, 14)
 ROTARY = {"architecture": "transformer_lm", "position_encoding_type": "Rotary"}
 SCALES = {"embedding_scale": 1.7, "attention_scale": 0.9, "residual_scale": 0.6, "logit_scale": 0.7}
-LONGROPE = {"scaling_type": "longrope", "short_factor": [1.2, 1.5], "long_factor": [3.0, 7.0], "rotary_dim": 4}
+LONGROPE = {
+    "scaling_type": "longrope",
+    "short_factor": [1.2, 1.5],
+    "long_factor": [3.0, 7.0],
+    "rotary_dim": 4,
+}
 SHAPES = {
     "scales": {**SCALES, "add_ffnbias": True, "add_final_linear_bias": True},
     "post": {**SCALES, "norm_position": "post", "position_encoding_type": "SinusoidalMarian"},
-    "shifted": {"position_encoding_type": "Learned", "n_positions": 40, "position_shift": 2, "embedding_norm": True},
+    "shifted": {
+        "position_encoding_type": "Learned",
+        "n_positions": 40,
+        "position_shift": 2,
+        "embedding_norm": True,
+    },
     "gemma translation": {"layer_norm": "gemma-rms", "logit_softcap": 1.5, "embedding_scale": 1.0},
     "rotary translation": {"position_encoding_type": "Rotary", "nope_layers": [0]},
     "post language": {**ROTARY, "norm_position": "post", "embedding_norm": True, "sliding_window": 3},
@@ -47,14 +57,11 @@ SHAPES = {
         "full_attention_layers": [1],
         "rope_config": {"rotary_theta_local": 5.0, "scaling_type": "linear", "rotary_interleave": False},
     },
-    **{
-        f"longrope {length}": {
-            **ROTARY,
-            "head_dim": 8,
-            "add_qkvbias": True,
-            "rope_config": {**LONGROPE, "original_max_position_embeddings": length, "attention_factor": 1.3},
-        }
-        for length in (2, 32, 4096)
+    "longrope": {
+        **ROTARY,
+        "head_dim": 8,
+        "add_qkvbias": True,
+        "rope_config": {**LONGROPE, "original_max_position_embeddings": 32, "attention_factor": 1.3},
     },
 }
 
@@ -64,7 +71,9 @@ def export(model, folder, architecture=None):
     codec = NativeCodec(sides, [], TransformsConfig(), {}, SpecialTokens())
     description = ModelDescription(architecture or model.architecture, codec, 64, InferenceConfig())
     weights = in_memory({name: each.detach() for name, each in model.named_parameters()})
-    write_ctranslate2(StoredModel("m", folder, description, lambda: weights), folder, "float32", original_base=False)
+    write_ctranslate2(
+        StoredModel("m", folder, description, lambda: weights), folder, "float32", original_base=False
+    )
     return str(folder)
 
 
@@ -82,7 +91,9 @@ def test_a_prompt_and_a_cached_output_score_as_in_the_padded_model(tmp_path, sha
     if model.encoder:
         runner, given = ctranslate2.Translator(folder), 0
         (scored,) = runner.score_batch([text], [text])
-        (found,) = runner.translate_batch([text], min_decoding_length=0, max_decoding_length=9, return_end_token=True, **search)
+        (found,) = runner.translate_batch(
+            [text], min_decoding_length=0, max_decoding_length=9, return_end_token=True, **search
+        )
         written = found.hypotheses[0]
     else:
         runner, given, prompt = ctranslate2.Generator(folder), 6, [TOKENS[START], *text]
@@ -105,7 +116,16 @@ def test_a_prompt_and_a_cached_output_score_as_in_the_padded_model(tmp_path, sha
         ({**ROTARY, "norm_position": "sandwich", "residual_scale": 0.5}, "norm_position"),
         ({**ROTARY, "parallel_residual": True, "layer_norm": "rms"}, "parallel_residual"),
         ({**ROTARY, "rope_config": {"query_scaling_beta": 0.1}}, "query_scaling_beta"),
-        ({**ROTARY, "layer_norm": "rms", "query_norm": True, "key_norm": True, "qk_norm_across_heads": True}, "across"),
+        (
+            {
+                **ROTARY,
+                "layer_norm": "rms",
+                "query_norm": True,
+                "key_norm": True,
+                "qk_norm_across_heads": True,
+            },
+            "across",
+        ),
     ],
 )
 def test_what_it_cannot_compute_is_refused(tmp_path, keys, named):

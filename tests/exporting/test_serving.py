@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import trainkit
+from tests.marks import quick_or_slow
 from tests.merging.support import assert_refused, edit_json, edit_tensors, json_of, tensors_of
 from tests.support import LANGUAGE_MODEL, SUBWORDS
 from tests.tuning import our_logits, some_ids, write_published
@@ -68,14 +69,34 @@ def assert_same_scores(name, dtype=None, within=2e-4):
         (found,) = ctranslate2.Translator(folder).score_batch([source], [target[1:]])
     else:
         (found,) = ctranslate2.Generator(folder).score_batch([target])
-    wanted = our_logits(name).log_softmax(1)[range(len(ids) - 1), ids[1:]]
-    np.testing.assert_allclose(found.log_probs[: len(wanted)], wanted, atol=within)
+    logits, is_written = our_logits(name), np.ones(len(ids) - 1, bool)
+    if codec.translates and codec.start_id == open_model(name).description.architecture.padding_id:
+        logits[:, codec.start_id], is_written = -torch.inf, ids[1:] != codec.start_id  # Marian bans `<pad>`.
+    wanted = logits.log_softmax(1)[range(len(ids) - 1), ids[1:]].numpy()
+    np.testing.assert_allclose(
+        np.array(found.log_probs[: len(wanted)])[is_written], wanted[is_written], atol=within
+    )
 
 
-@pytest.mark.parametrize(("family", "keys"), MODELS, ids=str)
-def test_ctranslate2_scores_each_family_as_trainkit_does(family, keys):
-    write_published(Path("model"), family, **keys)
+NOT_IN_CTRANSLATE2 = {
+    **dict.fromkeys(["mixtral", "qwen3_moe", "olmoe", "granitemoe"], "num_experts"),
+    **dict.fromkeys(["olmo2", "olmo3"], "norm_position"),
+    **dict.fromkeys(["ministral3", "mistral3"], "query_scaling_beta"),
+}
+QUICK = [("llama", SCALED), *((each, {}) for each in ("gpt2", "m2m_100", "marian", "gemma3_text"))]
+
+
+@pytest.mark.parametrize(("family", "keys"), quick_or_slow(MODELS, *QUICK), ids=str)
+def test_ctranslate2_scores_each_family_as_trainkit_does(caplog, family, keys):
+    # The export has LongRoPE's short table alone.
+    write_published(
+        Path("model"), family, **keys, **{"original_max_position_embeddings": 32} if family == "phi3" else {}
+    )
+    if family in NOT_IN_CTRANSLATE2:
+        assert_refused(NOT_IN_CTRANSLATE2[family], trainkit.export, "model", "out", format="ctranslate2")
+        return
     assert_same_scores("model")
+    assert ("within 32 tokens" in caplog.text) == (family == "phi3")
 
 
 SHAPES = [

@@ -195,6 +195,7 @@ def test_weight_maps_name_all_of_transformers_modules(tmp_path, family):
     modules = dict(write_model(tmp_path, family).named_modules(remove_duplicate=False))
     weighted = {name: type(each).__name__ for name, each in modules.items() if hasattr(each, "weight")}
     weighted |= {name: "stack" for name, each in modules[""].named_parameters() if each.ndim == 3}
+    weighted = {name: kind for name, kind in weighted.items() if "Sinusoidal" not in kind}
     links = weight_maps(config_of(tmp_path), in_memory=True)
     weighted = {
         name: kind for name, kind in weighted.items() if not {*name.split(".")} & {*FAMILIES[family].carried}

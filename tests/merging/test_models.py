@@ -64,7 +64,8 @@ def test_the_mean_of_each_family_loads_in_transformers_and_here(here, family):
     oracle = load_oracle(Path("out"))
     assert_close(oracle.state_dict(), mean_of(*(load_oracle(Path(each)).state_dict() for each in "ab")))
     assert_same_logits(our_logits("out"), their_logits(oracle))
-    assert Path("out/tokenizer.json").read_bytes() == Path("a/tokenizer.json").read_bytes()
+    tokenizer = "target.spm" if family == "marian" else "tokenizer.json"
+    assert Path("out", tokenizer).read_bytes() == Path("a", tokenizer).read_bytes()
 
 
 def write_stranger(name, seed, kind="gpt_neox", **keys):

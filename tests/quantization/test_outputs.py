@@ -27,7 +27,8 @@ UP = "model.layers.0.mlp.up_proj"
 
 def quantize(model="model", output="out", method="rtn", **options):
     if method.startswith(("gptq", "awq")) or "target_bits" in options:
-        pairs = PAIRS if open_model(model).description.codec.translates else {}
+        codec = open_model(model).description.codec
+        pairs = PAIRS if codec.languages else {"calibration_tgt": "other"} if codec.translates else {}
         options = {"calibration": "text", "window": 64, "windows": 8, **pairs} | options
     return trainkit.quantize(model, output, method=method, **options)
 

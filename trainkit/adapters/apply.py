@@ -12,7 +12,7 @@ from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.models.moe import Router
 from trainkit.models.transformer import NativeModel
 from trainkit.seeds import derive_seed
-from trainkit.specs.modules import tied_with, tokens_read
+from trainkit.specs.modules import fixed_weights, tied_with, tokens_read
 
 
 def apply_adapters(
@@ -28,6 +28,8 @@ def apply_adapters(
             model.set_submodule(path, LoraEmbedding(plain, dtype))
     for path in adaptation.trained:
         model.get_submodule(path).requires_grad_(True)
+    for name in fixed_weights(model.architecture):
+        model.get_parameter(name).requires_grad_(False)
     for path, size in adaptation.low_ranks.items():
         _adapted(model, path).add_low_rank(size.rank, adaptation.scale(path), use_dora=adaptation.use_dora)
     rows: dict[str, nn.Parameter] = {}

@@ -71,6 +71,12 @@ def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, origi
         raise UserError(f"CTranslate2 cannot run this model, as it lacks {'; '.join(unsupported)}")
     if architecture.add_estimator:
         logger.warning("CTranslate2 has no estimator, so the export leaves that head out")
+    if (rope := architecture.decoder.rope_config).scaling_type == "longrope":
+        logger.warning(
+            "CTranslate2 cannot pick LongRoPE's table for each text, so the export has the short one; keep a"
+            " prompt and its output within %d tokens",
+            rope.original_max_position_embeddings,
+        )
     weights, dtype = model.weights(original_base=original_base), getattr(torch, type_name)
     builder = _SpecBuilder(specs, architecture, weights, description.context_length, dtype)
     decoder = builder.stack("decoder")
@@ -116,7 +122,10 @@ def _unknown_settings(section: Section) -> Iterator[str]:
 
 def _unsupported_in_stack(architecture: ModelSpec, stack: StackConfig) -> Iterator[str]:
     rotates, position = architecture.position_encoding_type == "Rotary", stack.norm_position
-    scaling, has_qk_norm = stack.rope_config.scaling_type if rotates else None, stack.query_norm or stack.key_norm
+    scaling, has_qk_norm = (
+        stack.rope_config.scaling_type if rotates else None,
+        stack.query_norm or stack.key_norm,
+    )
     if scaling not in (None, *_SCALINGS) or (scaling == "longrope" and has_qk_norm):
         yield f"{scaling} scaling here"
     if stack.mlp_activation_fn.removeprefix("gated-") not in _ACTIVATIONS:
@@ -130,7 +139,8 @@ def _unsupported_in_stack(architecture: ModelSpec, stack: StackConfig) -> Iterat
     if has_qk_norm and not (stack.query_norm and stack.key_norm and stack.layer_norm != "standard"):
         yield "these norms of queries and keys"
     decoder_only = {
-        "heads_kv and head_dim": stack.key_heads != stack.heads or stack.heads * stack.head_width != stack.hidden_size,
+        "heads_kv and head_dim": stack.key_heads != stack.heads
+        or stack.heads * stack.head_width != stack.hidden_size,
         f"{scaling} scaling": scaling in ("llama3", "longrope"),
         "norms of queries and keys": has_qk_norm,
         "a sliding window": any(_acting_window(architecture, each) for each in stack.windows),
@@ -139,7 +149,9 @@ def _unsupported_in_stack(architecture: ModelSpec, stack: StackConfig) -> Iterat
         "norm_position: sandwich": position == "sandwich",
     }
     if architecture.encoder:
-        yield from (f"{feature} in a translation model" for feature, is_used in decoder_only.items() if is_used)
+        yield from (
+            f"{feature} in a translation model" for feature, is_used in decoder_only.items() if is_used
+        )
 
 
 def _acting_window(architecture: ModelSpec, window: int) -> int:
@@ -210,10 +222,14 @@ class _SpecBuilder:
         embedding = spec.embeddings[0] if name == "encoder" else spec.embeddings
         embedding.weight = self._read(f"{name}.embeddings.weight")
         if encoding == "Learned":
-            spec.position_encodings.encodings = self._read(f"{name}.position_embeddings.weight")[shift:].clone()
+            spec.position_encodings.encodings = self._read(f"{name}.position_embeddings.weight")[
+                shift:
+            ].clone()
         elif encoding != "Rotary":
             count = architecture.n_positions or max(self.context_length, _MIN_POSITIONS)
-            spec.position_encodings.encodings = sinusoids(torch.arange(count) + shift, config.hidden_size, encoding)
+            spec.position_encodings.encodings = sinusoids(
+                torch.arange(count) + shift, config.hidden_size, encoding
+            )
         if config.embedding_norm:
             self._norm(spec.layernorm_embedding, f"{name}.embedding_norm")
         if config.has_final_norm:
@@ -233,7 +249,10 @@ class _SpecBuilder:
             "layernorm_embedding": config.embedding_norm,
         }
         if self.architecture.position_encoding_type == "Rotary":
-            keys |= {"rotary_dim": config.rotary_width, "rotary_interleave": config.rope_config.rotary_interleave}
+            keys |= {
+                "rotary_dim": config.rotary_width,
+                "rotary_interleave": config.rope_config.rotary_interleave,
+            }
         if name == "encoder":
             return self.specs.TransformerEncoderSpec(config.layers, config.heads, **keys)
         if not self.architecture.encoder:
@@ -268,7 +287,9 @@ class _SpecBuilder:
     def _self_attention(self, spec: Any, path: str, attention: AttentionSpec, config: StackConfig) -> None:
         # The projections take LongRoPE's amplitude, of which CTranslate2 knows only the default.
         amplitudes = torch.ones(attention.heads + 2 * attention.kv_heads, attention.head_dim)
-        amplitudes[: -attention.kv_heads, : config.rotary_width] = attention.rope.amplitude if attention.rope else 1
+        amplitudes[: -attention.kv_heads, : config.rotary_width] = (
+            attention.rope.amplitude if attention.rope else 1
+        )
         parts = (f"{path}.linear_{each}" for each in ("query", "keys", "values"))
         self._linear(spec.linear[0], *parts, scale=amplitudes.flatten())
         if attention.query_norm:
@@ -297,6 +318,7 @@ class _SpecBuilder:
             keys["rotary_low_freq_factor"] = np.float32(rope.low_freq_factor)
             keys["rotary_high_freq_factor"] = np.float32(rope.high_freq_factor)
         if rope.scaling_type == "longrope":
-            keys["rotary_scaling_short_factor"] = torch.tensor(rope.short_factor)
-            keys["rotary_scaling_long_factor"] = torch.tensor(rope.long_factor)
+            # CTranslate2 picks a table by the longest text that it has seen or made room for, and keeps it.
+            for table in ("short", "long"):
+                keys[f"rotary_scaling_{table}_factor"] = torch.tensor(rope.short_factor)
         return keys

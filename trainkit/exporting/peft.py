@@ -27,7 +27,7 @@ from trainkit.formats.weights import MergedLoraWeights, Weights
 from trainkit.hub.weight_files import ADAPTER_FILES
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE
 from trainkit.specs.model import ModelSpec
-from trainkit.specs.modules import tied_with
+from trainkit.specs.modules import fixed_weights, tied_with
 from trainkit.storage import write_json
 
 logger = logging.getLogger(__name__)
@@ -167,7 +167,8 @@ class _PeftLayout:
                 tensors[f"{path}.{MAGNITUDE}"] = fused(weight_map, magnitudes, "magnitude")
         for weight_map in self.saved_in_full:
             tensors[weight_map.tensor_name()] = merged(weight_map, "weight")
-            if f"{weight_map.native[0]}.bias" in self.merged.meta_tensors:
+            bias = f"{weight_map.native[0]}.bias"
+            if bias in self.merged.meta_tensors and bias not in fixed_weights(self.architecture):
                 tensors[f"{weight_map.hf}.bias"] = merged(weight_map, "bias")
         for weight_map in self.with_bias:
             name = f"{weight_map.hf}{'.base_layer' * (weight_map in self.sizes)}.bias"

@@ -158,6 +158,8 @@ class Family:
     memory_weights: Mapping[str, str] | None = None
     """`weights` as transformers 5 names them in memory, if that differs. It can save these names too."""
     memory_block_weights: BlockWeights | None = None
+    headless_class: str | None = None
+    """The class without a head, if published models that are tied name that one."""
     carried: tuple[str, ...] = ()
     """The modules beside the text model, such as a vision tower, which pass through to an export."""
 
@@ -218,9 +220,8 @@ class Family:
         """Checks the keys that any family has, and reads this one's."""
         classes = reader.get("architectures") or []
         # The first conversions of Llama spell it LLaMA.
-        if not isinstance(classes, list) or any(
-            str(name).lower() != self.model_class.lower() for name in classes
-        ):
+        known = {each.lower() for each in (self.model_class, self.headless_class) if each}
+        if not isinstance(classes, list) or any(str(name).lower() not in known for name in classes):
             reader.reject("architectures", f"is another kind of model; trainkit runs {self.model_class}")
         remote = reader.section("auto_map", {}).given
         if any(name.startswith(("AutoModel", "AutoConfig")) for name in remote):

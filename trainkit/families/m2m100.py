@@ -16,40 +16,51 @@ _ATTENTION = {
 
 def _from_hf(config: ConfigReader) -> HFModelConfig:
     config.check_equal("scale_embedding", True, "unscaled embeddings")
+    check_even_width(config)
+    # This family counts positions from just after the id of its padding.
+    shift = config.integer("pad_token_id", minimum=0) + 1
+    model = {"position_encoding_type": "SinusoidalConcat", "position_shift": shift, "generator_bias": False}
+    return read_encoder_decoder(config, model)
+
+
+def _to_hf(architecture: ModelSpec, config: dict[str, Any]) -> None:
+    write_stacks(architecture, config)
+    config["pad_token_id"] = max(architecture.position_shift - 1, 0)
+
+
+def check_even_width(config: ConfigReader) -> None:
     if config.integer("d_model") % 2 and "d_model" not in config.problems:
         config.reject("d_model", "must be even for sinusoidal positions")
+
+
+def read_encoder_decoder(config: ConfigReader, model: dict[str, Any], **stack: Any) -> HFModelConfig:
+    """Reads the keys that BART's relatives share. `model` and `stack` are a family's own fields."""
     architecture = ModelSpec(
-        encoder=_read_stack(config, "encoder"),
-        decoder=_read_stack(config, "decoder"),
-        position_encoding_type="SinusoidalConcat",
+        encoder=_read_stack(config, "encoder", stack),
+        decoder=_read_stack(config, "decoder", stack),
         n_positions=config.integer("max_position_embeddings"),
-        # This family counts positions from just after the id of its padding.
-        position_shift=config.integer("pad_token_id", minimum=0) + 1,
         share_embeddings=True,
         share_decoder_embeddings=config.flag("tie_word_embeddings"),
-        generator_bias=False,
+        **model,
     )
     rates = config.rate("dropout"), config.rate("attention_dropout")
     vocabulary_size, notices = config.integer("vocab_size"), tuple(_notices(config))
     return HFModelConfig(architecture, vocabulary_size, *rates, notices, config.rate("activation_dropout"))
 
 
-def _to_hf(architecture: ModelSpec, config: dict[str, Any]) -> None:
+def write_stacks(architecture: ModelSpec, config: dict[str, Any]) -> None:
     for name, stack in architecture.stacks.items():
         config[f"{name}_layers"] = stack.layers
         config[f"{name}_attention_heads"] = stack.heads
         config[f"{name}_ffn_dim"] = stack.transformer_ff
     decoder = architecture.decoder
     config.update(
-        is_encoder_decoder=True,
-        d_model=decoder.hidden_size,
-        max_position_embeddings=architecture.n_positions,
-        pad_token_id=max(architecture.position_shift - 1, 0),
+        is_encoder_decoder=True, d_model=decoder.hidden_size, max_position_embeddings=architecture.n_positions
     )
     write_activation(config, "activation_function", PLAIN_ACTIVATIONS, decoder.mlp_activation_fn)
 
 
-def _read_stack(config: ConfigReader, name: str) -> StackConfig:
+def _read_stack(config: ConfigReader, name: str, fields: dict[str, Any]) -> StackConfig:
     return StackConfig(
         layers=config.integer(f"{name}_layers"),
         hidden_size=config.integer("d_model"),
@@ -59,6 +70,7 @@ def _read_stack(config: ConfigReader, name: str) -> StackConfig:
         add_qkvbias=True,
         add_final_linear_bias=True,
         add_ffnbias=True,
+        **fields,
     )
 
 

@@ -20,7 +20,7 @@ from trainkit.hub.weight_files import check_header
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.transformer import NativeModel
 from trainkit.specs.model import ModelSpec
-from trainkit.specs.modules import tied_with
+from trainkit.specs.modules import fixed_weights, tied_with
 
 WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter.safetensors"
 
@@ -153,6 +153,8 @@ class ResizedWeights:
         stored = self._weights.read(canonical_name(self._architecture, name))
         if not (missing := len(self.meta_tensors[name]) - len(stored)):
             return stored
+        if name in fixed_weights(self._architecture):  # As transformers grows it: no adapter holds it.
+            return torch.cat([stored, stored.new_zeros(missing)])
         # In fp64, so that the number of threads does not matter; in chunks, to keep that copy small.
         mean = torch.stack([part.double().sum(0) for part in stored.split(4096)]).sum(0) / len(stored)
         return torch.cat([stored, mean.to(stored.dtype).expand(missing, *stored.shape[1:])])

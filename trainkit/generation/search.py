@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
 from typing import Any, Self
@@ -54,7 +54,7 @@ class Search(ABC):
         self._limits = np.array([each.request.params.max_length for each in states])
         self._end_ids = np.array(params.end_ids)
         self._banned_ids = to_device(np.array(params.token_rules.banned, np.int64), cache.device)
-        self._has_sequence_rules = params.token_rules != TokenRules(banned=params.token_rules.banned)
+        self._has_sequence_rules = replace(params.token_rules, banned=(), renormalizes=False) != TokenRules()
 
     @abstractmethod
     def propose(self, logits: Tensor) -> list[Tensor]:
@@ -188,13 +188,20 @@ class Search(ABC):
             self._ban_repeated_ngrams(logprobs, params.block_ngram_repeat)
         else:
             self._ban_tokens(logprobs)
+        if params.token_rules.renormalizes:
+            # A row in which all is banned stays so.
+            logprobs -= logprobs.logsumexp(1, keepdim=True).nan_to_num_(torch.nan, neginf=0)
         return logprobs
 
     def _ban_tokens(self, logprobs: Tensor) -> None:
         """In place: the tokens that are always banned, and an end before `min_length`."""
         logprobs.index_fill_(1, self._banned_ids, -torch.inf)
         if self._params.min_length:
-            rows = np.flatnonzero(self._row_lengths < self._params.min_length)
+            # A forced end wins over `min_length`.
+            least = np.minimum(
+                self._params.min_length, self._limits - bool(self._params.token_rules.forced_last)
+            )
+            rows = np.flatnonzero((self._lengths < least).repeat(len(self._scores) // len(self._lengths)))
             if len(rows):
                 _ban(logprobs, (rows[:, None] * logprobs.shape[1] + self._end_ids).ravel())
 

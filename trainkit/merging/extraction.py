@@ -17,7 +17,7 @@ from trainkit.merging.plan import compare_settings
 from trainkit.merging.sources import native_source
 from trainkit.merging.vocabulary import check_same_ids
 from trainkit.seeds import derive_seed
-from trainkit.specs.modules import GENERATOR, modules_of, with_ties
+from trainkit.specs.modules import GENERATOR, fixed_weights, modules_of, with_ties
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +42,13 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
     _check_pair(model, base)
     description, tuned, frozen = model.description.folded, model.weights(), base.native_weights()
     before = ResizedWeights(frozen, base.description.architecture, description)
-    kinds = modules_of(description.architecture)
+    kinds, fixed = modules_of(description.architecture), fixed_weights(description.architecture)
     tensors: dict[str, Tensor] = {}
     low_ranks, in_full, biased, energy, kept = {}, set(), set(), 0.0, 0.0
     for name, delta in _differences(tuned, before):
         module, _, kind = name.rpartition(".")
         is_linear = kinds.get(module) == "linear" and module != GENERATOR
-        if module not in kinds:
+        if module not in kinds or name in fixed:
             raise UserError(f"{name} has changed, and no adapter can hold that; keep the full model")
         if is_linear and kind == "bias":
             biased.add(module)
@@ -63,7 +63,9 @@ def extract(model: StoredModel, base: StoredModel, rank: int, device: torch.devi
         raise UserError(f"no linear layer of {model.name} differs from {base.name}, so there is no adapter")
     in_full = with_ties(description.architecture, in_full)
     tensors |= {
-        name: tuned.read(name).float() for name in tuned.meta_tensors if name.rpartition(".")[0] in in_full
+        name: tuned.read(name).float()
+        for name in tuned.meta_tensors
+        if name.rpartition(".")[0] in in_full and name not in fixed
     }
     tensors |= {f"{module}.bias": tuned.read(f"{module}.bias").float() for module in biased}
     # PEFT can hold a bias alone, and a native folder only a complete module.

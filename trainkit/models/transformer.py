@@ -64,7 +64,7 @@ class Stack(nn.Module):
     def embed(self, inputs: StackInputs, dropout: Dropout) -> Tensor:
         embedded = self.embeddings(inputs.ids)
         if self._padding_id is not None and embedded.requires_grad:
-            # As torch's `padding_idx`, for sharded and adapted embeddings too. A tied head still trains the row.
+            # As torch's `padding_idx`, in sharded and adapted embeddings too. A tied head trains the row.
             embedded = embedded.where((inputs.ids != self._padding_id)[:, None], embedded.detach())
         if self._embedding_scale != 1:
             embedded = embedded * self._embedding_scale

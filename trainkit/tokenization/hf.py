@@ -289,6 +289,8 @@ class HFTokenizer:
     def _config(self) -> dict[str, Any]:
         settings, named = self._settings, self.named_tokens
         options, roles = settings.options, {name: each for name, each in named.items() if name not in ROLES}
+        # This list replaces the one in which mBART's classes have their languages.
+        extra = [*(token.content for token in settings.extra), *(self.languages if self.is_mbart else ())]
         return {
             # The generic class takes the written pipeline as it is. Only translation needs a class's code.
             "tokenizer_class": settings.kind,
@@ -300,7 +302,7 @@ class HFTokenizer:
             # A null keeps a class from putting its own default in place of a token that is absent.
             **dict.fromkeys(ROLES),
             **named,
-            "additional_special_tokens": [token.content for token in settings.extra],
+            "additional_special_tokens": list(dict.fromkeys(extra)),
             "added_tokens_decoder": {str(i): asdict(token) for i, token in self._backend.added.items()},
         }
 

@@ -45,6 +45,7 @@ from trainkit.parallel.expert import ExpertParallel
 from trainkit.parallel.step_runner import StepRunner
 from trainkit.runs.folder import OPTIMIZER_FILE, STATE_FOLDER, RunFolder
 from trainkit.specs.experts import active_share
+from trainkit.specs.modules import fixed_weights
 from trainkit.storage import writing
 from trainkit.training.embeddings import RemappedVocabulary, pretrained_rows
 from trainkit.training.run.resolve import ResolvedRun, check_ranks_agree
@@ -187,7 +188,8 @@ def fixed_names(model: nn.Module, recipe: Recipe) -> frozenset[str]:
     """The full model's parameters that the recipe freezes. Empty with an adapter, which skips those."""
     paths = [] if recipe.training.adapts else frozen_modules(recipe.model, recipe.training)
     fixed = {parameter for path in paths for parameter in model.get_submodule(path).parameters()}
-    return frozenset(name for name, parameter in model.named_parameters() if parameter in fixed)
+    buffers = () if recipe.training.adapts else fixed_weights(recipe.model.resolved())
+    return frozenset(name for name, each in model.named_parameters() if each in fixed or name in buffers)
 
 
 def disable_fixed_gradients(model: nn.Module, recipe: Recipe) -> None:

@@ -133,7 +133,9 @@ def _freezing_conflicts(model: ModelConfig, training: TrainingConfig) -> Iterato
         adaptation = training.adaptation(architecture, frozen=frozen)
         is_trainable = bool(adaptation.low_ranks or adaptation.trained)
     else:
-        has_bias = architecture.generator_bias and not architecture.fixed_generator_bias and GENERATOR not in frozen
+        has_bias = (
+            architecture.generator_bias and not architecture.fixed_generator_bias and GENERATOR not in frozen
+        )
         is_trainable = bool(modules_of(architecture).keys() - fixed) or has_bias or model.add_estimator
     if not is_trainable:
         yield Diagnostic(key, "leaves no weight to train", ("model", "training"))

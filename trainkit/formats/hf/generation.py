@@ -52,7 +52,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "guidance_scale": 1,
     "penalty_alpha": 0,
     "token_healing": False,
-    "renormalize_logits": False,
     "max_time": None,
     "dola_layers": None,
     "watermarking_config": None,
@@ -69,6 +68,7 @@ _TOKEN_RULE_KEYS = (
     "bad_words_ids",
     "forced_bos_token_id",
     "forced_eos_token_id",
+    "renormalize_logits",
 )
 _KEYS = (
     *_TOKEN_KEYS,
@@ -107,13 +107,17 @@ class Generation:
 
 @dataclass(frozen=True)
 class TokenRules:
-    """The ids that are banned from an output (anywhere, first or as a sequence), or forced in it."""
+    """The ids that are banned from an output (anywhere, first or as a sequence), or forced in it.
+
+    With `renormalizes`, the other tokens share out their probability, as if the bans preceded the softmax.
+    """
 
     banned: tuple[int, ...] = ()
     banned_first: tuple[int, ...] = ()
     banned_runs: tuple[tuple[int, ...], ...] = ()
     forced_first: tuple[int, ...] = ()
     forced_last: tuple[int, ...] = ()
+    renormalizes: bool = False
 
 
 def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
@@ -130,6 +134,10 @@ def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
         token_rules(raw, ())
     except (TypeError, ValueError) as error:
         raise UserError(f"{path}: {error}; correct or remove that setting") from error
+    if model["model_type"] == "marian" and (padding := _ids(model, "pad_token_id", folder / CONFIG_FILE)):
+        # The original has no `<pad>`. The conversion gives it a logit of 0, which is often among the highest.
+        runs = [each for each in raw.get("bad_words_ids") or () if each != list(padding)]
+        raw |= {"bad_words_ids": [*runs, list(padding)], "renormalize_logits": True}
     translates = bool(model.get("is_encoder_decoder"))
     inference = _inference(raw, translates=translates)
     _check_inference(inference, path)
@@ -189,6 +197,7 @@ def token_rules(raw: Mapping[str, Any], end_ids: Sequence[int]) -> TokenRules:
         banned_runs=tuple(each for each in runs if len(each) > 1 or (each and each[0] not in end_ids)),
         forced_first=ids("forced_bos_token_id", raw.get("forced_bos_token_id")),
         forced_last=ids("forced_eos_token_id", raw.get("forced_eos_token_id")),
+        renormalizes=bool(raw.get("renormalize_logits")),
     )
 
 

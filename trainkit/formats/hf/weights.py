@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain, islice
 from pathlib import Path
@@ -19,13 +19,19 @@ from trainkit.formats.hf.fusing import fused, fused_shape, part_of
 from trainkit.formats.tensor_files import TensorFiles, listed, write_streamed
 from trainkit.formats.weights import Weights
 from trainkit.hub.weight_files import INDEX_FILE, SINGLE_FILE
+from trainkit.kernels.positions import sinusoids
 from trainkit.models.transformer import NativeModel
+from trainkit.specs.model import ModelSpec
+from trainkit.specs.modules import fixed_weights
 
 # Masks and position encodings that older versions of transformers saved. They follow from the config.
 DERIVED_BUFFER = re.compile(
     r"(^|\.)((attn|attention)\.(masked_)?bias|causal_mask|(original_)?inv_freq|(cos|sin)_cached"
-    r"|embed_positions\.(weights|_float_tensor))$"
+    r"|embed_positions\.(weights|_float_tensor)|(en|de)coder\.version)$"
 )
+# BART and its relatives keep the head's bias as a buffer of [1, vocabulary], which is zero if absent.
+_LOGITS_BIAS = "final_logits_bias"
+_SINUSOIDS = re.compile(r"(model\.)?(en|de)coder\.embed_positions\.weight")
 _SHARD_BYTES = 5 * 2**30
 
 
@@ -63,20 +69,27 @@ class HFWeights:
                 _hf_tensors(model, config, in_memory=True),
                 key=lambda named: sum(bool(stored.present(each.spellings)) for each in named) / len(named),
             )
-        _check_stored(tensors, stored, config)
+        if _LOGITS_BIAS not in stored.layouts:
+            tensors = [each for each in tensors if each.names != [_LOGITS_BIAS]]
+        _check_stored(tensors, stored, config, _derived_tensors(model.architecture, stored))
         self._locations = {
             name: (stored.present(tensor.spellings)[0], tensor)
             for tensor in tensors
             for name in tensor.native
         }
+        dtypes = {name: stored.layouts[stored_name][1] for name, (stored_name, _) in self._locations.items()}
+        first = next(iter(dtypes.values()))
         self.meta_tensors = {
-            name: each.detach().to(stored.layouts[self._locations[name][0]][1])
-            for name, each in model.named_parameters()
+            name: each.detach().to(dtypes.get(name, first)) for name, each in model.named_parameters()
         }
 
     def read(self, name: str) -> Tensor:
         """A contiguous copy, in its stored dtype."""
+        if name not in self._locations:
+            return torch.zeros_like(self.meta_tensors[name], device="cpu")
         stored_name, tensor = self._locations[name]
+        if stored_name == _LOGITS_BIAS:
+            return self._stored.mapped(stored_name)[0].clone()
         module = tensor.weight_map.native[tensor.native.index(name)]
         part = part_of(tensor.weight_map, self._stored.mapped(stored_name), module, tensor.kind)
         return part.clone(memory_format=torch.contiguous_format)
@@ -106,7 +119,7 @@ class AsHFWeights:
     def read(self, name: str) -> Tensor:
         tensor, dtype = self._hf_tensors[name], self.meta_tensors[name].dtype
         parts = [self._weights.read(each).detach().to("cpu", dtype) for each in tensor.native]
-        return fused(tensor.weight_map, parts, tensor.kind).contiguous()
+        return fused(tensor.weight_map, parts, tensor.kind).contiguous().view(tensor.shape)
 
 
 def write_shards(folder: Path, meta_tensors: Mapping[str, Tensor], tensors: Iterator[Tensor]) -> None:
@@ -135,13 +148,33 @@ def _hf_tensors(model: NativeModel, config: Mapping[str, Any], *, in_memory: boo
             parts = [model.get_parameter(f"{path}.{kind}") for path in weight_map.native]
             native = tuple(first_names[id(each)] for each in parts)
             tensor = _HFTensor([], native, fused_shape(weight_map, parts, kind), weight_map, kind)
-            tensors.setdefault(native, tensor).names.append(weight_map.tensor_name(kind))
+            if native[0] in fixed_weights(model.architecture):
+                tensors[native] = replace(tensor, names=[_LOGITS_BIAS], shape=(1, *tensor.shape))
+            else:
+                tensors.setdefault(native, tensor).names.append(weight_map.tensor_name(kind))
     return list(tensors.values())
 
 
-def _check_stored(tensors: list[_HFTensor], stored: TensorFiles, config: Mapping[str, Any]) -> None:
+def _derived_tensors(architecture: ModelSpec, stored: TensorFiles) -> str:
+    """A pattern of names to skip. Marian may store its sinusoids, which transformers then uses as they are."""
+    if (encoding := architecture.position_encoding_type) != "SinusoidalMarian":
+        return DERIVED_BUFFER.pattern
+    wanted = sinusoids(
+        torch.arange(architecture.n_positions or 0), architecture.decoder.hidden_size, encoding
+    )
+    for name in filter(_SINUSOIDS.fullmatch, stored.layouts):
+        table = stored.mapped(name).float()
+        if table.shape != wanted.shape or not torch.allclose(table, wanted, atol=0.005):  # bf16's rounding.
+            problem = f"{name} does not hold Marian's sinusoids, the only positions that trainkit gives it"
+            raise UserError(f"{stored.path}: {problem}; use a model whose positions were not trained")
+    return f"{DERIVED_BUFFER.pattern}|^{_SINUSOIDS.pattern}$"
+
+
+def _check_stored(
+    tensors: list[_HFTensor], stored: TensorFiles, config: Mapping[str, Any], derived: str
+) -> None:
     carried = (rf"^(model\.)?{each}\." for each in family_of(config, "config.json").carried)
-    ignored = re.compile("|".join([DERIVED_BUFFER.pattern, *carried]))
+    ignored = re.compile("|".join([derived, *carried]))
     if problems := list(stored.mismatches([(each.spellings, each.shape) for each in tensors], ignored)):
         hint = "Take both from the same model"
         raise UserError(f"{stored.path} does not fit config.json:{listed(problems)}\n{hint}")
