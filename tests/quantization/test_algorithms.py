@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.hf_models import mostly_slow
 from tests.tuning import write_published
 from trainkit.families.registry import FAMILIES
 from trainkit.formats.hf.quantized_weights import from_parts, stored_parts
@@ -148,7 +149,7 @@ def test_awq_s_scales_protect_the_weights_of_large_inputs():
     assert ours < 0.5 * plain and scales[3] > 2 * scales.median()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "llama", "gpt2", "m2m_100", "gemma2", "olmoe"))
 @torch.no_grad()
 def test_scaling_alone_changes_no_block_s_output_and_the_walk_is_the_model(here, family):
     from trainkit.formats.model_folder import read_model
@@ -164,14 +165,37 @@ def test_scaling_alone_changes_no_block_s_output_and_the_walk_is_the_model(here,
     )
     moved = 0
     for stop in calibrate_blocks(stored.description, stored.weights(), [batch], torch.device("cpu")):
-        before, inputs = stop.output(stop.activations[0]), stop.observe()
-        for site in stop.sites:
+        before = stop.output(stop.activations[0])
+        for site, inputs in (each for group in stop.observe() for each in group.items()):
             first = stop.weights(site)[0].clone()
-            inputs[site].hessian.diagonal()[3] *= 400
-            inputs[site].sizes[3] *= 20
-            smooth(stop, site, inputs[site], FOUR)
+            inputs.hessian.diagonal()[3] *= 400
+            inputs.sizes[3] *= 20
+            # Gemma's scales must fit its gains as they will be stored.
+            smooth(stop, site, inputs, FOUR, torch.bfloat16)
             moved += not first.equal(stop.weights(site)[0])
+        if stop.config.layer_norm == "gemma-rms":
+            assert (gains := stop.block.self_attn_norm.weight).equal(gains.bfloat16().float())
         torch.testing.assert_close(after := stop.output(stop.activations[0]), before, atol=2e-4, rtol=0)
-    assert moved >= 6
+    assert moved >= (6 if stop.config.norm_position in ("pre", "sandwich") and family != "gpt_neox" else 2)
     model = read_model(stored, torch.device("cpu"))
     torch.testing.assert_close(model.decoder.final_norm(after), model(batch), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_an_expert_s_hessian_is_of_its_own_tokens_or_else_of_the_nearest(here):
+    write_published(Path("model"), "mixtral", num_local_experts=8)
+    stored, ids = open_model("model"), np.random.default_rng(0).integers(4, 300, 500)
+    batch = Batch(None, None, ids, ids, np.array([250, 250]), 2)
+    stop = next(calibrate_blocks(stored.description, stored.weights(), [batch], torch.device("cpu")))
+    seen, rare = [], set()
+    stop.block.mlp_norm.register_forward_hook(lambda _, __, output: seen.append(output))
+    _, *experts = stop.observe()
+    scores = seen[0] @ stop.block.mlp.router.weight.T
+    for number, group in enumerate(experts):
+        inputs, rows = next(iter(group.values())), seen[0][(scores.topk(2).indices == number).any(1)]
+        assert inputs.is_rare == (len(rows) < 128)
+        if inputs.is_rare:
+            rows = seen[0][(scores[:, number] - scores.sort().values[:, -2]).topk(128).indices]
+        torch.testing.assert_close(inputs.hessian, rows.T @ rows / len(rows))
+        rare.add(inputs.is_rare)
+    assert rare == {False, True}

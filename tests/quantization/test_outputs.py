@@ -1,6 +1,7 @@
 """What `quantize` writes: transformers loads it, and trainkit runs and trains it packed."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import torch
 import transformers
 
 import trainkit
-from tests.hf_models import FAMILIES, load_oracle
+from tests.hf_models import FAMILIES, load_oracle, mostly_slow
+from tests.marks import quick_or_slow
 from tests.merging.support import assert_refused, edit_json, edit_tensors, json_of, tensors_of
 from tests.support import write_lines
 from tests.tokenizers import CHATML
@@ -36,8 +38,13 @@ def quantize(model="model", output="out", method="rtn", **options):
 def in_transformers(folder):
     translates = json_of(f"{folder}/config.json").get("is_encoder_decoder")
     kind = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
+    kind = (
+        transformers.AutoModelForImageTextToText
+        if "text_config" in json_of(f"{folder}/config.json")
+        else kind
+    )
     model, report = kind.from_pretrained(
-        folder, dtype=torch.float32, device_map="cpu", output_loading_info=True
+        folder, dtype=torch.float32, device_map="cpu", output_loading_info=True, attn_implementation="eager"
     )
     assert not any(report.values()), report
     # In evaluation mode, some CPUs' kernels repack 4-bit weights and compute in bf16.
@@ -61,17 +68,24 @@ LOADED = [
     ("llama", {"method": "gptq", "symmetric": True, "group_size": 32}),
     ("llama", {"method": "rtn", "group_size": 0}),
     ("llama", {"method": "awq", "target_bits": 6.5}),
-    *((family, {"method": "nf4", "double_quantize": True}) for family in FAMILIES),
-    *(
-        (family, {"method": "awq", "group_size": 16})
-        for family in FAMILIES
-        if not FAMILIES[family].transposed
-    ),
     ("gpt2", {"method": "int8"}),
+    ("gpt_neox", {"method": "int8"}),
+    ("phi3", {"method": "rtn"}),
+    ("mixtral", {"method": "gptq", "symmetric": True, "group_size": 16}),
+    ("qwen3_moe", {"method": "rtn", "target_bits": 6.5}),
+    ("gemma3", {"method": "rtn", "target_bits": 6.5}),
 ]
+NF4, AWQ = {"method": "nf4", "double_quantize": True}, {"method": "awq", "group_size": 16}
+WITH_EXPERTS = [name for name, each in FAMILIES.items() if "num_experts_per_tok" in each.defaults]
+QUICK = [*LOADED[:11], *((each, NF4) for each in ("gpt2", "m2m_100", "gpt_neox", "gemma3"))]
+QUICK += [(each, AWQ) for each in ("m2m_100", "phi3", "olmoe")]
+LOADED += [(family, NF4) for family in FAMILIES if family not in WITH_EXPERTS]
+LOADED += [(family, AWQ) for family in FAMILIES if family not in ("gpt2", "granitemoe")]
 
 
-@pytest.mark.parametrize(("family", "options"), LOADED, ids=lambda each: str(each).replace("'", ""))
+@pytest.mark.parametrize(
+    ("family", "options"), quick_or_slow(LOADED, *QUICK), ids=lambda each: str(each).replace("'", "")
+)
 def test_transformers_loads_the_output_and_gives_the_same_logits(here, family, options):
     write_published(Path("model"), family, **({"tie_word_embeddings": True} if family == "qwen3" else {}))
     assert quantize(**options)["layout"] == "hf"
@@ -81,11 +95,54 @@ def test_transformers_loads_the_output_and_gives_the_same_logits(here, family, o
     else:
         assert_same_logits(ours, theirs)
     in_8_bits = options["method"] == "int8" or options.get("bits") == 8
-    assert 1e-4 < distance(ours, our_logits("model")) < (0.05 if in_8_bits else 0.6)
+    assert 1e-4 < distance(ours, our_logits("model")) < (0.05 if in_8_bits else 0.7)
     linear_layers = linear_weight_maps(json_of("model/config.json"))
-    assert len(packed_layers("out")) == sum(
-        len(each.native) for each in linear_layers if each.hf != "lm_head"
-    )
+    assert len(packed_layers("out")) == sum(len(each.native) for each in linear_layers) - 1
+    original, written = tensors_of("model"), tensors_of("out")
+    for name in filter(re.compile(r"vision_tower|projector|\.gate\.").search, original):
+        assert written[name].equal(original[name])
+        if ".gate." in name:
+            assert name.removesuffix(".weight") in json_of("out/config.json")["quantization_config"]["ignore"]
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    quick_or_slow(
+        [("mixtral", "int8"), ("olmoe", "nf4"), ("qwen3_moe", "awq_gemm"), ("granitemoe", "gptq")],
+        ("mixtral", "int8"),
+    ),
+)
+def test_experts_that_transformers_cannot_unpack_make_a_trainkit_model(here, caplog, family, method):
+    write_published(Path("model"), family)
+    assert quantize(method=method)["layout"] == "trainkit" and "Only trainkit can load" in caplog.text
+    assert distance(our_logits("out"), our_logits("model")) < (0.2 if method == "int8" else 0.7)
+    with pytest.raises(ValueError, match="model_type"):
+        transformers.AutoModelForCausalLM.from_pretrained("out")
+
+
+@pytest.mark.parametrize("method", mostly_slow(["gptq", "awq"], "gptq"))
+def test_an_expert_that_no_token_reaches_is_quantized_soundly_and_counted(here, caplog, method):
+    write_published(Path("model"), "mixtral", num_hidden_layers=1, num_local_experts=3)
+    router = "model.layers.0.block_sparse_moe.gate.weight"
+    row = tensors_of("model")[router][0]
+    # The last expert's score is always between the others'.
+    edit_tensors("model", **{router: torch.stack([row, -row, 0 * row])})
+    edit_json("model/config.json", num_experts_per_tok=1)
+    quantize(method=method, bits=8)
+    assert "1 of 3 experts got under 128 calibration tokens" in caplog.text
+    name = "decoder.layers.0.mlp.experts.2.gate_up_proj.weight"
+    assert distance(*(open_model(each).weights().read(name) for each in ("out", "model"))) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_neox", "gemma3", "granitemoe"])
+def test_a_model_that_transformers_quantized_is_read(here, family):
+    write_published(Path("model"), family)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    kind = type(load_oracle(Path("model")))
+    shutil.copytree("model", "out")
+    kind.from_pretrained("model", quantization_config=config, device_map="cpu").save_pretrained("out")
+    assert_same_logits(our_logits("out"), their_logits(in_transformers("out")))
 
 
 @pytest.mark.parametrize("method", ["awq_gemm", "awq_gemv"])

@@ -57,8 +57,17 @@ def _best_range(
     return best[0], best[1]
 
 
-def smooth(calibrated: CalibratedBlock, site: Site, inputs: InputStats, scheme: Scheme) -> None:
-    """Changes the block's weights and `inputs`, but not what the block computes."""
+def smooth(
+    calibrated: CalibratedBlock,
+    site: Site,
+    inputs: InputStats,
+    scheme: Scheme,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Changes the block's weights and `inputs`, but not what the block computes.
+
+    `dtype` is the one that norms will be stored in.
+    """
     if site.feeder is None:
         return
     feeder, weights = calibrated.block.get_submodule(site.feeder), calibrated.weights(site)
@@ -70,7 +79,12 @@ def smooth(calibrated: CalibratedBlock, site: Site, inputs: InputStats, scheme: 
         channels = channels[: shape[0] * shape[2]].view(shape[0], 1, shape[2]).expand(shape).flatten()
     scales = best_scales(torch.cat(weights), inputs, channels, scheme)
     if isinstance(feeder, GemmaRmsNorm):
-        feeder.weight.add_(1).div_(scales).sub_(1)
+        # A small gain is a weight near -1, which 16 bits hold poorly. So the scales fit what is stored.
+        gains = feeder.weight + 1
+        stored = (gains / scales - 1).to(dtype).float()
+        stored = torch.where(stored == -1, feeder.weight, stored)
+        scales = torch.where(gains == 0, scales, gains / (stored + 1))
+        feeder.weight.copy_(stored)
     else:
         for parameter in feeder.parameters():
             parameter.div_(scales.view(-1, *[1] * (parameter.ndim - 1)))

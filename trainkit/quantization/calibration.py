@@ -1,8 +1,10 @@
 """Runs calibration batches through a model, with one block in memory at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +15,26 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.weights import Weights, canonical_name, is_finite
 from trainkit.models.base import NO_DROPOUT, StackInputs
 from trainkit.models.block import EncoderOutput
+from trainkit.models.moe import MoE
 from trainkit.models.transformer import NativeModel, Stack, encoder_output
 from trainkit.records import Batch
 from trainkit.resources import return_free_pages
 from trainkit.specs.block import Site
 from trainkit.specs.model import StackConfig
 
+_EXPERT_BATCH = 2048
+
 
 @dataclass
 class InputStats:
-    """A linear layer's inputs, averaged over tokens. hessian: [inputs, inputs], of x xT. sizes: of |x|."""
+    """A linear layer's inputs, averaged over tokens. hessian: [inputs, inputs], of x xT. sizes: of |x|.
+
+    `is_rare` marks an expert to which too few tokens were routed.
+    """
 
     hessian: Tensor
     sizes: Tensor
+    is_rare: bool = False
 
 
 @dataclass
@@ -71,30 +80,72 @@ class CalibratedBlock:
         layers = range(self.layer, self.layer + 1)
         return self.stack.through(layers, batch.hidden, batch.tokens, batch.memory, NO_DROPOUT)
 
-    def observe(self) -> dict[Site, InputStats]:
-        """Runs the block, and returns the statistics of each site's input."""
-        stats, counts, hooks = dict[Site, InputStats](), dict.fromkeys(self.sites, 0), []
+    def observe(self) -> Iterator[dict[Site, InputStats]]:
+        """Runs the block, and yields the statistics of its dense sites' inputs, and then of each expert's.
+
+        A layer's input is far smaller than its experts' Hessians, so it is kept, and those are made in turn.
+        """
+        by_expert: dict[str | None, list[Site]] = {}
+        for site in self.sites:
+            by_expert.setdefault(site.expert, []).append(site)
+        mixtures = {path: each for path, each in self.block.named_children() if isinstance(each, MoE)}
+        rows: dict[nn.Module, list[Tensor]] = {each: [] for each in mixtures.values()}
+        with ExitStack() as hooks:
+            for each in rows:
+                hooks.enter_context(
+                    each.register_forward_pre_hook(lambda layer, given: rows[layer].append(given[0]))
+                )
+            dense = self._measured(by_expert[None], self.output, self.activations)
+        yield dense
+        for path, mixture in mixtures.items():
+            hidden = torch.cat(rows.pop(mixture))
+            for number, (tokens, routed) in enumerate(_tokens_by_expert(mixture, hidden)):
+                run = partial(mixture.experts[number], dropout=NO_DROPOUT)
+                batches = (hidden[each] for each in tokens.split(_EXPERT_BATCH))
+                stats = self._measured(by_expert[f"{path}.experts.{number}"], run, batches)
+                for inputs in stats.values():
+                    inputs.is_rare = routed < fewest_tokens(mixture.spec.expert.width)
+                yield stats
+
+    def _measured(
+        self, sites: Sequence[Site], run: Callable[[Any], object], batches: Iterable[Any]
+    ) -> dict[Site, InputStats]:
+        stats, counts = dict[Site, InputStats](), dict.fromkeys(sites, 0)
 
         def add(site: Site, _module: nn.Module, arguments: tuple[Tensor]) -> None:
             stats[site].hessian.addmm_(arguments[0].T, arguments[0])
             stats[site].sizes += arguments[0].abs().sum(0)
             counts[site] += len(arguments[0])
 
-        for site in self.sites:
-            row = self.weights(site)[0][0]
-            stats[site] = InputStats(row.new_zeros(len(row), len(row)), torch.zeros_like(row))
-            hooks.append(
-                self.block.get_submodule(site.layers[0]).register_forward_pre_hook(partial(add, site))
-            )
-        for batch in self.activations:
-            self.output(batch)
-        for hook, (site, inputs) in zip(hooks, stats.items(), strict=True):
-            hook.remove()
+        with ExitStack() as hooks:
+            for site in sites:
+                row, first = self.weights(site)[0][0], self.block.get_submodule(site.layers[0])
+                stats[site] = InputStats(row.new_zeros(len(row), len(row)), torch.zeros_like(row))
+                hooks.enter_context(first.register_forward_pre_hook(partial(add, site)))
+            for batch in batches:
+                run(batch)
+        for site, inputs in stats.items():
             inputs.hessian /= counts[site]
             inputs.sizes /= counts[site]
             if not is_finite(inputs.hessian):
                 raise UserError(f"the inputs of {site.modules[0]} overflow; check the model with `evaluate`")
         return stats
+
+
+def fewest_tokens(width: int) -> int:
+    """What an expert is calibrated on at least. With fewer, GPTQ fits the sample and not the data."""
+    return 2 * width
+
+
+def _tokens_by_expert(mixture: MoE, hidden: Tensor) -> Iterator[tuple[Tensor, int]]:
+    """hidden: [tokens, hidden]. Each expert's rows, and how many of them the router sends to it.
+
+    An expert with too few also gets the tokens that came nearest to picking it.
+    """
+    scores, fewest = mixture.router(hidden), fewest_tokens(mixture.spec.expert.width)
+    margins = scores - scores.topk(mixture.spec.top_k).values[:, -1:]
+    for column, routed in zip(margins.T, (margins >= 0).sum(0).tolist(), strict=True):
+        yield column.argsort(descending=True, stable=True)[: max(routed, fewest)], routed
 
 
 def calibrate_blocks(

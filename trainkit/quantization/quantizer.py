@@ -12,8 +12,10 @@ from torch import Tensor
 
 from trainkit.console import progress_bar
 from trainkit.errors import UserError
-from trainkit.families.registry import linear_weight_maps
+from trainkit.families.base import WeightMap
+from trainkit.families.registry import linear_weight_maps, weight_maps
 from trainkit.formats.description import CONFIG_FILE
+from trainkit.formats.hf.carried import carried_weights, copy_processor_files
 from trainkit.formats.hf.folder import (
     QUANTIZATION_KEY,
     hf_config,
@@ -21,6 +23,7 @@ from trainkit.formats.hf.folder import (
     with_dtype,
     write_settings,
 )
+from trainkit.formats.hf.fusing import fused
 from trainkit.formats.hf.quantized_weights import MAX_PARTS, stored_parts
 from trainkit.formats.hf.weights import AsHFWeights
 from trainkit.formats.opening import StoredModel
@@ -28,7 +31,7 @@ from trainkit.formats.tensor_files import write_with_late_header
 from trainkit.formats.weights import WEIGHTS_FILE, WeightsView, checked_finite, is_finite
 from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight, split_into_groups
 from trainkit.quantization.awq import clipped_grid, smooth
-from trainkit.quantization.calibration import CalibratedBlock, InputStats, calibrate_blocks
+from trainkit.quantization.calibration import CalibratedBlock, InputStats, calibrate_blocks, fewest_tokens
 from trainkit.quantization.gptq import error_feedback, gptq_codes, is_singular
 from trainkit.quantization.schemes import first_schemes, sensitivities, stored_bits, within_target
 from trainkit.quantization.settings import QuantizeSettings
@@ -43,6 +46,10 @@ logger = logging.getLogger(__name__)
 _DEAD = "have inputs that were always zero, whose weights are rounded to nearest"
 _SINGULAR = "have a singular Hessian, and so get more damping; more varied calibration data would help"
 _PLAIN = "have a Hessian that no damping fixes, and are rounded to nearest"
+_RARE = (
+    "%d of %d experts got under %d calibration tokens, and so were also calibrated on the tokens that came"
+    " nearest to picking them; more --windows would help"
+)
 
 _BITSANDBYTES = {"nf4": "bnb_NF4", "fp4": "bnb_FP4", "int8": "bnb_8bit"}
 _BATCHES_FOR_SENSITIVITY = 2
@@ -69,9 +76,12 @@ class Quantizer:
         self._sites = self._description.architecture.quant_sites()
         modules = [module for site in self._sites for module in site.modules]
         self._shapes = {each: self._weights.meta_tensors[f"{each}.weight"].shape for each in modules}
-        self._schemes = first_schemes(settings, self._shapes)
         self._config = _hf_config(model, settings)
-        self.parameters = sum(each.numel() for each in self._weights.meta_tensors.values())
+        experts = {module for site in self._sites if site.expert for module in site.modules}
+        self._schemes = first_schemes(settings, self._shapes, experts if self.is_hf else ())
+        self._carried = carried_weights(self._description.lineage)
+        meta_tensors = {**self._weights.meta_tensors, **self._carried.meta_tensors}
+        self.parameters = sum(each.numel() for each in meta_tensors.values())
         self.bytes_before = self.parameters * stored_dtype.itemsize
         self.quantized_parameters = sum(each.numel() for each in self._shapes.values())
         self.quantized_bytes = 0
@@ -105,6 +115,7 @@ class Quantizer:
         """Writes the folder. The config comes last, so that an incomplete folder never opens."""
         settings, description = self._settings, self._description
         max_tensors = len(self._weights.meta_tensors) + MAX_PARTS * len(self._schemes) + 2
+        max_tensors += len(self._carried.meta_tensors)
         with progress_bar("Quantizing", self.quantized_parameters) as advance:
             write_with_late_header(folder / WEIGHTS_FILE, self._tensors(batches, advance), max_tensors)
         quantization = Quantization(layout=settings.layout, schemes=self._schemes)
@@ -112,6 +123,7 @@ class Quantizer:
             replace(description, quantization=quantization).write(folder)
             return
         write_settings(folder, description)
+        copy_processor_files(description.lineage, folder)
         config = with_dtype(self._config, [self._dtype])
         section = quantization_config(quantization, config, config["dtype"], double=settings.double)
         write_json(folder / CONFIG_FILE, config | {QUANTIZATION_KEY: section})
@@ -131,18 +143,28 @@ class Quantizer:
         pending = {
             name: view.native_names(name) if view else (name,) for name in (view or weights).meta_tensors
         }
+
+        def weight_map(name: str) -> WeightMap:
+            return view.weight_map(name) if view else WeightMap(name, (name,))
+
         if self._settings.calibrates:
-            calibrator = _Calibrator(self._settings.algorithm, self._schemes, self._scale_type)
-            for name, value in _as_stored(calibrator.tensors(self._calibrate(batches, advance)), pending):
-                yield from self._stored(name, pending.pop(name)[0], value)
+            calibrator = _Calibrator(self._settings.algorithm, self._schemes, self._scale_type, self._dtype)
+            for name, parts in _by_stored_name(
+                calibrator.tensors(self._calibrate(batches, advance)), pending
+            ):
+                yield from self._stored(name, pending.pop(name)[0], _fused(weight_map(name), parts))
         for name, native_names in pending.items():
             if scheme := self._scheme(native_names[0]):
-                matrix = torch.cat([weights.read(each) for each in native_names]).to(self._device)
+                matrix = _fused(weight_map(name), [weights.read(each) for each in native_names]).to(
+                    self._device
+                )
                 yield from self._stored(name, native_names[0], self._rounded(matrix, scheme))
                 advance(matrix.numel())
                 return_free_pages()
             else:
                 yield from self._stored(name, native_names[0], (view or weights).read(name))
+        for name in self._carried.meta_tensors if view else ():
+            yield from self._stored(name, name, self._carried.read(name))
 
     def _scheme(self, weight: str) -> Scheme | None:
         return self._schemes.get(weight.removesuffix(".weight"))
@@ -172,26 +194,34 @@ class Quantizer:
 class _Calibrator:
     """Quantizes each block by GPTQ or AWQ, on inputs that have passed the quantized blocks before it.
 
-    `dtype` is that of the scales.
+    `dtype` is that of the scales, and `norm_dtype` that of what stays unquantized.
     """
 
-    def __init__(self, algorithm: str, schemes: Mapping[str, Scheme], dtype: torch.dtype) -> None:
+    def __init__(
+        self, algorithm: str, schemes: Mapping[str, Scheme], dtype: torch.dtype, norm_dtype: torch.dtype
+    ) -> None:
         self._algorithm = algorithm
         self._schemes = schemes
-        self._dtype = dtype
+        self._dtype, self._norm_dtype = dtype, norm_dtype
         self._warnings: dict[str, list[str]] = defaultdict(list)
 
     def tensors(self, blocks: Iterable[CalibratedBlock]) -> Iterator[tuple[str, Tensor | GroupQuantized]]:
         """Every tensor of each block, by native name."""
+        is_rare: list[bool] = []
         for calibrated in blocks:
-            inputs, packed = calibrated.observe(), dict[str, GroupQuantized]()
-            if self._algorithm == "awq":
-                for site in calibrated.sites:
-                    smooth(calibrated, site, inputs[site], self._schemes[site.modules[0]])
-            for site in calibrated.sites:
-                packed |= self._quantize_site(calibrated, site, inputs.pop(site))
+            packed = dict[str, GroupQuantized]()
+            for inputs in calibrated.observe():
+                sites = list(inputs)
+                is_rare += [inputs[sites[0]].is_rare] if sites[0].expert else []
+                for site in sites if self._algorithm == "awq" else ():
+                    smooth(calibrated, site, inputs[site], self._schemes[site.modules[0]], self._norm_dtype)
+                for site in sites:
+                    packed |= self._quantize_site(calibrated, site, inputs.pop(site))
             for name, parameter in calibrated.block.named_parameters(calibrated.sites[0].block):
                 yield name, packed.get(name.removesuffix(".weight")) or parameter.detach().clone()
+        if any(is_rare):
+            fewest = fewest_tokens(calibrated.config.hidden_size)
+            logger.warning(_RARE, sum(is_rare), len(is_rare), fewest)
         for warning, modules in self._warnings.items():
             logger.warning("%d layer(s), such as %s, %s", len(modules), modules[0], warning)
 
@@ -226,18 +256,30 @@ class _Calibrator:
         return GroupQuantized.on(grid, grid.codes(split_into_groups(weight, scheme)).flatten(1), self._dtype)
 
 
-def _as_stored(
+def _by_stored_name(
     tensors: Iterable[tuple[str, Tensor | GroupQuantized]], native_names: Mapping[str, tuple[str, ...]]
-) -> Iterator[tuple[str, Tensor | GroupQuantized]]:
-    """The tensors under their stored names. The parts of a fused layer are buffered until all have come."""
+) -> Iterator[tuple[str, list[Any]]]:
+    """The parts of each stored tensor. Those of a fused layer are buffered until all have come."""
     owners = {each: name for name, natives in native_names.items() for each in natives}
     waiting: dict[str, Any] = {}
     for native, value in tensors:
         waiting[native], wanted = value, native_names[owners[native]]
         if waiting.keys() >= set(wanted):
-            parts = [waiting.pop(each) for each in wanted]
-            fused = torch.cat(parts) if isinstance(value, Tensor) else GroupQuantized.joined(parts)
-            yield owners[native], fused
+            yield owners[native], [waiting.pop(each) for each in wanted]
+
+
+def _fused(weight_map: WeightMap, parts: Sequence[Any]) -> Any:
+    """Tensors or packed matrices, with their rows in the stored order. A packed one is never transposed."""
+    if isinstance(parts[0], Tensor):
+        return fused(weight_map, parts, kind="rows")
+    sizes = [each.shape[0] // weight_map.groups for each in parts]
+    return GroupQuantized.joined(
+        [
+            part.rows(group * size, size)
+            for group in range(weight_map.groups)
+            for part, size in zip(parts, sizes, strict=True)
+        ]
+    )
 
 
 def _hf_config(model: StoredModel, settings: QuantizeSettings) -> dict[str, Any] | None:
@@ -248,10 +290,20 @@ def _hf_config(model: StoredModel, settings: QuantizeSettings) -> dict[str, Any]
         if model.description.lineage:
             logger.warning("Only trainkit can load the output: %s", str(error).partition("\n")[0])
         return None
-    if settings.layout != "bitsandbytes" and any(each.transposed for each in linear_weight_maps(config)):
-        problem = f"{settings.layout} does not support {config['model_type']}'s layers"
-        logger.warning(
-            "Only trainkit can load the output, as %s; nf4, fp4 and int8 load in transformers", problem
-        )
+    if problem := _why_unloadable(config, settings.layout):
+        logger.warning("Only trainkit can load the output, as %s", problem)
         return None
     return config
+
+
+def _why_unloadable(config: dict[str, Any], layout: str) -> str | None:
+    """Where transformers cannot unpack a layer, it fails, or else leaves random weights there."""
+    layers, family = linear_weight_maps(config), config["model_type"]
+    if layout != "bitsandbytes" and any(each.transposed for each in layers):
+        return f"{layout} does not support {family}'s layers; nf4, fp4 and int8 load in transformers"
+    if any(each.stacked for each in layers):
+        hint = "for llama.cpp, export with --format gguf --dtype q4_0"
+        return f"no format packs {family}'s stacked experts; {hint}"
+    if layout != "compressed-tensors" and any(each.stacked for each in weight_maps(config, in_memory=True)):
+        return f"transformers reads no experts in {layout}'s format; it loads rtn, gptq and awq"
+    return None

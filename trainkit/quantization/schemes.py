@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -22,11 +22,11 @@ Shapes = Mapping[str, torch.Size]
 
 
 def sensitivities(blocks: Iterable[CalibratedBlock], schemes: Mapping[str, Scheme]) -> dict[Site, float]:
-    """For each site, the relative squared change of its block's output when it alone is rounded."""
+    """For each dense site, the relative squared change of its block's output when it alone is rounded."""
     found = {}
     for calibrated in blocks:
         exact = [calibrated.output(each) for each in calibrated.activations]
-        for site in calibrated.sites:
+        for site in (each for each in calibrated.sites if not each.expert):
             weights = calibrated.weights(site)
             originals = [each.clone() for each in weights]
             for weight in weights:
@@ -54,8 +54,13 @@ def _widened(sensitivity: Mapping[Site, float], costs: Mapping[Site, float], bud
     return chosen
 
 
-def first_schemes(settings: QuantizeSettings, shapes: Shapes) -> dict[str, Scheme]:
-    """Each layer's initial scheme. A width that the group size does not divide gets smaller groups."""
+def first_schemes(
+    settings: QuantizeSettings, shapes: Shapes, alike: Collection[str] = ()
+) -> dict[str, Scheme]:
+    """Each layer's initial scheme. A width that the group size does not divide gets smaller groups.
+
+    The layers in `alike` share one symmetric scheme, which is all that transformers reads of experts.
+    """
     if settings.layout == "bitsandbytes":
         return dict.fromkeys(shapes, Scheme.model_validate({"kind": settings.method, "bits": settings.bits}))
     widths = {module: shape[1] for module, shape in shapes.items()}
@@ -66,12 +71,20 @@ def first_schemes(settings: QuantizeSettings, shapes: Shapes) -> dict[str, Schem
                 raise UserError(f"{problem}; choose --method awq")
         # These layouts have one size for the whole model.
         widths = dict.fromkeys(widths, math.gcd(*widths.values()))
+    widths |= dict.fromkeys(alike, math.gcd(*(widths[each] for each in alike)))
     sizes = {module: fitting_group(settings.group_size, width) for module, width in widths.items()}
     for size, count in Counter(each for each in sizes.values() if each != settings.group_size).items():
         problem = f"Groups of {settings.group_size} do not divide the model's widths"
         logger.warning("%s, so %d layer(s) have groups of %d", problem, count, size)
-    shared = {"kind": "groups", "bits": settings.bits, "symmetric": settings.symmetric}
-    return {module: Scheme.model_validate(shared | {"group_size": size}) for module, size in sizes.items()}
+    if alike and not settings.symmetric:
+        logger.info("The experts get symmetric groups, as transformers reads no zero points for them")
+    shared = {"kind": "groups", "bits": settings.bits}
+    return {
+        module: Scheme.model_validate(
+            shared | {"group_size": size, "symmetric": settings.symmetric or module in alike}
+        )
+        for module, size in sizes.items()
+    }
 
 
 def stored_bits(scheme: Scheme, shape: torch.Size, scale_bits: int) -> float:
@@ -90,7 +103,10 @@ def within_target(
     scale_bits: int,
     measure: Callable[[], Mapping[Site, float]],
 ) -> dict[str, Scheme]:
-    """Mixes 4 and 8 bits within a mean of `target` bits a weight. Layers that share an input go together."""
+    """Mixes 4 and 8 bits within a mean of `target` bits a weight. Layers that share an input go together.
+
+    Experts all have one scheme, so they get 8 bits only if every layer does.
+    """
     wide = {module: each.model_copy(update={"bits": 8}) for module, each in schemes.items()}
     least, most = (
         {key: stored_bits(option[key], shapes[key], scale_bits) for key in option}

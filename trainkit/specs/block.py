@@ -41,12 +41,14 @@ class Site:
 
     Paths are relative to `block`. Scaling the outputs of `feeder` scales this input alike and changes nothing
     else, which AWQ needs. With `per_kv_head`, the query heads of a group read the same outputs of it.
+    `expert` is the path of the expert that holds the layers, if one does.
     """
 
     layers: tuple[str, ...]
     feeder: str | None
     per_kv_head: bool = False
     block: str = ""
+    expert: str | None = None
 
     @property
     def modules(self) -> list[str]:
@@ -182,7 +184,7 @@ class MoESpec:
     def quant_sites(self, path: str, norm: str | None) -> list[Site]:
         # The router and the other experts read the norm's output too, so no expert may rescale it.
         paths = (f"{path}.experts.{number}" for number in range(self.experts))
-        return [site for each in paths for site in self.expert.quant_sites(each, None)]
+        return [replace(site, expert=each) for each in paths for site in self.expert.quant_sites(each, None)]
 
     def cost(self) -> Cost:
         return Cost(self.top_k * self.expert.cost().per_token + self.experts * self.expert.width)

@@ -19,7 +19,14 @@ from trainkit.config.sections.root import DEFAULT_CONTEXT_LENGTH
 from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import Framing, HFCodec
 from trainkit.errors import UserError
-from trainkit.families.registry import WeightMap, linear_weight_maps, read_config, write_config
+from trainkit.families.registry import (
+    WeightMap,
+    family_of,
+    linear_weight_maps,
+    read_config,
+    weight_maps,
+    write_config,
+)
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
 from trainkit.formats.hf.generation import GENERATION_FILE, Generation, generation_config, read_generation
 from trainkit.readers.words import NEWLINE
@@ -241,7 +248,8 @@ def _split_config(config: Mapping[str, Any], where: str) -> tuple[Mapping[str, A
     if not isinstance(config, Mapping) or not (section := config.get(QUANTIZATION_KEY)):
         return config, None
     plain = {key: value for key, value in config.items() if key != QUANTIZATION_KEY}
-    hf_modules = linear_weight_maps(plain, where)
+    # No format packs a stack of experts, so other tools leave those as they are.
+    hf_modules = [each for each in linear_weight_maps(plain, where) if not each.stacked]
     try:
         method = section.get("quant_method", "bitsandbytes")
         if method not in _READERS:
@@ -269,6 +277,18 @@ def is_within(module: str, names: Iterable[str]) -> bool:
     return any(f".{name}." in f".{module}." for name in names)
 
 
+def _names(weight_map: WeightMap) -> list[str]:
+    """A config may name a module as transformers holds it in memory, and not as it is stored."""
+    if weight_map.native == (GENERATOR,):
+        return list(dict.fromkeys([weight_map.hf, "lm_head"]))
+    in_memory = weight_map.hf.replace("language_model.model.", "model.language_model.")
+    return list(dict.fromkeys([weight_map.hf, in_memory]))
+
+
+def _is_skipped(weight_map: WeightMap, skipped: Sequence[str]) -> bool:
+    return any(is_within(name, skipped) for name in _names(weight_map))
+
+
 def _read_bitsandbytes(
     section: Mapping[str, Any], hf_modules: Sequence[WeightMap]
 ) -> tuple[PackingFormat, _Schemes]:
@@ -279,7 +299,7 @@ def _read_bitsandbytes(
     scheme = Scheme(kind=kind, bits=8 if kind == "int8" else 4)
     skipped = section.get("llm_int8_skip_modules")
     skipped = ["lm_head"] if skipped is None else skipped
-    return "bitsandbytes", {each: scheme for each in hf_modules if not is_within(each.hf, skipped)}
+    return "bitsandbytes", {each: scheme for each in hf_modules if not _is_skipped(each, skipped)}
 
 
 def _read_awq(section: Mapping[str, Any], hf_modules: Sequence[WeightMap]) -> tuple[PackingFormat, _Schemes]:
@@ -289,7 +309,7 @@ def _read_awq(section: Mapping[str, Any], hf_modules: Sequence[WeightMap]) -> tu
     scheme = Scheme(kind="groups", group_size=max(section.get("group_size", 128), 0))
     skipped = ["lm_head", *(section.get("modules_to_not_convert") or ())]
     layout: PackingFormat = "awq_gemm" if version == "gemm" else "awq_gemv"
-    return layout, {each: scheme for each in hf_modules if not is_within(each.hf, skipped)}
+    return layout, {each: scheme for each in hf_modules if not _is_skipped(each, skipped)}
 
 
 def _read_compressed(
@@ -321,8 +341,8 @@ def _read_compressed(
 
 def _is_targeted(target: str, weight_map: WeightMap) -> bool:
     if target.startswith("re:"):
-        return re.match(target[3:], weight_map.hf) is not None
-    return target == weight_map.hf or (target == "Linear" and not weight_map.transposed)
+        return any(re.match(target[3:], name) for name in _names(weight_map))
+    return target in _names(weight_map) or (target == "Linear" and not weight_map.transposed)
 
 
 _READERS = {"bitsandbytes": _read_bitsandbytes, "compressed-tensors": _read_compressed, "awq": _read_awq}
@@ -331,15 +351,24 @@ _READERS = {"bitsandbytes": _read_bitsandbytes, "compressed-tensors": _read_comp
 def quantization_config(
     quantization: Quantization, config: Mapping[str, Any], type_name: str, *, double: bool
 ) -> dict[str, Any]:
-    """The config's entry for a model whose blocks' linear layers are all quantized, and whose head is not."""
+    """The config's entry for a model whose blocks' linear layers are all quantized, and nothing else."""
+    (head,) = (each for each in linear_weight_maps(config) if each.native == (GENERATOR,))
+    carried = [
+        f"{start}{each}" for each in family_of(config, CONFIG_FILE).carried for start in ("", "model.")
+    ]
     hf_modules = [each for each in linear_weight_maps(config) if each.native != (GENERATOR,)]
     schemes = {each: quantization.schemes[each.native[0]] for each in hf_modules}
     first = schemes[hf_modules[0]]
     if quantization.layout == "compressed-tensors":
-        return _compressed_config(schemes)
+        # transformers 4 and vLLM hold a router as a linear layer.
+        routers = [each.hf for each in weight_maps(config) if each.native[0].endswith(".router")]
+        patterns = [rf"re:{re.escape(each)}\." for each in carried]
+        return _compressed_config(schemes, [*_names(head), *routers, *patterns])
+    skipped = [*_names(head), *carried]
     if quantization.layout != "bitsandbytes":
         version, size = quantization.layout.removeprefix("awq_"), first.group_size or -1
-        return {"quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True, "version": version}
+        awq = {"quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True, "version": version}
+        return awq if skipped == ["lm_head"] else {**awq, "modules_to_not_convert": skipped}
     section: dict[str, Any] = {
         "load_in_8bit": True,
         "llm_int8_threshold": 6.0,
@@ -348,13 +377,29 @@ def quantization_config(
     if first.kind != "int8":
         section = {"quant_type": first.kind, "use_double_quant": double, "compute_dtype": type_name}
         section = {"load_in_4bit": True} | {f"bnb_4bit_{key}": value for key, value in section.items()}
-    return {"quant_method": "bitsandbytes", **section, "llm_int8_skip_modules": ["lm_head"]}
+    return {"quant_method": "bitsandbytes", **section, "llm_int8_skip_modules": skipped}
 
 
-def _compressed_config(schemes: _Schemes) -> dict[str, Any]:
+def _targets(schemes: _Schemes) -> list[tuple[Scheme, list[str]]]:
+    """Each group's scheme and targets. transformers finds the experts' one by a pattern that names them."""
+    if len(set(schemes.values())) == 1:
+        return [(next(iter(schemes.values())), ["Linear"])]
+    experts = [each for each in schemes if ".experts." in each.hf]
+    dense: dict[Scheme, list[str]] = {}
+    for weight_map in (each for each in schemes if ".experts." not in each.hf):
+        first, *others = names = _names(weight_map)
+        pattern = f"re:({'|'.join(map(re.escape, names))})$"
+        dense.setdefault(schemes[weight_map], []).append(pattern if others else first)
+    targets = [(scheme, names if len(dense) > 1 else ["Linear"]) for scheme, names in dense.items()]
+    if experts:
+        layers = "|".join(dict.fromkeys(each.hf.rpartition(".")[2] for each in experts))
+        targets.append((schemes[experts[0]], [rf"re:.*\.experts\.\d+\.({layers})$"]))
+    return targets
+
+
+def _compressed_config(schemes: _Schemes, ignored: list[str]) -> dict[str, Any]:
     groups = {}
-    for number, scheme in enumerate(kinds := dict.fromkeys(schemes.values())):
-        names = [weight_map.hf for weight_map, each in schemes.items() if each == scheme]
+    for number, (scheme, targets) in enumerate(_targets(schemes)):
         sizes = {"strategy": "group", "group_size": scheme.group_size} if scheme.group_size else {}
         weights = {
             "num_bits": scheme.bits,
@@ -362,14 +407,11 @@ def _compressed_config(schemes: _Schemes) -> dict[str, Any]:
             "symmetric": scheme.symmetric,
             "strategy": "channel",
         }
-        groups[f"group_{number}"] = {
-            "targets": names if len(kinds) > 1 else ["Linear"],
-            "weights": weights | sizes,
-        }
+        groups[f"group_{number}"] = {"targets": targets, "weights": weights | sizes}
     return {
         "quant_method": "compressed-tensors",
         "format": _PACKED,
         "quantization_status": "compressed",
-        "ignore": ["lm_head"],
+        "ignore": ignored,
         "config_groups": groups,
     }

@@ -85,8 +85,8 @@ class _DequantizedFiles(TensorFiles):
                 del self.layouts[name]
         self._shapes = {}
         for name, weight_map in self._by_weight.items():
-            outputs, inputs = model.get_parameter(f"{weight_map.native[0]}.weight").shape
-            self._shapes[weight_map] = shape = torch.Size([outputs * len(weight_map.native), inputs])
+            parts = [model.get_parameter(f"{each}.weight") for each in weight_map.native]
+            self._shapes[weight_map] = shape = torch.Size([sum(map(len, parts)), parts[0].shape[1]])
             self.layouts[name] = (tuple(shape[::-1] if weight_map.transposed else shape), torch.float32)
 
     def packed(
@@ -97,9 +97,10 @@ class _DequantizedFiles(TensorFiles):
         parts = {name[start:]: mapped(name).to(device, copy=True) for name in self._parts[weight_map.hf]}
         layout, scheme = self._quantization.layout, self._quantization.schemes[weight_map.native[0]]
         try:
-            fused, rows = from_parts(parts, layout, scheme, shape), shape[0] // len(weight_map.native)
+            fused = from_parts(parts, layout, scheme, shape)
             if module and len(weight_map.native) > 1:
-                return fused.rows(weight_map.native.index(module) * rows, rows)
+                ranges = weight_map.rows(module, shape[0])
+                return fused.joined([fused.rows(each.start, len(each)) for each in ranges])
             return fused
         except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
