@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,11 +57,6 @@ class QuantizedWeight(ABC):
     @abstractmethod
     def rows(self, first: int, count: int) -> "QuantizedWeight":
         """Some of its outputs, as one of a fused layer's parts."""
-
-    @classmethod
-    @abstractmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """The layer that has their outputs, in order. Each part is a result of `rows`."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +122,7 @@ class BnbQuantized(QuantizedWeight):
 
     @classmethod
     def joined(cls, parts: Sequence["BnbQuantized"]) -> "BnbQuantized":
+        """The layer that has their outputs, in order. Each part is a result of `rows`."""
         values, state = torch.cat([each.values for each in parts]), copy(parts[0].state)
         shape = torch.Size([sum(each.shape[0] for each in parts), parts[0].shape[1]])
         if isinstance(state, Tensor):
@@ -224,6 +220,7 @@ class GroupQuantized(QuantizedWeight):
 
     @classmethod
     def joined(cls, parts: Sequence["GroupQuantized"]) -> "GroupQuantized":
+        """The layer that has their outputs, in order."""
         values = torch.cat([each.values for each in parts])
         scales, zeros = torch.cat([each.scales for each in parts]), torch.cat([each.zeros for each in parts])
         return cls(values, torch.Size([len(values), parts[0].shape[1]]), scales, zeros, parts[0].bits)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,7 +101,8 @@ class _DequantizedFiles(TensorFiles):
             fused = from_parts(parts, layout, scheme, shape)
             if module and len(weight_map.native) > 1:
                 ranges = weight_map.rows(module, shape[0])
-                return fused.joined([fused.rows(each.start, len(each)) for each in ranges])
+                pieces: list[Any] = [fused.rows(each.start, len(each)) for each in ranges]
+                return (BnbQuantized if layout == "bitsandbytes" else GroupQuantized).joined(pieces)
             return fused
         except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
