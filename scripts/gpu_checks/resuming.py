@@ -24,6 +24,7 @@ def cases(_bench: Bench) -> Iterator[Case]:
     yield _case("language, fp32, fused attention", "language", dropout=0.1)
     yield _case("language, fp16, fused attention", "language", dropout=0.1, compute_dtype="fp16")
     yield _case("language, bf16, compiled", "language", **_FUSED, torch_compile=True)
+    yield _case("experts, bf16", "experts", **_FUSED)
     keys = QLORA | _FUSED | {"lora_dropout": 0.1, "optim": "adamw8bit"}
     yield _case("qlora, bf16, adamw8bit", "lora", ("bitsandbytes",), **keys)
 

@@ -75,6 +75,12 @@ def sliding_window(bench: Bench) -> Keys:
     return recipe | {"model": recipe["model"] | {"sliding_window": longest(bench) // 3}}
 
 
+def experts(bench: Bench) -> Keys:
+    """In bf16, CUDA runs them as grouped products."""
+    recipe = language(bench)
+    return recipe | {"model": recipe["model"] | {"num_experts": 4, "moe_transformer_ff": 64}}
+
+
 def lora(bench: Bench) -> Keys:
     """Chats, over a base that is stored in bf16."""
     data = small_data(bench)
@@ -90,6 +96,7 @@ RECIPES: dict[str, Callable[[Bench], Keys]] = {
     "translation": translation,
     "language": language,
     "window": sliding_window,
+    "experts": experts,
     "lora": lora,
 }
 

@@ -6,10 +6,14 @@ import pytest
 import torch
 
 from tests.allocations import Allocations
+from tests.fake_cuda import CUDA, fake_cuda
 from trainkit.kernels import experts as kernels
+from trainkit.kernels.device import allocate
 from trainkit.kernels.dropout import Dropout
-from trainkit.kernels.experts import DOWN, GATE, UP, Projection, Routing, routed_experts
+from trainkit.kernels.experts import DOWN, GATE, UP, ExpertLinear, Routing, routed_experts
 from trainkit.kernels.row_dropout import RowDropout
+from trainkit.models.moe import Balance, MoE
+from trainkit.specs.block import MLPSpec, MoESpec
 
 
 def expert_call(draw, dtype, *, rank=0, is_gated=True, tokens=15, top_k=2):
@@ -18,8 +22,8 @@ def expert_call(draw, dtype, *, rank=0, is_gated=True, tokens=15, top_k=2):
     def layer(outputs, inputs):
         weight = (draw(outputs, inputs).detach() / inputs**0.5).requires_grad_(not rank)
         if not rank:
-            return Projection(weight)
-        return Projection(weight, draw(rank, inputs), draw(outputs, rank), 0.05, 0.25)
+            return ExpertLinear(weight)
+        return ExpertLinear(weight, draw(rank, inputs), draw(outputs, rank), 0.05, 0.25)
 
     shapes = {GATE: (24, 16), **({UP: (24, 16)} if is_gated else {}), DOWN: (16, 24)}
     experts = [{name: layer(*shape) for name, shape in shapes.items()} for _ in range(5)]
@@ -58,6 +62,21 @@ def test_experts_that_differ_or_are_not_aligned_are_not_grouped():
     plain, adapted, narrow = (expert_call(drawing(), torch.bfloat16, rank=each)[3] for each in (0, 8, 4))
     assert not any(kernels.can_group(torch.bfloat16, each) for each in (plain + adapted, narrow))
     assert not kernels.can_group(torch.float16, plain)
+
+
+def test_on_cuda_in_bf16_the_layer_never_waits_for_the_device():
+    with torch.device("meta"):
+        layer = MoE(MoESpec(MLPSpec(16, 24, "silu", gated=True, bias=False), 5, 2, renormalizes=True))
+    with fake_cuda() as gpu:
+        allocate(layer, CUDA, torch.float32)
+        for each in layer.parameters():
+            each.detach().normal_()
+        layer.balance, hidden = Balance(torch.ones(5, device=CUDA)), torch.randn(9, 16, device=CUDA)
+        gpu.reset()
+        with torch.autocast("cuda", torch.bfloat16):
+            output = layer(hidden, Dropout(0.1, path=(1,)))
+        output.sum().backward()
+    assert gpu.waits == [] and all(each.grad is not None for each in layer.parameters())
 
 
 def test_only_the_first_layers_outputs_are_saved():

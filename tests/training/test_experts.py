@@ -119,7 +119,7 @@ def test_a_resume_passes_a_retry_and_the_modules_all_follow_one_curve(project, m
         return cross_entropy(*arguments, **options)
 
     monkeypatch.setattr(LMHead, "cross_entropy", failing)
-    monkeypatch.setattr(moe, "_projection", lambda _: None)
+    monkeypatch.setattr(moe, "_expert_linear", lambda _: None)
     project.train(*EXPERTS, run="retried")
     project.assert_same_curve("retried", "whole", 2e-6)
 
@@ -174,7 +174,7 @@ def test_adapters_drop_the_same_in_passes_and_through_the_modules(make_tuning, m
         "data.valid=",
     ]
     assert max(train_within(limit_for(tuning.recipe_file, keys, 0.5), tuning.recipe_file, keys)) > 1
-    monkeypatch.setattr(moe, "_projection", lambda _: None)
+    monkeypatch.setattr(moe, "_expert_linear", lambda _: None)
     tuning.train(*keys, "training.use_ckpting=lora", run="modules")
     tuning.assert_same_curve("run", "modules", 5e-6)
 

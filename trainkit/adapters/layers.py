@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from trainkit.kernels.device import at_least_fp32, compute_dtype, to_device
 from trainkit.kernels.dropout import Dropout
-from trainkit.kernels.experts import Projection
+from trainkit.kernels.experts import ExpertLinear
 from trainkit.kernels.linear import linear, matmul_nt
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.moe import EXPERT_DROPOUT
@@ -138,11 +138,11 @@ class LoraLinear(LoraLayer):
         direction = update + (self._base_product(self._dropped(input, dropout)) if dropout.rate else product)
         return torch.addcmul(output + update, direction, self._gain(input.dtype).to(input.dtype))
 
-    def projection(self) -> Projection | None:
+    def as_expert_linear(self) -> ExpertLinear | None:
         """The layer for the experts' kernel, unless it has more than a weight and plain LoRA."""
         if self.magnitude is not None or self.rows is not None:
             return None
-        return Projection(self.weight, self.lora_A, self.lora_B, self.scale, self._dropout.rate)
+        return ExpertLinear(self.weight, self.lora_A, self.lora_B, self.scale, self._dropout.rate)
 
     def low_rank_term(self, input: Tensor) -> tuple[Tensor, Tensor] | None:
         """[tokens, rank] and [out, rank], whose product is all that training has added to the output.

@@ -1,7 +1,7 @@
 """The experts of a layer as one operation, which saves none of its rows' inputs and outputs for backward.
 
 A row is a token at one of its experts. The CPU takes one expert at a time, whose rows then stay in the cache.
-A GPU takes all at once, as grouped products, and never waits for the host.
+CUDA takes all at once in bf16, as grouped products, for which the experts' counts stay on the device.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainkit.kernels.activation import activate, activation_gradients, gated_activation
-from trainkit.kernels.device import at_least_fp32
+from trainkit.kernels.device import at_least_fp32, has_bf16_units
 from trainkit.kernels.dispatch import Op
 from trainkit.kernels.dropout import Mask, masked
 from trainkit.kernels.linear import matmul_nt, weight_gradient
@@ -26,7 +26,7 @@ _ALIGNMENT = 8  # Grouped products take rows of a multiple of 16 bytes.
 
 
 @dataclass(frozen=True)
-class Projection:
+class ExpertLinear:
     """A linear layer without a bias: x W.T, and with LoRA also scale x dropout(x) A.T B.T."""
 
     weight: Tensor | QuantizedWeight
@@ -44,7 +44,7 @@ def _is_trained(matrix: Tensor | QuantizedWeight | None) -> bool:
     return isinstance(matrix, Tensor) and matrix.requires_grad
 
 
-Expert = Mapping[str, Projection]
+Expert = Mapping[str, ExpertLinear]
 """By the names `GATE`, `UP` (if it is gated) and `DOWN`."""
 
 
@@ -95,7 +95,7 @@ def _one_by_one(
 def can_group(dtype: torch.dtype, experts: Sequence[Expert]) -> bool:
     """Whether grouped products can run them: in bf16, with aligned widths, and all adapted alike."""
 
-    def form(layer: Projection) -> tuple[Any, ...]:
+    def form(layer: ExpertLinear) -> tuple[Any, ...]:
         rank = 0 if layer.lora_A is None else len(layer.lora_A)
         return *layer.weight.shape, rank, layer.scale, _is_trained(layer.weight)
 
@@ -104,7 +104,13 @@ def can_group(dtype: torch.dtype, experts: Sequence[Expert]) -> bool:
     return dtype == torch.bfloat16 and len(forms) == 1 and is_aligned
 
 
-@routed_experts.register("cuda", when=lambda hidden, _, __, experts, ___: can_group(hidden.dtype, experts))
+def _fits_grouped(
+    hidden: Tensor, _weights: Tensor, _routing: Routing, experts: Sequence[Expert], _: str
+) -> bool:
+    return has_bf16_units(hidden.device) and can_group(hidden.dtype, experts)
+
+
+@routed_experts.register("cuda", when=_fits_grouped)
 def _grouped(
     hidden: Tensor, weights: Tensor, routing: Routing, experts: Sequence[Expert], activation: str
 ) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from trainkit.kernels.device import at_least_fp32, compute_dtype
 from trainkit.kernels.dropout import Dropout
-from trainkit.kernels.experts import Expert, Projection, Routing, routed_experts
+from trainkit.kernels.experts import Expert, ExpertLinear, Routing, routed_experts
 from trainkit.kernels.linear import Linear
 from trainkit.kernels.row_dropout import RowDropout
 from trainkit.models.mlp import MLP
@@ -119,7 +119,7 @@ class MoE(nn.Module):
         """The experts that this rank holds, if `routed_experts` can stand in for all their modules."""
         plain: list[Expert] = []
         for expert in (each for each in self.experts if each is not None):
-            layers = {name: _projection(layer) for name, layer in expert.named_children()}
+            layers = {name: _expert_linear(layer) for name, layer in expert.named_children()}
             if _is_wrapped(expert) or not all(layers.values()):
                 return []
             plain.append({name: layer for name, layer in layers.items() if layer})
@@ -130,12 +130,12 @@ class MoE(nn.Module):
         return self.plain_experts() if torch.is_grad_enabled() else []
 
 
-def _projection(layer: Any) -> Projection | None:
+def _expert_linear(layer: Any) -> ExpertLinear | None:
     if _is_wrapped(layer) or layer.bias is not None:
         return None
     if type(layer) is Linear:
-        return Projection(layer.weight)
-    return layer.projection() if hasattr(layer, "projection") else None
+        return ExpertLinear(layer.weight)
+    return layer.as_expert_linear() if hasattr(layer, "as_expert_linear") else None
 
 
 def _is_wrapped(module: nn.Module) -> bool:

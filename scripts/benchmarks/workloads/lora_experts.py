@@ -19,7 +19,7 @@ CANDIDATES = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    lora.add_run_arguments(parser, MODEL, steps=3, rounds=1)
+    lora.add_run_arguments(parser, MODEL, steps=2, rounds=1)
     parser.add_argument("--batch-size", type=positive_int, default=4, help="rows a step (default: 4)")
     parser.add_argument("--attention-only", action="store_true", help="leave the experts without adapters")
     parser.add_argument(
@@ -38,5 +38,6 @@ def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
         "batch_size": args.batch_size,
         "epochs": args.steps,
         "router_aux_loss_coef": 0,
+        "log_attention_entropy": False,
     }
     return {"settings": settings, **lora.compare(args, bench, settings)}

@@ -57,7 +57,7 @@ def main(recipe_file: str, output: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(training["train_from"])
     base = AutoModelForCausalLM.from_pretrained(training["train_from"], dtype=torch.float32)
     if training.get("use_ckpting"):
-        base.gradient_checkpointing_enable({"use_reentrant": False})
+        base.activation_checkpointing_enable({"use_reentrant": False})
     config = LoraConfig(r=training["lora_rank"], lora_alpha=training["lora_alpha"], **targets(training))
     model = get_peft_model(base, config).train()
     trained = [each for each in model.parameters() if each.requires_grad]

@@ -35,7 +35,10 @@ _BITSANDBYTES = ("bitsandbytes",)
 def cases(_bench: Bench) -> Iterator[Case]:
     for dtype, tolerance in BY_DTYPE.items():
         for recipe in RECIPES:
-            yield case(f"{recipe}, {dtype}", recipe, tolerance, compute_dtype=dtype)
+            # In 16 bits some tokens go to other experts, whose updates then differ too.
+            is_rerouted = recipe == "experts" and dtype != "fp32"
+            allowed = Tolerance(BF16.loss, 0.5) if is_rerouted else tolerance
+            yield case(f"{recipe}, {dtype}", recipe, allowed, compute_dtype=dtype)
         # Each device has its own kernel to quantize with, and a value near a boundary may take either code.
         yield case(f"qlora, {dtype}", "lora", BF16, both=QLORA, needs=_BITSANDBYTES, compute_dtype=dtype)
         yield case(f"dora, {dtype}", "lora", tolerance, both={"use_dora": True}, compute_dtype=dtype)

@@ -172,8 +172,7 @@ class LayerCosts:
         # The router's input and probabilities are in fp32, and a row has three indices and a weight.
         reads = any(each.requires_grad for each in layer.router.parameters())
         routing = 4 * (stream * reads + tokens * spec.experts) + 28 * rows
-        last = layer.get_submodule(f"experts.{spec.experts - 1}")
-        ranks = getattr(self.training, "expert_parallel_size", 1)
+        (*_, last), ranks = layer.experts, self.training.expert_parallel_size
         weights = sum(each.numel() for each in last.parameters() if each.requires_grad) * spec.experts / ranks
         if not (plain := layer.plain_experts() if self.tensor_ranks == 1 else []):
             assert isinstance(last, MLP)
