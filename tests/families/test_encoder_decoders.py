@@ -13,7 +13,7 @@ from tests.hf_models import config_of, load_native, load_oracle, write_model
 from tests.marks import quick_or_slow, slow
 from tests.merging.support import assert_refused, edit_json, json_of, tensors_of
 from tests.support import write_lines
-from tests.tokenizers import SENTENCES
+from tests.tokenizers import SENTENCES, write_tokenizer
 from tests.tuning import IN_FULL, assert_same_logits, our_logits, their_logits, write_published, write_rows
 from trainkit.errors import UserError
 from trainkit.families.registry import FAMILIES, read_config
@@ -189,3 +189,14 @@ def test_the_three_dropout_rates_are_read_and_layer_drop_is_named(family):
 def test_a_vocabulary_for_each_side_is_refused_by_its_key(keys):
     with pytest.raises(UserError, match=next(iter(keys))):
         read_config({"model_type": "marian", **FAMILIES["marian"].tiny, **keys}, "config.json")
+
+
+@pytest.mark.slow
+def test_a_model_from_scratch_is_not_exported_with_other_special_tokens(project):
+    write_tokenizer(Path("tokenizer"), "bart")
+    shape = read_config({"model_type": "bart", **FAMILIES["bart"].tiny}, "config.json").architecture
+    model = shape.model_dump(exclude_defaults=True)
+    tokenizer = f"transforms_configs={{huggingface_tokenize: {{path: {Path('tokenizer').absolute()}}}}}"
+    keys = ["transforms=[huggingface_tokenize]", tokenizer, "share_vocab=true", f"model={json.dumps(model)}"]
+    project.train(*keys, "training.train_steps=1")
+    assert_refused("other special tokens", trainkit.export, project.run, "out")

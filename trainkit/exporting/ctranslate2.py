@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.data.codec.base import NativeCodec
+from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
 from trainkit.exporting.hf import checked_cast
@@ -80,7 +80,7 @@ def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, origi
     weights, dtype = model.weights(original_base=original_base), getattr(torch, type_name)
     builder = _SpecBuilder(specs, architecture, weights, description.context_length, dtype)
     decoder = builder.stack("decoder")
-    builder.head(decoder, description.codec.start_id)
+    builder.head(decoder, description.codec)
     if architecture.encoder:
         spec = specs.TransformerSpec(builder.stack("encoder"), decoder)
     else:
@@ -201,14 +201,15 @@ class _SpecBuilder:
         if self.architecture.stacks[module.partition(".")[0]].layer_norm == "gemma-rms":
             spec.layer_norm_use_residual = True
 
-    def head(self, decoder: Any, start_id: int | None) -> None:
-        architecture = self.architecture
+    def head(self, decoder: Any, codec: TextCodec) -> None:
+        architecture, start_id = self.architecture, codec.start_id
         self._linear(decoder.projection, "generator")
         if architecture.logit_scale != 1:
             decoder.scale_outputs = np.float32(architecture.logit_scale)
         if architecture.logit_softcap:
             decoder.final_logit_softcapping = np.float32(architecture.logit_softcap)
-        if architecture.encoder and decoder.projection.has_bias() and architecture.padding_id == start_id:
+        starts_from_padding = codec.translates and architecture.padding_id == start_id != codec.end_id
+        if starts_from_padding and decoder.projection.has_bias():
             # Marian starts from `<pad>`, and must not write it. CTranslate2's own converter drops that token
             # and starts from zero, which is wrong once fine-tuning has moved the tied row.
             decoder.projection.bias[start_id] = _BANNED_LOGIT

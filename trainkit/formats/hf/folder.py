@@ -10,7 +10,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -100,11 +100,25 @@ def hf_config(stored: ModelDescription) -> dict[str, Any]:
             raise
         cause = "Merging the adapter unties the embeddings; export it with --format peft"
         raise UserError(f"{error}\n{cause}") from error
+    if codec.translates and not lineage:
+        _check_same_framing(codec, config["model_type"])
     if is_untied:
         logger.info("The adapter acts on one use of the tied embeddings, so the output unties them")
     if description.architecture.add_estimator:
         logger.warning("No family has an estimator, so the output leaves that head out")
     return config | ({} if lineage else _token_ids(codec))
+
+
+def _check_same_framing(codec: HFCodec, model_type: str) -> None:
+    """A model trained from scratch only ends its texts, where its tokenizer may add other tokens."""
+    published = replace(codec, framing=Framing.published(model_type, codec.tokenizer, (), codec.start_id))
+    ours, theirs = (
+        (each.framed_source([], None, 9), each.framed_target([], None), each.languages)
+        for each in (codec, published)
+    )
+    if ours != theirs:
+        fault = f"as a {model_type} model, this one would get other special tokens than it was trained with"
+        raise UserError(f"{fault}; export it with --format ctranslate2")
 
 
 def with_dtype(config: dict[str, Any], types: Iterable[object]) -> dict[str, Any]:

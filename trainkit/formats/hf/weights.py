@@ -156,7 +156,7 @@ def _hf_tensors(model: NativeModel, config: Mapping[str, Any], *, in_memory: boo
 
 
 def _derived_tensors(architecture: ModelSpec, stored: TensorFiles) -> str:
-    """A pattern of names to skip. Marian may store its sinusoids, which transformers then uses as they are."""
+    """A pattern of names to skip. Marian may store its sinusoids, which transformers then uses as stored."""
     if (encoding := architecture.position_encoding_type) != "SinusoidalMarian":
         return DERIVED_BUFFER.pattern
     wanted = sinusoids(
