@@ -63,6 +63,13 @@ def translation(bench: Bench) -> Keys:
     return _from_scratch(bench, "transformer-small", pairs, batch_size=3) | {"valid_metrics": []}
 
 
+def bart(bench: Bench) -> Keys:
+    """Norms after the residual sums, a bias that is never trained, and a padding token."""
+    recipe = translation(bench)
+    shape = {"norm_position": "post", "embedding_norm": True, "fixed_generator_bias": True, "padding_id": 5}
+    return recipe | {"model": recipe["model"] | shape}
+
+
 def language(bench: Bench) -> Keys:
     """Windows of packed documents, which must not see each other."""
     data = small_data(bench)
@@ -94,6 +101,7 @@ def lora(bench: Bench) -> Keys:
 
 RECIPES: dict[str, Callable[[Bench], Keys]] = {
     "translation": translation,
+    "bart": bart,
     "language": language,
     "window": sliding_window,
     "experts": experts,
