@@ -58,6 +58,8 @@ ADAPTERS = {
         ["training.modules_to_save=[mlp.gate, layers.1.mlp.experts.2.up_proj]"],
     ),
     "dense layers beside experts": ("qwen3_moe", {}, ["training.lora_layers=[layers.0.mlp]"]),
+    "added beside a fixed bias": ("bart", {}, [ADDED, "training.use_dora=true"]),
+    "scaled table": ("gemma3_text", {}, ["training={lora_embedding: true, use_dora: true}"]),
     "bf16 base": ("llama", {"dtype": torch.bfloat16, **TIED}, [ADDED]),
 }
 
