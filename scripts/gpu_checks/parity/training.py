@@ -92,7 +92,8 @@ def check_same_curve(bench: Bench, run: Path, reference: Path, tolerance: Tolera
     ours, theirs = losses(run), losses(reference)
     changes, errors = _changes(run), {}
     for name, wanted in _changes(reference).items():
-        errors[name] = float((changes[name] - wanted).norm() / wanted.norm())
+        gap = (changes[name] - wanted).norm()
+        errors[name] = float(gap / wanted.norm()) if gap else 0.0  # A fixed weight has no update.
     worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
     update = {} if tolerance.update is None else {"update": (errors[worst], tolerance.update)}
     bench.check_errors(
