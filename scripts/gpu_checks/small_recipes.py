@@ -88,6 +88,22 @@ def experts(bench: Bench) -> Keys:
     return recipe | {"model": recipe["model"] | {"num_experts": 4, "moe_transformer_ff": 64}}
 
 
+def unlike_llama(bench: Bench) -> Keys:
+    """Gemma's norms and caps, OLMo's QK norms, Phi's RoPE, and a window in one layer."""
+    recipe, short = language(bench), longest(bench) // 3
+    tables = {"short_factor": [1.0, 1.1, 1.3, 1.6], "long_factor": [1.5, 3.0, 6.0, 12.0]}
+    rope = {"rotary_dim": 8, "scaling_type": "longrope", "original_max_position_embeddings": short, **tables}
+    norms = {
+        "layer_norm": "gemma-rms",
+        "norm_position": "sandwich",
+        "query_norm": True,
+        "qk_norm_across_heads": True,
+    }
+    caps = {"attention_softcap": 4, "logit_softcap": 5, "embedding_scale": 3}
+    positions = {"rope_config": rope, "sliding_window": short, "full_attention_layers": [1]}
+    return recipe | {"model": recipe["model"] | norms | caps | positions}
+
+
 def lora(bench: Bench) -> Keys:
     """Chats, over a base that is stored in bf16."""
     data = small_data(bench)
@@ -104,6 +120,7 @@ RECIPES: dict[str, Callable[[Bench], Keys]] = {
     "bart": bart,
     "language": language,
     "window": sliding_window,
+    "unlike llama": unlike_llama,
     "experts": experts,
     "lora": lora,
 }
