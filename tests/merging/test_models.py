@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import trainkit
-from tests.hf_models import FAMILIES, load_oracle, write_model
+from tests.hf_models import FAMILIES, load_oracle, mostly_slow, write_model
 from tests.merging.support import (
     assert_close,
     assert_refused,
@@ -57,7 +57,7 @@ def rows_by_token(name):
     return {token: torch.cat([tensors[EMBEDDINGS][at], tensors[HEAD][at]]) for token, at in ids.items()}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "llama", "m2m_100", "granitemoe"))
 def test_the_mean_of_each_family_loads_in_transformers_and_here(here, family):
     write_models("a", "b", family=family, shard_size="100KB")
     trainkit.merge(["a", "b"], "out")
@@ -68,7 +68,7 @@ def test_the_mean_of_each_family_loads_in_transformers_and_here(here, family):
     assert Path("out", tokenizer).read_bytes() == Path("a", tokenizer).read_bytes()
 
 
-def write_stranger(name, seed, kind="gpt_neox", **keys):
+def write_stranger(name, seed, kind="persimmon", **keys):
     shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, vocab_size=50, pad_token_id=0, **shape | keys)
@@ -79,7 +79,7 @@ def write_stranger(name, seed, kind="gpt_neox", **keys):
 
 @pytest.mark.parametrize(
     ("kind", "keys"),
-    [("gpt_neox", {}), ("mixtral", {"num_local_experts": 2, "num_key_value_heads": 2}), ("bert", {})],
+    [("phimoe", {"num_local_experts": 2, "num_key_value_heads": 2}), ("bert", {})],
 )
 def test_families_that_cannot_be_trained_merge_and_stack(here, kind, keys):
     one, other = (write_stranger(name, seed, kind, **keys) for seed, name in enumerate("ab"))
@@ -92,7 +92,7 @@ def test_families_that_cannot_be_trained_merge_and_stack(here, kind, keys):
 
 
 def test_another_family_s_adapter_is_folded_by_name_and_its_settings_are_compared(here):
-    keys = {"target_modules": ["dense", "query_key_value"], "modules_to_save": ["final_layer_norm"]}
+    keys = {"target_modules": ["dense", "query_key_value"], "modules_to_save": ["final_layernorm"]}
     config = peft.LoraConfig(r=4, lora_alpha=6, use_rslora=True, alpha_pattern={"dense": 3}, **keys)
     model = peft.get_peft_model(write_stranger("base", 0), config)
     for parameter in (each for each in model.parameters() if each.requires_grad):
@@ -103,7 +103,7 @@ def test_another_family_s_adapter_is_folded_by_name_and_its_settings_are_compare
     shutil.rmtree("out")
     write_stranger("wide", 1, hidden_size=48)
     assert_refused("matches no module of", trainkit.merge, ["wide+adapter"], "out")
-    write_stranger("turned", 1, rotary_emb_base=500)
+    write_stranger("turned", 1, rope_theta=500)
     assert_refused("rope_theta is 10000.* and 500", trainkit.merge, ["base", "turned"], "out")
 
 

@@ -19,13 +19,14 @@ from trainkit.console import progress_bar
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
-from trainkit.formats.description import CONFIG_FILE, ModelDescription
+from trainkit.formats.description import CARRIED_FILE, CONFIG_FILE, ModelDescription
+from trainkit.formats.hf.carried import copy_processor_files
 from trainkit.formats.hf.folder import write_system_prompt
 from trainkit.formats.hf.weights import write_shards
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import WEIGHTS_FILE, checked_finite, is_finite, meta_model
 from trainkit.merging import side_files
-from trainkit.merging.hf_config import layer_origins, merged_config
+from trainkit.merging.hf_config import layer_origins, merged_config, restacked
 from trainkit.merging.methods import Undefined
 from trainkit.merging.methods.operands import Operands
 from trainkit.merging.plan import Entry, Plan
@@ -58,18 +59,21 @@ class Output:
 
     def write(self, folder: Path, device: torch.device) -> None:
         plan = self.plan
-        with (
-            progress_bar("Merging", self.nbytes) as advance,
-            closing(_merged(plan, device, advance)) as tensors,
-        ):
-            if self.is_hf:
-                write_shards(folder, plan.meta_tensors, tensors)
-            else:
-                write_streamed(folder / WEIGHTS_FILE, plan.meta_tensors, tensors)
+        files = {WEIGHTS_FILE: plan} if self.is_hf else _by_file(plan)
+        with progress_bar("Merging", self.nbytes) as advance:
+            for file, part in files.items():
+                with closing(_merged(part, device, advance)) as tensors:
+                    if self.is_hf:
+                        write_shards(folder, part.meta_tensors, tensors)
+                    else:
+                        write_streamed(folder / file, part.meta_tensors, tensors)
         pinned = plan.request.renamed(lambda name: _relative_name(folder, plan.inputs.named[name].name))
         (folder / MERGE_FILE).write_bytes(pinned.text().encode())
         if isinstance(self._metadata, ModelDescription):
-            self._metadata.write(folder)
+            # The vision weights are merged already, and must not be copied from the first model.
+            lineage = self._metadata.lineage
+            replace(self._metadata, lineage=lineage and replace(lineage, carried=None)).write(folder)
+            copy_processor_files(lineage, folder)
             self._update_tokenizer(folder)
             return
         assert isinstance(plan.vocabulary.donor.metadata, HFFiles)
@@ -89,6 +93,16 @@ class Output:
             side_files.add_tokens(folder, vocabulary.added, specials, pieces)
         if plan.chat_template and plan.chat_template != vocabulary.donor.tokenizer.chat_template:
             side_files.set_template(folder, plan.chat_template)
+
+
+def _by_file(plan: Plan) -> dict[str, Plan]:
+    """A native folder keeps a wrapper's vision weights in a file of their own."""
+    entries: dict[str, list[Entry]] = {}
+    for each in plan.entries:
+        entries.setdefault(CARRIED_FILE if plan.first.is_carried(each.name) else WEIGHTS_FILE, []).append(
+            each
+        )
+    return {file: replace(plan, entries=each) for file, each in entries.items()}
 
 
 def _merged(plan: Plan, device: torch.device, advance: Callable[[int], None]) -> Generator[Tensor]:
@@ -132,11 +146,19 @@ def _merge(plan: Plan, device: torch.device, read: tuple[Entry, list[Tensor]]) -
         result = tensors[0].to(dtype).contiguous()
     else:
         seeds = [derive_seed(seed, "merge", index, entry.name) for index in range(count)]
-        operands = Operands(tensors[:count], tensors[count] if entry.base else None, seeds, dtype, device)
+        first = entry.models[0]
+        # Such a method must see a norm's gain, and not its difference from 1.
+        is_offset = first.source.is_offset_gain(first.name) and plan.method.sees_origin(
+            entry.values, entry.base is not None
+        )
+        tensors = [each.float() + 1 for each in tensors] if is_offset else tensors
+        base = tensors[count] if entry.base else None
+        operands = Operands(tensors[:count], base, seeds, torch.float32 if is_offset else dtype, device)
         try:
             result = plan.method(operands, entry.values)
         except Undefined as error:
             raise UserError(f"for {entry.name}, {error}") from error
+        result = (result - 1).to(dtype) if is_offset else result
     if not is_finite(result):
         hint = "choose --dtype bf16 or fp32" if dtype == torch.float16 else "lower the weights"
         raise UserError(
@@ -161,12 +183,13 @@ def _end_ids(plan: Plan, side: str) -> list[int]:
 
 
 def _description(plan: Plan) -> ModelDescription:
-    first, names = plan.first.metadata, plan.meta_tensors
+    first, names = plan.first.metadata, _by_file(plan)[WEIGHTS_FILE].meta_tensors
     assert isinstance(first, ModelDescription)
+    if carried := next(filter(plan.first.is_carried, plan.sliced), None):
+        raise UserError(f"{carried} can be sliced only in Hugging Face folders; export the models first")
     stacks, origins = first.architecture.stacks, layer_origins(plan)
     changes: dict[str, Any] = {
-        name: each.model_copy(update={"layers": len(origins[f"{name}.layers"])})
-        for name, each in stacks.items()
+        name: restacked(each, origins[f"{name}.layers"]) for name, each in stacks.items()
     }
     changes["share_embeddings"] = "decoder.embeddings.weight" not in names
     changes["share_decoder_embeddings"] = "generator.weight" not in names

@@ -97,6 +97,11 @@ def _check_pair(model: StoredModel, base: StoredModel) -> None:
     compare_settings(original, tuned, hint="An adapter cannot change its base's settings")
     if tuned.depths != original.depths:
         raise UserError(f"{model.name} and {base.name} differ in their number of layers")
+    for name in filter(original.is_carried, original.meta_tensors):
+        if name not in tuned.meta_tensors or not tuned.read(name).float().equal(original.read(name).float()):
+            raise UserError(
+                f"{name} has changed, and an adapter holds no vision weights; keep the full model"
+            )
     for side in original.tokenizer.tokens:
         check_same_ids(original, tuned, side, hint="an adapter needs its base's tokens under the same ids")
 

@@ -5,9 +5,11 @@ from copy import deepcopy
 from typing import Any
 
 from trainkit.errors import UserError
+from trainkit.families.registry import CONFIG_FILE, read_config, write_config
 from trainkit.formats.hf.folder import with_dtype
 from trainkit.merging.plan import InputTensor, Plan
-from trainkit.merging.sources import TIE_KEY, HFFiles, Source, is_head, layer_of, text_part
+from trainkit.merging.sources import LAYER_LISTS, TIE_KEY, HFFiles, Source, is_head, layer_of, text_part
+from trainkit.specs.model import StackConfig
 
 Origin = tuple[Mapping[str, Any], int]
 """The section of the config of the model that a layer comes from, and its number there."""
@@ -41,13 +43,24 @@ def merged_config(plan: Plan) -> dict[str, Any]:
     embeddings = [each.name for each in plan.entries if each.side]
     types = [each.dtype for each in plan.meta_tensors.values() if each.is_floating_point()]
     for section, donor_section in ((config, donor_config), (text_part(config), text_part(donor_config))):
-        section |= {key: donor_section.get(key) for key in section if key.endswith("_token_id")}
-        if embeddings and "vocab_size" in section:
+        section |= {
+            key: donor_section.get(key) for key in section if key.endswith(("_token_id", "_token_index"))
+        }
+        # A wrapper's text model may leave out a size that is its default.
+        if embeddings and ("vocab_size" in section or (plan.first.carried and section is not config)):
             section["vocab_size"] = len(vocabulary.tokens["src"])
         if any(is_head(name) and name.endswith(".weight") for name in embeddings):
             section[TIE_KEY] = False
     for stack, origins in layer_origins(plan).items():
-        if stack in plan.sliced:
+        if stack not in plan.sliced:
+            continue
+        if plan.first.settings.get("architecture") == "transformer_lm" and not plan.first.is_carried(stack):
+            parsed = read_config(config, CONFIG_FILE)
+            decoder = restacked(parsed.architecture.decoder, origins)
+            config = write_config(
+                parsed.architecture.model_copy(update={"decoder": decoder}), parsed.vocabulary_size, config
+            )
+        else:
             _restack(config, stack, origins, plan.first.depths.get(stack))
     return with_dtype(config, types)
 
@@ -59,6 +72,15 @@ def layer_origins(plan: Plan) -> dict[str, list[InputTensor]]:
         if layer := layer_of(entry.name):
             origins.setdefault(layer.stack, {})[layer.number] = entry.base or entry.models[0]
     return {stack: [layers[number] for number in sorted(layers)] for stack, layers in origins.items()}
+
+
+def restacked(stack: StackConfig, origins: Sequence[InputTensor]) -> StackConfig:
+    """The stack of these layers, in which each keeps its window, its RoPE and its experts."""
+    kinds = [each.source.layer_lists(each.name) for each in origins]
+    lists = {key: [at for at, each in enumerate(kinds) if key in each] for key in LAYER_LISTS}
+    if not stack.sliding_window:
+        del lists["full_attention_layers"]
+    return stack.model_copy(update={"layers": len(origins), **lists})
 
 
 def renumber(section: dict[str, Any], origins: Sequence[Origin], depth: int) -> None:

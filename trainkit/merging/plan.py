@@ -15,7 +15,7 @@ from trainkit.config.merge import MergeRequest
 from trainkit.errors import UserError
 from trainkit.merging.inputs import Inputs
 from trainkit.merging.methods import Method, Values
-from trainkit.merging.sources import Source, in_model_order, layer_of
+from trainkit.merging.sources import LAYER_LISTS, HFFiles, Source, config_settings, in_model_order, layer_of
 from trainkit.merging.tensor_map import Group, Member, OutputTensor, Resolver, TensorMap
 from trainkit.merging.vocabulary import MergedVocabulary, merged_vocabulary
 from trainkit.tokenization.chat.templates import NAMED_TEMPLATES, ChatTemplate
@@ -78,9 +78,14 @@ def make_plan(request: MergeRequest, method: Method, inputs: Inputs) -> Plan:
     groups = {id(each.group): each.group for each in output_tensors}.values()
     merged = list(dict.fromkeys(each.source for group in groups for each in group.members))
     first = inputs.base or merged[0]
+    sliced = {layer.stack for each in output_tensors if each.is_restacked and (layer := layer_of(each.name))}
     for each in merged:
         hint = f"Where the shapes agree, --allow-mismatch merges them under the settings of {first.label}"
-        compare_settings(first, each, hint, allowed=request.recipe.allow_mismatch)
+        compare_settings(first, each, hint, allowed=request.recipe.allow_mismatch, by_layer=not sliced)
+    if sliced and (problem := next(_unlike_layers(output_tensors), None)):
+        if not request.recipe.allow_mismatch:
+            raise UserError(f"{problem}\nMerge layers of one kind, or pass --allow-mismatch")
+        logger.warning("%s. The output's layer is like the base's, or else the first model's", problem)
     for output in output_tensors:
         _check_tensors(output)
     vocabulary, resolver = merged_vocabulary(request, inputs, merged, first), Resolver(request, method)
@@ -95,9 +100,6 @@ def make_plan(request: MergeRequest, method: Method, inputs: Inputs) -> Plan:
     # The widest dtypes go first, so that every tensor is aligned in its file.
     entries.sort(key=lambda each: (-each.meta.element_size(), in_model_order(each.name)))
     template = _chat_template(request, vocabulary.donor, merged)
-    sliced = {
-        layer.stack for each in output_tensors if each.group.is_slice and (layer := layer_of(each.name))
-    }
     return Plan(request, method, inputs, first, merged, vocabulary, template, entries, sliced)
 
 
@@ -122,13 +124,21 @@ def _chat_template(request: MergeRequest, donor: Source, merged: Sequence[Source
     return text
 
 
-def compare_settings(first: Source, other: Source, hint: str, *, allowed: bool = False) -> None:
-    """Checks that two models compute alike. Equal shapes are not enough: RoPE's base is in no tensor."""
+def compare_settings(
+    first: Source, other: Source, hint: str, *, allowed: bool = False, by_layer: bool = True
+) -> None:
+    """Checks that two models compute alike. Equal shapes are not enough: RoPE's base is in no tensor.
+
+    Without `by_layer`, the settings that list layers may differ.
+    """
     expected, found = first.settings, other.settings
+    if first.is_native != other.is_native and isinstance(first.metadata, HFFiles):
+        assert isinstance(other.metadata, HFFiles)
+        expected, found = config_settings(first.metadata.config), config_settings(other.metadata.config)
     differing = [
         f"{key} is {expected[key]} and {found[key]}"
         for key in expected
-        if found.get(key, expected[key]) != expected[key]
+        if found.get(key, expected[key]) != expected[key] and (by_layer or not key.endswith(LAYER_LISTS))
     ]
     if not differing:
         return
@@ -136,6 +146,16 @@ def compare_settings(first: Source, other: Source, hint: str, *, allowed: bool =
     if not allowed or first.tokenizer.tokens.keys() != other.tokenizer.tokens.keys():
         raise UserError(f"{problem}\n{hint}")
     logger.warning("%s. The output has the first one's settings", problem)
+
+
+def _unlike_layers(output_tensors: Sequence[OutputTensor]) -> Iterator[str]:
+    """Slices may pair a layer with one of another number, which may differ in its window, RoPE or experts."""
+    for output in output_tensors:
+        one, *others = _input_tensors(output)
+        for other in others:
+            for key in sorted(one.source.layer_lists(one.name) ^ other.source.layer_lists(other.name)):
+                names = " and ".join(f"{each.name} of {each.source.label}" for each in (one, other))
+                yield f"{names} compute differently: only one of their layers is among the {key}"
 
 
 def _input_tensors(output: OutputTensor) -> list[InputTensor]:

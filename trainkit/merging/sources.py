@@ -5,7 +5,7 @@ The names are the native ones or Hugging Face's. Under the latter, a model may b
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,13 +18,14 @@ from trainkit.config.sections.adapters import QUANTIZING_KEYS, AdapterSpec
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
-from trainkit.families.registry import effective_settings, read_config
-from trainkit.formats.description import CONFIG_FILE, ModelDescription
+from trainkit.families.registry import FAMILIES, effective_settings, read_config
+from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
+from trainkit.formats.hf.carried import carried_weights, copy_processor_files, with_stored_head
 from trainkit.formats.hf.folder import hf_config, write_settings
-from trainkit.formats.hf.weights import DERIVED_BUFFER, AsHFWeights
+from trainkit.formats.hf.weights import DERIVED_BUFFER, AsHFWeights, HFWeights
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.tensor_files import TYPE_NAMES, TensorFiles
-from trainkit.formats.weights import MergedLoraWeights, canonical_name, in_memory
+from trainkit.formats.weights import MergedLoraWeights, Weights, WeightsView, canonical_name, in_memory
 from trainkit.merging.side_files import (
     TokenizerInfo,
     Tokens,
@@ -43,6 +44,9 @@ _NOT_BY_TOKEN = re.compile(r"pos|wpe|norm|type|patch|dense|transform\.", re.IGNO
 
 # Recipe keys that may differ between inputs, since the tensors show them.
 _FREE_KEYS = ("layers", "n_positions", "share_embeddings", "share_decoder_embeddings")
+# The recipe keys that list layers by number.
+LAYER_LISTS = ("full_attention_layers", "nope_layers", "dense_layers")
+_BODY = re.compile(r"^(model|transformer|gpt_neox)\.")
 
 TIE_KEY = "tie_word_embeddings"
 UNQUANTIZED_HINT = "merge the unquantized models, and quantize the result"
@@ -68,7 +72,8 @@ class Source:
 
     `label` is for messages, and `name` is its permanent identifier. `folders` hold all that it reads.
     `vocab_tensors` gives the side of each tensor whose rows are tokens. `stored_name` maps a tied tensor to
-    the one that is stored. `settings` are what affects its outputs, besides the tensors.
+    the one that is stored. `settings` are what affects its outputs, besides the tensors. `carried` are the
+    modules beside a wrapper's text model.
     """
 
     label: str
@@ -82,6 +87,31 @@ class Source:
     tokenizer: TokenizerInfo = field(repr=False)
     metadata: HFFiles | ModelDescription = field(repr=False)
     system_prompt: str | None = None
+    carried: tuple[str, ...] = ()
+
+    @property
+    def is_native(self) -> bool:
+        """Whether its `settings` are a recipe's keys, and not those of its config.json."""
+        return "architecture" in self.settings
+
+    def is_carried(self, name: str) -> bool:
+        return name.partition(".")[0] in self.carried
+
+    def layer_lists(self, name: str) -> set[str]:
+        """Those of `LAYER_LISTS` that hold this tensor's layer."""
+        if not self.is_native or self.is_carried(name) or not (layer := layer_of(name)):
+            return set()
+        lists = {key for key in LAYER_LISTS if layer.number in (self._setting(name, key) or ())}
+        return lists if self._setting(name, "sliding_window") else lists | {"full_attention_layers"}
+
+    def is_offset_gain(self, name: str) -> bool:
+        """Whether the tensor is the w of a norm whose gain is 1 + w."""
+        is_norm = name.endswith("norm.weight") and not name.startswith("vision_tower.")
+        return is_norm and self._setting(name, "layer_norm") == "gemma-rms"
+
+    def _setting(self, name: str, key: str) -> Any:
+        """A setting of the stack that this tensor is in."""
+        return self.settings.get(f"{name.partition('.')[0]}.{key}", self.settings.get(key))
 
     @cached_property
     def depths(self) -> dict[str, int]:
@@ -140,6 +170,28 @@ def in_model_order(name: str) -> tuple[int, str, int, str]:
 
 def native_source(model: StoredModel, label: str) -> Source:
     """A model that trainkit runs, under the native names."""
+    return _with_carried(_text_source(model, label), model.description)
+
+
+def _with_carried(source: Source, description: ModelDescription) -> Source:
+    weights = _joined(source, carried_weights(description.lineage))
+    modules = _carried_modules(description.lineage.config) if description.lineage else ()
+    return replace(source, meta_tensors=weights.meta_tensors, read=weights.read, carried=modules)
+
+
+def _joined(text: Weights, carried: Weights) -> Weights:
+    return WeightsView(
+        {**text.meta_tensors, **carried.meta_tensors},
+        lambda name: (carried if name in carried.meta_tensors else text).read(name),
+    )
+
+
+def _carried_modules(config: Mapping[str, Any]) -> tuple[str, ...]:
+    family = FAMILIES.get(str(config.get("model_type")))
+    return family.carried if family else ()
+
+
+def _text_source(model: StoredModel, label: str) -> Source:
     description, weights = model.description.folded, model.weights()
     codec, architecture = description.codec, description.architecture
     output_tensors = ("decoder.embeddings.weight", "generator.weight", "generator.bias")
@@ -210,7 +262,7 @@ def _quantization(model: StoredModel) -> dict[str, Any]:
 
 
 def folder_source(label: str, name: str, folder: Path) -> Source:
-    """A Hugging Face folder of any family, under its stored names."""
+    """A Hugging Face folder of any family, under its stored names, or those that an export would give it."""
     config = read_json(folder / CONFIG_FILE)
     if not isinstance(config, dict):
         raise UserError(f"{folder / CONFIG_FILE}: must hold a JSON object")
@@ -223,19 +275,38 @@ def folder_source(label: str, name: str, folder: Path) -> Source:
     for copy in _tied_copies(meta_tensors, config, stored.mapped):
         del meta_tensors[copy]
         config = config | {TIE_KEY: True}
-    vocab_tensors = _vocab_tensors(meta_tensors, config)
+    config = with_stored_head(config, folder, lambda: folder) if "text_config" in config else config
+    weights = _respelled(folder, config, stored, meta_tensors) or WeightsView(meta_tensors, stored.mapped)
+    vocab_tensors = _vocab_tensors(weights.meta_tensors, config)
     return Source(
         label,
         name,
         [folder],
-        meta_tensors,
-        stored.mapped,
-        partial(_stored_name, meta_tensors, vocab_tensors, config),
+        weights.meta_tensors,
+        weights.read,
+        partial(_stored_name, weights.meta_tensors, vocab_tensors, config),
         vocab_tensors,
         _settings(config),
         read_tokenizer_info(folder, config),
         HFFiles(config, partial(copy_side_files, folder)),
+        carried=_carried_modules(config),
     )
+
+
+def _respelled(
+    folder: Path, config: dict[str, Any], stored: TensorFiles, names: Iterable[str]
+) -> Weights | None:
+    """A native family's weights under an export's names, if the folder has others.
+
+    transformers 5 can save experts stacked, and a wrapper's modules as it holds them in memory.
+    """
+    try:
+        text = AsHFWeights(config, HFWeights(folder, config, stored))
+    except UserError:
+        return None
+    weights = _joined(text, carried_weights(HFOrigin(config, {}, [], [], folder)))
+    ours, theirs = ({_BODY.sub("", name) for name in each} for each in (weights.meta_tensors, names))
+    return None if ours == theirs else weights
 
 
 def _meta_tensors(stored: TensorFiles, label: str) -> dict[str, Tensor]:
@@ -259,13 +330,18 @@ def converted_source(model: StoredModel, label: str) -> Source:
         config = hf_config(model.description)
     except UserError as error:
         raise UserError(f"{label} cannot be merged with Hugging Face models: {error}") from error
-    native = native_source(model, label)
+    native = _text_source(model, label)
     weights = AsHFWeights(config, native)
     vocab_tensors = _vocab_tensors(weights.meta_tensors, config)
     # The merge writes the system prompt itself, once it has chosen the chat template.
     inference = model.description.inference.model_copy(update={"system_prompt": None})
     description = replace(model.description.folded, inference=inference)
-    return replace(
+
+    def write_side_files(folder: Path) -> None:
+        write_settings(folder, description)
+        copy_processor_files(description.lineage, folder)
+
+    renamed = replace(
         native,
         meta_tensors=weights.meta_tensors,
         read=weights.read,
@@ -273,13 +349,14 @@ def converted_source(model: StoredModel, label: str) -> Source:
         vocab_tensors=vocab_tensors,
         settings=_settings(config),
         tokenizer=replace(native.tokenizer, tokens={"src": native.tokenizer.tokens["src"]}),
-        metadata=HFFiles(config, partial(write_settings, description=description)),
+        metadata=HFFiles(config, write_side_files),
     )
+    return _with_carried(renamed, description)
 
 
 def with_prefix_of(source: Source, like: Source) -> Source:
     """Restores the first part of each name, which a model that was saved without its head lacks."""
-    for prefix in ("model.", "transformer."):
+    for prefix in ("model.", "transformer.", "gpt_neox."):
         meta_tensors = {prefix + name: meta for name, meta in source.meta_tensors.items()}
         has_prefix = any(name.startswith(prefix) for name in source.meta_tensors)
         if like.meta_tensors.keys() & meta_tensors.keys() and not has_prefix:
@@ -338,7 +415,12 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     try:
         return _spec_settings(read_config(config, CONFIG_FILE).architecture)
     except UserError:
-        settings = {"rope_type": "default"} | dict(_flattened(config))
+        return config_settings(config)
+
+
+def config_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """What affects the outputs of a model that trainkit cannot run, by the keys of its config.json."""
+    settings = {"rope_type": "default"} | dict(_flattened(config))
     # T5 and its kin scale their output only when the head is tied.
     return settings | ({TIE_KEY: _may_be_tied(config)} if config.get("is_encoder_decoder") else {})
 

@@ -150,12 +150,16 @@ class Group:
 
 @dataclass(frozen=True)
 class OutputTensor:
-    """A tensor of the output. `names` has its name in each member of the group."""
+    """A tensor of the output. `names` has its name in each member of the group.
+
+    `is_restacked` marks one in a layer that a slice has placed.
+    """
 
     name: str
     group: Group
     names: Sequence[str]
     position: float
+    is_restacked: bool = False
 
 
 class TensorMap:
@@ -226,7 +230,11 @@ class TensorMap:
             self._group((*path, "slices", at), each, levels) for at, each in enumerate(module_config.slices)
         ]
         names = list(filter(claims, _names_in([each for group in groups for each in group.members])))
-        stacks = {layer.stack for layer in map(layer_of, names) if layer}
+        # Slices count the layers of a wrapper's text model, unless the module has only others.
+        is_carried = groups[0].members[0].source.is_carried
+        layered = [each for each in names if layer_of(each)]
+        layered = [each for each in layered if not is_carried(each)] or layered
+        stacks = {layer.stack for layer in map(layer_of, layered) if layer}
         if len(stacks) != 1:
             hint = "slice each under `modules`" if stacks else "use `models`"
             raise self._request.fault(
@@ -238,8 +246,9 @@ class TensorMap:
             for offset in range(length):
                 yield from _layer_tensors(group, stack, offset, depth + offset, _position(offset, length))
             depth += length
-        for name in (each for each in names if not layer_of(each)):
-            group = groups[0 if precedes_layers(name) else -1]
+        sliced = set(layered)
+        for name in (each for each in names if each not in sliced):
+            group = groups[0 if precedes_layers(name) or is_carried(name) else -1]
             yield OutputTensor(name, group, [name] * len(group.members), 0.0)
 
     def _group(self, path: KeyPath, output_slice: OutputSlice, levels: list[LevelAt]) -> Group:
@@ -283,4 +292,4 @@ def _layer_tensors(
                 layers[replace(layer, number=number)] = None
     for layer in layers:
         names = [layer.renumbered(each.first_layer + offset) for each in group.members]
-        yield OutputTensor(layer.renumbered(number), group, names, position)
+        yield OutputTensor(layer.renumbered(number), group, names, position, is_restacked=True)

@@ -50,7 +50,8 @@ class Method:
 
     `models` bounds their number, without the base. If the base is `unused`, one that is named is an ordinary
     model. `problems` says what is wrong with the values for a tensor of a given size. `granted` are
-    mergekit's options that are always in force here.
+    mergekit's options that are always in force here. `sees_origin` takes the values, and whether there is a
+    base. It is false if adding a constant to every input only adds it to the result.
     """
 
     function: Callable[..., "Tensor"]
@@ -60,6 +61,7 @@ class Method:
     problems: Problems = lambda values, size: iter(())
     is_random: bool = False
     granted: tuple[str, ...] = ()
+    sees_origin: Callable[[Values, bool], bool] = lambda values, has_base: not has_base
 
     def __call__(self, operands: "Operands", values: Values) -> "Tensor":
         arguments = {name + "_" * keyword.iskeyword(name): value for name, value in values.items()}
@@ -148,8 +150,11 @@ METHODS = {
         {"weight": _WEIGHT, "normalize": Parameter(True)},
         base="unused",
         problems=_zero_sum,
+        sees_origin=lambda values, _: not values["normalize"],
     ),
-    "slerp": Method(_function("geometric:slerp"), {"t": Parameter()}, models=(1, 1)),
+    "slerp": Method(
+        _function("geometric:slerp"), {"t": Parameter()}, models=(1, 1), sees_origin=lambda *_: True
+    ),
     "nuslerp": Method(
         _function("geometric:nuslerp"),
         {"weight": _WEIGHT, "nuslerp_flatten": Parameter(True), "nuslerp_row_wise": Parameter(False)},
@@ -187,6 +192,7 @@ METHODS = {
         {"scale": Parameter(1.0, per_model=True)},
         base="unused",
         models=(1, 1),
+        sees_origin=lambda values, _: values["scale"] != [1],
     ),
     "ram": Method(_function("elementwise:ram"), _RAM),
     "ramplus_tl": Method(
