@@ -19,7 +19,7 @@ from trainkit.options import format_size
 from trainkit.parallel.activation_checkpoint import BlockCheckpoints
 from trainkit.parallel.step_runner import LossFunction, StepRunner
 from trainkit.records import Batch, Step, Totals
-from trainkit.resources import return_large_blocks
+from trainkit.resources import return_free_pages, return_large_blocks
 from trainkit.training.balancing import LoadBalancer
 from trainkit.training.memory.planner import MemoryPlanner, StepPlan
 from trainkit.training.progress import Update
@@ -27,6 +27,8 @@ from trainkit.training.progress import Update
 logger = logging.getLogger(__name__)
 
 _LEAST_MAPPED_BYTES = 2**17
+# More gradients than this, as adapters on experts have, leave holes in the heap that it does not reuse.
+_MANY_GRADIENTS = 1024
 
 
 @dataclass
@@ -81,6 +83,8 @@ class Engine:
                 if self.balancer:
                     self.balancer.accept()
             self.state.layout.zero_gradients(were_finite=update.was_applied)
+            if len(self.state.layout.trained) > _MANY_GRADIENTS and self.state.model.device.type == "cpu":
+                return_free_pages()
         return update
 
     def _gradient_norm(self) -> float:
