@@ -135,13 +135,13 @@ class CheckpointStore:
             logger.info("Saved %s", final)
 
     def _add_model(self, state: TrainingState, step: int, draft: Path) -> list[Path]:
-        """Writes the model folder from the ranks' files, a tensor at a time, so that no rank holds it all."""
+        """Writes the model folder from the ranks' files, piece by piece, so that no rank holds it all."""
         stored, group = CheckpointReader(draft / STATE_FOLDER), state.model_group
         frozen = state.layout.local.keys() - state.layout.trained.keys()
         names = [name for name in state.layout.all_names if name not in frozen]
         names = state.layout.experts.with_peers(names) if state.layout.experts else names
         meta_tensors = {name: stored.meta_tensors[f"weights.{name}"] for name in names}
-        weights = (stored.full_tensor(f"{group}.{name}", each.dtype) for name, each in meta_tensors.items())
+        weights = stored.full_tensors({f"{group}.{name}": each.dtype for name, each in meta_tensors.items()})
         write_model(draft / MODEL_FOLDER, replace(self.description, step=step), meta_tensors, weights)
         if self.recipe["training"]["save_format"] == "pytorch":
             _write_state_dict(draft / MODEL_FOLDER / weights_file(self.description))

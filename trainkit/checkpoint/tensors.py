@@ -155,15 +155,20 @@ class CheckpointReader(checkpoint.HuggingFaceStorageReader):
 
     def group(self, prefix: str) -> dict[str, Tensor]:
         """The tensors whose names start with `prefix`, by the rest of their names."""
-        names = (name for name in self.meta_tensors if name.startswith(prefix))
-        return {
-            name.removeprefix(prefix): self.full_tensor(name, self.meta_tensors[name].dtype) for name in names
-        }
+        dtypes = {name: each.dtype for name, each in self.meta_tensors.items() if name.startswith(prefix)}
+        names = (name.removeprefix(prefix) for name in dtypes)
+        return dict(zip(names, self.full_tensors(dtypes), strict=True))
 
-    def full_tensor(self, name: str, dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty_like(self.meta_tensors[name], dtype=dtype, device="cpu")
-        self.fill({name: tensor})
-        return tensor
+    def full_tensors(self, dtypes: Mapping[str, torch.dtype]) -> Iterator[Tensor]:
+        """Those tensors in order. Small ones are loaded together, as each load goes through all the names."""
+        batch, size = dict[str, Tensor](), 0
+        for left, (name, dtype) in zip(reversed(range(len(dtypes))), dtypes.items(), strict=True):
+            batch[name] = torch.empty_like(self.meta_tensors[name], dtype=dtype, device="cpu")
+            size += batch[name].nbytes
+            if size >= _LEAST_FILE_BYTES or not left:
+                self.fill(batch)
+                yield from map(batch.pop, list(batch))
+                size = 0
 
 
 @contextmanager
