@@ -123,7 +123,7 @@ def test_a_model_trained_from_scratch_is_exported_as_the_family_that_fits(projec
     assert_same_logits(our_logits(project.run), their_logits(load_oracle(Path("exported"))))
 
 
-@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "gemma3_text", "gpt_neox", "olmoe"))
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "gemma3_text"))
 @torch.no_grad()
 def test_awq_s_rescaling_alone_changes_no_logit(tmp_path, family):
     write_published(tmp_path, family)
@@ -133,11 +133,10 @@ def test_awq_s_rescaling_alone_changes_no_logit(tmp_path, family):
     model, moved = read_model(stored, cpu), 0
     expected = model.lm_head.logits(model(batch))
     for calibrated in calibrate_blocks(stored.description, stored.weights(), [batch], cpu):
-        inputs = calibrated.observe()
-        for site in calibrated.sites:
-            inputs[site].hessian.diagonal()[3] *= 400
-            inputs[site].sizes[3] *= 20
-            smooth(calibrated, site, inputs[site], Scheme(kind="groups", group_size=32))
+        for site, inputs in (each for group in calibrated.observe() for each in group.items()):
+            inputs.hessian.diagonal()[3] *= 400
+            inputs.sizes[3] *= 20
+            smooth(calibrated, site, inputs, Scheme(kind="groups", group_size=32), torch.bfloat16)
         for name, parameter in calibrated.block.named_parameters(calibrated.sites[0].block):
             moved += not parameter.equal(model.get_parameter(name))
             model.get_parameter(name).copy_(parameter)
