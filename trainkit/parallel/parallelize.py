@@ -74,6 +74,10 @@ class _ModelParallelState(ParallelState):
         self._shard_dim = self.tensor.plan.shard_dim if self.tensor else lambda _: None
         self._storage_mesh = cache(self._make_storage_mesh)
 
+    @property
+    def frozen_bytes(self) -> int:
+        return sum(each.nbytes for each in self.frozen.values())
+
     def forward(self, function: Callable[[], Any]) -> Any:
         return self.inner.forward(function)
 

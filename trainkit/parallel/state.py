@@ -88,6 +88,11 @@ class ParallelState:
         """Those that the optimizer updates. A pipeline's stage may have none."""
         return {name: each for name, each in self.trained.items() if name not in self.fixed}
 
+    @property
+    def frozen_bytes(self) -> int:
+        """Those of this rank's tensor or pipeline shards of an adapter's base, beside `parameters`."""
+        return 0
+
     def data_group_of(self, name: str) -> DataGroup:
         return self.experts.data_group if self.experts and name in self.experts.peers else self.data_group
 

@@ -405,4 +405,9 @@ class Activations:
 
     def _gradient_bytes(self, module: nn.Module) -> float:
         values = sum(each.numel() for each in module.parameters() if each.requires_grad)
+        layers = (each.experts for each in module.modules() if isinstance(each, MoE))
+        of_experts = sum(
+            each.numel() for layer in layers for each in layer.parameters() if each.requires_grad
+        )
+        values -= of_experts - of_experts // self.layers.training.expert_parallel_size
         return values * self.layers.stored / self.layers.tensor_ranks

@@ -54,6 +54,7 @@ class RankUsage:
                 "host": world.hosts[world.rank],
                 **({"place": dims.places()[world.rank]} if dims.is_split else {}),
                 "parameter_bytes": bytes_of(state.layout.parameters.values())
+                + state.layout.frozen_bytes
                 + sum(each.nbytes for each in state.frozen.values()),
                 "optimizer_bytes": bytes_of(state.optimizer.state().values()),
                 "peak_bytes": peak_bytes(state.model.device),
