@@ -20,6 +20,7 @@ def cases(_bench: Bench) -> Iterator[Case]:
     yield _case("LoRA, pipeline", "lora", "fp32", pipeline_parallel_size=2)
     yield _case("sequence", "language", "fp32", sequence_parallel_size=2)
     yield _case("sequence", "translation", "bf16", sequence_parallel_size=2)
+    yield _case("expert", "experts", "fp32", expert_parallel_size=2)
 
 
 def _case(name: str, recipe: str, dtype: str, **layout: Any) -> Case:
