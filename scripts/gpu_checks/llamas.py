@@ -26,6 +26,8 @@ class Llama:
     feed_forward: int
     vocabulary: int
     is_tied: bool = False
+    experts: int = 0
+    """With any, it is a Mixtral."""
 
     def folder(self, bench: Bench, dtype: str = "bf16", seed: int = 0) -> Path:
         """It is written once for all cases. Values are drawn on the device, as a CPU would take minutes."""
@@ -47,6 +49,15 @@ class Llama:
             "mlp.up_proj": (wide, hidden),
             "mlp.down_proj": (hidden, wide),
         }
+        if self.experts:
+            mlp = {
+                "w1": block.pop("mlp.gate_proj"),
+                "w3": block.pop("mlp.up_proj"),
+                "w2": block.pop("mlp.down_proj"),
+            }
+            block["block_sparse_moe.gate"] = (self.experts, hidden)
+            for number in range(self.experts):
+                block |= {f"block_sparse_moe.experts.{number}.{name}": each for name, each in mlp.items()}
         for layer in range(self.layers):
             yield {f"model.layers.{layer}.{name}.weight": shape for name, shape in block.items()}
 
@@ -74,6 +85,9 @@ class Llama:
             "bos_token_id": START_ID,
             "eos_token_id": END_ID,
         }
+        if self.experts:
+            config |= {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+            config["num_local_experts"] = self.experts
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "model.safetensors.index.json").write_text(
             json.dumps({"metadata": {}, "weight_map": files})

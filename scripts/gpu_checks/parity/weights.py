@@ -1,6 +1,7 @@
 """`merge` and `quantize` on the device, beside the same command on the CPU."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ def cases(_bench: Bench) -> Iterator[Case]:
     for method in (*_ROUNDED, *_CALIBRATED):
         needs = ("bitsandbytes",) if method in ("nf4", "int8") else ()
         yield Case(f"quantize, {method}", partial(_quantize, method=method), needs)
+    yield Case("quantize, gptq with experts", partial(_quantize, method="gptq", experts=4))
 
 
 def _merge(bench: Bench, dtype: str) -> None:
@@ -57,9 +59,10 @@ def _extract(bench: Bench) -> None:
     bench.check_errors({"share kept": (abs(ours - theirs), 1e-4)}, kept=ours, reference_kept=theirs)
 
 
-def _quantize(bench: Bench, method: str) -> None:
+def _quantize(bench: Bench, method: str, experts: int = 0) -> None:
     """Calibrated methods pass each rounding on to the next, so only their quality can be compared."""
-    model, data, sides = small_llama(bench).folder(bench), small_data(bench), _sides(bench, method)
+    model = replace(small_llama(bench), experts=experts).folder(bench)
+    data, sides = small_data(bench), _sides(bench, method)
     options: dict[str, Any] = {
         "method": method,
         "eval": data / "tgt.txt",
