@@ -12,6 +12,7 @@ from benchmarks.arguments import absolute_path, positive_int
 from benchmarks.bench import REPOSITORY, Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import (
+    backend,
     busy_cores,
     corpus_size,
     decoding,
@@ -41,6 +42,7 @@ WORKLOADS = {
     "decoding": decoding,
     "lora": lora,
     "lora-experts": lora_experts,
+    "backend": backend,
     "llama": llama,
     "merge": merge,
     "merge-parity": merge_parity,

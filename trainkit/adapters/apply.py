@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from trainkit.adapters.frozen import frozen_weight
 from trainkit.adapters.layers import LoraDropout, LoraEmbedding, LoraLayer, LoraLinear
 from trainkit.config.sections.adapters import AdapterSpec
+from trainkit.models.base import Model
 from trainkit.models.moe import Router
-from trainkit.models.transformer import NativeModel
 from trainkit.seeds import derive_seed
 from trainkit.specs.modules import fixed_weights, tied_with, tokens_read
 
 
-def apply_adapters(
-    model: NativeModel, adaptation: AdapterSpec, dtype: torch.dtype = torch.float32
-) -> LoraDropout:
+def apply_adapters(model: Model, adaptation: AdapterSpec, dtype: torch.dtype = torch.float32) -> LoraDropout:
     """Swaps in LoRA layers. Every weight keeps its name, and only those that are saved require a gradient."""
     model.requires_grad_(False)
     dropout = LoraDropout(adaptation.dropout, tokens_read(model.architecture))
     for path, plain in list(model.named_modules()):
+        if path in model.opaque:
+            continue
         if isinstance(plain, nn.Linear) and not isinstance(plain, Router):  # A router computes in fp32.
             model.set_submodule(path, LoraLinear(plain, path, dropout))
         elif isinstance(plain, nn.Embedding):
@@ -47,7 +47,7 @@ def _adapted(model: nn.Module, path: str) -> LoraLayer:
 
 
 def init_adapter_weights(
-    model: NativeModel,
+    model: Model,
     adaptation: AdapterSpec,
     names: Iterable[str],
     base: Callable[[str], Tensor],

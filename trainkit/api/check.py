@@ -108,7 +108,8 @@ class RingTransfer(TypedDict):
 class Plan(TypedDict):
     """A run before it starts. Costs and schedules are for the largest size of a step.
 
-    memory_bytes, bytes_sent_per_step: those of the rank that has most.
+    memory_bytes, bytes_sent_per_step: those of the rank that has most. On the `transformers` back end,
+        the activations are only a lower bound.
     shards: by parameter, except an adapter's frozen base.
     pipeline_actions: for each pipeline rank, its passes in order. Empty without a pipeline.
     ring_schedule: for each hop of ring attention, the transfers that happen at once. Empty without a ring.
@@ -117,6 +118,7 @@ class Plan(TypedDict):
     recipe: dict[str, Any]
     model_path: str
     resumes_from: int | None
+    backend: str
     device: str
     compute_dtype: str
     context_length: int

@@ -8,6 +8,7 @@ from trainkit.api.models import check_output, warn_of_lost_transforms
 from trainkit.config.merge import TYPES
 from trainkit.errors import UserError
 from trainkit.formats.opening import StoredModel, open_model
+from trainkit.specs.backend import require_native
 from trainkit.storage import check_not_existing, replacing, replacing_folder
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ def export(
     format: str = "hf",
     dtype: str | None = None,
     base: str | PathLike[str] | None = None,
+    backend: str = "auto",
     original_base: bool = False,
     force: bool = False,
 ) -> Path:
@@ -37,7 +39,7 @@ def export(
     Any adapter is merged in. `peft` exports the adapter alone. `dtype` is fp32, bf16 or fp16, for GGUF also
     q8_0 or q4_0, and for CTranslate2 int8. Unset, GGUF is fp16, a Hugging Face model keeps its dtypes in
     `hf`, and all else is fp32. `base` says where an adapter's base is. `original_base` merges a QLoRA adapter
-    into the unquantized weights.
+    into the unquantized weights. `backend` is auto, native or transformers.
     """
     if format not in _TYPES:
         raise UserError(f"`{format}` is not a format; choose from {', '.join(_TYPES)}")
@@ -48,7 +50,9 @@ def export(
     types = _TYPES[format]
     if dtype is not None and (dtype := _SPELLINGS.get(dtype.lower(), dtype.lower())) not in types:
         raise UserError(f"`{dtype}` is not a dtype to export {format} in; choose from {', '.join(types)}")
-    stored, target = open_model(model, base), Path(output)
+    stored, target = open_model(model, base, backend), Path(output)
+    if format in ("gguf", "ctranslate2"):
+        require_native(stored.description.architecture, format, "export it as hf, and convert that")
     adapter = stored.description.adapter
     if original_base and not (format != "peft" and adapter and adapter.adaptation.quantized):
         raise UserError("--original-base is for merging a QLoRA adapter into a full model; leave it out")

@@ -16,6 +16,7 @@ from trainkit.errors import RunError, UserError
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.merging.methods import METHODS, why_no_method
 from trainkit.runs.folder import RunFolder
+from trainkit.specs.backend import require_native
 from trainkit.storage import replacing_folder, scratch_beside
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ def merge(
     chat_template: str | None = None,
     seed: int | None = None,
     allow_mismatch: bool = False,
+    backend: str = "auto",
     device: str = "auto",
     dry_run: bool = False,
     force: bool = False,
@@ -59,7 +61,7 @@ def merge(
     `parameters` are the method's other parameters; a list has a value for each model. `last` takes a run's
     last checkpoints. `extract_lora` makes an adapter of that rank from one model and its `base`. `search`
     tries up to `budget` merges, and keeps the one with the lowest loss on `src` and `tgt`, read as `evaluate`
-    does.
+    does, on that `backend`.
 
     Returns `output`, `layout`, `bytes`, the `recipe`, and `tensors`: each one's `name`, `shape`, `dtype`, and
     the `models`, `base` and `parameters` that it is made from. A search adds its `trials`, each with its
@@ -68,6 +70,7 @@ def merge(
     names, base = _as_list(models), None if base is None else fspath(base)
     values = dict(parameters or {}) | _given(weight=weights, density=density)
     scoring = _given(src=_as_list(src), tgt=_as_list(tgt), budget=budget, fields=fields, window=window)
+    scoring |= {} if backend == "auto" else {"backend": backend}
     choices = _given(
         out_dtype=dtype_name(dtype), tokenizer_source=tokenizer, chat_template=chat_template, seed=seed
     ) | _given(allow_mismatch=allow_mismatch)
@@ -165,6 +168,7 @@ class _SearchData:
     budget: int = 20
     fields: Mapping[str, str] | None = None
     window: int | None = None
+    backend: str = "auto"
 
     def __post_init__(self) -> None:
         if not self.src or len(self.tgt) not in (0, len(self.src)):
@@ -179,7 +183,10 @@ class _SearchData:
         targets: Sequence[str | None] = self.tgt or [None] * len(self.src)
         scored = partial(evaluate, metrics=[], window=self.window, fields=self.fields, compute_dtype="fp32")
         try:
-            rows = [scored(model, *files, device=device) for files in zip(self.src, targets, strict=True)]
+            rows = [
+                scored(model, *files, device=device, backend=self.backend)
+                for files in zip(self.src, targets, strict=True)
+            ]
         except RunError:  # This trial's numbers are not finite.
             return math.inf
         return float(
@@ -279,6 +286,8 @@ def _extract_adapter(
 
     torch_dtype = getattr(torch, dtype_name(dtype) or "float32")
     model, frozen = open_model(names[0]), open_model(base)
+    for each in (model, frozen):
+        require_native(each.description.architecture, "--extract-lora", "train an adapter in its place")
     check_output(folder, [*model.folders, *frozen.folders], force)
     extraction = extract(model, frozen, rank, parse_device(device))
     meta_tensors = extraction.adapter.native_weights().meta_tensors

@@ -42,6 +42,7 @@ def predict(
     fasta: bool = False,
     fields: Mapping[str, str] | None = None,
     base: str | PathLike[str] | None = None,
+    backend: str = "auto",
     compute_dtype: str = "auto",
     **decoding: Any,
 ) -> Iterator[str]:
@@ -53,11 +54,12 @@ def predict(
     call the input. With `interactive`, each line is answered before the next is read. With `fasta`, each
     line is the sequence of a FASTA record, and warnings count records. `base` is an adapter's base model.
     `compute_dtype` is fp32, bf16, fp16, or int8, which quantizes the weights as they are read. `auto` is fp32
-    on the CPU, and on an accelerator the type that the model was trained or is stored in.
+    on the CPU, and on an accelerator the type that the model was trained or is stored in. `backend` is auto,
+    native or transformers.
     """
     if isinstance(lines, str):
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")
-    stored = open_model(model, base)
+    stored = open_model(model, base, backend)
     description, config = stored.description, decoding_config(stored.description, decoding)
     description.codec.check_affixes(config)
     from trainkit.generation.predictor import LINES_AT_ONCE, Predictor, chat_format

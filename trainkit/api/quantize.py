@@ -39,6 +39,7 @@ from trainkit.formats.opening import StoredModel, open_model
 from trainkit.quantization.settings import QuantizeSettings
 from trainkit.readers.examples import table_kind
 from trainkit.records import Batch
+from trainkit.specs.backend import require_native
 from trainkit.storage import replacing_folder
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ def quantize(
     windows: int | None = None,
     dtype: str | None = None,
     base: Name | None = None,
+    backend: str = "auto",
     device: str = "auto",
     force: bool = False,
 ) -> dict[str, Any]:
@@ -91,7 +93,10 @@ def quantize(
     `bleu_after`.
     """
     settings = QuantizeSettings.of(method, bits, group_size, symmetric, double_quantize, target_bits)
-    stored, folder, dtype = open_model(model, base), Path(output), dtype_name(dtype)
+    stored, folder, dtype = open_model(model, base, backend), Path(output), dtype_name(dtype)
+    require_native(
+        stored.description.architecture, "quantize", "--compute-dtype int8 quantizes it as it loads"
+    )
     if stored.is_quantized:
         raise UserError(f"{model} is quantized already; quantize the model that it was made from")
     files = [Path(each).resolve() for each in (calibration, calibration_tgt, eval, eval_tgt) if each]

@@ -12,7 +12,7 @@ from torch import Tensor
 from trainkit.adapters.frozen import Frozen
 from trainkit.checkpoint.tensors import CheckpointReader, tensors_to_write
 from trainkit.comm import DataRank
-from trainkit.models.transformer import NativeModel
+from trainkit.models.base import Model
 from trainkit.optim.factories import STEP
 from trainkit.optim.optimizer import COMPENSATION, Optimizer, WeightAverage, l2_norms
 from trainkit.parallel.state import DataGroup, ParallelState, local_tensor
@@ -29,7 +29,7 @@ class TrainingState:
     No frozen weight is saved, whether the layout has it or it is among `frozen`.
     """
 
-    model: NativeModel
+    model: Model
     layout: ParallelState
     optimizer: Optimizer
     average: WeightAverage

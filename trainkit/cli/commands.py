@@ -14,6 +14,7 @@ from trainkit.cli import rendering
 from trainkit.cli.flags import (
     MODEL_HELP,
     AsJson,
+    BackendName,
     Base,
     ComputeType,
     Device,
@@ -181,6 +182,7 @@ def predict(
     config: Annotated[Path | None, option("FILE", "Read these options from YAML.", "--config", "-c")] = None,
     fields: Fields = None,
     base: Base = None,
+    backend: BackendName = None,
     device: Device = None,
     compute_dtype: ComputeType = None,
     force: Force = False,
@@ -201,6 +203,7 @@ def predict(
     paths = {"model_path": next(iter(models), None), "src": src, "output": output, "base": base}
     flags = {
         **paths,
+        "backend": backend,
         "device": device,
         "compute_dtype": compute_dtype,
         "fields": columns(fields),
@@ -224,6 +227,7 @@ def evaluate(
     ] = None,
     fields: Fields = None,
     base: Base = None,
+    backend: BackendName = None,
     device: Device = None,
     compute_dtype: ComputeType = None,
     as_json: AsJson = False,
@@ -234,7 +238,7 @@ def evaluate(
 
     names = None if metrics is None else [name.strip() for name in metrics.split(",") if name != "none"]
     options = {"window": window, "windows": windows, "fields": columns(fields), "base": base, **decoding}
-    options |= {"device": device, "compute_dtype": compute_dtype}
+    options |= {"backend": backend, "device": device, "compute_dtype": compute_dtype}
     row = trainkit.evaluate(model, src, tgt, metrics=names, **given(options))
     rendering.show([to_json(row)] if as_json else rendering.score_lines(row))
 
@@ -285,6 +289,7 @@ def merge(
     allow_mismatch: Annotated[
         bool, typer.Option("--allow-mismatch", help="Merge models whose settings differ, under the base's.")
     ] = False,
+    backend: BackendName = None,
     device: Device = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check everything, and print the sources of each tensor.")
@@ -337,6 +342,7 @@ def quantize(
         str | None, option("NAME", "The dtype of unquantized weights. Default: as it is stored.")
     ] = None,
     base: Base = None,
+    backend: BackendName = None,
     device: Device = None,
     as_json: AsJson = False,
     force: Force = False,
@@ -359,6 +365,7 @@ def export(
         option("NAME", "fp32, bf16 or fp16; for gguf also q8_0 or q4_0, and for ctranslate2 int8."),
     ] = None,
     base: Base = None,
+    backend: BackendName = None,
     original_base: Annotated[
         bool, typer.Option("--original-base", help="Merge a QLoRA adapter into the unquantized weights.")
     ] = False,

@@ -29,6 +29,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace existing files.")]
 Device = Annotated[str | None, option("NAME", "auto (the default), cpu, cuda, xpu or mps.")]
 Base = Annotated[str | None, option("MODEL", "An adapter's base model, if not the one that it names.")]
+BackendName = Annotated[
+    str | None,
+    option("NAME", "auto (the default: native where that can run the model), native or transformers."),
+]
 ComputeType = Annotated[
     str | None,
     option(

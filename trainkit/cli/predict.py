@@ -81,15 +81,15 @@ def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]
         anchor_if_found(document, (key,))
     options = validate(document, PredictConfig).defaults_under(flags, are_flags=True) | flags
     if transforms is not None and "model_path" in options:
-        _check_same_transforms(options["model_path"], transforms, options.get("base"))
+        _check_same_transforms(options["model_path"], transforms, options)
     return options
 
 
-def _open_quietly(model: str, base: str | None) -> StoredModel:
+def _open_quietly(model: str, options: dict[str, Any]) -> StoredModel:
     """Open a model to check options against it. It logs nothing, since the command opens it again."""
     logging.disable(logging.WARNING)
     try:
-        return open_model(model, base)
+        return open_model(model, options.get("base"), options.get("backend", "auto"))
     finally:
         logging.disable(logging.NOTSET)
 
@@ -136,9 +136,9 @@ def _take_transforms(options: dict[str, Any]) -> list[str] | None:
     return None if names is None else [str(each) for each in (names if isinstance(names, list) else [names])]
 
 
-def _check_same_transforms(model: str, listed: list[str], base: str | None) -> None:
+def _check_same_transforms(model: str, listed: list[str], options: dict[str, Any]) -> None:
     """eole would apply the list instead of the model's. trainkit never does, so the two must match."""
-    saved = _open_quietly(model, base).description.codec.transforms
+    saved = _open_quietly(model, options).description.codec.transforms
     if set(filter(acts_outside_training, listed)) != set(saved):
         problem = (
             f"transforms lists [{', '.join(listed)}], but {model} reads its input with [{', '.join(saved)}]"
@@ -154,7 +154,7 @@ def _protected_files(
         yield "the input", Path(src).stat() if src else os.fstat(sys.stdin.fileno())
     if options_file:
         yield "the file of options", options_file.stat()
-    stored = _open_quietly(model, options.get("base"))
+    stored = _open_quietly(model, options)
     models = [stored, stored.base()] if stored.description.adapter else [stored]
     for each in models:
         files = each.step_folder.rglob("*") if each.step_folder else model_files(each.folder)

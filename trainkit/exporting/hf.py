@@ -12,7 +12,7 @@ from trainkit.families.registry import read_config
 from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.hf.carried import carried_weights, copy_processor_files
 from trainkit.formats.hf.folder import hf_codec, hf_config, with_dtype, write_settings
-from trainkit.formats.hf.weights import AsHFWeights, write_shards
+from trainkit.formats.hf.weights import as_hf_weights, write_shards
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import Weights, WeightsView, checked_finite
 from trainkit.specs.model import StackConfig
@@ -31,11 +31,10 @@ def write_hf_model(
     weights = model.weights(original_base=original_base)
     dtype = dtype or (None if model.is_hf else torch.float32)
     checked = WeightsView(weights.meta_tensors, checked_cast(weights.read, dtype))
-    renamed = AsHFWeights(config, checked, dtype)
+    renamed = as_hf_weights(description, config, checked, dtype)
     carried = carried_weights(description.lineage)
-    if packed := next(
-        (name for name, each in carried.meta_tensors.items() if not each.is_floating_point()), None
-    ):
+    integers = (name for name, each in carried.meta_tensors.items() if not each.is_floating_point())
+    if model.backend == "native" and (packed := next(integers, None)):
         raise UserError(
             f"{packed} is quantized, and only a text model is unpacked; start from the unquantized model"
         )

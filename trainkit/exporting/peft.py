@@ -16,12 +16,20 @@ from torch.nn import functional
 from trainkit.config.sections.adapters import QUANTIZING_KEYS, AdapterSpec, LoraRank
 from trainkit.errors import UserError
 from trainkit.exporting.hf import checked_cast, with_rotary_halves
-from trainkit.families.registry import WeightMap, family_of
+from trainkit.families.registry import WeightMap
 from trainkit.formats.hf.folder import hf_config, write_settings
 from trainkit.formats.hf.fusing import fused
 from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.peft import METADATA_KEY
-from trainkit.formats.peft_names import MAGNITUDE, PREFIX, ROWS, adaptable_modules, module_of, wrapper_paths
+from trainkit.formats.peft_names import (
+    MAGNITUDE,
+    PREFIX,
+    ROWS,
+    adaptable_modules,
+    module_of,
+    towers_of,
+    wrapper_paths,
+)
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import MergedLoraWeights, Weights
 from trainkit.hub.weight_files import ADAPTER_FILES
@@ -42,9 +50,9 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
     _check_loadable_base(model, base)
     assert base.description.lineage
     frozen, fingerprint = base_weights(base, description, model.name)
-    adapter, hf_modules = model.native_weights(), adaptable_modules(base.description.lineage.config)
+    adapter, hf_modules = model.native_weights(), adaptable_modules(base.description)
     merged = MergedLoraWeights(frozen, adapter, description, quantizes=True)
-    is_wrapped = bool(family_of(base.description.lineage.config, base.name).carried)
+    is_wrapped = base.backend == "transformers" or bool(towers_of(base.description))
     layout = _PeftLayout(hf_modules, base.description.architecture, adaptation, adapter, merged, is_wrapped)
     tensors = layout.tensors()
     read = checked_cast(tensors.__getitem__, dtype)

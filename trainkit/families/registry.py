@@ -11,6 +11,7 @@ from trainkit import families
 from trainkit.errors import UserError
 from trainkit.families.base import ConfigReader, Family, HFModelConfig, WeightMap
 from trainkit.families.rope import scaling_of
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.model import ModelSpec, StackConfig
 from trainkit.specs.modules import Kind, match_modules, modules_of
 
@@ -51,6 +52,22 @@ def read_config(config: Mapping[str, Any], where: str) -> HFModelConfig:
         listed = "".join(f"\n  {key}: {problem}" for key, problem in reader.problems.items())
         raise UserError(f"{where}: trainkit cannot run this {family.model_type} model:{listed}")
     return parsed
+
+
+def is_native(config: Any) -> bool:
+    """False for another family, or for features that this one lacks. A damaged config counts as native."""
+    if not (isinstance(config, Mapping) and isinstance(name := config.get("model_type"), str)):
+        return True
+    if name not in FAMILIES:
+        return False
+    family, plain = (
+        FAMILIES[name],
+        {key: each for key, each in config.items() if key != "quantization_config"},
+    )
+    family.read(reader := ConfigReader(plain, family.defaults))
+    if family.is_encoder_decoder and "ForCausalLM" in str(config.get("architectures")):
+        return False  # Its decoder alone.
+    return not (reader.problems and all("implement" in each for each in reader.problems.values()))
 
 
 def write_config(
@@ -157,6 +174,9 @@ def module_aliases(architecture: ModelSpec) -> dict[str, set[str]]:
     Families disagree on names such as `post_attention_layernorm`, so each name means what it does in the
     family nearest to this model. A native name always means itself.
     """
+    if isinstance(architecture, TransformersSpec):
+        paths = architecture.hf_paths.items()
+        return {hf.rpartition(".")[2]: {ours.rpartition(".")[2]} for ours, hf in paths}
     return _module_aliases(architecture.model_dump_json())
 
 

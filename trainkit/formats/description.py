@@ -17,6 +17,7 @@ from trainkit.formats.hf.generation import with_acting_settings
 from trainkit.formats.migrations import migrate_config
 from trainkit.options import MAX_VOCABULARY
 from trainkit.runs.manifest import check_format_version
+from trainkit.specs.backend import TransformersSpec, backend_of
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.quantization import Quantization, Scheme
 from trainkit.storage import read_json, write_json
@@ -47,6 +48,8 @@ class HFOrigin:
     notices: list[str]
     carried: Path | None = field(default=None, compare=False)
     """Where any vision weights are: the Hugging Face folder, or a native one's file. It is not stored."""
+    carried_names: list[str] | None = None
+    """Their stored names, on the `transformers` back end. A native family knows its own."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ class ModelDescription:
             "format": "trainkit",
             "format_version": FORMAT_VERSION,
             "step": self.step,
+            "backend": backend_of(self.architecture),
             "architecture": self.architecture.model_dump(),
             "context_length": self.context_length,
             "running_text": self.knows_running_text,
@@ -136,7 +140,8 @@ class ModelDescription:
         try:
             check_format_version(config["format_version"], FORMAT_VERSION, folder)
             config = migrate_config(config)
-            architecture = ModelSpec.model_validate(config["architecture"])
+            kind = {"native": ModelSpec, "transformers": TransformersSpec}[config["backend"]]
+            architecture = kind.model_validate(config["architecture"])
             lineage, adapter = config["lineage"], config["adapter"]
             inference = config["inference"]
             if lineage:

@@ -16,5 +16,6 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
         "lineage": None,
         "adapter": None,
         "quantization": None,
+        "backend": "native",
     }
     return added_since_version_1 | config

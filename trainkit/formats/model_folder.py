@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainkit.adapters.apply import apply_adapters
-from trainkit.adapters.frozen import attach_frozen, frozen_names
+from trainkit.adapters.frozen import attach_frozen, frozen_names, is_quantized
 from trainkit.config.merge import TYPES
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.errors import UserError
@@ -21,19 +21,20 @@ from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import Weights, held_weight, meta_model, weights_file
 from trainkit.kernels.device import has_bf16_units
-from trainkit.models.transformer import NativeModel
+from trainkit.models.base import Model
 from trainkit.specs.modules import ALL_LINEAR, match_modules
 
 
 def read_model(
     stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32, *, in_int8: bool = False
-) -> NativeModel:
+) -> Model:
     """Loads a model that computes in `dtype`. `in_int8` quantizes the blocks' linear layers as they load.
 
     Quantized weights stay packed. On an accelerator, 16-bit matrices stay 16-bit even if `dtype` is wider,
     and are upcast for one matmul at a time. An adapter is merged only if the result is held in fp32, or
     quantized anyway: 16 bits would round much of its update away.
     """
+    stored = stored.probed(device)
     description, adapter = stored.description, stored.description.adapter
     is_packed = bool(description.quantization or (adapter and adapter.adaptation.quantized))
     if is_packed and in_int8:
@@ -98,7 +99,7 @@ def _has_narrower_matrices(stored: StoredModel, dtype: torch.dtype) -> bool:
 
 
 def _attach_matrices(
-    model: NativeModel,
+    model: Model,
     weights: Weights,
     adaptation: AdapterSpec,
     device: torch.device,
@@ -108,6 +109,8 @@ def _attach_matrices(
     """Attaches each frozen matrix: packed, or in its stored dtype if that is narrower than `dtype`."""
     matrices = {}
     for name in (name for name in frozen_names(model) if model.get_parameter(name).ndim > 1):
+        if name in model.uncast and not is_quantized(name, adaptation):
+            continue
         matrices[name] = weight = held_weight(weights, name, adaptation, device)
         if isinstance(weight, Tensor):
             _check_not_nan(weight, name, model_name)

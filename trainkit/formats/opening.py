@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from trainkit.errors import UserError
+from trainkit.families.registry import is_native
 from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.eole.folder import EoleFolder
 from trainkit.formats.hf.folder import describe_hf_folder
@@ -19,9 +21,12 @@ from trainkit.runs.folder import (
     is_eole_config,
 )
 from trainkit.runs.manifest import MANIFEST_FILE, Manifest
+from trainkit.specs.backend import Backend, Probed, TransformersSpec, backend_of
 from trainkit.storage import read_json
 
 if TYPE_CHECKING:
+    import torch
+
     from trainkit.formats.weights import Weights
 
 
@@ -77,7 +82,32 @@ class StoredModel:
     def base(self) -> "StoredModel":
         adapter = self.description.adapter
         assert adapter
-        return _open_base(adapter.base, self.name)
+        return _open_base(adapter.base, self.name, self.backend)
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.description.architecture)
+
+    @property
+    def needs_probe(self) -> bool:
+        """Whether it is on the back end, and has not been checked under this version of transformers."""
+        spec = self.description.architecture
+        return isinstance(spec, TransformersSpec) and not (
+            spec.probed and spec.probed.version == version("transformers")
+        )
+
+    def probed(self, device: "torch.device") -> "StoredModel":
+        """The model, with the shortcuts that are right for it. Finding those runs it on a few tokens."""
+        if not self.needs_probe:
+            return self
+        from trainkit.formats.hf.backend import probe_stored
+
+        plain = self.base() if self.description.adapter else self
+        return self.with_probed(probe_stored(plain.description, plain.native_weights(), device))
+
+    def with_probed(self, probed: Probed) -> "StoredModel":
+        architecture = self.description.architecture.model_copy(update={"probed": probed})
+        return replace(self, description=replace(self.description, architecture=architecture))
 
     def weights(self, *, original_base: bool = False) -> "Weights":
         """The weights with any adapter merged. QLoRA's base is quantized first, unless `original_base`."""
@@ -89,14 +119,21 @@ class StoredModel:
         return MergedLoraWeights(base, self.native_weights(), self.description, quantizes=not original_base)
 
 
-def open_model(name: str | PathLike[str], base: str | PathLike[str] | None = None) -> StoredModel:
-    """Opens a folder, a run or a hub name. `base` overrides the base that an adapter has recorded."""
+def open_model(
+    name: str | PathLike[str], base: str | PathLike[str] | None = None, backend: str = "auto"
+) -> StoredModel:
+    """Opens a folder, a run or a hub name. `base` overrides the base that an adapter has recorded.
+
+    Only a Hugging Face model has a choice of `backend`. On `transformers` its weights are downloaded at once.
+    """
+    if backend not in get_args(Backend):
+        raise UserError(f"`{backend}` is not a back end; choose from {', '.join(get_args(Backend))}")
     found, folder, with_weights = locate(fspath(name))
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         from trainkit.formats.peft import PeftAdapter
 
         adapter = PeftAdapter(with_weights())
-        stored_base = _open_base(fspath(base or adapter.base_name()), found)
+        stored_base = _open_base(fspath(base or adapter.base_name()), found, backend)
         description, weights = adapter.on_base(
             stored_base.description, stored_base.name, stored_base.native_weights
         )
@@ -110,9 +147,25 @@ def open_model(name: str | PathLike[str], base: str | PathLike[str] | None = Non
         model = open_native_model(with_weights(), found)
     elif is_eole_config(config):
         model = _eole_model(EoleFolder.read(folder, config), found)
-    else:
+    elif backend == "native" or not isinstance(config, dict) or (backend == "auto" and is_native(config)):
         model = _hf_model(describe_hf_folder(folder, config), found, folder, with_weights)
+    else:
+        model = _backend_model(with_weights(), found)
+    check_backend(model.backend, backend, found)
     return model if base is None else with_base(model, fspath(base))
+
+
+def check_backend(kept: str, asked: str, name: str) -> None:
+    if asked not in ("auto", kept):
+        hint = "to change it, start from its `trainkit export --format hf`"
+        raise UserError(f"{name} keeps the {kept} back end, on which it was trained; {hint}")
+
+
+def _backend_model(folder: Path, name: str) -> StoredModel:
+    from trainkit.formats.hf.backend import open_backend_folder
+
+    description, weights = open_backend_folder(folder, read_json(folder / CONFIG_FILE))
+    return StoredModel(name, folder, description, lambda: weights, True)
 
 
 def base_weights(base: StoredModel, description: ModelDescription, adapter: str) -> tuple["Weights", str]:
@@ -184,7 +237,7 @@ def with_base(model: StoredModel, base: str) -> StoredModel:
     return replace(model, description=replace(model.description, adapter=adapter))
 
 
-def _open_base(name: str, adapter: str) -> StoredModel:
+def _open_base(name: str, adapter: str, backend: str) -> StoredModel:
     try:
         found, folder, _ = locate(name)
     except UserError as error:
@@ -193,7 +246,9 @@ def _open_base(name: str, adapter: str) -> StoredModel:
             f"cannot open the base of the adapter {adapter}: {error}\n{hint.capitalize()}"
         ) from error
     # Checked before opening, as an adapter may name itself.
-    if (folder / ADAPTER_CONFIG_FILE).is_file() or (base := open_model(found)).description.adapter:
+    if (folder / ADAPTER_CONFIG_FILE).is_file() or (
+        base := open_model(found, backend=backend)
+    ).description.adapter:
         raise UserError(f"{name} is itself an adapter, so it is not the base of {adapter}")
     return base
 

@@ -18,7 +18,7 @@ from trainkit.config.sections.adapters import AdapterSpec, LoraRank
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
-from trainkit.families.registry import WeightMap, family_of, weight_maps
+from trainkit.families.registry import WeightMap
 from trainkit.formats.description import Adapter, ModelDescription
 from trainkit.formats.hf.folder import is_within
 from trainkit.formats.hf.fusing import part_of
@@ -27,10 +27,12 @@ from trainkit.formats.peft_names import (
     MAGNITUDE,
     PREFIX,
     ROWS,
+    base_modules,
     by_pattern,
     disagreements,
     module_of,
     targeted_parameter,
+    towers_of,
     wrapper_paths,
 )
 from trainkit.formats.tensor_files import TensorFiles
@@ -130,7 +132,7 @@ class PeftAdapter:
                 f"{base_name} is not a Hugging Face model, so it is not the base of {self._folder}"
             )
         try:
-            hf_modules, names = self._naming(base.lineage.config, base_name)
+            hf_modules, names = self._naming(base, base_name)
             parts = self._by_module(hf_modules, names)
             parts = self._without_frozen_copies(parts, hf_modules, base, base_weights)
             self._merge_routers(parts, hf_modules, base.architecture, base_weights)
@@ -190,9 +192,9 @@ class PeftAdapter:
         adapter = Adapter(adaptation, base_name, metadata.get("base_fingerprint"))
         return replace(self._with_side_files(base, rows), architecture=architecture, adapter=adapter), tensors
 
-    def _naming(self, config: Mapping[str, Any], base_name: str) -> tuple[list[WeightMap], dict[str, str]]:
+    def _naming(self, base: ModelDescription, base_name: str) -> tuple[list[WeightMap], dict[str, str]]:
         """The base's modules, as transformers 5 or else 4 names them, and `_with_experts_named`."""
-        carried = family_of(config, base_name).carried
+        carried = towers_of(base)
         for name in (each for each in self.names if is_within(each, carried)):
             # Training on text alone leaves B at zero, and such an adapter does nothing.
             if ".lora_A." not in name and (".lora_B." not in name or self.stored.mapped(name).any()):
@@ -202,7 +204,7 @@ class PeftAdapter:
                 )
         stored, strays = [each for each in self.names if not is_within(each, carried)], []
         for in_memory_names in (True, False):
-            hf_modules = weight_maps(config, in_memory=in_memory_names)
+            hf_modules = base_modules(base, in_memory=in_memory_names)
             names, by_path = self._with_experts_named(stored, hf_modules), _by_path(hf_modules)
             strays.append([names[each] for each in names if not self._fits(*_parsed(each, by_path))])
             if not strays[-1]:

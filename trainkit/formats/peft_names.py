@@ -4,8 +4,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from trainkit.families.registry import WeightMap, weight_maps
+from trainkit.families.registry import CONFIG_FILE, WeightMap, family_of, weight_maps
+from trainkit.formats.description import ModelDescription
 from trainkit.formats.hf.folder import is_within
+from trainkit.specs.backend import TransformersSpec
 
 PREFIX = "base_model.model."
 ROWS = "token_adapter.trainable_tokens_delta"
@@ -14,9 +16,23 @@ MAGNITUDE = "lora_magnitude_vector"
 _DOWN = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
 
 
-def adaptable_modules(config: Mapping[str, Any], *, in_memory: bool = True) -> list[WeightMap]:
+def base_modules(base: ModelDescription, *, in_memory: bool = True) -> list[WeightMap]:
+    """Those of a Hugging Face model, on either back end."""
+    if isinstance(spec := base.architecture, TransformersSpec):
+        return [WeightMap(spec.hf_path(each), (each,), each in spec.transposed) for each in spec.modules]
+    assert base.lineage
+    return weight_maps(base.lineage.config, in_memory=in_memory)
+
+
+def adaptable_modules(base: ModelDescription) -> list[WeightMap]:
     """The modules that run. A translation model's `shared` only holds the embedding's weight."""
-    return [each for each in weight_maps(config, in_memory=in_memory) if not each.hf.endswith(".shared")]
+    return [each for each in base_modules(base) if not each.hf.endswith(".shared")]
+
+
+def towers_of(base: ModelDescription) -> tuple[str, ...]:
+    """The modules of a native family's wrapper that are no part of its text model."""
+    is_native = base.lineage and not isinstance(base.architecture, TransformersSpec)
+    return family_of(base.lineage.config, CONFIG_FILE).carried if base.lineage and is_native else ()
 
 
 def module_of(weight_map: WeightMap) -> str:

@@ -18,7 +18,9 @@ from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.hub.weight_files import check_header
 from trainkit.kernels.quantized import QuantizedWeight
+from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.modules import fixed_weights, tied_with
 
@@ -62,9 +64,18 @@ def held_weight(
     return _packed(weights, name, device) or frozen_weight(name, weights.read(name), adaptation, device)
 
 
-def meta_model(description: ModelDescription, dtype: torch.dtype = torch.float32) -> NativeModel:
+def build_model(description: ModelDescription, rates: Mapping[str, float] | None = None) -> Model:
+    """On the meta device, and without its adapter. `rates` replace the dropout in transformers' config."""
+    if isinstance(architecture := description.architecture, TransformersSpec):
+        from trainkit.models.hf.model import HFModel  # It loads transformers.
+
+        return HFModel(architecture, description.codec.sizes[0], rates)
+    return NativeModel(architecture, *description.codec.sizes)
+
+
+def meta_model(description: ModelDescription, dtype: torch.dtype = torch.float32) -> Model:
     """The model on the meta device, with its adapter if it has one."""
-    model = NativeModel(description.architecture, *description.codec.sizes)
+    model = build_model(description)
     if description.adapter:
         apply_adapters(model, description.adapter.adaptation, dtype)
     return model
@@ -137,7 +148,7 @@ class ResizedWeights:
         self._weights = weights
         self._architecture = architecture
         self.meta_tensors: dict[str, Tensor] = {}
-        for name, meta in NativeModel(wanted.architecture, *wanted.codec.sizes).named_parameters():
+        for name, meta in build_model(wanted).named_parameters():
             stored = weights.meta_tensors.get(canonical_name(architecture, name))
             grows = name.startswith("generator.") or name.endswith(".embeddings.weight")
             fits = stored is not None and (len(stored) <= len(meta) if grows else len(stored) == len(meta))

@@ -193,8 +193,12 @@ class ModelRunner:
 
 
 def _runner_for(model: Model) -> DecodingRunner:
-    assert isinstance(model, NativeModel)
-    return ModelRunner(model)
+    if isinstance(model, NativeModel):
+        return ModelRunner(model)
+    from trainkit.models.hf.decoding import HFModel, HFRunner  # It loads transformers.
+
+    assert isinstance(model, HFModel)
+    return HFRunner(model)
 
 
 def _to_host(groups: list[list[Tensor]]) -> list[list[NDArray[Any]]]:

@@ -77,8 +77,8 @@ class _OneDnnLinear(torch.autograd.Function):
         gradient = gradient.contiguous()
         return (
             matmul_nt(gradient, weight.T) if for_input else None,
-            weight_gradient(gradient, input) if for_weight else None,
-            gradient.sum(0) if for_bias else None,
+            weight_gradient(gradient.flatten(0, -2), input.flatten(0, -2)) if for_weight else None,
+            gradient.flatten(0, -2).sum(0) if for_bias else None,
         )
 
 

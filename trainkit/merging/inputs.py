@@ -169,7 +169,7 @@ def _find(spelling: str) -> _Found:
         raise UserError(
             f"{spelling} is quantized, and quantized weights cannot be merged; {UNQUANTIZED_HINT}"
         )
-    return _Found(pinned, False, model)
+    return _Found(pinned, model.backend == "transformers", model)
 
 
 def _locate_base(name: str, adapter: str) -> tuple[str, Path, Callable[[], Path]]:

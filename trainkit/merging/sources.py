@@ -22,7 +22,7 @@ from trainkit.families.registry import FAMILIES, effective_settings, read_config
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
 from trainkit.formats.hf.carried import carried_weights, copy_processor_files, with_stored_head
 from trainkit.formats.hf.folder import hf_config, write_settings
-from trainkit.formats.hf.weights import DERIVED_BUFFER, AsHFWeights, HFWeights
+from trainkit.formats.hf.weights import DERIVED_BUFFER, AsHFWeights, HFWeights, as_hf_weights
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.tensor_files import TYPE_NAMES, TensorFiles
 from trainkit.formats.weights import MergedLoraWeights, Weights, WeightsView, canonical_name, in_memory
@@ -331,7 +331,7 @@ def converted_source(model: StoredModel, label: str) -> Source:
     except UserError as error:
         raise UserError(f"{label} cannot be merged with Hugging Face models: {error}") from error
     native = _text_source(model, label)
-    weights = AsHFWeights(config, native)
+    weights = as_hf_weights(model.description.folded, config, native)
     vocab_tensors = _vocab_tensors(weights.meta_tensors, config)
     # The merge writes the system prompt itself, once it has chosen the chat template.
     inference = model.description.inference.model_copy(update={"system_prompt": None})

@@ -15,7 +15,7 @@ from trainkit.optim.factories import Groups, OptimizerFactory
 from trainkit.optim.muon import MatrixWork, Muon
 
 COMPENSATION = "compensation"
-_IN_A_BLOCK = re.compile(r"(^|\.)layers\.\d+\.")
+_IN_A_BLOCK = re.compile(r"(^|\.)layers\.\d+\.|^hf\..*\.\d+\.")
 _resolve_name = cache(resolve_name)
 
 

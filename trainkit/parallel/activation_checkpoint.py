@@ -30,6 +30,8 @@ def checkpoint_modules(model: nn.Module, parts: Collection[str]) -> None:
 def _modules_of(model: nn.Module, part: str) -> list[nn.Module]:
     if part == "ffn":  # A mixture of experts is one layer, however many MLPs it holds.
         return [each.mlp for each in model.modules() if isinstance(each, Block)]
+    if part == "block" and isinstance(model, Model):
+        return list(model.blocks())
     kind = {"mha": Attention, "block": Block, "lora": LoraLinear}[part]
     return [each for each in model.modules() if isinstance(each, kind)]
 
@@ -45,8 +47,8 @@ class BlockCheckpoints:
         for number, block in enumerate(model.blocks()):
             block.forward = partial(self._forward, number, block.forward)
 
-    def _forward(self, number: int, forward: Callable[..., Any], *arguments: Any) -> Any:
-        return (checkpointed(forward) if number < self.count else forward)(*arguments)
+    def _forward(self, number: int, forward: Callable[..., Any], /, *arguments: Any, **keys: Any) -> Any:
+        return (checkpointed(forward) if number < self.count else forward)(*arguments, **keys)
 
 
 def offloading_activations(

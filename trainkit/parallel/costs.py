@@ -11,7 +11,7 @@ from torch import nn
 
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import ParallelDims
-from trainkit.models.transformer import NativeModel
+from trainkit.models.base import Model
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.expert import expert_peers
 from trainkit.parallel.full_matrices import Axis, DenseAndExpertMatrices, ShardedMatrices, by_rows
@@ -37,7 +37,7 @@ class ModelParallelCosts:
     """
 
     recipe: Recipe
-    model: NativeModel
+    model: Model
     samples: Sequence[Batch] = ()
     are_real: bool = False
     left_out: frozenset[str] = frozenset()

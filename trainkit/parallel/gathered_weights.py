@@ -41,6 +41,7 @@ class GatheredWeights:
         self._layout = layout
         self._comm = comm
         self._frozen = frozen
+        self._uncast: frozenset[str] = getattr(model, "uncast", frozenset())
         self._absent = layout.experts.absent if layout.experts else set()
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._owners = {names[each]: owners for each, owners in parameter_owners(model).items()}
@@ -85,7 +86,8 @@ class GatheredWeights:
 
     def _full(self, name: str) -> Any:
         if (frozen := self._frozen.get(name)) is not None:
-            return frozen.to(self._dtype) if len(frozen.shape) == 1 else frozen
+            is_cast = len(frozen.shape) == 1 or (name in self._uncast and isinstance(frozen, Tensor))
+            return frozen.to(self._dtype) if is_cast else frozen
         return self._layout.full_tensor(name, self._shards.get(name)).detach().to(self._dtype)
 
     def _empty(self, names: Iterable[str]) -> None:

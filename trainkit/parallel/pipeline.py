@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.base import ModelInputs
+from trainkit.models.transformer import NativeModel
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.stages import Stage
 from trainkit.parallel.step_runner import StepRunner, WeightedLoss
@@ -45,6 +46,7 @@ class PipelineRunner(StepRunner):
     padded to one shape only while they are sent, and no layer computes on the padding.
     """
 
+    model: NativeModel = field(kw_only=False)
     comm: ActivationComm
     stages: Sequence[Stage]
 

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from torch import Tensor, nn
 
 from trainkit.kernels.dropout import Dropout
-from trainkit.models.base import ModelInputs
+from trainkit.models.base import Model, ModelInputs
 from trainkit.models.transformer import NativeModel, Stack, encoder_output
 
 _MAX_WEIGHTS = 1.2  # Times an even share.
@@ -73,8 +73,12 @@ class Stage:
         return ", ".join(words + ["output"] * ("generator" in self.modules))
 
 
-def partition_stages(model: NativeModel, count: int, context_length: int) -> list[Stage]:
-    """Minimizes the highest `stage_cost`."""
+def partition_stages(model: Model, count: int, context_length: int) -> list[Stage]:
+    """Minimizes the highest `stage_cost`. Only a native model can be divided."""
+    if not isinstance(model, NativeModel):
+        paths = {module: path for path, module in model.named_modules()}
+        blocks = [Part("decoder", number, (paths[each],)) for number, each in enumerate(model.blocks())]
+        return [Stage([*blocks, Part("decoder", None, ("",))], (), ())]
     parts = _parts(model)
     weights = [sum(each.numel() for each in parameters_in(model, part.modules)) for part in parts]
     arithmetic = [
@@ -137,7 +141,7 @@ def _balanced_boundaries(weights: Sequence[int], arithmetic: Sequence[int], coun
     return best(len(weights), count)[1]
 
 
-def holders_of(model: NativeModel, stages: Sequence[Stage], ranks: int) -> dict[str, list[int]]:
+def holders_of(model: Model, stages: Sequence[Stage], ranks: int) -> dict[str, list[int]]:
     """The pipeline ranks that hold each parameter. Only a tied one has several."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     holders: dict[str, set[int]] = {name: set() for name in names.values()}

@@ -13,9 +13,8 @@ from trainkit.config.sections.training import TrainingConfig
 from trainkit.kernels.cross_entropy import Softmax
 from trainkit.kernels.device import autocast_to
 from trainkit.kernels.dropout import Dropout
-from trainkit.models.base import ModelInputs
+from trainkit.models.base import Model, ModelInputs
 from trainkit.models.lm_head import LMHead, TokenMetrics
-from trainkit.models.transformer import NativeModel
 from trainkit.parallel.activation_checkpoint import offloading_activations
 from trainkit.parallel.state import ParallelState
 from trainkit.parallel.timing import UNTIMED, PhaseTimer
@@ -35,7 +34,7 @@ WeightedLoss = Callable[[Tensor, ModelInputs], Tensor]
 class StepRunner:
     """Runs the micro-batches one by one, through all layers. `PipelineRunner` overrides that."""
 
-    model: NativeModel
+    model: Model
     layout: ParallelState
     config: TrainingConfig
     softmax: Softmax = field(default_factory=Softmax)

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 from trainkit.specs.rope import RopeConfig
 
-Kind = Literal["linear", "embedding", "norm", "router"]
+Kind = Literal["linear", "embedding", "norm", "router", "other"]
 NormKind = Literal["standard", "rms", "gemma-rms"]
 
 NormPosition = Literal["pre", "post", "output", "sandwich"]

@@ -16,7 +16,7 @@ def expert_layers(architecture: ModelSpec) -> dict[str, MoESpec]:
 
 def active_share(architecture: ModelSpec, path: str) -> float:
     """The share of tokens that use the module or parameter at `path`, if the load is even."""
-    if ".mlp.experts." not in path:
+    if ".mlp.experts." not in path or path.partition(".")[0] not in architecture.stacks:
         return 1.0
     stack = architecture.stacks[path.partition(".")[0]]
     return stack.num_experts_per_tok / stack.num_experts

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from trainkit.options import did_you_mean
 from trainkit.records import TokenKind
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.block import Kind, ModuleSpec
 from trainkit.specs.model import ModelSpec
 
@@ -17,6 +18,8 @@ Aliases = Mapping[str, Collection[str]]
 
 def module_specs(architecture: ModelSpec, *, with_estimator: bool = False) -> dict[str, ModuleSpec]:
     """By their paths, in the model's order. A recipe cannot name the estimator's."""
+    if isinstance(architecture, TransformersSpec):
+        return {path: ModuleSpec(kind, "replicated") for path, kind in architecture.modules.items()}
     modules: dict[str, ModuleSpec] = {}
     norm = ModuleSpec("norm", "replicated")
     for stack, config in architecture.stacks.items():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from trainkit.adapters.frozen import (
 )
 from trainkit.checkpoint.state import TrainingState
 from trainkit.checkpoint.tensors import remove, temp_path
+from trainkit.config.checks.backend import changed_rates
 from trainkit.config.checks.model import frozen_modules
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.objective import objective_class
@@ -30,10 +32,11 @@ from trainkit.formats.eole.weights import read_optimizer_state
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.tensor_files import write_streamed
-from trainkit.formats.weights import ResizedWeights, Weights, held_weight, meta_model
+from trainkit.formats.weights import ResizedWeights, Weights, build_model, held_weight, meta_model
 from trainkit.kernels.device import allocate, training_device
 from trainkit.kernels.linear import matmul_nt
 from trainkit.kernels.quantized import QuantizedWeight
+from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel, init_weights
 from trainkit.objectives.base import Objective, Teacher
 from trainkit.optim.muon import MatrixWork
@@ -44,9 +47,11 @@ from trainkit.parallel.data.comm import DataParallelComm
 from trainkit.parallel.expert import ExpertParallel
 from trainkit.parallel.step_runner import StepRunner
 from trainkit.runs.folder import OPTIMIZER_FILE, STATE_FOLDER, RunFolder
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.experts import active_share
 from trainkit.specs.modules import fixed_weights
 from trainkit.storage import writing
+from trainkit.training.backend_runner import BackendRunner
 from trainkit.training.embeddings import RemappedVocabulary, pretrained_rows
 from trainkit.training.run.resolve import ResolvedRun, check_ranks_agree
 
@@ -83,7 +88,7 @@ class FrozenBase:
         if self.stored.step_folder:
             run.keep_base(self.stored.folder, self.fingerprint)
 
-    def loaders(self, model: NativeModel, resolved: ResolvedRun, device: torch.device) -> FrozenLoaders:
+    def loaders(self, model: Model, resolved: ResolvedRun, device: torch.device) -> FrozenLoaders:
         """For the frozen weights that ZeRO does not shard.
 
         Each matrix keeps the dtype that it is stored in, so that nothing of the base is rounded.
@@ -91,16 +96,20 @@ class FrozenBase:
         assert self.description.adapter
         training, adaptation = resolved.recipe.training, self.description.adapter.adaptation
         check_ranks_agree(resolved.world, {"the base": self.fingerprint}, "give every node the same files")
-        for name in _frozen_matrices(model, self.description):
-            model.get_parameter(name).data = self.weights.meta_tensors[name]
-        sharded = set(sharded_frozen(model, self.description, training, resolved.world.size))
-        return {
-            name: partial(held_weight, self.weights, name, adaptation, device)
-            for name in frozen_names(model)
-            if name not in sharded
-        }
 
-    def attach(self, model: NativeModel, loaders: FrozenLoaders, dtype: torch.dtype) -> Frozen:
+        def cast_once(name: str, weight: Any) -> Any:
+            is_cast = name in model.uncast and isinstance(weight, Tensor)
+            return weight.to(training.storage_dtype) if is_cast else weight
+
+        def load(name: str) -> Tensor | QuantizedWeight:
+            return cast_once(name, held_weight(self.weights, name, adaptation, device))
+
+        for name in _frozen_matrices(model, self.description):
+            model.get_parameter(name).data = cast_once(name, self.weights.meta_tensors[name])
+        sharded = set(sharded_frozen(model, self.description, training, resolved.world.size))
+        return {name: partial(load, name) for name in frozen_names(model) if name not in sharded}
+
+    def attach(self, model: Model, loaders: FrozenLoaders, dtype: torch.dtype) -> Frozen:
         """Loads all of them into the model, one at a time, and returns them."""
         assert self.description.adapter
         adaptation, frozen = (
@@ -124,7 +133,8 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
     training, world, description = resolved.recipe.training, resolved.world, resolved.description
     device, dims = training_device(training, world.local_rank), training.parallel_dims(world.size)
     check_ranks_agree(world, {"the device": device.type}, "set training.device")
-    model = NativeModel(description.architecture, *resolved.codec.sizes)
+    on_backend = description.architecture if isinstance(description.architecture, TransformersSpec) else None
+    model = build_model(description, changed_rates(training, on_backend) if on_backend else None)
     model.allow_fused_attention = training.self_attn_backend == "flash"
     adapter = description.adapter
     adapter_dropout = apply_adapters(model, adapter.adaptation, training.storage_dtype) if adapter else None
@@ -141,6 +151,7 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
         # Imported late, because DTensor and torch's pipelining take a second to load.
         from trainkit.parallel.parallelize import apply_model_parallel
 
+        assert isinstance(model, NativeModel)
         runner = apply_model_parallel(model, resolved.recipe, world, device, materialize, loaders, experts)
     else:
         layout = apply_data_parallel(
@@ -152,11 +163,15 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
             experts=experts,
         )
         runner = StepRunner(model, layout, training)
+        if on_backend and on_backend.probed:
+            runner = BackendRunner(
+                model, layout, training, batching=on_backend.probed.batching, comm=world.control
+            )
     runner.adapter_dropout = adapter_dropout
     return runner, frozen
 
 
-def _log_start(resolved: ResolvedRun, model: NativeModel, device: torch.device) -> None:
+def _log_start(resolved: ResolvedRun, model: Model, device: torch.device) -> None:
     recipe, training, ranks = resolved.recipe, resolved.recipe.training, resolved.world.size
     mesh = f" ({dims})" if (dims := training.parallel_dims(ranks)).is_split else ""
     mesh += f" in expert-parallel groups of {size}" if (size := training.expert_parallel_size) > 1 else ""
@@ -165,34 +180,34 @@ def _log_start(resolved: ResolvedRun, model: NativeModel, device: torch.device) 
     what = f"{trained:,} of {total:,} parameters" if trained < total else f"{total:,} parameters"
     what += f" ({active:,} active)" if (active := active_parameters(model)) < total else ""
     what += f" from {training.train_from}" if training.train_from else ""
+    what += " with transformers" * (training.backend == "transformers")
     logger.info("Training %s on %s in %s, with seed %d", what, where, training.compute_dtype, recipe.seed)
-    lineage = resolved.description.lineage
-    for notice in [*training.idle_ranks(ranks), *(lineage.notices if lineage else ())]:
+    for notice in [*training.idle_ranks(ranks), *resolved.notices]:
         logger.warning("%s", notice)
 
 
-def count_parameters(model: nn.Module, recipe: Recipe) -> tuple[int, int]:
+def count_parameters(model: Model, recipe: Recipe) -> tuple[int, int]:
     """The full model's number of parameters, and how many of them are trained."""
     fixed = fixed_names(model, recipe)
     trained = sum(each.numel() for name, each in trainable_meta_tensors(model).items() if name not in fixed)
     return sum(each.numel() for each in model.parameters()), trained
 
 
-def active_parameters(model: NativeModel) -> int:
+def active_parameters(model: Model) -> int:
     """Those of the full model that a token uses: all but the experts that it skips."""
     parameters = model.named_parameters()
     return round(sum(each.numel() * active_share(model.architecture, name) for name, each in parameters))
 
 
-def fixed_names(model: nn.Module, recipe: Recipe) -> frozenset[str]:
+def fixed_names(model: Model, recipe: Recipe) -> frozenset[str]:
     """The full model's parameters that the recipe freezes. Empty with an adapter, which skips those."""
     paths = [] if recipe.training.adapts else frozen_modules(recipe.model, recipe.training)
     fixed = {parameter for path in paths for parameter in model.get_submodule(path).parameters()}
-    buffers = () if recipe.training.adapts else fixed_weights(recipe.model.resolved())
+    buffers = () if recipe.training.adapts else {*fixed_weights(model.architecture), *model.constants}
     return frozenset(name for name, each in model.named_parameters() if each in fixed or name in buffers)
 
 
-def disable_fixed_gradients(model: nn.Module, recipe: Recipe) -> None:
+def disable_fixed_gradients(model: Model, recipe: Recipe) -> None:
     """Does nothing in a pipeline, whose schedule needs a backward pass from every stage."""
     if recipe.training.pipeline_parallel_size == 1:
         for name in fixed_names(model, recipe):

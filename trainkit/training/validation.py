@@ -12,7 +12,7 @@ from trainkit.comm import DataRank
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.evaluation import EvalInterrupted, EvalRanks, Scores, score
 from trainkit.formats.weights import meta_model
-from trainkit.models.transformer import NativeModel
+from trainkit.models.base import Model
 from trainkit.parallel.gathered_weights import GatheredWeights
 from trainkit.training.memory.planner import MemoryPlanner
 from trainkit.training.run.resolve import ResolvedRun
@@ -83,7 +83,7 @@ def scoring_precision(
     return stored, nullcontext() if stored == computed else torch.autocast(device.type, computed)
 
 
-def _gathers_by_block(model: NativeModel, training: TrainingConfig, ranks: int) -> bool:
+def _gathers_by_block(model: Model, training: TrainingConfig, ranks: int) -> bool:
     dims, divides_experts = training.parallel_dims(ranks), training.expert_parallel_size > 1
     is_small = sum(each.nbytes for each in model.parameters()) <= SMALL_MODEL_BYTES
     if (dims.is_split or divides_experts) and is_small:

@@ -57,6 +57,9 @@ def cases(_bench: Bench) -> Iterator[Case]:
         yield case(f"{recipe}, fp32, compiled", recipe, FP32, torch_compile=True)
         yield case(f"{recipe}, bf16, compiled", recipe, BF16, compute_dtype="bf16", torch_compile=True)
         yield case(f"{recipe}, not deterministic", recipe, BF16, compute_dtype="bf16", deterministic=False)
+    for dtype in ("fp32", "bf16"):
+        name, both = f"transformers back end, {dtype}", {"backend": "transformers"}
+        yield case(name, "lora", BY_DTYPE[dtype], both=both, needs=("transformers",), compute_dtype=dtype)
     yield Case("compute_dtype: auto", _auto)
     yield case("checkpointed, bf16", "language", BF16, compute_dtype="bf16", use_ckpting=["block"])
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
+from trainkit.config.checks.backend import backend_conflicts, backend_warnings
 from trainkit.config.checks.model import EntropyLayers, weight_conflicts, weight_warnings
 from trainkit.config.sections.data import CorpusConfig, is_validation
 from trainkit.config.sections.objective import DEFAULT_OBJECTIVE, LOSS_KEYS, objective_class
@@ -50,7 +51,9 @@ def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     yield from _data_warnings(recipe)
     yield from _inheritance_warnings(recipe)
     yield from _score_warnings(recipe)
-    if not recipe.awaits_model:
+    if recipe.training.backend == "transformers":
+        yield from backend_warnings(recipe)
+    elif not recipe.awaits_model:
         yield from weight_warnings(recipe.model, recipe.training)
         yield from EntropyLayers(recipe.training, recipe.model.resolved()).warnings()
     if not recipe.n_sample:
@@ -170,10 +173,13 @@ def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     yield from _corpus_conflicts(recipe)
     yield from _hf_conflicts(recipe)
     yield from _objective_conflicts(recipe)
-    yield from recipe.fit.conflicts()
+    # A back end's layers are known only once its model is opened, so `InitFrom` checks their names.
+    is_native = recipe.training.backend != "transformers"
+    refused = [] if is_native else list(backend_conflicts(recipe))
+    yield from refused or recipe.fit.conflicts()
     yield from EntropyLayers(recipe.training, recipe.model.resolved()).conflicts()
     yield from weight_conflicts(recipe.model, recipe.training, recipe.tokenizer)
-    for diagnostic in recipe.training.layer_conflicts(recipe.model.resolved()):
+    for diagnostic in recipe.training.layer_conflicts(recipe.model.resolved()) if is_native else ():
         yield Diagnostic(f"training.{diagnostic.key}", diagnostic.message, ("model",))
     architecture = ("model.architecture",)
     if recipe.decoder_start_token == "" and recipe.model.has_encoder:

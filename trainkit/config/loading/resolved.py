@@ -48,6 +48,8 @@ def resolved_values(recipe: Recipe) -> dict[str, Any]:
     # In these, a key that is left unset takes its value from elsewhere.
     for part in ("encoder", "decoder", "embeddings"):
         values["model"][part] = getattr(recipe.model, part).model_dump(exclude_unset=True)
+    if recipe.training.backend == "transformers":  # The model's own config decides all others.
+        values["model"] = recipe.model.model_dump(include={"architecture", "n_positions"}, exclude_none=True)
     values["inference"] = recipe.inference.model_dump(exclude_unset=True)
     return values
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from trainkit.config.sections.distributed import DeviceName
 from trainkit.config.sections.runtime import DtypeName
 from trainkit.options import Count, Diagnostic, Integer, OneOrMore, Positive, Section, Text, option
+from trainkit.specs.backend import Backend
 
 _SAMPLING_KEYS = ("top_k", "top_p", "min_p", "temperature")
 
@@ -114,6 +115,7 @@ class PredictConfig(InferenceConfig):
     src: Text | None = option(None, "The input file. Unset: standard input.")
     fields: dict[Text, Text] | None = option(None, "The column of a tabular input for each role.")
     output: Text | None = option(None, "The output file. Unset: standard output.")
+    backend: Backend = option("auto", "What runs the model: `native` where that can, else `transformers`.")
     device: DeviceName = option("auto", "The kind of device.")
     compute_dtype: DtypeName = option(
         "auto",

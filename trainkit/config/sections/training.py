@@ -10,6 +10,7 @@ from trainkit.config.sections.adapters import AdapterConfig
 from trainkit.config.sections.optimizer import OptimizerConfig
 from trainkit.config.sections.runtime import RuntimeConfig
 from trainkit.options import Count, Diagnostic, Integer, OneOrMore, Positive, Rate, Section, Text, option
+from trainkit.specs.backend import Backend
 
 # Each key that changes over a run, and the key that lists the steps at which it does.
 _SCHEDULES = {
@@ -124,6 +125,9 @@ class WeightsConfig(Section):
     )
     train_from: str | None = option(
         None, "The model to fine-tune: a run, a model folder, a Hugging Face folder or `hub/name@revision`."
+    )
+    backend: Backend = option(
+        "auto", "What runs `train_from`'s model. `auto` is `native` where that can, and else `transformers`."
     )
     update_vocab: bool = option(False, "Give the `train_from` model the recipe's vocabulary.")
     allow_unknown_characters: bool = option(

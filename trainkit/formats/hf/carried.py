@@ -27,7 +27,10 @@ def _modules(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _source(lineage: HFOrigin | None) -> Path | None:
-    return lineage.carried if lineage and _modules(lineage.config) else None
+    if lineage is None:
+        return None
+    names = lineage.carried_names
+    return lineage.carried if (_modules(lineage.config) if names is None else names) else None
 
 
 def carried_weights(lineage: HFOrigin | None) -> Weights:
@@ -37,6 +40,7 @@ def carried_weights(lineage: HFOrigin | None) -> Weights:
     stored = TensorFiles(source) if source.is_dir() else TensorFiles(source.parent, [source.name])
     names = {each.removeprefix("model."): each for each in stored.layouts}
     names = {name: each for name, each in names.items() if name.partition(".")[0] in _modules(lineage.config)}
+    names = names if lineage.carried_names is None else {each: each for each in lineage.carried_names}
     meta_tensors = {}
     for name, stored_name in names.items():
         shape, dtype = stored.layouts[stored_name]

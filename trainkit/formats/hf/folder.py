@@ -30,6 +30,7 @@ from trainkit.families.registry import (
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
 from trainkit.formats.hf.generation import GENERATION_FILE, Generation, generation_config, read_generation
 from trainkit.readers.words import NEWLINE
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.modules import GENERATOR
 from trainkit.specs.quantization import PackingFormat, Quantization, Scheme
 from trainkit.storage import write_json
@@ -89,6 +90,8 @@ def read_codec(
 def hf_config(stored: ModelDescription) -> dict[str, Any]:
     """The config.json of the model with its adapter merged. `with_dtype` completes it."""
     description = stored.folded
+    if isinstance(description.architecture, TransformersSpec):
+        return description.architecture.config_for(description.codec.sizes[0])
     codec, lineage = hf_codec(description), description.lineage
     is_untied = description.architecture != stored.architecture
     positions = {"n_positions": description.architecture.n_positions or description.context_length}

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.errors import UserError
-from trainkit.families.registry import CONFIG_FILE, family_of
+from trainkit.families.registry import CONFIG_FILE, FAMILIES
 from trainkit.storage import read_json
 
 logger = logging.getLogger(__name__)
@@ -122,7 +122,8 @@ class TokenRules:
 
 def read_generation(folder: Path, config: Mapping[str, Any]) -> Generation:
     path = folder / CONFIG_FILE
-    model = {**family_of(config, str(path)).defaults, **config}
+    family = FAMILIES.get(config["model_type"])
+    model = {**(family.defaults if family else {}), **config}
     if (folder / GENERATION_FILE).exists():
         path = folder / GENERATION_FILE
         if not isinstance(raw := read_json(path), dict):

@@ -15,12 +15,14 @@ from torch import Tensor
 from trainkit.errors import UserError
 from trainkit.families.base import WeightMap
 from trainkit.families.registry import family_of, read_config, weight_maps
+from trainkit.formats.description import ModelDescription
 from trainkit.formats.hf.fusing import fused, fused_shape, part_of
 from trainkit.formats.tensor_files import TensorFiles, listed, write_streamed
 from trainkit.formats.weights import Weights
 from trainkit.hub.weight_files import INDEX_FILE, SINGLE_FILE
 from trainkit.kernels.positions import sinusoids
 from trainkit.models.transformer import NativeModel
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.modules import fixed_weights
 
@@ -120,6 +122,20 @@ class AsHFWeights:
         tensor, dtype = self._hf_tensors[name], self.meta_tensors[name].dtype
         parts = [self._weights.read(each).detach().to("cpu", dtype) for each in tensor.native]
         return fused(tensor.weight_map, parts, tensor.kind).contiguous().view(tensor.shape)
+
+
+def as_hf_weights(
+    description: ModelDescription,
+    config: Mapping[str, Any],
+    weights: Weights,
+    dtype: torch.dtype | None = None,
+) -> Weights:
+    """The weights of a model without an adapter as its Hugging Face folder has them, on either back end."""
+    if isinstance(description.architecture, TransformersSpec):
+        from trainkit.formats.hf.backend import as_saved
+
+        return as_saved(description, weights, dtype)
+    return AsHFWeights(config, weights, dtype)
 
 
 def write_shards(folder: Path, meta_tensors: Mapping[str, Tensor], tensors: Iterator[Tensor]) -> None:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from trainkit.config.sections.distributed import SequenceParallelConfig
 from trainkit.kernels.attention import by_window
-from trainkit.models.base import ModelInputs, StackInputs
-from trainkit.models.transformer import NativeModel
+from trainkit.models.base import Model, ModelInputs, StackInputs
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.sequence.attention import SplitAttention
 from trainkit.parallel.sequence.partition import KeyRanges, SequencePartition, Work, split
@@ -81,7 +80,7 @@ class SequenceSharder:
     ulysses_size: int
     work: Counter[str] = field(default_factory=Counter)
 
-    def inputs(self, model: NativeModel, batch: Batch, *, trains: bool = True) -> ModelInputs:
+    def inputs(self, model: Model, batch: Batch, *, trains: bool = True) -> ModelInputs:
         """This rank's shard of `batch`. Only training saves activations, so only it limits the length."""
         rank = self.comm.rank
         partitions = partition_batch(batch, model.architecture, self.config, self.comm.size, limited=trains)

@@ -1,6 +1,7 @@
 """`Footprint`: the memory that each rank of a run needs, computed from shapes alone."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import meta_model
 from trainkit.kernels.quantized import packed_bytes
+from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
 from trainkit.optim.optimizer import state_bytes
 from trainkit.parallel.costs import ModelParallelCosts
@@ -24,6 +26,7 @@ from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.expert import check_experts_alike, keep_experts
 from trainkit.parallel.tensor import local_range
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
+from trainkit.training.memory.backend import BackendActivations
 from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
 
 
@@ -46,21 +49,24 @@ class FrozenCosts:
         cls, description: ModelDescription, costs: ModelParallelCosts, pipeline_rank: int, tensor_rank: int
     ) -> "FrozenCosts":
         """`costs` are those of the base alone."""
-        training, stored = costs.recipe.training, _stored_type(description)
+        training, as_stored = costs.recipe.training, _stored_type(description)
         computed, shapes = training.torch_compute_dtype, costs.shapes_of(pipeline_rank, tensor_rank)
         sharded = set(sharded_frozen(costs.model, description, training, training.world_size))
         units: dict[str, list[tuple[int, int]]] = {"": []}
         of_experts: dict[str, list[tuple[int, int]]] = {}
         resident, widened = 0, 0
         for name, shape in shapes.items():
-            size = math.prod(shape)
+            size, stored = (
+                math.prod(shape),
+                training.storage_dtype if name in costs.model.uncast else as_stored,
+            )
             if packed := _packed_shard(description, costs, name, torch.Size(shape), tensor_rank):
                 held, size = packed
                 resident += held
             elif name in sharded:
-                block = ".".join(name.split(".")[:3]) if ".layers." in name else ""
+                block = found[0] if (found := re.match(r".*?\.\d+\.", name)) else ""
                 unit = (of_experts if name in costs.expert_peers else units).setdefault(block, [])
-                unit.append((shape[0], shape[1] * stored.itemsize))
+                unit.append((shape[0], math.prod(shape[1:]) * stored.itemsize))
             else:
                 resident += size * stored.itemsize
             if packed or stored != computed:  # A packed matrix passes through fp32.
@@ -135,7 +141,7 @@ class Footprint:
     teacher: StoredModel | None
 
     @cached_property
-    def model(self) -> NativeModel:
+    def model(self) -> Model:
         """The model on the meta device, with one expert-parallel rank's experts."""
         model, expert_ranks = meta_model(self.description), self.recipe.training.expert_parallel_size
         check_experts_alike(self.description, expert_ranks)
@@ -194,11 +200,13 @@ class Footprint:
         return base.held_with(held, costs) if base else held
 
     @cached_property
-    def activations(self) -> list[Activations]:
+    def activations(self) -> Sequence[Activations | BackendActivations]:
         """By pipeline rank."""
         training, dims, model = self.recipe.training, self.dims, meta_model(self.description)
         disable_fixed_gradients(model, self.recipe)
         layers = LayerCosts(training, self.device, dims.tensor, dims.sequence)
+        if not isinstance(model, NativeModel):
+            return [BackendActivations(model, layers)]
         return [
             Activations(model, self.costs.stages_of(rank), layers, self._in_flight(rank), dims.ranks == 1)
             for rank in range(dims.pipeline)

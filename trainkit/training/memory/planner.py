@@ -133,6 +133,8 @@ class MemoryPlanner:
         training, dims = self.footprint.recipe.training, self.footprint.dims
         if self.footprint.device.type != "cpu" or self.is_tight(plan) or training.shards(dims.holders) > 1:
             return 0
+        if training.backend == "transformers":
+            return 0
         stack, row = self.footprint.model.architecture.decoder, plan.largest.tokens * 4 / dims.sequence
         in_heap = [row * width < LARGEST_IN_HEAP_BYTES for width in (stack.hidden_size, stack.transformer_ff)]
         return round(_HEAP_HOLES * plan.bytes * fmean(in_heap))
@@ -183,6 +185,8 @@ class MemoryPlanner:
         # Sequence parallelism seeds dropout by each rank's share of the tokens, which passes would change.
         rates = *training.dropout, *training.attention_dropout, training.lora_dropout
         drops = any(rates) or training.activation_dropout or training.embedding_dropout
+        if training.backend == "transformers":  # Its random draws depend on the shapes of a pass.
+            return False
         holds_all_passes = dims.pipeline > 1 and training.pipeline_schedule == "gpipe"
         return not (holds_all_passes or (dims.sequence > 1 and drops))
 

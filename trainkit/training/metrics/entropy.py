@@ -17,6 +17,7 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.weights import meta_model
 from trainkit.kernels.attention import Attend, AttendByWindow, PackedAttention
 from trainkit.kernels.dropout import Dropout
+from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
 from trainkit.parallel.gathered_weights import GatheredWeights
 from trainkit.records import Batch
@@ -29,8 +30,10 @@ PROBE_TOKENS = 512
 _COMBINE: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "max": np.max, "min": np.min}
 
 
-def measures_entropy(training: TrainingConfig, ranks: int, model: NativeModel) -> bool:
+def measures_entropy(training: TrainingConfig, ranks: int, model: Model) -> bool:
     """Whether to measure it. By default, not if each report would all-gather a large (full) `model`."""
+    if not isinstance(model, NativeModel):
+        return False
     if training.given("log_attention_entropy"):
         return training.log_attention_entropy
     dims = training.parallel_dims(ranks)
@@ -59,6 +62,7 @@ class EntropyProbe:
         """The keys for the leader's training row, measured with the current weights."""
         dtype, autocast = scoring_precision(self.training, self.state.model.device)
         state, model = self.state, meta_model(self.description, dtype)
+        assert isinstance(model, NativeModel)
         del model.generator, model.estimator  # They are large, and come after all attention.
         weights = GatheredWeights(
             model, state.layout.local, state.frozen, state.layout, self.comm, dtype, by_block=True

@@ -9,7 +9,7 @@ from torch import nn
 
 from trainkit.adapters.layers import LoraLinear
 from trainkit.kernels.linear import matmul_nt
-from trainkit.models.transformer import NativeModel
+from trainkit.models.base import Model
 from trainkit.records import Batch, Integers
 from trainkit.specs.block import AttentionSpec
 from trainkit.specs.experts import active_share
@@ -28,7 +28,7 @@ class FlopCounter:
     MFU. `model` is the full model.
     """
 
-    def __init__(self, model: NativeModel) -> None:
+    def __init__(self, model: Model) -> None:
         architecture = model.architecture
         self._blocks = Counter(
             (stack, each) for stack in architecture.stacks for each in architecture.blocks(stack)

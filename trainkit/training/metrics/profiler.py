@@ -72,6 +72,7 @@ class Profiler:
         self, runner: StepRunner, counter: FlopCounter, world: DistContext, metrics_writer: NullMetricsWriter
     ) -> None:
         config, model = runner.config, runner.model
+        assert isinstance(model, NativeModel)
         self._config = config
         self._device = model.device
         self._counter = counter

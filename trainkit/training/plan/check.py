@@ -25,6 +25,7 @@ from trainkit.errors import UserError
 from trainkit.formats.opening import base_weights
 from trainkit.records import IGNORED, Batch, Cursor
 from trainkit.runs.folder import RunFolder
+from trainkit.specs.backend import backend_of
 from trainkit.storage import check_not_existing
 from trainkit.training.progress import Progress, reason_to_end
 from trainkit.training.rank import warn_if_oversubscribed
@@ -56,6 +57,8 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     from trainkit.training.plan.estimates import estimates
 
     _check_initial_weights(resolved)
+    for notice in resolved.notices:
+        logger.warning("%s", notice)
     if (device := training_device(training)).type == "cpu":
         warn_if_oversubscribed(training)
     parameters, trained = count_parameters(model := meta_model(resolved.description), recipe)
@@ -65,6 +68,7 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
         "recipe": resolved_values(shown),
         "model_path": str(resolved.run.path),
         "resumes_from": saved and saved.manifest.step,
+        "backend": backend_of(resolved.description.architecture),
         "device": str(device),
         "compute_dtype": training.compute_dtype,
         "context_length": recipe.context_length,

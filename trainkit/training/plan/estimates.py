@@ -138,7 +138,7 @@ def _ring_schedule(costs: ModelParallelCosts) -> list[list[dict[str, Any]]]:
     dims, training = costs.grid, costs.recipe.training
     config, ranks = training.sequence_parallel, dims.sequence
     # Cross-attention has no halo, and takes the ring.
-    without_ring = ["tree_reduce"] if costs.model.encoder else ["tree_reduce", "point_to_point"]
+    without_ring = ["tree_reduce"] if costs.model.architecture.encoder else ["tree_reduce", "point_to_point"]
     if ranks == 1 or config.communication_pattern in without_ring:
         return []
     group = ulysses_size(costs.model.architecture, config, ranks, dims.tensor, training.node_size)

@@ -14,10 +14,11 @@ from trainkit.config.sections.transforms import SUBWORD_TOKENIZERS, TOKENIZERS, 
 from trainkit.data.codec.base import TextCodec
 from trainkit.errors import UserError
 from trainkit.families.registry import read_config, with_fused_parts
-from trainkit.formats.description import CONFIG_FILE, ModelDescription
-from trainkit.formats.opening import StoredModel, open_model
+from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
+from trainkit.formats.opening import StoredModel, check_backend, open_model
 from trainkit.options import KeyPath
 from trainkit.runs.folder import SavedStep
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.experts import expert_layers
 from trainkit.specs.model import ModelSpec
 
@@ -42,19 +43,24 @@ def inherit(document: Document, saved: SavedStep | None) -> None:
         return
     training = document.values.setdefault("training", {})
     adapts = any(_is_on(training.get(key)) for key in ("lora_layers", "lora_embedding", "quant_layers"))
+    # A wrong name is reported with the recipe's other problems.
+    backend = str(training["backend"]) if training.get("backend") in ("native", "transformers") else "auto"
     try:
         if saved:
             inherited = recorded or inherited_settings(open_model(saved.path), adapts=adapts) | {
                 "optimizer": None
             }
-            training["train_from"] = _resumed_train_from(written, saved, adapts=adapts)
+            check_backend(kept := inherited.get("backend", "native"), backend, str(saved.path))
+            training["train_from"] = _resumed_train_from(written, saved, kept, adapts=adapts)
             _keep_recorded(document, saved)
         else:
-            parent = open_model(str(written))
+            parent = open_model(str(written), backend=backend)
             inherited, training["train_from"] = inherited_settings(parent, adapts=adapts), parent.name
     except UserError as error:
         document.problems.append(document.problem(TRAIN_FROM, str(error)))
         return
+    if inherited.get("backend") == "transformers":
+        _take_backend(document, inherited["model"])
     _inherit_model(document, inherited["model"])
     _check_task_tags(document, [] if saved else inherited["tags"])
     _inherit_transforms(document, inherited)
@@ -80,6 +86,7 @@ def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSetting
     is_complete = recipe and set(codec.transforms) - set(TOKENIZERS) <= set(recipe["transforms"])
     transforms = recipe["transforms"] if recipe and is_complete else list(codec.transforms)
     return {
+        "backend": parent.backend,
         "model": _model_keys(description.architecture),
         "share_vocab": codec.translates
         and codec.vocabularies["src"].tokens == codec.output_vocabulary.tokens,
@@ -91,7 +98,7 @@ def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSetting
         "activation_dropout": _activation_dropout(description, recipe),
         "router_aux_loss_coef": _balancing_weight(description, recipe),
         "embedding_dropout": _embedding_dropout(description, recipe),
-        "model_type": description.lineage and description.lineage.config.get("model_type"),
+        "model_type": (lineage := _native_lineage(description)) and lineage.config.get("model_type"),
         "inference": description.inference.model_dump(exclude_unset=True),
         "is_published": description.lineage is not None or bool(parent.eole and parent.eole.is_converted),
         "seed": recipe and recipe["seed"],
@@ -125,7 +132,7 @@ def _check_task_tags(document: Document, tags: list[str]) -> None:
 def _activation_dropout(description: ModelDescription, recipe: dict[str, Any] | None) -> float | None:
     if recipe and "activation_dropout" in recipe["training"]:
         return float(recipe["training"]["activation_dropout"])
-    lineage = description.lineage
+    lineage = _native_lineage(description)
     return read_config(lineage.config, CONFIG_FILE).activation_dropout if lineage else None
 
 
@@ -143,11 +150,30 @@ def _embedding_dropout(description: ModelDescription, recipe: dict[str, Any] | N
     if recipe:
         rate = recipe["training"].get("embedding_dropout")
         return None if rate is None else float(rate)
-    lineage = description.lineage
+    lineage = _native_lineage(description)
     return read_config(lineage.config, CONFIG_FILE).embedding_dropout if lineage else None
 
 
+def _native_lineage(description: ModelDescription) -> HFOrigin | None:
+    """On the back end, a rate that the recipe leaves unset is the config's own anyway."""
+    return None if isinstance(description.architecture, TransformersSpec) else description.lineage
+
+
+def _take_backend(document: Document, keys: dict[str, Any]) -> None:
+    """Records the choice, and refuses the keys of `model:`, which transformers would never see."""
+    if document.get(("training", "backend")) in (None, "auto"):
+        document.values["training"]["backend"] = "transformers"
+    given = document.get(("model",))
+    for key, value in list(given.items()) if isinstance(given, dict) else ():
+        if value is not None and not (key in keys and _equal(value, keys[key])):
+            message = "train_from's model runs on transformers, where its config.json alone gives its shape"
+            document.problems.append(document.problem(("model", key), f"{message}; leave it out"))
+
+
 def _model_keys(architecture: ModelSpec) -> dict[str, Any]:
+    if isinstance(architecture, TransformersSpec):
+        kind = {"architecture": "transformer" if architecture.encoder else "transformer_lm"}
+        return kind | architecture.model_dump(include={"n_positions"}, exclude_none=True)
     keys = architecture.model_dump(exclude={"encoder", "decoder"}, exclude_defaults=True)
     stacks = {name: stack.model_dump(exclude_defaults=True) for name, stack in architecture.stacks.items()}
     if architecture.encoder is None:
@@ -176,7 +202,7 @@ def _is_on(value: Any) -> bool:
     return bool(value) and str(value).lower() not in ("false", "no", "off", "0")
 
 
-def _resumed_train_from(written: str | None, saved: SavedStep, *, adapts: bool) -> str:
+def _resumed_train_from(written: str | None, saved: SavedStep, backend: str, *, adapts: bool) -> str:
     """The `train_from` of a resumed run: the one recorded, unless an adapter's base has moved."""
     recorded = saved.manifest.recipe["training"].get("train_from")
     is_same = recorded and (
@@ -190,7 +216,7 @@ def _resumed_train_from(written: str | None, saved: SavedStep, *, adapts: bool) 
         logger.warning(
             "The run resumes from %s, so training.train_from only says where its base is", saved.path
         )
-        return open_model(str(written)).name
+        return open_model(str(written), backend=backend).name
     logger.warning("training.train_from has no effect: the run resumes from %s", saved.path)
     return str(recorded or written)
 

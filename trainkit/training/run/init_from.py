@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trainkit.comm import DistContext
+from trainkit.config.checks.backend import model_conflicts
 from trainkit.config.checks.model import frozen_modules
 from trainkit.config.loading.resolved import differences
 from trainkit.config.recipe import Recipe
@@ -20,6 +22,7 @@ from trainkit.formats.description import Adapter, DataSettings, ModelDescription
 from trainkit.formats.opening import StoredModel, open_model, open_native_model, with_base
 from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, SavedStep, check_integrity
 from trainkit.runs.manifest import Manifest
+from trainkit.specs.backend import Probed, TransformersSpec
 from trainkit.specs.modules import short_names
 from trainkit.training.run.inheritance import InheritedSettings, inherited_settings
 from trainkit.training.run.resume import NEW_RUN, fixed_shape
@@ -62,10 +65,24 @@ class InitFrom:
             return cls()
         if saved:
             return cls(_resumed(training.train_from, saved), saved.manifest.inherited, None, True)
-        parent = open_model(training.train_from)
+        parent = open_model(training.train_from, backend=training.backend)
         keeps = parent.has_training_state and training.reset_optim != "all"
         state = _training_state(parent, recipe.seed) if keeps else None
         return cls(parent, inherited_settings(parent, adapts=training.adapts), state)
+
+    def probed(self, recipe: Recipe, world: DistContext) -> "InitFrom":
+        """Checks a model on the `transformers` back end. All ranks take the leader's findings."""
+        if not (self.parent and world.control.from_leader(self.parent.needs_probe)):
+            return self
+        from trainkit.kernels.device import training_device
+
+        device, before = training_device(recipe.training, world.local_rank), _probed(self.parent)
+        found = _probed(self.parent.probed(device)) if world.is_leader else None
+        probed = Probed(**world.control.from_leader(found and found.model_dump()))
+        if before and self.resumes:
+            versions = before.version, probed.version
+            logger.warning("The run began under transformers %s, and %s may compute differently", *versions)
+        return replace(self, parent=self.parent.with_probed(probed))
 
     @property
     def is_local(self) -> bool:
@@ -117,8 +134,10 @@ class InitFrom:
         training, parent = recipe.training, self.parent
         tables = [corpus.config for corpus in corpora.training if corpus.config.path]
         fields = {str(role): column for role, column in tables[0].fields.items()} if tables else None
+        is_native = not parent or parent.backend == "native"
+        theirs = parent and (parent.description if training.adapts else parent.description.folded)
         description = ModelDescription(
-            recipe.model.resolved(),
+            theirs.architecture if theirs and not is_native else recipe.model.resolved(),
             for_prediction(codec, recipe, [*corpora.validation, *corpora.training]),
             recipe.context_length,
             self._inference(recipe, codec, corpora),
@@ -129,6 +148,7 @@ class InitFrom:
         )
         if parent is None:
             return description
+        check_fits_backend(recipe, description)
         adapter, quantization = self._adapter(parent, recipe, description), parent.description.quantization
         if quantization and not adapter:
             logger.warning(
@@ -195,6 +215,17 @@ class InitFrom:
             raise UserError(f"{fault}. Make them agree, {NEW_RUN if self.resumes else merge}")
 
 
+def check_fits_backend(recipe: Recipe, description: ModelDescription) -> None:
+    architecture = description.architecture
+    if isinstance(architecture, TransformersSpec) and (found := list(model_conflicts(recipe, architecture))):
+        raise UserError("\n".join(map(str, found)))
+
+
+def _probed(model: StoredModel) -> Probed | None:
+    architecture = model.description.architecture
+    return architecture.probed if isinstance(architecture, TransformersSpec) else None
+
+
 def _check_state_fits(state: SavedStep, parent: ModelDescription, description: ModelDescription) -> None:
     before, now = (
         (each.adapter is None, each.codec.sizes, each.architecture.add_estimator)
@@ -225,7 +256,7 @@ def _resumed(train_from: str, saved: SavedStep) -> StoredModel:
     model = open_native_model(saved.path / MODEL_FOLDER, str(saved.path))
     if model.description.adapter is None or train_from == saved.manifest.recipe["training"].get("train_from"):
         return model
-    moved = open_model(train_from)
+    moved = open_model(train_from, backend=model.backend)
     return with_base(model, moved.description.adapter.base if moved.description.adapter else moved.name)
 
 

@@ -34,11 +34,12 @@ from trainkit.optim.schedules import LossScale
 from trainkit.runs.folder import MODEL_FOLDER, RunFolder, SavedStep
 from trainkit.runs.manifest import DEFAULTS, Manifest
 from trainkit.seeds import derive_seed, draw_seed
+from trainkit.specs.backend import TransformersSpec
 from trainkit.training.metrics.writer import check_tensorboard
 from trainkit.training.progress import Progress, reason_to_end
 from trainkit.training.run.fingerprints import fingerprints
 from trainkit.training.run.inheritance import KEEPS_STEP
-from trainkit.training.run.init_from import InitFrom
+from trainkit.training.run.init_from import InitFrom, check_fits_backend
 from trainkit.training.run.resume import (
     check_same_data,
     check_same_model,
@@ -81,6 +82,20 @@ class ResolvedRun:
         return self.description.codec
 
     @property
+    def notices(self) -> list[str]:
+        """Where training differs from what the published model or the recipe would lead one to expect."""
+        architecture, lineage = self.description.architecture, self.description.lineage
+        notices = list(lineage.notices) if lineage else []
+        if (
+            isinstance(architecture, TransformersSpec)
+            and self.recipe.training.adapts
+            and architecture.unadaptable
+        ):
+            names = ", ".join(architecture.unadaptable)
+            notices.append(f"No adapter reaches {names}: these weights stay frozen, and are not quantized")
+        return notices
+
+    @property
     def defaults(self) -> int:
         """The edition of the defaults with which the run began."""
         return int(self.fingerprints["defaults"])
@@ -113,6 +128,8 @@ def resolve_run(
         # Pinned to a step or commit, so that a resume can report that it has changed.
         recipe = with_training(recipe, lm_prior_model=teacher.name)
     init_from = InitFrom.of(recipe, saved)
+    if command != "preview":
+        init_from = init_from.probed(recipe, world)
     recipe, codec = _resolve_codec(recipe, corpora, init_from, saved, world, command)
     init_from.adapt_corpora(recipe, corpora, codec, saved)
     # `check` downloads no weights.
@@ -146,6 +163,7 @@ def resolve_run(
             if not saved:
                 stream.account_for_drops(progress.cursor)
             recipe = _with_compute_dtype(recipe, saved, world)
+            check_fits_backend(recipe, description)  # Again, now that the dtype is known.
         scale = (progress.loss_scale or LossScale()) if recipe.training.compute_dtype == "fp16" else None
         progress = replace(progress, loss_scale=scale)
         yield ResolvedRun(

@@ -18,6 +18,7 @@ from trainkit.formats.description import ModelDescription
 from trainkit.records import Cursor
 from trainkit.runs.folder import MODEL_FOLDER, SavedStep
 from trainkit.runs.manifest import MANIFEST_FILE
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.model import ModelSpec
 from trainkit.training.progress import BestScore, Progress, Window
 from trainkit.training.run.fingerprints_v1 import fingerprints_v1
@@ -43,6 +44,8 @@ _INIT_KEYS = {
 
 def check_same_model(recipe: Recipe, saved: SavedStep) -> None:
     before = ModelDescription.read(saved.path / MODEL_FOLDER).architecture
+    if isinstance(before, TransformersSpec):  # No key of a recipe changes its shape.
+        return
     changed = {
         key.split(".")[-1]
         for key, _, _ in differences(fixed_shape(before), fixed_shape(recipe.model.resolved()))

@@ -1,0 +1,95 @@
+"""Lays a micro-batch's sequences out in rows, which is how the models of transformers take them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainkit.records import Batch, Integers
+from trainkit.specs.backend import Batching
+
+# A pass may compute on this many times its tokens, and so many slots more, before another is cheaper.
+_MOST_PADDED = 1.5
+_PASS_SLOTS = 512
+# Packed rows need a full mask, which the fastest attention kernels do not take.
+_MOST_PACKED = 0.8
+
+
+@dataclass(frozen=True)
+class Rows:
+    """places: [tokens], each one's index among the flattened slots. is_packed: if sequences share a row."""
+
+    shape: tuple[int, int]
+    places: Integers
+    within: Integers
+    is_packed: bool
+
+    @classmethod
+    def of(cls, lengths: Integers, *, packs: bool = False) -> "Rows":
+        """Rows are as wide as the longest sequence, so packing makes attention no dearer."""
+        width, count = int(lengths.max()), len(lengths)
+        starts: Integers = np.arange(count) * width
+        if packs and (packed := _packed_starts(lengths, width)).max() // width + 1 <= _MOST_PACKED * count:
+            starts = packed
+        within = np.arange(lengths.sum()) - (np.cumsum(lengths) - lengths).repeat(lengths)
+        rows = int(starts.max()) // width + 1
+        return cls((rows, width), starts.repeat(lengths) + within, within, rows < count)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the slots are just the tokens, in order."""
+        return not self.is_packed and len(self.places) == self.shape[0] * self.shape[1]
+
+    def filled(self, values: Integers | int, padding: int) -> Integers:
+        """[tokens] -> [rows, slots]"""
+        slots = np.full(self.shape[0] * self.shape[1], padding, np.int64)
+        slots[self.places] = values
+        return slots.reshape(self.shape)
+
+
+def _packed_starts(lengths: Integers, width: int) -> Integers:
+    """First fit, from the longest sequence down."""
+    used, starts = np.zeros(len(lengths), np.int64), np.zeros(len(lengths), np.int64)
+    for index in np.argsort(-lengths, kind="stable"):
+        row = np.argmax(used + lengths[index] <= width)
+        starts[index] = row * width + used[row]
+        used[row] += lengths[index]
+    return starts
+
+
+def passes_of(batch: Batch, batching: Batching) -> list[Integers]:
+    """The sequences of each forward pass. They depend on the micro-batch alone, and so does their dropout."""
+    count = len(batch.target_lengths)
+    if batching != "padded":
+        return [np.arange(count)] if batching == "packed" else list(np.arange(count)[:, None])
+    sides = np.stack([each for each in (batch.source_lengths, batch.target_lengths) if each is not None], 1)
+    order, passes = np.argsort(-sides.sum(1), kind="stable"), list[Integers]()
+    while len(order):
+        slots = np.maximum.accumulate(sides[order]).sum(1) * np.arange(1, len(order) + 1)
+        fits = slots <= _MOST_PADDED * sides[order].sum(1).cumsum() + _PASS_SLOTS
+        size = int(np.flatnonzero(fits)[-1]) + 1
+        passes.append(np.sort(order[:size]))
+        order = order[size:]
+    return passes
+
+
+def tokens_of(lengths: Integers, sequences: Integers) -> Integers:
+    """The indices of those sequences' tokens. `sequences` ascend."""
+    return np.flatnonzero(np.isin(np.arange(len(lengths)), sequences).repeat(lengths))
+
+
+def part_of(batch: Batch, sequences: Integers) -> Batch:
+    """Those sequences as a batch. The part that has the first one counts all of the rows."""
+    if len(sequences) == len(batch.target_lengths):
+        return batch
+    target = tokens_of(batch.target_lengths, sequences)
+    if batch.source is not None and batch.source_lengths is not None:
+        source = batch.source[tokens_of(batch.source_lengths, sequences)]
+        batch = replace(batch, source=source, source_lengths=batch.source_lengths[sequences])
+    return replace(
+        batch,
+        inputs=batch.inputs[target],
+        labels=batch.labels[target],
+        target_lengths=batch.target_lengths[sequences],
+        rows=0 if sequences[0] else batch.rows,
+        scores=None if batch.scores is None else batch.scores[sequences],
+    )
