@@ -43,6 +43,9 @@ class RecipeError(UserError):
         heading = [f"{len(self.problems)} problems:"] if len(self.problems) > 1 else []
         super().__init__("\n  ".join([*heading, *map(str, self.problems)]))
 
+    def __reduce__(self) -> tuple[type, tuple[list[Problem]]]:
+        return RecipeError, (self.problems,)
+
 
 def read_recipe(path: str | PathLike[str], overrides: Sequence[str]) -> Document:
     """Read a recipe with its `extends` and overrides, and make its paths absolute. Nothing is validated."""
