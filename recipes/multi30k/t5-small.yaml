@@ -11,7 +11,7 @@ data:
     path_src: ${TRAINKIT_DATA:-data}/multi30k/val.en.gz
     path_tgt: ${TRAINKIT_DATA:-data}/multi30k/val.de.gz
 
-transforms: [prefix]
+transforms: [prefix, huggingface_tokenize]
 transforms_configs:
   prefix:
     src_prefix: "translate English to German:"

@@ -88,14 +88,19 @@ def logits_of(model, ids, source=None):
 
 def trial(name, folder, *, lora=False):
     try:
-        kind = type(write_base(folder / "base", name))
-        plain = kind.from_pretrained(folder / "base", dtype=torch.float32, attn_implementation="eager")
+        built = write_base(folder / "base", name)
+        plain = type(built).from_pretrained(folder / "base", dtype=torch.float32, attn_implementation="eager")
     except Exception as error:
         return Outcome("unbuilt", f"{type(error).__name__}: {' '.join(str(error).split())[-160:]}")
+    # Loading resets a few stored values, such as a padding row, which a real folder holds at those values.
+    plain.save_pretrained(folder / "base")
+    # Loading forgets that the class freezes a table of sinusoids.
+    for key in (key for key, each in built.named_parameters() if not each.requires_grad):
+        plain.get_parameter(key).requires_grad_(False)
     try:
         errors = (_lora_errors if lora else _errors)(plain, folder)
     except trainkit.UserError as error:
-        return Outcome("refused", " ".join(str(error).replace(f"{folder}/", "").split()))
+        return Outcome("refused", " ".join(str(error).split()).rpartition(" model: ")[2])
     probed = open_model(folder / "run").description.architecture.probed
     paths = f"{'own' if probed.has_own_head else 'fused'} head, {probed.batching}, {probed.decoding}"
     figures = ", ".join(f"{key} {value:.0e}" for key, value in errors.items())
@@ -145,7 +150,7 @@ def _lora_errors(plain, folder):
 
 @torch.no_grad()
 def _is_random(model):
-    example = [5, 6, 7, 8, 9], [5, 6] if model.config.is_encoder_decoder else None
+    example = range(10, 90), [5, 6] if model.config.is_encoder_decoder else None
     try:
         return not logits_of(model.train(), *example).equal(logits_of(model, *example))
     except Exception:  # trainkit must then refuse it.

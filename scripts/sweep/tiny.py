@@ -122,7 +122,7 @@ def _telling_layers(kinds):
 def _randomised(model):
     """transformers starts gains at 1, biases at 0 and matrices near 0, which would hide most mistakes."""
     for name, each in model.state_dict(keep_vars=True).items():
-        is_derived = "position" in name and not each.requires_grad
+        is_derived = re.search("position|decay", name) and not each.requires_grad
         if each.is_floating_point() and each.isfinite().all() and not is_derived:
             each.add_(0.12 * torch.randn(each.shape))
     return model.eval()

@@ -51,6 +51,9 @@ def test_a_resume_is_exact_with_dropout_and_checkpointing_changes_no_bit(make):
     tuned.train(ADAM, "training.dropout=0", run="plain")
     name = "weights.encoder.embeddings.weight"
     assert not tuned.tensors(run="plain")[name].equal(ours[name])
+    assert open_model(tuned.base).description.architecture.unadaptable == [
+        "SelfAttention.relative_attention_bias"
+    ]
     recorded = json.loads((tuned.run / "step_2/model/config.json").read_text())["architecture"]
     assert recorded["probed"]["version"] == transformers.__version__
 

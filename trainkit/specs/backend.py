@@ -33,6 +33,7 @@ class Probed(Section):
     logit_bias: str | None = option(None, "The constant that is added to the head's output.")
     batching: Batching = option("single", "How sequences share a forward pass.")
     decoding: Decoding = option("uncached", "How prompts share a cache.")
+    training_error: str | None = option(None, "How its forward pass fails in training mode, if it does.")
 
 
 class TransformersSpec(ModelSpec):

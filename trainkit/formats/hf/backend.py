@@ -297,6 +297,7 @@ def as_saved(description: ModelDescription, weights: Weights, dtype: torch.dtype
         theirs: name
         for name, origin in model.origins.items()
         for theirs in (origin.names if origin.names[0] in hf.all_tied_weights_keys else origin.names[:1])
+        if theirs not in (hf._keys_to_ignore_on_save or ())
     }
 
     def converted(theirs: str, tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Builds transformers' config and model from a config.json, on the meta device and with no remote code."""
 
 import json
+import os
 import re
 import tempfile
 import warnings
@@ -19,6 +20,9 @@ from transformers import initialization
 from trainkit.errors import UserError
 
 VERSION: str = transformers.__version__
+
+# With the `kernels` package installed, some models would download their kernels, which is code, from the hub.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 # An `implementation` may name a kernel on the hub, which transformers would download and run.
 _IGNORED_KEY = re.compile(r"auto_map|custom_pipelines|quantization_config|fusion_config|.*implementation.*")

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from trainkit.errors import UserError
 from trainkit.kernels.device import parameter_owners
+from trainkit.kernels.dropout import Dropout
 from trainkit.models.hf import library
 from trainkit.models.hf.decoding import HFRunner
 from trainkit.models.hf.model import HFModel
 from trainkit.records import Batch
 from trainkit.specs.backend import Batching, Decoding, Probed
 
-_LENGTHS, _SOURCE_LENGTHS = (13, 7, 5), (6, 11, 4)
+_LENGTHS, _SOURCE_LENGTHS = (17, 11, 4, 2), (6, 11, 4, 2)
 # As a share of the logits' spread. fp32's rounding stays well below it.
 _TOLERANCE = 5e-4
 # The head's outputs that reveal a bias, a scale and a cap.
@@ -105,7 +106,20 @@ class _Probe:
         for decoding in self._decodings():
             if self._keep_if(self._decoding_agrees, partial(dict, decoding=decoding)):
                 break
-        return model.probed
+        return model.probed.model_copy(update={"training_error": self._training_error()})
+
+    def _training_error(self) -> str | None:
+        """Some models train only on certain lengths."""
+        first = self._examples[0]
+        batch = Batch.of([first.prompt], [first.prompt], [first.source] if first.source else None)
+        try:
+            with torch.enable_grad():
+                self._model(batch, Dropout(path=("probe",)))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            return library.reason(error)
+        return None
 
     def _keep_if(self, agrees: Callable[[], bool], changes: Callable[[], dict[str, Any]]) -> bool:
         before = self._model.probed
@@ -186,9 +200,9 @@ class _Probe:
 
     def _decoding_agrees(self) -> bool:
         """Reads prompts, and then two tokens, after copying, reordering and dropping rows as a beam does."""
-        runner, examples = HFRunner(self._model), self._examples
+        runner, examples = HFRunner(self._model), self._examples[:3]
         lengths = np.array(
-            [3, 3, 2] if runner.has_encoder or self._model.probed.decoding != "padded" else [9, 4, 2]
+            [9, 9, 2] if runner.has_encoder or self._model.probed.decoding != "padded" else [14, 4, 2]
         )
         prompts = [
             _Example(each.prompt[:size], each.source) for each, size in zip(examples, lengths, strict=True)

@@ -112,7 +112,7 @@ class Wiring:
             is_tower = id(each.config) not in text and path not in holders
             if is_tower and not any(_is_within(path, tower) for tower in towers):
                 towers.append(path)
-                hf.set_submodule(path, nn.Module())
+                hf.set_submodule(path, _NoTower(self._root))
         trunks = [max((path for path in holders if _is_within(each, path)), default=each) for each in ours]
         inside = {each for path in trunks for each in hf.get_submodule(path).parameters()}
         return set(hf.parameters()) - inside
@@ -227,18 +227,25 @@ def _reads_of_weight(hf: nn.Module, path: str) -> Iterator[str]:
 @cache
 def _attribute_chains(kind: Any) -> list[tuple[str, ...]]:
     """Each `x.a.weight.b` in the class's methods, as (a, weight, b), apart from those that set a model up."""
-    chains = []
+    chains: list[tuple[str, ...]] = []
     for name, member in vars(kind).items():
         if callable(member) and inspect.isfunction(function := inspect.unwrap(member)) and "init" not in name:
-            chain: tuple[str, ...] = ()
-            for each in dis.get_instructions(function) if "weight" in function.__code__.co_names else ():
-                if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                    chain += (each.argval,)
-                elif each.opname != "EXTENDED_ARG":
-                    chains += [chain] if "weight" in chain else []
-                    chain = ()
+            chains += _chains_in(function) if "weight" in function.__code__.co_names else []
     inherited = (each for each in kind.__bases__ if each.__module__.startswith("transformers.models."))
     return chains + [chain for each in inherited for chain in _attribute_chains(each)]
+
+
+def _chains_in(function: Callable[..., Any]) -> Iterator[tuple[str, ...]]:
+    chain: tuple[str, ...] = ()
+    before: list[Any] = []
+    for each in dis.get_instructions(function):
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain += (each.argval,)
+        elif each.opname != "EXTENDED_ARG":
+            # T5 asks whether a weight is a tensor before it takes its dtype.
+            if "weight" in chain and before[-2:-1] != ["isinstance"]:
+                yield chain
+            chain, before = (), [*before[-1:], each.argval]
 
 
 class _Link:
@@ -261,6 +268,16 @@ class _Link:
         return (
             self._root.get_submodule(TARGET)(nothing).new_full((1, 1), torch.nan).expand(layer.weight.shape)
         )
+
+
+class _NoTower(nn.Module):
+    """Some wrappers ask for a tower's device, even for text."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
+        self._link = _Link(root, TARGET)
+
+    device = property(lambda self: self._link.layer.weight.device)
 
 
 class HeadStandIn(nn.Module):
