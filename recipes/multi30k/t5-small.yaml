@@ -19,7 +19,7 @@ transforms_configs:
 training:
   train_from: google-t5/t5-small
   model_path: runs/t5-small
-  train_steps: 150 # 4,800 of the 29,000 pairs
+  train_steps: 120 # 3,840 of the 29,000 pairs
   epochs: null
   batch_size: 32
   valid_batch_size: 64

@@ -15,6 +15,7 @@ _INDEXER = {
     "indexer_budget": 64,
     "indexer_compress_ratio": 2,
 }
+_CODEC = {"num_filters": 2, "downsampling_ratios": [2], "depths": [1, 1]}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 
 SETTINGS = {
@@ -67,7 +68,11 @@ SETTINGS = {
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 4},
-    "vibevoice_asr": {"acoustic_tokenizer_chunk_size": ...},
+    "vibevoice_asr": {
+        "acoustic_tokenizer_chunk_size": ...,
+        "acoustic_tokenizer_encoder_config": _CODEC,
+        "semantic_tokenizer_encoder_config": _CODEC,
+    },
     "xlm": {"causal": True},
     "xlnet": {"d_head": 8, "attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
