@@ -93,7 +93,8 @@ def trial(name, folder, *, lora=False):
     except Exception as error:
         return Outcome("unbuilt", f"{type(error).__name__}: {' '.join(str(error).split())[-160:]}")
     # Loading resets a few stored values, such as a padding row, which a real folder holds at those values.
-    plain.save_pretrained(folder / "base")
+    plain.save_pretrained(folder / "again")
+    (folder / "again/model.safetensors").replace(folder / "base/model.safetensors")
     # Loading forgets that the class freezes a table of sinusoids.
     for key in (key for key, each in built.named_parameters() if not each.requires_grad):
         plain.get_parameter(key).requires_grad_(False)

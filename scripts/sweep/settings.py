@@ -68,6 +68,7 @@ SETTINGS = {
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 4},
+    "rwkv": {"rescale_every": 2},
     "vibevoice_asr": {
         "acoustic_tokenizer_chunk_size": ...,
         "acoustic_tokenizer_encoder_config": _CODEC,

@@ -81,6 +81,18 @@ def test_a_model_that_sees_later_tokens_is_refused(tuned, monkeypatch):
         trainkit.check(tuned.recipe_file)
 
 
+def test_a_model_that_changes_its_weights_is_refused(tuned, monkeypatch):
+    forward = _MODELING.CohereMLP.forward
+
+    def counting(self, states):
+        self.up_proj.weight[0, 0] += 1e-6
+        return forward(self, states)
+
+    monkeypatch.setattr(_MODELING.CohereMLP, "forward", counting)
+    with pytest.raises(trainkit.UserError, match=r"it changes .*up_proj\.weight as it runs"):
+        loaded(tuned)
+
+
 def test_rows_hold_each_token_once_and_a_long_sequence_does_not_widen_the_others():
     lengths = np.array([3, 900, 2, 4, 800, *[5] * 20])
     rows = Rows.of(lengths, packs=True)

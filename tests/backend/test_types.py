@@ -13,7 +13,7 @@ PATHS = {
     "causal/gpt_oss": "fused head, packed, padded",
     "causal/deepseek_v3": "fused head, packed, padded",
     "causal/falcon_h1": "fused head, padded, positions",
-    "causal/bert": "fused head, padded, positions",
+    "causal/bert": "fused head, packed, padded",
     "seq2seq/pegasus": "fused head, padded, plain",
 }
 QUICK = ("causal/qwen3_5",)

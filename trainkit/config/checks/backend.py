@@ -74,7 +74,7 @@ def model_conflicts(recipe: RecipeKeys, architecture: TransformersSpec) -> Itera
     """Those that depend on the model, which has been probed unless this is a preview."""
     training, model = recipe.training, f"this {architecture.model_type} model"
     if architecture.probed and (error := architecture.probed.training_error):
-        yield Diagnostic("training.train_from", f"{model} does not train on text of any length ({error})")
+        yield Diagnostic("training.train_from", f"{model} fails on a short text in training mode ({error})")
     for key in changed_rates(training, architecture).keys() - architecture.rates.keys():
         known = ", ".join(f"{each} sets {' and '.join(keys)}" for each, keys in architecture.rates.items())
         message = f"the config of {model} has no such rate{f' ({known})' * bool(known)}; leave it out"

@@ -37,9 +37,14 @@ class _Example:
 @torch.no_grad()
 def probe(model: HFModel, read: Callable[[str], Tensor], device: torch.device) -> Probed:
     """`model` is on the meta device, and `read` gives its weights. It always computes in fp32."""
-    _stream_weights(model, read, device)
+    weights = _StreamedWeights(model, read, device)
     try:
-        return _Probe(model).run()
+        trials = _Probe(model)
+        probed = trials.run()
+        weights.check_unchanged()
+        training_error = trials.training_error()
+        weights.check_unchanged()
+        return probed.model_copy(update={"training_error": training_error})
     except (UserError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -50,25 +55,53 @@ def _refusal(model: HFModel, reason: str) -> UserError:
     return UserError(f"trainkit cannot run this {model.architecture.model_type} model: {reason}")
 
 
-def _stream_weights(model: HFModel, read: Callable[[str], Tensor], device: torch.device) -> None:
+class _StreamedWeights:
     """A large model's blocks have weights only while they compute, so that it need not fit on one device."""
-    owners = parameter_owners(model)
-    names = {each: name for name, each in model.named_parameters()}
-    is_large = sum(each.nbytes for each in names) > _MOST_RESIDENT_BYTES
 
-    def put(parameters: Sequence[nn.Parameter], loads: bool, *_: Any) -> None:
+    def __init__(self, model: HFModel, read: Callable[[str], Tensor], device: torch.device) -> None:
+        self._model, self._read, self._device = model, read, device
+        self._owners = owners = parameter_owners(model)
+        self._names = {each: name for name, each in model.named_parameters()}
+        self._loaded: dict[nn.Parameter, tuple[Tensor, int]] = {}
+        self._changed: list[nn.Parameter] = []
+        self._versions = {each: each._version for each in owners}
+        is_large = sum(each.nbytes for each in owners) > _MOST_RESIDENT_BYTES
+        streamed: set[nn.Parameter] = set()
+        for block in model.blocks() if is_large else ():
+            streamed.update(own := [each for each in block.parameters() if len(owners[each]) == 1])
+            block.register_forward_pre_hook(partial(self._load, own))
+            block.register_forward_hook(partial(self._free, own))
+        self._load([each for each in owners if each not in streamed])
+
+    def check_unchanged(self) -> None:
+        """Validation shares the weights that train, and each rank would change its own in another way."""
+        # One that is changed outside of its block is still on the meta device then.
+        touched = (each for each, version in self._versions.items() if each._version != version)
+        for each in (*self._changed, *filter(self._has_changed, self._loaded), *touched):
+            name = self._model.origins[self._names[each]].names[0]
+            raise _refusal(self._model, f"it changes {name} as it runs")
+
+    def _has_changed(self, parameter: nn.Parameter) -> bool:
+        values, version = self._loaded[parameter]
+        return values._version != version and not values.equal(self._stored(parameter))
+
+    def _stored(self, parameter: nn.Parameter) -> Tensor:
+        return self._read(self._names[parameter]).to(self._device).float()
+
+    def _load(self, parameters: Sequence[nn.Parameter], *_: Any) -> None:
         for each in parameters:
-            values = nn.Parameter(read(names[each]).to(device).float(), False) if loads else each
-            for owner, attribute in owners[each]:
-                setattr(owner, attribute, values)
+            self._put(each, values := nn.Parameter(self._stored(each), requires_grad=False))
+            self._loaded[each] = values, values._version
 
-    for block in model.blocks() if is_large else ():
-        own = [each for each in block.parameters() if len(owners[each]) == 1]
-        block.register_forward_pre_hook(partial(put, own, True))
-        block.register_forward_hook(partial(put, own, False))
-        for each in own:
-            each.requires_grad_(False)
-    put([each for each in names if each.requires_grad], True)
+    def _free(self, parameters: Sequence[nn.Parameter], *_: Any) -> None:
+        for each in parameters:
+            self._changed += [each] if self._has_changed(each) else []
+            del self._loaded[each]
+            self._put(each, each)
+
+    def _put(self, parameter: nn.Parameter, values: nn.Parameter) -> None:
+        for owner, attribute in self._owners[parameter]:
+            setattr(owner, attribute, values)
 
 
 class _Probe:
@@ -106,9 +139,9 @@ class _Probe:
         for decoding in self._decodings():
             if self._keep_if(self._decoding_agrees, partial(dict, decoding=decoding)):
                 break
-        return model.probed.model_copy(update={"training_error": self._training_error()})
+        return model.probed
 
-    def _training_error(self) -> str | None:
+    def training_error(self) -> str | None:
         """Some models train only on certain lengths."""
         first = self._examples[0]
         batch = Batch.of([first.prompt], [first.prompt], [first.source] if first.source else None)
