@@ -226,6 +226,16 @@ def test_a_continuation_keeps_its_leading_space(tmp_path, kind):
     assert tokenizer.decode([*whole[len(prompt) :], tokenizer.eos_id], prompt) == f" brown fox , yes{end}"
 
 
+@pytest.mark.parametrize("kind", ["bytes", "m2m100"])
+@pytest.mark.parametrize("cleans", [False, True])
+def test_spaces_are_cleaned_up_where_transformers_does(tmp_path, kind, cleans):
+    folder = folder_of(tmp_path, kind, clean_up_tokenization_spaces=cleans)
+    ours, theirs = HFTokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
+    ids = ours.encode("the dog , the man .")
+    assert ours.cleaned_up(ours.decode(ids)) == theirs.decode(ids)
+    assert (" ." in theirs.decode(ids)) == (kind == "bytes" or not cleans)
+
+
 def test_offsets_count_characters_and_keep_spaces(tmp_path):
     text = "猫 the dog"
     _, offsets = HFTokenizer.load(folder_of(tmp_path, "bytes")).encode_with_offsets(text)

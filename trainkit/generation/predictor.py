@@ -272,7 +272,7 @@ class Predictor:
             ids = _before_loop(ids)
         continued = [] if self._chat or request.source else request.prompt[: -len(self._forced) or None]
         text = self._codec.decode_output([*self._forced, *ids], self._pipeline, continued)
-        return Prediction(text, completion.score, self._estimate(ids, request))
+        return Prediction(self._codec.cleaned_up(text), completion.score, self._estimate(ids, request))
 
     @torch.no_grad()
     def _estimate(self, ids: list[int], request: Request) -> float | None:

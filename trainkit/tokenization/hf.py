@@ -59,6 +59,7 @@ _UNWRITTEN_OPTION = re.compile(
     r"|chat_template|added_tokens_decoder|additional_special_tokens|(extra|model_specific)_special_tokens"
     r"|(source|target)_spm|vocab"
 )
+_CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _USUAL_INPUTS = ["input_ids", "attention_mask"]
 # What AutoTokenizer can make a pipeline from, in a folder that has no tokenizer.json.
 _VOCABULARY_FILES = (("vocab.json", "merges.txt"), (PIECES_FILE,), ("spiece.model",))
@@ -197,6 +198,15 @@ class HFTokenizer:
         # Decoders drop the space that starts a text, so something must stand before the continuation.
         anchor = self._backend.decode([self.eos_id])
         return self._backend.decode([self.eos_id, *known])[len(anchor) :]
+
+    def cleaned_up(self, text: str) -> str:
+        """Output without the spaces before punctuation, if `clean_up_tokenization_spaces` asks for that."""
+        # Many BPE tokenizers have the setting by accident. They keep all spaces, and transformers ignores it.
+        is_bpe = isinstance(self._backend, TokenizerPipeline) and self._backend.is_bpe
+        if self._settings.options.get("clean_up_tokenization_spaces") and not is_bpe:
+            for spaced in _CLEANED_UP:
+                text = text.replace(spaced, spaced.strip())
+        return text
 
     @cached_property
     def tokens(self) -> list[str | None]:

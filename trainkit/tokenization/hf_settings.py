@@ -92,6 +92,7 @@ class TokenizerPipeline:
         self._splits_specials = splits_specials
         self._tokenizer = tokenizers.Tokenizer.from_str(serialized)
         self._tokenizer.encode_special_tokens = splits_specials
+        self.is_bpe = isinstance(self._tokenizer.model, tokenizers.models.BPE)
         self._is_byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
         self.added = {
             i: AddedToken.parse(token.__getstate__())

@@ -190,6 +190,10 @@ class TextCodec(ABC):
             self.output_vocabulary.tokens_of(ids), "src" if self.continues_lines else "tgt"
         )
 
+    def cleaned_up(self, prediction: str) -> str:
+        """With any spacing that the tokenizer's config asks for."""
+        return prediction
+
 
 @dataclass(frozen=True)
 class NativeCodec(TextCodec):

@@ -178,6 +178,9 @@ class HFCodec(TextCodec):
             )
         return pipeline.restore_text(self.tokenizer.decode(ids, after[-_CONTEXT_TOKENS:]), side)
 
+    def cleaned_up(self, prediction: str) -> str:
+        return self.tokenizer.cleaned_up(prediction)
+
 
 def _ids_of(tokenizer: HFTokenizer, tokens: Sequence[str]) -> list[int]:
     """The ids of texts that are each one token. A tokenizer may put a space token before that."""
