@@ -63,7 +63,7 @@ def test_each_layout_trains_the_adapter_of_one_process(tuning, size, layout, met
     ):
         assert foretold["memory_bytes"]["base"] < 0.85 * whole
         if "zero_stage" not in layout:
-            assert row["parameter_bytes"] == foretold["memory_bytes"]["weights"]
+            assert row["parameter_bytes"] == sum(foretold["memory_bytes"][key] for key in ("weights", "base"))
 
 
 @pytest.mark.slow

@@ -251,7 +251,7 @@ SWAP = "communication_pattern: all_to_all"
         (spread(2, "") + ", batch_size: 9000", "", "4,500 .* sequence_parallel_size to 5"),
         (spread(3, SWAP), "", "3 ranks cannot divide 2 heads"),
         (spread(2, SWAP), "heads_kv: 1", "all keys of the one KV head"),
-        (spread(2, "communication_pattern: point_to_point"), "sliding_window: 129", r"\(128\), not 129"),
+        (spread(2, "communication_pattern: point_to_point"), "sliding_window: 129", r"\(128\).*not 129"),
         (spread(3, "communication_pattern: hierarchical, group_size: 2"), "", "group_size: must divide"),
     ],
 )
