@@ -6,6 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import trainkit
+from trainkit.training.engine import Engine
+
 
 class Allocations(TorchDispatchMode):
     """`peak` is of the tensors that were made within the block."""
@@ -36,3 +39,23 @@ class Allocations(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         self._count(result)
         return result
+
+
+def planned_and_held(project, monkeypatch, keys):
+    """The bytes of gradients and activations at their peak."""
+    keys, allocations, forward_backward = (
+        [*keys, "training.train_steps=2"],
+        Allocations(),
+        Engine.forward_backward,
+    )
+
+    def counted(engine, *arguments):
+        allocations.leave_out([*engine.state.model.parameters(), *engine.state.frozen.values()])
+        with allocations:
+            return forward_backward(engine, *arguments)
+
+    monkeypatch.setattr(Engine, "forward_backward", counted)
+    trainkit.build_vocab(project.recipe_file, keys)
+    memory = trainkit.check(project.recipe_file, keys)["memory_bytes"]
+    project.train(*keys)
+    return memory["activations"] + memory["gradients"], allocations.peak

@@ -11,7 +11,7 @@ sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 
 from sweep.compare import logits_of, trial, write_base, write_recipe
 
-__all__ = ["Tuned", "logits_of", "trial"]
+__all__ = ["Tuned", "logits_of", "trial", "write_recipe"]
 
 LENGTHS = (17, 3, 9, 5, 12, 2, 7, 4, 11, 6, 3, 8)
 

@@ -98,9 +98,7 @@ def test_rows_hold_each_token_once_and_a_long_sequence_does_not_widen_the_others
     rows = Rows.of(lengths, packs=True)
     assert rows.shape == (3, 900) and len(set(rows.places)) == lengths.sum()
     texts = [[number] * length for number, length in enumerate(lengths)]
-    parts = [
-        part_of(batch := Batch.of(texts, texts), each) for each in passes_of(Batch.of(texts, texts), "padded")
-    ]
+    parts = [part_of(batch := Batch.of(texts, texts), each) for each in passes_of(None, lengths, "padded")]
     assert sorted(np.concatenate([each.inputs for each in parts])) == batch.inputs.tolist()
     assert sum(each.rows for each in parts) == 25
     assert sum(each.target_lengths.max() * len(each.target_lengths) for each in parts) < 2 * lengths.sum()

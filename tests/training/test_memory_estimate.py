@@ -4,12 +4,10 @@ from random import Random
 
 import pytest
 
-import trainkit
-from tests.allocations import Allocations
+from tests.allocations import planned_and_held
 from tests.marks import quick_or_slow
 from tests.support import write_lines
 from tests.tuning import IN_FULL, QLORA, write_rows
-from trainkit.training.engine import Engine
 
 LLAMA = "position_encoding_type: Rotary, layer_norm: rms, mlp_activation_fn: gated-silu, heads_kv: 2"
 WINDOWS = (
@@ -72,26 +70,6 @@ ADAPTERS = {
 
 def some_text(random, longest):
     return " ".join(f"w{random.randrange(400)}" for _ in range(random.randint(longest // 4, longest)))
-
-
-def planned_and_held(project, monkeypatch, keys):
-    """The bytes of gradients and activations at their peak."""
-    keys, allocations, forward_backward = (
-        [*keys, "training.train_steps=2"],
-        Allocations(),
-        Engine.forward_backward,
-    )
-
-    def counted(engine, *arguments):
-        allocations.leave_out([*engine.state.model.parameters(), *engine.state.frozen.values()])
-        with allocations:
-            return forward_backward(engine, *arguments)
-
-    monkeypatch.setattr(Engine, "forward_backward", counted)
-    trainkit.build_vocab(project.recipe_file, keys)
-    memory = trainkit.check(project.recipe_file, keys)["memory_bytes"]
-    project.train(*keys)
-    return memory["activations"] + memory["gradients"], allocations.peak
 
 
 @pytest.mark.parametrize(

@@ -108,8 +108,7 @@ class RingTransfer(TypedDict):
 class Plan(TypedDict):
     """A run before it starts. Costs and schedules are for the largest size of a step.
 
-    memory_bytes, bytes_sent_per_step: those of the rank that has most. On the `transformers` back end,
-        the activations are only a lower bound.
+    memory_bytes, bytes_sent_per_step: those of the rank that has most.
     shards: by parameter, except an adapter's frozen base.
     pipeline_actions: for each pipeline rank, its passes in order. Empty without a pipeline.
     ring_schedule: for each hop of ring attention, the transfers that happen at once. Empty without a ring.

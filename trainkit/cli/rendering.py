@@ -89,10 +89,6 @@ def _plan_rows(plan: Mapping[str, Any]) -> dict[str, str]:
     start = f"resumes from step {plan['resumes_from']}" if plan["resumes_from"] else "is a new run"
     rows = {"Run": f"{plan['model_path']} {start}, on {plan['device']} in {plan['compute_dtype']}"}
     rows["Back end"] = plan["backend"]
-    if plan["backend"] == "transformers":
-        rows["Back end"] += (
-            "; its activations take at least what is shown below, and often several times that"
-        )
     for name, corpus in plan["corpora"].items():
         roles = [f"{corpus['share']:.0%} of the mix"] if corpus["share"] else []
         roles += ["for validation"] if corpus["validates"] else []

@@ -26,7 +26,9 @@ class BackendRunner(StepRunner):
         passes = [
             (part_of(batch, sequences), replace(dropout.at(number), part=None))
             for batch, dropout in zip(batches, dropouts, strict=True)
-            for number, sequences in enumerate(passes_of(batch, self.batching))
+            for number, sequences in enumerate(
+                passes_of(batch.source_lengths, batch.target_lengths, self.batching)
+            )
         ]
         if not self.layout.syncs_only_at_end:
             missing = round(self.comm.max(len(passes))[0]) - len(passes)

@@ -104,7 +104,7 @@ class HFModel(Model):
 
     def forward(self, batch: Batch | ModelInputs, dropout: Dropout = NO_DROPOUT) -> Tensor:
         batch = batch.batch if isinstance(batch, ModelInputs) else batch
-        passes = passes_of(batch, self.probed.batching)
+        passes = passes_of(batch.source_lengths, batch.target_lengths, self.probed.batching)
         with self._seeded(dropout) if dropout.path else nullcontext():
             states = [self.one_pass(part_of(batch, each)) for each in passes]
         if len(states) == 1:

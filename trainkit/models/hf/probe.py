@@ -1,6 +1,6 @@
 """Runs the real model on a few tokens, to find which shortcuts give what its own forward pass does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.errors import UserError
-from trainkit.kernels.device import parameter_owners
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.hf import library
 from trainkit.models.hf.decoding import HFRunner
 from trainkit.models.hf.model import HFModel
+from trainkit.models.hf.streamed import StreamedWeights
 from trainkit.records import Batch
 from trainkit.specs.backend import Batching, Decoding, Probed
 
@@ -37,13 +37,14 @@ class _Example:
 @torch.no_grad()
 def probe(model: HFModel, read: Callable[[str], Tensor], device: torch.device) -> Probed:
     """`model` is on the meta device, and `read` gives its weights. It always computes in fp32."""
-    weights = _StreamedWeights(model, read, device)
+    is_large = sum(each.nbytes for each in model.parameters()) > _MOST_RESIDENT_BYTES
+    weights = StreamedWeights(model, lambda name: read(name).to(device).float(), streams=is_large)
     try:
         trials = _Probe(model)
         probed = trials.run()
-        weights.check_unchanged()
+        _check_unchanged(model, weights)
         training_error = trials.training_error()
-        weights.check_unchanged()
+        _check_unchanged(model, weights)
         return probed.model_copy(update={"training_error": training_error})
     except (UserError, MemoryError, torch.OutOfMemoryError):
         raise
@@ -51,57 +52,14 @@ def probe(model: HFModel, read: Callable[[str], Tensor], device: torch.device) -
         raise _refusal(model, f"it does not run on token ids alone ({library.reason(error)})") from error
 
 
+def _check_unchanged(model: HFModel, weights: StreamedWeights) -> None:
+    """Validation shares the weights that train, and each rank would change its own in another way."""
+    if name := weights.first_changed():
+        raise _refusal(model, f"it changes {model.origins[name].names[0]} as it runs")
+
+
 def _refusal(model: HFModel, reason: str) -> UserError:
     return UserError(f"trainkit cannot run this {model.architecture.model_type} model: {reason}")
-
-
-class _StreamedWeights:
-    """A large model's blocks have weights only while they compute, so that it need not fit on one device."""
-
-    def __init__(self, model: HFModel, read: Callable[[str], Tensor], device: torch.device) -> None:
-        self._model, self._read, self._device = model, read, device
-        self._owners = owners = parameter_owners(model)
-        self._names = {each: name for name, each in model.named_parameters()}
-        self._loaded: dict[nn.Parameter, tuple[Tensor, int]] = {}
-        self._changed: list[nn.Parameter] = []
-        self._versions = {each: each._version for each in owners}
-        is_large = sum(each.nbytes for each in owners) > _MOST_RESIDENT_BYTES
-        streamed: set[nn.Parameter] = set()
-        for block in model.blocks() if is_large else ():
-            streamed.update(own := [each for each in block.parameters() if len(owners[each]) == 1])
-            block.register_forward_pre_hook(partial(self._load, own))
-            block.register_forward_hook(partial(self._free, own))
-        self._load([each for each in owners if each not in streamed])
-
-    def check_unchanged(self) -> None:
-        """Validation shares the weights that train, and each rank would change its own in another way."""
-        # One that is changed outside of its block is still on the meta device then.
-        touched = (each for each, version in self._versions.items() if each._version != version)
-        for each in (*self._changed, *filter(self._has_changed, self._loaded), *touched):
-            name = self._model.origins[self._names[each]].names[0]
-            raise _refusal(self._model, f"it changes {name} as it runs")
-
-    def _has_changed(self, parameter: nn.Parameter) -> bool:
-        values, version = self._loaded[parameter]
-        return values._version != version and not values.equal(self._stored(parameter))
-
-    def _stored(self, parameter: nn.Parameter) -> Tensor:
-        return self._read(self._names[parameter]).to(self._device).float()
-
-    def _load(self, parameters: Sequence[nn.Parameter], *_: Any) -> None:
-        for each in parameters:
-            self._put(each, values := nn.Parameter(self._stored(each), requires_grad=False))
-            self._loaded[each] = values, values._version
-
-    def _free(self, parameters: Sequence[nn.Parameter], *_: Any) -> None:
-        for each in parameters:
-            self._changed += [each] if self._has_changed(each) else []
-            del self._loaded[each]
-            self._put(each, each)
-
-    def _put(self, parameter: nn.Parameter, values: nn.Parameter) -> None:
-        for owner, attribute in self._owners[parameter]:
-            setattr(owner, attribute, values)
 
 
 class _Probe:

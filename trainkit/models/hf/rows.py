@@ -56,12 +56,12 @@ def _packed_starts(lengths: Integers, width: int) -> Integers:
     return starts
 
 
-def passes_of(batch: Batch, batching: Batching) -> list[Integers]:
-    """The sequences of each forward pass. They depend on the micro-batch alone, and so does their dropout."""
-    count = len(batch.target_lengths)
+def passes_of(source: Integers | None, target: Integers, batching: Batching) -> list[Integers]:
+    """The sequences of each forward pass. They depend on the micro-batch's lengths alone, as does dropout."""
+    count = len(target)
     if batching != "padded":
         return [np.arange(count)] if batching == "packed" else list(np.arange(count)[:, None])
-    sides = np.stack([each for each in (batch.source_lengths, batch.target_lengths) if each is not None], 1)
+    sides = np.stack([each for each in (source, target) if each is not None], 1)
     order, passes = np.argsort(-sides.sum(1), kind="stable"), list[Integers]()
     while len(order):
         slots = np.maximum.accumulate(sides[order]).sum(1) * np.arange(1, len(order) + 1)

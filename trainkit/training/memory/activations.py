@@ -32,7 +32,7 @@ class Lengths:
     target: Integers
     supervised: Integers
 
-    def __getitem__(self, part: slice) -> "Lengths":
+    def __getitem__(self, part: slice | Integers) -> "Lengths":
         return Lengths(
             None if self.source is None else self.source[part], self.target[part], self.supervised[part]
         )

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -26,8 +27,10 @@ from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.expert import check_experts_alike, keep_experts
 from trainkit.parallel.tensor import local_range
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
-from trainkit.training.memory.backend import BackendActivations
 from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
+
+if TYPE_CHECKING:
+    from trainkit.training.memory.backend import BackendActivations
 
 
 @dataclass(frozen=True)
@@ -200,17 +203,24 @@ class Footprint:
         return base.held_with(held, costs) if base else held
 
     @cached_property
-    def activations(self) -> Sequence[Activations | BackendActivations]:
+    def activations(self) -> "Sequence[Activations | BackendActivations]":
         """By pipeline rank."""
         training, dims, model = self.recipe.training, self.dims, meta_model(self.description)
         disable_fixed_gradients(model, self.recipe)
         layers = LayerCosts(training, self.device, dims.tensor, dims.sequence)
         if not isinstance(model, NativeModel):
-            return [BackendActivations(model, layers)]
+            from trainkit.training.memory.backend import BackendActivations  # It loads transformers.
+
+            return [BackendActivations(cast(Any, model), layers, self.recipe.context_length)]
         return [
             Activations(model, self.costs.stages_of(rank), layers, self._in_flight(rank), dims.ranks == 1)
             for rank in range(dims.pipeline)
         ]
+
+    @property
+    def draws_by_shape(self) -> bool:
+        """Whether transformers draws random numbers for the model, which depend on the shapes of a pass."""
+        return any(not isinstance(each, Activations) and each.saved.is_random for each in self.activations)
 
     @cached_property
     def _states(self) -> list[int]:

@@ -185,8 +185,8 @@ class MemoryPlanner:
         # Sequence parallelism seeds dropout by each rank's share of the tokens, which passes would change.
         rates = *training.dropout, *training.attention_dropout, training.lora_dropout
         drops = any(rates) or training.activation_dropout or training.embedding_dropout
-        if training.backend == "transformers":  # Its random draws depend on the shapes of a pass.
-            return False
+        if training.backend == "transformers":
+            return not (drops or self.footprint.draws_by_shape)
         holds_all_passes = dims.pipeline > 1 and training.pipeline_schedule == "gpipe"
         return not (holds_all_passes or (dims.sequence > 1 and drops))
 
