@@ -200,3 +200,12 @@ def test_a_model_from_scratch_is_not_exported_with_other_special_tokens(project)
     keys = ["transforms=[huggingface_tokenize]", tokenizer, "share_vocab=true", f"model={json.dumps(model)}"]
     project.train(*keys, "training.train_steps=1")
     assert_refused("other special tokens", trainkit.export, project.run, "out")
+
+
+def test_a_published_model_takes_a_prefix_that_trainkit_never_trained(make_tuning):
+    base, keys = make_tuning("marian").base, {"max_length": 4, "with_score": True}
+    prefixed, joined, plain = (
+        list(trainkit.predict(base, [line], **keys, **prefix))
+        for line, prefix in (("dog", {"src_prefix": "red"}), ("red dog", {}), ("dog", {}))
+    )
+    assert prefixed == joined != plain

@@ -133,14 +133,25 @@ class TextCodec(ABC):
                     f"{fault}; choose {' or '.join(map(repr, values))} with --{key.replace('_', '-')}"
                 )
 
+    @property
+    def takes_any_affix(self) -> bool:
+        """Whether it may know affixes that trainkit did not train, such as T5's tasks or Marian's tags."""
+        return False
+
     def settled(self, choices: InferenceConfig) -> Self:
         """A copy whose options include `keys`, and over them the affixes among `choices`."""
         options = {name: self.options.of(name, self.keys) for name in AMENDED if name in self.transforms}
+        transforms = self.transforms
         for key, affix in choices.model_dump(include=set(AFFIX_KEYS), exclude_none=True).items():
             if (name := key[len("src_") :]) not in options:
-                raise UserError(f"{key}: this model does not predict with the {name} transform; leave it out")
+                if not self.takes_any_affix:
+                    fault = f"this model does not predict with the {name} transform"
+                    raise UserError(f"{key}: {fault}; leave it out")
+                options[name], transforms = AMENDED[name](), [name, *transforms]
             options[name] = options[name].model_copy(update={key: affix})
-        return replace(self, options=self.options.model_copy(update=options), keys=TransformKeys())
+        return replace(
+            self, transforms=transforms, options=self.options.model_copy(update=options), keys=TransformKeys()
+        )
 
     def encode_input(self, line: str, pipeline: TransformPipeline) -> list[int]:
         return self.vocabularies["src"].ids_of(pipeline.apply({"src": line}).tokens["src"])

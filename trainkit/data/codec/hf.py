@@ -103,6 +103,10 @@ class HFCodec(TextCodec):
         return self.tokenizer.languages if has_effect else {}
 
     @property
+    def takes_any_affix(self) -> bool:
+        return self.framing.follows_tokenizer
+
+    @property
     def starts_with_language(self) -> bool:
         """Whether the decoder's first input is the target's language, as in mBART cc25."""
         return self.framing.follows_tokenizer and self.tokenizer.ends_with_language
