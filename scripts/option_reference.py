@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import trainkit
+from trainkit.config.sections.objective import objective_class, objective_names
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
 COMMAND = ".venv/bin/python scripts/option_reference.py"
@@ -16,6 +17,7 @@ Every key of a recipe, with its type and default. [Recipes](recipes.md) says how
 `trainkit schema` prints them for editors. This page is generated: change a field's description in
 `trainkit/config/`, and run `{COMMAND}`.
 """
+_COLUMNS = "| Key | Type | Default | Meaning |\n| --- | --- | --- | --- |"
 _TYPES = {"integer": "whole number", "number": "number", "string": "text", "boolean": "true or false"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
@@ -23,7 +25,15 @@ Schema = dict[str, Any]
 
 
 def render(schema: Schema) -> str:
-    return "\n".join([_HEADING, *_section(schema, "", schema["$defs"], {})])
+    return "\n".join([_HEADING, *_section(schema, "", schema["$defs"], {}), *_objectives()])
+
+
+def _objectives() -> Iterator[str]:
+    for name in objective_names():
+        if fields := objective_class(name).Options.model_json_schema()["properties"]:
+            yield f"## `objective`, with `type: {name}`\n\n{_COLUMNS}"
+            yield from (_row(key, field) for key, field in fields.items())
+            yield ""
 
 
 def _section(section: Schema, path: str, definitions: Schema, shown: dict[str, Schema]) -> Iterator[str]:
@@ -42,7 +52,7 @@ def _section(section: Schema, path: str, definitions: Schema, shown: dict[str, S
             own = {key: field for key, field in own.items() if key not in same}
     shown[path] = own
     if own:
-        yield "| Key | Type | Default | Meaning |\n| --- | --- | --- | --- |"
+        yield _COLUMNS
         yield from (_row(key, field) for key, field in own.items())
         yield ""
     for key, (name, infix) in nested.items():
@@ -89,7 +99,7 @@ def _type(field: Schema) -> str:
     if "examples" in field:
         return "transform"
     if field.get("type") == "array":
-        return f"list of {_type(field['items'])}" if "items" in field else "list"
+        return f"list of {_type(field['items'])}" if field.get("items") else "list"
     bounds = " and ".join(f"{sign} {field[key]:g}" for key, sign in _BOUNDS.items() if key in field)
     return f"{_TYPES.get(field.get('type', ''), 'mapping')} {bounds}".strip()
 

@@ -15,14 +15,16 @@ from trainkit.cli.commands import app
 from trainkit.config.loading.compose import shipped_fragments
 from trainkit.config.merge import MergeRecipe
 from trainkit.config.sections.inference import PredictConfig
+from trainkit.config.sections.objective import objective_class, objective_names
 from trainkit.merging.methods import METHODS
 
 LIST = Path(__file__).resolve().parents[1] / "tests" / "public.txt"
 COMMAND = "python scripts/public_list.py"
 # Parts of public classes that only trainkit uses, and that the manual does not show.
 PRIVATE = re.compile(
-    r"Batch(\(|\.(filler|scores|supervised_tokens)\b)"
+    r"Batch(\(|\.(filler|scores|supervised_tokens|group|shares_prefixes|by_sequence|by_token|select)\b)"
     r"|(Text|Token)Transform\.(overrides|acts_outside_training|takes_text)\b"
+    r"|Objective(\(|\.(?!(Options|loss|terms|is_per_token)\b))"
 )
 
 
@@ -33,6 +35,12 @@ def public() -> set[str]:
         *(f"python {each}" for each in python if not PRIVATE.match(each)),
         *(f"command {each}" for each in _commands("trainkit", typer.main.get_command(app))),
         *(f"recipe {each}" for each in _keys(trainkit.schema())),
+        *(f"objective {name}" for name in objective_names()),
+        *(
+            f"objective {name}.{key}"
+            for name in objective_names()
+            for key in objective_class(name).Options.model_fields
+        ),
         *(f"predict-file {each}" for each in _keys(PredictConfig.model_json_schema())),
         *(f"merge-file {each}" for each in _keys(MergeRecipe.model_json_schema())),
         *(f"merge-method {name}" for name in METHODS),

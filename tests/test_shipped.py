@@ -98,6 +98,15 @@ def test_each_fragment_can_be_extended(project, caplog, name):
     if kind == "fine-tuning":
         write_published(project.folder / "base")
         keys = ["training.train_from=base", "data.main.valid_fraction=0.1"]
+    if kind == "post-training":
+        write_published(project.folder / "base")
+        keys = [
+            "training={train_from: base, learning_rate: 0.1, optim: sgd}",
+            "data=",
+            "data.main.path=train.src",
+        ]
+        keys += ["objective.rewards=chrf"] * (name == "grpo")
+        keys += ["objective.teacher_model_name_or_path=base"] * name.startswith("distill")
     assert project.recipe(*keys, *(LANGUAGE_MODEL[1:2] if name.startswith("lm-") else ())).data
     assert caplog.records == []
 

@@ -42,6 +42,8 @@ if _typing.TYPE_CHECKING:
     from trainkit.errors import Interrupted as Interrupted
     from trainkit.errors import RunError as RunError
     from trainkit.errors import UserError as UserError
+    from trainkit.objectives.base import Objective as Objective
+    from trainkit.objectives.base import Term as Term
     from trainkit.records import Batch as Batch
     from trainkit.training.rank import TrainResult as TrainResult
 else:
@@ -64,6 +66,7 @@ else:
         "config.sections.transform_options": ["TransformOptions"],
         "data.transforms.base": ["TextTransform", "TokenTransform"],
         "errors": ["Interrupted", "RunError", "UserError"],
+        "objectives.base": ["Objective", "Term"],
         "records": ["Batch"],
         "training.rank": ["TrainResult"],
     }

@@ -12,6 +12,10 @@ class RunError(Exception):
     """A command failed on valid input, such as a run that diverged. Exit status 1."""
 
 
+class RewardError(RunError):
+    """A reward function failed. No weight has changed in that step."""
+
+
 class Interrupted(BaseException):
     """A signal stopped the command. Exit status 128 + the signal's number.
 

@@ -1,10 +1,9 @@
 """Plain records that pass between the data stream, the model and the checkpoint."""
 
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import add
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +17,15 @@ IdLists: TypeAlias = Sequence[Sequence[int]]
 
 DropCounts: TypeAlias = dict[str, dict[str, int]]
 """Corpus name -> reason -> the number of examples that were dropped or truncated for it."""
+
+Means: TypeAlias = dict[str, tuple[float, float]]
+"""An objective's metrics by name, each as a sum and a count."""
+
+Reading: TypeAlias = Literal["supervised", "preferences", "rankings", "labels", "prompts", "replies"]
+"""What an objective takes from a corpus. `rankings` are `preferences` whose last token is read too.
+
+`labels` are replies that are good or bad. `replies` are prompts with a last reply, which `prompts` lack.
+"""
 
 IGNORED = -100
 """The label of a position that carries no loss."""
@@ -33,6 +41,9 @@ class Batch:
     rows: the examples, as `batch_type: sents` counts them. A packed window is one row, however
         many sequences it holds.
     scores: [sequences], from `path_sco`, and NaN for a sequence without one. None if none has one.
+    group: the neighbouring sequences that one pass must hold: 2 for a chosen reply and its rejected one.
+    shares_prefixes: whether neighbours often begin alike, so that a model may compute those tokens once.
+    by_sequence, by_token: what an objective adds, by name, as [sequences] and as [target tokens].
     """
 
     source: Integers | None
@@ -42,6 +53,10 @@ class Batch:
     target_lengths: Integers
     rows: int
     scores: NDArray[np.float32] | None = None
+    group: int = 1
+    shares_prefixes: bool = False
+    by_sequence: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    by_token: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, inputs: IdLists, labels: IdLists, sources: IdLists | None = None) -> "Batch":
@@ -63,15 +78,40 @@ class Batch:
         )
 
     @classmethod
-    def filler(cls, *, has_source: bool) -> "Batch":
+    def filler(cls, *, has_source: bool, group: int = 1) -> "Batch":
         """A dummy batch that runs every layer and adds no loss, so that a rank joins every collective."""
-        token, length = np.zeros(1, np.int32), np.ones(1, np.int64)
-        source, source_lengths = (token, length) if has_source else (None, None)
-        return cls(source, source_lengths, token, np.full(1, IGNORED, np.int32), length, rows=0)
+        tokens, lengths = np.zeros(group, np.int32), np.ones(group, np.int64)
+        source, source_lengths = (tokens, lengths) if has_source else (None, None)
+        labels = np.full(group, IGNORED, np.int32)
+        return cls(source, source_lengths, tokens, labels, lengths, rows=0, group=group)
 
     @property
     def supervised_tokens(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED))
+
+    def select(self, sequences: Integers) -> "Batch":
+        """Those sequences, which ascend, as a batch. The part that has the first counts all of the rows."""
+        if len(sequences) == len(self.target_lengths):
+            return self
+        target, batch = tokens_of(self.target_lengths, sequences), self
+        if self.source is not None and self.source_lengths is not None:
+            source = self.source[tokens_of(self.source_lengths, sequences)]
+            batch = replace(self, source=source, source_lengths=self.source_lengths[sequences])
+        return replace(
+            batch,
+            inputs=self.inputs[target],
+            labels=self.labels[target],
+            target_lengths=self.target_lengths[sequences],
+            rows=0 if sequences[0] else self.rows,
+            scores=None if self.scores is None else self.scores[sequences],
+            by_sequence={name: each[sequences] for name, each in self.by_sequence.items()},
+            by_token={name: each[target] for name, each in self.by_token.items()},
+        )
+
+
+def tokens_of(lengths: Integers, sequences: Integers) -> Integers:
+    """The indices of those sequences' tokens. `sequences` ascend."""
+    return np.flatnonzero(np.isin(np.arange(len(lengths)), sequences).repeat(lengths))
 
 
 def _concatenate(sequences: IdLists) -> Integers:
@@ -100,13 +140,7 @@ class BatchSlice:
 
     @cached_property
     def batch(self) -> Batch:
-        """The slice as a batch. The first slice counts all of the micro-batch's rows."""
-        full, part = self.full, slice(self.start, self.stop)
-        source = None if full.source is None else full.source[self.tokens("source")[0]]
-        source_lengths = None if full.source_lengths is None else full.source_lengths[part]
-        inputs, labels = (each[self.tokens("target")[0]] for each in (full.inputs, full.labels))
-        rows, scores = 0 if self.start else full.rows, None if full.scores is None else full.scores[part]
-        return Batch(source, source_lengths, inputs, labels, full.target_lengths[part], rows, scores)
+        return self.full.select(np.arange(self.start, self.stop))
 
     def tokens(self, kind: TokenKind) -> tuple[slice, int]:
         """This slice's range among the micro-batch's tokens of that kind, and their total."""
@@ -136,6 +170,7 @@ class Step:
     batches: this rank's micro-batches, and indices: their places in the step. All ranks have equally many.
     tokens, rows: the supervised tokens and the examples of the whole step, on all ranks.
     sequences, scored: its sequences, of which a packed row has several, and those that have a score.
+    counts, means, completions: what the objective found as it prepared the step, on all ranks.
     """
 
     number: int
@@ -148,6 +183,9 @@ class Step:
     ends_data: bool
     sequences: int = 0
     scored: int = 0
+    counts: Mapping[str, int] = field(default_factory=dict)
+    means: Means = field(default_factory=dict)
+    completions: Sequence[dict[str, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -159,14 +197,24 @@ class Totals:
     correct: int = 0
     tokens: int = 0
     rows: int = 0
+    means: Means = field(default_factory=dict)
+
+    @property
+    def _sums(self) -> tuple[float, float, int, int, int]:
+        return self.loss, self.nll, self.correct, self.tokens, self.rows
 
     def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*map(add, astuple(self), astuple(other)))
+        sums: list[Any] = [ours + theirs for ours, theirs in zip(self._sums, other._sums, strict=True)]
+        return replace(Totals(*sums), means=_pooled([self.means, other.means]))
 
     def over(self, comm: Comm) -> "Totals":
         """All-reduce the sums."""
-        loss, nll, *counts = comm.sum(*astuple(self))
-        return Totals(loss, nll, *map(round, counts))
+        loss, nll, correct, tokens, rows, has_means = comm.sum(*self._sums, len(self.means))
+        means = _pooled(comm.gather(self.means)) if has_means else {}
+        return Totals(loss, nll, round(correct), round(tokens), round(rows), means)
+
+    def objective_metrics(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.means.items() if count}
 
     def per_token(self) -> dict[str, float]:
         """The metrics that training and validation rows share."""
@@ -174,3 +222,17 @@ class Totals:
         with np.errstate(over="ignore"):
             perplexity = float(np.exp(nll))
         return {"nll": nll, "perplexity": perplexity, "accuracy": 100 * self.correct / self.tokens}
+
+
+def _pooled(parts: Iterable[Means]) -> Means:
+    pooled: Means = {}
+    for name, (total, count) in (each for part in parts for each in part.items()):
+        before = pooled.get(name, (0.0, 0.0))
+        pooled[name] = before[0] + total, before[1] + count
+    return pooled
+
+
+def mean_of(values: Iterable[float]) -> tuple[float, float]:
+    """As an entry of `Means`."""
+    listed = list(values)
+    return float(sum(listed)), float(len(listed))

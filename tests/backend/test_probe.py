@@ -10,7 +10,7 @@ from tests.backend.support import Tuned, logits_of
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
 from trainkit.models.hf import probe
-from trainkit.models.hf.rows import Rows, part_of, passes_of
+from trainkit.models.hf.rows import Rows, passes_of
 from trainkit.records import Batch
 
 TEXTS = [list(range(10, 22)), [30, 31, 32], [40, 41, 42, 43, 44], [50, 51]]
@@ -98,7 +98,7 @@ def test_rows_hold_each_token_once_and_a_long_sequence_does_not_widen_the_others
     rows = Rows.of(lengths, packs=True)
     assert rows.shape == (3, 900) and len(set(rows.places)) == lengths.sum()
     texts = [[number] * length for number, length in enumerate(lengths)]
-    parts = [part_of(batch := Batch.of(texts, texts), each) for each in passes_of(None, lengths, "padded")]
+    parts = [(batch := Batch.of(texts, texts)).select(each) for each in passes_of(None, lengths, "padded")]
     assert sorted(np.concatenate([each.inputs for each in parts])) == batch.inputs.tolist()
     assert sum(each.rows for each in parts) == 25
     assert sum(each.target_lengths.max() * len(each.target_lengths) for each in parts) < 2 * lengths.sum()

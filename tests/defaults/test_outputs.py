@@ -15,9 +15,9 @@ from tests.merging.support import edit_json
 from tests.support import sentence_pairs
 from trainkit.cli.main import run
 from trainkit.errors import RunError, UserError
-from trainkit.evaluation import corpus_scores
 from trainkit.formats.opening import open_model
 from trainkit.readers.words import NEWLINE, join_sentences, split_sentences
+from trainkit.scores import corpus_scores
 
 PROMPTS = ["the dog", "one two three", ""]
 

@@ -16,7 +16,7 @@ from trainkit.api.models import load_model
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
-from trainkit.training.model_setup import load_teacher
+from trainkit.training.objective_setup import load_teacher
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 

@@ -1,17 +1,13 @@
-"""What holds for every objective, and for one that is added as a file."""
-
-import sys
+"""The user's own objective, as `FILE.py:NAME`."""
 
 import pytest
 import torch
 
 import trainkit
-import trainkit.objectives
 from tests.marks import slow
 from tests.parallel.test_model_parallel import COMMON
-from tests.ranks import on_ranks, train_on
+from tests.ranks import train_on
 from tests.support import RUNNING_TEXT, sentence_pairs
-from trainkit.config.sections.objective import objective_names
 from trainkit.records import Cursor
 
 KEYS = (*COMMON, "model.layers=1", "training={label_smoothing: 0, train_steps: 2}")
@@ -19,13 +15,12 @@ KEYS = (*COMMON, "model.layers=1", "training={label_smoothing: 0, train_steps: 2
 SCALED = """
 from pydantic import field_validator
 
-from trainkit.objectives.base import Objective, Term
-from trainkit.options import Section, option
+from trainkit import Objective, Term
 
 
 class Scaled(Objective):
-    class Options(Section):
-        factor: float = option(0.5, "The weight of a second term, which is the same as the first.")
+    class Options(Objective.Options):
+        factor: float = 0.5
 
         @field_validator("factor")
         @classmethod
@@ -43,35 +38,20 @@ class Scaled(Objective):
 """
 
 
+SCALING = "objective.type=scaled.py:Scaled"
+
+
 @pytest.fixture
-def added(tmp_path, monkeypatch):
-    """The folder of one more objective, `scaled`."""
-    (folder := tmp_path / "objectives").mkdir()
-    (folder / "scaled.py").write_text(SCALED)
-    monkeypatch.setattr(trainkit.objectives, "__path__", [*trainkit.objectives.__path__, str(folder)])
-    yield folder
-    sys.modules.pop("trainkit.objectives.scaled", None)
-
-
-def train_with(folder, recipe, keys):
-    trainkit.objectives.__path__.append(str(folder))
-    trainkit.train(recipe, keys)
-
-
-@pytest.mark.parametrize("layout", ["tensor_parallel_size: 2", slow("zero_stage: 3"), slow("zero_stage: 0")])
-@pytest.mark.parametrize("name", objective_names())
-def test_two_ranks_give_the_updates_of_one(project, name, layout):
-    project.train(*KEYS, f"objective.type={name}", run="alone")
-    train_on(2, project, *KEYS, f"objective.type={name}", f"training={{{layout}}}")
-    project.assert_same_curve("run", "alone")
+def added(project):
+    (project.folder / "scaled.py").write_text(SCALED)
 
 
 @pytest.mark.parametrize("layout", [None, "tensor_parallel_size: 2", slow("pipeline_parallel_size: 2")])
 def test_an_added_objective_trains_by_its_formula(project, added, layout):
     project.train(*KEYS, "training.learning_rate=0.15", run="sft")
-    keys = [*KEYS, "objective.type=scaled", "training.learning_rate=0.1"]
+    keys = [*KEYS, SCALING, "training.learning_rate=0.1"]
     if layout:
-        on_ranks(2, train_with, added, project.recipe_file, [*keys, f"training={{{layout}}}"])
+        train_on(2, project, *keys, f"training={{{layout}}}")
     else:
         project.train(*keys)
     torch.testing.assert_close(project.tensors(part="model"), project.tensors(run="sft", part="model"))
@@ -84,18 +64,34 @@ def test_an_added_objective_trains_by_its_formula(project, added, layout):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (["objective.type=scale"], "objective.type.*did you mean `scaled`"),
-        (["objective={type: scaled, factr: 1}"], "objective.factr.*did you mean `factor`"),
-        (["objective={type: scaled, factor: much}"], "objective.factor"),
-        (["objective={type: scaled, factor: -1}"], "objective.factor: would train away from the data$"),
+        (["objective.type=dop"], "objective.type.*did you mean `dpo`"),
+        (["objective.type=scaled.py:Scale"], "objective.type.*defines no `Scale`; it has Scaled"),
+        (["objective.type=scaled.py:Term"], "must be a subclass of trainkit.Objective"),
+        (["objective.type=scales.py:Scaled"], "no such file"),
+        (["objective={type: scaled.py:Scaled, factr: 1}"], "objective.factr.*did you mean `factor`"),
+        (["objective={type: scaled.py:Scaled, factor: much}"], "objective.factor"),
+        (
+            ["objective={type: scaled.py:Scaled, factor: -1}"],
+            "objective.factor: would train away from the data$",
+        ),
         (["objective.factor=1"], "objective.factor"),
-        (["objective.type=scaled", "training.label_smoothing=0.1"], "label_smoothing.*does not apply"),
-        (["objective.type=scaled", "training={world_size: 2, sequence_parallel_size: 2}"], "full sequences"),
+        ([SCALING, "training.label_smoothing=0.1"], "label_smoothing.*does not apply"),
+        ([SCALING, "training={world_size: 2, sequence_parallel_size: 2}"], "full sequences"),
     ],
 )
 def test_what_an_objective_would_ignore_is_refused(project, added, keys, message):
     with pytest.raises(trainkit.UserError, match=message):
         project.recipe(*KEYS, *keys)
+
+
+def test_a_stored_run_never_runs_its_objective_s_file(project, added):
+    project.train(*KEYS, SCALING)
+    (project.folder / "scaled.py").write_text("raise SystemExit('it ran')")
+    trainkit.quantize(
+        project.run, project.folder / "small", method="gptq", group_size=16, windows=1, window=32
+    )
+    project.train(*KEYS, f"training={{train_from: {project.run}, reset_optim: all}}", run="next")
+    assert len(list(trainkit.predict(project.folder / "small", ["red dog"], max_length=2))) == 1
 
 
 def test_a_step_counts_the_sequences_of_its_packed_rows(project):

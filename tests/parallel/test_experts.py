@@ -11,7 +11,7 @@ from tests.ranks import on_ranks
 from tests.support import LANGUAGE_MODEL, Project, sentence_pairs
 from tests.tight_memory import limit_for, train_within
 from trainkit.models.moe import Router
-from trainkit.training import validation
+from trainkit.training import views
 from trainkit.training.memory.planner import MemoryPlanner
 
 # Five micro-batches divide among no number of ranks here, so some run fillers. SGD shows a wrongly scaled
@@ -41,7 +41,7 @@ def shared(tmp_path_factory):
 
 def train_as_if_large(recipe, overrides):
     """Validation then gathers a block at a time, while ranks decode for different numbers of steps."""
-    validation.SMALL_MODEL_BYTES = 0
+    views.SMALL_MODEL_BYTES = 0
     trainkit.train(recipe, overrides)
 
 

@@ -14,7 +14,7 @@ from tests.ranks import on_ranks
 from tests.support import LANGUAGE_MODEL, RUNNING_TEXT, Project, sentence_pairs
 from trainkit.parallel.sequence import tiles
 from trainkit.parallel.tensor import _ShardedDropout
-from trainkit.training import validation
+from trainkit.training import views
 
 COMMON = (
     "training={optim: sgd, learning_rate: 1, train_steps: 1, micro_batches_per_step: 5, max_grad_norm: 0}",
@@ -72,7 +72,7 @@ def train_in_small_pieces(recipe, overrides, is_large=False):
     """Tiles are as small, against these models, as the real ones are against real models."""
     tiles.CPU_TILE = (7, 5)
     if is_large:
-        validation.SMALL_MODEL_BYTES = 0
+        views.SMALL_MODEL_BYTES = 0
     trainkit.train(recipe, overrides)
 
 

@@ -28,6 +28,8 @@ def apply_adapters(model: Model, adaptation: AdapterSpec, dtype: torch.dtype = t
             model.set_submodule(path, LoraEmbedding(plain, dtype))
     for path in adaptation.trained:
         model.get_submodule(path).requires_grad_(True)
+    if model.score:
+        model.score.requires_grad_(True)
     for name in fixed_weights(model.architecture):
         model.get_parameter(name).requires_grad_(False)
     for path, size in adaptation.low_ranks.items():

@@ -77,6 +77,10 @@ class LoraLayer(nn.Module):
         self.magnitude = nn.Parameter(torch.empty(self.out_features, device="meta")) if use_dora else None
         self.scale = scale
 
+    def forget_gain(self) -> None:
+        """For a layer whose weights are replaced."""
+        self._fixed_gain = None
+
     def _row_ids_on(self, device: torch.device) -> Tensor:
         return to_device(np.array(self.row_ids, np.int64), device)
 

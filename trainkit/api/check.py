@@ -144,13 +144,21 @@ class Segment(TypedDict):
 
 
 class Example(TypedDict):
-    """`source` needs an encoder, `score` a `path_sco`, and `segments` a token that carries no loss."""
+    """`source` needs an encoder, `score` a `path_sco`, and `segments` a token that carries no loss.
+
+    A pair has the `segments` of its chosen reply and `rejected_segments`, and the ids of both in turn.
+    `label`, `margin` and `reference` are the row's, for the objectives that read them.
+    """
 
     corpus: str
     source: NotRequired[list[str]]
     source_ids: NotRequired[list[int]]
     score: NotRequired[float]
     segments: NotRequired[list[Segment]]
+    rejected_segments: NotRequired[list[Segment]]
+    label: NotRequired[bool]
+    margin: NotRequired[float]
+    reference: NotRequired[str]
     input: list[str]
     input_ids: list[int]
     target: list[str]

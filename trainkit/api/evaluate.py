@@ -131,7 +131,7 @@ def evaluate(
     a line or, given `window`, as a document. `fields` names a table's columns, and `base` an adapter's base.
     `windows` limits the number of windows, and `compute_dtype` is as in `predict`.
     """
-    stored = open_model(model, base, backend)
+    stored = open_model(model, base, backend).generative("predict tokens")
     description, config = stored.description, decoding_config(stored.description, decoding)
     description.codec.check_affixes(config)
     window = default_window(description) if window is None and windows is not None else window

@@ -51,6 +51,8 @@ def export(
     if dtype is not None and (dtype := _SPELLINGS.get(dtype.lower(), dtype.lower())) not in types:
         raise UserError(f"`{dtype}` is not a dtype to export {format} in; choose from {', '.join(types)}")
     stored, target = open_model(model, base, backend), Path(output)
+    if format != "hf":
+        stored.generative(f"be exported as {format}")
     if format in ("gguf", "ctranslate2"):
         require_native(stored.description.architecture, format, "export it as hf, and convert that")
     adapter = stored.description.adapter

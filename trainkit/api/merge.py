@@ -285,7 +285,7 @@ def _extract_adapter(
     from trainkit.merging.extraction import extract
 
     torch_dtype = getattr(torch, dtype_name(dtype) or "float32")
-    model, frozen = open_model(names[0]), open_model(base)
+    model, frozen = open_model(names[0]).generative("become an adapter"), open_model(base)
     for each in (model, frozen):
         require_native(each.description.architecture, "--extract-lora", "train an adapter in its place")
     check_output(folder, [*model.folders, *frozen.folders], force)

@@ -59,7 +59,7 @@ def predict(
     """
     if isinstance(lines, str):
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")
-    stored = open_model(model, base, backend)
+    stored = open_model(model, base, backend).generative("write text")
     description, config = stored.description, decoding_config(stored.description, decoding)
     description.codec.check_affixes(config)
     from trainkit.generation.predictor import LINES_AT_ONCE, Predictor, chat_format

@@ -36,9 +36,11 @@ from trainkit.data.eval_set import EvalSet
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel, open_model
+from trainkit.options import COLLECTING
 from trainkit.quantization.settings import QuantizeSettings
 from trainkit.readers.examples import table_kind
 from trainkit.records import Batch
+from trainkit.runs.manifest import Manifest
 from trainkit.specs.backend import require_native
 from trainkit.storage import replacing_folder
 
@@ -93,7 +95,8 @@ def quantize(
     `bleu_after`.
     """
     settings = QuantizeSettings.of(method, bits, group_size, symmetric, double_quantize, target_bits)
-    stored, folder, dtype = open_model(model, base, backend), Path(output), dtype_name(dtype)
+    stored = open_model(model, base, backend).generative("be quantized")
+    folder, dtype = Path(output), dtype_name(dtype)
     require_native(
         stored.description.architecture, "quantize", "--compute-dtype int8 quantizes it as it loads"
     )
@@ -209,7 +212,12 @@ class _DataReader:
             raise UserError(
                 f"{self.model.name} is not a run folder, so it has no training data; pass --calibration FILE"
             )
-        recipe = Recipe.model_validate(self.model.recipe)
+        # The stored objective may name Python, which only a recipe that the user gives may run.
+        stored = self.model.recipe or {}
+        training = {key: each for key, each in stored["training"].items() if key != "early_stopping_criteria"}
+        recipe = Recipe.model_validate(stored | {"objective": {}, "training": training}, context=COLLECTING)
+        fingerprint = Manifest.read(self.model.step_folder).fingerprints.get("objective", {})
+        reading = fingerprint.get("reading", "supervised")
         configs = {
             name: each.model_copy(update={"valid_fraction": 0.0})
             for name, each in recipe.training_corpora.items()
@@ -218,7 +226,9 @@ class _DataReader:
         logger.info("Calibrating on the run's training data: %s", ", ".join(configs))
         try:
             corpora = (
-                open_corpus(name, each, recipe.acting_transforms(each), cache_folder(recipe.cache_dir))
+                open_corpus(
+                    name, each, recipe.acting_transforms(each), cache_folder(recipe.cache_dir), 0, reading
+                )
                 for name, each in configs.items()
             )
             return [self._eval_set(each, max(int(share * each.config.weight), 1))[1] for each in corpora]

@@ -1,20 +1,26 @@
 """`Trainer`: a recipe's run, one step at a time, for your own loop."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
+from torch import nn
 
+from trainkit.api.models import decoding_config
 from trainkit.api.train import RecipeSource, as_recipe
 from trainkit.comm import DistContext
 from trainkit.config.launcher import rank_env
 from trainkit.console import quiet
+from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
+from trainkit.generation.predictor import Predictor
 from trainkit.launch.start import join_job
+from trainkit.readers.words import NEWLINE
 from trainkit.records import IGNORED, Batch, Integers, Step
 from trainkit.training.build import build_loop
 from trainkit.training.loop import Loop
@@ -28,7 +34,7 @@ from trainkit.training.signals import StopRequest
 class StepResult:
     """One step's metrics over all ranks, with the meanings that they have in a `"train"` row.
 
-    If `grad_norm` is not finite, the step made no update.
+    If `grad_norm` is not finite, the step made no update. `metrics` has the objective's own.
     """
 
     step: int
@@ -40,6 +46,7 @@ class StepResult:
     learning_rate: float
     tokens: int
     tokens_per_second: float
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Trainer:
@@ -91,6 +98,27 @@ class Trainer:
         self._check_open()
         return self._loop is None or self._loop.is_over
 
+    @property
+    def model(self) -> nn.Module:
+        """This rank's model in training. Under ZeRO or model parallelism, its parameters are shards."""
+        return self._open_loop().engine.state.model
+
+    def generate(self, prompts: Iterable[str | list[dict[str, Any]]], **options: Any) -> list[str]:
+        """The current weights' output for each text or list of messages. It leaves no trace in the run.
+
+        `options` are keys of `inference:`. All ranks call it, each with any prompts of its own.
+        """
+        loop, description = self._open_loop(), self._resolved.description
+        if description.architecture.add_score:
+            raise UserError("a reward model cannot write text")
+        if isinstance(prompts, str) or options.get("n_best", 1) != 1:
+            raise UserError("generate takes a list of prompts, and gives one output for each")
+        config = decoding_config(description, options)
+        lines = [each if isinstance(each, str) else Conversation(each) for each in prompts]
+        with loop.views.live() as model:
+            found = list(Predictor(model, description, config).predict(lines))
+        return [each[0].text.replace(NEWLINE, "\n") for each in found]
+
     def batches(self) -> Iterator[list[Batch]]:
         """This rank's micro-batches for each step, from the recipe's data, until the run is finished.
 
@@ -111,11 +139,11 @@ class Trainer:
             _step_from_batches(given, self._next_step(loop), self._resolved), StopRequest()
         )
         totals, update, self._drawn = outcome.totals, outcome.update, None
-        count = totals.tokens if self._recipe.training.normalization == "tokens" else totals.rows
+        figures = loop.engine.objective.figures(totals)
         return StepResult(
             step=loop.progress.step,
-            loss=totals.loss / count,
-            **totals.per_token(),
+            **{key: figures.pop(key, math.nan) for key in ("loss", "nll", "perplexity", "accuracy")},
+            metrics=figures,
             grad_norm=update.gradient_norm,
             learning_rate=update.learning_rate,
             tokens=totals.tokens,
@@ -221,8 +249,19 @@ def _first_error(batches: Sequence[Batch], resolved: ResolvedRun) -> str | None:
 def _check_batch(batch: Batch, resolved: ResolvedRun) -> None:
     if not isinstance(batch, Batch):
         raise UserError(f"a step takes trainkit.Batch objects, not {type(batch).__name__}; see Batch.of")
-    arrays = (each for name, each in vars(batch).items() if name != "rows" and each is not None)
-    if not all(isinstance(each, np.ndarray) for each in arrays):
+    if resolved.recipe.objective.needs.reading != "supervised" and batch.rows and not batch.by_sequence:
+        raise UserError(
+            f"the objective {resolved.recipe.objective.type} takes only the batches of `batches()`"
+        )
+    arrays = (
+        batch.source,
+        batch.source_lengths,
+        batch.inputs,
+        batch.labels,
+        batch.target_lengths,
+        batch.scores,
+    )
+    if not all(isinstance(each, np.ndarray | None) for each in arrays):
         raise UserError("a batch holds numpy arrays; Batch.of makes them from lists or tensors")
     (sources, targets), longest = resolved.codec.sizes, resolved.recipe.context_length
     if resolved.codec.translates != (batch.source is not None):

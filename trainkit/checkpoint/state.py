@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
@@ -20,6 +20,7 @@ from trainkit.parallel.state import DataGroup, ParallelState, local_tensor
 logger = logging.getLogger(__name__)
 
 _EXCHANGE = "exchange"
+_GROUPS = ("weights", "optimizer", "average", "reference")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TrainingState:
     """A rank's training tensors. The optimizer and the average work on `layout.trained`, unaware of ranks.
 
     No frozen weight is saved, whether the layout has it or it is among `frozen`.
+    `reference` has the first values of `layout.trained`, if the objective compares with those.
     """
 
     model: Model
@@ -34,6 +36,7 @@ class TrainingState:
     optimizer: Optimizer
     average: WeightAverage
     frozen: Frozen
+    reference: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def model_group(self) -> str:
@@ -54,7 +57,7 @@ class TrainingState:
         pairs = zip(weights, l2_norms(weights), strict=True)
         return all(math.isfinite(norm) or each.isfinite().all() for each, norm in pairs)
 
-    def restore(self, folder: Path, groups: Sequence[str] = ("weights", "optimizer", "average")) -> None:
+    def restore(self, folder: Path, groups: Sequence[str] = _GROUPS) -> None:
         """Loads those groups of tensors. State that the recipe has turned on since the save starts afresh."""
         stored = CheckpointReader(folder)
         tensors = {key: each for key, _, each in self._entries() if key.partition(".")[0] in groups}
@@ -71,6 +74,11 @@ class TrainingState:
             logger.warning("The checkpoint has no averaged weights, so the average starts from its weights")
         if "average" in fresh or "average" not in groups:
             self.average.restart()
+        if "reference" in fresh:
+            logger.warning("The checkpoint has no reference model, so its weights become the reference")
+        if "reference" in fresh or "reference" not in groups:
+            for name, each in self.reference.items():
+                each.copy_(self.layout.trained[name].detach())
         if "optimizer" in fresh:
             logger.warning("The checkpoint lacks some of this optimizer's state, which starts afresh")
 
@@ -108,6 +116,7 @@ class TrainingState:
                 for key, each in self.optimizer.state().items()
             ),
             *((f"average.{name}", name, each) for name, each in self.average.tensors.items()),
+            *((f"reference.{name}", name, each) for name, each in self.reference.items()),
         ]
         return [
             (key, name, self.layout.placed(name, each.detach()) if each.ndim else each.detach())

@@ -55,9 +55,15 @@ def preview_lines(preview: Mapping[str, Any]) -> Iterator[str]:
         yield f"Example {number}, of corpus {escape_line(example['corpus'])}"
         rows = {key: " ".join(example[key]) for key in ("source", "input", "target") if key in example}
         if "segments" in example:
-            yield from _segment_lines(example["segments"])
-            rows = {}
-        rows["loss mask"] = "".join(map(str, example["loss_mask"]))
+            rows = {key: rows[key] for key in rows.keys() & {"source"}}
+            for key, title in (("segments", "chosen"), ("rejected_segments", "rejected")):
+                yield from [f"  The {title} reply"] * ("rejected_segments" in example)
+                yield from _segment_lines(example.get(key, []))
+        rows |= {
+            key: escape_line(str(example[key])) for key in ("label", "margin", "reference") if key in example
+        }
+        if any(each["trained"] for each in example.get("segments", [{"trained": True}])):
+            rows["loss mask"] = "".join(map(str, example["loss_mask"]))
         if len(example["sequence_lengths"]) > 1:
             rows["sequences"] = " + ".join(map(str, example["sequence_lengths"]))
         yield from (f"  {line}" for line in table(rows))

@@ -98,8 +98,8 @@ def _deserialize(payload: bytes) -> Iterator[Encoded]:
         for dtype, length in layout:
             arrays.append(np.frombuffer(payload, dtype, length, offset))
             offset += arrays[-1].nbytes
-        source, labels, sequences, openers = map(Ragged, arrays[2::2], arrays[3::2])
-        rows = Rows(source, labels, sequences, openers, arrays[1])
+        source, labels, sequences, openers, extras = map(Ragged, arrays[2::2], arrays[3::2])
+        rows = Rows(source, labels, sequences, openers, extras, arrays[1])
         yield Encoded(corpus, epoch, arrays[0], rows, Drops(**drops | {"counts": Counter(drops["counts"])}))
 
 
@@ -137,6 +137,7 @@ def pack_windows(parts: Sequence[Encoded], window: int, codec: TextCodec, first_
         labels=Ragged(lines.values, np.diff(window_starts, append=total)),
         sequences=Ragged(np.diff(sequence_starts, append=total), counts),
         openers=Ragged(openers, counts),
+        extras=Ragged(np.zeros(0, np.uint8), np.zeros(len(window_starts), np.int64)),
         scores=np.full(len(window_starts), np.nan, np.float32),
     )
 

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 # The reasons for which an example is dropped or truncated.
 EMPTY, OVERLONG, TRUNCATED, ALL_PROMPT = "empty", "overlong", "truncated", "all_prompt"
 MAX_LENGTH, LOW_SCORE, NO_RESPONSE = "max_length", "score_threshold", "no_response"
+EQUAL_REPLIES = "equal_replies"
 
 TOLERATED_SHARE = 0.01
 """Of a corpus's examples, how many may be overlong or have unknown characters without an error."""
@@ -88,7 +89,7 @@ class EncodingRules:
 
 
 @dataclass(frozen=True)
-class _Example:
+class Example:
     """`ids` are all that the decoder reads and writes; those that it is not scored on are `mask_token`."""
 
     source: list[int]
@@ -202,7 +203,7 @@ class Encoder:
             return []
         return [self._fit_to_limit(each, span, record, drops) for each in examples]
 
-    def _conversation(self, span: Span, record: Record) -> Iterator[_Example]:
+    def _conversation(self, span: Span, record: Record) -> Iterator[Example]:
         chat = self.codec.chat
         assert chat and record.conversation
         if self.rules.masks_prompts is False:
@@ -216,9 +217,9 @@ class Encoder:
                 each if is_reply else mask_token(each)
                 for each, is_reply in zip(ids, are_replies, strict=True)
             ]
-            yield _Example([], marked, self._pipelines[span.corpus].rejection({"src": tokens}))
+            yield Example([], marked, self._pipelines[span.corpus].rejection({"src": tokens}))
 
-    def _plain(self, span: Span, record: Record) -> _Example | Side:
+    def _plain(self, span: Span, record: Record) -> Example | Side:
         """The example without a chat template, or else the side that the transforms have left empty."""
         codec, pipeline, random = self.codec, self._pipelines[span.corpus], self._random(span, record)
         if part := record.conversation and record.conversation.beyond_plain_text:
@@ -230,7 +231,7 @@ class Encoder:
         first = codec.vocabularies["src"].ids_of(tokens["src"]) if "tgt" in tokens else []
         text = codec.output_vocabulary.ids_of(tokens.get("tgt", tokens["src"]))
         if codec.translates:
-            return _Example(first, codec.framed_target(text, self._configs[span.corpus].tgt_lang), rejection)
+            return Example(first, codec.framed_target(text, self._configs[span.corpus].tgt_lang), rejection)
         opening, text = codec.opening(), [*text, codec.end_id]
         if pipeline.marks_prompts and "tgt" not in tokens:
             # Trained in full, a line with no marked end would teach the model its prompt.
@@ -239,9 +240,9 @@ class Encoder:
         masks = (
             record.conversation is not None if self.rules.masks_prompts is None else self.rules.masks_prompts
         )
-        return _Example([], [*opening, *(map(mask_token, first) if masks else first), *text], rejection)
+        return Example([], [*opening, *(map(mask_token, first) if masks else first), *text], rejection)
 
-    def _fit_to_limit(self, example: _Example, span: Span, record: Record, drops: Drops) -> Row | None:
+    def _fit_to_limit(self, example: Example, span: Span, record: Record, drops: Drops) -> Row | None:
         """Applies the length limit. A truncated text did not end there, so it loses its end token too."""
         codec, rules, language = self.codec, self.rules, self._configs[span.corpus].src_lang
         options = codec.options.huggingface_tokenize if isinstance(codec, HFCodec) else None

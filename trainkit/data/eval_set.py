@@ -11,7 +11,16 @@ from trainkit.data.batching import BatchRule, all_gather_spans, batch_by_length,
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.corpus.corpora import Corpus
 from trainkit.data.corpus.span import Record
-from trainkit.data.encoding import ALL_PROMPT, EMPTY, NO_RESPONSE, Drops, Encoder, EncodingRules
+from trainkit.data.encoding import (
+    ALL_PROMPT,
+    EMPTY,
+    EQUAL_REPLIES,
+    NO_RESPONSE,
+    OVERLONG,
+    Drops,
+    EncodingRules,
+)
+from trainkit.data.post_training import encoder_for
 from trainkit.errors import UserError
 from trainkit.readers.examples import BAD
 from trainkit.records import Batch
@@ -38,7 +47,9 @@ class EvalSet:
     ) -> None:
         self._max_tokens = max_tokens or math.inf
         self.corpus = corpus
-        self._encoder = Encoder(codec, [corpus], EncodingRules(context_length, masks_prompts=masks_prompts))
+        self._encoder = encoder_for(
+            codec, [corpus], EncodingRules(context_length, masks_prompts=masks_prompts)
+        )
         self._rule = rule
         self._has_warned = False
         self.divide: Callable[[Batch], list[Batch]] = lambda batch: [batch]
@@ -88,6 +99,8 @@ class EvalSet:
         fates = {
             BAD: "leaves out {} in bad rows",
             EMPTY: "leaves out {} with an empty line",
+            EQUAL_REPLIES: "leaves out {} with two equal replies",
+            OVERLONG: f"leaves out {{}} whose prompt fills all {window} tokens",
             NO_RESPONSE: "leaves out {} with none of the response_patterns",
             ALL_PROMPT: f"leaves out {{}} whose prompt fills all {window} tokens",
         }
@@ -95,4 +108,5 @@ class EvalSet:
             fate = fates.get(reason, f"counts {{}} truncated to {window} tokens").format(
                 f"{total:,} example(s)"
             )
-            logger.warning("%s: the perplexity %s; this is the first", drops.firsts[reason], fate)
+            score = "the perplexity" if self.corpus.reading == "supervised" else "validation"
+            logger.warning("%s: %s %s; this is the first", drops.firsts[reason], score, fate)

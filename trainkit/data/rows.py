@@ -1,7 +1,8 @@
 """Encoded examples, kept in flat arrays so that a bucket costs a few bytes a token."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -51,11 +52,20 @@ def unmask_tokens(marked: Integers) -> Integers:
 
 
 class Row(NamedTuple):
-    """The encoder's ids, the decoder's first input, and each id that follows it."""
+    """The encoder's ids, the decoder's first input, and each id that follows it.
+
+    In post-training it has a JSON object in `extra`, and a pair's row has that of its `rejected` reply.
+    """
 
     source: list[int]
     opener: int
     labels: list[int]
+    rejected: "Row | None" = None
+    extra: bytes = b""
+
+    @property
+    def sequences(self) -> "tuple[Row, ...]":
+        return (self, self.rejected) if self.rejected else (self,)
 
 
 @dataclass(frozen=True)
@@ -64,8 +74,9 @@ class Rows:
 
     source: each row's source ids, empty without an encoder.
     labels: the ids that each row is scored on, among any `mask_token` ones.
-    sequences: the lengths into which each row's labels divide. Only a packed window has more than one.
+    sequences: the lengths into which each row's labels divide. Only a packed window or a pair has several.
     openers: the first input of each of those sequences.
+    extras: the bytes of each row's `extra`.
     scores: [rows], NaN for a row without one.
     """
 
@@ -73,29 +84,36 @@ class Rows:
     labels: Ragged
     sequences: Ragged
     openers: Ragged
+    extras: Ragged
     scores: NDArray[np.float32]
 
     @classmethod
     def of(cls, rows: Sequence[Row], scores: Sequence[float | None] = ()) -> "Rows":
         return cls(
             Ragged.of([row.source for row in rows]),
-            Ragged.of([row.labels for row in rows]),
-            Ragged.of([[len(row.labels)] for row in rows]),
-            Ragged.of([[row.opener] for row in rows]),
+            Ragged.of([row.labels + row.rejected.labels if row.rejected else row.labels for row in rows]),
+            Ragged.of([[len(each.labels) for each in row.sequences] for row in rows]),
+            Ragged.of([[each.opener for each in row.sequences] for row in rows]),
+            Ragged(
+                np.frombuffer(b"".join(row.extra for row in rows), np.uint8),
+                np.array([len(row.extra) for row in rows], np.int64),
+            ),
             np.array(scores or [None] * len(rows), np.float32),
         )
 
     @property
-    def lists(self) -> tuple[Ragged, Ragged, Ragged, Ragged]:
-        return self.source, self.labels, self.sequences, self.openers
+    def lists(self) -> tuple[Ragged, Ragged, Ragged, Ragged, Ragged]:
+        return self.source, self.labels, self.sequences, self.openers, self.extras
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
         parts = parts or [cls.of([])]
-        source, labels, sequences, openers = map(
+        source, labels, sequences, openers, extras = map(
             Ragged.joined, zip(*(each.lists for each in parts), strict=True)
         )
-        return cls(source, labels, sequences, openers, np.concatenate([each.scores for each in parts]))
+        return cls(
+            source, labels, sequences, openers, extras, np.concatenate([each.scores for each in parts])
+        )
 
     def __len__(self) -> int:
         return len(self.labels.lengths)
@@ -115,7 +133,8 @@ class Rows:
 
     def batch(self, indices: Integers) -> Batch:
         """The given rows. Each sequence reads its opener, and then its own labels but the last."""
-        source, marked = self.source.take(indices), self.labels.take(indices).values
+        owners = indices.repeat(self.sequences.lengths[indices])
+        source, marked = self.source.take(owners), self.labels.take(indices).values
         lengths = self.sequences.take(indices).values
         inputs = np.roll(marked, 1)
         inputs[np.cumsum(lengths) - lengths] = self.openers.take(indices).values
@@ -123,6 +142,11 @@ class Rows:
         scores = None
         if self.scored_sequences(indices):
             scores = np.repeat(self.scores[indices], self.sequences.lengths[indices])
-        if not len(source.values):
-            return Batch(None, None, inputs, labels, lengths, len(indices), scores)
-        return Batch(source.values, source.lengths, inputs, labels, lengths, len(indices), scores)
+        batch = Batch(None, None, inputs, labels, lengths, len(indices), scores)
+        if len(source.values):
+            batch = replace(batch, source=source.values, source_lengths=source.lengths)
+        if not len(self.extras.values):
+            return batch
+        extras, group = self.extras.take(owners), len(owners) // len(indices)
+        parsed = np.array([json.loads(each.tobytes()) for each in np.split(extras.values, extras.starts[1:])])
+        return replace(batch, group=group, shares_prefixes=group > 1, by_sequence={"extra": parsed})

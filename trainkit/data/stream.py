@@ -27,6 +27,7 @@ from trainkit.data.corpus.mix import Mix
 from trainkit.data.encoding import (
     ALL_PROMPT,
     EMPTY,
+    EQUAL_REPLIES,
     LOW_SCORE,
     MAX_LENGTH,
     NO_RESPONSE,
@@ -37,6 +38,7 @@ from trainkit.data.encoding import (
     Encoder,
     EncodingRules,
 )
+from trainkit.data.post_training import encoder_for
 from trainkit.data.workers import Workers
 from trainkit.errors import UserError
 from trainkit.readers.examples import BAD
@@ -103,7 +105,7 @@ class DataStream:
             masks_prompts=training.masks_prompts,
             score_threshold=training.score_threshold,
         )
-        self._encoder = Encoder(codec, corpora, rules)
+        self._encoder = encoder_for(codec, corpora, rules)
         self._workers = Workers(self._encoder, training.num_workers)
         self._warned: set[tuple[str, str]] = set()
         self._peeked: list[BatchedBucket] = []
@@ -276,6 +278,7 @@ class DataStream:
         explanations = {
             BAD: "dropped as a bad row (on_bad_row)",
             EMPTY: "dropped for an empty line",
+            EQUAL_REPLIES: "dropped, as its two replies have the same tokens",
             LOW_SCORE: f"dropped for a score below {threshold} (training.score_threshold)",
             OVERLONG: f"dropped as longer than {limit}",
             TRUNCATED: f"truncated to {limit}",

@@ -35,7 +35,7 @@ def check_expressible(architecture: ModelSpec, target: GGUFArchitecture) -> None
     """Refuses a model that llama.cpp would compute differently."""
     ours, theirs = (
         effective_settings(each) | each.decoder.rope_config.model_dump(exclude=_KNOWN_ROPE)
-        for each in (architecture.without_estimator, _as_run(architecture, target))
+        for each in (architecture.without_heads, _as_run(architecture, target))
     )
     if listed := "".join(
         f"\n  model.{key} is {value}, and would have to be {theirs[key]}"

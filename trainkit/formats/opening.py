@@ -88,6 +88,13 @@ class StoredModel:
     def backend(self) -> Backend:
         return backend_of(self.description.architecture)
 
+    def generative(self, use: str) -> "StoredModel":
+        """The model, unless it is a reward model, which has lost what `use` needs."""
+        if self.description.architecture.add_score:
+            hint = "name it among objective.rewards, or export it with --format hf"
+            raise UserError(f"{self.name} is a reward model, which cannot {use}; {hint}")
+        return self
+
     @property
     def needs_probe(self) -> bool:
         """Whether it is on the back end, and has not been checked under this version of transformers."""

@@ -22,7 +22,7 @@ from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
 from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.model import ModelSpec
-from trainkit.specs.modules import fixed_weights, tied_with
+from trainkit.specs.modules import SCORE, fixed_weights, tied_with
 
 WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter.safetensors"
 
@@ -150,6 +150,8 @@ class ResizedWeights:
         self.meta_tensors: dict[str, Tensor] = {}
         for name, meta in build_model(wanted).named_parameters():
             stored = weights.meta_tensors.get(canonical_name(architecture, name))
+            if name == SCORE and stored is None:
+                stored = meta
             grows = name.startswith("generator.") or name.endswith(".embeddings.weight")
             fits = stored is not None and (len(stored) <= len(meta) if grows else len(stored) == len(meta))
             if stored is None or not fits or stored.shape[1:] != meta.shape[1:]:
@@ -161,6 +163,8 @@ class ResizedWeights:
         return packed if packed and packed.shape == self.meta_tensors[name].shape else None
 
     def read(self, name: str) -> Tensor:
+        if name == SCORE and name not in self._weights.meta_tensors:  # A new reward model scores all alike.
+            return torch.zeros(self.meta_tensors[name].shape)
         stored = self._weights.read(canonical_name(self._architecture, name))
         if not (missing := len(self.meta_tensors[name]) - len(stored)):
             return stored

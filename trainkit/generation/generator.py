@@ -19,7 +19,7 @@ from trainkit.generation.sampling import Sampling
 from trainkit.generation.search import RequestState, Search
 from trainkit.kernels.attention import WITHOUT_CUDNN, by_window
 from trainkit.kernels.device import to_device
-from trainkit.models.base import DecodingRunner, Model, StackInputs
+from trainkit.models.base import DecodingCache, DecodingRunner, Model, StackInputs
 from trainkit.models.block import EncoderOutput
 from trainkit.models.kv_cache import CrossAttentionCache, KVCache, SelfAttentionCache, attend_by_rows
 from trainkit.models.transformer import NativeModel
@@ -80,7 +80,7 @@ class Generator:
             joining.setdefault(request.params.search_key, []).append(RequestState(request_id, request))
         self._waiting = {}
         for params, states in joining.items():
-            cache, first_logits = self._runner.prefill([each.request for each in states])
+            cache, first_logits = self._prefill([each.request for each in states])
             search: Search = (BeamSearch if params.beam_size > 1 else Sampling)(states, cache)
             searches.append((params, search))
             proposals.append(search.propose(first_logits))
@@ -91,6 +91,18 @@ class Generator:
             if search.states and self._running.setdefault(params, search) is not search:
                 self._running[params].merge(search)
         return deltas
+
+    def _prefill(self, requests: list[Request]) -> tuple[DecodingCache, Tensor]:
+        """Reads a prompt once, however many samples of it are asked for."""
+        keys = [(tuple(each.prompt), tuple(each.source or ())) for each in requests]
+        distinct = dict(zip(keys, requests, strict=True))
+        cache, logits = self._runner.prefill(list(distinct.values()))
+        if len(distinct) == len(requests):
+            return cache, logits
+        numbers = {key: number for number, key in enumerate(distinct)}
+        copies = np.array([numbers[each] for each in keys])
+        cache.select(copies, copies)
+        return cache, logits[to_device(copies, logits.device)]
 
     def _rebuild_stale_caches(self) -> list[tuple[SamplingParams, Search, Tensor]]:
         """Takes out the requests that outgrow LongRoPE's short table now, and reads their tokens again.

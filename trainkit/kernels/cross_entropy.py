@@ -1,11 +1,13 @@
 """Cross-entropy and log-probabilities, fused with the output layer in chunks: full logits never exist."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trainkit.kernels.device import at_least_fp32
 from trainkit.kernels.linear import add_weight_gradient, matmul_nt, weight_gradient
@@ -110,26 +112,51 @@ class Softmax:
 
 @dataclass(frozen=True)
 class TeacherKL:
-    """Adds weight x temperature^2 x KL(q || p) to the loss, where q comes from `logits(states)`.
+    """Makes the loss `label_weight` x cross-entropy + `weight` x the divergence of p from a teacher's q.
 
-    states: [supervised tokens, width]. `logits` gives the full vocabulary, also under tensor parallelism.
+    The divergence is KL(q || p) at `beta` 0, KL(p || q) at 1, and between them beta KL(q || m) + (1 - beta)
+    KL(p || m), where m = beta q + (1 - beta) p. Both models' logits are divided by `temperature`.
+
+    states: [supervised tokens, width], from which `logits` gives the teacher's, for the full vocabulary.
+    Under tensor parallelism, `beta` must be 0 and the vocabularies equally large.
     """
 
     states: Tensor
     logits: Callable[[Tensor], Tensor]
     weight: float
     temperature: float
+    beta: float = 0.0
+    label_weight: float = 1.0
 
     def on(self, chunk: slice, logits: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
         """logits: [rows, columns]. Returns the summed term, and its gradient with respect to them."""
-        log_wanted = (self.logits(self.states[chunk]) / self.temperature).log_softmax(1, logits.dtype)
-        wanted, scaled = log_wanted.exp(), logits / self.temperature
-        local = softmax.local_columns(wanted, logits.shape[1])
-        total, mean = softmax.total_and_mean(scaled, local)
-        divergence = ((wanted * log_wanted).sum(1) + (total - mean)).sum()
-        factor = self.weight * self.temperature
-        gradient = scaled.sub_(total[:, None]).exp_().sub_(local).mul_(factor)
-        return factor * self.temperature * divergence, gradient
+        theirs, ours = self.logits(self.states[chunk]), logits
+        if not softmax.is_sharded:
+            # Models of one family pad their vocabularies to different sizes.
+            theirs, ours = theirs[:, : logits.shape[1]], logits[:, : theirs.shape[1]]
+        log_q, scaled = (theirs / self.temperature).log_softmax(1, logits.dtype), ours / self.temperature
+        divergence, gradient = (
+            self._mixed(log_q, scaled) if self.beta else _forward_kl(log_q, scaled, softmax)
+        )
+        gradient *= self.weight / self.temperature
+        if padding := logits.shape[1] - ours.shape[1]:
+            gradient = functional.pad(gradient, (0, padding))
+        return self.weight * divergence, gradient
+
+    def _mixed(self, log_q: Tensor, scaled: Tensor) -> tuple[Tensor, Tensor]:
+        log_p, beta = scaled.log_softmax(1), self.beta
+        log_m = log_q if beta == 1 else torch.logaddexp(log_q + math.log(beta), log_p + math.log1p(-beta))
+        p, slopes = log_p.exp(), log_p.sub_(log_m).mul_(1 if beta == 1 else 1 - beta)
+        of_p = (p * slopes).sum(1, keepdim=True)
+        of_q = 0 if beta == 1 else beta * (log_q.exp() * (log_q - log_m)).sum()
+        return of_p.sum() + of_q, slopes.sub_(of_p).mul_(p)
+
+
+def _forward_kl(log_q: Tensor, scaled: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
+    q = log_q.exp()
+    local = softmax.local_columns(q, scaled.shape[1])
+    total, mean = softmax.total_and_mean(scaled, local)
+    return ((q * log_q).sum(1) + (total - mean)).sum(), scaled.sub_(total[:, None]).exp_().sub_(local)
 
 
 def argmax_rows(scores: Tensor) -> Tensor:
@@ -236,14 +263,14 @@ class _CrossEntropy(torch.autograd.Function):
             kl = teacher.on(chunk, logits.to(chunks.wide), softmax) if teacher else None
             probabilities, chunk_sums = softmax.score(logits, labels[chunk], chunks.wide, smoothing)
             del logits
-            sums += chunk_sums
             if kl:
-                sums[0] += kl[0]
+                chunk_sums[0] = teacher.label_weight * chunk_sums[0] + kl[0]
+            sums += chunk_sums
             if not any(needs):
                 continue
             gradient = softmax.gradient(probabilities, labels[chunk], smoothing)
             if kl:
-                gradient += kl[1]
+                gradient = kl[1].add_(gradient, alpha=teacher.label_weight)
             if context.scale != 1:
                 gradient *= context.scale
             chunks.add_gradients(chunk, gradient)

@@ -161,10 +161,10 @@ def _find(spelling: str) -> _Found:
         if _is_hf(base_folder) and not _is_supported(base_folder):
             source = folder_source(base_name, base_name, base_with_weights())
             return _Found(pinned, True, _with_adapter(source, adapter, folder, _label(spelling), pinned))
-        return _Found(pinned, True, open_model(name, base))
+        return _Found(pinned, True, open_model(name, base).generative("be merged"))
     if _is_hf(folder) and not base:
         return _Found(name, True, folder_source(_label(spelling), name, with_weights()))
-    model = open_model(name, base)
+    model = open_model(name, base).generative("be merged")
     if model.is_quantized:
         raise UserError(
             f"{spelling} is quantized, and quantized weights cannot be merged; {UNQUANTIZED_HINT}"

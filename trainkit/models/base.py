@@ -36,6 +36,7 @@ class ModelInputs:
     """A micro-batch on the device, or this rank's tokens of it under sequence parallelism.
 
     `places` are the indices of its target tokens in `batch`. `rows` are the examples that this rank counts.
+    If the stacks read a shared prefix only once, `copies` has each target token's place among those read.
     """
 
     source: StackInputs | None
@@ -44,6 +45,7 @@ class ModelInputs:
     batch: Batch
     places: Integers | slice
     rows: int
+    copies: Tensor | None = None
 
     @property
     def labels(self) -> Integers:
@@ -64,6 +66,7 @@ class Model(nn.Module, ABC):
 
     architecture: ModelSpec
     estimator: Any
+    score: Any
     allow_fused_attention = True
     constants: frozenset[str] = frozenset()
     opaque: frozenset[str] = frozenset()

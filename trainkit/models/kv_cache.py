@@ -120,13 +120,15 @@ class _AttentionCache:
         self._mask, self._bias = mask, None
 
     def _select_stored(self, requests: Integers) -> None:
-        """Request i becomes requests[i]. Only those that change places are copied."""
-        changed, used = np.flatnonzero(requests != np.arange(len(requests))), self._mask.shape[2]
+        """Request i becomes requests[i]. Unless there are more now, only those that move are copied."""
+        grows, used = len(requests) > len(self._starts), self._mask.shape[2]
+        changed = np.flatnonzero(grows | (requests != np.arange(len(requests))))
         targets, sources = (to_device(each, self._mask.device) for each in (changed, requests[changed]))
         for stored in self._layers.values():
             for index, each in enumerate(stored):
-                each[targets, :, :used] = each[sources, :, :used]
-                stored[index] = each[: len(requests)]
+                if not grows:
+                    each[targets, :, :used] = each[sources, :, :used]
+                stored[index] = each[sources] if grows else each[: len(requests)]
         self._starts = self._starts[requests]
 
     def _merge_stored(self, other: Self, spare: int) -> None:

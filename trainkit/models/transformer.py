@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -16,9 +16,11 @@ from trainkit.kernels.norm import GemmaRmsNorm, make_norm
 from trainkit.kernels.positions import RoPE, positions_within, sinusoids
 from trainkit.models.base import NO_DROPOUT, Model, ModelInputs, StackInputs
 from trainkit.models.block import Block, EncoderOutput
-from trainkit.models.lm_head import LMHead
+from trainkit.models.lm_head import LMHead, RewardHead
+from trainkit.models.shared_prefixes import with_shared_prefixes
 from trainkit.records import Batch, Integers
 from trainkit.seeds import derive_seed
+from trainkit.specs.experts import expert_layers
 from trainkit.specs.model import ModelSpec
 
 _ESTIMATOR_WIDTHS = (3072, 1024)
@@ -111,6 +113,7 @@ class NativeModel(Model):
             self.decoder = Stack(architecture, "decoder", target_size)
             self.generator = Linear(decoder.hidden_size, target_size, bias=architecture.generator_bias)
             self.estimator = Estimator(decoder.hidden_size) if architecture.add_estimator else None
+            self.score = RewardHead(decoder.hidden_size) if architecture.add_score else None
         if self.encoder and architecture.share_embeddings:
             self.decoder.embeddings.weight = self.encoder.embeddings.weight
         if architecture.share_decoder_embeddings:
@@ -119,7 +122,7 @@ class NativeModel(Model):
     @property
     def lm_head(self) -> LMHead:
         spec = self.architecture
-        return LMHead(self.generator, scale=spec.logit_scale, softcap=spec.logit_softcap)
+        return LMHead(self.generator, scale=spec.logit_scale, softcap=spec.logit_softcap, reward=self.score)
 
     def blocks(self) -> list[Block]:
         return [each for each in self.modules() if isinstance(each, Block)]
@@ -129,9 +132,21 @@ class NativeModel(Model):
         states = None
         if self.encoder and inputs.source:
             states = self.encoder(inputs.source, None, dropout.in_stack("encoder"))
-        return self.decoder(inputs.target, encoder_output(states, inputs), dropout.in_stack("decoder"))
+        hidden = self.decoder(inputs.target, encoder_output(states, inputs), dropout.in_stack("decoder"))
+        return hidden if inputs.copies is None else hidden.index_select(0, inputs.copies)
 
     def inputs(self, batch: Batch) -> ModelInputs:
+        inputs = self._full_inputs(batch)
+        return with_shared_prefixes(inputs) if batch.shares_prefixes and self._may_share else inputs
+
+    @cached_property
+    def _may_share(self) -> bool:
+        """LongRoPE's table depends on a sequence's length, and the experts' loads count every token."""
+        stacks = self.architecture.stacks.values()
+        has_tables = any(each.rope_config.scaling_type == "longrope" for each in stacks)
+        return not (has_tables or expert_layers(self.architecture))
+
+    def _full_inputs(self, batch: Batch) -> ModelInputs:
         target = self.stack_inputs("decoder", batch.inputs, batch.target_lengths)
         if not self.encoder:
             return ModelInputs(None, target, None, batch, slice(None), batch.rows)
@@ -215,7 +230,7 @@ def _fill(
 ) -> None:
     if isinstance(owner, nn.LayerNorm | nn.RMSNorm):
         values.fill_(1.0 if kind == "weight" and not isinstance(owner, GemmaRmsNorm) else 0.0)
-    elif method == "xavier_uniform" and kind == "bias":
+    elif isinstance(owner, RewardHead) or (method == "xavier_uniform" and kind == "bias"):
         values.zero_()
     elif method == "xavier_uniform":
         nn.init.xavier_uniform_(values, generator=generator)

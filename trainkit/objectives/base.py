@@ -1,22 +1,28 @@
 """The base class of training objectives, and what the engine does with their terms."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from trainkit.comm import Comm
+from trainkit.config.sections.objective import Needs
 from trainkit.config.sections.training import TrainingConfig
-from trainkit.kernels.cross_entropy import TeacherKL
-from trainkit.kernels.device import to_device
+from trainkit.formats.description import ModelDescription
 from trainkit.models.base import Model, ModelInputs
 from trainkit.models.lm_head import LMHead, TokenMetrics
+from trainkit.objectives.parts.teacher import Teacher
 from trainkit.options import Section
 from trainkit.parallel.activation_comm import ActivationComm
 from trainkit.parallel.step_runner import LossFunction
-from trainkit.records import IGNORED, Step
+from trainkit.records import Batch, Step, Totals
+
+ModelView = Callable[[], AbstractContextManager[Model]]
+"""Lends an unsharded model without gradients. All ranks enter it, and make no collective call within it."""
 
 
 @dataclass(frozen=True)
@@ -28,25 +34,25 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Teacher:
-    """A frozen language model. `start_ids` are the student's and its start tokens, if both have one."""
+class RunContext:
+    """What an objective may use as it prepares a step. Each rank of `comm` has other micro-batches.
 
-    model: Model
-    weight: float
-    temperature: float
-    start_ids: tuple[int, int] | None = None
+    divide: a batch in parts that fit in memory without gradients.
+    reference: the model with the run's first weights.
+    cached_logprobs: that model's for each of a batch's sequences, if they were computed at the start.
+    """
 
-    @torch.no_grad()
-    def kl_term(self, inputs: ModelInputs) -> TeacherKL:
-        """The teacher reads the full target in its own dtype, whichever tokens of it `inputs` holds."""
-        batch, device = inputs.batch, self.model.device
-        ids, firsts = batch.inputs.copy(), np.cumsum(batch.target_lengths) - batch.target_lengths
-        if self.start_ids:
-            ids[firsts[ids[firsts] == self.start_ids[0]]] = self.start_ids[1]
-        with torch.autocast(device.type, enabled=False):
-            states = self.model(replace(batch, source=None, source_lengths=None, inputs=ids))
-        supervised = to_device(np.arange(len(ids))[inputs.places][inputs.labels != IGNORED], device)
-        return TeacherKL(states[supervised], self.model.lm_head.logits, self.weight, self.temperature)
+    description: ModelDescription
+    comm: Comm
+    seed: int
+    divide: Callable[[Batch], list[Batch]]
+    reference: ModelView
+    cached_logprobs: Callable[[Batch], Any] | None = None
+
+    def gather(self, step: Step, values: Sequence[list[Any]]) -> dict[int, list[Any]]:
+        """All-gathers a list for each of the rank's micro-batches, by their places in the step, in order."""
+        shares = self.comm.gather(list(zip(step.indices, values, strict=True)))
+        return dict(sorted((index, each) for share in shares for index, each in share))
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class Objective(ABC):
     """Turns hidden states into loss sums. `objective: {type: NAME}` picks the subclass in `NAME.py` here.
 
     options: the recipe's other keys under `objective:`, as an instance of `Options`.
-    teacher: the recipe's `lm_prior_model`.
+    teacher: the model to distil, or the recipe's `lm_prior_model`.
     sequence_ranks: those that share each sequence's tokens, under sequence parallelism.
     """
 
@@ -67,15 +73,36 @@ class Objective(ABC):
     is_per_token: ClassVar[bool] = False
     """Whether `loss` is right on any subset of a sequence's tokens, as sequence parallelism needs."""
 
+    unit: ClassVar[Literal["tokens", "sents"] | None] = None
+    """What its loss is a mean over, whatever `training.normalization` says."""
+
     options: Any
     training: TrainingConfig
     model: Model
     teacher: Teacher | None = None
     sequence_ranks: ActivationComm | None = None
+    context: RunContext | None = None
+
+    @classmethod
+    def needs(cls, options: Any) -> Needs:
+        return Needs()
+
+    @classmethod  # noqa: B027
+    def check(cls, options: Any, sample: Batch) -> None:
+        """Refuses, before any weight is read, what would fail on that first batch."""
+
+    @property
+    def run(self) -> RunContext:
+        assert self.context
+        return self.context
+
+    def prepare(self, step: Step, policy: ModelView) -> Step:
+        """Adds what the loss needs but has no gradient: samples, advantages, a reference's scores."""
+        return step
 
     def terms(self, step: Step) -> dict[str, Term]:
         """By default there is one, `loss`, averaged as `training.normalization` says."""
-        return {"loss": Term(self._count(step))}
+        return {"loss": Term(self.count(step))}
 
     @abstractmethod
     def loss(
@@ -91,7 +118,7 @@ class Objective(ABC):
 
         This is the only division of the loss: by the whole step's counts, however the ranks share it.
         """
-        count = self._count(step)
+        count = self.count(step)
         factors = {name: term.weight * count / max(1, term.count) for name, term in self.terms(step).items()}
 
         def summed(hidden: Tensor, inputs: ModelInputs, head: LMHead) -> tuple[Tensor, TokenMetrics]:
@@ -105,5 +132,21 @@ class Objective(ABC):
 
         return summed, loss_scale / count
 
-    def _count(self, step: Step) -> int:
-        return step.tokens if self.training.normalization == "tokens" else step.rows
+    @torch.no_grad()
+    def validate(self, step: Step, policy: ModelView) -> Totals:
+        """The totals over all ranks of some held-out batches, which make no update."""
+        step = self.prepare(step, policy)
+        summed, totals = self.for_step(step, 1.0)[0], Totals()
+        with policy() as model:
+            for batch in (part for each in step.batches for part in self.run.divide(each)):
+                loss, metrics = summed(model(inputs := model.inputs(batch)), inputs, model.lm_head)
+                totals += metrics.totals(loss, batch.rows)
+        return totals.over(self.run.comm) + Totals(means=step.means)
+
+    def count(self, counted: Step | Totals) -> int:
+        """What the summed loss is divided by."""
+        return counted.tokens if (self.unit or self.training.normalization) == "tokens" else counted.rows
+
+    def figures(self, totals: Totals) -> dict[str, float]:
+        """The metrics of a row of training, from `loss` on."""
+        return {"loss": totals.loss / self.count(totals), **totals.per_token(), **totals.objective_metrics()}

@@ -30,7 +30,8 @@ class SFT(Objective):
     def loss(
         self, hidden: Tensor, inputs: ModelInputs, head: LMHead
     ) -> tuple[dict[str, Tensor], TokenMetrics]:
-        teacher = self.teacher.kl_term(inputs) if self.teacher else None
+        weight, tau = self.training.lm_prior_lambda, self.training.lm_prior_tau
+        teacher = self.teacher.divergence(inputs, weight * tau**2, tau) if self.teacher else None
         loss, metrics = head.cross_entropy(hidden, inputs.labels, self.training.label_smoothing, teacher)
         if self._estimator is None:
             return {"loss": loss}, metrics

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.adapters.frozen import Frozen
+from trainkit.adapters.layers import LoraLayer
 from trainkit.comm import Comm
 from trainkit.kernels.device import parameter_owners
 from trainkit.parallel.data.apply import blocks_of
@@ -18,7 +19,8 @@ _NOTHING = -1
 class GatheredWeights:
     """Fills `model`, which is on the meta device, in `dtype` from this rank's `shards` of the weights.
 
-    `frozen` are the weights of an adapter's base that this rank holds in full. They keep their form.
+    `frozen` are the weights of an adapter's base that this rank holds in full. They keep their form,
+    unless it `widens` the unquantized ones to `dtype` once, and not for each product.
 
     With `by_block`, a block has weights only while it computes. Ranks then score and decode different lines
     for different numbers of passes, so they agree on each block to gather, and serve each other until all
@@ -35,7 +37,9 @@ class GatheredWeights:
         dtype: torch.dtype,
         *,
         by_block: bool,
+        widens: bool = False,
     ) -> None:
+        self._widens = widens
         self._shards = shards
         self._dtype = dtype
         self._layout = layout
@@ -52,7 +56,16 @@ class GatheredWeights:
             block.register_forward_pre_hook(lambda *_, number=number: self._serve_until(number))
             block.register_forward_hook(lambda *_, number=number: self._empty(self._block_names[number]))
         in_blocks = {name for each in self._block_names for name in each}
-        self._fill(name for name in self._owners if name not in in_blocks)
+        self._outside_blocks = [name for name in self._owners if name not in in_blocks]
+        self._adapters = [each for each in model.modules() if isinstance(each, LoraLayer)]
+        self._fill(self._outside_blocks)
+
+    def refill(self, shards: Mapping[str, Tensor]) -> None:
+        """Starts again after `end`, which is quicker than building another model."""
+        self._shards, self._last_served = shards, _NOTHING
+        for each in self._adapters:
+            each.forget_gain()
+        self._fill(self._outside_blocks)
 
     def settle(self) -> None:
         if self._block_names:
@@ -61,6 +74,7 @@ class GatheredWeights:
     def end(self) -> None:
         """Frees the gathered weights now, whatever still refers to the model."""
         self._empty(self._owners)
+        self._shards = {}
 
     def _serve_until(self, wanted: int) -> None:
         """Sweeps through the blocks that any rank wants, so that each sweep gives each rank a full pass."""
@@ -86,7 +100,9 @@ class GatheredWeights:
 
     def _full(self, name: str) -> Any:
         if (frozen := self._frozen.get(name)) is not None:
-            is_cast = len(frozen.shape) == 1 or (name in self._uncast and isinstance(frozen, Tensor))
+            is_cast = len(frozen.shape) == 1 or (
+                (self._widens or name in self._uncast) and isinstance(frozen, Tensor)
+            )
             return frozen.to(self._dtype) if is_cast else frozen
         return self._layout.full_tensor(name, self._shards.get(name)).detach().to(self._dtype)
 

@@ -15,7 +15,9 @@ _NAMES_SHOWN = 30
 
 ROLES = ("src", "tgt", "text", "prompt", "response", "messages")
 OPTIONAL_ROLES = ("system", "tools", "score", "reasoning", "history")
-KNOWN_COLUMNS = (*ROLES, "conversations", "conversation", "instruction", "output", "completion")
+PREFERENCE_ROLES = ("chosen", "rejected", "label", "margin")
+_PREFERENCE_HINT = "to train on preferences, set objective.type to dpo, cpo, orpo, kto or reward"
+KNOWN_COLUMNS = (*ROLES, "conversations", "conversation", "instruction", "output", "completion", "chosen")
 """The column names of the layouts that `detect_roles` knows."""
 
 ColumnRoles = Mapping[str, str]
@@ -112,6 +114,8 @@ def normalize_column_name(name: Any) -> str:
 def check_fields(fields: ColumnRoles, where: str, *, needs_reply: bool) -> None:
     known = ROLES + OPTIONAL_ROLES
     for role in fields:
+        if role in PREFERENCE_ROLES:
+            raise UserError(f"{where}: this objective does not read `{role}`; {_PREFERENCE_HINT}")
         if role not in known:
             hint = did_you_mean(role, known) or f"use {', '.join(known)}"
             raise UserError(f"{where}: `fields` has the unknown role `{role}`; {hint}")
@@ -125,7 +129,7 @@ def check_fields(fields: ColumnRoles, where: str, *, needs_reply: bool) -> None:
 def detect_roles(row: Row, *, needs_reply: bool) -> ColumnRoles:
     """Assigns roles by column names alone. `text` often renders the others, so they win over it."""
     if messages := _first(row, "messages", "conversations", "conversation"):
-        return {"messages": messages, **_chat_columns(row)}
+        return {"messages": messages, **chat_columns(row)}
     if row.has("instruction") and row.has("output"):
         return _alpaca(row)
     if row.has("prompt") and (response := _first(row, "response", "completion")):
@@ -152,7 +156,7 @@ def _first(row: Row, *names: str) -> str | None:
     return next(filter(row.has, names), None)
 
 
-def _chat_columns(row: Row) -> ColumnRoles:
+def chat_columns(row: Row) -> ColumnRoles:
     system, tools = _first(row, "system", "system_prompt"), _first(row, "tools", "functions")
     reasoning = _first(row, "reasoning", "reasoning_content", "thinking") or "reasoning"
     return {
@@ -163,18 +167,18 @@ def _chat_columns(row: Row) -> ColumnRoles:
     }
 
 
-def _input_column(row: Row) -> str:
+def input_column(row: Row) -> str:
     # Dolly's name for the input is `context`.
     return _first(row, "input", "context") or "input"
 
 
 def _prompt(row: Row) -> ColumnRoles:
-    return {"prompt": "prompt", "unread_input": _input_column(row), **_chat_columns(row)}
+    return {"prompt": "prompt", "unread_input": input_column(row), **chat_columns(row)}
 
 
 def _alpaca(row: Row) -> ColumnRoles:
     reply = _first(row, *_REPLIES) or "output"
-    return {"prompt": "instruction", "input": _input_column(row), "response": reply, **_chat_columns(row)}
+    return {"prompt": "instruction", "input": input_column(row), "response": reply, **chat_columns(row)}
 
 
 def _unknown_layout_error(row: Row) -> UserError:
@@ -185,6 +189,8 @@ def _unknown_layout_error(row: Row) -> UserError:
         )
         return UserError(f"{row.where}: the only column, `{name}`, is a list of objects; {hint}")
     found = f"the columns {row.listing()} fit no known layout"
+    if row.has("chosen") and row.has("rejected"):
+        return UserError(f"{row.where}: this row holds a pair of replies; {_PREFERENCE_HINT}")
     return UserError(f"{row.where}: {found}; {_suggest_fields(row)}")
 
 

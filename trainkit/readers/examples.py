@@ -1,7 +1,7 @@
 """Reads a table's rows as examples, in one form whatever its file format and columns."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -41,6 +41,9 @@ _KINDS = {
 
 Example = dict[str, Any]
 
+ToExample = Callable[[Row, ColumnRoles], Example]
+"""Makes an example of a row and the corpus's `fields`."""
+
 BAD = "bad_row"
 _FAULTS_SHOWN = 50
 _MAX_LEADING_FAULTS = 100
@@ -50,16 +53,22 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:""", re
 
 
 def read_examples(
-    path: Path, fields: Mapping[str, str], *, needs_reply: bool = True, skips: bool = False
+    path: Path,
+    fields: Mapping[str, str],
+    *,
+    needs_reply: bool = True,
+    skips: bool = False,
+    to_example: ToExample | None = None,
 ) -> Iterator[tuple[int, Example]]:
     """Yields (line, example). Without `needs_reply`, a reply that a row lacks is left out.
 
     An empty row is then an empty text, as each row of a file of prompts must get its output.
     Bad rows are all named at the end. With `skips`, each gives `{BAD: its fault}` instead.
+    `to_example` takes the place of the layouts of supervised training.
     """
-    if fields:
+    if fields and not to_example:
         check_fields(fields, str(path), needs_reply=needs_reply)
-    reader, faults = _Reader(fields, needs_reply), list[str]()
+    reader, faults = _Reader(fields, needs_reply, to_example), list[str]()
     try:
         for line, cells in read_rows(path, fields.values(), keeps_empty=not needs_reply):
             example = reader.example(cells, path, line)
@@ -145,8 +154,9 @@ def first_unread_columns(path: Path) -> list[str]:
 class _Reader:
     """Turns rows into examples, and checks that all have the first one's layout."""
 
-    def __init__(self, fields: ColumnRoles, needs_reply: bool) -> None:
+    def __init__(self, fields: ColumnRoles, needs_reply: bool, to_example: ToExample | None) -> None:
         self._fields = self._layout = fields
+        self._to_example = to_example
         self._needs_reply = needs_reply
         self._columns: Any = None
         self._unread: list[str] = []
@@ -174,14 +184,7 @@ class _Reader:
             return {"text": ""}
         fields, needs_reply, self._first = self._fields, self._needs_reply, self._first or row
         self._unseen = [name for name in self._unseen if not row.has(name)]
-        if not fields.keys() - {"score"} and row.cells.keys() != self._columns:
-            self._layout, self._columns = detect_roles(row, needs_reply=needs_reply), row.cells.keys()
-            is_chat = needs_reply and {"messages", "prompt"} & self._layout.keys()
-            self._unread = unread_columns(row, {**self._layout, **fields}) if is_chat else []
-        check_unread_columns(row, self._unread)
-        example = _example(row, self._layout, needs_reply)
-        if "messages" in self._layout:
-            check_unread_replies(row, self._unread, example["messages"])
+        example = self._to_example(row, fields) if self._to_example else self._supervised(row)
         if needs_reply and "score" in fields:
             example["score"] = read_score(row.value(fields["score"]), row.where)
         form = _form(example, needs_reply)
@@ -192,13 +195,25 @@ class _Reader:
             raise UserError(f"{row.where}: {found}; give all rows the same columns, or split the file")
         return example
 
+    def _supervised(self, row: Row) -> Example:
+        fields, needs_reply = self._fields, self._needs_reply
+        if not fields.keys() - {"score"} and row.cells.keys() != self._columns:
+            self._layout, self._columns = detect_roles(row, needs_reply=needs_reply), row.cells.keys()
+            is_chat = needs_reply and {"messages", "prompt"} & self._layout.keys()
+            self._unread = unread_columns(row, {**self._layout, **fields}) if is_chat else []
+        check_unread_columns(row, self._unread)
+        example = example_of(row, self._layout, needs_reply)
+        if "messages" in self._layout:
+            check_unread_replies(row, self._unread, example["messages"])
+        return example
+
 
 def _form(example: Example, needs_reply: bool) -> str:
     optional = OPTIONAL_ROLES if needs_reply else (*OPTIONAL_ROLES, "tgt", "response")
     return " and ".join(f"`{role}`" for role in example if role not in optional)
 
 
-def _example(row: Row, layout: ColumnRoles, needs_reply: bool) -> Example:
+def example_of(row: Row, layout: ColumnRoles, needs_reply: bool) -> Example:
     if "text" in layout:
         return {"text": row.text(layout["text"])}
     if "src" in layout:
@@ -264,7 +279,7 @@ def _prompt_and_reply_as_messages(row: Row, layout: ColumnRoles, needs_reply: bo
     """TRL's layout, in which only the reply is trained. Empty if the row is not in it."""
     prompt, reply = row.value(layout["prompt"]), row.get(layout.get("response"))
     lacks_reply = not needs_reply and _is_empty_list(reply)
-    if not _holds_messages(prompt) or not (lacks_reply or _holds_messages(reply)):
+    if not holds_messages(prompt) or not (lacks_reply or holds_messages(reply)):
         return []
     turns = conversation(prompt, f"{row.where}: in `{layout['prompt']}`")
     context = conversation([{**turn, "weight": 0} for turn in turns], row.where)
@@ -273,7 +288,7 @@ def _prompt_and_reply_as_messages(row: Row, layout: ColumnRoles, needs_reply: bo
     )
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     if isinstance(value, str):
         return _MESSAGES_AS_TEXT.match(value) is not None
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)

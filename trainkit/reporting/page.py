@@ -73,7 +73,7 @@ def differences(runs: Sequence[Run]) -> Table | None:
 
 
 def details(run: Run) -> list[Table]:
-    tables = [_data_mix(run), *_samples(run), _restarts(run), _ranks(run), _profiles(run)]
+    tables = [_data_mix(run), *_samples(run), *_completions(run), _restarts(run), _ranks(run), _profiles(run)]
     return [table for table in tables if table.rows]
 
 
@@ -108,6 +108,19 @@ def _samples(run: Run) -> Iterator[Table]:
     for latest in run.history.samples.values():
         rows = [[sample.get(column.lower(), _ABSENT) for column in columns] for sample in latest.samples]
         yield Table(f"Samples of {latest.corpus}, at step {latest.step:,}", columns, rows)
+
+
+def _completions(run: Run) -> Iterator[Table]:
+    if (latest := run.history.completions) and latest.samples:
+        keys = [key for key in latest.samples[0] if key != "prompt"]
+        rows = [
+            [_ABSENT if each.get(key) is None else str(each[key]) for key in keys] for each in latest.samples
+        ]
+        title, note = (
+            f"Samples of one prompt, at step {latest.step:,}",
+            str(latest.samples[0].get("prompt", "")),
+        )
+        yield Table(title, list(map(str.capitalize, keys)), rows, range(len(keys) - 2, len(keys)), note)
 
 
 def _restarts(run: Run) -> Table:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainkit.console import escape_line
-from trainkit.reporting.run import EXPERT_FIGURES, VALIDATION_FIGURES, Run, Series
+from trainkit.reporting.run import EXPERT_FIGURES, OBJECTIVE_FIGURES, TRAINING_FIGURES, Run, Series
 
 # Distinct under the common kinds of colour blindness, on a light page and on a dark one.
 _COLOURS = ("#2f7ed8", "#e8832a", "#1fa187", "#cc5f9f", "#8c6bd8", "#b09a1e", "#5ab4d6", "#8a8f98")
@@ -21,6 +21,14 @@ _MAX_LABEL_LENGTH = 60
 
 TITLES = {
     "loss": "Training loss",
+    "reward": "Reward",
+    "completions/mean_length": "Tokens in a sample",
+    "rewards/margins": "Reward margin",
+    "rewards/accuracies": "Pairs ranked rightly",
+    "kl": "KL divergence from the reference",
+    "valid_loss": "Validation loss",
+    "valid_reward": "Validation reward",
+    "valid_rewards/accuracies": "Validation pairs ranked rightly",
     "perplexity": "Validation perplexity",
     "accuracy": "Validation accuracy (%)",
     "bleu": "Validation BLEU",
@@ -56,14 +64,16 @@ def plots(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
     first_steps = (run.history.training.series("loss").steps[:1] for run in runs)
     steps = [*(int(step) for each in first_steps for step in each), *(run.last_step for run in runs)]
     for key, title in TITLES.items():
-        is_score = key in VALIDATION_FIGURES
-        if curves := list(_validation_curves(runs, key) if is_score else _training_curves(runs, key)):
+        is_score = key not in (*TRAINING_FIGURES, *EXPERT_FIGURES, *OBJECTIVE_FIGURES)
+        if curves := list(
+            _validation_curves(runs, key.removeprefix("valid_")) if is_score else _training_curves(runs, key)
+        ):
             layout = _layout(key, curves, steps) | {
                 "shapes": restarts,
                 "showlegend": len(runs) > 1 or is_score,
             }
             traces = [trace for number, each in enumerate(curves) for trace in _traces(each, str(number))]
-            yield {"key": key, "title": title, "data": traces, "layout": layout}
+            yield {"key": key.replace("/", "_"), "title": title, "data": traces, "layout": layout}
 
 
 def expert_map(run: Run, key: str) -> dict[str, Any] | None:
@@ -101,7 +111,10 @@ def expert_map(run: Run, key: str) -> dict[str, Any] | None:
 
 def _training_curves(runs: Sequence[Run], key: str) -> Iterator[_Curve]:
     for number, run in enumerate(runs):
-        if columns := run.history.balance if key in EXPERT_FIGURES else run.history.training:
+        history = run.history
+        columns = history.balance if key in EXPERT_FIGURES else history.training
+        columns = history.objective if key in OBJECTIVE_FIGURES else columns
+        if columns and (key not in OBJECTIVE_FIGURES or columns.series(key).finite()):
             dash = _DASHES[number // len(_COLOURS) % len(_DASHES)]
             yield _Curve(run.name, columns.series(key), colour_of(number), dash)
 
@@ -113,7 +126,9 @@ def _validation_curves(runs: Sequence[Run], key: str) -> Iterator[_Curve]:
         best = run.best()
         for corpus, columns in run.history.validation.items():
             series, index = columns.series(key), corpora.index(corpus)
-            if not series.finite() and key != "perplexity":
+            if not series.finite() and (
+                key != "perplexity" or run.settings.get("objective.type", "sft") != "sft"
+            ):
                 continue  # The recipe does not ask for this score.
             best_step = best.step if best and corpus == run.primary_valid else None
             if len(runs) == 1:

@@ -31,7 +31,8 @@ BUCKETS = 1000
 """The buckets to which a long series is downsampled: about a plot's width in pixels."""
 TRAINING_FIGURES = ("loss", "learning_rate", "grad_norm", "tokens_per_second", "tokens")
 EXPERT_FIGURES = ("aux_loss", "max_expert_load")
-VALIDATION_FIGURES = ("perplexity", "accuracy", "bleu", "chrf", "ter")
+OBJECTIVE_FIGURES = ("reward", "completions/mean_length", "rewards/margins", "rewards/accuracies", "kl")
+VALIDATION_FIGURES = ("perplexity", "accuracy", "bleu", "chrf", "ter", "loss", "reward", "rewards/accuracies")
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,10 @@ class Samples(_Row):
     samples: list[dict[str, str]]
 
 
+class Completions(_Row):
+    samples: list[dict[str, str | float | None]]
+
+
 class RankUsage(_Row):
     rank: int
     host: str
@@ -154,13 +159,15 @@ class History:
     """A run's `metrics.jsonl`, read in one pass.
 
     `validation` and `samples` are by corpus, and `ranks` and `profiles` by rank. The last three hold only the
-    latest rows, as does `experts`.
+    latest rows, as do `experts` and `completions`.
     """
 
     def __init__(self) -> None:
         self.last_step = 0
         self.training = Columns(TRAINING_FIGURES)
         self.balance = Columns(EXPERT_FIGURES)
+        self.objective = Columns(OBJECTIVE_FIGURES)
+        self.completions: Completions | None = None
         self.experts: ExpertShares | None = None
         self.validation: dict[str, Columns] = {}
         self.restarts: list[Restart] = []
@@ -207,6 +214,10 @@ class History:
             self.training.add(row)
             if "aux_loss" in row:
                 self.balance.add(row)
+            if not row.keys().isdisjoint(OBJECTIVE_FIGURES):
+                self.objective.add(row)
+        elif event == "completions":
+            self.completions = Completions.model_validate(row)
         elif event == "experts":
             self.experts = ExpertShares.model_validate(row)
         elif event == "valid":

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from trainkit.storage import write_text, writing
 
-LOWER_IS_BETTER = ("perplexity", "ter")
+LOWER_IS_BETTER = ("perplexity", "ter", "loss")
 """Among the metrics that can pick the best step."""
 
 _FOLDER = "validation"

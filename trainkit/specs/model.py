@@ -158,6 +158,7 @@ class ModelSpec(Section):
     logit_scale: float = option(1.0, "Multiplies the output layer's input.", gt=0)
     logit_softcap: float | None = option(None, "Bounds the logits by a tanh, to this.", gt=0)
     add_estimator: bool = option(False, "Whether it has a head that estimates quality.")
+    add_score: bool = option(False, "Whether it is a reward model, with a `score` layer.")
 
     @property
     def stacks(self) -> dict[str, StackConfig]:
@@ -187,5 +188,5 @@ class ModelSpec(Section):
         ]
 
     @property
-    def without_estimator(self) -> "ModelSpec":
-        return self.model_copy(update={"add_estimator": False})
+    def without_heads(self) -> "ModelSpec":
+        return self.model_copy(update={"add_estimator": False, "add_score": False})

@@ -12,6 +12,9 @@ from trainkit.specs.model import ModelSpec
 ALL_LINEAR = "all-linear"
 GENERATOR = "generator"
 
+SCORE = "score.weight"
+"""A reward model's only own weight."""
+
 Aliases = Mapping[str, Collection[str]]
 """Other names for parts of a path, such as `q_proj`, each with the native parts that it means."""
 

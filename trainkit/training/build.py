@@ -31,12 +31,14 @@ from trainkit.training.metrics.flops import FlopCounter
 from trainkit.training.metrics.profiler import Profiler
 from trainkit.training.metrics.reporter import RankUsage, Reporter
 from trainkit.training.metrics.writer import MetricsWriter, NullMetricsWriter
-from trainkit.training.model_setup import FrozenBase, build_objective, parallelize_model, training_state
+from trainkit.training.model_setup import FrozenBase, parallelize_model, training_state
+from trainkit.training.objective_setup import build_objective
 from trainkit.training.progress import Progress, reason_to_end
 from trainkit.training.run.resolve import ResolvedRun
 from trainkit.training.run.resume import report_changes
 from trainkit.training.signals import StopRequest, watch_for_stalls
 from trainkit.training.validation import validate
+from trainkit.training.views import ModelViews
 
 logger = logging.getLogger(__name__)
 
@@ -151,9 +153,12 @@ def _loop(
     has_probe = world.control.from_leader(measures_entropy(training, world.size, full_model))
     probe = EntropyProbe(resolved.description, training, state, world.control) if has_probe else None
     metrics_writer = _open_metrics_writer(resolved)
-    reporter = Reporter(metrics_writer, training.normalization, progress.step, last_step)
     profiler = Profiler(runner, FlopCounter(full_model), world, metrics_writer) if training.is_timed else None
-    objective = build_objective(resolved, runner)
+    widened = sum(4 * each.numel() for each in frozen.values() if isinstance(each, torch.Tensor))
+    widens = resolved.recipe.objective.needs.samples > 0 and 4 * widened < planner.room
+    views = ModelViews(resolved.description, training, state, world.control, widens)
+    objective = build_objective(resolved, runner, views, planner.for_scoring)
+    reporter = Reporter(metrics_writer, objective.figures, progress.step, last_step)
     balancer = None
     if layers := expert_layers(resolved.description.architecture):
         weight, is_copy = training.balancing_weight, bool(runner.tensor and runner.tensor.rank)
@@ -163,10 +168,20 @@ def _loop(
         recipe=resolved.recipe,
         progress=progress,
         engine=engine,
-        validate=lambda is_stopped: validate(resolved, state, runner.sequence, engine.planner, is_stopped),
+        validate=lambda is_stopped: validate(
+            resolved, state, runner.sequence, engine.planner, objective, views.saved, is_stopped
+        ),
+        views=views,
         probe=probe,
         reporter=reporter,
-        saver=Saver(checkpoints, state, reporter, world.control, runner.clock),
+        saver=Saver(
+            checkpoints,
+            state,
+            reporter,
+            world.control,
+            runner.clock,
+            progress.step if resolved.saved else None,
+        ),
         usage=RankUsage(state, runner, world),
         profiler=profiler,
         comm=world.control,

@@ -13,7 +13,7 @@ from trainkit.comm import Comm
 from trainkit.kernels.compile import compiling
 from trainkit.kernels.device import deterministic_kernels, using_tf32
 from trainkit.kernels.dropout import Dropout
-from trainkit.objectives.base import Objective
+from trainkit.objectives.base import ModelView, Objective
 from trainkit.optim.schedules import LearningRate, LossScale
 from trainkit.options import format_size
 from trainkit.parallel.activation_checkpoint import BlockCheckpoints
@@ -47,6 +47,12 @@ class Engine:
 
     def __post_init__(self) -> None:
         self._checkpoints = BlockCheckpoints(self.runner.model)
+
+    def prepare(self, step: Step, policy: ModelView) -> Step:
+        """The step with what its objective computes without a gradient."""
+        device, config = self.state.model.device, self.runner.config
+        with deterministic_kernels(device, config.deterministic), using_tf32(config.allow_tf32, device):
+            return self.objective.prepare(step, policy)
 
     def forward_backward(self, step: Step, dropout: Dropout, scale: LossScale | None) -> Totals:
         """Leaves the gradient of the step's loss on the parameters, times the loss scale."""

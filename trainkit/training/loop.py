@@ -3,13 +3,15 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from trainkit.checkpoint.state import TrainingState
 from trainkit.checkpoint.store import CheckpointStore
 from trainkit.comm import Comm
 from trainkit.config.recipe import Recipe
-from trainkit.errors import Interrupted
+from trainkit.errors import Interrupted, RewardError
 from trainkit.evaluation import Scores
 from trainkit.kernels.dropout import Dropout
 from trainkit.optim.schedules import value_at
@@ -20,6 +22,7 @@ from trainkit.training.metrics.profiler import Profiler
 from trainkit.training.metrics.reporter import RankUsage, Reporter
 from trainkit.training.progress import Progress, Update, check_gradients, diverged, reason_to_end
 from trainkit.training.signals import StopRequest
+from trainkit.training.views import ModelViews
 
 # Such a row has a number for every expert of every layer.
 _REPORTS_PER_EXPERT_ROW = 10
@@ -88,6 +91,7 @@ class Loop:
     progress: Progress
     engine: Engine
     validate: Callable[[Callable[[], bool]], list[Scores] | None]
+    views: ModelViews
     probe: Callable[[Batch], dict[str, float]] | None
     reporter: Reporter
     saver: Saver
@@ -114,8 +118,14 @@ class Loop:
     def train_step(self, step: Step, stop: StopRequest) -> StepOutcome:
         """Takes one step, and then reports, validates and saves as scheduled."""
         training, scale = self.recipe.training, self.progress.loss_scale
-        totals = self.engine.forward_backward(step, self._dropout_at(step.number), scale)
-        outcome = StepOutcome(totals, self.engine.apply(step.number, scale), self.usage.end_step())
+        with self._saving_if_a_reward_fails():
+            step = self.engine.prepare(step, self.views.live)
+        totals = Totals(means=step.means)
+        for _ in range(self._updates):
+            totals += self.engine.forward_backward(step, self._dropout_at(step.number), scale)
+            if not (update := self.engine.apply(step.number, scale)).was_applied:
+                break
+        outcome = StepOutcome(totals, update, self.usage.end_step())
         self._record(step, outcome)
         if _is_due(step.number, training.valid_steps) or self.is_over:
             self._record_validation(stop)
@@ -146,6 +156,22 @@ class Loop:
     def is_stopping(self) -> bool:
         return self.is_over or bool(self.signal_number)
 
+    @cached_property
+    def _updates(self) -> int:
+        return self.recipe.objective.needs.updates
+
+    @contextmanager
+    def _saving_if_a_reward_fails(self) -> Iterator[None]:
+        """All ranks get the error, between two updates, so no step need be lost."""
+        try:
+            yield
+        except RewardError as error:
+            if self.progress.step and self.progress.step != self.saver.saved_step:
+                self.saver.save(self.progress, is_last=True)
+            self.saver.wait(self.progress)
+            kept = f"The run is saved at step {self.progress.step}. " * bool(self.progress.step)
+            raise RewardError(f"{error}\n{kept}Fix the reward, and run the command again") from error
+
     def _dropout_at(self, step: int) -> Dropout:
         training = self.recipe.training
         rate = value_at(step, training.dropout, training.dropout_steps)
@@ -172,22 +198,25 @@ class Loop:
         if self.is_over or _is_due(step.number, self.recipe.report_every):
             probed = self.probe(step.batches[0]) if self.probe else {}
             self.progress = self.reporter.close_window(self.progress, update, probed)
+            self.reporter.record_completions(step)
             if self.is_over or _is_due(step.number, _REPORTS_PER_EXPERT_ROW * self.recipe.report_every):
                 self.reporter.record_experts(self.progress)
 
     def _record_validation(self, stop: StopRequest) -> None:
         self.reporter.show_activity("Validating")
-        with self.engine.runner.clock.phase("validation"):
+        self.progress = replace(self.progress, owes_validation=True)
+        with self.engine.runner.clock.phase("validation"), self._saving_if_a_reward_fails():
             all_scores = self.validate(lambda: bool(stop.signal_number))
         self.progress = replace(self.progress, owes_validation=all_scores is None)
         step, criterion = self.progress.step, self.recipe.criterion
         for scores in all_scores or ():
-            if not math.isfinite(scores.figures["perplexity"]):
-                raise diverged(f"the validation perplexity at step {step} is not finite", self.progress)
+            key = "perplexity" if "perplexity" in scores.figures else "loss"
+            if not math.isfinite(scores.figures.get(key, 0)):
+                raise diverged(f"the validation {key} at step {step} is not finite", self.progress)
             self.reporter.record_scores(step, scores)
         if all_scores:
             score, scheduled = (
-                all_scores[0].figures[criterion],
+                all_scores[0].figures.get(criterion, math.nan),
                 _is_due(step, self.recipe.training.valid_steps),
             )
             ranking = self.progress.ranking.after(step, criterion, score, scheduled=scheduled)

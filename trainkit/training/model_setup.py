@@ -1,4 +1,4 @@
-"""Builds a rank's shard of the model on its device, with its weights, training state and objective."""
+"""Builds a rank's shard of the model on its device, with its weights and training state."""
 
 import logging
 from collections.abc import Iterable
@@ -25,11 +25,9 @@ from trainkit.checkpoint.tensors import remove, temp_path
 from trainkit.config.checks.backend import changed_rates
 from trainkit.config.checks.model import frozen_modules
 from trainkit.config.recipe import Recipe
-from trainkit.config.sections.objective import objective_class
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.eole.weights import read_optimizer_state
-from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import ResizedWeights, Weights, build_model, held_weight, meta_model
@@ -38,7 +36,6 @@ from trainkit.kernels.linear import matmul_nt
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel, init_weights
-from trainkit.objectives.base import Objective, Teacher
 from trainkit.optim.muon import MatrixWork
 from trainkit.optim.optimizer import Optimizer, WeightAverage
 from trainkit.parallel.activation_checkpoint import checkpoint_modules
@@ -49,7 +46,7 @@ from trainkit.parallel.step_runner import StepRunner
 from trainkit.runs.folder import OPTIMIZER_FILE, STATE_FOLDER, RunFolder
 from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.experts import active_share
-from trainkit.specs.modules import fixed_weights
+from trainkit.specs.modules import GENERATOR, fixed_weights
 from trainkit.storage import writing
 from trainkit.training.backend_runner import BackendRunner
 from trainkit.training.embeddings import RemappedVocabulary, pretrained_rows
@@ -164,8 +161,9 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
         )
         runner = StepRunner(model, layout, training)
         if on_backend and on_backend.probed:
+            group = 2 if resolved.recipe.objective.needs.reading in ("preferences", "rankings") else 1
             runner = BackendRunner(
-                model, layout, training, batching=on_backend.probed.batching, comm=world.control
+                model, layout, training, batching=on_backend.probed.batching, comm=world.control, group=group
             )
     runner.adapter_dropout = adapter_dropout
     return runner, frozen
@@ -203,7 +201,10 @@ def fixed_names(model: Model, recipe: Recipe) -> frozenset[str]:
     """The full model's parameters that the recipe freezes. Empty with an adapter, which skips those."""
     paths = [] if recipe.training.adapts else frozen_modules(recipe.model, recipe.training)
     fixed = {parameter for path in paths for parameter in model.get_submodule(path).parameters()}
-    buffers = () if recipe.training.adapts else {*fixed_weights(model.architecture), *model.constants}
+    buffers = set() if recipe.training.adapts else {*fixed_weights(model.architecture), *model.constants}
+    if model.architecture.add_score and not recipe.training.adapts:  # No loss reaches the output layer.
+        ties = model.architecture.share_decoder_embeddings
+        buffers |= {f"{GENERATOR}.bias"} | (set() if ties else {f"{GENERATOR}.weight"})
     return frozenset(name for name, each in model.named_parameters() if each in fixed or name in buffers)
 
 
@@ -254,7 +255,9 @@ def training_state(
     dtype = torch.bfloat16 if training.compute_dtype == "bf16" else torch.float32
     work = MatrixWork(layout.matrices(), matmul_nt, dtype)
     optimizer = Optimizer(layout.stepped, training, training.lora_plus_ratio, work)
-    state = TrainingState(runner.model, layout, optimizer, average, frozen)
+    keeps_first = resolved.recipe.objective.needs.reference == "weights"
+    reference = {name: each.detach().clone() for name, each in layout.trained.items() if keeps_first}
+    state = TrainingState(runner.model, layout, optimizer, average, frozen, reference)
     if resolved.saved:
         state.restore(resolved.saved.path / STATE_FOLDER)
     elif restores_parent:
@@ -290,8 +293,8 @@ def _inherited_weights(
     description, before, weights = resolved.description, parent.description.folded, parent.weights()
     if resolved.recipe.training.update_vocab:
         weights = RemappedVocabulary(weights, before.codec, description.codec)
-    has_estimator = before.architecture.add_estimator
-    wanted = description.architecture if has_estimator else description.architecture.without_estimator
+    has_estimator = before.architecture.add_estimator and description.architecture.add_estimator
+    wanted = description.architecture.model_copy(update={"add_estimator": has_estimator})
     weights = ResizedWeights(weights, before.architecture, replace(description, architecture=wanted))
     yield from ((name, weights.read(name)) for name in names if name in weights.meta_tensors)
     new = [name for name in names if name not in weights.meta_tensors]
@@ -335,22 +338,3 @@ def _convert_eole_state(parent: StoredModel, folder: Path) -> None:
     folder.mkdir()
     with writing(folder.parent, folder):
         write_streamed(folder / "state.safetensors", meta_tensors, tensors)
-
-
-def build_objective(resolved: ResolvedRun, runner: StepRunner) -> Objective:
-    config, training, stored = resolved.recipe.objective, resolved.recipe.training, resolved.teacher
-    teacher = stored and load_teacher(stored, training, resolved.description, runner.model.device)
-    sequence_ranks = runner.sequence.comm if runner.sequence else None
-    return objective_class(config.type)(config.options, training, runner.model, teacher, sequence_ranks)
-
-
-def load_teacher(
-    stored: StoredModel, training: TrainingConfig, description: ModelDescription, device: torch.device
-) -> Teacher:
-    """Loads `lm_prior_model`, in bf16 if an accelerator trains so. Else in fp32, as fp16 may overflow."""
-    ours, theirs = description.codec.start_id, stored.description.codec.start_id
-    start_ids = None if ours is None or theirs is None else (ours, theirs)
-    dtype = torch.bfloat16 if training.compute_dtype == "bf16" and device.type != "cpu" else torch.float32
-    return Teacher(
-        read_model(stored, device, dtype), training.lm_prior_lambda, training.lm_prior_tau, start_ids
-    )

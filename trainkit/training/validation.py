@@ -2,26 +2,32 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
 
 from trainkit.checkpoint.state import TrainingState
 from trainkit.comm import DataRank
+from trainkit.config.sections.objective import DEFAULT_OBJECTIVE
 from trainkit.config.sections.training import TrainingConfig
-from trainkit.evaluation import EvalInterrupted, EvalRanks, Scores, score
+from trainkit.data.eval_set import EvalSet
+from trainkit.evaluation import EvalInterrupted, EvalRanks, Scores, score, translate
 from trainkit.formats.weights import meta_model
-from trainkit.models.base import Model
+from trainkit.objectives.base import ModelView, Objective
 from trainkit.parallel.gathered_weights import GatheredWeights
+from trainkit.records import Cursor, Step, Totals
 from trainkit.training.memory.planner import MemoryPlanner
 from trainkit.training.run.resolve import ResolvedRun
+from trainkit.training.views import gathers_by_block
 
 if TYPE_CHECKING:
     from trainkit.parallel.sequence.sharder import SequenceSharder
 
-# A model-parallel model up to this size is all-gathered at once, not a block at a time for each token.
-SMALL_MODEL_BYTES = 2**28
+# An objective validates this many batches as one step, on any number of ranks. KTO's baseline spans a step.
+_BATCHES_IN_A_STEP = 32
 
 
 def validate(
@@ -29,6 +35,8 @@ def validate(
     state: TrainingState,
     sequence: "SequenceSharder | None",
     planner: MemoryPlanner,
+    objective: Objective,
+    policy: ModelView,
     is_stopped: Callable[[], bool],
 ) -> list[Scores] | None:
     """The scores of the weights that a save would write, in the order of `resolved.eval_sets`.
@@ -37,13 +45,60 @@ def validate(
     """
     if not resolved.eval_sets:
         return []
+    with suppress(EvalInterrupted):
+        is_plain, ranks = (
+            resolved.recipe.objective.type == DEFAULT_OBJECTIVE,
+            EvalRanks(resolved.world.control, is_stopped=is_stopped),
+        )
+        own = [
+            {} if is_plain else _objective_figures(objective, policy, each, ranks)
+            for each in resolved.eval_sets
+        ]
+        all_scores = _scores(resolved, state, sequence, planner, is_stopped)
+        return [
+            # The perplexity of supervised data stays the one that `evaluate` gives.
+            replace(scores, figures={"corpus": scores.figures["corpus"], **figures, **scores.figures})
+            for figures, scores in zip(own, all_scores, strict=True)
+        ]
+    return None
+
+
+def _objective_figures(
+    objective: Objective, policy: ModelView, eval_set: EvalSet, ranks: EvalRanks
+) -> dict[str, float]:
+    comm, totals = ranks.comm, Totals()
+    eval_set.divide = lambda batch: [batch]
+    batches = eval_set.batches(comm)
+    while some := list(islice(batches, _BATCHES_IN_A_STEP)):
+        ranks.settle_and_agree()
+        tokens, rows = sum(each.supervised_tokens for each in some), sum(each.rows for each in some)
+        indices, sequences = (
+            range(comm.rank, len(some), comm.size),
+            sum(len(each.target_lengths) for each in some),
+        )
+        step = Step(0, list(comm.share(some)), indices, tokens, rows, Cursor(), {}, False, sequences)
+        totals += objective.validate(step, policy)
+    return objective.figures(totals)
+
+
+def _scores(
+    resolved: ResolvedRun,
+    state: TrainingState,
+    sequence: "SequenceSharder | None",
+    planner: MemoryPlanner,
+    is_stopped: Callable[[], bool],
+) -> list[Scores]:
+    """The perplexity, if the data is that of supervised training, and the scores of any translations."""
+    needs = resolved.recipe.objective.needs
+    if needs.has_score or (needs.reading != "supervised" and not resolved.codec.translates):
+        return [Scores({"corpus": each.corpus.name}, []) for each in resolved.eval_sets]
     recipe, description, comm = resolved.recipe, resolved.description, resolved.world.control
     # Under the first edition of the defaults, the best score so far was reached with other length limits.
     decoding = description.inference.with_first_limits() if resolved.defaults == 1 else description.inference
     dtype, autocast = scoring_precision(recipe.training, state.model.device)
     model = meta_model(description, dtype)
     model.allow_fused_attention = state.model.allow_fused_attention
-    by_block = _gathers_by_block(model, recipe.training, comm.size)
+    by_block = gathers_by_block(model, recipe.training, comm.size)
     weights = GatheredWeights(
         model, state.model_weights, state.frozen, state.layout, comm, dtype, by_block=by_block
     )
@@ -51,12 +106,12 @@ def validate(
     data_rank = DataRank(next(number for number, each in enumerate(groups) if comm.rank in each), len(groups))
     inputs = partial(sequence.inputs, trains=False) if sequence else EvalRanks.inputs
     ranks = EvalRanks(comm, data_rank, inputs, weights.settle, is_stopped, in_lockstep=sequence is not None)
-    all_scores = []
-    with suppress(EvalInterrupted):
+    all_scores, scorer = [], score if needs.reading == "supervised" else translate
+    try:
         for each in resolved.eval_sets:
             each.divide = planner.for_scoring
             with autocast:
-                scores = score(
+                found = scorer(
                     model,
                     description,
                     each,
@@ -65,9 +120,10 @@ def validate(
                     ranks,
                     translates_all=recipe.scoring_debug,
                 )
-            all_scores.append(scores)
-    weights.end()
-    return all_scores if len(all_scores) == len(resolved.eval_sets) else None
+            all_scores.append(replace(found, figures={"corpus": each.corpus.name, **found.figures}))
+    finally:
+        weights.end()
+    return all_scores
 
 
 def scoring_precision(
@@ -81,12 +137,3 @@ def scoring_precision(
         return torch.float32, nullcontext()
     stored, computed = training.storage_dtype, training.torch_compute_dtype
     return stored, nullcontext() if stored == computed else torch.autocast(device.type, computed)
-
-
-def _gathers_by_block(model: Model, training: TrainingConfig, ranks: int) -> bool:
-    dims, divides_experts = training.parallel_dims(ranks), training.expert_parallel_size > 1
-    is_small = sum(each.nbytes for each in model.parameters()) <= SMALL_MODEL_BYTES
-    if (dims.is_split or divides_experts) and is_small:
-        return False
-    is_stage_3 = training.zero_stage == 3 and training.shards(dims.holders) > 1
-    return is_stage_3 or divides_experts or dims.holders < dims.ranks

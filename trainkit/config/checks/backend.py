@@ -82,8 +82,8 @@ def model_conflicts(recipe: RecipeKeys, architecture: TransformersSpec) -> Itera
     if training.compute_dtype in architecture.needs_fp32 and not training.use_amp:
         message = f"must be true, as {model} keeps some weights in fp32"
         yield Diagnostic("training.use_amp", message)
-    if training.lm_prior_lambda and architecture.probed and architecture.probed.has_own_head:
-        yield Diagnostic("training.lm_prior_model", architecture.lacks("a prior on a head like this one"))
+    if recipe.objective.needs.has_score and architecture.probed and architecture.probed.has_own_head:
+        yield Diagnostic("objective.type", architecture.lacks("a reward model on a head like this one"))
     for name in (*training.lora_layers, *training.quant_layers):
         is_fixed = any(f".{name}." in f".{each}." for each in architecture.unadaptable)
         if is_fixed and not find_modules([name], architecture, "linear"):

@@ -1,12 +1,11 @@
 """The checks across a recipe's sections. `recipe_conflicts` and `recipe_warnings` run them all."""
 
 from collections.abc import Iterator
-from operator import attrgetter
 
 from trainkit.config.checks.backend import backend_conflicts, backend_warnings
 from trainkit.config.checks.model import EntropyLayers, weight_conflicts, weight_warnings
+from trainkit.config.checks.objective import objective_conflicts, objective_warnings
 from trainkit.config.sections.data import CorpusConfig, is_validation
-from trainkit.config.sections.objective import DEFAULT_OBJECTIVE, LOSS_KEYS, objective_class
 from trainkit.config.sections.root import RecipeKeys
 from trainkit.config.sections.tokenizers import MODEL_KEYS, OnmtTokenizeConfig, SpecialTokens, SubwordConfig
 from trainkit.config.sections.transform_options import AMENDED
@@ -44,9 +43,7 @@ def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if not recipe.tensorboard:
         yield from recipe.unused("without tensorboard", "tensorboard_log_dir")
-    name = recipe.objective.type
-    if name != DEFAULT_OBJECTIVE and "terms" in vars(objective_class(name)):
-        yield from under("training", recipe.training.unused(f"under the objective {name}", "normalization"))
+    yield from objective_warnings(recipe)
     yield from _transform_warnings(recipe)
     yield from _data_warnings(recipe)
     yield from _inheritance_warnings(recipe)
@@ -157,22 +154,10 @@ def _list_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield Diagnostic("transforms_configs.onmt_tokenize", f"makes each line one token; {hint}")
 
 
-def _objective_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
-    if (name := recipe.objective.type) == DEFAULT_OBJECTIVE:
-        return
-    objective, related = objective_class(name), ("objective.type",)
-    for key, off in LOSS_KEYS.items():
-        if attrgetter(key)(recipe) and key not in objective.reads:
-            yield Diagnostic(key, f"does not apply to the objective {name}; set it to {off}", related)
-    if recipe.training.sequence_parallel_size > 1 and not objective.is_per_token:
-        message = f"must be 1, as the objective {name} needs full sequences"
-        yield Diagnostic("training.sequence_parallel_size", message, related)
-
-
 def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     yield from _corpus_conflicts(recipe)
     yield from _hf_conflicts(recipe)
-    yield from _objective_conflicts(recipe)
+    yield from objective_conflicts(recipe)
     # A back end's layers are known only once its model is opened, so `InitFrom` checks their names.
     is_native = recipe.training.backend != "transformers"
     refused = [] if is_native else list(backend_conflicts(recipe))
@@ -222,12 +207,12 @@ def _hf_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 
 
 def _corpus_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
-    architecture = ("model.architecture",)
+    architecture, needs_targets = ("model.architecture",), recipe.objective.needs.reading != "prompts"
     for name, corpus in recipe.data.items():
         if recipe.model.has_encoder and corpus.path_txt:
             message = "running text needs model.architecture: transformer_lm"
             yield Diagnostic(("data", name, "path_txt"), message, architecture)
-        elif recipe.model.has_encoder and corpus.path_src and not corpus.path_tgt:
+        elif recipe.model.has_encoder and corpus.path_src and not corpus.path_tgt and needs_targets:
             message = "is missing; or set model.architecture: transformer_lm to train on path_src alone"
             yield Diagnostic(("data", name, "path_tgt"), message, architecture)
         if is_validation(name) and corpus.valid_fraction:

@@ -15,6 +15,7 @@ from trainkit.config.loading.diagnostics import diagnose, is_switched_off, secti
 from trainkit.config.loading.document import Document, Problem
 from trainkit.config.loading.paths import (
     anchor_if_found,
+    anchor_objective,
     anchor_paths,
     files_named,
     is_on_hub,
@@ -53,6 +54,7 @@ def read_recipe(path: str | PathLike[str], overrides: Sequence[str]) -> Document
     anchor_paths(document, recipe_path_keys(document))
     for key in (TRAIN_FROM, ("training", "lm_prior_model"), ("chat_template",)):
         anchor_if_found(document, key)
+    anchor_objective(document)
     return document
 
 

@@ -15,6 +15,7 @@ from trainkit.config.sections.tokenizers import MODEL_KEYS
 from trainkit.config.sections.transforms import SUBWORD_TOKENIZERS
 from trainkit.errors import UserError
 from trainkit.options import Diagnostic, KeyPath, did_you_mean
+from trainkit.user_code import NAMED_CODE
 
 _READ_OR_BUILT: list[KeyPath] = [
     ("src_vocab",),
@@ -138,6 +139,28 @@ def anchor_if_found(document: Document, path: KeyPath) -> None:
             anchor_paths(document, [path])
         if not os.path.exists(document.get(path)):  # noqa: PTH110 (Path.exists raises on a long name)
             document.get(path[:-1])[path[-1]] = written
+
+
+def anchor_objective(document: Document) -> None:
+    """Makes the paths of an objective's Python files and models absolute."""
+    anchor_if_found(document, ("objective", "teacher_model_name_or_path"))
+    if not isinstance(objective := document.get(("objective",)), dict):
+        return
+    for key in objective.keys() & {"type", "rewards"}:
+        files = document.origin_of(("objective", key)).file, document.root.file
+        folders, value = [Path.cwd(), *(file.parent for file in files if file)], objective[key]
+        is_list = isinstance(value, list)
+        objective[key] = (
+            [_anchored_part(each, folders) for each in value] if is_list else _anchored_part(value, folders)
+        )
+
+
+def _anchored_part(value: object, folders: list[Path]) -> object:
+    if isinstance(value, str) and (named := NAMED_CODE.fullmatch(value)):
+        return f"{_anchored(named['file'], folders)}:{named['name']}"
+    if isinstance(value, dict) and isinstance(model := _anchored(value.get("model"), folders), str):
+        return value | {"model": model} if os.path.exists(model) else value  # noqa: PTH110
+    return value
 
 
 def _anchored(value: object, folders: list[Path]) -> object:

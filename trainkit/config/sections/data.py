@@ -13,7 +13,21 @@ from trainkit.config.sections.transforms import (
 from trainkit.options import Diagnostic, OneOrMore, Positive, Section, Text, option
 
 Role = Literal[
-    "src", "tgt", "text", "prompt", "response", "messages", "system", "tools", "score", "reasoning", "history"
+    "src",
+    "tgt",
+    "text",
+    "prompt",
+    "response",
+    "messages",
+    "system",
+    "tools",
+    "score",
+    "reasoning",
+    "history",
+    "chosen",
+    "rejected",
+    "label",
+    "margin",
 ]
 Paths = Annotated[OneOrMore[Text], Field(min_length=1)]
 

@@ -122,14 +122,14 @@ class RecipeKeys(SpecialTokens):
     @property
     def criterion(self) -> str:
         """The validation metric that picks the best step."""
-        chosen = self.training.early_stopping_criteria or "ppl"
+        chosen = self.training.early_stopping_criteria or self.objective.needs.criterion
         return "perplexity" if chosen == "ppl" else chosen
 
     @property
     def metrics(self) -> list[str]:
         """The translation scores to compute, as keys of a validation row."""
         names = [*(name.lower() for name in self.valid_metrics), self.criterion]
-        return [name for name in dict.fromkeys(names) if name not in ("perplexity", "accuracy")]
+        return [name for name in dict.fromkeys(names) if name in ("bleu", "chrf", "ter")]
 
     def transforms_of(self, corpus: CorpusConfig) -> list[str]:
         return self.transforms if corpus.transforms is None else corpus.transforms

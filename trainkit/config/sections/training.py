@@ -159,7 +159,9 @@ def _criterion(value: Any) -> Any:
     return {"perplexity": "ppl"}.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
-Criterion = Annotated[Literal["ppl", "accuracy", "bleu", "chrf", "ter"], BeforeValidator(_criterion)]
+Criterion = Annotated[
+    Literal["ppl", "accuracy", "bleu", "chrf", "ter", "loss", "reward"], BeforeValidator(_criterion)
+]
 
 
 class TrainingConfig(
@@ -192,7 +194,7 @@ class TrainingConfig(
     valid_steps: Count = option(10000, "Updates between validations. The last step is always validated.")
     early_stopping: Count = option(0, "Stop after this many validations with no better score. 0 is off.")
     early_stopping_criteria: Criterion | None = option(
-        None, "The score that picks the best step and stops early. Unset: `ppl`."
+        None, "The score that picks the best step and stops early. Unset: `ppl`, or the objective's own."
     )
     model_path: Text = option("model", "The run folder. Training again resumes the run in it.")
     save_checkpoint_steps: Count = option(5000, "Updates between saves. The last step is always saved.")

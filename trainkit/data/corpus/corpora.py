@@ -23,7 +23,7 @@ from trainkit.data.corpus.span import UNITS, Span, check_scores
 from trainkit.data.workers import Workers
 from trainkit.errors import UserError
 from trainkit.readers.examples import BAD, first_unread_columns
-from trainkit.records import Booleans, Integers
+from trainkit.records import Booleans, Integers, Reading
 from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -57,8 +57,10 @@ class Corpus:
         transforms: Sequence[str],
         files: Mapping[Side, list[FileIndex]],
         scores: Sequence[FileIndex] = (),
+        reading: Reading = "supervised",
     ) -> None:
         self.name = name
+        self.reading = reading
         self.config = config
         self.transforms = transforms
         self._files = files
@@ -79,7 +81,8 @@ class Corpus:
         ) % self._block_lines + 1
         if not len(self):
             raise UserError(f"corpus {name}: {self.describe_files()} holds no lines")
-        self.layout = self._layout()
+        layout = self._layout()
+        self.layout: CorpusKind = "prompts" if (layout, reading) == ("lines", "prompts") else layout
 
     def _layout(self) -> CorpusKind:
         if not self.config.path:
@@ -185,7 +188,8 @@ class Corpora:
         corpora, problems = [], []
         for name, config in recipe.data.items():
             try:
-                corpora.append(open_corpus(name, config, recipe.acting_transforms(config), folder, workers))
+                transforms, reading = recipe.acting_transforms(config), recipe.objective.needs.reading
+                corpora.append(open_corpus(name, config, transforms, folder, workers, reading))
             except UserError as error:
                 problems.append(str(error))
         if problems:
@@ -217,7 +221,12 @@ def warn_of_unsplit_fasta(name: str, transforms: Sequence[str]) -> None:
 
 
 def open_corpus(
-    name: str, config: CorpusConfig, transforms: Sequence[str], folder: Path, worker_count: int = 0
+    name: str,
+    config: CorpusConfig,
+    transforms: Sequence[str],
+    folder: Path,
+    worker_count: int = 0,
+    reading: Reading = "supervised",
 ) -> Corpus:
     paths: dict[Side, list[Path]] = {
         "src": local_files(config.path or config.path_txt or config.path_src or [])
@@ -226,7 +235,9 @@ def open_corpus(
         paths["tgt"] = _paired_files(name, paths["src"], config.path_tgt, "target")
     score_paths = _paired_files(name, paths["src"], config.path_sco, "score") if config.path_sco else []
     known = _index_files(
-        [path for side in paths.values() for path in side], _index_cache(config, folder), worker_count
+        [path for side in paths.values() for path in side],
+        _index_cache(config, folder, reading),
+        worker_count,
     )
     scores = _index_files(score_paths, IndexCache(folder, EXAMPLE_BLOCK_LINES), worker_count)
     columns = [[known[path] for path in files] for files in paths.values()]
@@ -235,8 +246,9 @@ def open_corpus(
     score_files = columns.pop() if score_paths else []
     for index in score_files:
         check_scores(index, folder)
-    corpus = Corpus(name, config, transforms, dict(zip(paths, columns, strict=True)), score_files)
-    if config.path and not config.fields and (unread := first_unread_columns(paths["src"][0])):
+    corpus = Corpus(name, config, transforms, dict(zip(paths, columns, strict=True)), score_files, reading)
+    is_detected = config.path and not config.fields and reading in ("supervised", "replies")
+    if is_detected and (unread := first_unread_columns(paths["src"][0])):
         logger.info("corpus %s: these columns are not read: %s", name, ", ".join(unread))
     if corpus.fasta_files:
         warn_of_unsplit_fasta(str(corpus.fasta_files[0]), transforms)
@@ -249,7 +261,7 @@ def index_part(recipe: Recipe, part: int, parts: int) -> None:
         with suppress(UserError):  # `Corpora.open` meets it again, and lists it with the others.
             texts = (patterns for key, patterns in config.paths.items() if key != "path_sco")
             files = [path for patterns in texts for path in local_files(patterns)]
-            cache = _index_cache(config, cache_folder(recipe.cache_dir))
+            cache = _index_cache(config, cache_folder(recipe.cache_dir), recipe.objective.needs.reading)
             _index_files(files[part::parts], cache, recipe.training.num_workers)
 
 
@@ -285,10 +297,10 @@ def _paired_files(corpus: str, sources: list[Path], patterns: Sequence[str], kin
     return paths
 
 
-def _index_cache(config: CorpusConfig, folder: Path) -> IndexCache:
+def _index_cache(config: CorpusConfig, folder: Path, reading: Reading) -> IndexCache:
     fields = {str(role): column for role, column in config.fields.items()} if config.path else None
     lines = RUNNING_TEXT_BLOCK_LINES if config.path_txt else EXAMPLE_BLOCK_LINES
-    return IndexCache(folder, lines, fields, config.on_bad_row == "skip")
+    return IndexCache(folder, lines, fields, config.on_bad_row == "skip", reading)
 
 
 def _index_files(paths: list[Path], cache: IndexCache, worker_count: int) -> dict[Path, FileIndex]:

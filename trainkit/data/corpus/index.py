@@ -22,7 +22,8 @@ from trainkit.errors import UserError
 from trainkit.readers.examples import BAD, Example, read_examples, table_kind
 from trainkit.readers.fasta import detect_fasta, fasta_suffix, read_sequences
 from trainkit.readers.lines import LineReader, decode_lines
-from trainkit.records import Integers
+from trainkit.readers.post_training import to_example_for
+from trainkit.records import Integers, Reading
 from trainkit.storage import replacing
 
 _INDEX_FOLDER = "index-1"
@@ -152,6 +153,7 @@ class IndexCache:
     block_lines: int
     fields: Mapping[str, str] | None = None
     skips_bad_rows: bool = False
+    reading: Reading = "supervised"
 
     def lookup(self, path: Path) -> FileIndex | None:
         entry = self._entry(path)
@@ -220,7 +222,9 @@ class IndexCache:
     def _blocks(self, path: Path, reader: LineReader) -> tuple[Kind, Iterator[bytes]]:
         """What the file is, and the content of each block."""
         if self.fields is not None:
-            examples = read_examples(path, self.fields, skips=self.skips_bad_rows)
+            examples = read_examples(
+                path, self.fields, skips=self.skips_bad_rows, to_example=to_example_for(self.reading)
+            )
             rows = ((line, _stored(each, path)) for line, each in examples)
             return "table", _record_blocks(rows, self.block_lines)
         is_fasta, lines = detect_fasta(path, reader)
@@ -234,6 +238,7 @@ class IndexCache:
         reading: object = fasta_suffix(path)
         if self.fields is not None:
             reading = (_TABLE_READING, table_kind(path), sorted(self.fields.items()), self.skips_bad_rows)
+            reading = (reading, self.reading) if to_example_for(self.reading) else reading
         key = f"{self.block_lines}{reading or ''} {path.resolve()}"
         name = hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
         return self.folder / _INDEX_FOLDER / name / "index.json"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +70,8 @@ class Record:
     """A line, a FASTA record or a row of each side. `lines` has the number of its first line in each file.
 
     A prompt and its response are both `texts` and a `conversation`, as the model may lack a template.
-    A bad row that is to be skipped has only its `fault`.
+    A bad row that is to be skipped has only its `fault`. In post-training, it may have the record of a
+    `rejected` reply, and the `extra` of its example.
     """
 
     number: int
@@ -80,6 +81,8 @@ class Record:
     conversation: Conversation | None = None
     score: float | None = None
     fault: str | None = None
+    rejected: "Record | None" = None
+    extra: dict[str, Any] | None = None
 
     def scores_below(self, threshold: float | None) -> bool:
         return self.score is not None and threshold is not None and self.score < threshold
@@ -123,9 +126,16 @@ class Span:
             if is_table:
                 example = json.loads(texts["src"])
                 score = example.get("score", score)
-                yield Record(
+                record = Record(
                     number, texts_of(example), lines, True, Conversation.of(example), score, example.get(BAD)
                 )
+                if "extra" in example:
+                    worse = example.get("rejected")
+                    rejected = worse and replace(
+                        record, texts=texts_of(worse), conversation=Conversation.of(worse)
+                    )
+                    record = replace(record, rejected=rejected, extra=example["extra"])
+                yield record
             else:
                 yield Record(number, texts, lines, is_fasta or lines["src"] == self.file_lines, None, score)
 

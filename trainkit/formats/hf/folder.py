@@ -95,7 +95,7 @@ def hf_config(stored: ModelDescription) -> dict[str, Any]:
     codec, lineage = hf_codec(description), description.lineage
     is_untied = description.architecture != stored.architecture
     positions = {"n_positions": description.architecture.n_positions or description.context_length}
-    architecture = description.architecture.without_estimator.model_copy(update=positions)
+    architecture = description.architecture.without_heads.model_copy(update=positions)
     try:
         config = write_config(architecture, codec.sizes[0], lineage.config if lineage else None)
     except UserError as error:

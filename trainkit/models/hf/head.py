@@ -44,7 +44,9 @@ class OwnHead(LMHead):
         return self.softmax.smoothed(nll, on_all, metrics.correct, smoothing, hidden.shape[1])[0], metrics
 
     def token_logprobs(self, hidden: Tensor, labels: Integers) -> tuple[Tensor, TokenMetrics]:
-        logprobs, _, metrics = self._scores(hidden, labels)
+        logprobs, _, metrics = self._scores(
+            hidden if self.temperature == 1 else hidden / self.temperature, labels
+        )
         return logprobs, metrics
 
     def _scores(self, logits: Tensor, labels: Integers) -> tuple[Tensor, Tensor, TokenMetrics]:

@@ -158,6 +158,16 @@ def _auto_class(config: Any) -> Any:
     return next((each for each in autos if each._model_mapping[type(config)].__name__ in named), autos[0])
 
 
+def last_token_classifier(config: Mapping[str, Any]) -> str | None:
+    """The name of the family's sequence classifier, if that has a `score` layer."""
+    parsed, auto_class = read_config(config), transformers.AutoModelForSequenceClassification
+    if type(parsed) not in auto_class._model_mapping:
+        return None
+    with quietly(), torch.device("meta"), initialization.no_init_weights():
+        model = auto_class.from_config(parsed, trust_remote_code=False)
+    return type(model).__name__ if isinstance(getattr(model, "score", None), nn.Linear) else None
+
+
 def initialize(model: Any, names: list[str]) -> None:
     """Puts those tensors on the CPU, with the values that transformers derives from the config."""
     for each in (*model.parameters(), *model.buffers()):

@@ -14,10 +14,10 @@ from trainkit.kernels.dropout import Dropout
 from trainkit.models.base import NO_DROPOUT, Model, ModelInputs
 from trainkit.models.hf import library
 from trainkit.models.hf.head import OwnHead, WithBias
-from trainkit.models.hf.rows import Rows, part_of, passes_of, tokens_of
+from trainkit.models.hf.rows import Rows, passes_of
 from trainkit.models.hf.wiring import SOURCE, TARGET, Wiring
-from trainkit.models.lm_head import LMHead
-from trainkit.records import Batch, Integers
+from trainkit.models.lm_head import LMHead, RewardHead
+from trainkit.records import Batch, Integers, tokens_of
 from trainkit.seeds import derive_seed
 from trainkit.specs.backend import Probed, TransformersSpec
 from trainkit.specs.modules import GENERATOR
@@ -57,6 +57,7 @@ class HFModel(Model):
         casting = {f"{path}.weight" for path in adaptable - wiring.inspected}
         self.uncast = frozenset(self.origins.keys() - casting)
         self._buffers_are_on = torch.device("cpu")
+        self.score = RewardHead(self.generator.in_features) if architecture.add_score else None
 
     def materialize(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Self:
         """The weights that 16 bits would break stay in fp32, as they do in transformers."""
@@ -87,7 +88,7 @@ class HFModel(Model):
         if probed.logit_bias:
             path, _, attribute = probed.logit_bias.rpartition(".")
             layer = WithBias(layer, getattr(self.get_submodule(path), attribute))
-        return LMHead(layer, scale=probed.logit_scale, softcap=probed.logit_softcap)
+        return LMHead(layer, scale=probed.logit_scale, softcap=probed.logit_softcap, reward=self.score)
 
     def blocks(self) -> list[nn.Module]:
         def outermost(module: nn.Module) -> Iterator[nn.Module]:
@@ -104,9 +105,10 @@ class HFModel(Model):
 
     def forward(self, batch: Batch | ModelInputs, dropout: Dropout = NO_DROPOUT) -> Tensor:
         batch = batch.batch if isinstance(batch, ModelInputs) else batch
-        passes = passes_of(batch.source_lengths, batch.target_lengths, self.probed.batching)
+        group = 1 if self.probed.batching == "single" else batch.group
+        passes = passes_of(batch.source_lengths, batch.target_lengths, self.probed.batching, group)
         with self._seeded(dropout) if dropout.path else nullcontext():
-            states = [self.one_pass(part_of(batch, each)) for each in passes]
+            states = [self.one_pass(batch.select(each)) for each in passes]
         if len(states) == 1:
             return states[0]
         order = np.concatenate([tokens_of(batch.target_lengths, each) for each in passes])

@@ -1,10 +1,10 @@
 """Lays a micro-batch's sequences out in rows, which is how the models of transformers take them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from trainkit.records import Batch, Integers
+from trainkit.records import Integers
 from trainkit.specs.backend import Batching
 
 # A pass may compute on this many times its tokens, and so many slots more, before another is cheaper.
@@ -56,40 +56,19 @@ def _packed_starts(lengths: Integers, width: int) -> Integers:
     return starts
 
 
-def passes_of(source: Integers | None, target: Integers, batching: Batching) -> list[Integers]:
-    """The sequences of each forward pass. They depend on the micro-batch's lengths alone, as does dropout."""
-    count = len(target)
+def passes_of(
+    source: Integers | None, target: Integers, batching: Batching, group: int = 1
+) -> list[Integers]:
+    """The sequences of each pass, in whole groups. They depend on the lengths alone, as does dropout."""
+    members = np.arange(len(target)).reshape(-1, group)
     if batching != "padded":
-        return [np.arange(count)] if batching == "packed" else list(np.arange(count)[:, None])
-    sides = np.stack([each for each in (source, target) if each is not None], 1)
+        return [members.ravel()] if batching == "packed" else list(members)
+    sides = np.stack([each[members].max(1) for each in (source, target) if each is not None], 1)
     order, passes = np.argsort(-sides.sum(1), kind="stable"), list[Integers]()
     while len(order):
         slots = np.maximum.accumulate(sides[order]).sum(1) * np.arange(1, len(order) + 1)
         fits = slots <= _MOST_PADDED * sides[order].sum(1).cumsum() + _PASS_SLOTS
         size = int(np.flatnonzero(fits)[-1]) + 1
-        passes.append(np.sort(order[:size]))
+        passes.append(members[np.sort(order[:size])].ravel())
         order = order[size:]
     return passes
-
-
-def tokens_of(lengths: Integers, sequences: Integers) -> Integers:
-    """The indices of those sequences' tokens. `sequences` ascend."""
-    return np.flatnonzero(np.isin(np.arange(len(lengths)), sequences).repeat(lengths))
-
-
-def part_of(batch: Batch, sequences: Integers) -> Batch:
-    """Those sequences as a batch. The part that has the first one counts all of the rows."""
-    if len(sequences) == len(batch.target_lengths):
-        return batch
-    target = tokens_of(batch.target_lengths, sequences)
-    if batch.source is not None and batch.source_lengths is not None:
-        source = batch.source[tokens_of(batch.source_lengths, sequences)]
-        batch = replace(batch, source=source, source_lengths=batch.source_lengths[sequences])
-    return replace(
-        batch,
-        inputs=batch.inputs[target],
-        labels=batch.labels[target],
-        target_lengths=batch.target_lengths[sequences],
-        rows=0 if sequences[0] else batch.rows,
-        scores=None if batch.scores is None else batch.scores[sequences],
-    )

@@ -31,10 +31,14 @@ class Lengths:
     source: Integers | None
     target: Integers
     supervised: Integers
+    group: int = 1
 
     def __getitem__(self, part: slice | Integers) -> "Lengths":
         return Lengths(
-            None if self.source is None else self.source[part], self.target[part], self.supervised[part]
+            None if self.source is None else self.source[part],
+            self.target[part],
+            self.supervised[part],
+            self.group,
         )
 
     @property

@@ -49,7 +49,8 @@ class BackendActivations:
     def _calls(self, lengths: Lengths) -> list[Lengths]:
         """Each call of the model has a backward pass of its own."""
         return [
-            lengths[each] for each in passes_of(lengths.source, lengths.target, self.model.probed.batching)
+            lengths[each]
+            for each in passes_of(lengths.source, lengths.target, self.model.probed.batching, lengths.group)
         ]
 
     def _peaks(self, lengths: Lengths) -> NDArray[np.float64]:

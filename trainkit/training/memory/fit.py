@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainkit.config.recipe import Recipe
 from trainkit.errors import UserError
 from trainkit.kernels.device import has_bf16_units
+from trainkit.objectives.parts.sequences import Exchange, batch_of, exchanges_of
 from trainkit.options import format_size
 from trainkit.records import Batch
 from trainkit.training.memory.activations import Lengths
@@ -50,6 +52,13 @@ def fit_run(resolved: ResolvedRun, device: torch.device) -> MemoryPlanner:
 
 def largest_step(resolved: ResolvedRun, planner: MemoryPlanner, samples: Sequence[Batch]) -> StepPlan:
     """The worst case over steps that each repeat one of the `samples`. It raises if that cannot fit."""
+    if (rollouts := rollout_bytes(planner.footprint, samples)) > planner.free > 0:
+        fault = (
+            f"sampling a micro-batch needs {format_size(rollouts)}, and {format_size(planner.free)} is left"
+        )
+        hint = "lower objective.max_completion_length, or training.batch_size with more micro-batches"
+        raise UserError(f"{fault}; {hint}")
+    samples = [_with_longest_replies(each, resolved.recipe) for each in samples]
     steps = [[each] * planner.footprint.micro_batches for each in samples]
     plans = list(map(planner.plan, steps))
     batches, worst = max(zip(steps, plans, strict=True), key=lambda each: each[1].bytes)
@@ -57,6 +66,26 @@ def largest_step(resolved: ResolvedRun, planner: MemoryPlanner, samples: Sequenc
         raise _does_not_fit(resolved, planner, batches, worst)
     slices = max((each.slices for each in plans), key=lambda slices: len(slices[0]))
     return replace(worst, slices=slices, checkpointed=max(each.checkpointed for each in plans))
+
+
+def rollout_bytes(footprint: Footprint, samples: Sequence[Batch]) -> int:
+    """The most that sampling needs. It is free again before the step's first forward pass."""
+    if not footprint.recipe.objective.needs.samples:
+        return 0
+    return max(footprint.rollout_bytes(_with_longest_replies(each, footprint.recipe)) for each in samples)
+
+
+def _with_longest_replies(batch: Batch, recipe: Recipe) -> Batch:
+    """What an objective that samples may make of a batch of prompts."""
+    needs = recipe.objective.needs
+    if not (needs.samples and batch.supervised_tokens):
+        return batch
+
+    def longest(each: Exchange) -> Exchange:
+        room = recipe.context_length + 1 - len(each.prompt)
+        return replace(each, reply=[0] * max(len(each.reply), min(needs.sample_tokens, room)))
+
+    return batch_of([longest(each) for each in exchanges_of(batch) for _ in range(needs.samples)])
 
 
 def summary(planner: MemoryPlanner, plan: StepPlan) -> dict[str, Any]:

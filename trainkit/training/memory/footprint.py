@@ -26,6 +26,7 @@ from trainkit.parallel.costs import ModelParallelCosts
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.expert import check_experts_alike, keep_experts
 from trainkit.parallel.tensor import local_range
+from trainkit.records import Batch
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
 from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
 
@@ -136,7 +137,7 @@ def _stored_type(description: ModelDescription) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Footprint:
-    """For the recipe's `world_size` ranks. `teacher` is the `lm_prior_model`."""
+    """For the recipe's `world_size` ranks. `teacher` is the model to distil, or the `lm_prior_model`."""
 
     recipe: Recipe
     description: ModelDescription
@@ -195,12 +196,41 @@ class Footprint:
             # Each rank writes a copy of its share of a checkpoint while training goes on.
             saved = held["weights"] + held["optimizer"] + held["average"]
             held["saving"] = int(saved * costs.written_elements / max(1, local))
+        needs = self.recipe.objective.needs
         if self.teacher:
-            held["prior"] = sum(
-                each.nbytes for each in meta_model(self.teacher.description.folded).parameters()
-            )
+            held["teacher" if needs.teacher else "prior"] = self._teacher_bytes
+        if needs.reference == "weights":
+            held["reference"] = held["weights"]
+        if (needs.reference or needs.samples) and training.zero_stage in (1, 2):
+            held["gathered"] = max(held["gathered"], held["weights"] * training.shards(self.dims.holders))
         base = self.base(pipeline_rank, tensor_rank)
         return base.held_with(held, costs) if base else held
+
+    @cached_property
+    def _teacher_bytes(self) -> int:
+        """Quantized weights stay packed. An accelerator that trains in bf16 holds the others so."""
+        assert self.teacher
+        description = self.teacher.description
+        width = 2 if self.recipe.training.compute_dtype == "bf16" and self.device.type != "cpu" else 4
+        return sum(
+            each.numel() * scheme.bits // 8
+            if (scheme := description.scheme_of(name))
+            else each.numel() * width
+            for name, each in meta_model(description.folded).named_parameters()
+        )
+
+    def rollout_bytes(self, batch: Batch) -> int:
+        """The KV cache and logits of sampling all of a micro-batch's sequences at once."""
+        stack, width = (
+            self.description.architecture.decoder,
+            self.recipe.training.torch_compute_dtype.itemsize,
+        )
+        # The cache grows by half whenever it is full.
+        slots = 1.5 * batch.target_lengths.max() + (
+            0 if batch.source_lengths is None else batch.source_lengths.max()
+        )
+        cache = 2 * stack.layers * stack.key_heads * stack.head_width * width * slots
+        return round(len(batch.target_lengths) * (cache + 16 * self.description.codec.sizes[1]))
 
     @cached_property
     def activations(self) -> "Sequence[Activations | BackendActivations]":

@@ -201,20 +201,21 @@ class MemoryPlanner:
         )
 
     def _slice(self, batch: Batch, cost: Callable[[Lengths], float]) -> list[BatchSlice]:
-        """Each pass takes as many sequences as fit, and at least one."""
+        """Each pass takes as many sequences as fit, and at least one group of them."""
         lengths, edges = _lengths_of(batch), [0]
         while edges[-1] < len(lengths.target):
             edges.append(edges[-1] + self._fitting(lengths[edges[-1] :], cost))
         return [BatchSlice(batch, *each) for each in pairwise(edges)]
 
     def _fitting(self, lengths: Lengths, cost: Callable[[Lengths], float]) -> int:
-        count = len(lengths.target)
+        count, group = len(lengths.target), lengths.group
         # Where one sequence is over the limit already, those that add next to nothing may join it.
-        limit = max(self.pass_limit.bytes, 1.02 * cost(lengths[:1]))
+        limit = max(self.pass_limit.bytes, 1.02 * cost(lengths[:group]))
         if cost(lengths) <= limit:
             return count
-        return 1 + bisect_right(range(2, count), limit, key=lambda size: cost(lengths[:size]))
+        sizes = range(2 * group, count, group)
+        return group * (1 + bisect_right(sizes, limit, key=lambda size: cost(lengths[:size])))
 
 
 def _lengths_of(batch: Batch) -> Lengths:
-    return Lengths(batch.source_lengths, batch.target_lengths, token_counts(batch, "supervised"))
+    return Lengths(batch.source_lengths, batch.target_lengths, token_counts(batch, "supervised"), batch.group)

@@ -21,7 +21,8 @@ from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
 from trainkit.parallel.gathered_weights import GatheredWeights
 from trainkit.records import Batch
-from trainkit.training.validation import SMALL_MODEL_BYTES, scoring_precision
+from trainkit.training.validation import scoring_precision
+from trainkit.training.views import SMALL_MODEL_BYTES
 
 logger = logging.getLogger(__name__)
 

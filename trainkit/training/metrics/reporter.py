@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,11 +16,20 @@ from trainkit.comm import DistContext
 from trainkit.evaluation import Scores
 from trainkit.parallel.step_runner import StepRunner
 from trainkit.parallel.timing import Stopwatch, bytes_of, peak_bytes, rank_table
-from trainkit.records import Step
+from trainkit.records import Step, Totals
 from trainkit.training.metrics.writer import MetricsWriter, NullMetricsWriter
 from trainkit.training.progress import Progress, Update, Window
 
 logger = logging.getLogger(__name__)
+
+# A training line shows the first of these sets that its row has.
+_SHOWN = (
+    {"reward": "{:.4g}", "reward_std": "{:.3g}", "completions/mean_length": "{:.1f}"},
+    {"rewards/margins": "{:.4g}", "rewards/accuracies": "{:.3f}"},
+    {"rewards/margins": "{:.4g}", "kl": "{:.3g}"},
+    {"margin": "{:.4g}", "accuracy": "{:.2f}%"},
+    {"perplexity": "{:.5g}", "accuracy": "{:.2f}%"},
+)
 
 
 class RankUsage:
@@ -70,10 +79,14 @@ class RankUsage:
 
 class Reporter:
     def __init__(
-        self, metrics_writer: NullMetricsWriter, normalization: str, first_step: int, last_step: int | None
+        self,
+        metrics_writer: NullMetricsWriter,
+        figures: Callable[[Totals], dict[str, float]],
+        first_step: int,
+        last_step: int | None,
     ) -> None:
         self.metrics_writer = metrics_writer
-        self._normalization = normalization
+        self._figures = figures
         self._of_total = f"/{last_step}" if last_step else ""
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}"),
@@ -99,7 +112,7 @@ class Reporter:
     def show_step(self, progress: Progress) -> None:
         totals, seconds = progress.window.totals, progress.window.seconds
         figures = (
-            f"nll {totals.nll / totals.tokens:.3f}  {totals.tokens / seconds:,.0f} tokens/s"
+            f"loss {self._figures(totals)['loss']:.3f}  {totals.tokens / seconds:,.0f} tokens/s"
             if totals.tokens
             else ""
         )
@@ -108,12 +121,11 @@ class Reporter:
     def close_window(self, progress: Progress, update: Update, probed: dict[str, float]) -> Progress:
         """Writes the training row of the steps since the last one, with the figures of a probe."""
         totals, skipped = progress.window.totals, progress.window.skipped
-        divisor = totals.tokens if self._normalization == "tokens" else totals.rows
         unknown = dict.fromkeys(("loss", "nll", "perplexity", "accuracy"), math.nan)
         row: dict[str, Any] = {
             "event": "train",
             "step": progress.step,
-            **({"loss": totals.loss / divisor, **totals.per_token()} if totals.tokens else unknown),
+            **(self._figures(totals) if totals.tokens else unknown),
             "grad_norm": update.gradient_norm,
             "learning_rate": update.learning_rate,
             "tokens": totals.tokens,
@@ -124,9 +136,10 @@ class Reporter:
         if loads := progress.experts.loads:
             row |= {"aux_loss": progress.experts.loss, "max_expert_load": max(map(_max_load, loads.values()))}
         self.metrics_writer.append(row)
+        shown = next((keys for keys in _SHOWN if row.keys() >= keys.keys()), {})
+        figures = "".join(f"  {key} {form.format(row[key])}" for key, form in shown.items())
         logger.info(
-            f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}"
-            f"  perplexity {row['perplexity']:.5g}  accuracy {row['accuracy']:.2f}%"
+            f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}{figures}"
             f"  lr {update.learning_rate:.3g}"
             f"  {row['tokens_per_second']:,.0f} tokens/s{f'  {skipped} skipped' if skipped else ''}"
         )
@@ -144,6 +157,12 @@ class Reporter:
                 }
             )
 
+    def record_completions(self, step: Step) -> None:
+        if step.completions:
+            self.metrics_writer.append(
+                {"event": "completions", "step": step.number, "samples": step.completions}
+            )
+
     def record_scores(self, step: int, scores: Scores) -> None:
         figures = scores.figures
         self.metrics_writer.append({"event": "valid", "step": step, **figures})
@@ -151,7 +170,7 @@ class Reporter:
         shown = (
             f"{key} {value:.5g}"
             for key, value in figures.items()
-            if key not in ("corpus", "tokens", "nll", "bleu_signature")
+            if key not in ("corpus", "tokens", "nll", "bleu_signature") and not key.startswith("logps/")
         )
         logger.info("Validation on %s at step %d  %s", figures["corpus"], step, "  ".join(shown))
         if scores.samples:

@@ -47,11 +47,13 @@ class TensorBoardWriter:
     def append(self, row: dict[str, Any]) -> None:
         event, step, corpus = row["event"], row["step"], row.get("corpus", "valid")
         with writing(self._folder):
-            if event == "samples":
+            if event in ("samples", "completions"):
                 texts = (
                     "".join(f"    {key}: {text}\n" for key, text in each.items()) for each in row["samples"]
                 )
-                self._writer.add_text(f"samples/{corpus}", "\n".join(texts), step)
+                self._writer.add_text(
+                    f"samples/{corpus}" if event == "samples" else event, "\n".join(texts), step
+                )
             elif event in ("train", "valid"):
                 section = event if corpus == "valid" else f"valid/{corpus}"
                 for key, value in row.items():

@@ -23,7 +23,7 @@ from trainkit.data.rows import unmask_tokens
 from trainkit.data.stream import BatchedBucket
 from trainkit.errors import UserError
 from trainkit.formats.opening import base_weights
-from trainkit.records import IGNORED, Batch, Cursor
+from trainkit.records import IGNORED, Batch, Cursor, Reading
 from trainkit.runs.folder import RunFolder
 from trainkit.specs.backend import backend_of
 from trainkit.storage import check_not_existing
@@ -205,13 +205,15 @@ def preview_run(recipe: Recipe, count: int) -> dict[str, Any]:
     ]
     chosen = islice(filter(None, chain.from_iterable(zip_longest(*by_corpus))), count)
     return {
-        "examples": [_example(content, name, row, codec) for name, row in chosen],
+        "examples": [
+            _example(content, name, row, codec, recipe.objective.needs.reading) for name, row in chosen
+        ],
         "read": bucket.end.read,
         "dropped": bucket.end.dropped,
     }
 
 
-def _example(bucket: Bucket, corpus: str, row: int, codec: TextCodec) -> dict[str, Any]:
+def _example(bucket: Bucket, corpus: str, row: int, codec: TextCodec, reading: Reading) -> dict[str, Any]:
     batch, output = bucket.rows.batch(np.array([row])), codec.output_vocabulary
     targets = unmask_tokens(bucket.rows.labels.take(np.array([row])).values).tolist()
     mask = (batch.labels != IGNORED).astype(int).tolist()
@@ -221,7 +223,16 @@ def _example(bucket: Bucket, corpus: str, row: int, codec: TextCodec) -> dict[st
         example["source_ids"] = batch.source.tolist()
     if batch.scores is not None:
         example["score"] = float(str(batch.scores[0]))  # Widened directly, 0.9 would be 0.8999999761581421.
-    if not all(mask):
+    extra: Any = batch.by_sequence["extra"][0] if batch.by_sequence else {}
+    example |= {key: extra[key] for key in ("label", "margin", "reference") if extra.get(key) is not None}
+    if reading == "prompts":
+        example["segments"] = _segments(batch.inputs.tolist(), [0] * len(mask), codec)
+    elif batch.group > 1:
+        size, read = batch.target_lengths[0], slice(-1 if reading == "rankings" else None)
+        for key, part in (("segments", slice(size)), ("rejected_segments", slice(size, None))):
+            ids, marks = [int(batch.inputs[part][0]), *targets[part]], [0, *mask[part]]
+            example[key] = _segments(ids[read], marks[read], codec)
+    elif not all(mask):
         example["segments"] = _segments([int(batch.inputs[0]), *targets], [0, *mask], codec)
     return example | {
         "input": output.tokens_of(batch.inputs.tolist()),

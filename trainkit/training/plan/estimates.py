@@ -17,7 +17,7 @@ from trainkit.parallel.sequence.sharder import ulysses_size
 from trainkit.parallel.stages import holders_of
 from trainkit.records import Batch
 from trainkit.resources import usable_cores
-from trainkit.training.memory.fit import largest_step, summary
+from trainkit.training.memory.fit import largest_step, rollout_bytes, summary
 from trainkit.training.memory.footprint import Footprint
 from trainkit.training.memory.planner import MemoryBudget, MemoryPlanner
 from trainkit.training.metrics.entropy import measures_entropy
@@ -45,9 +45,11 @@ def estimates(
     memory = _memory_budget(training, device)
     planner = MemoryPlanner.within(footprint, memory, resolved.progress.pass_limit)
     plan = largest_step(resolved, planner, largest)
+    rollouts = rollout_bytes(footprint, largest)
     held = {
         (pipeline, tensor): footprint.state(pipeline, tensor)
         | {"activations": round(stage.peaks(plan.largest, plan.passes)[: plan.checkpointed + 1][-1])}
+        | ({"rollouts": rollouts} if rollouts else {})
         | {"heap": planner.heap_bytes(plan), "runtime": memory.runtime}
         for (pipeline, stage), tensor in product(enumerate(footprint.activations), range(dims.tensor))
     }

@@ -47,7 +47,15 @@ def fingerprints(recipe: Recipe, corpora: Corpora, codec: TextCodec, defaults: i
         ),
         "ranking": valid and _ranking(recipe, valid, codec, defaults),
         "defaults": defaults,
+        **_without_none(objective=objective_fingerprint(recipe) or None),
     }
+
+
+def objective_fingerprint(recipe: Recipe) -> dict[str, Any]:
+    needs = recipe.objective.needs
+    return _without_none(
+        reading=None if needs.reading == "supervised" else needs.reading, reference=needs.reference
+    )
 
 
 def changed_options(section: Section, exclude: Collection[str] = ()) -> dict[str, Any]:
@@ -96,6 +104,9 @@ def _ranking(recipe: Recipe, valid: Corpus, codec: TextCodec, defaults: int) -> 
     decodes = recipe.criterion in recipe.metrics
     return _corpus(recipe, valid, transforms, _TRAINING_ONLY_TOKENIZER_KEYS) | _without_none(
         criterion=recipe.criterion,
+        objective=recipe.objective.model_dump(mode="json")
+        if recipe.criterion in ("loss", "reward")
+        else None,
         src_lang=valid.config.src_lang,
         tgt_lang=valid.config.tgt_lang,
         inference=changed_options(decoding, {"batch_size", "batch_type"}) if decodes else None,

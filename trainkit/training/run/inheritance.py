@@ -174,7 +174,7 @@ def _model_keys(architecture: ModelSpec) -> dict[str, Any]:
     if isinstance(architecture, TransformersSpec):
         kind = {"architecture": "transformer" if architecture.encoder else "transformer_lm"}
         return kind | architecture.model_dump(include={"n_positions"}, exclude_none=True)
-    keys = architecture.model_dump(exclude={"encoder", "decoder"}, exclude_defaults=True)
+    keys = architecture.model_dump(exclude={"encoder", "decoder", "add_score"}, exclude_defaults=True)
     stacks = {name: stack.model_dump(exclude_defaults=True) for name, stack in architecture.stacks.items()}
     if architecture.encoder is None:
         return {"architecture": "transformer_lm", **keys, **stacks["decoder"]}

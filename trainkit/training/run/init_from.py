@@ -20,10 +20,11 @@ from trainkit.data.encoding import check_tokenizer_coverage
 from trainkit.errors import UserError
 from trainkit.formats.description import Adapter, DataSettings, ModelDescription
 from trainkit.formats.opening import StoredModel, open_model, open_native_model, with_base
+from trainkit.readers.columns import PREFERENCE_ROLES
 from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, SavedStep, check_integrity
 from trainkit.runs.manifest import Manifest
 from trainkit.specs.backend import Probed, TransformersSpec
-from trainkit.specs.modules import short_names
+from trainkit.specs.modules import GENERATOR, short_names
 from trainkit.training.run.inheritance import InheritedSettings, inherited_settings
 from trainkit.training.run.resume import NEW_RUN, fixed_shape
 
@@ -133,11 +134,17 @@ class InitFrom:
         """The model to train, which must fit the parent. A new adapter's base has no fingerprint yet."""
         training, parent = recipe.training, self.parent
         tables = [corpus.config for corpus in corpora.training if corpus.config.path]
-        fields = {str(role): column for role, column in tables[0].fields.items()} if tables else None
+        named = tables[0].fields.items() if tables else None
+        fields = (
+            None
+            if named is None
+            else {str(role): each for role, each in named if role not in PREFERENCE_ROLES}
+        )
         is_native = not parent or parent.backend == "native"
         theirs = parent and (parent.description if training.adapts else parent.description.folded)
+        architecture = theirs.architecture if theirs and not is_native else recipe.model.resolved()
         description = ModelDescription(
-            theirs.architecture if theirs and not is_native else recipe.model.resolved(),
+            architecture.model_copy(update={"add_score": recipe.objective.needs.has_score}),
             for_prediction(codec, recipe, [*corpora.validation, *corpora.training]),
             recipe.context_length,
             self._inference(recipe, codec, corpora),
@@ -190,6 +197,15 @@ class InitFrom:
         adaptation = training.adaptation(
             description.architecture, sorted({*added, *earlier, *self.markers}), frozen
         )
+        if recipe.objective.needs.has_score and not description.architecture.share_decoder_embeddings:
+            rows = {path: ids for path, ids in adaptation.rows.items() if path != GENERATOR}
+            adaptation = adaptation.model_copy(update={"rows": rows})
+        if not recipe.objective.needs.has_dropout:
+            adaptation = adaptation.model_copy(update={"dropout": 0.0})
+        if recipe.objective.needs.has_score and _adapts_the_head(adaptation, description):
+            raise UserError(
+                "a reward model does not use the output layer; take it out of the adapter's layers"
+            )
         if adaptation.quantized and parent.description.quantization:
             logger.warning("train_from is quantized already, so its frozen layers stay as they are stored")
             adaptation = AdapterSpec(**adaptation.model_dump(exclude=set(QUANTIZING_KEYS)))
@@ -221,6 +237,12 @@ def check_fits_backend(recipe: Recipe, description: ModelDescription) -> None:
         raise UserError("\n".join(map(str, found)))
 
 
+def _adapts_the_head(adaptation: AdapterSpec, description: ModelDescription) -> bool:
+    """Whether the adapter has a weight that the output layer alone reads."""
+    is_own = not description.architecture.share_decoder_embeddings
+    return GENERATOR in adaptation.low_ranks or (is_own and GENERATOR in adaptation.trained)
+
+
 def _probed(model: StoredModel) -> Probed | None:
     architecture = model.description.architecture
     return architecture.probed if isinstance(architecture, TransformersSpec) else None
@@ -228,7 +250,7 @@ def _probed(model: StoredModel) -> Probed | None:
 
 def _check_state_fits(state: SavedStep, parent: ModelDescription, description: ModelDescription) -> None:
     before, now = (
-        (each.adapter is None, each.codec.sizes, each.architecture.add_estimator)
+        (each.adapter is None, each.codec.sizes, each.architecture.add_estimator, each.architecture.add_score)
         for each in (parent, description)
     )
     if before != now:
@@ -262,9 +284,7 @@ def _resumed(train_from: str, saved: SavedStep) -> StoredModel:
 
 def _check_same_shape(parent: StoredModel, description: ModelDescription) -> None:
     before = (parent.description if description.adapter else parent.description.folded).architecture
-    old_shape, new_shape = (
-        fixed_shape(each.without_estimator) for each in (before, description.architecture)
-    )
+    old_shape, new_shape = (fixed_shape(each.without_heads) for each in (before, description.architecture))
     changes = differences(old_shape, new_shape)
     if lines := [
         f"\n  model.{key}: {old} -> {new}" for key, old, new in changes if not isinstance(old or new, dict)

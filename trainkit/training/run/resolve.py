@@ -16,6 +16,7 @@ from trainkit.comm import DataRank, DistContext, name_ranks
 from trainkit.config.loading.document import read_file
 from trainkit.config.loading.resolved import differences
 from trainkit.config.recipe import Recipe
+from trainkit.config.sections.objective import DEFAULT_OBJECTIVE, objective_class
 from trainkit.data.batching import BatchRule
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.building import (
@@ -29,7 +30,7 @@ from trainkit.data.eval_set import EvalSet
 from trainkit.data.stream import DataStream
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.formats.opening import StoredModel, open_model
+from trainkit.formats.opening import StoredModel
 from trainkit.optim.schedules import LossScale
 from trainkit.runs.folder import MODEL_FOLDER, RunFolder, SavedStep
 from trainkit.runs.manifest import DEFAULTS, Manifest
@@ -43,10 +44,12 @@ from trainkit.training.run.init_from import InitFrom, check_fits_backend
 from trainkit.training.run.resume import (
     check_same_data,
     check_same_model,
+    check_same_objective,
     check_same_tokenizer,
     outdated_parts,
     resumed_progress,
 )
+from trainkit.training.run.teacher import check_teacher_fits, with_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +61,7 @@ class ResolvedRun:
     """What a run is and where it starts, before any tensor exists.
 
     recipe: with its seed, its step size and (except in a preview) its `compute_dtype` settled.
-    teacher: the `lm_prior_model`, whose weights are not read yet.
+    teacher: the model to distil, or the `lm_prior_model`, whose weights are not read yet.
     saved: the checkpoint to resume from.
     eval_sets: the validation sets. The first picks the best step.
     fingerprints: what each new manifest stores under that key.
@@ -124,9 +127,7 @@ def resolve_run(
     # Neither an elastic job's updates nor a plan may depend on how many ranks are there just now.
     ranks = world.size if command == "train" and not written.elastic else written.world_size
     recipe = _with_step_size(recipe, saved, ranks)
-    if teacher := _open_teacher(recipe):
-        # Pinned to a step or commit, so that a resume can report that it has changed.
-        recipe = with_training(recipe, lm_prior_model=teacher.name)
+    recipe, teacher = with_teacher(recipe)
     init_from = InitFrom.of(recipe, saved)
     if command != "preview":
         init_from = init_from.probed(recipe, world)
@@ -138,7 +139,8 @@ def resolve_run(
         init_from = replace(init_from, markers=tuple(world.control.from_leader(markers)))
     description = init_from.describe(recipe, codec, corpora)
     if teacher:
-        _check_teacher_fits(teacher, description)
+        check_teacher_fits(teacher, recipe, description)
+    recipe = _for_objective(recipe)
     now = fingerprints(recipe, corpora, description.codec, saved.manifest.defaults if saved else DEFAULTS)
     now["accum_count"] = None if written.micro_batches_per_step else written.accum_count
     now |= {"legacy": init_from.inherited} if init_from.inherited else {}
@@ -162,6 +164,9 @@ def resolve_run(
                 init_from.check_state_integrity(recipe)
             if not saved:
                 stream.account_for_drops(progress.cursor)
+            if (objective := recipe.objective).type != DEFAULT_OBJECTIVE:
+                first = stream.largest_batches(progress.cursor, progress.step)[0]
+                objective_class(objective.type).check(objective.options, first)
             recipe = _with_compute_dtype(recipe, saved, world)
             check_fits_backend(recipe, description)  # Again, now that the dtype is known.
         scale = (progress.loss_scale or LossScale()) if recipe.training.compute_dtype == "fp16" else None
@@ -213,6 +218,7 @@ def _find_checkpoint(
         saved = run.newest_sound_step(MODEL_FOLDER if command == "preview" else "")
         recipe = _with_seed(recipe, run, saved)
         if saved:
+            check_same_objective(recipe, saved)
             check_same_model(recipe, saved)
             check_same_data(recipe, corpora, saved)
         if command == "train":
@@ -266,34 +272,30 @@ def with_training(recipe: Recipe, **keys: Any) -> Recipe:
     return recipe.model_copy(update={"training": recipe.training.model_copy(update=keys)})
 
 
-def _open_teacher(recipe: Recipe) -> StoredModel | None:
-    if not (recipe.training.lm_prior_model and recipe.training.lm_prior_lambda):
-        return None
-    try:
-        teacher = open_model(recipe.training.lm_prior_model)
-    except UserError as error:
-        raise UserError(f"training.lm_prior_model: {error}") from error
-    if teacher.description.architecture.encoder:
-        fault = f"{teacher.name} is a translation model; name a language model"
-        raise UserError(f"training.lm_prior_model: {fault}")
-    return teacher
-
-
-def _check_teacher_fits(teacher: StoredModel, description: ModelDescription) -> None:
-    subject = f"training.lm_prior_model: {teacher.name}"
-    theirs, ours = (each.codec.output_vocabulary.tokens for each in (teacher.description, description))
-    if theirs != ours:
-        pairs = enumerate(zip(theirs, ours, strict=False))
-        difference = next(
-            (f"its token {index} is {one!r}, not {other!r}" for index, (one, other) in pairs if one != other),
-            f"it has {len(theirs)} tokens, not {len(ours)}",
+def _for_objective(recipe: Recipe) -> Recipe:
+    """Records the objective's criterion, and turns dropout off for one that compares probabilities."""
+    needs, training, keys = recipe.objective.needs, recipe.training, dict[str, Any]()
+    if needs.criterion != "ppl" and recipe.validates:
+        keys["early_stopping_criteria"] = training.early_stopping_criteria or needs.criterion
+    if not needs.has_dropout:
+        rates = (
+            *training.dropout,
+            *training.attention_dropout,
+            training.activation_dropout,
+            training.embedding_dropout,
         )
-        hint = "train both with the same vocabulary file and tokenizer"
-        raise UserError(
-            f"{subject} has a different vocabulary from this model's output: {difference}; {hint}"
-        )
-    if (limit := teacher.description.architecture.n_positions) and limit < description.context_length:
-        raise UserError(f"{subject} reads {limit} tokens at most; lower training.context_length to that")
+        if any(rates):
+            logger.info(
+                "Dropout is off, as the objective %s needs exact probabilities", recipe.objective.type
+            )
+        zeros = [0.0] * len(training.dropout_steps)
+        keys |= {
+            "dropout": zeros,
+            "attention_dropout": zeros,
+            "activation_dropout": 0.0,
+            "embedding_dropout": 0.0,
+        }
+    return with_training(recipe, **keys) if keys else recipe
 
 
 def _resolve_codec(

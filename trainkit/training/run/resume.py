@@ -21,6 +21,7 @@ from trainkit.runs.manifest import MANIFEST_FILE
 from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.model import ModelSpec
 from trainkit.training.progress import BestScore, Progress, Window
+from trainkit.training.run.fingerprints import objective_fingerprint
 from trainkit.training.run.fingerprints_v1 import fingerprints_v1
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,18 @@ _VOCABULARY_KEYS = {
 _INIT_KEYS = {
     f"training.{key}" for key in ("param_init", "param_init_method", "pre_word_vecs_enc", "pre_word_vecs_dec")
 }
+
+
+def check_same_objective(recipe: Recipe, saved: SavedStep) -> None:
+    """An objective's options may change, but not what it has stored or how it reads the data."""
+    before, now = saved.manifest.fingerprints.get("objective", {}), objective_fingerprint(recipe)
+    # A run may take up a reference midway, but not lose the one that it began with.
+    is_taken_up = "reference" not in before and now.get("reference") == "weights"
+    if before != {key: value for key, value in now.items() if key != "reference" or not is_taken_up}:
+        keys = [text for key, text in _changes(recipe, saved) if key.startswith("objective")]
+        raise UserError(
+            f"the objective does not fit the run in {saved.path}:{_listed(keys)}\nUndo that, {NEW_RUN}"
+        )
 
 
 def check_same_model(recipe: Recipe, saved: SavedStep) -> None:
@@ -64,7 +77,7 @@ def check_same_model(recipe: Recipe, saved: SavedStep) -> None:
 
 def fixed_shape(architecture: ModelSpec) -> dict[str, Any]:
     """The model's keys that cannot change under trained weights."""
-    values = architecture.model_dump(exclude={"n_positions"})
+    values = architecture.model_dump(exclude={"n_positions", "add_score"})
     for name in ("encoder", "decoder"):
         if stack := getattr(architecture, name):
             # Spelling out a size that was implied before is no change.

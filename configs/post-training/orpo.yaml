@@ -1,0 +1,4 @@
+# ORPO with LoRA: supervised training and preferences at once, with no reference model.
+extends: cpo
+objective:
+  type: orpo

@@ -1,0 +1,247 @@
+"""GRPO's reward functions: those built in, the user's in Python, and reward models."""
+
+import asyncio
+import inspect
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property, partial
+from numbers import Real
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import AfterValidator
+
+from trainkit.errors import RewardError, UserError
+from trainkit.formats.model_folder import auto_compute_type, read_model
+from trainkit.formats.opening import StoredModel, open_model
+from trainkit.models.base import Model
+from trainkit.options import did_you_mean
+from trainkit.records import Batch
+from trainkit.scores import sentence_score
+from trainkit.user_code import NAMED_CODE, describe_failure, load_named
+
+# A minus after a digit or a bracket subtracts.
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_ANSWER_MARK = re.compile(r"####|\\boxed\{|<answer>")
+_SHOWN_CHARACTERS = 200
+
+
+def final_number(text: str) -> Decimal | None:
+    """The first number after the last `####`, `\\boxed{` or `<answer>`, or else the last one."""
+    *before, after = _ANSWER_MARK.split(text.replace("\N{MINUS SIGN}", "-"))
+    numbers = _NUMBER.findall(after)
+    return Decimal(numbers[0 if before else -1].replace(",", "")) if numbers else None
+
+
+def _same_number(text: str, reference: str) -> float:
+    if (wanted := final_number(reference)) is None:
+        raise ValueError(f"the reference {reference[-_SHOWN_CHARACTERS:]!r} holds no number")
+    return float(final_number(text) == wanted)
+
+
+_BUILT_IN: dict[str, Callable[[str, str], float]] = {
+    "exact_match": lambda text, reference: float(text.strip() == reference.strip()),
+    "final_number": _same_number,
+    "chrf": lambda text, reference: sentence_score("chrf", text, reference) / 100,
+    "bleu": lambda text, reference: sentence_score("bleu", text, reference) / 100,
+}
+
+
+def _check_spelling(written: Any) -> Any:
+    if isinstance(written, str) and (written in _BUILT_IN or NAMED_CODE.fullmatch(written)):
+        return written
+    if (
+        isinstance(written, dict)
+        and list(written) in (["regex"], ["model"])
+        and all(isinstance(each, str) for each in written.values())
+    ):
+        try:
+            re.compile(written.get("regex", ""))
+        except re.error as error:
+            raise ValueError(f"is no regular expression: {error}") from error
+        return written
+    forms = f"{', '.join(_BUILT_IN)}, FILE.py:NAME, {{regex: PATTERN}} or {{model: MODEL}}"
+    raise ValueError(f"is no reward; {did_you_mean(str(written), _BUILT_IN) or f'write {forms}'}")
+
+
+RewardSpec = Annotated[Any, AfterValidator(_check_spelling)]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A completion, and its prompt's `extra`: `prompt`, `reference`, `columns`, and `where` it is."""
+
+    text: str
+    ids: list[int]
+    extra: dict[str, Any]
+
+    @property
+    def completion(self) -> str | list[dict[str, str]]:
+        """In the form that its prompt has."""
+        return (
+            self.text
+            if isinstance(self.extra["prompt"], str)
+            else [{"role": "assistant", "content": self.text}]
+        )
+
+
+Scorer = Callable[[Sequence[Sample], dict[str, Any]], Any]
+"""From samples, and TRL's other keyword arguments, to a number or None for each."""
+
+
+@dataclass(frozen=True)
+class Reward:
+    """`file` is that of a function in Python."""
+
+    name: str
+    scorer: Scorer
+    file: Path = Path()
+
+    def __call__(self, samples: Sequence[Sample], others: dict[str, Any]) -> NDArray[np.float64]:
+        """[samples], with NaN for None."""
+        try:
+            values = self.scorer(samples, others)
+            values = values.tolist() if hasattr(values, "tolist") else values
+        except Exception as error:
+            culprit = next((each for each in samples if self._fails_alone(each, others, type(error))), None)
+            raise self._error(
+                f"raised {describe_failure(error, self.file)}", culprit or samples[0]
+            ) from error
+        if not isinstance(values, Sequence) or len(values) != len(samples):
+            found = f"{len(values)} values" if isinstance(values, Sequence) else f"a {type(values).__name__}"
+            raise self._error(
+                f"must return a list of {len(samples)} rewards, and returned {found}", samples[0]
+            )
+        values = [each.item() if hasattr(each, "item") else each for each in values]
+        for value, each in zip(values, samples, strict=True):
+            if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
+                raise self._error(f"returned {value!r:.60}, which is no finite number", each)
+        return np.array(values, np.float64)
+
+    def _fails_alone(self, sample: Sample, others: dict[str, Any], kind: type[Exception]) -> bool:
+        try:
+            self.scorer([sample], others)
+        except Exception as error:
+            return isinstance(error, kind)
+        return False
+
+    def _error(self, fault: str, sample: Sample) -> RewardError:
+        shown = sample.text[:_SHOWN_CHARACTERS]
+        place = f"for the prompt at {sample.extra['where']} and the completion {shown!r}"
+        return RewardError(f"the reward {self.name} {fault}, {place}")
+
+
+def load_rewards(specs: Sequence[Any], device: torch.device) -> list[Reward]:
+    """A reward model's weights are read when it first scores. A name that repeats is numbered."""
+    rewards, seen = [], Counter[str]()
+    for spec in specs:
+        name, scorer, file = _resolved(spec, device)
+        seen[name] += 1
+        rewards.append(Reward(name if seen[name] == 1 else f"{name}_{seen[name]}", scorer, file))
+    return rewards
+
+
+def _resolved(spec: Any, device: torch.device) -> tuple[str, Scorer, Path]:
+    if isinstance(spec, dict) and "regex" in spec:
+        pattern = re.compile(spec["regex"], re.DOTALL)
+        return (
+            "regex",
+            lambda samples, _: [float(bool(pattern.search(each.text))) for each in samples],
+            Path(),
+        )
+    if isinstance(spec, dict):
+        return "model", RewardModel(open_reward_model(spec["model"]), device), Path()
+    if spec in _BUILT_IN:
+        return spec, partial(_against_references, _BUILT_IN[spec]), Path()
+    if not callable(function := load_named(spec)):
+        raise UserError(f"objective.rewards: {spec} is no function")
+    file, _, name = spec.rpartition(":")
+    return name, partial(_call, function), Path(file).resolve()
+
+
+def check_references(specs: Sequence[Any], extra: dict[str, Any]) -> None:
+    if extra["reference"] is None and (name := next((each for each in _BUILT_IN if each in specs), None)):
+        hint = "name its column, as in `fields: {prompt: COLUMN, response: COLUMN}`, or give path_tgt"
+        raise UserError(f"{extra['where']}: the reward {name} needs an answer to compare with; {hint}")
+
+
+def _against_references(
+    compare: Callable[[str, str], float], samples: Sequence[Sample], _: dict[str, Any]
+) -> list[float]:
+    if any(each.extra["reference"] is None for each in samples):
+        raise ValueError("this row has no answer to compare with")
+    return [compare(each.text, each.extra["reference"]) for each in samples]
+
+
+def _call(function: Callable[..., Any], samples: Sequence[Sample], others: dict[str, Any]) -> Any:
+    """As TRL calls it, but a function without `**kwargs` gets only the arguments that it names."""
+    rows = [{"reference": each.extra["reference"], **each.extra["columns"]} for each in samples]
+    arguments = {
+        name: [each.get(name) for each in rows] for name in dict.fromkeys(key for row in rows for key in row)
+    }
+    arguments |= others | {
+        "prompts": [each.extra["prompt"] for each in samples],
+        "completions": [each.completion for each in samples],
+        "completion_ids": [list(each.ids) for each in samples],
+    }
+    parameters = inspect.signature(function).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        arguments = {name: each for name, each in arguments.items() if name in parameters}
+    result = function(**arguments)
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def open_reward_model(name: str) -> StoredModel:
+    stored = open_model(name)
+    if not stored.description.architecture.add_score:
+        hint = "train one with `objective: {type: reward}`, or call yours from a function in Python"
+        raise UserError(f"objective.rewards: {stored.name} is not a reward model of trainkit's; {hint}")
+    return stored
+
+
+@dataclass
+class RewardModel:
+    """Reads each prompt and completion with its own tokenizer, as it was trained to."""
+
+    stored: StoredModel
+    device: torch.device
+
+    @cached_property
+    def _model(self) -> Model:
+        return read_model(self.stored, self.device, auto_compute_type(self.stored, self.device))
+
+    @torch.no_grad()
+    def __call__(self, samples: Sequence[Sample], _: dict[str, Any]) -> list[float]:
+        model, scores = self._model, list[float]()
+        for first in range(0, len(samples), 8):
+            sources, texts = zip(*map(self._ids, samples[first : first + 8]), strict=True)
+            batch = Batch.of(texts, texts, sources if sources[0] else None)
+            scores += model.score(model(batch), batch.target_lengths).tolist()
+        return scores
+
+    def _ids(self, sample: Sample) -> tuple[list[int], list[int]]:
+        description, prompt = self.stored.description, sample.extra["prompt"]
+        codec, limit, languages = description.codec, description.context_length, description.inference
+        if codec.chat and description.inference.chat:
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            return [], codec.chat.encode_unmasked([*turns, {"role": "assistant", "content": sample.text}])[
+                :limit
+            ]
+        if not isinstance(prompt, str):
+            raise ValueError("it was trained on plain text, and this prompt is a conversation")
+        tokens = codec.pipeline().apply({"src": prompt, "tgt": sample.text}).tokens
+        first, reply = (
+            codec.vocabularies["src"].ids_of(tokens["src"]),
+            codec.output_vocabulary.ids_of(tokens["tgt"]),
+        )
+        if codec.translates:
+            source = codec.framed_source(first, languages.src_lang, limit)
+            return source, codec.framed_target(reply, languages.tgt_lang)[:limit]
+        return [], [*codec.opening(), *first, *reply, codec.end_id][:limit]

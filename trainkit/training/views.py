@@ -1,0 +1,91 @@
+"""Unsharded copies of the model in training, for the passes that need no gradient."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainkit.checkpoint.state import TrainingState
+from trainkit.comm import Comm
+from trainkit.config.sections.training import TrainingConfig
+from trainkit.formats.description import ModelDescription
+from trainkit.formats.weights import meta_model
+from trainkit.models.base import Model
+from trainkit.objectives.base import ModelView
+from trainkit.parallel.gathered_weights import GatheredWeights
+
+# A model-parallel model up to this size is all-gathered at once, not a block at a time for each token.
+SMALL_MODEL_BYTES = 2**28
+
+
+@dataclass
+class ModelViews:
+    """One model, built when first needed, which takes each set of weights. It computes as training does.
+
+    widens: whether there is room to widen an adapter's base for as long as a view lasts. It changes no bit.
+    """
+
+    description: ModelDescription
+    training: TrainingConfig
+    state: TrainingState
+    comm: Comm
+    widens: bool = False
+    _built: tuple[Model, GatheredWeights] | None = None
+
+    @property
+    def live(self) -> ModelView:
+        return self._view(lambda: self.state.layout.local)
+
+    @property
+    def saved(self) -> ModelView:
+        """The weights that a save would write, which may be an average."""
+        return self._view(lambda: self.state.model_weights)
+
+    @property
+    def reference(self) -> ModelView:
+        return self._view(lambda: self.state.layout.local | self.state.reference)
+
+    def _view(self, shards: Callable[[], Mapping[str, Tensor]]) -> ModelView:
+        stored, computed = self.training.storage_dtype, self.training.torch_compute_dtype
+
+        @contextmanager
+        def lend() -> Iterator[Model]:
+            model, weights = self._filled(shards())
+            autocast = (
+                nullcontext()
+                if stored == computed
+                else torch.autocast(self.state.model.device.type, computed)
+            )
+            try:
+                with torch.no_grad(), autocast:
+                    yield model
+                weights.settle()
+            finally:
+                weights.end()
+
+        return lend
+
+    def _filled(self, shards: Mapping[str, Tensor]) -> tuple[Model, GatheredWeights]:
+        if self._built:
+            self._built[1].refill(shards)
+            return self._built
+        state, dtype = self.state, self.training.storage_dtype
+        model = meta_model(self.description, dtype)
+        model.allow_fused_attention = state.model.allow_fused_attention
+        by_block = gathers_by_block(model, self.training, self.comm.size)
+        weights = GatheredWeights(
+            model, shards, state.frozen, state.layout, self.comm, dtype, by_block=by_block, widens=self.widens
+        )
+        self._built = model, weights
+        return self._built
+
+
+def gathers_by_block(model: Model, training: TrainingConfig, ranks: int) -> bool:
+    dims, divides_experts = training.parallel_dims(ranks), training.expert_parallel_size > 1
+    is_small = sum(each.nbytes for each in model.parameters()) <= SMALL_MODEL_BYTES
+    if (dims.is_split or divides_experts) and is_small:
+        return False
+    is_stage_3 = training.zero_stage == 3 and training.shards(dims.holders) > 1
+    return is_stage_3 or divides_experts or dims.holders < dims.ranks
