@@ -1,5 +1,6 @@
 """Recipes that a CPU trains in a second or two, on sequences that span several of a kernel's tiles."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from gpu_checks.llamas import SMALL_LLAMA, TINY_LLAMA, Llama
 from gpu_checks.runs import Keys
 
 STEPS = 4
+_PAIR = ("prompt", "chosen", "rejected")
 DROPOUT = {"dropout": 0.1, "attention_dropout": 0.1}
 QLORA = {"quant_layers": "all-linear", "quant_type": "bnb_NF4", "double_quantize": True}
 
@@ -115,6 +117,34 @@ def lora(bench: Bench) -> Keys:
     }
 
 
+def dpo(bench: Bench) -> Keys:
+    """Pairs that share their prompts, and a reference."""
+
+    def write(folder: Path) -> None:
+        words, most = Words(small_llama(bench).vocabulary), longest(bench) // 4
+        rows = (
+            {key: words.line(1 + (at + size) % most) for size, key in enumerate(_PAIR)}
+            for at in range(0, 480, 10)
+        )
+        (folder / "pairs.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in rows))
+
+    pairs = {"path": bench.once("small-pairs", write) / "pairs.jsonl", "valid_fraction": 0.05}
+    return lora(bench) | {"data": {"main": pairs}, "objective": {"type": "dpo"}}
+
+
+def grpo(bench: Bench) -> Keys:
+    """Its samples have few tokens to choose from, so that rounding seldom changes one."""
+    sampling = {"num_generations": 4, "max_completion_length": 4, "top_k": 3, "beta": 0.1}
+    return lora(bench) | {"objective": {"type": "grpo", "rewards": ["chrf"], **sampling}}
+
+
+def distillation(bench: Bench) -> Keys:
+    recipe = lora(bench)
+    teacher = {"teacher_model_name_or_path": recipe["training"]["train_from"], "sft_weight": 1, "beta": 0.5}
+    return recipe | {"objective": {"type": "distill", **teacher}}
+
+
+POST_TRAINING: dict[str, Callable[[Bench], Keys]] = {"dpo": dpo, "grpo": grpo, "distillation": distillation}
 RECIPES: dict[str, Callable[[Bench], Keys]] = {
     "translation": translation,
     "bart": bart,

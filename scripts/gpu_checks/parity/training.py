@@ -12,7 +12,7 @@ import torch
 import trainkit
 from gpu_checks.cases import Bench, Case
 from gpu_checks.runs import Keys, metrics, saved_tensors, shared_run, write_recipe
-from gpu_checks.small_recipes import QLORA, RECIPES, STEPS
+from gpu_checks.small_recipes import POST_TRAINING, QLORA, RECIPES, STEPS
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ def cases(_bench: Bench) -> Iterator[Case]:
     for dtype in ("fp32", "bf16"):
         name, both = f"transformers back end, {dtype}", {"backend": "transformers"}
         yield case(name, "lora", BY_DTYPE[dtype], both=both, needs=("transformers",), compute_dtype=dtype)
+    for recipe in POST_TRAINING:
+        # In 16 bits, GRPO would sample other tokens.
+        for dtype in ("fp32",) if recipe == "grpo" else ("fp32", "bf16"):
+            yield case(f"{recipe}, {dtype}", recipe, BY_DTYPE[dtype], compute_dtype=dtype)
     yield Case("compute_dtype: auto", _auto)
     yield case("checkpointed, bf16", "language", BF16, compute_dtype="bf16", use_ckpting=["block"])
 
@@ -86,8 +90,9 @@ def _auto(bench: Bench) -> None:
 
 
 def compare(bench: Bench, recipe: str, tolerance: Tolerance, both: Keys, keys: Keys) -> None:
-    reference = shared_run(bench, RECIPES[recipe](bench), "cpu", both)
-    trainkit.train(write_recipe(bench.folder, RECIPES[recipe](bench), bench.device, **both, **keys))
+    make = (RECIPES | POST_TRAINING)[recipe]
+    reference = shared_run(bench, make(bench), "cpu", both)
+    trainkit.train(write_recipe(bench.folder, make(bench), bench.device, **both, **keys))
     check_same_curve(bench, bench.folder, reference, tolerance)
 
 
@@ -112,7 +117,8 @@ def check_same_curve(bench: Bench, run: Path, reference: Path, tolerance: Tolera
 def losses(run: Path) -> list[float]:
     """Of each step, and then of validation."""
     rows = [*metrics(run), *metrics(run, "valid")]
-    return [math.nan if row["nll"] is None else row["nll"] for row in rows]
+    figures = (row["nll"] if "nll" in row else row["reward"] for row in rows)
+    return [math.nan if each is None else each for each in figures]
 
 
 def largest_gap(ours: list[float], theirs: list[float]) -> float:
