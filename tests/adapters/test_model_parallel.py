@@ -63,7 +63,9 @@ def test_each_layout_trains_the_adapter_of_one_process(tuning, size, layout, met
     ):
         assert foretold["memory_bytes"]["base"] < 0.85 * whole
         if "zero_stage" not in layout:
-            assert row["parameter_bytes"] == sum(foretold["memory_bytes"][key] for key in ("weights", "base"))
+            # The plan's base also has room for one matrix to be widened.
+            planned = sum(foretold["memory_bytes"][key] for key in ("weights", "base"))
+            assert 0 < planned - row["parameter_bytes"] <= 4 * 64 * (tuning.tokens + 2)
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ def test_driven_by_its_own_batches_it_is_the_run_of_train(project):
     project.assert_same_run("run", "whole")
     for result, row in zip(results, project.rows("train"), strict=True):
         shared = {key: value for key, value in vars(result).items() if key != "tokens_per_second"}
+        assert shared.pop("metrics") == {}
         assert shared == {key: row[key] for key in shared} and result.tokens_per_second > 0
     assert drive(project.recipe_file, keys) == []
 

@@ -269,6 +269,8 @@ class Encoder:
 
 def _no_template_hint(codec: TextCodec) -> str:
     """Only a Hugging Face tokenizer takes a recipe's `chat_template`, so the fix depends on the codec."""
+    if codec.translates:
+        return "an encoder-decoder reads one text; put it all in the prompt, or name the columns in `fields`"
     if isinstance(codec, HFCodec):
         return "this model has no chat template; give one with the recipe's chat_template"
     return (
@@ -314,6 +316,27 @@ def check_tokenizer_coverage(corpora: Iterable[Corpus], codec: TextCodec) -> Non
             )
             hint = f"give the model those with {key}, or set training.allow_unknown_characters"
             raise UserError(f"corpus {corpus.name}: {fault}: {shown}; {hint}")
+        if isinstance(codec, HFCodec) and codec.translates:
+            _warn_of_lost_spacing(
+                corpus.name, [each.texts["tgt"] for each in records if "tgt" in each.texts], codec
+            )
+
+
+def _warn_of_lost_spacing(corpus: str, targets: list[str], codec: HFCodec) -> None:
+    """T5's tokenizer has no line break, and puts a space after each added token."""
+
+    def spacing(text: str) -> tuple[int, int]:
+        return len(text.split()), text.strip().count("\n")
+
+    texts = [each.replace(NEWLINE, "\n") for each in targets]
+    pairs = ((each, codec.tokenizer.decode(codec.tokenizer.encode_target(each))) for each in texts)
+    changed = [pair for pair in pairs if spacing(pair[0]) != spacing(pair[1])]
+    if len(changed) > TOLERATED_SHARE * len(texts):
+        logger.warning(
+            "corpus %s: the tokenizer changes the line breaks or spaces of %.0f%% of its targets, so the"
+            " model cannot write them as they are. %.200r becomes %.200r",
+            *(corpus, 100 * len(changed) / len(texts), *min(changed, key=lambda pair: len(pair[0]))),
+        )
 
 
 def check_languages(codec: TextCodec, languages: dict[str, str | None]) -> None:

@@ -66,6 +66,10 @@ def write_peft_adapter(model: StoredModel, folder: Path, dtype: torch.dtype | No
         folder / ADAPTER_CONFIG_FILE, {"base_model_name_or_path": name, "revision": commit, **layout.config()}
     )
     write_settings(folder, description)
+    if base.backend == "transformers" and any(".language_model." in each.hf for each in hf_modules):
+        logger.warning(
+            "Load this adapter on a base from AutoModelForImageTextToText, whose module names it has"
+        )
     if adaptation.rows:
         logger.warning("vLLM cannot load an adapter with trained token rows; for vLLM, export --format hf")
     if adaptation.quantized:

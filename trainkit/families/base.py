@@ -44,9 +44,12 @@ _ABSENT_FEATURES = {
 BlockWeights = Mapping[str, str | tuple[str, ...]]
 
 
+UNRUN_CODE = "The model's remote code is not run; transformers' own class for its model_type stands for it"
+
+
 @dataclass(frozen=True)
 class HFModelConfig:
-    """What a config.json describes. `notices` name the regularization that training does not carry over."""
+    """What a config.json describes. `notices` name what training does not carry over."""
 
     architecture: ModelSpec
     vocabulary_size: int
@@ -224,8 +227,11 @@ class Family:
         if not isinstance(classes, list) or any(str(name).lower() not in known for name in classes):
             reader.reject("architectures", f"is another kind of model; trainkit runs {self.model_class}")
         remote = reader.section("auto_map", {}).given
-        if any(name.startswith(("AutoModel", "AutoConfig")) for name in remote):
-            reader.reject("auto_map", "points to remote code, which trainkit never runs")
+        coded = [str(each).rpartition(".")[2] for key, each in remote.items() if key.startswith("AutoModel")]
+        # Phi-3 was published with a copy of the code that transformers has had since.
+        if coded and self.model_class not in coded:
+            hint = f"the transformers back end would run it as a plain {self.model_class}"
+            reader.reject("auto_map", f"points to remote code, which trainkit never runs; {hint}")
         if reader.flag("is_encoder_decoder") != self.is_encoder_decoder:
             reader.reject("is_encoder_decoder", "does not fit this family; remove it")
         for key, feature in _ABSENT_FEATURES.items():
@@ -236,7 +242,9 @@ class Family:
             if alias in reader.given and reader.get(alias) != reader.get(key):
                 reader.reject(alias, f"is another name for {key} ({reader.get(key)}); keep {key} alone")
         parsed = self.from_hf(reader)
-        return replace(parsed, notices=(*parsed.notices, *reader.unread_dropout()))
+        return replace(
+            parsed, notices=(*parsed.notices, *reader.unread_dropout(), *[UNRUN_CODE] * bool(coded))
+        )
 
 
 def _as_tuple(parts: str | tuple[str, ...]) -> tuple[str, ...]:

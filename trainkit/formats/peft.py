@@ -203,8 +203,10 @@ class PeftAdapter:
                     " model; merge this adapter with PEFT"
                 )
         stored, strays = [each for each in self.names if not is_within(each, carried)], []
-        for in_memory_names in (True, False):
-            hf_modules = base_modules(base, in_memory=in_memory_names)
+        namings = [base_modules(base, in_memory=each) for each in (True, False)]
+        # `AutoModelForCausalLM` gives some multimodal models' text model alone.
+        namings.append([replace(each, hf=each.hf.replace(".language_model.", ".")) for each in namings[0]])
+        for hf_modules in namings:
             names, by_path = self._with_experts_named(stored, hf_modules), _by_path(hf_modules)
             strays.append([names[each] for each in names if not self._fits(*_parsed(each, by_path))])
             if not strays[-1]:

@@ -112,7 +112,9 @@ def no_match_reason(name: str, architecture: ModelSpec, kind: Kind | None, alias
         return f"`{name}` is not a linear layer; {hint}"
     native = short_names(path for path, each in modules_of(architecture).items() if kind in (None, each))
     known = [ALL_LINEAR, *native, *(alias for each in native for alias in aliases if each in aliases[alias])]
-    choices = f"it has {', '.join(native)}; their Hugging Face names and {ALL_LINEAR} work too"
+    others = f"their Hugging Face names and {ALL_LINEAR} work"
+    others = f"{ALL_LINEAR} works" if isinstance(architecture, TransformersSpec) else others
+    choices = f"it has {', '.join(native)}; {others} too"
     return f"`{name}` matches no layer of this model; {did_you_mean(name, known) or choices}"
 
 

@@ -94,11 +94,18 @@ class HFTokenizer:
         # The cached lookups are large, and quick to build again.
         return HFTokenizer, (self._backend, self._settings)
 
-    def write(self, folder: Path) -> None:
-        """Writes into an existing folder, and removes the chat templates that another tokenizer left."""
+    def write(self, folder: Path, **options: Any) -> None:
+        """Writes into an existing folder, and removes the chat templates that another tokenizer left.
+
+        `options` replace those of its config.
+        """
         for stale in [folder / TEMPLATE_FILE, *(folder / TEMPLATE_FOLDER).glob("*.jinja")]:
             stale.unlink(missing_ok=True)
-        files = self._settings.side_files | self.files() | {TOKENIZER_CONFIG_FILE: json_bytes(self._config())}
+        files = (
+            self._settings.side_files
+            | self.files()
+            | {TOKENIZER_CONFIG_FILE: json_bytes(self._config() | options)}
+        )
         for name, text in self._settings.templates.items():
             files[TEMPLATE_FILE if name == "default" else f"{TEMPLATE_FOLDER}/{name}.jinja"] = text.encode()
         for name, content in files.items():

@@ -197,6 +197,15 @@ def _hf_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
             if getattr(recipe, key)
         )
         return
+    if recipe.model.has_encoder:
+        keys = (
+            key
+            for key in ("chat_template", "chat_template_kwargs")
+            if getattr(recipe, key) not in (None, {}, "none")
+        )
+        yield from (
+            Diagnostic(key, "is for language models, and this is an encoder-decoder", related) for key in keys
+        )
     if not recipe.training.train_from and not (options and (options.path or options.huggingface_model)):
         yield Diagnostic(
             "transforms_configs.huggingface_tokenize", "needs path or huggingface_model", related

@@ -147,7 +147,12 @@ class TransformPipeline:
                     fault = (
                         f"{step.name} brings in the token {lacking[0]}, which the model's vocabulary lacks"
                     )
-                    raise UserError(f"the transform {fault}; check its spelling, or train with {key}")
+                    hint = f"check its spelling, or train with {key}"
+                    if self._context.hf_tokenizer and step.name in ("prefix", "suffix"):
+                        hint += (
+                            f". To add it as text, write `transforms: [{step.name}, huggingface_tokenize]`"
+                        )
+                    raise UserError(f"the transform {fault}; {hint}")
 
     def apply(self, texts: Mapping[Side, str], random: Random | None = None) -> TransformResult:
         """Runs all transforms. `random` is the only source of randomness, and is None outside training."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainkit.config.sections.root import DEFAULT_CONTEXT_LENGTH
 from trainkit.errors import UserError
+from trainkit.families.base import UNRUN_CODE
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
 from trainkit.formats.hf.folder import QUANTIZATION_KEY, read_codec
 from trainkit.formats.hf.generation import read_generation
@@ -124,7 +125,7 @@ def _notices(given: Mapping[str, Any], config: Any) -> Iterator[str]:
     for key, value in library.settings(config, _AUXILIARY_LOSS).items():
         yield f"{key} ({value}) is not carried over: this loss would depend on how a step is divided"
     if given.get("auto_map"):
-        yield "The model's remote code is not run; transformers' own class for its model_type takes its place"
+        yield UNRUN_CODE
     if given.get(QUANTIZATION_KEY):
         yield "The model's quantized weights are widened to bf16"
 

@@ -89,6 +89,11 @@ def read_codec(
 
 def hf_config(stored: ModelDescription) -> dict[str, Any]:
     """The config.json of the model with its adapter merged. `with_dtype` completes it."""
+    # The output has no remote code, and was not trained with any.
+    return {key: each for key, each in _config_of(stored).items() if key != "auto_map"}
+
+
+def _config_of(stored: ModelDescription) -> dict[str, Any]:
     description = stored.folded
     if isinstance(description.architecture, TransformersSpec):
         return description.architecture.config_for(description.codec.sizes[0])
@@ -145,7 +150,8 @@ def hf_codec(description: ModelDescription) -> HFCodec:
 def write_settings(folder: Path, description: ModelDescription) -> None:
     """Writes the tokenizer, the chat templates and generation_config.json."""
     codec, lineage, inference = hf_codec(description), description.lineage, description.inference
-    codec.tokenizer.write(folder)
+    languages = inference.model_dump(include={"src_lang", "tgt_lang"})
+    codec.tokenizer.write(folder, **{key: each for key, each in languages.items() if each in codec.languages})
     write_system_prompt(folder, inference.system_prompt)
     # The model's order comes first, so that an unchanged list stays as it is.
     end_ids = list(dict.fromkeys([*codec.framing.stop_ids, *codec.end_ids]))

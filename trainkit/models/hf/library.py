@@ -153,7 +153,8 @@ def _auto_class(config: Any) -> Any:
     if not config.is_encoder_decoder:
         autos = [transformers.AutoModelForCausalLM, *autos, transformers.AutoModelForImageTextToText]
     if not (autos := [each for each in autos if type(config) in each._model_mapping]):
-        raise UserError(f"transformers has no class that generates text from text for {config.model_type}")
+        fault = f"transformers has no class that generates text from text for {config.model_type}"
+        raise UserError(f"{fault}; trainkit runs no encoder-only, vision or speech model")
     named = config.architectures or ()
     return next((each for each in autos if each._model_mapping[type(config)].__name__ in named), autos[0])
 

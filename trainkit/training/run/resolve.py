@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -89,13 +90,11 @@ class ResolvedRun:
         """Where training differs from what the published model or the recipe would lead one to expect."""
         architecture, lineage = self.description.architecture, self.description.lineage
         notices = list(lineage.notices) if lineage else []
-        if (
-            isinstance(architecture, TransformersSpec)
-            and self.recipe.training.adapts
-            and architecture.unadaptable
-        ):
-            names = ", ".join(architecture.unadaptable)
-            notices.append(f"No adapter reaches {names}: these weights stay frozen, and are not quantized")
+        if isinstance(architecture, TransformersSpec) and (adapter := self.description.adapter):
+            trained = [f"{re.sub(r'[.][0-9]+', '', each)}." for each in adapter.adaptation.trained]
+            fixed = [each for each in architecture.unadaptable if not _is_among(each, trained)]
+            fate = "these weights stay frozen, and are not quantized"
+            notices += [f"No adapter reaches {', '.join(fixed)}: {fate}"] * bool(fixed)
         return notices
 
     @property
@@ -108,6 +107,11 @@ class ResolvedRun:
         """This rank's place on the data-parallel axis."""
         dims = self.recipe.training.parallel_dims(self.world.size)
         return DataRank(dims.places()[self.world.rank]["data"], dims.data)
+
+
+def _is_among(matrix: str, modules: list[str]) -> bool:
+    """`matrix` is the last two parts of a path: a module's, or else that of one of its parameters."""
+    return any(each.endswith((f".{matrix}.", f".{matrix.partition('.')[0]}.")) for each in modules)
 
 
 @contextmanager
