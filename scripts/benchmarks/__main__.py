@@ -25,6 +25,7 @@ from benchmarks.workloads import (
     merge_memory,
     merge_parity,
     planned_memory,
+    post_training,
     quantize,
     quantize_memory,
     quantize_methods,
@@ -35,6 +36,7 @@ from benchmarks.workloads import (
     startup,
     time_to_bleu,
     translation,
+    trl_parity,
 )
 
 WORKLOADS = {
@@ -44,6 +46,8 @@ WORKLOADS = {
     "lora": lora,
     "lora-experts": lora_experts,
     "backend": backend,
+    "post-training": post_training,
+    "trl-parity": trl_parity,
     "llama": llama,
     "merge": merge,
     "merge-parity": merge_parity,

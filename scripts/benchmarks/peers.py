@@ -43,4 +43,5 @@ class Peer:
 EOLE = Peer("eole", ("eole==0.6.4", "aiohttp", "pandas", "requests"))
 MERGEKIT = Peer("mergekit", ("mergekit==0.1.5",))
 PEFT = Peer("peft", ("peft==0.22.0", "transformers==5.27.1", "accelerate"))
+TRL = Peer("trl", ("trl==1.20.0", "peft==0.22.0", "transformers==5.27.1"))
 LLM_COMPRESSOR = Peer("llm-compressor", ("llmcompressor==0.15.0",))

@@ -39,7 +39,13 @@ def last_call(tuning):
         {"loss_type": "grpo", "beta": 0.5, "temperature": 0.7, "scale_rewards": "batch"},
         {"loss_type": "dr_grpo", "scale_rewards": "none", "beta": 0.5, "use_bias_correction_kl": False},
         {"num_iterations": 3, "epsilon": 0.02, "epsilon_high": 0.03, "mask_truncated_completions": True},
-        {"num_iterations": 3, "epsilon": 0.02, "loss_type": "grpo", "importance_sampling_level": "sequence"},
+        {
+            "num_iterations": 3,
+            "epsilon": 0.02,
+            "beta": 0.5,
+            "loss_type": "grpo",
+            "importance_sampling_level": "sequence",
+        },
     ],
     ids=str,
 )
@@ -74,7 +80,7 @@ def test_grpo_follows_its_formula(make_tuning, options):
             ratio = (change.mean() if "importance_sampling_level" in options else change).exp().expand_as(now)
             clipped = ratio.clamp(1 - get("epsilon", 0.2), 1 + get("epsilon_high", get("epsilon", 0.2)))
             kl = ((first - now).exp() - (first - now) - 1) * (
-                ratio if get("use_bias_correction_kl", True) else 1
+                change.exp() if get("use_bias_correction_kl", True) else 1
             )
             if reply[-1] in ends or not get("mask_truncated_completions"):
                 terms.append(get("beta", 0) * kl - torch.min(ratio * advantage, clipped * advantage))

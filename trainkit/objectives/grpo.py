@@ -86,8 +86,7 @@ class GRPO(Objective):
         def warnings(self) -> Iterator[Diagnostic]:
             if self.num_iterations == 1:
                 reason = "with num_iterations: 1, where the ratio is 1"
-                yield from self.unused(reason, "epsilon", "epsilon_high")
-                yield from () if self.beta else self.unused(reason, "importance_sampling_level")
+                yield from self.unused(reason, "epsilon", "epsilon_high", "importance_sampling_level")
             if not self.beta:
                 yield from self.unused("without beta", "use_bias_correction_kl")
 
@@ -190,7 +189,7 @@ class GRPO(Objective):
         given = {
             name: to_device(each[batch.labels != IGNORED], device) for name, each in batch.by_token.items()
         }
-        changes = logprobs - given.get("old", logprobs.detach())
+        changes = by_token = logprobs - given.get("old", logprobs.detach())
         if options.importance_sampling_level == "sequence":
             means = sums_by_sequence(changes, batch) / reply_lengths(batch, device)
             changes = means.index_select(0, to_device(np.arange(len(counts)).repeat(counts), device))
@@ -204,9 +203,8 @@ class GRPO(Objective):
             }
         if options.beta:
             gaps = given["reference"] - logprobs
-            values["kl"] = divergences = (gaps.expm1() - gaps) * (
-                ratios if options.use_bias_correction_kl else 1
-            )
+            correction = by_token.exp() if options.use_bias_correction_kl else 1
+            values["kl"] = divergences = (gaps.expm1() - gaps) * correction
             losses = losses + options.beta * divergences
         return {"loss": (weights * losses).sum()}, metrics.with_values(values)
 
