@@ -209,3 +209,10 @@ def test_a_published_model_takes_a_prefix_that_trainkit_never_trained(make_tunin
         for line, prefix in (("dog", {"src_prefix": "red"}), ("red dog", {}), ("dog", {}))
     )
     assert prefixed == joined != plain
+    for name, line in (("bare", "dog"), ("joined", "red dog")):
+        (base / name).write_text(line)
+    prefixed, joined = (
+        trainkit.evaluate(base, base / name, base / "bare", metrics=[], **prefix)["nll"]
+        for name, prefix in (("bare", {"src_prefix": "red"}), ("joined", {}))
+    )
+    assert prefixed == joined

@@ -62,7 +62,7 @@ def named_corpus(
     window: int | None,
     fields: Mapping[str, str] | None,
 ) -> Corpus:
-    codec = description.codec
+    codec = description.codec.settled(config)
     if tgt and (fields or window):
         raise UserError(
             f"--tgt pairs lines with those of --src; leave out {'--fields' if fields else '--window'}"
