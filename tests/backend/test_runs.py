@@ -108,7 +108,10 @@ def test_a_peft_adapter_loads_and_experts_are_reported_as_frozen(make, caplog):
     plan = trainkit.check(tuned.recipe_file, [LORA])
     assert "No adapter reaches mlp.router, experts.gate_up_proj" in caplog.text
     assert "router_aux_loss_coef" in caplog.text
-    assert plan["backend"] == "transformers" and "at least" in "\n".join(rendering.plan_lines(plan))
+    assert ["#", "Back", "end", "transformers"] in map(str.split, rendering.plan_lines(plan))
+    caplog.clear()
+    trainkit.check(tuned.recipe_file, [LORA, "training.modules_to_save=router"])
+    assert "No adapter reaches experts.gate_up_proj" in caplog.text
     config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
     (adapted := peft.get_peft_model(tuned.load(tuned.base), config)).save_pretrained("adapter")
     assert_same_logits("adapter", adapted)

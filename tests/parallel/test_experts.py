@@ -117,15 +117,24 @@ def test_each_of_four_ranks_holds_a_quarter_of_the_experts_and_sends_what_is_pla
     assert plan["shards"]["decoder.layers.1.mlp.experts.5.up_proj.weight"]["expert"] == 2
 
 
+def drop_loads_of_stops(run):
+    """Each start's last step has an `experts` row, which an unbroken run has only at its end."""
+    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
+    early = [each for each in lines if '"event": "experts"' in each][:-1]
+    (run / "metrics.jsonl").write_text("".join(each for each in lines if each not in early))
+
+
 @pytest.mark.slow
 def test_a_run_goes_on_along_its_curve_in_any_layout_and_bit_for_bit_in_its_own(shared):
     keys = (*QUICK, ADAM, "data.valid=")
     layouts = [(4, f"{TWO}, zero_stage: 3"), (1, ""), (4, FOUR), (2, "zero_stage: 1"), (2, TWO)]
     for step, (size, layout) in enumerate(layouts, start=1):
         train_divided(shared, (*keys, f"training.train_steps={step}"), size, layout, "moved")
+    drop_loads_of_stops(shared.folder / "moved")
     shared.assert_same_curve("moved", train_alone(shared, (*keys, "training.train_steps=5")))
     for steps, run in ((1, "resumed"), (2, "resumed"), (2, "straight")):
         train_divided(shared, (*keys, f"training.train_steps={steps}"), *layouts[0], run)
+    drop_loads_of_stops(shared.folder / "resumed")
     shared.assert_same_run("resumed", "straight")
 
 
