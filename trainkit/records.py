@@ -27,6 +27,9 @@ Reading: TypeAlias = Literal["supervised", "preferences", "rankings", "labels", 
 `labels` are replies that are good or bad. `replies` are prompts with a last reply, which `prompts` lack.
 """
 
+Answer: TypeAlias = Literal["text", "number"]
+"""What a prompt's reference must hold for a reward to compare with it."""
+
 IGNORED = -100
 """The label of a position that carries no loss."""
 

@@ -27,6 +27,10 @@ def vowels(completions, completion_ids, **others):
     return [sum(each) % 7 for each in completion_ids]
 
 
+def graded(solution):
+    return solution
+
+
 async def short(completion_ids):
     return [None if each[0] % 3 == 0 else -len(each) / 4 for each in completion_ids]
 """

@@ -42,6 +42,10 @@ def test_every_layout_of_a_pair_gives_the_same_tokens(examples):
         {"prompt": "red dog", "chosen": [GOOD], "rejected": [BAD]},
         {"prompt": [ASK], "chosen": "rot Hund", "rejected": "Katze"},
         {"Question": "red dog", "Chosen": "rot Hund", "Rejected": "Katze", "system": ""},
+        {"input": "red dog", "chosen": "rot Hund", "rejected": "Katze"},
+        {"messages": [ASK], "chosen": "rot Hund", "rejected": "Katze"},
+        {"messages": [ASK, GOOD], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"conversations": [{"from": "human", "value": "red dog"}], "chosen": GOOD, "rejected": BAD},
         {"instruction": "red dog", "input": "", "chosen": "rot Hund", "rejected": "Katze"},
     ):
         assert examples([row], "objective.type=dpo")["examples"] == [expected], row
@@ -86,16 +90,23 @@ def test_a_prompt_has_the_tokens_that_prediction_gives_it(examples, tmp_path):
     for row in (
         {"prompt": "red dog", "answer": "rot"},
         {"question": "red dog", "solution": "rot"},
+        {"problem": "another wording", "messages": [ASK], "answer": "rot"},
         {"prompt": [ASK], "ground_truth": "rot"},
         {"messages": [ASK, {"role": "assistant", "content": "rot"}]},
     ):
         (example,) = examples([row], GRPO)["examples"]
         assert (example["input_ids"], example["reference"]) == (prompt, "rot"), row
     write_lines(tmp_path / "prompts.txt", ["red dog"])
-    assert (
-        examples([], GRPO, "data.main={path: null, path_src: prompts.txt}")["examples"][0]["input_ids"]
-        == prompt
-    )
+    lines = "objective.rewards={regex: a}", "data.main={path: null, path_src: prompts.txt}"
+    assert examples([], GRPO, *lines)["examples"][0]["input_ids"] == prompt
+    (plain,) = examples([{"prompt": "red dog", "answer": "rot"}], GRPO, "chat_template=none")["examples"]
+    assert plain["segments"][0]["text"].endswith("｟newline｠")
+
+
+def test_kto_reads_a_labelled_conversation(examples):
+    rows = {"messages": [ASK, GOOD], "label": True}, {"prompt": [ASK], "completion": [GOOD], "label": 1}
+    first, second = (examples([row], "objective.type=kto") for row in rows)
+    assert first == second and trained(first["examples"][0]).startswith("rot Hund")
 
 
 @pytest.mark.parametrize(
@@ -109,10 +120,19 @@ def test_a_prompt_has_the_tokens_that_prediction_gives_it(examples, tmp_path):
             "prompt is not among the turns",
         ),
         ({"chosen": [ASK, GOOD], "rejected": [{**ASK, "content": "x"}, BAD]}, "dpo", "must begin alike"),
+        ({"q": "Why?", "chosen": "It is one", "rejected": "It is two"}, "dpo", "the prompt may be in `q`"),
+        ({"prompt": None, "chosen": "It is one", "rejected": "It is two"}, "dpo", "its `prompt` is empty"),
+        (
+            {"question": "Who?", "context": "Tom", "answer": "Tom"},
+            "grpo",
+            "the text in `context` is not part",
+        ),
+        ({"problem": "Who?", "images": ["a.png"], "answer": "Tom"}, "grpo", "changes what this row means"),
+        ({"prompt": [ASK, GOOD], "answer": "Tom"}, "grpo", "ends with an assistant's turn"),
         ({**PLAIN, "images": ["a.png"]}, "dpo", "changes what this row means"),
         ({"prompt": "a", "completion": "b", "label": "maybe"}, "kto", "must be true or false"),
     ],
 )
 def test_a_row_that_is_unclear_is_refused(examples, row, objective, message):
     with pytest.raises(trainkit.UserError, match=f"train.jsonl:1: .*{message}"):
-        examples([row], f"objective.type={objective}")
+        examples([row], GRPO if objective == "grpo" else f"objective.type={objective}")

@@ -22,8 +22,8 @@ from tests.objectives.support import (
     with_data,
 )
 from tests.tuning import write_published, write_rows
-from trainkit.objectives.parts.rewards import final_number
 from trainkit.records import IGNORED
+from trainkit.scores import final_number
 
 BOTH = "rewards: [rewards.py:vowels, rewards.py:short], reward_weights: [0.5, 2]"
 
@@ -162,13 +162,21 @@ def test_a_translation_model_is_rewarded_by_chrf(project):
 
 
 def test_a_reward_model_scores_samples_as_its_export_does(make_tuning):
-    tuning = with_data(make_tuning())
-    tuning.train(*METHODS["reward"], run="judge")
-    tuning.train(GRPO, "objective.rewards={model: judge}", "training.train_steps=1")
+    tuning = with_data(make_tuning("qwen2"), "qwen2")
+    # It was trained on shorter texts than it now scores, and on none with a system turn.
+    tuning.train(*METHODS["reward"], "training.context_length=96", run="judge")
+    system = {"role": "system", "content": " ".join(["red dog"] * 8)}
+    tuning.train(
+        GRPO,
+        "objective.rewards={model: judge}",
+        "training.train_steps=1",
+        f"inference.system_prompt={system['content']}",
+    )
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tuning.export("hf", "judge"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tuning.folder / "hf")
     for each in tuning.rows("completions")[0]["samples"]:
         turns = [
+            system,
             {"role": "user", "content": each["prompt"]},
             {"role": "assistant", "content": each["completion"]},
         ]
@@ -211,6 +219,18 @@ def test_a_reward_that_fails_is_named_with_its_sample_and_no_step_is_lost(make_t
         ("\\boxed{7} of 9", 7),
         ("1,2,34", 34),
         ("none", None),
+        ("\\boxed{\\frac{1}{4}} and 7", 0.25),
+        ("3/2", 1.5),
+        ("\\boxed{2\\sqrt{3}}", None),
+        ("2\\sqrt{3}", None),
+        ("x^2", None),
+        ("The answer is .5", 0.5),
+        ("It is -$5", -5),
+        ("\\boxed{1{,}000}", 1000),
+        ("\\boxed{\\$1\\,000 \\text{ a year}}", 1000),
+        ("#### Step 1\n#### 2. Add\nSo it is 18", 18),
+        ("#### 18\nCheck: 9 + 9", 18),
+        ("<answer>about -4 cats</answer> of 9", -4),
     ],
 )
 def test_the_final_number(text, number):

@@ -111,10 +111,13 @@ class Trainer:
         loop, description = self._open_loop(), self._resolved.description
         if description.architecture.add_score:
             raise UserError("a reward model cannot write text")
-        if isinstance(prompts, str) or options.get("n_best", 1) != 1:
-            raise UserError("generate takes a list of prompts, and gives one output for each")
+        listed = [] if isinstance(prompts, str) else list(prompts)
+        if isinstance(prompts, str) or not all(isinstance(each, str | list) for each in listed):
+            raise UserError("generate takes a list of prompts, each a text or a list of messages")
+        if options.get("n_best", 1) != 1:
+            raise UserError("generate gives one output for each prompt; repeat a prompt to sample more")
         config = decoding_config(description, options)
-        lines = [each if isinstance(each, str) else Conversation(each) for each in prompts]
+        lines = [each if isinstance(each, str) else Conversation(each) for each in listed]
         with loop.views.live() as model:
             found = list(Predictor(model, description, config).predict(lines))
         return [each[0].text.replace(NEWLINE, "\n") for each in found]

@@ -12,6 +12,8 @@ from trainkit.data.encoding import EQUAL_REPLIES, OVERLONG, Drops, Encoder, Enco
 from trainkit.data.rows import Row, mask_token
 from trainkit.errors import UserError
 from trainkit.readers.words import NEWLINE, is_blank
+from trainkit.records import Answer
+from trainkit.scores import final_number
 
 
 def encoder_for(codec: TextCodec, corpora: Sequence[Corpus], rules: EncodingRules) -> Encoder:
@@ -91,18 +93,28 @@ class _LastReplyEncoder(_ReplyEncoder):
 class _PromptEncoder(_ReplyEncoder):
     """A row reads its prompt, as prediction would. Its one label stands for the reply that is to be sampled.
 
-    Its `extra` also has the `prompt` as it was written, `where` that was, and whether it `is_chat`.
+    Its `extra` also has the `prompt` as it was written, the `conversation` and the languages that the model
+    reads, `where` it was, and whether it `is_chat`.
     """
 
+    def __init__(self, codec: TextCodec, corpora: Sequence[Corpus], rules: EncodingRules) -> None:
+        super().__init__(codec, corpora, rules)
+        self._prompting = corpora[0].prompting
+
     def _rows(self, span: Span, record: Record, drops: Drops) -> list[Row | None]:
-        codec, where, texts = self.codec, span.where(record), record.texts
-        is_listed = self._layouts[span.corpus] == "conversations" and record.conversation
+        codec, where = self.codec, span.where(record)
+        texts = {side: text.replace(NEWLINE, "\n") for side, text in record.texts.items()}
+        is_listed = self._layouts[span.corpus] == "conversations"
         if is_blank(texts["src"]) and not is_listed:
             self._drop_empty(span, record, "src", drops)
             return []
         is_chat = codec.chat is not None and self._layouts[span.corpus] != "pairs"
+        written = record.conversation or Conversation([{"role": "user", "content": texts["src"]}])
+        turns = written.unanswered(self._prompting.system if is_chat else None)
+        extra = record.extra or {"columns": texts, "reference": texts.get("tgt")}
         try:
-            source, ids, rejection = self._chat(span, record) if is_chat else self._plain_prompt(span, record)
+            _check_answer(extra["reference"], self._prompting.answer)
+            source, ids, rejection = self._chat(span, turns) if is_chat else self._plain_prompt(span, record)
         except UserError as error:
             drops.add_bad(where, str(error))
             return []
@@ -113,17 +125,15 @@ class _PromptEncoder(_ReplyEncoder):
         if rejection and (self.rules.seed is not None or rejection == OVERLONG):
             drops.add(rejection, where)
             return []
-        lines = {side: text.replace(NEWLINE, "\n") for side, text in texts.items()}
-        extra = record.extra or {"columns": lines, "reference": lines.get("tgt")}
-        asked = _unweighted(is_listed.unanswered(None)) if is_listed else lines["src"]
-        extra = extra | {"prompt": asked, "where": where, "is_chat": is_chat}
+        extra = extra | self._configs[span.corpus].model_dump(include={"src_lang", "tgt_lang"})
+        extra["prompt"] = _unweighted(written.unanswered(None)) if is_listed else texts["src"]
+        extra |= {"conversation": turns, "where": where, "is_chat": is_chat}
         return [Row(source, ids[0], [*map(mask_token, ids[1:]), codec.end_id], extra=_json(extra))]
 
-    def _chat(self, span: Span, record: Record) -> tuple[list[int], list[int], str | None]:
+    def _chat(self, span: Span, turns: Conversation) -> tuple[list[int], list[int], str | None]:
         chat, codec = self.codec.chat, self.codec
         assert chat
-        turns = record.conversation or Conversation([_asking(record.texts["src"].replace(NEWLINE, "\n"))])
-        ids = chat.tokenizer.within(chat.prompt(*turns.unanswered(None)), codec.sizes[0])
+        ids = chat.tokenizer.within(chat.prompt(*turns), codec.sizes[0])
         return (
             [],
             ids,
@@ -142,8 +152,13 @@ class _PromptEncoder(_ReplyEncoder):
         return [], [*codec.opening(), *ids, *codec.forced_ids(self._pipelines[span.corpus])], rejection
 
 
-def _asking(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
+def _check_answer(reference: str | None, needed: Answer | None) -> None:
+    if needed and reference is None:
+        hint = "give it one text or number, in a column such as `answer`, or in path_tgt"
+        raise UserError(f"the reward needs an answer to compare with; {hint}")
+    if needed == "number" and final_number(reference or "") is None:
+        fault = f"its answer, {(reference or '')[-60:]!r}, ends in no plain number or fraction"
+        raise UserError(f"{fault}, which the reward final_number needs")
 
 
 def _unweighted(turns: Conversation) -> list[dict[str, Any]]:

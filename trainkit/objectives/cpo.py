@@ -26,6 +26,8 @@ class CPO(PairObjective):
         def warnings(self) -> Iterator[Diagnostic]:
             if self.loss_type != "simpo":
                 yield from self.unused("without loss_type: simpo", "simpo_gamma")
+            elif self.beta < 1:
+                yield Diagnostic("beta", "is small for simpo, which compares means over tokens; try 2")
 
     @classmethod
     def needs(cls, options: Any) -> Needs:

@@ -40,6 +40,10 @@ class DPO(PairObjective):
             if len(set(self.loss_type)) < len(self.loss_type):
                 yield Diagnostic("loss_type", "lists a loss twice; weigh it with loss_weights")
 
+        def warnings(self) -> Iterator[Diagnostic]:
+            if "sigmoid_norm" in self.loss_type and self.beta < 1:
+                yield Diagnostic("beta", "is small for sigmoid_norm, which compares means over tokens; try 2")
+
     @classmethod
     def needs(cls, options: Any) -> Needs:
         return replace(PAIR_NEEDS, reference="cached" if options.precompute_ref_log_probs else "weights")

@@ -1,5 +1,7 @@
 """Group relative policy optimization (GRPO), with the losses of DAPO and Dr. GRPO, and GSPO's ratio."""
 
+import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,7 +19,14 @@ from trainkit.kernels.device import to_device
 from trainkit.models.base import ModelInputs
 from trainkit.models.lm_head import LMHead, TokenMetrics
 from trainkit.objectives.base import ModelView, Objective, Term
-from trainkit.objectives.parts.rewards import Reward, RewardSpec, Sample, check_references, load_rewards
+from trainkit.objectives.parts.rewards import (
+    Reward,
+    RewardSpec,
+    Sample,
+    answer_needed,
+    check_arguments,
+    load_rewards,
+)
 from trainkit.objectives.parts.rollouts import SamplingOptions, is_truncated, length_means, sample, seeds_of
 from trainkit.objectives.parts.sequences import (
     Exchange,
@@ -32,7 +41,13 @@ from trainkit.readers.words import NEWLINE
 from trainkit.records import IGNORED, Batch, Means, Step, Totals, mean_of, token_counts
 from trainkit.seeds import derive_seed
 
+logger = logging.getLogger(__name__)
+
 _LEAST_SPREAD = 1e-4
+_OWN_METRIC = re.compile(
+    r"event|step|corpus|loss|nll|perplexity|accuracy|bleu|chrf|ter|kl|tokens|grad_norm|learning_rate"
+    r"|reward|reward_std|completions/(mean_length|clipped_ratio)|rewards/.*/mean"
+)
 
 
 @dataclass
@@ -96,6 +111,7 @@ class GRPO(Objective):
     def needs(cls, options: Any) -> Needs:
         return Needs(
             reading="prompts",
+            answer=answer_needed(getattr(options, "rewards", ())),
             reference="weights" if options.beta else None,
             samples=options.num_generations,
             sample_tokens=options.max_completion_length,
@@ -108,8 +124,8 @@ class GRPO(Objective):
     @classmethod
     def check(cls, options: Any, sample: Batch) -> None:
         load_rewards(options.rewards, torch.device("cpu"))
-        for each in exchanges_of(sample):
-            check_references(options.rewards, each.extra)
+        if prompts := exchanges_of(sample):
+            check_arguments(options.rewards, {name for each in prompts for name in each.extra["columns"]})
 
     def prepare(self, step: Step, policy: ModelView) -> Step:
         options, run, size = self.options, self.run, self.options.num_generations
@@ -125,6 +141,8 @@ class GRPO(Objective):
         sampled = sample(run, policy, options, requests)
         scored = self._score(step, sampled)
         rewards = self._summed(np.concatenate(list(scored.rewards.values())))
+        if np.isnan(rewards).all():
+            logger.warning("Step %d teaches nothing, as every reward is None", step.number)
         advantages, spreads = _advantages(rewards.reshape(-1, size), options.scale_rewards)
         ends = np.cumsum([len(each) for each in scored.rewards.values()])[:-1]
         by_place = dict(zip(scored.rewards, np.split(advantages.ravel(), ends), strict=True))
@@ -243,6 +261,8 @@ class GRPO(Objective):
 
         def log_metric(name: str, value: float) -> None:
             nonlocal logged
+            if _OWN_METRIC.fullmatch(name):
+                raise ValueError(f"`{name}` is one of trainkit's metrics; log it under another name")
             logged += Totals(means={name: (float(value), 1.0)})
 
         state = SimpleNamespace(global_step=max(0, step.number - 1), max_steps=self.training.step_limit)

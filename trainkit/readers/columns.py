@@ -16,7 +16,7 @@ _NAMES_SHOWN = 30
 ROLES = ("src", "tgt", "text", "prompt", "response", "messages")
 OPTIONAL_ROLES = ("system", "tools", "score", "reasoning", "history")
 PREFERENCE_ROLES = ("chosen", "rejected", "label", "margin")
-_PREFERENCE_HINT = "to train on preferences, set objective.type to dpo, cpo, orpo, kto or reward"
+_PREFERENCE_HINT = "only training reads preferences, with objective.type dpo, cpo, orpo, kto or reward"
 KNOWN_COLUMNS = (*ROLES, "conversations", "conversation", "instruction", "output", "completion", "chosen")
 """The column names of the layouts that `detect_roles` knows."""
 

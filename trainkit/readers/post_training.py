@@ -24,7 +24,9 @@ from trainkit.readers.examples import Example, ToExample, example_of, holds_mess
 from trainkit.readers.json import as_text, check_storable
 from trainkit.records import Reading
 
-_PROMPTS = ("prompt", "instruction", "question", "problem", "src")
+_QUESTIONS = ("question", "problem", "query", "input")
+_TURNS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", *_TURNS, *_QUESTIONS, "src")
 _REFERENCES = ("response", "completion", "output", "tgt", "answer", "solution", "ground_truth", "reference")
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _REPLY = "the reply"
@@ -43,6 +45,7 @@ def to_example_for(reading: Reading) -> ToExample | None:
 
 def _roles(row: Row, fields: ColumnRoles, *replies: str) -> ColumnRoles:
     """The roles that `fields` names, over those found by name. With `fields`, no other text is read."""
+    fields = {"prompt" if role == "messages" else role: name for role, name in fields.items()}
     known = {"prompt", "src", "system", "tools", "history", "score", *replies}
     if unknown := fields.keys() - known:
         raise UserError(f"{row.where}: this objective does not read the `{min(unknown)}` in `fields`")
@@ -59,8 +62,10 @@ def _roles(row: Row, fields: ColumnRoles, *replies: str) -> ColumnRoles:
 
 def _pair(row: Row, fields: ColumnRoles, *others: str) -> Example:
     roles = _roles(row, fields, "chosen", "rejected", *others)
-    chosen, rejected = row.value(roles["chosen"]), row.value(roles["rejected"])
-    prompt = row.get(roles.get("prompt") or roles.get("src"))
+    # ShareGPT's layout has one message for a reply, and no list.
+    replies = (row.value(roles[each]) for each in ("chosen", "rejected"))
+    chosen, rejected = ([each] if isinstance(each, dict) else each for each in replies)
+    prompt = row.get(column := roles.get("prompt") or roles.get("src"))
     if holds_messages(chosen) != holds_messages(rejected):
         raise UserError(
             f"{row.where}: one reply is a list of messages and the other is not; write both alike"
@@ -71,6 +76,13 @@ def _pair(row: Row, fields: ColumnRoles, *others: str) -> Example:
             prompt, chosen, rejected = _split_conversations(row, prompt, first, second)
             roles = {role: name for role, name in roles.items() if role != "src"} | {"prompt": "prompt"}
     elif prompt is None:
+        if column:
+            raise UserError(f"{row.where}: its `{column}` is empty")
+        # Two replies may begin alike by chance, and their question be in another column.
+        texts = [each for each in unread_columns(row, roles) if isinstance(row.cells[each], str | list)]
+        if texts and not fields:
+            hint = "name it in `fields`, or name only `chosen` and `rejected` there if they begin with it"
+            raise UserError(f"{row.where}: the prompt may be in `{texts[0]}` or another column; {hint}")
         prompt, chosen, rejected = _split_texts(row, row.text(roles["chosen"]), row.text(roles["rejected"]))
         roles = {**roles, "src": "src"}
     better, worse = (_answered(row, roles, prompt, each) for each in (chosen, rejected))
@@ -92,9 +104,10 @@ def _split_conversations(
     if not count or {first[count]["role"], second[count]["role"]} != {"assistant"}:
         raise UserError(f"{row.where}: the two conversations must begin alike, and first differ in a reply")
     asked = [each["content"] for each in first[:count]]
-    stated = (
-        [each["content"] for each in conversation(prompt, row.where)] if holds_messages(prompt) else [prompt]
+    turns = (
+        conversation(prompt, row.where) if holds_messages(prompt) else [{"role": "user", "content": prompt}]
     )
+    stated = [each["content"] for each in turns if each["role"] != "assistant"]
     if prompt is not None and not all(
         any(str(each).strip() in str(turn) for turn in asked) for each in stated
     ):
@@ -115,6 +128,7 @@ def _split_texts(row: Row, first: str, second: str) -> tuple[str, str, str]:
 
 def _answered(row: Row, roles: ColumnRoles, prompt: Any, reply: Any) -> Example:
     """The supervised example of that prompt and reply, with the row's system prompt and the like."""
+    _check_asks(row, prompt)
     if holds_messages(prompt) != holds_messages(reply):
         prompt, reply = _as_turns(row, prompt, "user"), _as_turns(row, reply, "assistant")
     is_plain = "src" in roles and not holds_messages(prompt)
@@ -123,6 +137,12 @@ def _answered(row: Row, roles: ColumnRoles, prompt: Any, reply: Any) -> Example:
     if not is_plain:
         layout.pop("src", None)
     return example_of(Row(row.cells | {asked: prompt, _REPLY: reply}, row.where), layout, needs_reply=True)
+
+
+def _check_asks(row: Row, prompt: Any) -> None:
+    if holds_messages(prompt) and conversation(prompt, row.where)[-1]["role"] == "assistant":
+        fault = "its prompt ends with an assistant's turn, which trainkit cannot continue"
+        raise UserError(f"{row.where}: {fault}; take that turn out")
 
 
 def _as_turns(row: Row, value: Any, role: str) -> Any:
@@ -140,7 +160,14 @@ def _labelled(row: Row, fields: ColumnRoles) -> Example:
     label = _LABELS.get(str(row.value(roles["label"])).strip().lower())
     if label is None:
         raise UserError(f"{row.where}: its `{roles['label']}` must be true or false, or 1 or 0")
-    return _answered(row, roles, prompt, row.value(reply)) | {"extra": {"label": label}}
+    if holds_messages(prompt) and not row.has(reply):  # A whole conversation.
+        turns = conversation(prompt, row.where)
+        prompt, answer = turns[:-1], turns[-1:]
+    else:
+        answer = row.value(reply)
+    return _answered(row, roles, prompt, [answer] if isinstance(answer, dict) else answer) | {
+        "extra": {"label": label}
+    }
 
 
 def _prompt(row: Row, fields: ColumnRoles) -> Example:
@@ -148,14 +175,13 @@ def _prompt(row: Row, fields: ColumnRoles) -> Example:
     layout = dict(fields)
     if fields.keys() - {"score"}:
         check_fields(fields, row.where, needs_reply=False)
-    elif (
-        not row.has("instruction")
-        and (name := next(filter(row.has, _PROMPTS[2:4]), None))
-        and not row.has("prompt")
-    ):
-        layout = {"prompt": name, **chat_columns(row)}
     else:
-        layout = dict(detect_roles(row, needs_reply=False))
+        name = next(filter(row.has, _PROMPTS), None)
+        layout = dict(detect_roles(row, needs_reply=False)) if name not in _QUESTIONS else {}
+        layout = layout or {"prompt": str(name), "unread_input": input_column(row), **chat_columns(row)}
+        # A `label` may be what a reward compares with.
+        check_unread_columns(row, unread_columns(row, layout | {"label": "label"}))
+    _check_asks(row, row.get(layout.get("prompt")))
     if "text" in layout:
         raise UserError(f"{row.where}: there is no prompt among {row.listing()}; name it in `fields`")
     named = fields.get("response") or fields.get("tgt")

@@ -52,9 +52,14 @@ def _criterion_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     known = [needs.criterion, *["accuracy"] * needs.has_score]
     if needs.reading == "supervised":
         known = ["ppl", "accuracy", *["loss"] * (name != DEFAULT_OBJECTIVE)]
-    known += () if needs.has_score else _TRANSLATION_SCORES
+    known += ["rewards/accuracies"] * (needs.reading == "preferences")
+    # A language model under SFT gets a message of its own for these.
+    if not needs.has_score and (recipe.model.has_encoder or name == DEFAULT_OBJECTIVE):
+        known += _TRANSLATION_SCORES
     if (chosen := recipe.training.early_stopping_criteria) and chosen not in known:
-        message = f"validation has no {chosen} under the objective {name}; choose from {', '.join(known)}"
+        message = (
+            f"{chosen} cannot pick the best step under the objective {name}; choose from {', '.join(known)}"
+        )
         yield Diagnostic("training.early_stopping_criteria", message, _RELATED)
     if needs.has_score and recipe.valid_metrics:
         yield Diagnostic("valid_metrics", "a reward model does not translate; leave it out", _RELATED)

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, ConfigDict, model_validator
 from trainkit.config.loading.diagnostics import check_choice, option_errors, typed_options
 from trainkit.errors import UserError
 from trainkit.options import Diagnostic, Section, option
-from trainkit.records import Reading
+from trainkit.records import Answer, Reading
 from trainkit.user_code import NAMED_CODE, load_named
 
 _PACKAGE = "trainkit.objectives"
@@ -35,6 +35,7 @@ class Needs:
 
     reading: Reading = "supervised"
     reference: Literal["weights", "cached"] | None = None
+    answer: Answer | None = None
     teacher: str | None = None
     samples: int = 0
     sample_tokens: int = 0

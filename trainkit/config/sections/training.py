@@ -160,7 +160,8 @@ def _criterion(value: Any) -> Any:
 
 
 Criterion = Annotated[
-    Literal["ppl", "accuracy", "bleu", "chrf", "ter", "loss", "reward"], BeforeValidator(_criterion)
+    Literal["ppl", "accuracy", "bleu", "chrf", "ter", "loss", "reward", "rewards/accuracies"],
+    BeforeValidator(_criterion),
 ]
 
 

@@ -268,7 +268,8 @@ def separate_prompts(corpora: Corpora, codec: TextCodec) -> None:
 def _runs_together(corpus: Corpus) -> bool:
     """A completion that goes on with its prompt's sentence brings its own space."""
     span = next(corpus.shuffled(0, len(corpus), 0))
-    pairs = [(each.texts["src"], each.texts["tgt"]) for each in span.records() if "tgt" in each.texts]
+    answered = ((each, each.texts.get("tgt", (each.extra or {}).get("reference"))) for each in span.records())
+    pairs = [(each.texts["src"], reply) for each, reply in answered if reply is not None]
     joints = (
         prompt.replace(NEWLINE, "\n")[-1:] + reply.replace(NEWLINE, "\n")[:1] for prompt, reply in pairs
     )

@@ -23,7 +23,7 @@ from trainkit.data.corpus.span import UNITS, Span, check_scores
 from trainkit.data.workers import Workers
 from trainkit.errors import UserError
 from trainkit.readers.examples import BAD, first_unread_columns
-from trainkit.records import Booleans, Integers, Reading
+from trainkit.records import Answer, Booleans, Integers, Reading
 from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,14 @@ _TABLE_LAYOUTS: dict[str, CorpusKind] = {
 }
 
 
+@dataclass(frozen=True)
+class Prompting:
+    """For prompts to sample from: the `system` turn of those without one, and the `answer` each needs."""
+
+    system: str | None = None
+    answer: Answer | None = None
+
+
 class Corpus:
     """Indexed files as one sequence of records. It holds a few numbers for each block, and no text."""
 
@@ -61,6 +69,7 @@ class Corpus:
     ) -> None:
         self.name = name
         self.reading = reading
+        self.prompting = Prompting()
         self.config = config
         self.transforms = transforms
         self._files = files

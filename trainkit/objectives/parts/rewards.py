@@ -5,9 +5,8 @@ import inspect
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
@@ -18,37 +17,29 @@ import torch
 from numpy.typing import NDArray
 from pydantic import AfterValidator
 
+from trainkit.data.encoding import check_languages
 from trainkit.errors import RewardError, UserError
 from trainkit.formats.model_folder import auto_compute_type, read_model
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.models.base import Model
-from trainkit.options import did_you_mean
-from trainkit.records import Batch
-from trainkit.scores import sentence_score
+from trainkit.options import did_you_mean, guess_or_choices
+from trainkit.records import Answer, Batch
+from trainkit.scores import final_number, sentence_score
 from trainkit.user_code import NAMED_CODE, describe_failure, load_named
 
-# A minus after a digit or a bracket subtracts.
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
-_ANSWER_MARK = re.compile(r"####|\\boxed\{|<answer>")
 _SHOWN_CHARACTERS = 200
-
-
-def final_number(text: str) -> Decimal | None:
-    """The first number after the last `####`, `\\boxed{` or `<answer>`, or else the last one."""
-    *before, after = _ANSWER_MARK.split(text.replace("\N{MINUS SIGN}", "-"))
-    numbers = _NUMBER.findall(after)
-    return Decimal(numbers[0 if before else -1].replace(",", "")) if numbers else None
-
-
-def _same_number(text: str, reference: str) -> float:
-    if (wanted := final_number(reference)) is None:
-        raise ValueError(f"the reference {reference[-_SHOWN_CHARACTERS:]!r} holds no number")
-    return float(final_number(text) == wanted)
-
-
+_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "reference",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
 _BUILT_IN: dict[str, Callable[[str, str], float]] = {
     "exact_match": lambda text, reference: float(text.strip() == reference.strip()),
-    "final_number": _same_number,
+    "final_number": lambda text, reference: float(final_number(text) == final_number(reference)),
     "chrf": lambda text, reference: sentence_score("chrf", text, reference) / 100,
     "bleu": lambda text, reference: sentence_score("bleu", text, reference) / 100,
 }
@@ -166,17 +157,30 @@ def _resolved(spec: Any, device: torch.device) -> tuple[str, Scorer, Path]:
     return name, partial(_call, function), Path(file).resolve()
 
 
-def check_references(specs: Sequence[Any], extra: dict[str, Any]) -> None:
-    if extra["reference"] is None and (name := next((each for each in _BUILT_IN if each in specs), None)):
-        hint = "name its column, as in `fields: {prompt: COLUMN, response: COLUMN}`, or give path_tgt"
-        raise UserError(f"{extra['where']}: the reward {name} needs an answer to compare with; {hint}")
+def answer_needed(specs: Sequence[Any]) -> Answer | None:
+    """What each row must have for those rewards to compare with."""
+    return (
+        "number" if "final_number" in specs else "text" if any(each in specs for each in _BUILT_IN) else None
+    )
+
+
+def check_arguments(specs: Sequence[Any], columns: Collection[str]) -> None:
+    """Refuses a function that needs an argument which no column gives it."""
+    known = {*columns, *_ARGUMENTS}
+    for spec in (each for each in specs if isinstance(each, str) and each not in _BUILT_IN):
+        for name, each in inspect.signature(load_named(spec)).parameters.items():
+            if (
+                each.default is each.empty
+                and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+                and name not in known
+            ):
+                fault = f"{spec} takes `{name}`, which is no column of the first rows"
+                raise UserError(f"objective.rewards: {fault}; {guess_or_choices(name, sorted(known))}")
 
 
 def _against_references(
     compare: Callable[[str, str], float], samples: Sequence[Sample], _: dict[str, Any]
 ) -> list[float]:
-    if any(each.extra["reference"] is None for each in samples):
-        raise ValueError("this row has no answer to compare with")
     return [compare(each.text, each.extra["reference"]) for each in samples]
 
 
@@ -227,21 +231,35 @@ class RewardModel:
         return scores
 
     def _ids(self, sample: Sample) -> tuple[list[int], list[int]]:
-        description, prompt = self.stored.description, sample.extra["prompt"]
-        codec, limit, languages = description.codec, description.context_length, description.inference
+        """Nothing is truncated, as that would hide the very text that is to be judged."""
+        source, ids = self._tokenized(sample)
+        limit = self.stored.description.architecture.n_positions
+        if limit and (size := max(len(source), len(ids))) > limit:
+            raise ValueError(
+                f"it reads {limit} tokens, and this sample has {size}; lower training.context_length"
+            )
+        return source, ids
+
+    def _tokenized(self, sample: Sample) -> tuple[list[int], list[int]]:
+        description, extra = self.stored.description, sample.extra
+        codec, (turns, tools) = description.codec, extra["conversation"]
         if codec.chat and description.inference.chat:
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            return [], codec.chat.encode_unmasked([*turns, {"role": "assistant", "content": sample.text}])[
-                :limit
-            ]
-        if not isinstance(prompt, str):
+            return [], codec.chat.encode_unmasked(
+                [*turns, {"role": "assistant", "content": sample.text}], tools
+            )
+        if len(turns) > 1:
             raise ValueError("it was trained on plain text, and this prompt is a conversation")
-        tokens = codec.pipeline().apply({"src": prompt, "tgt": sample.text}).tokens
+        tokens = codec.pipeline().apply({"src": turns[0]["content"], "tgt": sample.text}).tokens
         first, reply = (
             codec.vocabularies["src"].ids_of(tokens["src"]),
             codec.output_vocabulary.ids_of(tokens["tgt"]),
         )
-        if codec.translates:
-            source = codec.framed_source(first, languages.src_lang, limit)
-            return source, codec.framed_target(reply, languages.tgt_lang)[:limit]
-        return [], [*codec.opening(), *first, *reply, codec.end_id][:limit]
+        if not codec.translates:
+            return [], [*codec.opening(), *first, *reply, codec.end_id]
+        languages = {
+            key: extra[key] or getattr(description.inference, key) for key in ("src_lang", "tgt_lang")
+        }
+        check_languages(codec, languages if codec.languages else {})
+        return codec.framed_source(first, languages["src_lang"], 2**31), codec.framed_target(
+            reply, languages["tgt_lang"]
+        )

@@ -219,8 +219,8 @@ def _example(bucket: Bucket, corpus: str, row: int, codec: TextCodec, reading: R
     mask = (batch.labels != IGNORED).astype(int).tolist()
     example: dict[str, Any] = {"corpus": corpus}
     if batch.source is not None:
-        example["source"] = codec.vocabularies["src"].tokens_of(batch.source.tolist())
-        example["source_ids"] = batch.source.tolist()
+        source = bucket.rows.source.take(np.array([row])).values.tolist()
+        example |= {"source": codec.vocabularies["src"].tokens_of(source), "source_ids": source}
     if batch.scores is not None:
         example["score"] = float(str(batch.scores[0]))  # Widened directly, 0.9 would be 0.8999999761581421.
     extra: Any = batch.by_sequence["extra"][0] if batch.by_sequence else {}

@@ -105,7 +105,7 @@ def _ranking(recipe: Recipe, valid: Corpus, codec: TextCodec, defaults: int) -> 
     return _corpus(recipe, valid, transforms, _TRAINING_ONLY_TOKENIZER_KEYS) | _without_none(
         criterion=recipe.criterion,
         objective=recipe.objective.model_dump(mode="json")
-        if recipe.criterion in ("loss", "reward")
+        if recipe.criterion.startswith(("loss", "reward"))
         else None,
         src_lang=valid.config.src_lang,
         tgt_lang=valid.config.tgt_lang,
@@ -131,12 +131,14 @@ def _corpus(
 
 def _framing(recipe: Recipe, codec: TextCodec) -> dict[str, Any]:
     """How an example becomes a sequence and its labels. None stands for a key that does not apply."""
+    needs = recipe.objective.needs
     template = codec.tokenizer.chat_template if isinstance(codec, HFCodec) else None
     return {
         "context_length": recipe.context_length,
         "masks_prompts": recipe.training.masks_prompts if recipe.reads_prompts else None,
         "chat_template": template and hashlib.sha256(ascii(template).encode()).hexdigest(),
         "chat_template_kwargs": recipe.chat_template_kwargs or None,
+        "prompting": [recipe.inference.system_prompt, needs.answer] if needs.reading == "prompts" else None,
         "chat_date": recipe.chat_date if template else None,
     }
 

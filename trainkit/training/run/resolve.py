@@ -26,7 +26,7 @@ from trainkit.data.codec.building import (
     discard_outdated,
     needs_building,
 )
-from trainkit.data.corpus.corpora import Corpora
+from trainkit.data.corpus.corpora import Corpora, Prompting
 from trainkit.data.eval_set import EvalSet
 from trainkit.data.stream import DataStream
 from trainkit.errors import UserError
@@ -145,6 +145,8 @@ def resolve_run(
     if teacher:
         check_teacher_fits(teacher, recipe, description)
     recipe = _for_objective(recipe)
+    for corpus in (*corpora.training, *corpora.validation):
+        corpus.prompting = Prompting(description.inference.system_prompt, recipe.objective.needs.answer)
     now = fingerprints(recipe, corpora, description.codec, saved.manifest.defaults if saved else DEFAULTS)
     now["accum_count"] = None if written.micro_batches_per_step else written.accum_count
     now |= {"legacy": init_from.inherited} if init_from.inherited else {}
