@@ -1,11 +1,9 @@
 """Group relative policy optimization (GRPO), with the losses of DAPO and Dr. GRPO, and GSPO's ratio."""
 
 import logging
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,20 +12,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainkit.config.sections.objective import Needs
-from trainkit.errors import RewardError
 from trainkit.kernels.device import to_device
 from trainkit.models.base import ModelInputs
 from trainkit.models.lm_head import LMHead, TokenMetrics
 from trainkit.objectives.base import ModelView, Objective, Term
 from trainkit.objectives.parts.rewards import (
-    Reward,
     RewardSpec,
-    Sample,
     answer_needed,
     check_arguments,
     load_rewards,
 )
-from trainkit.objectives.parts.rollouts import SamplingOptions, is_truncated, length_means, sample, seeds_of
+from trainkit.objectives.parts.rollouts import SamplingOptions, is_truncated, sample, seeds_of
+from trainkit.objectives.parts.scoring import StepScorer
 from trainkit.objectives.parts.sequences import (
     Exchange,
     batch_of,
@@ -37,30 +33,12 @@ from trainkit.objectives.parts.sequences import (
     token_logprobs,
 )
 from trainkit.options import Diagnostic, OneOrMore, Positive, option
-from trainkit.readers.words import NEWLINE
-from trainkit.records import IGNORED, Batch, Means, Step, Totals, mean_of, token_counts
+from trainkit.records import IGNORED, Batch, Step, Totals, mean_of, token_counts
 from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SPREAD = 1e-4
-_OWN_METRIC = re.compile(
-    r"event|step|corpus|loss|nll|perplexity|accuracy|bleu|chrf|ter|kl|tokens|grad_norm|learning_rate"
-    r"|reward|reward_std|completions/(mean_length|clipped_ratio)|rewards/.*/mean"
-)
-
-
-@dataclass
-class _Scored:
-    """Samples by micro-batch, and `rewards` of the whole step by its places: [samples, functions].
-
-    A reward of None is NaN. `columns` are what the functions logged for this rank's first micro-batch.
-    """
-
-    samples: list[list[Sample]]
-    rewards: dict[int, NDArray[np.float64]] = field(default_factory=dict)
-    means: Means = field(default_factory=dict)
-    columns: dict[str, Sequence[Any]] = field(default_factory=dict)
 
 
 class GRPO(Objective):
@@ -139,36 +117,20 @@ class GRPO(Objective):
             for batch in zip(prompts, seeds_of(run, step, prompts), strict=True)
         ]
         sampled = sample(run, policy, options, requests)
-        scored = self._score(step, sampled)
-        rewards = self._summed(np.concatenate(list(scored.rewards.values())))
-        if np.isnan(rewards).all():
+        scored = self._scorer(step, sampled)
+        if np.isnan(rewards := scored.rewards).all():
             logger.warning("Step %d teaches nothing, as every reward is None", step.number)
         advantages, spreads = _advantages(rewards.reshape(-1, size), options.scale_rewards)
-        ends = np.cumsum([len(each) for each in scored.rewards.values()])[:-1]
-        by_place = dict(zip(scored.rewards, np.split(advantages.ravel(), ends), strict=True))
         batches = [
-            self._batch(each, by_place[index]) if each else filler
+            self._batch(each, advantages.ravel()[scored.places[index]]) if each else filler
             for each, index, filler in zip(sampled, step.indices, step.batches, strict=True)
         ]
-        for name, view in (
-            ("old", options.num_iterations > 1 and policy),
-            ("reference", options.beta and run.reference),
-        ):
-            if view:
-                with view() as model:
-                    found = [token_logprobs(model, each, run.divide, options.temperature) for each in batches]
-                batches = [
-                    replace(batch, by_token={**batch.by_token, name: each})
-                    for batch, each in zip(batches, found, strict=True)
-                ]
-        replies = [each for batch in sampled for each in batch]
-        tokens, counted = map(
-            round,
-            run.comm.sum(
-                sum(len(each.reply) for each in replies),
-                sum(len(each.reply) for each in filter(self._counts, replies)),
-            ),
-        )
+        if options.num_iterations > 1:
+            batches = self._with_logprobs(batches, "old", policy)
+        if options.beta:
+            batches = self._with_logprobs(batches, "reference", run.reference)
+        counted = sum(len(each.reply) for batch in sampled for each in batch if self._counts(each))
+        tokens, counted = map(round, run.comm.sum(sum(each.supervised_tokens for each in batches), counted))
         spread = {"reward_std": (_deviation(rewards), 1.0), "frac_reward_zero_std": mean_of(spreads < 1e-8)}
         return replace(
             step,
@@ -178,7 +140,7 @@ class GRPO(Objective):
             sequences=len(rewards),
             counts={"trained": counted},
             means=scored.means | spread,
-            completions=_shown(scored, rewards[:size], advantages[0]),
+            completions=scored.shown(advantages[0]),
         )
 
     @torch.no_grad()
@@ -186,7 +148,7 @@ class GRPO(Objective):
         """Rewards one greedy reply to each prompt."""
         requests = [[(each, 0) for each in exchanges_of(batch)] for batch in step.batches]
         sampled = sample(self.run, policy, self.options, requests, is_greedy=True)
-        return Totals(means=self._score(step, sampled).means)
+        return Totals(means=self._scorer(step, sampled).means)
 
     def terms(self, step: Step) -> dict[str, Term]:
         return {"loss": Term(step.counts["trained"] if self.options.loss_type == "dapo" else step.rows)}
@@ -230,8 +192,20 @@ class GRPO(Objective):
         return super().figures(totals) if totals.tokens else totals.objective_metrics()
 
     @cached_property
-    def _rewards(self) -> list[Reward]:
-        return load_rewards(self.options.rewards, self.model.device)
+    def _scorer(self) -> StepScorer:
+        functions = load_rewards(self.options.rewards, self.model.device)
+        weights = self.options.reward_weights or [1.0] * len(functions)
+        return StepScorer(self.run, functions, weights, self.training.step_limit)
+
+    def _with_logprobs(self, batches: list[Batch], name: str, view: ModelView) -> list[Batch]:
+        with view() as model:
+            found = [
+                token_logprobs(model, each, self.run.divide, self.options.temperature) for each in batches
+            ]
+        return [
+            replace(batch, by_token={**batch.by_token, name: each})
+            for batch, each in zip(batches, found, strict=True)
+        ]
 
     def _counts(self, sampled: Exchange) -> bool:
         return not (self.options.mask_truncated_completions and is_truncated(self.run, sampled))
@@ -244,63 +218,6 @@ class GRPO(Objective):
             weights /= options.max_completion_length
         values = {"advantage": advantages.astype(np.float32), "weight": weights}
         return replace(batch_of(sampled), shares_prefixes=True, by_sequence=values)
-
-    def _summed(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-        """[samples, functions] -> [samples], and NaN for one that no function has rewarded."""
-        sums = np.nansum(rewards * (self.options.reward_weights or 1), axis=1)
-        return np.where(np.isnan(rewards).all(1), np.nan, sums)
-
-    def _score(self, step: Step, sampled: list[list[Exchange]]) -> _Scored:
-        """Calls each function once for each micro-batch. If one fails on any rank, all raise."""
-        run, scored = self.run, _Scored([list(map(self._as_sample, batch)) for batch in sampled])
-        logged, local, fault = (
-            Totals(means=length_means(run, [each for batch in sampled for each in batch])),
-            [],
-            None,
-        )
-
-        def log_metric(name: str, value: float) -> None:
-            nonlocal logged
-            if _OWN_METRIC.fullmatch(name):
-                raise ValueError(f"`{name}` is one of trainkit's metrics; log it under another name")
-            logged += Totals(means={name: (float(value), 1.0)})
-
-        state = SimpleNamespace(global_step=max(0, step.number - 1), max_steps=self.training.step_limit)
-        others = {"trainer_state": state, "log_metric": log_metric, "log_extra": scored.columns.setdefault}
-        try:
-            for batch in scored.samples:
-                local.append(
-                    np.stack([each(batch, others) for each in self._rewards], 1).tolist() if batch else []
-                )
-        except RewardError as error:
-            fault = str(error)
-        if fault := next(filter(None, run.comm.gather(fault)), None):
-            raise RewardError(fault)
-        width = len(self._rewards)
-        scored.rewards = {
-            at: np.array(each).reshape(-1, width) for at, each in run.gather(step, local).items()
-        }
-        table = np.concatenate(list(scored.rewards.values()))
-        columns = {"reward": self._summed(table)}
-        columns |= {
-            f"rewards/{each.name}/mean": column for each, column in zip(self._rewards, table.T, strict=True)
-        }
-        scored.means = {name: mean_of(each[~np.isnan(each)]) for name, each in columns.items()}
-        scored.means |= logged.over(run.comm).means
-        return scored
-
-    def _as_sample(self, sampled: Exchange) -> Sample:
-        codec, is_chat = self.run.description.codec, sampled.extra["is_chat"]
-        ids = sampled.reply if is_truncated(self.run, sampled) else sampled.reply[:-1]
-        pipeline, continued = self._pipelines[is_chat], [] if is_chat or sampled.source else sampled.prompt
-        text = codec.cleaned_up(codec.decode_output(ids, pipeline, continued))
-        return Sample(text.replace(NEWLINE, "\n"), sampled.reply, sampled.extra)
-
-    @cached_property
-    def _pipelines(self) -> tuple[Any, Any]:
-        """What restores plain text, and what restores a reply in a chat."""
-        pipeline = self.run.description.codec.pipeline()
-        return pipeline, pipeline.only()
 
 
 def _deviation(values: NDArray[np.float64]) -> float:
@@ -318,21 +235,3 @@ def _advantages(rewards: NDArray[np.float64], scale: str) -> tuple[NDArray[np.fl
     return centred / (
         (spreads[:, None] if scale == "group" else _deviation(rewards)) + _LEAST_SPREAD
     ), spreads
-
-
-def _shown(
-    scored: _Scored, rewards: NDArray[np.float64], advantages: NDArray[np.float64]
-) -> list[dict[str, Any]]:
-    """The step's first group, which is the leader's. Other ranks log nothing."""
-    return [
-        {
-            "prompt": prompt
-            if isinstance(prompt := each.extra["prompt"], str)
-            else str(prompt[-1]["content"]),
-            "completion": each.text,
-            **{name: str(column[place]) for name, column in scored.columns.items() if place < len(column)},
-            "reward": None if np.isnan(rewards[place]) else round(float(rewards[place]), 4),
-            "advantage": round(float(advantages[place]), 4),
-        }
-        for place, each in enumerate(scored.samples[0][: len(rewards)])
-    ]
