@@ -14,6 +14,7 @@ PATHS = {
     "causal/deepseek_v3": "fused head, packed, padded",
     "causal/falcon_h1": "fused head, padded, positions",
     "causal/bert": "fused head, packed, padded",
+    "causal/roberta": "fused head",
     "seq2seq/pegasus": "fused head, padded, plain",
 }
 QUICK = ("causal/qwen3_5",)

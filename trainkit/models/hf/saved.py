@@ -57,10 +57,9 @@ def measure(
         lambda name: torch.zeros(shapes[name], device=device, requires_grad=is_trained(name)),
         streams=True,
     )
-    meter, longest = (
-        _Meter(model, dict(zip(blocks, kinds, strict=True)), dtype),
-        min(_LONGEST, max(4, context)),
-    )
+    meter = _Meter(model, dict(zip(blocks, kinds, strict=True)), dtype)
+    # RoBERTa's first positions stand for no token.
+    longest = max(4, min(_LONGEST, context, (model.architecture.n_positions or 2 * _LONGEST) - 4))
     lengths = max(1, longest // 32), longest // 2, longest
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         state = torch.get_rng_state if device.type == "cpu" else torch.get_device_module(device).get_rng_state
