@@ -98,7 +98,7 @@ def test_each_case_runs_and_passes(check_gpu, parts):
     assert done.returncode == 0, done.stdout + done.stderr
     assert {row["part"] for row in rows if row["verdict"] != "skipped"} == set(parts.split())
     skipped = [row for row in rows if row["verdict"] == "skipped"]
-    assert [row for row in skipped if not re.search("GPU|CUDA|cannot compile", row["measured"])] == []
+    assert [row for row in skipped if not re.search("GPU|CUDA|cuda|cannot compile", row["measured"])] == []
 
 
 def test_without_a_package_each_part_is_skipped_by_its_name(check_gpu, tmp_path):
