@@ -117,6 +117,7 @@ def test_what_cannot_run_is_refused(check_gpu, argument, message):
     assert (done.returncode, rows) == (2, []) and message in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("importable")
 def test_a_case_in_trouble_fails_alone(tmp_path, monkeypatch):
     from gpu_checks.parts import PARTS, Part

@@ -62,6 +62,7 @@ ADAPTERS = {
     "scaled table": ("gemma3_text", {}, ["training={lora_embedding: true, use_dora: true}"]),
     "bf16 base": ("llama", {"dtype": torch.bfloat16, **TIED}, [ADDED]),
 }
+QUICK_ADAPTERS = {"llama", "m2m_100", "mixtral", "tied head", "added and tied", "dora", "unequal parts"}
 
 
 def quick_cases(cases):
@@ -86,7 +87,7 @@ def test_import_then_export_gives_back_the_tensors_and_the_tokenizer(tmp_path, f
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("case", quick_cases(ADAPTERS))
+@pytest.mark.parametrize("case", [each if each in QUICK_ADAPTERS else slow(each) for each in ADAPTERS])
 def test_an_adapter_gives_the_same_logits_in_peft_and_folded_and_back_here(make_tuning, case):
     family, config, overrides = ADAPTERS[case]
     tuning = make_tuning(family, **config)

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 import pytest
 import torch
 
 from tests.generation.support import BANNED, params_for, request_for
+from tests.marks import quick_or_slow
 from tests.padded import ARCHITECTURES, END, VARIANTS, make_batch, padded_logits, random_model
 from trainkit.generation.generator import Generator
 
@@ -69,8 +70,10 @@ def plain_beam(model, request, beam):
     return sorted(finished, reverse=True)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("architecture", "variant"),
+    quick_or_slow(product(ARCHITECTURES, VARIANTS), *zip(cycle(ARCHITECTURES), VARIANTS)),
+)
 def test_greedy_and_beam_equal_uncached_searches(architecture, variant):
     model = random_model(architecture=architecture, vocabulary=12, **VARIANTS[variant])
     requests = requests_for(model)

@@ -89,6 +89,7 @@ def assert_all_gone(processes):
     raise AssertionError(f"{list(filter(is_alive, processes))} stayed behind")
 
 
+@pytest.mark.slow
 def test_two_nodes_train_together_and_ctrl_c_on_either_saves(project, start):
     keys = (
         *SGD,

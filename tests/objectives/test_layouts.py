@@ -23,7 +23,7 @@ def methods(*quick):
     ("method", "size", "keys"),
     [
         ("grpo", 2, ("training.zero_stage=3",)),
-        ("kto", 2, ()),
+        slow("kto", 2, ()),
         *(slow(each, 4, (IN_FULL, "training.zero_stage=3")) for each in METHODS),
         slow("dpo", 2, (BACKEND, "training.zero_stage=3")),
         slow("dpo", 2, (QLORA, "training.zero_stage=1")),
@@ -50,7 +50,7 @@ def test_the_micro_batches_of_a_step_do_not_matter(make_tuning, method):
     )
 
 
-@pytest.mark.parametrize("method", methods("dpo", "cached dpo", "grpo"))
+@pytest.mark.parametrize("method", methods("dpo", "grpo"))
 def test_a_resume_is_exact(make_tuning, method):
     tuning, keys = with_data(make_tuning()), (*METHODS[method], "data.valid=")
     tuning.train(*keys, run="whole")

@@ -161,6 +161,7 @@ def test_a_translation_model_is_rewarded_by_chrf(project):
     assert project.rows("valid")[-1].keys() >= {"reward", "chrf"}
 
 
+@pytest.mark.slow
 def test_a_reward_model_scores_samples_as_its_export_does(make_tuning):
     tuning = with_data(make_tuning("qwen2"), "qwen2")
     # It was trained on shorter texts than it now scores, and on none with a system turn.

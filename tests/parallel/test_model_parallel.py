@@ -131,6 +131,7 @@ def test_a_pipeline_gives_every_gradient(shared, model, size, schedule):
     )
 
 
+@pytest.mark.slow
 def test_a_pipeline_short_of_micro_batches_is_padded_and_keeps_dropout_s_masks(shared, caplog):
     keys = (*MODELS["translation"], *WHOLE_RUN, *DROPOUT, "training.micro_batches_per_step=2")
     assert_equals_one_process(shared, keys, 3, "pipeline_parallel_size: 3", is_large=True)
@@ -145,7 +146,7 @@ def sequence_layout(size, pattern, strategy="equal_chunks", more=""):
 
 @pytest.mark.parametrize(
     ("pattern", "strategy"),
-    quick_or_slow(product(PATTERNS, STRATEGIES), *zip(PATTERNS, STRATEGIES, strict=True)),
+    quick_or_slow(product(PATTERNS, STRATEGIES), *zip(PATTERNS[:3], STRATEGIES, strict=False)),
 )
 def test_each_pattern_and_strategy_gives_every_gradient(shared, pattern, strategy):
     assert_equals_one_process(shared, MODELS["documents"], 4, sequence_layout(4, pattern, strategy))
@@ -228,7 +229,7 @@ def test_all_splits_combine(shared, size, layout, steps):
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        ("translation", f"{INTERLEAVED}, zero_stage: 3"),
+        slow("translation", f"{INTERLEAVED}, zero_stage: 3"),
         ("language", f"{TENSOR}, {SEQUENCE}, {WHOLE_BLOCKS}, zero_stage: 3"),
         slow("translation", f"{PIPELINE}, zero_stage: 3"),
         slow("translation", f"{PIPELINE}, zero_stage: 2, pipeline_schedule: gpipe"),

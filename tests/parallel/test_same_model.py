@@ -25,7 +25,7 @@ SGD = (
     "inference={max_length: 6, beam_size: 2}",
 )
 SHORT = (*SGD, "training.train_steps=4")
-QUICK_CASES = {(2, 0), (2, 1), (2, 2), (3, 3)}
+QUICK_CASES = {(2, 0), (2, 2), (2, 3)}
 
 
 @pytest.fixture(scope="module")

@@ -60,6 +60,7 @@ def test_masks_compiled_as_for_an_accelerator_give_the_eager_gradients(monkeypat
     torch.testing.assert_close(gradients(True), gradients(False), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_and_trains_all_the_same(project, monkeypatch):
     project.train(run="plain")
     monkeypatch.setenv("CXX", str(project.folder / "missing"))

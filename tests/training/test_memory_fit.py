@@ -166,6 +166,7 @@ def test_a_step_that_runs_out_is_computed_again_in_smaller_passes(project, caplo
     project.assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_out_on_one_sequence_ends_the_run(project):
     with pytest.raises(torch.OutOfMemoryError):
         run_out_of_memory(project.recipe_file, SGD, 1)
