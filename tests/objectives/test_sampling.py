@@ -22,6 +22,7 @@ from tests.objectives.support import (
     with_data,
 )
 from tests.tuning import write_published, write_rows
+from trainkit.objectives.parts.rewards import Sample, load_rewards
 from trainkit.records import IGNORED
 from trainkit.scores import final_number
 
@@ -236,6 +237,16 @@ def test_a_reward_that_fails_is_named_with_its_sample_and_no_step_is_lost(make_t
 )
 def test_the_final_number(text, number):
     assert final_number(text) == number
+
+
+@pytest.mark.parametrize("name", ["exact_match", "final_number"])
+def test_a_truncated_sample_has_given_no_answer(name):
+    (reward,) = load_rewards([name], torch.device("cpu"))
+    samples = [
+        Sample(text, [], is_truncated, {"reference": "42"})
+        for text, is_truncated in [("42", False), ("42", True), ("41", False)]
+    ]
+    assert reward(samples, {}).tolist() == [1, 0, 0]
 
 
 def test_a_trainer_generates_from_its_current_weights(make_tuning):

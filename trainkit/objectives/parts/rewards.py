@@ -37,11 +37,16 @@ _ARGUMENTS = (
     "log_metric",
     "log_extra",
 )
-_BUILT_IN: dict[str, Callable[[str, str], float]] = {
-    "exact_match": lambda text, reference: float(text.strip() == reference.strip()),
-    "final_number": lambda text, reference: float(final_number(text) == final_number(reference)),
-    "chrf": lambda text, reference: sentence_score("chrf", text, reference) / 100,
-    "bleu": lambda text, reference: sentence_score("bleu", text, reference) / 100,
+# A truncated sample has given no answer: what it ends on is an accident of the length limit.
+_BUILT_IN: dict[str, Callable[["Sample", str], float]] = {
+    "exact_match": lambda sample, reference: float(
+        not sample.is_truncated and sample.text.strip() == reference.strip()
+    ),
+    "final_number": lambda sample, reference: float(
+        not sample.is_truncated and final_number(sample.text) == final_number(reference)
+    ),
+    "chrf": lambda sample, reference: sentence_score("chrf", sample.text, reference) / 100,
+    "bleu": lambda sample, reference: sentence_score("bleu", sample.text, reference) / 100,
 }
 
 
@@ -71,6 +76,7 @@ class Sample:
 
     text: str
     ids: list[int]
+    is_truncated: bool
     extra: dict[str, Any]
 
     @property
@@ -179,9 +185,9 @@ def check_arguments(specs: Sequence[Any], columns: Collection[str]) -> None:
 
 
 def _against_references(
-    compare: Callable[[str, str], float], samples: Sequence[Sample], _: dict[str, Any]
+    compare: Callable[[Sample, str], float], samples: Sequence[Sample], _: dict[str, Any]
 ) -> list[float]:
-    return [compare(each.text, each.extra["reference"]) for each in samples]
+    return [compare(each, each.extra["reference"]) for each in samples]
 
 
 def _call(function: Callable[..., Any], samples: Sequence[Sample], others: dict[str, Any]) -> Any:

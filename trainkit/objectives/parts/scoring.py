@@ -120,10 +120,11 @@ class StepScorer:
 
     def _as_sample(self, sampled: Exchange) -> Sample:
         codec, is_chat = self.run.description.codec, sampled.extra["is_chat"]
-        ids = sampled.reply if is_truncated(self.run, sampled) else sampled.reply[:-1]
+        is_cut = is_truncated(self.run, sampled)
+        ids = sampled.reply if is_cut else sampled.reply[:-1]
         pipeline, continued = self._pipelines[is_chat], [] if is_chat or sampled.source else sampled.prompt
         text = codec.cleaned_up(codec.decode_output(ids, pipeline, continued))
-        return Sample(text.replace(NEWLINE, "\n"), sampled.reply, sampled.extra)
+        return Sample(text.replace(NEWLINE, "\n"), sampled.reply, is_cut, sampled.extra)
 
     @cached_property
     def _pipelines(self) -> tuple[TransformPipeline, TransformPipeline]:
