@@ -21,7 +21,7 @@ from trainkit.parallel.gathered_weights import GatheredWeights
 from trainkit.records import Cursor, Step, Totals
 from trainkit.training.memory.planner import MemoryPlanner
 from trainkit.training.run.resolve import ResolvedRun
-from trainkit.training.views import gathers_by_block
+from trainkit.training.views import gathers_by_block, training_autocast
 
 if TYPE_CHECKING:
     from trainkit.parallel.sequence.sharder import SequenceSharder
@@ -135,5 +135,4 @@ def scoring_precision(
     """
     if device.type == "cpu":
         return torch.float32, nullcontext()
-    stored, computed = training.storage_dtype, training.torch_compute_dtype
-    return stored, nullcontext() if stored == computed else torch.autocast(device.type, computed)
+    return training.storage_dtype, training_autocast(training, device)

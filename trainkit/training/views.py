@@ -1,7 +1,7 @@
 """Unsharded copies of the model in training, for the passes that need no gradient."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -48,18 +48,11 @@ class ModelViews:
         return self._view(lambda: self.state.layout.local | self.state.reference)
 
     def _view(self, shards: Callable[[], Mapping[str, Tensor]]) -> ModelView:
-        stored, computed = self.training.storage_dtype, self.training.torch_compute_dtype
-
         @contextmanager
         def lend() -> Iterator[Model]:
             model, weights = self._filled(shards())
-            autocast = (
-                nullcontext()
-                if stored == computed
-                else torch.autocast(self.state.model.device.type, computed)
-            )
             try:
-                with torch.no_grad(), autocast:
+                with torch.no_grad(), training_autocast(self.training, self.state.model.device):
                     yield model
                 weights.settle()
             finally:
@@ -80,6 +73,12 @@ class ModelViews:
         )
         self._built = model, weights
         return self._built
+
+
+def training_autocast(training: TrainingConfig, device: torch.device) -> AbstractContextManager[object]:
+    """The context in which weights of the storage dtype compute as they do in training."""
+    computed = training.torch_compute_dtype
+    return nullcontext() if training.storage_dtype == computed else torch.autocast(device.type, computed)
 
 
 def gathers_by_block(model: Model, training: TrainingConfig, ranks: int) -> bool:
