@@ -153,3 +153,44 @@ def test_a_request_that_outgrows_longrope_s_short_table_follows_the_uncached_mod
                 )
                 expected = model.lm_head.logits(model(batch))[-1].log_softmax(0)[token]
                 assert logprob == pytest.approx(expected.item(), abs=1e-6)
+
+
+@pytest.mark.parametrize("keys", [{}, MODELS["window"], VARIANTS["llama"] | {"attention_softcap": 2.0}])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("joins_at", [None, 3])
+def test_samples_that_share_a_prompt_get_what_they_get_alone(architecture, keys, joins_at):
+    """They end at different steps, and so do their groups. With `joins_at`, more join while they run."""
+    model = model_of(architecture, **keys)
+    generator, deltas, requests = Generator(model), defaultdict(list), {}
+    prompts = [([4, 5, 6, 7, 8], 3, 4), ([9], 4, 3), ([5, 5, 7], 9, 4), ([6, 4], 5, 2)]
+    for step in range(22):
+        for settings in SETTINGS[1:3] if step in (0, joins_at) else []:
+            for number in range(4):
+                for ids, length in ((ids, length) for ids, length, samples in prompts if number < samples):
+                    request = request_for(model, ids, length + number, seed=len(requests), **settings)
+                    requests[generator.add(request)] = request
+        run(generator, deltas, 1)
+    for request_id, request in requests.items():
+        assert_as_alone(model, request, deltas[request_id])
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_samples_of_a_prompt_hold_its_keys_and_values_once(architecture):
+    def held(samples):
+        model = model_of(architecture)
+        generator, request = Generator(model), request_for(model, [4, 5] * 100, 4, top_k=3, min_length=4)
+        for seed in range(samples):
+            generator.add(replace(request, seed=seed))
+        run(generator, defaultdict(list), 1)
+        return bytes_within(generator._running)
+
+    assert held(8) < 1.5 * held(1)
+
+
+def bytes_within(found):
+    if isinstance(found, torch.Tensor):
+        return found.nbytes
+    if type(found).__module__.startswith(("trainkit.generation", "trainkit.models")):
+        found = vars(found)
+    parts = found.values() if isinstance(found, dict) else found if isinstance(found, list | tuple) else ()
+    return sum(map(bytes_within, parts))

@@ -13,6 +13,7 @@ from trainkit.kernels.device import at_least_fp32, compute_dtype, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.experts import ExpertLinear
 from trainkit.kernels.linear import linear, matmul_nt
+from trainkit.kernels.packed import PackedHalf
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.moe import EXPERT_DROPOUT
 from trainkit.records import TokenKind
@@ -115,19 +116,31 @@ class LoraLayer(nn.Module):
 
 
 class LoraLinear(LoraLayer):
-    """W x + bias + scale B A dropout(x). DoRA adds gain x (W + scale B A) dropout(x), as PEFT does."""
+    """W x + bias + scale B A dropout(x). DoRA adds gain x (W + scale B A) dropout(x), as PEFT does.
+
+    `packed` is a second form of W, in a model that only decodes and scores.
+    """
 
     bias: Tensor | None
 
     def __init__(self, plain: nn.Linear, path: str, dropout: LoraDropout) -> None:
         super().__init__(plain.weight, plain.in_features, plain.out_features)  # type: ignore[arg-type]
         self.bias = plain.bias
+        self.packed: PackedHalf | None = None
         self._path = path
         self._dropout = dropout
 
     def forward(self, input: Tensor) -> Tensor:
         """[tokens, in] -> [tokens, out]"""
-        return self.project(input, self.bias)
+        if self.packed is None or self.magnitude is not None or self.rows is not None:
+            return self.project(input, self.bias)
+        # Decoding comes here for each layer and token, where every call counts.
+        output, bias, down, up = self.packed(input), self.bias, self.lora_A, self.lora_B
+        if down is not None and up is not None:
+            output.flatten(0, -2).addmm_(
+                functional.linear(input, down).flatten(0, -2), up.T, alpha=self.scale
+            )
+        return output if bias is None else output.add_(bias)
 
     def project(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
         """The output with that bias. A row-parallel layer adds its own after the all-reduce."""
@@ -188,6 +201,8 @@ class LoraLinear(LoraLayer):
         return replace(mask, keep=keep).applied_to(input)
 
     def _base_product(self, input: Tensor) -> Tensor:
+        if self.packed:
+            return self.packed(input)
         if isinstance(self.weight, Tensor) and self.weight.requires_grad:
             return linear(input, self.weight)
         return _FrozenProduct.apply(input, self.weight)

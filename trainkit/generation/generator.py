@@ -101,7 +101,7 @@ class Generator:
             return cache, logits
         numbers = {key: number for number, key in enumerate(distinct)}
         copies = np.array([numbers[each] for each in keys])
-        cache.select(copies, copies)
+        cache.fork(copies)
         return cache, logits[to_device(copies, logits.device)]
 
     def _rebuild_stale_caches(self) -> list[tuple[SamplingParams, Search, Tensor]]:

@@ -108,6 +108,9 @@ class DecodingCache(Protocol):
     def select(self, parents: Integers, requests: Integers | None) -> None:
         """Row i becomes row parents[i], and request i becomes requests[i]. With None, all requests stay."""
 
+    def fork(self, owners: Integers) -> None:
+        """Right after a prefill: request i becomes one more that has the prompt of request owners[i]."""
+
     def merge(self, other: Any) -> None:
         """Appends the requests of another cache of the same model."""
 

@@ -2,7 +2,8 @@
 
 A layer's first call, the prefill, gets full sequences. Each later call gets one token for each row, where a
 row is one hypothesis of one request, and the rows of a request are neighbours. Each request has its slots to
-itself, and its hypotheses attend to them together, as so many queries.
+itself, and its hypotheses attend to them together, as so many queries. Only the samples of one prompt share
+slots: those of the prefill.
 """
 
 from collections.abc import Sequence
@@ -49,6 +50,11 @@ class KVCache:
         if self.cross_attention and requests is not None:
             self.cross_attention.select(requests)
 
+    def fork(self, owners: Integers) -> None:
+        """Right after a prefill: request i becomes one more that has the prompt of request owners[i]."""
+        for each in (*self.self_attention.values(), *filter(None, [self.cross_attention])):
+            each.fork(owners)
+
     def merge(self, other: "KVCache") -> None:
         """Appends the other's requests, at the cost of one copy of both caches."""
         for window, each in self.self_attention.items():
@@ -57,12 +63,56 @@ class KVCache:
             self.cross_attention.merge(other.cross_attention)
 
 
+class _SharedPrompts:
+    """The keys and values of prompts that several requests have, each held and read once.
+
+    `layers` has each layer's, both [prompts, key heads, slots, width]. `owners`, [requests], are indices of
+    prompts.
+    """
+
+    def __init__(self, layers: dict[int, list[Tensor]], owners: Integers) -> None:
+        self.layers = layers
+        self._prompts, _, self.slots, _ = (keys := next(iter(layers.values()))[0]).shape
+        self._device = keys.device
+        self._seat(owners)
+
+    def select(self, requests: Integers) -> None:
+        needed, owners = np.unique(self._owners[requests], return_inverse=True)
+        if 2 * len(needed) > self._prompts:
+            self._seat(self._owners[requests])
+            return
+        self._prompts, kept = len(needed), to_device(needed, self._device)
+        for stored in self.layers.values():
+            stored[:] = [each[kept] for each in stored]
+        self._seat(owners)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        """[requests, key heads, queries, n] @ [prompts, key heads, n, m], each with its own prompt's."""
+        seated = left[self._seats].transpose(1, 2)
+        products = (seated.flatten(2, 3) @ right).unflatten(2, seated.shape[2:4])
+        return products[self._places[0], :, self._places[1]]
+
+    def copies(self, layer: int) -> list[Tensor]:
+        """The layer's keys and values for each request."""
+        return [each[self._places[0]] for each in self.layers[layer]]
+
+    def _seat(self, owners: Integers) -> None:
+        """Each prompt gets as many seats as the fullest needs. Request 0 stands in for an empty one."""
+        order, numbers = np.argsort(owners, kind="stable"), np.empty_like(owners)
+        numbers[order] = np.arange(len(owners)) - np.searchsorted(owners[order], owners[order])
+        seats = np.zeros((self._prompts, numbers.max() + 1), np.int64)
+        seats[owners, numbers] = np.arange(len(owners))
+        self._owners, self._seats = owners, to_device(seats, self._device)
+        self._places = to_device(owners, self._device), to_device(numbers, self._device)
+
+
 class _AttentionCache:
     """`_layers` holds each layer's keys and values, both [requests, key heads, slots, width].
 
     `_mask` is [requests, hypotheses or 1, slots in use]: 0 where a hypothesis sees a slot, else -inf.
     `_bias` is that mask as the fused kernel takes it, which a step's first layer makes for all.
     `_starts`, [requests], has the first slot that each request still needs.
+    With `_shared`, these count its slots too, and `_layers` has only the later ones.
     """
 
     def __init__(
@@ -81,30 +131,58 @@ class _AttentionCache:
         self._mask = torch.where(to_device(is_real, device), 0.0, -torch.inf)[:, None]
         self._bias: Tensor | None = None
         self._layers: dict[int, list[Tensor]] = {}
+        self._shared: _SharedPrompts | None = None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         if layer in self._layers:
-            return self._decode(self._layers[layer], query, key, value)
+            return self._decode(layer, query, key, value)
         self._layers[layer] = [each[self._tokens].transpose(1, 2).contiguous() for each in (key, value)]
         return self._prefill(layer, query, key, value, dropout)
 
-    def _decode(self, stored: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = stored
-        return self._attend(query, keys, values, self._mask)
+    def fork(self, owners: Integers) -> None:
+        """Shares the slots, unless that would leave most seats empty. A request has one row."""
+        self._set_mask(self._mask[to_device(owners, self._mask.device)])
+        if not self._may_share or len(self._starts) * np.bincount(owners).max() > 2 * len(owners):
+            self._select_stored(owners)
+            return
+        self._shared, self._starts = _SharedPrompts(self._layers, owners), self._starts[owners]
+        self._layers = {
+            layer: [each.new_empty(len(owners), each.shape[1], 0, each.shape[3]) for each in stored]
+            for layer, stored in self._layers.items()
+        }
 
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    @property
+    def _may_share(self) -> bool:
+        return True
+
+    @property
+    def _own_slots(self) -> int:
+        """The slots in use in `_layers`."""
+        return self._mask.shape[2] - (self._shared.slots if self._shared else 0)
+
+    def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self._layers[layer]
+        return self._attend(layer, query, keys, values, self._mask)
+
+    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         """query: [rows, heads, width]. The rest are as they are held here. Returns query's shape."""
-        (requests, key_heads, slots, width), heads = keys.shape, query.shape[1]
+        (requests, key_heads, _, width), heads, slots = keys.shape, query.shape[1], mask.shape[2]
         by_request = query.unflatten(0, (requests, -1)).transpose(1, 2)
         # Heads that share keys count as so many more queries. With `enable_gqa` and a mask, CUDA would take
         # its unfused kernel, and copy the entire cache for each head.
         grouped = by_request.reshape(requests, key_heads, -1, width)
-        if self._softcap:
-            scores = softcapped(
-                (grouped * width**-0.5 @ keys.mT).to(at_least_fp32(query.dtype)), self._softcap
-            )
+        if (shared := self._shared) or self._softcap:
+            scaled = grouped * width**-0.5
+            scores = scaled @ keys.mT
+            if shared:
+                scores = torch.cat([shared.product(scaled, shared.layers[layer][0].mT), scores], dim=3)
+            scores = scores.to(at_least_fp32(query.dtype))
+            scores = softcapped(scores, self._softcap) if self._softcap else scores
             weights = (scores.view(requests, heads, -1, slots) + mask[:, None]).softmax(3)
-            attended = weights.view_as(scores).to(values.dtype) @ values
+            weights = weights.view_as(scores).to(values.dtype)
+            attended = weights[..., slots - values.shape[2] :] @ values
+            if shared:
+                attended += shared.product(weights[..., : shared.slots], shared.layers[layer][1])
         elif query.is_cpu and query.dtype == torch.float32:
             # For so few queries, two batched matmuls take half the time of the CPU's fused kernel.
             scores = grouped @ keys.transpose(2, 3)
@@ -121,7 +199,9 @@ class _AttentionCache:
 
     def _select_stored(self, requests: Integers) -> None:
         """Request i becomes requests[i]. Unless there are more now, only those that move are copied."""
-        grows, used = len(requests) > len(self._starts), self._mask.shape[2]
+        grows, used = len(requests) > len(self._starts), self._own_slots
+        if self._shared:
+            self._shared.select(requests)
         changed = np.flatnonzero(grows | (requests != np.arange(len(requests))))
         targets, sources = (to_device(each, self._mask.device) for each in (changed, requests[changed]))
         for stored in self._layers.values():
@@ -131,8 +211,18 @@ class _AttentionCache:
                 stored[index] = each[sources] if grows else each[: len(requests)]
         self._starts = self._starts[requests]
 
+    def _stop_sharing(self) -> None:
+        if shared := self._shared:
+            for layer, stored in self._layers.items():
+                stored[:] = [
+                    torch.cat(pair, dim=2) for pair in zip(shared.copies(layer), stored, strict=True)
+                ]
+            self._shared = None
+
     def _merge_stored(self, other: Self, spare: int) -> None:
         """Aligns both at their last slots. Slots that no request needs go, so a batch can run for ever."""
+        self._stop_sharing()
+        other._stop_sharing()
         used = self._mask.shape[2], other._mask.shape[2]
         spans = np.concatenate([used[0] - self._starts, used[1] - other._starts])
         slots = int(spans.max())
@@ -199,12 +289,22 @@ class SelfAttentionCache(_AttentionCache):
         self._prompt_lengths = prompts
         self._output_lengths = outputs.copy()
 
-    def _decode(self, stored: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        requests, hypotheses, used = self._mask.shape
+    def fork(self, owners: Integers) -> None:
+        super().fork(owners)
+        self._prompt_lengths = self._prompt_lengths[owners]
+        self._output_lengths = self._output_lengths[owners]
+
+    @property
+    def _may_share(self) -> bool:
+        """A sliding window that has left the prompt behind would still read it."""
+        return not self._window
+
+    def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        (requests, hypotheses, _), used, stored = self._mask.shape, self._own_slots, self._layers[layer]
         for each, new in zip(stored, (key, value), strict=True):
             each[:, :, used - hypotheses : used] = new.unflatten(0, (requests, -1)).transpose(1, 2)
         keys, values = (each[:, :, self._window_start : used] for each in stored)
-        return self._attend(query, keys, values, self._mask[:, :, self._window_start :])
+        return self._attend(layer, query, keys, values, self._mask[:, :, self._window_start :])
 
     def select(self, parents: Integers, requests: Integers | None) -> None:
         if requests is not None:
@@ -221,7 +321,7 @@ class SelfAttentionCache(_AttentionCache):
 
     def advance(self) -> Integers:
         """Makes room for one more token in each row, and returns those tokens' positions: [rows]."""
-        requests, hypotheses, used = self._mask.shape
+        (requests, hypotheses, _), used = self._mask.shape, self._own_slots
         if hypotheses == 1:
             self._set_mask(functional.pad(self._mask, (0, 1)))
         else:

@@ -1,6 +1,6 @@
 """All-gathers the sharded weights into an unsharded model for validation."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ class GatheredWeights:
     """Fills `model`, which is on the meta device, in `dtype` from this rank's `shards` of the weights.
 
     `frozen` are the weights of an adapter's base that this rank holds in full. They keep their form,
-    unless it `widens` the unquantized ones to `dtype` once, and not for each product.
+    but for those `widened` to `dtype` once, and not for each product.
 
     With `by_block`, a block has weights only while it computes. Ranks then score and decode different lines
     for different numbers of passes, so they agree on each block to gather, and serve each other until all
@@ -37,15 +37,14 @@ class GatheredWeights:
         dtype: torch.dtype,
         *,
         by_block: bool,
-        widens: bool = False,
+        widened: Collection[str] = (),
     ) -> None:
-        self._widens = widens
         self._shards = shards
         self._dtype = dtype
         self._layout = layout
         self._comm = comm
         self._frozen = frozen
-        self._uncast: frozenset[str] = getattr(model, "uncast", frozenset())
+        self._widened = {*widened, *getattr(model, "uncast", ())}
         self._absent = layout.experts.absent if layout.experts else set()
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._owners = {names[each]: owners for each, owners in parameter_owners(model).items()}
@@ -100,9 +99,7 @@ class GatheredWeights:
 
     def _full(self, name: str) -> Any:
         if (frozen := self._frozen.get(name)) is not None:
-            is_cast = len(frozen.shape) == 1 or (
-                (self._widens or name in self._uncast) and isinstance(frozen, Tensor)
-            )
+            is_cast = len(frozen.shape) == 1 or (name in self._widened and isinstance(frozen, Tensor))
             return frozen.to(self._dtype) if is_cast else frozen
         return self._layout.full_tensor(name, self._shards.get(name)).detach().to(self._dtype)
 

@@ -154,9 +154,8 @@ def _loop(
     probe = EntropyProbe(resolved.description, training, state, world.control) if has_probe else None
     metrics_writer = _open_metrics_writer(resolved)
     profiler = Profiler(runner, FlopCounter(full_model), world, metrics_writer) if training.is_timed else None
-    widened = sum(4 * each.numel() for each in frozen.values() if isinstance(each, torch.Tensor))
-    widens = resolved.recipe.objective.needs.samples > 0 and 4 * widened < planner.room
-    views = ModelViews(resolved.description, training, state, world.control, widens)
+    decodes = resolved.recipe.objective.needs.samples > 0
+    views = ModelViews(resolved.description, training, state, world.control, decodes, planner.room / 4)
     objective = build_objective(resolved, runner, views, planner.for_scoring)
     reporter = Reporter(metrics_writer, objective.figures, progress.step, last_step)
     balancer = None

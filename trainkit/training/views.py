@@ -1,12 +1,13 @@
 """Unsharded copies of the model in training, for the passes that need no gradient."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from trainkit.adapters.frozen import pack_frozen, packable_layers
 from trainkit.checkpoint.state import TrainingState
 from trainkit.comm import Comm
 from trainkit.config.sections.training import TrainingConfig
@@ -24,14 +25,16 @@ SMALL_MODEL_BYTES = 2**28
 class ModelViews:
     """One model, built when first needed, which takes each set of weights. It computes as training does.
 
-    widens: whether there is room to widen an adapter's base for as long as a view lasts. It changes no bit.
+    decodes: whether the objective samples. An adapter's base is then packed for that, once for the run.
+    room: the bytes within which the rest of it is widened for as long as a view lasts. That changes no bit.
     """
 
     description: ModelDescription
     training: TrainingConfig
     state: TrainingState
     comm: Comm
-    widens: bool = False
+    decodes: bool = False
+    room: float = 0
     _built: tuple[Model, GatheredWeights] | None = None
 
     @property
@@ -68,11 +71,23 @@ class ModelViews:
         model = meta_model(self.description, dtype)
         model.allow_fused_attention = state.model.allow_fused_attention
         by_block = gathers_by_block(model, self.training, self.comm.size)
+        widened = self._prepare_base(model) if self.decodes else ()
         weights = GatheredWeights(
-            model, shards, state.frozen, state.layout, self.comm, dtype, by_block=by_block, widens=self.widens
+            model, shards, state.frozen, state.layout, self.comm, dtype, by_block=by_block, widened=widened
         )
         self._built = model, weights
         return self._built
+
+    def _prepare_base(self, model: Model) -> Collection[str]:
+        """Packs what it can of an adapter's base. Returns the names of the weights to widen."""
+        frozen = self.state.frozen
+        packed = pack_frozen(packable_layers(model), frozen, self.training.torch_compute_dtype)
+        sizes = {
+            name: 4 * each.numel()
+            for name, each in frozen.items()
+            if isinstance(each, Tensor) and name not in packed
+        }
+        return sizes if sum(sizes.values()) < self.room else ()
 
 
 def training_autocast(training: TrainingConfig, device: torch.device) -> AbstractContextManager[object]:

@@ -62,6 +62,9 @@ class HFCache:
         self.groups = [self.groups[number] for number in kept]
         self.places = owners.argsort(kind="stable").argsort()
 
+    def fork(self, owners: Integers) -> None:
+        self.select(owners, owners)
+
     def merge(self, other: "HFCache") -> None:
         self.places = np.concatenate([self.places, other.places + len(self.places)])
         self.groups += other.groups

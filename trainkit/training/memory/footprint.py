@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainkit.adapters.frozen import frozen_names, is_quantized, trainable_meta_tensors
+from trainkit.adapters.frozen import frozen_names, is_quantized, packable_layers, trainable_meta_tensors
 from trainkit.adapters.shards import divides_blocks
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import ParallelDims
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import meta_model
+from trainkit.kernels.packed import packs
 from trainkit.kernels.quantized import packed_bytes
 from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
@@ -38,7 +39,8 @@ if TYPE_CHECKING:
 class FrozenCosts:
     """What an adapter's frozen base adds to a rank's memory and traffic.
 
-    resident: the bytes that it holds. widened: those of the largest matrix, while it is dequantized or cast.
+    resident: the bytes that it holds, with a second copy of what is packed for sampling.
+    widened: those of the largest matrix, while it is dequantized or cast.
     `blocks`, `experts` and `root` are the shapes that ZeRO stage 3 shards, as rows and the bytes of each.
     """
 
@@ -50,7 +52,12 @@ class FrozenCosts:
 
     @classmethod
     def of(
-        cls, description: ModelDescription, costs: ModelParallelCosts, pipeline_rank: int, tensor_rank: int
+        cls,
+        description: ModelDescription,
+        costs: ModelParallelCosts,
+        device: torch.device,
+        pipeline_rank: int,
+        tensor_rank: int,
     ) -> "FrozenCosts":
         """`costs` are those of the base alone."""
         training, as_stored = costs.recipe.training, _stored_type(description)
@@ -58,6 +65,7 @@ class FrozenCosts:
         sharded = set(sharded_frozen(costs.model, description, training, training.world_size))
         units: dict[str, list[tuple[int, int]]] = {"": []}
         of_experts: dict[str, list[tuple[int, int]]] = {}
+        decoded = set(packable_layers(costs.model).values() if costs.recipe.objective.needs.samples else ())
         resident, widened = 0, 0
         for name, shape in shapes.items():
             size, stored = (
@@ -72,7 +80,9 @@ class FrozenCosts:
                 unit = (of_experts if name in costs.expert_peers else units).setdefault(block, [])
                 unit.append((shape[0], math.prod(shape[1:]) * stored.itemsize))
             else:
-                resident += size * stored.itemsize
+                resident += (
+                    size * stored.itemsize * (2 if name in decoded and packs(stored, computed, device) else 1)
+                )
             if packed or stored != computed:  # A packed matrix passes through fp32.
                 widened = max(
                     widened, size * (computed.itemsize + 4 * bool(packed and computed != torch.float32))
@@ -160,7 +170,7 @@ class Footprint:
     def base(self, pipeline_rank: int, tensor_rank: int) -> FrozenCosts | None:
         if self.description.adapter is None:
             return None
-        return FrozenCosts.of(self.description, self._base_costs, pipeline_rank, tensor_rank)
+        return FrozenCosts.of(self.description, self._base_costs, self.device, pipeline_rank, tensor_rank)
 
     @cached_property
     def _base_costs(self) -> ModelParallelCosts:

@@ -1,0 +1,32 @@
+"""Products from packed weights, against fp64."""
+
+import pytest
+import torch
+
+from trainkit.kernels.packed import PackedHalf, packs
+
+CPU = torch.device("cpu")
+needs_fbgemm = pytest.mark.skipif(not packs(torch.bfloat16, torch.float32, CPU), reason="needs FBGEMM")
+
+
+@needs_fbgemm
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float16, 1), *((torch.bfloat16, each) for each in (0, 1e-37, 1e-9, 1, 1e9))],
+)
+def test_a_packed_weight_keeps_every_bit(dtype, size):
+    generator = torch.Generator().manual_seed(0)
+    magnitudes = torch.logspace(0, -6, 37)[:, None]
+    weight = (torch.randn(37, 21, generator=generator) * magnitudes * size).to(dtype)
+    found = PackedHalf.of(weight)(torch.eye(21)).T
+    torch.testing.assert_close(found, weight.float(), rtol=0, atol=1e-42)
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("shape", [(0,), (1,), (7,), (130,), (2, 3)])
+def test_a_packed_product_is_in_fp32(shape):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(45, 600, generator=generator).bfloat16()
+    rows, packed = torch.randn(*shape, 1200, generator=generator)[..., ::2], PackedHalf.of(weight)
+    found = packed(rows)
+    torch.testing.assert_close(found, (rows.double() @ weight.double().T).float(), rtol=1e-5, atol=1e-4)

@@ -1,0 +1,53 @@
+"""Weights laid out once for the products of decoding, which have few rows and no gradient.
+
+Such a product takes as long as reading its weight. So a 16-bit weight is read as it is, and not from a copy
+in fp32, and is widened in the processor's registers.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The largest weight is scaled to below this power of two, near the top of fp16's range.
+_TOP_EXPONENT = 15
+# It keeps the scale within fp32's range.
+_LEAST = 2.0**-100
+
+
+@dataclass(frozen=True)
+class PackedHalf:
+    """A 16-bit matrix in FBGEMM's fp16 layout. Products and sums are in fp32.
+
+    fp16 has more digits than bf16, and less range. Scaled by a power of two, it holds every bf16 weight that
+    is within a factor of 2^31 of the largest, exactly.
+    """
+
+    values: Any
+    scale: float
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "PackedHalf":
+        """weight: [outputs, inputs]"""
+        wide = weight.to(torch.float32, copy=True)
+        largest = max(_LEAST, *(abs(each.item()) for each in wide.aminmax()))
+        scale = 1.0 if weight.dtype == torch.float16 else 2.0 ** (math.frexp(largest)[1] - _TOP_EXPONENT)
+        return cls(torch.ops.quantized.linear_prepack_fp16(wide.div_(scale), None), scale)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]"""
+        return torch.ops.quantized.linear_dynamic_fp16.default(input, self.values).mul_(self.scale)
+
+
+def packs(stored: torch.dtype, computed: torch.dtype, device: torch.device) -> bool:
+    """Whether a weight of that dtype has a packed form there."""
+    return device.type == "cpu" and stored.itemsize == 2 and computed == torch.float32 and _has_fbgemm()
+
+
+@cache
+def _has_fbgemm() -> bool:
+    is_wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_wide and torch.backends.quantized.engine in ("x86", "fbgemm")
