@@ -30,7 +30,8 @@ def publisher(tmp_path):
     write_lines(folder / "input.txt", [source for source, _ in pairs])
     write_lines(folder / "genome", [">made up", *["GATTACA" * 10] * 3])
     for part in ("train", "test"):
-        write_rows(folder / f"{part}.jsonl", ({"question": ask, "answer": say} for ask, say in pairs * 2))
+        rows = ({"question": ask, "answer": f"{say} 12345"} for ask, say in pairs * 2)
+        write_rows(folder / f"{part}.jsonl", rows)
     for part in ("train", "val", "test_2016_flickr"):
         for side, language in ((0, "en"), (1, "de"), (1, "fr")):
             text = "".join(f"{pair[side]}\n" for pair in pairs)
@@ -42,6 +43,9 @@ def fine_tune_each(folder):
     """A tiny model stands in for the published one."""
     write_published(folder / "base", max_position_embeddings=1024)
     keys = ["training={train_from: base, train_steps: 1, device: cpu}"]
+    pairs = runpy.run_path("pairs.py")["main"]
+    pairs.__globals__.update(LONGEST=3, QUESTIONS={"train": 8, "test": 4})
+    pairs("base")
     for recipe in folder.glob("*.yaml"):
         assert trainkit.check(recipe, keys)["parameters"] > 0
         assert len(trainkit.preview(recipe, keys, count=1)["examples"]) == 1
@@ -49,6 +53,22 @@ def fine_tune_each(folder):
         assert len(list(trainkit.predict(run, ["red dog", "12"], max_length=5))) == 2
         assert trainkit.evaluate(run, "data/gsm8k/test.jsonl")["perplexity"] > 1
         assert (trainkit.export(run, recipe.stem) / "model.safetensors").exists()
+
+
+def reward_and_score(folder, capsys):
+    write_published(folder / "base", max_position_embeddings=1024)
+    keys = ["training={train_from: base, train_steps: 1, device: cpu}", "objective.max_completion_length=3"]
+    run, score = trainkit.train("recipe.yaml", keys).model_path, runpy.run_path("score.py")["main"]
+    score.__globals__.update(LONGEST=3)
+    score(str(run))
+    assert " of 200 replies" in capsys.readouterr().out
+
+
+def post_train_the_translator():
+    for recipe in ("student.yaml", "distill.yaml"):
+        assert trainkit.train(recipe, SHORTENED).step == 2
+    keys = [SHORTENED[0], SHORTENED[2], "objective.max_completion_length=5"]
+    assert trainkit.train("grpo.yaml", keys).step == 2
 
 
 def fine_tune_and_merge(text):
@@ -62,7 +82,9 @@ def fine_tune_and_merge(text):
     "name",
     quick_or_slow(zip(sorted(set(templates()) - {"slurm"})), ("multi30k",), ("gsm8k",), ("shakespeare",)),
 )
-def test_each_shipped_recipe_works_through_each_command(tmp_path, monkeypatch, publisher, caplog, name):
+def test_each_shipped_recipe_works_through_each_command(
+    tmp_path, monkeypatch, publisher, caplog, capsys, name
+):
     recipe = trainkit.init(name, tmp_path / "my copy")
     monkeypatch.chdir(recipe.parent)
     monkeypatch.delenv("TRAINKIT_DATA", raising=False)
@@ -72,6 +94,9 @@ def test_each_shipped_recipe_works_through_each_command(tmp_path, monkeypatch, p
         fetch()
     if name == "gsm8k":
         fine_tune_each(recipe.parent)
+        return
+    if name == "largest-number":
+        reward_and_score(recipe.parent, capsys)
         return
     assert trainkit.check(recipe)["parameters"] > 0
     assert len(trainkit.preview(recipe, count=1)["examples"]) == 1
@@ -85,6 +110,8 @@ def test_each_shipped_recipe_works_through_each_command(tmp_path, monkeypatch, p
     assert trainkit.evaluate(run, text, target, **tag)["perplexity"] > 1
     if name == "two-languages":
         fine_tune_and_merge(text)
+    if name == "multi30k":
+        post_train_the_translator()
 
 
 @pytest.mark.parametrize("name", shipped_fragments())

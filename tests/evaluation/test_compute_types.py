@@ -7,15 +7,17 @@ import torch
 
 import trainkit
 from tests.fake_cuda import CUDA, fake_cuda
+from tests.hf_models import FAMILIES, load_oracle, mostly_slow
 from tests.marks import slow
 from tests.merging.support import edit_tensors, tensors_of
 from tests.padded import make_batch
 from tests.support import write_lines
-from tests.tuning import some_ids, their_logits
+from tests.tuning import our_logits, some_ids, their_logits
 from trainkit.api.models import load_model
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
+from trainkit.kernels.packed import packs
 from trainkit.training.objective_setup import load_teacher
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -29,6 +31,10 @@ def types_of(model):
         return model(make_batch([[4, 5]] if model.encoder else None, [[4, 5]])).dtype, held
 
 
+def on_cpu(stored):
+    return set() if packs(stored, FP32, torch.device("cpu")) else {FP32}
+
+
 def on_gpu(name, compute_dtype="auto", capability=(9, 0)):
     with fake_cuda(capability):
         model = load_model(open_model(name), "auto", compute_dtype)
@@ -39,7 +45,7 @@ def on_gpu(name, compute_dtype="auto", capability=(9, 0)):
 @pytest.mark.parametrize("stored", [FP32, BF16, FP16])
 def test_a_published_model_computes_in_its_stored_type_on_a_gpu_and_is_never_widened(make_tuning, stored):
     make_tuning(dtype=stored)
-    assert types_of(load_model(open_model("base"), "cpu")) == (FP32, {FP32})
+    assert types_of(load_model(open_model("base"), "cpu")) == (FP32, on_cpu(stored))
     assert on_gpu("base") == (stored, {stored})
     assert on_gpu("base", "fp32") == (FP32, {stored})
     assert on_gpu("base", capability=(7, 5)) == (FP16 if stored == FP16 else FP32, {stored})
@@ -87,13 +93,28 @@ def test_an_adapter_over_16_bit_matrices_gives_pefts_logits(make_tuning, family,
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "qwen2", "qwen3", "bart", "mixtral"))
+def test_a_16_bit_model_gives_its_fp32_logits_on_the_cpu(make_tuning, family):
+    expected = their_logits(load_oracle(make_tuning(family, dtype=BF16).base))
+    torch.testing.assert_close(our_logits("base"), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"target_modules": ["q_proj", "up_proj"]}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}],
+)
+def test_an_adapter_over_a_16_bit_base_gives_pefts_logits_on_the_cpu(make_tuning, keys):
+    expected = their_logits(make_tuning("qwen2", dtype=BF16).peft_adapter(**keys))
+    torch.testing.assert_close(our_logits("theirs"), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_the_prior_follows_bf16_training_and_is_never_widened(make_tuning):
     make_tuning(dtype=BF16)
     base = open_model("base")
     for name, dtype in (("bf16", BF16), ("fp16", FP32), ("fp32", FP32)):
         training = TrainingConfig.model_construct(lm_prior_lambda=1, compute_dtype=name)
         load = partial(load_teacher, base, training, base.description)
-        assert types_of(load(torch.device("cpu")).model) == (FP32, {FP32})
+        assert types_of(load(torch.device("cpu")).model) == (FP32, on_cpu(BF16))
         with fake_cuda():
             assert types_of(load(CUDA).model) == (dtype, {BF16})
 

@@ -30,3 +30,9 @@ def test_a_packed_product_is_in_fp32(shape):
     rows, packed = torch.randn(*shape, 1200, generator=generator)[..., ::2], PackedHalf.of(weight)
     found = packed(rows)
     torch.testing.assert_close(found, (rows.double() @ weight.double().T).float(), rtol=1e-5, atol=1e-4)
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+def test_a_weight_that_is_not_finite_shows(value):
+    assert PackedHalf.of(torch.tensor([[1, value]]).half())(torch.ones(1, 2)).isnan().all()

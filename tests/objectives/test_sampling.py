@@ -152,6 +152,17 @@ def test_grpo_learns_what_is_rewarded_and_the_report_shows_its_samples(make_tuni
     assert "Validation perplexity" not in page
 
 
+@pytest.mark.parametrize(
+    "keys", [(), slow(("training.backend=transformers",)), slow(("training.use_dora=true",))]
+)
+def test_a_16_bit_base_samples_and_learns_as_its_copy_in_fp32_does(make_tuning, keys):
+    tuning, keys = with_data(make_tuning(dtype=torch.bfloat16)), (*METHODS["grpo"], SGD, *keys)
+    tuning.train(*keys, run="narrow")
+    load_oracle(tuning.base).save_pretrained(tuning.base)
+    tuning.train(*keys)
+    tuning.assert_same_curve("run", "narrow", 1e-4)
+
+
 def test_a_translation_model_is_rewarded_by_chrf(project):
     project.train(run="first")
     keys = "training={train_from: first, reset_optim: all, train_steps: 2}", "valid_metrics=chrf"
@@ -168,6 +179,9 @@ def test_a_reward_model_scores_samples_as_its_export_does(make_tuning):
     # It was trained on shorter texts than it now scores, and on none with a system turn.
     tuning.train(*METHODS["reward"], "training.context_length=96", run="judge")
     system = {"role": "system", "content": " ".join(["red dog"] * 8)}
+    plan = trainkit.check(tuning.recipe_file, [GRPO, "objective.rewards={model: judge}"])
+    held = sum(each.nbytes for each in load_oracle(tuning.base).parameters())
+    assert plan["memory_bytes"]["reward_models"] == pytest.approx(held, rel=0.01)
     tuning.train(
         GRPO,
         "objective.rewards={model: judge}",

@@ -5,10 +5,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from trainkit.adapters.layers import LoraLinear
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.kernels.device import parameter_owners
-from trainkit.kernels.packed import PackedHalf, packs
 from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight
 
 Frozen = Mapping[str, Tensor | QuantizedWeight]
@@ -49,18 +47,3 @@ def attach_frozen(model: nn.Module, frozen: Frozen, dtype: torch.dtype = torch.f
         for owner, attribute in owners[parameters[name]]:
             delattr(owner, attribute)
             setattr(owner, attribute, weight)
-
-
-def packable_layers(model: nn.Module) -> dict[LoraLinear, str]:
-    """Of a model on the meta device: the layers that could take a packed weight, and that weight's name."""
-    names = {parameter: name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    layers = (each for each in model.modules() if isinstance(each, LoraLinear))
-    return {each: names[each.weight] for each in layers if each.weight in names}
-
-
-def pack_frozen(layers: Mapping[LoraLinear, str], frozen: Frozen, dtype: torch.dtype) -> set[str]:
-    """Packs those of their weights that suit products in `dtype` on this device, and returns their names."""
-    for layer, name in layers.items():
-        if isinstance(weight := frozen.get(name), Tensor) and packs(weight.dtype, dtype, weight.device):
-            layer.packed = PackedHalf.of(weight)
-    return {name for layer, name in layers.items() if layer.packed}

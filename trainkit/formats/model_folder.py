@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainkit.adapters.apply import apply_adapters
 from trainkit.adapters.frozen import attach_frozen, frozen_names, is_quantized
+from trainkit.adapters.packing import pack_model
 from trainkit.config.merge import TYPES
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.errors import UserError
@@ -21,6 +22,7 @@ from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import Weights, held_weight, meta_model, weights_file
 from trainkit.kernels.device import has_bf16_units
+from trainkit.kernels.packed import packs
 from trainkit.models.base import Model
 from trainkit.specs.modules import ALL_LINEAR, match_modules
 
@@ -30,23 +32,24 @@ def read_model(
 ) -> Model:
     """Loads a model that computes in `dtype`. `in_int8` quantizes the blocks' linear layers as they load.
 
-    Quantized weights stay packed. On an accelerator, 16-bit matrices stay 16-bit even if `dtype` is wider,
-    and are upcast for one matmul at a time. An adapter is merged only if the result is held in fp32, or
-    quantized anyway: 16 bits would round much of its update away.
+    Quantized weights stay quantized. 16-bit matrices stay 16-bit even if `dtype` is wider: an accelerator
+    upcasts them for one matmul at a time, and a CPU that can packs them. An adapter is merged only if the
+    result is held in fp32, or quantized anyway: 16 bits would round much of its update away.
     """
     stored = stored.probed(device)
     description, adapter = stored.description, stored.description.adapter
-    is_packed = bool(description.quantization or (adapter and adapter.adaptation.quantized))
-    if is_packed and in_int8:
+    has_codes = bool(description.quantization or (adapter and adapter.adaptation.quantized))
+    if has_codes and in_int8:
         raise UserError(f"{stored.name} is quantized already; leave out --compute-dtype int8")
-    stays_narrow = device.type != "cpu" and _has_narrower_matrices(stored, dtype)
-    if adapter and not in_int8 and (is_packed or stays_narrow or dtype.itemsize < 4):
+    may_stay_narrow = device.type != "cpu" or packs(torch.float16, dtype, device)
+    stays_narrow = may_stay_narrow and _has_narrower_matrices(stored, dtype)
+    if adapter and not in_int8 and (has_codes or stays_narrow or dtype.itemsize < 4):
         base, _ = base_weights(stored.base(), description, stored.name)
         model, sources = meta_model(description, dtype), [stored.native_weights(), base]
         _attach_matrices(model, base, adapter.adaptation, device, dtype, stored.name)
     else:
         model, sources = meta_model(description.folded), [stored.weights()]
-        if is_packed or in_int8 or stays_narrow:
+        if has_codes or in_int8 or stays_narrow:
             layers = match_modules([ALL_LINEAR] * in_int8, model.architecture)
             apply_adapters(model, adaptation := AdapterSpec(quantized=layers, quant_type="bnb_8bit"), dtype)
             _attach_matrices(model, sources[0], adaptation, device, dtype, stored.name)
@@ -54,6 +57,7 @@ def read_model(
     for name, parameter in model.named_parameters():
         parameter.copy_(next(each for each in sources if name in each.meta_tensors).read(name))
         _check_not_nan(parameter, name, stored.name)
+    pack_model(model, device, dtype)
     return model
 
 

@@ -33,13 +33,17 @@ class PackedHalf:
     def of(cls, weight: Tensor) -> "PackedHalf":
         """weight: [outputs, inputs]"""
         wide = weight.to(torch.float32, copy=True)
-        largest = max(_LEAST, *(abs(each.item()) for each in wide.aminmax()))
-        scale = 1.0 if weight.dtype == torch.float16 else 2.0 ** (math.frexp(largest)[1] - _TOP_EXPONENT)
+        largest = torch.stack(wide.aminmax()).abs().max().item()
+        if not math.isfinite(largest):  # FBGEMM would clip it, and hide that the model is broken.
+            return cls(torch.ops.quantized.linear_prepack_fp16(wide.zero_(), None), math.nan)
+        exponent = math.frexp(max(largest, _LEAST))[1]
+        scale = 1.0 if weight.dtype == torch.float16 else 2.0 ** (exponent - _TOP_EXPONENT)
         return cls(torch.ops.quantized.linear_prepack_fp16(wide.div_(scale), None), scale)
 
     def __call__(self, input: Tensor) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]"""
-        return torch.ops.quantized.linear_dynamic_fp16.default(input, self.values).mul_(self.scale)
+        output: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(input, self.values)
+        return output if self.scale == 1 else output.mul_(self.scale)
 
 
 def packs(stored: torch.dtype, computed: torch.dtype, device: torch.device) -> bool:

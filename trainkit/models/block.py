@@ -1,5 +1,6 @@
 """The transformer block: self-attention, optional cross-attention, and a feed-forward layer."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -23,7 +24,12 @@ class EncoderOutput:
 
 
 class Attention(nn.Module):
-    """The projections around attention. How queries meet keys is up to the `attend` that is passed in."""
+    """The projections around attention. How queries meet keys is up to the `attend` that is passed in.
+
+    For inference, `fused` may take the place of self-attention's first three projections.
+    """
+
+    fused: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, spec: AttentionSpec, layer: int) -> None:
         super().__init__()
@@ -43,17 +49,29 @@ class Attention(nn.Module):
         self, hidden: Tensor, key_source: Tensor, attend: Attend, rope: RoPE | None, dropout: Dropout
     ) -> Tensor:
         """hidden: [tokens, hidden]. key_source: [keys, its width]. Returns [tokens, hidden]."""
-        query = self._heads(self.linear_query(hidden), self.query_norm)
-        key = self._heads(self.linear_keys(key_source), self.key_norm)
-        value = self._heads(self.linear_values(key_source), None)
-        if rope:
-            query, key = rope(query), rope(key)
-            if rope.query_scales is not None:
-                query = (query * rope.query_scales).to(query.dtype)
+        spec = self._spec
+        if self.fused and spec.query_norm is None and spec.key_norm is None:
+            counts = spec.heads + spec.kv_heads, spec.kv_heads
+            rotated, value = self._heads(self.fused(hidden), None).split_with_sizes(counts, 1)
+            query, key = (rope(rotated) if rope else rotated).split_with_sizes((spec.heads, spec.kv_heads), 1)
+        else:
+            query, key, value = self._projections(hidden, key_source)
+            query, key = self._heads(query, self.query_norm), self._heads(key, self.key_norm)
+            value = self._heads(value, None)
+            query, key = (rope(query), rope(key)) if rope else (query, key)
+        if rope and rope.query_scales is not None:
+            query = (query * rope.query_scales).to(query.dtype)
         if self._query_scale != 1:
             query = query * self._query_scale
         attended = attend(self._layer, query, key, value, dropout)
         return self.final_linear(attended.flatten(1))
+
+    def _projections(self, hidden: Tensor, key_source: Tensor) -> Sequence[Tensor]:
+        if self.fused is None:
+            return self.linear_query(hidden), self.linear_keys(key_source), self.linear_values(key_source)
+        spec = self._spec
+        sizes = [each * spec.head_dim for each in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        return self.fused(hidden).split_with_sizes(sizes, 1)
 
     def _heads(self, projected: Tensor, norm: nn.RMSNorm | nn.LayerNorm | None) -> Tensor:
         """[tokens, heads x head width] -> [tokens, heads, head width]"""

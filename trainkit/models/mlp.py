@@ -1,5 +1,7 @@
 """The feed-forward layer."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from trainkit.kernels.activation import gated_activation
@@ -9,6 +11,10 @@ from trainkit.specs.block import MLPSpec
 
 
 class MLP(nn.Module):
+    """For inference, `fused` may take the place of the gate and up projections."""
+
+    fused: Callable[[Tensor], Tensor] | None = None
+
     def __init__(self, spec: MLPSpec) -> None:
         super().__init__()
         self._activation = spec.activation
@@ -18,6 +24,10 @@ class MLP(nn.Module):
 
     def forward(self, hidden: Tensor, dropout: Dropout) -> Tensor:
         """[tokens, hidden] -> the same."""
-        gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
+        up: Tensor | None
+        if self.fused:
+            gate, up = self.fused(hidden).chunk(2, 1)
+        else:
+            gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
         mask = dropout.on_activations().mask(gate, "hidden")
         return self.down_proj(gated_activation(gate, up, self._activation, mask))

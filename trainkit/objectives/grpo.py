@@ -87,9 +87,13 @@ class GRPO(Objective):
 
     @classmethod
     def needs(cls, options: Any) -> Needs:
+        rewards = getattr(options, "rewards", ())
         return Needs(
             reading="prompts",
-            answer=answer_needed(getattr(options, "rewards", ())),
+            answer=answer_needed(rewards),
+            reward_models=tuple(
+                each["model"] for each in rewards if isinstance(each, dict) and "model" in each
+            ),
             reference="weights" if options.beta else None,
             samples=options.num_generations,
             sample_tokens=options.max_completion_length,

@@ -25,6 +25,7 @@ from trainkit.parallel.step_runner import StepRunner
 from trainkit.records import Batch, Cursor
 from trainkit.storage import replacing
 from trainkit.training.run.resolve import ResolvedRun
+from trainkit.training.run.teacher import teacher_dtype
 from trainkit.training.views import ModelViews
 
 logger = logging.getLogger(__name__)
@@ -49,11 +50,9 @@ def build_objective(
 def load_teacher(
     stored: StoredModel, training: TrainingConfig, description: ModelDescription, device: torch.device
 ) -> Teacher:
-    """In bf16 if an accelerator trains so. Else in fp32, as fp16 may overflow."""
     ours, theirs = description.codec.start_id, stored.description.codec.start_id
     start_ids = None if ours is None or theirs is None else (ours, theirs)
-    dtype = torch.bfloat16 if training.compute_dtype == "bf16" and device.type != "cpu" else torch.float32
-    return Teacher(read_model(stored, device, dtype), start_ids)
+    return Teacher(read_model(stored, device, teacher_dtype(training, device)), start_ids)
 
 
 @dataclass(frozen=True)

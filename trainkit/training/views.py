@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainkit.adapters.frozen import pack_frozen, packable_layers
+from trainkit.adapters.packing import pack_frozen, packable_layers
 from trainkit.checkpoint.state import TrainingState
 from trainkit.comm import Comm
 from trainkit.config.sections.training import TrainingConfig

@@ -27,7 +27,7 @@ class Needs:
     """What an objective needs of a run. The defaults are those of supervised training.
 
     reference: whether it compares with the run's first weights, or with their `cached` log-probabilities.
-    teacher: the model that it distils.
+    teacher: the model that it distils. reward_models: those that score its samples.
     samples, sample_tokens: how many replies it samples for each prompt, and their greatest length.
     updates: those that it makes from a step's examples.
     criterion: the validation metric that picks the best step, unless the recipe names another.
@@ -37,6 +37,7 @@ class Needs:
     reference: Literal["weights", "cached"] | None = None
     answer: Answer | None = None
     teacher: str | None = None
+    reward_models: tuple[str, ...] = ()
     samples: int = 0
     sample_tokens: int = 0
     updates: int = 1

@@ -11,25 +11,29 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainkit.adapters.frozen import frozen_names, is_quantized, packable_layers, trainable_meta_tensors
+from trainkit.adapters.frozen import frozen_names, is_quantized, trainable_meta_tensors
+from trainkit.adapters.packing import packable_layers
 from trainkit.adapters.shards import divides_blocks
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.distributed import ParallelDims
 from trainkit.formats.description import ModelDescription
+from trainkit.formats.model_folder import auto_compute_type
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import meta_model
 from trainkit.kernels.packed import packs
 from trainkit.kernels.quantized import packed_bytes
 from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
+from trainkit.objectives.parts.rewards import open_reward_model
 from trainkit.optim.optimizer import state_bytes
 from trainkit.parallel.costs import ModelParallelCosts
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.expert import check_experts_alike, keep_experts
 from trainkit.parallel.tensor import local_range
-from trainkit.records import Batch
+from trainkit.records import Batch, token_counts
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
 from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
+from trainkit.training.run.teacher import teacher_dtype
 
 if TYPE_CHECKING:
     from trainkit.training.memory.backend import BackendActivations
@@ -145,6 +149,15 @@ def _stored_type(description: ModelDescription) -> torch.dtype:
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(named), torch.float32)
 
 
+def _inference_bytes(model: StoredModel, dtype: torch.dtype) -> int:
+    """The most that its weights take. Quantized ones stay so."""
+    description = model.description
+    return sum(
+        each.numel() * (scheme.bits if (scheme := description.scheme_of(name)) else 8 * dtype.itemsize) // 8
+        for name, each in meta_model(description.folded).named_parameters()
+    )
+
+
 @dataclass(frozen=True)
 class Footprint:
     """For the recipe's `world_size` ranks. `teacher` is the model to distil, or the `lm_prior_model`."""
@@ -209,6 +222,8 @@ class Footprint:
         needs = self.recipe.objective.needs
         if self.teacher:
             held["teacher" if needs.teacher else "prior"] = self._teacher_bytes
+        if needs.reward_models:
+            held["reward_models"] = self._reward_model_bytes
         if needs.reference == "weights":
             held["reference"] = held["weights"]
         if (needs.reference or needs.samples) and training.zero_stage in (1, 2):
@@ -218,27 +233,28 @@ class Footprint:
 
     @cached_property
     def _teacher_bytes(self) -> int:
-        """Quantized weights stay packed. An accelerator that trains in bf16 holds the others so."""
         assert self.teacher
-        description = self.teacher.description
-        width = 2 if self.recipe.training.compute_dtype == "bf16" and self.device.type != "cpu" else 4
-        return sum(
-            each.numel() * scheme.bits // 8
-            if (scheme := description.scheme_of(name))
-            else each.numel() * width
-            for name, each in meta_model(description.folded).named_parameters()
-        )
+        return _inference_bytes(self.teacher, teacher_dtype(self.recipe.training, self.device))
+
+    @cached_property
+    def _reward_model_bytes(self) -> int:
+        models = map(open_reward_model, self.recipe.objective.needs.reward_models)
+        return sum(_inference_bytes(each, auto_compute_type(each, self.device)) for each in models)
 
     def rollout_bytes(self, batch: Batch) -> int:
         """The KV cache and logits of sampling all of a micro-batch's sequences at once."""
-        stack, width = (
-            self.description.architecture.decoder,
-            self.recipe.training.torch_compute_dtype.itemsize,
+        stack, needs = self.description.architecture.decoder, self.recipe.objective.needs
+        replies = token_counts(batch, "supervised")
+        prompt = (batch.target_lengths - replies).max()
+        source = 0 if batch.source_lengths is None else batch.source_lengths.max()
+        shares = (
+            needs.samples > 1
+            and isinstance(self.model, NativeModel)
+            and not any(self.model.decoder.config.windows)
         )
-        # The cache grows by half whenever it is full.
-        slots = 1.5 * batch.target_lengths.max() + (
-            0 if batch.source_lengths is None else batch.source_lengths.max()
-        )
+        # What grows does so by half, whenever it is full.
+        slots = 1.5 * replies.max() + ((prompt + source) / needs.samples if shares else 1.5 * prompt + source)
+        width = self.recipe.training.torch_compute_dtype.itemsize
         cache = 2 * stack.layers * stack.key_heads * stack.head_width * width * slots
         return round(len(batch.target_lengths) * (cache + 16 * self.description.codec.sizes[1]))
 

@@ -1,6 +1,9 @@
 """Opens the model that a run learns from, distillation's teacher or `lm_prior_model`, and checks it."""
 
+import torch
+
 from trainkit.config.recipe import Recipe
+from trainkit.config.sections.training import TrainingConfig
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel, open_model
@@ -27,6 +30,11 @@ def with_teacher(recipe: Recipe) -> tuple[Recipe, StoredModel | None]:
         raise UserError(f"{section}.{key}: {teacher.name} is a translation model; name a language model")
     pinned = getattr(recipe, section).model_copy(update={key: teacher.name})
     return recipe.model_copy(update={section: pinned}), teacher
+
+
+def teacher_dtype(training: TrainingConfig, device: torch.device) -> torch.dtype:
+    """bf16 if an accelerator trains so. Else fp32, as fp16 may overflow."""
+    return torch.bfloat16 if training.compute_dtype == "bf16" and device.type != "cpu" else torch.float32
 
 
 def check_teacher_fits(teacher: StoredModel, recipe: Recipe, description: ModelDescription) -> None:
