@@ -68,13 +68,18 @@ def _bleu_tokenizer(code: str | None) -> str:
     return {"zh": "zh", "th": "char"}.get(code or "", "13a")
 
 
+_EXPONENT = r"(?:[eE][-+]?\d{1,3}(?!\w))?"
 # A minus after a digit or a bracket subtracts.
-_NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
+_NUMBER = (
+    r"(?:(?<![\w)])-)?"
+    rf"(?:(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:/[1-9]\d*|(?:\.\d+)?{_EXPONENT})|(?<![\w.])\.\d+{_EXPONENT})"
+)
 _PLAIN_SPELLINGS = {
     r"\N{MINUS SIGN}": "-",
-    r"\{,\}|\\,": ",",
-    r"\\?\$|\\!": "",
-    r"\\[dt]?frac\{(\d+)\}\{(\d+)\}": r"\1/\2",
+    r"\{,\}|\\,|(?<=\d)[\N{NO-BREAK SPACE}\N{THIN SPACE}\N{NARROW NO-BREAK SPACE}](?=\d{3}(?!\d))": ",",
+    r"\\?\$|\\!|\^\\circ|\^\{\\circ\}": "",
+    r"(?<!\d ?)\\[dt]?frac(?|\{(\d+)\}|(\d))(?|\{(\d+)\}|(\d))": r"\1/\2",
+    r"(####|\\boxed\{) *(?:[a-z]|[\d +*/.,()-]+) *=": r"\1",
 }
 # What must follow each mark. `#### 1. Read the question` is a heading.
 _MARKED = {
@@ -83,6 +88,8 @@ _MARKED = {
     "####": rf"\s*({_NUMBER})",
 }
 _MARK = rf"\\boxed\{{|<answer>|####(?=\s*(?>{_NUMBER})(?!\. +\w))"
+# `1 000` and `1 1/2` may each be one number or two.
+_AMBIGUOUS = r"\d (?:\d{3}(?!\d)|\d+/\d)"
 _LONGEST_NUMBER = 200
 
 
@@ -94,14 +101,19 @@ def final_number(text: str) -> Fraction | None:
     for pattern, plain in _PLAIN_SPELLINGS.items():
         text = regex.sub(pattern, plain, text)
     if mark := _last(_MARK, text):
-        found = regex.match(_MARKED[mark[0]], text[mark.end() :])
+        found = regex.match(_MARKED[mark[0]], text, pos=mark.end())
     else:
         found = _last(f"({_NUMBER})", text)
         if found and (
             text[: found.start()].endswith(("{", "^")) or text[found.end() :].startswith(("\\", "^"))
         ):
             return None
-    return Fraction(found[1].replace(",", "")) if found and len(found[1]) < _LONGEST_NUMBER else None
+    if not found or len(found[1]) >= _LONGEST_NUMBER:
+        return None
+    spans = (each.span() for each in regex.finditer(_AMBIGUOUS, text, overlapped=True))
+    if any(start < found.end(1) and stop > found.start(1) for start, stop in spans):
+        return None
+    return Fraction(found[1].replace(",", ""))
 
 
 def _last(pattern: str, text: str) -> Any:

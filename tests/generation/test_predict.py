@@ -168,3 +168,9 @@ def test_a_model_folder_that_does_not_add_up_is_refused(trained, tmp_path, edit,
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=message):
         predict(folder, ["dog"])
+
+
+def test_a_repeated_line_s_first_sample_does_not_depend_on_their_number(tuning):
+    keys = {"temperature": 2, "seed": 1, "max_length": 6}
+    one, three = (predict("base", ["red"] * 2, n_best=count, **keys) for count in (1, 3))
+    assert one == three[::3] and len(set(three)) == 6

@@ -136,3 +136,23 @@ def test_kto_reads_a_labelled_conversation(examples):
 def test_a_row_that_is_unclear_is_refused(examples, row, objective, message):
     with pytest.raises(trainkit.UserError, match=f"train.jsonl:1: .*{message}"):
         examples([row], GRPO if objective == "grpo" else f"objective.type={objective}")
+
+
+@pytest.mark.parametrize("objective", ["objective.type=dpo", GRPO, "objective.type=sft"])
+def test_a_prompt_that_is_in_the_template_already_is_refused(examples, objective):
+    prompt = "<|im_start|>user\nred dog<|im_end|>\n<|im_start|>assistant\n"
+    replies = PLAIN if "dpo" in objective else {"response": "rot Hund"}
+    with pytest.raises(
+        trainkit.UserError, match=r"train.jsonl:1: this prompt is in the chat template already"
+    ):
+        examples([replies | {"prompt": prompt}], objective, "chat_template=chatml")
+    assert examples([replies | {"prompt": f"What is {prompt}?"}], objective, "chat_template=chatml")[
+        "examples"
+    ]
+
+
+def test_a_reply_that_has_its_end_token_gets_no_second(examples):
+    keys = "objective.type=dpo", "chat_template=none"
+    (plain,) = examples([PLAIN], *keys)["examples"]
+    (ended,) = examples([PLAIN | {"chosen": PLAIN["chosen"] + plain["target"][-1]}], *keys)["examples"]
+    assert ended["labels"] == plain["labels"]

@@ -1,13 +1,15 @@
 """Each objective makes the same updates on any ranks, in any micro-batches, and across a restart."""
 
+import re
+
 import pytest
 import torch
 
 import trainkit
 from tests.marks import slow
-from tests.objectives.support import IN_FULL, METHODS, SGD, with_data
+from tests.objectives.support import GRPO, IN_FULL, METHODS, SGD, with_data
 from tests.ranks import train_on
-from tests.tuning import QLORA
+from tests.tuning import QLORA, write_published
 from trainkit.training.memory.planner import MemoryBudget
 
 # Three micro-batches leave a rank with a filler.
@@ -118,3 +120,21 @@ def test_a_run_cannot_lose_its_reference(make_tuning):
     tuning.train(*METHODS["dpo"], "training.train_steps=1")
     with pytest.raises(trainkit.UserError, match="the objective does not fit the run"):
         tuning.train(*METHODS["cached dpo"])
+
+
+def test_a_resume_refuses_a_teacher_with_other_weights(make_tuning):
+    tuning = with_data(make_tuning())
+    tuning.train(*METHODS["distill"], "training.train_steps=1")
+    write_published(tuning.folder / "teacher", spare_rows=8, seed=6)
+    with pytest.raises(trainkit.UserError, match="teacher, whose weights changed since"):
+        tuning.train(*METHODS["distill"])
+
+
+def test_a_resume_reports_a_reward_model_that_has_moved_on(make_tuning, caplog):
+    tuning, keys = with_data(make_tuning()), (GRPO, "objective.rewards={model: judge}", "data.valid=")
+    for steps in (1, 2):
+        tuning.train(*METHODS["reward"], f"training.train_steps={steps}", run="judge")
+        tuning.train(*keys, f"training.train_steps={steps}")
+    assert re.search(r"Changed since step 1: objective.rewards.*step_1.* -> .*step_2", caplog.text)
+    with pytest.raises(trainkit.UserError, match="is a reward model, which cannot learn to write"):
+        tuning.train(*METHODS["dpo"], "training.train_from=judge", run="other")

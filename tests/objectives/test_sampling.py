@@ -2,6 +2,7 @@
 
 import copy
 import json
+from fractions import Fraction
 
 import pytest
 import torch
@@ -246,6 +247,20 @@ def test_a_reward_that_fails_is_named_with_its_sample_and_no_step_is_lost(make_t
         ("\\boxed{\\$1\\,000 \\text{ a year}}", 1000),
         ("#### Step 1\n#### 2. Add\nSo it is 18", 18),
         ("#### 18\nCheck: 9 + 9", 18),
+        ("1e-05", Fraction(1, 100000)),
+        ("2.5E3", 2500),
+        ("2e3x or 4 eggs", 4),
+        ("1 1/2", None),
+        ("1\\frac{1}{2}", None),
+        ("#### 1 000", None),
+        ("1 000", None),
+        ("1\N{NO-BREAK SPACE}000", 1000),
+        ("1 000 or 7", 7),
+        ("#### 3 + 4 = 7", 7),
+        ("#### 18 eggs, as 9 = 18 / 2", 18),
+        ("\\boxed{\\dfrac12}", 0.5),
+        ("\\boxed{x = -5}", -5),
+        ("\\boxed{90^\\circ}", 90),
         ("<answer>about -4 cats</answer> of 9", -4),
     ],
 )

@@ -206,6 +206,7 @@ class Encoder:
     def _conversation(self, span: Span, record: Record) -> Iterator[Example]:
         chat = self.codec.chat
         assert chat and record.conversation
+        chat.check_not_rendered(record.conversation.messages)
         if self.rules.masks_prompts is False:
             ids = chat.encode_unmasked(*record.conversation)
             sequences = [(ids, [True] * len(ids))]

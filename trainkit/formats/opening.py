@@ -1,6 +1,7 @@
 """`open_model`, which opens any model that a user can name. Weights, and torch, are loaded on demand."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from os import PathLike, fspath
@@ -182,10 +183,20 @@ def base_weights(base: StoredModel, description: ModelDescription, adapter: str)
     assert description.adapter
     weights, wanted = base.native_weights(), description.adapter.base_fingerprint
     found = fingerprint(weights)
-    if wanted not in (None, found):
+    if wanted not in (None, found) and wanted != _fingerprint_on_the_other_backend(base):
         problem = f"{base.name} is not the base that the adapter {adapter} was trained on"
         raise UserError(f"{problem}: the fingerprint of its weights is {found}, not {wanted}")
     return ResizedWeights(weights, base.description.architecture, description), found
+
+
+def _fingerprint_on_the_other_backend(base: StoredModel) -> str | None:
+    """The two name and fuse weights differently, and an exported adapter runs on either."""
+    from trainkit.formats.weights import fingerprint
+
+    with suppress(UserError):
+        other = open_model(base.name, backend="transformers" if base.backend == "native" else "native")
+        return fingerprint(other.native_weights())
+    return None
 
 
 def _hf_model(

@@ -234,7 +234,10 @@ class Predictor:
         if config.strategy != "sample":
             return [request]
         content = [*(request.source or ()), "|", *request.prompt]
-        seeds = (derive_seed(config.seed, repeat * count + index, *content) for index in range(count))
+        seeds = (
+            derive_seed(config.seed, f"{repeat}.{index}" if repeat else index, *content)
+            for index in range(count)
+        )
         return [Request(request.prompt, request.source, request.params, seed) for seed in seeds]
 
     def _has_stop_string(self, ids: Sequence[int]) -> bool:

@@ -174,6 +174,11 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
 
+def teacher_dtype(training: TrainingConfig, device: torch.device) -> torch.dtype:
+    """bf16 if an accelerator trains so. Else fp32, as fp16 may overflow."""
+    return torch.bfloat16 if training.compute_dtype == "bf16" and device.type != "cpu" else torch.float32
+
+
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 

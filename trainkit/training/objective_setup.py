@@ -18,6 +18,7 @@ from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import StoredModel
+from trainkit.kernels.device import teacher_dtype
 from trainkit.objectives.base import ModelView, Objective, RunContext
 from trainkit.objectives.parts.sequences import exchanges_of, sequence_logprobs
 from trainkit.objectives.parts.teacher import Teacher
@@ -25,7 +26,6 @@ from trainkit.parallel.step_runner import StepRunner
 from trainkit.records import Batch, Cursor
 from trainkit.storage import replacing
 from trainkit.training.run.resolve import ResolvedRun
-from trainkit.training.run.teacher import teacher_dtype
 from trainkit.training.views import ModelViews
 
 logger = logging.getLogger(__name__)

@@ -23,6 +23,7 @@ _SEARCHES: dict[str, dict[str, Any]] = {
     "greedy": {"beam_size": 1},
     "beam": {"beam_size": 4},
     "sampled": {"top_k": 8, "seed": 1},
+    "grouped": {"top_k": 8, "seed": 1, "n_best": 3},
     "min-p": {"min_p": 0.2, "temperature": 0.7, "seed": 1},
 }
 # In nats for each token. A score is printed with four decimals.
@@ -46,8 +47,8 @@ def _decode(bench: Bench, kind: str, dtype: str) -> None:
     fixed |= {"chat": False, "device": bench.device, "compute_dtype": dtype}
     scorer, errors = _Scorer(model), {}
     for name, search in _SEARCHES.items():
-        gaps = []
-        for line, output in zip(lines, trainkit.predict(model, lines, **search, **fixed), strict=True):
+        gaps, asked = [], [line for line in lines for _ in range(search.get("n_best", 1))]
+        for line, output in zip(asked, trainkit.predict(model, lines, **search, **fixed), strict=True):
             text, score = output.split("\t")
             chosen, best = scorer.log_probabilities(ids_of(line), ids_of(text))
             if len(chosen) != length:

@@ -7,10 +7,12 @@ from trainkit.families.registry import find_modules, module_aliases
 from trainkit.options import Diagnostic, OneOrMore, Positive, Rate, Section, option
 from trainkit.specs.model import ModelSpec
 from trainkit.specs.modules import (
+    ALL_LINEAR,
     GENERATOR,
     Kind,
     modules_of,
     no_match_reason,
+    short_names,
     untied,
     with_ties,
 )
@@ -51,11 +53,45 @@ class AdapterSpec(Section):
         size = self.low_ranks[module]
         return size.alpha / size.rank ** (0.5 if self.rank_stabilized else 1)
 
+    def lora_keys(self, architecture: ModelSpec) -> dict[str, Any]:
+        """The recipe's keys that give these adapters. There are none for several sizes."""
+        sizes = {(each.rank, each.alpha) for each in self.low_ranks.values()}
+        if len(sizes) != 1 or (size := sizes.pop())[1] % 1:
+            return {}
+        linear = [each for each in self.low_ranks if not each.endswith(".embeddings")]
+        return {
+            "lora_layers": _names_of(linear, architecture, "linear"),
+            "lora_embedding": len(linear) < len(self.low_ranks),
+            "lora_rank": size[0],
+            "lora_alpha": int(size[1]),
+            "lora_rank_stabilized": self.rank_stabilized,
+            "use_dora": self.use_dora,
+            "modules_to_save": _names_of(self.trained, architecture, None),
+        }
+
+    def quantizing_keys(self, architecture: ModelSpec) -> dict[str, Any]:
+        """The recipe's keys that quantize the base in this way."""
+        keys = self.model_dump(include=set(QUANTIZING_KEYS[1:]), exclude_defaults=True)
+        return (
+            keys | {"quant_layers": _names_of(self.quantized, architecture, "linear")}
+            if self.quantized
+            else {}
+        )
+
     def folded(self, architecture: ModelSpec) -> ModelSpec:
         """The model's spec once the adapters are merged. An adapter on a tied weight unties it."""
         for module in self.low_ranks:
             architecture = untied(architecture, module)
         return architecture
+
+
+def _names_of(modules: list[str], architecture: ModelSpec, kind: Kind | None) -> list[str]:
+    """The shortest way to name just those modules."""
+    spellings = [ALL_LINEAR], list(short_names(modules))
+    fitting = (
+        each for each in spellings if modules and {*find_modules(each, architecture, kind)} == {*modules}
+    )
+    return next(fitting, modules)
 
 
 class LoRaConfig(Section):

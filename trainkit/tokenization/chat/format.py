@@ -70,6 +70,23 @@ class ChatFormat:
         text = template.render(_as_accepted(template, messages, tools), tools, asks_for_reply=True)
         return self.tokenizer.encode(text)
 
+    def check_not_rendered(self, messages: Sequence[Message]) -> None:
+        """Refuses a user's turn that is itself a conversation in this template."""
+        text = next((each.get("content") for each in messages if each["role"] == "user"), None)
+        openers, markers = self._marker_texts
+        if isinstance(text, str) and text.lstrip().startswith(openers) and sum(map(text.count, markers)) > 1:
+            hint = "give its turns as messages, or set `chat_template: none`"
+            raise UserError(
+                f"this prompt is in the chat template already, as it begins {text[:30]!r}; {hint}"
+            )
+
+    @cached_property
+    def _marker_texts(self) -> tuple[tuple[str, ...], set[str]]:
+        """The markers with which a conversation can begin, and all of them."""
+        ids = [each for ids, _ in self._sample[:1] for each in ids if each in self.tokenizer.added_ids]
+        texts = [str(self.tokenizer.tokens[each]) for each in ids]
+        return tuple(texts[:2]), set(texts)
+
     @cached_property
     def end_ids(self) -> list[int]:
         """The tokens that end an assistant's turn. Empty if the template has none, which `encode` refuses."""

@@ -20,6 +20,7 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.model_folder import auto_compute_type
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.weights import meta_model
+from trainkit.kernels.device import teacher_dtype
 from trainkit.kernels.packed import packs
 from trainkit.kernels.quantized import packed_bytes
 from trainkit.models.base import Model
@@ -33,7 +34,6 @@ from trainkit.parallel.tensor import local_range
 from trainkit.records import Batch, token_counts
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
 from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
-from trainkit.training.run.teacher import teacher_dtype
 
 if TYPE_CHECKING:
     from trainkit.training.memory.backend import BackendActivations

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from trainkit.config.loading.compose import is_fragment
 from trainkit.config.loading.document import Document
 from trainkit.config.loading.loader import TRAIN_FROM
 from trainkit.config.sections.data import is_validation
@@ -48,7 +49,8 @@ def inherit(document: Document, saved: SavedStep | None) -> None:
     try:
         if saved:
             inherited = recorded or inherited_settings(open_model(saved.path), adapts=adapts) | {
-                "optimizer": None
+                "optimizer": None,
+                "adapter": None,
             }
             check_backend(kept := inherited.get("backend", "native"), backend, str(saved.path))
             training["train_from"] = _resumed_train_from(written, saved, kept, adapts=adapts)
@@ -70,6 +72,8 @@ def inherit(document: Document, saved: SavedStep | None) -> None:
     for key in ("activation_dropout", "embedding_dropout", "router_aux_loss_coef"):
         if (value := inherited.get(key)) is not None:
             training.setdefault(key, value)
+    if adapter := inherited.get("adapter"):
+        _inherit_adapter(document, **adapter)
     for key in ("lora_layers", "quant_layers", "modules_to_save"):
         names = training.get(key) if isinstance(training.get(key), list) else [training.get(key)]
         if all(isinstance(each, str) for each in names):
@@ -101,6 +105,11 @@ def inherited_settings(parent: StoredModel, *, adapts: bool) -> InheritedSetting
         "model_type": (lineage := _native_lineage(description)) and lineage.config.get("model_type"),
         "inference": description.inference.model_dump(exclude_unset=True),
         "is_published": description.lineage is not None or bool(parent.eole and parent.eole.is_converted),
+        "adapter": description.adapter
+        and {
+            "lora": description.adapter.adaptation.lora_keys(description.architecture),
+            "quantizing": description.adapter.adaptation.quantizing_keys(description.architecture),
+        },
         "seed": recipe and recipe["seed"],
         "optimizer": {key: training.get(key) for key in OptimizerConfig.model_fields if key != "reset_optim"}
         if parent.has_training_state
@@ -226,6 +235,17 @@ def _keep_recorded(document: Document, saved: SavedStep) -> None:
     for key in ("added_tokens", "chat_template", "chat_template_kwargs", "chat_date"):
         if saved.manifest.recipe.get(key):
             document.values.setdefault(key, saved.manifest.recipe[key])
+
+
+def _inherit_adapter(document: Document, lora: dict[str, Any], quantizing: dict[str, Any]) -> None:
+    """A continued adapter keeps its shape, which a fragment only guesses, and its base's quantization."""
+    training = document.values["training"]
+    if any(_is_on(training.get(key)) for key in ("lora_layers", "lora_embedding")):
+        for key, value in lora.items():
+            if is_fragment(document.origin_of(("training", key)).file) if key in training else value:
+                training[key] = value
+    if "quant_layers" not in training:
+        document.underlay({"training": quantizing})
 
 
 def _inherit_model(document: Document, keys: dict[str, Any]) -> None:

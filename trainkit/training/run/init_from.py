@@ -67,6 +67,8 @@ class InitFrom:
         if saved:
             return cls(_resumed(training.train_from, saved), saved.manifest.inherited, None, True)
         parent = open_model(training.train_from, backend=training.backend)
+        if not recipe.objective.needs.has_score:
+            parent.generative("learn to write")
         keeps = parent.has_training_state and training.reset_optim != "all"
         state = _training_state(parent, recipe.seed) if keeps else None
         return cls(parent, inherited_settings(parent, adapts=training.adapts), state)

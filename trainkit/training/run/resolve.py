@@ -50,7 +50,12 @@ from trainkit.training.run.resume import (
     outdated_parts,
     resumed_progress,
 )
-from trainkit.training.run.teacher import check_teacher_fits, with_teacher
+from trainkit.training.run.teacher import (
+    check_teacher_fits,
+    model_fingerprints,
+    with_reward_models,
+    with_teacher,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +129,7 @@ def resolve_run(
     The other commands write nothing. `preview` also skips what only matters once a run starts, since it is
     how one looks into dropped examples.
 
-    torch is loaded only to choose an `auto` dtype, and to read eole's optimizer or a base's chat markers.
+    torch is loaded only to choose an `auto` dtype, and to read eole's optimizer, a teacher or chat markers.
     """
     run, written = RunFolder(Path(recipe.training.model_path)), recipe.training
     recipe, saved = _find_checkpoint(recipe, run, corpora, world, command)
@@ -132,6 +137,7 @@ def resolve_run(
     ranks = world.size if command == "train" and not written.elastic else written.world_size
     recipe = _with_step_size(recipe, saved, ranks)
     recipe, teacher = with_teacher(recipe)
+    recipe, reward_models = with_reward_models(recipe)
     init_from = InitFrom.of(recipe, saved)
     if command != "preview":
         init_from = init_from.probed(recipe, world)
@@ -150,6 +156,8 @@ def resolve_run(
     now = fingerprints(recipe, corpora, description.codec, saved.manifest.defaults if saved else DEFAULTS)
     now["accum_count"] = None if written.micro_batches_per_step else written.accum_count
     now |= {"legacy": init_from.inherited} if init_from.inherited else {}
+    if (models := [*filter(None, [teacher]), *reward_models]) and command != "preview":
+        now["models"] = world.control.from_leader(world.is_leader and model_fingerprints(models, saved))
     with DataStream(recipe, corpora.training, description.codec, world.data) as stream:
         if world.is_leader:
             stream.check_corpora()

@@ -1,12 +1,13 @@
-"""Opens the model that a run learns from, distillation's teacher or `lm_prior_model`, and checks it."""
+"""Opens and checks the models that a run learns from: a teacher or `lm_prior_model`, and reward models."""
 
-import torch
+from collections.abc import Iterable
+from pathlib import Path
 
 from trainkit.config.recipe import Recipe
-from trainkit.config.sections.training import TrainingConfig
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel, open_model
+from trainkit.runs.folder import SavedStep
 from trainkit.specs.backend import TransformersSpec
 from trainkit.tokenization.vocabulary import Vocabulary
 
@@ -32,9 +33,33 @@ def with_teacher(recipe: Recipe) -> tuple[Recipe, StoredModel | None]:
     return recipe.model_copy(update={section: pinned}), teacher
 
 
-def teacher_dtype(training: TrainingConfig, device: torch.device) -> torch.dtype:
-    """bf16 if an accelerator trains so. Else fp32, as fp16 may overflow."""
-    return torch.bfloat16 if training.compute_dtype == "bf16" and device.type != "cpu" else torch.float32
+def with_reward_models(recipe: Recipe) -> tuple[Recipe, list[StoredModel]]:
+    """The recipe has them pinned, as a teacher is."""
+    if not (names := recipe.objective.needs.reward_models):
+        return recipe, []
+    from trainkit.objectives.parts.rewards import open_reward_model
+
+    models = {name: open_reward_model(name) for name in names}
+    rewards = [
+        {"model": models[each["model"]].name} if isinstance(each, dict) and "model" in each else each
+        for each in recipe.objective.options.rewards
+    ]
+    pinned = recipe.objective.model_copy(update={"rewards": rewards})
+    return recipe.model_copy(update={"objective": pinned}), list(models.values())
+
+
+def model_fingerprints(models: Iterable[StoredModel], saved: SavedStep | None) -> dict[str, str]:
+    """Of the local ones, by name. It refuses other weights under a name that `saved` knows."""
+    from trainkit.formats.weights import fingerprint
+
+    found = {each.name: fingerprint(each.native_weights()) for each in models if Path(each.name).is_dir()}
+    before = saved.manifest.fingerprints.get("models", {}) if saved else {}
+    if saved and (
+        name := next((name for name in found if before.get(name, found[name]) != found[name]), None)
+    ):
+        hint = "put them back, or move the model and name its new place to go on with these"
+        raise UserError(f"the run learns from {name}, whose weights changed since {saved.path}; {hint}")
+    return found
 
 
 def check_teacher_fits(teacher: StoredModel, recipe: Recipe, description: ModelDescription) -> None:
