@@ -5,5 +5,4 @@ model: { hidden_size: 128, transformer_ff: 512 }
 
 training:
   model_path: runs/student
-  train_steps: 300
   learning_rate: 0.008

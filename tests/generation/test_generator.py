@@ -194,3 +194,20 @@ def bytes_within(found):
         found = vars(found)
     parts = found.values() if isinstance(found, dict) else found if isinstance(found, list | tuple) else ()
     return sum(map(bytes_within, parts))
+
+
+@pytest.mark.parametrize("keys", MODELS)
+def test_what_prompts_begin_with_is_computed_once(keys):
+    model, rows = model_of("transformer_lm", **MODELS[keys]), []
+    prompts = [[4, 5, 6, 7, 8], [4, 5, 6, 9], [4, 5], [10, 5, 6]]
+    requests = [request_for(model, each, 5, beam_size=1) for each in prompts]
+    model.decoder.layers[0].register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    generator, deltas = Generator(model), defaultdict(list)
+    for each in requests:
+        generator.add(each)
+    run(generator, deltas, 5)
+    assert rows[0] == len(
+        {tuple(each.prompt[: end + 1]) for each in requests for end in range(len(each.prompt))}
+    )
+    for number, each in enumerate(requests):
+        assert_as_alone(model, each, deltas[number])

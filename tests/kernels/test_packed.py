@@ -12,14 +12,17 @@ needs_fbgemm = pytest.mark.skipif(not packs(torch.bfloat16, torch.float32, CPU),
 @needs_fbgemm
 @pytest.mark.parametrize(
     ("dtype", "size"),
-    [(torch.float16, 1), *((torch.bfloat16, each) for each in (0, 1e-37, 1e-9, 1, 1e9))],
+    [(torch.float16, 1), *((torch.bfloat16, each) for each in (0, 1e-37, 1e-9, 0.1, 0.3, 1, 2e4, 1e9))],
 )
-def test_a_packed_weight_keeps_every_bit(dtype, size):
+def test_a_packed_weight_keeps_every_bit_but_of_the_tiniest(dtype, size):
     generator = torch.Generator().manual_seed(0)
     magnitudes = torch.logspace(0, -6, 37)[:, None]
     weight = (torch.randn(37, 21, generator=generator) * magnitudes * size).to(dtype)
     found = PackedHalf.of(weight)(torch.eye(21)).T
-    torch.testing.assert_close(found, weight.float(), rtol=0, atol=1e-42)
+    largest = weight.abs().max().item()
+    torch.testing.assert_close(found, weight.float(), rtol=0, atol=max(largest * 2**-24, 1e-42))
+    is_usual = weight.abs() > max(largest * 2**-15, 1e-37)
+    assert found[is_usual].equal(weight.float()[is_usual])
 
 
 @needs_fbgemm

@@ -4,6 +4,7 @@ import torch
 from tests.padded import random_model
 from trainkit.config.sections.model import ModelConfig
 from trainkit.kernels.dropout import Dropout
+from trainkit.kernels.positions import RoPE
 from trainkit.models.base import StackInputs
 from trainkit.specs.rope import RopeConfig
 
@@ -27,3 +28,16 @@ def test_keys_of_another_scaling_are_noticed():
     keys = {"beta_fast": 16, "low_freq_factor": 2, "original_max_position_embeddings": 64}
     for kind, idle in {"yarn": ["low_freq_factor"], "llama3": ["beta_fast"]}.items():
         assert [diagnostic.key for diagnostic in RopeConfig(scaling_type=kind, **keys).warnings()] == idle
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_without_a_gradient_rotates_alike(interleaved):
+    generator = torch.Generator().manual_seed(0)
+    heads, angles = (
+        torch.randn(5, 4, 8, generator=generator)[:, :3],
+        torch.randn(5, 1, 4, generator=generator),
+    )
+    rope = RoPE(angles.cos(), angles.sin(), interleaved)
+    expected = rope(heads)
+    with torch.no_grad():
+        assert rope(heads).equal(expected)

@@ -22,6 +22,7 @@ from trainkit.kernels.device import to_device
 from trainkit.models.base import DecodingCache, DecodingRunner, Model, StackInputs
 from trainkit.models.block import EncoderOutput
 from trainkit.models.kv_cache import CrossAttentionCache, KVCache, SelfAttentionCache, attend_by_rows
+from trainkit.models.shared_prefixes import distinct_tokens
 from trainkit.models.transformer import NativeModel
 from trainkit.records import Integers
 
@@ -182,10 +183,16 @@ class ModelRunner:
             memory = EncoderOutput(states, cache.cross_attention)
             # From now on the cache has the sources' keys and values, so no state is left to project.
             self._no_source = memory.states[:0].clone()
-        hidden = model.decoder(replace(inputs, attend=by_window(caches, self._windows)), memory)
+        inputs = replace(inputs, attend=by_window(caches, self._windows))
+        last = model.ids(np.cumsum(lengths) - 1)
+        if len(rows) > 1 and not (model.encoder or self.short_length):
+            # Chats begin with the same system prompt.
+            inputs, places = distinct_tokens(inputs, tokens.values, lengths)
+            last = places[last]
+        hidden = model.decoder(inputs, memory)
         if cache.cross_attention and hypotheses > 1:
             cache.cross_attention.select(np.arange(0, len(rows), hypotheses))
-        return cache, self._head.logits(hidden[model.ids(np.cumsum(lengths) - 1)])
+        return cache, self._head.logits(hidden[last])
 
     def decode(self, caches: Sequence[KVCache], tokens: Sequence[Integers]) -> Sequence[Tensor]:
         """Appends tokens, [rows], to each cache, in one pass. Returns their logits: [rows, vocabulary]."""

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The largest weight is scaled to below this power of two, near the top of fp16's range.
-_TOP_EXPONENT = 15
+# The largest weight must be from 2^-1 up to 2^15. fp16's smallest step, 2^-24, is then fp32's step at it.
+_LEAST_EXPONENT, _TOP_EXPONENT = 0, 15
 # It keeps the scale within fp32's range.
 _LEAST = 2.0**-100
 
@@ -22,8 +22,8 @@ _LEAST = 2.0**-100
 class PackedHalf:
     """A 16-bit matrix in FBGEMM's fp16 layout. Products and sums are in fp32.
 
-    fp16 has more digits than bf16, and less range. Scaled by a power of two, it holds every bf16 weight that
-    is within a factor of 2^31 of the largest, exactly.
+    fp16 has more digits than bf16, and less range. A weight keeps every bit, unless it is so far below the
+    largest that it loses less than fp32 would round off that one. `scale`, a power of two, ensures this.
     """
 
     values: Any
@@ -37,7 +37,8 @@ class PackedHalf:
         if not math.isfinite(largest):  # FBGEMM would clip it, and hide that the model is broken.
             return cls(torch.ops.quantized.linear_prepack_fp16(wide.zero_(), None), math.nan)
         exponent = math.frexp(max(largest, _LEAST))[1]
-        scale = 1.0 if weight.dtype == torch.float16 else 2.0 ** (exponent - _TOP_EXPONENT)
+        fits = weight.dtype == torch.float16 or _LEAST_EXPONENT <= exponent <= _TOP_EXPONENT
+        scale = 1.0 if fits else 2.0 ** (exponent - _TOP_EXPONENT)
         return cls(torch.ops.quantized.linear_prepack_fp16(wide.div_(scale), None), scale)
 
     def __call__(self, input: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,17 @@ class RoPE:
 
     def __call__(self, heads: Tensor) -> Tensor:
         """[tokens, heads, head width] -> the same."""
-        return apply_rope(heads, self.cosines, self.sines, self.interleaved)
+        is_whole = heads.dtype == self.cosines.dtype and heads.shape[2] == 2 * self.cosines.shape[2]
+        if torch.is_grad_enabled() or self.interleaved or not (is_whole and heads.is_cpu):
+            return apply_rope(heads, self.cosines, self.sines, self.interleaved)
+        # The same bits in half as many calls, each of which decoding on the CPU notices.
+        halves, (cosines, sines) = heads.unflatten(2, (2, -1)), self._by_half
+        return halves.flip(2).mul_(sines).add_(halves * cosines).flatten(2)
+
+    @cached_property
+    def _by_half(self) -> tuple[Tensor, Tensor]:
+        """The factors of each half and of the other: [tokens, 1, 1 and 2, rotary width / 2]."""
+        return self.cosines[:, :, None], torch.stack([-self.sines, self.sines], dim=2)
 
 
 @Op

@@ -61,6 +61,12 @@ def _common_lengths(ids: Integers, lengths: Integers) -> Integers:
     return common
 
 
+def distinct_tokens(inputs: StackInputs, ids: Integers, lengths: Integers) -> tuple[StackInputs, Tensor]:
+    """For a decoder without an encoder: its inputs, and where each of `ids` is among them, as [tokens]."""
+    distinct = _Distinct.of(lengths, _common_lengths(ids, lengths), inputs.ids.device)
+    return distinct.inputs(inputs), distinct.copies
+
+
 def with_shared_prefixes(inputs: ModelInputs) -> ModelInputs:
     batch, device = inputs.batch, inputs.target.ids.device
     shared = _common_lengths(batch.inputs, batch.target_lengths)
