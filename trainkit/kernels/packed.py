@@ -55,4 +55,6 @@ def packs(stored: torch.dtype, computed: torch.dtype, device: torch.device) -> b
 @cache
 def _has_fbgemm() -> bool:
     is_wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_wide and torch.backends.quantized.engine in ("x86", "fbgemm")
+    # torch is retiring its quantized operators.
+    has_operator = hasattr(torch.ops.quantized, "linear_prepack_fp16")
+    return is_wide and has_operator and torch.backends.quantized.engine in ("x86", "fbgemm")
