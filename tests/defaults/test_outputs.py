@@ -162,7 +162,8 @@ def test_asking_for_more_results_keeps_the_first(trained):
 def test_equal_prompts_get_samples_of_their_own_under_any_batching(tuning):
     options = {"chat": False, "temperature": 2, "seed": 1, "max_length": 6}
     samples = list(trainkit.predict("base", ["a", "b", "a", "a"], **options))
-    assert len(set(samples)) == 4
+    # Different bytes can print alike, but their scores differ.
+    assert len(set(trainkit.predict("base", ["a", "b", "a", "a"], with_score=True, **options))) == 4
     assert list(trainkit.predict("base", ["a", "a", "a"], batch_size=1, **options)) == [
         samples[0],
         *samples[2:],
