@@ -51,7 +51,8 @@ def fine_tune_each(folder):
         assert len(trainkit.preview(recipe, keys, count=1)["examples"]) == 1
         run = trainkit.train(recipe, keys).model_path
         assert len(list(trainkit.predict(run, ["red dog", "12"], max_length=5))) == 2
-        assert trainkit.evaluate(run, "data/gsm8k/test.jsonl")["perplexity"] > 1
+        fields = {"prompt": "question", "response": "answer"} if recipe.stem == "dpo" else None
+        assert trainkit.evaluate(run, "data/gsm8k/test.jsonl", fields=fields)["perplexity"] > 1
         assert (trainkit.export(run, recipe.stem) / "model.safetensors").exists()
 
 
