@@ -95,7 +95,7 @@ def write_config(
 
 def _text_families() -> list[Family]:
     """In order of preference. A wrapper needs weights that only its source has."""
-    in_order = (FAMILIES[name] for name in dict.fromkeys([*PREFERRED, *FAMILIES]))
+    in_order = (FAMILIES[name] for name in dict.fromkeys([*PREFERRED, *sorted(FAMILIES)]))
     return [each for each in in_order if not each.carried]
 
 
