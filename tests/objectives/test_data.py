@@ -156,3 +156,12 @@ def test_a_reply_that_has_its_end_token_gets_no_second(examples):
     (plain,) = examples([PLAIN], *keys)["examples"]
     (ended,) = examples([PLAIN | {"chosen": PLAIN["chosen"] + plain["target"][-1]}], *keys)["examples"]
     assert ended["labels"] == plain["labels"]
+
+
+@pytest.mark.parametrize(("objective", "column"), [("dpo", "chosen"), ("sft", "response")])
+def test_white_space_after_a_reply_s_own_end_token_is_dropped(examples, objective, column):
+    keys, row = (f"objective.type={objective}", "chat_template=none"), PLAIN if objective == "dpo" else {}
+    (plain,) = examples([row | {"prompt": "red dog", column: "rot Hund"}], *keys)["examples"]
+    reply = f"rot Hund{plain['target'][-1]}\n"
+    (ended,) = examples([row | {"prompt": "red dog", column: reply}], *keys)["examples"]
+    assert ended["labels"] == plain["labels"]

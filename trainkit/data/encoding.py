@@ -231,6 +231,11 @@ class Encoder:
             return empty_side
         first = codec.vocabularies["src"].ids_of(tokens["src"]) if "tgt" in tokens else []
         text = codec.output_vocabulary.ids_of(tokens.get("tgt", tokens["src"]))
+        if "tgt" in record.texts and codec.end_id in text:
+            # A reply that came with its end token gets no second one.
+            _, end, rest = record.texts["tgt"].rpartition(codec.output_vocabulary.tokens[codec.end_id])
+            if end and not rest.replace(NEWLINE, "").strip():
+                text = text[: -1 - text[::-1].index(codec.end_id)]
         if codec.translates:
             return Example(first, codec.framed_target(text, self._configs[span.corpus].tgt_lang), rejection)
         opening, text = codec.opening(), [*text, codec.end_id]

@@ -53,8 +53,6 @@ class _ReplyEncoder(Encoder):
 
     def _fit_to_limit(self, example: Example, span: Span, record: Record, drops: Drops) -> Row | None:
         ids = example.ids
-        if ids[-2:] == [self.codec.end_id] * 2:  # The reply came with its end token.
-            ids = ids[:-1]
         if self.codec.translates:
             # Decoding is given a language token or a target's prefix, so those are not the model's choice.
             given = len(self._opening(span))
