@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -33,13 +34,13 @@ class PackedLinear:
 def pack_model(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """For inference in `dtype`. In the blocks, a layer without an adapter keeps only its packed weight."""
 
-    def suits(layer: object) -> bool:
+    def suits(layer: object) -> TypeGuard[LoraLinear]:
         weight = layer.weight if isinstance(layer, LoraLinear) else None
         return isinstance(weight, Tensor) and packs(weight.dtype, dtype, device)
 
     def replace(owner: nn.Module, names: Sequence[str], name: str) -> None:
         layers = [getattr(owner, each, None) for each in names]
-        if all(isinstance(each, LoraLinear) and suits(each) and each.lora_A is None for each in layers):
+        if all(suits(each) and each.lora_A is None for each in layers):
             packed = PackedLinear(layers)  # type: ignore[arg-type]
             for each in names:
                 delattr(owner, each)
@@ -59,11 +60,7 @@ def pack_model(model: nn.Module, device: torch.device, dtype: torch.dtype) -> No
     # FBGEMM packs on one thread, at about 10 ns a weight.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(pack_block, [each for each in model.modules() if isinstance(each, Block)]))
-        list(
-            pool.map(
-                pack_layer, [each for each in model.modules() if isinstance(each, LoraLinear) and suits(each)]
-            )
-        )
+        list(pool.map(pack_layer, filter(suits, model.modules())))
 
 
 def packable_layers(model: nn.Module) -> dict[LoraLinear, str]:
