@@ -394,3 +394,33 @@ def test_a_quantized_model_that_trainkit_would_misread_is_refused(here):
     ]:
         edit_json("small/config.json", quantization_config=json.loads(json.dumps(config).replace(old, new)))
         assert_refused(message, our_logits, "small")
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "options"),
+    [
+        ("llama", True, {"method": "rtn"}),
+        ("llama", False, {"method": "rtn", "bits": 8}),
+        ("qwen3", True, {"method": "awq", "target_bits": 6.5}),
+    ],
+)
+def test_the_output_layer_is_quantized_on_request(here, family, tied, options):
+    write_published(Path("model"), family, tie_word_embeddings=tied)
+    plain, report = quantize(output="plain", **options), quantize(lm_head=True, **options)
+    ours = our_logits("out")
+    assert_same_logits(ours, their_logits(in_transformers("out")))
+    assert 1e-4 < distance(ours, our_logits("plain")) < 0.02
+    assert len(packed_layers("out")) == len(packed_layers("plain")) + 1
+    assert report["bytes_before"] == plain["bytes_before"]
+    assert tensors_of("out")["model.embed_tokens.weight"].equal(
+        tensors_of("model")["model.embed_tokens.weight"]
+    )
+
+
+def test_a_translation_model_s_shared_embeddings_stay_whole_beside_a_quantized_output_layer(here):
+    write_published(Path("model"), "m2m_100")
+    quantize(output="plain", bits=8)
+    quantize(bits=8, lm_head=True)
+    assert 1e-4 < distance(our_logits("out"), our_logits("plain")) < 0.02
+    with pytest.raises(trainkit.UserError, match="nf4 does not take --lm-head"):
+        quantize(output="refused", method="nf4", lm_head=True)

@@ -12,8 +12,7 @@ from torch.nn import functional
 from trainkit.kernels.device import at_least_fp32, compute_dtype, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.experts import ExpertLinear
-from trainkit.kernels.linear import linear, matmul_nt
-from trainkit.kernels.packed import PackedHalf
+from trainkit.kernels.linear import Product, linear, matmul_nt
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.moe import EXPERT_DROPOUT
 from trainkit.records import TokenKind
@@ -126,7 +125,7 @@ class LoraLinear(LoraLayer):
     def __init__(self, plain: nn.Linear, path: str, dropout: LoraDropout) -> None:
         super().__init__(plain.weight, plain.in_features, plain.out_features)  # type: ignore[arg-type]
         self.bias = plain.bias
-        self.packed: PackedHalf | None = None
+        self.packed: Product | None = None
         self._path = path
         self._dropout = dropout
 
@@ -135,12 +134,12 @@ class LoraLinear(LoraLayer):
         if self.packed is None or self.magnitude is not None or self.rows is not None:
             return self.project(input, self.bias)
         # Decoding comes here for each layer and token, where every call counts.
-        output, bias, down, up = self.packed(input), self.bias, self.lora_A, self.lora_B
+        output, down, up = self.packed(input, self.bias), self.lora_A, self.lora_B
         if down is not None and up is not None:
             output.flatten(0, -2).addmm_(
                 functional.linear(input, down).flatten(0, -2), up.T, alpha=self.scale
             )
-        return output if bias is None else output.add_(bias)
+        return output
 
     def project(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
         """The output with that bias. A row-parallel layer adds its own after the all-reduce."""

@@ -2,49 +2,85 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeGuard
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainkit.adapters.frozen import Frozen
 from trainkit.adapters.layers import LoraLinear
-from trainkit.kernels.packed import PackedHalf, packs
+from trainkit.kernels.linear import Linear, Product
+from trainkit.kernels.packed import PackedFloat, PackedHalf, PackedInt8, packs
+from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight
+from trainkit.kernels.weight_only import PackedGroups
 from trainkit.models.block import Block
 from trainkit.models.mlp import MLP
+from trainkit.models.moe import MoE, Router
 
 _PROJECTIONS = "linear_query", "linear_keys", "linear_values"
 _GATE_AND_UP = "gate_up_proj", "up_proj"
+# With fewer quantized weights, unpacking all of them for each token takes less time than compiling.
+LEAST_COMPILED_WEIGHTS = 2**24
 
 
-class PackedLinear:
-    """One or more frozen layers, with their outputs side by side. A module would be slower to call."""
+@dataclass(frozen=True)
+class _Packer:
+    """Picks a product by the weights' device, type and shape."""
 
-    def __init__(self, layers: Sequence[LoraLinear]) -> None:
-        self._product = PackedHalf.of(torch.cat([each.weight for each in layers]))
-        biases = [each.bias for each in layers if each.bias is not None]
-        self._bias = torch.cat(biases) if biases else None
+    device: torch.device
+    dtype: torch.dtype
+    is_dynamic_int8: bool
+    compiles: bool
 
-    def __call__(self, input: Tensor) -> Tensor:
-        """[tokens, inputs] -> [tokens, outputs]"""
-        output = self._product(input)
-        return output if self._bias is None else output.add_(self._bias)
+    def product(self, weights: Sequence[Any], *, is_expert: bool = False) -> Product | None:
+        """For those matrices, with their outputs side by side."""
+        if self.dtype != torch.float32:
+            return None
+        if not all(isinstance(each, Tensor) for each in weights):
+            return self._of_codes(weights) if self.compiles else None
+        if self.is_dynamic_int8:
+            return PackedInt8(torch.cat(list(weights)))
+        if all(packs(each.dtype, self.dtype, self.device) for each in weights):
+            # The two 16-bit types have no common one that FBGEMM takes.
+            is_alike = len({each.dtype for each in weights}) == 1
+            return PackedHalf.of(torch.cat(list(weights))) if is_alike else None
+        # oneDNN makes a kernel for each number of rows, and an expert's changes at every step.
+        if not is_expert and PackedFloat.fits(max(weights, key=torch.numel)):
+            return PackedFloat(torch.cat(list(weights)))
+        return None
+
+    def _of_codes(self, weights: Sequence[Any]) -> Product | None:
+        parts: list[Any] = [each.as_groups() if isinstance(each, BnbQuantized) else each for each in weights]
+        if not all(isinstance(each, GroupQuantized) and PackedGroups.fits(each) for each in parts):
+            return None
+        grids = {(each.bits, each.scales.shape[1], each.scales.dtype) for each in parts}
+        if len(grids) > 1:
+            return None
+        return PackedGroups(GroupQuantized.joined(parts) if len(parts) > 1 else parts[0])
 
 
-def pack_model(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def pack_model(
+    model: nn.Module, device: torch.device, dtype: torch.dtype, *, is_dynamic_int8: bool = False
+) -> None:
     """For inference in `dtype`. In the blocks, a layer without an adapter keeps only its packed weight."""
-
-    def suits(layer: object) -> TypeGuard[LoraLinear]:
-        weight = layer.weight if isinstance(layer, LoraLinear) else None
-        return isinstance(weight, Tensor) and packs(weight.dtype, dtype, device)
+    weights = (each.weight for each in model.modules() if isinstance(each, LoraLinear))
+    codes = sum(each.shape.numel() for each in weights if isinstance(each, QuantizedWeight))
+    packer = _Packer(device, dtype, is_dynamic_int8, compiles=codes >= LEAST_COMPILED_WEIGHTS)
+    mixtures = (each for each in model.modules() if isinstance(each, MoE))
+    experts = {id(module) for each in mixtures for module in each.modules()}
 
     def replace(owner: nn.Module, names: Sequence[str], name: str) -> None:
-        layers = [getattr(owner, each, None) for each in names]
-        if all(suits(each) and each.lora_A is None for each in layers):
-            packed = PackedLinear(layers)  # type: ignore[arg-type]
+        layers: list[Any] = [getattr(owner, each, None) for each in names]
+        if not all(_is_linear(each) and getattr(each, "lora_A", None) is None for each in layers):
+            return
+        if product := packer.product([each.weight for each in layers], is_expert=id(owner) in experts):
+            biases = [each.bias for each in layers if each.bias is not None]
             for each in names:
                 delattr(owner, each)
-            setattr(owner, name, packed)
+            # A module would be slower to call.
+            setattr(owner, name, partial(product, bias=torch.cat(biases)) if biases else product)
 
     def pack_block(block: Block) -> None:
         replace(block.self_attn, _PROJECTIONS, "fused")
@@ -54,13 +90,17 @@ def pack_model(model: nn.Module, device: torch.device, dtype: torch.dtype) -> No
             for name, _ in list(owner.named_children()):
                 replace(owner, [name], name)
 
-    def pack_layer(layer: LoraLinear) -> None:
-        layer.packed = PackedHalf.of(layer.weight)
+    def pack_layer(layer: Any) -> None:
+        layer.packed = packer.product([layer.weight], is_expert=id(layer) in experts)
 
     # FBGEMM packs on one thread, at about 10 ns a weight.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(pack_block, [each for each in model.modules() if isinstance(each, Block)]))
-        list(pool.map(pack_layer, filter(suits, model.modules())))
+        list(pool.map(pack_layer, filter(_is_linear, model.modules())))
+
+
+def _is_linear(module: object) -> bool:
+    return isinstance(module, Linear | LoraLinear) and not isinstance(module, Router)
 
 
 def packable_layers(model: nn.Module) -> dict[LoraLinear, str]:

@@ -162,8 +162,8 @@ def overflow_cause(model: "Model") -> str:
 
 
 def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> "Model":
-    """Load a model for inference. `int8` quantizes the weights, and leaves the activations as `auto`."""
-    kinds = ("auto", *TYPES, "int8")
+    """Load a model for inference. `int8` quantizes the weights, and `dynamic-int8` their inputs too."""
+    kinds = ("auto", *TYPES, "int8", "dynamic-int8")
     if compute_dtype not in kinds:
         raise UserError(f"`{compute_dtype}` is not a dtype to compute in; choose from {', '.join(kinds)}")
     torch_device = parse_device(device)
@@ -171,8 +171,11 @@ def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> 
 
     from trainkit.formats.model_folder import auto_compute_type, read_model
 
+    if compute_dtype == "dynamic-int8":
+        if torch_device.type != "cpu":
+            raise UserError("dynamic-int8 has kernels only for the CPU; choose int8, or pass --device cpu")
+        return read_model(model, torch_device, int8="dynamic-int8")
     if compute_dtype in TYPES:
-        dtype = getattr(torch, TYPES[compute_dtype])
-    else:
-        dtype = auto_compute_type(model, torch_device)
-    return read_model(model, torch_device, dtype, in_int8=compute_dtype == "int8")
+        return read_model(model, torch_device, getattr(torch, TYPES[compute_dtype]))
+    dtype = auto_compute_type(model, torch_device)
+    return read_model(model, torch_device, dtype, int8="int8" if compute_dtype == "int8" else None)

@@ -53,9 +53,9 @@ def predict(
     `fields` names. `decoding` takes the keys of a recipe's `inference:` section. `name` is what warnings
     call the input. With `interactive`, each line is answered before the next is read. With `fasta`, each
     line is the sequence of a FASTA record, and warnings count records. `base` is an adapter's base model.
-    `compute_dtype` is fp32, bf16, fp16, or int8, which quantizes the weights as they are read. `auto` is fp32
-    on the CPU, and on an accelerator the type that the model was trained or is stored in. `backend` is auto,
-    native or transformers.
+    `compute_dtype` is fp32, bf16, fp16, int8, which quantizes the weights as they are read, or dynamic-int8,
+    which on the CPU quantizes the activations too. `auto` is fp32 on the CPU, and on an accelerator the type
+    that the model was trained or is stored in. `backend` is auto, native or transformers.
     """
     if isinstance(lines, str):
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")

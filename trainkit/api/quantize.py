@@ -67,6 +67,7 @@ def quantize(
     symmetric: bool = False,
     double_quantize: bool = False,
     target_bits: float | None = None,
+    lm_head: bool = False,
     calibration: Name | None = None,
     calibration_tgt: Name | None = None,
     eval: Name | None = None,
@@ -87,14 +88,14 @@ def quantize(
     `method` is nf4, fp4, int8, rtn, gptq, awq, awq_gemm or awq_gemv. The last four, and `target_bits`, read
     `windows` x `window` tokens of `calibration`, or else of the run's training data. `eval` compares both
     models on as many. Each `_tgt` is the target side of its file, and each `_lang` is for a multilingual
-    model. `dtype` is that of the unquantized weights.
+    model. `lm_head` rounds the output layer too, to 8 bits. `dtype` is that of the unquantized weights.
 
     Returns `output`, `layout`, `method`, `bytes_before`, `bytes_after`, `bits_before` and `bits_after` (per
     weight), and the `layer_bits` of the quantized layers alone. If asked for, `eval` has `tokens`,
     `perplexity_before`, `perplexity_after`, `divergence`, `agreement`, and for translation `bleu_before` and
     `bleu_after`.
     """
-    settings = QuantizeSettings.of(method, bits, group_size, symmetric, double_quantize, target_bits)
+    settings = QuantizeSettings.of(method, bits, group_size, symmetric, double_quantize, target_bits, lm_head)
     stored = open_model(model, base, backend).generative("be quantized")
     folder, dtype = Path(output), dtype_name(dtype)
     require_native(

@@ -323,6 +323,9 @@ def quantize(
     target_bits: Annotated[
         float | None, option("X", "Mean bits per weight, scales included. The most sensitive layers get 8.")
     ] = None,
+    lm_head: Annotated[
+        bool, typer.Option("--lm-head", help="Round the output layer too, to 8 bits, for faster decoding.")
+    ] = False,
     calibration: Annotated[
         str | None, option("FILE", "Calibration text or a table. Default: a run's training data.")
     ] = None,

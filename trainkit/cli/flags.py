@@ -37,8 +37,8 @@ ComputeType = Annotated[
     str | None,
     option(
         "NAME",
-        "auto (the default: fp32 on the CPU, else the model's dtype), fp32, bf16, fp16, or int8, which"
-        " quantizes the weights.",
+        "auto (the default: fp32 on the CPU, else the model's dtype), fp32, bf16, fp16, int8, which"
+        " quantizes the weights, or dynamic-int8, which on the CPU quantizes the activations too.",
     ),
 ]
 Fields = Annotated[

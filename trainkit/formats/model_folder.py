@@ -7,6 +7,7 @@ only the adapter's weights, and names its base.
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -28,10 +29,15 @@ from trainkit.specs.modules import ALL_LINEAR, match_modules
 
 
 def read_model(
-    stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32, *, in_int8: bool = False
+    stored: StoredModel,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    *,
+    int8: Literal["int8", "dynamic-int8"] | None = None,
 ) -> Model:
-    """Loads a model that computes in `dtype`. `in_int8` quantizes the blocks' linear layers as they load.
+    """Loads a model that computes in `dtype`.
 
+    `int8` quantizes the blocks' linear layers as they load, and `dynamic-int8` all of them and their inputs.
     Quantized weights stay quantized. 16-bit matrices stay 16-bit even if `dtype` is wider: an accelerator
     upcasts them for one matmul at a time, and a CPU that can packs them. An adapter is merged only if the
     result is held in fp32, or quantized anyway: 16 bits would round much of its update away.
@@ -39,25 +45,25 @@ def read_model(
     stored = stored.probed(device)
     description, adapter = stored.description, stored.description.adapter
     has_codes = bool(description.quantization or (adapter and adapter.adaptation.quantized))
-    if has_codes and in_int8:
-        raise UserError(f"{stored.name} is quantized already; leave out --compute-dtype int8")
+    if has_codes and int8:
+        raise UserError(f"{stored.name} is quantized already; leave out --compute-dtype {int8}")
     may_stay_narrow = device.type != "cpu" or packs(torch.float16, dtype, device)
     stays_narrow = may_stay_narrow and _has_narrower_matrices(stored, dtype)
-    if adapter and not in_int8 and (has_codes or stays_narrow or dtype.itemsize < 4):
+    if adapter and not int8 and (has_codes or stays_narrow or dtype.itemsize < 4):
         base, _ = base_weights(stored.base(), description, stored.name)
         model, sources = meta_model(description, dtype), [stored.native_weights(), base]
         _attach_matrices(model, base, adapter.adaptation, device, dtype, stored.name)
     else:
         model, sources = meta_model(description.folded), [stored.weights()]
-        if has_codes or in_int8 or stays_narrow:
-            layers = match_modules([ALL_LINEAR] * in_int8, model.architecture)
+        if has_codes or int8 or stays_narrow:
+            layers = match_modules([ALL_LINEAR] * (int8 == "int8"), model.architecture)
             apply_adapters(model, adaptation := AdapterSpec(quantized=layers, quant_type="bnb_8bit"), dtype)
             _attach_matrices(model, sources[0], adaptation, device, dtype, stored.name)
     model.requires_grad_(True).materialize(device, dtype).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.copy_(next(each for each in sources if name in each.meta_tensors).read(name))
         _check_not_nan(parameter, name, stored.name)
-    pack_model(model, device, dtype)
+    pack_model(model, device, dtype, is_dynamic_int8=int8 == "dynamic-int8")
     return model
 
 

@@ -7,7 +7,7 @@ processors. oneDNN, which PyTorch also carries, does not, and is up to twice as 
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +19,20 @@ from trainkit.kernels.dispatch import Op
 _MIN_ONEDNN_WORK = 2**22
 
 
+class Product(Protocol):
+    """A frozen weight, laid out for its product with [tokens, in]. It records no gradient."""
+
+    def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+
 class Linear(nn.Linear):
+    """`packed` is a second form of the weight, in a model that only decodes and scores."""
+
+    packed: Product | None = None
+
     def forward(self, input: Tensor) -> Tensor:
         """[tokens, in] -> [tokens, out]"""
-        return linear(input, self.weight, self.bias)
+        return self.packed(input, self.bias) if self.packed else linear(input, self.weight, self.bias)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:

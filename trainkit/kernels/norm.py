@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -46,6 +47,23 @@ def _trains_in_full_precision(input: Tensor, gain: Tensor, _eps: float) -> bool:
 def _lean_rms_norm(input: Tensor, gain: Tensor, eps: float) -> Tensor:
     """On the CPU torch has no kernel for it, and keeps a second copy of the input for the backward pass."""
     return _RmsNorm.apply(input, gain, eps)
+
+
+def _decodes_one_token(input: Tensor, gain: Tensor, _eps: float) -> bool:
+    return input.shape[0] == 1 and not torch.is_grad_enabled() and input.dtype is gain.dtype is torch.float32
+
+
+@rms_norm.register("cpu", when=_decodes_one_token)
+def _short_rms_norm(input: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """For one token the time is that of the calls, and torch's own makes twice as many."""
+    norm = torch.linalg.vector_norm(input, 2, -1, True)
+    inverse_rms = torch.addcmul(_scalar(eps), norm, norm, value=1 / gain.shape[0]).rsqrt_()
+    return (input * inverse_rms).mul_(gain)
+
+
+@cache
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 @fusable

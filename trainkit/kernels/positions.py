@@ -69,7 +69,7 @@ class RoPE:
         if torch.is_grad_enabled() or self.interleaved or not (is_whole and heads.is_cpu):
             return apply_rope(heads, self.cosines, self.sines, self.interleaved)
         # The same bits in half as many calls, each of which decoding on the CPU notices.
-        halves, (cosines, sines) = heads.unflatten(2, (2, -1)), self._by_half
+        halves, (cosines, sines) = torch.unflatten(heads, 2, (2, -1)), self._by_half
         return halves.flip(2).mul_(sines).add_(halves * cosines).flatten(2)
 
     @cached_property

@@ -95,6 +95,13 @@ class BnbQuantized(QuantizedWeight):
         blocks = library.dequantize_4bit(values, state)
         return blocks.flatten()[: self.shape.numel()].view(self.shape).to(dtype)
 
+    def as_groups(self) -> "GroupQuantized | None":
+        """The same matrix, if its levels are evenly spaced: those of 8 bits are."""
+        if self.values.dtype != torch.int8:
+            return None
+        codes, scales = pack_codes(self.values.view(torch.uint8) ^ 128, 8), self.state[:, None] / 127
+        return GroupQuantized(codes, self.shape, scales, torch.full_like(scales, 128, dtype=torch.uint8), 8)
+
     @property
     def nbytes(self) -> int:
         state = self.state

@@ -76,7 +76,7 @@ class Attention(nn.Module):
     def _heads(self, projected: Tensor, norm: nn.RMSNorm | nn.LayerNorm | None) -> Tensor:
         """[tokens, heads x head width] -> [tokens, heads, head width]"""
         spec, shape = self._spec, (projected.shape[1] // self._spec.head_dim, self._spec.head_dim)
-        heads = projected.unflatten(1, shape)
+        heads = projected.view(projected.shape[0], *shape)
         if norm is not None:
             # Under autocast the projection is 16-bit while the norm's gain is not.
             wide = (projected if spec.norms_span_heads else heads).to(norm.weight.dtype)

@@ -166,7 +166,14 @@ class _AttentionCache:
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         """query: [rows, heads, width]. The rest are as they are held here. Returns query's shape."""
-        (requests, key_heads, _, width), heads, slots = keys.shape, query.shape[1], mask.shape[2]
+        (requests, key_heads, _, width), (rows, heads, _), slots = keys.shape, query.shape, mask.shape[2]
+        is_fp32_cpu = query.is_cpu and query.dtype == torch.float32
+        if rows == 1 and is_fp32_cpu and not (self._shared or self._softcap):
+            # For one row the time is that of the calls.
+            grouped = query.reshape(1, key_heads, -1, width)
+            return functional.scaled_dot_product_attention(grouped, keys, values, mask[None]).reshape(
+                query.shape
+            )
         by_request = query.unflatten(0, (requests, -1)).transpose(1, 2)
         # Heads that share keys count as so many more queries. With `enable_gqa` and a mask, CUDA would take
         # its unfused kernel, and copy the entire cache for each head.
@@ -183,7 +190,7 @@ class _AttentionCache:
             attended = weights[..., slots - values.shape[2] :] @ values
             if shared:
                 attended += shared.product(weights[..., : shared.slots], shared.layers[layer][1])
-        elif query.is_cpu and query.dtype == torch.float32:
+        elif is_fp32_cpu:
             # For so few queries, two batched matmuls take half the time of the CPU's fused kernel.
             scores = grouped @ keys.transpose(2, 3)
             weights = torch.add(mask[:, None], scores.view(requests, heads, -1, slots), alpha=width**-0.5)
@@ -302,9 +309,13 @@ class SelfAttentionCache(_AttentionCache):
     def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         (requests, hypotheses, _), used, stored = self._mask.shape, self._own_slots, self._layers[layer]
         for each, new in zip(stored, (key, value), strict=True):
-            each[:, :, used - hypotheses : used] = new.unflatten(0, (requests, -1)).transpose(1, 2)
-        keys, values = (each[:, :, self._window_start : used] for each in stored)
-        return self._attend(layer, query, keys, values, self._mask[:, :, self._window_start :])
+            if hypotheses == 1:
+                each.select(2, used - 1).copy_(new)
+            else:
+                each[:, :, used - hypotheses : used] = new.unflatten(0, (requests, -1)).transpose(1, 2)
+        start = self._window_start
+        keys, values = stored[0].narrow(2, start, used - start), stored[1].narrow(2, start, used - start)
+        return self._attend(layer, query, keys, values, self._mask[:, :, start:] if start else self._mask)
 
     def select(self, parents: Integers, requests: Integers | None) -> None:
         if requests is not None:

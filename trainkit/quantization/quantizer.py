@@ -14,7 +14,7 @@ from trainkit.console import progress_bar
 from trainkit.errors import UserError
 from trainkit.families.base import WeightMap
 from trainkit.families.registry import linear_weight_maps, weight_maps
-from trainkit.formats.description import CONFIG_FILE
+from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.hf.carried import carried_weights, copy_processor_files
 from trainkit.formats.hf.folder import (
     QUANTIZATION_KEY,
@@ -28,7 +28,14 @@ from trainkit.formats.hf.quantized_weights import MAX_PARTS, stored_parts
 from trainkit.formats.hf.weights import AsHFWeights
 from trainkit.formats.opening import StoredModel
 from trainkit.formats.tensor_files import write_with_late_header
-from trainkit.formats.weights import WEIGHTS_FILE, WeightsView, checked_finite, is_finite
+from trainkit.formats.weights import (
+    WEIGHTS_FILE,
+    WeightsView,
+    canonical_name,
+    checked_finite,
+    is_finite,
+    meta_model,
+)
 from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight, split_into_groups
 from trainkit.quantization.awq import clipped_grid, smooth
 from trainkit.quantization.calibration import CalibratedBlock, InputStats, calibrate_blocks, fewest_tokens
@@ -38,6 +45,7 @@ from trainkit.quantization.settings import QuantizeSettings
 from trainkit.records import Batch
 from trainkit.resources import return_free_pages
 from trainkit.specs.block import Site
+from trainkit.specs.modules import GENERATOR, untied
 from trainkit.specs.quantization import Quantization, Scheme
 from trainkit.storage import write_json
 
@@ -65,22 +73,35 @@ class Quantizer:
         self, model: StoredModel, settings: QuantizeSettings, dtype: torch.dtype | None, device: torch.device
     ) -> None:
         self._settings, self._device, self._description = settings, device, model.description.folded
-        weights = model.weights()
+        weights, architecture = model.weights(), self._description.architecture
+        originals = {name: name for name in weights.meta_tensors}
+        if settings.lm_head:
+            # An embedding is never quantized, so a head that is tied to one gets a copy.
+            self._description = replace(self._description, architecture=untied(architecture, GENERATOR))
+            names = (name for name, _ in meta_model(self._description).named_parameters())
+            originals = {name: canonical_name(architecture, name) for name in names}
         self._weights = WeightsView(
-            weights.meta_tensors, lambda name: checked_finite(weights.read(name), f"{model.name}: {name}")
+            {name: weights.meta_tensors[each] for name, each in originals.items()},
+            lambda name: checked_finite(weights.read(originals[name]), f"{model.name}: {name}"),
         )
-        stored = (model.base().native_weights() if model.description.adapter else self._weights).meta_tensors
+        stored = (model.base().native_weights() if model.description.adapter else weights).meta_tensors
         stored_dtype = Counter(each.dtype for each in stored.values()).most_common(1)[0][0]
         self._dtype = dtype or stored_dtype
         self._scale_type = torch.float16 if settings.layout.startswith("awq") else self._dtype
         self._sites = self._description.architecture.quant_sites()
         modules = [module for site in self._sites for module in site.modules]
         self._shapes = {each: self._weights.meta_tensors[f"{each}.weight"].shape for each in modules}
-        self._config = _hf_config(model, settings)
+        self._config = _hf_config(self._description if settings.lm_head else model.description, settings)
         experts = {module for site in self._sites if site.expert for module in site.modules}
         self._schemes = first_schemes(settings, self._shapes, experts if self.is_hf else ())
+        if settings.lm_head:
+            head = {GENERATOR: self._weights.meta_tensors[f"{GENERATOR}.weight"].shape}
+            self._shapes, self._schemes = (
+                self._shapes | head,
+                self._schemes | first_schemes(replace(settings, bits=8), head),
+            )
         self._carried = carried_weights(self._description.lineage)
-        meta_tensors = {**self._weights.meta_tensors, **self._carried.meta_tensors}
+        meta_tensors = {**weights.meta_tensors, **self._carried.meta_tensors}
         self.parameters = sum(each.numel() for each in meta_tensors.values())
         self.bytes_before = self.parameters * stored_dtype.itemsize
         self.quantized_parameters = sum(each.numel() for each in self._shapes.values())
@@ -93,7 +114,9 @@ class Quantizer:
     @property
     def expected_bytes(self) -> int:
         bits = sum(stored_bits(each, self._shapes[name], 32) for name, each in self._schemes.items())
-        return int(bits / 8) + (self.parameters - self.quantized_parameters) * self._dtype.itemsize
+        tensors = *self._weights.meta_tensors.values(), *self._carried.meta_tensors.values()
+        others = sum(each.numel() for each in tensors) - self.quantized_parameters
+        return int(bits / 8) + others * self._dtype.itemsize
 
     @torch.no_grad()
     def meet_target(self, batches: Sequence[Batch]) -> None:
@@ -106,9 +129,9 @@ class Quantizer:
 
         if (target := self._settings.target_bits) is not None:
             scale_bits = 8 * self._scale_type.itemsize
-            self._schemes = within_target(
-                self._schemes, self._shapes, self._sites, target, scale_bits, measure
-            )
+            shapes = {module: each for module, each in self._shapes.items() if module != GENERATOR}
+            schemes = {module: self._schemes[module] for module in shapes}
+            self._schemes |= within_target(schemes, shapes, self._sites, target, scale_bits, measure)
 
     @torch.no_grad()
     def write(self, folder: Path, batches: Sequence[Batch]) -> None:
@@ -282,12 +305,12 @@ def _fused(weight_map: WeightMap, parts: Sequence[Any]) -> Any:
     )
 
 
-def _hf_config(model: StoredModel, settings: QuantizeSettings) -> dict[str, Any] | None:
+def _hf_config(description: ModelDescription, settings: QuantizeSettings) -> dict[str, Any] | None:
     """The output's config.json, or None if transformers could not load it and the folder must be native."""
     try:
-        config = hf_config(model.description)
+        config = hf_config(description)
     except UserError as error:
-        if model.description.lineage:
+        if description.lineage:
             logger.warning("Only trainkit can load the output: %s", str(error).partition("\n")[0])
         return None
     if problem := _why_unloadable(config, settings.layout):

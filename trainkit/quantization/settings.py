@@ -32,6 +32,7 @@ class QuantizeSettings:
     symmetric: bool
     double: bool
     target_bits: float | None
+    lm_head: bool = False
 
     @classmethod
     def of(
@@ -42,6 +43,7 @@ class QuantizeSettings:
         symmetric: bool = False,
         double: bool = False,
         target_bits: float | None = None,
+        lm_head: bool = False,
     ) -> "QuantizeSettings":
         if method not in METHODS:
             raise UserError(
@@ -54,6 +56,7 @@ class QuantizeSettings:
         unsupported = {
             "--symmetric": symmetric and not is_configurable,
             "--target-bits": target_bits is not None and not is_configurable,
+            "--lm-head": lm_head and not is_configurable,
             "--double-quantize": double and method not in ("nf4", "fp4"),
             "--group-size": layout == "bitsandbytes"
             and group_size not in (None, 0 if method == "int8" else _BNB_BLOCK_SIZE),
@@ -65,7 +68,9 @@ class QuantizeSettings:
         if group_size is not None and group_size < -1:
             raise UserError("--group-size must be a number of inputs, or 0 for one group per row")
         size = _DEFAULT_GROUP_SIZE if group_size is None else max(group_size, 0)
-        return cls(method, algorithm, layout, bits or widths[0], size, symmetric, double, target_bits)
+        return cls(
+            method, algorithm, layout, bits or widths[0], size, symmetric, double, target_bits, lm_head
+        )
 
     @property
     def calibrates(self) -> bool:

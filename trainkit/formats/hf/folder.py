@@ -374,19 +374,19 @@ _READERS = {"bitsandbytes": _read_bitsandbytes, "compressed-tensors": _read_comp
 def quantization_config(
     quantization: Quantization, config: Mapping[str, Any], type_name: str, *, double: bool
 ) -> dict[str, Any]:
-    """The config's entry for a model whose blocks' linear layers are all quantized, and nothing else."""
+    """The config's entry for a model whose blocks' linear layers are all quantized, and perhaps its head."""
     (head,) = (each for each in linear_weight_maps(config) if each.native == (GENERATOR,))
     carried = [
         f"{start}{each}" for each in family_of(config, CONFIG_FILE).carried for start in ("", "model.")
     ]
-    hf_modules = [each for each in linear_weight_maps(config) if each.native != (GENERATOR,)]
+    hf_modules = [each for each in linear_weight_maps(config) if each.native[0] in quantization.schemes]
     schemes = {each: quantization.schemes[each.native[0]] for each in hf_modules}
     first = schemes[hf_modules[0]]
     if quantization.layout == "compressed-tensors":
         # transformers 4 and vLLM hold a router as a linear layer.
         routers = [each.hf for each in weight_maps(config) if each.native[0].endswith(".router")]
         patterns = [rf"re:{re.escape(each)}\." for each in carried]
-        return _compressed_config(schemes, [*_names(head), *routers, *patterns])
+        return _compressed_config(schemes, [*([] if head in schemes else _names(head)), *routers, *patterns])
     skipped = [*_names(head), *carried]
     if quantization.layout != "bitsandbytes":
         version, size = quantization.layout.removeprefix("awq_"), first.group_size or -1
