@@ -13,6 +13,7 @@ from benchmarks.bench import REPOSITORY, Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads import (
     backend,
+    beam,
     busy_cores,
     corpus_size,
     decoding,
@@ -45,6 +46,7 @@ WORKLOADS = {
     "translation": translation,
     "time-to-bleu": time_to_bleu,
     "decoding": decoding,
+    "beam": beam,
     "generation": generation,
     "quantized-generation": quantized_generation,
     "lora": lora,

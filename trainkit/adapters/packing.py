@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainkit.adapters.frozen import Frozen
 from trainkit.adapters.layers import LoraLinear
-from trainkit.kernels.linear import Linear, Product
+from trainkit.kernels.linear import Linear, Product, linear
 from trainkit.kernels.packed import PackedFloat, PackedHalf, PackedInt8, packs
 from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight
 from trainkit.kernels.weight_only import PackedGroups
@@ -81,6 +81,10 @@ def pack_model(
                 delattr(owner, each)
             # A module would be slower to call.
             setattr(owner, name, partial(product, bias=torch.cat(biases)) if biases else product)
+        elif len(layers) > 1 and all(type(each) is Linear for each in layers):
+            weight = _joined([each.weight for each in layers])
+            bias = None if layers[0].bias is None else _joined([each.bias for each in layers])
+            setattr(owner, name, lambda input: linear(input, weight, bias))
 
     def pack_block(block: Block) -> None:
         replace(block.self_attn, _PROJECTIONS, "fused")
@@ -95,8 +99,17 @@ def pack_model(
 
     # FBGEMM packs on one thread, at about 10 ns a weight.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(pack_block, [each for each in model.modules() if isinstance(each, Block)]))
-        list(pool.map(pack_layer, filter(_is_linear, model.modules())))
+        apply: Any = pool.map if device.type == "cpu" else map
+        list(apply(pack_block, [each for each in model.modules() if isinstance(each, Block)]))
+        list(apply(pack_layer, filter(_is_linear, model.modules())))
+
+
+def _joined(parameters: Sequence[Tensor]) -> Tensor:
+    """They become views of the result, so that no weight is held twice."""
+    joined = torch.cat(list(parameters))
+    for parameter, part in zip(parameters, joined.split([len(each) for each in parameters]), strict=True):
+        parameter.data = part
+    return joined
 
 
 def _is_linear(module: object) -> bool:

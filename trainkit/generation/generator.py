@@ -26,20 +26,28 @@ from trainkit.models.shared_prefixes import distinct_tokens
 from trainkit.models.transformer import NativeModel
 from trainkit.records import Integers
 
+# Each search has calls of its own for attention and for its choice, which fewer requests do not repay.
+_MERGED_BELOW = 24
+
 
 class Generator:
     """Generates token ids. A request gets what it would get alone, to rounding.
 
-    All running requests share one pass through the model, and those with the same parameters share a
-    `Search`. The caller decides how many run at once. It makes no collective call itself, so ranks may
-    take different numbers of steps.
+    All running requests share one pass through the model. Those that have the same parameters and join
+    together share a `Search`, and small searches are merged. The caller decides how many run at once.
+    It makes no collective call itself, so ranks may take different numbers of steps.
     """
 
     def __init__(self, model: Model) -> None:
         self._runner = _runner_for(model)
         self._ids = count()
         self._waiting: dict[int, Request] = {}
-        self._running: dict[SamplingParams, Search] = {}
+        self._running: list[Search] = []
+
+    @property
+    def shares_passes(self) -> bool:
+        """Whether requests that joined at different steps still take one pass. Not in `transformers`."""
+        return isinstance(self._runner, ModelRunner)
 
     @property
     def has_requests(self) -> bool:
@@ -57,9 +65,9 @@ class Generator:
     def abort(self, request_id: int) -> None:
         """Drops a request, which gets no more deltas. It may have finished already."""
         self._waiting.pop(request_id, None)
-        for search in self._running.values():
+        for search in self._running:
             search.keep(np.array([each.id != request_id for each in search.states]))
-        self._running = {params: search for params, search in self._running.items() if search.states}
+        self._running = [each for each in self._running if each.states]
 
     @torch.no_grad()
     def step(self, *, streams: bool = True) -> list[Delta]:
@@ -68,13 +76,13 @@ class Generator:
         Unless it `streams`, a request gets only its last delta.
         """
         rebuilt = self._rebuild_stale_caches()
-        searches, proposals = list(self._running.items()), []
-        if running := list(self._running.values()):
-            caches, tokens = [each.cache for each in running], [each.last_tokens for each in running]
+        searches, proposals = self._running, []
+        if searches:
+            caches, tokens = [each.cache for each in searches], [each.last_tokens for each in searches]
             logits = self._runner.decode(caches, tokens)
-            proposals += [search.propose(rows) for search, rows in zip(running, logits, strict=True)]
-        for params, moved, logits_again in rebuilt:
-            searches.append((params, moved))
+            proposals += [search.propose(rows) for search, rows in zip(searches, logits, strict=True)]
+        for moved, logits_again in rebuilt:
+            searches.append(moved)
             proposals.append(moved.propose(logits_again))
         joining: dict[SamplingParams, list[RequestState]] = {}
         for request_id, request in self._waiting.items():
@@ -83,14 +91,13 @@ class Generator:
         for params, states in joining.items():
             cache, first_logits = self._prefill([each.request for each in states])
             search: Search = (BeamSearch if params.beam_size > 1 else Sampling)(states, cache)
-            searches.append((params, search))
+            searches.append(search)
             proposals.append(search.propose(first_logits))
 
-        deltas, self._running = [], {}
-        for (params, search), proposal in zip(searches, _to_host(proposals), strict=True):
+        deltas = []
+        for search, proposal in zip(searches, _to_host(proposals), strict=True):
             deltas += search.accept(proposal, streams=streams)
-            if search.states and self._running.setdefault(params, search) is not search:
-                self._running[params].merge(search)
+        self._running = _merged([each for each in searches if each.states])
         return deltas
 
     def _prefill(self, requests: list[Request]) -> tuple[DecodingCache, Tensor]:
@@ -105,21 +112,20 @@ class Generator:
         cache.fork(copies)
         return cache, logits[to_device(copies, logits.device)]
 
-    def _rebuild_stale_caches(self) -> list[tuple[SamplingParams, Search, Tensor]]:
+    def _rebuild_stale_caches(self) -> list[tuple[Search, Tensor]]:
         """Takes out the requests that outgrow LongRoPE's short table now, and reads their tokens again.
 
         The other table changes every key and value. Returns each new search with its logits.
         """
-        runner, rebuilt = self._runner, list[tuple[SamplingParams, Search, Tensor]]()
+        runner, rebuilt = self._runner, list[tuple[Search, Tensor]]()
         if not (isinstance(runner, ModelRunner) and runner.short_length):
             return rebuilt
-        for params, search in list(self._running.items()):
+        for search in self._running:
             if (is_stale := search.sequence_lengths == runner.short_length + 1).any():
                 moved = search.split_off(is_stale)
                 moved.cache, logits = runner.prefill([each.request for each in moved.states], moved.outputs)
-                rebuilt.append((params, moved, logits))
-                if not search.states:
-                    del self._running[params]
+                rebuilt.append((moved, logits))
+        self._running = [each for each in self._running if each.states]
         return rebuilt
 
     def generate(self, requests: Iterable[Request]) -> list[Completion]:
@@ -209,6 +215,23 @@ class ModelRunner:
             hidden = self._model.decoder(inputs, memory)
         logits = self._head.logits(hidden)
         return logits.split(rows) if len(rows) > 1 else [logits]
+
+
+def _merged(searches: list[Search]) -> list[Search]:
+    """A large search stays apart: merging copies its cache, and pads it to the other's length."""
+    if len(searches) < 2:
+        return searches
+    kept, small = [], dict[SamplingParams, Search]()
+    for search in searches:
+        key = search.states[0].request.params.search_key
+        if len(search.states) < _MERGED_BELOW and (first := small.pop(key, None)):
+            first.merge(search)
+            search = first
+        else:
+            kept.append(search)
+        if len(search.states) < _MERGED_BELOW:
+            small[key] = search
+    return kept
 
 
 def _runner_for(model: Model) -> DecodingRunner:

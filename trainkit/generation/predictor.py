@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -14,7 +14,6 @@ import torch
 
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.config.sections.transform_options import TransformKeys
-from trainkit.data.batching import BatchRule, batch_by_length
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
@@ -43,6 +42,8 @@ _LOOP_TOKENS = 4
 _USUAL_OUTPUT, _LONGEST_OUTPUT = 250, 8192
 # However short a line is, each of its hypotheses needs a row of logits.
 _LEAST_LINE_COST = 8
+# Lines join once the batch is down to this share. Joining one by one, each would need a pass for its prompt.
+_REFILL_SHARE = 0.25
 
 # A part of a line, and its outputs. None stands for a line break between two parts.
 _Piece = tuple[Request | None, list[Completion]]
@@ -219,14 +220,25 @@ class Predictor:
             for each, _ in requests
         ]
         costs = np.maximum(np.array(lengths, np.int64), _LEAST_LINE_COST)
-        results: list[list[Completion]] = [[] for _ in requests]
-        for batch in batch_by_length(costs, costs, BatchRule(config.batch_size, config.batch_unit)):
-            if self.is_stopped():
-                break
-            rows = [(index, each) for index in batch.tolist() for each in self._samples(*requests[index])]
-            for (index, _), best in zip(rows, generator.generate(each for _, each in rows), strict=True):
-                results[index] += [best, *best.runners_up]
-        return results
+        waiting = deque(np.argsort(costs, kind="stable").tolist())
+        sizes = costs.tolist() if config.batch_unit == "tokens" else [1] * len(requests)
+        refill_at = config.batch_size * _REFILL_SHARE * generator.shares_passes
+        ids: list[list[int]] = [[] for _ in requests]
+        owners, done, load = dict[int, int](), dict[int, Completion](), 0
+        while (waiting or generator.has_requests) and not self.is_stopped():
+            is_refilled = load <= refill_at
+            # A line over the budget goes alone.
+            while is_refilled and waiting and (not load or load + sizes[waiting[0]] <= config.batch_size):
+                index = waiting.popleft()
+                ids[index] = [generator.add(each) for each in self._samples(*requests[index])]
+                owners |= dict.fromkeys(ids[index], index)
+                load += sizes[index]
+            for delta in generator.step(streams=False):
+                if delta.completion:
+                    done[delta.request_id], index = delta.completion, owners[delta.request_id]
+                    load -= sizes[index] * all(each in done for each in ids[index])
+        bests = ([done[each] for each in samples if each in done] for samples in ids)
+        return [[each for best in found for each in (best, *best.runners_up)] for found in bests]
 
     def _samples(self, request: Request, repeat: int) -> list[Request]:
         """A request for each sample. Its seed depends on the line's content, not on its position."""

@@ -65,8 +65,7 @@ class RoPE:
 
     def __call__(self, heads: Tensor) -> Tensor:
         """[tokens, heads, head width] -> the same."""
-        is_whole = heads.dtype == self.cosines.dtype and heads.shape[2] == 2 * self.cosines.shape[2]
-        if torch.is_grad_enabled() or self.interleaved or not (is_whole and heads.is_cpu):
+        if torch.is_grad_enabled() or self.interleaved or not _is_whole_on_cpu(heads, self.cosines):
             return apply_rope(heads, self.cosines, self.sines, self.interleaved)
         # The same bits in half as many calls, each of which decoding on the CPU notices.
         halves, (cosines, sines) = torch.unflatten(heads, 2, (2, -1)), self._by_half
@@ -78,15 +77,27 @@ class RoPE:
         return self.cosines[:, :, None], torch.stack([-self.sines, self.sines], dim=2)
 
 
+def _is_whole_on_cpu(heads: Tensor, cosines: Tensor) -> bool:
+    return heads.is_cpu and heads.dtype == cosines.dtype and heads.shape[-1] == 2 * cosines.shape[-1]
+
+
 @Op
 def apply_rope(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
     """heads: [tokens, heads, head width]. Channels beyond the rotary width pass through."""
     return _rotate(heads, cosines, sines, interleaved=interleaved)
 
 
-@apply_rope.register(None, when=lambda *_: torch.is_grad_enabled())
+@apply_rope.register(None, when=lambda *_: True)
 def _lean_rope(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
-    return _Rotation.apply(heads, cosines, sines, interleaved)
+    return (_Rotation.apply if torch.is_grad_enabled() else _rotated)(heads, cosines, sines, interleaved)
+
+
+def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
+    if not (interleaved and _is_whole_on_cpu(heads, cosines)):
+        return _rotate(heads, cosines, sines, interleaved=interleaved)
+    # Neighbouring channels are a complex number, and one product replaces seven passes over strided halves.
+    pairs = torch.view_as_complex(heads.contiguous().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.complex(cosines, sines)).flatten(-2)
 
 
 @fusable
@@ -105,12 +116,12 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
         context.rotation = cosines, sines, interleaved
-        return _rotate(heads, cosines, sines, interleaved=interleaved)
+        return _rotated(heads, cosines, sines, interleaved)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         cosines, sines, interleaved = context.rotation
-        return _rotate(gradient, cosines, -sines, interleaved=interleaved), None, None, None
+        return _rotated(gradient, cosines, -sines, interleaved), None, None, None
 
 
 def rope_frequencies(rope: RopeConfig, width: int, device: torch.device) -> Tensor:

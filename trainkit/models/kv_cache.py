@@ -9,10 +9,11 @@ slots: those of the prefill.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -109,27 +110,21 @@ class _SharedPrompts:
 class _AttentionCache:
     """`_layers` holds each layer's keys and values, both [requests, key heads, slots, width].
 
-    `_mask` is [requests, hypotheses or 1, slots in use]: 0 where a hypothesis sees a slot, else -inf.
-    `_bias` is that mask as the fused kernel takes it, which a step's first layer makes for all.
-    `_starts`, [requests], has the first slot that each request still needs.
-    With `_shared`, these count its slots too, and `_layers` has only the later ones.
+    `_seen`, on the host, is [requests, hypotheses or 1, slots in use]: whether a hypothesis sees a slot.
+    With `_shared`, it has those slots first, and `_layers` has only the later ones.
+    `_masks` are the forms of `_seen` on the device, which a step's first layer makes for all.
     """
 
     def __init__(
-        self,
-        prefill: Attend,
-        tokens: Integers,
-        is_real: Booleans,
-        softcap: float | None,
-        device: torch.device,
+        self, prefill: Attend, tokens: Integers, seen: Booleans, softcap: float | None, device: torch.device
     ) -> None:
-        """tokens, is_real: [requests, slots]. They say which token of the prefill each slot holds."""
+        """tokens: [requests, slots], the token of the prefill that each slot holds."""
         self._prefill = prefill
         self._softcap = softcap
+        self._device = device
         self._tokens = to_device(tokens, device)
-        self._starts = is_real.argmax(1)
-        self._mask = torch.where(to_device(is_real, device), 0.0, -torch.inf)[:, None]
-        self._bias: Tensor | None = None
+        self._seen = seen
+        self._masks: dict[str, Tensor] = {}
         self._layers: dict[int, list[Tensor]] = {}
         self._shared: _SharedPrompts | None = None
 
@@ -141,11 +136,12 @@ class _AttentionCache:
 
     def fork(self, owners: Integers) -> None:
         """Shares the slots, unless that would leave most seats empty. A request has one row."""
-        self._set_mask(self._mask[to_device(owners, self._mask.device)])
-        if not self._may_share or len(self._starts) * np.bincount(owners).max() > 2 * len(owners):
+        if not self._may_share or len(self._seen) * np.bincount(owners).max() > 2 * len(owners):
             self._select_stored(owners)
+            self._set_seen(self._seen[owners])
             return
-        self._shared, self._starts = _SharedPrompts(self._layers, owners), self._starts[owners]
+        self._shared = _SharedPrompts(self._layers, owners)
+        self._set_seen(self._seen[owners])
         self._layers = {
             layer: [each.new_empty(len(owners), each.shape[1], 0, each.shape[3]) for each in stored]
             for layer, stored in self._layers.items()
@@ -156,24 +152,36 @@ class _AttentionCache:
         return True
 
     @property
+    def _shared_slots(self) -> int:
+        return self._shared.slots if self._shared else 0
+
+    @property
     def _own_slots(self) -> int:
         """The slots in use in `_layers`."""
-        return self._mask.shape[2] - (self._shared.slots if self._shared else 0)
+        return self._seen.shape[2] - self._shared_slots
+
+    @property
+    def _mask(self) -> Tensor:
+        """[requests, 1, hypotheses or 1, slots in use]: 0 where a hypothesis sees a slot, else -inf."""
+        if (mask := self._masks.get("added")) is None:
+            mask = self._masks["added"] = torch.where(
+                to_device(self._seen[:, None], self._device), 0.0, -torch.inf
+            )
+        return mask
 
     def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self._layers[layer]
-        return self._attend(layer, query, keys, values, self._mask)
+        (keys, values), used = self._layers[layer], self._own_slots
+        return self._attend(layer, query, keys.narrow(2, 0, used), values.narrow(2, 0, used))
 
-    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """query: [rows, heads, width]. The rest are as they are held here. Returns query's shape."""
-        (requests, key_heads, _, width), (rows, heads, _), slots = keys.shape, query.shape, mask.shape[2]
+        (requests, key_heads, _, width), (rows, heads, _) = keys.shape, query.shape
+        mask, slots = self._mask, self._seen.shape[2]
         is_fp32_cpu = query.is_cpu and query.dtype == torch.float32
         if rows == 1 and is_fp32_cpu and not (self._shared or self._softcap):
             # For one row the time is that of the calls.
             grouped = query.reshape(1, key_heads, -1, width)
-            return functional.scaled_dot_product_attention(grouped, keys, values, mask[None]).reshape(
-                query.shape
-            )
+            return functional.scaled_dot_product_attention(grouped, keys, values, mask).reshape(query.shape)
         by_request = query.unflatten(0, (requests, -1)).transpose(1, 2)
         # Heads that share keys count as so many more queries. With `enable_gqa` and a mask, CUDA would take
         # its unfused kernel, and copy the entire cache for each head.
@@ -185,7 +193,7 @@ class _AttentionCache:
                 scores = torch.cat([shared.product(scaled, shared.layers[layer][0].mT), scores], dim=3)
             scores = scores.to(at_least_fp32(query.dtype))
             scores = softcapped(scores, self._softcap) if self._softcap else scores
-            weights = (scores.view(requests, heads, -1, slots) + mask[:, None]).softmax(3)
+            weights = (scores.view(requests, heads, -1, slots) + mask).softmax(3)
             weights = weights.view_as(scores).to(values.dtype)
             attended = weights[..., slots - values.shape[2] :] @ values
             if shared:
@@ -193,30 +201,32 @@ class _AttentionCache:
         elif is_fp32_cpu:
             # For so few queries, two batched matmuls take half the time of the CPU's fused kernel.
             scores = grouped @ keys.transpose(2, 3)
-            weights = torch.add(mask[:, None], scores.view(requests, heads, -1, slots), alpha=width**-0.5)
+            weights = torch.add(mask, scores.view(requests, heads, -1, slots), alpha=width**-0.5)
             attended = weights.softmax(3).view_as(scores) @ values
         else:
-            if self._bias is None:
-                self._bias = _as_bias(mask, heads // key_heads, query.dtype)
-            attended = functional.scaled_dot_product_attention(grouped, keys, values, self._bias)
+            if "fused" not in self._masks:
+                self._masks["fused"] = _as_bias(mask[:, 0], heads // key_heads, query.dtype)
+            attended = functional.scaled_dot_product_attention(grouped, keys, values, self._masks["fused"])
         return attended.reshape(by_request.shape).transpose(1, 2).flatten(0, 1)
 
-    def _set_mask(self, mask: Tensor) -> None:
-        self._mask, self._bias = mask, None
+    def _set_seen(self, seen: Booleans) -> None:
+        """The slots after the last that any row sees go out of use, so a batch can run for ever."""
+        used = seen.shape[2] - int(np.argmax(np.flip(seen.any((0, 1)))))
+        self._seen, self._masks = seen[:, :, : max(used, self._shared_slots)], {}
 
     def _select_stored(self, requests: Integers) -> None:
         """Request i becomes requests[i]. Unless there are more now, only those that move are copied."""
-        grows, used = len(requests) > len(self._starts), self._own_slots
+        grows, used = len(requests) > len(self._seen), self._own_slots
         if self._shared:
             self._shared.select(requests)
         changed = np.flatnonzero(grows | (requests != np.arange(len(requests))))
-        targets, sources = (to_device(each, self._mask.device) for each in (changed, requests[changed]))
+        targets, sources = (to_device(each, self._device) for each in (changed, requests[changed]))
         for stored in self._layers.values():
             for index, each in enumerate(stored):
-                if not grows:
-                    each[targets, :, :used] = each[sources, :, :used]
+                if not grows and len(changed):
+                    in_use = each.narrow(2, 0, used)
+                    in_use.index_copy_(0, targets, in_use.index_select(0, sources))
                 stored[index] = each[sources] if grows else each[: len(requests)]
-        self._starts = self._starts[requests]
 
     def _stop_sharing(self) -> None:
         if shared := self._shared:
@@ -227,24 +237,22 @@ class _AttentionCache:
             self._shared = None
 
     def _merge_stored(self, other: Self, spare: int) -> None:
-        """Aligns both at their last slots. Slots that no request needs go, so a batch can run for ever."""
         self._stop_sharing()
         other._stop_sharing()
-        used = self._mask.shape[2], other._mask.shape[2]
-        spans = np.concatenate([used[0] - self._starts, used[1] - other._starts])
-        slots = int(spans.max())
+        used = self._own_slots, other._own_slots
 
-        def join(first: Tensor, second: Tensor, fill: float, spare: int) -> Tensor:
-            joined = first.new_full((len(spans), first.shape[1], slots + spare, *first.shape[3:]), fill)
+        def join(first: Tensor, second: Tensor) -> Tensor:
+            joined = first.new_zeros(
+                len(first) + len(second), first.shape[1], max(used) + spare, first.shape[3]
+            )
             halves = joined.split([len(first), len(second)])
             for rows, part, end in zip(halves, (first, second), used, strict=True):
-                rows[:, :, max(slots - end, 0) : slots] = part[:, :, max(end - slots, 0) : end]
+                rows[:, :, :end] = part[:, :, :end]
             return joined
 
         for layer, stored in self._layers.items():
-            stored[:] = [join(*pair, 0, spare) for pair in zip(stored, other._layers[layer], strict=True)]
-        self._set_mask(join(self._mask, other._mask, -torch.inf, 0))
-        self._starts = slots - spans
+            stored[:] = [join(*pair) for pair in zip(stored, other._layers[layer], strict=True)]
+        self._set_seen(np.concatenate([_with_slots(each._seen, max(used)) for each in (self, other)]))
 
 
 class CrossAttentionCache(_AttentionCache):
@@ -253,21 +261,24 @@ class CrossAttentionCache(_AttentionCache):
     def __init__(
         self, prefill: Attend, lengths: Integers, softcap: float | None, device: torch.device
     ) -> None:
-        super().__init__(prefill, *padded_indices(lengths, np.arange(len(lengths))), softcap, device)
+        tokens, is_real = padded_indices(lengths, np.arange(len(lengths)))
+        super().__init__(prefill, tokens, is_real[:, None], softcap, device)
 
     def select(self, requests: Integers) -> None:
         self._select_stored(requests)
-        self._set_mask(self._mask[to_device(requests, self._mask.device)])
+        self._set_seen(self._seen[requests])
 
     def merge(self, other: Self) -> None:
         self._merge_stored(other, spare=0)
 
 
 class SelfAttentionCache(_AttentionCache):
-    """Each hypothesis writes its newest token into a fresh slot of its request, and sees its ancestors'.
+    """Each hypothesis writes its newest token into a free slot of its request, and sees its ancestors'.
 
-    So reordering a beam moves only the mask, and a shared prefix is held once. Requests are padded on the
-    left, whenever they joined, so a step writes one slice, and a sliding window reads one.
+    So reordering a beam moves only the mask, and a shared prefix is held once. A slot is free again once no
+    hypothesis sees it: its branch of the beam has died, or the sliding window has left it behind. Keys carry
+    their positions with them, so the order of the slots does not matter.
+    `_positions`, [requests, slots], are those of the tokens in the slots, and are kept only for a window.
     """
 
     def __init__(
@@ -282,24 +293,23 @@ class SelfAttentionCache(_AttentionCache):
     ) -> None:
         """prompts, outputs: [requests], their lengths. The prefill has both, for each hypothesis in turn."""
         lengths, spans = (prompts + outputs)[:, None], (prompts + hypotheses * outputs)[:, None]
-        slots = np.arange(spans.max()) - (spans.max() - spans)
+        firsts = (prompts - window).clip(0)[:, None] if window else np.zeros_like(spans)
+        slots = firsts + np.arange((spans - firsts).max())
+        is_real, slots = slots < spans, np.minimum(slots, spans - 1)
         past_prompt = slots - prompts[:, None]
         steps, owners = np.divmod(past_prompt.clip(0), hypotheses)
-        places = slots.clip(0, prompts[:, None]) + steps
-        tokens = (hypotheses * (lengths.cumsum(0) - lengths) + owners * lengths) + places
-        super().__init__(prefill, tokens, slots >= 0, softcap, device)
-        if hypotheses > 1:
-            is_another_s = (past_prompt >= 0)[:, None] & (owners[:, None] != np.arange(hypotheses)[:, None])
-            self._set_mask(torch.where(to_device(is_another_s, device), -torch.inf, self._mask))
+        self._positions = np.minimum(slots, prompts[:, None]) + steps
+        tokens = (hypotheses * (lengths.cumsum(0) - lengths) + owners * lengths) + self._positions
+        is_own = (past_prompt < 0)[:, None] | (owners[:, None] == np.arange(hypotheses)[:, None])
+        super().__init__(prefill, tokens, is_real[:, None] & is_own, softcap, device)
         self._window = window
-        self._window_start = 0
-        self._prompt_lengths = prompts
-        self._output_lengths = outputs.copy()
+        self._lengths = lengths[:, 0]
+        self._targets: int | tuple[Tensor, Tensor] = 0
+        self._cleared = slice(0)
 
     def fork(self, owners: Integers) -> None:
         super().fork(owners)
-        self._prompt_lengths = self._prompt_lengths[owners]
-        self._output_lengths = self._output_lengths[owners]
+        self._lengths, self._positions = self._lengths[owners], self._positions[owners]
 
     @property
     def _may_share(self) -> bool:
@@ -307,61 +317,72 @@ class SelfAttentionCache(_AttentionCache):
         return not self._window
 
     def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        (requests, hypotheses, _), used, stored = self._mask.shape, self._own_slots, self._layers[layer]
-        for each, new in zip(stored, (key, value), strict=True):
-            if hypotheses == 1:
-                each.select(2, used - 1).copy_(new)
-            else:
-                each[:, :, used - hypotheses : used] = new.unflatten(0, (requests, -1)).transpose(1, 2)
-        start = self._window_start
-        keys, values = stored[0].narrow(2, start, used - start), stored[1].narrow(2, start, used - start)
-        return self._attend(layer, query, keys, values, self._mask[:, :, start:] if start else self._mask)
+        targets = self._targets
+        for each, new in zip(self._layers[layer], (key, value), strict=True):
+            if isinstance(targets, int):
+                each.select(2, targets).copy_(new)
+                continue
+            if self._cleared.stop:
+                each[:, :, self._cleared] = 0  # No mask would hide a NaN that was left in the memory.
+            each[targets[0], :, targets[1]] = new
+        return super()._decode(layer, query, key, value)
 
     def select(self, parents: Integers, requests: Integers | None) -> None:
         if requests is not None:
             self._select_stored(requests)
-            self._prompt_lengths = self._prompt_lengths[requests]
-            self._output_lengths = self._output_lengths[requests]
-        rows = self._mask.flatten(0, 1)[to_device(parents, self._mask.device)]
-        self._set_mask(rows.unflatten(0, (len(self._starts), -1)))
+            self._lengths, self._positions = self._lengths[requests], self._positions[requests]
+        slots = self._seen.shape[2]
+        self._set_seen(self._seen.reshape(-1, slots)[parents].reshape(len(self._lengths), -1, slots))
 
     def merge(self, other: Self) -> None:
-        self._merge_stored(other, spare=_SPARE_TOKENS * self._mask.shape[1])
-        self._prompt_lengths = np.concatenate([self._prompt_lengths, other._prompt_lengths])
-        self._output_lengths = np.concatenate([self._output_lengths, other._output_lengths])
+        self._merge_stored(other, spare=_SPARE_TOKENS)
+        slots = self._seen.shape[2] if self._window else 0
+        self._positions = np.concatenate([_with_slots(each._positions, slots) for each in (self, other)])
+        self._lengths = np.concatenate([self._lengths, other._lengths])
 
     def advance(self) -> Integers:
-        """Makes room for one more token in each row, and returns those tokens' positions: [rows]."""
-        (requests, hypotheses, _), used = self._mask.shape, self._own_slots
-        if hypotheses == 1:
-            self._set_mask(functional.pad(self._mask, (0, 1)))
-        else:
-            new_slots = self._mask.new_full((hypotheses, hypotheses), -torch.inf).fill_diagonal_(0)
-            self._set_mask(torch.cat([self._mask, new_slots.expand(requests, -1, -1)], dim=2))
-        self._reserve(used, hypotheses)
-        self._output_lengths += 1
+        """Finds a slot for one more token in each row, and returns those tokens' positions: [rows]."""
+        (requests, hypotheses, slots), shared, used = self._seen.shape, self._shared_slots, self._own_slots
+        seen, positions = _with_slots(self._seen, slots + hypotheses), self._lengths
         if self._window:
-            self._slide_window()
-        return (self._prompt_lengths + self._output_lengths - 1).repeat(hypotheses)
+            self._positions = _with_slots(self._positions, slots + hypotheses)
+            seen &= (self._positions > positions[:, None] - self._window)[:, None]
+        owners, free = np.arange(requests), np.empty((requests, hypotheses), np.int64)
+        is_taken = np.logical_or.reduce(seen[:, :, shared:], axis=1)
+        for hypothesis in range(hypotheses):
+            free[:, hypothesis] = slot = is_taken.argmin(1)
+            is_taken[owners, slot] = seen[owners, hypothesis, shared + slot] = True
+        if self._window:
+            self._positions[owners[:, None], free] = positions[:, None]
+        self._set_seen(seen)
+        self._reserve(used)
+        if free.min() == free.max():
+            self._targets = int(free[0, 0])
+        else:
+            self._targets = (
+                to_device(owners.repeat(hypotheses), self._device),
+                to_device(free.ravel(), self._device),
+            )
+            self._cleared = slice(used, self._own_slots) if self._own_slots > used else slice(0)
+        self._lengths = positions + 1
+        return positions.repeat(hypotheses)
 
-    def _slide_window(self) -> None:
-        _, hypotheses, used = self._mask.shape
-        # A position of the prompt takes one slot, and a later one takes a slot for each hypothesis.
-        spans = self._window + np.minimum(self._output_lengths, self._window) * (hypotheses - 1)
-        starts = np.maximum(used - spans, 0)
-        self._window_start, self._starts = int(starts.min()), np.maximum(self._starts, starts)
-        if starts.max() > self._window_start:
-            is_behind = np.arange(used) < starts[:, None, None]
-            self._mask.masked_fill_(to_device(is_behind, self._mask.device), -torch.inf)
-
-    def _reserve(self, used: int, more: int) -> None:
+    def _reserve(self, filled: int) -> None:
+        needed = self._own_slots
         for stored in self._layers.values():
             for index, old in enumerate(stored):
                 requests, heads, slots, width = old.shape
-                if slots < used + more:
-                    slots = used + max(used // 2, _SPARE_TOKENS * more)
+                if slots < needed:
+                    slots = needed + max(needed // 2, _SPARE_TOKENS * min(self._seen.shape[1], 3))
                     stored[index] = old.new_empty(requests, heads, slots, width)
-                    stored[index][:, :, :used] = old[:, :, :used]
+                    stored[index][:, :, :filled] = old[:, :, :filled]
+
+
+def _with_slots(values: NDArray[Any], slots: int) -> NDArray[Any]:
+    """A copy with that many in its last dimension, cut or padded with zeros."""
+    resized = np.zeros((*values.shape[:-1], slots), values.dtype)
+    resized[..., : values.shape[-1]] = values[..., :slots]
+    return resized
 
 
 def attend_by_rows(caches: Sequence[Attend], rows: Sequence[int]) -> Attend:

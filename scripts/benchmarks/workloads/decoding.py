@@ -1,8 +1,7 @@
-"""Time of beam search on Multi30k's test 2016, beside eole and CTranslate2 on the same weights."""
+"""Time of beam search on Multi30k's test 2016, with loading, beside eole on the same weights."""
 
 import argparse
 import os
-import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from benchmarks.summary import Spread
 from benchmarks.workloads.eole_twin import write_eole_twin
 from benchmarks.workloads.served_translation import LONGEST, REFERENCES, SOURCES, read_lines
 
-CTRANSLATE2_SIDE = Path(__file__).with_name("ctranslate2_side.py")
 OUTPUT = "hypotheses.txt"
 BEAM_SIZE, BATCH_TOKENS = 5, 2048
 # Rounding can decide a near tie. Other weights would change nearly every line.
@@ -49,10 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
-    if args.data is None:
-        raise BenchmarkError("name the folder that holds multi30k/, with --data DIR or $TRAINKIT_DATA")
-    for name in (SOURCES, REFERENCES):
-        datasets.unpack(args.data / "multi30k", name, bench.scratch)
+    take_data(args, bench)
     EOLE.install(bench.peers)
     commands = _commands(args.run, bench)
     same = _require_same_model(bench, commands)
@@ -63,20 +58,22 @@ def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:
     return {"same_greedy_lines": same, "tools": tools}
 
 
+def take_data(args: argparse.Namespace, bench: Bench) -> None:
+    if args.data is None:
+        raise BenchmarkError("name the folder that holds multi30k/, with --data DIR or $TRAINKIT_DATA")
+    for name in (SOURCES, REFERENCES):
+        datasets.unpack(args.data / "multi30k", name, bench.scratch)
+
+
 def _commands(model: Path, bench: Bench) -> dict[str, Command]:
     # trainkit takes eole's spellings, so both get the same words.
     flags = ["-src", SOURCES, "-output", OUTPUT, "-beam_size", str(BEAM_SIZE), "-max_length", str(LONGEST)]
     flags += ["-batch_type", "tokens", "-batch_size", str(BATCH_TOKENS)]
     twin = write_eole_twin(model, bench, SOURCES, REFERENCES)
-    commands: dict[str, Command] = {
+    return {
         "eole": [EOLE.program(bench.peers, "eole"), "predict", "-model_path", twin, *flags],
         "trainkit": [bench.trainkit, "predict", model, *flags],
     }
-    for kind in ("fp32", "int8"):
-        bench.measure(bench.trainkit, "export", model, "--format", "ctranslate2", "--dtype", kind, "-o", kind)
-        numbers = map(str, (BEAM_SIZE, LONGEST, BATCH_TOKENS, bench.threads))
-        commands[f"ctranslate2 {kind}"] = [sys.executable, CTRANSLATE2_SIDE, kind, SOURCES, OUTPUT, *numbers]
-    return commands
 
 
 def _translate(bench: Bench, command: Command) -> Result:

@@ -9,7 +9,7 @@ from benchmarks import datasets
 from benchmarks.arguments import absolute_path, positive_int
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
-from benchmarks.workloads.ctranslate2_side import translate
+from benchmarks.workloads.ctranslate2_side import load
 
 SOURCES, REFERENCES = "test_2016_flickr.en", "test_2016_flickr.de"
 LONGEST = 100
@@ -65,4 +65,4 @@ def _theirs(args: argparse.Namespace, bench: Bench, kind: str) -> list[str]:
     )
     search = {"max_batch_size": 32, "beam_size": args.beam_size, "max_decoding_length": LONGEST}
     sources = read_lines(bench.scratch / SOURCES)
-    return translate(folder, sources, threads=bench.threads, prefix=args.prefix, **search)
+    return load(folder, bench.threads)(sources, args.prefix, **search)
