@@ -12,7 +12,8 @@ from torch.nn import functional
 from trainkit.kernels.device import at_least_fp32, compute_dtype, to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.experts import ExpertLinear
-from trainkit.kernels.linear import Product, linear, matmul_nt
+from trainkit.kernels.linear import Product, linear
+from trainkit.kernels.lora import Recomputable, frozen_product, lora_product
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.moe import EXPERT_DROPOUT
 from trainkit.records import TokenKind
@@ -129,10 +130,10 @@ class LoraLinear(LoraLayer):
         self._path = path
         self._dropout = dropout
 
-    def forward(self, input: Tensor) -> Tensor:
-        """[tokens, in] -> [tokens, out]"""
+    def forward(self, input: Tensor, source: Recomputable | None = None) -> Tensor:
+        """[tokens, in] -> [tokens, out]. With a `source`, plain LoRA does not save its input."""
         if self.packed is None or self.magnitude is not None or self.rows is not None:
-            return self.project(input, self.bias)
+            return self.project(input, self.bias, source)
         # Decoding comes here for each layer and token, where every call counts.
         output, down, up = self.packed(input, self.bias), self.lora_A, self.lora_B
         if down is not None and up is not None:
@@ -141,9 +142,14 @@ class LoraLinear(LoraLayer):
             )
         return output
 
-    def project(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+    def project(
+        self, input: Tensor, bias: Tensor | None = None, source: Recomputable | None = None
+    ) -> Tensor:
         """The output with that bias. A row-parallel layer adds its own after the all-reduce."""
         input = input.to(compute_dtype(input))
+        if self._is_plain_lora and self.lora_A is not None and self.lora_B is not None:
+            output = lora_product(input, self.weight, self.lora_A, self.lora_B, self.scale, source)
+            return output if bias is None else output + bias.to(output.dtype)
         product = self._base_product(input)
         output = product if bias is None else product + bias.to(product.dtype)
         if self.magnitude is None or self.rows is not None:
@@ -153,6 +159,18 @@ class LoraLinear(LoraLayer):
         update = linear(self.down(input, self.lora_A, dropout), self.lora_B)
         direction = update + (self._base_product(self._dropped(input, dropout)) if dropout.rate else product)
         return torch.addcmul(output + update, direction, self._gain(input.dtype).to(input.dtype))
+
+    @property
+    def _is_plain_lora(self) -> bool:
+        """Whether any adapter has only its two matrices, reads the input as it is, and has a frozen base."""
+        is_trained = isinstance(self.weight, Tensor) and self.weight.requires_grad
+        has_more = self.magnitude is not None or self.rows is not None
+        return not (is_trained or has_more or self.packed or self._dropout.rate)
+
+    @property
+    def recomputes_input(self) -> bool:
+        """Whether it would take a `source`. Tensor parallelism replaces `forward` by one that does not."""
+        return self.lora_A is not None and self._is_plain_lora and "forward" not in vars(self)
 
     def as_expert_linear(self) -> ExpertLinear | None:
         """The layer for the experts' kernel, unless it has more than a weight and plain LoRA."""
@@ -204,7 +222,7 @@ class LoraLinear(LoraLayer):
             return self.packed(input)
         if isinstance(self.weight, Tensor) and self.weight.requires_grad:
             return linear(input, self.weight)
-        return _FrozenProduct.apply(input, self.weight)
+        return frozen_product(input, self.weight)
 
 
 class LoraEmbedding(LoraLayer):
@@ -236,16 +254,3 @@ def merge_low_rank(weight: Tensor, down: Tensor, up: Tensor, scale: float, magni
     weight.addmm_(up.float(), down.float(), alpha=scale)
     if magnitude is not None:
         weight.mul_((magnitude / weight.norm(dim=1).clamp(min=_MIN_NORM))[:, None])
-
-
-class _FrozenProduct(torch.autograd.Function):
-    """Upcasts or dequantizes the weight again in the backward pass, and so saves nothing for it."""
-
-    @staticmethod
-    def forward(context: Any, input: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
-        context.weight = weight
-        return matmul_nt(input, weight.to(input.dtype))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return matmul_nt(gradient.contiguous(), context.weight.to(gradient.dtype).T), None

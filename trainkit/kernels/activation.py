@@ -11,6 +11,7 @@ from torch.nn import functional
 from trainkit.kernels.compile import fusable, fusable_masking
 from trainkit.kernels.dispatch import Op
 from trainkit.kernels.dropout import Mask, masked
+from trainkit.kernels.lora import Recomputable
 
 _aten = torch.ops.aten
 # Each function, and its backward pass, which takes the output's gradient and the input.
@@ -40,6 +41,13 @@ def _lean_activation(gate: Tensor, up: Tensor | None, name: str, mask: Mask) -> 
     if name == "relu" and up is None:
         return _ReLU.apply(gate, mask.keep, mask.scale)
     return _Activated.apply(gate, up, mask.keep, name, mask.scale)
+
+
+def recomputable(gate: Tensor, up: Tensor | None, name: str, mask: Mask) -> Recomputable | None:
+    """`gated_activation` from what it saves. A plain ReLU saves its output instead."""
+    if name == "relu" and up is None:
+        return None
+    return Recomputable(partial(activate, name=name, scale=mask.scale), (gate, up, mask.keep))
 
 
 @fusable

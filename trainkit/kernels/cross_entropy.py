@@ -11,11 +11,13 @@ from torch.nn import functional
 
 from trainkit.kernels.device import at_least_fp32
 from trainkit.kernels.linear import add_weight_gradient, matmul_nt, weight_gradient
+from trainkit.resources import LARGEST_IN_HEAP_BYTES
 
 # Logits in one chunk. On the CPU they should stay in cache; an accelerator wants few, large kernels.
 CPU_CHUNK_LOGITS = 2**22
 ACCELERATOR_CHUNK_LOGITS = 2**26
-_MIN_CHUNK_ROWS = 128
+# Each chunk's product lays out the whole weight again, which fewer rows would not repay.
+_MIN_CHUNK_ROWS = 256
 
 
 def chunk_rows(vocabulary_size: int, device: torch.device) -> int:
@@ -64,13 +66,16 @@ class Softmax:
     def score(
         self, logits: Tensor, labels: Tensor, dtype: torch.dtype, smoothing: float
     ) -> tuple[Tensor, Tensor]:
-        """logits: [rows, columns]. Returns their probabilities, and the sums of `smoothed`."""
+        """logits: [rows, columns], which it may overwrite. Returns probabilities, and `smoothed`'s sums."""
         logits, columns = logits.to(dtype), logits.shape[1]
-        probabilities, best = logits.softmax(1), argmax_rows(logits)[:, None]
+        best = argmax_rows(logits)[:, None]
+        highest, at_label = (logits.gather(1, each)[:, 0] for each in (best, labels[:, None]))
+        mean = logits.mean(1) if smoothing else highest
+        probabilities = torch.softmax(logits, 1, out=logits) if logits.is_cpu else logits.softmax(1)
         # The likeliest token's probability cannot underflow, so all log-probabilities follow from its.
-        highest, on_best = logits.gather(1, best)[:, 0], -probabilities.gather(1, best)[:, 0].log()
-        nll = (highest - logits.gather(1, labels[:, None])[:, 0] + on_best).sum()
-        on_all = (highest - logits.mean(1) + on_best).sum() * columns if smoothing else nll
+        on_best = -probabilities.gather(1, best)[:, 0].log()
+        nll = (highest - at_label + on_best).sum()
+        on_all = (highest - mean + on_best).sum() * columns if smoothing else nll
         correct = self._correct(best[:, 0], labels)
         return probabilities, self.smoothed(nll, on_all, correct, smoothing, columns)
 
@@ -195,9 +200,17 @@ class _Product:
         self._input_gradient = torch.empty_like(inputs, dtype=self._wide) if for_inputs else None
         self._for_weight = for_weight
         self._weight_sum: Tensor | None = None
+        self._logits: Tensor | None = None
 
     def logits(self, chunk: slice, bias: Tensor | None = None) -> Tensor:
-        return matmul_nt(self._inputs[chunk], self._weight, bias)
+        """They may take the memory of the chunk before: a CPU would map a large one afresh, page by page."""
+        inputs = self._inputs[chunk]
+        logits = matmul_nt(
+            inputs, self._weight, bias, None if self._logits is None else self._logits[: len(inputs)]
+        )
+        if logits.is_cpu and logits.nbytes > LARGEST_IN_HEAP_BYTES and logits.dtype == self._wide:
+            self._logits = logits
+        return logits
 
     def add_gradients(self, chunk: slice, gradient: Tensor) -> None:
         if self._input_gradient is not None:

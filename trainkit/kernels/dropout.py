@@ -107,8 +107,12 @@ class Dropout:
     def tensor_rank(self) -> int:
         return 0
 
+    @property
+    def drops(self) -> bool:
+        return bool(self.rate or self.attention_rate or self.activation_rate or self.embedding_rate)
+
     def at(self, *place: int | str, **changes: Any) -> "Dropout":
-        if not (self.path or self.rate or self.attention_rate or self.activation_rate or self.embedding_rate):
+        if not (self.path or self.drops):
             return self  # Decoding comes here thrice in each block, and `replace` is slow.
         return replace(self, path=(*self.path, *place), **changes)
 

@@ -51,11 +51,13 @@ def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return (_OneDnnLinear.apply if torch.is_grad_enabled() else matmul_nt)(input, weight, bias)
 
 
-def matmul_nt(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`, for use where no gradient is recorded."""
+def matmul_nt(left: Tensor, right: Tensor, bias: Tensor | None = None, spare: Tensor | None = None) -> Tensor:
+    """`linear`, for use where no gradient is recorded. The result may be written into `spare`."""
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
-    return functional.linear(left, right, bias)
+    if spare is None:
+        return functional.linear(left, right, bias)
+    return torch.mm(left, right.T, out=spare) if bias is None else torch.addmm(bias, left, right.T, out=spare)
 
 
 def weight_gradient(output_gradient: Tensor, input: Tensor) -> Tensor:

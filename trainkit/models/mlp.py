@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from trainkit.kernels.activation import gated_activation
+from trainkit.kernels.activation import gated_activation, recomputable
 from trainkit.kernels.dropout import Dropout
 from trainkit.kernels.linear import Linear
 from trainkit.specs.block import MLPSpec
@@ -30,4 +30,8 @@ class MLP(nn.Module):
         else:
             gate, up = self.gate_up_proj(hidden), None if self.up_proj is None else self.up_proj(hidden)
         mask = dropout.on_activations().mask(gate, "hidden")
-        return self.down_proj(gated_activation(gate, up, self._activation, mask))
+        inner = gated_activation(gate, up, self._activation, mask)
+        if inner.requires_grad and getattr(self.down_proj, "recomputes_input", False):
+            # An adapter's small gradient is not worth keeping the widest tensor of the block for.
+            return self.down_proj(inner, recomputable(gate, up, self._activation, mask))
+        return self.down_proj(inner)

@@ -14,7 +14,9 @@ from trainkit.kernels.attention import Attend
 from trainkit.kernels.device import to_device
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.base import ModelInputs, StackInputs
-from trainkit.records import Booleans, Integers
+from trainkit.records import Batch, Booleans, Integers
+
+_LEAST_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,13 @@ def _common_lengths(ids: Integers, lengths: Integers) -> Integers:
         size = lengths[number - 1 : number + 1].min()
         common[number] = np.append(sequences[number - 1][:size] != sequences[number][:size], True).argmax()
     return common
+
+
+def begin_alike(batch: Batch) -> bool:
+    """Whether a decoder without an encoder would save enough tokens to repay attention's copies."""
+    if batch.source is not None:
+        return False
+    return bool(_common_lengths(batch.inputs, batch.target_lengths).sum() > _LEAST_SHARE * len(batch.inputs))
 
 
 def distinct_tokens(inputs: StackInputs, ids: Integers, lengths: Integers) -> tuple[StackInputs, Tensor]:

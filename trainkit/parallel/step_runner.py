@@ -15,6 +15,7 @@ from trainkit.kernels.device import autocast_to
 from trainkit.kernels.dropout import Dropout
 from trainkit.models.base import Model, ModelInputs
 from trainkit.models.lm_head import LMHead, TokenMetrics
+from trainkit.models.shared_prefixes import begin_alike
 from trainkit.parallel.activation_checkpoint import offloading_activations
 from trainkit.parallel.state import ParallelState
 from trainkit.parallel.timing import UNTIMED, PhaseTimer
@@ -65,9 +66,16 @@ class StepRunner:
 
     def _run(self, batches: Sequence[Batch], dropouts: Sequence[Dropout], loss: WeightedLoss) -> None:
         for number, (batch, dropout) in enumerate(zip(batches, dropouts, strict=True), start=1):
-            forward = partial(self._forward, self._inputs(batch), dropout, loss)
+            forward = partial(self._forward, self._inputs(self._sharing(batch, dropout)), dropout, loss)
             with self.clock.phase("backward"):
                 self.layout.accumulate(forward, last=number == len(batches))
+
+    def _sharing(self, batch: Batch, dropout: Dropout) -> Batch:
+        """Lets the model compute a system prompt once. Dropout would give each copy a mask of its own."""
+        drops = dropout.drops or (self.adapter_dropout and self.adapter_dropout.rate)
+        if drops or self.tensor or self.sequence or not begin_alike(batch):
+            return batch
+        return replace(batch, shares_prefixes=True)
 
     def _forward(self, inputs: ModelInputs, dropout: Dropout, loss: WeightedLoss) -> Tensor:
         self._set_adapter_dropout(dropout)

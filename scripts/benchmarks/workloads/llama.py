@@ -53,6 +53,8 @@ TRAINING = {
     "weight_decay": 0,
     "max_grad_norm": 0,
     "normalization": "tokens",
+    # It is measured at each report, which here is each step.
+    "log_attention_entropy": False,
 }
 
 

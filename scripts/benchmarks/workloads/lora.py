@@ -107,6 +107,8 @@ def _take_rows(folder: Path, part: str, count: int, scratch: Path) -> None:
 
 def _recipe(bench: Bench, fragment: str, model: str, seed: int, settings: dict[str, Any]) -> Path:
     constant = {"decay_method": "none", "warmup_ratio": None, "max_grad_norm": 0}
+    # It is measured at each report, which here is each step.
+    constant |= {"log_attention_entropy": False}
     recipe = {
         "extends": fragment,
         "seed": seed,

@@ -202,6 +202,8 @@ class LayerCosts:
         output = self._linears([mlp.down_proj], inner, self.computed)
         if spec.activation == "relu" and not spec.gated:
             return Cost(kept + max(output, inner * self.computed), 2 * inner * self.computed)
+        if getattr(mlp.down_proj, "recomputes_input", False) and self.tensor_ranks == 1:
+            output = 0
         kept += output + inner * (len(entries) * self.computed + self.activation_mask)
         # The activation's backward pass runs when the last layer has released its input.
         gradient = inner * self.computed
