@@ -1,15 +1,14 @@
-"""Computes and writes a plan's model. While one tensor is merged, the next is read and the last written."""
+"""Computes and writes a plan's model. Some tensors are merged while others are read and written."""
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,8 +36,8 @@ from trainkit.tokenization.vocabulary import Vocabulary, filler
 
 logger = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+# The tensors under way may be this many times the size of the largest.
+_ROOM = 1.5
 
 
 class Output:
@@ -106,25 +105,42 @@ def _by_file(plan: Plan) -> dict[str, Plan]:
 
 
 def _merged(plan: Plan, device: torch.device, advance: Callable[[int], None]) -> Generator[Tensor]:
-    """The plan's tensors, in order."""
-    with (
-        closing(_prefetch(partial(_read, plan), plan.entries)) as read,
-        closing(_prefetch(partial(_merge, plan, device), read)) as merged,
-    ):
-        for tensor in merged:
-            advance(tensor.nbytes)
-            yield tensor
+    """The plan's tensors, in order.
+
+    A chunk is too small to share among threads, so on the CPU each thread takes a tensor of its own.
+    """
+    threads = torch.get_num_threads()
+    # The largest tensor decides the memory that a merge needs, however many threads there are.
+    room = _ROOM * max((each.meta.numel() for each in plan.entries), default=0)
+    pending, waiting = deque[tuple[Future[Tensor], int]](), deque(plan.entries)
+    reader = ThreadPoolExecutor(1, initializer=_use_one_thread)
+    workers = ThreadPoolExecutor(threads if device.type == "cpu" else 1, initializer=_use_one_thread)
+
+    def merge(reading: list[Future[tuple[Entry, list[Tensor]]]]) -> Tensor:
+        # Taken out of its list, so that nothing else keeps the inputs alive.
+        return _merge(plan, device, reading.pop().result())
+
+    def has_room(entry: Entry) -> bool:
+        return len(pending) < 2 * threads and sum(size for _, size in pending) + entry.meta.numel() <= room
+
+    try:
+        while waiting or pending:
+            while waiting and has_room(waiting[0]):
+                entry = waiting.popleft()
+                pending.append(
+                    (workers.submit(merge, [reader.submit(_read, plan, entry)]), entry.meta.numel())
+                )
+            advance(pending[0][0].result().nbytes)
+            yield pending.popleft()[0].result()
+    finally:
+        workers.shutdown(cancel_futures=True)
+        reader.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # It is also the number that new threads start with.
 
 
-def _prefetch(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
-    """Like `map`, but a thread computes the next result while this one is used."""
-    results = map(function, items)
-    with ThreadPoolExecutor(1) as thread:
-        future = thread.submit(lambda: list(islice(results, 1)))
-        while ready := future.result():
-            future = thread.submit(lambda: list(islice(results, 1)))
-            # Taken out of its list, so that nothing here keeps a large tensor alive.
-            yield ready.pop()
+def _use_one_thread() -> None:
+    torch.get_num_threads()  # A thread's first call sets its number to the process's.
+    torch.set_num_threads(1)
 
 
 def _read(plan: Plan, entry: Entry) -> tuple[Entry, list[Tensor]]:
