@@ -211,3 +211,39 @@ def test_what_prompts_begin_with_is_computed_once(keys):
     )
     for number, each in enumerate(requests):
         assert_as_alone(model, each, deltas[number])
+
+
+@pytest.mark.parametrize("keys", MODELS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_groups_that_stay_apart_until_they_shrink_get_what_they_get_alone(architecture, keys, monkeypatch):
+    monkeypatch.setattr("trainkit.generation.generator._MERGED_BELOW", 3)
+    model = model_of(architecture, **MODELS[keys])
+    generator, deltas, requests = Generator(model), defaultdict(list), {}
+    for number, request in enumerate(requests_for(model, 32)):
+        requests[generator.add(request)] = request
+        run(generator, deltas, 3 * (number == 15))
+    run(generator, deltas, 1)
+    assert len(generator._running) > len(SETTINGS)
+    run(generator, deltas, 15)
+    for request_id, request in requests.items():
+        assert_as_alone(model, request, deltas[request_id])
+
+
+@pytest.mark.parametrize(
+    ("keys", "beam_size", "most"), [("plain", 5, 200), ("window", 1, 4), ("window", 5, 20)]
+)
+def test_slots_that_no_hypothesis_sees_are_used_again(keys, beam_size, most):
+    """Without that, a beam of 5 would have 300 by then."""
+    model = model_of("transformer_lm", **MODELS[keys])
+    generator = Generator(model)
+    generator.add(request_for(model, [4, 5, 6, 7, 8, 9], 70, beam_size=beam_size, min_length=70))
+    run(generator, defaultdict(list), 60)
+    (cache,) = generator._running[0].cache.self_attention.values()
+    assert cache._own_slots <= most
+
+
+def test_no_slot_is_read_before_it_is_written(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *shape: like.new_full(shape, torch.nan))
+    model = model_of("transformer_lm")
+    completions = Generator(model).generate(requests_for(model, 12))
+    assert np.isfinite([each.score for each in completions]).all()

@@ -9,6 +9,7 @@ import trainkit
 from tests.support import LANGUAGE_MODEL, SUBWORDS, WORDS, sentence_pairs, write_lines
 from trainkit.cli.predict import predict_files
 from trainkit.errors import UserError
+from trainkit.generation.generator import Generator
 
 # Each is there once, as a line that comes again is sampled anew.
 LINES = [*dict.fromkeys(source for source, _ in sentence_pairs(40, seed=5)), "", "an unknown word"]
@@ -174,3 +175,16 @@ def test_a_repeated_line_s_first_sample_does_not_depend_on_their_number(tuning):
     keys = {"temperature": 2, "seed": 1, "max_length": 6}
     one, three = (predict("base", ["red"] * 2, n_best=count, **keys) for count in (1, 3))
     assert one == three[::3] and len(set(three)) == 6
+
+
+def test_lines_join_before_the_batch_is_empty_and_within_its_size(trained, monkeypatch):
+    step, sizes = Generator.step, []
+
+    def counting(generator, **keys):
+        sizes.append((sum(len(each.states) for each in generator._running), len(generator._waiting)))
+        return step(generator, **keys)
+
+    monkeypatch.setattr(Generator, "step", counting)
+    predict(trained.run, LINES, batch_size=12)
+    assert max(map(sum, sizes)) == 12
+    assert any(running and joining for running, joining in sizes)

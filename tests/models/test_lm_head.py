@@ -13,6 +13,7 @@ from trainkit.records import IGNORED
 def small_chunks(monkeypatch):
     monkeypatch.setattr(module, "_MIN_CHUNK_ROWS", 1)
     monkeypatch.setattr(module, "CPU_CHUNK_LOGITS", 4 * VOCABULARY)
+    monkeypatch.setattr(module, "LARGEST_IN_HEAP_BYTES", 0)  # So that the chunks share their memory.
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.3])

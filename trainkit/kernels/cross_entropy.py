@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -80,9 +80,17 @@ class Softmax:
         return probabilities, self.smoothed(nll, on_all, correct, smoothing, columns)
 
     def row_scores(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each row's log-sum-exp, its label's logit and its sum, all [rows], and the correct count."""
-        at_label = logits.gather(1, labels[:, None])[:, 0]
-        return logits.logsumexp(1), at_label, logits.sum(1), self._correct(argmax_rows(logits), labels)
+        """Each row's log-sum-exp, its label's logit and its sum, all [rows], and the correct count.
+
+        It may overwrite logits that record no gradient.
+        """
+        best, sums = argmax_rows(logits), logits.sum(1)
+        highest, at_label = (logits.gather(1, each[:, None]) for each in (best, labels))
+        if logits.requires_grad:
+            totals = logits.logsumexp(1)
+        else:
+            totals = logits.sub_(highest).exp_().sum(1).log_().add_(highest[:, 0])
+        return totals, at_label[:, 0], sums, self._correct(best, labels)
 
     def _correct(self, best: Tensor, labels: Tensor) -> Tensor:
         is_right = best == labels
@@ -166,7 +174,7 @@ def _forward_kl(log_q: Tensor, scaled: Tensor, softmax: Softmax) -> tuple[Tensor
 
 def argmax_rows(scores: Tensor) -> Tensor:
     # numpy's argmax is vectorised, and several times as fast as torch's on the CPU.
-    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+    return torch.from_numpy(scores.detach().numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
 
 
 def chunked_cross_entropy(
@@ -179,6 +187,8 @@ def chunked_cross_entropy(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """labels: [tokens]. Returns the summed loss, the summed log loss and the correct count."""
     scale, is_training = loss_weight if projection.dtype == torch.float16 else 1.0, torch.is_grad_enabled()
+    if teacher:  # The divergence holds several tensors of a chunk's size.
+        softmax = replace(softmax, finer=2 * softmax.finer)
     with torch.autocast(labels.device.type, enabled=False):
         return _CrossEntropy.apply(*projection, labels, softmax, teacher, smoothing, scale, is_training)
 

@@ -30,6 +30,10 @@ class Linear(nn.Linear):
 
     packed: Product | None = None
 
+    def reset_parameters(self) -> None:
+        if not self.weight.is_meta:  # Drawing nothing would be half of the time that building a model takes.
+            super().reset_parameters()
+
     def forward(self, input: Tensor) -> Tensor:
         """[tokens, in] -> [tokens, out]"""
         return self.packed(input, self.bias) if self.packed else linear(input, self.weight, self.bias)

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from trainkit.adapters.layers import LoraLinear
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.kernels.attention import has_fused_kernel, is_banded
 from trainkit.kernels.cross_entropy import chunk_rows
 from trainkit.kernels.experts import can_group
 from trainkit.kernels.padded_groups import group_by_length
 from trainkit.models.block import Attention, Block
+from trainkit.models.lm_head import LMHead
 from trainkit.models.mlp import MLP
 from trainkit.models.moe import MoE
 from trainkit.models.transformer import NativeModel
@@ -131,8 +131,9 @@ class LayerCosts:
         )
         return BlockCost(stream, stream if "block" in checkpointed else kept, peak)
 
-    def loss(self, generator: nn.Linear | LoraLinear, lengths: Lengths) -> float:
+    def loss(self, head: LMHead, lengths: Lengths) -> float:
         """The most that the final norm, the output layer and the loss hold, in either direction."""
+        generator = head.layer
         width, vocabulary = generator.in_features, generator.out_features
         rows = self.tokens(lengths.supervised)
         states = (2 * self.tokens(lengths.target) + rows) * width * self.stored
@@ -146,7 +147,9 @@ class LayerCosts:
         # In 16 bits the inputs and the weight are cast, and each chunk's weight gradient comes in 16 bits.
         narrow = self.computed * (self.computed < 4)
         casts = (rows * width + weights) * narrow * (self.stored == 4) + weights * narrow
-        return states + gradients + max(gradients, casts + logits * (8 + narrow))
+        # On the CPU, an unsharded softmax overwrites its logits, though a cap keeps their tanh.
+        wide = 4 if self.device.type == "cpu" and self.tensor_ranks == 1 and not head.softcap else 8
+        return states + gradients + max(gradients, casts + logits * (wide + narrow))
 
     def _dora(self, block: Block, path: str, queries: Integers, lengths: Lengths) -> float:
         """Each of a sublayer's adapted layers keeps its output, for the gradient of its magnitude."""
@@ -323,7 +326,7 @@ class Activations:
         # The columns are the blocks and then the loss, each at the moment of its backward pass.
         saved = np.where(is_checkpointed, inputs, kept * self._stays_on_device)
         below = np.pad(saved, ((0, 0), (1, 0))).cumsum(1)
-        loss = 0 if self.stages[-1].gives else self.layers.loss(self.model.generator, lengths)
+        loss = 0 if self.stages[-1].gives else self.layers.loss(self.model.lm_head, lengths)
         # A tied embedding's gradient from the loss waits for the one from the embedding.
         tied = self._embedding_bytes * self._is_tied
         if self.frees_gradients and passes == 1:
@@ -341,7 +344,7 @@ class Activations:
     def scoring(self, lengths: Lengths) -> float:
         """A bound for a forward pass without gradients."""
         blocks = (each.peak for each in self._block_costs(lengths).values())
-        return max([self.layers.loss(self.model.generator, lengths), *blocks])
+        return max([self.layers.loss(self.model.lm_head, lengths), *blocks])
 
     def _block_costs(self, lengths: Lengths) -> dict[Part, BlockCost]:
         parts = set(self._stand_ins.values())

@@ -63,7 +63,7 @@ class BackendActivations:
         head = self.model.generator
         # Its own head's full logits, their log-probabilities, and the gradients of both.
         logits = 16 * int(lengths.target.sum()) * head.out_features
-        return self.layers.loss(head, lengths) + logits * self.model.probed.has_own_head
+        return self.layers.loss(self.model.lm_head, lengths) + logits * self.model.probed.has_own_head
 
     def _kept(self, lengths: Lengths) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """[blocks] each: their inputs, and all that they save."""
