@@ -102,3 +102,16 @@ def test_rows_hold_each_token_once_and_a_long_sequence_does_not_widen_the_others
     assert sorted(np.concatenate([each.inputs for each in parts])) == batch.inputs.tolist()
     assert sum(each.rows for each in parts) == 25
     assert sum(each.target_lengths.max() * len(each.target_lengths) for each in parts) < 2 * lengths.sum()
+
+
+def test_a_model_that_runs_its_own_head_gets_the_loss_s_gradient(tuned, monkeypatch):
+    after(
+        monkeypatch,
+        _MODELING.CohereForCausalLM,
+        lambda output: type(output)(logits=(9 * output.logits).sin()),
+    )
+    model, batch = loaded(tuned), Batch.of(TEXTS, TEXTS)
+    logits = model(batch).detach().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(batch.labels), reduction="sum")
+    losses = model.lm_head.cross_entropy(logits, batch.labels)[0], expected
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits) for each in losses))

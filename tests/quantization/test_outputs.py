@@ -422,5 +422,12 @@ def test_a_translation_model_s_shared_embeddings_stay_whole_beside_a_quantized_o
     quantize(output="plain", bits=8)
     quantize(bits=8, lm_head=True)
     assert 1e-4 < distance(our_logits("out"), our_logits("plain")) < 0.02
-    with pytest.raises(trainkit.UserError, match="nf4 does not take --lm-head"):
+    with pytest.raises(trainkit.UserError, match=r"nf4 does not take --lm-head; .* or choose rtn"):
         quantize(output="refused", method="nf4", lm_head=True)
+
+
+def test_a_quantized_output_layer_leaves_source_and_target_their_one_embedding(project):
+    project.train("share_vocab=true", "model={share_embeddings: true, share_decoder_embeddings: true}")
+    trainkit.quantize(project.run, project.folder / "out", method="rtn", lm_head=True)
+    architecture = open_model(project.folder / "out").description.architecture
+    assert (architecture.share_embeddings, architecture.share_decoder_embeddings) == (True, False)

@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.tokenizers import CHATML, write_tokenizer
+from trainkit.data.codec.hf import Framing, HFCodec
 from trainkit.errors import UserError
 from trainkit.tokenization.hf import HFTokenizer
 
@@ -347,3 +348,11 @@ def test_remote_code_is_refused(tmp_path):
 def test_m2m100_languages_out_of_order_are_refused(tmp_path):
     with pytest.raises(UserError, match="language token __af__"):
         HFTokenizer.load(folder_of(tmp_path, "m2m100", additional_special_tokens=["__en__"]))
+
+
+def test_an_unknown_token_past_the_embedding_s_rows_is_none(tmp_path):
+    tokenizer = HFTokenizer.load(folder_of(tmp_path, "bytes", unk_token="<unknown>"))
+    codec = HFCodec.of(
+        tokenizer, tokenizer.unk_id, Framing((tokenizer.eos_id,), None, None, False), translates=False
+    )
+    assert codec.output_vocabulary.unknown_id is None

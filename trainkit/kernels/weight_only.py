@@ -26,10 +26,6 @@ _FEW_ROWS, _MANY_ROWS = 6, 1024
 _WEIGHTS_AT_ONCE = 2**20
 # The outputs and groups that the kernels are tuned for.
 _USUAL_SHAPE = 2048, 17
-_NOT_COMPILED = (
-    "Quantized layers run several times as fast with a C++ compiler (g++ or clang++, or the one that CXX"
-    " names). Compiling failed with %s"
-)
 
 Kernel = Callable[[list[Tensor]], tuple[Tensor]]
 
@@ -123,7 +119,12 @@ def _compiled(function: Callable[..., Any], bits: int, group: int, scale_type: t
     except Exception as error:
         _failures.append(error)
         logger.debug("The compilation failed", exc_info=True)
-        logger.warning(_NOT_COMPILED, str(error).strip().partition("\n")[0])
+        cause = str(error).strip().partition("\n")[0]
+        if "InvalidCxxCompiler" in repr(error):
+            fix = "install g++ or clang++, or name one with CXX"
+        else:
+            fix = "try a new folder, with no space in its path, as TORCHINDUCTOR_CACHE_DIR"
+        logger.warning("Quantized layers will be slow, as compiling failed with %s; %s", cause, fix)
         return None
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -133,9 +133,11 @@ def _merged(plan: Plan, device: torch.device, advance: Callable[[int], None]) ->
             advance(pending[0][0].result().nbytes)
             yield pending.popleft()[0].result()
     finally:
-        workers.shutdown(cancel_futures=True)
-        reader.shutdown(cancel_futures=True)
+        for each in workers, reader:
+            each.shutdown(wait=False, cancel_futures=True)
         torch.set_num_threads(threads)  # It is also the number that new threads start with.
+        # No join: after a second signal in one, Python would exit while the thread is still in torch.
+        wait(future for future, _ in pending if not future.cancelled())
 
 
 def _use_one_thread() -> None:

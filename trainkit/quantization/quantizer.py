@@ -45,7 +45,7 @@ from trainkit.quantization.settings import QuantizeSettings
 from trainkit.records import Batch
 from trainkit.resources import return_free_pages
 from trainkit.specs.block import Site
-from trainkit.specs.modules import GENERATOR, untied
+from trainkit.specs.modules import GENERATOR
 from trainkit.specs.quantization import Quantization, Scheme
 from trainkit.storage import write_json
 
@@ -77,7 +77,8 @@ class Quantizer:
         originals = {name: name for name in weights.meta_tensors}
         if settings.lm_head:
             # An embedding is never quantized, so a head that is tied to one gets a copy.
-            self._description = replace(self._description, architecture=untied(architecture, GENERATOR))
+            untied = architecture.model_copy(update={"share_decoder_embeddings": False})
+            self._description = replace(self._description, architecture=untied)
             names = (name for name, _ in meta_model(self._description).named_parameters())
             originals = {name: canonical_name(architecture, name) for name in names}
         self._weights = WeightsView(

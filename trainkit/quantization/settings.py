@@ -62,7 +62,9 @@ class QuantizeSettings:
             and group_size not in (None, 0 if method == "int8" else _BNB_BLOCK_SIZE),
         }
         if flag := next((name for name, is_unsupported in unsupported.items() if is_unsupported), None):
-            raise UserError(f"{method} does not take {flag}; leave it out")
+            is_of_groups = flag in ("--symmetric", "--target-bits", "--lm-head")
+            others = ", or choose rtn, gptq or awq" if is_of_groups else ""
+            raise UserError(f"{method} does not take {flag}; leave it out{others}")
         if target_bits is not None and bits is not None:
             raise UserError("--target-bits picks 4 or 8 bits for each layer; leave out --bits")
         if group_size is not None and group_size < -1:

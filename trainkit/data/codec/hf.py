@@ -63,6 +63,8 @@ class HFCodec(TextCodec):
         named = [filler(index) if token is None else token for index, token in enumerate(tokens)]
         # GPT-2's unknown token is its end token: such a tokenizer has a token for every byte.
         is_used = tokenizer.unk_id not in (None, tokenizer.eos_id, tokenizer.bos_id, tokenizer.pad_id)
+        # transformers may add a family's default unknown token, for which the model has no row.
+        is_used = is_used and (tokenizer.unk_id or 0) < rows
         vocabulary = Vocabulary(named, named[tokenizer.unk_id or 0] if is_used else None)
         sides: tuple[Side, ...] = ("src", "tgt") if translates else ("src",)
         return cls(
