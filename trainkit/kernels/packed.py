@@ -8,6 +8,7 @@ import math
 import warnings
 from dataclasses import dataclass
 from functools import cache
+from threading import Lock
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ _LEAST = 2.0**-100
 _LEAST_PACKED_FLOATS = 2**20
 # Without VNNI, x86 adds two products in 16 bits, which a byte times a larger code would overflow.
 _TOP_INPUT, _TOP_WEIGHT = 127, 63
+# Layers are packed on several threads, and two that overlapped could leave all warnings off.
+_FILTERING = Lock()
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,8 @@ class PackedInt8:
         self._codes: Any = (wide / scales).round_().to(torch.int8)
         self._scales = scales[:, 0]
         if weight.is_cpu and _has_fbgemm():
-            with warnings.catch_warnings(action="ignore"):  # Of torch's retiring its quantized tensors.
+            # torch warns that it is retiring its quantized tensors.
+            with _FILTERING, warnings.catch_warnings(action="ignore"):
                 zeros = torch.zeros(len(weight), dtype=torch.int64)
                 codes = torch._make_per_channel_quantized_tensor(self._codes, self._scales.double(), zeros, 0)
             self._codes = torch.ops.quantized.linear_prepack(codes, None)
