@@ -161,11 +161,14 @@ class LoraLinear(LoraLayer):
         return torch.addcmul(output + update, direction, self._gain(input.dtype).to(input.dtype))
 
     @property
+    def _trains_weight(self) -> bool:
+        return isinstance(self.weight, Tensor) and self.weight.requires_grad
+
+    @property
     def _is_plain_lora(self) -> bool:
         """Whether any adapter has only its two matrices, reads the input as it is, and has a frozen base."""
-        is_trained = isinstance(self.weight, Tensor) and self.weight.requires_grad
         has_more = self.magnitude is not None or self.rows is not None
-        return not (is_trained or has_more or self.packed or self._dropout.rate)
+        return not (self._trains_weight or has_more or self.packed or self._dropout.rate)
 
     @property
     def recomputes_input(self) -> bool:
@@ -220,7 +223,7 @@ class LoraLinear(LoraLayer):
     def _base_product(self, input: Tensor) -> Tensor:
         if self.packed:
             return self.packed(input)
-        if isinstance(self.weight, Tensor) and self.weight.requires_grad:
+        if self._trains_weight:
             return linear(input, self.weight)
         return frozen_product(input, self.weight)
 

@@ -67,7 +67,8 @@ def pack_model(
     """For inference in `dtype`. In the blocks, a layer without an adapter keeps only its packed weight."""
     weights = (each.weight for each in model.modules() if isinstance(each, LoraLinear))
     codes = sum(each.shape.numel() for each in weights if isinstance(each, QuantizedWeight))
-    packer = _Packer(device, dtype, is_dynamic_int8, compiles=codes >= LEAST_COMPILED_WEIGHTS)
+    compiles = device.type == "cpu" and codes >= LEAST_COMPILED_WEIGHTS
+    packer = _Packer(device, dtype, is_dynamic_int8, compiles)
     mixtures = (each for each in model.modules() if isinstance(each, MoE))
     experts = {id(module) for each in mixtures for module in each.modules()}
 

@@ -73,7 +73,7 @@ class StepRunner:
     def _sharing(self, batch: Batch, dropout: Dropout) -> Batch:
         """Lets the model compute a system prompt once. Dropout would give each copy a mask of its own."""
         drops = dropout.drops or (self.adapter_dropout and self.adapter_dropout.rate)
-        if drops or self.tensor or self.sequence or not begin_alike(batch):
+        if batch.shares_prefixes or drops or self.tensor or self.sequence or not begin_alike(batch):
             return batch
         return replace(batch, shares_prefixes=True)
 
