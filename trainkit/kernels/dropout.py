@@ -10,28 +10,39 @@ from torch import Tensor
 
 from trainkit.kernels.compile import fusable_masking
 from trainkit.kernels.device import to_device
+from trainkit.kernels.hashed_mask import hashed_mask
 from trainkit.kernels.padded_groups import group_by_length
 from trainkit.records import BatchSlice, Integers, TokenKind, token_counts
 from trainkit.seeds import derive_seed
 
 _LEVELS = 2**16
-# An accelerator's generator gives other numbers for another count, so it always draws the same blocks.
+# These compute one mask. Elsewhere torch's generator is one kernel, where the hash would be a dozen.
+_HASHING_DEVICES = ("cpu", "webgpu")
+# A generator gives other numbers for another count, so it always draws the same blocks.
 _BLOCK = 2**24
 # Rows that lie closer than this many decisions are read together.
 _GAP = 2**18
+# The masks of attention's padded groups start this far apart in one stream.
+_GROUP_SPACING = 2**40
 
 
 @dataclass(frozen=True)
 class MaskStream:
-    """The `size` random decisions of one mask, seeded by `path`. Any slice of them can be read alone.
+    """The `size` random decisions of one mask. Any slice of them can be read alone.
 
-    The rate is rounded to a multiple of 1/65,536.
+    They are those from `origin` on, of the stream that `path` seeds. The rate is rounded to a multiple of
+    1/65,536.
     """
 
     path: tuple[int | str, ...]
     rate: float
     size: int
     device: torch.device
+    origin: int = 0
+
+    @property
+    def seed(self) -> int:
+        return derive_seed(*self.path)
 
     @property
     def scale(self) -> float:
@@ -44,12 +55,9 @@ class MaskStream:
 
     def read(self, start: int, stop: int) -> Tensor:
         """[stop - start] bytes: 1 to keep, and 0 to drop."""
-        if self.device.type == "cpu":
-            # Four decisions from each raw draw: ten times as fast as torch's sampler.
-            bits, (skipped, offset) = np.random.SFC64(derive_seed(*self.path)), divmod(start, 4)
-            bits.random_raw(skipped, output=False)
-            levels = bits.random_raw(-(-stop // 4) - skipped).view(np.uint16)[offset : offset + stop - start]
-            return torch.from_numpy(levels >= self.dropped_levels).view(torch.uint8)
+        if self.device.type in _HASHING_DEVICES:
+            keep = torch.empty(stop - start, dtype=torch.uint8, device=self.device)
+            return hashed_mask(keep, self.seed, self.origin + start, self.dropped_levels)
         firsts = range(start - start % _BLOCK, max(stop, start + 1), _BLOCK)
         return _joined([self._block(first)[max(0, start - first) : stop - first] for first in firsts])
 
@@ -64,7 +72,7 @@ class MaskStream:
         return _joined(parts)
 
     def _block(self, first: int) -> Tensor:
-        generator = torch.Generator(self.device).manual_seed(derive_seed(*self.path, first))
+        generator = torch.Generator(self.device).manual_seed(derive_seed(*self.path, self.origin + first))
         uniform = torch.rand(min(_BLOCK, self.size - first), generator=generator, device=self.device)
         return (uniform >= self.dropped_levels / _LEVELS).view(torch.uint8)
 
@@ -145,23 +153,23 @@ class Dropout:
             return residual + values
         return _DroppedSum.apply(residual, values, mask.keep, mask.scale)
 
-    def on_attention(self, weights: Tensor) -> Tensor:
+    def on_attention(self, weights: Tensor, group: int = 0) -> Tensor:
         if not self.attention_rate:
             return weights
-        stream = self._attention_stream(self.path, weights.numel(), weights.device)
+        stream = self.attention_stream(weights.numel(), weights.device, group)
         return _Dropped.apply(weights, stream.read(0, stream.size).view(weights.shape), stream.scale)
 
     def on_padded_group(self, weights: Tensor, number: int, sequences: Integers) -> Tensor:
         """weights: [rows, heads, query slots, key slots], of a pass's padded group with those `sequences`."""
         if self.part is None or not self.attention_rate:
-            return self.at(number).on_attention(weights)
+            return self.on_attention(weights, number)
         # The full micro-batch is grouped differently, and each sequence takes its mask from its group there.
         queries, keys = (token_counts(self.part.full, each) for each in (self.tokens, self.keys))
         keep, heads = torch.zeros_like(weights, dtype=torch.uint8), weights.shape[1]
         for full_number, members in enumerate(group_by_length(queries, keys)):
             shape = heads, int(queries[members].max()), int(keys[members].max())
             size = len(members) * math.prod(shape)
-            stream = self._attention_stream((*self.path, full_number), size, weights.device)
+            stream = self.attention_stream(size, weights.device, full_number)
             shared = np.flatnonzero(np.isin(members, sequences + self.part.start))
             if len(shared):
                 # Both are in the order of size, so the rows that they share are neighbours in `keep`.
@@ -171,8 +179,23 @@ class Dropout:
                 keep[first : first + len(shared), :, :height, :width] = rows
         return _Dropped.apply(weights, keep, stream.scale)
 
-    def _attention_stream(self, path: tuple[int | str, ...], size: int, device: torch.device) -> MaskStream:
-        return MaskStream((*path, "weights"), self.attention_rate, size, device)
+    def attention_layout(self, queries: Integers, keys: Integers, heads: int) -> Integers:
+        """Where `on_padded_group` finds the masks of a pass's sequences, which have those lengths.
+
+        Returns [3, sequences]: each one's first position in the stream, and its query slots and key slots.
+        """
+        own = slice(self.part.start, self.part.start + len(queries)) if self.part else slice(None)
+        if self.part:
+            queries, keys = (token_counts(self.part.full, each) for each in (self.tokens, self.keys))
+        layout = np.empty((3, len(queries)), np.int64)
+        for number, members in enumerate(group_by_length(queries, keys)):
+            height, width = int(queries[members].max()), int(keys[members].max())
+            layout[0, members] = number * _GROUP_SPACING + np.arange(len(members)) * heads * height * width
+            layout[1:, members] = [[height], [width]]
+        return layout[:, own]
+
+    def attention_stream(self, size: int, device: torch.device, group: int = 0) -> MaskStream:
+        return MaskStream((*self.path, "weights"), self.attention_rate, size, device, group * _GROUP_SPACING)
 
 
 def masked(values: Tensor, keep: Tensor | None, scale: float) -> Tensor:

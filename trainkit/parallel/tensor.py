@@ -6,7 +6,7 @@ takes no DTensor parameters, and our kernels have no sharding rules.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -269,8 +269,9 @@ class _ShardedDropout(Dropout):
     def mask(self, like: Tensor, site: str) -> Mask:
         return super().mask(like, f"{site} {self.rank}" if site == "hidden" else site)
 
-    def _attention_stream(self, path: tuple[int | str, ...], size: int, device: torch.device) -> MaskStream:
-        return super()._attention_stream((*path, self.rank), size, device)
+    def attention_stream(self, size: int, device: torch.device, group: int = 0) -> MaskStream:
+        stream = super().attention_stream(size, device, group)
+        return replace(stream, path=(*stream.path, self.rank))
 
 
 @dataclass(frozen=True, kw_only=True)
