@@ -10,6 +10,8 @@ from tests.support import Project
 os.environ["OMP_NUM_THREADS"] = "1"
 # No test reaches a model hub, unless it starts a process without this.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# `auto` would take a developer's GPU. The tests of WebGPU run in a process that has this undone.
+os.environ.setdefault("TRAINKIT_WEBGPU_ADAPTER", "none")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -36,7 +36,7 @@ def frozen_weight(
         return stored.to(device)
     if adaptation.quant_type.startswith("awq"):
         return GroupQuantized.nearest(stored.to(device), adaptation.scheme(stored.shape[1]), torch.float16)
-    return BnbQuantized.of(stored.to(device), adaptation.quant_type, double=adaptation.double_quantize)
+    return BnbQuantized.of(stored, adaptation.quant_type, double=adaptation.double_quantize, device=device)
 
 
 def attach_frozen(model: nn.Module, frozen: Frozen, dtype: torch.dtype = torch.float32) -> None:

@@ -38,9 +38,8 @@ def frozen_shard(weight: Tensor | QuantizedWeight, dimension: int, part: range) 
     assert isinstance(weight, BnbQuantized)
     if isinstance(state := weight.state, Tensor):
         return BnbQuantized(cut(weight.values), shape, cut(state) if dimension == 0 else state)
-    library, scales = bitsandbytes().functional, state.absmax
-    if state.nested:  # The scales' own blocks span many rows, so a shard holds them in fp32.
-        scales = library.dequantize_blockwise(scales, state.state2) + state.offset
+    # Double quantization's own blocks span many rows, so a shard holds its scales in fp32.
+    library, scales = bitsandbytes().functional, weight.block_scales()
     values, scales = (cut(each.view(outputs, inputs // block, -1), block) for each in (weight.values, scales))
     blocks = torch.Size([scales.numel(), block])
     local = library.QuantState(scales.flatten(), blocks, state.code, block, state.quant_type, state.dtype)
@@ -63,7 +62,7 @@ class _Narrowed(QuantizedWeight):
     dimension: int
     start: int
 
-    def to(self, dtype: torch.dtype) -> Tensor:
+    def _unpacked(self, dtype: torch.dtype) -> Tensor:
         return self.full.to(dtype).narrow(self.dimension, self.start, self.shape[self.dimension]).contiguous()
 
     @property

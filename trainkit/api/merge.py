@@ -204,7 +204,7 @@ def _run(
 ) -> dict[str, Any]:
     from trainkit.merging.prepare import prepare
 
-    torch_device = parse_device(device)
+    torch_device = parse_device(device, "`merge`")
     output, trials = prepare(request, searches=data is not None), dict[str, Any]()
     if folder:
         files = [request.file, *([*data.src, *data.tgt] if data else [])]
@@ -242,7 +242,7 @@ def _search(first: "Output", data: _SearchData, folder: Path, device: str) -> tu
         except UserError:
             return None
         with scratch_beside(folder) as scratch, quiet():
-            output.write(scratch, parse_device(device))
+            output.write(scratch, parse_device(device, "`merge`"))
             return data.loss(scratch, device)
 
     losses = search(variables, loss_of, data.budget)
@@ -289,7 +289,7 @@ def _extract_adapter(
     for each in (model, frozen):
         require_native(each.description.architecture, "--extract-lora", "train an adapter in its place")
     check_output(folder, [*model.folders, *frozen.folders], force)
-    extraction = extract(model, frozen, rank, parse_device(device))
+    extraction = extract(model, frozen, rank, parse_device(device, "`merge`"))
     meta_tensors = extraction.adapter.native_weights().meta_tensors
     check_disk_space(folder, sum(each.to(torch_dtype).nbytes for each in meta_tensors.values()))
     write = write_peft_adapter if frozen.is_hf else _write_native_adapter

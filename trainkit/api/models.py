@@ -147,12 +147,12 @@ def warn_of_table_as_text(path: Path) -> None:
         )
 
 
-def parse_device(name: str) -> "torch.device":
+def parse_device(name: str, beyond_webgpu: str | None = None) -> "torch.device":
     if name not in get_args(DeviceName):
         raise UserError(f"`{name}` is not a device; choose from {', '.join(get_args(DeviceName))}")
     from trainkit.kernels.device import pick_device
 
-    return pick_device(name)
+    return pick_device(name, beyond_webgpu=beyond_webgpu)
 
 
 def overflow_cause(model: "Model") -> str:

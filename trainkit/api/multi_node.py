@@ -15,7 +15,7 @@ from trainkit.comm import SINGLE_PROCESS, Comm, DistContext, Meter
 from trainkit.config.launcher import rank_env
 from trainkit.config.sections.distributed import MultiNodeConfig
 from trainkit.errors import UserError
-from trainkit.kernels.device import pick_device
+from trainkit.kernels.device import SEVERAL_RANKS, pick_device
 from trainkit.parallel.data.comm import DataParallelComm
 from trainkit.parallel.external.gradients import GradientTracker
 from trainkit.parallel.external.wrapped_module import WrappedModule
@@ -77,7 +77,9 @@ class MultiNodeTrainer:
 
     @property
     def device(self) -> torch.device:
-        return pick_device(self.config.device, index=self._world.local_rank, hint='device="cpu"')
+        return pick_device(
+            self.config.device, index=self._world.local_rank, hint='device="cpu"', beyond_webgpu=SEVERAL_RANKS
+        )
 
     def register_parameters(self, parameters: nn.Module | Mapping[str, Tensor]) -> None:
         """Register a module, which is changed in place and called as before, or tensors by name.

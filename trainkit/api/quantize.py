@@ -134,7 +134,9 @@ def quantize(
 
     from trainkit.quantization.quantizer import Quantizer
 
-    quantizer = Quantizer(stored, settings, getattr(torch, dtype) if dtype else None, parse_device(device))
+    quantizer = Quantizer(
+        stored, settings, getattr(torch, dtype) if dtype else None, parse_device(device, "`quantize`")
+    )
     quantizer.meet_target(batches)
     check_disk_space(folder, quantizer.expected_bytes)
     with replacing_folder(folder) as draft:

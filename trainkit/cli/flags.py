@@ -27,7 +27,7 @@ def option(metavar: str, text: str, *names: str) -> Any:
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace existing files.")]
-Device = Annotated[str | None, option("NAME", "auto (the default), cpu, cuda, xpu or mps.")]
+Device = Annotated[str | None, option("NAME", "auto (the default), cpu, cuda, xpu, mps or webgpu.")]
 Base = Annotated[str | None, option("MODEL", "An adapter's base model, if not the one that it names.")]
 BackendName = Annotated[
     str | None,

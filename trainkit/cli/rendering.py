@@ -94,6 +94,8 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
 def _plan_rows(plan: Mapping[str, Any]) -> dict[str, str]:
     start = f"resumes from step {plan['resumes_from']}" if plan["resumes_from"] else "is a new run"
     rows = {"Run": f"{plan['model_path']} {start}, on {plan['device']} in {plan['compute_dtype']}"}
+    if plan["gpu_adapter"]:
+        rows["GPU adapter"] = plan["gpu_adapter"]
     rows["Back end"] = plan["backend"]
     for name, corpus in plan["corpora"].items():
         roles = [f"{corpus['share']:.0%} of the mix"] if corpus["share"] else []

@@ -22,7 +22,7 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import Weights, held_weight, meta_model, weights_file
-from trainkit.kernels.device import has_bf16_units
+from trainkit.kernels.device import has_bf16_units, has_fp16_units
 from trainkit.kernels.packed import packs
 from trainkit.models.base import Model
 from trainkit.specs.modules import ALL_LINEAR, match_modules
@@ -87,7 +87,7 @@ def auto_compute_type(stored: StoredModel, device: torch.device) -> torch.dtype:
     trained_in = (stored.recipe or {}).get("training", {}).get("compute_dtype")
     dtype = getattr(torch, TYPES[trained_in]) if trained_in in TYPES else _stored_dtype(stored)
     # Not fp16 in bf16's place: a model that was trained in bf16 may overflow it.
-    is_fast = dtype == torch.float16 or (dtype == torch.bfloat16 and has_bf16_units(device))
+    is_fast = (has_fp16_units if dtype == torch.float16 else has_bf16_units)(device)
     return dtype if is_fast else torch.float32
 
 

@@ -72,13 +72,13 @@ class PackedAttention:
         softcap: float | None = None,
         allow_fused: bool = True,
     ) -> None:
-        self._query_lengths = query_lengths.astype(np.int64)
-        self._key_lengths = key_lengths.astype(np.int64)
+        self.query_lengths = query_lengths.astype(np.int64)
+        self.key_lengths = key_lengths.astype(np.int64)
         self._device = device
-        self._causal = causal
-        self._window = window
-        self._softcap = softcap
-        self.allow_fused = allow_fused and not softcap
+        self.causal = causal
+        self.window = window
+        self.softcap = softcap
+        self.allow_fused = allow_fused
         self._causal_biases: dict[torch.dtype, Tensor] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
@@ -87,7 +87,7 @@ class PackedAttention:
     def padded(self, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         """Attends within each padded group of sequences."""
         # A fused kernel cannot take our dropout masks, nor cap its scores.
-        is_unfused = bool(dropout.attention_rate or self._softcap)
+        is_unfused = bool(dropout.attention_rate or self.softcap)
         queries, keys = self._groups
         groups = zip(
             queries.pad(query, by_head=is_unfused),
@@ -113,11 +113,11 @@ class PackedAttention:
         from torch.nn.attention.varlen import varlen_attn
 
         key, value = (_repeat_heads(each, query.shape[1]) for each in (key, value))
-        longest = int(self._query_lengths.max()), int(self._key_lengths.max())
+        longest = int(self.query_lengths.max()), int(self.key_lengths.max())
         # A window that hides nothing still selects flash attention. Without one torch may take cuDNN, which
         # builds a graph for each shape, and whose backward pass does not repeat.
-        reach = self._window - 1 if self._window else max(longest)
-        window = (reach, 0 if self._causal else reach)
+        reach = self.window - 1 if self.window else max(longest)
+        window = (reach, 0 if self.causal else reach)
         output = varlen_attn(query, key, value, *self._cu_seqlens, *longest, window_size=window)
         assert isinstance(output, Tensor)
         return output
@@ -128,7 +128,7 @@ class PackedAttention:
             # The CPU kernel's backward pass is up to ten times slower in 16 bits.
             with torch.autocast("cpu", enabled=False):
                 return self._sdpa(query.float(), key.float(), value.float(), visible).to(query.dtype)
-        causal, shares_keys = self._causal and visible is None, query.shape[1] != key.shape[1]
+        causal, shares_keys = self.causal and visible is None, query.shape[1] != key.shape[1]
         attend = functional.scaled_dot_product_attention
         if not query.is_cpu:
             # With shared keys, fp32 or a mask would fall to the kernel that keeps every score.
@@ -157,11 +157,11 @@ class PackedAttention:
         # In fp16 the unscaled products could overflow. Otherwise scaling the scores is less work.
         query, scale = (query * scale, 1.0) if query.dtype == torch.float16 else (query, scale)
         scores = (_by_key_head(query, key) @ key.mT).view(*query.shape[:3], slots)
-        if visible is None and self._causal:
+        if visible is None and self.causal:
             visible = torch.ones(slots, slots, dtype=torch.bool, device=self._device).tril()
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        if self._softcap:
-            scores, scale = (scores * (scale / self._softcap)).tanh(), self._softcap
+        if self.softcap:
+            scores, scale = (scores * (scale / self.softcap)).tanh(), self.softcap
         if visible is None:
             scores = scores * scale
         else:
@@ -174,7 +174,7 @@ class PackedAttention:
     def _causal_bias(self, dtype: torch.dtype) -> Tensor:
         """The causal mask to add to scores, made once for all layers."""
         if dtype not in self._causal_biases:
-            slots = min(int(self._query_lengths.max()), _BANDED_SLOTS[-1])
+            slots = min(int(self.query_lengths.max()), _BANDED_SLOTS[-1])
             self._causal_biases[dtype] = torch.full((slots, slots), -torch.inf, dtype=dtype).triu_(1)
         return self._causal_biases[dtype]
 
@@ -182,17 +182,17 @@ class PackedAttention:
     def _cu_seqlens(self) -> tuple[Tensor, Tensor]:
         queries, keys = (
             to_device(np.cumsum(np.append(0, each), dtype=np.int32), self._device)
-            for each in (self._query_lengths, self._key_lengths)
+            for each in (self.query_lengths, self.key_lengths)
         )
         return queries, keys
 
     @cached_property
     def _groups(self) -> tuple[PaddedGroups, PaddedGroups]:
         """The padded groups of the queries, and of the keys."""
-        groups = group_by_length(self._query_lengths, self._key_lengths)
-        queries = PaddedGroups(self._query_lengths, groups, self._device)
-        are_alike = np.array_equal(self._query_lengths, self._key_lengths)
-        return queries, queries if are_alike else PaddedGroups(self._key_lengths, groups, self._device)
+        groups = group_by_length(self.query_lengths, self.key_lengths)
+        queries = PaddedGroups(self.query_lengths, groups, self._device)
+        are_alike = np.array_equal(self.query_lengths, self.key_lengths)
+        return queries, queries if are_alike else PaddedGroups(self.key_lengths, groups, self._device)
 
     @cached_property
     def _masks(self) -> list[Tensor | None]:
@@ -201,14 +201,14 @@ class PackedAttention:
 
     def _mask(self, is_real_query: Booleans, is_real_key: Booleans) -> Tensor | None:
         # Under a causal mask no real query reaches the padding, which all comes after it.
-        needs_none = self._causal or is_real_key.all()
+        needs_none = self.causal or is_real_key.all()
         real = None if needs_none else to_device(is_real_key, self._device)[:, None, None, :]
         slots = is_real_key.shape[1]
-        if not 0 < self._window < slots:
+        if not 0 < self.window < slots:
             return real
         places = torch.arange(slots, device=self._device)
         behind = (places[:, None] - places)[None, None]
-        near = (behind < self._window) & (behind >= 0 if self._causal else -behind < self._window)
+        near = (behind < self.window) & (behind >= 0 if self.causal else -behind < self.window)
         if real is None:
             return near
         # A padding query must see something, or its softmax would put NaN into the gradients.
@@ -226,7 +226,7 @@ def packed_attention(
 def _fits_flash(
     query: Tensor, _key: Tensor, _value: Tensor, sequences: PackedAttention, dropout: Dropout
 ) -> bool:
-    may_fuse = sequences.allow_fused and not dropout.attention_rate
+    may_fuse = sequences.allow_fused and not (dropout.attention_rate or sequences.softcap)
     return may_fuse and has_fused_kernel(query.device, query.dtype, query.shape[-1])
 
 

@@ -11,12 +11,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from trainkit.config.launcher import rank_env
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.errors import UserError
+from trainkit.kernels.webgpu.adapter import chosen_adapter, has_gpu
 from trainkit.resources import adapt_spinning, limit_threads
 
 logger = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ _NO_GPU = (34, 100)
 # A driver runs every build for its own major version of CUDA, and for earlier ones.
 _FIRST_DRIVERS = {12: 525, 13: 580}
 _BUILDS = "https://pytorch.org/get-started/locally"
+SEVERAL_RANKS = "a job of several ranks"
 
 
 @cache
@@ -68,16 +72,38 @@ def _driver_name() -> str:
 
 
 def pick_device(
-    name: str, gpu_ranks: Sequence[int] = (), *, index: int = 0, hint: str = "--device cpu"
+    name: str,
+    gpu_ranks: Sequence[int] = (),
+    *,
+    index: int = 0,
+    hint: str = "--device cpu",
+    beyond_webgpu: str | None = None,
 ) -> torch.device:
-    """`auto` takes an accelerator if there is one. Asking for one that is missing is an error."""
+    """`auto` takes torch's accelerator, or else a GPU through WebGPU. Asking for a missing one is an error.
+
+    `beyond_webgpu` names the part of the work, if any, that WebGPU cannot do.
+    """
     limit_threads()
     adapt_spinning()
     if name == "cpu":
         return torch.device("cpu")
+    if name == "webgpu":
+        if beyond_webgpu:
+            raise UserError(f"the webgpu device cannot run {beyond_webgpu}; {hint} runs on the CPU")
+        return _open_webgpu(hint)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and accelerator.type == "webgpu":
+        if name != "auto":
+            raise UserError(
+                f"this process has used WebGPU, and torch takes one accelerator; use {name} in another"
+            )
+        accelerator = None
     if accelerator is None or name not in ("auto", accelerator.type):
         obstacle = why_gpu_is_unusable() if name in ("auto", "cuda") else None
+        if name == "auto" and not beyond_webgpu and has_gpu():
+            if obstacle:
+                _warn_once(f"Running on WebGPU, which is slower than CUDA, because {obstacle}")
+            return _open_webgpu(hint)
         if name == "auto" and not gpu_ranks:
             if obstacle:
                 _warn_once(f"Running on the CPU, because {obstacle}")
@@ -93,9 +119,49 @@ def pick_device(
     return torch.device(accelerator.type, index % torch.accelerator.device_count())
 
 
+def _open_webgpu(hint: str) -> torch.device:
+    try:
+        adapter = chosen_adapter()
+    except UserError as error:
+        raise UserError(f"{error}; {hint} runs on the CPU") from None
+    from trainkit.kernels.webgpu.backend import open_device
+
+    if adapter.kind == "software":
+        _warn_once(f"The WebGPU adapter, {adapter.name}, is software, and far slower than {hint}")
+    return open_device()
+
+
 @cache
 def _warn_once(message: str) -> None:
     logger.warning("%s", message)
+
+
+def adapter_of(device: torch.device) -> str | None:
+    """Which GPU a WebGPU device is, and through which driver."""
+    return str(chosen_adapter()) if device.type == "webgpu" else None
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for an accelerator's queued work."""
+    (torch.get_device_module(device) if device.type == "webgpu" else torch.accelerator).synchronize(device)
+
+
+def device_bytes(device: torch.device) -> tuple[int, int]:
+    """An accelerator's memory: what tensors may still take, and all of it."""
+    if device.type == "webgpu":
+        return torch.get_device_module(device).memory_info()
+    if device.type == "mps":
+        total = torch.mps.recommended_max_memory()
+        return min(total - torch.mps.driver_allocated_memory(), psutil.virtual_memory().available), total
+    free, total = torch.accelerator.get_memory_info(device)
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return free + cached, total
+
+
+def peak_device_bytes(device: torch.device) -> int:
+    """The most that tensors have held on an accelerator."""
+    module = torch.get_device_module(device) if device.type == "webgpu" else torch.accelerator
+    return module.max_memory_allocated(device)
 
 
 def check_device_count(device: torch.device, count: int) -> None:
@@ -138,7 +204,14 @@ def has_bf16_units(device: torch.device) -> bool:
     """Whether bf16 products are faster than fp32 ones there. Elsewhere they are emulated, and far slower."""
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return has_fp16_units(device)
+
+
+def has_fp16_units(device: torch.device) -> bool:
+    """Our shaders compute in fp32, and only round what they store."""
+    return device.type not in ("cpu", "webgpu")
 
 
 def has_tf32_units(device: torch.device) -> bool:
@@ -203,4 +276,10 @@ def allocate(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
 
 
 def training_device(config: TrainingConfig, local_rank: int = 0) -> torch.device:
-    return pick_device(config.device, config.gpu_ranks, index=local_rank, hint="training.device=cpu")
+    place = rank_env()
+    is_job = config.world_size > 1 or config.elastic or (place and place.size > 1)
+    # These need sparse tensors, or bitsandbytes' kernels.
+    lacks_optimizer = config.optim == "sparseadam" or config.optim.endswith("bit")
+    beyond = SEVERAL_RANKS if is_job else f"training.optim: {config.optim}" if lacks_optimizer else None
+    hint = "training.device=cpu"
+    return pick_device(config.device, config.gpu_ranks, index=local_rank, hint=hint, beyond_webgpu=beyond)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainkit.kernels.dispatch import Op
 from trainkit.kernels.linear import matmul_nt
 from trainkit.kernels.quantized import QuantizedWeight
 
@@ -17,6 +18,13 @@ class Recomputable:
 
     function: Callable[..., Tensor]
     tensors: tuple[Tensor | None, ...]
+
+
+@Op
+def frozen_matmul(input: Tensor, weight: Tensor | QuantizedWeight, *, transposed: bool) -> Tensor:
+    """input @ weight.T if `transposed`, else input @ weight, in the input's dtype and without a gradient."""
+    matrix = weight.to(input.dtype)
+    return matmul_nt(input, matrix if transposed else matrix.T)
 
 
 def frozen_product(input: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
@@ -47,11 +55,11 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
         context.weight = weight
-        return matmul_nt(input, weight.to(input.dtype))
+        return frozen_matmul(input, weight, transposed=True)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return matmul_nt(gradient.contiguous(), context.weight.to(gradient.dtype).T), None
+        return frozen_matmul(gradient.contiguous(), context.weight, transposed=False), None
 
 
 class _LoraProduct(torch.autograd.Function):
@@ -70,7 +78,7 @@ class _LoraProduct(torch.autograd.Function):
         low = (input @ down.T).mul_(scale)
         context.save_for_backward(down, up, low, *(source.tensors if source else [input]))
         context.weight, context.scale, context.recompute = weight, scale, source and source.function
-        return matmul_nt(input, weight.to(input.dtype)).addmm_(low, up.T)
+        return frozen_matmul(input, weight, transposed=True).addmm_(low, up.T)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -79,5 +87,5 @@ class _LoraProduct(torch.autograd.Function):
         for_low = (gradient @ up).mul_(context.scale)
         for_down = for_low.T @ (context.recompute(*saved) if context.recompute else saved[0])
         if context.needs_input_grad[0]:
-            for_input = matmul_nt(gradient, context.weight.to(gradient.dtype).T).addmm_(for_low, down)
+            for_input = frozen_matmul(gradient, context.weight, transposed=False).addmm_(for_low, down)
         return for_input, for_down, (low.T @ gradient).T.contiguous(), None, None, None

@@ -89,10 +89,12 @@ def apply_rope(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool)
 
 @apply_rope.register(None, when=lambda *_: True)
 def _lean_rope(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
-    return (_Rotation.apply if torch.is_grad_enabled() else _rotated)(heads, cosines, sines, interleaved)
+    return (_Rotation.apply if torch.is_grad_enabled() else rotated)(heads, cosines, sines, interleaved)
 
 
-def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
+@Op
+def rotated(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
+    """`apply_rope`, for use where no gradient is recorded."""
     if not (interleaved and _is_whole_on_cpu(heads, cosines)):
         return _rotate(heads, cosines, sines, interleaved=interleaved)
     # Neighbouring channels are a complex number, and one product replaces seven passes over strided halves.
@@ -106,8 +108,8 @@ def _rotate(heads: Tensor, cosines: Tensor, sines: Tensor, *, interleaved: bool)
     rotary = heads[..., :width]
     first, second = (rotary[..., 0::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, -1)
     pair = (first * cosines).sub_(second * sines), (first * sines).add_(second * cosines)
-    rotated = (torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, -1)).to(heads.dtype)
-    return rotated if width == heads.shape[-1] else torch.cat([rotated, heads[..., width:]], dim=-1)
+    turned = (torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, -1)).to(heads.dtype)
+    return turned if width == heads.shape[-1] else torch.cat([turned, heads[..., width:]], dim=-1)
 
 
 class _Rotation(torch.autograd.Function):
@@ -116,12 +118,12 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
         context.rotation = cosines, sines, interleaved
-        return _rotated(heads, cosines, sines, interleaved)
+        return rotated(heads, cosines, sines, interleaved)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         cosines, sines, interleaved = context.rotation
-        return _rotated(gradient, cosines, -sines, interleaved), None, None, None
+        return rotated(gradient, cosines, -sines, interleaved), None, None, None
 
 
 def rope_frequencies(rope: RopeConfig, width: int, device: torch.device) -> Tensor:

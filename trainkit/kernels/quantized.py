@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainkit.kernels.dispatch import Op
 from trainkit.specs.quantization import Scheme
 
 _BLOCK = 64
@@ -46,9 +47,12 @@ class QuantizedWeight(ABC):
     values: Tensor
     shape: torch.Size
 
-    @abstractmethod
     def to(self, dtype: torch.dtype) -> Tensor:
         """The matrix that these codes stand for."""
+        return dequantize(self.values, self, dtype)
+
+    @abstractmethod
+    def _unpacked(self, dtype: torch.dtype) -> Tensor: ...
 
     @property
     @abstractmethod
@@ -59,6 +63,12 @@ class QuantizedWeight(ABC):
         """Some of its outputs, as one of a fused layer's parts."""
 
 
+@Op
+def dequantize(codes: Tensor, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """`codes` are the weight's `values`, whose device picks the kernel."""
+    return weight._unpacked(dtype)
+
+
 @dataclass(frozen=True)
 class BnbQuantized(QuantizedWeight):
     """`state` has the scales: one for each row in 8 bits, and bitsandbytes' `QuantState` in 4."""
@@ -66,22 +76,38 @@ class BnbQuantized(QuantizedWeight):
     state: Any
 
     @classmethod
-    def of(cls, weight: Tensor, quant_type: str, *, double: bool) -> "BnbQuantized":
-        """weight: [outputs, inputs], on the device that will compute with it."""
+    def of(
+        cls, weight: Tensor, quant_type: str, *, double: bool, device: torch.device | None = None
+    ) -> "BnbQuantized":
+        """weight: [outputs, inputs]. `device` will compute with it, and is the weight's by default."""
+        device = device or weight.device
+        # bitsandbytes has no kernels for WebGPU, which gets the CPU's codes.
+        weight = weight.to("cpu" if device.type == "webgpu" else device)
         if quant_type == "bnb_8bit":
             values, scales, _ = bitsandbytes().functional.int8_vectorwise_quant(weight.half())
-            return cls(values, weight.shape, scales)
+            return cls(values.to(device), weight.shape, scales.to(device))
         # One block a row: the CPU's kernel unpacks wrong values if a block crosses a row's end.
         blocks = functional.pad(weight.float().flatten(), (0, -weight.numel() % _BLOCK)).view(-1, _BLOCK)
         values, state = bitsandbytes().functional.quantize_4bit(
             blocks, blocksize=_BLOCK, compress_statistics=double, quant_type=quant_type[4:].lower()
         )
+        # One codebook for all layers, in place of a copy in each.
+        codebook = _shared(tuple(state.state2.code.tolist()), device) if double else None
+        state.to(device)
         if double:
-            # One codebook for all layers, in place of a copy in each.
-            state.state2.code = _shared(tuple(state.state2.code.tolist()), values.device)
-        return cls(values, weight.shape, state)
+            state.state2.code = codebook
+        return cls(values.to(device), weight.shape, state)
 
-    def to(self, dtype: torch.dtype) -> Tensor:
+    def block_scales(self) -> Tensor:
+        """[blocks], in 4 bits. Double quantization stores them as bytes, with scales of their own."""
+        state = self.state
+        if not state.nested:
+            return state.absmax
+        nested, count = state.state2, len(state.absmax)
+        scales = nested.absmax.repeat_interleave(nested.blocksize)[:count]
+        return nested.code.index_select(0, state.absmax.int()).mul_(scales).add_(state.offset)
+
+    def _unpacked(self, dtype: torch.dtype) -> Tensor:
         library, values, state = bitsandbytes().functional, self.values, self.state
         if values.dtype == torch.int8:
             if dtype.itemsize >= 4:
@@ -116,9 +142,7 @@ class BnbQuantized(QuantizedWeight):
             return BnbQuantized(self.values[first : first + count], shape, state[first : first + count])
         if shape.numel() % state.blocksize:
             raise ValueError("its blocks cross the parts of a fused layer")
-        library, scales = bitsandbytes().functional, state.absmax
-        if state.nested:
-            scales = library.dequantize_blockwise(scales, state.state2) + state.offset
+        library, scales = bitsandbytes().functional, self.block_scales()
         blocks = slice(first * shape[1] // state.blocksize, (first + count) * shape[1] // state.blocksize)
         values = self.values.view(len(scales), -1)[blocks].reshape(-1, 1)
         local_shape = torch.Size([shape.numel() // state.blocksize, state.blocksize])
@@ -236,7 +260,7 @@ class GroupQuantized(QuantizedWeight):
     def codes(self) -> Tensor:
         return unpack_codes(self.values, self.bits, self.shape[1])
 
-    def to(self, dtype: torch.dtype) -> Tensor:
+    def _unpacked(self, dtype: torch.dtype) -> Tensor:
         # Even bf16 holds a difference of two bytes exactly, so only the product is rounded.
         groups = self.codes.to(dtype).unflatten(1, (self.scales.shape[1], -1))
         scales = self.scales.to(torch.promote_types(self.scales.dtype, dtype))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from trainkit.comm import Meter, Timer
+from trainkit.kernels.device import peak_device_bytes, synchronize
 from trainkit.parallel.sequence.partition import imbalance
 from trainkit.parallel.state import local_tensor
 
@@ -82,7 +83,7 @@ def bytes_of(tensors: Iterable[Tensor | None]) -> int:
 def peak_bytes(device: torch.device) -> int:
     """The most memory that this process has held: tensors on an accelerator, or all of it on the CPU."""
     if device.type not in ("cpu", "mps"):
-        return torch.accelerator.max_memory_allocated(device)
+        return peak_device_bytes(device)
     # Linux's getrusage would include the peak of the process that started this one.
     status = Path("/proc/self/status")
     if status.exists() and (after := status.read_text().partition("VmHWM:")[2]):
@@ -186,7 +187,7 @@ class RunningPhaseTimer(PhaseTimer):
     def switch(self, name: str) -> None:
         if self._device.type != "cpu":
             # Queued kernels would otherwise count towards whichever phase first waits for them.
-            torch.accelerator.synchronize(self._device)
+            synchronize(self._device)
             self._meter.timer.collect()
         now, waited = time.perf_counter(), self._meter.seconds_waiting
         elapsed = now - self.last_read

@@ -31,7 +31,7 @@ from trainkit.formats.eole.weights import read_optimizer_state
 from trainkit.formats.opening import StoredModel, base_weights
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import ResizedWeights, Weights, build_model, held_weight, meta_model
-from trainkit.kernels.device import allocate, training_device
+from trainkit.kernels.device import adapter_of, allocate, training_device
 from trainkit.kernels.linear import matmul_nt
 from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.base import Model
@@ -173,7 +173,10 @@ def _log_start(resolved: ResolvedRun, model: Model, device: torch.device) -> Non
     recipe, training, ranks = resolved.recipe, resolved.recipe.training, resolved.world.size
     mesh = f" ({dims})" if (dims := training.parallel_dims(ranks)).is_split else ""
     mesh += f" in expert-parallel groups of {size}" if (size := training.expert_parallel_size) > 1 else ""
-    where = f"{ranks} {device.type} ranks{mesh} at ZeRO stage {training.zero_stage}" if ranks > 1 else device
+    where = (
+        f"{ranks} {device.type} ranks{mesh} at ZeRO stage {training.zero_stage}" if ranks > 1 else str(device)
+    )
+    where += f" ({adapter})" if (adapter := adapter_of(device)) else ""
     total, trained = count_parameters(model, recipe)
     what = f"{trained:,} of {total:,} parameters" if trained < total else f"{total:,} parameters"
     what += f" ({active:,} active)" if (active := active_parameters(model)) < total else ""

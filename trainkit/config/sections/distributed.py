@@ -18,7 +18,7 @@ Pattern = Annotated[
 ]
 Strategy = Literal["equal_chunks", "attention_based", "complexity_based", "semantic_boundaries", "dynamic"]
 MemoryLevel = Literal["none", "low", "medium", "high", "extreme"]
-DeviceName = Literal["auto", "cpu", "cuda", "xpu", "mps"]
+DeviceName = Literal["auto", "cpu", "cuda", "xpu", "mps", "webgpu"]
 Port = Annotated[int, Field(gt=0, lt=2**16)]
 
 AXES: tuple[Axis, ...] = get_args(Axis)

@@ -20,7 +20,7 @@ from trainkit.config.launcher import RankEnv
 from trainkit.config.sections.distributed import RendezvousConfig
 from trainkit.console import files_only, say
 from trainkit.errors import Interrupted, RunError, UserError
-from trainkit.kernels.device import pick_device
+from trainkit.kernels.device import SEVERAL_RANKS, pick_device
 from trainkit.parallel.group.failure import Failure, die_with
 from trainkit.parallel.group.heartbeat import Heartbeat, heartbeat_store, supersede
 from trainkit.parallel.group.store import (
@@ -141,7 +141,12 @@ def init_distributed(
     try:
         _share_cores(env.rank, members)
         _choose_interfaces(env.rank, members)
-        device = pick_device(config.device, index=env.local_rank, hint="training.device=cpu")
+        device = pick_device(
+            config.device,
+            index=env.local_rank,
+            hint="training.device=cpu",
+            beyond_webgpu=SEVERAL_RANKS if env.size > 1 else None,
+        )
         job_store = distributed.PrefixStore(prefix, store)
         job_store.set_timeout(PATIENCE)
         _check_gpu_not_shared(job_store, env, hosts, device)

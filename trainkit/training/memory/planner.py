@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import torch
 
+from trainkit.kernels.device import device_bytes
 from trainkit.records import Batch, BatchSlice, token_counts
 from trainkit.resources import LARGEST_IN_HEAP_BYTES, memory_bytes, return_free_pages
 from trainkit.training.memory.activations import Lengths
@@ -49,22 +50,13 @@ class MemoryBudget:
         runtime = -(-held // (16 * _MIB)) * 16 * _MIB + _LATER_BYTES
         if memory_limit:
             return cls(memory_limit, runtime, memory_limit)
-        free, total = _host_bytes(node_ranks) if device.type == "cpu" else _device_bytes(device)
+        free, total = _host_bytes(node_ranks) if device.type == "cpu" else device_bytes(device)
         return cls(held + free, runtime, total)
 
 
 def _host_bytes(ranks: int) -> tuple[int, int]:
     host, (limit, free) = psutil.virtual_memory(), memory_bytes()
     return int(min(host.available, free)) // ranks, int(min(host.total, limit)) // ranks
-
-
-def _device_bytes(device: torch.device) -> tuple[int, int]:
-    if device.type == "mps":
-        total = torch.mps.recommended_max_memory()
-        return min(total - torch.mps.driver_allocated_memory(), psutil.virtual_memory().available), total
-    free, total = torch.accelerator.get_memory_info(device)
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return free + cached, total
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
     batches = {"set_by": "the run's first start" if is_kept else rule, **_batches(resolved, bucket)}
     # torch comes last, so that every error above is quick.
     from trainkit.formats.weights import meta_model
-    from trainkit.kernels.device import training_device
+    from trainkit.kernels.device import adapter_of, training_device
     from trainkit.training.model_setup import active_parameters, count_parameters
     from trainkit.training.plan.estimates import estimates
 
@@ -70,6 +70,7 @@ def plan_run(recipe: Recipe) -> dict[str, Any]:
         "resumes_from": saved and saved.manifest.step,
         "backend": backend_of(resolved.description.architecture),
         "device": str(device),
+        "gpu_adapter": adapter_of(device),
         "compute_dtype": training.compute_dtype,
         "context_length": recipe.context_length,
         "corpora": _corpora(corpora),
