@@ -91,7 +91,7 @@ def test_some_cases_pass_and_no_speed_counts_as_met(check_gpu, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "parts", ["parity", "resume memory ranks", "pretrain lora qlora translate decode", "tests"]
+    "parts", ["parity", "resume memory ranks", "pretrain lora qlora translate decode small", "tests"]
 )
 def test_each_case_runs_and_passes(check_gpu, parts):
     done, rows = check_gpu(*parts.split(), "--device=cpu")

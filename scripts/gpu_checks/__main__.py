@@ -25,7 +25,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="the parts to run (default: all)")
     parser.add_argument(
-        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs the same code at tiny sizes"
+        "--device",
+        choices=("cuda", "webgpu", "cpu"),
+        default="cuda",
+        help="cpu, and a software adapter, run the same code at tiny sizes",
     )
     parser.add_argument(
         "--out",
@@ -42,8 +45,11 @@ def parse_arguments() -> argparse.Namespace:
         help="run just these cases; takes wildcards, as in '*bf16*'",
     )
     args = parser.parse_intermixed_args()
-    if unknown := [name for name in args.parts if name not in PARTS]:
-        parser.error(f"`{unknown[0]}` is not a part; choose from {', '.join(PARTS)}")
+    offered = [name for name, part in PARTS.items() if part.suits_webgpu or args.device != "webgpu"]
+    if unknown := [name for name in args.parts if name not in offered]:
+        where = " for webgpu" * (unknown[0] in PARTS)
+        parser.error(f"`{unknown[0]}` is not a part{where}; choose from {', '.join(offered)}")
+    args.parts = args.parts or offered
     try:
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "log.txt").write_bytes(b"")
@@ -67,13 +73,15 @@ def describe_machine(supervisor: Supervisor, device: str) -> dict[str, Any]:
     if device == "cuda" and not machine["gpus"]:
         fault = f"torch {machine['packages']['torch']} finds no CUDA device; --device cpu runs without one"
         refuse("\n".join([fault, *supervisor.log_tail()]))
+    if fault := machine.pop("webgpu_fault", None):
+        refuse(fault)
     return machine
 
 
 def run_parts(args: argparse.Namespace, supervisor: Supervisor) -> int:
     report = Report(args.out, args.device, describe_machine(supervisor, args.device))
     try:
-        for part in dict.fromkeys(args.parts or PARTS):
+        for part in dict.fromkeys(args.parts):
             for row in supervisor.run(part, args.only):
                 seconds = report.add(part, row)
                 print(f"{seconds:4.0f} s  {part}: {row.case}: {row.measured}: {row.verdict}", file=sys.stderr)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from gpu_checks.rows import Row, Verdict
+from trainkit.kernels.webgpu.adapter import has_gpu
 
 Value = TypeVar("Value")
 
@@ -43,8 +44,13 @@ class Bench:
     report: Callable[[Row], None]
 
     @property
-    def on_gpu(self) -> bool:
+    def on_cuda(self) -> bool:
         return self.device == "cuda"
+
+    @property
+    def on_gpu(self) -> bool:
+        """A software adapter is none."""
+        return self.on_cuda or (self.device == "webgpu" and has_gpu())
 
     @property
     def folder(self) -> Path:
@@ -53,11 +59,13 @@ class Bench:
     @property
     def auto_dtype(self) -> str:
         """What `compute_dtype: auto` should be here."""
-        return "bf16" if self.on_gpu and torch.cuda.get_device_capability() >= (8, 0) else "fp32"
+        return "bf16" if self.on_cuda and torch.cuda.get_device_capability() >= (8, 0) else "fp32"
 
     @property
     def has_targets(self) -> bool:
-        name = torch.cuda.get_device_name() if self.on_gpu else ""
+        if self.device == "webgpu":  # Its one target is a ratio, for any GPU.
+            return self.on_gpu
+        name = torch.cuda.get_device_name() if self.on_cuda else ""
         return any(each in name for each in _TARGET_GPUS) and not any(each in name for each in _SLOWER_CARDS)
 
     def sized(self, *, gpu: Value, cpu: Value) -> Value:
@@ -65,7 +73,7 @@ class Bench:
 
     def clear_device(self) -> None:
         """Frees what a GPU holds for nothing, and starts its peak of memory anew."""
-        if self.on_gpu:
+        if self.on_cuda:
             gc.collect()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()

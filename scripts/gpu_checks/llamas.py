@@ -30,9 +30,10 @@ class Llama:
     """With any, it is a Mixtral."""
 
     def folder(self, bench: Bench, dtype: str = "bf16", seed: int = 0) -> Path:
-        """It is written once for all cases. Values are drawn on the device, as a CPU would take minutes."""
+        """It is written once for all cases. Values are drawn with CUDA, as a CPU would take minutes."""
         name = "-".join(map(str, ["llama", *vars(self).values(), dtype, seed]))
-        return bench.once(name, lambda folder: self._write(folder, DTYPES[dtype], bench.device, seed))
+        device = "cuda" if bench.on_cuda else "cpu"
+        return bench.once(name, lambda folder: self._write(folder, DTYPES[dtype], device, seed))
 
     def shards(self) -> Iterator[Shapes]:
         hidden, wide, keys = self.hidden, self.feed_forward, self.hidden // self.heads * self.key_heads

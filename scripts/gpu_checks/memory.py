@@ -30,9 +30,9 @@ def cases(bench: Bench) -> Iterator[Case]:
     yield _case("checkpointing", 0.7, divides=False)
     yield _case("passes", under_one_block, divides=True)
     yield _case("passes, attention dropout", under_one_block, divides=True, attention_dropout=0.1)
-    if bench.on_gpu:  # A CPU without bf16 units would take minutes over so many tokens.
+    if bench.on_cuda:  # A CPU without bf16 units would take minutes over so many tokens.
         yield _case("passes, bf16", under_one_block, divides=True, compute_dtype="bf16")
-    yield Case("out of memory", _run_out, alone=bench.on_gpu)
+    yield Case("out of memory", _run_out, alone=bench.on_cuda)
 
 
 def _case(name: str, share: float, *, divides: bool, **keys: object) -> Case:
@@ -40,11 +40,12 @@ def _case(name: str, share: float, *, divides: bool, **keys: object) -> Case:
 
 
 def _llama(bench: Bench) -> Llama:
-    return bench.sized(gpu=Llama(8, 1024, 8, 2, 2816, 8192), cpu=Llama(4, 32, 2, 1, 512, 96))
+    # A laptop's GPU would take minutes over the large one.
+    return Llama(8, 1024, 8, 2, 2816, 8192) if bench.on_cuda else Llama(4, 32, 2, 1, 512, 96)
 
 
 def _recipe(bench: Bench) -> Keys:
-    llama, (rows, longest) = _llama(bench), bench.sized(gpu=(8, 1500), cpu=(64, 100))
+    llama, (rows, longest) = _llama(bench), (8, 1500) if bench.on_cuda else (64, 100)
 
     def write(folder: Path) -> None:
         words = Words(llama.vocabulary)
@@ -90,7 +91,7 @@ def _run_within(bench: Bench, share: float, divides: bool, keys: Keys) -> None:
     bench.clear_device()
     trainkit.train(recipe)
     check_same_curve(bench, bench.folder, unlimited, BY_DTYPE[keys.get("compute_dtype", "fp32")])
-    if bench.on_gpu:  # On the CPU, the peak is that of all this process's cases.
+    if bench.on_cuda:  # On the CPU, the peak is that of all this process's cases.
         peak, planned = peak_bytes(torch.device("cuda")) / _MIB, sum(plan["memory_bytes"].values()) / _MIB
         measured = f"{peak:,.0f} MiB, and {planned:,.0f} planned"
         bench.check(peak <= limit, measured, f"<= {limit:,} MiB", of="peak", **plan["memory_bytes"])
@@ -101,7 +102,7 @@ def _run_out(bench: Bench) -> None:
     log, logger = BufferingHandler(10_000), logging.getLogger("trainkit")
     logger.addHandler(log)
     bench.clear_device()
-    with _capped_gpu(_bytes_with(bench, 0.4, {})) if bench.on_gpu else _one_failure():
+    with _capped_gpu(_bytes_with(bench, 0.4, {})) if bench.on_cuda else _one_failure():
         trainkit.train(write_recipe(bench.folder, _recipe(bench), bench.device))
     logger.removeHandler(log)
     retries = sum("ran out of memory" in each.getMessage() for each in log.buffer)

@@ -22,16 +22,22 @@ class Part:
     summary: str
     sources: tuple[str, ...]
     needs: tuple[str, ...] = ()
+    suits_webgpu: bool = False
 
 
 PARTS = {
     "parity": Part(
         "training, adapters, optimizers, decoding, merge and quantize, beside the CPU",
         (".parity.training:cases", ".parity.decoding:cases", ".parity.weights:cases"),
+        suits_webgpu=True,
     ),
-    "resume": Part("a run that is killed and resumed is the same, bit for bit", (".resuming:cases",)),
+    "resume": Part(
+        "a run that is killed and resumed is the same, bit for bit", (".resuming:cases",), suits_webgpu=True
+    ),
     "memory": Part(
-        "memory_limit, and a step that runs out of memory, beside an unlimited run", (".memory:cases",)
+        "memory_limit, and a step that runs out of memory, beside an unlimited run",
+        (".memory:cases",),
+        suits_webgpu=True,
     ),
     "ranks": Part("each layout on two GPUs, beside one process on the CPU", (".ranks:cases",)),
     "pretrain": Part("Llama 3.2 1B's shape, beside compiled transformers", (".speed.pretraining:cases",)),
@@ -41,6 +47,9 @@ PARTS = {
         "training transformer-base, beside torch.nn.Transformer", (".speed.translation:cases",)
     ),
     "decode": Part("greedy decoding of the 1B shape, beside generate", (".speed.decoding:cases",)),
+    "small": Part(
+        "a small Llama in fp32, beside the CPU and CUDA", (".speed.small_llama:cases",), suits_webgpu=True
+    ),
     "tests": Part("the test suite's GPU tests", (".gpu_tests:cases",), ("pytest", "hypothesis")),
 }
 

@@ -29,6 +29,6 @@ def _case(name: str, recipe: str, dtype: str, **layout: Any) -> Case:
 
 
 def _on_two_ranks(bench: Bench, recipe: str, keys: Keys) -> None:
-    if bench.on_gpu and torch.cuda.device_count() < 2:
+    if bench.on_cuda and torch.cuda.device_count() < 2:
         raise Skipped("needs a second GPU")
     compare(bench, recipe, BY_DTYPE[keys["compute_dtype"]], {}, keys)

@@ -18,15 +18,16 @@ _SAVE_STEPS = 4
 _FUSED = {"dropout": 0.1, "compute_dtype": "bf16"}
 
 
-def cases(_bench: Bench) -> Iterator[Case]:
+def cases(bench: Bench) -> Iterator[Case]:
     yield _case("translation, fp32", "translation", **DROPOUT)
     yield _case("translation, bf16, fused attention", "translation", **_FUSED)
     yield _case("language, fp32, fused attention", "language", dropout=0.1)
     yield _case("language, fp16, fused attention", "language", dropout=0.1, compute_dtype="fp16")
     yield _case("language, bf16, compiled", "language", **_FUSED, torch_compile=True)
     yield _case("experts, bf16", "experts", **_FUSED)
-    keys = QLORA | _FUSED | {"lora_dropout": 0.1, "optim": "adamw8bit"}
-    yield _case("qlora, bf16, adamw8bit", "lora", ("bitsandbytes",), **keys)
+    optim = "adamw" if bench.device == "webgpu" else "adamw8bit"
+    keys = QLORA | _FUSED | {"lora_dropout": 0.1, "optim": optim}
+    yield _case(f"qlora, bf16, {optim}", "lora", ("bitsandbytes",), **keys)
 
 
 def _case(name: str, recipe: str, needs: tuple[str, ...] = (), **keys: Any) -> Case:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import trainkit
 from gpu_checks.cases import Bench, Skipped
 from trainkit.kernels.compile import why_not_compiled
+from trainkit.kernels.device import pick_device
 
 Keys = dict[str, Any]
 
@@ -21,7 +22,7 @@ def write_recipe(folder: Path, recipe: Keys, device: str, **training: Any) -> Pa
     """The run will be `folder/run`. `training` is laid over the recipe's own section."""
     training = recipe["training"] | training | {"device": device, "model_path": str(folder / "run")}
     # trainkit would only warn, and the case would then pass without having compiled.
-    if training.get("torch_compile") and (reason := why_not_compiled(torch.device(device))):
+    if training.get("torch_compile") and (reason := why_not_compiled(pick_device(device))):
         raise Skipped(f"cannot compile: {reason}")
     folder.mkdir(exist_ok=True)
     path = folder / "recipe.yaml"

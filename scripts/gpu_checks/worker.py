@@ -22,8 +22,10 @@ import torch
 
 from gpu_checks.cases import Bench, Case, Skipped
 from gpu_checks.rows import Row
+from trainkit.errors import UserError
+from trainkit.kernels.webgpu.adapter import chosen_adapter
 
-_PACKAGES = ("torch", "triton", "transformers", "peft", "bitsandbytes", "pydantic")
+_PACKAGES = ("torch", "triton", "transformers", "peft", "bitsandbytes", "pydantic", "wgpu")
 # cuBLAS keeps workspaces. More than this would count in the next case's peak.
 _MOST_LEFT_BYTES = 200 * 2**20
 
@@ -44,9 +46,9 @@ def main(descriptor: str, device: str, scratch: str) -> None:
 
 def describe(bench: Bench) -> dict[str, Any]:
     gpus = [
-        torch.cuda.get_device_properties(each) for each in range(bench.on_gpu * torch.cuda.device_count())
+        torch.cuda.get_device_properties(each) for each in range(bench.on_cuda * torch.cuda.device_count())
     ]
-    return {
+    described = {
         "python": platform.python_version(),
         "packages": {
             name: next((each.version for each in metadata.distributions(name=name)), None)
@@ -57,6 +59,10 @@ def describe(bench: Bench) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "free_disk_bytes": shutil.disk_usage(bench.shared).free,
     }
+    try:
+        return described | ({"gpus": [str(chosen_adapter())]} if bench.device == "webgpu" else {})
+    except UserError as error:
+        return described | {"webgpu_fault": str(error)}
 
 
 def list_cases(bench: Bench, sources: Sequence[str]) -> list[dict[str, Any]]:
@@ -80,7 +86,7 @@ def run(bench: Bench, sources: Sequence[str], name: str) -> bool:
         bench.report(Row(name, f"{type(error).__name__}: {first_line}", "no error", "FAILED", notes=notes))
         return False
     bench.clear_device()
-    return not bench.on_gpu or torch.cuda.memory_allocated() <= _MOST_LEFT_BYTES
+    return not bench.on_cuda or torch.cuda.memory_allocated() <= _MOST_LEFT_BYTES
 
 
 def _cases(bench: Bench, sources: Sequence[str]) -> Iterator[Case]:

@@ -93,7 +93,9 @@ def assert_as_on_cpu(function, *arguments, backward=True, tolerance=2e-5):
             seeds = [moved(draw.floats(*each.shape).to(each.dtype), device) for each in outputs]
             results += torch.autograd.grad(outputs, leaves, seeds, allow_unused=True, materialize_grads=True)
         found.append([each.detach().cpu() for each in results])
-    shapes = [(tuple(each.shape), each.stride()) if isinstance(each, torch.Tensor) else each for each in arguments]
+    shapes = [
+        (tuple(each.shape), each.stride()) if isinstance(each, torch.Tensor) else each for each in arguments
+    ]
     for theirs, ours in zip(*found, strict=True):
         margin = tolerance if theirs.is_floating_point() else 0
         torch.testing.assert_close(

@@ -96,11 +96,15 @@ def _quantized(kind, weight):
     if kind == "bf16":
         return weight.bfloat16()
     if kind.startswith("int"):
-        return GroupQuantized.nearest(weight, Scheme(kind="groups", bits=int(kind[3:]), group_size=7), torch.float16)
+        return GroupQuantized.nearest(
+            weight, Scheme(kind="groups", bits=int(kind[3:]), group_size=7), torch.float16
+        )
     return BnbQuantized.of(weight, kind.removesuffix("+"), double=kind.endswith("+"))
 
 
-@pytest.mark.parametrize("kind", ["bnb_NF4+", *map(slow, ["bnb_NF4", "bnb_FP4", "bnb_8bit", "int8", "bf16"]), "int4"])
+@pytest.mark.parametrize(
+    "kind", ["bnb_NF4+", *map(slow, ["bnb_NF4", "bnb_FP4", "bnb_8bit", "int8", "bf16"]), "int4"]
+)
 def test_a_packed_weight_is_unpacked_inside_both_products(kind):
     draw = Draw(kind)
     weight = torch.randn(301, 91, generator=draw.generator)
@@ -115,6 +119,8 @@ def test_a_packed_weight_is_unpacked_inside_both_products(kind):
     pool = gpu().pool
     pool.peak = before = pool.allocated
     inputs = torch.randn(3, 91, generator=draw.generator), draw.floats(2, 91), draw.floats(301, 2)
-    assert_as_on_cpu(lambda x, *lora: lora_product(x, weights[x.device.type], *lora, 0.5), *inputs, tolerance=2e-4)
+    assert_as_on_cpu(
+        lambda x, *lora: lora_product(x, weights[x.device.type], *lora, 0.5), *inputs, tolerance=2e-4
+    )
     assert pool.peak - before < weight.nbytes / 2
     torch.testing.assert_close(weights["webgpu"].to(torch.float32).cpu(), packed.to(torch.float32))

@@ -24,7 +24,12 @@ UNARY = {
     "entropy": lambda x: torch.special.entr(x.abs() + 0.01),
     "clamp": lambda x: (x.clamp(-0.5, 0.7), x.clamp(min=0.1), x.clamp(max=0.1)),
     "fill": lambda x: (x.masked_fill(x > 0.3, -2), x.clone().fill_(3), x.clone().zero_()),
-    "shapes": lambda x: (x.flip(0), functional.pad(x, (1, 2)), torch.cat([x, 2 * x], -1), torch.stack([x, x])),
+    "shapes": lambda x: (
+        x.flip(0),
+        functional.pad(x, (1, 2)),
+        torch.cat([x, 2 * x], -1),
+        torch.stack([x, x]),
+    ),
 }
 BINARY = {
     "arithmetic": lambda x, y: (x + y, x.sub(y, alpha=3), x * y, x / (y * y + 1), 2 - x, x.clone().mul_(y)),
@@ -89,12 +94,34 @@ def test_empty_tensors():
 
 
 def test_nan_and_infinity_pass_as_on_the_cpu():
-    values = torch.tensor([[math.nan, 1, -math.inf], [math.inf, 0, -0.0], [-math.inf, -200, 200], [-2, 50, 1e-9]])
+    values = torch.tensor(
+        [[math.nan, 1, -math.inf], [math.inf, 0, -0.0], [-math.inf, -200, 200], [-2, 50, 1e-9]]
+    )
 
     def functions(x):
-        each = x.exp(), x.log(), x.tanh(), x.sigmoid(), x.erf(), x.relu(), x.sin(), x.log1p(), x.expm1(), x**1.5
+        each = (
+            x.exp(),
+            x.log(),
+            x.tanh(),
+            x.sigmoid(),
+            x.erf(),
+            x.relu(),
+            x.sin(),
+            x.log1p(),
+            x.expm1(),
+            x**1.5,
+        )
         tests = x.isnan(), x.isinf(), x.isfinite(), x.nan_to_num(), x == x, x < 1, x.bool()
-        return each, tests, x.amax(1), x.argmax(1), x.sort(stable=True), x.log_softmax(1), x.logsumexp(1), x.norm()
+        return (
+            each,
+            tests,
+            x.amax(1),
+            x.argmax(1),
+            x.sort(stable=True),
+            x.log_softmax(1),
+            x.logsumexp(1),
+            x.norm(),
+        )
 
     assert_as_on_cpu(functions, values, backward=False)
 
@@ -113,7 +140,15 @@ def test_integers_have_all_64_bits(seed):
         divided = a // b, a % b, a.div(b, rounding_mode="trunc")
         bits = a ^ b, a & 2**40 - 1, ~a, a << count, a >> count, a >> 33
         others = a < b, a.maximum(b), a.abs(), a.sum(1), a.amax(0), a.sort(stable=True), a.float()
-        return a + b, a - 2**50, a * b, divided, bits, others, torch.arange(2**40, 7, -(2**37), device=a.device)
+        return (
+            a + b,
+            a - 2**50,
+            a * b,
+            divided,
+            bits,
+            others,
+            torch.arange(2**40, 7, -(2**37), device=a.device),
+        )
 
     assert_as_on_cpu(functions, first, second | 1, draw.integers(0, 64, 9, 33))
 
@@ -198,7 +233,9 @@ def test_binary_search(seed):
 
     def function(ordered, values):
         ordered, values = ordered.contiguous(), values.contiguous()
-        return torch.searchsorted(ordered, values, right=True), torch.searchsorted(ordered[0].long(), values.long())
+        return torch.searchsorted(ordered, values, right=True), torch.searchsorted(
+            ordered[0].long(), values.long()
+        )
 
     assert_as_on_cpu(function, ordered, values, backward=False)
 

@@ -243,6 +243,11 @@ def has_fused_kernel(device: torch.device, dtype: torch.dtype, head_width: int) 
     return torch.cuda.get_device_capability(device) >= (8, 0) and head_width % 8 == 0 and head_width <= 128
 
 
+def always_fuses(device: torch.device) -> bool:
+    """Whether its fused kernel takes any dtype, dropout, a soft cap and shared keys."""
+    return device.type == "webgpu"
+
+
 def is_banded(device: torch.device, slots: int) -> bool:
     """Whether a causal group of that length is computed in bands of queries."""
     return device.type == "cpu" and slots in _BANDED_SLOTS

@@ -83,6 +83,8 @@ def _of_any_length(values: Tensor | None) -> Tensor | None:
 
 def why_not_compiled(device: torch.device) -> str | None:
     """What this machine lacks to compile for `device`, if anything. It finds out by compiling."""
+    if device.type == "webgpu":
+        return "torch compiles nothing for WebGPU"
     try:
         torch.compile(lambda values: values.sin() + 1, fullgraph=True)(torch.ones(64, device=device))
     except Exception as error:

@@ -12,7 +12,7 @@ import torch
 import trainkit
 from gpu_checks.cases import Bench, Case
 from gpu_checks.runs import Keys, metrics, saved_tensors, shared_run, write_recipe
-from gpu_checks.small_recipes import POST_TRAINING, QLORA, RECIPES, STEPS
+from gpu_checks.small_recipes import DROPOUT, POST_TRAINING, QLORA, RECIPES, STEPS
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,11 @@ BY_DTYPE = {"fp32": FP32, "bf16": BF16, "fp16": FP16}
 _BITSANDBYTES = ("bitsandbytes",)
 
 
-def cases(_bench: Bench) -> Iterator[Case]:
+def cases(bench: Bench) -> Iterator[Case]:
+    if not bench.on_cuda:  # CUDA has other masks than the CPU.
+        for recipe in RECIPES:
+            rates = DROPOUT | ({"lora_dropout": 0.1} if recipe == "lora" else {})
+            yield case(f"{recipe}, dropout", recipe, FP32, both=rates)
     for dtype, tolerance in BY_DTYPE.items():
         for recipe in RECIPES:
             # In 16 bits some tokens go to other experts, whose updates then differ too.
@@ -45,7 +49,7 @@ def cases(_bench: Bench) -> Iterator[Case]:
     for kind in ("bnb_8bit", "awq_gemm"):
         keys, needs = {"quant_layers": "all-linear", "quant_type": kind}, _BITSANDBYTES * ("bnb" in kind)
         yield case(f"qlora, {kind}", "lora", BF16, both=keys, needs=needs)
-    for optim in ("adamw8bit", "pagedadamw8bit", "pagedadamw32bit"):
+    for optim in () if bench.device == "webgpu" else ("adamw8bit", "pagedadamw8bit", "pagedadamw32bit"):
         tolerance = FP32 if "32" in optim else BF16
         yield case(optim, "language", tolerance, both={"optim": optim}, needs=_BITSANDBYTES)
     yield case("muon", "language", Tolerance(1e-3, 0.05), both={"optim": "muon"})

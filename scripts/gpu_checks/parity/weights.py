@@ -26,7 +26,9 @@ _MERGES: dict[str, dict[str, Any]] = {
 _ROUNDED, _CALIBRATED = ("rtn", "nf4", "int8"), ("gptq", "awq")
 
 
-def cases(_bench: Bench) -> Iterator[Case]:
+def cases(bench: Bench) -> Iterator[Case]:
+    if bench.device == "webgpu":  # It neither merges nor quantizes.
+        return
     for dtype in DTYPES:
         yield Case(f"merge, {dtype}", partial(_merge, dtype=dtype))
     yield Case("merge, extracting an adapter", _extract)

@@ -13,11 +13,11 @@ _SHOWN_KERNELS, _KEPT_KERNELS, _SHOWN_CHARACTERS = 12, 40, 130
 _WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize")
 
 
-def seconds_of(bench: Bench, work: Callable[[], object]) -> float:
-    _wait(bench)
+def seconds_of(bench: Bench, work: Callable[[], object], device: str | None = None) -> float:
+    _wait(device or bench.device)
     started = time.perf_counter()
     work()
-    _wait(bench)
+    _wait(device or bench.device)
     return time.perf_counter() - started
 
 
@@ -28,15 +28,15 @@ def report_kernels(
 
     On the CPU, torch's operators stand for kernels. Tracing can slow the process for good, so call it last.
     """
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if bench.on_gpu else [])]
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if bench.on_cuda else [])]
     with torch.profiler.profile(activities=activities) as profile:
         seconds_of(bench, work)
-    events, kind = profile.key_averages(), DeviceType.CUDA if bench.on_gpu else DeviceType.CPU
+    events, kind = profile.key_averages(), DeviceType.CUDA if bench.on_cuda else DeviceType.CPU
     kernels = [
         {
             "name": each.key,
             "calls": each.count,
-            "ms": (each.self_device_time_total if bench.on_gpu else each.self_cpu_time_total) / 1000,
+            "ms": (each.self_device_time_total if bench.on_cuda else each.self_cpu_time_total) / 1000,
         }
         for each in events
         if each.device_type == kind and not each.is_user_annotation
@@ -65,6 +65,6 @@ def _shortened(name: str) -> str:
     return name[:_SHOWN_CHARACTERS]
 
 
-def _wait(bench: Bench) -> None:
-    if bench.on_gpu:
-        torch.cuda.synchronize()
+def _wait(device: str) -> None:
+    if device != "cpu":
+        torch.get_device_module(device).synchronize()

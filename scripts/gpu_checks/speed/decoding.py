@@ -20,8 +20,10 @@ _BATCHES, _LEAST_SPEED = (1, 64), 3
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    yield Case("predict", lambda bench: _time(bench, partial(_prepare_predict, bench)), (), 200, bench.on_gpu)
-    yield Case("generate", _time_generate, ("transformers",), 200, bench.on_gpu)
+    yield Case(
+        "predict", lambda bench: _time(bench, partial(_prepare_predict, bench)), (), 200, bench.on_cuda
+    )
+    yield Case("generate", _time_generate, ("transformers",), 200, bench.on_cuda)
 
 
 def _llama(bench: Bench) -> Llama:

@@ -18,7 +18,7 @@ SummedLoss = Callable[[trainkit.Batch], Tensor]
 
 def padded(bench: Bench, ids: Integers, lengths: Integers, filler: int = 0) -> Tensor:
     rows = pad_sequence(list(torch.from_numpy(ids.astype(np.int64)).split(lengths.tolist())), True, filler)
-    return rows.pin_memory().to(bench.device, non_blocking=True) if bench.on_gpu else rows
+    return rows.pin_memory().to(bench.device, non_blocking=True) if bench.on_cuda else rows
 
 
 def is_real(bench: Bench, lengths: Integers) -> Tensor:

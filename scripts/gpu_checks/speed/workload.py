@@ -63,7 +63,7 @@ class Workload:
 
     def cases(self, bench: Bench) -> Iterator[Case]:
         """The most telling come first, as a part may run out of time."""
-        case = partial(Case, seconds=_CASE_SECONDS, alone=bench.on_gpu)
+        case = partial(Case, seconds=_CASE_SECONDS, alone=bench.on_cuda)
         (first, keys), *others = self.variants.items()
         yield case(first, partial(self._time_trainkit, keys=keys, is_judged=True))
         if self.peer:

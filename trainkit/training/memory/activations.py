@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from trainkit.config.sections.training import TrainingConfig
-from trainkit.kernels.attention import has_fused_kernel, is_banded
+from trainkit.kernels.attention import always_fuses, has_fused_kernel, is_banded
 from trainkit.kernels.cross_entropy import chunk_rows
 from trainkit.kernels.experts import can_group
 from trainkit.kernels.padded_groups import group_by_length
@@ -237,12 +237,13 @@ class LayerCosts:
         width, key_width = (self._width(each, spec) for each in (spec.heads, spec.kv_heads))
         drops = any(training.attention_dropout)
         keeps_scores = drops or bool(spec.softcap)
+        may_fuse = training.self_attn_backend == "flash"
         is_fused = (
-            training.self_attn_backend == "flash"
+            may_fuse
             and not keeps_scores
             and has_fused_kernel(self.device, training.torch_compute_dtype, spec.head_dim)
         )
-        if is_fused or self.sequence_ranks > 1:
+        if is_fused or self.sequence_ranks > 1 or (may_fuse and always_fuses(self.device)):
             values = self.tokens(queries) * width + self.tokens(keys) * (width if is_fused else key_width)
             kept = 2 * size * values
             return Cost(kept, kept + 4 * self.tokens(queries) * width), True
