@@ -24,6 +24,14 @@ def test_a_mask_depends_on_its_path_alone():
         assert (other == first).float().mean().item() == pytest.approx(0.5, abs=0.01)
 
 
+def test_decisions_are_independent_of_their_neighbours_and_of_other_blocks():
+    signs = MaskStream((1,), 0.5, 2**22, torch.device("cpu")).read(0, 2**22).double() * 2 - 1
+    for lag in (1, 2, 3, 64, 512, 2**15, 2**16, 2**17):
+        assert abs((signs[lag:] * signs[:-lag]).mean()) < 4 / 2**11
+    # Sums of 256 vary as those of coins do.
+    assert signs.view(-1, 256).sum(1).var() == pytest.approx(256, rel=0.04)
+
+
 def test_the_two_rates_are_apart():
     assert Dropout(rate=0.5).on_attention(ONES) is ONES
     assert Dropout(attention_rate=0.5)(ONES, "site") is ONES

@@ -37,6 +37,11 @@ def webgpu():
     return pick_device("webgpu")
 
 
+def gpu():
+    webgpu()  # Without wgpu, these modules must still import, to be skipped.
+    return import_module("trainkit.kernels.webgpu.gpu").gpu()
+
+
 class Draw(Random):
     def __init__(self, seed):
         super().__init__(seed)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.marks import slow
-from tests.webgpu.support import Draw, assert_as_on_cpu, webgpu
+from tests.webgpu.support import Draw, assert_as_on_cpu, gpu, webgpu
 from trainkit.kernels.attention import PackedAttention
 from trainkit.kernels.dropout import Dropout, MaskStream
 from trainkit.kernels.lora import lora_product
@@ -18,12 +18,6 @@ from trainkit.kernels.row_dropout import RowDropout
 from trainkit.specs.quantization import Scheme
 
 SEEDS = [0, *map(slow, range(1, 8))]
-
-
-def counters():
-    from trainkit.kernels.webgpu.gpu import gpu
-
-    return replace(gpu().queue.counters)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -83,7 +77,6 @@ def test_attention(options, seed):
 
 def test_attention_holds_no_square_matrix():
     device, lengths = webgpu(), np.array([1024])
-    from trainkit.kernels.webgpu.gpu import gpu
 
     heads, pool = torch.ones(1024, 1, 3, device=device, requires_grad=True), gpu().pool
     pool.peak = before = pool.allocated
@@ -114,7 +107,6 @@ def test_a_packed_weight_is_unpacked_inside_both_products(kind):
         weights = {"cpu": packed, "webgpu": replace(packed, **parts)}
     else:
         weights = {"cpu": packed, "webgpu": _quantized(kind, weight.to(webgpu()))}
-    from trainkit.kernels.webgpu.gpu import gpu
 
     pool = gpu().pool
     pool.peak = before = pool.allocated

@@ -47,7 +47,12 @@ REDUCTIONS = {
 EXTREMES = {
     "values": lambda x, at: (x.amax(at), x.amin(at, True), x.max(), x.detach().aminmax(), x.logsumexp(at)),
     "places": lambda x, at: (x.round().argmax(at), x.argmin(), x.max(at), (3 * x).long().argmax(at, True)),
-    "topk": lambda x, at: (x.topk(min(3, x.shape[at]), at), x.topk(1, at, largest=False)),
+    "topk": lambda x, at: (
+        x.topk(min(3, x.shape[at]), at),
+        x.topk(1, at, largest=False),
+        x.median(at),
+        x.median(),
+    ),
 }
 
 

@@ -51,7 +51,7 @@ class LoadBalancer:
                 # A constant changes no gradient of a softmax, and would only add rounding.
                 excess = layer.spec.top_k * (len(shares) * shares - 1)
                 factor = weight * self.coefficient / (len(self.layers) * tokens[path.partition(".")[0]])
-                slope = to_device(factor * excess, self.model.device)
+                slope = to_device((factor * excess).astype(np.float32), self.model.device)
             layer.balance = Balance(slope)
 
     def restart(self) -> None:

@@ -196,7 +196,9 @@ class ElasticConfig(Section):
 class RendezvousConfig(Section):
     """The device, the backend and the rendezvous address."""
 
-    device: DeviceName = option("auto", "The kind of device. `auto` takes an accelerator if there is one.")
+    device: DeviceName = option(
+        "auto", "The kind of device. `auto` takes torch's accelerator, or else a GPU through WebGPU."
+    )
     gpu_backend: Literal["nccl", "gloo", "xccl"] = option(
         "nccl", "The `torch.distributed` backend. Unset, it follows the device. CPUs always use gloo."
     )

@@ -166,8 +166,9 @@ class HardwareConfig(RendezvousConfig, ShardingConfig, ParallelismConfig, Profil
 
     def warnings(self) -> Iterator[Diagnostic]:
         yield from super().warnings()
-        if self.device == "cpu":
-            yield from self.unused("on the CPU, whose kernels are always deterministic", "deterministic")
+        if self.device in ("cpu", "webgpu"):
+            where = "the CPU" if self.device == "cpu" else "WebGPU"
+            yield from self.unused(f"on {where}, whose kernels are always deterministic", "deterministic")
         if self.elastic:
             yield from self.unused("with elastic; its endpoint decides", "master_ip", "master_port")
         elif self.world_size == 1 and not rank_env():

@@ -67,7 +67,7 @@ def adapters() -> list[Adapter]:
 
 def chosen_adapter() -> Adapter:
     if not find_spec("wgpu"):
-        raise UserError('the webgpu device needs wgpu: pip install "trainkit[webgpu]"')
+        raise UserError("the webgpu device needs trainkit's `webgpu` extra (`pip install wgpu`)")
     wanted = os.environ.get(ADAPTER_VARIABLE, "").strip()
     if wanted.lower() == "none":
         raise UserError(f"the webgpu device is turned off by {ADAPTER_VARIABLE}={wanted}")

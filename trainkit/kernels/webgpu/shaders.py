@@ -25,7 +25,7 @@ Arguments = Mapping[str, int | float | Sequence[int]]
 
 WORKGROUP = 64
 # llvmpipe silently ends an invocation's loops after 65,535 turns in all.
-MOST_TURNS = 2**16 - 2**8
+MOST_TURNS = 2**16 - 2**10
 _MOST_WORKGROUPS = 2**16 - 1
 
 _TEMPLATES = jinja2.Environment(

@@ -47,6 +47,26 @@ def _sort(
     return _top(source, source.shape[dim] if source.ndim else 1, dim, descending, True, **outs)
 
 
+@aten_kernel("median.dim_values")
+def _median_along(
+    source: Tensor, dimension: int, keeps: bool = False, **outs: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The lower of the two in the middle, or NaN if there is one."""
+    ordered, order = source.sort(dim=dimension, stable=True)
+    has_nan = ordered.narrow(dimension, -1, 1).isnan()
+    place = torch.where(has_nan, source.shape[dimension] - 1, (source.shape[dimension] - 1) // 2)
+    found = (each.gather(dimension, place) for each in (ordered, order))
+    values, indices = (each if keeps else each.squeeze(dimension) for each in found)
+    return outs["values"].resize_(values.shape).copy_(values), outs["indices"].resize_(values.shape).copy_(
+        indices
+    )
+
+
+@aten_kernel("median")
+def _median(source: Tensor) -> Tensor:
+    return source.flatten().median(0).values
+
+
 @aten_kernel("searchsorted.Tensor")
 def _search(
     ordered: Tensor,

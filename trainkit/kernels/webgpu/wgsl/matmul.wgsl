@@ -55,7 +55,7 @@ fn right_value(batch: u32, column: u32, depth: u32, end: u32) -> f32 {
 # endmacro
 
 # macro place(count, thread, number)
-{{ thread if count == 1 else "4u * %s + %du" % (thread, number // 4 * 32 + number % 4) }}
+{{- thread if count == 1 else "4u * %s + %s / 4u * 32u + %s %% 4u" % (thread, number, number) -}}
 # endmacro
 
 fn finish(plane: u32, row: u32, column: u32, total: f32) {
@@ -92,9 +92,11 @@ fn run(group: u32, local: u32) {
         }
         workgroupBarrier();
     }
-# for row in range(rows)
-#   for column in range(columns)
-    finish(plane, first_row + {{ place(rows, "y", row) }}, first_column + {{ place(columns, "x", column) }}, sums[{{ row * columns + column }}]);
-#   endfor
-# endfor
+    // A loop compiles far faster than so many stores. It indexes a copy, so that the sums stay in registers.
+    var totals = sums;
+    for (var each = 0u; each < {{ rows * columns }}u; each++) {
+        let row = each / {{ columns }}u;
+        let column = each % {{ columns }}u;
+        finish(plane, first_row + {{ place(rows, "y", "row") }}, first_column + {{ place(columns, "x", "column") }}, totals[each]);
+    }
 }
