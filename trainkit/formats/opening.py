@@ -13,7 +13,7 @@ from trainkit.families.registry import is_native
 from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.eole.folder import EoleFolder
 from trainkit.formats.hf.folder import describe_hf_folder
-from trainkit.hub.models import fetch_model, is_hub_name
+from trainkit.hub.models import address_hint, fetch_model, is_hub_name
 from trainkit.runs.folder import (
     ADAPTER_CONFIG_FILE,
     MODEL_FOLDER,
@@ -273,6 +273,8 @@ def _open_base(name: str, adapter: str, backend: str) -> StoredModel:
 
 def locate(name: str) -> tuple[str, Path, Callable[[], Path]]:
     """The model's permanent name, its folder, and a function that downloads its weights if need be."""
+    if "://" in name:
+        raise UserError(f"{name}: {address_hint(name)}")
     path = Path(name).expanduser()
     # A missing `run/step_9` beside a folder `run` is a typo, not a hub name.
     is_local = path.exists() or not is_hub_name(name) or (len(path.parts) > 1 and path.parent.is_dir())

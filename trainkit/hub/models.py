@@ -1,5 +1,6 @@
 """Downloads a model from the Hugging Face Hub: the files that will be read, and no others."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -29,6 +30,8 @@ SIDE_FILES = (
     "additional_chat_templates/*.jinja",
 )
 """Patterns of the files that go with a model's config and weights."""
+
+_ADDRESS = re.compile(r"(?:hf://|https?://(?:huggingface|hf)\.co/)(?:models/)?(?P<name>[^/]+(?:/[^/]+)?).*")
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,16 @@ def fetch_model(name: str, *, weights: bool) -> HubModel:
     snapshot.save_ref()
     snapshot.warn_if_stale(name)
     return HubModel(snapshot.folder, snapshot.repo_id, snapshot.commit)
+
+
+def address_hint(address: str) -> str:
+    """How to name a model that was given as an `hf://` address or a URL."""
+    name = match["name"] if (match := _ADDRESS.fullmatch(address)) else ""
+    if name.startswith("datasets/"):
+        return "is a data set's address, not a model; name a model on the hub as ORG/NAME"
+    return (
+        f"a model on the hub is named without an address; write {name if is_hub_name(name) else 'ORG/NAME'}"
+    )
 
 
 class _ModelSnapshot(Snapshot):

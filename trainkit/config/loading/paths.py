@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -35,6 +36,9 @@ _WRITTEN: list[KeyPath] = [
 # Windows leaves these in folders, hidden by an attribute instead of a leading dot.
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")
 _VOCAB = "a vocabulary"
+_DATA_SET = re.compile(r"(?:datasets/)?(?!datasets/)(?P<name>\w[\w.-]*/\w[\w.-]*(?:@[\w.-]+)?)", re.ASCII)
+# A data set's name may end in a version, such as `-2.5` or `.v2`.
+_FILE_SUFFIX = re.compile(r"\.(?!v\d)[a-z]\w*$", re.IGNORECASE)
 
 
 def files_named(patterns: Iterable[str]) -> list[Path]:
@@ -49,6 +53,17 @@ def files_named(patterns: Iterable[str]) -> list[Path]:
 
 def is_on_hub(pattern: str) -> bool:
     return pattern.startswith("hf://")
+
+
+def hub_hint(path: Path) -> str | None:
+    """How to write a missing path that is spelt like a data set on the hub, such as `openai/gsm8k`."""
+    # A recipe's paths are absolute by now, and a missing one starts from the working directory.
+    written = path.relative_to(Path.cwd()) if path.is_absolute() and path.is_relative_to(Path.cwd()) else path
+    match = _DATA_SET.fullmatch(written.as_posix())
+    if not match or _FILE_SUFFIX.search(path.name) or os.path.lexists(path.parent):
+        return None
+    address = f"hf://datasets/{match['name']}"
+    return f"if it is a data set on the hub, write {address}/FILES ({address} alone lists its files)"
 
 
 def as_on_disk(path: Path) -> Path:
@@ -107,7 +122,7 @@ def _why_not_on_disk(path: Path) -> str:
     guess = (
         did_you_mean(path.name, (each.name for each in path.parent.iterdir()))
         if path.parent.is_dir()
-        else None
+        else hub_hint(path)
     )
     return f"no such file: {path}{f'; {guess}' if guess else ''}"
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainkit.config.loading.paths import files_named, is_on_hub
+from trainkit.config.loading.paths import files_named, hub_hint, is_on_hub
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.data import PATH_KEYS, CorpusConfig
 from trainkit.errors import UserError
@@ -30,6 +30,8 @@ def local_files(patterns: Iterable[str]) -> list[Path]:
 def local_file(name: str) -> Path:
     """`name` itself, or the copy of the one file that an `hf://` address names."""
     if not is_on_hub(name):
+        if hint := hub_hint(Path(name)):
+            raise UserError(f"no such file: {name}; {hint}")
         return Path(name)
     first, *others = local_files([name])
     if others:
