@@ -159,8 +159,8 @@ def test_tensors_and_generators_do_for_lists(project):
 def test_a_recipe_or_overrides_of_the_wrong_kind_get_a_mend(project):
     with pytest.raises(UserError, match="pass a list"):
         Trainer(project.recipe_file, "seed=1")
-    with pytest.raises(UserError, match="not dict"):
-        Trainer({"seed": 1})
+    with pytest.raises(UserError, match="not list"):
+        Trainer(["seed=1"])
 
 
 def test_it_needs_a_block_and_starts_no_ranks(project):

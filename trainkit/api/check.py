@@ -1,9 +1,9 @@
 """`check`, `preview` and `schema`, which write nothing. Their results are plain JSON values."""
 
-from collections.abc import Sequence
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from trainkit.api.train import RecipeSource, as_recipe
+from trainkit.config.loading.compose import Overrides
 from trainkit.errors import UserError
 
 
@@ -176,7 +176,7 @@ class Preview(TypedDict):
     dropped: dict[str, dict[str, int]]
 
 
-def check(recipe: RecipeSource, overrides: Sequence[str] = ()) -> Plan:
+def check(recipe: RecipeSource, overrides: Overrides = ()) -> Plan:
     """Makes every check that `train` would, and returns the plan of the run as plain data.
 
     A tokenizer that does not exist yet is built in a temporary folder, so that the plan is the real one.
@@ -187,7 +187,7 @@ def check(recipe: RecipeSource, overrides: Sequence[str] = ()) -> Plan:
     return cast(Plan, plan_run(recipe))
 
 
-def preview(recipe: RecipeSource, overrides: Sequence[str] = (), *, count: int = 5) -> Preview:
+def preview(recipe: RecipeSource, overrides: Overrides = (), *, count: int = 5) -> Preview:
     """`count` examples of the run's first bucket as the model sees them, and what that bucket drops."""
     recipe = as_recipe(recipe, overrides)
     if count < 0:

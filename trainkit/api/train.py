@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from trainkit.config.launcher import rank_env
-from trainkit.config.loading.compose import drop_displaced_keys
+from trainkit.config.loading.compose import Overrides, drop_displaced_keys
 from trainkit.config.loading.document import Document, Origin
 from trainkit.config.loading.loader import TRAIN_FROM, check_recipe, read_recipe, typed_recipe
 from trainkit.config.recipe import Recipe
@@ -27,23 +27,25 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-RecipeSource: TypeAlias = Recipe | str | PathLike[str]
+RecipeSource: TypeAlias = Recipe | str | PathLike[str] | Mapping[str, Any]
 
 
-def load_recipe(path: str | PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-    """Reads a recipe with what it extends and with overrides such as `training.train_steps=50`.
+def load_recipe(path: str | PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Recipe:
+    """Reads a recipe, from a file or a dict, with what it extends and with its overrides.
+
+    Overrides are a dict with nested or dotted keys, or a list such as `["training.train_steps=50"]`.
 
     What it leaves unset comes from its `train_from` model, if it has one. Raises a `UserError` that lists
     every problem. Keys that have no effect are logged as warnings.
     """
-    if isinstance(overrides, str):
-        raise UserError(f"`overrides` is one string; pass a list, as in [{overrides!r}]")
+    if not isinstance(path, str | PathLike | Mapping):
+        raise UserError(f"a recipe is read from a file's path or a dict, not {type(path).__name__}")
     document = read_recipe(path, overrides)
     _inherit(document)
     return typed_recipe(document)
 
 
-def train(recipe: RecipeSource, overrides: Sequence[str] = ()) -> "TrainResult":
+def train(recipe: RecipeSource, overrides: Overrides = ()) -> "TrainResult":
     """Trains a recipe to its end, resuming from the newest checkpoint in its `model_path` if there is one.
 
     With a `world_size` or `elastic` it starts this node's ranks. Under torchrun, srun or mpirun it is the
@@ -78,7 +80,7 @@ def serve_rendezvous(port: int = RENDEZVOUS_PORT, *, host: str = "127.0.0.1") ->
         time.sleep(3600)
 
 
-def build_vocab(recipe: RecipeSource, overrides: Sequence[str] = (), *, force: bool = False) -> list[Path]:
+def build_vocab(recipe: RecipeSource, overrides: Overrides = (), *, force: bool = False) -> list[Path]:
     """Trains each missing SentencePiece model, and counts the corpora into the vocabulary files.
 
     It reads all lines unless the recipe sets `n_sample`. Returns the files that it wrote.
@@ -102,20 +104,17 @@ def build_vocab(recipe: RecipeSource, overrides: Sequence[str] = (), *, force: b
     return written
 
 
-def as_recipe(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
+def as_recipe(source: RecipeSource, overrides: Overrides) -> Recipe:
     """The recipe that a public function was given, checked, and with its `hf://` corpora downloaded."""
     return with_hub_files(_checked(source, overrides))
 
 
-def _checked(source: RecipeSource, overrides: Sequence[str]) -> Recipe:
+def _checked(source: RecipeSource, overrides: Overrides) -> Recipe:
     if not isinstance(source, Recipe):
-        if not isinstance(source, str | PathLike):
-            hint = "a dict becomes one with trainkit.Recipe.model_validate"
-            raise UserError(f"a recipe is a file's path or a Recipe, not {type(source).__name__}; {hint}")
         return load_recipe(source, overrides)
     if overrides:
         raise UserError(
-            "overrides apply to a recipe's file; give them to load_recipe, which makes the Recipe"
+            "overrides apply to a file or a dict; give them to load_recipe, which makes the Recipe"
         )
     document = Document(Origin(), source.model_dump(exclude_unset=True, exclude_none=True))
     if _inherit(document):

@@ -15,6 +15,7 @@ from trainkit.api.models import decoding_config
 from trainkit.api.train import RecipeSource, as_recipe
 from trainkit.comm import DistContext
 from trainkit.config.launcher import rank_env
+from trainkit.config.loading.compose import Overrides
 from trainkit.console import quiet
 from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
@@ -56,7 +57,7 @@ class Trainer:
     Under torchrun, srun or mpirun, all ranks make the same calls in the same order.
     """
 
-    def __init__(self, recipe: RecipeSource, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, recipe: RecipeSource, overrides: Overrides = ()) -> None:
         self._recipe = as_recipe(recipe, overrides)
         self._stack: ExitStack | None = None
         self._loop: Loop | None = None

@@ -1,15 +1,18 @@
 """Composes a recipe from the files and shipped fragments that it extends, and the overrides."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from trainkit.config.loading.document import MAX_VALUES, Document, Origin, read_file, read_override
+from trainkit.config.loading.mapping import read_mapping
 from trainkit.config.loading.paths import as_on_disk
 from trainkit.errors import UserError
 from trainkit.options import did_you_mean
+
+Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
 
 MAX_FILES = 100
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -44,14 +47,28 @@ def drop_displaced_keys(document: Document) -> None:
             document.remove(rival)
 
 
-def compose(path: Path | None, overrides: Sequence[str] = ()) -> Document:
-    composed = Document(Origin(path))
-    layers = [read_file(path)] if path else []
-    for layer in [*layers, *map(read_override, overrides)]:
+def compose(source: Path | Mapping[str, Any] | None, overrides: Overrides = ()) -> Document:
+    if isinstance(source, Mapping):
+        layers = [read_mapping(source, "recipe")]
+    else:
+        layers = [read_file(source)] if source else []
+    composed = Document(layers[0].root if layers else Origin())
+    for layer in [*layers, *_read_overrides(overrides)]:
         for document in _with_bases(layer, chain=(), usage=_Usage()):
             composed.overlay(document)
     composed.values = _without_nulls(composed.values)
     return composed
+
+
+def _read_overrides(overrides: Overrides) -> list[Document]:
+    if isinstance(overrides, Mapping):
+        return [read_mapping(overrides, "overrides")]
+    if isinstance(overrides, str):
+        raise UserError(f"`overrides` is one string; pass a list, as in [{overrides!r}]")
+    listed = list(overrides) if isinstance(overrides, Iterable) else None
+    if listed is None or not all(isinstance(each, str) for each in listed):
+        raise UserError('`overrides` is a dict, as in {"seed": 1}, or a list of strings, as in ["seed=1"]')
+    return list(map(read_override, listed))
 
 
 @dataclass

@@ -209,7 +209,8 @@ def _all_keys(section: type[Section], path: KeyPath = ()) -> Iterator[KeyPath]:
 def _unknown_key(root: type[Section], path: KeyPath) -> str:
     section, key = section_at(root, path), str(path[-1])
     if reason := _unsupported_key_reason(section.__name__, key):
-        return f"{reason}; remove it"
+        instead = ", and set `report_to: trackio`" if key.startswith("trackio") else ""
+        return f"{reason}; remove it{instead}"
     if "." in key:
         return "unknown key; dotted keys work on the command line, but in a file each part is indented"
     key_paths: dict[str, KeyPath] = {}

@@ -179,13 +179,14 @@ class _Loader(yaml.SafeLoader):
 
 @dataclass(frozen=True)
 class Origin:
-    """A line of a file. With no file, it is the command line."""
+    """A line of a file. With no file, it is the command line, or the dict that `name` says."""
 
     file: Path | None = None
     line: int = 1
+    name: str = "command line"
 
     def __str__(self) -> str:
-        return "command line" if self.file is None else f"{self.file}:{self.line}"
+        return self.name if self.file is None else f"{self.file}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -301,6 +302,11 @@ def read_override(override: str) -> Document:
         value = {path[depth - 1]: value}
     document.values = value
     return document
+
+
+def expand_variables(document: Document, text: str, path: KeyPath) -> str | None:
+    """Expand `${VAR}` as a file's values are. An unset variable is reported in `document`."""
+    return _Reader(document).substitute(text, path)
 
 
 def escape_variables(text: str) -> str:

@@ -1,16 +1,16 @@
 """Reads a recipe, and reports everything that is wrong with it at once."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from trainkit.config.loading.compose import compose, is_fragment
+from trainkit.config.loading.compose import Overrides, compose, is_fragment
 from trainkit.config.loading.diagnostics import diagnose, is_switched_off, section_at
 from trainkit.config.loading.document import Document, Problem
 from trainkit.config.loading.paths import (
@@ -48,9 +48,9 @@ class RecipeError(UserError):
         return RecipeError, (self.problems,)
 
 
-def read_recipe(path: str | PathLike[str], overrides: Sequence[str]) -> Document:
+def read_recipe(source: str | PathLike[str] | Mapping[str, Any], overrides: Overrides) -> Document:
     """Read a recipe with its `extends` and overrides, and make its paths absolute. Nothing is validated."""
-    document = compose(Path(path), overrides)
+    document = compose(source if isinstance(source, Mapping) else Path(source), overrides)
     anchor_paths(document, recipe_path_keys(document))
     for key in (TRAIN_FROM, ("training", "lm_prior_model"), ("chat_template",)):
         anchor_if_found(document, key)
