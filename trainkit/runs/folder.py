@@ -34,7 +34,7 @@ _TEMPORARY_NAME = re.compile(
 # What a run writes beside its checkpoints.
 _RUN_FILES = (
     *("recipe.yaml", "metrics.jsonl", "profile.json", "trace_rank*.json", ".lock", ".job"),
-    *(f"{name}/**/*" for name in ("logs", "tokenizer", "tensorboard", "validation", "base_*")),
+    *(f"{name}/**/*" for name in ("logs", "tokenizer", "tensorboard", "trackers", "validation", "base_*")),
 )
 _RECIPE_HEADING = "# The resolved recipe of this run. trainkit writes it anew at each start.\n"
 

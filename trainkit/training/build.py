@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -30,6 +31,7 @@ from trainkit.training.metrics.entropy import EntropyProbe, measures_entropy
 from trainkit.training.metrics.flops import FlopCounter
 from trainkit.training.metrics.profiler import Profiler
 from trainkit.training.metrics.reporter import RankUsage, Reporter
+from trainkit.training.metrics.trackers.client import Trackers
 from trainkit.training.metrics.writer import MetricsWriter, NullMetricsWriter
 from trainkit.training.model_setup import FrozenBase, parallelize_model, training_state
 from trainkit.training.objective_setup import build_objective
@@ -73,7 +75,9 @@ def build_loop(resolved: ResolvedRun) -> Iterator[tuple[Loop, Iterator[Step]] | 
     )
     checkpoints.clean_up(progress.step, progress.ranking.best_step)
     if (reason := reason_to_end(recipe, progress)) and not progress.owes_validation:
-        _open_metrics_writer(resolved)
+        # A tracker may lack rows yet. They go with the recipe that computed them.
+        with _trackers(resolved, resolved.saved.manifest.recipe if resolved.saved else {}) as trackers:
+            _open_metrics_writer(resolved, trackers)
         checkpoints.prune()
         where = f"the run in {resolved.run.path} is already at step {progress.step}"
         logger.info("Nothing to do: %s, and %s", where, reason)
@@ -91,13 +95,13 @@ def build_loop(resolved: ResolvedRun) -> Iterator[tuple[Loop, Iterator[Step]] | 
         resolved.run.write_recipe(to_yaml(checkpoints.recipe))
         if base:
             base.keep_in(resolved.run)
-    loop = _loop(resolved, base, checkpoints, progress, planner)
-    size_at = partial(value_at, values=training.step_sizes, starts=training.accum_steps)
-    steps = stream.steps(progress.cursor, progress.step + 1, size_at, resolved.data_rank)
-    if not training.num_workers:
-        yield loop, steps
-        return
-    with closing(prefetched(steps, training.prefetch_factor)) as steps:
+    with ExitStack() as stack:
+        trackers = stack.enter_context(_trackers(resolved, checkpoints.recipe))
+        loop = _loop(resolved, base, checkpoints, progress, planner, trackers)
+        size_at = partial(value_at, values=training.step_sizes, starts=training.accum_steps)
+        steps = stream.steps(progress.cursor, progress.step + 1, size_at, resolved.data_rank)
+        if training.num_workers:
+            steps = stack.enter_context(closing(prefetched(steps, training.prefetch_factor)))
         yield loop, steps
 
 
@@ -138,6 +142,7 @@ def _loop(
     checkpoints: CheckpointStore,
     progress: Progress,
     planner: MemoryPlanner,
+    trackers: Trackers | None,
 ) -> Loop:
     training, world = resolved.recipe.training, resolved.world
     runner, frozen = parallelize_model(resolved, base)
@@ -152,7 +157,7 @@ def _loop(
     # The leader decides, as a key that is unset on one node may be spelt out on another.
     has_probe = world.control.from_leader(measures_entropy(training, world.size, full_model))
     probe = EntropyProbe(resolved.description, training, state, world.control) if has_probe else None
-    metrics_writer = _open_metrics_writer(resolved)
+    metrics_writer = _open_metrics_writer(resolved, trackers)
     profiler = Profiler(runner, FlopCounter(full_model), world, metrics_writer) if training.is_timed else None
     decodes = resolved.recipe.objective.needs.samples > 0
     views = ModelViews(resolved.description, training, state, world.control, decodes, planner.room / 4)
@@ -211,7 +216,13 @@ def _all_can_compile(device: torch.device, world: DistContext) -> bool:
     return not lacking
 
 
-def _open_metrics_writer(resolved: ResolvedRun) -> NullMetricsWriter:
+def _trackers(resolved: ResolvedRun, values: dict[str, Any]) -> AbstractContextManager[Trackers | None]:
+    if not (resolved.world.is_leader and resolved.recipe.report_to):
+        return nullcontext()
+    return Trackers(resolved.recipe.report_to, resolved.run, values, resumes=resolved.saved is not None)
+
+
+def _open_metrics_writer(resolved: ResolvedRun, trackers: Trackers | None) -> NullMetricsWriter:
     if not resolved.world.is_leader:
         return NullMetricsWriter()
-    return MetricsWriter(resolved.recipe, resolved.run, resolved.progress.step)
+    return MetricsWriter(resolved.recipe, resolved.run, resolved.progress.step, trackers)

@@ -1,4 +1,4 @@
-"""Writes a run's metrics, TensorBoard events and validation translations."""
+"""Writes a run's metrics, TensorBoard events and validation translations, and feeds its trackers."""
 
 import logging
 import weakref
@@ -15,6 +15,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import append_row, drop_translations_after, truncate_metrics, write_translations
 from trainkit.seeds import derive_seed
 from trainkit.storage import sync, writing
+from trainkit.training.metrics.trackers.client import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -107,10 +108,13 @@ class NullMetricsWriter:
 
 
 class MetricsWriter(NullMetricsWriter):
-    def __init__(self, recipe: Recipe, run: RunFolder, last_step: int) -> None:
+    def __init__(self, recipe: Recipe, run: RunFolder, last_step: int, trackers: Trackers | None) -> None:
         """Drops what was written after `last_step`, so that each step appears once."""
         self._run = run
         self._keeps_translations = recipe.scoring_debug
+        self._trackers = trackers
+        if trackers:
+            trackers.start(last_step)
         reached = truncate_metrics(run.metrics_file, last_step)
         drop_translations_after(run.path, last_step)
         self._tensorboard = TensorBoardWriter(recipe, last_step) if recipe.tensorboard else None
@@ -124,6 +128,8 @@ class MetricsWriter(NullMetricsWriter):
         append_row(self._run.metrics_file, row)
         if self._tensorboard:
             self._tensorboard.append(row)
+        if self._trackers:
+            self._trackers.append(row)
 
     def keep_translations(self, step: int, corpus: str, lines: Sequence[Mapping[str, str]]) -> None:
         if self._keeps_translations and lines:
