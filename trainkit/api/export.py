@@ -1,4 +1,4 @@
-"""`export`: a stored model in another tool's format."""
+"""`export`: a stored model in another tool's format, and on the hub."""
 
 import logging
 from os import PathLike
@@ -6,8 +6,11 @@ from pathlib import Path
 
 from trainkit.api.models import check_output, warn_of_lost_transforms
 from trainkit.config.merge import TYPES
-from trainkit.errors import UserError
+from trainkit.errors import RunError, UserError
+from trainkit.exporting.provenance import Provenance
+from trainkit.exporting.publishing import publish
 from trainkit.formats.opening import StoredModel, open_model
+from trainkit.hub.upload import Destination
 from trainkit.specs.backend import require_native
 from trainkit.storage import check_not_existing, replacing, replacing_folder
 
@@ -18,8 +21,10 @@ _TYPES = {
     "hf": TYPES,
     "peft": TYPES,
     "gguf": {"fp16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0", "bf16": "BF16", "fp32": "F32"},
+    "gguf-lora": {"fp32": "F32", "bf16": "BF16", "fp16": "F16"},
     "ctranslate2": TYPES | {"int8": "int8"},
 }
+_GGUF_DEFAULTS = {"gguf": "fp16", "gguf-lora": "fp32"}
 _SPELLINGS = {long: short for short, long in TYPES.items()} | {"f16": "fp16", "f32": "fp32", "float": "fp32"}
 
 
@@ -32,46 +37,65 @@ def export(
     base: str | PathLike[str] | None = None,
     backend: str = "auto",
     original_base: bool = False,
+    push_to_hub: str | None = None,
+    public: bool = False,
     force: bool = False,
 ) -> Path:
     """Export a model for `transformers` (`hf`), llama.cpp (`gguf`, a file) or `ctranslate2`.
 
-    Any adapter is merged in. `peft` exports the adapter alone. `dtype` is fp32, bf16 or fp16, for GGUF also
-    q8_0 or q4_0, and for CTranslate2 int8. Unset, GGUF is fp16, a Hugging Face model keeps its dtypes in
-    `hf`, and all else is fp32. `base` says where an adapter's base is. `original_base` merges a QLoRA adapter
-    into the unquantized weights. `backend` is auto, native or transformers.
+    Any adapter is merged in. `peft` and `gguf-lora` export the adapter alone. `dtype` is fp32, bf16 or fp16,
+    for `gguf` also q8_0 or q4_0, and for CTranslate2 int8. Unset, `gguf` is fp16, a Hugging Face model keeps
+    its dtypes in `hf`, and all else is fp32. `base` says where an adapter's base is. `original_base` merges a
+    QLoRA adapter into the unquantized weights. `backend` is auto, native or transformers.
+
+    `push_to_hub` names a repository to which the export is then uploaded, with a model card. It must be
+    private, or with `public` public, and is created if need be.
     """
     if format not in _TYPES:
         raise UserError(f"`{format}` is not a format; choose from {', '.join(_TYPES)}")
-    if format != "gguf" and Path(output).suffix.lower() == ".gguf":
+    if format not in _GGUF_DEFAULTS and Path(output).suffix.lower() == ".gguf":
         raise UserError(
             f"{output} would be a folder in the {format} format; pass --format gguf, or another name"
         )
     types = _TYPES[format]
     if dtype is not None and (dtype := _SPELLINGS.get(dtype.lower(), dtype.lower())) not in types:
         raise UserError(f"`{dtype}` is not a dtype to export {format} in; choose from {', '.join(types)}")
+    if public and push_to_hub is None:
+        raise UserError("--public goes only with --push-to-hub; name a repository, or leave it out")
+    destination = None if push_to_hub is None else Destination.checked(push_to_hub, public=public)
     stored, target = open_model(model, base, backend), Path(output)
     if format != "hf":
         stored.generative(f"be exported as {format}")
     if format in ("gguf", "ctranslate2"):
         require_native(stored.description.architecture, format, "export it as hf, and convert that")
-    adapter = stored.description.adapter
-    if original_base and not (format != "peft" and adapter and adapter.adaptation.quantized):
+    if format == "gguf-lora":
+        require_native(stored.description.architecture, "gguf", "export it as peft, and convert that")
+    adapter, merges = stored.description.adapter, format not in ("peft", "gguf-lora")
+    if original_base and not (merges and adapter and adapter.adaptation.quantized):
         raise UserError("--original-base is for merging a QLoRA adapter into a full model; leave it out")
     if stored.is_quantized and format != "hf":
         raise UserError(f"{model} is quantized already; export the model that it was made from")
     if stored.is_quantized:
         logger.warning("%s is quantized, and the export holds its dequantized weights", model)
-    if format == "gguf":
-        _export_file(stored, target, types[dtype or "fp16"], original_base, force)
+    origin = Provenance.of(stored) if destination else None  # Now, as a live run may prune its checkpoints.
+    if format in _GGUF_DEFAULTS:
+        _check_gguf_output(target, force)
+        name = Path(destination.name if destination else stored.name.partition("@")[0]).name
+        _export_file(stored, target, format, types[dtype or _GGUF_DEFAULTS[format]], name, original_base)
     else:
         check_output(target, stored.folders, force)
         _export_folder(stored, target, format, dtype and types[dtype], original_base)
     warn_of_lost_transforms(stored.description.codec)
+    if destination and origin:
+        try:
+            publish(stored, origin, target, format, destination)
+        except (RunError, UserError) as error:
+            retry = f"The export is in {target}. To try again, run the same command with --force"
+            raise type(error)(f"{error}\n{retry}") from error
     return target
 
 
-def _export_file(model: StoredModel, path: Path, type_name: str, original_base: bool, force: bool) -> None:
+def _check_gguf_output(path: Path, force: bool) -> None:
     if path.is_dir():
         raise UserError(f"{path} is a folder; a GGUF model is one file, such as {path / 'model.gguf'}")
     if not force:
@@ -82,10 +106,19 @@ def _export_file(model: StoredModel, path: Path, type_name: str, original_base: 
                 raise UserError(
                     f"{path} is not a GGUF file, so even --force leaves it alone; choose another --output"
                 )
+
+
+def _export_file(
+    model: StoredModel, path: Path, format: str, type_name: str, name: str, original_base: bool
+) -> None:
     from trainkit.exporting.gguf import write_gguf
+    from trainkit.exporting.gguf_lora import write_gguf_lora
 
     with replacing(path) as draft:
-        write_gguf(model, draft, type_name, original_base=original_base)
+        if format == "gguf":
+            write_gguf(model, draft, type_name, name, original_base=original_base)
+        else:
+            write_gguf_lora(model, draft, type_name, name)
 
 
 def _export_folder(

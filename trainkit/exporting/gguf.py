@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -55,42 +55,46 @@ _IN_BLOCK = {
 
 
 @dataclass(frozen=True)
-class _LazyTensor:
+class LazyTensor:
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
 
-def write_gguf(model: StoredModel, path: Path, type_name: str, *, original_base: bool) -> None:
-    """Writes the file. `type_name` is ggml's, such as F16 or Q4_0."""
+def import_gguf() -> Any:
     try:
         import gguf
     except ImportError as error:
         raise UserError("GGUF needs trainkit's `gguf` extra (`pip install gguf`)") from error
+    return gguf
+
+
+def write_gguf(model: StoredModel, path: Path, type_name: str, name: str, *, original_base: bool) -> None:
+    """Writes the file. `type_name` is ggml's, such as F16 or Q4_0, and `name` is the one that it states."""
+    gguf = import_gguf()
     model = with_rotary_halves(model, original_base=original_base)
     description = model.description.folded
     if description.codec.translates:
         raise UserError("llama.cpp runs no translation model of this kind; choose --format ctranslate2")
-    architecture, target = description.architecture, _target(hf_config(model.description))
+    architecture, target = description.architecture, gguf_architecture(hf_config(model.description))
     check_expressible(architecture, target)
     writer = gguf.GGUFWriter(path, target.name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_shape(writer, architecture, target, architecture.n_positions or description.context_length)
     _add_sampling(writer, description.inference)
-    name = Path(model.name.partition("@")[0]).name
     add_tokenizer(writer, gguf, hf_codec(description), name, description.inference.system_prompt)
     has_rope = architecture.position_encoding_type == "Rotary"
     divisors = add_rope(writer, gguf, architecture.decoder) if has_rope else {}
-    tensors = {name: _LazyTensor(tuple(each.shape), each.float) for name, each in divisors.items()}
+    tensors = {name: LazyTensor(tuple(each.shape), each.float) for name, each in divisors.items()}
     tensors |= _tensors(model.weights(original_base=original_base), architecture.decoder, target)
     types = {name: gguf.GGMLQuantizationType[each] for name, each in _types(tensors, type_name).items()}
     try:
-        _write_tensors(writer, gguf, tensors, types)
+        write_tensors(writer, gguf, tensors, types)
     finally:
         writer.close()
 
 
-def _target(config: dict[str, Any]) -> GGUFArchitecture:
+def gguf_architecture(config: dict[str, Any]) -> GGUFArchitecture:
     family = FAMILIES[config["model_type"]]
     if family.carried:
         logger.warning("The file holds the text model alone, without the vision weights")
@@ -116,33 +120,39 @@ def _add_sampling(writer: Any, config: InferenceConfig) -> None:
         logger.warning("The output drops inference.stop_strings, as GGUF has no key for them")
 
 
-def _tensors(weights: Weights, stack: StackConfig, target: GGUFArchitecture) -> dict[str, _LazyTensor]:
-    """The tensors by GGUF name. A layer's experts are stacked, as [experts, outputs, inputs]."""
+def sources_of(names: Iterable[str], target: GGUFArchitecture) -> dict[str, list[str]]:
+    """The native parameters in each GGUF tensor: several for a fused layer, or for a layer's experts."""
     block_tensors = {**_IN_BLOCK, **target.block_tensors}
     sources: dict[str, list[str]] = {}
-    for name in (each for each in weights.meta_tensors if not each.startswith("estimator.")):
+    for name in (each for each in names if not each.startswith("estimator.")):
         module, _, kind = name.rpartition(".")
         if module not in _OUTER:
             _, _, layer, inner = module.split(".", 3)
             inner, is_expert = _EXPERT.subn("", inner)
             module = f"blk.{layer}.{block_tensors[inner]}{'_exps' * is_expert}"
         sources.setdefault(f"{_OUTER.get(module, module)}.{kind}", []).append(name)
+    return sources
+
+
+def _tensors(weights: Weights, stack: StackConfig, target: GGUFArchitecture) -> dict[str, LazyTensor]:
+    """The tensors by GGUF name. A layer's experts are stacked, as [experts, outputs, inputs]."""
+    sources = sources_of(weights.meta_tensors, target)
     if target.needs_head:
         sources.setdefault("output.weight", sources["token_embd.weight"])
 
     def read(names: list[str], shape: tuple[int, ...]) -> Tensor:
-        parts = [_converted(weights.read(each), each, stack, target) for each in names]
+        parts = [converted(weights.read(each), each, stack, target) for each in names]
         return torch.cat(parts).float().view(shape)
 
     tensors = {}
     for name, parts in sources.items():
         join = torch.stack if _EXPERT.search(parts[0]) else torch.cat
         shape = tuple(join([weights.meta_tensors[each] for each in parts]).shape)
-        tensors[name] = _LazyTensor(shape, partial(read, parts, shape))
+        tensors[name] = LazyTensor(shape, partial(read, parts, shape))
     return tensors
 
 
-def _converted(tensor: Tensor, name: str, stack: StackConfig, target: GGUFArchitecture) -> Tensor:
+def converted(tensor: Tensor, name: str, stack: StackConfig, target: GGUFArchitecture) -> Tensor:
     """A native parameter's values as llama.cpp uses them."""
     module = name.rpartition(".")[0]
     if stack.layer_norm == "gemma-rms" and module.endswith("_norm"):
@@ -158,7 +168,7 @@ def _converted(tensor: Tensor, name: str, stack: StackConfig, target: GGUFArchit
     return tensor
 
 
-def _types(tensors: dict[str, _LazyTensor], wanted: str) -> dict[str, str]:
+def _types(tensors: dict[str, LazyTensor], wanted: str) -> dict[str, str]:
     """Each tensor's ggml type."""
     types, unaligned = {}, []
     head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
@@ -177,7 +187,7 @@ def _types(tensors: dict[str, _LazyTensor], wanted: str) -> dict[str, str]:
     return types
 
 
-def _write_tensors(writer: Any, gguf: Any, tensors: dict[str, _LazyTensor], types: dict[str, Any]) -> None:
+def write_tensors(writer: Any, gguf: Any, tensors: dict[str, LazyTensor], types: dict[str, Any]) -> None:
     sizes = {}
     for name, tensor in tensors.items():
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, types[name])
