@@ -146,6 +146,7 @@ def test_a_killed_and_resumed_run_shows_each_step_once(project, monkeypatch, kil
     assert not {each.WhichOneof("record_type") for each in records} & {"stats", "output_raw", "files"}
     sent = "".join(map(str, records)) + json.dumps([params, tags, config])
     assert "hidden_size" in str(records) and "correct-horse" not in sent and sys.executable not in sent
+    assert "resume: true" not in str(records)
     assert socket.gethostname() not in {each.run.host for each in records}
 
 
@@ -226,6 +227,7 @@ def test_wandb_online_is_sent_only_the_rows_that_its_server_lacks(tmp_path, monk
     for on_server in (0, 3):
         run = wandb.init.return_value = MagicMock(step=on_server)
         WandB(TrackedRun("id", "name", {}, str(tmp_path))).log(points)
+        assert wandb.init.call_args.kwargs["resume"] == "allow"
         expected = [{"step": each.step, **each.values} for each in points[on_server:]]
         assert [call.args[0] for call in run.log.call_args_list] == expected
 

@@ -54,16 +54,19 @@ class WandB:
 
     def __init__(self, run: TrackedRun) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.pop("WANDB_RESUME", None)
         import wandb
 
         settings = {
             key: off for key, off in self._NOTHING_UNASKED if f"WANDB_{key.upper()}" not in os.environ
         }
+        # Each offline folder holds the whole history, so its upload must replace the run, not extend it.
+        is_offline = wandb.setup(wandb.Settings(**settings)).settings.mode in ("offline", "dryrun")
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT") or _PROJECT,
             name=os.environ.get("WANDB_NAME") or run.name,
             id=os.environ.get("WANDB_RUN_ID") or run.id,
-            resume="allow",
+            resume=None if is_offline else "allow",
             config=run.recipe,
             allow_val_change=True,
             settings=wandb.Settings(**settings),
