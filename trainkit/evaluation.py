@@ -1,8 +1,13 @@
-"""Scores a model on a corpus: perplexity, sacreBLEU's metrics, and the KL divergence from another model."""
+"""Scores a model on a corpus: perplexity, sacreBLEU's metrics, rewards, and KL divergence from another."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice, takewhile
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,20 +15,35 @@ import torch
 
 from trainkit.comm import SINGLE_PROCESS, Comm, DataRank, interleave
 from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.metrics import CORPUS_METRICS
 from trainkit.config.sections.tokenizers import Side
+from trainkit.data.corpus.corpora import Corpus
 from trainkit.data.corpus.span import Record
 from trainkit.data.eval_set import EvalSet
-from trainkit.errors import UserError
+from trainkit.data.prompt_set import PromptSet
+from trainkit.errors import RewardError, RunError, UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.generation.predictor import Predictor, repeats_among
+from trainkit.generation.predictor import Piece, Prediction, Predictor, repeats_among
 from trainkit.kernels.cross_entropy import Softmax
 from trainkit.models.base import Model, ModelInputs
 from trainkit.readers.words import NEWLINE
 from trainkit.records import IGNORED, Batch, Totals
+from trainkit.rewards import Reward, Sample, check_arguments, load_rewards
 from trainkit.scores import corpus_scores
 
 SAMPLES = 3
 _ROWS_AT_ONCE = 512
+# A reward function gets this many replies in a call, on any number of ranks.
+_REPLIES_AT_ONCE = 32
+# A function written for GRPO may take these. A score must mean the same at every step.
+_TRAINER_ARGUMENTS = {
+    "trainer_state": SimpleNamespace(global_step=0, max_steps=1),
+    "log_metric": lambda name, value: None,
+    "log_extra": lambda column, values: None,
+}
+
+Metrics = Mapping[str, Any]
+"""As `metrics_by_key` gives them."""
 
 
 @torch.no_grad()
@@ -59,7 +79,7 @@ def compare(original: Model, quantized: Model, batches: Iterable[Batch]) -> dict
 class Scores:
     """`figures` are the keys of a validation row in the metrics log, from `corpus` on.
 
-    Each line that was translated has its `source`, `reference` and `prediction` in `translations`.
+    Each line that was decoded has its `source`, `reference` and `prediction` in `translations`.
     """
 
     figures: dict[str, Any]
@@ -104,17 +124,17 @@ def score(
     model: Model,
     description: ModelDescription,
     eval_set: EvalSet,
-    metrics: Sequence[str],
+    metrics: Metrics,
     decoding: InferenceConfig,
     eval_ranks: EvalRanks = _ONE_PROCESS,
     *,
     translates_all: bool = False,
     name: str | None = None,
 ) -> Scores:
-    """`metrics` are among bleu, chrf and ter. Without them or `translates_all`, just samples are decoded.
+    """Without `metrics` or `translates_all`, just a translation model's samples are decoded.
 
     The model computes in its weights' type, or in that of a surrounding autocast. Softmax and sums are fp32.
-    With a `name` for the sources, it warns of truncated translations.
+    With a `name` for the sources, it warns of truncated outputs.
     """
     comm = eval_ranks.comm
     batches = eval_set.batches(comm, eval_ranks.data_rank)
@@ -128,48 +148,149 @@ def score(
     eval_ranks.settle_and_agree()
     totals = totals.over(comm)
     figures = {"corpus": eval_set.corpus.name, **totals.per_token(), "tokens": totals.tokens}
-    translated = translate(
+    decoded = decode(
         model, description, eval_set, metrics, decoding, eval_ranks, translates_all=translates_all, name=name
     )
-    return replace(translated, figures=figures | translated.figures)
+    return replace(decoded, figures=figures | decoded.figures)
 
 
 @torch.no_grad()
-def translate(
+def decode(
     model: Model,
     description: ModelDescription,
     eval_set: EvalSet,
-    metrics: Sequence[str],
+    metrics: Metrics,
     decoding: InferenceConfig,
     eval_ranks: EvalRanks,
     *,
     translates_all: bool,
     name: str | None = None,
 ) -> Scores:
-    """The part of `score` that decodes. A language model has none."""
+    """The part of `score` that decodes."""
+    answered = Scores({}, [])
+    if eval_set.prompts:
+        answered = answer(model, description, eval_set.prompts, metrics, decoding, eval_ranks, name=name)
     if not description.codec.translates:
-        return Scores({}, [])
-    comm = eval_ranks.comm
-    records = list(islice(eval_set.records(), None if metrics or translates_all else SAMPLES))
+        return answered
+    comm, corpus, names = eval_ranks.comm, eval_set.corpus, [key for key in metrics if key in CORPUS_METRICS]
+    records = list(islice(eval_set.records(), None if names or translates_all else SAMPLES))
     sources, references = (
         [_text_of(record, side).replace("\n", NEWLINE) for record in records]
         for side in description.codec.vocabularies
     )
-    # A score must come out the same each time, even when it is of samples.
-    languages = eval_set.corpus.config.model_dump(include={"src_lang", "tgt_lang"})
-    decoding = decoding.model_copy(update={"seed": max(decoding.seed, 0), "n_best": 1, **languages})
-    predictor = Predictor(model, description, decoding, eval_set.corpus.transforms, eval_set.corpus.config)
+    predictor = Predictor(
+        model, description, _for_scoring(decoding, corpus), corpus.transforms, corpus.config
+    )
     predictor.is_stopped = eval_ranks.is_stopped
     local = predictor.predict(comm.share(sources), name, repeats=comm.share(repeats_among(sources)))
     best_texts = [each[0].text for each in local]
     eval_ranks.settle_and_agree()
     predictions = interleave(comm.gather(best_texts))
-    translations = [
-        {"source": source, "reference": reference, "prediction": prediction}
-        for source, reference, prediction in zip(sources, references, predictions, strict=True)
+    figures = corpus_scores(names, predictions, references, corpus.config.tgt_lang) if names else {}
+    return Scores(figures | answered.figures, _as_lines(sources, references, predictions))
+
+
+def read_prompts(
+    corpus: Corpus,
+    description: ModelDescription,
+    decoding: InferenceConfig,
+    metrics: Metrics,
+    cache: Path,
+    key: str,
+) -> PromptSet | None:
+    """The corpus's prompts, if `metrics` need them, once it is clear that each can score them.
+
+    This runs their Python, so they must be the user's own choice. Errors name the `key` that listed them.
+    """
+    rewards = [spec for name, spec in metrics.items() if name not in CORPUS_METRICS]
+    if not (rewards if description.codec.translates else metrics):
+        return None
+    load_rewards(rewards, torch.device("cpu"), key)
+    longest = description.architecture.n_positions or description.context_length
+    prompts = PromptSet.read(corpus, description.codec, decoding, list(metrics.values()), longest, cache)
+    check_arguments(rewards, prompts.columns, key)
+    return prompts
+
+
+@torch.no_grad()
+def answer(
+    model: Model,
+    description: ModelDescription,
+    prompts: PromptSet,
+    metrics: Metrics,
+    decoding: InferenceConfig,
+    eval_ranks: EvalRanks = _ONE_PROCESS,
+    *,
+    name: str | None = None,
+) -> Scores:
+    """Scores one reply to each prompt: by each reward's mean, and for a language model by sacreBLEU too."""
+    comm, corpus, inputs = eval_ranks.comm, prompts.corpus, prompts.inputs()
+    decoding = _for_scoring(decoding, corpus).model_copy(update={"chat": prompts.is_chat})
+    predictor = _Replier(model, description, decoding, corpus.transforms, corpus.config)
+    predictor.is_stopped = eval_ranks.is_stopped
+    repeats = comm.share(repeats_among(inputs))
+    local = [each[0] for each in predictor.predict(comm.share(inputs), name, unit="prompt", repeats=repeats)]
+    eval_ranks.settle_and_agree()
+    if comm.max(any(math.isnan(each.score) for each in local))[0]:
+        raise RunError(f"the model's logits are not finite as it answers the prompts of {corpus.name}")
+    replies = [[each.text, *ending] for each, ending in zip(local, predictor.endings, strict=True)]
+    samples = [
+        Sample(text.replace(NEWLINE, "\n"), ids, is_truncated, row)
+        for (text, ids, is_truncated), row in zip(interleave(comm.gather(replies)), prompts.rows, strict=True)
     ]
-    figures = corpus_scores(metrics, predictions, references, languages["tgt_lang"]) if metrics else {}
-    return Scores(figures, translations)
+    sources = [str(each.extra["conversation"][0][-1]["content"]) for each in samples]
+    references, texts = [each.extra["reference"] or "" for each in samples], [each.text for each in samples]
+    names = [key for key in metrics if key in CORPUS_METRICS and not description.codec.translates]
+    figures = corpus_scores(names, texts, references, corpus.config.tgt_lang) if names else {}
+    specs = {key: spec for key, spec in metrics.items() if key not in CORPUS_METRICS}
+    # A run has planned no room on its accelerator for a reward model.
+    rewards = load_rewards(list(specs.values()), torch.device("cpu"))
+    for key, reward in zip(specs, rewards, strict=True):
+        figures[key] = _mean_reward(reward, samples, comm)
+    figures |= {"prompts": len(samples), "truncated": sum(each.is_truncated for each in samples)}
+    return Scores(figures, _as_lines(sources, references, texts))
+
+
+class _Replier(Predictor):
+    """Also keeps what rewards need of each line's best output: its ids, and whether it was truncated."""
+
+    @cached_property
+    def endings(self) -> list[tuple[list[int], bool]]:
+        return []
+
+    def predictions_of(self, pieces: list[Piece]) -> list[Prediction]:
+        bests = [outputs[0] for _, outputs in pieces if outputs]
+        ids = [token for each in bests for token in each.tokens]
+        self.endings.append((ids, any(each.finish_reason == "length" for each in bests)))
+        return super().predictions_of(pieces)
+
+
+def _mean_reward(reward: Reward, samples: list[Sample], comm: Comm) -> float:
+    """Over the samples that it does not give None. If it fails on any rank, all raise."""
+    parts = [samples[first : first + _REPLIES_AT_ONCE] for first in range(0, len(samples), _REPLIES_AT_ONCE)]
+    local, fault = [], None
+    try:
+        local = [reward(each, _TRAINER_ARGUMENTS).tolist() for each in comm.share(parts)]
+    except RewardError as error:
+        fault = str(error)
+    if fault := next(filter(None, comm.gather(fault)), None):
+        raise RewardError(fault)
+    values = [each for part in interleave(comm.gather(local)) for each in part if not math.isnan(each)]
+    return fmean(values) if values else math.nan
+
+
+def _for_scoring(decoding: InferenceConfig, corpus: Corpus) -> InferenceConfig:
+    """A score must come out the same each time, even when it is of samples."""
+    languages = corpus.config.model_dump(include={"src_lang", "tgt_lang"})
+    return decoding.model_copy(update={"seed": max(decoding.seed, 0), "n_best": 1, **languages})
+
+
+def _as_lines(*columns: list[str]) -> list[dict[str, str]]:
+    keys = ("source", "reference", "prediction")
+    return [
+        {key: text.replace("\n", NEWLINE) for key, text in zip(keys, texts, strict=True)}
+        for texts in zip(*columns, strict=True)
+    ]
 
 
 def _text_of(record: Record, side: Side) -> str:

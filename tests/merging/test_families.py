@@ -61,7 +61,8 @@ def test_runs_adapters_and_folders_merge_with_each_other(make_tuning, family):
         tuning.export(f"{name}-hf", run=name)
     trainkit.merge([tuning.export("adapter", format="peft"), "other"], "mixed")
     assert_mean("mixed", "run-hf", "other")
-    assert trainkit.merge(["run", "second"], "own")["layout"] == "trainkit"
+    assert trainkit.merge(["run", "second"], "own")["layout"] == "hf"
+    assert_mean("own", "run-hf", "second-hf")
     assert_mean(trainkit.export("own", "exported"), "run-hf", "second-hf")
 
 

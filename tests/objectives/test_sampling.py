@@ -23,8 +23,8 @@ from tests.objectives.support import (
     with_data,
 )
 from tests.tuning import write_published, write_rows
-from trainkit.objectives.parts.rewards import Sample, load_rewards
 from trainkit.records import IGNORED
+from trainkit.rewards import Sample, load_rewards
 from trainkit.scores import final_number
 
 BOTH = "rewards: [rewards.py:vowels, rewards.py:short], reward_weights: [0.5, 2]"

@@ -609,7 +609,7 @@ OWN_OPTIONS = """allow_tf32 profile profile_layers profile_trace_steps profile_i
     pipeline_parallel_size pipeline_schedule sequence_parallel_size sequence_parallel
     zero_stage shard_size gradient_bucket_size_mb overlap_comm_compute gradient_compression
     expert_parallel_size device elastic epochs micro_batches_per_step save_checkpoint_minutes
-    keep_checkpoint_every muon_momentum muon_iterations memory_limit deterministic backend
+    keep_checkpoint_every keep_best muon_momentum muon_iterations memory_limit deterministic backend
     activation_dropout embedding_dropout router_aux_loss_coef allow_unknown_characters"""
 _STARTS_PROCESSES = "world_size parallel_mode gpu_backend gpu_verbose_level master_ip master_port timeout"
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from trainkit.config.loading.loader import validate
 from trainkit.config.loading.paths import is_on_hub
 from trainkit.config.sections.data import CorpusConfig
 from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.metrics import CORPUS_METRICS, NAMED_METRICS, is_metric, metrics_by_key
 from trainkit.config.sections.transforms import PROMPT_END
 from trainkit.data.batching import BatchRule
 from trainkit.data.codec.hf import HFCodec
@@ -30,12 +32,13 @@ from trainkit.data.eval_set import EvalSet
 from trainkit.errors import RunError, UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import open_model
+from trainkit.options import did_you_mean
 from trainkit.readers.words import NEWLINE
+from trainkit.records import Reading
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_WINDOW = 512
-_METRICS = ("bleu", "chrf", "ter")
 
 
 def default_window(description: ModelDescription) -> int:
@@ -61,6 +64,7 @@ def named_corpus(
     tgt: str | None,
     window: int | None,
     fields: Mapping[str, str] | None,
+    reading: Reading = "supervised",
 ) -> Corpus:
     codec = description.codec.settled(config)
     if tgt and (fields or window):
@@ -77,7 +81,9 @@ def named_corpus(
     keys = keys if columns is None else {"path": src, "fields": columns}
     keys |= config.model_dump(include={"src_lang", "tgt_lang"}) if codec.languages else {}
     document = Document(Origin(), {key: value for key, value in keys.items() if value})
-    corpus = open_corpus(src, validate(document, CorpusConfig), codec.transforms, cache_folder(None))
+    corpus = open_corpus(
+        src, validate(document, CorpusConfig), codec.transforms, cache_folder(None), 0, reading
+    )
     if window and not corpus.is_running_text:
         raise UserError(f"--window is for running text, but {src} holds {corpus.layout}; leave it out")
     has_breaks = isinstance(codec, HFCodec) or NEWLINE in codec.output_vocabulary
@@ -113,7 +119,7 @@ def evaluate(
     src: str | PathLike[str],
     tgt: str | PathLike[str] | None = None,
     *,
-    metrics: Sequence[str] | None = None,
+    metrics: Sequence[str | dict[str, str]] | None = None,
     window: int | None = None,
     device: str = "auto",
     fields: Mapping[str, str] | None = None,
@@ -130,6 +136,9 @@ def evaluate(
     text in windows of that many tokens; its row has a `note` on which tokens count. A FASTA record counts as
     a line or, given `window`, as a document. `fields` names a table's columns, and `base` an adapter's base.
     `windows` limits the number of windows, and `compute_dtype` is as in `predict`.
+
+    `metrics` also score a language model's replies to prompts, and may name rewards: `exact_match`,
+    `final_number`, `FILE.py:NAME`, `{"regex": PATTERN}` or `{"model": MODEL}`. The row has each one's mean.
     """
     stored = open_model(model, base, backend).generative("predict tokens")
     description, config = stored.description, decoding_config(stored.description, decoding)
@@ -137,45 +146,103 @@ def evaluate(
     window = default_window(description) if window is None and windows is not None else window
     chosen = _chosen_metrics(description, metrics, window)
     check_windows(description, window, windows)
-    corpus = named_corpus(description, config, fspath(src), fspath(tgt) if tgt else None, window, fields)
-    _warn_of_unused(decoding, decodes=bool(chosen), chats=corpus.layout == "prompts")
+    files = fspath(src), fspath(tgt) if tgt else None
+    answers = bool(chosen) and not description.codec.translates
+    corpus = _scored_corpus(description, config, *files, window, fields, answers=answers)
+    _warn_of_unused(decoding, description, config, corpus, decodes=bool(chosen))
     if description.knows_running_text and corpus.layout == "lines":
         hint = f"--window {description.context_length} scores a file as its validation did"
         logger.warning("This model was trained on running text, but each line is scored alone; %s", hint)
     description = as_scored(description, config, corpus, window)
-    eval_set = make_eval_set(description, config, corpus, window and windows and window * windows)
-    from trainkit.evaluation import score
+    from trainkit.evaluation import answer, read_prompts, score
 
-    loaded, name = load_model(stored, device, compute_dtype), fspath(src) if chosen else None
+    prompts = read_prompts(corpus, description, config, chosen, cache_folder(None), "--metrics")
+    row, name = {"event": "valid", "step": description.step}, fspath(src) if chosen else None
+    if prompts and corpus.reading == "prompts":
+        loaded = load_model(stored, device, compute_dtype)
+        scores = answer(loaded, description, prompts, chosen, config, name=name)
+        return row | {"corpus": corpus.name, **scores.figures}
+    eval_set = make_eval_set(description, config, corpus, window and windows and window * windows)
+    eval_set.prompts, loaded = prompts, load_model(stored, device, compute_dtype)
     scores = score(loaded, description, eval_set, chosen, config, name=name)
     if not math.isfinite(scores.figures["perplexity"]):
         raise RunError(f"{stored.name} has no finite perplexity on {fspath(src)}: {overflow_cause(loaded)}")
-    row = {"event": "valid", "step": description.step, **scores.figures}
+    row |= scores.figures
     return row if description.codec.translates else row | {"note": _scoring_note(description, corpus)}
 
 
+def checked_metrics(written: Sequence[Any]) -> dict[str, Any]:
+    """The metrics that a caller has named, by their keys in a row."""
+    for each in (listed := [written] if isinstance(written, str | dict) else written):
+        try:
+            is_known = is_metric(each)
+        except ValueError as error:
+            raise UserError(f"the metric {each} {error}") from error
+        if not is_known:
+            choices = f"choose from {', '.join(NAMED_METRICS)}, or FILE.py:NAME"
+            raise UserError(f"`{each}` is not a metric; {did_you_mean(str(each), NAMED_METRICS) or choices}")
+    return metrics_by_key(listed)
+
+
 def _chosen_metrics(
-    description: ModelDescription, metrics: Sequence[str] | None, window: int | None
-) -> list[str]:
+    description: ModelDescription, metrics: Sequence[Any] | None, window: int | None
+) -> dict[str, Any]:
     """The metrics to compute, after checking that the arguments suit this kind of model."""
     translates = description.codec.translates
     if translates and window is not None:
         raise UserError("--window is for language models")
-    if not translates and metrics:
-        raise UserError("a language model is scored by its loss alone; leave out --metrics")
-    chosen = [name.lower() for name in (_METRICS if metrics is None and translates else metrics or ())]
-    if unknown := set(chosen) - set(_METRICS):
-        raise UserError(f"`{min(unknown)}` is not a metric; choose from {', '.join(_METRICS)}")
-    return chosen
+    if metrics and window is not None:
+        raise UserError("running text has no prompts for --metrics to score; leave out one, or --window")
+    return checked_metrics(CORPUS_METRICS if metrics is None and translates else metrics or ())
 
 
-def _warn_of_unused(decoding: Mapping[str, Any], *, decodes: bool, chats: bool) -> None:
+def _scored_corpus(
+    description: ModelDescription,
+    config: InferenceConfig,
+    src: str,
+    tgt: str | None,
+    window: int | None,
+    fields: Mapping[str, str] | None,
+    *,
+    answers: bool,
+) -> Corpus:
+    """If the model `answers` prompts, a table need not have the replies that a perplexity is of."""
+    opened = partial(named_corpus, description, config, src, tgt, window, fields)
+    try:
+        corpus = opened()
+        if not (answers and corpus.config.path and corpus.layout in ("documents", "lines")):
+            return corpus
+        reason = f"{src} names no replies"
+    except UserError as error:
+        if not answers:
+            raise
+        reason = str(error).splitlines()[0]
+    prompts = opened("prompts")
+    logger.info("The prompts are scored, but there is no perplexity: %s", reason)
+    return prompts
+
+
+def _warn_of_unused(
+    given: Mapping[str, Any],
+    description: ModelDescription,
+    config: InferenceConfig,
+    corpus: Corpus,
+    *,
+    decodes: bool,
+) -> None:
+    may_chat = decodes and description.codec.chat is not None
+    is_listed = corpus.layout == "conversations"
+    conditions = {
+        "chat": corpus.layout == "prompts" or (may_chat and not is_listed),
+        "system_prompt": may_chat and (is_listed or config.chat is not False),
+        "n_best": False,
+        "with_score": False,
+    }
+
     def has_effect(key: str) -> bool:
-        if key in ("chat", "n_best", "with_score", "system_prompt"):
-            return key == "chat" and chats
-        return decodes or "batch" in key or key.endswith(("_lang", "_prefix", "_suffix"))
+        return conditions.get(key, decodes or "batch" in key or key.endswith(("_lang", "_prefix", "_suffix")))
 
-    if unused := [key for key in decoding if not has_effect(key)]:
+    if unused := [key for key in given if not has_effect(key)]:
         logger.warning("%s has no effect on these scores", ", ".join(unused))
 
 

@@ -1,28 +1,24 @@
 """`merge`: turns flags or a file into a merge recipe and runs it, or extracts a LoRA adapter."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainkit.api.merge_search import SearchData, best_merge
 from trainkit.api.models import Name, check_disk_space, check_output, dtype_name, parse_device
 from trainkit.config.merge import MergeRequest
-from trainkit.console import quiet
-from trainkit.errors import RunError, UserError
+from trainkit.errors import UserError
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.merging.methods import METHODS, why_no_method
 from trainkit.runs.folder import RunFolder
 from trainkit.specs.backend import require_native
-from trainkit.storage import replacing_folder, scratch_beside
+from trainkit.storage import replacing_folder
 
 if TYPE_CHECKING:
     import torch
 
-    from trainkit.merging.engine import Output
     from trainkit.merging.plan import Entry
 
 logger = logging.getLogger(__name__)
@@ -43,6 +39,7 @@ def merge(
     search: bool = False,
     src: Name | Sequence[Name] = (),
     tgt: Name | Sequence[Name] = (),
+    metrics: str | None = None,
     budget: int | None = None,
     fields: Mapping[str, str] | None = None,
     window: int | None = None,
@@ -61,16 +58,16 @@ def merge(
     `parameters` are the method's other parameters; a list has a value for each model. `last` takes a run's
     last checkpoints. `extract_lora` makes an adapter of that rank from one model and its `base`. `search`
     tries up to `budget` merges, and keeps the one with the lowest loss on `src` and `tgt`, read as `evaluate`
-    does, on that `backend`.
+    does, on that `backend`. Given one of `evaluate`'s `metrics`, it keeps the best by that instead.
 
     Returns `output`, `layout`, `bytes`, the `recipe`, and `tensors`: each one's `name`, `shape`, `dtype`, and
     the `models`, `base` and `parameters` that it is made from. A search adds its `trials`, each with its
-    `loss`. An extraction gives `output`, `layout`, and the fraction of the difference that it `kept`.
+    `loss` and score. An extraction gives `output`, `layout`, and the fraction of the difference that it `kept`.
     """
     names, base = _as_list(models), None if base is None else fspath(base)
     values = dict(parameters or {}) | _given(weight=weights, density=density)
     scoring = _given(src=_as_list(src), tgt=_as_list(tgt), budget=budget, fields=fields, window=window)
-    scoring |= {} if backend == "auto" else {"backend": backend}
+    scoring |= _given(metrics=metrics, backend=None if backend == "auto" else backend)
     choices = _given(
         out_dtype=dtype_name(dtype), tokenizer_source=tokenizer, chat_template=chat_template, seed=seed
     ) | _given(allow_mismatch=allow_mismatch)
@@ -93,7 +90,7 @@ def merge(
     else:
         names = names if last is None else _last_steps(names, last)
         request = MergeRequest.of(_recipe_from_flags(names, method or "linear", base, values) | choices)
-    folder, data = None if output is None else Path(output), _SearchData(**scoring) if search else None
+    folder, data = None if output is None else Path(output), SearchData(**scoring) if search else None
     return _run(request, folder, data, device, force, dry_run)
 
 
@@ -161,94 +158,41 @@ def _last_steps(models: Sequence[str], count: int) -> list[str]:
     return [str(run.step_folder(step)) for step in steps[-count:]]
 
 
-@dataclass(frozen=True)
-class _SearchData:
-    src: Sequence[str] = ()
-    tgt: Sequence[str] = ()
-    budget: int = 20
-    fields: Mapping[str, str] | None = None
-    window: int | None = None
-    backend: str = "auto"
-
-    def __post_init__(self) -> None:
-        if not self.src or len(self.tgt) not in (0, len(self.src)):
-            raise UserError("--search needs validation data: --src, and a --tgt for each if they are pairs")
-        if self.budget < 2:
-            raise UserError("--budget is the number of merges to try, and must be at least 2")
-
-    def loss(self, model: Path, device: str) -> float:
-        """The loss per token over all files. In fp32, so that every device picks the same trial."""
-        from trainkit.api.evaluate import evaluate
-
-        targets: Sequence[str | None] = self.tgt or [None] * len(self.src)
-        scored = partial(evaluate, metrics=[], window=self.window, fields=self.fields, compute_dtype="fp32")
-        try:
-            rows = [
-                scored(model, *files, device=device, backend=self.backend)
-                for files in zip(self.src, targets, strict=True)
-            ]
-        except RunError:  # This trial's numbers are not finite.
-            return math.inf
-        return float(
-            sum(each["nll"] * each["tokens"] for each in rows) / sum(each["tokens"] for each in rows)
-        )
-
-
 def _run(
     request: MergeRequest,
     folder: Path | None,
-    data: _SearchData | None,
+    data: SearchData | None,
     device: str,
     force: bool,
     dry_run: bool,
 ) -> dict[str, Any]:
+    from trainkit.api.merge_layout import is_publishable, write_published
     from trainkit.merging.prepare import prepare
 
     torch_device = parse_device(device, "`merge`")
     output, trials = prepare(request, searches=data is not None), dict[str, Any]()
+    is_converted = is_publishable(output)
     if folder:
         files = [request.file, *([*data.src, *data.tgt] if data else [])]
         named = [Path(each).expanduser().resolve() for each in files if each]
         check_output(folder, [*output.plan.inputs.folders, *named], force)
-        check_disk_space(folder, output.nbytes)
+        check_disk_space(folder, output.nbytes * (1 + is_converted))
         if data:
-            output, trials = _search(output, data, folder, device)
+            output, trials = best_merge(output, data, folder, device)
         if not dry_run:
             with replacing_folder(folder) as draft:
-                output.write(draft, torch_device)
+                if is_converted:
+                    is_converted = write_published(output, folder, draft, torch_device)
+                else:
+                    output.write(draft, torch_device)
     return {
         "output": None if dry_run else str(folder),
-        "layout": "hf" if output.is_hf else "trainkit",
+        "layout": "hf" if output.is_hf or is_converted else "trainkit",
         "bytes": output.nbytes,
         "recipe": output.plan.request.values(),
         "tensors": [_describe(each) for each in output.plan.entries],
         **trials,
     }
-
-
-def _search(first: "Output", data: _SearchData, folder: Path, device: str) -> tuple["Output", dict[str, Any]]:
-    from trainkit.merging.prepare import Point, search, search_variables, varied
-
-    plan = first.plan
-    variables = search_variables(plan.request, plan.method, plan.inputs)
-
-    def output_at(point: Point) -> "Output":
-        with quiet():
-            return varied(plan, {each.path: value for each, value in zip(variables, point, strict=True)})
-
-    def loss_of(point: Point) -> float | None:
-        try:
-            output = output_at(point)
-        except UserError:
-            return None
-        with scratch_beside(folder) as scratch, quiet():
-            output.write(scratch, parse_device(device, "`merge`"))
-            return data.loss(scratch, device)
-
-    losses = search(variables, loss_of, data.budget)
-    labels = [each.label for each in variables]
-    trials = [{"loss": loss, **dict(zip(labels, point, strict=True))} for point, loss in losses.items()]
-    return output_at(min(losses, key=losses.__getitem__)), {"trials": trials}
 
 
 def _describe(entry: "Entry") -> dict[str, Any]:

@@ -264,6 +264,6 @@ def _compare(
     models = {"before": load_model(before, device, "fp32"), "after": load_model(after, device, "fp32")}
     metrics = compare(models["before"], models["after"], data.batches())
     for name, model in models.items() if description.codec.translates else ():
-        scores = score(model, description, data, ["bleu"], description.inference)
+        scores = score(model, description, data, {"bleu": "bleu"}, description.inference)
         metrics[f"bleu_{name}"] = scores.figures["bleu"]
     return metrics

@@ -85,7 +85,7 @@ class CheckpointStore:
 
     def amend(self, step: int, progress: dict[str, Any], best_step: int | None) -> None:
         """Updates a saved manifest with a late validation's `progress`."""
-        self._best_step = best_step
+        self._best_step, self._is_pruned = best_step, False
         if self.comm.is_leader:
             saved = Manifest.read(folder := self.run.step_folder(step))
             fingerprints = saved.fingerprints | {"ranking": self.fingerprints["ranking"]}
@@ -109,9 +109,18 @@ class CheckpointStore:
             self._is_pruned = True
             steps, training = self.run.steps(), self.recipe["training"]
             newest, every = training["keep_checkpoint"], training["keep_checkpoint_every"]
-            for step in steps[:-newest] if newest > 0 else []:
-                if step != self._best_step and not (every and step % every == 0):
+            older = steps[:-newest] if newest > 0 else []
+            best = self._best_among(steps) if older else []
+            for step in older:
+                if step not in best and not (every and step % every == 0):
                     self._discard(self.run.step_folder(step))
+
+    def _best_among(self, steps: list[int]) -> list[int | None]:
+        """By the newest manifest: what a kill would take back must cost no checkpoint."""
+        count = self.recipe["training"]["keep_best"]
+        saved = self.run.newest_manifest() if count > 1 else None
+        ranked = saved.manifest.progress.get("ranking", {}).get("ranked", ()) if saved else ()
+        return [self._best_step, *[step for step, _ in ranked if step in steps][:count]]
 
     def _discard(self, folder: Path) -> None:
         if folder in self._spared:

@@ -44,7 +44,9 @@ def next_steps(recipe: Path) -> list[str]:
 
 
 def score_lines(row: dict[str, Any]) -> Iterator[str]:
-    shown = {key: value for key, value in row.items() if key != "event"}
+    from trainkit.runs.metrics import figure_name
+
+    shown = {figure_name(key, row): value for key, value in row.items() if key != "event"}
     return table(
         {key: f"{value:.4f}" if isinstance(value, float) else str(value) for key, value in shown.items()}
     )

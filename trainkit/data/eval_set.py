@@ -21,6 +21,7 @@ from trainkit.data.encoding import (
     EncodingRules,
 )
 from trainkit.data.post_training import encoder_for
+from trainkit.data.prompt_set import PromptSet
 from trainkit.errors import UserError
 from trainkit.readers.examples import BAD
 from trainkit.records import Batch
@@ -33,7 +34,7 @@ _SPANS_AT_ONCE = 64
 class EvalSet:
     """An evaluation corpus. With `max_tokens`, it ends with the row that reaches that many target tokens.
 
-    `divide` may be set to split each batch into parts that fit in memory.
+    `divide` may be set to split each batch into parts that fit in memory, and `prompts` for metrics.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class EvalSet:
         self._rule = rule
         self._has_warned = False
         self.divide: Callable[[Batch], list[Batch]] = lambda batch: [batch]
+        self.prompts: PromptSet | None = None
 
     def check_not_empty(self) -> None:
         corpus = self.corpus

@@ -102,6 +102,8 @@ class _PromptEncoder(_ReplyEncoder):
         self._prompting = corpora[0].prompting
 
     def _rows(self, span: Span, record: Record, drops: Drops) -> list[Row | None]:
+        if record.extra and record.extra.get("label") is False:  # A bad reply is no reference.
+            return []
         codec, where = self.codec, span.where(record)
         texts = {side: text.replace(NEWLINE, "\n") for side, text in record.texts.items()}
         is_listed = self._layouts[span.corpus] == "conversations"
@@ -111,7 +113,10 @@ class _PromptEncoder(_ReplyEncoder):
         is_chat = codec.chat is not None and self._layouts[span.corpus] != "pairs"
         written = record.conversation or Conversation([{"role": "user", "content": texts["src"]}])
         turns = written.unanswered(self._prompting.system if is_chat else None)
-        extra = record.extra or {"columns": texts, "reference": texts.get("tgt")}
+        extra = record.extra or {}
+        if "columns" not in extra:  # Files of lines, or a table of preferences whose prompts a metric reads.
+            reference = written.messages[-1]["content"] if is_listed else texts.get("tgt")
+            extra = {"columns": {} if is_listed else texts, "reference": reference}
         try:
             _check_answer(extra["reference"], self._prompting.answer)
             source, ids, rejection = self._chat(span, turns) if is_chat else self._plain_prompt(span, record)

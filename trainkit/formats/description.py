@@ -148,9 +148,10 @@ class ModelDescription:
                 inference, lineage["lacking"] = with_acting_settings(
                     lineage["generation"], inference, lineage["lacking"]
                 )
+            codec = _read_tokenizer(folder, config, translates=architecture.encoder is not None)
             return cls(
                 architecture,
-                _read_codec(folder, config, translates=architecture.encoder is not None),
+                with_codec_settings(codec, config, folder),
                 config["context_length"],
                 InferenceConfig.model_validate(inference),
                 config["step"],
@@ -169,6 +170,11 @@ class ModelDescription:
 
 def write_codec(folder: Path, codec: TextCodec) -> dict[str, Any]:
     """Writes the tokenizer's files, and returns the codec's keys of config.json."""
+    return _write_tokenizer(folder, codec) | codec_settings(codec)
+
+
+def codec_settings(codec: TextCodec) -> dict[str, Any]:
+    """All of a codec but its tokenizer."""
     # The folder holds copies of the files, and must not point at the machine that it was trained on.
     unsaved = dict.fromkeys(TOKENIZERS, FILE_KEYS) | dict.fromkeys(codec.options.plugins, True)
     options = codec.options.model_dump(exclude=unsaved, exclude_defaults=True)
@@ -177,7 +183,6 @@ def write_codec(folder: Path, codec: TextCodec) -> dict[str, Any]:
         name: codec.options.of(name).model_dump(mode="json") for name in filter(is_plugin, codec.transforms)
     }
     return {
-        **_write_tokenizer(folder, codec),
         "transforms": list(codec.transforms),
         "transforms_configs": options | plugins,
         "corpus_keys": codec.keys.model_dump(exclude_defaults=True),
@@ -203,14 +208,15 @@ def _write_tokenizer(folder: Path, codec: TextCodec) -> dict[str, Any]:
     }
 
 
-def _read_codec(folder: Path, config: dict[str, Any], *, translates: bool) -> TextCodec:
+def with_codec_settings(codec: TextCodec, config: dict[str, Any], folder: Path) -> TextCodec:
+    """Applies the `codec_settings` that `folder` has stored."""
     for name in config["transforms"]:
         if name not in BUILT_IN and not is_plugin(name):
             raise UserError(
                 f"{folder}: this model needs the transform {name}; install the package that offers it"
             )
     return replace(
-        _read_tokenizer(folder, config, translates=translates),
+        codec,
         transforms=config["transforms"],
         options=TransformsConfig.model_validate(config["transforms_configs"]),
         keys=TransformKeys.model_validate(config["corpus_keys"]),

@@ -21,6 +21,7 @@ from trainkit.errors import UserError
 from trainkit.formats.description import CARRIED_FILE, CONFIG_FILE, ModelDescription
 from trainkit.formats.hf.carried import copy_processor_files
 from trainkit.formats.hf.folder import write_system_prompt
+from trainkit.formats.hf.own_settings import add_own_settings
 from trainkit.formats.hf.weights import write_shards
 from trainkit.formats.tensor_files import write_streamed
 from trainkit.formats.weights import WEIGHTS_FILE, checked_finite, is_finite, meta_model
@@ -56,6 +57,11 @@ class Output:
                 message = "The output drops inference.system_prompt of %s, as it takes the settings of %s"
                 logger.warning(message, each.label, kept.label)
 
+    @property
+    def description(self) -> ModelDescription | None:
+        """That of the trainkit folder which `write` makes, if it makes one."""
+        return self._metadata if isinstance(self._metadata, ModelDescription) else None
+
     def write(self, folder: Path, device: torch.device) -> None:
         plan = self.plan
         files = {WEIGHTS_FILE: plan} if self.is_hf else _by_file(plan)
@@ -81,6 +87,8 @@ class Output:
         write_system_prompt(folder, plan.vocabulary.donor.system_prompt)
         side_files.add_end_ids(folder, self._metadata, _end_ids(plan, "src"))
         write_json(folder / CONFIG_FILE, self._metadata)
+        if plan.inputs.are_own and (description := plan.vocabulary.donor.metadata.description):
+            add_own_settings(folder, description)
 
     def _update_tokenizer(self, folder: Path) -> None:
         plan, vocabulary = self.plan, self.plan.vocabulary

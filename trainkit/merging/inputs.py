@@ -14,6 +14,7 @@ from trainkit.config.merge import InputModel, MergeRequest, OutputSlice, split_a
 from trainkit.errors import UserError
 from trainkit.formats.description import CONFIG_FILE, Adapter
 from trainkit.formats.hf.folder import describe_hf_folder
+from trainkit.formats.hf.own_settings import has_own_settings
 from trainkit.formats.opening import StoredModel, locate, open_model
 from trainkit.formats.peft import PeftAdapter
 from trainkit.formats.peft_names import MAGNITUDE, PREFIX
@@ -39,11 +40,13 @@ class Inputs:
     """A recipe's opened models.
 
     `named` has a source for each spelling in the recipe; two spellings of one model share theirs. `base` is
-    the recipe's `base_model`, or else, if the method needs one, that of the adapters.
+    the recipe's `base_model`, or else, if the method needs one, that of the adapters. `are_own` says that
+    trainkit wrote all that are named.
     """
 
     named: Mapping[str, Source]
     base: Source | None
+    are_own: bool
 
     @property
     def folders(self) -> list[Path]:
@@ -57,6 +60,7 @@ class _Found:
     name: str
     is_hf: bool
     model: StoredModel | Source
+    is_own: bool = False
 
     @property
     def adapter(self) -> Adapter | None:
@@ -90,7 +94,9 @@ def open_inputs(request: MergeRequest, *, needs_base: bool) -> Inputs:
         longest = max(sources.values(), key=lambda each: max(map(len, each.meta_tensors)))
         sources = {name: with_prefix_of(each, longest) for name, each in sources.items()}
     named = {spelling: sources[each.name] for spelling, each in found.items()}
-    return Inputs(named, sources[base_name] if base_name else None)
+    return Inputs(
+        named, sources[base_name] if base_name else None, all(each.is_own for each in found.values())
+    )
 
 
 def _with_adapter(base: Source, adapter: PeftAdapter, folder: Path, label: str, name: str) -> Source:
@@ -162,14 +168,15 @@ def _find(spelling: str) -> _Found:
             source = folder_source(base_name, base_name, base_with_weights())
             return _Found(pinned, True, _with_adapter(source, adapter, folder, _label(spelling), pinned))
         return _Found(pinned, True, open_model(name, base).generative("be merged"))
-    if _is_hf(folder) and not base:
+    # An earlier merge of runs merges as those would, and so keeps its settings.
+    if _is_hf(folder) and not base and not has_own_settings(read_json(folder / CONFIG_FILE)):
         return _Found(name, True, folder_source(_label(spelling), name, with_weights()))
     model = open_model(name, base).generative("be merged")
     if model.is_quantized:
         raise UserError(
             f"{spelling} is quantized, and quantized weights cannot be merged; {UNQUANTIZED_HINT}"
         )
-    return _Found(pinned, model.backend == "transformers", model)
+    return _Found(pinned, model.backend == "transformers", model, is_own=True)
 
 
 def _locate_base(name: str, adapter: str) -> tuple[str, Path, Callable[[], Path]]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from trainkit.config.merge import MergeRequest
 from trainkit.errors import UserError
@@ -21,6 +22,8 @@ _NORMALIZING = ("normalize", "normalize_weights")
 _FIRST_STEP, _LAST_STEP = 0.4, 0.02
 
 Point = tuple[float, ...]
+Loss = TypeVar("Loss", float, tuple[float, ...])
+"""Lower is better. In a tuple, the later numbers break ties."""
 
 
 def prepare(request: MergeRequest, *, searches: bool) -> Output:
@@ -101,14 +104,17 @@ def _has_single_normalized_weight(request: MergeRequest, method: Method, inputs:
 
 
 def search(
-    variables: list[SearchVariable], loss_of: Callable[[Point], float | None], budget: int
-) -> dict[Point, float]:
+    variables: list[SearchVariable],
+    loss_of: Callable[[Point], Loss | None],
+    budget: int,
+    shown: Callable[[Point], str] = lambda point: "",
+) -> dict[Point, Loss]:
     """Coordinate descent. Returns the loss of each point that was tried, in order.
 
     Each variable moves for as long as that helps, and when none helps, the steps are halved. `loss_of` gives
-    None for a point that is no valid merge.
+    None for a point that is no valid merge, and `shown` a tried point's scores for the log.
     """
-    losses: dict[Point, float] = {}
+    losses: dict[Point, Loss] = {}
     invalid: set[Point] = set()
 
     def improves(point: Point) -> bool:
@@ -121,7 +127,7 @@ def search(
         values = ", ".join(
             f"{variable.label} {value:g}" for variable, value in zip(variables, point, strict=True)
         )
-        logger.info("Trial %d/%d  loss %.4f%s  %s", len(losses), budget, loss, " (best)" * is_best, values)
+        logger.info("Trial %d/%d  %s%s  %s", len(losses), budget, shown(point), " (best)" * is_best, values)
         return is_best
 
     best, step = tuple(each.start for each in variables), _FIRST_STEP

@@ -60,10 +60,14 @@ _FREE_KEY = re.compile(
 
 @dataclass(frozen=True)
 class HFFiles:
-    """What a Hugging Face output inherits. `write_side_files` writes tokenizer and generation settings."""
+    """What a Hugging Face output inherits. `write_side_files` writes tokenizer and generation settings.
+
+    A model that trainkit runs has its `description` too.
+    """
 
     config: dict[str, Any]
     write_side_files: Callable[[Path], None]
+    description: ModelDescription | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -349,7 +353,7 @@ def converted_source(model: StoredModel, label: str) -> Source:
         vocab_tensors=vocab_tensors,
         settings=_settings(config),
         tokenizer=replace(native.tokenizer, tokens={"src": native.tokenizer.tokens["src"]}),
-        metadata=HFFiles(config, write_side_files),
+        metadata=HFFiles(config, write_side_files, model.description.folded),
     )
     return _with_carried(renamed, description)
 

@@ -16,12 +16,6 @@ from trainkit.kernels.device import to_device
 from trainkit.models.base import ModelInputs
 from trainkit.models.lm_head import LMHead, TokenMetrics
 from trainkit.objectives.base import ModelView, Objective, Term
-from trainkit.objectives.parts.rewards import (
-    RewardSpec,
-    answer_needed,
-    check_arguments,
-    load_rewards,
-)
 from trainkit.objectives.parts.rollouts import SamplingOptions, is_truncated, sample, seeds_of
 from trainkit.objectives.parts.scoring import StepScorer
 from trainkit.objectives.parts.sequences import (
@@ -34,6 +28,12 @@ from trainkit.objectives.parts.sequences import (
 )
 from trainkit.options import Diagnostic, OneOrMore, Positive, option
 from trainkit.records import IGNORED, Batch, Step, Totals, mean_of, token_counts
+from trainkit.rewards import (
+    RewardSpec,
+    answer_needed,
+    check_arguments,
+    load_rewards,
+)
 from trainkit.seeds import derive_seed
 
 logger = logging.getLogger(__name__)

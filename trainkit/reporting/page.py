@@ -37,6 +37,7 @@ class Table:
 def summary(run: Run) -> dict[str, str]:
     training, best, limit = run.history.training, run.best(), run.settings.get("training.train_steps")
     loss, tokens, speed = (training.series(key).values for key in ("loss", "tokens", "tokens_per_second"))
+    names = _SCORE_NAMES | ({} if run.ranks_pairs else {"accuracy": "token accuracy"})
     timed = (tokens > 0) & (speed > 0)
     seconds = float((tokens[timed] / speed[timed]).sum())
     return {
@@ -47,9 +48,7 @@ def summary(run: Run) -> dict[str, str]:
         if np.isfinite(loss[-1])
         else "not finite",
         "Best step": f"{best.step:,}" if best else _ABSENT,
-        "Best score": f"{_SCORE_NAMES.get(best.criterion, best.criterion)} {best.score:.5g}"
-        if best
-        else _ABSENT,
+        "Best score": f"{names.get(best.criterion, best.criterion)} {best.score:.5g}" if best else _ABSENT,
         "Tokens": f"{np.nansum(tokens):,.0f}",
         "Tokens per second": f"{tokens[timed].sum() / seconds:,.0f}" if seconds else _ABSENT,
         "Time in steps": _duration(seconds),

@@ -1,6 +1,7 @@
 """The runs' curves, as Plotly's figures."""
 
 import html
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from trainkit.console import escape_line
-from trainkit.reporting.run import EXPERT_FIGURES, OBJECTIVE_FIGURES, TRAINING_FIGURES, Run, Series
+from trainkit.reporting.run import (
+    EXPERT_FIGURES,
+    OBJECTIVE_FIGURES,
+    TRAINING_FIGURES,
+    VALIDATION_FIGURES,
+    Run,
+    Series,
+)
 
 # Distinct under the common kinds of colour blindness, on a light page and on a dark one.
 _COLOURS = ("#2f7ed8", "#e8832a", "#1fa187", "#cc5f9f", "#8c6bd8", "#b09a1e", "#5ab4d6", "#8a8f98")
@@ -30,7 +38,7 @@ TITLES = {
     "valid_reward": "Validation reward",
     "valid_rewards/accuracies": "Validation pairs ranked rightly",
     "perplexity": "Validation perplexity",
-    "accuracy": "Validation accuracy (%)",
+    "accuracy": "Validation token accuracy (%)",
     "bleu": "Validation BLEU",
     "chrf": "Validation chrF",
     "ter": "Validation TER",
@@ -63,7 +71,7 @@ def plots(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
     restarts = [shape for number, run in enumerate(runs) for shape in _restart_lines(run, colour_of(number))]
     first_steps = (run.history.training.series("loss").steps[:1] for run in runs)
     steps = [*(int(step) for each in first_steps for step in each), *(run.last_step for run in runs)]
-    for key, title in TITLES.items():
+    for key, title in _titles(runs).items():
         is_score = key not in (*TRAINING_FIGURES, *EXPERT_FIGURES, *OBJECTIVE_FIGURES)
         if curves := list(
             _validation_curves(runs, key.removeprefix("valid_")) if is_score else _training_curves(runs, key)
@@ -73,7 +81,17 @@ def plots(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
                 "showlegend": len(runs) > 1 or is_score,
             }
             traces = [trace for number, each in enumerate(curves) for trace in _traces(each, str(number))]
-            yield {"key": key.replace("/", "_"), "title": title, "data": traces, "layout": layout}
+            yield {"key": re.sub(r"\W", "_", key), "title": title, "data": traces, "layout": layout}
+
+
+def _titles(runs: Sequence[Run]) -> dict[str, str]:
+    """The runs' rewards follow the other validation scores."""
+    titles: dict[str, str] = {}
+    for key, title in TITLES.items():
+        titles[key] = title
+        if key == "ter":
+            titles |= {f"valid_{each}": f"Validation {each}" for run in runs for each in run.history.rewards}
+    return titles | ({"accuracy": "Validation accuracy (%)"} if any(run.ranks_pairs for run in runs) else {})
 
 
 def expert_map(run: Run, key: str) -> dict[str, Any] | None:
@@ -123,6 +141,8 @@ def _validation_curves(runs: Sequence[Run], key: str) -> Iterator[_Curve]:
     """Colours distinguish runs, and dashes their corpora. With one run, its corpora get the colours."""
     corpora = list(dict.fromkeys(corpus for run in runs for corpus in run.history.validation))
     for number, run in enumerate(runs):
+        if key not in (*VALIDATION_FIGURES, *run.history.rewards):
+            continue
         best = run.best()
         for corpus, columns in run.history.validation.items():
             series, index = columns.series(key), corpora.index(corpus)

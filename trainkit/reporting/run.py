@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
 from pydantic_core import from_json
 
+from trainkit.config.sections.metrics import criterion_key, is_metric, validation_metrics
 from trainkit.errors import UserError
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
@@ -159,10 +160,11 @@ class History:
     """A run's `metrics.jsonl`, read in one pass.
 
     `validation` and `samples` are by corpus, and `ranks` and `profiles` by rank. The last three hold only the
-    latest rows, as do `experts` and `completions`.
+    latest rows, as do `experts` and `completions`. `rewards` are the recipe's further validation scores.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rewards: Sequence[str] = ()) -> None:
+        self.rewards = rewards
         self.last_step = 0
         self.training = Columns(TRAINING_FIGURES)
         self.balance = Columns(EXPERT_FIGURES)
@@ -177,8 +179,8 @@ class History:
         self.damaged_lines = array("q")
 
     @classmethod
-    def read(cls, path: Path) -> "History":
-        history = cls()
+    def read(cls, path: Path, rewards: Sequence[str] = ()) -> "History":
+        history = cls(rewards)
         try:
             with path.open("rb") as file:
                 file.seek(len(codecs.BOM_UTF8) * file.peek().startswith(codecs.BOM_UTF8))
@@ -240,7 +242,7 @@ class History:
         if not isinstance(corpus, str):
             raise TypeError("a corpus has a name")
         if corpus not in self.validation:
-            self.validation[corpus] = Columns(VALIDATION_FIGURES)
+            self.validation[corpus] = Columns((*VALIDATION_FIGURES, *self.rewards))
         return self.validation[corpus]
 
 
@@ -285,12 +287,17 @@ class Run:
         """The validation set that picks the best step, whose row comes first."""
         return min(self.history.validation, key=lambda name: name != "valid", default=None)
 
+    @property
+    def ranks_pairs(self) -> bool:
+        """Whether its `accuracy` is a reward model's, and not by token."""
+        return self.settings.get("objective.type") == "reward"
+
     def best(self) -> Best | None:
         """The best step by the manifest, which resets with a new validation set. Else by the metrics."""
         if self.manifest and (ranking := self.manifest.progress.get("ranking", {})).get("best_step"):
             return Best(ranking["best_step"], _criterion(self.manifest.recipe), ranking["best_score"])
         criterion = _criterion(self.recipe)
-        if self.primary_valid is None or criterion not in VALIDATION_FIGURES:
+        if self.primary_valid is None or criterion not in (*VALIDATION_FIGURES, *self.history.rewards):
             return None
         scores = self.history.validation[self.primary_valid].series(criterion).finite()
         if not scores:
@@ -355,7 +362,9 @@ def _unique_suffixes(paths: Sequence[tuple[str, ...]]) -> list[str]:
 def _open(folder: RunFolder, name: str) -> Run:
     saved = folder.newest_manifest()
     manifest = saved.manifest if saved else None
-    return Run(name, History.read(folder.metrics_file), _read_recipe(folder.recipe_file), manifest)
+    recipe = _read_recipe(folder.recipe_file)
+    rewards = [key for key in _metrics(recipe) if key not in VALIDATION_FIGURES]
+    return Run(name, History.read(folder.metrics_file, rewards), recipe, manifest)
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
@@ -367,8 +376,19 @@ def _read_recipe(path: Path) -> dict[str, Any]:
 
 
 def _criterion(recipe: dict[str, Any]) -> str:
-    chosen = dict(_flattened(recipe)).get("training.early_stopping_criteria") or "ppl"
-    return "perplexity" if chosen == "ppl" else str(chosen)
+    return criterion_key(_written_criterion(recipe), _metrics(recipe))
+
+
+def _written_criterion(recipe: dict[str, Any]) -> str:
+    return str(dict(_flattened(recipe)).get("training.early_stopping_criteria") or "ppl")
+
+
+def _metrics(recipe: dict[str, Any]) -> dict[str, Any]:
+    listed = recipe.get("valid_metrics")
+    with suppress(ValueError):  # A faulty pattern.
+        known = filter(is_metric, listed if isinstance(listed, list) else ())
+        return validation_metrics(known, _written_criterion(recipe))
+    return {}
 
 
 def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

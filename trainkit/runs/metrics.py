@@ -17,6 +17,11 @@ _FOLDER = "validation"
 _SUFFIXES = {"source": "src", "reference": "ref", "prediction": "pred"}
 
 
+def figure_name(key: str, row: Mapping[str, Any]) -> str:
+    """A key as output names it. Without a perplexity, `accuracy` is a reward model's, and counts pairs."""
+    return "token accuracy" if key == "accuracy" and "perplexity" in row else key
+
+
 def to_json(row: dict[str, Any]) -> str:
     """A row as strict JSON, in which NaN and infinity become null."""
     finite = {

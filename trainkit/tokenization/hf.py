@@ -138,6 +138,11 @@ class HFTokenizer:
         templates = {} if text is None else {"default": text}
         return replace(self, _settings=replace(self._settings, templates=templates))
 
+    def without_preamble(self, text: str) -> "HFTokenizer":
+        """Takes `text` off the start of each template."""
+        templates = {name: each.removeprefix(text) for name, each in self._settings.templates.items()}
+        return replace(self, _settings=replace(self._settings, templates=templates))
+
     def with_variables(self, variables: Mapping[str, Any]) -> "HFTokenizer":
         check_variables_are_read(self._settings.templates, variables)
         templates = {name: with_variables(each, variables) for name, each in self._settings.templates.items()}

@@ -132,7 +132,7 @@ class Loop:
         is_overdue = self._sync_stop_and_save(stop)
         intervals = training.save_checkpoint_steps, training.keep_checkpoint_every
         is_scheduled = any(_is_due(step.number, each) for each in intervals)
-        if self.is_stopping or is_overdue or is_scheduled or self.progress.is_best:
+        if self.is_stopping or is_overdue or is_scheduled or self.progress.is_among_best(training.keep_best):
             self.saver.save(self.progress, is_last=self.is_stopping)
         if self.profiler:
             self.profiler.end_step(step)
@@ -215,11 +215,10 @@ class Loop:
                 raise diverged(f"the validation {key} at step {step} is not finite", self.progress)
             self.reporter.record_scores(step, scores)
         if all_scores:
-            score, scheduled = (
-                all_scores[0].figures.get(criterion, math.nan),
-                _is_due(step, self.recipe.training.valid_steps),
+            score, training = all_scores[0].figures.get(criterion, math.nan), self.recipe.training
+            ranking = self.progress.ranking.after(
+                step, criterion, score, scheduled=_is_due(step, training.valid_steps), kept=training.keep_best
             )
-            ranking = self.progress.ranking.after(step, criterion, score, scheduled=scheduled)
             self.progress = replace(self.progress, ranking=ranking)
 
     def _sync_stop_and_save(self, stop: StopRequest) -> bool:

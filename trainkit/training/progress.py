@@ -16,6 +16,8 @@ from trainkit.runs.metrics import LOWER_IS_BETTER
 logger = logging.getLogger(__name__)
 
 _MAX_NON_FINITE_STREAK = 5
+# More than are kept, so that a resume may raise `keep_best`.
+_LEAST_RANKED = 100
 
 
 @dataclass(frozen=True)
@@ -53,19 +55,40 @@ class BestScore:
 
     A run's closing validation may fall between the scheduled ones. It can be the best, but it is kept out
     of `to_beat` and `waited`, so that a run that is extended stops where an unbroken one would.
+
+    `ranked` has the best steps with their scores, the best first. The earlier of two equal ones is better.
     """
 
     best_step: int | None = None
     best_score: float | None = None
     to_beat: float | None = None
     waited: int = 0
+    ranked: tuple[tuple[int, float | None], ...] = ()
 
-    def after(self, step: int, criterion: str, score: float, *, scheduled: bool) -> "BestScore":
+    @property
+    def _places(self) -> list[tuple[int, float | None]]:
+        """An older manifest has only the best step."""
+        return list(self.ranked or ([] if self.best_step is None else [(self.best_step, self.best_score)]))
+
+    def best_steps(self, count: int) -> list[int]:
+        return [step for step, _ in self._places[:count]]
+
+    def without_scores(self) -> "BestScore":
+        """The old best steps keep their places, and so their checkpoints, until validations name others."""
+        return BestScore(self.best_step, ranked=tuple((step, None) for step, _ in self._places))
+
+    def after(
+        self, step: int, criterion: str, score: float, *, scheduled: bool, kept: int = 1
+    ) -> "BestScore":
         def beats(other: float | None) -> bool:
             is_better = other is None or (score < other if criterion in LOWER_IS_BETTER else score > other)
             return math.isfinite(score) and is_better
 
         ranking = replace(self, best_step=step, best_score=score) if beats(self.best_score) else self
+        if math.isfinite(score):
+            places = [each for each in self._places if each[0] != step]
+            places.insert(sum(not beats(other) for _, other in places), (step, score))
+            ranking = replace(ranking, ranked=tuple(places[: max(kept, _LEAST_RANKED)]))
         if not scheduled:
             return ranking
         return (
@@ -110,9 +133,8 @@ class Progress:
     owes_validation: bool = False
     experts: ExpertUse = field(default_factory=ExpertUse)
 
-    @property
-    def is_best(self) -> bool:
-        return self.ranking.best_step == self.step
+    def is_among_best(self, count: int) -> bool:
+        return self.step in self.ranking.best_steps(count)
 
     def after(self, step: Step, totals: Totals, update: Update, seconds: float) -> "Progress":
         applied, window, scale = update.was_applied, self.window, self.loss_scale
@@ -149,7 +171,7 @@ def reason_to_end(recipe: Recipe, progress: Progress) -> str | None:
     if progress.step == progress.data_ends_at:
         return f"the data has been read {training.passes} time(s)"
     if training.early_stopping and progress.ranking.waited >= training.early_stopping:
-        return f"early stopping: no better {recipe.criterion} in {progress.ranking.waited} validations"
+        return f"early stopping: no better {recipe.criterion_name} in {progress.ranking.waited} validations"
     return None
 
 

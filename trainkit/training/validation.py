@@ -14,7 +14,7 @@ from trainkit.comm import DataRank
 from trainkit.config.sections.objective import DEFAULT_OBJECTIVE
 from trainkit.config.sections.training import TrainingConfig
 from trainkit.data.eval_set import EvalSet
-from trainkit.evaluation import EvalInterrupted, EvalRanks, Scores, score, translate
+from trainkit.evaluation import EvalInterrupted, EvalRanks, Scores, decode, score
 from trainkit.formats.weights import meta_model
 from trainkit.objectives.base import ModelView, Objective
 from trainkit.parallel.gathered_weights import GatheredWeights
@@ -88,9 +88,9 @@ def _scores(
     planner: MemoryPlanner,
     is_stopped: Callable[[], bool],
 ) -> list[Scores]:
-    """The perplexity, if the data is that of supervised training, and the scores of any translations."""
-    needs = resolved.recipe.objective.needs
-    if needs.has_score or (needs.reading != "supervised" and not resolved.codec.translates):
+    """The perplexity, if the data is that of supervised training, and the scores of any decoded text."""
+    needs, decodes = resolved.recipe.objective.needs, resolved.codec.translates or resolved.recipe.metrics
+    if needs.has_score or (needs.reading != "supervised" and not decodes):
         return [Scores({"corpus": each.corpus.name}, []) for each in resolved.eval_sets]
     recipe, description, comm = resolved.recipe, resolved.description, resolved.world.control
     # Under the first edition of the defaults, the best score so far was reached with other length limits.
@@ -106,7 +106,7 @@ def _scores(
     data_rank = DataRank(next(number for number, each in enumerate(groups) if comm.rank in each), len(groups))
     inputs = partial(sequence.inputs, trains=False) if sequence else EvalRanks.inputs
     ranks = EvalRanks(comm, data_rank, inputs, weights.settle, is_stopped, in_lockstep=sequence is not None)
-    all_scores, scorer = [], score if needs.reading == "supervised" else translate
+    all_scores, scorer = [], score if needs.reading == "supervised" else decode
     try:
         for each in resolved.eval_sets:
             each.divide = planner.for_scoring

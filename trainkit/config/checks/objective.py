@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
+from trainkit.config.sections.metrics import NAMED_METRICS, is_code
 from trainkit.config.sections.objective import DEFAULT_OBJECTIVE, LOSS_KEYS, objective_class
 from trainkit.config.sections.root import RecipeKeys
-from trainkit.options import Diagnostic, under
+from trainkit.options import Diagnostic, did_you_mean, under
 
 _RELATED = ("objective.type",)
-_TRANSLATION_SCORES = ("bleu", "chrf", "ter")
 _MODEL_PARALLEL_KEYS = tuple(f"{each}_parallel_size" for each in ("tensor", "pipeline", "sequence", "expert"))
 
 
@@ -53,16 +53,16 @@ def _criterion_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if needs.reading == "supervised":
         known = ["ppl", "accuracy", *["loss"] * (name != DEFAULT_OBJECTIVE)]
     known += ["rewards/accuracies"] * (needs.reading == "preferences")
-    # A language model under SFT gets a message of its own for these.
-    if not needs.has_score and (recipe.model.has_encoder or name == DEFAULT_OBJECTIVE):
-        known += _TRANSLATION_SCORES
-    if (chosen := recipe.training.early_stopping_criteria) and chosen not in known:
-        message = (
-            f"{chosen} cannot pick the best step under the objective {name}; choose from {', '.join(known)}"
-        )
-        yield Diagnostic("training.early_stopping_criteria", message, _RELATED)
+    if not needs.has_score:
+        known += dict.fromkeys([*NAMED_METRICS, *recipe.metrics])
+    chosen = recipe.training.early_stopping_criteria
+    if chosen is not None and chosen not in known and (needs.has_score or not is_code(chosen)):
+        choices = f"choose from {', '.join(known)}" + ", or FILE.py:NAME" * (not needs.has_score)
+        hint = "; ".join(filter(None, [did_you_mean(chosen, known), choices]))
+        message = f"{chosen} cannot pick the best step under the objective {name}; {hint}"
+        yield Diagnostic("training.early_stopping_criteria", message, (*_RELATED, "valid_metrics"))
     if needs.has_score and recipe.valid_metrics:
-        yield Diagnostic("valid_metrics", "a reward model does not translate; leave it out", _RELATED)
+        yield Diagnostic("valid_metrics", "a reward model writes no text to score; leave it out", _RELATED)
 
 
 def objective_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:

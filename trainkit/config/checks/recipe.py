@@ -61,7 +61,7 @@ def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield from recipe.unused("with one vocabulary; the src_ key decides", *differing)
     if not recipe.validates:
         yield from recipe.unused("without a validation set", "valid_metrics")
-        names = ("valid_steps", "valid_batch_size", "early_stopping_criteria")
+        names = ("valid_steps", "valid_batch_size", "early_stopping_criteria", "keep_best")
         yield from under("training", recipe.training.unused("without a validation set", *names))
 
 
@@ -174,9 +174,7 @@ def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     is_shared = recipe.share_vocab or recipe.tokenizer == "huggingface_tokenize"
     if recipe.model.share_embeddings and recipe.model.has_encoder and not is_shared:
         yield Diagnostic("model.share_embeddings", "needs share_vocab: true", ("share_vocab", *architecture))
-    if recipe.metrics and not recipe.model.has_encoder:
-        key = "valid_metrics" if recipe.valid_metrics else "training.early_stopping_criteria"
-        yield Diagnostic(key, "BLEU, chrF and TER need a translation model", architecture)
+    yield from _metric_conflicts(recipe)
     # A packed window holds pieces of documents, to which no score applies.
     scored = [each for each in recipe.training_corpora.values() if each.has_scores]
     if recipe.model.add_estimator and all("text" in each.fields for each in scored):
@@ -185,6 +183,16 @@ def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     positions = recipe.model.resolved().n_positions
     if positions and recipe.context_length > positions:
         yield Diagnostic("training.context_length", f"is more than the model's n_positions ({positions})")
+
+
+def _metric_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    """What a table holds is known only once it is read."""
+    scored = [each for name, each in recipe.data.items() if is_validation(name) or each.valid_fraction]
+    reads_lines = recipe.model.has_encoder or recipe.objective.needs.reading == "prompts"
+    if recipe.metrics and scored and not (reads_lines or any(each.path or each.path_tgt for each in scored)):
+        key = "valid_metrics" if recipe.valid_metrics else "training.early_stopping_criteria"
+        message = "needs a translation model, or prompts to validate on: a table, or path_src with path_tgt"
+        yield Diagnostic(key, message, ("model.architecture", "data"))
 
 
 def _hf_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
@@ -243,8 +251,12 @@ def _score_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if not recipe.model.add_estimator:
         keys = ("estim_loss_lambda", "estim_loss_lambda_steps")
         yield from under("training", training.unused("without model.add_estimator", *keys))
-    if not (recipe.validates and recipe.model.has_encoder):
-        yield from recipe.unused("without a validation set to translate", "scoring_debug")
+    if not (recipe.validates and (recipe.model.has_encoder or recipe.metrics)):
+        yield from recipe.unused("without a validation set to translate, or valid_metrics", "scoring_debug")
+    chosen = training.early_stopping_criteria
+    if namesake := next((key for key in recipe.metrics if key.endswith(f".py:{chosen}")), None):
+        message = f"is trainkit's own `{chosen}`; to pick the best step by your function, write {namesake}"
+        yield Diagnostic("training.early_stopping_criteria", message)
 
 
 def _inheritance_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:

@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 from trainkit.config.checks.parallelism import ParallelismCheck
 from trainkit.config.sections.data import CorpusConfig, is_validation
 from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.metrics import Metric, criterion_key, validation_metrics
 from trainkit.config.sections.model import ModelConfig
 from trainkit.config.sections.objective import ObjectiveConfig
 from trainkit.config.sections.tokenizers import Side, SpecialTokens, SubwordConfig
@@ -26,18 +27,11 @@ from trainkit.options import Count, Integer, OneOrMore, Positive, Text, option
 DEFAULT_CONTEXT_LENGTH = 512
 
 
-def _upper(value: Any) -> Any:
-    return value.upper() if isinstance(value, str) else value
-
-
 def _iso_date(value: Any) -> str:
     try:
         return date.fromisoformat(str(value)).isoformat()
     except ValueError:
         raise PydanticCustomError("date", "must be a date, such as 2025-01-31") from None
-
-
-MetricName = Annotated[Literal["BLEU", "CHRF", "TER"], BeforeValidator(_upper)]
 
 
 class RecipeKeys(SpecialTokens):
@@ -48,7 +42,13 @@ class RecipeKeys(SpecialTokens):
     log_file: str | None = option(None, "A file that the training log is also appended to.")
     tensorboard: bool = option(False, "Write TensorBoard logs.")
     tensorboard_log_dir: str | None = option(None, "The logs' folder. Unset: `tensorboard` in the run's.")
-    valid_metrics: OneOrMore[MetricName] = option([], "Translation metrics to compute on the validation set.")
+    report_to: OneOrMore[Literal["wandb", "mlflow", "trackio"]] = option(
+        [], "Trackers that are sent the recipe and the metrics."
+    )
+    valid_metrics: OneOrMore[Metric] = option(
+        [],
+        "Metrics of the validation set's translations or replies. A reward, such as `FILE.py:NAME`, is one.",
+    )
     scoring_debug: bool = option(False, "Save each validation's sources, references and predictions.")
     src_vocab: Text | None = option(
         None, "The source's or language model's vocabulary; built if missing. Unset: the tokenizer's."
@@ -121,15 +121,20 @@ class RecipeKeys(SpecialTokens):
 
     @property
     def criterion(self) -> str:
-        """The validation metric that picks the best step."""
+        """The key in a validation row of the score that picks the best step."""
         chosen = self.training.early_stopping_criteria or self.objective.needs.criterion
-        return "perplexity" if chosen == "ppl" else chosen
+        return criterion_key(chosen, self.metrics)
 
     @property
-    def metrics(self) -> list[str]:
-        """The translation scores to compute, as keys of a validation row."""
-        names = [*(name.lower() for name in self.valid_metrics), self.criterion]
-        return [name for name in dict.fromkeys(names) if name in ("bleu", "chrf", "ter")]
+    def criterion_name(self) -> str:
+        """The criterion as messages name it. A reward model's accuracy counts pairs."""
+        counts_tokens = self.criterion == "accuracy" and not self.objective.needs.has_score
+        return "token accuracy" if counts_tokens else self.criterion
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The scores of decoded text to compute, by their keys in a validation row."""
+        return validation_metrics(self.valid_metrics, self.training.early_stopping_criteria or "")
 
     def transforms_of(self, corpus: CorpusConfig) -> list[str]:
         return self.transforms if corpus.transforms is None else corpus.transforms

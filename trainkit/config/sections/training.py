@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from trainkit.config.sections.adapters import AdapterConfig
+from trainkit.config.sections.metrics import Criterion
 from trainkit.config.sections.optimizer import OptimizerConfig
 from trainkit.config.sections.runtime import RuntimeConfig
 from trainkit.options import Count, Diagnostic, Integer, OneOrMore, Positive, Rate, Section, Text, option
@@ -155,16 +156,6 @@ class WeightsConfig(Section):
             yield from self.unused("without average_decay", "average_every")
 
 
-def _criterion(value: Any) -> Any:
-    return {"perplexity": "ppl"}.get(value.lower(), value.lower()) if isinstance(value, str) else value
-
-
-Criterion = Annotated[
-    Literal["ppl", "accuracy", "bleu", "chrf", "ter", "loss", "reward", "rewards/accuracies"],
-    BeforeValidator(_criterion),
-]
-
-
 class TrainingConfig(
     RuntimeConfig, OptimizerConfig, AdapterConfig, BatchingConfig, LossConfig, WeightsConfig
 ):
@@ -195,7 +186,9 @@ class TrainingConfig(
     valid_steps: Count = option(10000, "Updates between validations. The last step is always validated.")
     early_stopping: Count = option(0, "Stop after this many validations with no better score. 0 is off.")
     early_stopping_criteria: Criterion | None = option(
-        None, "The score that picks the best step and stops early. Unset: `ppl`, or the objective's own."
+        None,
+        "The score that picks the best step and stops early. It may be any metric of `valid_metrics`, and"
+        " `accuracy` is by token. Unset: `ppl`, or the objective's own.",
     )
     model_path: Text = option("model", "The run folder. Training again resumes the run in it.")
     save_checkpoint_steps: Count = option(5000, "Updates between saves. The last step is always saved.")
@@ -206,6 +199,7 @@ class TrainingConfig(
         0, "Save each step that is a multiple of this, and never prune it. 0 is off."
     )
     keep_checkpoint: Integer = option(-1, "The newest checkpoints to keep, besides the best. -1 keeps all.")
+    keep_best: Positive = option(1, "The checkpoints with the best validation scores to save and keep.")
     save_format: Literal["pytorch", "safetensors"] = option(
         "safetensors", "The file format of saved weights. `pytorch` also writes a plain state dict."
     )

@@ -16,6 +16,7 @@ from trainkit.families.base import UNRUN_CODE
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
 from trainkit.formats.hf.folder import QUANTIZATION_KEY, read_codec
 from trainkit.formats.hf.generation import read_generation
+from trainkit.formats.hf.own_settings import with_own_settings, without_own_settings
 from trainkit.formats.hf.weights import DERIVED_BUFFER
 from trainkit.formats.tensor_files import TensorFiles, listed
 from trainkit.formats.weights import Weights, WeightsView
@@ -38,7 +39,7 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 def open_backend_folder(folder: Path, config: Mapping[str, Any]) -> tuple[ModelDescription, Weights]:
     """`config` is the folder's config.json. The weights are opened too, as they decide what is tied."""
-    plain = {key: value for key, value in config.items() if key != QUANTIZATION_KEY}
+    plain = {key: value for key, value in without_own_settings(config).items() if key != QUANTIZATION_KEY}
     try:
         hf = library.build(library.read_config(plain))
         layers = token_layers(hf)
@@ -60,14 +61,15 @@ def open_backend_folder(folder: Path, config: Mapping[str, Any]) -> tuple[ModelD
     generation = read_generation(folder, ids | plain | {"is_encoder_decoder": translates} | ids)
     codec, inference = read_codec(folder, plain, generation, outline.vocabulary_size, translates=translates)
     notices = list(_notices(config, hf.config))
-    return ModelDescription(
+    published = ModelDescription(
         architecture,
         codec,
         architecture.n_positions or DEFAULT_CONTEXT_LENGTH,
         inference,
         dropout={key: architecture.rate(key) for key in ("dropout", "attention_dropout")},
         lineage=HFOrigin(plain, generation.raw, list(generation.ignored), notices, folder, carried),
-    ), weights
+    )
+    return with_own_settings(published, config, folder), weights
 
 
 def _outline(config: dict[str, Any], hf: Any, layers: dict[str, str], files: "_Files") -> TransformersSpec:

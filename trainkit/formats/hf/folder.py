@@ -4,7 +4,6 @@ That is config.json with its `quantization_config`, the generation settings, and
 native SentencePiece model is converted.
 """
 
-import json
 import logging
 import re
 import tempfile
@@ -29,6 +28,7 @@ from trainkit.families.registry import (
 )
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
 from trainkit.formats.hf.generation import GENERATION_FILE, Generation, generation_config, read_generation
+from trainkit.formats.hf.own_settings import system_preamble, with_own_settings, without_own_settings
 from trainkit.readers.words import NEWLINE
 from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.modules import GENERATOR
@@ -55,6 +55,10 @@ _Schemes = dict[WeightMap, Scheme]
 
 def describe_hf_folder(folder: Path, config: Mapping[str, Any]) -> ModelDescription:
     """Reads a folder's description. `config` is its parsed config.json."""
+    return with_own_settings(_as_published(folder, without_own_settings(config)), config, folder)
+
+
+def _as_published(folder: Path, config: Mapping[str, Any]) -> ModelDescription:
     config, quantization = _split_config(config, str(folder / CONFIG_FILE))
     parsed = read_config(config, str(folder / CONFIG_FILE))
     architecture, generation = parsed.architecture, read_generation(folder, config)
@@ -190,13 +194,7 @@ def with_system_prompt(templates: Mapping[str, str], prompt: str | None) -> Mapp
         return templates
     if not templates:
         logger.warning("The output drops inference.system_prompt, as it has no chat template")
-    turn = json.dumps({"role": "system", "content": prompt}, ensure_ascii=False)
-    # trim_blocks removes the last line break, and so spares one that starts the template.
-    preamble = (
-        "{% if messages and messages[0]['role'] != 'system' %}"
-        f"{{% set messages = [{turn}] + messages %}}{{% endif %}}\n"
-    )
-    return {name: preamble + text for name, text in templates.items()}
+    return {name: system_preamble(prompt) + text for name, text in templates.items()}
 
 
 def _to_hf_codec(codec: TextCodec) -> HFCodec | None:

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import RewardError
 from trainkit.objectives.base import RunContext
-from trainkit.objectives.parts.rewards import Reward, Sample
 from trainkit.objectives.parts.rollouts import is_truncated, length_means
 from trainkit.objectives.parts.sequences import Exchange
 from trainkit.readers.words import NEWLINE
 from trainkit.records import Means, Step, Totals, mean_of
+from trainkit.rewards import Reward, Sample
 
 _OWN_METRIC = re.compile(
     r"event|step|corpus|loss|nll|perplexity|accuracy|bleu|chrf|ter|kl|tokens|grad_norm|learning_rate"

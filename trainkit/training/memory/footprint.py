@@ -25,13 +25,13 @@ from trainkit.kernels.packed import packs
 from trainkit.kernels.quantized import packed_bytes
 from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
-from trainkit.objectives.parts.rewards import open_reward_model
 from trainkit.optim.optimizer import state_bytes
 from trainkit.parallel.costs import ModelParallelCosts
 from trainkit.parallel.data.comm import DataParallelCosts, Shapes
 from trainkit.parallel.expert import check_experts_alike, keep_experts
 from trainkit.parallel.tensor import local_range
 from trainkit.records import Batch, token_counts
+from trainkit.rewards import open_reward_model
 from trainkit.training.memory.activations import Activations, LayerCosts, Lengths
 from trainkit.training.model_setup import disable_fixed_gradients, fixed_names, sharded_frozen
 

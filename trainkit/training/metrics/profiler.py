@@ -17,6 +17,7 @@ from torch.autograd import Variable
 
 from trainkit.comm import DistContext
 from trainkit.config.sections.training import TrainingConfig
+from trainkit.kernels.compile import can_compile_for
 from trainkit.kernels.device import has_bf16_units, has_tf32_units, using_tf32
 from trainkit.models.transformer import NativeModel, Stack
 from trainkit.parallel.step_runner import StepRunner
@@ -319,7 +320,7 @@ def _for_passes(phase: str, config: TrainingConfig, device: torch.device) -> Ite
         yield "a smaller src_vocab_size or tgt_vocab_size shrinks the output layer"
     if device.type == "cuda" and any(config.attention_dropout):
         yield "training.attention_dropout=0 lets attention use its fused kernel"
-    if not config.torch_compile:
+    if not config.torch_compile and can_compile_for(device):
         caveat = ", though ReLU and layer norm gain nothing on a CPU" if device.type == "cpu" else ""
         yield f"training.torch_compile=true fuses what lies between the matrix products{caveat}"
     yield "it is mostly matrix products, so use more ranks (training.world_size) or a smaller model"

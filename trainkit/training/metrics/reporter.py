@@ -17,6 +17,7 @@ from trainkit.evaluation import Scores
 from trainkit.parallel.step_runner import StepRunner
 from trainkit.parallel.timing import Stopwatch, bytes_of, peak_bytes, rank_table
 from trainkit.records import Step, Totals
+from trainkit.runs.metrics import figure_name
 from trainkit.training.metrics.writer import MetricsWriter, NullMetricsWriter
 from trainkit.training.progress import Progress, Update, Window
 
@@ -87,6 +88,7 @@ class Reporter:
     ) -> None:
         self.metrics_writer = metrics_writer
         self._figures = figures
+        self._last_scores: dict[str, Any] = {}
         self._of_total = f"/{last_step}" if last_step else ""
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}"),
@@ -137,7 +139,7 @@ class Reporter:
             row |= {"aux_loss": progress.experts.loss, "max_expert_load": max(map(_max_load, loads.values()))}
         self.metrics_writer.append(row)
         shown = next((keys for keys in _SHOWN if row.keys() >= keys.keys()), {})
-        figures = "".join(f"  {key} {form.format(row[key])}" for key, form in shown.items())
+        figures = "".join(f"  {figure_name(key, row)} {form.format(row[key])}" for key, form in shown.items())
         logger.info(
             f"Step {progress.step}{self._of_total}  loss {row['loss']:.4f}{figures}"
             f"  lr {update.learning_rate:.3g}"
@@ -164,13 +166,14 @@ class Reporter:
             )
 
     def record_scores(self, step: int, scores: Scores) -> None:
-        figures = scores.figures
+        self._last_scores = figures = scores.figures
         self.metrics_writer.append({"event": "valid", "step": step, **figures})
         self.metrics_writer.keep_translations(step, figures["corpus"], scores.translations)
         shown = (
-            f"{key} {value:.5g}"
+            f"{figure_name(key, figures)} {value:.5g}"
             for key, value in figures.items()
-            if key not in ("corpus", "tokens", "nll", "bleu_signature") and not key.startswith("logps/")
+            if key not in ("corpus", "tokens", "nll", "bleu_signature", "prompts")
+            and not (key.startswith("logps/") or (key, value) == ("truncated", 0))
         )
         logger.info("Validation on %s at step %d  %s", figures["corpus"], step, "  ".join(shown))
         if scores.samples:
@@ -190,7 +193,8 @@ class Reporter:
             listed = ", ".join(f"{reason} {total}" for reason, total in counts.items())
             logger.info("Dropped or truncated in corpus %s, over all that was read: %s", corpus, listed)
         if (ranking := progress.ranking).best_score is not None:
-            logger.info("Best %s: %.5g, at step %d", criterion, ranking.best_score, ranking.best_step)
+            name = figure_name(criterion, self._last_scores)
+            logger.info("Best %s: %.5g, at step %d", name, ranking.best_score, ranking.best_step)
 
 
 def _shares(loads: list[int]) -> list[float]:

@@ -104,8 +104,10 @@ def _ranking(recipe: Recipe, valid: Corpus, codec: TextCodec, defaults: int) -> 
     decodes = recipe.criterion in recipe.metrics
     return _corpus(recipe, valid, transforms, _TRAINING_ONLY_TOKENIZER_KEYS) | _without_none(
         criterion=recipe.criterion,
+        # A function is known by its name alone: its file may move, or be fixed after an error.
+        metric=spec if isinstance(spec := recipe.metrics.get(recipe.criterion), dict) else None,
         objective=recipe.objective.model_dump(mode="json")
-        if recipe.criterion.startswith(("loss", "reward"))
+        if recipe.criterion.startswith(("loss", "reward")) and not decodes
         else None,
         src_lang=valid.config.src_lang,
         tgt_lang=valid.config.tgt_lang,

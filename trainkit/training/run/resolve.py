@@ -37,11 +37,13 @@ from trainkit.runs.folder import MODEL_FOLDER, RunFolder, SavedStep
 from trainkit.runs.manifest import DEFAULTS, Manifest
 from trainkit.seeds import derive_seed, draw_seed
 from trainkit.specs.backend import TransformersSpec
+from trainkit.training.metrics.trackers.client import check_trackers
 from trainkit.training.metrics.writer import check_tensorboard
 from trainkit.training.progress import Progress, reason_to_end
 from trainkit.training.run.fingerprints import fingerprints
 from trainkit.training.run.inheritance import KEEPS_STEP
 from trainkit.training.run.init_from import InitFrom, check_fits_backend
+from trainkit.training.run.metric_prompts import add_prompts
 from trainkit.training.run.resume import (
     check_same_data,
     check_same_model,
@@ -175,7 +177,9 @@ def resolve_run(
         if command != "preview":
             if world.is_leader:
                 check_tensorboard(recipe)
+                check_trackers(recipe)
                 init_from.check_state_integrity(recipe)
+            add_prompts(recipe, description, eval_sets)
             if not saved:
                 stream.account_for_drops(progress.cursor)
             if (objective := recipe.objective).type != DEFAULT_OBJECTIVE:

@@ -168,8 +168,7 @@ def resumed_progress(
         logger.warning(
             "Validation scores can't be compared with the earlier ones, so the best score is reset"
         )
-        # The old best keeps its place, and so its checkpoint, until a validation names another.
-        progress = replace(progress, ranking=BestScore(progress.ranking.best_step))
+        progress = replace(progress, ranking=progress.ranking.without_scores())
     return progress
 
 

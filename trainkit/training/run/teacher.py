@@ -37,7 +37,7 @@ def with_reward_models(recipe: Recipe) -> tuple[Recipe, list[StoredModel]]:
     """The recipe has them pinned, as a teacher is."""
     if not (names := recipe.objective.needs.reward_models):
         return recipe, []
-    from trainkit.objectives.parts.rewards import open_reward_model
+    from trainkit.rewards import open_reward_model
 
     models = {name: open_reward_model(name) for name in names}
     rewards = [

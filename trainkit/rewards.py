@@ -1,4 +1,4 @@
-"""GRPO's reward functions: those built in, the user's in Python, and reward models."""
+"""Rewards, for GRPO and as metrics: those built in, the user's in Python, and reward models."""
 
 import asyncio
 import inspect
@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import AfterValidator
 
+from trainkit.config.sections.metrics import is_code, is_reward_mapping
 from trainkit.data.encoding import check_languages
 from trainkit.errors import RewardError, UserError
 from trainkit.formats.model_folder import auto_compute_type, read_model
@@ -25,9 +26,10 @@ from trainkit.models.base import Model
 from trainkit.options import did_you_mean, guess_or_choices
 from trainkit.records import Answer, Batch
 from trainkit.scores import final_number, sentence_score
-from trainkit.user_code import NAMED_CODE, describe_failure, load_named
+from trainkit.user_code import describe_failure, load_named
 
 _SHOWN_CHARACTERS = 200
+_OF_GRPO = "objective.rewards"
 _ARGUMENTS = (
     "prompts",
     "completions",
@@ -51,17 +53,7 @@ _BUILT_IN: dict[str, Callable[["Sample", str], float]] = {
 
 
 def _check_spelling(written: Any) -> Any:
-    if isinstance(written, str) and (written in _BUILT_IN or NAMED_CODE.fullmatch(written)):
-        return written
-    if (
-        isinstance(written, dict)
-        and list(written) in (["regex"], ["model"])
-        and all(isinstance(each, str) for each in written.values())
-    ):
-        try:
-            re.compile(written.get("regex", ""))
-        except re.error as error:
-            raise ValueError(f"is no regular expression: {error}") from error
+    if (isinstance(written, str) and written in _BUILT_IN) or is_code(written) or is_reward_mapping(written):
         return written
     forms = f"{', '.join(_BUILT_IN)}, FILE.py:NAME, {{regex: PATTERN}} or {{model: MODEL}}"
     raise ValueError(f"is no reward; {did_you_mean(str(written), _BUILT_IN) or f'write {forms}'}")
@@ -135,17 +127,20 @@ class Reward:
         return RewardError(f"the reward {self.name} {fault}, {place}")
 
 
-def load_rewards(specs: Sequence[Any], device: torch.device) -> list[Reward]:
-    """A reward model's weights are read when it first scores. A name that repeats is numbered."""
+def load_rewards(specs: Sequence[Any], device: torch.device, key: str = _OF_GRPO) -> list[Reward]:
+    """A reward model's weights are read when it first scores. A name that repeats is numbered.
+
+    Errors name the `key` that listed them.
+    """
     rewards, seen = [], Counter[str]()
     for spec in specs:
-        name, scorer, file = _resolved(spec, device)
+        name, scorer, file = _resolved(spec, device, key)
         seen[name] += 1
         rewards.append(Reward(name if seen[name] == 1 else f"{name}_{seen[name]}", scorer, file))
     return rewards
 
 
-def _resolved(spec: Any, device: torch.device) -> tuple[str, Scorer, Path]:
+def _resolved(spec: Any, device: torch.device, key: str) -> tuple[str, Scorer, Path]:
     if isinstance(spec, dict) and "regex" in spec:
         pattern = re.compile(spec["regex"], re.DOTALL)
         return (
@@ -154,11 +149,11 @@ def _resolved(spec: Any, device: torch.device) -> tuple[str, Scorer, Path]:
             Path(),
         )
     if isinstance(spec, dict):
-        return "model", RewardModel(open_reward_model(spec["model"]), device), Path()
+        return "model", RewardModel(open_reward_model(spec["model"], key), device), Path()
     if spec in _BUILT_IN:
         return spec, partial(_against_references, _BUILT_IN[spec]), Path()
     if not callable(function := load_named(spec)):
-        raise UserError(f"objective.rewards: {spec} is no function")
+        raise UserError(f"{key}: {spec} is no function")
     file, _, name = spec.rpartition(":")
     return name, partial(_call, function), Path(file).resolve()
 
@@ -170,7 +165,7 @@ def answer_needed(specs: Sequence[Any]) -> Answer | None:
     )
 
 
-def check_arguments(specs: Sequence[Any], columns: Collection[str]) -> None:
+def check_arguments(specs: Sequence[Any], columns: Collection[str], key: str = _OF_GRPO) -> None:
     """Refuses a function that needs an argument which no column gives it."""
     known = {*columns, *_ARGUMENTS}
     for spec in (each for each in specs if isinstance(each, str) and each not in _BUILT_IN):
@@ -181,7 +176,7 @@ def check_arguments(specs: Sequence[Any], columns: Collection[str]) -> None:
                 and name not in known
             ):
                 fault = f"{spec} takes `{name}`, which is no column of the first rows"
-                raise UserError(f"objective.rewards: {fault}; {guess_or_choices(name, sorted(known))}")
+                raise UserError(f"{key}: {fault}; {guess_or_choices(name, sorted(known))}")
 
 
 def _against_references(
@@ -208,11 +203,11 @@ def _call(function: Callable[..., Any], samples: Sequence[Sample], others: dict[
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
-def open_reward_model(name: str) -> StoredModel:
+def open_reward_model(name: str, key: str = _OF_GRPO) -> StoredModel:
     stored = open_model(name)
     if not stored.description.architecture.add_score:
         hint = "train one with `objective: {type: reward}`, or call yours from a function in Python"
-        raise UserError(f"objective.rewards: {stored.name} is not a reward model of trainkit's; {hint}")
+        raise UserError(f"{key}: {stored.name} is not a reward model of trainkit's; {hint}")
     return stored
 
 
