@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -99,9 +100,12 @@ def test_the_python_examples_run(project):
 
 def walk_through(page, folder, divisor):
     """Runs a page as one script, with each number of steps divided. A YAML block names its file first."""
-    script = ["set -euo pipefail"]
+    script = ["set -euo pipefail", "trap 'kill $(jobs -p) 2>/dev/null || true' EXIT"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     for language, text in blocks(f"docs/{page}.md", "sh", "yaml", "python"):
         text = re.sub(r"(_steps[:=] ?)(\d+)", lambda at: f"{at[1]}{max(1, int(at[2]) // divisor)}", text)
+        text = re.sub(r"(--port |localhost:)8000", rf"\g<1>{port}", text)
         if language == "sh":
             script += [line for line in text.splitlines() if NOT_RUN not in line]
         else:
@@ -147,6 +151,9 @@ def test_fine_tuning_merging_quantizing_and_serving(tmp_path):
     shown = walk_through("walk-fine-tune", tmp_path, 15)
     assert last_valid_row(folder / "runs" / "one")["nll"] != last_valid_row(folder / "runs" / "two")["nll"]
     assert "quantization_config" in (folder / "small" / "config.json").read_text() and "Divergence" in shown
+    assert (
+        '"object":"chat.completion"' in shown and (folder / "runs" / "preferred" / "metrics.jsonl").exists()
+    )
     assert (folder / "model.gguf").read_bytes().startswith(b"GGUF")
 
 

@@ -55,21 +55,31 @@ USES = {
     "parquet": reading_parquet,
     "report": lambda project: trainkit.report(project.run),
     "tensorboard": lambda project: project.train("tensorboard=true"),
+    "serve": lambda project: trainkit.serve(project.run),
+    "tasks": lambda project: trainkit.evaluate_tasks(project.run, ["gsm8k"]),
+    "webgpu": lambda project: project.train("training.device=webgpu"),
+    **{
+        name: lambda project, name=name: project.train(f"report_to={name}")
+        for name in ("mlflow", "trackio", "wandb")
+    },
 }
 
 
-def test_all_holds_every_extra():
-    assert PROJECT["optional-dependencies"]["all"] == [f"trainkit[{','.join(sorted(EXTRAS))}]"]
+def test_all_holds_every_extra_but_the_one_that_changes_the_device():
+    assert PROJECT["optional-dependencies"]["all"] == [
+        f"trainkit[{','.join(sorted(set(EXTRAS) - {'webgpu'}))}]"
+    ]
 
 
 @pytest.mark.parametrize("extra", EXTRAS)
 def test_a_missing_extra_is_answered_with_its_install_command(project, monkeypatch, extra):
     """The command names the library: on PyPI, `trainkit` is someone else's."""
-    (library,) = (re.match(r"[\w-]+", each)[0] for each in EXTRAS[extra])
+    libraries = [re.match(r"[\w-]+", each)[0] for each in EXTRAS[extra]]
+    library = libraries[0].removesuffix("-skinny").replace("-", "_")
     for module in [library, *(name for name in sys.modules if name.startswith(f"{library}."))]:
         monkeypatch.setitem(sys.modules, module, None)
     onmt._library_tokenizer.cache_clear()
-    with pytest.raises(UserError, match=rf"`{extra}` extra \(`pip install {library}`\)"):
+    with pytest.raises(UserError, match=rf"`{extra}` extra \(`pip install {' '.join(libraries)}`\)"):
         USES[extra](project)
 
 

@@ -11,6 +11,7 @@ from trainkit import errors as errors
 
 # Type checkers read these imports. At run time a name loads on first use, so that `--help` pays for none.
 if _typing.TYPE_CHECKING:
+    from trainkit.api.chat import Chat as Chat
     from trainkit.api.check import Plan as Plan
     from trainkit.api.check import Preview as Preview
     from trainkit.api.check import check as check
@@ -26,6 +27,8 @@ if _typing.TYPE_CHECKING:
     from trainkit.api.report import report as report
     from trainkit.api.sequence import SequenceChunk as SequenceChunk
     from trainkit.api.sequence import SequenceParallelism as SequenceParallelism
+    from trainkit.api.serve import serve as serve
+    from trainkit.api.tasks import evaluate_tasks as evaluate_tasks
     from trainkit.api.train import build_vocab as build_vocab
     from trainkit.api.train import load_recipe as load_recipe
     from trainkit.api.train import serve_rendezvous as serve_rendezvous
@@ -48,6 +51,7 @@ if _typing.TYPE_CHECKING:
     from trainkit.training.rank import TrainResult as TrainResult
 else:
     _NAMES_BY_MODULE = {
+        "api.chat": ["Chat"],
         "api.check": ["check", "preview", "schema", "Plan", "Preview"],
         "api.evaluate": ["evaluate"],
         "api.export": ["export"],
@@ -58,6 +62,8 @@ else:
         "api.quantize": ["quantize"],
         "api.report": ["report"],
         "api.sequence": ["SequenceChunk", "SequenceParallelism"],
+        "api.serve": ["serve"],
+        "api.tasks": ["evaluate_tasks"],
         "api.train": ["load_recipe", "build_vocab", "serve_rendezvous", "train"],
         "api.trainer": ["StepResult", "Trainer"],
         "config.recipe": ["Recipe"],

@@ -39,6 +39,7 @@ BINARY = {
 }
 REDUCTIONS = {
     "sums": lambda x, at: (x.sum(at), x.sum(), x.mean(at, True), (x > 0).sum(at), x.cumsum(at)),
+    "histogram": lambda x, _: x.detach().round().histc(3, -1, 1),
     "truths": lambda x, at: ((x > 1).any(at), (x > -1).all(at), (x > 2).any(), (x > -2).all()),
     "norms": lambda x, at: (x.norm(dim=at), x.norm(), x.norm(1, at)),
     "softmax": lambda x, at: (x.softmax(at), x.log_softmax(at)),
@@ -292,6 +293,8 @@ def test_an_operator_that_is_missing_is_named():
     values = torch.ones(3, 3, device=webgpu())
     with pytest.raises(UserError, match="the webgpu device has no operator aten::linalg_cholesky"):
         torch.linalg.cholesky(values)
+    with pytest.raises(UserError, match="no operator aten::convolution"):
+        functional.conv1d(values[None], values[None])
     with pytest.raises(UserError, match=r"no tensors of torch\.float64"):
         values.double()
 

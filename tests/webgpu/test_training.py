@@ -105,13 +105,15 @@ def test_so_does_a_step_of_qlora(tuning):
 def test_the_transformers_back_end_drops_out_repeatably(tmp_path):
     os.chdir(tmp_path)
     tuning, keys = (
-        Tuning(tmp_path, "gpt2"),
-        (*STEPS, ON_WEBGPU, "training={backend: transformers, train_steps: 2}"),
+        Tuning(tmp_path, "llama"),
+        (*STEPS, ON_WEBGPU, "training={backend: transformers, train_steps: 2, dropout: 0}"),
     )
     tuning.train(*keys, "training.train_steps=1")
     tuning.train(*keys)
     tuning.train(*keys, run="alone")
     tuning.train(*keys, "training={dropout: 0, attention_dropout: 0}", run="plain")
+    tuning.train(*keys, "training.use_ckpting=[block]", run="checkpointed")
+    tuning.assert_same_run("checkpointed", "alone")
     assert tuning.rows("train") == tuning.rows("train", "alone") != tuning.rows("train", "plain")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,14 @@ LEAST_COMPILED_WEIGHTS = 2**24
 
 
 @dataclass(frozen=True)
+class SharedWeights:
+    """What the models of one base share: its matrices, and their packed forms by the matrices' ids."""
+
+    matrices: dict[object, Tensor | QuantizedWeight] = field(default_factory=dict)
+    products: dict[tuple[int, ...], Product | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class _Packer:
     """Picks a product by the weights' device, type and shape."""
 
@@ -33,9 +41,18 @@ class _Packer:
     dtype: torch.dtype
     is_dynamic_int8: bool
     compiles: bool
+    shared: SharedWeights | None
 
     def product(self, weights: Sequence[Any], *, is_expert: bool = False) -> Product | None:
         """For those matrices, with their outputs side by side."""
+        # A parameter is a model's own, and may be freed, after which another could have its id.
+        if self.shared is None or any(isinstance(each, nn.Parameter) for each in weights):
+            return self._new_product(weights, is_expert)
+        if (key := tuple(map(id, weights))) not in self.shared.products:
+            self.shared.products[key] = self._new_product(weights, is_expert)
+        return self.shared.products[key]
+
+    def _new_product(self, weights: Sequence[Any], is_expert: bool) -> Product | None:
         if self.dtype != torch.float32:
             return None
         if not all(isinstance(each, Tensor) for each in weights):
@@ -62,13 +79,18 @@ class _Packer:
 
 
 def pack_model(
-    model: nn.Module, device: torch.device, dtype: torch.dtype, *, is_dynamic_int8: bool = False
+    model: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    is_dynamic_int8: bool = False,
+    shared: SharedWeights | None = None,
 ) -> None:
     """For inference in `dtype`. In the blocks, a layer without an adapter keeps only its packed weight."""
     weights = (each.weight for each in model.modules() if isinstance(each, LoraLinear))
     codes = sum(each.shape.numel() for each in weights if isinstance(each, QuantizedWeight))
     compiles = device.type == "cpu" and codes >= LEAST_COMPILED_WEIGHTS
-    packer = _Packer(device, dtype, is_dynamic_int8, compiles)
+    packer = _Packer(device, dtype, is_dynamic_int8, compiles, shared)
     mixtures = (each for each in model.modules() if isinstance(each, MoE))
     experts = {id(module) for each in mixtures for module in each.modules()}
 

@@ -32,6 +32,7 @@ from trainkit.storage import drafts_of
 if TYPE_CHECKING:
     import torch
 
+    from trainkit.adapters.packing import SharedWeights
     from trainkit.models.base import Model
 
 logger = logging.getLogger(__name__)
@@ -161,7 +162,9 @@ def overflow_cause(model: "Model") -> str:
     return "its training has diverged; name an earlier step"
 
 
-def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> "Model":
+def load_model(
+    model: StoredModel, device: str, compute_dtype: str = "auto", shared: "SharedWeights | None" = None
+) -> "Model":
     """Load a model for inference. `int8` quantizes the weights, and `dynamic-int8` their inputs too."""
     kinds = ("auto", *TYPES, "int8", "dynamic-int8")
     if compute_dtype not in kinds:
@@ -176,6 +179,8 @@ def load_model(model: StoredModel, device: str, compute_dtype: str = "auto") -> 
             raise UserError("dynamic-int8 has kernels only for the CPU; choose int8, or pass --device cpu")
         return read_model(model, torch_device, int8="dynamic-int8")
     if compute_dtype in TYPES:
-        return read_model(model, torch_device, getattr(torch, TYPES[compute_dtype]))
+        return read_model(model, torch_device, getattr(torch, TYPES[compute_dtype]), shared=shared)
     dtype = auto_compute_type(model, torch_device)
-    return read_model(model, torch_device, dtype, int8="int8" if compute_dtype == "int8" else None)
+    return read_model(
+        model, torch_device, dtype, int8="int8" if compute_dtype == "int8" else None, shared=shared
+    )

@@ -1,8 +1,10 @@
 """`trainkit.predict`: translates, continues or answers lines of text with a stored model."""
 
+import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import tee
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -22,6 +24,7 @@ from trainkit.formats.opening import open_model
 from trainkit.readers.examples import conversation, read_examples
 from trainkit.readers.fasta import detect_fasta, read_sequences
 from trainkit.readers.lines import LineReader, decode_each
+from trainkit.readers.words import NEWLINE
 from trainkit.seeds import draw_seed
 
 if TYPE_CHECKING:
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+# What the model is given, and the input's columns.
+_Row: TypeAlias = tuple[str | Conversation, Mapping[str, Any]]
 
 
 def predict(
@@ -44,6 +49,7 @@ def predict(
     base: str | PathLike[str] | None = None,
     backend: str = "auto",
     compute_dtype: str = "auto",
+    as_jsonl: bool = False,
     **decoding: Any,
 ) -> Iterator[str]:
     """Yields `n_best` output lines for each input, in order, reading `lines` as it goes.
@@ -56,6 +62,7 @@ def predict(
     `compute_dtype` is fp32, bf16, fp16, int8, which quantizes the weights as they are read, or dynamic-int8,
     which on the CPU quantizes the activations too. `auto` is fp32 on the CPU, and on an accelerator the type
     that the model was trained or is stored in. `backend` is auto, native or transformers.
+    With `as_jsonl`, each line is a JSON object: the input's columns, `text`, `score` and `finish_reason`.
     """
     if isinstance(lines, str):
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")
@@ -68,11 +75,11 @@ def predict(
     if config.system_prompt and not has_template:
         logger.warning("system_prompt has no effect without a chat template")
     if isinstance(lines, PathLike):
-        unit, inputs = _read_file(Path(lines), description, fields, has_template=has_template)
+        unit, rows = _read_file(Path(lines), description, fields, has_template=has_template)
     elif fields:
         raise UserError("--fields names the columns of a table; give the table with --src")
     else:
-        unit, inputs = "record" if fasta else "line", _read_prompts(lines, name)
+        unit, rows = "record" if fasta else "line", _read_prompts(lines, name)
     if unit == "record":
         warn_of_unsplit_fasta(name, description.codec.transforms)
     if unsupported := ", ".join(stored.lacking):
@@ -81,14 +88,35 @@ def predict(
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)
     loaded = load_model(stored, device, compute_dtype)
+    rows, copies = tee(rows)
     results = Predictor(loaded, description, config).predict(
-        inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit
+        (each for each, _ in rows), name, 1 if interactive else LINES_AT_ONCE, unit=unit
     )
+    checked = _check_finite(results, f"{name}: {unit}", overflow_cause(loaded))
     return (
-        prediction.with_scores if config.with_score else prediction.text
-        for n_best in _check_finite(results, f"{name}: {unit}", overflow_cause(loaded))
-        for prediction in n_best
+        _as_json(columns, each) if as_jsonl else each.with_scores if config.with_score else each.text
+        for n_best, (_, columns) in zip(checked, copies, strict=True)
+        for each in n_best
     )
+
+
+def _as_json(columns: Mapping[str, Any], prediction: "Prediction") -> str:
+    """A column that has the name of one of ours gets `input_` before it."""
+    ours = {
+        "text": prediction.text.replace(NEWLINE, "\n"),
+        "score": prediction.score,
+        **({} if prediction.estimate is None else {"estimate": prediction.estimate}),
+        "finish_reason": prediction.finish_reason,
+    }
+    row = {}
+    for column, value in columns.items():
+        name = column
+        while name in ours or (name != column and name in columns):
+            name = f"input_{name}"
+        row[name] = value
+    # JSON has no NaN or infinity. A Parquet file may also hold dates, decimals and bytes.
+    plain = json.loads(json.dumps(row | ours, default=str), parse_constant=lambda _: None)
+    return json.dumps(plain, ensure_ascii=False)
 
 
 def _check_finite(
@@ -101,25 +129,29 @@ def _check_finite(
         yield n_best
 
 
-def _read_prompts(prompts: Iterable[Prompt], name: str) -> Iterator[str | Conversation]:
+def _read_prompts(prompts: Iterable[Prompt], name: str) -> Iterator[_Row]:
     for number, prompt in enumerate(prompts, start=1):
         if isinstance(prompt, str):
-            yield prompt.removesuffix("\n").removesuffix("\r")
+            line = prompt.removesuffix("\n").removesuffix("\r")
+            yield line, {"input": line}
         else:
-            yield Conversation(conversation(prompt, f"{name}:{number}"))
+            yield Conversation(conversation(prompt, f"{name}:{number}")), {"messages": prompt}
 
 
 def _read_file(
     path: Path, description: ModelDescription, fields: Mapping[str, str] | None, *, has_template: bool
-) -> tuple[str, Iterator[str | Conversation]]:
+) -> tuple[str, Iterator[_Row]]:
     """What messages call one input (a row, a record or a line), and the inputs."""
     if (columns := table_fields(path, description, fields)) is not None:
-        examples = read_examples(path, columns, needs_reply=False)
-        return "row", (_prompt(example, has_template=has_template) for _, example in examples)
+        cells: list[dict[str, Any]] = []
+        examples = read_examples(path, columns, needs_reply=False, on_row=cells.append)
+        return "row", ((_prompt(example, has_template=has_template), cells.pop()) for _, example in examples)
     warn_of_table_as_text(path)
     is_fasta, lines = detect_fasta(path, LineReader(path, str(path)))
     if is_fasta:
-        return "record", (sequence.decode() for _, sequence in read_sequences(lines, str(path)))
+        return "record", _read_prompts(
+            (each.decode() for _, each in read_sequences(lines, str(path))), str(path)
+        )
     return "line", _read_prompts(decode_each(lines, str(path)), str(path))
 
 

@@ -24,6 +24,7 @@ from trainkit.cli.flags import (
     as_overrides,
     columns,
     given,
+    listed,
     merge_parameters,
     option,
     with_decoding_flags,
@@ -178,7 +179,9 @@ def build_vocab(
 def predict(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     src: Annotated[str | None, option("FILE", "The input. Default: standard input.")] = None,
-    output: Annotated[str | None, option("FILE", "Default: standard output.", "--output", "-o")] = None,
+    output: Annotated[
+        str | None, option("FILE", "Default: standard output. FILE.jsonl gets whole rows.", "--output", "-o")
+    ] = None,
     config: Annotated[Path | None, option("FILE", "Read these options from YAML.", "--config", "-c")] = None,
     fields: Fields = None,
     base: Base = None,
@@ -214,11 +217,68 @@ def predict(
 
 @app.command()
 @with_decoding_flags
+def chat(
+    model: Model,
+    base: Base = None,
+    backend: BackendName = None,
+    device: Device = None,
+    compute_dtype: ComputeType = None,
+    **decoding: Any,
+) -> None:
+    """Talk to a model in the terminal."""
+    from trainkit.cli.chat import converse
+
+    options = {"base": base, "backend": backend, "device": device, "compute_dtype": compute_dtype}
+    converse(trainkit.Chat(model, **given(options | decoding)))
+
+
+@app.command()
+def serve(
+    ctx: typer.Context,
+    model: Model,
+    host: Annotated[str, option("ADDRESS", "Any but a loopback address needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, option("N", "0 finds a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="TRAINKIT_API_KEY", help="Clients' bearer token.")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, option("NAME=PATH", "An adapter of MODEL, to serve under NAME. It may be repeated.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, option("NAME", "What clients call MODEL. Default: MODEL.")
+    ] = None,
+    max_model_len: Annotated[
+        int | None, option("N", "The most tokens in a prompt and its reply. Default: the model's context.")
+    ] = None,
+    max_num_seqs: Annotated[int, option("N", "The most outputs that are written at once.")] = 64,
+    max_requests: Annotated[int, option("N", "The most requests that run or wait.")] = 256,
+    base: Base = None,
+    backend: BackendName = None,
+    device: Device = None,
+    compute_dtype: ComputeType = None,
+) -> None:
+    """Serve a model with OpenAI's API, or a translation model at /translate."""
+    adapters = {name: path for name, _, path in (each.partition("=") for each in adapter or ())}
+    if len(adapters) < len(adapter or ()) or not all([*adapters, *adapters.values()]):
+        raise UserError("write each --adapter as NAME=PATH, with a name of its own")
+    trainkit.serve(adapters=adapters, **_api_options(ctx, "adapter"))
+
+
+@app.command()
+@with_decoding_flags
 def evaluate(
     model: Model,
-    src: Annotated[str, option("FILE", "The sources, a language model's text, or a table.")],
+    src: Annotated[str | None, option("FILE", "The sources, a language model's text, or a table.")] = None,
     tgt: Annotated[str | None, option("FILE", "The translation or reply for each line.")] = None,
-    metrics: Annotated[str | None, option("LIST", "Some of bleu,chrf,ter (the default), or none.")] = None,
+    metrics: Annotated[
+        str | None, option("LIST", "Some of bleu,chrf,ter (a translation's default), rewards, or none.")
+    ] = None,
+    tasks: Annotated[
+        str | None, option("LIST", "Tasks of lm-evaluation-harness to run, in place of --src.")
+    ] = None,
+    limit: Annotated[int | None, option("N", "Run only each task's first N examples.")] = None,
+    include_path: Annotated[str | None, option("FOLDER", "A folder of your own tasks.")] = None,
+    num_fewshot: Annotated[int | None, option("N", "Examples in each prompt. Default: the task's.")] = None,
     window: Annotated[
         int | None, option("N", "Score running text in windows of N tokens, not by line.")
     ] = None,
@@ -233,14 +293,28 @@ def evaluate(
     as_json: AsJson = False,
     **decoding: Any,
 ) -> None:
-    """Score a model on a file, exactly as validation does."""
+    """Score a model on a file, exactly as validation does, or on tasks of lm-evaluation-harness."""
     from trainkit.runs.metrics import to_json
 
-    names = None if metrics is None else [name.strip() for name in metrics.split(",") if name != "none"]
-    options = {"window": window, "windows": windows, "fields": columns(fields), "base": base, **decoding}
-    options |= {"backend": backend, "device": device, "compute_dtype": compute_dtype}
-    row = trainkit.evaluate(model, src, tgt, metrics=names, **given(options))
-    rendering.show([to_json(row)] if as_json else rendering.score_lines(row))
+    shared = given({"base": base, "backend": backend, "device": device, "compute_dtype": compute_dtype})
+    of_file = given({"src": src, "tgt": tgt, "window": window, "windows": windows, "fields": columns(fields)})
+    of_file |= given(
+        {"metrics": None if metrics is None else [each for each in listed(metrics) if each != "none"]}
+    )
+    of_tasks = given({"limit": limit, "include_path": include_path, "num_fewshot": num_fewshot})
+    if tasks is None and src is None:
+        raise UserError("name a file to score with --src, or tasks with --tasks")
+    if unused := next(iter(of_tasks if tasks is None else of_file), None):
+        where = "only with" if tasks is None else "only without"
+        raise UserError(f"--{unused.replace('_', '-')} goes {where} --tasks; leave it out")
+    if tasks is None:
+        row = trainkit.evaluate(model, **of_file, **shared, **given(decoding))
+        rendering.show([to_json(row)] if as_json else rendering.score_lines(row))
+        return
+    from trainkit.cli.task_table import task_lines
+
+    scores = trainkit.evaluate_tasks(model, listed(tasks), **of_tasks, **shared, **given(decoding))
+    rendering.show([to_json(scores)] if as_json else task_lines(scores))
 
 
 @app.command()
@@ -275,6 +349,9 @@ def merge(
         list[str] | None, option("FILE", "Validation data for --search. It may be repeated.")
     ] = None,
     tgt: Annotated[list[str] | None, option("FILE", "The translations or replies of each --src.")] = None,
+    metrics: Annotated[
+        str | None, option("NAME", "A metric or reward for --search to maximize, in place of the loss.")
+    ] = None,
     budget: Annotated[int | None, option("N", "How many merges --search may try. Default: 20.")] = None,
     fields: Fields = None,
     window: Annotated[int | None, option("N", "Score --src as running text, in windows of N tokens.")] = None,
@@ -361,7 +438,7 @@ def export(
     model: Model,
     output: Annotated[Path, option("OUT", "The folder to write, or the GGUF file.", "--output", "-o")],
     format: Annotated[
-        str, option("NAME", "hf, gguf or ctranslate2: the full model. peft: the adapter alone.")
+        str, option("NAME", "hf, gguf or ctranslate2: the full model. peft or gguf-lora: the adapter alone.")
     ] = "hf",
     dtype: Annotated[
         str | None,
@@ -371,6 +448,12 @@ def export(
     backend: BackendName = None,
     original_base: Annotated[
         bool, typer.Option("--original-base", help="Merge a QLoRA adapter into the unquantized weights.")
+    ] = False,
+    push_to_hub: Annotated[
+        str | None, option("NAME", "Also upload it, with a model card, to this repository of the hub.")
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Create the repository as public, or upload to a public one.")
     ] = False,
     force: Force = False,
 ) -> None:

@@ -87,6 +87,10 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
+def listed(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",")]
+
+
 def columns(fields: str | None) -> dict[str, str] | None:
     if fields is None:
         return None

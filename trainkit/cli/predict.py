@@ -57,8 +57,11 @@ def predict_files(
         )
     interactive = from_input and sys.stdin.isatty()
     lines = sys.stdin if interactive else read_lines(sys.stdin.buffer, name) if from_input else Path(src)
+    as_jsonl = target is not None and target.suffix.lower() == ".jsonl"
     keep_freed_blocks()  # Each decoding step reuses the last one's memory.
-    predictions = trainkit.predict(model, lines, name=name, interactive=interactive, **options)
+    predictions = trainkit.predict(
+        model, lines, name=name, interactive=interactive, as_jsonl=as_jsonl, **options
+    )
     if target is None:
         rendering.show(predictions, flush=interactive)
     elif target.exists() and not target.is_file():

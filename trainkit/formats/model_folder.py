@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainkit.adapters.apply import apply_adapters
 from trainkit.adapters.frozen import attach_frozen, frozen_names, is_quantized
-from trainkit.adapters.packing import pack_model
+from trainkit.adapters.packing import SharedWeights, pack_model
 from trainkit.config.merge import TYPES
 from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.errors import UserError
@@ -34,6 +34,7 @@ def read_model(
     dtype: torch.dtype = torch.float32,
     *,
     int8: Literal["int8", "dynamic-int8"] | None = None,
+    shared: SharedWeights | None = None,
 ) -> Model:
     """Loads a model that computes in `dtype`.
 
@@ -41,6 +42,7 @@ def read_model(
     Quantized weights stay quantized. 16-bit matrices stay 16-bit even if `dtype` is wider: an accelerator
     upcasts them for one matmul at a time, and a CPU that can packs them. An adapter is merged only if the
     result is held in fp32, or quantized anyway: 16 bits would round much of its update away.
+    Models of one base that are read with the same `shared` hold its matrices once, and merge no adapter.
     """
     stored = stored.probed(device)
     description, adapter = stored.description, stored.description.adapter
@@ -48,22 +50,23 @@ def read_model(
     if has_codes and int8:
         raise UserError(f"{stored.name} is quantized already; leave out --compute-dtype {int8}")
     may_stay_narrow = device.type != "cpu" or packs(torch.float16, dtype, device)
-    stays_narrow = may_stay_narrow and _has_narrower_matrices(stored, dtype)
-    if adapter and not int8 and (has_codes or stays_narrow or dtype.itemsize < 4):
+    shared = None if int8 else shared
+    stays_apart = shared is not None or (may_stay_narrow and _has_narrower_matrices(stored, dtype))
+    if adapter and not int8 and (has_codes or stays_apart or dtype.itemsize < 4):
         base, _ = base_weights(stored.base(), description, stored.name)
         model, sources = meta_model(description, dtype), [stored.native_weights(), base]
-        _attach_matrices(model, base, adapter.adaptation, device, dtype, stored.name)
+        _attach_matrices(model, base, adapter.adaptation, device, dtype, stored.name, shared)
     else:
         model, sources = meta_model(description.folded), [stored.weights()]
-        if has_codes or int8 or stays_narrow:
+        if has_codes or int8 or stays_apart:
             layers = match_modules([ALL_LINEAR] * (int8 == "int8"), model.architecture)
             apply_adapters(model, adaptation := AdapterSpec(quantized=layers, quant_type="bnb_8bit"), dtype)
-            _attach_matrices(model, sources[0], adaptation, device, dtype, stored.name)
+            _attach_matrices(model, sources[0], adaptation, device, dtype, stored.name, shared)
     model.requires_grad_(True).materialize(device, dtype).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.copy_(next(each for each in sources if name in each.meta_tensors).read(name))
         _check_not_nan(parameter, name, stored.name)
-    pack_model(model, device, dtype, is_dynamic_int8=int8 == "dynamic-int8")
+    pack_model(model, device, dtype, is_dynamic_int8=int8 == "dynamic-int8", shared=shared)
     return model
 
 
@@ -115,16 +118,23 @@ def _attach_matrices(
     device: torch.device,
     dtype: torch.dtype,
     model_name: str,
+    shared: SharedWeights | None,
 ) -> None:
     """Attaches each frozen matrix: packed, or in its stored dtype if that is narrower than `dtype`."""
-    matrices = {}
+    matrices, held = {}, shared.matrices if shared else {}
     for name in (name for name in frozen_names(model) if model.get_parameter(name).ndim > 1):
-        if name in model.uncast and not is_quantized(name, adaptation):
+        is_packed = is_quantized(name, adaptation)
+        if name in model.uncast and not is_packed:
             continue
-        matrices[name] = weight = held_weight(weights, name, adaptation, device)
-        if isinstance(weight, Tensor):
-            _check_not_nan(weight, name, model_name)
-            matrices[name] = weight if weight.itemsize < dtype.itemsize else weight.to(dtype)
+        # An adapter may have quantized its base, or given it more tokens.
+        form = is_packed and (adaptation.quant_type, adaptation.double_quantize)
+        key = name, model.get_parameter(name).shape, form, dtype
+        if key not in held:
+            held[key] = weight = held_weight(weights, name, adaptation, device)
+            if isinstance(weight, Tensor):
+                _check_not_nan(weight, name, model_name)
+                held[key] = weight if weight.itemsize < dtype.itemsize else weight.to(dtype)
+        matrices[name] = held[key]
     attach_frozen(model, matrices)
 
 

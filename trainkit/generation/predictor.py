@@ -1,6 +1,7 @@
 """Text in and text out: tokenizes lines, batches them for a `Generator`, and detokenizes its outputs."""
 
 import logging
+import re
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.hf.generation import token_rules
 from trainkit.generation.generator import Generator
-from trainkit.generation.request import Completion, Request, SamplingParams
+from trainkit.generation.request import Completion, FinishReason, Request, SamplingParams
 from trainkit.models.base import Model
 from trainkit.models.transformer import sequence_means
 from trainkit.readers.words import NEWLINE, is_blank, join_sentences, split_sentences
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 LINES_AT_ONCE = 4096
 """Lines that are read together, and sorted by length to make batches."""
 
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _RATIO_SLACK = 5
 # Unless the user sets a limit, a translation this much longer than its source counts as a runaway.
 _RUNAWAY_RATIO, _RUNAWAY_SLACK = 4, 40
@@ -46,7 +48,11 @@ _LEAST_LINE_COST = 8
 _REFILL_SHARE = 0.25
 
 # A part of a line, and its outputs. None stands for a line break between two parts.
-_Piece = tuple[Request | None, list[Completion]]
+Piece = tuple[Request | None, list[Completion]]
+
+
+class PromptTooLong(UserError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class Prediction:
     text: str
     score: float
     estimate: float | None = None
+    finish_reason: FinishReason = "stop"
 
     @property
     def with_scores(self) -> str:
@@ -135,7 +142,7 @@ class Predictor:
         numbered, vocabulary_warning = enumerate(zip(lines, repeats, strict=True), start=1), None
         while chunk := list(islice(numbered, at_once)):
             by_line = {
-                number: self._requests(
+                number: self.requests_for(
                     line, f"{name}:{number}: this line" if unit == "line" else f"{name}: {unit} {number}"
                 )
                 for number, (line, _) in chunk
@@ -153,7 +160,7 @@ class Predictor:
             if name:
                 self._warn_of_unreadable(name, unit, {number: line for number, (line, _) in chunk})
                 self._warn_of_length(name, unit, results)
-            yield from map(self._predictions, results.values())
+            yield from map(self.predictions_of, results.values())
 
     def _tokenize(self, line: str | Conversation, subject: str) -> tuple[list[int], list[int]]:
         """The decoder's start tokens, and the line's tokens. `subject` names the line in errors."""
@@ -172,17 +179,14 @@ class Predictor:
         except UserError as error:
             raise UserError(f"{subject} cannot be put in the chat template: {error}") from error
 
-    def _requests(self, line: str | Conversation, subject: str) -> list[Request | None]:
+    def requests_for(self, line: str | Conversation, subject: str) -> list[Request | None]:
         """One for each piece of the line: a source that is too long is split. None is a line break."""
         codec, config = self._codec, self._config
         opening, ids = self._tokenize(line, subject)
         if not codec.translates:
             prompt = [*opening, *ids, *self._forced] or [codec.end_id]
-            if len(prompt) > (limit := self._model.architecture.n_positions or self._context_length):
-                raise UserError(
-                    f"{subject} has {len(prompt)} tokens, and the model reads {limit}; shorten it"
-                )
-            return [self._request(prompt, None)]
+            self.check_fits(prompt, subject)
+            return [self.request(prompt, None)]
         prompt = [*opening, *self._forced] or [codec.end_id]
         room = self._context_length - len(codec.framed_source([], config.src_lang, self._context_length))
         parts: list[list[int] | None] = [ids] if ids else []
@@ -194,9 +198,19 @@ class Predictor:
             for each in parts
             if each != []
         )
-        return [self._request(prompt, each) if each else None for each in sources]
+        return [self.request(prompt, each) if each else None for each in sources]
 
-    def _request(self, prompt: list[int], source: list[int] | None) -> Request:
+    @property
+    def most_tokens(self) -> int:
+        """In a language model's prompt."""
+        return self._model.architecture.n_positions or self._context_length
+
+    def check_fits(self, prompt: Sequence[int], subject: str) -> None:
+        if len(prompt) > self.most_tokens:
+            fault = f"{subject} has {len(prompt)} tokens, and the model reads {self.most_tokens}"
+            raise PromptTooLong(f"{fault}; shorten it")
+
+    def request(self, prompt: list[int], source: list[int] | None) -> Request:
         """Sets `max_length` from the lengths of the prompt and the source."""
         config, ratio = self._config, self._config.max_length_ratio
         limit = config.max_length
@@ -245,12 +259,9 @@ class Predictor:
         config, count = self._config, self._config.n_best
         if config.strategy != "sample":
             return [request]
-        content = [*(request.source or ()), "|", *request.prompt]
-        seeds = (
-            derive_seed(config.seed, f"{repeat}.{index}" if repeat else index, *content)
-            for index in range(count)
-        )
-        return [Request(request.prompt, request.source, request.params, seed) for seed in seeds]
+        return [
+            sampled(request, config.seed, f"{repeat}.{index}" if repeat else index) for index in range(count)
+        ]
 
     def _has_stop_string(self, ids: Sequence[int]) -> bool:
         """Whether the last token has completed a stop string."""
@@ -260,7 +271,7 @@ class Predictor:
         text = self._codec.decode_output(tail, self._tokenizer_only, tail).replace(NEWLINE, "\n")
         return any(each in text for each in strings)
 
-    def _predictions(self, pieces: list[_Piece]) -> list[Prediction]:
+    def predictions_of(self, pieces: list[Piece]) -> list[Prediction]:
         """A line's `n_best` predictions. The nth joins the nth of each piece, and averages their scores."""
         filler = Prediction("", -np.inf, np.nan if self._estimator else None)
         lists = [
@@ -275,7 +286,8 @@ class Predictor:
             texts = (each.text for each in parts)
             text = join_sentences([next(texts) if request else NEWLINE for request, _ in pieces])
             estimate = fmean(each.estimate or 0 for each in parts) if self._estimator else None
-            predictions.append(Prediction(text, fmean(each.score for each in parts), estimate))
+            reason = min(each.finish_reason for each in parts)  # `length`, if any part was cut.
+            predictions.append(Prediction(text, fmean(each.score for each in parts), estimate, reason))
         return predictions
 
     def _as_text(self, completion: Completion, request: Request) -> Prediction:
@@ -285,9 +297,30 @@ class Predictor:
         has_default_limit = self._config.max_length is None and self._config.max_length_ratio is None
         if request.source and has_default_limit and completion.finish_reason == "length":
             ids = _before_loop(ids)
+        text = self.text_of(ids, request)
+        return Prediction(text, completion.score, self._estimate(ids, request), completion.finish_reason)
+
+    def text_of(self, ids: Sequence[int], request: Request) -> str:
+        """The start of a request's output, as one line."""
         continued = [] if self._chat or request.source else request.prompt[: -len(self._forced) or None]
         text = self._codec.decode_output([*self._forced, *ids], self._pipeline, continued)
-        return Prediction(self._codec.cleaned_up(text), completion.score, self._estimate(ids, request))
+        return self._codec.cleaned_up(text)
+
+    def spelled(self, ids: Sequence[int], after: Sequence[int]) -> str:
+        """What `ids` add to the text of the tokens before them, by the tokenizer alone."""
+        before, both = (
+            self._codec.decode_output(each, self._tokenizer_only) for each in (after, [*after, *ids])
+        )
+        return both[len(before) :].replace(NEWLINE, "\n")
+
+    def is_byte(self, token: int) -> bool:
+        return _BYTE_TOKEN.fullmatch(self._codec.output_vocabulary.tokens[token]) is not None
+
+    @property
+    def rewrites_output(self) -> bool:
+        """Whether a later token may change an output's earlier text."""
+        others = set(self._codec.transforms) - {"sentencepiece", "huggingface_tokenize", "characters"}
+        return bool(others and not self._chat) or self._codec.cleaned_up("a .") != "a ."
 
     @torch.no_grad()
     def _estimate(self, ids: list[int], request: Request) -> float | None:
@@ -312,7 +345,7 @@ class Predictor:
             characters, numbers = " ".join(sorted(set().union(*found.values()))), _as_ranges(list(found))
             logger.warning("%s: %s %s: the model cannot read %s", name, unit, numbers, characters)
 
-    def _warn_of_length(self, name: str, unit: str, results: dict[int, list[_Piece]]) -> None:
+    def _warn_of_length(self, name: str, unit: str, results: dict[int, list[Piece]]) -> None:
         split = [number for number, pieces in results.items() if len(pieces) > 1]
         truncated = [
             number
@@ -325,6 +358,11 @@ class Predictor:
         ):
             if numbers:
                 logger.warning("%s: %s %s: %s", name, unit, _as_ranges(numbers), message)
+
+
+def sampled(request: Request, seed: int, number: int | str) -> Request:
+    """The request for that sample of its prompt."""
+    return replace(request, seed=derive_seed(seed, number, *(request.source or ()), "|", *request.prompt))
 
 
 def repeats_among(lines: Iterable[str | Conversation]) -> Iterator[int]:

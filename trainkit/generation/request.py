@@ -9,6 +9,8 @@ from trainkit.config.sections.inference import InferenceConfig
 from trainkit.formats.hf.generation import TokenRules
 
 FinishReason = Literal["stop", "length"]
+Alternatives = Sequence[tuple[int, float]]
+"""The likeliest tokens at one place, in order, with their log-probabilities."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,8 @@ class SamplingParams:
 
     A `beam_size` above 1 is beam search. Otherwise a `temperature` of 0 is greedy, and any other samples.
     `n_best` is for beam search: each sample is a request. An output ends with any of `end_ids`, after
-    `max_length` tokens, or once `stop` is true of its tokens.
+    `max_length` tokens, or once `stop` is true of its tokens. Unless it is a beam search, each delta lists
+    the `top_logprobs` likeliest tokens.
     """
 
     end_ids: tuple[int, ...]
@@ -35,6 +38,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     block_ngram_repeat: int = 0
     token_rules: TokenRules = field(default_factory=TokenRules)
+    top_logprobs: int = 0
 
     @classmethod
     def from_config(cls, config: InferenceConfig, **others: Any) -> "SamplingParams":
@@ -97,6 +101,7 @@ class Delta:
     tokens: list[int]
     logprobs: list[float]
     completion: Completion | None = None
+    alternatives: Alternatives = ()
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -16,24 +16,26 @@ class Sampling(Search):
     """One row for each request, and one new token for each row."""
 
     def propose(self, logits: Tensor) -> list[Tensor]:
-        """The tokens and their log-probabilities, both [rows, 1]."""
+        """The tokens and their log-probabilities, both [rows, 1], and any likeliest ones with theirs."""
         logprobs = self._process_logits(logits)
         if self._params.temperature == 0:
             tokens = logprobs.argmax(1, keepdim=True)
         else:
             draws = np.array([[each.random.random()] for each in self.states], np.float32)
             tokens = _draw(_sampling_weights(logprobs, self._params), to_device(draws, logprobs.device))
-        return [tokens, logprobs.gather(1, tokens)]
+        count = min(self._params.top_logprobs, logprobs.shape[1])
+        return [tokens, logprobs.gather(1, tokens), *(logprobs.topk(count)[::-1] if count else ())]
 
     def accept(self, proposal: list[NDArray[Any]], *, streams: bool) -> list[Delta]:
-        tokens, logprobs = proposal
+        tokens, logprobs, *top = proposal
         totals = self._scores + logprobs[:, 0]
         ends = self._ends(np.arange(len(tokens))[:, None], tokens)[:, 0]
         deltas = []
         for row in range(len(ends)) if streams else ends.nonzero()[0].tolist():
             token, logprob = tokens.item(row), logprobs.item(row)
             completion = self._complete(row, token, logprob, totals.item(row)) if ends[row] else None
-            deltas.append(Delta(self.states[row].id, [token], [logprob], completion))
+            alternatives = list(zip(top[0][row].tolist(), top[1][row].tolist(), strict=True)) if top else ()
+            deltas.append(Delta(self.states[row].id, [token], [logprob], completion, alternatives))
         self._append(tokens, logprobs, totals)
         if deltas:  # Without one, no request has ended.
             self.keep(~ends)

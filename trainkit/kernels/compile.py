@@ -81,9 +81,13 @@ def _of_any_length(values: Tensor | None) -> Tensor | None:
     return values
 
 
+def can_compile_for(device: torch.device) -> bool:
+    return device.type != "webgpu"
+
+
 def why_not_compiled(device: torch.device) -> str | None:
     """What this machine lacks to compile for `device`, if anything. It finds out by compiling."""
-    if device.type == "webgpu":
+    if not can_compile_for(device):
         return "torch compiles nothing for WebGPU"
     try:
         torch.compile(lambda values: values.sin() + 1, fullgraph=True)(torch.ones(64, device=device))

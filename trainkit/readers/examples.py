@@ -59,12 +59,13 @@ def read_examples(
     needs_reply: bool = True,
     skips: bool = False,
     to_example: ToExample | None = None,
+    on_row: Callable[[Any], None] | None = None,
 ) -> Iterator[tuple[int, Example]]:
     """Yields (line, example). Without `needs_reply`, a reply that a row lacks is left out.
 
     An empty row is then an empty text, as each row of a file of prompts must get its output.
     Bad rows are all named at the end. With `skips`, each gives `{BAD: its fault}` instead.
-    `to_example` takes the place of the layouts of supervised training.
+    `to_example` takes the place of the layouts of supervised training. `on_row` gets each example's cells.
     """
     if fields and not to_example:
         check_fields(fields, str(path), needs_reply=needs_reply)
@@ -75,6 +76,8 @@ def read_examples(
             if BAD in example:
                 faults.append(example[BAD])
             if skips or not faults:
+                if on_row:
+                    on_row(cells)
                 yield line, example
             # So many at a file's start are not bad rows, but the wrong columns or format.
             if len(faults) >= _MAX_LEADING_FAULTS and not reader.first_line:

@@ -1,5 +1,6 @@
 """Makes `webgpu` a torch device. That cannot be undone, and torch then takes it for its one accelerator."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
 
@@ -19,6 +20,9 @@ _KERNELS = (
 class DeviceModule:
     """`torch.webgpu`. Its generator is a seed, and the count of the values drawn from it."""
 
+    # Without it, activation checkpointing would not restore the generator, and would draw other masks.
+    _initialized = True
+
     def __init__(self) -> None:
         self.seed = self.drawn = 0
 
@@ -35,6 +39,9 @@ class DeviceModule:
 
     def current_device(self) -> int:
         return 0
+
+    def device(self, _index: object) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]

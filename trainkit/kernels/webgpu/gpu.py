@@ -44,8 +44,8 @@ def gpu() -> Gpu:
 def _binding_limit(text: str) -> int:
     if (size := parse_size(text) or 0) >= _LEAST_BINDING_BYTES:
         return size
-    raise UserError(f"{BINDING_VARIABLE} is `{text}`; give a size of 4KiB or more, such as 64MiB")
+    raise UserError(f"{BINDING_VARIABLE} is `{text}`; give 4KiB or more, in KiB, MiB or GiB, as in 64MiB")
 
 
 def unsupported(what: str) -> UserError:
-    return UserError(f"the webgpu device has no {what}; choose another device, such as cpu")
+    return UserError(f"the webgpu device has no {what}; set training.device=cpu, or pass --device cpu")

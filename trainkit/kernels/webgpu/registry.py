@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -70,6 +71,8 @@ def _autocast(name: str, dtype: torch.dtype | None) -> None:
     _ATEN.impl(name, kernel, "AutocastPrivateUse1")
 
 
+# torch's own stand-in for this one would hide it from the fallback.
+aten_kernel("convolution_overrideable")(partial(_decomposed, torch.ops.aten.convolution.default))
 _ANY.fallback(_decomposed, "PrivateUse1")
 _ANY.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 for _name in _PRODUCTS:

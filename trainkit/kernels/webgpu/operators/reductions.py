@@ -105,6 +105,17 @@ def _all(values: Tensor, dimensions: Dimensions = None, keeps: bool = False, *, 
     return _into(out, values, dimensions, keeps, "min", "f32(magnitude_bits(a) != 0u)", **options)
 
 
+@aten_kernel("histc")
+def _histogram(values: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    """As `transformers` counts each expert's tokens, in few bins."""
+    if low == high:
+        raise unsupported("operator aten::histc without a range")
+    edges, out = torch.arange(bins, device=values.device)[:, None], values.new_empty(bins, 1)
+    place = "min(floor_divided((a - low) * bins, high - low), bins - 1.0)"
+    options: dict[str, Any] = {"a": values.flatten(), "edge": edges, "low": low, "high": high, "bins": bins}
+    return reduce(out, "sum", [1], f"f32(!is_nan(a) && a <= high && {place} == edge)", **options)[:, 0]
+
+
 @aten_kernel("equal")
 def _equal(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool((first == second).all())

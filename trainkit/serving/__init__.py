@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's routes, and `/translate`, over one `Generator` for each model."""
