@@ -119,6 +119,19 @@ def test_a_translation_is_rewarded_beside_its_bleu(trained):
     assert row["bleu"] == sacrebleu.corpus_bleu(found, [references]).score
 
 
+@pytest.mark.slow
+def test_a_reward_model_scores_the_replies_as_its_export_does(tuning):
+    with_data(tuning, rows=8).train(*METHODS["reward"], *CHATS, run="judge")
+    tuning.train(*CHATS, "training.train_steps=1")
+    folder, asked = tuning.export("hf", run="judge"), {"role": "user", "content": "red dog"}
+    write_rows(Path("test.jsonl"), [{"messages": [asked]}])
+    turns = [asked, {"role": "assistant", "content": next(trainkit.predict("run", [[asked]]))}]
+    given = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(turns, return_tensors="pt")
+    expected = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(**given).logits.item()
+    row = trainkit.evaluate("run", "test.jsonl", metrics=[{"model": "judge"}])
+    assert row["model"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_prompt_that_is_too_long_is_left_out_with_a_warning(tuning, caplog):
     write_rows(Path("test.jsonl"), [{"prompt": "red dog"}, {"prompt": "red dog " * 999}])
     assert trainkit.evaluate("base", "test.jsonl", metrics=["mine.py:ids"], max_length=2)["prompts"] == 1

@@ -65,7 +65,10 @@ def test_a_finished_run_that_is_extended_has_the_unbroken_run_s_weights_and_pati
     )
     ours, theirs = project.tensors(), project.tensors(run="unbroken")
     assert all(ours[name].equal(theirs[name]) for name in theirs)
-    assert manifest(project)["progress"]["ranking"] == manifest(project, "unbroken")["progress"]["ranking"]
+    ours, theirs = (manifest(project, run)["progress"]["ranking"] for run in ("run", "unbroken"))
+    # Each closing validation has a checkpoint, and so a rank.
+    assert [each for each in ours.pop("ranked") if each[0] not in (3, 5)] == theirs.pop("ranked")
+    assert ours == theirs
 
 
 def test_more_epochs_go_on_from_the_last(project):

@@ -61,8 +61,8 @@ def recipe_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield from recipe.unused("with one vocabulary; the src_ key decides", *differing)
     if not recipe.validates:
         yield from recipe.unused("without a validation set", "valid_metrics")
-        names = ("valid_steps", "valid_batch_size", "early_stopping_criteria", "keep_best")
-        yield from under("training", recipe.training.unused("without a validation set", *names))
+        keys = ("valid_steps", "valid_batch_size", "early_stopping_criteria", "keep_best")
+        yield from under("training", recipe.training.unused("without a validation set", *keys))
 
 
 def _plugin_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
@@ -254,8 +254,10 @@ def _score_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if not (recipe.validates and (recipe.model.has_encoder or recipe.metrics)):
         yield from recipe.unused("without a validation set to translate, or valid_metrics", "scoring_debug")
     chosen = training.early_stopping_criteria
-    if namesake := next((key for key in recipe.metrics if key.endswith(f".py:{chosen}")), None):
-        message = f"is trainkit's own `{chosen}`; to pick the best step by your function, write {namesake}"
+    if any(key.endswith(f".py:{chosen}") for key in recipe.metrics):
+        message = (
+            f"is trainkit's own `{chosen}`; to pick the best step by your function, write FILE.py:{chosen}"
+        )
         yield Diagnostic("training.early_stopping_criteria", message)
 
 
