@@ -7,6 +7,8 @@ from lm_eval.models.huggingface import HFLM
 
 import trainkit
 from tests.harness.tasks import KINDS, in_harness, record, write_task
+from tests.support import write_lines
+from tests.tokenizers import SENTENCES
 from tests.tuning import write_published
 from trainkit.harness.model import HarnessModel
 
@@ -68,6 +70,12 @@ def test_chat_templates_with_an_answer_begun(compare, folder, tmp_path, family):
     compare(tmp_path / "model", [*PROMPTED, "begun"], chat=True, system_prompt="Be brief.", num_fewshot=1)
 
 
+@pytest.mark.parametrize("options", [{}, {"batch_size": 5}])
+def test_requests_that_join_over_several_steps(compare, tiny, monkeypatch, options):
+    monkeypatch.setattr("trainkit.harness.generating._CPU_PROMPT_TOKENS", 30)
+    compare(tiny, ["writing"], **options)
+
+
 def test_an_empty_context(compare, folder, tiny):
     write_task(folder, "empty", "choice", doc_to_text="", description="")
     compare(tiny, ["empty"])
@@ -103,3 +111,20 @@ def test_a_run_scores_as_its_export_does(compare, tuning):
     # In the `hf` back end, this would replace the task's limit.
     path.write_text(json.dumps(json.loads(path.read_text()) | {"max_new_tokens": None}))
     compare(tuning.run, PROMPTED, exported=tuning.folder / "merged", chat=True)
+
+
+@pytest.mark.slow
+def test_a_sentencepiece_model_trained_from_scratch(compare, project):
+    write_lines(project.folder / "text.txt", SENTENCES * 20)
+    recipe = {
+        "extends": "lm-tiny",
+        "data": {"text": {"path_txt": "text.txt"}},
+        "transforms": ["sentencepiece"],
+        "transforms_configs": {"sentencepiece": {"byte_fallback": True}},
+        "src_vocab_size": 360,
+        "training": {"model_path": "lm", "train_steps": 2, "context_length": 96, "device": "cpu"},
+    }
+    (project.folder / "lm.yaml").write_text(json.dumps(recipe))
+    trainkit.train("lm.yaml")
+    trainkit.export("lm", "exported")
+    compare("lm", list(KINDS), exported=project.folder / "exported")

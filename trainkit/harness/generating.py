@@ -1,5 +1,6 @@
 """Runs a task's requests through a `Generator`, and refills its batch as they end."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from trainkit.config.sections.inference import InferenceConfig
 from trainkit.console import progress_bar
 from trainkit.generation.generator import Generator
 from trainkit.generation.request import Completion, Request
+from trainkit.harness.scoring import common_length
 from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
 
@@ -17,6 +19,8 @@ _MOST_TOKENS = 2**16
 _TOKENS_OF_UNKNOWN_SIZE = 2**13
 # Requests join once the batch is down to this share. Each joining copies the running ones' KV cache.
 _REFILL_SHARE = 0.25
+# They join over several steps, as a CPU reads more prompt tokens at once up to a third slower.
+_CPU_PROMPT_TOKENS = 3072
 
 
 def generate(model: Model, requests: Sequence[Request], config: InferenceConfig) -> list[Completion]:
@@ -30,14 +34,20 @@ def generate(model: Model, requests: Sequence[Request], config: InferenceConfig)
     )
     waiting, refill_at = deque(order), budget * _REFILL_SHARE * generator.shares_passes
     numbers, done, load = dict[int, int](), dict[int, Completion](), 0
+    room = _CPU_PROMPT_TOKENS if model.device.type == "cpu" and generator.shares_passes else math.inf
+    is_filling = True
     with progress_bar("Generating", len(requests)) as advance:
         while waiting or generator.has_requests:
-            is_refilled = load <= refill_at
-            # A request over the budget goes alone.
-            while is_refilled and waiting and (not load or load + sizes[waiting[0]] <= budget):
-                number = waiting.popleft()
-                numbers[generator.add(requests[number])] = number
-                load += sizes[number]
+            is_filling |= load <= refill_at
+            read, previous = 0, list[int]()
+            while is_filling and waiting and read < room:
+                # A request over the budget goes alone.
+                if is_filling := not load or load + sizes[waiting[0]] <= budget:
+                    request = requests[number := waiting.popleft()]
+                    numbers[generator.add(request)] = number
+                    load += sizes[number]
+                    read += len(request.prompt) - common_length(previous, request.prompt)
+                    previous = request.prompt
             for delta in generator.step(streams=False):
                 if delta.completion:
                     done[number := numbers.pop(delta.request_id)] = delta.completion

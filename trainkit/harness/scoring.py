@@ -17,7 +17,7 @@ from trainkit.records import Batch, Integers
 # The tokens that a batch computes. More would only leave a CPU's caches.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
 # Attention gets a copy of a shared token for each sequence, and some models share nothing.
-_MOST_COPIES = 4
+_MOST_COPIES = 5
 _LOGITS_AT_ONCE = 2**23
 
 
@@ -69,28 +69,31 @@ def score(
 
 def _batches(sequences: Sequence[Integers], config: InferenceConfig, device: torch.device) -> Iterator[slice]:
     """A sequence over the budget goes alone."""
-    if config.given("batch_size"):
-        budget = ceiling = config.batch_size
-    else:
-        budget = _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
-        ceiling = _MOST_COPIES * budget
+    budget = _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
     start = computed = total = 0
     for number, ids in enumerate(sequences):
         size = 1 if config.batch_unit == "sents" else len(ids)
-        new = len(ids) - _common_length(sequences[number - 1], ids) if number else len(ids)
-        # A choice that adds little to its context stays with it, or the next batch would read that again.
-        is_full = computed + min(new, size) > budget and 2 * new > len(ids)
-        if total and (is_full or total + size > ceiling):
+        new = len(ids) - (common_length(sequences[number - 1], ids) if number else 0)
+        if config.given("batch_size"):
+            is_full = total + size > config.batch_size
+        else:
+            # A choice stays with the others of its question, or the next batch would read that again.
+            may_part = 2 * new > len(ids)
+            is_full = (may_part and computed + new > budget) or total + size > _MOST_COPIES * max(
+                budget, size
+            )
+        if total and is_full:
             yield slice(start, number)
-            start, computed, total, new = number, 0, 0, size
-        computed, total = computed + min(new, size), total + size
+            start, computed, total, new = number, 0, 0, len(ids)
+        computed, total = computed + new, total + size
     if total:
         yield slice(start, len(sequences))
 
 
-def _common_length(first: Integers, second: Integers) -> int:
+def common_length(first: Integers | list[int], second: Integers | list[int]) -> int:
+    """The number of tokens with which both begin."""
     size = min(len(first), len(second))
-    return int(np.append(first[:size] != second[:size], True).argmax())
+    return int(np.append(np.not_equal(first[:size], second[:size]), True).argmax())
 
 
 def _hidden_states(model: Model, sequences: Sequence[Integers]) -> Tensor:
