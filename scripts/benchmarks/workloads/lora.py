@@ -73,8 +73,8 @@ def take_data(args: argparse.Namespace, bench: Bench, rows: int, held_out: int) 
         raise BenchmarkError("name the folder that holds gsm8k/, with --data DIR or $TRAINKIT_DATA")
     if args.steps < 2:
         raise BenchmarkError("--steps must be at least 2, as the first is not timed")
-    _take_rows(args.data / "gsm8k", "train", rows, bench.scratch)
-    _take_rows(args.data / "gsm8k", "test", held_out, bench.scratch)
+    take_rows(args.data / "gsm8k", "train", rows, bench.scratch)
+    take_rows(args.data / "gsm8k", "test", held_out, bench.scratch)
 
 
 def compare(args: argparse.Namespace, bench: Bench, settings: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def compare(args: argparse.Namespace, bench: Bench, settings: dict[str, Any]) ->
     }
 
 
-def _take_rows(folder: Path, part: str, count: int, scratch: Path) -> None:
+def take_rows(folder: Path, part: str, count: int, scratch: Path) -> None:
     found = min(folder.glob(f"{part}*.jsonl*"), default=folder / f"{part}.jsonl").name.removesuffix(".gz")
     datasets.unpack(folder, found, scratch)
     rows = (scratch / found).read_bytes().splitlines(keepends=True)
