@@ -62,7 +62,7 @@ def merge(
 
     Returns `output`, `layout`, `bytes`, the `recipe`, and `tensors`: each one's `name`, `shape`, `dtype`, and
     the `models`, `base` and `parameters` that it is made from. A search adds its `trials`, each with its
-    `loss` and score. An extraction gives `output`, `layout`, and the fraction of the difference that it `kept`.
+    `loss` and score. An extraction gives `output`, `layout`, and the share of the difference that it `kept`.
     """
     names, base = _as_list(models), None if base is None else fspath(base)
     values = dict(parameters or {}) | _given(weight=weights, density=density)
