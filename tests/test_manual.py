@@ -146,7 +146,7 @@ def test_fine_tuning_merging_quantizing_and_serving(tmp_path):
     # A folder comes before the hub's model of that name.
     write_published(folder / "HuggingFaceTB" / "SmolLM2-135M-Instruct", max_position_embeddings=1024)
     for part, count in (("train", 120), ("test", 6)):
-        rows = ({"question": ask, "answer": say} for ask, say in sentence_pairs(count, seed=count))
+        rows = ({"question": ask, "answer": f"{say} #### 4"} for ask, say in sentence_pairs(count, count))
         write_rows(folder / "data" / "gsm8k" / f"{part}.jsonl", rows)
     shown = walk_through("walk-fine-tune", tmp_path, 15)
     assert last_valid_row(folder / "runs" / "one")["nll"] != last_valid_row(folder / "runs" / "two")["nll"]

@@ -240,6 +240,12 @@ def test_a_recipe_is_refused_before_it_trains(project, keys, message):
         trainkit.check(project.recipe_file, keys)
 
 
+def test_a_function_is_found_beside_its_recipe(tuning, monkeypatch, tmp_path_factory):
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    recipe = tuning.recipe("valid_metrics=mine.py:ids", "training.early_stopping_criteria=mine.py:ids")
+    assert (recipe.criterion, recipe.metrics) == ("ids", {"ids": f"{tuning.folder}/mine.py:ids"})
+
+
 def test_a_stored_recipes_python_never_runs(tuning):
     tuning.train(IN_FULL, "valid_metrics=mine.py:ids", "training.early_stopping_criteria=mine.py:accuracy")
     Path("mine.py").write_text("open('ran', 'w')")

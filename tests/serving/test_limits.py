@@ -132,8 +132,7 @@ def test_after_5000_mixed_requests_each_has_had_its_answer_and_memory_is_flat(pu
             kinds.update(clients.map(_mixed_request, [server] * 1000, range(first, first + 1000)))
             server.wait_for(running=0, waiting=0)
             memory.append(process.memory_info().rss / 2**20)
-        print(kinds, memory)
         assert kinds.total() == 5000 and len(kinds) == 7
-        assert memory[-1] - memory[1] < 10
+        assert memory[-1] - memory[1] < 10, memory
         server.process.terminate()
         assert "Traceback" not in server.process.stderr.read()

@@ -93,7 +93,7 @@ def test_a_drawn_seed_is_recorded_and_the_saved_recipe_repeats_the_run(project):
 
 
 def test_the_padding_token_may_be_the_end_token(project):
-    project.train("pad_token=</s>", "training={train_steps: 60, learning_rate: 0.01}")
+    project.train("pad_token=</s>", "training={train_steps: 150, learning_rate: 0.01}")
     assert project.rows("valid")[0]["tokens"] == sum(
         len(line.split()) + 1 for line in project.lines("valid.tgt")
     )

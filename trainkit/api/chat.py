@@ -7,6 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from trainkit.api.models import decoding_config, load_model, overflow_cause
+from trainkit.config.sections.inference import CHAT_KEYS, InferenceConfig
 from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
 from trainkit.formats.opening import open_model
@@ -16,10 +17,6 @@ if TYPE_CHECKING:
     from trainkit.generation.request import Request
 
 logger = logging.getLogger(__name__)
-
-# These are for many lines at once, for a translation, or for a search that cannot be streamed.
-_NOT_FOR_CHAT = ("beam_size", "n_best", "length_penalty", "alpha", "max_length_ratio", "with_score", "chat")
-_NOR_STARTING = ("batch_", "src_", "tgt_")
 
 
 class Chat:
@@ -35,7 +32,7 @@ class Chat:
         compute_dtype: str = "auto",
         **decoding: Any,
     ) -> None:
-        if unused := [key for key in decoding if key in _NOT_FOR_CHAT or key.startswith(_NOR_STARTING)]:
+        if unused := [key for key in decoding if key in InferenceConfig.model_fields.keys() - CHAT_KEYS]:
             raise UserError(f"{unused[0]} has no effect in a chat; leave it out")
         stored = open_model(model, base, backend).generative("chat")
         if stored.description.codec.chat is None:

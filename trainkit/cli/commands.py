@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,6 +30,7 @@ from trainkit.cli.flags import (
     option,
     with_decoding_flags,
 )
+from trainkit.config.sections.inference import CHAT_KEYS
 from trainkit.errors import UserError
 from trainkit.merging.methods import METHODS as MERGE_METHODS
 from trainkit.quantization.settings import METHODS as QUANTIZE_METHODS
@@ -216,7 +218,7 @@ def predict(
 
 
 @app.command()
-@with_decoding_flags
+@partial(with_decoding_flags, keys=CHAT_KEYS)
 def chat(
     model: Model,
     base: Base = None,

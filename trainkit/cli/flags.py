@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -46,7 +46,9 @@ Fields = Annotated[
 ]
 
 
-def with_decoding_flags(command: Command) -> Command:
+def with_decoding_flags(
+    command: Command, keys: Collection[str] = tuple(InferenceConfig.model_fields)
+) -> Command:
     """Give a command one flag for each key of `inference:`, so that the two cannot drift apart.
 
     The flags arrive in the command's `**` parameter, as text for the schema to validate, or as None.
@@ -56,6 +58,7 @@ def with_decoding_flags(command: Command) -> Command:
     flags = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name, field))
         for name, field in InferenceConfig.model_fields.items()
+        if name in keys
     ]
     command.__signature__ = signature.replace(parameters=[*declared, *flags])  # type: ignore[attr-defined]
     command.__annotations__ = {each.name: each.annotation for each in [*declared, *flags]}

@@ -90,18 +90,20 @@ def _host_name(header: str) -> str:
         return ""
 
 
+def _check_size(size: int) -> None:
+    if size > MOST_BODY_BYTES:
+        raise ApiError(413, f"a request's body may have {MOST_BODY_BYTES:,} bytes")
+
+
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
     """None if the client has left."""
-    too_large = ApiError(413, f"a request's body may have {MOST_BODY_BYTES:,} bytes")
-    if int(Headers(scope=scope).get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
+    _check_size(int(Headers(scope=scope).get("content-length", 0)))
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             while (message := await receive())["type"] == "http.request":
                 body += message.get("body", b"")
-                if len(body) > MOST_BODY_BYTES:
-                    raise too_large
+                _check_size(len(body))
                 if not message.get("more_body"):
                     return bytes(body)
     except TimeoutError:

@@ -111,9 +111,9 @@ class ServedModel:
             each.replace("\r\n", "\n").split("\n")
             for each in ([body.text] if isinstance(body.text, str) else body.text)
         ]
-        too_many = ApiError(400, f"a request may have {MOST_OUTPUTS} lines or pieces of lines", "text")
+        too_many = f"a request may have {MOST_OUTPUTS} lines or pieces of lines"
         if sum(map(len, texts)) > MOST_OUTPUTS:
-            raise too_many
+            raise ApiError(400, too_many, "text")
         pieces = [
             [
                 [each and sampled(each, 0, 0) for each in predictor.requests_for(line, "a line")]
@@ -122,7 +122,7 @@ class ServedModel:
             for lines in texts
         ]
         if sum(len(line) for lines in pieces for line in lines) > MOST_OUTPUTS:
-            raise too_many
+            raise ApiError(400, too_many, "text")
         return predictor, pieces
 
     def _check_is_language_model(self) -> None:

@@ -14,8 +14,8 @@ from trainkit.config.loading.compose import Overrides, compose, is_fragment
 from trainkit.config.loading.diagnostics import diagnose, is_switched_off, section_at
 from trainkit.config.loading.document import Document, Problem
 from trainkit.config.loading.paths import (
+    anchor_code,
     anchor_if_found,
-    anchor_objective,
     anchor_paths,
     files_named,
     is_on_hub,
@@ -54,7 +54,7 @@ def read_recipe(source: str | PathLike[str] | Mapping[str, Any], overrides: Over
     anchor_paths(document, recipe_path_keys(document))
     for key in (TRAIN_FROM, ("training", "lm_prior_model"), ("chat_template",)):
         anchor_if_found(document, key)
-    anchor_objective(document)
+    anchor_code(document)
     return document
 
 

@@ -33,6 +33,12 @@ _WRITTEN: list[KeyPath] = [
     ("log_file",),
     ("tensorboard_log_dir",),
 ]
+_NAMING_CODE: list[KeyPath] = [
+    ("objective", "type"),
+    ("objective", "rewards"),
+    ("valid_metrics",),
+    ("training", "early_stopping_criteria"),
+]
 # Windows leaves these in folders, hidden by an attribute instead of a leading dot.
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")
 _VOCAB = "a vocabulary"
@@ -156,16 +162,15 @@ def anchor_if_found(document: Document, path: KeyPath) -> None:
             document.get(path[:-1])[path[-1]] = written
 
 
-def anchor_objective(document: Document) -> None:
-    """Makes the paths of an objective's Python files and models absolute."""
+def anchor_code(document: Document) -> None:
+    """Makes the paths of the Python files and models of an objective, and of metrics, absolute."""
     anchor_if_found(document, ("objective", "teacher_model_name_or_path"))
-    if not isinstance(objective := document.get(("objective",)), dict):
-        return
-    for key in objective.keys() & {"type", "rewards"}:
-        files = document.origin_of(("objective", key)).file, document.root.file
-        folders, value = [Path.cwd(), *(file.parent for file in files if file)], objective[key]
-        is_list = isinstance(value, list)
-        objective[key] = (
+    for path in _NAMING_CODE:
+        if (value := document.get(path)) is None:
+            continue
+        files = document.origin_of(path).file, document.root.file
+        folders, is_list = [Path.cwd(), *(file.parent for file in files if file)], isinstance(value, list)
+        document.get(path[:-1])[path[-1]] = (
             [_anchored_part(each, folders) for each in value] if is_list else _anchored_part(value, folders)
         )
 

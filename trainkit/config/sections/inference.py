@@ -9,6 +9,11 @@ from trainkit.options import Count, Diagnostic, Integer, OneOrMore, Positive, Se
 from trainkit.specs.backend import Backend
 
 _SAMPLING_KEYS = ("top_k", "top_p", "min_p", "temperature")
+CHAT_KEYS = (
+    *(*_SAMPLING_KEYS, "seed", "repetition_penalty", "block_ngram_repeat", "ban_unk_token"),
+    *("min_length", "max_length", "stop_strings", "system_prompt"),
+)
+"""The others are for many lines at once, for a translation, or for a search that cannot be streamed."""
 
 
 class InferenceConfig(Section):
