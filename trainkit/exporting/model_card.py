@@ -131,7 +131,7 @@ def _settings(stage: Stage) -> Iterator[tuple[str, str]]:
     keys = [*_SETTINGS, *_LORA_SETTINGS * bool(training.get("lora_layers"))]
     keys += ["quant_type"] * bool(training.get("quant_layers"))
     values |= {key: training.get(key) for key in keys} | {"seed": stage.recipe.get("seed")}
-    yield from ((f"`{key}`", text) for key, value in values.items() if (text := _plain(value)))
+    yield from ((f"`{key}`", shown) for key, value in values.items() if (shown := _plain(value)))
 
 
 def _plain(value: Any) -> str | None:
