@@ -46,6 +46,8 @@ def _llama(bench: Bench) -> Llama:
 
 def _recipe(bench: Bench) -> Keys:
     llama, (rows, longest) = _llama(bench), (8, 1500) if bench.on_cuda else (64, 100)
+    if bench.device == "webgpu" and not bench.on_gpu:  # A software adapter is many times slower than a CPU.
+        rows, longest = 12, 40
 
     def write(folder: Path) -> None:
         words = Words(llama.vocabulary)
@@ -75,8 +77,8 @@ def _bytes_with(bench: Bench, share: float, keys: Keys) -> int:
 
 def _run_within(bench: Bench, share: float, divides: bool, keys: Keys) -> None:
     unlimited = shared_run(bench, _recipe(bench), bench.device, keys)
-    limit = _bytes_with(bench, share, keys) // _MIB
-    recipe = write_recipe(bench.folder, _recipe(bench), bench.device, memory_limit=f"{limit}MiB", **keys)
+    limit = _bytes_with(bench, share, keys) / _MIB
+    recipe = write_recipe(bench.folder, _recipe(bench), bench.device, memory_limit=f"{limit:.3f}MiB", **keys)
     plan = trainkit.check(recipe)
     fit = plan["fit"]
     bench.check(
@@ -94,7 +96,7 @@ def _run_within(bench: Bench, share: float, divides: bool, keys: Keys) -> None:
     if bench.on_cuda:  # On the CPU, the peak is that of all this process's cases.
         peak, planned = peak_bytes(torch.device("cuda")) / _MIB, sum(plan["memory_bytes"].values()) / _MIB
         measured = f"{peak:,.0f} MiB, and {planned:,.0f} planned"
-        bench.check(peak <= limit, measured, f"<= {limit:,} MiB", of="peak", **plan["memory_bytes"])
+        bench.check(peak <= limit, measured, f"<= {limit:,.0f} MiB", of="peak", **plan["memory_bytes"])
 
 
 def _run_out(bench: Bench) -> None:

@@ -102,3 +102,23 @@ def test_a_jsonl_output_has_each_rows_other_columns(published, tmp_path):
     }
     assert written(lines, "--temperature=0") == [{"input": "one", **ours}]
     assert [each["id"] for each in written(table, "--top-k=5", "--n-best=2")] == [7, 7, 8, 8]
+
+
+def test_a_spreadsheets_last_empty_rows_get_no_output(published, tmp_path):
+    table = write_lines(tmp_path / "in.csv", ["id,prompt", "1,one", ",", "3,two", ",", ","])
+    assert len(list(trainkit.predict(published, table, **GREEDY))) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "strategy"),
+    [({"temperature": "1"}, "sample"), ({"top_k": "0"}, "greedy"), ({"top_p": "0.0"}, "greedy")],
+)
+def test_a_flags_text_chooses_the_search_that_its_number_does(published, flags, strategy):
+    assert decoding_config(open_model(published).description, flags).strategy == strategy
+
+
+def test_tool_calls_that_a_template_would_drop_are_refused(tmp_path):
+    write_published(tmp_path, "llama", tokenizer="pieces")
+    call = {"role": "assistant", "tool_calls": [{"name": "weather", "arguments": {"city": "Bonn"}}]}
+    with pytest.raises(UserError, match="tool call"):
+        predicted(tmp_path, [{"role": "user", "content": "one"}, call, {"role": "user", "content": "two"}])

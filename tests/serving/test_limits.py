@@ -91,6 +91,19 @@ def test_the_key_the_queue_clients_that_leave_and_sigterm(published):
         )
 
 
+@pytest.mark.slow
+def test_a_second_signal_ends_the_running_requests(published):
+    with Server(published, "--max-num-seqs=1") as server:
+        held = server.start(COMPLETIONS, LONG | {"stream": True, "n": 200})
+        server.wait_for(running=1)
+        server.process.send_signal(signal.SIGINT)
+        assert "Stopping once" in server.process.stderr.readline()
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.stderr.read() == "trainkit: stopped by SIGINT\n"
+        assert server.process.wait() == 128 + signal.SIGINT
+        held.close()
+
+
 def _mixed_request(server, number):
     """Returns its kind, having checked its answer."""
     random = Random(number)

@@ -112,6 +112,22 @@ def test_tools_reach_the_template_unless_the_choice_is_none(server):
     assert plain == withheld < offered
 
 
+def test_offsets_count_a_character_of_several_tokens_once(server):
+    (echoed,) = server.client.completions.create(
+        model="tiny", prompt="a😀 b", echo=True, logprobs=0, max_tokens=0
+    ).choices
+    assert echoed.logprobs.text_offset[-1] == 4 - len(echoed.logprobs.tokens[-1])
+
+
+def test_a_developers_message_is_the_systems(server):
+    def reply(role):
+        body = {"messages": [{"role": role, "content": "Be brief."}, *HELLO], "max_tokens": 5, "top_p": 1}
+        answer = server.ask("/v1/chat/completions", body)[1]
+        return answer["usage"], answer["choices"]
+
+    assert reply("developer") == reply("system")
+
+
 def test_models_are_listed(server):
     assert [each.id for each in server.client.models.list()] == [server.client.models.retrieve("tiny").id]
     with pytest.raises(openai.NotFoundError, match="choose from tiny"):

@@ -15,6 +15,7 @@ from trainkit.kernels.norm import rms_norm
 from trainkit.kernels.positions import apply_rope
 from trainkit.kernels.quantized import BnbQuantized, GroupQuantized
 from trainkit.kernels.row_dropout import RowDropout
+from trainkit.records import Batch, BatchSlice
 from trainkit.specs.quantization import Scheme
 
 SEEDS = [0, *map(slow, range(1, 8))]
@@ -73,6 +74,18 @@ def test_attention(options, seed):
         return PackedAttention(queries, keys, query.device, **options)(0, query, key, value, dropout)
 
     assert_as_on_cpu(attend, *(draw.floats(*each, width) for each in shapes), tolerance=1e-4)
+
+
+def test_a_pass_over_part_of_a_batch_takes_its_part_of_the_masks():
+    lengths, draw = np.array([3, 190, 7, 2, 5]), Draw(0)
+    batch = Batch.of(*[[[1] * each for each in lengths]] * 2)
+    dropout, heads = Dropout(attention_rate=0.4, path=(1,)), draw.floats(lengths.sum(), 2, 3)
+    whole = PackedAttention(lengths, lengths, heads.device)(0, heads, heads, heads, dropout)
+    for start, stop in ((0, 2), (2, 5)):
+        own, tokens = lengths[start:stop], slice(lengths[:start].sum(), lengths[:stop].sum())
+        rows, part = heads[tokens].to(webgpu()), replace(dropout, part=BatchSlice(batch, start, stop))
+        found = PackedAttention(own, own, rows.device)(0, rows, rows, rows, part)
+        torch.testing.assert_close(found.cpu(), whole[tokens])
 
 
 def test_attention_holds_no_square_matrix():

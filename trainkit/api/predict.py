@@ -145,7 +145,8 @@ def _read_file(
     if (columns := table_fields(path, description, fields)) is not None:
         cells: list[dict[str, Any]] = []
         examples = read_examples(path, columns, needs_reply=False, on_row=cells.append)
-        return "row", ((_prompt(example, has_template=has_template), cells.pop()) for _, example in examples)
+        rows = ((_prompt(example, has_template=has_template), cells.pop()) for _, example in examples)
+        return "row", _without_empty_end(rows)
     warn_of_table_as_text(path)
     is_fasta, lines = detect_fasta(path, LineReader(path, str(path)))
     if is_fasta:
@@ -153,6 +154,16 @@ def _read_file(
             (each.decode() for _, each in read_sequences(lines, str(path))), str(path)
         )
     return "line", _read_prompts(decode_each(lines, str(path)), str(path))
+
+
+def _without_empty_end(rows: Iterable[_Row]) -> Iterator[_Row]:
+    """A spreadsheet saves rows of bare separators after its last. Before it they keep outputs in line."""
+    empty: list[_Row] = []
+    for row in rows:
+        empty.append(row)
+        if row[1]:
+            yield from empty
+            empty = []
 
 
 def _prompt(example: dict[str, Any], *, has_template: bool) -> str | Conversation:

@@ -24,7 +24,7 @@ def converse(chat: Chat) -> None:
     if is_typed:
         say(_HELP)
     for text in _messages(_typed_lines() if is_typed else read_lines(sys.stdin.buffer, "standard input")):
-        if text.strip() == "/exit":
+        if text.strip() in ("/exit", "/quit"):
             return
         if text.strip() == "/clear":
             chat.messages.clear()

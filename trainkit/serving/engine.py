@@ -1,11 +1,11 @@
-"""The thread that owns the models. Requests join its running batch between any two steps."""
+"""The loop that runs the models. Requests join its running batch between any two steps."""
 
 import asyncio
 import logging
 import math
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -98,7 +98,7 @@ class Engine:
         self._is_stopped = False
 
     @property
-    def load(self) -> dict[str, int]:
+    def counts(self) -> dict[str, int]:
         return {"running": len(self._running), "waiting": len(self._waiting)}
 
     def submit(self, job: Job) -> None:
@@ -109,11 +109,12 @@ class Engine:
         self._is_stopped = True
         self._wake.set()
 
-    def run(self, load: Callable[[], dict[str, ServedModel]], on_ready: Callable[[], None]) -> None:
-        models = load()
+    def load(self, models: dict[str, ServedModel]) -> None:
         self._generators = {each: Generator(each.model) for each in models.values()}
         self.models = models
-        on_ready()
+
+    def run(self) -> None:
+        """Until `stop`."""
         while not self._is_stopped:
             self._wake.clear()
             self._drop_cancelled()

@@ -52,6 +52,9 @@ class Guard:
                 self._requests -= counts
         except ApiError as error:
             await error_response(error)(scope, receive, send)
+        except Exception:
+            logger.exception("A request failed")
+            raise
 
     def _check_caller(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
@@ -79,8 +82,8 @@ class Guard:
             finally:
                 answering.cancel()
                 leaving.cancel()
-            if answering.done() and not answering.cancelled() and (error := answering.exception()):
-                logger.error("A request failed", exc_info=error)
+            if answering.done():
+                answering.result()
 
 
 def _host_name(header: str) -> str:

@@ -115,7 +115,6 @@ class CompletionBody(SamplingBody):
 class ChatBody(SamplingBody):
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = SamplingBody.neutral | {
         "response_format": ({"type": "text"},),
-        "parallel_tool_calls": (True,),
         "store": (False,),
         "modalities": (["text"],),
     }
@@ -125,6 +124,7 @@ class ChatBody(SamplingBody):
     logprobs: bool = False
     top_logprobs: TopCount | None = None
     tools: list[dict[str, Any]] = []
+    parallel_tool_calls: bool = True
     # The others need constrained decoding.
     tool_choice: Literal["auto", "none"] = "auto"
 

@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 # OpenAI's value for a token that cannot come, as JSON has no infinity.
 _IMPOSSIBLE = -9999.0
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Reply(ABC):
@@ -84,6 +85,8 @@ class CompletionReply(Reply):
         super().__init__(job, prompt_tokens, has_logprobs)
         self._prompts = prompts
         self._offsets = [0] * len(job.requests)
+        # Each output's latest tokens that are only parts of characters.
+        self._parts: list[list[int]] = [[] for _ in job.requests]
 
     def _choice(self, piece: Piece) -> Json | None:
         text, logprobs = piece.text if piece.delta else self._prompts[piece.index], None
@@ -118,10 +121,15 @@ class CompletionReply(Reply):
             # Parts of a character all read alike, and the likeliest stands for them.
             for other, logprob in (*score[1], (token, score[0])) if score else ():
                 top.setdefault(self._text_of(other), max(logprob, _IMPOSSIBLE))
+            if (parts := self._parts[index]) and _BROKEN not in text:
+                self._offsets[index] += len(self._job.model.spelled(parts))
+                parts.clear()
             values = text, score and max(score[0], _IMPOSSIBLE), top or None, self._offsets[index]
             for column, value in zip(lists.values(), values, strict=True):
                 column.append(value)
-            if prompt is None:
+            if _BROKEN in text:
+                parts.append(token)
+            elif prompt is None:
                 self._offsets[index] += len(text)
             else:  # A start token, or a tokenizer's leading space, is not in the prompt's text.
                 found = (
@@ -129,7 +137,7 @@ class CompletionReply(Reply):
                 )
                 self._offsets[index] += len(next(found, ""))
         if prompt is not None:
-            self._offsets[index] = len(prompt)
+            self._offsets[index], self._parts[index] = len(prompt), []
         return lists
 
 
@@ -166,7 +174,7 @@ class ChatReply(Reply):
 
     def _token(self, token: int, logprob: float) -> Json:
         text = self._text_of(token)
-        data = None if "\N{REPLACEMENT CHARACTER}" in text else list(text.encode())
+        data = None if _BROKEN in text else list(text.encode())
         return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": data}
 
     def _finished(self, choice: Json) -> Json:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
@@ -26,6 +27,9 @@ from trainkit.serving.served import Prepared, ServedModel, too_long
 AnyBody = TypeVar("AnyBody", bound=Body)
 Result = TypeVar("Result")
 
+# A client knows these as keys of a body.
+_FLAG = re.compile("--(src|tgt)-(lang|prefix)")
+
 
 class Routes:
     """Bodies are parsed and tokenized on `preparing`, so that a long one delays no stream."""
@@ -42,14 +46,14 @@ class Routes:
         app.add_route("/v1/completions", self._complete, ["POST"])
         app.add_route("/v1/chat/completions", self._chat, ["POST"])
         app.add_route("/translate", self._translate, ["POST"])
-        for kind in (ApiError, UserError, HTTPException):
+        for kind in (ApiError, UserError, HTTPException, Exception):
             app.add_exception_handler(kind, _refusal)
         return app
 
     async def _health(self, _: Request) -> Response:
         if not self._engine.models:
             return JSONResponse({"status": "loading"}, 503)
-        return JSONResponse({"status": "ready", **self._engine.load})
+        return JSONResponse({"status": "ready", **self._engine.counts})
 
     async def _models(self, _: Request) -> Response:
         self._model(None)
@@ -160,6 +164,9 @@ async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
 async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{request.method} {request.url.path[:100]}: {error.detail}")
+    elif not isinstance(error, ApiError | UserError):
+        error = ApiError(500, "the server failed; its log says why")
     elif not isinstance(error, ApiError):
-        error = too_long(str(error)) if isinstance(error, PromptTooLong) else ApiError(400, str(error))
+        message = _FLAG.sub(r"`\1_\2`", str(error))
+        error = too_long(message) if isinstance(error, PromptTooLong) else ApiError(400, message)
     return error_response(error)

@@ -59,6 +59,9 @@ class ServedModel:
         """With its leading space, which decoders drop at a text's start."""
         return self._predictor(chat=False).spelled([token], [token])
 
+    def spelled(self, tokens: list[int]) -> str:
+        return self._predictor(chat=False).spelled(tokens, ())
+
     def completion(self, body: CompletionBody) -> Prepared:
         self._check_is_language_model()
         if len(body.prompts) * body.n > MOST_OUTPUTS:
@@ -86,6 +89,10 @@ class ServedModel:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs: true`", "top_logprobs")
         messages = conversation(body.messages, "messages")
+        if "developer" not in (template.tokenizer.chat_template or ""):  # OpenAI's newer name for it.
+            messages = [
+                each | {"role": "system"} if each["role"] == "developer" else each for each in messages
+            ]
         if messages[-1]["role"] == "assistant":
             raise ApiError(400, "the last message is the assistant's, which cannot be continued", "messages")
         tools = tool_schemas(body.tools, "tools") if body.tool_choice == "auto" else []
@@ -94,6 +101,10 @@ class ServedModel:
             for each in tools
         ):
             raise ApiError(400, "each tool must be a function with a name", "tools")
+        if tools and not body.parallel_tool_calls:
+            raise ApiError(
+                400, "a model cannot be held to one call", "parallel_tool_calls", "unsupported_parameter"
+            )
         predictor = self._predictor(chat=True)
         requests = predictor.requests_for(Conversation(messages, tools or None), "the conversation")
         if tools and template.prompt(messages, tools) == template.prompt(messages):
@@ -160,7 +171,8 @@ def too_long(message: str) -> ApiError:
 def _with_choices(params: SamplingParams, body: SamplingBody) -> SamplingParams:
     """What the body leaves out is as in `predict`. A filter or `n` asks a greedy model to sample."""
     choices = body.model_dump(include={"temperature", "repetition_penalty", *_FILTERS}, exclude_none=True)
-    if not params.temperature and (body.n > 1 or choices.keys() & _FILTERS):
+    filters = 0 < (body.top_p or 1) < 1 or (body.top_k or 0) > 0 or body.min_p
+    if not params.temperature and (body.n > 1 or filters):
         choices.setdefault("temperature", 1.0)
     choices |= {} if body.min_tokens is None else {"min_length": body.min_tokens}
     params = replace(params, **choices)

@@ -1,10 +1,13 @@
-"""Opens the port, and runs uvicorn beside the engine's thread."""
+"""Opens the port, and runs uvicorn in a thread beside the engine's."""
 
 import logging
+import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -56,24 +59,51 @@ def run_server(
     url, failures = f"http://{f'[{host}]' if ':' in host else host}:{port}", list[BaseException]()
     engine, preparing = Engine(most_running), ThreadPoolExecutor(1)
     app = Guard(Routes(engine, preparing).app(), api_key, most_requests)
-    options = {"log_config": None, "log_level": "error", "access_log": False, "proxy_headers": False}
+    options = {"log_config": None, "log_level": "critical", "access_log": False, "proxy_headers": False}
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", server_header=False, **options))  # type: ignore[arg-type]
 
-    def run_engine() -> None:
+    def serve_http() -> None:
         try:
-            engine.run(load, lambda: logger.info("Serving %s at %s", ", ".join(engine.models), url))
+            server.run([listener])
         except BaseException as error:
             failures.append(error)
-            server.should_exit = server.force_exit = True
+        finally:
+            engine.stop()
 
-    logger.info("Loading the model; %s/health tells when it is ready", url)
-    thread = threading.Thread(target=run_engine, name="engine")
+    thread = threading.Thread(target=serve_http, name="http")
     thread.start()
     try:
-        server.run([listener])
+        logger.info("Loading the model; %s/health tells when it is ready", url)
+        models = load()
+        with _finishing_on_signals(server):
+            engine.load(models)
+            logger.info("Serving %s at %s", ", ".join(models), url)
+            engine.run()
     finally:
-        engine.stop()
-        preparing.shutdown(cancel_futures=True)
+        server.should_exit = server.force_exit = True
         thread.join()
+        preparing.shutdown(cancel_futures=True)
     if failures:
         raise failures[0]
+
+
+@contextmanager
+def _finishing_on_signals(server: uvicorn.Server) -> Iterator[None]:
+    """The first signal reaches its usual handler once the requests are answered. A second ends those."""
+    received: list[int] = []
+
+    def handle(number: int, _frame: FrameType | None) -> None:
+        received.append(number)
+        server.should_exit, server.force_exit = True, len(received) > 1
+        if len(received) == 1 and server.server_state.tasks:
+            logger.info("Stopping once the running requests are answered; another signal ends them")
+
+    is_main = threading.current_thread() is threading.main_thread()
+    usual = {each: signal.signal(each, handle) for each in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])

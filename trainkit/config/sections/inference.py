@@ -16,6 +16,14 @@ CHAT_KEYS = (
 """The others are for many lines at once, for a translation, or for a search that cannot be streamed."""
 
 
+def _as_number(value: Any) -> Any:
+    """A flag comes as text. What is no number is left for the schema to refuse."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return value
+
+
 class InferenceConfig(Section):
     """Decoding. A recipe's values are saved with the model, as the defaults of `predict`."""
 
@@ -75,8 +83,9 @@ class InferenceConfig(Section):
         """The saved keys that still apply once a caller has passed `choices`."""
         kept = self.model_dump(exclude_unset=True)
         fields = type(self).model_fields
-        samples = any(key in choices and choices[key] != fields[key].default for key in _SAMPLING_KEYS)
-        if are_flags and choices.get("temperature") == 1 and "beam_size" not in choices and not samples:
+        numbers = {key: _as_number(choices[key]) for key in _SAMPLING_KEYS if key in choices}
+        samples = any(value != fields[key].default for key, value in numbers.items())
+        if are_flags and numbers.get("temperature") == 1 and "beam_size" not in choices and not samples:
             # It changes no logit, so a filter that keeps every token stands for the wish to sample.
             samples, kept["top_p"] = True, self.top_p or 1.0
         outdated = [

@@ -67,7 +67,17 @@ class ChatFormat:
     def prompt(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         """The ids after which the model writes the next reply."""
         template = self._finder(tools).template
-        text = template.render(_as_accepted(template, messages, tools), tools, asks_for_reply=True)
+        render = partial(template.render, tools=tools, asks_for_reply=True)
+        text = render(accepted := _as_accepted(template, messages, tools))
+        if any(each.get("tool_calls") for each in messages):
+            bare = [{key: each[key] for key in each if key != "tool_calls"} for each in accepted]
+            is_same = False
+            with suppress(UserError):  # It may refuse a tool's result that follows no call.
+                is_same = render(bare) == text
+            if is_same:
+                raise UserError(
+                    "the chat template leaves out tool calls; remove them, or use another template"
+                )
         return self.tokenizer.encode(text)
 
     def check_not_rendered(self, messages: Sequence[Message]) -> None:
