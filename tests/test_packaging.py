@@ -47,6 +47,13 @@ def reading_parquet(project):
     trainkit.preview(project.recipe_file, ["data=", "data={main: {path: rows.parquet}}"])
 
 
+def filtering(project):
+    from trainkit.filtering.languages import identifier
+
+    identifier.cache_clear()
+    trainkit.filter(project.recipe_file, "clean")
+
+
 USES = {
     "ctranslate2": exporting("ctranslate2"),
     "gguf": exporting("gguf"),
@@ -55,6 +62,7 @@ USES = {
     "parquet": reading_parquet,
     "report": lambda project: trainkit.report(project.run),
     "tensorboard": lambda project: project.train("tensorboard=true"),
+    "filter": filtering,
     "serve": lambda project: trainkit.serve(project.run),
     "tasks": lambda project: trainkit.evaluate_tasks(project.run, ["gsm8k"]),
     "webgpu": lambda project: project.train("training.device=webgpu"),

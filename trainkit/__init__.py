@@ -19,12 +19,14 @@ if _typing.TYPE_CHECKING:
     from trainkit.api.check import schema as schema
     from trainkit.api.evaluate import evaluate as evaluate
     from trainkit.api.export import export as export
+    from trainkit.api.filter import filter as filter
     from trainkit.api.init import init as init
     from trainkit.api.merge import merge as merge
     from trainkit.api.multi_node import MultiNodeTrainer as MultiNodeTrainer
     from trainkit.api.predict import predict as predict
     from trainkit.api.quantize import quantize as quantize
     from trainkit.api.report import report as report
+    from trainkit.api.score import score as score
     from trainkit.api.sequence import SequenceChunk as SequenceChunk
     from trainkit.api.sequence import SequenceParallelism as SequenceParallelism
     from trainkit.api.serve import serve as serve
@@ -55,12 +57,14 @@ else:
         "api.check": ["check", "preview", "schema", "Plan", "Preview"],
         "api.evaluate": ["evaluate"],
         "api.export": ["export"],
+        "api.filter": ["filter"],
         "api.init": ["init"],
         "api.merge": ["merge"],
         "api.multi_node": ["MultiNodeTrainer"],
         "api.predict": ["predict"],
         "api.quantize": ["quantize"],
         "api.report": ["report"],
+        "api.score": ["score"],
         "api.sequence": ["SequenceChunk", "SequenceParallelism"],
         "api.serve": ["serve"],
         "api.tasks": ["evaluate_tasks"],

@@ -36,7 +36,7 @@ _ROWS_AT_ONCE = 512
 # A reward function gets this many replies in a call, on any number of ranks.
 _REPLIES_AT_ONCE = 32
 # A function written for GRPO may take these. A score must mean the same at every step.
-_TRAINER_ARGUMENTS = {
+TRAINER_ARGUMENTS = {
     "trainer_state": SimpleNamespace(global_step=0, max_steps=1),
     "log_metric": lambda name, value: None,
     "log_extra": lambda column, values: None,
@@ -270,7 +270,7 @@ def _mean_reward(reward: Reward, samples: list[Sample], comm: Comm) -> float:
     parts = [samples[first : first + _REPLIES_AT_ONCE] for first in range(0, len(samples), _REPLIES_AT_ONCE)]
     local, fault = [], None
     try:
-        local = [reward(each, _TRAINER_ARGUMENTS).tolist() for each in comm.share(parts)]
+        local = [reward(each, TRAINER_ARGUMENTS).tolist() for each in comm.share(parts)]
     except RewardError as error:
         fault = str(error)
     if fault := next(filter(None, comm.gather(fault)), None):

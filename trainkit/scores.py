@@ -7,6 +7,8 @@ from typing import Any
 
 import regex
 
+from trainkit.errors import UserError
+
 _SAMPLED_LINES = 200
 # The scripts that do not put spaces between words, or not enough. Japanese has Han characters too.
 _SCRIPTS = {
@@ -22,20 +24,41 @@ def corpus_scores(
     metrics: Sequence[str], predictions: list[str], references: list[str], language: str | None
 ) -> dict[str, Any]:
     """sacreBLEU's scores by metric, with the tokenizer that the language needs, and the `bleu_signature`."""
+    figures = dict[str, Any]()
+    for name in metrics:
+        metric = sacrebleu_metric(name, references, language)
+        figures[name] = metric.corpus_score(predictions, [references]).score
+        if name == "bleu":
+            figures["bleu_signature"] = metric.get_signature().format()
+    return figures
+
+
+def sacrebleu_metric(
+    name: str,
+    references: list[str],
+    language: str | None,
+    *,
+    lowercase: bool = False,
+    tokenize: str | None = None,
+) -> Any:
+    """`bleu`, `chrf` or `ter`, set up for the language that is named, or else for the references' script."""
     from sacrebleu.metrics import BLEU, CHRF, TER
 
-    code, figures = _language_of(references, language), dict[str, Any]()
-    is_asian = code in ("zh", "ja")
-    for name in metrics:
-        if name == "bleu":
-            # `force` only silences a warning about text that looks tokenized.
-            bleu = BLEU(force=True, tokenize=_bleu_tokenizer(code))
-            figures[name] = bleu.corpus_score(predictions, [references]).score
-            figures["bleu_signature"] = bleu.get_signature().format()
-        else:
-            scorer = CHRF() if name == "chrf" else TER(normalized=is_asian, asian_support=is_asian)
-            figures[name] = scorer.corpus_score(predictions, [references]).score
-    return figures
+    code = _language_of(references, language)
+    if name != "bleu":
+        is_asian = code in ("zh", "ja")
+        return (
+            CHRF(lowercase=lowercase) if name == "chrf" else TER(normalized=is_asian, asian_support=is_asian)
+        )
+    if tokenize not in (None, *BLEU.TOKENIZERS):
+        raise UserError(f"`{tokenize}` is not a tokenizer of BLEU; choose from {', '.join(BLEU.TOKENIZERS)}")
+    try:
+        # `force` only silences a warning about text that looks tokenized.
+        return BLEU(lowercase, force=True, tokenize=tokenize or _bleu_tokenizer(code))
+    except (RuntimeError, ImportError) as error:
+        raise UserError(
+            f"BLEU's tokenizer {tokenize} does not load: {' '.join(str(error).split())}"
+        ) from error
 
 
 def sentence_score(metric: str, prediction: str, reference: str) -> float:

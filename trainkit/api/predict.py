@@ -23,7 +23,7 @@ from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import open_model
 from trainkit.readers.examples import conversation, read_examples
 from trainkit.readers.fasta import detect_fasta, read_sequences
-from trainkit.readers.lines import LineReader, decode_each
+from trainkit.readers.lines import LineReader, decode_each, read_lines
 from trainkit.readers.words import NEWLINE
 from trainkit.seeds import draw_seed
 
@@ -50,6 +50,7 @@ def predict(
     backend: str = "auto",
     compute_dtype: str = "auto",
     as_jsonl: bool = False,
+    tgt: Iterable[str] | PathLike[str] | None = None,
     **decoding: Any,
 ) -> Iterator[str]:
     """Yields `n_best` output lines for each input, in order, reading `lines` as it goes.
@@ -63,12 +64,15 @@ def predict(
     which on the CPU quantizes the activations too. `auto` is fp32 on the CPU, and on an accelerator the type
     that the model was trained or is stored in. `backend` is auto, native or transformers.
     With `as_jsonl`, each line is a JSON object: the input's columns, `text`, `score` and `finish_reason`.
+    With `tgt`, a translation model writes nothing itself: each of those lines comes back with its score.
     """
     if isinstance(lines, str):
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")
     stored = open_model(model, base, backend).generative("write text")
     description, config = stored.description, decoding_config(stored.description, decoding)
     description.codec.check_affixes(config)
+    if tgt is not None:
+        _check_scores_pairs(description, decoding, tgt)
     from trainkit.generation.predictor import LINES_AT_ONCE, Predictor, chat_format
 
     has_template = chat_format(description.codec, config) is not None
@@ -84,20 +88,45 @@ def predict(
         warn_of_unsplit_fasta(name, description.codec.transforms)
     if unsupported := ", ".join(stored.lacking):
         logger.warning("trainkit ignores these generation settings of the model: %s", unsupported)
-    if config.strategy == "sample" and config.seed < 0:
+    if config.strategy == "sample" and config.seed < 0 and tgt is None:
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)
     loaded = load_model(stored, device, compute_dtype)
     rows, copies = tee(rows)
-    results = Predictor(loaded, description, config).predict(
-        (each for each, _ in rows), name, 1 if interactive else LINES_AT_ONCE, unit=unit
-    )
-    checked = _check_finite(results, f"{name}: {unit}", overflow_cause(loaded))
+    inputs = (each for each, _ in rows)
+    if tgt is None:
+        results = Predictor(loaded, description, config).predict(
+            inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit
+        )
+        checked = _check_finite(results, f"{name}: {unit}", overflow_cause(loaded))
+    else:
+        from trainkit.generation.pair_scores import PairScorer
+
+        targets = (
+            read_lines(Path(tgt)) if isinstance(tgt, PathLike) else (each.rstrip("\r\n") for each in tgt)
+        )
+        checked = (
+            [each]
+            for each in PairScorer(loaded, description, config).predictions(map(str, inputs), targets, name)
+        )
+        config = config.model_copy(update={"with_score": True})
     return (
         _as_json(columns, each) if as_jsonl else each.with_scores if config.with_score else each.text
         for n_best, (_, columns) in zip(checked, copies, strict=True)
         for each in n_best
     )
+
+
+def _check_scores_pairs(description: ModelDescription, decoding: Mapping[str, Any], tgt: object) -> None:
+    if isinstance(tgt, str):
+        raise UserError("`tgt` is one string; pass a list of lines, or the Path of a file")
+    if isinstance(tgt, PathLike) and not Path(tgt).exists():
+        raise UserError(f"no such file: {tgt}")
+    if not description.codec.translates:
+        raise UserError("--tgt scores translations; `evaluate` scores a language model's replies")
+    used = ("length_penalty", "alpha", "with_score", "batch_", "src_", "tgt_")
+    if unused := [key for key in decoding if not key.startswith(used)]:
+        raise UserError(f"{unused[0]} has no effect with --tgt, where nothing is searched for; leave it out")
 
 
 def _as_json(columns: Mapping[str, Any], prediction: "Prediction") -> str:

@@ -181,6 +181,7 @@ def build_vocab(
 def predict(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     src: Annotated[str | None, option("FILE", "The input. Default: standard input.")] = None,
+    tgt: Annotated[str | None, option("FILE", "Score these translations, in place of writing any.")] = None,
     output: Annotated[
         str | None, option("FILE", "Default: standard output. FILE.jsonl gets whole rows.", "--output", "-o")
     ] = None,
@@ -205,7 +206,7 @@ def predict(
         named = " and ".join(f"`{each}`" for each in models)
         hint = "name one, as ensembles are not offered. The input comes from --src FILE or standard input"
         raise UserError(f"{named} are named as the model; {hint}")
-    paths = {"model_path": next(iter(models), None), "src": src, "output": output, "base": base}
+    paths = {"model_path": next(iter(models), None), "src": src, "tgt": tgt, "output": output, "base": base}
     flags = {
         **paths,
         "backend": backend,
@@ -317,6 +318,66 @@ def evaluate(
 
     scores = trainkit.evaluate_tasks(model, listed(tasks), **of_tasks, **shared, **given(decoding))
     rendering.show([to_json(scores)] if as_json else task_lines(scores))
+
+
+@app.command()
+def score(
+    ref: Annotated[list[str], option("FILE", "The references. It may be repeated.")],
+    hyp: Annotated[list[str], option("FILE", "A system's outputs. Later ones are tested against the first.")],
+    src: Annotated[str | None, option("FILE", "The sources, for a metric in Python.")] = None,
+    tgt_lang: Annotated[str | None, option("CODE", "Picks BLEU's tokenizer. Default: by the script.")] = None,
+    metrics: Annotated[
+        str, option("LIST", "Of bleu, chrf, ter, exact_match, final_number and FILE.py:NAME.")
+    ] = "bleu,chrf,ter",
+    lowercase: Annotated[bool, typer.Option("--lowercase", help="Ignore case in BLEU and chrF.")] = False,
+    tokenize: Annotated[str | None, option("NAME", "sacreBLEU's tokenizer for BLEU, such as none.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score existing outputs, and test whether systems differ."""
+    from trainkit.cli.score_table import system_lines
+
+    scores = trainkit.score(
+        ref, hyp, src=src, tgt_lang=tgt_lang, metrics=listed(metrics), lowercase=lowercase, tokenize=tokenize
+    )
+    rendering.show([json.dumps(scores)] if as_json else system_lines(scores))
+
+
+@app.command("filter", context_settings=_KEYS_AS_FLAGS)
+def filter_corpora(
+    config: RecipeFile,
+    output: Annotated[Path, option("FOLDER", "The folder to write.", "--output", "-o")],
+    overrides: Overrides = None,
+    test: Annotated[
+        list[str] | None, option("FILE", "Lines that must not be trained on. It may be repeated.")
+    ] = None,
+    model: Annotated[
+        str | None, option("MODEL", "A translation model, to find misaligned pairs.", "--model")
+    ] = None,
+    min_gain: Annotated[
+        float | None,
+        option("X", "How much a source must help that model, as a share of the usual. Default: 0.25."),
+    ] = None,
+    src_lang: Annotated[
+        str | None, option("LIST", "As in en. Default: each corpus's usual language.")
+    ] = None,
+    tgt_lang: Annotated[str | None, option("LIST", "The same for the targets.")] = None,
+    skip: Annotated[
+        str | None, option("LIST", "Rules to leave out: empty, leak, duplicate, language, numbers.")
+    ] = None,
+    device: Device = None,
+    as_json: AsJson = False,
+    force: Force = False,
+) -> None:
+    """Write a recipe's corpora without duplicates, leaks, wrong languages and misaligned pairs."""
+    from trainkit.cli.filter_summary import filter_lines
+
+    lists: dict[str, Any] = {
+        key: listed(each)
+        for key, each in given({"src_lang": src_lang, "tgt_lang": tgt_lang, "skip": skip}).items()
+    }
+    options = given({"test": test, "model": model, "min_gain": min_gain, "device": device}) | lists
+    report = trainkit.filter(config, output, as_overrides(overrides), force=force, **options)
+    rendering.show([json.dumps(report)] if as_json else filter_lines(report))
 
 
 @app.command()

@@ -50,6 +50,8 @@ def predict_files(
     src = src if from_input else local_file(src)
     if not from_input and not Path(src).exists():
         raise UserError(f"no such file: {src}")
+    if "tgt" in options:
+        options["tgt"] = local_file(options["tgt"])
     target = None if output in (None, "-") else Path(output)
     if target:
         _check_output(
@@ -79,7 +81,7 @@ def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]
     _take_idle_keys(document.values)
     _unlist_model_path(document.values)
     transforms = _take_transforms(document.values)
-    anchor_paths(document, [("src",)])
+    anchor_paths(document, [("src",), ("tgt",)])
     for key in ("model_path", "base"):
         anchor_if_found(document, (key,))
     options = validate(document, PredictConfig).defaults_under(flags, are_flags=True) | flags
@@ -155,6 +157,8 @@ def _protected_files(
     """The files that even `--force` must not overwrite, each with what to call it."""
     with suppress(OSError):  # Standard input may not be a file.
         yield "the input", Path(src).stat() if src else os.fstat(sys.stdin.fileno())
+    if "tgt" in options and options["tgt"].exists():
+        yield "the file of targets", options["tgt"].stat()
     if options_file:
         yield "the file of options", options_file.stat()
     stored = _open_quietly(model, options)

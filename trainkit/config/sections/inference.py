@@ -127,6 +127,7 @@ class PredictConfig(InferenceConfig):
     model_path: Text | None = option(None, "The model: a folder or a hub name.")
     base: Text | None = option(None, "An adapter's base model, if it is not where the adapter says.")
     src: Text | None = option(None, "The input file. Unset: standard input.")
+    tgt: Text | None = option(None, "A translation for each input, to score in place of writing one.")
     fields: dict[Text, Text] | None = option(None, "The column of a tabular input for each role.")
     output: Text | None = option(None, "The output file. Unset: standard output.")
     backend: Backend = option("auto", "What runs the model: `native` where that can, else `transformers`.")

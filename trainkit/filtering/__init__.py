@@ -1,0 +1,1 @@
+"""Cleans corpora of duplicates, leaks, wrong languages and misaligned pairs."""
