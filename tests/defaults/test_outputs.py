@@ -174,7 +174,8 @@ def test_equal_prompts_get_samples_of_their_own_under_any_batching(tuning):
 def test_under_early_stopping_a_run_is_its_best_step(project, caplog, patience, which):
     project.write_pairs("valid", [("red", "Hund Hund Hund")])
     project.write_pairs("train", [("red", "rot")] * 50 + [("dog", "Hund")])
-    result = project.train(f"training={{valid_steps: 1, early_stopping: {patience}, learning_rate: 0.02}}")
+    keys = f"training={{valid_steps: 1, early_stopping: {patience}, learning_rate: 0.02}}"
+    result = project.train(keys, "training={dropout: 0, attention_dropout: 0, train_steps: 8}")
     step = result.best_step if which == "best" else result.step
     caplog.set_level("INFO", "trainkit")
     assert (

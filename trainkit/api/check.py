@@ -119,6 +119,7 @@ class Plan(TypedDict):
     resumes_from: int | None
     backend: str
     device: str
+    gpu_adapter: str | None
     compute_dtype: str
     context_length: int
     corpora: dict[str, CorpusPlan]

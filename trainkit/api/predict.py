@@ -186,13 +186,17 @@ def _read_file(
 
 
 def _without_empty_end(rows: Iterable[_Row]) -> Iterator[_Row]:
-    """A spreadsheet saves rows of bare separators after its last. Before it they keep outputs in line."""
-    empty: list[_Row] = []
+    """A spreadsheet saves rows of bare separators after its last. Before it they keep outputs in line.
+
+    With one column there are no separators, and an empty row is an empty prompt, as a line would be.
+    """
+    empty, width = list[_Row](), 0
     for row in rows:
         empty.append(row)
         if row[1]:
             yield from empty
-            empty = []
+            empty, width = [], max(width, len(row[1]))
+    yield from empty if width < 2 else ()
 
 
 def _prompt(example: dict[str, Any], *, has_template: bool) -> str | Conversation:

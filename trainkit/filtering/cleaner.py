@@ -164,7 +164,10 @@ class Cleaner:
                         verdicts[place] = "misaligned" if is_wrong else None
                 for example, rule in zip(some, verdicts, strict=True):
                     if rule is None:
-                        values = dict[Any, object](example.texts, sco=example.score)
+                        values = {
+                            **{str(side): each for side, each in example.texts.items()},
+                            "sco": example.score,
+                        }
                         for kind, file in files.items():
                             file.write(f"{values[kind]}\n")
                         continue
