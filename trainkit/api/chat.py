@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from trainkit.api.models import decoding_config, load_model, overflow_cause
+from trainkit.api.models import decoding_config, load_model, overflow_cause, warn_of_lacking
 from trainkit.config.sections.inference import CHAT_KEYS, InferenceConfig
 from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
@@ -42,8 +42,7 @@ class Chat:
         self._seed = draw_seed() if config.seed < 0 else config.seed
         if config.strategy == "sample" and config.seed < 0:
             logger.info("Sampling with seed %d", self._seed)
-        if unsupported := ", ".join(stored.lacking):
-            logger.warning("trainkit ignores these generation settings of the model: %s", unsupported)
+        warn_of_lacking(stored)
         self._model = load_model(stored, device, compute_dtype)
         from trainkit.generation.predictor import Predictor
 

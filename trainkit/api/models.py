@@ -110,6 +110,11 @@ def warn_of_lost_transforms(codec: TextCodec) -> None:
         logger.warning("The output does not apply these transforms of the model: %s", ", ".join(lost))
 
 
+def warn_of_lacking(stored: StoredModel, name: str = "the model") -> None:
+    if unsupported := ", ".join(stored.lacking):
+        logger.warning("trainkit ignores these generation settings of %s: %s", name, unsupported)
+
+
 def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> InferenceConfig:
     document = Document(Origin(), description.inference.defaults_under(choices, are_flags=True) | choices)
     config = validate(document, InferenceConfig)

@@ -14,6 +14,7 @@ from trainkit.api.models import (
     load_model,
     overflow_cause,
     table_fields,
+    warn_of_lacking,
     warn_of_table_as_text,
 )
 from trainkit.data.corpus.corpora import warn_of_unsplit_fasta
@@ -86,8 +87,7 @@ def predict(
         unit, rows = "record" if fasta else "line", _read_prompts(lines, name)
     if unit == "record":
         warn_of_unsplit_fasta(name, description.codec.transforms)
-    if unsupported := ", ".join(stored.lacking):
-        logger.warning("trainkit ignores these generation settings of the model: %s", unsupported)
+    warn_of_lacking(stored)
     if config.strategy == "sample" and config.seed < 0 and tgt is None:
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)

@@ -1,21 +1,18 @@
 """`trainkit.serve`: an HTTP server for a stored model and its adapters."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from os import PathLike, fspath
 from typing import TYPE_CHECKING
 
-from trainkit.api.models import decoding_config, load_model
+from trainkit.api.models import decoding_config, load_model, warn_of_lacking
 from trainkit.errors import UserError
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.resources import keep_freed_blocks
 
 if TYPE_CHECKING:
     from trainkit.serving.served import ServedModel
-
-logger = logging.getLogger(__name__)
 
 
 def serve(
@@ -81,8 +78,7 @@ def _load(stored: Mapping[str, StoredModel], device: str, compute_dtype: str) ->
 
     shared, served = SharedWeights() if len(stored) > 1 else None, {}
     for name, each in stored.items():
-        if unsupported := ", ".join(each.lacking):
-            logger.warning("trainkit ignores these generation settings of %s: %s", name, unsupported)
+        warn_of_lacking(each, name)
         model = load_model(each, device, compute_dtype, shared)
         served[name] = ServedModel(name, model, each.description, decoding_config)
     return served

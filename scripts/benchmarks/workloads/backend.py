@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import os
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from benchmarks import datasets
-from benchmarks.arguments import absolute_path, positive_int
+from benchmarks.arguments import add_data_argument, positive_int
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.summary import Spread, megabytes
@@ -18,13 +17,7 @@ LOOP = Path(__file__).with_name("backend_loop.py")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help="the folder that holds multi30k/ (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, "multi30k/")
     parser.add_argument("--model", default="google-t5/t5-small", help="a hub name or an absolute folder")
     parser.add_argument("--steps", type=positive_int, default=20, help="steps a run (default: 20)")
     parser.add_argument("--batch-size", type=positive_int, default=32, help="pairs a step (default: 32)")

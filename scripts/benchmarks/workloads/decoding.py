@@ -1,13 +1,12 @@
 """Time of beam search on Multi30k's test 2016, with loading, beside eole on the same weights."""
 
 import argparse
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import datasets
-from benchmarks.arguments import absolute_path, positive_int
+from benchmarks.arguments import absolute_path, add_data_argument, positive_int
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import EOLE
@@ -36,13 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=absolute_path,
         help="a run of either recipe in recipes/multi30k, such as one that time-to-bleu --keep left",
     )
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help="the folder that holds multi30k/, its files plain or gzip (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, "multi30k/, its files plain or gzip")
     parser.add_argument("--rounds", type=positive_int, default=3, help="runs of each tool (default: 3)")
 
 

@@ -3,13 +3,12 @@
 import argparse
 import gzip
 import json
-import os
 from collections import Counter
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from benchmarks.arguments import absolute_path
+from benchmarks.arguments import absolute_path, add_data_argument
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.summary import megabytes
@@ -22,13 +21,7 @@ Row = tuple[str, str, str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help="the folder that holds multi30k/, with gzip files (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, "multi30k/, with gzip files")
     parser.add_argument("--model", type=absolute_path, required=True, help="an English-German model")
 
 

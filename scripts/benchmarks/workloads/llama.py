@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import random
 import re
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import datasets, throughput
-from benchmarks.arguments import absolute_path, positive_int
+from benchmarks.arguments import add_data_argument, positive_int
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import PEFT
@@ -73,13 +72,7 @@ class Result:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="recipe keys for trainkit alone")
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help=f"the folder that holds shakespeare/{TEXT} and multi30k/{PIECES} (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, f"shakespeare/{TEXT} and multi30k/{PIECES}")
     parser.add_argument("--steps", type=positive_int, default=50, help="steps a run (default: 50)")
     parser.add_argument(
         "--untimed", type=positive_int, default=2, help="first steps that the speed leaves out (default: 2)"

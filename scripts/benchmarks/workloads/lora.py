@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import os
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import datasets, throughput
-from benchmarks.arguments import absolute_path, positive_int
+from benchmarks.arguments import add_data_argument, positive_int
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import PEFT
@@ -44,13 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, model: str, steps: int, rounds: int) -> None:
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help="the folder that holds gsm8k/, its files plain or gzip (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, "gsm8k/, its files plain or gzip")
     parser.add_argument("--model", default=model, help="a hub name or an absolute folder")
     parser.add_argument("--steps", type=positive_int, default=steps, help=f"steps a run (default: {steps})")
     parser.add_argument(

@@ -1,12 +1,11 @@
 """BLEU of a SentencePiece run on Multi30k's test 2016, in trainkit and exported to CTranslate2."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
 from benchmarks import datasets
-from benchmarks.arguments import absolute_path, positive_int
+from benchmarks.arguments import absolute_path, add_data_argument, positive_int
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.workloads.ctranslate2_side import load
@@ -19,13 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=absolute_path, help="a run that translates English to German")
     parser.add_argument("--prefix", help="the token before each source, if the run has one")
     parser.add_argument("--beam-size", type=positive_int, default=5, help="1 is greedy (default: 5)")
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help="the folder that holds multi30k/, its files plain or gzip (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, "multi30k/, its files plain or gzip")
 
 
 def run(args: argparse.Namespace, bench: Bench) -> dict[str, Any]:

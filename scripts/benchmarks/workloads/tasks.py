@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import random
 import sys
 from dataclasses import asdict
@@ -10,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks.arguments import absolute_path, positive_int
+from benchmarks.arguments import add_data_argument, positive_int
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.summary import Spread, megabytes
@@ -23,13 +22,7 @@ CHOICES = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help="the folder that holds gsm8k/, its files plain or gzip (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, "gsm8k/, its files plain or gzip")
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or an absolute folder"
     )

@@ -1,7 +1,6 @@
 """Training speed and peak memory on Multi30k, with eole and trainkit, eager and compiled, taking turns."""
 
 import argparse
-import os
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import yaml
 
 from benchmarks import datasets, process, throughput
-from benchmarks.arguments import absolute_path, positive_int
+from benchmarks.arguments import absolute_path, add_data_argument, positive_int
 from benchmarks.bench import REPOSITORY, Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import EOLE
@@ -44,13 +43,7 @@ class Result:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help="the folder that holds multi30k/, its files plain or gzip (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, "multi30k/, its files plain or gzip")
     parser.add_argument(
         "--recipe",
         type=absolute_path,

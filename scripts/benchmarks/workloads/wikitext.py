@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import os
 import shutil
 from typing import Any
 
 from benchmarks import datasets
-from benchmarks.arguments import absolute_path
+from benchmarks.arguments import add_data_argument
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.process import Measurement
@@ -19,13 +18,7 @@ CALIBRATED = (*GROUPS, "--calibration", CALIBRATION)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data",
-        type=absolute_path,
-        default=os.environ.get("TRAINKIT_DATA") or None,
-        metavar="DIR",
-        help="the folder that holds wikitext-2/, its files plain or gzip (default: $TRAINKIT_DATA)",
-    )
+    add_data_argument(parser, "wikitext-2/, its files plain or gzip")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder")
 
 
