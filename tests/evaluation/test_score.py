@@ -132,5 +132,7 @@ def test_pairs_that_cannot_be_scored_are_named(trained, caplog):
     assert list(map(math.isnan, scores)) == [False, True, True] and "2 pair(s), from line 2" in caplog.text
     with pytest.raises(UserError, match="one has no line 2"):
         list(trainkit.predict(trained.run, ["dog", "cat"], tgt=["Hund"]))
+    with pytest.raises(UserError, match="input 1 is a conversation"):
+        list(trainkit.predict(trained.run, [[{"role": "user", "content": "dog"}]], tgt=["Hund"]))
     with pytest.raises(UserError, match="beam_size has no effect with --tgt"):
         trainkit.predict(trained.run, ["dog"], tgt=["Hund"], beam_size=3)

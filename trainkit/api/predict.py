@@ -106,8 +106,7 @@ def predict(
             read_lines(Path(tgt)) if isinstance(tgt, PathLike) else (each.rstrip("\r\n") for each in tgt)
         )
         checked = (
-            [each]
-            for each in PairScorer(loaded, description, config).predictions(map(str, inputs), targets, name)
+            [each] for each in PairScorer(loaded, description, config).predictions(inputs, targets, name)
         )
         config = config.model_copy(update={"with_score": True})
     return (

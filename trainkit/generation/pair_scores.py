@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.data.batching import BatchRule, batch_by_length
+from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.generation.predictor import LINES_AT_ONCE, Prediction
@@ -29,15 +31,19 @@ class PairScorer:
         self._pipeline = codec.pipeline()
         self._given = len(codec.opening(config.tgt_lang)) + len(codec.forced_ids(self._pipeline))
 
-    def predictions(self, sources: Iterable[str], targets: Iterable[str], name: str) -> Iterator[Prediction]:
+    def predictions(
+        self, sources: Iterable[str | Conversation], targets: Iterable[str], name: str
+    ) -> Iterator[Prediction]:
         """Each target, with the score that a search would give it. One that cannot be read gets NaN."""
         params = SamplingParams.from_config(self._config, end_ids=(), max_length=0)
-        lines = enumerate(zip_longest(sources, targets), start=1)
+        lines: Iterator[tuple[int, Any]] = enumerate(zip_longest(sources, targets), start=1)
         while some := list(islice(lines, LINES_AT_ONCE)):
             if ended := next((number for number, pair in some if None in pair), None):
                 raise UserError(
                     f"{name} and its targets must match line for line, and one has no line {ended}"
                 )
+            if chat := next((number for number, (source, _) in some if not isinstance(source, str)), None):
+                raise UserError(f"{name}: input {chat} is a conversation, and only plain sources are scored")
             encoded = {number: ids for number, pair in some if (ids := self.encode(*pair))}
             totals, counts = self.logprobs(list(encoded.values()))
             if not np.isfinite(totals).all():
