@@ -193,6 +193,21 @@ def test_adapters_hold_their_base_once(tuning):
     assert len({id(each.decoder.layers[0].mlp.down_proj.weight) for each in (base, *adapters)}) == 1
 
 
+def test_adapters_whose_bases_are_quantized_differently_share_no_codes(tuning):
+    from trainkit.adapters.packing import SharedWeights
+    from trainkit.api.models import load_model
+    from trainkit.formats.opening import open_model
+
+    shared = SharedWeights()
+    for size in (16, 32):
+        keys = f"training={{quant_layers: all-linear, quant_type: awq_gemm, group_size: {size}}}"
+        tuning.train(keys, "training.train_steps=1", run=f"run{size}")
+        weight = (
+            load_model(open_model(f"run{size}"), "cpu", shared=shared).decoder.layers[0].mlp.up_proj.weight
+        )
+        assert weight.scales.shape[1] == weight.shape[1] // size
+
+
 @pytest.mark.slow
 def test_an_encoder_decoder_translates(trained):
     lines = trained.lines("valid.src")[:4]

@@ -27,6 +27,8 @@ from trainkit.kernels.packed import packs
 from trainkit.models.base import Model
 from trainkit.specs.modules import ALL_LINEAR, match_modules
 
+_QUANTIZATION_KEYS = ("quant_type", "double_quantize", "w_bit", "group_size")
+
 
 def read_model(
     stored: StoredModel,
@@ -127,7 +129,7 @@ def _attach_matrices(
         if name in model.uncast and not is_packed:
             continue
         # An adapter may have quantized its base, or given it more tokens.
-        form = is_packed and (adaptation.quant_type, adaptation.double_quantize)
+        form = is_packed and tuple(getattr(adaptation, each) for each in _QUANTIZATION_KEYS)
         key = name, model.get_parameter(name).shape, form, dtype
         if key not in held:
             held[key] = weight = held_weight(weights, name, adaptation, device)
