@@ -22,7 +22,7 @@ LIST = Path(__file__).resolve().parents[1] / "tests" / "public.txt"
 COMMAND = "python scripts/public_list.py"
 # Parts of public classes that only trainkit uses, and that the manual does not show.
 PRIVATE = re.compile(
-    r"Batch(\(|\.(filler|scores|supervised_tokens|group|shares_prefixes|by_sequence|by_token|select)\b)"
+    r"Batch(\(|\.(filler|scores|supervised_tokens|group|shares_prefixes|by_sequence|by_token|select|twinned)\b)"
     r"|(Text|Token)Transform\.(overrides|acts_outside_training|takes_text)\b"
     r"|Objective(\(|\.(?!(Options|loss|terms|is_per_token)\b))"
 )

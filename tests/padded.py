@@ -151,7 +151,7 @@ class _Stack:
         if self.encoding == "Learned":
             return embedded * (scale or 1) + self.weights["position_embeddings.weight"][self.shift :][:length]
         table, half = torch.zeros(length, width, dtype=embedded.dtype), width // 2
-        for position in range(length):
+        for row, position in enumerate(range(self.shift, self.shift + length)):
             for index in range(half):
                 if self.encoding == "SinusoidalInterleaved":
                     angle, columns = position / 10000 ** (2 * index / width), (2 * index, 2 * index + 1)
@@ -159,7 +159,7 @@ class _Stack:
                     angle, columns = position / 10000 ** (2 * index / width), (index, half + index)
                 else:
                     angle, columns = position / 10000 ** (index / (half - 1)), (index, half + index)
-                table[position, columns[0]], table[position, columns[1]] = math.sin(angle), math.cos(angle)
+                table[row, columns[0]], table[row, columns[1]] = math.sin(angle), math.cos(angle)
         return embedded * (scale or math.sqrt(width)) + table
 
     def norm(self, values, name):

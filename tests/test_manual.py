@@ -139,6 +139,23 @@ def test_translating_from_scratch(tmp_path):
 
 
 @pytest.mark.slow
+def test_adapting_back_translating_distilling_and_adding_a_language(tmp_path):
+    for stem, count in {"train": 40, "val": 2, "shop": 9, "shop-val": 3, "mono": 5}.items():
+        english, german = zip(*sentence_pairs(count, seed=count), strict=True)
+        for language, lines in {"en": english, "de": german, "fr": map(str.upper, german)}.items():
+            if stem != "mono" or language == "de":
+                write_lines(tmp_path / f"{stem}.{language}", lines)
+    shown = walk_through("walk-better-translation", tmp_path, 100)
+    steps = {run: last_valid_row(tmp_path / run)["step"] for run in ("shop", "augmented", "student", "both")}
+    assert steps == {"shop": 2, "augmented": 30, "student": 15, "both": 30} and "after.de" in shown
+    lines = {
+        name: (tmp_path / name).read_text("utf-8").splitlines() for name in ("mono.en", "taught.de", "out.fr")
+    }
+    assert list(map(len, lines.values())) == [5, 40, 2]
+    assert (tmp_path / "small" / "example.py").exists() and (tmp_path / "published" / "config.json").exists()
+
+
+@pytest.mark.slow
 def test_fine_tuning_merging_quantizing_and_serving(tmp_path):
     from tests.tuning import write_published, write_rows
 

@@ -16,6 +16,7 @@ import pytest
 import trainkit
 from tests.support import write_lines
 from tests.tuning import write_published
+from trainkit.data.transforms import phrases
 from trainkit.errors import UserError
 from trainkit.tokenization import onmt
 
@@ -47,6 +48,17 @@ def reading_parquet(project):
     trainkit.preview(project.recipe_file, ["data=", "data={main: {path: rows.parquet}}"])
 
 
+def annotating(name, options):
+    def preview(project):
+        write_lines(project.folder / "pairs.tsv", ["small dog\tHündchen"])
+        phrases.lemmatizer.cache_clear()
+        trainkit.preview(
+            project.recipe_file, [f"transforms=[{name}]", f"transforms_configs.{name}={options}"]
+        )
+
+    return preview
+
+
 def filtering(project):
     from trainkit.filtering.languages import identifier
 
@@ -56,7 +68,9 @@ def filtering(project):
 
 USES = {
     "ctranslate2": exporting("ctranslate2"),
+    "fuzzy": annotating("fuzzymatch", "{tm_path: pairs.tsv}"),
     "gguf": exporting("gguf"),
+    "lemmas": annotating("terminology", "{termbase_path: pairs.tsv, src_spacy_language_model: en}"),
     "moses": previewing("transforms=[normalize]"),
     "onmt": previewing("transforms=[onmt_tokenize]"),
     "parquet": reading_parquet,

@@ -1,4 +1,4 @@
-"""Scores a model on a corpus: perplexity, sacreBLEU's metrics, rewards, and KL divergence from another."""
+"""Scores a model on a corpus: perplexity, metrics of its outputs, and KL divergence from another."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -23,12 +23,14 @@ from trainkit.data.eval_set import EvalSet
 from trainkit.data.prompt_set import PromptSet
 from trainkit.errors import RewardError, RunError, UserError
 from trainkit.formats.description import ModelDescription
-from trainkit.generation.predictor import Piece, Prediction, Predictor, repeats_among
+from trainkit.generation.pieces import Parts, pieces_in
+from trainkit.generation.predictor import Prediction, Predictor, repeats_among
 from trainkit.kernels.cross_entropy import Softmax
 from trainkit.models.base import Model, ModelInputs
 from trainkit.readers.words import NEWLINE
 from trainkit.records import IGNORED, Batch, Totals
 from trainkit.rewards import Reward, Sample, check_arguments, load_rewards
+from trainkit.scorers.texts import check_scorers, corpus_score, needs_reference, takes_texts
 from trainkit.scores import corpus_scores
 
 SAMPLES = 3
@@ -43,7 +45,7 @@ TRAINER_ARGUMENTS = {
 }
 
 Metrics = Mapping[str, Any]
-"""As `metrics_by_key` gives them."""
+"""As `metrics_by_key` and `with_comet` give them."""
 
 
 @torch.no_grad()
@@ -173,7 +175,8 @@ def decode(
     if not description.codec.translates:
         return answered
     comm, corpus, names = eval_ranks.comm, eval_set.corpus, [key for key in metrics if key in CORPUS_METRICS]
-    records = list(islice(eval_set.records(), None if names or translates_all else SAMPLES))
+    takes_all = names or translates_all or any(map(takes_texts, metrics.values()))
+    records = list(islice(eval_set.records(), None if takes_all else SAMPLES))
     sources, references = (
         [_text_of(record, side).replace("\n", NEWLINE) for record in records]
         for side in description.codec.vocabularies
@@ -186,7 +189,11 @@ def decode(
     best_texts = [each[0].text for each in local]
     eval_ranks.settle_and_agree()
     predictions = interleave(comm.gather(best_texts))
-    figures = corpus_scores(names, predictions, references, corpus.config.tgt_lang) if names else {}
+    scored = [predictions, references]
+    if corpus.joins_lines:  # A separator is no text to be matched, and would glue two words together.
+        scored = [[text.replace(NEWLINE, " ") for text in texts] for texts in scored]
+    figures = corpus_scores(names, scored[0], scored[1], corpus.config.tgt_lang) if names else {}
+    figures |= _text_scores(metrics, sources, predictions, references, eval_ranks)
     return Scores(figures | answered.figures, _as_lines(sources, references, predictions))
 
 
@@ -202,14 +209,23 @@ def read_prompts(
 
     This runs their Python, so they must be the user's own choice. Errors name the `key` that listed them.
     """
-    rewards = [spec for name, spec in metrics.items() if name not in CORPUS_METRICS]
-    if not (rewards if description.codec.translates else metrics):
+    check_scorers(metrics.values())
+    rewards, specs = list(_rewards_among(metrics).values()), list(metrics.values())
+    is_answered = rewards if description.codec.translates else metrics
+    compares = any(takes_texts(each) and needs_reference(each) for each in specs)
+    # A translation model's corpus can lack references only if it is read as prompts.
+    if not (is_answered or (compares and corpus.reading == "prompts")):
         return None
     load_rewards(rewards, torch.device("cpu"), key)
     longest = description.architecture.n_positions or description.context_length
-    prompts = PromptSet.read(corpus, description.codec, decoding, list(metrics.values()), longest, cache)
+    specs += ["chrf"] * compares  # Each row must then have the reference that chrF would need.
+    prompts = PromptSet.read(corpus, description.codec, decoding, specs, longest, cache)
     check_arguments(rewards, prompts.columns, key)
-    return prompts
+    return prompts if is_answered else None
+
+
+def _rewards_among(metrics: Metrics) -> dict[str, Any]:
+    return {key: spec for key, spec in metrics.items() if not (key in CORPUS_METRICS or takes_texts(spec))}
 
 
 @torch.no_grad()
@@ -223,7 +239,7 @@ def answer(
     *,
     name: str | None = None,
 ) -> Scores:
-    """Scores one reply to each prompt: by each reward's mean, and for a language model by sacreBLEU too."""
+    """Scores one reply to each prompt: by each reward's mean, and a language model's by all metrics."""
     comm, corpus, inputs = eval_ranks.comm, prompts.corpus, prompts.inputs()
     decoding = _for_scoring(decoding, corpus).model_copy(update={"chat": prompts.is_chat})
     predictor = _Replier(model, description, decoding, corpus.transforms, corpus.config)
@@ -242,7 +258,9 @@ def answer(
     references, texts = [each.extra["reference"] or "" for each in samples], [each.text for each in samples]
     names = [key for key in metrics if key in CORPUS_METRICS and not description.codec.translates]
     figures = corpus_scores(names, texts, references, corpus.config.tgt_lang) if names else {}
-    specs = {key: spec for key, spec in metrics.items() if key not in CORPUS_METRICS}
+    if not description.codec.translates:
+        figures |= _text_scores(metrics, sources, texts, references, eval_ranks)
+    specs = _rewards_among(metrics)
     # A run has planned no room on its accelerator for a reward model.
     rewards = load_rewards(list(specs.values()), torch.device("cpu"))
     for key, reward in zip(specs, rewards, strict=True):
@@ -258,11 +276,34 @@ class _Replier(Predictor):
     def endings(self) -> list[tuple[list[int], bool]]:
         return []
 
-    def predictions_of(self, pieces: list[Piece]) -> list[Prediction]:
-        bests = [outputs[0] for _, outputs in pieces if outputs]
+    def predictions_of(self, parts: Parts) -> list[Prediction]:
+        predictions = super().predictions_of(parts)
+        bests = [each.best for each in pieces_in(parts) if each.best]
         ids = [token for each in bests for token in each.tokens]
         self.endings.append((ids, any(each.finish_reason == "length" for each in bests)))
-        return super().predictions_of(pieces)
+        return predictions
+
+
+def _text_scores(
+    metrics: Metrics, sources: list[str], outputs: list[str], references: list[str], ranks: EvalRanks
+) -> dict[str, float]:
+    """COMET's and the corpus functions'. The leader computes them, and if one fails, all ranks raise."""
+    if not (specs := {key: spec for key, spec in metrics.items() if takes_texts(spec)}):
+        return {}
+    found: dict[str, float] | str = {}
+    if ranks.comm.is_leader:
+        texts = [[each.replace(NEWLINE, "\n") for each in side] for side in (sources, outputs, references)]
+        try:
+            found = {
+                key: corpus_score(spec, texts[0], texts[1], texts[2], ranks.is_stopped)
+                for key, spec in specs.items()
+            }
+        except (RewardError, UserError) as error:
+            found = str(error)
+    ranks.settle_and_agree()  # A request to stop ends COMET too, and that is no failure.
+    if isinstance(found := ranks.comm.from_leader(found), str):
+        raise RewardError(found)
+    return found
 
 
 def _mean_reward(reward: Reward, samples: list[Sample], comm: Comm) -> float:

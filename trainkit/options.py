@@ -35,8 +35,9 @@ def format_size(size: float, space: str = " ") -> str:
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.65) -> str | None:
     by_folded = {name.lower(): name for name in known}
-    matches = get_close_matches(word.lower().replace("-", "_"), by_folded, n=1, cutoff=cutoff)
-    return by_folded[matches[0]] if matches else None
+    matches = get_close_matches(word := word.lower().replace("-", "_"), by_folded, cutoff=cutoff)
+    # difflib takes two swapped letters for two slips.
+    return by_folded[max(matches, key=lambda each: sorted(each) == sorted(word))] if matches else None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:

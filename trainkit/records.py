@@ -111,6 +111,26 @@ class Batch:
             by_token={name: each[target] for name, each in self.by_token.items()},
         )
 
+    def twinned(self) -> "Batch":
+        """Each sequence twice in a row, as a group. The rows count once."""
+        target, batch = _twice(self.target_lengths), self
+        if self.source is not None and self.source_lengths is not None:
+            source = self.source[_twice(self.source_lengths)]
+            batch = replace(self, source=source, source_lengths=self.source_lengths.repeat(2))
+        return replace(
+            batch,
+            inputs=self.inputs[target],
+            labels=self.labels[target],
+            target_lengths=self.target_lengths.repeat(2),
+            scores=None if self.scores is None else self.scores.repeat(2),
+            group=2,
+        )
+
+
+def _twice(lengths: Integers) -> Integers:
+    """The indices of each sequence's tokens, twice in a row: [2, 1] -> [0, 1, 0, 1, 2, 2]."""
+    return np.argsort(np.tile(np.arange(len(lengths)).repeat(lengths), 2), kind="stable") % lengths.sum()
+
 
 def tokens_of(lengths: Integers, sequences: Integers) -> Integers:
     """The indices of those sequences' tokens. `sequences` ascend."""

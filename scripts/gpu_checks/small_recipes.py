@@ -144,10 +144,17 @@ def distillation(bench: Bench) -> Keys:
     return recipe | {"objective": {"type": "distill", **teacher}}
 
 
+def rdrop(bench: Bench) -> Keys:
+    """It needs dropout, whose masks differ between device types, so that drops nothing."""
+    recipe = translation(bench)
+    return recipe | {"objective": {"type": "rdrop"}, "training": recipe["training"] | {"dropout": 1e-9}}
+
+
 POST_TRAINING: dict[str, Callable[[Bench], Keys]] = {"dpo": dpo, "grpo": grpo, "distillation": distillation}
 RECIPES: dict[str, Callable[[Bench], Keys]] = {
     "translation": translation,
     "bart": bart,
+    "r-drop": rdrop,
     "language": language,
     "window": sliding_window,
     "unlike llama": unlike_llama,

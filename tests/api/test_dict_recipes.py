@@ -101,3 +101,13 @@ def test_each_function_takes_dicts(project, values):
         for batches in trainer.batches():
             trainer.step(batches)
     assert project.rows() == project.rows(run="train") == project.rows(run="loop")
+
+
+def test_dotted_keys_merge_with_a_section_and_never_hide_a_value(values):
+    training = trainkit.load_recipe(values | {"training.train_steps": 9}).training
+    assert (training.train_steps, training.batch_size) == (9, 64)
+    for key, clash in (("training.optim.name", "training.optim"), ("data.main", "data.main")):
+        with pytest.raises(UserError, match=f"^recipe: {clash}: is given both as a value and as a section"):
+            trainkit.load_recipe(values | {key: "sgd"})
+    with pytest.raises(UserError, match=r"dotted keys work .* at the top of a Python dict"):
+        trainkit.load_recipe(values, {"training": {"elastic.min_nodes": 1}})

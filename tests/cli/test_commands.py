@@ -181,8 +181,8 @@ def test_predict_takes_eoles_inference_file_and_flags(trained, cli, tmp_path):
         (["-transforms", "bpe"], "reads its input with []"),
         (["-world_size", 2], "prediction uses one device"),
         (["-gpu_ranks", 0, 1], "prediction uses one device"),
-        (["-replace_unk"], "replace_unk: is an eole option that trainkit does not offer"),
-        (["-model_path", trained.run, trained.run], "ensembles"),
+        (["-estim_only"], "estim_only: is an eole option that trainkit does not offer"),
+        (["-avg_raw_probs"], "name others with --ensemble"),
     ]:
         status, _, errors = cli(*arguments, *flags)
         assert status == 2 and message in errors

@@ -22,7 +22,7 @@ def test_every_field_has_a_description():
 
 
 def test_each_transform_has_a_name_options_and_an_implementation():
-    assert set(BUILT_IN) == {*TRANSFORMS, *AFFIXES, *TOKENIZERS}
+    assert set(BUILT_IN) == {*TRANSFORMS, *AFFIXES, *TOKENIZERS, "bart"}
 
 
 def test_a_config_built_in_python_is_checked_across_fields():

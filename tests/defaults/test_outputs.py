@@ -16,7 +16,7 @@ from tests.support import sentence_pairs
 from trainkit.cli.main import run
 from trainkit.errors import RunError, UserError
 from trainkit.formats.opening import open_model
-from trainkit.readers.words import NEWLINE, join_sentences, split_sentences
+from trainkit.readers.words import NEWLINE
 from trainkit.scores import corpus_scores
 
 PROMPTS = ["the dog", "one two three", ""]
@@ -44,23 +44,11 @@ def test_a_runaway_translation_is_truncated_where_its_loop_begins(project, caplo
 
 
 def test_a_source_over_the_limit_is_translated_in_pieces(trained):
-    sentences = [f"{source} Z." for source, _ in sentence_pairs(8, seed=3)]
+    sentences = [f"{source} z." for source, _ in sentence_pairs(8, seed=3)]
     sentences = [f"Z {each}" for each in sentences]
     apart = list(trainkit.predict(trained.run, sentences))
     line = f"{' '.join(sentences[:7])}{NEWLINE}{sentences[7]}"
     assert list(trainkit.predict(trained.run, [line])) == [f"{' '.join(apart[:7])}{NEWLINE}{apart[7]}"]
-
-
-@pytest.mark.parametrize(
-    ("text", "pieces"),
-    [
-        ("It is 3.5 m. Is it? e.g. no", ["It is 3.5 m.", "Is it? e.g. no"]),
-        ("one two three, four five six seven", ["one two three,", "four five", "six seven"]),
-        ("你好。「是吗？」好", ["你好。", "「是吗？」", "好"]),
-    ],
-)
-def test_pieces_are_sentences_where_those_fit(text, pieces):
-    assert split_sentences(text, lambda each: len(each) < 16) == pieces and join_sentences(pieces) == text
 
 
 def test_a_prompt_over_the_limit_is_an_error(tuning):

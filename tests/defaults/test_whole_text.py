@@ -36,7 +36,10 @@ def runs(tmp_path_factory):
     """A translation model and a language model, with the tokenizers that they get by default."""
     project = Project(tmp_path_factory.mktemp("whole"))
     project.train("transforms=[sentencepiece]", "data.valid=", "training.train_steps=1", run="translator")
-    (project.folder / "train.src").write_text(CODE, "utf-8")
+    # So few steps learn what follows `else:` only if it comes often.
+    (project.folder / "train.src").write_text(
+        CODE.replace("\n\n", "\n" + "    else:\n        pass\n" * 8), "utf-8"
+    )
     project.train(*ON_CODE, "training={train_steps: 60, learning_rate: 0.003, batch_size: 256}", run="coder")
     return {name: open_model(project.folder / name) for name in ("translator", "coder")}
 

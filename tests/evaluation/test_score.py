@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+import unicodedata
 from random import Random
 
 import pytest
@@ -68,12 +69,22 @@ def test_a_file_as_windows_saves_it_scores_the_same(tmp_path):
     )
 
 
+def test_differences_that_no_editor_shows_get_a_warning(tmp_path, caplog):
+    trainkit.score("ref", "a", metrics=["chrf"])
+    assert not caplog.text
+    lines = [unicodedata.normalize("NFD", each) for each in REFERENCES]
+    write_lines(tmp_path / "own", [lines[0], f"\x1b[1m{lines[1]}", *lines[2:]])
+    trainkit.score("ref", "own", metrics=["chrf"])
+    assert "own writes ä as several code points, and ref as one" in caplog.text
+    assert "own:2: has the control character U+001B" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("lines", "options", "message"),
     [
         (REFERENCES[1:], {}, "own has 59 lines, and ref has 60"),
         ([*REFERENCES, "", "more"], {}, "own has 62 lines"),
-        (REFERENCES, {"metrics": ["comet"]}, "`comet` is not a metric"),
+        (REFERENCES, {"metrics": ["meteor"]}, "`meteor` is not a metric"),
         (REFERENCES, {"tokenize": "moses"}, "not a tokenizer"),
         (REFERENCES, {"metrics": ["ter"], "lowercase": True}, "has no effect"),
         (REFERENCES, {"metrics": ["final_number"]}, "reference 1 ends in no plain number"),

@@ -17,6 +17,7 @@ from tests.marks import quick_or_slow
 from tests.merging.support import assert_refused, edit_json, json_of
 from tests.tokenizers import CHATML, SENTENCES
 from tests.tuning import our_logits, their_logits, write_published
+from trainkit.exporting.gguf_k_quants import k_quantized
 from trainkit.exporting.gguf_metadata import check_expressible
 from trainkit.exporting.gguf_tokenizer import _PRE_TOKENIZERS
 from trainkit.families.registry import FAMILIES, read_config
@@ -225,3 +226,59 @@ def test_gguf_s_types_and_tokenizer(caplog, dtype, within):
     ends = [field(reader, f"tokenizer.ggml.{each}_token_id") for each in ("eos", "eot")]
     assert (ends, field(reader, "tokenizer.chat_template")) == ([count - 1, count - 3], CHATML)
     assert field(reader, "tokenizer.ggml.token_type")[-7:] == [1, 3, 3, 3, 5, 5, 5]
+
+
+SYMMETRIC = {"method": "rtn", "symmetric": True, "group_size": 32}
+KEPT = [
+    ("llama", SYMMETRIC, ["Q4_0"]),
+    ("phi3", {"method": "rtn", "group_size": 64}, ["Q4_1"]),
+    ("llama", {"method": "gptq", "target_bits": 6.5, "window": 32, "windows": 4}, ["Q4_1", "Q8_0"]),
+    ("llama", SYMMETRIC | {"bits": 3}, ["Q4_0"]),
+    ("llama", {"method": "w8a8", "window": 32, "windows": 4}, ["Q8_0"]),
+    ("gpt2", {"method": "int8"}, ["Q8_0"]),
+    *((each, SYMMETRIC, ["Q4_0"]) for each in ("gemma2", "granitemoe", "gpt_neox")),
+]
+
+
+@pytest.mark.parametrize(("family", "options", "types"), quick_or_slow(KEPT, *KEPT[:2]), ids=str)
+def test_a_quantized_model_keeps_its_codes(family, options, types):
+    write_published(Path("model"), family, **EXPRESSIBLE.get(family, {}))
+    trainkit.quantize("model", "small", **options)
+    trainkit.export("small", "unpacked")
+    ours, theirs = (
+        gguf.GGUFReader(trainkit.export(each, f"{each}.gguf", format="gguf", dtype="fp32")).tensors
+        for each in ("small", "unpacked")
+    )
+    assert {each.tensor_type.name for each in ours} == {"F32", *types}
+    for one, other in zip(ours, theirs, strict=True):
+        # A step of the grid is at least 1 / 255 of its range, and fp16 is finer.
+        found, within = gguf.dequantize(one.data, one.tensor_type), 2e-3 * np.abs(other.data).max()
+        np.testing.assert_allclose(found, other.data, atol=within, err_msg=one.name)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"method": "fp8"}, "levels of fp8"), (SYMMETRIC | {"group_size": 16}, "groups of 16")],
+)
+def test_codes_that_no_type_holds_are_refused(options, message):
+    write_published(Path("model"))
+    trainkit.quantize("model", "small", **options)
+    assert_refused(message, trainkit.export, "small", "out", format="gguf")
+
+
+@pytest.mark.parametrize(("name", "steps"), [("Q4_K", 15), ("Q5_K", 31), ("Q6_K", 63)])
+def test_a_k_quant_is_as_fine_as_plain_rounding_with_exact_scales(name, steps):
+    weight = torch.randn(2, 8, 512, generator=torch.Generator().manual_seed(0))
+    weight[0, 0], weight[0, 1], weight[0, 2] = 0, 0.5, weight[0, 2].abs()
+    found = gguf.dequantize(k_quantized(weight, name).numpy(), gguf.GGMLQuantizationType[name])
+    np.testing.assert_allclose(found[0, :2], weight[0, :2], atol=1e-3)
+    groups = weight.view(-1, 32)
+    noise = ((groups.amax(1) - groups.amin(1)) / steps).square().mean() / 12
+    assert np.square(found - weight.numpy()).mean() < 1.05 * noise
+
+
+def test_q4_k_m_mixes_types_by_layer_and_width():
+    tensors = gguf.GGUFReader(exported("llama", "q4_k_m", hidden_size=256, num_hidden_layers=2)).tensors
+    types = {each.name.removesuffix(".weight"): each.tensor_type.name for each in tensors}
+    wanted = {"output": "Q6_K", "token_embd": "Q4_K", "blk.0.attn_v": "Q4_K", "blk.1.attn_v": "Q6_K"}
+    assert types.items() >= (wanted | {"blk.0.ffn_down": "Q5_0", "blk.1.ffn_down": "Q8_0"}).items()

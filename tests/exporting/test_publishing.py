@@ -119,6 +119,15 @@ def test_a_translation_model_from_scratch(hub, project):
     push("run", format="ctranslate2")
     assert "Trained from scratch" in card_of(hub).text
     assert "ctranslate2.Translator" in card_of(hub).text
+    assert "python model/example.py" in card_of(hub).text and "example.py" in hub.files(NAME)
+    assert_nothing_private(hub)
+
+
+@pytest.mark.slow
+def test_a_translation_model_from_scratch_has_a_card_that_names_its_repository(hub, project):
+    project.train(*SUBWORDS, "training.train_steps=1")
+    push("run")
+    assert f'AutoModelForSeq2SeqLM.from_pretrained("{NAME}")' in card_of(hub).text
     assert_nothing_private(hub)
 
 

@@ -40,7 +40,7 @@ def test_what_a_format_cannot_hold_is_refused_before_any_work(trained):
     assert_refused("is a folder", trainkit.export, "yarn", "yarn", format="gguf")
     assert_refused("not a GGUF file", trainkit.export, "yarn", "yarn/config.json", format="gguf", force=True)
     trainkit.quantize("yarn", "small", method="rtn")
-    assert_refused("quantized already", trainkit.export, "small", "out", format="gguf")
+    assert_refused("quantized already", trainkit.export, "small", "out", format="ctranslate2")
     write_published(Path("odd"), "mistral", tokenizer="bytes")
     splitter = json_of("odd/tokenizer.json")["pre_tokenizer"] | {"add_prefix_space": True}
     edit_json("odd/tokenizer.json", pre_tokenizer=splitter)

@@ -92,7 +92,7 @@ def test_a_refused_adapter_is_sent_to_hf_if_that_works(project):
 
 
 def test_a_refused_full_model_is_not_sent_to_hf_if_that_fails(project):
-    project.train("training.train_steps=1")
+    project.train("training.train_steps=1", "model.position_encoding_type=Rotary")
     assert_refused("export it with --format ctranslate2", trainkit.export, "run", "out", format="peft")
 
 

@@ -192,14 +192,16 @@ def test_a_vocabulary_for_each_side_is_refused_by_its_key(keys):
 
 
 @pytest.mark.slow
-def test_a_model_from_scratch_is_not_exported_with_other_special_tokens(project):
+def test_a_model_from_scratch_is_exported_with_the_special_tokens_of_its_training(project):
     write_tokenizer(Path("tokenizer"), "bart")
     shape = read_config({"model_type": "bart", **FAMILIES["bart"].tiny}, "config.json").architecture
     model = shape.model_dump(exclude_defaults=True)
     tokenizer = f"transforms_configs={{huggingface_tokenize: {{path: {Path('tokenizer').absolute()}}}}}"
     keys = ["transforms=[huggingface_tokenize]", tokenizer, "share_vocab=true", f"model={json.dumps(model)}"]
     project.train(*keys, "training.train_steps=1")
-    assert_refused("other special tokens", trainkit.export, project.run, "out")
+    exported = transformers.AutoTokenizer.from_pretrained(trainkit.export(project.run, "out"))
+    assert exported("dog").input_ids == [*exported.encode("dog", add_special_tokens=False), 2]
+    assert json_of("out/config.json")["model_type"] == "bart"
 
 
 def test_a_published_model_takes_a_prefix_that_trainkit_never_trained(make_tuning):

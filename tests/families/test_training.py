@@ -1,5 +1,6 @@
 """Every family trains as transformers does, and alike on every layout."""
 
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from tests.tuning import Tuning, assert_same_logits, our_logits, their_logits, w
 from trainkit.formats.model_folder import read_model
 from trainkit.formats.opening import open_model
 from trainkit.kernels.dropout import Dropout
-from trainkit.quantization.awq import smooth
+from trainkit.quantization.awq import best_scales
 from trainkit.quantization.calibration import calibrate_blocks
+from trainkit.quantization.channels import smooth
 from trainkit.records import Batch
 from trainkit.specs.quantization import Scheme
 
@@ -136,7 +138,13 @@ def test_awq_s_rescaling_alone_changes_no_logit(tmp_path, family):
         for site, inputs in (each for group in calibrated.observe() for each in group.items()):
             inputs.hessian.diagonal()[3] *= 400
             inputs.sizes[3] *= 20
-            smooth(calibrated, site, inputs, Scheme(kind="groups", group_size=32), torch.bfloat16)
+            smooth(
+                calibrated,
+                site,
+                inputs,
+                partial(best_scales, scheme=Scheme(kind="groups", group_size=32)),
+                torch.bfloat16,
+            )
         for name, parameter in calibrated.block.named_parameters(calibrated.sites[0].block):
             moved += not parameter.equal(model.get_parameter(name))
             model.get_parameter(name).copy_(parameter)

@@ -9,7 +9,7 @@ from tests.support import RUNNING_TEXT, sentence_pairs, write_lines
 from tests.tuning import write_rows
 from trainkit.cli.main import run
 from trainkit.errors import UserError
-from trainkit.filtering.duplicates import Repeats
+from trainkit.filtering.duplicates import Repeats, fingerprint
 from trainkit.filtering.numbers import numbers_differ
 
 CLEAN = [
@@ -166,3 +166,8 @@ def test_repeats_are_those_that_a_set_finds(tmp_path):
 )
 def test_numbers_may_be_written_in_each_languages_way(source, target, differ):
     assert numbers_differ(source, target) == differ
+
+
+def test_a_decade_and_a_sharp_are_no_dirt():
+    assert not numbers_differ("Music of the 1980s", "Musik der 80er") and numbers_differ("1980", "1880")
+    assert fingerprint(["Learn C#"]) != fingerprint(["Learn C"])

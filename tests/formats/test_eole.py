@@ -182,10 +182,11 @@ def test_shifted_learned_positions_lose_their_unused_rows(project):
 
 
 def test_its_decoding_defaults_hold_and_those_that_trainkit_lacks_are_named(original, eole, caplog):
-    inference = {"beam_size": 2, "n_best": 2, "temperature": 0.5, "replace_unk": True, "gpu_ranks": [0]}
+    inference = {"beam_size": 2, "n_best": 2, "temperature": 0.5, "estim_only": True, "gpu_ranks": [0]}
+    inference |= {"coverage_penalty": "wu", "beta": -0.0}
     edit_json(eole / "config.json", lambda config: config.update(inference=inference))
     assert outputs(eole) == outputs(original.run, beam_size=2, n_best=2)
-    assert "generation settings of the model: replace_unk\n" in caplog.text
+    assert "generation settings of the model: estim_only\n" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -203,7 +204,8 @@ def test_its_decoding_defaults_hold_and_those_that_trainkit_lacks_are_named(orig
         ({"model": TRANSLATION | {"heads": "two"}}, "heads"),
         ({"training": {"quant_type": "awq_gemm"}}, "training.quant_type"),
         ({"training": {"dropout": "much"}}, "training.dropout"),
-        ({"transforms": ["terminology"]}, "terminology"),
+        ({"transforms": ["terminology"]}, "terminology.termbase_path of its config.json is missing"),
+        ({"transforms": ["their_own"]}, "lists their_own, which trainkit does not offer"),
         ({"transforms": ["sentencepiece"]}, "src_subword_model"),
         (
             {

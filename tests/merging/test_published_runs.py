@@ -31,7 +31,7 @@ def settings_of(name):
     codec = found.codec
     template = codec.tokenizer.chat_template
     own = found.context_length, found.inference.model_dump(), found.reading, found.dropout
-    return *own, codec_settings(codec), codec.fingerprint, template, set(codec.end_ids)
+    return *own, codec_settings(codec, Path()), codec.fingerprint, template, set(codec.end_ids)
 
 
 @pytest.mark.parametrize(

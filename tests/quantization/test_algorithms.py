@@ -1,5 +1,6 @@
 """Grids, packing, GPTQ and AWQ, against formulas written out in the plainest way."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ from trainkit.families.registry import FAMILIES
 from trainkit.formats.hf.quantized_weights import from_parts, stored_parts
 from trainkit.formats.opening import open_model
 from trainkit.kernels.quantized import GroupQuantized, QuantGrid, split_into_groups
-from trainkit.quantization.awq import best_scales, clipped_grid, smooth
+from trainkit.quantization.awq import best_scales, clipped_grid
 from trainkit.quantization.calibration import InputStats, calibrate_blocks
+from trainkit.quantization.channels import smooth
 from trainkit.quantization.gptq import error_feedback, gptq_codes, is_singular
 from trainkit.records import Batch
 from trainkit.specs.quantization import Scheme, fitting_group
@@ -171,7 +173,7 @@ def test_scaling_alone_changes_no_block_s_output_and_the_walk_is_the_model(here,
             inputs.hessian.diagonal()[3] *= 400
             inputs.sizes[3] *= 20
             # Gemma's scales must fit its gains as they will be stored.
-            smooth(stop, site, inputs, FOUR, torch.bfloat16)
+            smooth(stop, site, inputs, partial(best_scales, scheme=FOUR), torch.bfloat16)
             moved += not first.equal(stop.weights(site)[0])
         if stop.config.layer_norm == "gemma-rms":
             assert (gains := stop.block.self_attn_norm.weight).equal(gains.bfloat16().float())

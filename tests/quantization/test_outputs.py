@@ -68,6 +68,10 @@ LOADED = [
     ("llama", {"method": "gptq", "symmetric": True, "group_size": 32}),
     ("llama", {"method": "rtn", "group_size": 0}),
     ("llama", {"method": "awq", "target_bits": 6.5}),
+    ("llama", {"method": "gptq", "bits": 3, "group_size": 32}),
+    ("llama", {"method": "rtn", "target_bits": 3.9}),
+    ("phi3", {"method": "awq", "bits": 3, "symmetric": True, "group_size": 16}),
+    ("mixtral", {"method": "gptq", "bits": 3, "group_size": 16}),
     ("gpt2", {"method": "int8"}),
     ("gpt_neox", {"method": "int8"}),
     ("phi3", {"method": "rtn"}),
@@ -77,7 +81,7 @@ LOADED = [
 ]
 NF4, AWQ = {"method": "nf4", "double_quantize": True}, {"method": "awq", "group_size": 16}
 WITH_EXPERTS = [name for name, each in FAMILIES.items() if "num_experts_per_tok" in each.defaults]
-QUICK = [*LOADED[:11], *((each, NF4) for each in ("gpt2", "m2m_100", "gpt_neox", "gemma3"))]
+QUICK = [*LOADED[:11], LOADED[14], *((each, NF4) for each in ("gpt2", "m2m_100", "gpt_neox", "gemma3"))]
 QUICK += [(each, AWQ) for each in ("m2m_100", "phi3", "olmoe")]
 LOADED += [(family, NF4) for family in FAMILIES if family not in WITH_EXPERTS]
 LOADED += [(family, AWQ) for family in FAMILIES if family not in ("gpt2", "granitemoe")]
@@ -304,18 +308,19 @@ def test_other_types_to_compute_in(here, trained, kind, within):
 SLIPS = {
     "model --method gtpq": "did you mean `gptq`",
     "model --method nf4 --bits 8": "nf4 takes --bits 4",
-    "model --method rtn --bits 3": "--bits 4 or 8",
+    "model --method rtn --bits 5": "--bits 2 or 3 or 4 or 8",
     "model --method nf4 --group-size 128": "does not take --group-size",
     "model --method awq_gemm --symmetric": "does not take --symmetric",
     "model --method rtn --group-size -5": "--group-size must be",
-    "model --method gptq": "pass --calibration",
+    "model --method fp8 --group-size 64": "does not take --group-size",
+    "model --method w8a8 --lm-head": "does not take --lm-head",
     "model --method gptq --calibration empty": "empty",
     "model --method gptq --calibration blank": "only empty lines",
     "model --method gptq --calibration text --fields text=body": "what kind of table",
     "model --method gptq --calibration missing": "missing",
     "model --method gptq --calibration text --window 999": "at most 256",
     "model --method gptq --calibration text --windows 0": "at least 1",
-    "model --method rtn --calibration text --target-bits 4": "4 bits take 4.5",
+    "model --method rtn --calibration text --target-bits 2": "2 bits take 2.4",
     "model --method rtn --eval missing": "missing",
     "model --method rtn --eval-tgt text": "the file of their sources",
     "small --method rtn": "quantized already",
@@ -384,11 +389,12 @@ def test_a_quantized_model_that_trainkit_would_misread_is_refused(here):
     config = json_of("small/config.json")["quantization_config"]
     for old, new, message in [
         ('"compressed-tensors"', '"hqq"', "lacks quant_method: hqq"),
-        ('"num_bits": 4', '"num_bits": 3', "lacks num_bits: 3"),
+        ('"num_bits": 4', '"num_bits": 5', "lacks num_bits: 5"),
+        ('"num_bits": 4', '"num_bits": 3', "do not fit config.json"),
         ('"num_bits": 4', '"num_bits": 8', "do not fit config.json"),
         ('"group_size": 32', '"group_size": 16', "do not fit config.json"),
         ('"group_size": 32', '"group_size": 32, "actorder": "group"', "lacks actorder"),
-        ('"targets"', '"input_activations": {"num_bits": 8}, "targets"', "lacks input_activations"),
+        ('"targets"', '"input_activations": {"num_bits": 8}, "targets"', "beside quantized activations"),
         ('"symmetric": false', '"symmetric": true', "do not fit config.json"),
         ('["lm_head"]', "[]", "lm_head do not fit"),
     ]:

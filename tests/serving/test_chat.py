@@ -65,7 +65,7 @@ def test_streamed_pieces_join_to_the_whole_text(tmp_path, tokenizer, chat):
     predictor = Predictor(
         load_model(stored, "cpu"), description, decoding_config(description, {"chat": chat})
     )
-    (request,) = predictor.requests_for("the dog", "it")
+    request = predictor.request_for("the dog", "it")
     for _ in range(40):
         text = "".join(random.choices(["the", " dog", "  ", "\n", "\r\n", "é", "日本", "🙂", " ."], k=30))
         tokens = description.codec.tokenizer.encode(text)

@@ -78,7 +78,7 @@ class Chat:
         for number, start in enumerate(starts):
             try:
                 kept = [*system, *messages[start:]] if number else messages
-                [request] = self._predictor.requests_for(Conversation(kept), "this message")
+                request = self._predictor.request_for(Conversation(kept), "this message")
             except PromptTooLong:
                 if start == starts[-1]:
                     raise

@@ -181,6 +181,7 @@ def check(recipe: RecipeSource, overrides: Overrides = ()) -> Plan:
     """Makes every check that `train` would, and returns the plan of the run as plain data.
 
     A tokenizer that does not exist yet is built in a temporary folder, so that the plan is the real one.
+    For a recipe of OpenNMT-py it raises a `UserError` whose `conversion.text` is the equivalent recipe.
     """
     recipe = as_recipe(recipe, overrides)
     from trainkit.training.plan.check import plan_run

@@ -9,6 +9,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from trainkit.api.metrics import checked_metrics, set_up_comet
 from trainkit.api.models import (
     decoding_config,
     load_model,
@@ -21,7 +22,7 @@ from trainkit.config.loading.loader import validate
 from trainkit.config.loading.paths import is_on_hub
 from trainkit.config.sections.data import CorpusConfig
 from trainkit.config.sections.inference import InferenceConfig
-from trainkit.config.sections.metrics import CORPUS_METRICS, NAMED_METRICS, is_metric, metrics_by_key
+from trainkit.config.sections.metrics import CORPUS_METRICS
 from trainkit.config.sections.transforms import PROMPT_END
 from trainkit.data.batching import BatchRule
 from trainkit.data.codec.hf import HFCodec
@@ -32,9 +33,9 @@ from trainkit.data.eval_set import EvalSet
 from trainkit.errors import RunError, UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.opening import open_model
-from trainkit.options import did_you_mean
 from trainkit.readers.words import NEWLINE
 from trainkit.records import Reading
+from trainkit.scorers.texts import needs_reference
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def named_corpus(
             f"--tgt pairs lines with those of --src; leave out {'--fields' if fields else '--window'}"
         )
     columns = None if tgt else table_fields(first_file(src), description, fields)
-    if codec.translates and not tgt and columns is None:
+    if codec.translates and not tgt and columns is None and reading != "prompts":
         hint = "name them with --tgt, or a table's columns with --fields src=COLUMN,tgt=COLUMN"
         raise UserError(f"a translation model is scored against references; {hint}")
     if not tgt and columns is None:
@@ -127,6 +128,10 @@ def evaluate(
     backend: str = "auto",
     windows: int | None = None,
     compute_dtype: str = "auto",
+    comet_model: str | PathLike[str] | None = None,
+    comet_program: str | PathLike[str] | None = None,
+    comet_batch_size: int | None = None,
+    comet_device: str | None = None,
     **decoding: Any,
 ) -> dict[str, Any]:
     """Score a model as validation does, and return the keys of a `"valid"` row.
@@ -139,49 +144,46 @@ def evaluate(
 
     `metrics` also score a language model's replies to prompts, and may name rewards: `exact_match`,
     `final_number`, `FILE.py:NAME`, `{"regex": PATTERN}` or `{"model": MODEL}`. The row has each one's mean.
+    `comet`, `comet-kiwi`, `xcomet` and the `comet_` arguments are as in `score`. If no metric reads
+    references, a translation model needs no `tgt`.
     """
     stored = open_model(model, base, backend).generative("predict tokens")
     description, config = stored.description, decoding_config(stored.description, decoding)
     description.codec.check_affixes(config)
     window = default_window(description) if window is None and windows is not None else window
     chosen = _chosen_metrics(description, metrics, window)
+    chosen = set_up_comet(chosen, comet_model, comet_program, comet_batch_size, comet_device)
     check_windows(description, window, windows)
     files = fspath(src), fspath(tgt) if tgt else None
-    answers = bool(chosen) and not description.codec.translates
+    answers = bool(chosen) and not (
+        description.codec.translates and any(map(needs_reference, chosen.values()))
+    )
     corpus = _scored_corpus(description, config, *files, window, fields, answers=answers)
     _warn_of_unused(decoding, description, config, corpus, decodes=bool(chosen))
     if description.knows_running_text and corpus.layout == "lines":
         hint = f"--window {description.context_length} scores a file as its validation did"
         logger.warning("This model was trained on running text, but each line is scored alone; %s", hint)
     description = as_scored(description, config, corpus, window)
-    from trainkit.evaluation import answer, read_prompts, score
+    from trainkit.evaluation import EvalRanks, answer, decode, read_prompts, score
 
     prompts = read_prompts(corpus, description, config, chosen, cache_folder(None), "--metrics")
     row, name = {"event": "valid", "step": description.step}, fspath(src) if chosen else None
-    if prompts and corpus.reading == "prompts":
+    if prompts and corpus.reading == "prompts" and not description.codec.translates:
         loaded = load_model(stored, device, compute_dtype)
         scores = answer(loaded, description, prompts, chosen, config, name=name)
         return row | {"corpus": corpus.name, **scores.figures}
     eval_set = make_eval_set(description, config, corpus, window and windows and window * windows)
     eval_set.prompts, loaded = prompts, load_model(stored, device, compute_dtype)
+    if corpus.reading == "prompts":
+        scores = decode(
+            loaded, description, eval_set, chosen, config, EvalRanks(), translates_all=False, name=name
+        )
+        return row | {"corpus": corpus.name, "prompts": len(scores.translations), **scores.figures}
     scores = score(loaded, description, eval_set, chosen, config, name=name)
     if not math.isfinite(scores.figures["perplexity"]):
         raise RunError(f"{stored.name} has no finite perplexity on {fspath(src)}: {overflow_cause(loaded)}")
     row |= scores.figures
     return row if description.codec.translates else row | {"note": _scoring_note(description, corpus)}
-
-
-def checked_metrics(written: Sequence[Any]) -> dict[str, Any]:
-    """The metrics that a caller has named, by their keys in a row."""
-    for each in (listed := [written] if isinstance(written, str | dict) else written):
-        try:
-            is_known = is_metric(each)
-        except ValueError as error:
-            raise UserError(f"the metric {each} {error}") from error
-        if not is_known:
-            choices = f"choose from {', '.join(NAMED_METRICS)}, or FILE.py:NAME"
-            raise UserError(f"`{each}` is not a metric; {did_you_mean(str(each), NAMED_METRICS) or choices}")
-    return metrics_by_key(listed)
 
 
 def _chosen_metrics(

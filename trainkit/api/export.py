@@ -7,8 +7,10 @@ from pathlib import Path
 from trainkit.api.models import check_output, warn_of_lost_transforms
 from trainkit.config.merge import TYPES
 from trainkit.errors import RunError, UserError
+from trainkit.exporting.model_card import CARD_FILE, model_card
 from trainkit.exporting.provenance import Provenance
 from trainkit.exporting.publishing import publish
+from trainkit.exporting.translation.plan import is_scratch_translator
 from trainkit.formats.opening import StoredModel, open_model
 from trainkit.hub.upload import Destination
 from trainkit.specs.backend import require_native
@@ -20,7 +22,14 @@ logger = logging.getLogger(__name__)
 _TYPES = {
     "hf": TYPES,
     "peft": TYPES,
-    "gguf": {"fp16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0", "bf16": "BF16", "fp32": "F32"},
+    "gguf": {
+        "fp16": "F16",
+        "q8_0": "Q8_0",
+        "q4_k_m": "Q4_K_M",
+        "q4_0": "Q4_0",
+        "bf16": "BF16",
+        "fp32": "F32",
+    },
     "gguf-lora": {"fp32": "F32", "bf16": "BF16", "fp16": "F16"},
     "ctranslate2": TYPES | {"int8": "int8"},
 }
@@ -44,9 +53,11 @@ def export(
     """Export a model for `transformers` (`hf`), llama.cpp (`gguf`, a file) or `ctranslate2`.
 
     Any adapter is merged in. `peft` and `gguf-lora` export the adapter alone. `dtype` is fp32, bf16 or fp16,
-    for `gguf` also q8_0 or q4_0, and for CTranslate2 int8. Unset, `gguf` is fp16, a Hugging Face model keeps
-    its dtypes in `hf`, and all else is fp32. `base` says where an adapter's base is. `original_base` merges a
-    QLoRA adapter into the unquantized weights. `backend` is auto, native or transformers.
+    for `gguf` also q8_0, q4_k_m or q4_0, and for CTranslate2 int8. Unset, `gguf` is fp16, a Hugging Face
+    model keeps its dtypes in `hf`, and all else is fp32. In `gguf`, a quantized model's layers keep their
+    codes, and `dtype`, by default q8_0, is for its other matrices. `base` says where an adapter's base is.
+    `original_base` merges a QLoRA adapter into the unquantized weights. `backend` is auto, native or
+    transformers.
 
     `push_to_hub` names a repository to which the export is then uploaded, with a model card. It must be
     private, or with `public` public, and is created if need be.
@@ -73,10 +84,13 @@ def export(
     adapter, merges = stored.description.adapter, format not in ("peft", "gguf-lora")
     if original_base and not (merges and adapter and adapter.adaptation.quantized):
         raise UserError("--original-base is for merging a QLoRA adapter into a full model; leave it out")
-    if stored.is_quantized and format != "hf":
+    if stored.is_quantized and format not in ("hf", "gguf"):
         raise UserError(f"{model} is quantized already; export the model that it was made from")
-    if stored.is_quantized:
+    if stored.is_quantized and format == "hf":
         logger.warning("%s is quantized, and the export holds its dequantized weights", model)
+    elif stored.is_quantized:
+        dtype = dtype or "q8_0"
+        logger.info("The quantized layers keep their codes, and the other matrices are written in %s", dtype)
     origin = Provenance.of(stored) if destination else None  # Now, as a live run may prune its checkpoints.
     if format in _GGUF_DEFAULTS:
         _check_gguf_output(target, force)
@@ -85,7 +99,9 @@ def export(
     else:
         check_output(target, stored.folders, force)
         _export_folder(stored, target, format, dtype and types[dtype], original_base)
-    warn_of_lost_transforms(stored.description.codec)
+    # These two apply the transforms, and say themselves what they cannot.
+    if format != "ctranslate2" and not (format == "hf" and is_scratch_translator(stored.description)):
+        warn_of_lost_transforms(stored.description.codec)
     if destination and origin:
         try:
             publish(stored, origin, target, format, destination)
@@ -129,11 +145,16 @@ def _export_folder(
     from trainkit.exporting.ctranslate2 import write_ctranslate2
     from trainkit.exporting.hf import write_hf_model
     from trainkit.exporting.peft import write_peft_adapter
+    from trainkit.exporting.translation.folder import write_translation_model
 
     dtype = getattr(torch, type_name) if type_name else None
     with replacing_folder(folder) as draft:
         if format == "ctranslate2":
             write_ctranslate2(model, draft, type_name or "float32", original_base=original_base)
+        elif format == "hf" and is_scratch_translator(model.description):
+            write_translation_model(model, draft, dtype or torch.float32, original_base=original_base)
+            card = model_card(model, Provenance.of(model), folder.resolve().name, format)
+            (draft / CARD_FILE).write_text(card, encoding="utf-8")
         elif format == "hf":
             write_hf_model(model, draft, dtype, original_base=original_base)
         else:

@@ -7,12 +7,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainkit.api.evaluate import checked_metrics, evaluate
+from trainkit.api.evaluate import evaluate
+from trainkit.api.metrics import checked_metrics
 from trainkit.api.models import parse_device
-from trainkit.config.sections.metrics import is_code
+from trainkit.config.sections.metrics import is_code, with_comet
 from trainkit.console import quiet
 from trainkit.errors import RewardError, RunError, UserError
 from trainkit.runs.metrics import LOWER_IS_BETTER
+from trainkit.scorers.texts import check_scorers
 from trainkit.storage import scratch_beside
 from trainkit.user_code import load_named
 
@@ -38,6 +40,7 @@ class SearchData:
         is_list = isinstance(self.metrics, str) and "," in self.metrics and not is_code(self.metrics)
         if is_list or len(self._chosen) > 1:
             raise UserError("--search follows one metric; name only one with --metrics")
+        check_scorers(with_comet(self._chosen, {}).values())
         for each in filter(is_code, self._chosen.values()):
             load_named(each)  # A faulty file costs no merge.
 

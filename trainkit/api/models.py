@@ -44,8 +44,10 @@ _SIDE_FILE_BYTES = 32 * 2**20
 _MODEL_FILES = (
     *(CONFIG_FILE, ADAPTER_CONFIG_FILE, MERGE_FILE, *SIDE_FILES, *WEIGHT_FILES, *ADAPTER_FILES),
     *("*.safetensors", "pytorch_model-*.bin", "*.model", "*.codes", "*.tiktoken"),
-    *("model.bin", "*vocabulary.json"),
+    *("model.bin", "*vocabulary.json", "example.json"),
 )
+# Users have files of these names too. An export's are known by a phrase.
+_MARKED_FILES = {"README.md": b"Exported with trainkit", "example.py": b"Runs the CTranslate2 model in this"}
 
 
 def dtype_name(name: str | None) -> str | None:
@@ -81,7 +83,12 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
 
 
 def model_files(folder: Path) -> set[Path]:
-    return {each for pattern in _MODEL_FILES for each in folder.glob(pattern)}
+    own = (folder / name for name, mark in _MARKED_FILES.items() if _holds(folder / name, mark))
+    return {*own, *(each for pattern in _MODEL_FILES for each in folder.glob(pattern))}
+
+
+def _holds(path: Path, mark: bytes) -> bool:
+    return path.is_file() and mark in path.read_bytes()
 
 
 def _with_link_targets(inputs: Iterable[Path]) -> Iterator[Path]:
@@ -118,6 +125,7 @@ def warn_of_lacking(stored: StoredModel, name: str = "the model") -> None:
 def decoding_config(description: ModelDescription, choices: dict[str, Any]) -> InferenceConfig:
     document = Document(Origin(), description.inference.defaults_under(choices, are_flags=True) | choices)
     config = validate(document, InferenceConfig)
+    description.check_decoding(config)
     # A model without language tokens may have been saved with a language, which is not the caller's choice.
     languages = config.model_dump() if description.codec.languages else choices
     check_languages(

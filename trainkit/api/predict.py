@@ -4,11 +4,14 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import tee
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from trainkit.api.ensembles import open_ensemble
 from trainkit.api.models import (
     decoding_config,
     load_model,
@@ -17,6 +20,7 @@ from trainkit.api.models import (
     warn_of_lacking,
     warn_of_table_as_text,
 )
+from trainkit.config.sections.inference import InferenceConfig
 from trainkit.data.corpus.corpora import warn_of_unsplit_fasta
 from trainkit.data.corpus.span import Conversation, texts_of
 from trainkit.errors import UserError
@@ -52,6 +56,11 @@ def predict(
     compute_dtype: str = "auto",
     as_jsonl: bool = False,
     tgt: Iterable[str] | PathLike[str] | None = None,
+    ensemble: Sequence[str | PathLike[str]] = (),
+    avg_raw_probs: bool = False,
+    document: bool = False,
+    glossary: str | PathLike[str] | Mapping[str, str] | None = None,
+    report_align: bool = False,
     **decoding: Any,
 ) -> Iterator[str]:
     """Yields `n_best` output lines for each input, in order, reading `lines` as it goes.
@@ -66,16 +75,29 @@ def predict(
     that the model was trained or is stored in. `backend` is auto, native or transformers.
     With `as_jsonl`, each line is a JSON object: the input's columns, `text`, `score` and `finish_reason`.
     With `tgt`, a translation model writes nothing itself: each of those lines comes back with its score.
+    The models of `ensemble` decode together with `model`, by the mean of their log-probabilities, or with
+    `avg_raw_probs` of their probabilities. With `document`, the lines are one document, or each row of a
+    table is one, and keep their layout and markup. `glossary` is a file or a mapping of terms and their
+    translations. `report_align` adds ` ||| ` and the word alignment to each line.
     """
     if isinstance(lines, str):
         raise UserError("`lines` is one string; pass a list of lines, or the Path of a file")
     stored = open_model(model, base, backend).generative("write text")
     description, config = stored.description, decoding_config(stored.description, decoding)
     description.codec.check_affixes(config)
+    modes = {"document": document, "glossary": glossary is not None, "report_align": report_align}
+    asked = [key for key, is_on in modes.items() if is_on]
     if tgt is not None:
-        _check_scores_pairs(description, decoding, tgt)
+        _check_scores_pairs(description, [*decoding, *asked], tgt)
+    _check_modes(description, config, asked)
+    others = open_ensemble(stored, ensemble, backend, avg_raw_probs=avg_raw_probs)
+    shortest = min(each.description.context_length for each in (stored, *others))
+    description = replace(description, context_length=shortest)
+    from trainkit.generation.documents.glossary import Glossary
+    from trainkit.generation.ensemble import Ensemble
     from trainkit.generation.predictor import LINES_AT_ONCE, Predictor, chat_format
 
+    terms = None if glossary is None else Glossary.of(glossary)
     has_template = chat_format(description.codec, config) is not None
     if config.system_prompt and not has_template:
         logger.warning("system_prompt has no effect without a chat template")
@@ -91,14 +113,20 @@ def predict(
     if config.strategy == "sample" and config.seed < 0 and tgt is None:
         config = config.model_copy(update={"seed": draw_seed()})
         logger.info("Sampling with seed %d", config.seed)
-    loaded = load_model(stored, device, compute_dtype)
+    loaded = Ensemble([load_model(each, device, compute_dtype) for each in (stored, *others)], avg_raw_probs)
     rows, copies = tee(rows)
     inputs = (each for each, _ in rows)
     if tgt is None:
-        results = Predictor(loaded, description, config).predict(
-            inputs, name, 1 if interactive else LINES_AT_ONCE, unit=unit
-        )
-        checked = _check_finite(results, f"{name}: {unit}", overflow_cause(loaded))
+        predictor, at_once = Predictor(loaded, description, config), 1 if interactive else LINES_AT_ONCE
+        predictor.reports_links = report_align
+        translate = partial(predictor.predict, name=name, at_once=at_once, unit=unit, glossary=terms)
+        if document:
+            from trainkit.generation.documents.lines import by_line
+
+            results = by_line(inputs, translate, are_apart=interactive or unit != "line")
+        else:
+            results = translate(inputs)
+        checked = _check_finite(results, f"{name}: {unit}", overflow_cause(loaded.models[0]))
     else:
         from trainkit.generation.pair_scores import PairScorer
 
@@ -110,13 +138,29 @@ def predict(
         )
         config = config.model_copy(update={"with_score": True})
     return (
-        _as_json(columns, each) if as_jsonl else each.with_scores if config.with_score else each.text
-        for n_best, (_, columns) in zip(checked, copies, strict=True)
+        _as_json(columns, each, alignment) if as_jsonl else _as_line(each, alignment, config)
+        for n_best, (source, columns) in zip(checked, copies, strict=True)
         for each in n_best
+        for alignment in [each.alignment(str(source)) if report_align else None]
     )
 
 
-def _check_scores_pairs(description: ModelDescription, decoding: Mapping[str, Any], tgt: object) -> None:
+def _as_line(prediction: "Prediction", alignment: str | None, config: InferenceConfig) -> str:
+    line = prediction.with_scores if config.with_score else prediction.text
+    return line if alignment is None else f"{line} ||| {alignment}"
+
+
+def _check_modes(description: ModelDescription, config: InferenceConfig, asked: Sequence[str]) -> None:
+    flags = [f"--{each.replace('_', '-')}" for each in asked]
+    if flags and not description.codec.translates:
+        raise UserError(f"{flags[0]} is for translation models, and this is a language model; leave it out")
+    if "report_align" in asked and len(asked) > 1:
+        raise UserError(f"--report-align aligns the model's own words, which {flags[0]} changes; choose one")
+    if "document" in asked and config.n_best > 1:
+        raise UserError("--document writes one translation of the text; set --n-best 1")
+
+
+def _check_scores_pairs(description: ModelDescription, decoding: Iterable[str], tgt: object) -> None:
     if isinstance(tgt, str):
         raise UserError("`tgt` is one string; pass a list of lines, or the Path of a file")
     if isinstance(tgt, PathLike) and not Path(tgt).exists():
@@ -128,13 +172,14 @@ def _check_scores_pairs(description: ModelDescription, decoding: Mapping[str, An
         raise UserError(f"{unused[0]} has no effect with --tgt, where nothing is searched for; leave it out")
 
 
-def _as_json(columns: Mapping[str, Any], prediction: "Prediction") -> str:
+def _as_json(columns: Mapping[str, Any], prediction: "Prediction", alignment: str | None) -> str:
     """A column that has the name of one of ours gets `input_` before it."""
     ours = {
         "text": prediction.text.replace(NEWLINE, "\n"),
         "score": prediction.score,
         **({} if prediction.estimate is None else {"estimate": prediction.estimate}),
         "finish_reason": prediction.finish_reason,
+        **({} if alignment is None else {"alignment": alignment}),
     }
     row = {}
     for column, value in columns.items():

@@ -85,9 +85,10 @@ def quantize(
 ) -> dict[str, Any]:
     """Write `model` with its blocks' linear layers quantized, after merging any adapter.
 
-    `method` is nf4, fp4, int8, rtn, gptq, awq, awq_gemm or awq_gemv. The last four, and `target_bits`, read
-    `windows` x `window` tokens of `calibration`, or else of the run's training data. `eval` compares both
-    models on as many. Each `_tgt` is the target side of its file, and each `_lang` is for a multilingual
+    `method` is nf4, fp4, int8, rtn, fp8, w8a8, gptq, awq, awq_gemm or awq_gemv. The last five, and
+    `target_bits`, read `windows` x `window` tokens of `calibration`, or else of the run's training data, or
+    else of text that the model writes. fp8 is calibrated only if it gets a file. `eval` compares both models
+    on as many tokens. Each `_tgt` is the target side of its file, and each `_lang` is for a multilingual
     model. `lm_head` rounds the output layer too, to 8 bits. `dtype` is that of the unquantized weights.
 
     Returns `output`, `layout`, `method`, `bytes_before`, `bytes_after`, `bits_before` and `bits_after` (per
@@ -95,7 +96,9 @@ def quantize(
     `perplexity_before`, `perplexity_after`, `divergence`, `agreement`, and for translation `bleu_before` and
     `bleu_after`.
     """
-    settings = QuantizeSettings.of(method, bits, group_size, symmetric, double_quantize, target_bits, lm_head)
+    settings = QuantizeSettings.of(
+        method, bits, group_size, symmetric, double_quantize, target_bits, lm_head, bool(calibration)
+    )
     stored = open_model(model, base, backend).generative("be quantized")
     folder, dtype = Path(output), dtype_name(dtype)
     require_native(
@@ -129,7 +132,7 @@ def quantize(
         windows or _DEFAULT_WINDOWS,
     )
     scoring = reader.read_file(eval, eval_tgt, "--eval", unlimited=translates) if eval else None
-    batches = reader.calibration(calibration, calibration_tgt) if calibrates else []
+    batches = reader.calibration(calibration, calibration_tgt, device) if calibrates else []
     import torch
 
     from trainkit.quantization.quantizer import Quantizer
@@ -145,6 +148,8 @@ def quantize(
         warn_of_lost_transforms(stored.description.codec)
         if method in _IN_VLLM:
             logger.info("vLLM %s; it documents the layouts of rtn, gptq, awq and awq_gemm", _IN_VLLM[method])
+        elif quantizer.fewest_bits < 4:
+            logger.info("vLLM's fast kernels take 4 or 8 bits, and this model has layers with fewer")
     report = _sizes(quantizer, folder) | {"method": method}
     return report | ({"eval": _compare(stored, open_model(folder), *scoring, device)} if scoring else {})
 
@@ -202,12 +207,21 @@ class _DataReader:
         description = as_scored(self.model.description, self._config, corpus, max_tokens and self.window)
         return description, make_eval_set(description, self._config, corpus, max_tokens)
 
-    def calibration(self, src: Name | None, tgt: Name | None) -> list[Batch]:
+    def calibration(self, src: Name | None, tgt: Name | None, device: str) -> list[Batch]:
+        if not (src or self.model.step_folder or self.model.description.codec.translates):
+            return self._own_batches(device)
         sets = [self.read_file(src, tgt, "--calibration")[1]] if src else self._training_sets()
         batches, wanted = [batch for each in sets for batch in each.batches()], self.window * self.windows
         if (tokens := sum(len(each.inputs) for each in batches)) < wanted - len(sets):
             logger.warning("The calibration data has %d tokens, fewer than the %d asked for", tokens, wanted)
         return batches
+
+    def _own_batches(self, device: str) -> list[Batch]:
+        from trainkit.quantization.own_text import own_batches
+
+        logger.info("Calibrating on text that the model writes; --calibration FILE reads yours instead")
+        model = load_model(self.model, device, "auto")
+        return own_batches(model, self.model.description, self.window, self.windows)
 
     def _training_sets(self) -> list[EvalSet]:
         """The start of each training corpus, in proportion to its weight."""

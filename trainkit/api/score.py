@@ -1,7 +1,8 @@
 """`trainkit.score`: scores outputs that exist already, and tests whether systems differ."""
 
-import inspect
 import logging
+import re
+import unicodedata
 from collections.abc import Sequence
 from os import PathLike, fspath
 from typing import Any
@@ -9,25 +10,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainkit.config.sections.metrics import CORPUS_METRICS, NAMED_METRICS, is_code, metrics_by_key
+from trainkit.api.metrics import checked_metrics, set_up_comet
+from trainkit.config.sections.metrics import CORPUS_METRICS, Comet, is_code
 from trainkit.data.corpus.sources import local_file
 from trainkit.errors import UserError
 from trainkit.readers.lines import read_lines
 from trainkit.readers.words import NEWLINE
+from trainkit.scorers.bootstrap import RESAMPLES, SEED, Indices, paired_means, paired_test
+from trainkit.scorers.comet import segment_scores
+from trainkit.scorers.functions import CorpusFunction, is_corpus_function
+from trainkit.scorers.texts import check_scorers, needs_reference, needs_source
 from trainkit.scores import final_number, sacrebleu_metric
-from trainkit.user_code import load_named
 
 logger = logging.getLogger(__name__)
 
 Files = str | PathLike[str] | Sequence[str | PathLike[str]]
 
-# As in sacreBLEU, so that all metrics' tests are alike.
-_RESAMPLES, _SEED = 1000, 12345
 _LINES_IN_A_CALL = 32
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b\x7f]")
 
 
 def score(
-    ref: Files,
+    ref: Files | None,
     hyp: Files,
     *,
     src: str | PathLike[str] | None = None,
@@ -35,44 +39,69 @@ def score(
     metrics: Sequence[str] = CORPUS_METRICS,
     lowercase: bool = False,
     tokenize: str | None = None,
+    comet_model: str | PathLike[str] | None = None,
+    comet_program: str | PathLike[str] | None = None,
+    comet_batch_size: int | None = None,
+    comet_device: str | None = None,
 ) -> dict[str, Any]:
     """Scores each `hyp` file against the `ref` files, line by line.
 
     Returns `signatures` by metric, and `systems`: for each file its `name`, and by metric its `score`. With
     several files there is also `ci`, half the width of the 95% interval, and for all but the first the
-    `p_value` of a paired bootstrap test against that one. `src` is for metrics in Python.
+    `p_value` of a paired bootstrap test against that one. `src` is for COMET and metrics in Python, and `ref`
+    may be None if no metric reads it.
+
+    `comet`, `comet-kiwi` and `xcomet` run `comet_program`, by default the `comet-score` on PATH, with the
+    metric's usual model or `comet_model`. `comet_device` is `cpu`, the default, or `cuda`.
     """
-    if unknown := [each for each in metrics if not (is_code(each) or str(each).lower() in NAMED_METRICS)]:
-        raise UserError(
-            f"`{unknown[0]}` is not a metric; choose from {', '.join(NAMED_METRICS)}, or FILE.py:NAME"
-        )
-    chosen, hyps, refs = metrics_by_key(metrics), _names(hyp), _names(ref)
-    by_line = {key: each for key, each in chosen.items() if each not in CORPUS_METRICS}
-    if not (chosen and hyps and refs):
-        raise UserError("name at least one --ref, one --hyp and one metric")
-    if by_line and len(refs) > 1:
-        raise UserError(f"{next(iter(by_line))} takes one reference; leave out the others")
+    chosen = set_up_comet(
+        checked_metrics(metrics), comet_model, comet_program, comet_batch_size, comet_device
+    )
+    hyps, refs, srcs = _names(hyp), _names(ref or ()), _names(src or ())
+    if not (chosen and hyps):
+        raise UserError("name at least one --hyp and one metric")
     if (tokenize and "bleu" not in chosen) or (lowercase and not {"bleu", "chrf"} & chosen.keys()):
         raise UserError(f"--{'tokenize' if tokenize else 'lowercase'} has no effect on these metrics")
-    if src and not any(map(is_code, by_line.values())):
-        logger.warning("--src has no effect: only a metric in Python reads the sources")
-    lines = _read_alike([*refs, *hyps, *_names(src or ())])
-    references = [lines[each] for each in refs]
+    _check_files(chosen, refs, srcs)
+    check_scorers(chosen.values())
+    lines = _read_alike([*refs, *srcs, *hyps])
+    _warn_of_unseen_differences({name: lines[name] for name in (*refs, *hyps)})
+    outputs, references = [lines[each] for each in hyps], [lines[each] for each in refs]
+    reference, sources = next(iter(references), None), lines[srcs[0]] if srcs else None
     systems: list[dict[str, Any]] = [{"name": each} for each in hyps]
     signatures = {}
     for key, spec in chosen.items():
-        outputs = [lines[each] for each in hyps]
-        if key in by_line:
-            sources = lines[fspath(src)] if src else None
-            found = _paired_means(
-                [_line_scores(spec, name, lines[name], references[0], sources) for name in hyps]
-            )
-        else:
+        if spec in CORPUS_METRICS:
             metric = sacrebleu_metric(key, references[0], tgt_lang, lowercase=lowercase, tokenize=tokenize)
             signatures[key], found = _by_sacrebleu(metric, outputs, references)
+        elif isinstance(spec, Comet):
+            test = f"|bs:{RESAMPLES}|seed:{SEED}" * (len(hyps) > 1)
+            signatures[key] = f"nrefs:{spec.needs_reference:d}{test}|model:{spec.model}"
+            found = paired_means(segment_scores(spec, lines[srcs[0]], outputs, reference))
+        elif is_corpus_function(spec):
+            found = _by_function(CorpusFunction(spec), outputs, reference, sources)
+        else:
+            found = paired_means([_line_scores(spec, name, lines[name], reference, sources) for name in hyps])
         for system, figures in zip(systems, found, strict=True):
             system[key] = {name: float(each) for name, each in figures.items() if each is not None}
-    return {"lines": len(references[0]), "signatures": signatures, "systems": systems}
+    return {"lines": len(outputs[0]), "signatures": signatures, "systems": systems}
+
+
+def _check_files(metrics: dict[str, Any], refs: list[str], srcs: list[str]) -> None:
+    for key, spec in metrics.items():
+        if isinstance(spec, dict):
+            raise UserError(f"{spec} scores a model's replies; give it to `evaluate`")
+        if needs_reference(spec) and not refs:
+            raise UserError(f"{key} reads references; name them with --ref")
+        if needs_source(spec) and not srcs:
+            raise UserError(f"{key} reads the sources; name them with --src")
+        if needs_reference(spec) and len(refs) > 1 and spec not in CORPUS_METRICS:
+            raise UserError(f"{key} takes one reference; leave out the others")
+    # A reward may find either among its **kwargs.
+    if not any(is_code(each) and not is_corpus_function(each) for each in metrics.values()):
+        for flag, files, needs in (("--ref", refs, needs_reference), ("--src", srcs, needs_source)):
+            if files and not any(map(needs, metrics.values())):
+                logger.warning("%s has no effect: none of these metrics reads it", flag)
 
 
 def _names(files: Files) -> list[str]:
@@ -88,7 +117,7 @@ def _read_alike(names: Sequence[str]) -> dict[str, list[str]]:
         lines[name] = [each.replace(NEWLINE, " ").rstrip() for each in read_lines(path, name)]
     count = max((place for place, each in enumerate(lines[names[0]], 1) if each), default=0)
     if not count:
-        raise UserError(f"{names[0]} holds no reference")
+        raise UserError(f"{names[0]} holds no text")
     count = max(
         count, min(map(len, lines.values())) if any(any(each[count:]) for each in lines.values()) else 0
     )
@@ -97,6 +126,22 @@ def _read_alike(names: Sequence[str]) -> dict[str, list[str]]:
             sizes = f"{name} has {len(own):,} lines, and {names[0]} has {len(lines[names[0]]):,}"
             raise UserError(f"{sizes}; the files must match line for line")
     return {name: own[:count] for name, own in lines.items()}
+
+
+def _warn_of_unseen_differences(files: dict[str, list[str]]) -> None:
+    """The text is scored as it is, since a signature promises the score that sacreBLEU itself gives."""
+    texts = {name: "\n".join(lines) for name, lines in files.items()}
+    characters = {name: set(text) for name, text in texts.items()}
+    for name, text in texts.items():
+        composed = set(unicodedata.normalize("NFC", text)) - characters[name]
+        if other := next((each for each in texts if composed & characters[each]), None):
+            message = "%s writes %s as several code points, and %s as one, so they never match; %s"
+            logger.warning(
+                message, name, min(composed & characters[other]), other, "save both as Unicode NFC"
+            )
+        if control := _CONTROL.search(text):
+            message = "%s:%d: has the control character U+%04X, which is scored as text; remove it"
+            logger.warning(message, name, text.count("\n", 0, control.start()) + 1, ord(control[0]))
 
 
 def _by_sacrebleu(
@@ -108,7 +153,7 @@ def _by_sacrebleu(
     from sacrebleu.significance import PairedTest
 
     named: Any = [(str(number), each) for number, each in enumerate(outputs)]
-    signatures, results = PairedTest(named, {"metric": metric}, references, "bs", _RESAMPLES)()
+    signatures, results = PairedTest(named, {"metric": metric}, references, "bs", RESAMPLES)()
     [(key, signature)] = signatures.items()
     found: Any = results[key]
     figures: list[dict[str, Any]] = [
@@ -121,7 +166,7 @@ def _by_sacrebleu(
 
 
 def _line_scores(
-    spec: str, name: str, outputs: list[str], references: list[str], sources: list[str] | None
+    spec: str, name: str, outputs: list[str], references: list[str] | None, sources: list[str] | None
 ) -> NDArray[np.float64]:
     """NaN where a function gives None."""
     import torch
@@ -129,14 +174,13 @@ def _line_scores(
     from trainkit.evaluation import TRAINER_ARGUMENTS
     from trainkit.rewards import Sample, check_arguments, load_rewards
 
-    if spec == "final_number" and None in (numbers := list(map(final_number, references))):
+    if spec == "final_number" and None in (numbers := list(map(final_number, references or ()))):
         raise UserError(
             f"reference {numbers.index(None) + 1} ends in no plain number, which final_number needs"
         )
     [reward] = load_rewards([spec], torch.device("cpu"), "--metrics")
     check_arguments([spec], (), "--metrics")
-    if sources is None and is_code(spec) and _takes(spec, "prompts"):
-        raise UserError(f"{spec} takes `prompts`; name the sources with --src")
+    absent = [None] * len(outputs)
     samples = [
         Sample(
             output,
@@ -145,7 +189,7 @@ def _line_scores(
             {"prompt": source, "reference": reference, "columns": {}, "where": f"{name}:{number}"},
         )
         for number, (output, reference, source) in enumerate(
-            zip(outputs, references, sources or [""] * len(outputs), strict=True), 1
+            zip(outputs, references or absent, sources or [""] * len(outputs), strict=True), 1
         )
     ]
     starts = range(0, len(samples), _LINES_IN_A_CALL)
@@ -155,32 +199,19 @@ def _line_scores(
     return values
 
 
-def _takes(spec: str, argument: str) -> bool:
-    return argument in inspect.signature(load_named(spec)).parameters
+def _by_function(
+    function: CorpusFunction,
+    outputs: list[list[str]],
+    references: list[str] | None,
+    sources: list[str] | None,
+) -> list[dict[str, Any]]:
+    """A function that scores each line is called once for a system, and any other for each resample too."""
+    found = [function(each, references, sources) for each in outputs]
+    if all(isinstance(each, list) for each in found):
+        return paired_means(found)
 
+    def scores_of(drawn: Indices) -> list[float]:
+        shared = [texts and [texts[at] for at in drawn] for texts in (references, sources)]
+        return [float(np.nanmean(function([each[at] for at in drawn], *shared))) for each in outputs]
 
-def _paired_means(systems: list[NDArray[np.float64]]) -> list[dict[str, Any]]:
-    """Koehn's paired bootstrap: how often a resample's gap, less its mean, exceeds the real gap."""
-    means = [np.nanmean(each) for each in systems]
-    if len(systems) == 1:
-        return [{"score": means[0]}]
-    random, count = np.random.default_rng(_SEED), len(systems[0])
-    resampled = np.array(
-        [
-            [np.nanmean(each[drawn]) for each in systems]
-            for drawn in (random.choice(count, count) for _ in range(_RESAMPLES))
-        ]
-    ).T
-    found: list[dict[str, Any]] = []
-    for mean, own in zip(means, resampled, strict=True):
-        low, high = np.nanpercentile(own, [2.5, 97.5])
-        gaps = np.abs(own - resampled[0])
-        beyond = np.count_nonzero(gaps - np.nanmean(gaps) >= abs(mean - means[0]))
-        found.append(
-            {
-                "score": mean,
-                "ci": (high - low) / 2,
-                "p_value": (beyond + 1) / (_RESAMPLES + 1) if found else None,
-            }
-        )
-    return found
+    return paired_test([float(np.nanmean(each)) for each in found], len(outputs[0]), scores_of)

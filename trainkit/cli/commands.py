@@ -44,6 +44,12 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="KEY=VALUE", help="Overrides, as in training.train_steps=50."),
 ]
+CometModel = Annotated[
+    str | None, option("MODEL", "COMET's model: a name on the hub, a folder or a .ckpt file.")
+]
+CometProgram = Annotated[str | None, option("FILE", "COMET's comet-score. Default: the one on PATH.")]
+CometBatchSize = Annotated[int | None, option("N", "Lines that COMET scores together. Default: 16.")]
+CometDevice = Annotated[str | None, option("NAME", "Where COMET runs: cpu (the default) or cuda.")]
 
 
 def _hide_switch_metavars(parameters: list[Any]) -> list[Any]:
@@ -143,9 +149,10 @@ def rendezvous(
 
 @app.command(context_settings=_KEYS_AS_FLAGS)
 def check(config: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """List all of a recipe's errors, or show the run that it resolves to."""
-    plan = trainkit.check(config, as_overrides(overrides))
-    rendering.show([json.dumps(plan)] if as_json else rendering.plan_lines(plan))
+    """List all of a recipe's errors, or show the run that it resolves to. Convert one of OpenNMT-py's."""
+    from trainkit.cli.check import show_check
+
+    show_check(config, as_overrides(overrides), as_json=as_json)
 
 
 @app.command(context_settings=_KEYS_AS_FLAGS)
@@ -186,6 +193,22 @@ def predict(
         str | None, option("FILE", "Default: standard output. FILE.jsonl gets whole rows.", "--output", "-o")
     ] = None,
     config: Annotated[Path | None, option("FILE", "Read these options from YAML.", "--config", "-c")] = None,
+    document: Annotated[
+        bool, typer.Option("--document", help="Keep the layout, placeholders, URLs and tags of the text.")
+    ] = False,
+    glossary: Annotated[
+        str | None, option("FILE", "Terms, each with the translation that it must get.")
+    ] = None,
+    ensemble: Annotated[
+        list[str] | None, option("MODEL", "Decode together with this model. Repeatable.")
+    ] = None,
+    avg_raw_probs: Annotated[
+        bool,
+        typer.Option("--avg-raw-probs", help="An ensemble averages probabilities, not their logarithms."),
+    ] = False,
+    report_align: Annotated[
+        bool, typer.Option("--report-align", help="Follow each translation with its word alignment.")
+    ] = False,
     fields: Fields = None,
     base: Base = None,
     backend: BackendName = None,
@@ -204,7 +227,7 @@ def predict(
     models += [model_path] if model_path else []
     if len(models) > 1:
         named = " and ".join(f"`{each}`" for each in models)
-        hint = "name one, as ensembles are not offered. The input comes from --src FILE or standard input"
+        hint = "name one, and others with --ensemble. The input comes from --src FILE or standard input"
         raise UserError(f"{named} are named as the model; {hint}")
     paths = {"model_path": next(iter(models), None), "src": src, "tgt": tgt, "output": output, "base": base}
     flags = {
@@ -213,6 +236,11 @@ def predict(
         "device": device,
         "compute_dtype": compute_dtype,
         "fields": columns(fields),
+        "document": document or None,
+        "glossary": glossary,
+        "ensemble": ensemble,
+        "avg_raw_probs": avg_raw_probs or None,
+        "report_align": report_align or None,
         **decoding,
     }
     predict_files(config, eole_flags, given(flags), force=force)
@@ -274,7 +302,8 @@ def evaluate(
     src: Annotated[str | None, option("FILE", "The sources, a language model's text, or a table.")] = None,
     tgt: Annotated[str | None, option("FILE", "The translation or reply for each line.")] = None,
     metrics: Annotated[
-        str | None, option("LIST", "Some of bleu,chrf,ter (a translation's default), rewards, or none.")
+        str | None,
+        option("LIST", "Some of bleu,chrf,ter (a translation's default), comet, rewards, or none."),
     ] = None,
     tasks: Annotated[
         str | None, option("LIST", "Tasks of lm-evaluation-harness to run, in place of --src.")
@@ -293,6 +322,10 @@ def evaluate(
     backend: BackendName = None,
     device: Device = None,
     compute_dtype: ComputeType = None,
+    comet_model: CometModel = None,
+    comet_program: CometProgram = None,
+    comet_batch_size: CometBatchSize = None,
+    comet_device: CometDevice = None,
     as_json: AsJson = False,
     **decoding: Any,
 ) -> None:
@@ -304,6 +337,8 @@ def evaluate(
     of_file |= given(
         {"metrics": None if metrics is None else [each for each in listed(metrics) if each != "none"]}
     )
+    of_file |= given({"comet_model": comet_model, "comet_program": comet_program})
+    of_file |= given({"comet_batch_size": comet_batch_size, "comet_device": comet_device})
     of_tasks = given({"limit": limit, "include_path": include_path, "num_fewshot": num_fewshot})
     if tasks is None and src is None:
         raise UserError("name a file to score with --src, or tasks with --tasks")
@@ -322,23 +357,30 @@ def evaluate(
 
 @app.command()
 def score(
-    ref: Annotated[list[str], option("FILE", "The references. It may be repeated.")],
+    ctx: typer.Context,
     hyp: Annotated[list[str], option("FILE", "A system's outputs. Later ones are tested against the first.")],
-    src: Annotated[str | None, option("FILE", "The sources, for a metric in Python.")] = None,
+    ref: Annotated[list[str] | None, option("FILE", "The references. It may be repeated.")] = None,
+    src: Annotated[str | None, option("FILE", "The sources, for COMET or a metric in Python.")] = None,
     tgt_lang: Annotated[str | None, option("CODE", "Picks BLEU's tokenizer. Default: by the script.")] = None,
     metrics: Annotated[
-        str, option("LIST", "Of bleu, chrf, ter, exact_match, final_number and FILE.py:NAME.")
+        str,
+        option(
+            "LIST",
+            "Of bleu, chrf, ter, comet, comet-kiwi, xcomet, exact_match, final_number and FILE.py:NAME.",
+        ),
     ] = "bleu,chrf,ter",
     lowercase: Annotated[bool, typer.Option("--lowercase", help="Ignore case in BLEU and chrF.")] = False,
     tokenize: Annotated[str | None, option("NAME", "sacreBLEU's tokenizer for BLEU, such as none.")] = None,
+    comet_model: CometModel = None,
+    comet_program: CometProgram = None,
+    comet_batch_size: CometBatchSize = None,
+    comet_device: CometDevice = None,
     as_json: AsJson = False,
 ) -> None:
     """Score existing outputs, and test whether systems differ."""
     from trainkit.cli.score_table import system_lines
 
-    scores = trainkit.score(
-        ref, hyp, src=src, tgt_lang=tgt_lang, metrics=listed(metrics), lowercase=lowercase, tokenize=tokenize
-    )
+    scores = trainkit.score(ref, hyp, metrics=listed(metrics), **_api_options(ctx, "ref", "hyp", "metrics"))
     rendering.show([json.dumps(scores)] if as_json else system_lines(scores))
 
 
@@ -452,7 +494,7 @@ def quantize(
     model: Model,
     method: Annotated[str, option("NAME", f"One of {', '.join(QUANTIZE_METHODS)}.")],
     output: Annotated[Path, option("OUT", "The folder to write.", "--output", "-o")],
-    bits: Annotated[int | None, option("N", "4 (the default) or 8, for rtn, gptq and awq.")] = None,
+    bits: Annotated[int | None, option("N", "2, 3, 4 (the default) or 8, for rtn, gptq and awq.")] = None,
     group_size: Annotated[
         int | None, option("N", "Weights that share a scale. Default: 128. 0: per output channel.")
     ] = None,
@@ -461,13 +503,13 @@ def quantize(
         bool, typer.Option("--double-quantize", help="Quantize the scales of nf4 or fp4 too.")
     ] = False,
     target_bits: Annotated[
-        float | None, option("X", "Mean bits per weight, scales included. The most sensitive layers get 8.")
+        float | None, option("X", "Mean bits per weight, scales included. Sensitive layers get more.")
     ] = None,
     lm_head: Annotated[
         bool, typer.Option("--lm-head", help="Round the output layer too, to 8 bits, for faster decoding.")
     ] = False,
     calibration: Annotated[
-        str | None, option("FILE", "Calibration text or a table. Default: a run's training data.")
+        str | None, option("FILE", "Calibration text or a table. Default: a run's data, or the model's own.")
     ] = None,
     calibration_tgt: Annotated[
         str | None, option("FILE", "The translations or replies of --calibration.")
@@ -505,7 +547,7 @@ def export(
     ] = "hf",
     dtype: Annotated[
         str | None,
-        option("NAME", "fp32, bf16 or fp16; for gguf also q8_0 or q4_0, and for ctranslate2 int8."),
+        option("NAME", "fp32, bf16 or fp16; for gguf also q8_0, q4_k_m or q4_0, and for ctranslate2 int8."),
     ] = None,
     base: Base = None,
     backend: BackendName = None,

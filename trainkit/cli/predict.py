@@ -34,6 +34,7 @@ _IDLE_IN_PREDICTION = {
     "log_file": "prediction prints its outputs alone",
     "share_vocab": "the vocabulary comes with the model",
 }
+_OTHER_INPUTS = {"tgt": "the file of targets", "glossary": "the glossary"}
 _ONE_DEVICE = "prediction uses one device; CUDA_VISIBLE_DEVICES picks which GPU that is"
 
 
@@ -50,8 +51,7 @@ def predict_files(
     src = src if from_input else local_file(src)
     if not from_input and not Path(src).exists():
         raise UserError(f"no such file: {src}")
-    if "tgt" in options:
-        options["tgt"] = local_file(options["tgt"])
+    options |= {key: local_file(options[key]) for key in _OTHER_INPUTS if key in options}
     target = None if output in (None, "-") else Path(output)
     if target:
         _check_output(
@@ -69,8 +69,9 @@ def predict_files(
     elif target.exists() and not target.is_file():
         _write(predictions, target)  # A pipe or a device cannot be replaced by rename.
     else:
+        keeps_layout = options.get("document") and not (from_input or as_jsonl)
         with replacing(target) as draft:
-            _write(predictions, draft)
+            _write(predictions, draft, _line_end(Path(src)) if keeps_layout else "\n")
 
 
 def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]) -> dict[str, Any]:
@@ -81,8 +82,8 @@ def _read_options(path: Path | None, overrides: list[str], flags: dict[str, Any]
     _take_idle_keys(document.values)
     _unlist_model_path(document.values)
     transforms = _take_transforms(document.values)
-    anchor_paths(document, [("src",), ("tgt",)])
-    for key in ("model_path", "base"):
+    anchor_paths(document, [("src",), ("tgt",), ("glossary",)])
+    for key in ("model_path", "base", "ensemble"):
         anchor_if_found(document, (key,))
     options = validate(document, PredictConfig).defaults_under(flags, are_flags=True) | flags
     if transforms is not None and "model_path" in options:
@@ -119,10 +120,11 @@ def _take_idle_keys(options: dict[str, Any]) -> None:
 
 
 def _unlist_model_path(options: dict[str, Any]) -> None:
+    """eole lists an ensemble's models there."""
     if isinstance(paths := options.get("model_path"), list):
-        if len(paths) != 1:
-            raise UserError(f"model_path lists {len(paths)} models; name one, as ensembles are not offered")
-        options["model_path"] = paths[0]
+        if not paths or (paths[1:] and "ensemble" in options):
+            raise UserError("model_path must name one model, or list an ensemble in place of `ensemble`")
+        options |= {"model_path": paths[0], **({"ensemble": paths[1:]} if paths[1:] else {})}
 
 
 def _take_transforms(options: dict[str, Any]) -> list[str] | None:
@@ -144,7 +146,8 @@ def _take_transforms(options: dict[str, Any]) -> list[str] | None:
 def _check_same_transforms(model: str, listed: list[str], options: dict[str, Any]) -> None:
     """eole would apply the list instead of the model's. trainkit never does, so the two must match."""
     saved = _open_quietly(model, options).description.codec.transforms
-    if set(filter(acts_outside_training, listed)) != set(saved):
+    # `docify` leaves a prediction's input as it is, so it may be listed or not.
+    if (set(filter(acts_outside_training, listed)) ^ set(saved)) - {"docify"}:
         problem = (
             f"transforms lists [{', '.join(listed)}], but {model} reads its input with [{', '.join(saved)}]"
         )
@@ -157,17 +160,19 @@ def _protected_files(
     """The files that even `--force` must not overwrite, each with what to call it."""
     with suppress(OSError):  # Standard input may not be a file.
         yield "the input", Path(src).stat() if src else os.fstat(sys.stdin.fileno())
-    if "tgt" in options and options["tgt"].exists():
-        yield "the file of targets", options["tgt"].stat()
+    for key, what in _OTHER_INPUTS.items():
+        if key in options and options[key].exists():
+            yield what, options[key].stat()
     if options_file:
         yield "the file of options", options_file.stat()
-    stored = _open_quietly(model, options)
-    models = [stored, stored.base()] if stored.description.adapter else [stored]
+    names, others = [model, *options.get("ensemble", ())], options | {"base": None}
+    members = [_open_quietly(name, others if place else options) for place, name in enumerate(names)]
+    models = [*members, *(each.base() for each in members if each.description.adapter)]
     for each in models:
         files = each.step_folder.rglob("*") if each.step_folder else model_files(each.folder)
         yield from (("part of the model", file.stat()) for file in files if file.is_file())
     # A model is at most two levels into its run. The path as typed counts too, as a step may be a link.
-    folders = [Path(model).expanduser().absolute(), *(each.folder for each in models)]
+    folders = [*(Path(each).expanduser().absolute() for each in names), *(each.folder for each in models)]
     for run in {RunFolder(path) for folder in folders for path in (folder, *folder.parents[:2])}:
         if run.steps():
             yield from (("part of the model's run", file.stat()) for file in run.files())
@@ -184,6 +189,13 @@ def _check_output(target: Path, protected: Iterable[tuple[str, os.stat_result]],
         check_not_existing(target)
 
 
-def _write(lines: Iterable[str], path: Path) -> None:
-    with writing(path), path.open("w", encoding="utf-8", newline="\n") as file:
+def _line_end(document: Path) -> str:
+    if not document.is_file():  # A pipe can be read only once.
+        return "\n"
+    with document.open("rb") as file:
+        return "\r\n" if file.readline(2**20).endswith(b"\r\n") else "\n"
+
+
+def _write(lines: Iterable[str], path: Path, line_end: str = "\n") -> None:
+    with writing(path), path.open("w", encoding="utf-8", newline=line_end) as file:
         file.writelines(f"{line}\n" for line in lines)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainkit.cli.rendering import table
+from trainkit.config.sections.metrics import CORPUS_METRICS
 from trainkit.console import escape_line
 
 _SIGNIFICANT = 0.05
@@ -14,7 +15,7 @@ def system_lines(scores: Mapping[str, Any]) -> Iterator[str]:
     keys = [key for key in systems[0] if key != "name"]
     rows = [["system", *keys]]
     rows += [
-        [escape_line(each["name"]), *(_cell(each[key], key in scores["signatures"]) for key in keys)]
+        [escape_line(each["name"]), *(_cell(each[key], key in CORPUS_METRICS) for key in keys)]
         for each in systems
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -4,17 +4,21 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from random import Random
 
 import numpy as np
 
-from trainkit.config.sections.tokenizers import Side
+from trainkit.config.sections.tokenizers import SIDES, Side
+from trainkit.config.sections.transforms import DOCIFY
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.data.corpus.corpora import Corpus
 from trainkit.data.corpus.span import Record, Span
+from trainkit.data.documents import Document, Joiner
 from trainkit.data.rows import Row, Rows, mask_token
+from trainkit.data.transforms.pipeline import TransformPipeline, TransformResult
 from trainkit.errors import UserError
 from trainkit.options import did_you_mean
 from trainkit.readers.examples import BAD, bad_rows
@@ -105,15 +109,41 @@ class Encoder:
         self.rules = rules
         for corpus in corpora:
             _check_corpus_kind(corpus, codec)
-        self._pipelines = {
-            corpus.name: codec.pipeline(corpus.transforms, corpus.config) for corpus in corpora
-        }
+        self._pipelines = {corpus.name: _pipeline_of(corpus, codec) for corpus in corpora}
         self._configs = {corpus.name: corpus.config for corpus in corpora}
         self._layouts = {corpus.name: corpus.layout for corpus in corpora}
 
+    def records(self, span: Span) -> Iterator[Record]:
+        """The span's examples, which under `docify` are documents."""
+        if span.neighbours is None or (self.codec.chat and self._layouts[span.corpus] == "prompts"):
+            return span.records()
+        rules, fits, random_for = self.rules, partial(self._fits, span), partial(self._random, span)
+        pipeline = self._pipelines[span.corpus]
+        return Joiner(pipeline, fits, random_for, rules.score_threshold, rules.seed is not None).records(span)
+
+    def _fits(self, span: Span, document: TransformResult) -> bool:
+        """Lines must not be dropped or cut just because they were joined."""
+        codec, config = self.codec, self._configs[span.corpus]
+        if document.rejection == "filtertoolong" and self.rules.seed is not None:
+            return False
+        source, target = (len(document.tokens.get(side, ())) for side in SIDES)
+        if not codec.translates:
+            return len(codec.opening()) + source + target <= self._limit
+        source += len(codec.framed_source([], config.src_lang, self._limit))
+        return max(source, target + len(codec.framed_target([], config.tgt_lang)) - 1) <= self._limit
+
+    @property
+    def _max_length(self) -> int | None:
+        options = self.codec.options.huggingface_tokenize if isinstance(self.codec, HFCodec) else None
+        return options.max_length if options and self.rules.seed is not None else None
+
+    @property
+    def _limit(self) -> int:
+        return min(self.rules.length_limit, self._max_length or self.rules.length_limit)
+
     def encode(self, span: Span) -> Encoded:
         drops, records = Drops(), []
-        for record in span.records():
+        for record in self.records(span):
             if record.fault:
                 drops.add_bad(span.where(record), record.fault)
             elif record.scores_below(self.rules.score_threshold):
@@ -226,7 +256,9 @@ class Encoder:
         if part := record.conversation and record.conversation.beyond_plain_text:
             raise UserError(f"{span.where(record)}: this row has {part}, but {_no_template_hint(codec)}")
         # A prompt is split apart from its reply, so that it has the same ids here as when it is continued.
-        tokens, rejection, prompt_length = pipeline.apply(record.texts, random)
+        tokens, rejection, prompt_length = (
+            record.transformed if isinstance(record, Document) else pipeline.apply(record.texts, random)
+        )
         if empty_side := next((side for side, each in tokens.items() if not each), None):
             return empty_side
         first = codec.vocabularies["src"].ids_of(tokens["src"]) if "tgt" in tokens else []
@@ -251,9 +283,7 @@ class Encoder:
     def _fit_to_limit(self, example: Example, span: Span, record: Record, drops: Drops) -> Row | None:
         """Applies the length limit. A truncated text did not end there, so it loses its end token too."""
         codec, rules, language = self.codec, self.rules, self._configs[span.corpus].src_lang
-        options = codec.options.huggingface_tokenize if isinstance(codec, HFCodec) else None
-        asked = options.max_length if options and rules.seed is not None else None
-        limit = min(rules.length_limit, asked or rules.length_limit)
+        asked, limit = self._max_length, self._limit
         source = codec.framed_source(example.source, language, 2**31) if codec.translates else []
         row = Row(source, example.ids[0], example.ids[1:])
         if max(row.labels, default=-1) < 0:
@@ -271,6 +301,11 @@ class Encoder:
             return None
         source = codec.framed_source(example.source, language, limit) if codec.translates else []
         return Row(source, row.opener, row.labels[:limit])
+
+
+def _pipeline_of(corpus: Corpus, codec: TextCodec) -> TransformPipeline:
+    pipeline = codec.pipeline(corpus.transforms, corpus.config)
+    return pipeline.without(DOCIFY) if corpus.is_running_text else pipeline
 
 
 def _no_template_hint(codec: TextCodec) -> str:
@@ -298,6 +333,8 @@ def _check_corpus_kind(corpus: Corpus, codec: TextCodec) -> None:
     if codec.languages or "normalize" not in corpus.transforms:
         languages = {f"data.{corpus.name}.{key}": getattr(config, key) for key in ("src_lang", "tgt_lang")}
         check_languages(codec, languages)
+    if corpus.layout == "documents" and DOCIFY in corpus.transforms:
+        logger.warning("%s: %s has no effect, as each of its rows is a document already", where, DOCIFY)
     if codec.chat and corpus.layout in ("prompts", "conversations"):
         for name in codec.pipeline(corpus.transforms, config).non_filters:
             logger.warning("%s: %s has no effect on what goes through the chat template", where, name)

@@ -70,9 +70,8 @@ class EvalSet:
             )
 
     def records(self) -> Iterator[Record]:
-        return (
-            record for span in self.corpus.in_order("valid") for record in span.records() if not record.fault
-        )
+        spans = self.corpus.in_order("valid")
+        return (record for span in spans for record in self._encoder.records(span) if not record.fault)
 
     def batches(self, comm: Comm = SINGLE_PROCESS, data_rank: DataRank = SINGLE_PROCESS) -> Iterator[Batch]:
         """The batches of `data_rank`. The ranks of `comm` share the tokenizing, which changes no batch."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
+from trainkit.exporting.ctranslate2_settings import write_example
 from trainkit.exporting.hf import checked_cast
 from trainkit.formats.description import VOCABULARY_FILE, ModelDescription, write_codec
 from trainkit.formats.hf.folder import write_system_prompt
@@ -90,7 +91,8 @@ def write_ctranslate2(model: StoredModel, folder: Path, type_name: str, *, origi
     spec.validate()
     spec.optimize(type_name)
     spec.save(str(folder))
-    write_codec(folder, description.codec)
+    subword_files = write_codec(folder, description.codec).get("subword_models", {})
+    write_example(model, folder, subword_files, builder.positions)
     write_system_prompt(folder, description.inference.system_prompt)
     if isinstance(description.codec, NativeCodec):
         (folder / VOCABULARY_FILE).unlink()
@@ -184,6 +186,10 @@ class _SpecBuilder:
     context_length: int
     dtype: torch.dtype
 
+    @property
+    def positions(self) -> int:
+        return self.architecture.n_positions or max(self.context_length, _MIN_POSITIONS)
+
     def _read(self, name: str) -> Tensor:
         return checked_cast(self.weights.read, self.dtype)(canonical_name(self.architecture, name)).float()
 
@@ -227,9 +233,8 @@ class _SpecBuilder:
                 shift:
             ].clone()
         elif encoding != "Rotary":
-            count = architecture.n_positions or max(self.context_length, _MIN_POSITIONS)
             spec.position_encodings.encodings = sinusoids(
-                torch.arange(count) + shift, config.hidden_size, encoding
+                torch.arange(self.positions) + shift, config.hidden_size, encoding
             )
         if config.embedding_norm:
             self._norm(spec.layernorm_embedding, f"{name}.embedding_norm")

@@ -3,9 +3,10 @@
 import logging
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from torch import Tensor
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.console import progress_bar
 from trainkit.errors import UserError
+from trainkit.exporting.gguf_blocks import as_blocks, block_type
+from trainkit.exporting.gguf_k_quants import K_TYPES, SUPER_BLOCK, k_quantized, q4_k_m_type
 from trainkit.exporting.gguf_metadata import add_rope, add_shape, check_expressible, query_factor
 from trainkit.exporting.gguf_tokenizer import add_tokenizer
 from trainkit.exporting.hf import checked_cast, with_rotary_halves
@@ -22,7 +25,7 @@ from trainkit.families.base import QKV, GGUFArchitecture
 from trainkit.families.registry import FAMILIES
 from trainkit.formats.hf.folder import hf_codec, hf_config
 from trainkit.formats.opening import StoredModel
-from trainkit.formats.weights import Weights
+from trainkit.formats.weights import HasPackedWeights, Weights, WeightsView
 from trainkit.specs.model import StackConfig
 
 logger = logging.getLogger(__name__)
@@ -56,8 +59,11 @@ _IN_BLOCK = {
 
 @dataclass(frozen=True)
 class LazyTensor:
+    """With a `block_type`, `read` gives the bytes of those blocks."""
+
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    block_type: str | None = None
 
 
 def import_gguf() -> Any:
@@ -69,8 +75,11 @@ def import_gguf() -> Any:
 
 
 def write_gguf(model: StoredModel, path: Path, type_name: str, name: str, *, original_base: bool) -> None:
-    """Writes the file. `type_name` is ggml's, such as F16 or Q4_0, and `name` is the one that it states."""
-    gguf = import_gguf()
+    """Writes the file. `type_name` is ggml's, such as F16 or Q4_0, and `name` is the one that it states.
+
+    A quantized model's layers keep their codes, and `type_name` is that of its other matrices.
+    """
+    gguf, stored = import_gguf(), model
     model = with_rotary_halves(model, original_base=original_base)
     description = model.description.folded
     if description.codec.translates:
@@ -78,7 +87,9 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, name: str, *, ori
     architecture, target = description.architecture, gguf_architecture(hf_config(model.description))
     check_expressible(architecture, target)
     writer = gguf.GGUFWriter(path, target.name)
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"])
+    packed = _packed_tensors(stored, architecture.decoder, target) if stored.is_quantized else {}
+    main_type = mode([each.block_type for each in packed.values()] or [type_name])
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if main_type == "F32" else f"MOSTLY_{main_type}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_shape(writer, architecture, target, architecture.n_positions or description.context_length)
     _add_sampling(writer, description.inference)
@@ -86,8 +97,11 @@ def write_gguf(model: StoredModel, path: Path, type_name: str, name: str, *, ori
     has_rope = architecture.position_encoding_type == "Rotary"
     divisors = add_rope(writer, gguf, architecture.decoder) if has_rope else {}
     tensors = {name: LazyTensor(tuple(each.shape), each.float) for name, each in divisors.items()}
-    tensors |= _tensors(model.weights(original_base=original_base), architecture.decoder, target)
-    types = {name: gguf.GGMLQuantizationType[each] for name, each in _types(tensors, type_name).items()}
+    tensors |= _tensors(model.weights(original_base=original_base), architecture.decoder, target) | packed
+    types = {
+        name: gguf.GGMLQuantizationType[each]
+        for name, each in _types(tensors, type_name, architecture.decoder.layers).items()
+    }
     try:
         write_tensors(writer, gguf, tensors, types)
     finally:
@@ -152,6 +166,44 @@ def _tensors(weights: Weights, stack: StackConfig, target: GGUFArchitecture) -> 
     return tensors
 
 
+def _packed_tensors(
+    model: StoredModel, stack: StackConfig, target: GGUFArchitecture
+) -> dict[str, LazyTensor]:
+    """Those of `_tensors` that are stored quantized."""
+    weights, scheme_of = model.weights(), model.description.scheme_of
+    assert isinstance(weights, HasPackedWeights)
+    shapes = weights.meta_tensors
+
+    def markers(name: str) -> Tensor:
+        return torch.stack(
+            [numbers := torch.arange(float(len(shapes[name]))), torch.ones_like(numbers)], dim=1
+        )
+
+    # What the export does to a matrix's rows is found by doing it to their numbers, and to ones.
+    marked = with_rotary_halves(
+        replace(model, native_weights=lambda: WeightsView(shapes, markers)), original_base=False
+    )
+
+    def read(names: list[str], type_name: str) -> Tensor:
+        parts = []
+        for name in names:
+            numbers, factors = converted(marked.weights().read(name), name, stack, target).T
+            packed = weights.packed(name, torch.device("cpu"))
+            assert packed
+            parts.append(as_blocks(packed, type_name, float(factors[0]))[(numbers / factors).round().long()])
+        return torch.cat(parts)
+
+    tensors, plain = {}, _tensors(weights, stack, target)
+    for name, parts in sources_of(shapes, target).items():
+        shape, schemes = plain[name].shape, map(scheme_of, parts)
+        types = {block_type(each, shape[-1], parts[0]) if each else None for each in schemes}
+        if len(types) > 1:
+            raise UserError(f"GGUF has one type for {name}, whose parts are quantized differently")
+        if type_name := types.pop():
+            tensors[name] = LazyTensor(shape, partial(read, parts, type_name), type_name)
+    return tensors
+
+
 def converted(tensor: Tensor, name: str, stack: StackConfig, target: GGUFArchitecture) -> Tensor:
     """A native parameter's values as llama.cpp uses them."""
     module = name.rpartition(".")[0]
@@ -168,17 +220,22 @@ def converted(tensor: Tensor, name: str, stack: StackConfig, target: GGUFArchite
     return tensor
 
 
-def _types(tensors: dict[str, LazyTensor], wanted: str) -> dict[str, str]:
+def _types(tensors: dict[str, LazyTensor], wanted: str, layers: int) -> dict[str, str]:
     """Each tensor's ggml type."""
     types, unaligned = {}, []
     head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
     for name, tensor in tensors.items():
         types[name] = wanted
-        if len(tensor.shape) == 1 or name.startswith("position_embd") or _ROUTER in name:
+        if tensor.block_type:
+            types[name] = tensor.block_type
+        elif len(tensor.shape) == 1 or name.startswith("position_embd") or _ROUTER in name:
             types[name] = "F32"
         elif wanted.startswith("Q") and tensor.shape[-1] % 32:
             types[name] = "F16"
             unaligned.append(name)
+        elif wanted == "Q4_K_M":
+            mixed = q4_k_m_type(name, layers, is_head=name == head)
+            types[name] = K_TYPES[mixed] if tensor.shape[-1] % SUPER_BLOCK else mixed
         elif wanted == "Q4_0" and name == head:
             types[name] = "Q8_0"  # The head suffers most in 4 bits.
     if unaligned:
@@ -201,5 +258,10 @@ def write_tensors(writer: Any, gguf: Any, tensors: dict[str, LazyTensor], types:
             read = checked_cast(
                 lambda name: tensors[name].read(), torch.float16 if types[name].name == "F16" else None
             )
-            writer.write_tensor_data(gguf.quantize(read(name).numpy(), types[name]))
+            values, is_packed = read(name), bool(tensors[name].block_type)
+            if types[name].name in K_TYPES:
+                values, is_packed = k_quantized(values, types[name].name), True
+            writer.write_tensor_data(
+                values.numpy() if is_packed else gguf.quantize(values.numpy(), types[name])
+            )
             advance(sizes[name])

@@ -1,10 +1,11 @@
-"""The README.md of an uploaded model.
+"""The README.md of an uploaded model, or of a translation model that is exported to transformers.
 
 It takes only hub names, numbers and plain words from a run, by a list of keys, so that no path or secret in
 a recipe can reach it.
 """
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
@@ -12,9 +13,15 @@ from typing import Any
 import yaml
 
 from trainkit.config.sections.data import is_validation
+from trainkit.exporting.ctranslate2_settings import EXAMPLE_FILE, needed_flags, packages_for
 from trainkit.exporting.provenance import Provenance, Revision, Stage, on_hub
+from trainkit.exporting.translation.plan import is_scratch_translator, plan_export
+from trainkit.exporting.translation.usage import usage
 from trainkit.formats.description import ModelDescription
+from trainkit.formats.opening import StoredModel
 from trainkit.hub.datasets import PREFIX, Address
+
+CARD_FILE = "README.md"
 
 _SETTINGS = (
     *("optim", "learning_rate", "decay_method", "weight_decay", "epochs"),
@@ -26,13 +33,17 @@ _WORD = re.compile(r"\w[\w.+@-]*")
 _METRIC = re.compile(rf"{_WORD.pattern}(/{_WORD.pattern}){{0,2}}")
 
 
-def model_card(
-    description: ModelDescription, origin: Provenance, repository: str, format: str, file: str
-) -> str:
-    """`file` is a GGUF export's name in the repository."""
+def model_card(model: StoredModel, origin: Provenance, repository: str, format: str, file: str = "") -> str:
+    """`repository` may also be a local folder's name. `file` is a GGUF export's name in it."""
+    description = model.description
     header = yaml.safe_dump(_metadata(description, origin, format), sort_keys=False)
-    parts = [f"---\n{header}---", f"# {repository.partition('/')[2]}", _summary(origin, format)]
-    parts += ["## Use", _usage(description, origin, repository, format, file)]
+    parts = [f"---\n{header}---", f"# {repository.rpartition('/')[2]}", _summary(origin, format)]
+    if format == "hf" and is_scratch_translator(description):
+        parts += ["## Use", usage(plan_export(model), repository)]
+    else:
+        parts += ["## Use", _usage(description, origin, repository, format, file)]
+    if format == "ctranslate2":
+        parts += _example(model, repository)
     for number, stage in enumerate(origin.stages, 1):
         parts.append("## Training" if len(origin.stages) == 1 else f"## Training, stage {number}")
         parts.append(_table(("Setting", "Value"), _settings(stage)))
@@ -106,6 +117,14 @@ def _usage(description: ModelDescription, origin: Provenance, repository: str, f
                 lines.append(f"base.resize_token_embeddings({description.codec.sizes[0]})")
             lines.append(f'model = PeftModel.from_pretrained(base, "{repository}")')
     return "\n".join(["```python", *lines, "```"])
+
+
+def _example(model: StoredModel, repository: str) -> list[str]:
+    packages = " ".join(packages_for(model.description.codec))
+    commands = [f"pip install huggingface_hub {packages}", f"hf download {repository} --local-dir model"]
+    commands.append(shlex.join(["python", f"model/{EXAMPLE_FILE}", *needed_flags(model), "A dog runs."]))
+    note = f"That takes tokens. `{EXAMPLE_FILE}` takes text, and applies the model's tokenizer and tags:"
+    return [note, "\n".join(["```sh", *commands, "```"])]
 
 
 def _data_sets(paths: Iterable[str]) -> list[str]:

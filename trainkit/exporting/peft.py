@@ -16,6 +16,7 @@ from torch.nn import functional
 from trainkit.config.sections.adapters import QUANTIZING_KEYS, AdapterSpec, LoraRank
 from trainkit.errors import UserError
 from trainkit.exporting.hf import checked_cast, with_rotary_halves
+from trainkit.exporting.translation.plan import is_scratch_translator, plan_export
 from trainkit.families.registry import WeightMap
 from trainkit.formats.hf.folder import hf_config, write_settings
 from trainkit.formats.hf.fusing import fused
@@ -93,7 +94,10 @@ def _check_loadable_base(model: StoredModel, base: StoredModel) -> None:
 def _full_model_format(model: StoredModel) -> str:
     """The format to suggest in place of `peft`."""
     try:
-        hf_config(with_rotary_halves(model, original_base=False).description)
+        if is_scratch_translator(model.description):
+            plan_export(model)
+        else:
+            hf_config(with_rotary_halves(model, original_base=False).description)
     except UserError:
         return "ctranslate2"
     return "hf"

@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from trainkit.exporting.model_card import model_card
+from trainkit.exporting.model_card import CARD_FILE, model_card
 from trainkit.exporting.provenance import Provenance, on_hub
 from trainkit.exporting.redaction import check_nothing_private, redacted
 from trainkit.formats.opening import StoredModel
@@ -27,7 +27,7 @@ def publish(
         files = {each.relative_to(export).as_posix(): redacted(each) for each in paths}
     if format == "peft":
         files[ADAPTER_CONFIG_FILE] = _adapter_config(export, origin)
-    files["README.md"] = model_card(model.description, origin, destination.name, format, gguf_name).encode()
+    files[CARD_FILE] = model_card(model, origin, destination.name, format, gguf_name).encode()
     local = {*origin.local_paths, str(model.folder), str(export.absolute())}
     check_nothing_private(files, local, destination.token)
     destination.upload(files)

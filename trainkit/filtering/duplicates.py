@@ -16,8 +16,8 @@ from trainkit.readers.words import NEWLINE
 _PARTS = 128
 _AT_ONCE = 2**16
 _ENTRY = np.dtype([("hash", np.uint64), ("number", np.int64)])
-# Punctuation is spelled in many ways, but within a number it is part of the value.
-_NOISE = regex.compile(r"[\s\p{Cf}]+|(?<!\d)\p{P}|\p{P}(?!\d)")
+# Punctuation is spelled in many ways, but within a number it is part of the value. `C#` is not `C`.
+_NOISE = regex.compile(r"[\s\p{Cf}]+|(?![#%&@])(?:(?<!\d)\p{P}|\p{P}(?!\d))")
 
 
 def fingerprint(texts: Sequence[str]) -> int:

@@ -9,9 +9,10 @@ from trainkit.config.sections.adapters import AdapterSpec
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.config.sections.tokenizers import Side, SpecialTokens
 from trainkit.config.sections.transform_options import TransformKeys
-from trainkit.config.sections.transforms import BUILT_IN, FILE_KEYS, TOKENIZERS, TransformsConfig, is_plugin
+from trainkit.config.sections.transforms import BUILT_IN, FILE_KEYS_BY_NAME, TransformsConfig, is_plugin
 from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import Framing, HFCodec
+from trainkit.data.transforms.pair_lists import load_pair_lists, save_pair_lists
 from trainkit.errors import UserError
 from trainkit.formats.hf.generation import with_acting_settings
 from trainkit.formats.migrations import migrate_config
@@ -33,6 +34,7 @@ VOCABULARY_FILE = "vocab.json"
 CARRIED_FILE = "carried.safetensors"
 
 _CODES_SUFFIX = ".codes"
+_SENTENCE_FAMILIES = ("marian", "m2m_100", "nllb-moe", "fsmt")
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,25 @@ class ModelDescription:
         """How a weight is quantized, or None if it is not."""
         module, _, kind = weight.rpartition(".")
         return self.quantization.schemes.get(module) if self.quantization and kind == "weight" else None
+
+    def splits_sentences(self, config: InferenceConfig) -> bool:
+        """Whether a line's sentences are translated one by one. T5, BART and the like read whole texts."""
+        if config.split_sentences is not None:
+            return config.split_sentences
+        family = self.lineage.config.get("model_type") if self.lineage else None
+        changes_language = bool(self.codec.languages) and config.src_lang != config.tgt_lang
+        return self.codec.translates and (family in (None, *_SENTENCE_FAMILIES) or changes_language)
+
+    def check_decoding(self, config: InferenceConfig) -> None:
+        """Raises if a key asks for what this model lacks."""
+        keys = config.model_dump(include={"split_sentences", "replace_unk", "coverage_penalty"})
+        asked = [key for key, value in keys.items() if value and value != "none"]
+        if asked and not self.codec.translates:
+            raise UserError(
+                f"{asked[0]} is for translation models, and this is a language model; leave it out"
+            )
+        if "coverage_penalty" in asked and backend_of(self.architecture) != "native":
+            raise UserError("coverage_penalty needs attention weights, which only a native model gives")
 
     @property
     def folded(self) -> "ModelDescription":
@@ -170,13 +191,14 @@ class ModelDescription:
 
 def write_codec(folder: Path, codec: TextCodec) -> dict[str, Any]:
     """Writes the tokenizer's files, and returns the codec's keys of config.json."""
-    return _write_tokenizer(folder, codec) | codec_settings(codec)
+    return _write_tokenizer(folder, codec) | codec_settings(codec, folder)
 
 
-def codec_settings(codec: TextCodec) -> dict[str, Any]:
-    """All of a codec but its tokenizer."""
+def codec_settings(codec: TextCodec, folder: Path) -> dict[str, Any]:
+    """All of a codec but its tokenizer. The files that its transforms read are written to `folder`."""
+    save_pair_lists(folder, codec.transforms, codec.pair_lists)
     # The folder holds copies of the files, and must not point at the machine that it was trained on.
-    unsaved = dict.fromkeys(TOKENIZERS, FILE_KEYS) | dict.fromkeys(codec.options.plugins, True)
+    unsaved = FILE_KEYS_BY_NAME | dict.fromkeys(codec.options.plugins, True)
     options = codec.options.model_dump(exclude=unsaved, exclude_defaults=True)
     # With their defaults, which a later release of their package may change.
     plugins = {
@@ -188,7 +210,7 @@ def codec_settings(codec: TextCodec) -> dict[str, Any]:
         "corpus_keys": codec.keys.model_dump(exclude_defaults=True),
         "answers": codec.answers,
         "affix_choices": codec.affix_choices,
-    }
+    } | ({"markers": codec.markers} if codec.markers else {})
 
 
 def _write_tokenizer(folder: Path, codec: TextCodec) -> dict[str, Any]:
@@ -222,6 +244,8 @@ def with_codec_settings(codec: TextCodec, config: dict[str, Any], folder: Path) 
         keys=TransformKeys.model_validate(config["corpus_keys"]),
         answers=config["answers"],
         affix_choices=config["affix_choices"],
+        pair_lists=load_pair_lists(folder, config["transforms"]),
+        markers=config.get("markers", {}),
     )
 
 

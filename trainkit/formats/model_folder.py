@@ -51,6 +51,8 @@ def read_model(
     has_codes = bool(description.quantization or (adapter and adapter.adaptation.quantized))
     if has_codes and int8:
         raise UserError(f"{stored.name} is quantized already; leave out --compute-dtype {int8}")
+    if description.quantization and description.quantization.rounds_inputs and device.type == "webgpu":
+        raise UserError(f"{stored.name} quantizes its activations, which WebGPU cannot; pass --device cpu")
     may_stay_narrow = device.type != "cpu" or packs(torch.float16, dtype, device)
     shared = None if int8 else shared
     stays_apart = shared is not None or (may_stay_narrow and _has_narrower_matrices(stored, dtype))

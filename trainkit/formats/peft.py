@@ -20,9 +20,9 @@ from trainkit.data.codec.hf import HFCodec
 from trainkit.errors import UserError
 from trainkit.families.registry import WeightMap
 from trainkit.formats.description import Adapter, ModelDescription
-from trainkit.formats.hf.folder import is_within
 from trainkit.formats.hf.fusing import part_of
 from trainkit.formats.hf.generation import GENERATION_FILE, read_generation
+from trainkit.formats.hf.quantization_config import is_within
 from trainkit.formats.peft_names import (
     MAGNITUDE,
     PREFIX,

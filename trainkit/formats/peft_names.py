@@ -6,7 +6,7 @@ from typing import Any
 
 from trainkit.families.registry import CONFIG_FILE, WeightMap, family_of, weight_maps
 from trainkit.formats.description import ModelDescription
-from trainkit.formats.hf.folder import is_within
+from trainkit.formats.hf.quantization_config import is_within
 from trainkit.specs.backend import TransformersSpec
 
 PREFIX = "base_model.model."

@@ -88,7 +88,8 @@ def weights_file(description: ModelDescription) -> str:
 def is_finite(tensor: Tensor) -> bool:
     if not (tensor.is_floating_point() and tensor.numel()):
         return True
-    return all(each.isfinite() for each in tensor.aminmax())
+    # 8-bit floats have no reductions.
+    return all(each.isfinite() for each in (tensor.half() if tensor.itemsize == 1 else tensor).aminmax())
 
 
 def checked_finite(tensor: Tensor, name: str) -> Tensor:

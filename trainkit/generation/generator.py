@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from trainkit.data.rows import Ragged
+from trainkit.errors import UserError
 from trainkit.generation.beam import BeamSearch
+from trainkit.generation.ensemble import Ensemble, EnsembleRunner
 from trainkit.generation.request import Completion, Delta, Request, SamplingParams
 from trainkit.generation.sampling import Sampling
 from trainkit.generation.search import RequestState, Search
@@ -38,8 +40,12 @@ class Generator:
     It makes no collective call itself, so ranks may take different numbers of steps.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._runner = _runner_for(model)
+    def __init__(self, model: Model | Ensemble) -> None:
+        ensemble = model if isinstance(model, Ensemble) else Ensemble([model])
+        self._members = runners = list(map(_runner_for, ensemble.models))
+        if len(runners) > 1 and any(isinstance(each, ModelRunner) and each.short_length for each in runners):
+            raise UserError("a model with LongRoPE cannot be part of an ensemble; predict with it alone")
+        self._runner: DecodingRunner = EnsembleRunner(ensemble, runners) if len(runners) > 1 else runners[0]
         self._ids = count()
         self._waiting: dict[int, Request] = {}
         self._running: list[Search] = []
@@ -47,7 +53,7 @@ class Generator:
     @property
     def shares_passes(self) -> bool:
         """Whether requests that joined at different steps still take one pass. Not in `transformers`."""
-        return isinstance(self._runner, ModelRunner)
+        return all(isinstance(each, ModelRunner) for each in self._members)
 
     @property
     def has_requests(self) -> bool:

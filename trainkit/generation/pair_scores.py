@@ -14,6 +14,7 @@ from trainkit.data.batching import BatchRule, batch_by_length
 from trainkit.data.corpus.span import Conversation
 from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
+from trainkit.generation.ensemble import Ensemble
 from trainkit.generation.predictor import LINES_AT_ONCE, Prediction
 from trainkit.generation.request import SamplingParams
 from trainkit.models.base import Model
@@ -25,8 +26,11 @@ logger = logging.getLogger(__name__)
 class PairScorer:
     """It scores the tokens that a search would have chosen: the end token, but no language or prefix."""
 
-    def __init__(self, model: Model, description: ModelDescription, config: InferenceConfig) -> None:
-        self._model, self._config, self._limit = model, config, description.context_length
+    def __init__(
+        self, model: Model | Ensemble, description: ModelDescription, config: InferenceConfig
+    ) -> None:
+        self._ensemble = model if isinstance(model, Ensemble) else Ensemble([model])
+        self._config, self._limit = config, description.context_length
         self._codec = codec = description.codec.settled(config)
         self._pipeline = codec.pipeline()
         self._given = len(codec.opening(config.tgt_lang)) + len(codec.forced_ids(self._pipeline))
@@ -78,7 +82,7 @@ class PairScorer:
             read, written = zip(*(pairs[each] for each in rows), strict=True)
             labels = [[IGNORED] * (given - 1) + each[given:] for each in written]
             batch = Batch.of([each[:-1] for each in written], labels, read)
-            each_token, _ = self._model.lm_head.token_logprobs(self._model(batch), batch.labels)
+            each_token = self._ensemble.token_logprobs(batch)
             owners = np.repeat(np.arange(len(rows)), counts[rows])
             totals[rows] = np.bincount(owners, each_token.cpu().numpy(), len(rows))
         return totals, counts

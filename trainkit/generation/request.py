@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.inference import MBR_MIN_P, InferenceConfig
 from trainkit.formats.hf.generation import TokenRules
 
 FinishReason = Literal["stop", "length"]
@@ -48,7 +48,12 @@ class SamplingParams:
             return cls(**config.model_dump(include=keys), temperature=0, **others)
         is_beam = config.strategy == "beam"
         keys |= {"beam_size", "n_best"} if is_beam else {"temperature", "top_k", "top_p", "min_p"}
-        return cls(**config.model_dump(include=keys), **others)
+        values = config.model_dump(include=keys)
+        if config.coverage_penalty != "none":  # It may favour any hypothesis of the beam.
+            values["n_best"] = config.beam_size
+        if config.mbr and not config.filters_samples:
+            values["min_p"] = MBR_MIN_P
+        return cls(**values, **others)
 
     @cached_property
     def search_key(self) -> "SamplingParams":

@@ -28,6 +28,8 @@ SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "terminology.json",
+    "fuzzymatch.json",
 )
 """Patterns of the files that go with a model's config and weights."""
 

@@ -92,6 +92,8 @@ class Destination:
             self._api.create_repo(self.name, private=not self.public)
         others = [each for each in self._api.list_repo_files(self.name) if each not in files]
         stale = [each for each in others if _is_model_file(each)]
+        if "example.json" in others:  # Without a CTranslate2 export's settings, the script is the user's.
+            stale += [each for each in others if each in ("example.json", "example.py")]
         operations = [
             *(CommitOperationDelete(name, is_folder=False) for name in stale),
             *(CommitOperationAdd(name, content) for name, content in files.items()),

@@ -109,6 +109,12 @@ class PackedAttention:
         entropies = [torch.special.entr(self._weights(*each)).sum(-1, keepdim=True) for each in groups]
         return queries.unpad(entropies, by_head=True)[..., 0]
 
+    def weights_by_sequence(self, query: Tensor, key: Tensor) -> list[Tensor]:
+        """Of attention without a window: each sequence's, as [heads, its queries, its keys]."""
+        queries = query.transpose(0, 1)[None].split(self.query_lengths.tolist(), 2)
+        keys = key.transpose(0, 1)[None].split(self.key_lengths.tolist(), 2)
+        return [self._weights(ours, theirs, None)[0] for ours, theirs in zip(queries, keys, strict=True)]
+
     def varlen(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 

@@ -45,15 +45,18 @@ class Softmax:
     """Scores chunks of logits that cover the full vocabulary. Tensor parallelism has a subclass for shards.
 
     There are `finer` times the usual number of chunks. Predicting `never_right`, the unknown token, is wrong.
+    With `keeps_twins`, a chunk has an even number of rows.
     """
 
     is_sharded: ClassVar[bool] = False
 
     finer: int = 1
     never_right: int | None = field(default=None, kw_only=True)
+    keeps_twins: bool = field(default=False, kw_only=True)
 
     def chunks(self, tokens: int, weight: Tensor) -> Iterator[slice]:
         rows = chunk_rows(self.vocabulary_size(len(weight)), weight.device) // self.finer
+        rows += rows % 2 * self.keeps_twins
         return (slice(start, start + rows) for start in range(0, tokens, rows))
 
     def enter(self, hidden: Tensor) -> Tensor:
@@ -172,6 +175,29 @@ def _forward_kl(log_q: Tensor, scaled: Tensor, softmax: Softmax) -> tuple[Tensor
     return ((q * log_q).sum(1) + (total - mean)).sum(), scaled.sub_(total[:, None]).exp_().sub_(local)
 
 
+@dataclass(frozen=True)
+class TwinKL:
+    """Adds `weight` x (KL(p || q) + KL(q || p)), where p and q are the softmax of rows 2i and 2i + 1.
+
+    The normalizers cancel, so that is the sum of (p - q) x d, where d is the difference of their logits.
+    """
+
+    weight: float
+
+    def differences(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
+        """[rows, columns] -> [rows / 2, columns]"""
+        return logits[0::2].to(dtype, copy=True).sub_(logits[1::2])
+
+    def add_gradient(self, probabilities: Tensor, differences: Tensor) -> Tensor:
+        """Adds the term's gradient to `probabilities`, overwrites `differences`, and returns the term."""
+        p, q, weight = probabilities[0::2], probabilities[1::2], self.weight
+        under_p, under_q = (torch.linalg.vecdot(each, differences)[:, None] for each in (p, q))
+        gap = p - q
+        p.addcmul_(p, differences.sub_(under_p), value=weight).add_(gap, alpha=weight)
+        q.addcmul_(q, differences.add_(under_p - under_q), value=-weight).sub_(gap, alpha=weight)
+        return weight * (under_p - under_q).sum()
+
+
 def argmax_rows(scores: Tensor) -> Tensor:
     # numpy's argmax is vectorised, and several times as fast as torch's on the CPU.
     return torch.from_numpy(scores.detach().numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
@@ -181,16 +207,16 @@ def chunked_cross_entropy(
     projection: Projection,
     labels: Tensor,
     softmax: Softmax,
-    teacher: TeacherKL | None,
+    divergence: TeacherKL | TwinKL | None,
     smoothing: float,
     loss_weight: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """labels: [tokens]. Returns the summed loss, the summed log loss and the correct count."""
     scale, is_training = loss_weight if projection.dtype == torch.float16 else 1.0, torch.is_grad_enabled()
-    if teacher:  # The divergence holds several tensors of a chunk's size.
-        softmax = replace(softmax, finer=2 * softmax.finer)
+    if divergence:  # It holds several tensors of a chunk's size.
+        softmax = replace(softmax, finer=2 * softmax.finer, keeps_twins=isinstance(divergence, TwinKL))
     with torch.autocast(labels.device.type, enabled=False):
-        return _CrossEntropy.apply(*projection, labels, softmax, teacher, smoothing, scale, is_training)
+        return _CrossEntropy.apply(*projection, labels, softmax, divergence, smoothing, scale, is_training)
 
 
 def chunked_logprobs(projection: Projection, labels: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
@@ -277,22 +303,26 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         projection = Projection(*arguments[:7])
-        labels, softmax, teacher, smoothing, context.scale, with_gradients = arguments[7:]
+        labels, softmax, divergence, smoothing, context.scale, with_gradients = arguments[7:]
+        teacher, twins = (None, divergence) if isinstance(divergence, TwinKL) else (divergence, None)
         needs = [with_gradients and need for need in context.needs_input_grad[:5]]
         chunks = _ChunkedLogits(projection, needs)
         sums = projection.hidden.new_zeros(3, dtype=chunks.wide)
         for chunk in softmax.chunks(len(labels), projection.weight):
             logits = chunks[chunk]
             kl = teacher.on(chunk, logits.to(chunks.wide), softmax) if teacher else None
+            differences = twins.differences(logits, chunks.wide) if twins else None
             probabilities, chunk_sums = softmax.score(logits, labels[chunk], chunks.wide, smoothing)
             del logits
-            if kl:
+            if twins and differences is not None:
+                chunk_sums[0] += twins.add_gradient(probabilities, differences)
+            if teacher and kl:
                 chunk_sums[0] = teacher.label_weight * chunk_sums[0] + kl[0]
             sums += chunk_sums
             if not any(needs):
                 continue
             gradient = softmax.gradient(probabilities, labels[chunk], smoothing)
-            if kl:
+            if teacher and kl:
                 gradient = kl[1].add_(gradient, alpha=teacher.label_weight)
             if context.scale != 1:
                 gradient *= context.scale

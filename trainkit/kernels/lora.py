@@ -23,6 +23,8 @@ class Recomputable:
 @Op
 def frozen_matmul(input: Tensor, weight: Tensor | QuantizedWeight, *, transposed: bool) -> Tensor:
     """input @ weight.T if `transposed`, else input @ weight, in the input's dtype and without a gradient."""
+    if transposed and isinstance(weight, QuantizedWeight):
+        input = weight.rounded_input(input)
     matrix = weight.to(input.dtype)
     return matmul_nt(input, matrix if transposed else matrix.T)
 

@@ -95,11 +95,12 @@ def _lean_rope(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool)
 @Op
 def rotated(heads: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
     """`apply_rope`, for use where no gradient is recorded."""
-    if not (interleaved and _is_whole_on_cpu(heads, cosines)):
+    if not (interleaved and heads.is_cpu and heads.shape[-1] == 2 * cosines.shape[-1]):
         return _rotate(heads, cosines, sines, interleaved=interleaved)
     # Neighbouring channels are a complex number, and one product replaces seven passes over strided halves.
-    pairs = torch.view_as_complex(heads.contiguous().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * torch.complex(cosines, sines)).flatten(-2)
+    wide = heads.to(torch.promote_types(heads.dtype, cosines.dtype)).contiguous()
+    pairs = torch.view_as_complex(wide.unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.complex(cosines, sines)).flatten(-2).to(heads.dtype)
 
 
 @fusable

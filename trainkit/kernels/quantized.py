@@ -1,4 +1,4 @@
-"""Packed weights: group-wise integers, and bitsandbytes' forms. Activations are never quantized."""
+"""Packed weights: group-wise integers, and bitsandbytes' forms. Neither quantizes activations."""
 
 import logging
 import sys
@@ -17,6 +17,7 @@ from torch.nn import functional
 from trainkit.kernels.dispatch import Op
 from trainkit.specs.quantization import Scheme
 
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 _BLOCK = 64
 _SCALES_IN_A_BLOCK = 256
 # The smallest number that fp16 holds. It keeps a group of zeros from dividing by zero.
@@ -50,6 +51,10 @@ class QuantizedWeight(ABC):
     def to(self, dtype: torch.dtype) -> Tensor:
         """The matrix that these codes stand for."""
         return dequantize(self.values, self, dtype)
+
+    def rounded_input(self, input: Tensor) -> Tensor:
+        """[..., inputs] -> what the matrix is multiplied by."""
+        return input
 
     @abstractmethod
     def _unpacked(self, dtype: torch.dtype) -> Tensor: ...
@@ -187,6 +192,9 @@ class QuantGrid:
     @classmethod
     def between(cls, low: Tensor, high: Tensor, scheme: Scheme, dtype: torch.dtype) -> "QuantGrid":
         """low <= 0 <= high. The scales are rounded to `dtype` first, so that the codes fit what is stored."""
+        if scheme.kind == "fp8":
+            scales = (torch.maximum(-low, high) / FP8_MAX).to(dtype).float().clamp(min=_MIN_SCALE)
+            return Fp8Grid(scales, torch.zeros_like(scales), 8)
         top = 2**scheme.bits - 1
         span = 2 * torch.maximum(-low, high) if scheme.symmetric else high - low
         scales = (span / top).to(dtype).float().clamp(min=_MIN_SCALE)
@@ -197,12 +205,23 @@ class QuantGrid:
     def around(cls, groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> "QuantGrid":
         return cls.between(*min_max(groups), scheme, dtype)
 
+    def snap(self, scaled: Tensor, zeros: Tensor) -> Tensor:
+        """Turns weights over their scales into their codes, in place."""
+        return scaled.round_().add_(zeros).clamp_(0, 2**self.bits - 1)
+
     def codes(self, groups: Tensor) -> Tensor:
         """[outputs, groups, group size] -> the same, in fp32."""
-        return (groups / self.scales).round_().add_(self.zeros).clamp_(0, 2**self.bits - 1)
+        return self.snap(groups / self.scales, self.zeros)
 
     def rounded(self, groups: Tensor) -> Tensor:
         return self.codes(groups).sub_(self.zeros).mul_(self.scales)
+
+
+class Fp8Grid(QuantGrid):
+    """A code is an 8-bit float's value."""
+
+    def snap(self, scaled: Tensor, zeros: Tensor) -> Tensor:
+        return scaled.copy_(scaled.clamp_(-FP8_MAX, FP8_MAX).to(FP8))
 
 
 def split_into_groups(weight: Tensor, scheme: Scheme) -> Tensor:
@@ -231,6 +250,7 @@ class GroupQuantized(QuantizedWeight):
     """A matrix as small integers, with a scale and a zero point for each group of a row's inputs.
 
     values: as `pack_codes` gives them. scales, zeros: [outputs, groups], the latter as bytes.
+    `bits` are 4 or 8, also where the codes need fewer.
     """
 
     scales: Tensor
@@ -241,7 +261,8 @@ class GroupQuantized(QuantizedWeight):
     def on(cls, grid: QuantGrid, codes: Tensor, dtype: torch.dtype) -> "GroupQuantized":
         """codes: [outputs, inputs]"""
         scales, zeros = grid.scales.squeeze(2).to(dtype), grid.zeros.squeeze(2).to(torch.uint8)
-        return cls(pack_codes(codes, grid.bits), codes.shape, scales, zeros, grid.bits)
+        bits = max(grid.bits, 4)
+        return cls(pack_codes(codes, bits), codes.shape, scales, zeros, bits)
 
     @classmethod
     def nearest(cls, weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> "GroupQuantized":

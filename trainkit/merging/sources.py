@@ -321,7 +321,8 @@ def _meta_tensors(stored: TensorFiles, label: str) -> dict[str, Tensor]:
     }
     if not meta_tensors:
         raise UserError(f"{stored.path}: holds no tensors; copy or download it again")
-    if unknown := next((each for each, meta in meta_tensors.items() if meta.dtype not in TYPE_NAMES), None):
+    plain = TYPE_NAMES.keys() - {torch.float8_e4m3fn}
+    if unknown := next((each for each, meta in meta_tensors.items() if meta.dtype not in plain), None):
         raise UserError(
             f"{label} is quantized: {unknown} is stored as {meta_tensors[unknown].dtype}; {UNQUANTIZED_HINT}"
         )

@@ -13,6 +13,7 @@ from trainkit.kernels.cross_entropy import (
     Projection,
     Softmax,
     TeacherKL,
+    TwinKL,
     chunked_cross_entropy,
     chunked_logprobs,
 )
@@ -82,7 +83,11 @@ class LMHead:
         return softcapped(logits.to(at_least_fp32(logits.dtype)), self.softcap) if self.softcap else logits
 
     def cross_entropy(
-        self, hidden: Tensor, labels: Integers, smoothing: float = 0.0, teacher: TeacherKL | None = None
+        self,
+        hidden: Tensor,
+        labels: Integers,
+        smoothing: float = 0.0,
+        divergence: TeacherKL | TwinKL | None = None,
     ) -> tuple[Tensor, TokenMetrics]:
         """The loss, summed over the supervised tokens. hidden: [tokens, hidden]. labels: [tokens].
 
@@ -91,7 +96,7 @@ class LMHead:
         """
         weights, ids = self._supervised(hidden, labels)
         loss, nll, correct = chunked_cross_entropy(
-            weights, ids, self.softmax, teacher, smoothing, self.loss_weight
+            weights, ids, self.softmax, divergence, smoothing, self.loss_weight
         )
         return loss, TokenMetrics(nll, correct, len(ids))
 

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from trainkit.kernels.norm import GemmaRmsNorm
 from trainkit.kernels.quantized import QuantGrid, min_max, split_into_groups
-from trainkit.quantization.calibration import CalibratedBlock, InputStats
-from trainkit.specs.block import Site
+from trainkit.quantization.calibration import InputStats
+from trainkit.quantization.channels import pooled
 from trainkit.specs.quantization import Scheme
 
 _EXPONENTS = tuple(step / 20 for step in range(1, 20))
@@ -57,54 +56,11 @@ def _best_range(
     return best[0], best[1]
 
 
-def smooth(
-    calibrated: CalibratedBlock,
-    site: Site,
-    inputs: InputStats,
-    scheme: Scheme,
-    dtype: torch.dtype = torch.float32,
-) -> None:
-    """Changes the block's weights and `inputs`, but not what the block computes.
-
-    `dtype` is the one that norms will be stored in.
-    """
-    if site.feeder is None:
-        return
-    feeder, weights = calibrated.block.get_submodule(site.feeder), calibrated.weights(site)
-    channels = torch.arange(len(inputs.sizes), device=inputs.sizes.device)
-    if site.per_kv_head:
-        # Grouped heads read the same values, and so must share their scales.
-        config = calibrated.config
-        shape = (config.key_heads, config.heads // config.key_heads, config.head_width)
-        channels = channels[: shape[0] * shape[2]].view(shape[0], 1, shape[2]).expand(shape).flatten()
-    scales = best_scales(torch.cat(weights), inputs, channels, scheme)
-    if isinstance(feeder, GemmaRmsNorm):
-        # A small gain is a weight near -1, which 16 bits hold poorly. So the scales fit what is stored.
-        gains = feeder.weight + 1
-        stored = (gains / scales - 1).to(dtype).float()
-        stored = torch.where(stored == -1, feeder.weight, stored)
-        scales = torch.where(gains == 0, scales, gains / (stored + 1))
-        feeder.weight.copy_(stored)
-    else:
-        for parameter in feeder.parameters():
-            parameter.div_(scales.view(-1, *[1] * (parameter.ndim - 1)))
-    for weight in weights:
-        weight.mul_(scales[channels])
-    inputs.hessian.div_(scales[channels]).div_(scales[channels, None])
-
-
 def best_scales(weight: Tensor, inputs: InputStats, channels: Tensor, scheme: Scheme) -> Tensor:
     """weight: [outputs, inputs]. channels: [inputs], each one's index among the scales that are returned.
 
     The outputs' mean squared error follows from the Hessian, so no candidate runs on the calibration data.
     """
-
-    def pooled(values: Tensor) -> Tensor:
-        means = (
-            values.new_zeros(int(channels.max()) + 1).index_add_(0, channels, values) / channels.bincount()
-        )
-        # A dead channel must not get a scale of zero.
-        return means.clamp(min=1e-4 * float(means.mean()) or 1.0)
 
     def loss_at(scales: Tensor) -> float:
         by_input, total = scales[channels], 0.0
@@ -117,7 +73,7 @@ def best_scales(weight: Tensor, inputs: InputStats, channels: Tensor, scheme: Sc
 
     shares = split_into_groups(weight.abs(), scheme)
     shares = shares.div_(shares.amax(2, keepdim=True).clamp(min=1e-30)).flatten(1).mean(0)
-    activations, weights = pooled(inputs.sizes), pooled(shares)
+    activations, weights = pooled(inputs.sizes, channels), pooled(shares, channels)
     candidates = [activations**each / weights ** (1 - each) for each in _EXPONENTS]
     centred = (each / (each.max() * each.min()).sqrt() for each in candidates)
     return min([torch.ones_like(activations), *centred], key=loss_at)

@@ -23,18 +23,20 @@ from trainkit.specs.block import Site
 from trainkit.specs.model import StackConfig
 
 _EXPERT_BATCH = 2048
+_SAMPLES = 2048
 
 
 @dataclass
 class InputStats:
     """A linear layer's inputs, averaged over tokens. hessian: [inputs, inputs], of x xT. sizes: of |x|.
 
-    `is_rare` marks an expert to which too few tokens were routed.
+    `is_rare` marks an expert to which too few tokens were routed. samples: [tokens, inputs], some of them.
     """
 
     hessian: Tensor
     sizes: Tensor
     is_rare: bool = False
+    samples: Tensor | None = None
 
 
 @dataclass
@@ -80,7 +82,7 @@ class CalibratedBlock:
         layers = range(self.layer, self.layer + 1)
         return self.stack.through(layers, batch.hidden, batch.tokens, batch.memory, NO_DROPOUT)
 
-    def observe(self) -> Iterator[dict[Site, InputStats]]:
+    def observe(self, *, with_samples: bool = False) -> Iterator[dict[Site, InputStats]]:
         """Runs the block, and yields the statistics of its dense sites' inputs, and then of each expert's.
 
         A layer's input is far smaller than its experts' Hessians, so it is kept, and those are made in turn.
@@ -95,27 +97,31 @@ class CalibratedBlock:
                 hooks.enter_context(
                     each.register_forward_pre_hook(lambda layer, given: rows[layer].append(given[0]))
                 )
-            dense = self._measured(by_expert[None], self.output, self.activations)
+            dense = self._measured(by_expert[None], self.output, self.activations, with_samples)
         yield dense
         for path, mixture in mixtures.items():
             hidden = torch.cat(rows.pop(mixture))
             for number, (tokens, routed) in enumerate(_tokens_by_expert(mixture, hidden)):
                 run = partial(mixture.experts[number], dropout=NO_DROPOUT)
                 batches = (hidden[each] for each in tokens.split(_EXPERT_BATCH))
-                stats = self._measured(by_expert[f"{path}.experts.{number}"], run, batches)
+                stats = self._measured(by_expert[f"{path}.experts.{number}"], run, batches, with_samples)
                 for inputs in stats.values():
                     inputs.is_rare = routed < fewest_tokens(mixture.spec.expert.width)
                 yield stats
 
     def _measured(
-        self, sites: Sequence[Site], run: Callable[[Any], object], batches: Iterable[Any]
+        self, sites: Sequence[Site], run: Callable[[Any], object], batches: Iterable[Any], with_samples: bool
     ) -> dict[Site, InputStats]:
         stats, counts = dict[Site, InputStats](), dict.fromkeys(sites, 0)
+        samples: dict[Site, list[Tensor]] = {site: [] for site in sites}
+        each_batch = -(-_SAMPLES // len(self.activations))
 
         def add(site: Site, _module: nn.Module, arguments: tuple[Tensor]) -> None:
             stats[site].hessian.addmm_(arguments[0].T, arguments[0])
             stats[site].sizes += arguments[0].abs().sum(0)
             counts[site] += len(arguments[0])
+            if with_samples:
+                samples[site].append(arguments[0][:: -(-len(arguments[0]) // each_batch)].clone())
 
         with ExitStack() as hooks:
             for site in sites:
@@ -127,6 +133,7 @@ class CalibratedBlock:
         for site, inputs in stats.items():
             inputs.hessian /= counts[site]
             inputs.sizes /= counts[site]
+            inputs.samples = torch.cat(samples.pop(site)) if with_samples else None
             if not is_finite(inputs.hessian):
                 raise UserError(f"the inputs of {site.modules[0]} overflow; check the model with `evaluate`")
         return stats

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainkit.kernels.quantized import QuantGrid
+from trainkit.kernels.quantized import Fp8Grid, QuantGrid
 
 _DAMPINGS = (0.01, 0.1, 1.0)
 _BLOCK = 128
@@ -54,11 +54,12 @@ def error_feedback(hessian: Tensor, *, singular: bool = False) -> ErrorFeedback 
 
 def gptq_codes(weight: Tensor, grid: QuantGrid, feedback: ErrorFeedback) -> Tensor:
     """weight: [outputs, inputs] -> codes of that shape. The grid is fixed ahead, so no order is stored."""
-    order, shares, top = feedback.order, feedback.shares, 2**grid.bits - 1
+    order, shares = feedback.order, feedback.shares
     scales, zeros = (each.squeeze(2).T.contiguous() for each in (grid.scales, grid.zeros))
     groups = (order // (len(order) // len(scales))).tolist()
     # Each input's row holds its weights at first, and their errors once it is rounded.
-    errors, codes = weight.T[order], weight.new_empty(weight.T.shape, dtype=torch.uint8)
+    errors = weight.T[order]
+    codes = torch.empty_like(errors, dtype=torch.float16 if isinstance(grid, Fp8Grid) else torch.uint8)
     for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
         wanted = torch.addmm(errors[block], shares[:start, block].T, errors[:start])
@@ -66,6 +67,6 @@ def gptq_codes(weight: Tensor, grid: QuantGrid, feedback: ErrorFeedback) -> Tens
         for at, target in enumerate(wanted):
             scale, zero = scales[groups[start + at]], zeros[groups[start + at]]
             target.addmv_(errors[start : start + at].T, within[at, :at])
-            codes[start + at] = target.div_(scale).round_().add_(zero).clamp_(0, top)
+            codes[start + at] = grid.snap(target.div_(scale), zero)
             errors[start + at].addcmul_(target.sub_(zero), scale, value=-1)
     return codes[order.argsort()].T

@@ -1,7 +1,7 @@
 """Quantizes one model into a folder, a tensor or a block at a time."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,13 +17,12 @@ from trainkit.families.registry import linear_weight_maps, weight_maps
 from trainkit.formats.description import CONFIG_FILE, ModelDescription
 from trainkit.formats.hf.carried import carried_weights, copy_processor_files
 from trainkit.formats.hf.folder import (
-    QUANTIZATION_KEY,
     hf_config,
-    quantization_config,
     with_dtype,
     write_settings,
 )
 from trainkit.formats.hf.fusing import fused
+from trainkit.formats.hf.quantization_config import QUANTIZATION_KEY, quantization_config
 from trainkit.formats.hf.quantized_weights import MAX_PARTS, stored_parts
 from trainkit.formats.hf.weights import AsHFWeights
 from trainkit.formats.opening import StoredModel
@@ -36,10 +35,9 @@ from trainkit.formats.weights import (
     is_finite,
     meta_model,
 )
-from trainkit.kernels.quantized import BnbQuantized, GroupQuantized, QuantizedWeight, split_into_groups
-from trainkit.quantization.awq import clipped_grid, smooth
-from trainkit.quantization.calibration import CalibratedBlock, InputStats, calibrate_blocks, fewest_tokens
-from trainkit.quantization.gptq import error_feedback, gptq_codes, is_singular
+from trainkit.kernels.quantized import BnbQuantized, QuantizedWeight
+from trainkit.quantization.calibration import CalibratedBlock, calibrate_blocks
+from trainkit.quantization.calibrator import Calibrator, nearest
 from trainkit.quantization.schemes import first_schemes, sensitivities, stored_bits, within_target
 from trainkit.quantization.settings import QuantizeSettings
 from trainkit.records import Batch
@@ -50,14 +48,6 @@ from trainkit.specs.quantization import Quantization, Scheme
 from trainkit.storage import write_json
 
 logger = logging.getLogger(__name__)
-
-_DEAD = "have inputs that were always zero, whose weights are rounded to nearest"
-_SINGULAR = "have a singular Hessian, and so get more damping; more varied calibration data would help"
-_PLAIN = "have a Hessian that no damping fixes, and are rounded to nearest"
-_RARE = (
-    "%d of %d experts got under %d calibration tokens, and so were also calibrated on the tokens that came"
-    " nearest to picking them; more --windows would help"
-)
 
 _BITSANDBYTES = {"nf4": "bnb_NF4", "fp4": "bnb_FP4", "int8": "bnb_8bit"}
 _BATCHES_FOR_SENSITIVITY = 2
@@ -113,6 +103,10 @@ class Quantizer:
         return self._config is not None
 
     @property
+    def fewest_bits(self) -> int:
+        return min(each.bits for each in self._schemes.values())
+
+    @property
     def expected_bytes(self) -> int:
         bits = sum(stored_bits(each, self._shapes[name], 32) for name, each in self._schemes.items())
         tensors = *self._weights.meta_tensors.values(), *self._carried.meta_tensors.values()
@@ -121,12 +115,12 @@ class Quantizer:
 
     @torch.no_grad()
     def meet_target(self, batches: Sequence[Batch]) -> None:
-        """Gives 8 bits to the most sensitive layers, as far as `target_bits` allows."""
+        """Gives more bits to the most sensitive layers, as far as `target_bits` allows."""
 
-        def measure() -> dict[Site, float]:
+        def measure(schemes: Mapping[str, Scheme]) -> dict[Site, float]:
             with progress_bar("Measuring", self.quantized_parameters) as advance:
                 blocks = self._calibrate(batches[:_BATCHES_FOR_SENSITIVITY], advance)
-                return sensitivities(blocks, self._schemes)
+                return sensitivities(blocks, schemes)
 
         if (target := self._settings.target_bits) is not None:
             scale_bits = 8 * self._scale_type.itemsize
@@ -172,7 +166,7 @@ class Quantizer:
             return view.weight_map(name) if view else WeightMap(name, (name,))
 
         if self._settings.calibrates:
-            calibrator = _Calibrator(self._settings.algorithm, self._schemes, self._scale_type, self._dtype)
+            calibrator = Calibrator(self._settings.algorithm, self._schemes, self._scale_type, self._dtype)
             for name, parts in _by_stored_name(
                 calibrator.tensors(self._calibrate(batches, advance)), pending
             ):
@@ -194,9 +188,9 @@ class Quantizer:
         return self._schemes.get(weight.removesuffix(".weight"))
 
     def _rounded(self, matrix: Tensor, scheme: Scheme) -> QuantizedWeight:
-        if scheme.kind == "groups":
-            return GroupQuantized.nearest(matrix, scheme, self._scale_type)
-        return BnbQuantized.of(matrix, _BITSANDBYTES[scheme.kind], double=self._settings.double)
+        if scheme.kind in _BITSANDBYTES:
+            return BnbQuantized.of(matrix, _BITSANDBYTES[scheme.kind], double=self._settings.double)
+        return nearest(matrix, scheme, self._scale_type)
 
     def _stored(
         self, name: str, native: str, value: Tensor | QuantizedWeight
@@ -215,73 +209,8 @@ class Quantizer:
             yield part_name, tensor.cpu().contiguous()
 
 
-class _Calibrator:
-    """Quantizes each block by GPTQ or AWQ, on inputs that have passed the quantized blocks before it.
-
-    `dtype` is that of the scales, and `norm_dtype` that of what stays unquantized.
-    """
-
-    def __init__(
-        self, algorithm: str, schemes: Mapping[str, Scheme], dtype: torch.dtype, norm_dtype: torch.dtype
-    ) -> None:
-        self._algorithm = algorithm
-        self._schemes = schemes
-        self._dtype, self._norm_dtype = dtype, norm_dtype
-        self._warnings: dict[str, list[str]] = defaultdict(list)
-
-    def tensors(self, blocks: Iterable[CalibratedBlock]) -> Iterator[tuple[str, Tensor | GroupQuantized]]:
-        """Every tensor of each block, by native name."""
-        is_rare: list[bool] = []
-        for calibrated in blocks:
-            packed = dict[str, GroupQuantized]()
-            for inputs in calibrated.observe():
-                sites = list(inputs)
-                is_rare += [inputs[sites[0]].is_rare] if sites[0].expert else []
-                for site in sites if self._algorithm == "awq" else ():
-                    smooth(calibrated, site, inputs[site], self._schemes[site.modules[0]], self._norm_dtype)
-                for site in sites:
-                    packed |= self._quantize_site(calibrated, site, inputs.pop(site))
-            for name, parameter in calibrated.block.named_parameters(calibrated.sites[0].block):
-                yield name, packed.get(name.removesuffix(".weight")) or parameter.detach().clone()
-        if any(is_rare):
-            fewest = fewest_tokens(calibrated.config.hidden_size)
-            logger.warning(_RARE, sum(is_rare), len(is_rare), fewest)
-        for warning, modules in self._warnings.items():
-            logger.warning("%d layer(s), such as %s, %s", len(modules), modules[0], warning)
-
-    def _quantize_site(
-        self, calibrated: CalibratedBlock, site: Site, inputs: InputStats
-    ) -> dict[str, GroupQuantized]:
-        """Quantizes the layers that share an input together, as one taller matrix."""
-        weights, packed, first = calibrated.weights(site), {}, 0
-        if not inputs.sizes.all():
-            self._warnings[_DEAD] += site.modules
-        stacked = self._packed(torch.cat(weights), inputs.hessian, site)
-        for module, weight in zip(site.modules, weights, strict=True):
-            packed[module] = stacked.rows(first, len(weight))
-            weight.copy_(packed[module].to(torch.float32))
-            first += len(weight)
-        return packed
-
-    def _packed(self, weight: Tensor, hessian: Tensor, site: Site) -> GroupQuantized:
-        scheme, feedback = self._schemes[site.modules[0]], None
-        if self._algorithm == "gptq":
-            singular = is_singular(hessian)
-            if (feedback := error_feedback(hessian, singular=singular)) is None:
-                self._warnings[_PLAIN] += site.modules
-                return GroupQuantized.nearest(weight, scheme, self._dtype)
-            if singular or feedback.damping > 0.01:
-                self._warnings[_SINGULAR] += site.modules
-        # So that weights whose inputs were not seen still count for something.
-        hessian.diagonal().add_(0.01 * hessian.diagonal().median())
-        grid = clipped_grid(weight, hessian, scheme, self._dtype)
-        if feedback:
-            return GroupQuantized.on(grid, gptq_codes(weight, grid, feedback), self._dtype)
-        return GroupQuantized.on(grid, grid.codes(split_into_groups(weight, scheme)).flatten(1), self._dtype)
-
-
 def _by_stored_name(
-    tensors: Iterable[tuple[str, Tensor | GroupQuantized]], native_names: Mapping[str, tuple[str, ...]]
+    tensors: Iterable[tuple[str, Tensor | QuantizedWeight]], native_names: Mapping[str, tuple[str, ...]]
 ) -> Iterator[tuple[str, list[Any]]]:
     """The parts of each stored tensor. Those of a fused layer are buffered until all have come."""
     owners = {each: name for name, natives in native_names.items() for each in natives}
@@ -297,7 +226,7 @@ def _fused(weight_map: WeightMap, parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], Tensor):
         return fused(weight_map, parts, kind="rows")
     sizes = [each.shape[0] // weight_map.groups for each in parts]
-    return GroupQuantized.joined(
+    return type(parts[0]).joined(
         [
             part.rows(group * size, size)
             for group in range(weight_map.groups)
@@ -314,13 +243,13 @@ def _hf_config(description: ModelDescription, settings: QuantizeSettings) -> dic
         if description.lineage:
             logger.warning("Only trainkit can load the output: %s", str(error).partition("\n")[0])
         return None
-    if problem := _why_unloadable(config, settings.layout):
+    if problem := _why_unloadable(config, settings.layout, settings.method):
         logger.warning("Only trainkit can load the output, as %s", problem)
         return None
     return config
 
 
-def _why_unloadable(config: dict[str, Any], layout: str) -> str | None:
+def _why_unloadable(config: dict[str, Any], layout: str, method: str) -> str | None:
     """Where transformers cannot unpack a layer, it fails, or else leaves random weights there."""
     layers, family = linear_weight_maps(config), config["model_type"]
     if layout != "bitsandbytes" and any(each.transposed for each in layers):
@@ -328,6 +257,7 @@ def _why_unloadable(config: dict[str, Any], layout: str) -> str | None:
     if any(each.stacked for each in layers):
         hint = "for llama.cpp, export with --format gguf --dtype q4_0"
         return f"no format packs {family}'s stacked experts; {hint}"
-    if layout != "compressed-tensors" and any(each.stacked for each in weight_maps(config, in_memory=True)):
-        return f"transformers reads no experts in {layout}'s format; it loads rtn, gptq and awq"
+    has_experts = any(each.stacked for each in weight_maps(config, in_memory=True))
+    if has_experts and (layout != "compressed-tensors" or method == "w8a8"):
+        return f"transformers reads no experts in {method}'s format; it loads rtn, gptq, awq and fp8"
     return None

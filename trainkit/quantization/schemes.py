@@ -13,7 +13,7 @@ from trainkit.kernels.quantized import GroupQuantized
 from trainkit.quantization.calibration import CalibratedBlock
 from trainkit.quantization.settings import QuantizeSettings
 from trainkit.specs.block import Site
-from trainkit.specs.quantization import Scheme, fitting_group
+from trainkit.specs.quantization import GROUP_BITS, Scheme, fitting_group
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def _relative_change(changed: Tensor, exact: Tensor) -> float:
 
 
 def _widened(sensitivity: Mapping[Site, float], costs: Mapping[Site, float], budget: float) -> list[Site]:
-    """The sites to give 8 bits: those that gain most for their cost, while the budget lasts."""
+    """The sites to give more bits: those that gain most for their cost, while the budget lasts."""
     chosen = []
     for site in sorted(sensitivity, key=lambda each: -sensitivity[each] / costs[each]):
         if costs[site] <= budget:
@@ -61,8 +61,9 @@ def first_schemes(
 
     The layers in `alike` share one symmetric scheme, which is all that transformers reads of experts.
     """
-    if settings.layout == "bitsandbytes":
-        return dict.fromkeys(shapes, Scheme.model_validate({"kind": settings.method, "bits": settings.bits}))
+    if settings.layout == "bitsandbytes" or settings.rounds_inputs:
+        keys = {"kind": settings.method, "bits": settings.bits, "symmetric": settings.symmetric}
+        return dict.fromkeys(shapes, Scheme.model_validate(keys))
     widths = {module: shape[1] for module, shape in shapes.items()}
     if settings.layout != "compressed-tensors":
         for module, shape in shapes.items():
@@ -76,20 +77,25 @@ def first_schemes(
     for size, count in Counter(each for each in sizes.values() if each != settings.group_size).items():
         problem = f"Groups of {settings.group_size} do not divide the model's widths"
         logger.warning("%s, so %d layer(s) have groups of %d", problem, count, size)
-    if alike and not settings.symmetric:
+    if alike and not settings.symmetric and settings.bits < 8:
         logger.info("The experts get symmetric groups, as transformers reads no zero points for them")
-    shared = {"kind": "groups", "bits": settings.bits}
     return {
-        module: Scheme.model_validate(
-            shared | {"group_size": size, "symmetric": settings.symmetric or module in alike}
+        module: with_bits(
+            Scheme(kind="groups", group_size=size, symmetric=settings.symmetric or module in alike),
+            settings.bits,
         )
         for module, size in sizes.items()
     }
 
 
+def with_bits(scheme: Scheme, bits: int) -> Scheme:
+    """vLLM's fast kernels take no zero points in 8 bits, where they gain next to nothing."""
+    return scheme.model_copy(update={"bits": bits, "symmetric": scheme.symmetric or bits == 8})
+
+
 def stored_bits(scheme: Scheme, shape: torch.Size, scale_bits: int) -> float:
     """The size of a quantized matrix, with its scales and zero points."""
-    if scheme.kind != "groups":
+    if scheme.kind != "groups" and not scheme.rounds_inputs:
         return shape.numel() * scheme.bits + 32 * (shape[0] if scheme.bits == 8 else shape.numel() / 64)
     groups = shape.numel() / (scheme.group_size or shape[1])
     return shape.numel() * scheme.bits + groups * (scale_bits + scheme.bits * (not scheme.symmetric))
@@ -101,26 +107,28 @@ def within_target(
     sites: Sequence[Site],
     target: float,
     scale_bits: int,
-    measure: Callable[[], Mapping[Site, float]],
+    measure: Callable[[Mapping[str, Scheme]], Mapping[Site, float]],
 ) -> dict[str, Scheme]:
-    """Mixes 4 and 8 bits within a mean of `target` bits a weight. Layers that share an input go together.
+    """Mixes the two widths on either side of a mean of `target` bits a weight.
 
-    Experts all have one scheme, so they get 8 bits only if every layer does.
+    Layers that share an input go together. Experts all have one scheme, so they get the narrower one.
     """
-    wide = {module: each.model_copy(update={"bits": 8}) for module, each in schemes.items()}
-    least, most = (
-        {key: stored_bits(option[key], shapes[key], scale_bits) for key in option}
-        for option in (schemes, wide)
-    )
     count = sum(each.numel() for each in shapes.values())
-    if not (low := sum(least.values()) / count) <= target < math.inf:
-        problem = (
-            f"--target-bits is {target:g}, but 4 bits take {math.ceil(low * 100) / 100} with their scales"
-        )
-        raise UserError(f"{problem}; raise it, or the --group-size")
+    uniform = {bits: {key: with_bits(each, bits) for key, each in schemes.items()} for bits in GROUP_BITS}
+    sizes = {
+        bits: {key: stored_bits(each, shapes[key], scale_bits) for key, each in option.items()}
+        for bits, option in uniform.items()
+    }
+    means = {bits: sum(each.values()) / count for bits, each in sizes.items()}
+    if not (fitting := [bits for bits, mean in means.items() if mean <= target < math.inf]):
+        fewest = f"{GROUP_BITS[0]} bits take {math.ceil(means[GROUP_BITS[0]] * 100) / 100} with their scales"
+        raise UserError(f"--target-bits is {target:g}, but {fewest}; raise it, or the --group-size")
+    if len(fitting) == len(GROUP_BITS):
+        return uniform[fitting[-1]]
+    narrow, wide = GROUP_BITS[len(fitting) - 1 :][:2]
+    least, most = sizes[narrow], sizes[wide]
     costs = {site: sum(most[each] - least[each] for each in site.modules) for site in sites}
-    budget = (target - low) * count
-    chosen = sites if budget >= sum(costs.values()) else _widened(measure(), costs, budget)
+    chosen = _widened(measure(uniform[narrow]), costs, (target - means[narrow]) * count)
     modules = [module for site in chosen for module in site.modules]
-    logger.info("%d of %d layers get 8 bits", len(modules), len(schemes))
-    return dict(schemes) | {module: wide[module] for module in modules}
+    logger.info("%d of %d layers get %d bits, and the others %d", len(modules), len(schemes), wide, narrow)
+    return uniform[narrow] | {module: uniform[wide][module] for module in modules}

@@ -11,12 +11,15 @@ METHODS: dict[str, tuple[str, PackingFormat, tuple[int, ...]]] = {
     "nf4": ("nf4", "bitsandbytes", (4,)),
     "fp4": ("fp4", "bitsandbytes", (4,)),
     "int8": ("int8", "bitsandbytes", (8,)),
-    "rtn": ("rtn", "compressed-tensors", (4, 8)),
-    "gptq": ("gptq", "compressed-tensors", (4, 8)),
-    "awq": ("awq", "compressed-tensors", (4, 8)),
+    "rtn": ("rtn", "compressed-tensors", (4, 2, 3, 8)),
+    "gptq": ("gptq", "compressed-tensors", (4, 2, 3, 8)),
+    "awq": ("awq", "compressed-tensors", (4, 2, 3, 8)),
+    "fp8": ("rtn", "compressed-tensors", (8,)),
+    "w8a8": ("gptq", "compressed-tensors", (8,)),
     "awq_gemm": ("awq", "awq_gemm", (4,)),
     "awq_gemv": ("awq", "awq_gemv", (4,)),
 }
+_WITH_ACTIVATIONS = "fp8", "w8a8"
 _DEFAULT_GROUP_SIZE, _BNB_BLOCK_SIZE = 128, 64
 
 
@@ -44,6 +47,7 @@ class QuantizeSettings:
         double: bool = False,
         target_bits: float | None = None,
         lm_head: bool = False,
+        has_calibration: bool = False,
     ) -> "QuantizeSettings":
         if method not in METHODS:
             raise UserError(
@@ -51,28 +55,36 @@ class QuantizeSettings:
             )
         algorithm, layout, widths = METHODS[method]
         if bits not in (None, *widths):
-            raise UserError(f"{method} takes --bits {' or '.join(map(str, widths))}, not {bits}")
-        is_configurable = layout == "compressed-tensors"
+            raise UserError(f"{method} takes --bits {' or '.join(map(str, sorted(widths)))}, not {bits}")
+        rounds_inputs = method in _WITH_ACTIVATIONS
+        is_configurable = layout == "compressed-tensors" and not rounds_inputs
         unsupported = {
             "--symmetric": symmetric and not is_configurable,
             "--target-bits": target_bits is not None and not is_configurable,
             "--lm-head": lm_head and not is_configurable,
             "--double-quantize": double and method not in ("nf4", "fp4"),
-            "--group-size": layout == "bitsandbytes"
-            and group_size not in (None, 0 if method == "int8" else _BNB_BLOCK_SIZE),
+            "--group-size": (layout == "bitsandbytes" or rounds_inputs)
+            and group_size not in (None, 0 if widths == (8,) else _BNB_BLOCK_SIZE),
         }
         if flag := next((name for name, is_unsupported in unsupported.items() if is_unsupported), None):
             is_of_groups = flag in ("--symmetric", "--target-bits", "--lm-head")
             others = ", or choose rtn, gptq or awq" if is_of_groups else ""
             raise UserError(f"{method} does not take {flag}; leave it out{others}")
         if target_bits is not None and bits is not None:
-            raise UserError("--target-bits picks 4 or 8 bits for each layer; leave out --bits")
+            raise UserError("--target-bits picks each layer's bits; leave out --bits")
         if group_size is not None and group_size < -1:
             raise UserError("--group-size must be a number of inputs, or 0 for one group per row")
         size = _DEFAULT_GROUP_SIZE if group_size is None else max(group_size, 0)
+        if rounds_inputs:
+            algorithm = "gptq" if has_calibration else algorithm
+            return cls(method, algorithm, layout, 8, 0, symmetric=True, double=False, target_bits=None)
         return cls(
             method, algorithm, layout, bits or widths[0], size, symmetric, double, target_bits, lm_head
         )
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return self.method in _WITH_ACTIVATIONS
 
     @property
     def calibrates(self) -> bool:

@@ -1,9 +1,6 @@
-"""Splits text into words, characters or sentences, and joins it again."""
+"""Splits text into words or characters, and joins it again."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
-
-import regex
+from collections.abc import Iterable
 
 NEWLINE = "｟newline｠"
 """Stands for a line break in all line-based input and output. It is always a separate token."""
@@ -15,12 +12,6 @@ that spells one out needs no escaping."""
 # A stray CR is a space, as it is between words: in the output it could pass for a line's end.
 _NAMES = {" ": SPACE, "\t": TAB, "\r": SPACE}
 _NAMED = {SPACE: " ", TAB: "\t"}
-
-_SENTENCE_END = regex.compile(
-    r"(?<=[.!?…।؟][\"'”’»)\]]*\s+)(?=[^\s\p{Ll}])|(?<=[。！？][」』”）]*)(?=[^」』”）])"
-)
-_CLAUSE_END = re.compile(r"[,;:]\s+|[，；、]")
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}。！？，；、」』）]")
 
 
 def split_words(line: str) -> list[str]:
@@ -48,32 +39,6 @@ def split_at_newlines(tokens: list[str]) -> list[list[str]]:
         else:
             parts[-1].append(token)
     return parts
-
-
-def split_sentences(text: str, fits: Callable[[str], bool]) -> list[str]:
-    """Splits a text into sentences, and halves any that does not fit. A line break is a separate piece."""
-    pieces: list[str] = []
-    for line in text.replace("\n", NEWLINE).split(NEWLINE):
-        pieces += (each for sentence in _SENTENCE_END.split(line) for each in _halved(sentence.strip(), fits))
-        pieces.append(NEWLINE)
-    return pieces[:-1]
-
-
-def _halved(text: str, fits: Callable[[str], bool]) -> list[str]:
-    if len(text) < 2 or fits(text):
-        return [text] if text else []
-    middle = len(text) // 2
-    ends = ([each.end() for each in re.finditer(pattern, text[:-1])] for pattern in (_CLAUSE_END, r"\s+"))
-    at = min(next(filter(None, ends), [middle]), key=lambda place: abs(place - middle))
-    return [*_halved(text[:at].strip(), fits), *_halved(text[at:].strip(), fits)]
-
-
-def join_sentences(pieces: Sequence[str]) -> str:
-    text = ""
-    for piece in filter(None, pieces):
-        is_tight = not text or piece == NEWLINE or text.endswith(NEWLINE) or _UNSPACED.match(text[-1])
-        text += piece if is_tight else f" {piece}"
-    return text
 
 
 def split_characters(text: str) -> list[str]:

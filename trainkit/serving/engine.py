@@ -5,14 +5,14 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from trainkit.errors import explain_error
 from trainkit.generation.generator import Generator
 from trainkit.generation.prompt_scores import prompt_logprobs
-from trainkit.generation.request import Alternatives, Delta, FinishReason, Request
+from trainkit.generation.request import Alternatives, Completion, Delta, FinishReason, Request
 from trainkit.generation.text_stream import TextStream
 from trainkit.serving.protocol import ApiError
 from trainkit.serving.served import ServedModel
@@ -38,7 +38,8 @@ class Piece:
 class Job:
     """An HTTP request's work. With `echoes`, each output starts with a piece for its prompt.
 
-    That has its scores, if `prompt_top` says how many alternatives they need.
+    That has its scores, if `prompt_top` says how many alternatives they need. `on_completion` gets each
+    request's index and output, on the engine's thread.
     """
 
     model: ServedModel
@@ -47,6 +48,7 @@ class Job:
     is_streamed: bool = False
     echoes: bool = False
     prompt_top: int | None = None
+    on_completion: Callable[[int, Completion], None] | None = None
     is_over: bool = False
     _pending: list[Piece] = field(default_factory=list)
     _finished: int = 0
@@ -169,6 +171,8 @@ class Engine:
             job, index = self._running[key := (model, delta.request_id)]
             try:
                 _check_not_nan([*delta.logprobs, delta.completion.score if delta.completion else 0])
+                if job.on_completion and delta.completion:
+                    job.on_completion(index, delta.completion)
                 stream = job.streams[index] if job.streams else None
                 text = stream.add(delta) if stream else ""
                 job.add(piece := Piece(index, text, delta, (stream or delta).finish_reason))

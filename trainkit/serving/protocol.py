@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 MOST_BODY_BYTES = 2**20
 MOST_OUTPUTS = 256
 """Of one request: its prompts times `n`, or its lines to translate."""
+MOST_SENTENCES = 4096
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -131,6 +132,9 @@ class ChatBody(SamplingBody):
 
 class TranslateBody(Body):
     text: str | list[str]
+    document: bool = False
+    glossary: dict[str, str] = {}
+    split_sentences: bool | None = None
     src_lang: str | None = None
     tgt_lang: str | None = None
     src_prefix: Annotated[str, Field(max_length=256)] | None = None

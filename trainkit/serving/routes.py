@@ -2,12 +2,10 @@
 
 import asyncio
 import json
-import math
 import re
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
-from statistics import fmean
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
@@ -15,9 +13,8 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from trainkit.errors import UserError
-from trainkit.generation.predictor import Prediction, PromptTooLong
+from trainkit.generation.predictor import PromptTooLong
 from trainkit.generation.text_stream import TextStream
-from trainkit.readers.words import NEWLINE
 from trainkit.serving.engine import Engine, Job
 from trainkit.serving.guard import CLEANUP, error_response
 from trainkit.serving.protocol import ApiError, Body, ChatBody, CompletionBody, SamplingBody, TranslateBody
@@ -114,33 +111,11 @@ class Routes:
         return await _respond(ChatReply(job, prepared.prompt_tokens, body.logprobs, tools), body)
 
     async def _translate(self, request: Request) -> Response:
-        _, model, split = await self._prepare(request, TranslateBody, ServedModel.translation)
-        predictor, texts = split
-        job = Job(model, [each for lines in texts for pieces in lines for each in pieces if each])
-        done = {
-            id(job.requests[piece.index]): [piece.delta.completion]
-            async for piece in self._submit(request, job).pieces()
-            if piece.delta and piece.delta.completion
-        }
-        translations = [
-            _joined(
-                [
-                    predictor.predictions_of([(each, done.get(id(each), [])) for each in pieces])[0]
-                    for pieces in lines
-                ]
-            )
-            for lines in texts
-        ]
-        return JSONResponse({"model": model.name, "translations": translations})
-
-
-def _joined(lines: list[Prediction]) -> Json:
-    score = fmean([each.score for each in lines if each.text] or [0])
-    return {
-        "text": "\n".join(each.text.replace(NEWLINE, "\n") for each in lines),
-        "score": score if math.isfinite(score) else None,
-        "finish_reason": min(each.finish_reason for each in lines),
-    }
+        _, model, translations = await self._prepare(request, TranslateBody, ServedModel.translation)
+        job = Job(model, translations.requests, on_completion=translations.take)
+        async for _ in self._submit(request, job).pieces():
+            pass
+        return JSONResponse({"model": model.name, "translations": translations.reply()})
 
 
 async def _respond(reply: Reply, body: SamplingBody) -> Response:

@@ -22,6 +22,7 @@ from trainkit.serving.protocol import (
     SamplingBody,
     TranslateBody,
 )
+from trainkit.serving.translations import Translations
 
 Configure = Callable[[ModelDescription, dict[str, Any]], InferenceConfig]
 
@@ -52,7 +53,9 @@ class ServedModel:
         config = self._configure(self._description, choices)
         self._codec.check_affixes(config)
         # A beam cannot be streamed.
-        fixed = {"n_best": 1, "with_score": False} | ({} if self._codec.translates else {"beam_size": 1})
+        fixed = {"n_best": 1, "with_score": False} | (
+            {"seed": 0} if self._codec.translates else {"beam_size": 1}
+        )
         return Predictor(self.model, self._description, config.model_copy(update=fixed))
 
     def _token_text(self, token: int) -> str:
@@ -69,7 +72,7 @@ class ServedModel:
         predictor, requests = self._predictor(chat=False), []
         for prompt in body.prompts:
             if isinstance(prompt, str):
-                requests += predictor.requests_for(prompt.replace("\n", NEWLINE), "the prompt")
+                requests.append(predictor.request_for(prompt.replace("\n", NEWLINE), "the prompt"))
             elif max(prompt) < self._codec.sizes[0]:
                 requests.append(predictor.request(prompt, None))
             else:
@@ -106,35 +109,18 @@ class ServedModel:
                 400, "a model cannot be held to one call", "parallel_tool_calls", "unsupported_parameter"
             )
         predictor = self._predictor(chat=True)
-        requests = predictor.requests_for(Conversation(messages, tools or None), "the conversation")
+        requests = [predictor.request_for(Conversation(messages, tools or None), "the conversation")]
         if tools and template.prompt(messages, tools) == template.prompt(messages):
             raise ApiError(400, f"the chat template of {self.name} takes no tools", "tools")
         return self._sampled(predictor, requests, body, next(iter(limits), None), body.top_logprobs), tools
 
-    def translation(self, body: TranslateBody) -> tuple[Predictor, list[list[list[Request | None]]]]:
-        """For each line of each text, its pieces."""
+    def translation(self, body: TranslateBody) -> Translations:
         if not self._codec.translates:
             raise ApiError(
                 400, f"{self.name} is a language model; use /v1/chat/completions or /v1/completions"
             )
-        predictor = self._predictor(**body.model_dump(exclude={"model", "text"}, exclude_none=True))
-        texts = [
-            each.replace("\r\n", "\n").split("\n")
-            for each in ([body.text] if isinstance(body.text, str) else body.text)
-        ]
-        too_many = f"a request may have {MOST_OUTPUTS} lines or pieces of lines"
-        if sum(map(len, texts)) > MOST_OUTPUTS:
-            raise ApiError(400, too_many, "text")
-        pieces = [
-            [
-                [each and sampled(each, 0, 0) for each in predictor.requests_for(line, "a line")]
-                for line in lines
-            ]
-            for lines in texts
-        ]
-        if sum(len(line) for lines in pieces for line in lines) > MOST_OUTPUTS:
-            raise ApiError(400, too_many, "text")
-        return predictor, pieces
+        choices = body.model_dump(exclude={"model", "text", "document", "glossary"}, exclude_none=True)
+        return Translations(self._predictor(**choices), body)
 
     def _check_is_language_model(self) -> None:
         if self._codec.translates:
@@ -143,13 +129,13 @@ class ServedModel:
     def _sampled(
         self,
         predictor: Predictor,
-        prompts: list[Request | None],
+        prompts: list[Request],
         body: SamplingBody,
         limit: int | None,
         top: int | None,
     ) -> Prepared:
         seed, requests = draw_seed() if body.seed is None else body.seed, []
-        for request in filter(None, prompts):
+        for request in prompts:
             room = self.context_length - len(request.prompt)
             if (needed := 1 if limit is None else limit) > room:
                 sizes = f"the prompt has {len(request.prompt)} tokens, and the output may have {needed}"

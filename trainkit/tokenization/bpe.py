@@ -16,8 +16,8 @@ from trainkit.errors import UserError
 from trainkit.readers.lines import read_lines
 
 SEPARATOR = "@@"
+WORD_END = "</w>"
 
-_WORD_END = "</w>"
 _VERSION = re.compile(r"#version: *(0\.[12])\b.*")
 # The first line of what OpenNMT's Lua scripts wrote, which only its Tokenizer reads.
 _LUA_HEADER = "v3;"
@@ -56,6 +56,16 @@ class Merges:
     def is_from_lua(self) -> bool:
         return self.serialized.startswith(_LUA_HEADER.encode())
 
+    @property
+    def glues_word_end(self) -> bool:
+        """Whether a word's end is part of its last character, as it is from version 0.2 on."""
+        return self.serialized.startswith(b"#version: 0.2")
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """The merges by priority."""
+        ranked = sorted(self._ranks, key=self._ranks.__getitem__)
+        return [(each[0], each[1]) for each in ranked if len(each) == 2 and each[0] != "#version:"]
+
     @cached_property
     def _ranks(self) -> dict[tuple[str, ...], int]:
         lines = self.serialized.decode().split("\n")
@@ -63,8 +73,8 @@ class Merges:
 
     def sample(self, word: str, dropout: float = 0.0, random: Random | None = None) -> tuple[str, ...]:
         """The word's pieces. In each round, every possible merge is skipped with probability `dropout`."""
-        is_glued = self.serialized.startswith(b"#version: 0.2")
-        pieces, ranks = [*word[:-1], word[-1] + _WORD_END] if is_glued else [*word, _WORD_END], self._ranks
+        is_glued = self.glues_word_end
+        pieces, ranks = [*word[:-1], word[-1] + WORD_END] if is_glued else [*word, WORD_END], self._ranks
         while merges := [
             (ranks[pair], place)
             for place, pair in enumerate(pairwise(pieces))
@@ -72,7 +82,7 @@ class Merges:
         ]:
             best = min(merges)[0]
             pieces = _merged(pieces, [place for rank, place in merges if rank == best])
-        *first, last = filter(None, [*pieces[:-1], pieces[-1].removesuffix(_WORD_END)])
+        *first, last = filter(None, [*pieces[:-1], pieces[-1].removesuffix(WORD_END)])
         return *(piece + SEPARATOR for piece in first), last
 
 

@@ -72,6 +72,30 @@ class SubwordModel:
     def has_bytes(self) -> bool:
         return bool(self._proto.trainer_spec.byte_fallback)
 
+    @property
+    def character_map(self) -> bytes:
+        """Its compiled normalization rules, if it has any."""
+        return bytes(self._proto.normalizer_spec.precompiled_charsmap)
+
+    @property
+    def collapses_spaces(self) -> bool:
+        return bool(self._proto.normalizer_spec.remove_extra_whitespaces)
+
+    def symbols(self) -> list[str]:
+        """The pieces that it never splits or merges."""
+        return [each.piece for each in self._proto.pieces if each.type == each.USER_DEFINED]
+
+    def unusual_settings(self) -> list[str]:
+        """Those with which it does more than mark spaces and search its pieces."""
+        proto = self._proto
+        settings = {
+            "model_type: word": self.kind == "word",
+            "treat_whitespace_as_suffix": proto.trainer_spec.treat_whitespace_as_suffix,
+            "unescaped spaces": not proto.normalizer_spec.escape_whitespaces,
+            "unused pieces": any(each.type == each.UNUSED for each in proto.pieces),
+        }
+        return [name for name, is_set in settings.items() if is_set]
+
     def split(self, text: str) -> list[str]:
         if WORD_START not in text or not self.is_lossless:
             return self._processor.encode(text, out_type=str)
@@ -98,7 +122,7 @@ class SubwordModel:
 
     def merges(self) -> list[tuple[str, str]]:
         """A BPE model's merges by priority: SentencePiece joins the pair that gives the best score."""
-        scores = self._scores
+        scores = self.scores
         splits = (
             (piece[:at], piece[at:])
             for piece in sorted(scores, key=lambda each: -scores[each])
@@ -141,19 +165,19 @@ class SubwordModel:
             elif self._is_unigram:
                 pieces += self._lattice.sample(run, alpha, random)
             else:
-                pieces += _drop_merges(run, self._scores, alpha, random)
+                pieces += _drop_merges(run, self.scores, alpha, random)
         return pieces
 
     def _sample_among_best(self, text: str, nbest: int, alpha: float, random: Random) -> list[str]:
         splits = self._processor.nbest_encode(text, nbest_size=nbest, out_type=str)
         # Pieces with no score (unknown, bytes, symbols) are the same in every split.
-        scores = [sum(self._scores.get(piece, 0.0) for piece in split) for split in splits]
+        scores = [sum(self.scores.get(piece, 0.0) for piece in split) for split in splits]
         best = max(scores)
         return random.choices(splits, [math.exp(alpha * (score - best)) for score in scores])[0]
 
     def _runs(self, pieces: list[str]) -> Iterable[str | list[str]]:
         """Words that may be split anew, as text, between lists of pieces that must stay as they are."""
-        for is_ordinary, run in groupby(pieces, key=self._scores.__contains__):
+        for is_ordinary, run in groupby(pieces, key=self.scores.__contains__):
             if not is_ordinary:
                 yield list(run)
             elif self._splits_at_spaces:
@@ -172,16 +196,17 @@ class SubwordModel:
         return self.kind == "unigram"
 
     @cached_property
-    def _scores(self) -> dict[str, float]:
+    def scores(self) -> dict[str, float]:
+        """Of the ordinary pieces."""
         return {piece.piece: piece.score for piece in self._proto.pieces if piece.type == piece.NORMAL}
 
     @cached_property
     def _splits_at_spaces(self) -> bool:
-        return not any(WORD_START in piece[1:] for piece in self._scores)
+        return not any(WORD_START in piece[1:] for piece in self.scores)
 
     @cached_property
     def _lattice(self) -> "_Lattice":
-        return _Lattice(self._scores)
+        return _Lattice(self.scores)
 
 
 def train_subword_model(

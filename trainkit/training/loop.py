@@ -170,7 +170,7 @@ class Loop:
                 self.saver.save(self.progress, is_last=True)
             self.saver.wait(self.progress)
             kept = f"The run is saved at step {self.progress.step}. " * bool(self.progress.step)
-            raise RewardError(f"{error}\n{kept}Fix the reward, and run the command again") from error
+            raise RewardError(f"{error}\n{kept}Fix that, and run the command again") from error
 
     def _dropout_at(self, step: int) -> Dropout:
         training = self.recipe.training

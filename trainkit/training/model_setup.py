@@ -161,7 +161,8 @@ def parallelize_model(resolved: ResolvedRun, base: FrozenBase | None) -> tuple[S
         )
         runner = StepRunner(model, layout, training)
         if on_backend and on_backend.probed:
-            group = 2 if resolved.recipe.objective.needs.reading in ("preferences", "rankings") else 1
+            needs = resolved.recipe.objective.needs
+            group = 2 if needs.has_twins or needs.reading in ("preferences", "rankings") else 1
             runner = BackendRunner(
                 model, layout, training, batching=on_backend.probed.batching, comm=world.control, group=group
             )

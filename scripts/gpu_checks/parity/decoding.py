@@ -35,6 +35,8 @@ def cases(_bench: Bench) -> Iterator[Case]:
         for kind in ("llama", "translation"):
             yield Case(f"decode {kind}, {dtype}", partial(_decode, kind=kind, dtype=dtype))
         yield Case(f"evaluate, {dtype}", partial(_evaluate, dtype=dtype))
+    yield Case("ensemble and coverage penalty", _ensemble)
+    yield Case("a document with a glossary", _document)
     yield Case("repetition penalty", _repetition_penalty)
     yield Case("a bf16 model's default type", _default_type)
 
@@ -58,6 +60,27 @@ def _decode(bench: Bench, kind: str, dtype: str) -> None:
                 gaps.append((best - chosen).mean())
         errors[name] = float(torch.stack(gaps).max()), _TOLERANCES[dtype]
     bench.check_errors(errors)
+
+
+def _ensemble(bench: Bench) -> None:
+    """A model with itself scores as it does alone on the CPU."""
+    model, lines = _translation_model(bench), ["w7 w9 w11", "w8"]
+    options: dict[str, Any] = {"min_length": 3, "max_length": 3, "with_score": True, "compute_dtype": "fp32"}
+    options |= {"coverage_penalty": "wu", "beta": 0.2}
+    ours = trainkit.predict(model, lines, ensemble=[model], device=bench.device, **options)
+    theirs = trainkit.predict(model, lines, device="cpu", **options)
+    scores = ([float(each.split("\t")[1]) for each in pair] for pair in zip(ours, theirs, strict=True))
+    bench.check_errors({"score": (max(abs(one - other) for one, other in scores), 10 * _TOLERANCES["fp32"])})
+
+
+def _document(bench: Bench) -> None:
+    """Tags and terms are placed by word alignment, which runs the model."""
+    options: dict[str, Any] = {"min_length": 4, "max_length": 4, "glossary": {"w9": "term"}, "document": True}
+    (text,) = trainkit.predict(
+        _translation_model(bench), ["- w7 <b>w9</b> w11 {name}"], device=bench.device, **options
+    )
+    lost = [each for each in ("- ", "<b>", "</b>", "term", "{name}") if each not in text]
+    bench.check(not lost, f"{len(lost)} marks lost", "none")
 
 
 def _repetition_penalty(bench: Bench) -> None:

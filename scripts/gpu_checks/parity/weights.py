@@ -23,7 +23,7 @@ _MERGES: dict[str, dict[str, Any]] = {
     "dare_ties": _WEIGHTS | {"density": 0.5},
     "nuslerp": _WEIGHTS,
 }
-_ROUNDED, _CALIBRATED = ("rtn", "nf4", "int8"), ("gptq", "awq")
+_ROUNDED, _CALIBRATED = ("rtn", "nf4", "int8", "fp8"), ("gptq", "awq", "w8a8")
 
 
 def cases(bench: Bench) -> Iterator[Case]:

@@ -148,7 +148,7 @@ def test_a_published_tokenizer_takes_transforms_too(tuning, caplog):
         (["transforms=[switchout, characters]"], "list it after characters"),
         (["transforms=[bpe]"], r"bpe\.src_subword_model: is missing"),
         (["transforms=[uppercas]"], "did you mean `uppercase`"),
-        (["transforms=[docify]"], "an eole option that trainkit does not offer"),
+        (["transforms_configs.clean.langid=[en]"], "an eole option that trainkit does not offer"),
         (["transforms_configs.prefx.src_prefix=a"], "did you mean `prefix`"),
         (["data.main.scripts_ok=[Latn, Klingonish]"], "must be a Unicode script"),
         ([*BPE, "transforms_configs.bpe.src_subword_alpha=2"], "at most 1"),

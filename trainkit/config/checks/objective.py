@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
-from trainkit.config.sections.metrics import NAMED_METRICS, is_code
+from trainkit.config.sections.metrics import BUILT_IN_METRICS, is_code
 from trainkit.config.sections.objective import DEFAULT_OBJECTIVE, LOSS_KEYS, objective_class
 from trainkit.config.sections.root import RecipeKeys
 from trainkit.options import Diagnostic, did_you_mean, under
@@ -54,7 +54,7 @@ def _criterion_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         known = ["ppl", "accuracy", *["loss"] * (name != DEFAULT_OBJECTIVE)]
     known += ["rewards/accuracies"] * (needs.reading == "preferences")
     if not needs.has_score:
-        known += dict.fromkeys([*NAMED_METRICS, *recipe.metrics])
+        known += dict.fromkeys([*BUILT_IN_METRICS, *recipe.metrics])
     chosen = recipe.training.early_stopping_criteria
     if chosen is not None and chosen not in known and (needs.has_score or not is_code(chosen)):
         choices = f"choose from {', '.join(known)}" + ", or FILE.py:NAME" * (not needs.has_score)

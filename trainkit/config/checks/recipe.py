@@ -6,11 +6,14 @@ from trainkit.config.checks.backend import backend_conflicts, backend_warnings
 from trainkit.config.checks.model import EntropyLayers, weight_conflicts, weight_warnings
 from trainkit.config.checks.objective import objective_conflicts, objective_warnings
 from trainkit.config.sections.data import CorpusConfig, is_validation
-from trainkit.config.sections.root import RecipeKeys
+from trainkit.config.sections.metrics import comet_names
+from trainkit.config.sections.root import COMET_KEYS, RecipeKeys
 from trainkit.config.sections.tokenizers import MODEL_KEYS, OnmtTokenizeConfig, SpecialTokens, SubwordConfig
 from trainkit.config.sections.transform_options import AMENDED
 from trainkit.config.sections.transforms import (
+    DOCIFY,
     FILTERS,
+    PAIR_FILES,
     PROMPT_END,
     is_plugin,
     tokenizers_among,
@@ -26,6 +29,7 @@ def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     yield from _second_tokenizer(recipe)
     yield from _missing_model(recipe)
     yield from _plugin_conflicts(recipe)
+    yield from _missing_pair_files(recipe)
     if not recipe.training_corpora:
         yield Diagnostic(
             "data", "needs a training corpus, such as `corpus_1: {path_src: ..., path_tgt: ...}`"
@@ -33,6 +37,9 @@ def recipe_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if recipe.training.early_stopping and not recipe.validates:
         message = "needs a corpus named `valid`, or one with valid_fraction"
         yield Diagnostic("training.early_stopping", message, ("data",))
+    if recipe.comet_model and len(names := comet_names(recipe.written_metrics)) > 1:
+        message = f"is one model, but {' and '.join(names)} are two metrics; keep one, or leave this out"
+        yield Diagnostic("comet_model", message, ("valid_metrics",))
     for side in recipe.sides:
         if getattr(recipe, f"{side}_vocab_size") <= len(recipe.special_tokens()):
             yield Diagnostic(f"{side}_vocab_size", "leaves no room beside the special tokens")
@@ -98,6 +105,25 @@ def _missing_model(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield Diagnostic(key, f"is missing; name the file that {maker} wrote", _TRANSFORM_KEYS)
 
 
+def _missing_pair_files(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    """`train_from`'s model may bring them."""
+    for name in () if recipe.training.train_from else filter(recipe.uses, PAIR_FILES):
+        if not getattr(recipe.transforms_configs.of(name), PAIR_FILES[name]):
+            message = "is missing; name a file with a text, a tab and its translation on each line"
+            yield Diagnostic(("transforms_configs", name, PAIR_FILES[name]), message, _TRANSFORM_KEYS)
+
+
+def _augmentation_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
+    for name in () if recipe.model.has_encoder else filter(recipe.uses, (*PAIR_FILES, "bart")):
+        message = (
+            f"{name} changes the source of an encoder-decoder, and this is a language model; leave it out"
+        )
+        yield Diagnostic("transforms", message, ("data", "model.architecture"))
+    if recipe.uses("inlinetags") and recipe.objective.needs.reading not in ("supervised", "replies"):
+        message = f"inlinetags needs one target for each source, unlike {recipe.objective.type}; leave it out"
+        yield Diagnostic("transforms", message, ("data", "objective"))
+
+
 def _transform_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     for name, options in recipe.transforms_configs:
         if options is not None:
@@ -118,7 +144,7 @@ def _option_warnings(recipe: RecipeKeys, name: str, options: object) -> Iterator
         yield from options.unused("with train_from", *MODEL_KEYS, *getattr(options, "TRAINING_KEYS", ()))
     if name == "huggingface_tokenize" and recipe.training.train_from:
         yield from options.unused("with train_from", "path", "huggingface_model")
-    if not recipe.model.has_encoder and name not in AMENDED:
+    if not recipe.model.has_encoder and name not in (*AMENDED, *PAIR_FILES):
         target_keys = [key for key in type(options).model_fields if key.startswith("tgt_")]
         unlike = [key for key in target_keys if getattr(options, key) != getattr(options, f"src{key[3:]}")]
         yield from options.unused("in a language model; the src_ key decides", *unlike)
@@ -131,7 +157,7 @@ def _corpus_warnings(recipe: RecipeKeys, corpus: CorpusConfig) -> Iterator[Diagn
             yield from corpus.idle_without(name)
         elif not (recipe.model.has_encoder or corpus.has_answers) and name in ("prefix", "suffix"):
             yield from corpus.unused("on lines with no target", f"tgt_{name}")
-    for name in (*FILTERS, PROMPT_END):
+    for name in (*FILTERS, PROMPT_END, DOCIFY):
         if corpus.path_txt and name in listed:
             yield Diagnostic("path_txt", f"running text is split, so {name} skips it")
     if recipe.tokenizer and recipe.tokenizer not in listed:
@@ -147,6 +173,16 @@ def _list_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     if recipe.uses(PROMPT_END) and not recipe.marks_prompts:
         need = "a language model" if recipe.model.has_encoder else "training.zero_out_prompt_loss: true"
         yield Diagnostic("transforms", f"{PROMPT_END} has no effect without {need}")
+    if recipe.builds_tokenizer and recipe.model.has_encoder and not recipe.share_vocab:
+        for name in filter(recipe.uses, ("terminology", "fuzzymatch")):
+            fault = f"{name} puts target words in the source, whose vocabulary may lack them"
+            yield Diagnostic("transforms", f"{fault}; set share_vocab: true")
+    if recipe.uses("bart") and configs.of("bart").is_idle:
+        yield Diagnostic("transforms", "bart has no effect: all its ratios are 0; try mask_ratio: 0.3")
+    if recipe.uses(DOCIFY) and recipe.objective.needs.reading not in ("supervised", "replies"):
+        yield Diagnostic(
+            "transforms", f"{DOCIFY} joins no examples under the objective {recipe.objective.type}"
+        )
     options = recipe.subword_options
     is_onmt = isinstance(options, OnmtTokenizeConfig) and recipe.builds_tokenizer
     if is_onmt and options.kind("src") == configs.of("onmt_tokenize").src_onmttok_kwargs.mode == "none":
@@ -156,6 +192,7 @@ def _list_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
 
 def _model_conflicts(recipe: RecipeKeys) -> Iterator[Diagnostic]:
     yield from _corpus_conflicts(recipe)
+    yield from _augmentation_conflicts(recipe)
     yield from _hf_conflicts(recipe)
     yield from objective_conflicts(recipe)
     # A back end's layers are known only once its model is opened, so `InitFrom` checks their names.
@@ -253,6 +290,8 @@ def _score_warnings(recipe: RecipeKeys) -> Iterator[Diagnostic]:
         yield from under("training", training.unused("without model.add_estimator", *keys))
     if not (recipe.validates and (recipe.model.has_encoder or recipe.metrics)):
         yield from recipe.unused("without a validation set to translate, or valid_metrics", "scoring_debug")
+    if not (recipe.validates and comet_names(recipe.written_metrics)):
+        yield from recipe.unused("without a validation set and COMET in valid_metrics", *COMET_KEYS)
     chosen = training.early_stopping_criteria
     if any(key.endswith(f".py:{chosen}") for key in recipe.metrics):
         message = (

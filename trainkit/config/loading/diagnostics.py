@@ -11,8 +11,6 @@ from trainkit.options import Diagnostic, KeyPath, Section, closest, did_you_mean
 
 _NOT_OFFERED = "is an eole option that trainkit does not offer"
 
-_EOLE_TRANSFORMS = "docify terminology inlinetags fuzzymatch bart"
-
 _EOLE_SUBWORDS = """replace_newline_sentinel src_subword_vocab tgt_subword_vocab src_vocab_threshold
     tgt_vocab_threshold"""
 _EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer_norm ffn_layernorm
@@ -22,13 +20,12 @@ _EOLE_STACK = """max_position_embeddings relative_positions_buckets shared_layer
 # eole's keys for features that trainkit lacks, by section class. They are reported as such, not as typos.
 _EOLE_KEYS = {
     "Recipe": """both_embeddings src_embeddings tgt_embeddings embeddings_type scorer_modules scorer_configs
-        wer_normalize comet_model comet_batch_size comet_device comet_compute_dtype metricx_model dump_preds
+        wer_normalize comet_compute_dtype metricx_model dump_preds
         tensorboard_log_dir_dated trackio trackio_project trackio_run_name verbose""",
     "TrainingConfig": """adafactor_d adafactor_beta2 adafactor_eps quant_exclude_modules empty_cache_steps
         autoround_sym autoround_packing_format rl_algorithm rl_baseline rl_kl_coef rl_num_rollouts
         rl_reference_model rl_reward_metric rl_gen_temperature rl_gen_top_k rl_gen_top_p rl_gen_max_length""",
     "CorpusConfig": "name path_align lang_id",
-    "TransformsConfig": _EOLE_TRANSFORMS,
     **dict.fromkeys(("SentencePieceConfig", "BpeConfig", "OnmtTokenizeConfig"), _EOLE_SUBWORDS),
     "OnmttokOptions": "case_feature",
     "CleanConfig": "langid",
@@ -41,9 +38,8 @@ _EOLE_KEYS = {
     "EmbeddingsConfig": "embedding_type normalize embedding_layer_norm token_type_vocab_size",
     "RopeConfig": """alpha xdrope_section interleave_local tmax_index rotary_dim_global
         partial_rotary_factor multidimensional_rope""",
-    "InferenceConfig": """ratio coverage_penalty beta stepwise_penalty ignore_when_blocking replace_unk
-        phrase_table dump_beam verbose estim_only attn_debug align_debug report_align gold_align report_time
-        avg_raw_probs optional_eos tgt_file_prefix engine""",
+    "InferenceConfig": """ratio stepwise_penalty ignore_when_blocking phrase_table dump_beam verbose
+        estim_only attn_debug align_debug gold_align report_time optional_eos tgt_file_prefix engine""",
 }
 _EOLE_KEYS["PredictConfig"] = _EOLE_KEYS["InferenceConfig"]
 
@@ -57,8 +53,7 @@ _OFF = {
 }
 
 _EOLE_VALUES = {
-    "transforms": _EOLE_TRANSFORMS,
-    "valid_metrics": "comet comet-kiwi xcomet metricx metricx-qe wer",
+    "valid_metrics": "metricx metricx-qe wer",
     "architecture": "rnn cnn transformer_encoder vision_transformer_lm whisper custom",
     "encoder_type": "rnn brnn cnn mean vision whisper",
     "decoder_type": "rnn cnn",
@@ -212,7 +207,8 @@ def _unknown_key(root: type[Section], path: KeyPath) -> str:
         instead = ", and set `report_to: trackio`" if key.startswith("trackio") else ""
         return f"{reason}; remove it{instead}"
     if "." in key:
-        return "unknown key; dotted keys work on the command line, but in a file each part is indented"
+        places = "dotted keys work on the command line and at the top of a Python dict"
+        return f"unknown key; {places}, but here each part is a section of its own"
     key_paths: dict[str, KeyPath] = {}
     for key_path in _all_keys(root):
         key_paths.setdefault(str(key_path[-1]), key_path)

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from trainkit.config.loading.compose import Overrides, compose, is_fragment
 from trainkit.config.loading.diagnostics import diagnose, is_switched_off, section_at
 from trainkit.config.loading.document import Document, Problem
+from trainkit.config.loading.opennmt import OpenNMTRecipeError, is_opennmt
 from trainkit.config.loading.paths import (
     anchor_code,
     anchor_if_found,
@@ -51,9 +52,13 @@ class RecipeError(UserError):
 def read_recipe(source: str | PathLike[str] | Mapping[str, Any], overrides: Overrides) -> Document:
     """Read a recipe with its `extends` and overrides, and make its paths absolute. Nothing is validated."""
     document = compose(source if isinstance(source, Mapping) else Path(source), overrides)
+    if is_opennmt(document):
+        raise OpenNMTRecipeError(document)
     anchor_paths(document, recipe_path_keys(document))
-    for key in (TRAIN_FROM, ("training", "lm_prior_model"), ("chat_template",)):
+    for key in (TRAIN_FROM, ("training", "lm_prior_model"), ("chat_template",), ("comet_model",)):
         anchor_if_found(document, key)
+    if "/" in str(document.get(("comet_program",))):  # A bare name is looked up on PATH, as a shell would.
+        anchor_if_found(document, ("comet_program",))
     anchor_code(document)
     return document
 

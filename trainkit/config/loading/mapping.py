@@ -13,7 +13,10 @@ from trainkit.options import KeyPath, Section
 
 
 def read_mapping(values: Mapping[str, Any], name: str) -> Document:
-    """`name` stands where a file's line would in messages. Top-level keys may be dotted."""
+    """`name` stands where a file's line would in messages.
+
+    Top-level keys may be dotted. They merge with nested sections, and of two values for a key the later wins.
+    """
     document = Document(Origin(name=name))
     for key, value in values.items():
         path = tuple(key.split(".")) if isinstance(key, str) else ()
@@ -26,8 +29,19 @@ def read_mapping(values: Mapping[str, Any], name: str) -> Document:
             layer.origins[path[:depth]] = layer.root
             plain = {path[depth - 1]: plain}
         layer.values = plain
-        document.overlay(layer)
+        if clash := _clash(document.values, plain):
+            document.report(clash, f"is given both as a value and as a section, by `{key}`; keep one")
+        else:
+            document.overlay(layer)
     return document
+
+
+def _clash(earlier: Any, later: Any, path: KeyPath = ()) -> KeyPath | None:
+    """Where a section meets a value, so that a merge would lose one of them. A later None unsets a key."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        shared = (key for key in later if key in earlier)
+        return next(filter(None, (_clash(earlier[key], later[key], (*path, key)) for key in shared)), None)
+    return path if isinstance(later, dict) or (isinstance(earlier, dict) and later is not None) else None
 
 
 def _plain(value: Any, path: KeyPath, document: Document) -> Any:

@@ -13,7 +13,7 @@ from trainkit.config.loading.document import Document
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.data import PATH_KEYS
 from trainkit.config.sections.tokenizers import MODEL_KEYS
-from trainkit.config.sections.transforms import SUBWORD_TOKENIZERS
+from trainkit.config.sections.transforms import PAIR_FILES, SUBWORD_TOKENIZERS
 from trainkit.errors import UserError
 from trainkit.options import Diagnostic, KeyPath, did_you_mean
 from trainkit.user_code import NAMED_CODE
@@ -23,6 +23,7 @@ _READ_OR_BUILT: list[KeyPath] = [
     ("tgt_vocab",),
     *(("transforms_configs", name, key) for name in SUBWORD_TOKENIZERS for key in MODEL_KEYS),
     ("transforms_configs", "huggingface_tokenize", "path"),
+    *(("transforms_configs", name, key) for name, key in PAIR_FILES.items()),
     ("training", "pre_word_vecs_enc"),
     ("training", "pre_word_vecs_dec"),
 ]
@@ -155,7 +156,11 @@ def anchor_paths(document: Document, keys: Iterable[KeyPath]) -> None:
 def anchor_if_found(document: Document, path: KeyPath) -> None:
     """Make a key's path absolute only if the file exists. Otherwise it is a hub name, or text."""
     written = document.get(path)
-    if isinstance(written, str) and "\n" not in written and not glob.has_magic(written):
+    if isinstance(written, list):
+        anchor_paths(document, [path])
+        both = zip(document.get(path), written, strict=True)
+        document.get(path[:-1])[path[-1]] = [new if os.path.exists(str(new)) else old for new, old in both]  # noqa: PTH110
+    elif isinstance(written, str) and "\n" not in written and not glob.has_magic(written):
         with suppress(OSError):  # Text may be too long for a file's name.
             anchor_paths(document, [path])
         if not os.path.exists(document.get(path)):  # noqa: PTH110 (Path.exists raises on a long name)
@@ -223,6 +228,9 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, Path]]:
         _VOCAB: [recipe.src_vocab, recipe.tgt_vocab],
         "a subword model": list(map(recipe.subword_options.model, recipe.sides)),
         "the chat template": [recipe.chat_template],
+        "a transform's file": [
+            getattr(recipe.transforms_configs.of(name), key) for name, key in PAIR_FILES.items()
+        ],
         "a file of word vectors": [training.pre_word_vecs_enc, training.pre_word_vecs_dec],
     }
     yield from ((what, Path(each)) for what, paths in named.items() for each in paths if each)

@@ -71,8 +71,22 @@ _Dumper.add_representer(
 )
 
 
-def to_yaml(values: dict[str, Any]) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+class _AsWrittenDumper(_Dumper):
+    """Puts no quotes around text that looks like a number or a switch, since the schema types it."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag: str = super().resolve(kind, value, implicit)
+        return "tag:yaml.org,2002:str" if tag.endswith((":int", ":float", ":bool")) else tag
+
+
+for _kind in (bool, int, float):
+    _AsWrittenDumper.add_representer(_kind, lambda dumper, value: _represent_text(dumper, str(value).lower()))
+
+
+def to_yaml(values: dict[str, Any], *, as_written: bool = False) -> str:
+    """`as_written` is for a document's values, whose scalars are still text."""
+    dumper = _AsWrittenDumper if as_written else _Dumper
+    return yaml.dump(values, Dumper=dumper, sort_keys=False, allow_unicode=True, width=110)
 
 
 def is_default(recipe: Recipe, key: str, value: Any) -> bool:

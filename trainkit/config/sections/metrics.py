@@ -6,6 +6,7 @@ Nothing here runs the Python that a name points to, so a stored recipe can be ch
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Annotated, Any
 
@@ -15,17 +16,54 @@ from trainkit.config.loading.diagnostics import check_choice
 from trainkit.user_code import NAMED_CODE
 
 CORPUS_METRICS = ("bleu", "chrf", "ter")
-"""sacreBLEU's scores of a whole corpus. Any other metric is a reward, which is averaged over the prompts."""
+"""sacreBLEU's scores of a whole corpus."""
 ANSWER_METRICS = ("exact_match", "final_number")
 NAMED_METRICS = (*CORPUS_METRICS, *ANSWER_METRICS)
-CRITERIA = ("ppl", "accuracy", *NAMED_METRICS, "loss", "reward", "rewards/accuracies")
+COMET_MODELS = {
+    "comet": "Unbabel/wmt22-comet-da",
+    "comet-kiwi": "Unbabel/wmt22-cometkiwi-da",
+    "xcomet": "Unbabel/XCOMET-XL",
+}
+"""The metrics that COMET's program computes, each with its default model."""
+BUILT_IN_METRICS = (*NAMED_METRICS, *COMET_MODELS)
+CRITERIA = ("ppl", "accuracy", *BUILT_IN_METRICS, "loss", "reward", "rewards/accuracies")
 
 _CODE = "FILE.py:NAME"
 _ROW_KEYS = (
-    *CRITERIA,
+    # A function that is called `comet` keeps that key.
+    *(each for each in CRITERIA if each not in COMET_MODELS),
     *("event", "step", "corpus", "nll", "perplexity", "tokens", "note", "prompts", "truncated"),
     *("bleu_signature", "kl", "margin", "mean_reward", "reward_std", "regex", "model"),
 )
+
+
+@dataclass(frozen=True)
+class Comet:
+    """One of `COMET_MODELS`, with the `comet_` settings that it is run with."""
+
+    name: str
+    model: str
+    program: str = "comet-score"
+    batch_size: int = 16
+    device: str = "cpu"
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.name != "comet-kiwi"
+
+
+def comet_names(metrics: dict[str, Any]) -> list[str]:
+    return [each for each in metrics.values() if isinstance(each, str) and each in COMET_MODELS]
+
+
+def with_comet(metrics: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Replaces each of COMET's names by a `Comet`. A setting of None keeps its default."""
+    given = {key: each for key, each in settings.items() if each is not None}
+    names = comet_names(metrics)
+    return {
+        key: Comet(spec, **{"model": COMET_MODELS[spec], **given}) if spec in names else spec
+        for key, spec in metrics.items()
+    }
 
 
 def is_reward_mapping(written: Any) -> bool:
@@ -46,7 +84,7 @@ def is_code(written: Any) -> bool:
 
 
 def is_metric(written: Any) -> bool:
-    is_named = isinstance(written, str) and written.lower() in NAMED_METRICS
+    is_named = isinstance(written, str) and written.lower() in BUILT_IN_METRICS
     return is_named or is_code(written) or is_reward_mapping(written)
 
 
@@ -86,8 +124,8 @@ def criterion_key(criterion: str, metrics: dict[str, Any]) -> str:
     return "perplexity" if key == "ppl" else key
 
 
-# Recipes spell sacreBLEU's metrics in capitals, as eole does.
-_SPELLINGS = {name: name.upper() if name in CORPUS_METRICS else name for name in NAMED_METRICS}
+# Recipes spell sacreBLEU's and COMET's metrics in capitals, as eole does.
+_SPELLINGS = {name: name if name in ANSWER_METRICS else name.upper() for name in BUILT_IN_METRICS}
 
 
 def _checked_metric(written: Any) -> Any:

@@ -31,6 +31,7 @@ class Needs:
     samples, sample_tokens: how many replies it samples for each prompt, and their greatest length.
     updates: those that it makes from a step's examples.
     criterion: the validation metric that picks the best step, unless the recipe names another.
+    has_twins: whether it computes each sequence twice.
     """
 
     reading: Reading = "supervised"
@@ -44,6 +45,7 @@ class Needs:
     criterion: str = "ppl"
     has_dropout: bool = True
     has_score: bool = False
+    has_twins: bool = False
     is_model_parallel: bool = True
 
 
@@ -91,8 +93,8 @@ class ObjectiveConfig(Section):
 
     type: Annotated[str, AfterValidator(_check_name)] = option(
         DEFAULT_OBJECTIVE,
-        "`sft` is supervised. The others are `dpo`, `cpo`, `orpo`, `kto`, `reward`, `grpo`, `distill`,"
-        " and your own as `FILE.py:NAME`.",
+        "`sft` is supervised. The others are `rdrop`, `dpo`, `cpo`, `orpo`, `kto`, `reward`, `grpo`,"
+        " `distill`, and your own as `FILE.py:NAME`.",
     )
 
     @model_validator(mode="before")

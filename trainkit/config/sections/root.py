@@ -10,7 +10,7 @@ from pydantic_core import PydanticCustomError
 from trainkit.config.checks.parallelism import ParallelismCheck
 from trainkit.config.sections.data import CorpusConfig, is_validation
 from trainkit.config.sections.inference import InferenceConfig
-from trainkit.config.sections.metrics import Metric, criterion_key, validation_metrics
+from trainkit.config.sections.metrics import Metric, criterion_key, validation_metrics, with_comet
 from trainkit.config.sections.model import ModelConfig
 from trainkit.config.sections.objective import ObjectiveConfig
 from trainkit.config.sections.tokenizers import Side, SpecialTokens, SubwordConfig
@@ -25,6 +25,7 @@ from trainkit.config.sections.transforms import (
 from trainkit.options import Count, Integer, OneOrMore, Positive, Text, option
 
 DEFAULT_CONTEXT_LENGTH = 512
+COMET_KEYS = ("comet_model", "comet_program", "comet_batch_size", "comet_device")
 
 
 def _iso_date(value: Any) -> str:
@@ -47,7 +48,15 @@ class RecipeKeys(SpecialTokens):
     )
     valid_metrics: OneOrMore[Metric] = option(
         [],
-        "Metrics of the validation set's translations or replies. A reward, such as `FILE.py:NAME`, is one.",
+        "Metrics of the validation set's translations or replies. `FILE.py:NAME` is one of your own.",
+    )
+    comet_model: Text | None = option(
+        None, "COMET's model: a name on the hub, a folder or a `.ckpt` file. Unset: the metric's usual one."
+    )
+    comet_program: Text | None = option(None, "COMET's `comet-score`. Unset: the one on PATH.")
+    comet_batch_size: Positive | None = option(None, "Lines that COMET scores together. Unset: 16.")
+    comet_device: Literal["cpu", "cuda"] | None = option(
+        None, "Where COMET runs. Unset: `cpu`, as the memory plan leaves it no room on a GPU."
     )
     scoring_debug: bool = option(False, "Save each validation's sources, references and predictions.")
     src_vocab: Text | None = option(
@@ -123,7 +132,7 @@ class RecipeKeys(SpecialTokens):
     def criterion(self) -> str:
         """The key in a validation row of the score that picks the best step."""
         chosen = self.training.early_stopping_criteria or self.objective.needs.criterion
-        return criterion_key(chosen, self.metrics)
+        return criterion_key(chosen, self.written_metrics)
 
     @property
     def criterion_name(self) -> str:
@@ -132,9 +141,14 @@ class RecipeKeys(SpecialTokens):
         return "token accuracy" if counts_tokens else self.criterion
 
     @property
+    def written_metrics(self) -> dict[str, Any]:
+        return validation_metrics(self.valid_metrics, self.training.early_stopping_criteria or "")
+
+    @property
     def metrics(self) -> dict[str, Any]:
         """The scores of decoded text to compute, by their keys in a validation row."""
-        return validation_metrics(self.valid_metrics, self.training.early_stopping_criteria or "")
+        settings = {key.removeprefix("comet_"): getattr(self, key) for key in COMET_KEYS}
+        return with_comet(self.written_metrics, settings)
 
     def transforms_of(self, corpus: CorpusConfig) -> list[str]:
         return self.transforms if corpus.transforms is None else corpus.transforms

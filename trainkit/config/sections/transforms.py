@@ -1,7 +1,7 @@
 """The `transforms` list, the `transforms_configs:` section, and transforms that plugins register."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -9,7 +9,7 @@ from pydantic import AfterValidator, ConfigDict, ValidationError, WithJsonSchema
 from pydantic_core import InitErrorDetails
 
 from trainkit.config.loading.diagnostics import check_choice, option_errors, typed_options
-from trainkit.config.sections import tokenizers, transform_options
+from trainkit.config.sections import augmentations, tokenizers, transform_options
 from trainkit.config.sections.transform_options import TransformOptions
 from trainkit.errors import UserError
 from trainkit.options import Diagnostic, Section, option, under
@@ -22,12 +22,17 @@ SUBWORD_TOKENIZERS = ("sentencepiece", "bpe", "onmt_tokenize")
 TOKENIZERS = (*SUBWORD_TOKENIZERS, "characters", "huggingface_tokenize")
 """The transforms that split text into a model's tokens. A recipe uses at most one."""
 FILTERS = ("filtertoolong", "filtertooshort", "clean")
-NOISE = ("switchout", "tokendrop", "tokenmask")
+NOISE = ("switchout", "tokendrop", "tokenmask", "bart")
+DOCIFY = "docify"
+PAIR_FILES = {"fuzzymatch": "tm_path", "terminology": "termbase_path", "inlinetags": "tags_dictionary_path"}
+"""The transforms that read a list of pairs and write marker tokens, each with the key that names its file."""
 PROMPT_END = "insert_mask_before_placeholder"
 FILE_KEYS = {*tokenizers.MODEL_KEYS, "path"}
 """The tokenizer options that name files."""
+FILE_KEYS_BY_NAME = dict.fromkeys(TOKENIZERS, FILE_KEYS) | {name: {key} for name, key in PAIR_FILES.items()}
+"""Each transform's options that name files, of which a model or a fingerprint has the content instead."""
 
-_ON_TEXT = ("normalize", "clean", "uppercase", PROMPT_END)
+_ON_TEXT = ("normalize", "clean", "uppercase", PROMPT_END, *PAIR_FILES)
 # Other parts of the fingerprint cover these, in a form that stored runs must keep matching.
 _FINGERPRINTED_ELSEWHERE = ("sentencepiece", "characters", "huggingface_tokenize", "filtertoolong")
 
@@ -81,7 +86,7 @@ def acts_outside_training(name: str) -> bool:
     return (
         load_plugin(name).acts_outside_training()
         if is_plugin(name)
-        else name not in (*FILTERS, *NOISE, "uppercase")
+        else name not in (*FILTERS, *NOISE, "uppercase", "inlinetags")
     )
 
 
@@ -97,9 +102,21 @@ def with_tokenizer(names: Sequence[str], tokenizer: str) -> list[str]:
     return [*names[:place], tokenizer, *names[place:]]
 
 
+def with_docify(names: Sequence[str], trained: Sequence[Sequence[str]]) -> list[str]:
+    """`names`, with `docify` if one of the `trained` lists has it: after what precedes it there."""
+    model = next((each for each in trained if DOCIFY in each), None)
+    if model is None or DOCIFY in names:
+        return list(names)
+    earlier = {*model[: model.index(DOCIFY)], *TOKENIZERS}
+    places = (at for at, name in enumerate(names, start=1) if name in earlier or takes_text(name))
+    place = max(places, default=0)
+    return [*names[:place], DOCIFY, *names[place:]]
+
+
 def transform_conflicts(names: list[str]) -> Iterator[Diagnostic]:
     listed = tokenizers_among(names)
-    for name in listed:
+    yield from _order_conflicts(names, has_tokenizer=bool(listed))
+    for name in (*listed, DOCIFY):
         if names.count(name) > 1:
             yield Diagnostic("transforms", f"lists {name} twice")
     if len(listed) > 1:
@@ -110,10 +127,23 @@ def transform_conflicts(names: list[str]) -> Iterator[Diagnostic]:
         place = names.index(listed[0])
         for name in filter(takes_text, names[place:]):
             yield Diagnostic("transforms", f"{name} works on text, so list it before {listed[0]}")
-        for name in set(NOISE).intersection(names[:place]):
+        for name in {*NOISE, DOCIFY}.intersection(names[:place]):
             yield Diagnostic(
                 "transforms", f"{name} works on the model's tokens, so list it after {listed[0]}"
             )
+
+
+def _order_conflicts(names: list[str], *, has_tokenizer: bool) -> Iterator[Diagnostic]:
+    if DOCIFY in names and PROMPT_END in names:
+        yield Diagnostic(
+            "transforms", f"{DOCIFY} would join lines that each have a prompt; keep it or {PROMPT_END}"
+        )
+    for place, name in enumerate(names):
+        if name in ("terminology", "inlinetags") and "fuzzymatch" in names[place:]:
+            yield Diagnostic("transforms", f"fuzzymatch looks up the plain source, so list it before {name}")
+        if name in (DOCIFY, "bart") and not has_tokenizer:
+            for later in filter(takes_text, names[place:]):
+                yield Diagnostic("transforms", f"{later} works on text, so list it before {name}")
 
 
 class TransformsConfig(Section):
@@ -146,6 +176,11 @@ class TransformsConfig(Section):
     insert_mask_before_placeholder: transform_options.PromptEndConfig | None = option(
         None, "Where a prompt ends."
     )
+    docify: augmentations.DocifyConfig | None = option(None, "Joining lines into documents.")
+    terminology: augmentations.TerminologyConfig | None = option(None, "Terms with their translations.")
+    inlinetags: augmentations.InlineTagsConfig | None = option(None, "Tags for the model to carry over.")
+    fuzzymatch: augmentations.FuzzyMatchConfig | None = option(None, "Matches from a translation memory.")
+    bart: augmentations.BartConfig | None = option(None, "BART's noise.")
 
     @model_validator(mode="before")
     @classmethod
@@ -176,15 +211,16 @@ class TransformsConfig(Section):
     def settings(self, names: Sequence[str], keys: transform_options.TransformKeys) -> list[list[Any]]:
         """A corpus's effective options, for fingerprints. Empty for the most basic transforms."""
         return [
-            [
-                name,
-                self.of(name, keys).model_dump(
-                    mode="json", exclude=FILE_KEYS if name in TOKENIZERS else None
-                ),
-            ]
+            [name, self.of(name, keys).model_dump(mode="json", exclude=FILE_KEYS_BY_NAME.get(name))]
             for name in names
             if name not in _FINGERPRINTED_ELSEWHERE
         ]
+
+    def markers(self, names: Collection[str]) -> dict[tokenizers.Side, list[str]]:
+        """The marker tokens that those transforms write on each side."""
+        written = {name: self.of(name).markers for name in PAIR_FILES if name in names}
+        source = list(dict.fromkeys(token for tokens in written.values() for token in tokens))
+        return {"src": source, "tgt": written.get("inlinetags", [])} if source else {}
 
     def plugin_conflicts(self, name: str) -> Iterator[Diagnostic]:
         return under((name,), option_errors(name, load_plugin(name).Options, self.plugins.get(name, {})))

@@ -11,7 +11,8 @@ from trainkit.config.sections.inference import InferenceConfig
 from trainkit.config.sections.tokenizers import Side, SpecialTokens
 from trainkit.config.sections.transform_options import AFFIX_KEYS, AMENDED, TransformKeys
 from trainkit.config.sections.transforms import TransformsConfig, tokenizers_among
-from trainkit.data.transforms.base import Subwords, TransformContext
+from trainkit.data.transforms.base import Markers, Subwords, TransformContext
+from trainkit.data.transforms.pair_lists import PairLists
 from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import UserError
 from trainkit.readers.words import NEWLINE
@@ -29,6 +30,7 @@ class TextCodec(ABC):
     `transforms` is the list that prediction uses, under `keys`; a corpus brings its list and keys.
     `answers` says that a language model's input is a whole prompt, and not the start of a line.
     `affix_choices` has the values of each affix that distinguished its corpora, if none is the default.
+    `pair_lists` and `markers` are those of all corpora, as a tokenizer must treat a marker alike in each.
     """
 
     vocabularies: Mapping[Side, Vocabulary]
@@ -37,6 +39,8 @@ class TextCodec(ABC):
     keys: TransformKeys = field(default_factory=TransformKeys, kw_only=True)
     answers: bool = field(default=False, kw_only=True)
     affix_choices: Mapping[str, list[str]] = field(default_factory=dict, kw_only=True)
+    pair_lists: PairLists = field(default_factory=dict, kw_only=True)
+    markers: Markers = field(default_factory=dict, kw_only=True)
 
     @property
     def tokenizer_name(self) -> str | None:
@@ -103,6 +107,11 @@ class TextCodec(ABC):
     def unwritable_ids(self) -> list[int]:
         """The output ids that stand for no text."""
 
+    def _source_marker_ids(self) -> list[int]:
+        """In a shared vocabulary, a model could copy these to its output."""
+        tokens = set(self.markers.get("src", ())) - set(self.markers.get("tgt", ()))
+        return sorted(self.output_vocabulary[each] for each in tokens if each in self.output_vocabulary)
+
     def opening(self, language: str | None = None) -> list[int]:
         """The ids that the decoder is given before it writes."""
         start = [] if self.start_id is None else [self.start_id]
@@ -120,9 +129,10 @@ class TextCodec(ABC):
         self, transforms: Sequence[str] | None = None, keys: TransformKeys | None = None
     ) -> TransformPipeline:
         """The pipeline of a corpus's transforms, or else that of prediction."""
+        context = replace(self.context, keys=keys, pair_lists=self.pair_lists, markers=self.markers)
         if transforms is None:
-            transforms, keys = self.transforms, self.keys
-        return TransformPipeline(transforms, replace(self.context, keys=keys))
+            return TransformPipeline(self.transforms, replace(context, keys=self.keys, predicts=True))
+        return TransformPipeline(transforms, context)
 
     def check_affixes(self, choices: InferenceConfig) -> None:
         """The order of its corpora must not decide that every input is marked as back-translated, say."""
@@ -168,7 +178,7 @@ class TextCodec(ABC):
             return []
         owner: Side = side if self.translates else "src"
         vocabulary, is_unknown = self.vocabularies[owner], self._is_unknown[owner]
-        characters = set(text.replace(NEWLINE, ""))
+        characters = set("".join(self._tokenizer_only.without_markers(text)).replace(NEWLINE, ""))
         for each in characters.difference(is_unknown):
             is_unknown[each] = vocabulary.unknown_id in vocabulary.ids_of(
                 self._tokenizer_only.split(each, owner)
@@ -250,4 +260,4 @@ class NativeCodec(TextCodec):
     def unwritable_ids(self) -> list[int]:
         vocabulary, specials = self.output_vocabulary, self.specials
         silent = set(specials.special_tokens()) - {specials.eos_token, specials.unk_token}
-        return sorted([*(vocabulary[token] for token in silent), *vocabulary.filler_ids()])
+        return sorted({*vocabulary.ids_of(silent), *vocabulary.filler_ids(), *self._source_marker_ids()})

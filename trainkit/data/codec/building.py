@@ -15,9 +15,9 @@ from typing import get_args
 
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.tokenizers import Side
-from trainkit.config.sections.transforms import FILTERS, NOISE
+from trainkit.config.sections.transforms import FILTERS, NOISE, PAIR_FILES
 from trainkit.data.codec.base import TextCodec
-from trainkit.data.codec.loading import load_subwords, native_context, sentencepiece_models
+from trainkit.data.codec.loading import load_subwords, native_context, recipe_pair_lists, sentencepiece_models
 from trainkit.data.corpus.corpora import Corpus
 from trainkit.data.corpus.span import Record, Span
 from trainkit.data.transforms.base import Tokens
@@ -149,6 +149,7 @@ def _build_stamp(recipe: Recipe, corpora: Sequence[Corpus]) -> str:
         # Only where it is used, so that the stamps of other runs stay valid.
         | ({"characters": spelt_out} if any(spelt_out) else {})
         | ({"transforms": settings, "models": _given_models(recipe)} if any(settings) else {})
+        | {name: each.fingerprint for name, each in recipe_pair_lists(recipe).items()}
     )
 
 
@@ -205,10 +206,11 @@ def _sentences(
     recipe: Recipe, corpora: Sequence[Corpus], lines: int | None, sides: Sequence[Side]
 ) -> Iterator[str]:
     """The text as the transforms before `sentencepiece` leave it."""
+    lists = recipe_pair_lists(recipe)
     pipelines = {
         each.name: TransformPipeline(
             _token_shaping(each.transforms[: each.transforms.index("sentencepiece")]),
-            native_context(recipe, {}, each.config),
+            native_context(recipe, {}, each.config, lists),
         )
         for each in corpora
     }
@@ -216,7 +218,8 @@ def _sentences(
         for record in _non_blank_records(span):
             pipeline = pipelines[span.corpus]
             texts = pipeline.rewrite(record.texts, _random(pipeline, span, record))[0]
-            lines_of_text = (line for side in sides for line in texts.get(side, "").split(NEWLINE))
+            parts = (part for side in sides for part in pipeline.without_markers(texts.get(side, "")))
+            lines_of_text = (line for part in parts for line in part.split(NEWLINE))
             for text in filterfalse(is_blank, lines_of_text):
                 yield from (
                     text[at : at + _SENTENCE_CHARACTERS] for at in range(0, len(text), _SENTENCE_CHARACTERS)
@@ -240,12 +243,12 @@ def build_vocabularies(
     if not wanted:
         return []
     logger.info("Counting tokens for %s", " and ".join(map(str, wanted)))
-    subwords = load_subwords(recipe)
+    subwords, lists = load_subwords(recipe), recipe_pair_lists(recipe)
     models = sentencepiece_models(recipe, subwords)
     counter = _TokenCounter(
         {
             corpus.name: TransformPipeline(
-                _token_shaping(corpus.transforms), native_context(recipe, subwords, corpus.config)
+                _token_shaping(corpus.transforms), native_context(recipe, subwords, corpus.config, lists)
             )
             for corpus in corpora
         },
@@ -299,6 +302,8 @@ class _TokenCounter:
     def _counts(self, span: Span, *, at_random: bool) -> dict[Side, Counter[str]]:
         counts: dict[Side, Counter[str]] = {side: Counter() for side in self.sides}
         pipeline = self.pipelines[span.corpus]
+        # Outside training they would look up every line, which is slow, and not what training sees.
+        pipeline = pipeline if at_random else pipeline.without(*PAIR_FILES)
         for record in _non_blank_records(span):
             random = _random(pipeline, span, record) if at_random else None
             for side, tokens in pipeline.apply(record.texts, random).tokens.items():

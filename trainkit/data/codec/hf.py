@@ -134,7 +134,7 @@ class HFCodec(TextCodec):
         return self.tokenizer.fingerprint, self.sizes, self.start_id, self.end_id, *frame
 
     def unwritable_ids(self) -> list[int]:
-        return self.output_vocabulary.filler_ids()
+        return sorted([*self.output_vocabulary.filler_ids(), *self._source_marker_ids()])
 
     def _frame(self, language: str | None) -> tuple[list[int], list[int]]:
         """The ids before a translation model's text, and after it."""

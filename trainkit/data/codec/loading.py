@@ -12,18 +12,22 @@ from trainkit.config.sections.data import is_validation
 from trainkit.config.sections.tokenizers import SAMPLING_KEYS, SIDES, Side, SpecialTokens, SubwordKind
 from trainkit.config.sections.transform_options import AFFIX_KEYS, AMENDED, TransformKeys
 from trainkit.config.sections.transforms import (
+    DOCIFY,
+    PAIR_FILES,
     PROMPT_END,
     SUBWORD_TOKENIZERS,
     TOKENIZERS,
     TransformsConfig,
     acts_outside_training,
     tokenizers_among,
+    with_docify,
     with_tokenizer,
 )
 from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import Framing, HFCodec
 from trainkit.data.corpus.corpora import Corpora, Corpus
-from trainkit.data.transforms.base import Subwords, TransformContext
+from trainkit.data.transforms.base import Markers, Subwords, TransformContext
+from trainkit.data.transforms.pair_lists import PairLists, read_pair_lists
 from trainkit.data.transforms.pipeline import TransformPipeline
 from trainkit.errors import UserError
 from trainkit.hub.models import fetch_model
@@ -40,6 +44,27 @@ logger = logging.getLogger(__name__)
 
 def load_codec(recipe: Recipe, inherited: TextCodec | None = None) -> TextCodec:
     """The recipe's codec, with the tokenizer as its only transform. `inherited` is `train_from`'s."""
+    pair_lists = recipe_pair_lists(recipe, inherited)
+    return replace(
+        _tokenizer_codec(recipe, inherited), pair_lists=pair_lists, markers=_markers(recipe, inherited)
+    )
+
+
+def recipe_pair_lists(recipe: Recipe, inherited: TextCodec | None = None) -> PairLists:
+    names = list(filter(recipe.uses, PAIR_FILES))
+    return read_pair_lists(names, recipe.transforms_configs, inherited.pair_lists if inherited else {})
+
+
+def _markers(recipe: Recipe, inherited: TextCodec | None = None) -> Markers:
+    """A model goes on knowing the markers that it was trained with."""
+    own = recipe.transforms_configs.markers(list(filter(recipe.uses, PAIR_FILES)))
+    known = inherited.markers if inherited else {}
+    return {
+        side: list(dict.fromkeys([*known.get(side, ()), *own.get(side, ())])) for side in {**known, **own}
+    }
+
+
+def _tokenizer_codec(recipe: Recipe, inherited: TextCodec | None) -> TextCodec:
     if inherited:
         inherited = replace(
             inherited, transforms=tokenizers_among(inherited.transforms), keys=TransformKeys()
@@ -68,7 +93,9 @@ def load_subwords(recipe: Recipe) -> Subwords:
     return {side: models[file] for side, file in files.items()}
 
 
-def native_context(recipe: Recipe, subwords: Subwords, keys: TransformKeys | None = None) -> TransformContext:
+def native_context(
+    recipe: Recipe, subwords: Subwords, keys: TransformKeys | None = None, pair_lists: PairLists | None = None
+) -> TransformContext:
     """The context of the pipelines that run before a vocabulary exists."""
     return TransformContext(
         recipe.transforms_configs,
@@ -77,6 +104,8 @@ def native_context(recipe: Recipe, subwords: Subwords, keys: TransformKeys | Non
         end_token=recipe.eos_token,
         translates=recipe.model.has_encoder,
         keys=keys,
+        pair_lists=pair_lists or {},
+        markers=_markers(recipe),
     )
 
 
@@ -111,7 +140,9 @@ def _named_codec(recipe: Recipe) -> HFCodec:
 def _amended(codec: HFCodec, recipe: Recipe) -> HFCodec:
     template = _template(recipe.chat_template) if recipe.chat_template else codec.tokenizer.chat_template
     today = date.fromisoformat(recipe.chat_date) if recipe.chat_date else None
-    codec = codec.amended([*recipe.added_tokens, *markers_of(recipe.chat_template or "")], template, today)
+    added = [*recipe.added_tokens, *markers_of(recipe.chat_template or ""), *_markers(recipe).get("src", ())]
+    # Many such tokenizers have no token for a line break, and the others merge it with its neighbours.
+    codec = codec.amended(added + [NEWLINE] * recipe.uses(DOCIFY), template, today)
     tokenizer = codec.tokenizer.with_variables(recipe.chat_template_kwargs)
     return replace(codec, tokenizer=tokenizer, options=recipe.transforms_configs)
 
@@ -294,7 +325,7 @@ def for_prediction(codec: TextCodec, recipe: Recipe, corpora: Sequence[Corpus]) 
             not affixes <= set(each.transforms),
         ),
     )
-    names = _inference_transforms(chosen, tokenizer)
+    names = with_docify(_inference_transforms(chosen, tokenizer), [each.transforms for each in corpora])
     keys = {
         key: getattr(chosen.config, key)
         for name in _by_corpus(names, recipe)

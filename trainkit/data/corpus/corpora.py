@@ -16,7 +16,7 @@ import numpy as np
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.data import CorpusConfig, is_validation
 from trainkit.config.sections.tokenizers import Side
-from trainkit.config.sections.transforms import tokenizers_among
+from trainkit.config.sections.transforms import DOCIFY, tokenizers_among
 from trainkit.data.corpus.index import FileIndex, IndexCache, cache_folder, trim_blank_ends
 from trainkit.data.corpus.sources import local_files
 from trainkit.data.corpus.span import UNITS, Span, check_scores
@@ -117,6 +117,12 @@ class Corpus:
         return self.layout in ("running text", "documents")
 
     @property
+    def joins_lines(self) -> bool:
+        """Whether `docify` acts on it."""
+        has_lines = self.layout in ("lines", "pairs", "prompts") and self.reading in ("supervised", "replies")
+        return has_lines and DOCIFY in self.transforms
+
+    @property
     def fasta_files(self) -> list[Path]:
         return [index.path for indexes in self._files.values() for index in indexes if index.kind == "fasta"]
 
@@ -169,17 +175,24 @@ class Corpus:
         file = int(np.searchsorted(self._first_blocks, block, side="right")) - 1
         local_block = block - int(self._first_blocks[file])
         first_record = int(self._first_records[file]) + local_block * self._block_lines
-        if self.config.valid_fraction:
-            rows = rows[self._held_out(first_record + rows) == (part == "valid")]
+        rows, neighbours = self._of_part(rows, first_record, part), None
+        if self.joins_lines:
+            neighbours = self._of_part(np.arange(self._block_sizes[block]), first_record, part)
         extents = {side: indexes[file].extent(local_block) for side, indexes in self._files.items()}
         scores = self._scores[file].extent(local_block) if self._scores else None
-        return Span(self.name, epoch, extents, first_record, self._files["src"][file].lines, rows, scores)
+        lines = self._files["src"][file].lines
+        return Span(self.name, epoch, extents, first_record, lines, rows, scores, neighbours)
+
+    def _of_part(self, rows: Integers, first_record: int, part: Part) -> Integers:
+        if not self.config.valid_fraction:
+            return rows
+        return rows[self._held_out(first_record + rows) == (part == "valid")]
 
     def _held_out(self, records: Integers) -> Booleans:
-        """Evenly spread, so that a sorted corpus is sampled fairly. Running text gives up its end."""
+        """Evenly spread, so that a sorted corpus is sampled fairly. Connected text gives up its end."""
         total = len(self)
         count = max(1, math.floor(self.config.valid_fraction * total + 0.5))
-        if self.layout == "running text":
+        if self.layout == "running text" or DOCIFY in self.transforms:
             return records >= total - count
         return (records + 1) * count // total > records * count // total
 

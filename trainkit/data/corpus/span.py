@@ -93,6 +93,7 @@ class Span:
     """Some records of one block. It is small, and a worker needs nothing else to read them.
 
     rows: [records], their places in the block.
+    neighbours: under `docify`, the places of all the block's records that may be joined with them, in order.
     """
 
     corpus: str
@@ -102,6 +103,7 @@ class Span:
     file_lines: int
     rows: Integers
     scores: Extent | None = None
+    neighbours: Integers | None = None
 
     @property
     def is_fasta(self) -> bool:

@@ -1,6 +1,6 @@
 """The base classes of built-in and plugin transforms."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
@@ -8,12 +8,15 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 from trainkit.config.sections.tokenizers import Side
 from trainkit.config.sections.transform_options import TransformKeys, TransformOptions
 from trainkit.config.sections.transforms import TransformsConfig
+from trainkit.data.transforms.pair_lists import PairLists
 from trainkit.tokenization.bpe import Merges
 from trainkit.tokenization.hf import HFTokenizer
 from trainkit.tokenization.sentencepiece import SubwordModel
 from trainkit.tokenization.vocabulary import Vocabulary
 
 Subwords: TypeAlias = Mapping[Side, SubwordModel | Merges]
+Markers: TypeAlias = Mapping[Side, Sequence[str]]
+"""Tokens that no tokenizer splits, by the side on which they may stand. The source may have them all."""
 
 Form = TypeVar("Form", str, list[str])
 
@@ -26,7 +29,8 @@ Tokens: TypeAlias = dict[Side, list[str]]
 class TransformContext:
     """What the built-in transforms are made from.
 
-    `vocabularies` is empty while they are being built. `keys` are those of one corpus.
+    `vocabularies` is empty while they are being built. `keys` are those of one corpus. `predicts` says that
+    the text is a user's input, and no corpus that the model is trained or scored on.
     """
 
     options: TransformsConfig
@@ -37,6 +41,14 @@ class TransformContext:
     end_token: str = "</s>"
     translates: bool = True
     keys: TransformKeys | None = None
+    pair_lists: PairLists = field(default_factory=dict)
+    markers: Markers = field(default_factory=dict)
+    predicts: bool = False
+
+    @property
+    def all_markers(self) -> list[str]:
+        """The longest first, as a pattern needs them."""
+        return sorted(self.markers.get("src", ()), key=len, reverse=True)
 
     def options_of(self, name: str) -> Any:
         return self.options.of(name, self.keys)
@@ -86,6 +98,16 @@ class TextTransform(Transform[str]):
     """Works on each side's text, so it comes before the tokenizer."""
 
     takes_text = True
+
+
+class Annotator(TextTransform):
+    """Adds to the source of some training examples, and outside training to every source."""
+
+    is_random = True
+
+    def annotate(self, example: Texts) -> Texts:
+        """Takes the place of `apply` outside training. It must not look at the target."""
+        raise NotImplementedError
 
 
 class TokenTransform(Transform[list[str]]):

@@ -1,19 +1,32 @@
 """A list of transforms: those on text, then one tokenizer, then those on tokens."""
 
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
 from typing import Any, NamedTuple, NoReturn
 
+from trainkit.config.sections.augmentations import DocifyConfig
 from trainkit.config.sections.tokenizers import SIDES, Side
 from trainkit.config.sections.transforms import (
     BUILT_IN,
+    DOCIFY,
+    PAIR_FILES,
     PROMPT_END,
     load_plugin,
     tokenizers_among,
     with_tokenizer,
 )
-from trainkit.data.transforms.base import Texts, Tokens, TokenTransform, Transform, TransformContext
+from trainkit.data.transforms.annotating import FuzzyMatch, InlineTags, Terminology
+from trainkit.data.transforms.bart import Bart
+from trainkit.data.transforms.base import (
+    Annotator,
+    Texts,
+    Tokens,
+    TokenTransform,
+    Transform,
+    TransformContext,
+)
 from trainkit.data.transforms.filters import Clean, LengthFilter
 from trainkit.data.transforms.rewriting import (
     PROMPT_MARK,
@@ -28,7 +41,7 @@ from trainkit.data.transforms.rewriting import (
 )
 from trainkit.data.transforms.tokenizers import TOKENIZERS, Tokenizer
 from trainkit.errors import UserError
-from trainkit.readers.words import NEWLINE, join_words, split_words
+from trainkit.readers.words import NEWLINE, join_words, split_at_newlines, split_words
 
 AFFIXES = ("prefix", "suffix")
 
@@ -42,6 +55,11 @@ TRANSFORMS: dict[str, Callable[[Any, TransformContext], Transform[Any]]] = {
     "tokendrop": lambda options, context: TokenDrop(options.tokendrop_temperature, context),
     "tokenmask": lambda options, context: TokenMask(options.tokenmask_temperature, context),
     PROMPT_END: lambda options, _: MarkPromptEnd(options.response_patterns),
+    "terminology": Terminology,
+    "inlinetags": InlineTags,
+    "fuzzymatch": FuzzyMatch,
+    # It only divides the list: what comes before it acts on each line, and the rest on their document.
+    DOCIFY: lambda options, _: TokenTransform(options),
 }
 """The built-in transforms' factories by name. Tokenizers are in `TOKENIZERS`."""
 
@@ -73,13 +91,15 @@ _NO_RANDOM = _NoRandom()
 class _Step:
     """A transform, built by name. `is_split` says that it comes after the tokenizer."""
 
-    def __init__(self, name: str, context: TransformContext, *, is_split: bool) -> None:
+    def __init__(self, name: str, context: TransformContext, tokenizer: Tokenizer, *, is_split: bool) -> None:
         options = context.options_of(name)
         self.name = name
         self.transform: Transform[Any]
         if name in AFFIXES:
             affixes = {side: getattr(options, f"{side}_{name}") for side in SIDES}
             self.transform = (TokenAffix if is_split else TextAffix)(affixes, is_prefix=name == "prefix")
+        elif name == "bart":
+            self.transform = Bart(options, context, tokenizer.words)
         elif name in TRANSFORMS:
             self.transform = TRANSFORMS[name](options, context)
         else:
@@ -88,9 +108,12 @@ class _Step:
         self.filters, self.alters, self.restores = map(overrides, ("keeps", "apply", "restore"))
 
     def runs(self, random: Random | None) -> bool:
-        return self.alters and (random is not None or not self.transform.is_random)
+        always = not self.transform.is_random or isinstance(self.transform, Annotator)
+        return self.alters and (random is not None or always)
 
     def apply(self, example: dict[Side, Any], random: Random | None) -> dict[Side, Any]:
+        if random is None and isinstance(self.transform, Annotator):
+            return self.transform.annotate(example)
         sides = set(example)
         result = self.transform.apply(example, random if random and self.transform.is_random else _NO_RANDOM)
         form = str if self.transform.takes_text else list
@@ -112,10 +135,13 @@ class TransformPipeline:
         tokenizer = next(iter(tokenizers_among(names)), "")  # With none, text is split into words.
         listed = with_tokenizer(names, tokenizer)
         place = listed.index(tokenizer)
-        self._before = [_Step(name, context, is_split=False) for name in listed[:place]]
         self._tokenizer = TOKENIZERS.get(tokenizer, Tokenizer)(context)
-        self._after = [_Step(name, context, is_split=True) for name in listed[place + 1 :]]
+        self._before = [_Step(name, context, self._tokenizer, is_split=False) for name in listed[:place]]
+        self._after = [_Step(name, context, self._tokenizer, is_split=True) for name in listed[place + 1 :]]
         self._steps = self._before + self._after
+        self.docify: DocifyConfig | None = context.options_of(DOCIFY) if DOCIFY in names else None
+        joins_at = next((at for at, step in enumerate(self._after) if step.name == DOCIFY), len(self._after))
+        self._on_lines, self._on_documents = self._after[:joins_at], self._after[joins_at:]
         self.marks_prompts = PROMPT_END in names
         self.alters_tokens = any(step.alters for step in self._after)
         self.is_random = self._tokenizer.samples or any(step.transform.is_random for step in self._steps)
@@ -136,13 +162,22 @@ class TransformPipeline:
     def added_tokens(self, side: Side) -> list[str]:
         """What the vocabulary must hold, whatever the text."""
         tokens = self._tokenizer.added_tokens(self._context.owner(side))
-        return [*tokens, *(token for step in self._after for token in _added_tokens(step, side))]
+        return [*tokens, *(token for step in self._steps for token in self._brought_in(step, side))]
+
+    def _brought_in(self, step: _Step, side: Side) -> list[str]:
+        if step.name == DOCIFY:
+            return [NEWLINE]
+        if step.name in PAIR_FILES:
+            return self._context.options.markers([step.name])[side]
+        if isinstance(step.transform, TokenTransform) and step in self._after:
+            return list(step.transform.added_tokens(side))
+        return []
 
     def _check_added_tokens(self) -> None:
         for side in ("src", "tgt"):
             vocabulary = self._context.vocabularies[self._context.owner(side)]
-            for step in self._after:
-                if lacking := [token for token in _added_tokens(step, side) if token not in vocabulary]:
+            for step in self._steps:
+                if lacking := [token for token in self._brought_in(step, side) if token not in vocabulary]:
                     key = "added_tokens" if self._context.hf_tokenizer else "training.update_vocab"
                     fault = (
                         f"{step.name} brings in the token {lacking[0]}, which the model's vocabulary lacks"
@@ -156,14 +191,31 @@ class TransformPipeline:
 
     def apply(self, texts: Mapping[Side, str], random: Random | None = None) -> TransformResult:
         """Runs all transforms. `random` is the only source of randomness, and is None outside training."""
+        if self.docify:
+            lines, rejections = zip(
+                *(self.apply_to_line(each, random) for each in _lines(texts)), strict=True
+            )
+            tokens, rejection, _ = self.apply_to_document(join_lines(lines), random)
+            return TransformResult(tokens, next(filter(None, rejections), rejection))
+        tokens, rejection = self.apply_to_line(texts, random)
+        if self.marks_prompts and PROMPT_MARK in tokens["src"]:
+            return TransformResult(_unmarked(tokens), rejection, tokens["src"].index(PROMPT_MARK))
+        return TransformResult(tokens, rejection)
+
+    def apply_to_line(self, texts: Mapping[Side, str], random: Random | None) -> tuple[Tokens, str | None]:
+        """Runs the transforms before `docify`, or all without it."""
         texts, rejection = self.rewrite(texts, random)
         tokens = {side: self._split(text, side, random) for side, text in texts.items()}
-        tokens, later_rejection = self.apply_to_tokens(tokens, random)
-        if self.marks_prompts and PROMPT_MARK in tokens["src"]:
-            return TransformResult(
-                _unmarked(tokens), rejection or later_rejection, tokens["src"].index(PROMPT_MARK)
-            )
-        return TransformResult(tokens, rejection or later_rejection)
+        tokens, later_rejection = self._run(self._on_lines, tokens, random)
+        return tokens, rejection or later_rejection
+
+    def apply_to_document(self, tokens: Tokens, random: Random | None) -> TransformResult:
+        """Runs the transforms after `docify`."""
+        return TransformResult(*self._run(self._on_documents, tokens, random))
+
+    def without_markers(self, text: str) -> list[str]:
+        """The parts of a text between its markers."""
+        return self._tokenizer.around_markers(text)[::2]
 
     def rewrite(self, texts: Mapping[Side, str], random: Random | None) -> tuple[Texts, str | None]:
         """Runs the transforms before the tokenizer."""
@@ -199,8 +251,11 @@ class TransformPipeline:
 
     def apply_to_tokens(self, tokens: Tokens, random: Random | None) -> tuple[Tokens, str | None]:
         """Runs the transforms after the tokenizer."""
+        return self._run(self._after, tokens, random)
+
+    def _run(self, steps: list[_Step], tokens: Tokens, random: Random | None) -> tuple[Tokens, str | None]:
         rejection = None
-        for step in self._after:
+        for step in steps:
             if rejection is None and step.filters:
                 is_kept = step.transform.keeps(_unmarked(tokens) if self.marks_prompts else tokens)
                 rejection = None if is_kept else step.name
@@ -215,7 +270,11 @@ class TransformPipeline:
     @property
     def non_filters(self) -> list[str]:
         """The transforms that do nothing, or not all that they would, where `rejection` alone is asked."""
-        return [step.name for step in self._steps if step.alters or step.transform.takes_text]
+        return [
+            step.name
+            for step in self._steps
+            if step.alters or step.transform.takes_text or step.name == DOCIFY
+        ]
 
     def restore(self, tokens: list[str], side: Side) -> str:
         """The model's output as one line of text."""
@@ -223,12 +282,21 @@ class TransformPipeline:
         return self.restore_text(text, side)
 
     def restore_tokens(self, tokens: list[str], side: Side) -> list[str]:
-        for step in reversed(self._after):
+        for step in reversed(self._on_documents):
             tokens = step.transform.restore(tokens, side)
-        return tokens
+        lines = split_at_newlines(tokens) if self.docify else [tokens]
+        for step in reversed(self._on_lines):
+            lines = [step.transform.restore(line, side) for line in lines]
+        return join_lines([{side: line} for line in lines])[side]
 
     def restore_text(self, text: str, side: Side) -> str:
         text = _one_line(text)
+        if not self.docify:
+            return self._restore_line(text, side)
+        lines = re.split(f" ?{NEWLINE} ?" if self._tokenizer.pads_line_breaks else NEWLINE, text)
+        return NEWLINE.join(self._restore_line(line, side) for line in lines)
+
+    def _restore_line(self, text: str, side: Side) -> str:
         for step in (step for step in reversed(self._before) if step.restores):
             restore = step.transform.restore
             text = (
@@ -239,8 +307,16 @@ class TransformPipeline:
         return _one_line(text)
 
 
-def _added_tokens(step: _Step, side: Side) -> list[str]:
-    return list(step.transform.added_tokens(side)) if isinstance(step.transform, TokenTransform) else []
+def join_lines(lines: Sequence[Tokens]) -> Tokens:
+    return {side: [token for line in lines for token in (NEWLINE, *line[side])][1:] for side in lines[0]}
+
+
+def _lines(texts: Mapping[Side, str]) -> list[Texts]:
+    """A document's lines. Sides with unequal numbers of them cannot be paired, and stay whole."""
+    sides = [text.replace("\n", NEWLINE).split(NEWLINE) for text in texts.values()]
+    if len(set(map(len, sides))) > 1:
+        return [dict(texts)]
+    return [dict(zip(texts, line, strict=True)) for line in zip(*sides, strict=True)]
 
 
 def _unmarked(tokens: Tokens) -> Tokens:

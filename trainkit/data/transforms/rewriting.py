@@ -159,12 +159,14 @@ class SwitchOut(_Noise):
 
     @cached_property
     def _ordinary(self) -> dict[Side, list[str]]:
-        """An end token amid a target would teach the model to stop there, and a filler is no text."""
-        ordinary = {}
-        for side, vocabulary in self._context.vocabularies.items():
-            barred = {*self._context.specials, MASK, *vocabulary.tokens_of(vocabulary.filler_ids())}
-            ordinary[side] = [token for token in vocabulary.tokens if token not in barred]
-        return ordinary
+        return {side: ordinary_tokens(self._context, side) for side in self._context.vocabularies}
+
+
+def ordinary_tokens(context: TransformContext, side: Side) -> list[str]:
+    """An end token amid a target would teach the model to stop there, and a filler or a marker is no text."""
+    vocabulary = context.vocabularies[side]
+    barred = {*context.specials, MASK, *context.all_markers, *vocabulary.tokens_of(vocabulary.filler_ids())}
+    return [token for token in vocabulary.tokens if token not in barred]
 
 
 class TokenDrop(_Noise):

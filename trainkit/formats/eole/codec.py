@@ -13,15 +13,18 @@ from trainkit.config.sections.tokenizers import Side, SpecialTokens
 from trainkit.config.sections.transform_options import AMENDED, TransformKeys
 from trainkit.config.sections.transforms import (
     BUILT_IN,
-    FILE_KEYS,
-    TOKENIZERS,
+    DOCIFY,
+    FILE_KEYS_BY_NAME,
+    PAIR_FILES,
     TransformsConfig,
     acts_outside_training,
     tokenizers_among,
+    with_docify,
 )
 from trainkit.data.codec.base import NativeCodec, TextCodec
 from trainkit.data.codec.hf import Framing, HFCodec
 from trainkit.data.codec.loading import load_subword_model
+from trainkit.data.transforms.pair_lists import PairList
 from trainkit.errors import UserError
 from trainkit.families.base import ConfigReader
 from trainkit.hub.models import fetch_model
@@ -181,12 +184,16 @@ def _load_tokenizer(source: Path, settings: dict[str, Any], start: str) -> HFTok
 
 @dataclass(frozen=True)
 class EoleTransforms:
-    """An eole model's transforms. If `names` come from a corpus, `keys` are that corpus's options."""
+    """An eole model's transforms. If `names` come from a corpus, `keys` are that corpus's options.
+
+    `trained` has the lists of all its corpora.
+    """
 
     folder: Path
     names: list[str]
     options: TransformsConfig
     keys: TransformKeys
+    trained: list[list[str]]
 
     @classmethod
     def read(cls, config: ConfigReader, folder: Path) -> "EoleTransforms":
@@ -195,16 +202,26 @@ class EoleTransforms:
         if absent := [name for name in names if name not in BUILT_IN]:
             section.reject("transforms", f"lists {absent[0]}, which trainkit does not offer")
         names = [name for name in names if name in BUILT_IN]
-        options = {name: _options(config, name) for name in names}
+        data = config.section("data", {})
+        trained = [_names(each) for each in (config, *(data.section(name, {}) for name in data.given))]
+        # These shape the vocabulary or the input, even where only a training corpus lists them.
+        lasting = [name for name in (DOCIFY, *PAIR_FILES) if any(name in each for each in trained)]
+        options = {name: _options(config, name) for name in (*names, *lasting)}
         corpus_keys = [key for name in names if name in AMENDED for key in AMENDED[name].model_fields]
         keys = {key: section.get(key) for key in corpus_keys if section.get(key) not in (None, "")}
         return cls(
-            folder, names, TransformsConfig.model_validate(options), TransformKeys.model_validate(keys)
+            folder,
+            names,
+            TransformsConfig.model_validate(options),
+            TransformKeys.model_validate(keys),
+            trained,
         )
 
     @property
     def recipe(self) -> dict[str, Any]:
-        options = self.options.model_dump(exclude_none=True, exclude=dict.fromkeys(TOKENIZERS, FILE_KEYS))
+        # The codec has the content of all files but the one that only training reads.
+        files = {name: keys for name, keys in FILE_KEYS_BY_NAME.items() if name != "inlinetags"}
+        options = self.options.model_dump(exclude_none=True, exclude=files)
         return {"transforms": self.names, "transforms_configs": options}
 
     def codec(self, vocabulary: EoleVocabulary, inference: dict[str, Any], hub_name: str | None) -> TextCodec:
@@ -218,8 +235,23 @@ class EoleTransforms:
             models = {side: self._subwords(tokenizer, side) for side in vocabularies} if tokenizer else {}
             subwords = {side: model for side, model in models.items() if model}
             codec = NativeCodec(vocabularies, [], self.options, subwords=subwords, specials=specials)
-        at_inference = list(filter(acts_outside_training, self.names))
-        return replace(codec, transforms=at_inference, options=self.options, keys=self.keys)
+        at_inference = with_docify(list(filter(acts_outside_training, self.names)), self.trained)
+        codec = replace(codec, transforms=at_inference, options=self.options, keys=self.keys)
+        lists = {name: self._pair_list(name) for name in PAIR_FILES if name in at_inference}
+        return replace(codec, pair_lists=lists, markers=self._markers(codec))
+
+    def _pair_list(self, name: str) -> PairList:
+        options, key = self.options.of(name), PAIR_FILES[name]
+        return PairList.read(self._file(getattr(options, key), f"{name}.{key}"), options)
+
+    def _markers(self, codec: TextCodec) -> dict[Side, list[str]]:
+        """eole lets its tokenizer split a marker, and the model then knows only the pieces."""
+        markers = self.options.markers({name for names in self.trained for name in names})
+        if not markers:
+            return {}
+        split, known = codec.pipeline(tokenizers_among(self.names)).split, codec.vocabularies["src"]
+        whole = {each for each in markers["src"] if each in known and each in split(each, "src")}
+        return {side: [each for each in tokens if each in whole] for side, tokens in markers.items()}
 
     def _subwords(self, tokenizer: str, side: Side) -> SubwordModel | Merges | None:
         options = self.options.of(tokenizer)

@@ -24,10 +24,8 @@ from trainkit.runs.folder import CONFIG_FILE, OPTIMIZER_FILE, VOCABULARY_FILE, W
 # eole's keys that change an output, and that trainkit does not support, with their neutral values.
 _UNSUPPORTED = {
     "ratio": 0,
-    "coverage_penalty": "none",
     "stepwise_penalty": False,
     "ignore_when_blocking": [],
-    "replace_unk": False,
     "phrase_table": "",
     "estim_only": False,
     "report_align": False,
@@ -119,6 +117,9 @@ def _read_decoding(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
         values |= {"top_k": 0, "top_p": values.get("top_p") or 1.0}
     if "batch_size" not in values:
         values.pop("batch_type", None)
+    searches = not (values.get("top_k") or values.get("top_p") or values.get("beam_size") == 1)
+    if not (searches and values.get("beta") and values.get("coverage_penalty", "none") != "none"):
+        values = {key: each for key, each in values.items() if key not in ("coverage_penalty", "beta")}
     return values, [key for key, off in _UNSUPPORTED.items() if given.get(key) not in (off, None)]
 
 

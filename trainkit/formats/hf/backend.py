@@ -14,9 +14,10 @@ from trainkit.config.sections.root import DEFAULT_CONTEXT_LENGTH
 from trainkit.errors import UserError
 from trainkit.families.base import UNRUN_CODE
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
-from trainkit.formats.hf.folder import QUANTIZATION_KEY, read_codec
+from trainkit.formats.hf.folder import read_codec
 from trainkit.formats.hf.generation import read_generation
 from trainkit.formats.hf.own_settings import with_own_settings, without_own_settings
+from trainkit.formats.hf.quantization_config import QUANTIZATION_KEY
 from trainkit.formats.hf.weights import DERIVED_BUFFER
 from trainkit.formats.tensor_files import TensorFiles, listed
 from trainkit.formats.weights import Weights, WeightsView

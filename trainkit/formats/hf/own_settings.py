@@ -63,7 +63,7 @@ def add_own_settings(folder: Path, description: ModelDescription) -> None:
         "format_version": FORMAT_VERSION,
         "context_length": description.context_length,
         "running_text": description.knows_running_text,
-        **codec_settings(codec),
+        **codec_settings(codec, folder),
         "today": codec.framing.today and codec.framing.today.isoformat(),
         "inference": {key: ours.get(key) for key in ours | theirs if ours.get(key) != theirs.get(key)},
         "dropout": description.dropout,

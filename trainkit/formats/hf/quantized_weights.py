@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainkit.formats.hf.weights import HFWeights
 from trainkit.formats.tensor_files import TensorFiles
 from trainkit.formats.weights import meta_model
 from trainkit.kernels.quantized import (
+    FP8,
     BnbQuantized,
     GroupQuantized,
     QuantizedWeight,
@@ -23,6 +25,7 @@ from trainkit.kernels.quantized import (
     pack_codes,
     unpack_codes,
 )
+from trainkit.kernels.w8a8 import W8A8
 from trainkit.specs.quantization import PackingFormat, Scheme
 
 Parts = Mapping[str, Tensor]
@@ -102,7 +105,7 @@ class _DequantizedFiles(TensorFiles):
             if module and len(weight_map.native) > 1:
                 ranges = weight_map.rows(module, shape[0])
                 pieces: list[Any] = [fused.rows(each.start, len(each)) for each in ranges]
-                return (BnbQuantized if layout == "bitsandbytes" else GroupQuantized).joined(pieces)
+                return type(pieces[0]).joined(pieces)
             return fused
         except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
@@ -120,6 +123,8 @@ def stored_parts(packed: QuantizedWeight, layout: PackingFormat, scheme: Scheme,
     """The tensors that store a packed matrix. `dtype` is that of the model's other weights."""
     if isinstance(packed, BnbQuantized):
         return _bnb_parts(packed, dtype)
+    if isinstance(packed, W8A8):
+        return {"weight": packed.values, "weight_scale": packed.scales}
     assert isinstance(packed, GroupQuantized)
     if layout == "awq_gemm":
         codes, zeros = (_pack_words(_in_gemm_order(each.T), 4) for each in (packed.codes, packed.zeros))
@@ -130,7 +135,7 @@ def stored_parts(packed: QuantizedWeight, layout: PackingFormat, scheme: Scheme,
         scales, zeros = (functional.pad(each, (0, padding)) for each in (packed.scales, packed.zeros))
         return {"qweight": packed.values.view(torch.int32), "qzeros": _pack_words(zeros, 4), "scales": scales}
     return {
-        "weight_packed": packed.values.view(torch.int32),
+        "weight_packed": _pack_words(packed.codes, scheme.bits),
         "weight_scale": packed.scales,
         "weight_shape": torch.tensor(packed.shape),
         **({} if scheme.symmetric else {"weight_zero_point": _pack_words(packed.zeros.T, scheme.bits).T}),
@@ -142,6 +147,12 @@ def from_parts(parts: Parts, layout: PackingFormat, scheme: Scheme, shape: torch
     if layout == "bitsandbytes":
         return _bnb_weight(parts, scheme, shape)
     (outputs, inputs), bits = shape, scheme.bits
+    if scheme.rounds_inputs:
+        values, scales = parts["weight"], parts["weight_scale"]
+        wanted = shape, FP8 if scheme.kind == "fp8" else torch.int8, (outputs, 1)
+        if (values.shape, values.dtype, scales.shape) != wanted:
+            raise ValueError(f"they are not of {list(shape)} in {scheme.kind}, with a scale for each row")
+        return W8A8(values, shape, scales)
     groups = inputs // (scheme.group_size or inputs)
     if layout == "awq_gemm":
         codes, zeros = (
@@ -165,18 +176,36 @@ def from_parts(parts: Parts, layout: PackingFormat, scheme: Scheme, shape: torch
         or {scales.shape, zeros.shape} != {(outputs, groups)}
     ):
         raise ValueError(f"they are not of {list(shape)} in {bits} bits, with {groups} group(s) a row")
-    return GroupQuantized(values, shape, scales.contiguous(), zeros.contiguous(), bits)
+    if bits != scheme.held_bits:
+        values = pack_codes(_unpack_words(values.view(torch.int32), bits)[:, :inputs], scheme.held_bits)
+    return GroupQuantized(values, shape, scales.contiguous(), zeros.contiguous(), scheme.held_bits)
 
 
 def _pack_words(codes: Tensor, bits: int) -> Tensor:
-    return pack_codes(codes, bits).view(-1).view(torch.int32).view(len(codes), -1)
+    """[rows, columns] -> [rows, words]. A row is one stream of bits, the lowest first, across its words."""
+    if bits in (4, 8):
+        return pack_codes(codes, bits).view(-1).view(torch.int32).view(len(codes), -1)
+    stream = _bits_of(codes, bits)
+    return _pack_words(_from_bits(functional.pad(stream, (0, -stream.shape[1] % 8)), 8), 8)
 
 
 def _unpack_words(words: Tensor, bits: int) -> Tensor:
     packed = (
         words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).view(len(words), -1)
     )
-    return unpack_codes(packed, bits, packed.shape[1] * 8 // bits)
+    count = packed.shape[1] * 8 // bits
+    if bits in (4, 8):
+        return unpack_codes(packed, bits, count)
+    return _from_bits(_bits_of(packed, 8)[:, : count * bits], bits)
+
+
+def _bits_of(codes: Tensor, bits: int) -> Tensor:
+    """[rows, columns] -> [rows, columns x bits]"""
+    return torch.stack([codes >> each & 1 for each in range(bits)], dim=2).flatten(1)
+
+
+def _from_bits(stream: Tensor, bits: int) -> Tensor:
+    return reduce(torch.bitwise_or, (stream[:, each::bits] << each for each in range(bits)))
 
 
 def _in_gemm_order(codes: Tensor, *, back: bool = False) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainkit.kernels.cross_entropy import TeacherKL
+from trainkit.kernels.cross_entropy import TeacherKL, TwinKL
 from trainkit.kernels.device import at_least_fp32, to_device
 from trainkit.models.lm_head import LMHead, TokenMetrics
 from trainkit.records import IGNORED, Integers
@@ -36,12 +36,20 @@ class OwnHead(LMHead):
         return functional.pad(hidden, (0, self.layer.out_features - hidden.shape[1]), value=-torch.inf)
 
     def cross_entropy(
-        self, hidden: Tensor, labels: Integers, smoothing: float = 0.0, teacher: TeacherKL | None = None
+        self,
+        hidden: Tensor,
+        labels: Integers,
+        smoothing: float = 0.0,
+        divergence: TeacherKL | TwinKL | None = None,
     ) -> tuple[Tensor, TokenMetrics]:
-        assert teacher is None
+        assert not isinstance(divergence, TeacherKL)
         logprobs, on_all, metrics = self._scores(hidden, labels)
-        nll = -logprobs.sum()
-        return self.softmax.smoothed(nll, on_all, metrics.correct, smoothing, hidden.shape[1])[0], metrics
+        loss = self.softmax.smoothed(-logprobs.sum(), on_all, metrics.correct, smoothing, hidden.shape[1])[0]
+        if divergence:
+            logits = hidden[to_device(np.flatnonzero(labels != IGNORED), hidden.device)]
+            p, q = logits.log_softmax(1, dtype=at_least_fp32(logits.dtype)).unflatten(0, (-1, 2)).unbind(1)
+            loss = loss + divergence.weight * ((p.exp() - q.exp()) * (p - q)).sum()
+        return loss, metrics
 
     def token_logprobs(self, hidden: Tensor, labels: Integers) -> tuple[Tensor, TokenMetrics]:
         logprobs, _, metrics = self._scores(

@@ -58,7 +58,7 @@ def largest_step(resolved: ResolvedRun, planner: MemoryPlanner, samples: Sequenc
         )
         hint = "lower objective.max_completion_length, or training.batch_size with more micro-batches"
         raise UserError(f"{fault}; {hint}")
-    samples = [_with_longest_replies(each, resolved.recipe) for each in samples]
+    samples = [_as_prepared(each, resolved.recipe) for each in samples]
     steps = [[each] * planner.footprint.micro_batches for each in samples]
     plans = list(map(planner.plan, steps))
     batches, worst = max(zip(steps, plans, strict=True), key=lambda each: each[1].bytes)
@@ -72,12 +72,14 @@ def rollout_bytes(footprint: Footprint, samples: Sequence[Batch]) -> int:
     """The most that sampling needs. It is free again before the step's first forward pass."""
     if not footprint.recipe.objective.needs.samples:
         return 0
-    return max(footprint.rollout_bytes(_with_longest_replies(each, footprint.recipe)) for each in samples)
+    return max(footprint.rollout_bytes(_as_prepared(each, footprint.recipe)) for each in samples)
 
 
-def _with_longest_replies(batch: Batch, recipe: Recipe) -> Batch:
-    """What an objective that samples may make of a batch of prompts."""
+def _as_prepared(batch: Batch, recipe: Recipe) -> Batch:
+    """The most that the objective may make of a batch: of prompts, their longest replies."""
     needs = recipe.objective.needs
+    if needs.has_twins:
+        return batch.twinned()
     if not (needs.samples and batch.supervised_tokens):
         return batch
 

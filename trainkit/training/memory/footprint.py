@@ -138,7 +138,7 @@ def _packed_shard(
         part = local_range(full[dimension], tensor_rank, costs.grid.tensor)
         shape = shape if divides_blocks(full[1], block, dimension, part) else full
     if scheme and scheme.kind == "groups":  # A scale of two bytes and a zero of one.
-        return shape.numel() * scheme.bits // 8 + 3 * shape.numel() // block, shape.numel()
+        return shape.numel() * scheme.held_bits // 8 + 3 * shape.numel() // block, shape.numel()
     return packed_bytes(shape, quant_type, double=adaptation.double_quantize and shape == full), shape.numel()
 
 
@@ -153,7 +153,9 @@ def _inference_bytes(model: StoredModel, dtype: torch.dtype) -> int:
     """The most that its weights take. Quantized ones stay so."""
     description = model.description
     return sum(
-        each.numel() * (scheme.bits if (scheme := description.scheme_of(name)) else 8 * dtype.itemsize) // 8
+        each.numel()
+        * (scheme.held_bits if (scheme := description.scheme_of(name)) else 8 * dtype.itemsize)
+        // 8
         for name, each in meta_model(description.folded).named_parameters()
     )
 

@@ -11,10 +11,11 @@ from typing import Any
 
 from trainkit.config.recipe import Recipe
 from trainkit.config.sections.inference import InferenceConfig
+from trainkit.config.sections.metrics import Comet
 from trainkit.config.sections.tokenizers import SAMPLING_KEYS, SentencePieceConfig
 from trainkit.config.sections.training import BatchingConfig
 from trainkit.config.sections.transform_options import FIRST_CLEAN_DEFAULTS, CleanConfig
-from trainkit.config.sections.transforms import FILE_KEYS, TOKENIZERS, acts_outside_training
+from trainkit.config.sections.transforms import FILE_KEYS, PAIR_FILES, TOKENIZERS, acts_outside_training
 from trainkit.data.codec.base import TextCodec
 from trainkit.data.codec.hf import HFCodec
 from trainkit.data.corpus.corpora import Corpora, Corpus
@@ -85,7 +86,7 @@ def _stream(recipe: Recipe, corpora: list[Corpus], codec: TextCodec) -> dict[str
         bucket_size=training.bucket_size if training.given("bucket_size") else None,
         has_epochs=training.passes is not None if is_mixed else None,
         corpora=[
-            _corpus(recipe, corpus, corpus.transforms)
+            _corpus(recipe, corpus, codec, corpus.transforms)
             | _without_none(
                 name=corpus.name,
                 weight=corpus.config.weight if is_mixed else None,
@@ -101,11 +102,12 @@ def _ranking(recipe: Recipe, valid: Corpus, codec: TextCodec, defaults: int) -> 
     """Everything that a validation score depends on, besides the weights."""
     transforms = list(filter(acts_outside_training, valid.transforms))
     decoding = recipe.inference.with_first_limits() if defaults == 1 else recipe.inference
-    decodes = recipe.criterion in recipe.metrics
-    return _corpus(recipe, valid, transforms, _TRAINING_ONLY_TOKENIZER_KEYS) | _without_none(
+    decodes, spec = recipe.criterion in recipe.metrics, recipe.metrics.get(recipe.criterion)
+    return _corpus(recipe, valid, codec, transforms, _TRAINING_ONLY_TOKENIZER_KEYS) | _without_none(
         criterion=recipe.criterion,
         # A function is known by its name alone: its file may move, or be fixed after an error.
-        metric=spec if isinstance(spec := recipe.metrics.get(recipe.criterion), dict) else None,
+        metric=spec if isinstance(spec, dict) else None,
+        comet_model=spec.model if isinstance(spec, Comet) else None,
         objective=recipe.objective.model_dump(mode="json")
         if recipe.criterion.startswith(("loss", "reward")) and not decodes
         else None,
@@ -117,17 +119,26 @@ def _ranking(recipe: Recipe, valid: Corpus, codec: TextCodec, defaults: int) -> 
 
 
 def _corpus(
-    recipe: Recipe, corpus: Corpus, transforms: Iterable[str], idle_tokenizer_keys: Collection[str] = ()
+    recipe: Recipe,
+    corpus: Corpus,
+    codec: TextCodec,
+    transforms: Iterable[str],
+    idle_tokenizer_keys: Collection[str] = (),
 ) -> dict[str, Any]:
     skipped, options = {*_TOKENIZER_SOURCE_KEYS, *idle_tokenizer_keys}, recipe.transforms_configs
+
+    def settings(name: str) -> dict[str, Any]:
+        changed = changed_options(options.of(name, corpus.config), skipped if name in TOKENIZERS else ())
+        # A file is known by its content, so that it may move.
+        return changed | (
+            {PAIR_FILES[name]: codec.pair_lists[name].fingerprint} if name in PAIR_FILES else {}
+        )
+
     return {
         "text": corpus.fingerprint,
         "valid_fraction": corpus.config.valid_fraction,
         "is_running_text": corpus.is_running_text,
-        "transforms": [
-            [name, changed_options(options.of(name, corpus.config), skipped if name in TOKENIZERS else ())]
-            for name in transforms
-        ],
+        "transforms": [[name, settings(name)] for name in transforms],
     }
 
 

@@ -11,7 +11,12 @@ from trainkit.config.sections.data import is_validation
 from trainkit.config.sections.optimizer import OptimizerConfig
 from trainkit.config.sections.tokenizers import SAMPLING_KEYS
 from trainkit.config.sections.transform_options import AFFIX_KEYS
-from trainkit.config.sections.transforms import SUBWORD_TOKENIZERS, TOKENIZERS, with_tokenizer
+from trainkit.config.sections.transforms import (
+    FILE_KEYS_BY_NAME,
+    SUBWORD_TOKENIZERS,
+    TOKENIZERS,
+    with_tokenizer,
+)
 from trainkit.data.codec.base import TextCodec
 from trainkit.errors import UserError
 from trainkit.families.registry import read_config, with_fused_parts
@@ -194,7 +199,9 @@ def _transform_options(codec: TextCodec, recorded: dict[str, Any]) -> dict[str, 
     """The codec's transform options over the recorded ones, less those for building a tokenizer."""
     options = {name: given for name, given in recorded.items() if name not in TOKENIZERS}
     for name in (each for each in codec.transforms if each not in TOKENIZERS):
-        options[name] = codec.options.of(name, codec.keys).model_dump(mode="json")
+        options[name] = codec.options.of(name, codec.keys).model_dump(
+            mode="json", exclude=FILE_KEYS_BY_NAME.get(name)
+        )
     for name in SUBWORD_TOKENIZERS:
         if sampling := {
             key: value for key, value in (recorded.get(name) or {}).items() if key in SAMPLING_KEYS

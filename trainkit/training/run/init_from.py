@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from trainkit.errors import UserError
 from trainkit.formats.description import Adapter, DataSettings, ModelDescription
 from trainkit.formats.opening import StoredModel, open_model, open_native_model, with_base
 from trainkit.readers.columns import PREFERENCE_ROLES
+from trainkit.readers.sentences import sentence_spans
 from trainkit.runs.folder import MODEL_FOLDER, STATE_FOLDER, SavedStep, check_integrity
 from trainkit.runs.manifest import Manifest
 from trainkit.specs.backend import Probed, TransformersSpec
@@ -29,6 +31,9 @@ from trainkit.training.run.inheritance import InheritedSettings, inherited_setti
 from trainkit.training.run.resume import NEW_RUN, fixed_shape
 
 logger = logging.getLogger(__name__)
+
+# A corpus of sentences has a few lines with two.
+_SAMPLED_SOURCES, _PARAGRAPH_SHARE = 256, 0.25
 
 _ADAPTATION_KEYS = {
     "low_ranks": "lora_layers, lora_embedding, lora_rank, lora_alpha or freezing",
@@ -155,10 +160,18 @@ class InitFrom:
             reading=DataSettings(fields, training.masks_prompts),
             lineage=parent.description.lineage if parent else None,
         )
+        description.check_decoding(description.inference)
+        is_default = not description.inference.given("split_sentences")
+        if is_default and description.splits_sentences(description.inference) and _has_paragraphs(corpora):
+            whole = description.inference.model_copy(update={"split_sentences": False})
+            description = replace(description, inference=whole)
         if parent is None:
             return description
         check_fits_backend(recipe, description)
         adapter, quantization = self._adapter(parent, recipe, description), parent.description.quantization
+        if quantization and adapter and quantization.rounds_inputs:
+            hint = "train the adapter on the original model, and quantize the result"
+            raise UserError(f"train_from quantizes its activations, which have no gradient then; {hint}")
         if quantization and not adapter:
             logger.warning(
                 "train_from is quantized; with no lora_layers it is dequantized and fully fine-tuned"
@@ -262,6 +275,16 @@ def _check_state_fits(state: SavedStep, parent: ModelDescription, description: M
 
 def _has_chat_data(corpora: Corpora) -> bool:
     return any(corpus.layout in ("prompts", "conversations") for corpus in corpora.training)
+
+
+def _has_paragraphs(corpora: Corpora) -> bool:
+    """Whether many of a corpus's first sources have several sentences."""
+    for corpus in corpora.training:
+        records = (each for span in corpus.in_order("train") for each in span.records() if not each.fault)
+        sources = [each.texts.get("src", "") for each in islice(records, _SAMPLED_SOURCES)]
+        if sum(len(list(sentence_spans(each))) > 1 for each in sources) > _PARAGRAPH_SHARE * len(sources):
+            return True
+    return False
 
 
 def _training_state(parent: StoredModel, seed: int) -> SavedStep:

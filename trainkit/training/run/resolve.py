@@ -35,6 +35,7 @@ from trainkit.formats.opening import StoredModel
 from trainkit.optim.schedules import LossScale
 from trainkit.runs.folder import MODEL_FOLDER, RunFolder, SavedStep
 from trainkit.runs.manifest import DEFAULTS, Manifest
+from trainkit.scorers.texts import try_scorers
 from trainkit.seeds import derive_seed, draw_seed
 from trainkit.specs.backend import TransformersSpec
 from trainkit.training.metrics.trackers.client import check_trackers
@@ -180,6 +181,8 @@ def resolve_run(
                 check_trackers(recipe)
                 init_from.check_state_integrity(recipe)
             add_prompts(recipe, description, eval_sets)
+            if command == "train" and world.is_leader and eval_sets:
+                try_scorers(recipe.metrics.values())
             if not saved:
                 stream.account_for_drops(progress.cursor)
             if (objective := recipe.objective).type != DEFAULT_OBJECTIVE:
@@ -295,13 +298,16 @@ def _for_objective(recipe: Recipe) -> Recipe:
     needs, training, keys = recipe.objective.needs, recipe.training, dict[str, Any]()
     if needs.criterion != "ppl" and recipe.validates:
         keys["early_stopping_criteria"] = training.early_stopping_criteria or needs.criterion
+    rates = (
+        *training.dropout,
+        *training.attention_dropout,
+        training.activation_dropout,
+        training.embedding_dropout,
+    )
+    if needs.has_twins and not any((*rates, training.lora_layers and training.lora_dropout)):
+        name = recipe.objective.type
+        raise UserError(f"the objective {name} compares two dropout masks; set training.dropout above 0")
     if not needs.has_dropout:
-        rates = (
-            *training.dropout,
-            *training.attention_dropout,
-            training.activation_dropout,
-            training.embedding_dropout,
-        )
         if any(rates):
             logger.info(
                 "Dropout is off, as the objective %s needs exact probabilities", recipe.objective.type
@@ -337,6 +343,7 @@ def _resolve_codec(
     facts = {
         "the tokenizer's fingerprint": codec.fingerprint,
         "the chat template's": codec.chat and derive_seed(str(codec.chat.tokenizer.chat_template)),
+        **{f"the fingerprint of {name}'s file": each.fingerprint for name, each in codec.pair_lists.items()},
     }
     check_ranks_agree(world, facts, "give every node the same files")
     return recipe, codec

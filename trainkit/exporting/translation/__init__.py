@@ -1,0 +1,1 @@
+"""Exports a translation model that was trained from scratch to transformers."""

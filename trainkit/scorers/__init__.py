@@ -1,0 +1,1 @@
+"""Metrics that take a whole corpus's texts at once: COMET, and the user's functions."""
