@@ -78,6 +78,14 @@ def translated(text, terms=None, copies=True, reverses=False, faults=None):
             "YOU HAVE {n, plural, one {# DOG} other {# <b>DOGS</b>}}.",
         ),
         (
+            "You have {n, plural,\n  one {# dog}\n\n  other {\n    # dogs\n  }\n}\nA cat.",
+            "YOU HAVE {n, plural,\n  one {# DOG}\n\n  other {\n    # DOGS\n  }\n}\nA CAT.",
+        ),
+        (
+            "{\n  who,\n  select,\n  male {{n, plural,\n    other {his dogs}}}\n  other {a dog}\n}",
+            "{\n  who,\n  select,\n  male {{n, plural,\n    other {HIS DOGS}}}\n  other {A DOG}\n}",
+        ),
+        (
             "See [Boat][] [the  dog] or [not].\n\n[The dog]: /d",
             "SEE [BOAT][Boat] [THE DOG][the  dog] OR [NOT].\n\n[The dog]: /d",
         ),
@@ -147,6 +155,8 @@ LONG = "Two dogs are running through the snow in the large green park of"
         ([LONG, "open the file", "Done."], [1, 1, 1]),
         (["Save", LONG, "A man sits."], [1, 1, 1]),
         (["{n, plural, one {# dog runs far and wide} other {# dogs run far}}", "A man sits."], [1, 1]),
+        (["A dog {", "A cat runs.", "A man {"], [1, 1, 1]),
+        (["A dog {n, plural,", "", "A cat runs."], [1, 1, 1]),
         ([f"<a>{LONG}</a>", "<a>A man sits.</a>"], [1, 1]),
         ([LONG, "====", "A man sits."], [1, 1, 1]),
         ([LONG, "London. They are", "tired.", "Good."], [3, 1]),

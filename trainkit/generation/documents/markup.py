@@ -130,6 +130,18 @@ def parse(text: str, labels: Collection[str] = (), *, is_table_row: bool = False
     return list(_with_siblings_apart([*items, *text[done:]]))
 
 
+def ends_within_choice(text: str) -> bool:
+    """Whether an ICU `plural` or `select` has begun, or may have, and is not closed yet."""
+    opened: list[int] = []
+    for brace in regex.finditer("[{}]", text):
+        opened = [*opened, brace.start()] if brace[0] == "{" else opened[:-1]
+    return any(regex.match(_CHOICE, text, pos=each, partial=True) for each in opened)
+
+
+def has_choice(text: str) -> bool:
+    return bool(regex.search(rf"(?={_CHOICE}){_BRACES}", text))
+
+
 def link_label(text: str) -> str:
     return " ".join(text.casefold().split())
 

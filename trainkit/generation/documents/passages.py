@@ -1,6 +1,7 @@
 """The block structure of plain text, Markdown and HTML: which lines belong together, and which are code."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -8,7 +9,14 @@ from unicodedata import east_asian_width
 
 import regex
 
-from trainkit.generation.documents.markup import Mark, has_letter, link_label, parse
+from trainkit.generation.documents.markup import (
+    Mark,
+    ends_within_choice,
+    has_choice,
+    has_letter,
+    link_label,
+    parse,
+)
 from trainkit.readers.sentences import LETTER
 
 _PREFIX = regex.compile(
@@ -31,7 +39,7 @@ _WRAPPED_WIDTH = 55
 _FULL_SHARE = 0.9
 _CODE_INDENT = 4
 # A file of one string a line has no blank line, and must not be held whole.
-_MOST_LINES = 1000
+_MOST_LINES, _MOST_CHOICE_LINES = 1000, 200
 _LINES_FOR_LABELS = 100_000
 
 
@@ -65,8 +73,9 @@ def passages(lines: Iterable[str]) -> Iterator[Passage]:
 def _passages(lines: Iterable[str]) -> Iterator[Passage]:
     paragraph: list[str] = []
     in_list = False
-    for line, is_prose in _classified(lines):
-        if paragraph and (not is_prose or len(paragraph) == _MOST_LINES):
+    for line, is_prose in _with_choices_whole(_classified(lines)):
+        is_choice = is_prose and "\n" in line
+        if paragraph and (is_choice or not is_prose or len(paragraph) == _MOST_LINES):
             # An indented paragraph goes on with the list above it.
             is_indented = min(map(_indent, paragraph)) >= _CODE_INDENT
             if is_indented and not in_list and _looks_like_code(paragraph):
@@ -76,7 +85,9 @@ def _passages(lines: Iterable[str]) -> Iterator[Passage]:
                 has_items = any(each["marks"] and not each["heading"] for each in map(_prefix, paragraph))
                 in_list = has_items or (in_list and _indent(paragraph[0]) > 0)
             paragraph = []
-        if is_prose:
+        if is_choice:
+            yield Passage(line, _prefix(line).end())
+        elif is_prose:
             paragraph.append(line)
         elif line is not _END:
             yield Passage(line, len(line))
@@ -112,6 +123,21 @@ def _classified(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
             continue
         yield line, False
     yield _END, False
+
+
+def _with_choices_whole(lines: Iterator[tuple[str, bool]]) -> Iterator[tuple[str, bool]]:
+    """Joins the lines of an ICU `plural` or `select`, whose keywords would pass for words."""
+    ahead = deque[tuple[str, bool]]()
+    while first := ahead.popleft() if ahead else next(lines, None):
+        text, taken = first[0], 0
+        while first[1] and "{" in text and taken < _MOST_CHOICE_LINES and ends_within_choice(text):
+            ahead.extend([next(lines)] if taken == len(ahead) else [])
+            if ahead[taken][0] is _END:
+                break
+            text, taken = f"{text}\n{ahead[taken][0]}", taken + 1
+        if taken and has_choice(text) and not ends_within_choice(text):
+            first, ahead = (text, True), deque(islice(ahead, taken, None))
+        yield first
 
 
 def _wrapped(paragraph: list[str]) -> Iterator[Passage]:
