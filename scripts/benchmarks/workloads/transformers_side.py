@@ -1,4 +1,7 @@
-"""Prints the perplexity in `transformers` of 16 windows: transformers_side.py MODEL TEXT."""
+"""Scores 16 windows in `transformers`: transformers_side.py MODEL TEXT [ORIGINAL OTHER_TEXT...].
+
+It prints the perplexity on TEXT, and the KL divergence from ORIGINAL on every text.
+"""
 
 import json
 import sys
@@ -6,23 +9,37 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WINDOW, WINDOWS = 512, 16
 
 
+def token_ids(tokenizer: Any, path: str, windows: int) -> torch.Tensor:
+    """[windows, tokens], from the start of the file."""
+    text = Path(path).read_text(encoding="utf-8")[: 25 * WINDOW * windows]
+    return torch.tensor(tokenizer.encode(text)[: WINDOW * windows]).view(windows, WINDOW)
+
+
 @torch.no_grad()
-def perplexity(model: Any, tokenizer: Any, path: str) -> float:
-    ids = tokenizer.encode(Path(path).read_text(encoding="utf-8")[:200_000])[: WINDOW * WINDOWS]
-    inputs = torch.tensor([tokenizer.eos_token_id, *ids[:-1]]).view(WINDOWS, 1, WINDOW)
-    losses = [
-        torch.nn.functional.cross_entropy(model(window).logits[0].float(), labels)
-        for window, labels in zip(inputs, torch.tensor(ids).view(WINDOWS, WINDOW), strict=True)
-    ]
-    return float(torch.stack(losses).mean().exp())
+def scores(model: Any, tokenizer: Any, test: str, original: str = "", *others: str) -> dict[str, Any]:
+    reference = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32) if original else None
+    losses, divergences = [], {}
+    for path in (test, *others):
+        labels = token_ids(tokenizer, path, WINDOWS)
+        inputs = torch.cat([torch.tensor([tokenizer.eos_token_id]), labels.flatten()[:-1]]).view_as(labels)
+        total = 0.0
+        for window, wanted in zip(inputs[:, None], labels, strict=True):
+            found = model(window).logits[0].float().log_softmax(1)
+            losses += [functional.nll_loss(found, wanted)] if path == test else []
+            if reference is not None:
+                expected = reference(window).logits[0].log_softmax(1)
+                total += float(functional.kl_div(found, expected, reduction="batchmean", log_target=True))
+        divergences |= {Path(path).stem: total / WINDOWS} if original else {}
+    return {"perplexity": float(torch.stack(losses).mean().exp()), "divergences": divergences}
 
 
-def main(folder: str, path: str) -> None:
+def main(folder: str, *scoring: str) -> None:
     # The same integers, exactly. Without VNNI, torch's own product takes a quarter of an hour.
     torch._int_mm = lambda left, right: (left.double() @ right.double()).int()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cpu")
@@ -30,7 +47,7 @@ def main(folder: str, path: str) -> None:
         # Most CPUs multiply in bf16, the stored model's type, many times more slowly.
         if hasattr(module, "compute_dtype"):
             module.compute_dtype = torch.float32
-    print(json.dumps({"perplexity": perplexity(model, AutoTokenizer.from_pretrained(folder), path)}))
+    print(json.dumps(scores(model, AutoTokenizer.from_pretrained(folder), *scoring)))
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ GROUPS = ("--group-size", "64")
 CALIBRATED = (*GROUPS, "--calibration", CALIBRATION)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_data_argument(parser, "wikitext-2/, its files plain or gzip")
+def add_arguments(parser: argparse.ArgumentParser, folders: str = "wikitext-2/") -> None:
+    add_data_argument(parser, f"{folders}, with files that are plain or gzip")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder")
 
 
