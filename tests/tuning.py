@@ -112,7 +112,7 @@ def our_logits(name, base=None):
     stored = open_model(name, base)
     model, ids = read_model(stored, torch.device("cpu")), some_ids(stored.description.codec.sizes[0])
     lengths = np.array([len(ids)])
-    source = (ids, lengths) if model.encoder else (None, None)
+    source = (ids, lengths) if model.architecture.encoder else (None, None)
     return model.lm_head.logits(model(Batch(*source, ids, ids, lengths, 1)))
 
 

@@ -153,8 +153,8 @@ def test_what_needs_the_native_back_end_is_refused_by_name(make):
     for name in ("gguf", "ctranslate2"):
         with pytest.raises(trainkit.UserError, match=f"{name} needs the native back end"):
             trainkit.export(tuned.base, "out", format=name)
-    with pytest.raises(trainkit.UserError, match="quantize needs the native back end"):
-        trainkit.quantize(tuned.base, "out", method="rtn")
+    with pytest.raises(trainkit.UserError, match="--method gptq needs the native back end"):
+        trainkit.quantize(tuned.base, "out", method="gptq")
     stored = load_file(tuned.base / "model.safetensors")
     stored["other.weight"] = stored.pop("backbone.norm_f.weight")
     save_file(stored, tuned.base / "model.safetensors")

@@ -28,7 +28,7 @@ UP = "model.layers.0.mlp.up_proj"
 
 
 def quantize(model="model", output="out", method="rtn", **options):
-    if method.startswith(("gptq", "awq")) or "target_bits" in options:
+    if method.startswith(("gptq", "awq", "tuned")) or "target_bits" in options:
         codec = open_model(model).description.codec
         pairs = PAIRS if codec.languages else {"calibration_tgt": "other"} if codec.translates else {}
         options = {"calibration": "text", "window": 64, "windows": 8, **pairs} | options
@@ -78,6 +78,8 @@ LOADED = [
     ("mixtral", {"method": "gptq", "symmetric": True, "group_size": 16}),
     ("qwen3_moe", {"method": "rtn", "target_bits": 6.5}),
     ("gemma3", {"method": "rtn", "target_bits": 6.5}),
+    ("llama", {"method": "tuned", "target_bits": 3.9}),
+    ("qwen3", {"method": "gptq", "rotate": True}),
 ]
 NF4, AWQ = {"method": "nf4", "double_quantize": True}, {"method": "awq", "group_size": 16}
 WITH_EXPERTS = [name for name, each in FAMILIES.items() if "num_experts_per_tok" in each.defaults]
@@ -85,6 +87,9 @@ QUICK = [*LOADED[:11], LOADED[14], *((each, NF4) for each in ("gpt2", "m2m_100",
 QUICK += [(each, AWQ) for each in ("m2m_100", "phi3", "olmoe")]
 LOADED += [(family, NF4) for family in FAMILIES if family not in WITH_EXPERTS]
 LOADED += [(family, AWQ) for family in FAMILIES if family not in ("gpt2", "granitemoe")]
+TUNED = {"method": "tuned", "group_size": 16, "effort": 1}
+LOADED += [(family, TUNED) for family in FAMILIES if family != "gpt2"]
+LOADED += [("granitemoe", {"method": each}) for each in ("rtn", "awq")]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +117,7 @@ def test_transformers_loads_the_output_and_gives_the_same_logits(here, family, o
 @pytest.mark.parametrize(
     ("family", "method"),
     quick_or_slow(
-        [("mixtral", "int8"), ("olmoe", "nf4"), ("qwen3_moe", "awq_gemm"), ("granitemoe", "gptq")],
+        [("mixtral", "int8"), ("olmoe", "nf4"), ("qwen3_moe", "awq_gemm"), ("granitemoe", "nf4")],
         ("mixtral", "int8"),
     ),
 )

@@ -68,6 +68,8 @@ def quantize(
     double_quantize: bool = False,
     target_bits: float | None = None,
     lm_head: bool = False,
+    rotate: bool = False,
+    effort: int | None = None,
     calibration: Name | None = None,
     calibration_tgt: Name | None = None,
     eval: Name | None = None,
@@ -85,11 +87,12 @@ def quantize(
 ) -> dict[str, Any]:
     """Write `model` with its blocks' linear layers quantized, after merging any adapter.
 
-    `method` is nf4, fp4, int8, rtn, fp8, w8a8, gptq, awq, awq_gemm or awq_gemv. The last five, and
+    `method` is nf4, fp4, int8, rtn, fp8, w8a8, gptq, awq, tuned, awq_gemm or awq_gemv. The last six, and
     `target_bits`, read `windows` x `window` tokens of `calibration`, or else of the run's training data, or
-    else of text that the model writes. fp8 is calibrated only if it gets a file. `eval` compares both models
-    on as many tokens. Each `_tgt` is the target side of its file, and each `_lang` is for a multilingual
-    model. `lm_head` rounds the output layer too, to 8 bits. `dtype` is that of the unquantized weights.
+    else of text that the model writes. fp8 is calibrated only if it gets a file. tuned makes `effort` passes
+    over them, and resumes a call that was stopped. `eval` compares both models on as many tokens. Each `_tgt`
+    is the target side of its file, and each `_lang` is for a multilingual model. `lm_head` rounds the output
+    layer too, to 8 bits. `rotate` first turns the residual stream. `dtype` is that of the other weights.
 
     Returns `output`, `layout`, `method`, `bytes_before`, `bytes_after`, `bits_before` and `bits_after` (per
     weight), and the `layer_bits` of the quantized layers alone. If asked for, `eval` has `tokens`,
@@ -97,17 +100,26 @@ def quantize(
     `bleu_after`.
     """
     settings = QuantizeSettings.of(
-        method, bits, group_size, symmetric, double_quantize, target_bits, lm_head, bool(calibration)
+        method,
+        bits,
+        group_size,
+        symmetric,
+        double_quantize,
+        target_bits,
+        lm_head,
+        bool(calibration),
+        rotate,
+        effort,
     )
     stored = open_model(model, base, backend).generative("be quantized")
     folder, dtype = Path(output), dtype_name(dtype)
-    require_native(
-        stored.description.architecture, "quantize", "--compute-dtype int8 quantizes it as it loads"
-    )
+    if what := settings.needs_blocks:
+        hint = "there, choose plain --method rtn, fp8, nf4, fp4 or int8"
+        require_native(stored.description.architecture, what, hint)
     if stored.is_quantized:
         raise UserError(f"{model} is quantized already; quantize the model that it was made from")
     files = [Path(each).resolve() for each in (calibration, calibration_tgt, eval, eval_tgt) if each]
-    check_output(folder, [*stored.folders, *files], force)
+    check_output(folder, inputs := [*stored.folders, *files], force)
     check_windows(stored.description, window, windows)
     if (calibration_tgt and not calibration) or (eval_tgt and not eval):
         raise UserError("--calibration-tgt and --eval-tgt each need the file of their sources beside them")
@@ -136,14 +148,20 @@ def quantize(
     import torch
 
     from trainkit.quantization.quantizer import Quantizer
+    from trainkit.quantization.tuner import discard_progress
 
     quantizer = Quantizer(
         stored, settings, getattr(torch, dtype) if dtype else None, parse_device(device, "`quantize`")
     )
     quantizer.meet_target(batches)
-    check_disk_space(folder, quantizer.expected_bytes)
+    check_disk_space(folder, quantizer.expected_bytes * (2 if settings.algorithm == "tuned" else 1))
+    if settings.algorithm == "tuned":
+        quantizer.tune(batches, folder)
+        check_output(folder, inputs, force)  # Hours may have passed.
     with replacing_folder(folder) as draft:
         quantizer.write(draft, batches)
+    if settings.algorithm == "tuned":
+        discard_progress(folder)
     if quantizer.is_hf:
         warn_of_lost_transforms(stored.description.codec)
         if method in _IN_VLLM:

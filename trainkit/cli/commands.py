@@ -494,7 +494,9 @@ def quantize(
     model: Model,
     method: Annotated[str, option("NAME", f"One of {', '.join(QUANTIZE_METHODS)}.")],
     output: Annotated[Path, option("OUT", "The folder to write.", "--output", "-o")],
-    bits: Annotated[int | None, option("N", "2, 3, 4 (the default) or 8, for rtn, gptq and awq.")] = None,
+    bits: Annotated[
+        int | None, option("N", "2, 3, 4 (the default) or 8, for rtn, gptq, awq and tuned.")
+    ] = None,
     group_size: Annotated[
         int | None, option("N", "Weights that share a scale. Default: 128. 0: per output channel.")
     ] = None,
@@ -508,6 +510,12 @@ def quantize(
     lm_head: Annotated[
         bool, typer.Option("--lm-head", help="Round the output layer too, to 8 bits, for faster decoding.")
     ] = False,
+    rotate: Annotated[
+        bool, typer.Option("--rotate", help="Rotate the residual stream first. It unties the output layer.")
+    ] = False,
+    effort: Annotated[
+        int | None, option("N", "For tuned: each block's passes over the calibration data. Default: 4.")
+    ] = None,
     calibration: Annotated[
         str | None, option("FILE", "Calibration text or a table. Default: a run's data, or the model's own.")
     ] = None,

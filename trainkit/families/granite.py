@@ -11,10 +11,10 @@ from trainkit.families.base import (
 )
 from trainkit.specs.model import ModelSpec
 
-_SCALES = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+SCALE_KEYS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 
-DEFAULTS: dict[str, Any] = llama.DEFAULTS | dict.fromkeys(_SCALES, 1.0) | {"eos_token_id": 2}
-TINY_SCALES = dict(zip(_SCALES, (3.0, 0.4, 0.6, 1.7), strict=True))
+DEFAULTS: dict[str, Any] = llama.DEFAULTS | dict.fromkeys(SCALE_KEYS, 1.0) | {"eos_token_id": 2}
+TINY_SCALES = dict(zip(SCALE_KEYS, (3.0, 0.4, 0.6, 1.7), strict=True))
 GGUF = replace(
     llama.GGUF,
     name="granite",

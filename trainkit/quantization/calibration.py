@@ -1,10 +1,11 @@
 """Runs calibration batches through a model, with one block in memory at a time."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from trainkit.errors import UserError
 from trainkit.formats.description import ModelDescription
 from trainkit.formats.weights import Weights, canonical_name, is_finite
 from trainkit.models.base import NO_DROPOUT, StackInputs
-from trainkit.models.block import EncoderOutput
+from trainkit.models.block import Block, EncoderOutput
 from trainkit.models.moe import MoE
 from trainkit.models.transformer import NativeModel, Stack, encoder_output
 from trainkit.records import Batch
@@ -22,7 +23,9 @@ from trainkit.resources import return_free_pages
 from trainkit.specs.block import Site
 from trainkit.specs.model import StackConfig
 
-_EXPERT_BATCH = 2048
+logger = logging.getLogger(__name__)
+
+EXPERT_BATCH = 2048
 _SAMPLES = 2048
 
 
@@ -40,7 +43,7 @@ class InputStats:
 
 
 @dataclass
-class _Activations:
+class Activations:
     """A batch's activations on their way through a stack. hidden: [tokens, hidden]."""
 
     tokens: StackInputs
@@ -65,11 +68,20 @@ class CalibratedBlock:
     stack: Stack
     layer: int
     sites: Sequence[Site]
-    activations: Sequence[_Activations]
+    activations: Sequence[Activations]
 
     @property
-    def block(self) -> nn.Module:
-        return self.stack.layers[self.layer]
+    def block(self) -> Block:
+        return cast(Block, self.stack.layers[self.layer])
+
+    @property
+    def path(self) -> str:
+        return self.sites[0].block
+
+    @property
+    def mixtures(self) -> dict[str, MoE]:
+        """By their paths in the block."""
+        return {path: each for path, each in self.block.named_children() if isinstance(each, MoE)}
 
     @property
     def config(self) -> StackConfig:
@@ -78,7 +90,7 @@ class CalibratedBlock:
     def weights(self, site: Site) -> list[Tensor]:
         return [self.block.get_parameter(f"{each}.weight") for each in site.layers]
 
-    def output(self, batch: _Activations) -> Tensor:
+    def output(self, batch: Activations) -> Tensor:
         layers = range(self.layer, self.layer + 1)
         return self.stack.through(layers, batch.hidden, batch.tokens, batch.memory, NO_DROPOUT)
 
@@ -90,7 +102,7 @@ class CalibratedBlock:
         by_expert: dict[str | None, list[Site]] = {}
         for site in self.sites:
             by_expert.setdefault(site.expert, []).append(site)
-        mixtures = {path: each for path, each in self.block.named_children() if isinstance(each, MoE)}
+        mixtures = self.mixtures
         rows: dict[nn.Module, list[Tensor]] = {each: [] for each in mixtures.values()}
         with ExitStack() as hooks:
             for each in rows:
@@ -101,9 +113,9 @@ class CalibratedBlock:
         yield dense
         for path, mixture in mixtures.items():
             hidden = torch.cat(rows.pop(mixture))
-            for number, (tokens, routed) in enumerate(_tokens_by_expert(mixture, hidden)):
+            for number, (tokens, routed) in enumerate(tokens_by_expert(mixture, hidden)):
                 run = partial(mixture.experts[number], dropout=NO_DROPOUT)
-                batches = (hidden[each] for each in tokens.split(_EXPERT_BATCH))
+                batches = (hidden[each] for each in tokens.split(EXPERT_BATCH))
                 stats = self._measured(by_expert[f"{path}.experts.{number}"], run, batches, with_samples)
                 for inputs in stats.values():
                     inputs.is_rare = routed < fewest_tokens(mixture.spec.expert.width)
@@ -134,9 +146,22 @@ class CalibratedBlock:
             inputs.hessian /= counts[site]
             inputs.sizes /= counts[site]
             inputs.samples = torch.cat(samples.pop(site)) if with_samples else None
-            if not is_finite(inputs.hessian):
-                raise UserError(f"the inputs of {site.modules[0]} overflow; check the model with `evaluate`")
+            check_no_overflow(inputs.hessian, site)
         return stats
+
+
+def check_no_overflow(hessian: Tensor, site: Site) -> None:
+    if not is_finite(hessian):
+        raise UserError(f"the inputs of {site.modules[0]} overflow; check the model with `evaluate`")
+
+
+def warn_of_rare_experts(is_rare: Sequence[bool], width: int) -> None:
+    if any(is_rare):
+        logger.warning(
+            "%d of %d experts got under %d calibration tokens, and so were also calibrated on the tokens that"
+            " came nearest to picking them; more --windows would help",
+            *(sum(is_rare), len(is_rare), fewest_tokens(width)),
+        )
 
 
 def fewest_tokens(width: int) -> int:
@@ -144,7 +169,7 @@ def fewest_tokens(width: int) -> int:
     return 2 * width
 
 
-def _tokens_by_expert(mixture: MoE, hidden: Tensor) -> Iterator[tuple[Tensor, int]]:
+def tokens_by_expert(mixture: MoE, hidden: Tensor) -> Iterator[tuple[Tensor, int]]:
     """hidden: [tokens, hidden]. Each expert's rows, and how many of them the router sends to it.
 
     An expert with too few also gets the tokens that came nearest to picking it.
@@ -177,7 +202,7 @@ def calibrate_blocks(
             inputs.source if name == "encoder" and inputs.source else inputs.target for inputs in model_inputs
         ]
         activations = [
-            _Activations(stack_inputs, stack.embed(stack_inputs, NO_DROPOUT), encoder_output(state, inputs))
+            Activations(stack_inputs, stack.embed(stack_inputs, NO_DROPOUT), encoder_output(state, inputs))
             for stack_inputs, inputs, state in zip(tokens, model_inputs, states, strict=True)
         ]
         del stored

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainkit.kernels.quantized import QuantGrid, QuantizedWeight, split_into_groups
 from trainkit.kernels.w8a8 import packed_on
 from trainkit.quantization.awq import best_scales, clipped_grid
-from trainkit.quantization.calibration import CalibratedBlock, InputStats, fewest_tokens
+from trainkit.quantization.calibration import CalibratedBlock, InputStats, warn_of_rare_experts
 from trainkit.quantization.channels import smooth
 from trainkit.quantization.gptq import error_feedback, gptq_codes, is_singular
 from trainkit.quantization.smoothquant import smoothing_scales
@@ -23,10 +23,6 @@ logger = logging.getLogger(__name__)
 _DEAD = "have inputs that were always zero, whose weights are rounded to nearest"
 _SINGULAR = "have a singular Hessian, and so get more damping; more varied calibration data would help"
 _PLAIN = "have a Hessian that no damping fixes, and are rounded to nearest"
-_RARE = (
-    "%d of %d experts got under %d calibration tokens, and so were also calibrated on the tokens that came"
-    " nearest to picking them; more --windows would help"
-)
 
 
 class Calibrator:
@@ -58,11 +54,9 @@ class Calibrator:
                     smooth(calibrated, site, inputs[site], choose, self._norm_dtype)
                 for site in sites:
                     packed |= self._quantize_site(calibrated, site, inputs.pop(site))
-            for name, parameter in calibrated.block.named_parameters(calibrated.sites[0].block):
+            for name, parameter in calibrated.block.named_parameters(calibrated.path):
                 yield name, packed.get(name.removesuffix(".weight")) or parameter.detach().clone()
-        if any(is_rare):
-            fewest = fewest_tokens(calibrated.config.hidden_size)
-            logger.warning(_RARE, sum(is_rare), len(is_rare), fewest)
+        warn_of_rare_experts(is_rare, calibrated.config.hidden_size)
         for warning, modules in self._warnings.items():
             logger.warning("%d layer(s), such as %s, %s", len(modules), modules[0], warning)
 

@@ -52,11 +52,16 @@ def error_feedback(hessian: Tensor, *, singular: bool = False) -> ErrorFeedback 
     return None
 
 
-def gptq_codes(weight: Tensor, grid: QuantGrid, feedback: ErrorFeedback) -> Tensor:
-    """weight: [outputs, inputs] -> codes of that shape. The grid is fixed ahead, so no order is stored."""
+def gptq_codes(
+    weight: Tensor, grid: QuantGrid, feedback: ErrorFeedback, unrounded: Tensor | None = None
+) -> Tensor:
+    """weight: [outputs, inputs] -> codes of that shape. The grid is fixed ahead, so no order is stored.
+
+    `unrounded`, of that shape too, is filled with the numbers that were rounded to the codes.
+    """
     order, shares = feedback.order, feedback.shares
     scales, zeros = (each.squeeze(2).T.contiguous() for each in (grid.scales, grid.zeros))
-    groups = (order // (len(order) // len(scales))).tolist()
+    inputs, groups = order.tolist(), (order // (len(order) // len(scales))).tolist()
     # Each input's row holds its weights at first, and their errors once it is rounded.
     errors = weight.T[order]
     codes = torch.empty_like(errors, dtype=torch.float16 if isinstance(grid, Fp8Grid) else torch.uint8)
@@ -66,7 +71,9 @@ def gptq_codes(weight: Tensor, grid: QuantGrid, feedback: ErrorFeedback) -> Tens
         within = shares[block, block].T.contiguous()
         for at, target in enumerate(wanted):
             scale, zero = scales[groups[start + at]], zeros[groups[start + at]]
-            target.addmv_(errors[start : start + at].T, within[at, :at])
-            codes[start + at] = grid.snap(target.div_(scale), zero)
+            target.addmv_(errors[start : start + at].T, within[at, :at]).div_(scale)
+            if unrounded is not None:
+                unrounded[:, inputs[start + at]] = target + zero
+            codes[start + at] = grid.snap(target, zero)
             errors[start + at].addcmul_(target.sub_(zero), scale, value=-1)
     return codes[order.argsort()].T

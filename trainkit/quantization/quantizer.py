@@ -1,9 +1,9 @@
 """Quantizes one model into a folder, a tensor or a block at a time."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,9 @@ from torch import Tensor
 from trainkit.console import progress_bar
 from trainkit.errors import UserError
 from trainkit.families.base import WeightMap
-from trainkit.families.registry import linear_weight_maps, weight_maps
-from trainkit.formats.description import CONFIG_FILE, ModelDescription
+from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.hf.carried import carried_weights, copy_processor_files
 from trainkit.formats.hf.folder import (
-    hf_config,
     with_dtype,
     write_settings,
 )
@@ -30,24 +28,24 @@ from trainkit.formats.tensor_files import write_with_late_header
 from trainkit.formats.weights import (
     WEIGHTS_FILE,
     WeightsView,
-    canonical_name,
     checked_finite,
     is_finite,
-    meta_model,
 )
+from trainkit.kernels.device import deterministic_kernels
 from trainkit.kernels.quantized import BnbQuantized, QuantizedWeight
 from trainkit.quantization.calibration import CalibratedBlock, calibrate_blocks
 from trainkit.quantization.calibrator import Calibrator, nearest
+from trainkit.quantization.output import output_model
 from trainkit.quantization.schemes import first_schemes, sensitivities, stored_bits, within_target
 from trainkit.quantization.settings import QuantizeSettings
+from trainkit.quantization.tuner import Tuner, step_batches
 from trainkit.records import Batch
 from trainkit.resources import return_free_pages
+from trainkit.specs.backend import TransformersSpec
 from trainkit.specs.block import Site
 from trainkit.specs.modules import GENERATOR
 from trainkit.specs.quantization import Quantization, Scheme
 from trainkit.storage import write_json
-
-logger = logging.getLogger(__name__)
 
 _BITSANDBYTES = {"nf4": "bnb_NF4", "fp4": "bnb_FP4", "int8": "bnb_8bit"}
 _BATCHES_FOR_SENSITIVITY = 2
@@ -62,18 +60,12 @@ class Quantizer:
     def __init__(
         self, model: StoredModel, settings: QuantizeSettings, dtype: torch.dtype | None, device: torch.device
     ) -> None:
-        self._settings, self._device, self._description = settings, device, model.description.folded
-        weights, architecture = model.weights(), self._description.architecture
-        originals = {name: name for name in weights.meta_tensors}
-        if settings.lm_head:
-            # An embedding is never quantized, so a head that is tied to one gets a copy.
-            untied = architecture.model_copy(update={"share_decoder_embeddings": False})
-            self._description = replace(self._description, architecture=untied)
-            names = (name for name, _ in meta_model(self._description).named_parameters())
-            originals = {name: canonical_name(architecture, name) for name in names}
-        self._weights = WeightsView(
-            {name: weights.meta_tensors[each] for name, each in originals.items()},
-            lambda name: checked_finite(weights.read(originals[name]), f"{model.name}: {name}"),
+        self._settings, self._device, weights = settings, device, model.weights()
+        checked = WeightsView(
+            weights.meta_tensors, lambda name: checked_finite(weights.read(name), f"{model.name}: {name}")
+        )
+        self._description, self._weights, self._config = output_model(
+            model.description, checked, settings, device
         )
         stored = (model.base().native_weights() if model.description.adapter else weights).meta_tensors
         stored_dtype = Counter(each.dtype for each in stored.values()).most_common(1)[0][0]
@@ -81,10 +73,19 @@ class Quantizer:
         self._scale_type = torch.float16 if settings.layout.startswith("awq") else self._dtype
         self._sites = self._description.architecture.quant_sites()
         modules = [module for site in self._sites for module in site.modules]
+        experts = [module for site in self._sites if site.expert for module in site.modules]
+        self._backend = None
+        if isinstance(self._description.architecture, TransformersSpec):
+            from trainkit.quantization.backend_layers import BackendLayers  # It loads transformers.
+
+            self._backend = BackendLayers(self._description, self._weights, dtype, settings)
+            self._weights, modules, experts = (
+                self._backend.weights,
+                self._backend.modules,
+                self._backend.experts,
+            )
         self._shapes = {each: self._weights.meta_tensors[f"{each}.weight"].shape for each in modules}
-        self._config = _hf_config(self._description if settings.lm_head else model.description, settings)
-        experts = {module for site in self._sites if site.expert for module in site.modules}
-        self._schemes = first_schemes(settings, self._shapes, experts if self.is_hf else ())
+        self._schemes = first_schemes(settings, self._shapes, set(experts) if self.is_hf else ())
         if settings.lm_head:
             head = {GENERATOR: self._weights.meta_tensors[f"{GENERATOR}.weight"].shape}
             self._shapes, self._schemes = (
@@ -97,6 +98,7 @@ class Quantizer:
         self.bytes_before = self.parameters * stored_dtype.itemsize
         self.quantized_parameters = sum(each.numel() for each in self._shapes.values())
         self.quantized_bytes = 0
+        self._tuner: Tuner | None = None
 
     @property
     def is_hf(self) -> bool:
@@ -129,6 +131,24 @@ class Quantizer:
             self._schemes |= within_target(schemes, shapes, self._sites, target, scale_bits, measure)
 
     @torch.no_grad()
+    def tune(self, batches: Sequence[Batch], output: Path) -> None:
+        """The work of `tuned`, which is saved beside `output` as it goes. `write` then only stores it."""
+        architecture, effort, batches = (
+            self._description.architecture,
+            self._settings.effort,
+            step_batches(batches),
+        )
+        self._tuner = Tuner(
+            architecture, self._weights, batches, self._schemes, effort, self._scale_type, output
+        )
+        originals = calibrate_blocks(self._description, self._weights, batches, self._device)
+        with (
+            progress_bar("Tuning", self.quantized_parameters) as advance,
+            deterministic_kernels(self._device),
+        ):
+            self._tuner.tune(self._calibrate(batches, advance), originals)
+
+    @torch.no_grad()
     def write(self, folder: Path, batches: Sequence[Batch]) -> None:
         """Writes the folder. The config comes last, so that an incomplete folder never opens."""
         settings, description = self._settings, self._description
@@ -143,7 +163,8 @@ class Quantizer:
         write_settings(folder, description)
         copy_processor_files(description.lineage, folder)
         config = with_dtype(self._config, [self._dtype])
-        section = quantization_config(quantization, config, config["dtype"], double=settings.double)
+        entry = self._backend.config_entry if self._backend else partial(quantization_config, config=config)
+        section = entry(quantization, type_name=config["dtype"], double=settings.double)
         write_json(folder / CONFIG_FILE, config | {QUANTIZATION_KEY: section})
 
     def _calibrate(
@@ -157,7 +178,7 @@ class Quantizer:
         self, batches: Sequence[Batch], advance: Callable[[int], None]
     ) -> Iterator[tuple[str, Tensor]]:
         weights = self._weights
-        view = self._config and AsHFWeights(self._config, weights)
+        view = AsHFWeights(self._config, weights) if self._config and not self._backend else None
         pending = {
             name: view.native_names(name) if view else (name,) for name in (view or weights).meta_tensors
         }
@@ -165,12 +186,8 @@ class Quantizer:
         def weight_map(name: str) -> WeightMap:
             return view.weight_map(name) if view else WeightMap(name, (name,))
 
-        if self._settings.calibrates:
-            calibrator = Calibrator(self._settings.algorithm, self._schemes, self._scale_type, self._dtype)
-            for name, parts in _by_stored_name(
-                calibrator.tensors(self._calibrate(batches, advance)), pending
-            ):
-                yield from self._stored(name, pending.pop(name)[0], _fused(weight_map(name), parts))
+        for name, parts in _by_stored_name(self._calibrated(batches, advance), pending):
+            yield from self._stored(name, pending.pop(name)[0], _fused(weight_map(name), parts))
         for name, native_names in pending.items():
             if scheme := self._scheme(native_names[0]):
                 matrix = _fused(weight_map(name), [weights.read(each) for each in native_names]).to(
@@ -181,8 +198,18 @@ class Quantizer:
                 return_free_pages()
             else:
                 yield from self._stored(name, native_names[0], (view or weights).read(name))
-        for name in self._carried.meta_tensors if view else ():
+        for name in self._carried.meta_tensors if self.is_hf else ():
             yield from self._stored(name, name, self._carried.read(name))
+
+    def _calibrated(
+        self, batches: Sequence[Batch], advance: Callable[[int], None]
+    ) -> Iterable[tuple[str, Tensor | QuantizedWeight]]:
+        if self._tuner:
+            return self._tuner.tensors()
+        if not self._settings.calibrates:
+            return ()
+        calibrator = Calibrator(self._settings.algorithm, self._schemes, self._scale_type, self._dtype)
+        return calibrator.tensors(self._calibrate(batches, advance))
 
     def _scheme(self, weight: str) -> Scheme | None:
         return self._schemes.get(weight.removesuffix(".weight"))
@@ -196,7 +223,8 @@ class Quantizer:
         self, name: str, native: str, value: Tensor | QuantizedWeight
     ) -> Iterator[tuple[str, Tensor]]:
         if isinstance(value, Tensor):
-            parts = {name: value.to(self._dtype)}
+            # The back end knows which of its tensors are integers, or must stay in fp32.
+            parts = {name: value if self._backend else value.to(self._dtype)}
         else:
             scheme, module = self._scheme(native), name.removesuffix(".weight")
             assert scheme
@@ -233,31 +261,3 @@ def _fused(weight_map: WeightMap, parts: Sequence[Any]) -> Any:
             for part, size in zip(parts, sizes, strict=True)
         ]
     )
-
-
-def _hf_config(description: ModelDescription, settings: QuantizeSettings) -> dict[str, Any] | None:
-    """The output's config.json, or None if transformers could not load it and the folder must be native."""
-    try:
-        config = hf_config(description)
-    except UserError as error:
-        if description.lineage:
-            logger.warning("Only trainkit can load the output: %s", str(error).partition("\n")[0])
-        return None
-    if problem := _why_unloadable(config, settings.layout, settings.method):
-        logger.warning("Only trainkit can load the output, as %s", problem)
-        return None
-    return config
-
-
-def _why_unloadable(config: dict[str, Any], layout: str, method: str) -> str | None:
-    """Where transformers cannot unpack a layer, it fails, or else leaves random weights there."""
-    layers, family = linear_weight_maps(config), config["model_type"]
-    if layout != "bitsandbytes" and any(each.transposed for each in layers):
-        return f"{layout} does not support {family}'s layers; nf4, fp4 and int8 load in transformers"
-    if any(each.stacked for each in layers):
-        hint = "for llama.cpp, export with --format gguf --dtype q4_0"
-        return f"no format packs {family}'s stacked experts; {hint}"
-    has_experts = any(each.stacked for each in weight_maps(config, in_memory=True))
-    if has_experts and (layout != "compressed-tensors" or method == "w8a8"):
-        return f"transformers reads no experts in {method}'s format; it loads rtn, gptq, awq and fp8"
-    return None

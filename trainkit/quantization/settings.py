@@ -14,6 +14,7 @@ METHODS: dict[str, tuple[str, PackingFormat, tuple[int, ...]]] = {
     "rtn": ("rtn", "compressed-tensors", (4, 2, 3, 8)),
     "gptq": ("gptq", "compressed-tensors", (4, 2, 3, 8)),
     "awq": ("awq", "compressed-tensors", (4, 2, 3, 8)),
+    "tuned": ("tuned", "compressed-tensors", (4, 2, 3, 8)),
     "fp8": ("rtn", "compressed-tensors", (8,)),
     "w8a8": ("gptq", "compressed-tensors", (8,)),
     "awq_gemm": ("awq", "awq_gemm", (4,)),
@@ -21,6 +22,7 @@ METHODS: dict[str, tuple[str, PackingFormat, tuple[int, ...]]] = {
 }
 _WITH_ACTIVATIONS = "fp8", "w8a8"
 _DEFAULT_GROUP_SIZE, _BNB_BLOCK_SIZE = 128, 64
+_DEFAULT_EFFORT = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class QuantizeSettings:
     double: bool
     target_bits: float | None
     lm_head: bool = False
+    rotate: bool = False
+    effort: int = _DEFAULT_EFFORT
 
     @classmethod
     def of(
@@ -48,6 +52,8 @@ class QuantizeSettings:
         target_bits: float | None = None,
         lm_head: bool = False,
         has_calibration: bool = False,
+        rotate: bool = False,
+        effort: int | None = None,
     ) -> "QuantizeSettings":
         if method not in METHODS:
             raise UserError(
@@ -62,24 +68,28 @@ class QuantizeSettings:
             "--symmetric": symmetric and not is_configurable,
             "--target-bits": target_bits is not None and not is_configurable,
             "--lm-head": lm_head and not is_configurable,
+            "--effort": effort is not None and method != "tuned",
             "--double-quantize": double and method not in ("nf4", "fp4"),
             "--group-size": (layout == "bitsandbytes" or rounds_inputs)
             and group_size not in (None, 0 if widths == (8,) else _BNB_BLOCK_SIZE),
         }
         if flag := next((name for name, is_unsupported in unsupported.items() if is_unsupported), None):
             is_of_groups = flag in ("--symmetric", "--target-bits", "--lm-head")
-            others = ", or choose rtn, gptq or awq" if is_of_groups else ""
+            others = ", or choose rtn, gptq, awq or tuned" if is_of_groups else ""
+            others = ", or choose tuned" if flag == "--effort" else others
             raise UserError(f"{method} does not take {flag}; leave it out{others}")
         if target_bits is not None and bits is not None:
             raise UserError("--target-bits picks each layer's bits; leave out --bits")
         if group_size is not None and group_size < -1:
             raise UserError("--group-size must be a number of inputs, or 0 for one group per row")
+        if effort is not None and effort < 0:
+            raise UserError("--effort is a number of passes over the calibration data, so 0 or more")
         size = _DEFAULT_GROUP_SIZE if group_size is None else max(group_size, 0)
         if rounds_inputs:
-            algorithm = "gptq" if has_calibration else algorithm
-            return cls(method, algorithm, layout, 8, 0, symmetric=True, double=False, target_bits=None)
+            algorithm, size, symmetric = "gptq" if has_calibration else algorithm, 0, True
+        bits, effort = bits or widths[0], _DEFAULT_EFFORT if effort is None else effort
         return cls(
-            method, algorithm, layout, bits or widths[0], size, symmetric, double, target_bits, lm_head
+            method, algorithm, layout, bits, size, symmetric, double, target_bits, lm_head, rotate, effort
         )
 
     @property
@@ -88,4 +98,15 @@ class QuantizeSettings:
 
     @property
     def calibrates(self) -> bool:
-        return self.algorithm in ("gptq", "awq")
+        return self.algorithm in ("gptq", "awq", "tuned")
+
+    @property
+    def needs_blocks(self) -> str | None:
+        """The option, if any, that needs to know how a block computes."""
+        options = {
+            "--calibration" if self.method == "fp8" else f"--method {self.method}": self.calibrates,
+            "--target-bits": self.target_bits is not None,
+            "--lm-head": self.lm_head,
+            "--rotate": self.rotate,
+        }
+        return next((name for name, is_set in options.items() if is_set), None)

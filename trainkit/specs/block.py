@@ -41,7 +41,8 @@ class Site:
 
     Paths are relative to `block`. Scaling the outputs of `feeder` scales this input alike and changes nothing
     else, which AWQ needs. With `per_kv_head`, the query heads of a group read the same outputs of it.
-    `expert` is the path of the expert that holds the layers, if one does.
+    `expert` is the path of the expert that holds the layers, if one does. `is_output` marks the last layer of
+    a sublayer or an expert.
     """
 
     layers: tuple[str, ...]
@@ -49,6 +50,7 @@ class Site:
     per_kv_head: bool = False
     block: str = ""
     expert: str | None = None
+    is_output: bool = False
 
     @property
     def modules(self) -> list[str]:
@@ -123,7 +125,9 @@ class AttentionSpec:
     def quant_sites(self, path: str, norm: str | None) -> list[Site]:
         query, key, value = (f"{path}.linear_{each}" for each in ("query", "keys", "values"))
         # Scaled values would be clipped elsewhere.
-        output = Site((f"{path}.final_linear",), None if self.clip else value, per_kv_head=True)
+        output = Site(
+            (f"{path}.final_linear",), None if self.clip else value, per_kv_head=True, is_output=True
+        )
         if self.encoder_width is None:
             return [Site((query, key, value), norm), output]
         return [Site((query,), norm), Site((key, value), None), output]
@@ -155,7 +159,7 @@ class MLPSpec:
         first = tuple(f"{path}.{each}" for each in self._first)
         # A scale passes through the ungated half. Of the activations, only ReLU lets one through.
         feeder = first[-1] if self.gated or self.activation == "relu" else None
-        return [Site(first, norm), Site((f"{path}.down_proj",), feeder)]
+        return [Site(first, norm), Site((f"{path}.down_proj",), feeder, is_output=True)]
 
     def cost(self) -> Cost:
         return Cost((len(self._first) + 1) * self.width * self.inner_width)
@@ -223,6 +227,14 @@ class BlockSpec:
             f"{path}_output_norm" if position in ("output", "sandwich") else None,
             f"{path}_norm" if position == "post" else None,
         )
+
+    def stream_reader(self, site: Site) -> str | None:
+        """The module that reads the residual stream to which the site's output is added as it is, if any."""
+        path = site.layers[0].partition(".")[0]
+        # The sublayers of a parallel block read one stream, so only the last one answers for it.
+        if site.expert or not site.is_output or (self.is_parallel and path != "mlp"):
+            return None
+        return {"pre": self.norms(path)[0], "post": path}.get(self.norm_position)
 
     def modules(self) -> dict[str, ModuleSpec]:
         modules: dict[str, ModuleSpec] = {}

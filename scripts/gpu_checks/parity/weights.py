@@ -23,7 +23,7 @@ _MERGES: dict[str, dict[str, Any]] = {
     "dare_ties": _WEIGHTS | {"density": 0.5},
     "nuslerp": _WEIGHTS,
 }
-_ROUNDED, _CALIBRATED = ("rtn", "nf4", "int8", "fp8"), ("gptq", "awq", "w8a8")
+_ROUNDED, _CALIBRATED = ("rtn", "nf4", "int8", "fp8"), ("gptq", "awq", "w8a8", "tuned")
 
 
 def cases(bench: Bench) -> Iterator[Case]:
@@ -35,7 +35,9 @@ def cases(bench: Bench) -> Iterator[Case]:
     for method in (*_ROUNDED, *_CALIBRATED):
         needs = ("bitsandbytes",) if method in ("nf4", "int8") else ()
         yield Case(f"quantize, {method}", partial(_quantize, method=method), needs)
-    yield Case("quantize, gptq with experts", partial(_quantize, method="gptq", experts=4))
+    for method in ("gptq", "tuned"):
+        yield Case(f"quantize, {method} with experts", partial(_quantize, method=method, experts=4))
+    yield Case("quantize, gptq after a rotation", partial(_quantize, method="gptq", rotate=True))
     yield Case("quantize, rtn with the output layer", partial(_quantize, method="rtn", lm_head=True))
 
 
@@ -62,13 +64,13 @@ def _extract(bench: Bench) -> None:
     bench.check_errors({"share kept": (abs(ours - theirs), 1e-4)}, kept=ours, reference_kept=theirs)
 
 
-def _quantize(bench: Bench, method: str, experts: int = 0, lm_head: bool = False) -> None:
+def _quantize(bench: Bench, method: str, experts: int = 0, **flags: bool) -> None:
     """Calibrated methods pass each rounding on to the next, so only their quality can be compared."""
     model = replace(small_llama(bench), experts=experts).folder(bench)
     data, sides = small_data(bench), _sides(bench, method)
     options: dict[str, Any] = {
         "method": method,
-        "lm_head": lm_head,
+        **flags,
         "eval": data / "tgt.txt",
         "window": longest(bench),
         "windows": 8,
@@ -78,7 +80,7 @@ def _quantize(bench: Bench, method: str, experts: int = 0, lm_head: bool = False
         trainkit.quantize(model, output, device=device, **options)["eval"] for output, device in sides
     )
     errors = {"divergence": (abs(ours["divergence"] / theirs["divergence"] - 1), 0.2)}
-    if method in _ROUNDED and not lm_head:
+    if method in _ROUNDED and not flags:
         original, on_device, on_cpu = map(_unpacked, (model, *(output for output, _ in sides)))
         errors["weights"] = float((on_device - on_cpu).norm() / (on_cpu - original).norm()), 0.25
     bench.check_errors(errors, scores=ours, reference_scores=theirs)

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,17 @@ from trainkit.config.sections.root import DEFAULT_CONTEXT_LENGTH
 from trainkit.errors import UserError
 from trainkit.families.base import UNRUN_CODE
 from trainkit.formats.description import CONFIG_FILE, HFOrigin, ModelDescription
+from trainkit.formats.hf.backend_quantized import WIDENED, StoredTensors, method_of
 from trainkit.formats.hf.folder import read_codec
 from trainkit.formats.hf.generation import read_generation
 from trainkit.formats.hf.own_settings import with_own_settings, without_own_settings
 from trainkit.formats.hf.quantization_config import QUANTIZATION_KEY
 from trainkit.formats.hf.weights import DERIVED_BUFFER
-from trainkit.formats.tensor_files import TensorFiles, listed
+from trainkit.formats.tensor_files import listed
 from trainkit.formats.weights import Weights, WeightsView
+from trainkit.kernels.quantized import QuantizedWeight
 from trainkit.models.hf import library
-from trainkit.models.hf.conversion import Loaded, Saved, widen_mxfp4
+from trainkit.models.hf.conversion import Loaded, Saved
 from trainkit.models.hf.model import HFModel, build_pristine
 from trainkit.models.hf.probe import probe
 from trainkit.models.hf.wiring import SOURCE, TARGET, token_layers
@@ -30,6 +33,7 @@ from trainkit.specs.backend import Probed, TransformersSpec
 from trainkit.specs.block import Kind
 from trainkit.specs.model import StackConfig
 from trainkit.specs.modules import GENERATOR
+from trainkit.specs.quantization import Quantization
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +73,7 @@ def open_backend_folder(folder: Path, config: Mapping[str, Any]) -> tuple[ModelD
         inference,
         dropout={key: architecture.rate(key) for key in ("dropout", "attention_dropout")},
         lineage=HFOrigin(plain, generation.raw, list(generation.ignored), notices, folder, carried),
+        quantization=files.quantization(model),
     )
     return with_own_settings(published, config, folder), weights
 
@@ -129,21 +134,26 @@ def _notices(given: Mapping[str, Any], config: Any) -> Iterator[str]:
         yield f"{key} ({value}) is not carried over: this loss would depend on how a step is divided"
     if given.get("auto_map"):
         yield UNRUN_CODE
-    if given.get(QUANTIZATION_KEY):
+    if method_of(given.get(QUANTIZATION_KEY)) in WIDENED:
         yield "The model's quantized weights are widened to bf16"
+
+
+@dataclass(frozen=True)
+class _PackedView(WeightsView):
+    packed: Callable[[str, torch.device], QuantizedWeight | None]
 
 
 class _Files:
     """A folder's weights, under the names that `hf`, which is on the meta device, has in memory."""
 
     def __init__(self, folder: Path, hf: Any, quantization: Any) -> None:
-        files = TensorFiles(folder)
-        self._path, self._hf, stored = files.path, hf, _widened(files, quantization)
+        self._stored = stored = StoredTensors(folder, quantization)
+        self._path, self._hf = stored.path, hf
         try:
             self._loaded = Loaded(hf, stored.meta_tensors, stored.read)
         except UserError as error:
-            raise UserError(f"{files.path} does not fit {CONFIG_FILE}: {error}") from error
-        self._plain = {name for name in files.layouts if f"{name}_scale_inv" not in files.layouts}
+            raise UserError(f"{stored.path} does not fit {CONFIG_FILE}: {error}") from error
+        stored.find_schemes({key: name for name, key in self._loaded.renamed.items()})
         self._state = hf.state_dict(keep_vars=True)
 
     @cached_property
@@ -224,7 +234,23 @@ class _Files:
                 meta_tensors[name].dtype, memory_format=torch.contiguous_format, copy=True
             )
 
-        return WeightsView(meta_tensors, read)
+        keys = self._packed_names(model)
+
+        def packed(name: str, device: torch.device) -> QuantizedWeight | None:
+            return self._stored.packed(keys[name], device) if name in keys else None
+
+        return _PackedView(meta_tensors, read, packed)
+
+    def _packed_names(self, model: HFModel) -> dict[str, str]:
+        """The stored names of the weights that can stay packed, by ours. Stacked experts cannot."""
+        names = (f"{each}.weight" for each in model.linears if each not in model.transposed)
+        keys = {name: self._loaded.renamed.get(model.origins[name].names[0], "") for name in names}
+        return {name: key for name, key in keys.items() if key in self._stored.schemes}
+
+    def quantization(self, model: HFModel) -> Quantization | None:
+        keys = self._packed_names(model)
+        schemes = {name.removesuffix(".weight"): self._stored.schemes[key] for name, key in keys.items()}
+        return Quantization(layout=self._stored.layout, schemes=schemes) if schemes else None
 
     @cached_property
     def _surplus(self) -> dict[str, str]:
@@ -248,47 +274,11 @@ class _Files:
         used = {name for each in model.origins.values() for name in each.names}
         unused = (name for name in self._loaded.meta_tensors if name not in used)
         names = {*self._surplus, *(key for name in unused for key in self._loaded.sources(name))}
-        if packed := next((each for each in sorted(names) if each not in self._plain), None):
+        if packed := next((each for each in sorted(names) if each not in self._stored.plain), None):
             logger.warning(
                 "An export leaves out the quantized weights that the model does not use, as %s", packed
             )
-        return sorted(names & self._plain)
-
-
-def _widened(files: TensorFiles, quantization: Any) -> Weights:
-    """The stored tensors, with those in MXFP4 or in blocks of FP8 unpacked to bf16."""
-    method = quantization.get("quant_method") if isinstance(quantization, Mapping) else quantization
-    if quantization and method not in ("mxfp4", "fp8"):
-        problem = f"the transformers back end reads weights in mxfp4 and fp8, but not in {method}"
-        raise UserError(f"{files.path}: {problem}; use the unquantized model")
-    meta_tensors = {
-        name: torch.empty(shape, dtype=dtype or files.mapped(name).dtype, device="meta")
-        for name, (shape, dtype) in files.layouts.items()
-    }
-    packed: dict[str, tuple[int, ...]] = {}
-    for name in list(meta_tensors) if method else ():
-        if name.endswith("_blocks") and f"{(stem := name.removesuffix('_blocks'))}_scales" in meta_tensors:
-            experts, outputs, groups, size = meta_tensors.pop(name).shape
-            del meta_tensors[f"{stem}_scales"]
-            packed[stem] = (experts, 2 * groups * size, outputs)
-        elif f"{name}_scale_inv" in meta_tensors:
-            del meta_tensors[f"{name}_scale_inv"]
-            packed[name] = tuple(meta_tensors[name].shape)
-    meta_tensors |= {
-        name: torch.empty(each, dtype=torch.bfloat16, device="meta") for name, each in packed.items()
-    }
-
-    def read(name: str) -> Tensor:
-        if name not in packed:
-            return files.mapped(name)
-        if method == "mxfp4":
-            return widen_mxfp4(files.mapped(f"{name}_blocks"), files.mapped(f"{name}_scales"))
-        values, scales = files.mapped(name).float(), files.mapped(f"{name}_scale_inv").float()
-        for dimension, size in zip((-2, -1), quantization.get("weight_block_size") or (), strict=False):
-            scales = scales.repeat_interleave(size, dimension).narrow(dimension, 0, values.shape[dimension])
-        return (values * scales).bfloat16()
-
-    return WeightsView(meta_tensors, read)
+        return sorted(names & self._stored.plain)
 
 
 def as_saved(description: ModelDescription, weights: Weights, dtype: torch.dtype | None) -> Weights:

@@ -28,11 +28,18 @@ def split_config(config: Mapping[str, Any], where: str) -> tuple[Mapping[str, An
     plain = {key: value for key, value in config.items() if key != QUANTIZATION_KEY}
     # No format packs a stack of experts, so other tools leave those as they are.
     hf_modules = [each for each in linear_weight_maps(plain, where) if not each.stacked]
+    layout, schemes = read_schemes(section, hf_modules, where)
+    by_module = {module: scheme for weight_map, scheme in schemes.items() for module in weight_map.native}
+    return plain, Quantization(layout=layout, schemes=by_module)
+
+
+def read_schemes(section: Any, hf_modules: Sequence[WeightMap], where: str) -> tuple[PackingFormat, _Schemes]:
+    """The schemes of those of the linear layers that the config's entry quantizes."""
     try:
         method = section.get("quant_method", "bitsandbytes")
         if method not in _READERS:
             raise _Unsupported(f"quant_method: {method} (it reads {', '.join(_READERS)})")
-        layout, schemes = _READERS[method](section, hf_modules)
+        return _READERS[method](section, hf_modules)
     except _Unsupported as error:
         raise UserError(
             f"{where}: {QUANTIZATION_KEY}: trainkit lacks {error}; use the unquantized model"
@@ -40,8 +47,6 @@ def split_config(config: Mapping[str, Any], where: str) -> tuple[Mapping[str, An
     except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
         problem = f"lacks an entry, or has a wrong one ({str(error).splitlines()[0]})"
         raise UserError(f"{where}: {QUANTIZATION_KEY} {problem}; copy or download it again") from error
-    by_module = {module: scheme for weight_map, scheme in schemes.items() for module in weight_map.native}
-    return plain, Quantization(layout=layout, schemes=by_module)
 
 
 def _check_supported(section: Mapping[str, Any], **allowed: Sequence[Any]) -> None:
@@ -146,15 +151,24 @@ def quantization_config(
     ]
     hf_modules = [each for each in linear_weight_maps(config) if each.native[0] in quantization.schemes]
     schemes = {each: quantization.schemes[each.native[0]] for each in hf_modules}
-    first = schemes[hf_modules[0]]
+    skipped = [*_names(head), *carried]
     if quantization.layout == "compressed-tensors":
         # transformers 4 and vLLM hold a router as a linear layer.
         routers = [each.hf for each in weight_maps(config) if each.native[0].endswith(".router")]
         patterns = [rf"re:{re.escape(each)}\." for each in carried]
-        return _compressed_config(schemes, [*([] if head in schemes else _names(head)), *routers, *patterns])
-    skipped = [*_names(head), *carried]
-    if quantization.layout != "bitsandbytes":
-        version, size = quantization.layout.removeprefix("awq_"), first.group_size or -1
+        skipped = [*([] if head in schemes else _names(head)), *routers, *patterns]
+    return config_entry(quantization.layout, schemes, skipped, type_name, double=double)
+
+
+def config_entry(
+    layout: PackingFormat, schemes: _Schemes, skipped: list[str], type_name: str, *, double: bool
+) -> dict[str, Any]:
+    """`skipped` names the linear layers that have no scheme."""
+    first = next(iter(schemes.values()))
+    if layout == "compressed-tensors":
+        return _compressed_config(schemes, skipped)
+    if layout != "bitsandbytes":
+        version, size = layout.removeprefix("awq_"), first.group_size or -1
         awq = {"quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True, "version": version}
         return awq if skipped == ["lm_head"] else {**awq, "modules_to_not_convert": skipped}
     section: dict[str, Any] = {

@@ -1,7 +1,8 @@
 """Reads a quantized model's weights, and converts a packed matrix to and from each packing format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -83,8 +84,7 @@ class _DequantizedFiles(TensorFiles):
         self._by_weight = {f"{each.hf}.weight": each for each in hf_modules}
         self._parts: dict[str, list[str]] = {each.hf: [] for each in hf_modules}
         for name in list(self.layouts):
-            module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
-            if module in self._parts and name != f"{module}.bias":
+            if (module := module_of(name)) in self._parts and name != f"{module}.bias":
                 self._parts[module].append(name)
                 del self.layouts[name]
         self._shapes = {}
@@ -100,23 +100,42 @@ class _DequantizedFiles(TensorFiles):
         mapped, shape, start = super().mapped, self._shapes[weight_map], len(weight_map.hf) + 1
         parts = {name[start:]: mapped(name).to(device, copy=True) for name in self._parts[weight_map.hf]}
         layout, scheme = self._quantization.layout, self._quantization.schemes[weight_map.native[0]]
-        try:
+        with fitting_config(self.path, weight_map.hf):
             fused = from_parts(parts, layout, scheme, shape)
             if module and len(weight_map.native) > 1:
                 ranges = weight_map.rows(module, shape[0])
                 pieces: list[Any] = [fused.rows(each.start, len(each)) for each in ranges]
                 return type(pieces[0]).joined(pieces)
             return fused
-        except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
-            reason = f"{error} is missing" if isinstance(error, KeyError) else error
-            problem = f"the tensors of {weight_map.hf} do not fit config.json: {reason}"
-            raise UserError(f"{self.path}: {problem}; take both from the same model") from error
 
     def mapped(self, name: str) -> Tensor:
         if (weight_map := self._by_weight.get(name)) is None:
             return super().mapped(name)
         weight = self.packed(weight_map, _CPU).to(torch.float32)
         return weight.T if weight_map.transposed else weight
+
+
+def module_of(name: str) -> str:
+    """The module of a stored tensor, which may be one of a packed matrix's parts."""
+    return name.rpartition(".weight.")[0] or name.rpartition(".")[0]
+
+
+@contextmanager
+def fitting_config(path: Path, module: str) -> Iterator[None]:
+    """Turns the errors of unpacking into one that names the files."""
+    try:
+        yield
+    except (LookupError, ValueError, RuntimeError, ZeroDivisionError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        problem = f"the tensors of {module} do not fit config.json: {reason}"
+        raise UserError(f"{path}: {problem}; take both from the same model") from error
+
+
+def shape_of(parts: Parts) -> torch.Size:
+    """That of a matrix in the layout of compressed-tensors or bitsandbytes."""
+    if state := next((each for each in parts if each.startswith(_STATE)), None):
+        return torch.Size(json.loads(bytes(parts[state].tolist()))["shape"])
+    return torch.Size(parts["weight_shape"].tolist()) if "weight_packed" in parts else parts["weight"].shape
 
 
 def stored_parts(packed: QuantizedWeight, layout: PackingFormat, scheme: Scheme, dtype: torch.dtype) -> Parts:

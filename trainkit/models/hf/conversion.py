@@ -21,6 +21,7 @@ class Loaded:
 
     `hf` is the model on the meta device. `stored` describes the files' tensors, which `read` returns.
     meta_tensors: by name in memory. sources: the stored names behind each. unused: the other stored names.
+    renamed: the stored name of each tensor that no rule changes.
     """
 
     def __init__(self, hf: Any, stored: Mapping[str, Tensor], read: Read) -> None:
@@ -53,6 +54,7 @@ class Loaded:
                 raise UserError(f"its tensors for {group} do not fit ({library.reason(error)})") from error
             self.meta_tensors |= found
             self._group_of |= dict.fromkeys(found, group)
+        self.renamed = {name: each[0][0] for name, each in self._groups.items() if each[0][1] is None}
         self._read_group = lru_cache(1)(partial(self._convert, read))
 
     def sources(self, name: str) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import lru_cache
@@ -183,6 +183,20 @@ def initialize(model: Any, names: list[str]) -> None:
     for path, module in model.named_modules():
         module._is_hf_initialized = bool(path) and path not in holders
     model.initialize_weights()
+
+
+def loads_without_weights(model: Any, layers: Iterable[str]) -> bool:
+    """Takes those layers' weights out. `from_pretrained` fails if the model's initialization uses them."""
+    for path in layers:
+        del model.get_submodule(path).weight
+    for module in model.modules():
+        module._is_hf_initialized = False
+    try:
+        with torch.random.fork_rng([]):
+            model.initialize_weights()
+    except AttributeError:
+        return False
+    return True
 
 
 def is_submodel(module: nn.Module) -> bool:
