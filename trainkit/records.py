@@ -1,8 +1,10 @@
 """Plain records that pass between the data stream, the model and the checkpoint."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -259,3 +261,8 @@ def mean_of(values: Iterable[float]) -> tuple[float, float]:
     """As an entry of `Means`."""
     listed = list(values)
     return float(sum(listed)), float(len(listed))
+
+
+def common_length(one: Iterable[object], other: Iterable[object]) -> int:
+    """The number of tokens, or characters, with which both begin."""
+    return len(list(takewhile(bool, map(operator.eq, one, other))))

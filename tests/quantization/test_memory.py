@@ -12,7 +12,8 @@ QUANTIZE = """
 import sys, torch, trainkit
 from trainkit.parallel.timing import peak_bytes
 model, method = sys.argv[1:]
-options = {"calibration": "text", "window": 64, "windows": 4} if method == "gptq" else {}
+options = {"calibration": "text", "window": 64, "windows": 4} if method != "int8" else {}
+options |= {"effort": 1} if method == "tuned" else {}
 trainkit.quantize(model, f"{model}-out", method=method, **options)
 print(peak_bytes(torch.device("cpu")))
 """
@@ -25,6 +26,6 @@ def peak_memory(layers, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["int8", "gptq"])
+@pytest.mark.parametrize("method", ["int8", "gptq", "tuned"])
 def test_ten_times_the_layers_take_the_same_memory(here, method):
     assert peak_memory(30, method) < 1.15 * peak_memory(3, method)

@@ -165,7 +165,9 @@ def quantize(
     if quantizer.is_hf:
         warn_of_lost_transforms(stored.description.codec)
         if method in _IN_VLLM:
-            logger.info("vLLM %s; it documents the layouts of rtn, gptq, awq and awq_gemm", _IN_VLLM[method])
+            logger.info(
+                "vLLM %s; it documents the layouts of rtn, gptq, awq, tuned and fp8", _IN_VLLM[method]
+            )
         elif quantizer.fewest_bits < 4:
             logger.info("vLLM's fast kernels take 4 or 8 bits, and this model has layers with fewer")
     report = _sizes(quantizer, folder) | {"method": method}

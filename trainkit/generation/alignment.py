@@ -19,7 +19,7 @@ from trainkit.generation.request import Request
 from trainkit.models.base import Model
 from trainkit.readers.sentences import Span
 from trainkit.readers.words import NEWLINE
-from trainkit.records import IGNORED, Batch
+from trainkit.records import IGNORED, Batch, common_length
 
 _TOKENS_AT_ONCE = 2048
 _WORD = re.compile(rf"(?:(?!{NEWLINE})\S)+|{NEWLINE}")
@@ -124,11 +124,6 @@ class Translation:
                 (max(a + shift, after), max(b + shift, after)) for a, b in spans[token + 1 :]
             ]
             spans[token] = start, after
-
-
-def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    differing = (at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
-    return next(differing, min(len(one), len(other)))
 
 
 def word_spans(text: str) -> list[Span]:

@@ -8,9 +8,9 @@ from trainkit.config.sections.inference import InferenceConfig
 from trainkit.console import progress_bar
 from trainkit.generation.generator import Generator
 from trainkit.generation.request import Completion, Request
-from trainkit.harness.scoring import common_length
 from trainkit.models.base import Model
 from trainkit.models.transformer import NativeModel
+from trainkit.records import common_length
 
 # Few-shot prompts are long, so it is the KV cache that bounds a batch.
 _CPU_CACHE_BYTES, _ACCELERATOR_CACHE_BYTES = 2**30, 2**32

@@ -12,7 +12,7 @@ from trainkit.console import progress_bar
 from trainkit.kernels.device import at_least_fp32
 from trainkit.models.base import Model
 from trainkit.models.shared_prefixes import begin_alike
-from trainkit.records import Batch, Integers
+from trainkit.records import Batch, Integers, common_length
 
 # The tokens that a batch computes. More would only leave a CPU's caches.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
@@ -88,12 +88,6 @@ def _batches(sequences: Sequence[Integers], config: InferenceConfig, device: tor
         computed, total = computed + new, total + size
     if total:
         yield slice(start, len(sequences))
-
-
-def common_length(first: Integers | list[int], second: Integers | list[int]) -> int:
-    """The number of tokens with which both begin."""
-    size = min(len(first), len(second))
-    return int(np.append(np.not_equal(first[:size], second[:size]), True).argmax())
 
 
 def _hidden_states(model: Model, sequences: Sequence[Integers]) -> Tensor:

@@ -5,12 +5,11 @@ from itertools import count
 
 from trainkit.config.sections.inference import InferenceConfig
 from trainkit.formats.description import ModelDescription
-from trainkit.generation.alignment import common_length
 from trainkit.generation.generator import Generator
 from trainkit.generation.predictor import Predictor, PromptTooLong, chat_format, sampled
 from trainkit.generation.scheduling import generate_all
 from trainkit.models.base import Model
-from trainkit.records import Batch
+from trainkit.records import Batch, common_length
 
 # A question gets at most this share of a window.
 _QUESTION_SHARE = 0.25
