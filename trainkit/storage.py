@@ -138,3 +138,9 @@ def write_text(path: Path, text: str) -> None:
 def check_not_existing(path: Path, hint: str = "pass --force to replace it") -> None:
     if path.exists():
         raise UserError(f"{path} already exists; {hint}")
+
+
+def check_not_current(folder: Path) -> None:
+    """Replacing the working directory would leave this process, and the user's shell, in a deleted one."""
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise UserError(f"{folder} is replaced whole, and you are in it; name a new folder as --output")

@@ -98,7 +98,10 @@ LOADED += [("granitemoe", {"method": each}) for each in ("rtn", "awq")]
 def test_transformers_loads_the_output_and_gives_the_same_logits(here, family, options):
     write_published(Path("model"), family, **({"tie_word_embeddings": True} if family == "qwen3" else {}))
     assert quantize(**options)["layout"] == "hf"
-    ours, theirs = our_logits("out"), their_logits(in_transformers("out"))
+    loaded = in_transformers("out")
+    ours, theirs = our_logits("out"), their_logits(loaded)
+    if loaded.config.is_encoder_decoder:  # After one call, as the manual says.
+        assert loaded.generate(torch.tensor([[5, 6]]), max_new_tokens=2).shape[1] > 1
     if options["method"] == "int8":  # There, the activations are quantized too.
         assert distance(ours, theirs) < 0.08
     else:

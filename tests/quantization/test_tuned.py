@@ -96,6 +96,32 @@ def test_a_stopped_job_resumes_to_the_same_bytes(here, monkeypatch, caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    "damage", [lambda data: data[:4000], lambda data: data[:5000] + bytes(999) + data[5999:]]
+)
+def test_a_damaged_block_is_tuned_again_and_other_files_stay(here, monkeypatch, caplog, damage):
+    write_published(Path("model"))
+    quantize(output="whole", method="tuned")
+    stopped_after_one_block(monkeypatch)
+    (saved,) = PROGRESS.iterdir()
+    saved.write_bytes(damage(saved.read_bytes()))
+    (notes := PROGRESS / "notes.txt").touch()
+    quantize(method="tuned")
+    assert "is damaged" in caplog.text and list(PROGRESS.iterdir()) == [notes]
+    assert Path("out/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+def test_the_working_directory_and_a_gguf_file_are_no_outputs(here, monkeypatch):
+    write_published(Path("model"))
+    with pytest.raises(trainkit.UserError, match="export --format gguf"):
+        quantize(output="model.gguf")
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    with pytest.raises(trainkit.UserError, match="you are in it"):
+        quantize("../model", ".")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     "change",
     [{"effort": 2}, {"bits": 3}, {"calibration": "other"}, {"rotate": True}, {"model": "edited"}],
     ids=str,

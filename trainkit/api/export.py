@@ -90,12 +90,13 @@ def export(
         logger.warning("%s is quantized, and the export holds its dequantized weights", model)
     elif stored.is_quantized:
         dtype = dtype or "q8_0"
-        logger.info("The quantized layers keep their codes, and the other matrices are written in %s", dtype)
     origin = Provenance.of(stored) if destination else None  # Now, as a live run may prune its checkpoints.
     if format in _GGUF_DEFAULTS:
         _check_gguf_output(target, force)
         name = Path(destination.name if destination else stored.name.partition("@")[0]).name
         _export_file(stored, target, format, types[dtype or _GGUF_DEFAULTS[format]], name, original_base)
+        if stored.is_quantized:
+            logger.info("The quantized layers keep their codes, and the other matrices are in %s", dtype)
     else:
         check_output(target, stored.folders, force)
         _export_folder(stored, target, format, dtype and types[dtype], original_base)

@@ -24,7 +24,7 @@ from trainkit.formats.opening import open_model
 from trainkit.options import guess_or_choices
 from trainkit.readers.examples import read_rows, table_kind
 from trainkit.readers.lines import read_lines
-from trainkit.storage import read_json, replacing_folder, write_json, writing
+from trainkit.storage import check_not_current, read_json, replacing_folder, write_json, writing
 
 if TYPE_CHECKING:
     from trainkit.generation.pair_scores import PairScorer
@@ -88,6 +88,7 @@ def filter(
     training = [_whole(each) for each in corpora.training]
     if not any(each.layout == "pairs" for each in training) and (model or tgt_lang):
         raise UserError(f"{'--model' if model else '--tgt-lang'} is for pairs, and the recipe has none")
+    check_not_current(folder)
     validation = [each for each in corpora.validation if is_validation(each.name)]
     held_out = held_out_fingerprints(validation, _test_lines(tests)) if "leak" in rules else set()
     cleaner = Cleaner(rules, held_out, languages, _scorers(model, device), min_gain)

@@ -27,7 +27,7 @@ from trainkit.readers.examples import read_rows, table_kind
 from trainkit.readers.words import NEWLINE
 from trainkit.runs.folder import ADAPTER_CONFIG_FILE, RunFolder
 from trainkit.runs.manifest import MANIFEST_FILE
-from trainkit.storage import drafts_of
+from trainkit.storage import check_not_current, drafts_of
 
 if TYPE_CHECKING:
     import torch
@@ -66,6 +66,7 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
         raise UserError(f"{folder} would be taken for a checkpoint of its run; choose another --output")
     if folder.is_file():
         raise UserError(f"{folder} is a file; --output takes a folder")
+    check_not_current(folder)
     for draft in drafts_of(path):
         logger.warning("%s is from a command that was killed, unless it still runs; delete it", draft)
     if not folder.exists() or not any(folder.iterdir()):

@@ -113,6 +113,10 @@ def quantize(
     )
     stored = open_model(model, base, backend).generative("be quantized")
     folder, dtype = Path(output), dtype_name(dtype)
+    if folder.suffix == ".gguf":
+        raise UserError(
+            "quantize writes a folder; for llama.cpp, pass that to `trainkit export --format gguf`"
+        )
     if what := settings.needs_blocks:
         hint = "there, choose plain --method rtn, fp8, nf4, fp4 or int8"
         require_native(stored.description.architecture, what, hint)
@@ -160,16 +164,17 @@ def quantize(
         check_output(folder, inputs, force)  # Hours may have passed.
     with replacing_folder(folder) as draft:
         quantizer.write(draft, batches)
-    if settings.algorithm == "tuned":
-        discard_progress(folder)
+    discard_progress(folder)
     if quantizer.is_hf:
         warn_of_lost_transforms(stored.description.codec)
         if method in _IN_VLLM:
-            logger.info(
-                "vLLM %s; it documents the layouts of rtn, gptq, awq, tuned and fp8", _IN_VLLM[method]
-            )
+            logger.info("vLLM %s; it documents those of compressed-tensors, such as rtn's", _IN_VLLM[method])
         elif quantizer.fewest_bits < 4:
             logger.info("vLLM's fast kernels take 4 or 8 bits, and this model has layers with fewer")
+        if translates and settings.layout == "compressed-tensors":
+            logger.info(
+                "In transformers, call the model once before `generate`, which would not unpack its encoder"
+            )
     report = _sizes(quantizer, folder) | {"method": method}
     return report | ({"eval": _compare(stored, open_model(folder), *scoring, device)} if scoring else {})
 

@@ -78,7 +78,7 @@ class BackendLayers:
             )
         if settings.method == "rtn" and not library.loads_without_weights(hf, self._in_memory.values()):
             problem = f"transformers fails to load a {architecture.model_type} model with packed integers"
-            logger.warning("%s, though trainkit runs it; choose fp8, nf4 or int8 for that library", problem)
+            logger.warning("%s, unless it gets `CompressedTensorsConfig(dequantize=True)`", problem)
 
     def config_entry(self, quantization: Quantization, type_name: str, *, double: bool) -> Mapping[str, Any]:
         """It names layers as they are in memory."""

@@ -28,8 +28,8 @@ def output_model(
         return description, weights, hf_config(stored)
     if settings.rotate:
         description, weights = rotated(description, weights, device)
-        if merged.architecture.share_decoder_embeddings and not settings.lm_head:
-            logger.warning("--rotate gives the tied output layer its own weights; --lm-head would halve them")
+        if merged.architecture.share_decoder_embeddings:
+            logger.warning("--rotate gives the tied output layer its own weights, so the model grows")
     elif settings.lm_head:
         # An embedding is never quantized.
         description, weights = with_own_head(description, weights)

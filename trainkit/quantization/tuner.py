@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
-import shutil
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from trainkit.storage import replacing
 logger = logging.getLogger(__name__)
 
 _STEP_TOKENS = 512
+_BLOCK_FILES = "*.layers.*.pt"
 
 
 def step_batches(batches: Iterable[Batch]) -> list[Batch]:
@@ -41,7 +44,30 @@ def progress_folder(output: Path) -> Path:
 
 
 def discard_progress(output: Path) -> None:
-    shutil.rmtree(progress_folder(output), ignore_errors=True)
+    """Any method's output ends the jobs that were to write it."""
+    folder = progress_folder(output)
+    for pattern in (_BLOCK_FILES, f".{_BLOCK_FILES}.*.tmp"):
+        for path in folder.glob(pattern):
+            path.unlink()
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _is_intact(path: Path) -> bool:
+    """`torch.load` does not check the archive's checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError):
+        return False
+
+
+class _SavedBlock(NamedTuple):
+    """`is_rare` has an entry for each expert."""
+
+    layers: dict[str, GroupQuantized]
+    is_rare: list[bool]
+    is_improved: bool
 
 
 class Tuner:
@@ -72,24 +98,33 @@ class Tuner:
 
     def tune(self, blocks: Iterable[CalibratedBlock], originals: Iterable[CalibratedBlock]) -> None:
         """Both yield the blocks of the unquantized model. Those of `blocks` are changed."""
-        if saved := sum(self._file(each).exists() for each in self._paths):
-            logger.info("Resuming: %d of %d blocks are in %s", saved, len(self._paths), self._folder)
-        elif any(self._folder.glob("*.pt")):
+        found = [each for each in self._paths if self._file(each).exists()]
+        done = {each for each in found if _is_intact(self._file(each))}
+        for each in (each for each in found if each not in done):
+            logger.warning("%s is damaged, so that block is tuned again", self._file(each))
+        if found:
+            logger.info("Resuming: %d of %d blocks are in %s", len(done), len(self._paths), self._folder)
+        elif any(self._folder.glob(_BLOCK_FILES)):
             logger.info("Starting over, as %s is from other weights, data or options", self._folder)
-        is_rare: list[bool] = []
+        else:
+            logger.info("Finished blocks are kept in %s, from where the same command resumes", self._folder)
+        is_rare, improved = list[bool](), 0
         for block, original in zip(blocks, originals, strict=True):
-            if not self._file(block.path).exists():
+            if block.path not in done:
                 self._tune_block(block, original)
-            layers, rare = self._saved(block.path)
-            for path, packed in layers.items():
+            saved = self._saved(block.path)
+            for path, packed in saved.layers.items():
                 block.block.get_parameter(f"{path}.weight").copy_(packed.to(torch.float32))
-            is_rare += rare
+            is_rare, improved = is_rare + saved.is_rare, improved + saved.is_improved
         warn_of_rare_experts(is_rare, block.config.hidden_size)
+        if self._effort:
+            hint = "; it needs more steps, from --effort or --windows" * (2 * improved < len(self._paths))
+            logger.info("Gradient descent improved %d of %d blocks%s", improved, len(self._paths), hint)
 
     def tensors(self) -> Iterator[tuple[str, GroupQuantized]]:
         """The tuned weights, by native name."""
         for block in self._paths:
-            yield from ((f"{block}.{path}.weight", each) for path, each in self._saved(block)[0].items())
+            yield from ((f"{block}.{path}.weight", each) for path, each in self._saved(block).layers.items())
 
     def _tune_block(self, block: CalibratedBlock, original: CalibratedBlock) -> None:
         targets = [original.output(each) for each in original.activations]
@@ -101,11 +136,11 @@ class Tuner:
             for path, each in tuned.items()
         }
         with replacing(self._file(block.path)) as draft, draft.open("wb") as file:
-            torch.save((layers, refit.is_rare), file)
+            torch.save((layers, refit.is_rare, tuned is not start), file)
 
     def _file(self, block: str) -> Path:
         return self._folder / f"{self._job}.{block}.pt"
 
-    def _saved(self, block: str) -> tuple[dict[str, GroupQuantized], list[bool]]:
-        layers, is_rare = torch.load(self._file(block), "cpu", weights_only=True)
-        return {path: GroupQuantized(**each) for path, each in layers.items()}, is_rare
+    def _saved(self, block: str) -> _SavedBlock:
+        layers, *notes = torch.load(self._file(block), "cpu", weights_only=True)
+        return _SavedBlock({path: GroupQuantized(**each) for path, each in layers.items()}, *notes)
