@@ -53,7 +53,7 @@ def test_the_refit_cancels_an_error_that_the_last_layer_can_express(here, monkey
     schemes = {module: Scheme(kind="groups", bits=8) for site in block.sites for module in site.modules}
     refit.Refit(block, original, [target], schemes, torch.float32).roundings()
     # With fewer tokens than a layer has inputs, the regression can fit any error.
-    assert (block.output(block.activations[0]) - target).norm() < 0.1 * before
+    assert (block.output(block.activations[0]) - target).norm() < 0.02 * before
 
 
 @pytest.mark.parametrize("family", mostly_slow(["llama", "gemma2", "mixtral", "bart", "gpt2"], "llama"))
