@@ -13,7 +13,7 @@ from tests.tuning import assert_same_logits, our_logits, their_logits, write_pub
 from trainkit import families
 from trainkit.families.registry import FAMILIES, find_families
 from trainkit.formats.opening import open_model
-from trainkit.quantization import quantizer
+from trainkit.quantization import output
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,7 @@ def test_a_fused_layer_is_quantized_as_its_parts_are(method, monkeypatch):
     Path("text").write_text("\n".join(SENTENCES))
     options = {"method": method, "calibration": "text", "group_size": 32, "window": 32, "windows": 4}
     assert trainkit.quantize("a", "fused", **options)["layout"] == "hf"
-    monkeypatch.setattr(quantizer, "_hf_config", lambda model, settings: None)
+    monkeypatch.setattr(output, "_why_unloadable", lambda config, settings: "the test says so")
     assert trainkit.quantize("a", "apart", **options)["layout"] == "trainkit"
     fused, apart = (open_model(name).weights() for name in ("fused", "apart"))
     assert all(torch.equal(fused.read(name), apart.read(name)) for name in apart.meta_tensors)

@@ -98,10 +98,7 @@ LOADED += [("granitemoe", {"method": each}) for each in ("rtn", "awq")]
 def test_transformers_loads_the_output_and_gives_the_same_logits(here, family, options):
     write_published(Path("model"), family, **({"tie_word_embeddings": True} if family == "qwen3" else {}))
     assert quantize(**options)["layout"] == "hf"
-    loaded = in_transformers("out")
-    ours, theirs = our_logits("out"), their_logits(loaded)
-    if loaded.config.is_encoder_decoder:  # After one call, as the manual says.
-        assert loaded.generate(torch.tensor([[5, 6]]), max_new_tokens=2).shape[1] > 1
+    ours, theirs = our_logits("out"), their_logits(in_transformers("out"))
     if options["method"] == "int8":  # There, the activations are quantized too.
         assert distance(ours, theirs) < 0.08
     else:
@@ -115,6 +112,17 @@ def test_transformers_loads_the_output_and_gives_the_same_logits(here, family, o
         assert written[name].equal(original[name])
         if ".gate." in name:
             assert name.removesuffix(".weight") in json_of("out/config.json")["quantization_config"]["ignore"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["bart", "marian", "m2m_100"])
+def test_transformers_generates_with_an_encoder_decoder_that_it_dequantizes(here, family):
+    write_published(Path("model"), family)
+    quantize(group_size=16)
+    config = transformers.CompressedTensorsConfig(dequantize=True)
+    loaded = transformers.AutoModelForSeq2SeqLM.from_pretrained("out", quantization_config=config)
+    assert loaded.generate(torch.tensor([[5, 6]]), max_new_tokens=2).shape[1] > 1
+    assert_same_logits(our_logits("out"), their_logits(loaded))
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def quantize(
             logger.info("vLLM's fast kernels take 4 or 8 bits, and this model has layers with fewer")
         if translates and settings.layout == "compressed-tensors":
             logger.info(
-                "In transformers, call the model once before `generate`, which would not unpack its encoder"
+                "To generate in transformers, load it with `CompressedTensorsConfig(dequantize=True)`"
             )
     report = _sizes(quantizer, folder) | {"method": method}
     return report | ({"eval": _compare(stored, open_model(folder), *scoring, device)} if scoring else {})
