@@ -18,6 +18,8 @@ from trainkit.specs.backend import TransformersSpec
 
 logger = logging.getLogger(__name__)
 
+_NO_ADAPTERS = "The original's adapters will not fit the output; to keep one, quantize the adapter itself"
+
 
 def output_model(
     stored: ModelDescription, weights: Weights, settings: QuantizeSettings, device: torch.device
@@ -28,6 +30,7 @@ def output_model(
         return description, weights, hf_config(stored)
     if settings.rotate:
         description, weights = rotated(description, weights, device)
+        logger.info(_NO_ADAPTERS)
         if merged.architecture.share_decoder_embeddings:
             logger.warning("--rotate gives the tied output layer its own weights, so the model grows")
     elif settings.lm_head:
@@ -42,6 +45,7 @@ def output_model(
     is_granite = config["model_type"] == GRANITEMOE.model_type and not config["attention_bias"]
     if is_granite and _has_packed_experts(settings):
         logger.info("The output is the equivalent Mixtral, as transformers unpacks no experts of GraniteMoE")
+        logger.info(_NO_ADAPTERS)
         description, weights = as_mixtral(description, weights)
         config = hf_config(description)
     if problem := _why_unloadable(config, settings):
