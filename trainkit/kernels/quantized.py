@@ -234,6 +234,13 @@ def min_max(groups: Tensor) -> tuple[Tensor, Tensor]:
     return groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
 
 
+def nearest_codes(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[QuantGrid, Tensor]:
+    """Round-to-nearest. weight: [outputs, inputs] -> its grid, and codes of that shape."""
+    groups = split_into_groups(weight.float(), scheme)
+    grid = QuantGrid.around(groups, scheme, dtype)
+    return grid, grid.codes(groups).flatten(1)
+
+
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """[rows, columns] -> [rows, bytes], low bits first, with each row padded to 32-bit words."""
     codes = functional.pad(codes.to(torch.uint8), (0, -codes.shape[1] % (32 // bits)))
@@ -266,9 +273,7 @@ class GroupQuantized(QuantizedWeight):
 
     @classmethod
     def nearest(cls, weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> "GroupQuantized":
-        groups = split_into_groups(weight.float(), scheme)
-        grid = QuantGrid.around(groups, scheme, dtype)
-        return cls.on(grid, grid.codes(groups).flatten(1), dtype)
+        return cls.on(*nearest_codes(weight, scheme, dtype), dtype)
 
     @classmethod
     def joined(cls, parts: Sequence["GroupQuantized"]) -> "GroupQuantized":

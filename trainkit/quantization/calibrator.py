@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trainkit.kernels.quantized import QuantGrid, QuantizedWeight, split_into_groups
+from trainkit.kernels.quantized import QuantizedWeight, nearest_codes, split_into_groups
 from trainkit.kernels.w8a8 import packed_on
 from trainkit.quantization.awq import best_scales, clipped_grid
 from trainkit.quantization.calibration import CalibratedBlock, InputStats, warn_of_rare_experts
@@ -92,6 +92,4 @@ class Calibrator:
 
 
 def nearest(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
-    groups = split_into_groups(weight.float(), scheme)
-    grid = QuantGrid.around(groups, scheme, dtype)
-    return packed_on(grid, grid.codes(groups).flatten(1), scheme, dtype)
+    return packed_on(*nearest_codes(weight, scheme, dtype), scheme, dtype)

@@ -59,6 +59,7 @@ def _is_intact(path: Path) -> bool:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
     except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError):
+        # The last is for a damaged header, which seems to name an unknown compression.
         return False
 
 

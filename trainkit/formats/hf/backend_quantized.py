@@ -11,7 +11,14 @@ from trainkit.errors import UserError
 from trainkit.families.base import WeightMap
 from trainkit.formats.description import CONFIG_FILE
 from trainkit.formats.hf.quantization_config import read_schemes
-from trainkit.formats.hf.quantized_weights import Parts, fitting_config, from_parts, module_of, shape_of
+from trainkit.formats.hf.quantized_weights import (
+    Parts,
+    fitting_config,
+    from_parts,
+    module_of,
+    shape_of,
+    take_parts,
+)
 from trainkit.formats.tensor_files import TensorFiles
 from trainkit.formats.weights import Weights, WeightsView
 from trainkit.kernels.quantized import QuantizedWeight
@@ -47,11 +54,7 @@ class StoredTensors:
         self.meta_tensors = dict(self._widened.meta_tensors)
         self.schemes: dict[str, Scheme] = {}
         scales = (name for name in files.layouts if method in _PACKED and name.endswith(_SCALES))
-        self._parts: dict[str, list[str]] = {module_of(name): [] for name in scales}
-        for name in files.layouts:
-            if (module := module_of(name)) in self._parts and name != f"{module}.bias":
-                self._parts[module].append(name)
-                del self.meta_tensors[name]
+        self._parts = take_parts(self.meta_tensors, map(module_of, scales))
         self.plain = {
             name
             for name in self.meta_tensors.keys() & files.layouts

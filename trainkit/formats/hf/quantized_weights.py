@@ -1,7 +1,7 @@
 """Reads a quantized model's weights, and converts a packed matrix to and from each packing format."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -82,11 +82,7 @@ class _DequantizedFiles(TensorFiles):
         assert description.quantization
         self._quantization, model = description.quantization, meta_model(description)
         self._by_weight = {f"{each.hf}.weight": each for each in hf_modules}
-        self._parts: dict[str, list[str]] = {each.hf: [] for each in hf_modules}
-        for name in list(self.layouts):
-            if (module := module_of(name)) in self._parts and name != f"{module}.bias":
-                self._parts[module].append(name)
-                del self.layouts[name]
+        self._parts = take_parts(self.layouts, (each.hf for each in hf_modules))
         self._shapes = {}
         for name, weight_map in self._by_weight.items():
             parts = [model.get_parameter(f"{each}.weight") for each in weight_map.native]
@@ -118,6 +114,16 @@ class _DequantizedFiles(TensorFiles):
 def module_of(name: str) -> str:
     """The module of a stored tensor, which may be one of a packed matrix's parts."""
     return name.rpartition(".weight.")[0] or name.rpartition(".")[0]
+
+
+def take_parts(tensors: dict[str, Any], modules: Iterable[str]) -> dict[str, list[str]]:
+    """Removes the parts of those modules' packed matrices from `tensors`, and returns their names."""
+    parts: dict[str, list[str]] = {each: [] for each in modules}
+    for name in list(tensors):
+        if (module := module_of(name)) in parts and name != f"{module}.bias":
+            parts[module].append(name)
+            del tensors[name]
+    return parts
 
 
 @contextmanager
